@@ -1,0 +1,1 @@
+"""The only code that calls a runtime under test. See docs/adapters.md."""

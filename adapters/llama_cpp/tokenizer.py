@@ -1,0 +1,66 @@
+"""llama-server's tokenizer and chat endpoints."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from llm_conformance.adapters.llama_cpp.server import post, serve
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+FLAGS = ["-c", "512", "-np", "1", "-t", "1", "--no-warmup"]
+
+
+@provides("tokenizer")
+def tokenizer_of(model: Model, context: Context) -> Load:
+    from llm_conformance.fixtures.gguf_tokenizer import tokenizer_gguf
+
+    arguments = {"program": context.program, "gguf": tokenizer_gguf(model), "flags": FLAGS}
+    return Load(
+        serve, arguments, notes=(f"{model.name}: llama.cpp reads the tokenizer from a GGUF that we wrote.",)
+    )
+
+
+@operation("tokenizer.encode", parses=True, default=True, remote=True)
+def tokenize(port: int, text: str) -> list[int]:
+    return post(port, "/tokenize", {"content": text})["tokens"]
+
+
+@operation("tokenizer.encode", remote=True)
+def tokenize_unparsed(port: int, text: str) -> list[int]:
+    return post(port, "/tokenize", {"content": text, "parse_special": False})["tokens"]
+
+
+@operation("tokenizer.encode", parses=True, adds="declared", remote=True)
+def tokenize_as_prompt(port: int, text: str) -> list[int]:
+    return post(port, "/tokenize", {"content": text, "add_special": True})["tokens"]
+
+
+@operation("tokenizer.decode", default=True, remote=True)
+def detokenize(port: int, ids: list[int]) -> str:
+    return post(port, "/detokenize", {"tokens": ids})["content"]
+
+
+@operation("tokenizer.special_id")
+def special_id(port: int, name: str) -> int | list[int]:
+    ids = tokenize(port, name)
+    return ids[0] if len(ids) == 1 else ids
+
+
+@operation("tokenizer.stops_on")
+def stops_on(port: int, id: int) -> bool:
+    request = {"prompt": "a", "n_predict": 2, "temperature": 0, "logit_bias": [[id, 100]]}
+    return post(port, "/completion", request)["stop_type"] == "eos"
+
+
+@operation("tokenizer.render", omits_bos=True)
+def apply_template(port: int, messages: list[dict[str, str]]) -> str:
+    return post(port, "/apply-template", {"messages": messages})["prompt"]
+
+
+@operation("tokenizer.chat")
+def chat_prompt(port: int, messages: list[dict[str, str]]) -> list[int]:
+    """The two steps that /v1/chat/completions takes."""
+    return tokenize_as_prompt(port, apply_template(port, messages))

@@ -1,0 +1,15 @@
+"""Apple's mlx-lm. On Linux it runs on mlx's CPU backend."""
+
+from llm_conformance.adapters.protocol import Adapter, Limit
+
+ADAPTER = Adapter(
+    "mlx-lm",
+    "pip install mlx-lm  (on Linux also 'mlx[cpu]')",
+    module="mlx_lm",
+    requirements=("mlx-lm", "mlx"),
+    environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
+    preload=("mlx_lm",),
+    limits=(
+        Limit("stream_trims", True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),
+    ),
+)

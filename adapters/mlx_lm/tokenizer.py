@@ -1,0 +1,73 @@
+"""mlx-lm's wrapper around AutoTokenizer, and its own streaming decoders."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+
+# The wrapper hands these calls on, so the functions of the transformers adapter are the right ones.
+from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
+    batch_decode,
+    decode,
+    decode_skipping,
+    encode,
+    has_template,
+    pad_token_id,
+    token_to_id,
+    tokenizer_folder,
+)
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+
+@provides("tokenizer")
+def tokenizer_of(model: Model, context: Context) -> Load:
+    return Load(load, {"folder": tokenizer_folder(model)}, theirs=True)
+
+
+def load(folder: Path) -> Any:
+    """The tokenizer half of `mlx_lm.load`, which needs no weights."""
+    from mlx_lm.utils import load_config, load_tokenizer
+
+    config = load_config(folder) if (folder / "config.json").exists() else {}
+    return load_tokenizer(folder, {"trust_remote_code": False}, eos_token_ids=config.get("eos_token_id"))
+
+
+@operation("tokenizer.encode", parses=True, adds="declared", default=True)
+def encode_by_default(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text)
+
+
+def stream_through(detokenizer: Any, ids: list[int]) -> str:
+    detokenizer.reset()
+    text = ""
+    for id in ids:
+        detokenizer.add_token(id)
+        text += detokenizer.last_segment
+    detokenizer.finalize()
+    return text + detokenizer.last_segment
+
+
+@operation("tokenizer.stream")
+def detokenizer(tokenizer: Any, ids: list[int]) -> str:
+    return stream_through(tokenizer.detokenizer, ids)
+
+
+@operation("tokenizer.stream", slow=True)
+def naive_detokenizer(tokenizer: Any, ids: list[int]) -> str:
+    from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer
+
+    return stream_through(NaiveStreamingDetokenizer(tokenizer), ids)
+
+
+@operation("tokenizer.stops_on")
+def stops_on(tokenizer: Any, id: int) -> bool:
+    return id in tokenizer.eos_token_ids
+
+
+@operation("tokenizer.chat", when=has_template)
+def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)

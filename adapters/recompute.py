@@ -1,0 +1,47 @@
+"""The oracle of the cache properties: the same runtime, run from scratch.
+
+These run in a worker and are shown in repro scripts. `oracle` is one of the adapter's operations.
+It gives a row of scores for every token, or for the last one alone.
+"""
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import Function, operation
+
+
+@operation("twin.recompute")
+def recompute(model: Any, chunks: list[list[int]], oracle: Function, **options: Any) -> list[Any]:
+    tokens = [token for chunk in chunks for token in chunk]
+    whole, results, end = oracle(model, tokens, **options), [], 0
+    for chunk in chunks:
+        end += len(chunk)
+        if len(whole) == len(tokens):
+            results.append(whole[end - len(chunk) : end])
+        else:
+            results.append(oracle(model, tokens[:end], **options))
+    return results
+
+
+@operation("twin.recompute")
+def recompute_history(model: Any, steps: list[Any], oracle: Function, **options: Any) -> list[Any]:
+    held: list[int] = []
+    others, results = [], []
+    for step, value in steps:
+        if step == "extend":
+            held = held + value
+            results.append(oracle(model, held, **options)[-len(value) :])
+        elif step in ("trim", "reset"):
+            held = held[:-value] if value else []
+        elif step == "save":
+            saved = held
+        elif step == "load":
+            held = saved
+        else:
+            others.append(held)
+            held = others.pop(0) if step == "switch" else held
+    return results
+
+
+def some_columns(results: list[Any]) -> list[Any]:
+    """A real vocabulary's scores are too many to pass around, and a cache's fault shows in all of them."""
+    return [rows[:, :1024] for rows in results]

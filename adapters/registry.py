@@ -1,0 +1,22 @@
+"""Finds adapters: those of this package, and those that other packages name in an entry point."""
+
+import importlib
+import pkgutil
+from functools import cache
+from importlib.metadata import entry_points
+from types import ModuleType
+
+from llm_conformance import adapters
+
+ENTRY_POINT = "llm_conformance.adapters"
+FILES = "files"
+
+
+@cache
+def installed_adapters() -> dict[str, ModuleType]:
+    """Each adapter's module, by the runtime's name."""
+    names = [found.name for found in pkgutil.iter_modules(adapters.__path__, adapters.__name__ + ".")]
+    names += [entry.module for entry in entry_points(group=ENTRY_POINT)]
+    modules = [importlib.import_module(name) for name in names]
+    by_name = {module.ADAPTER.name: module for module in modules if hasattr(module, "ADAPTER")}
+    return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES, item[0])))

@@ -1,0 +1,17 @@
+"""What the operations of `cache.reuse` share.
+
+A session is `{"requests": [...], "generate": n, "options": {...}, "sampling": {...}}`. `sampling`
+changes what is generated, so the cold run has it too. `options` must change nothing, so the cold
+run has none. Both hold the runtime's own names, from the traits of the same names.
+
+An operation returns an answer for each request: the `prompt`, the greedy `tokens`, a row of
+`scores` for each token (None where the runtime reports none), and how many tokens it `reused`.
+"""
+
+from typing import Any
+
+
+def next_prompt(answers: list[dict[str, Any]], request: dict[str, Any]) -> list[int]:
+    """An earlier prompt with its completion, less the last `drop` tokens, then `add`."""
+    earlier = answers[request["after"]] if "after" in request else {"prompt": [], "tokens": []}
+    return (earlier["prompt"] + earlier["tokens"])[: -request.get("drop", 0) or None] + request["add"]

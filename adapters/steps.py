@@ -1,0 +1,53 @@
+"""Plain functions that properties put before and after a runtime's calls. Repro scripts show them."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+Call = Callable[[Any, Any], Any]
+
+
+def keep(ids: list[int], among: list[int]) -> list[int]:
+    return [id for id in ids if id in among]
+
+
+def surround(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+    return before + ids + after
+
+
+def count_leading(ids: list[int], id: int) -> int:
+    return next((index for index, other in enumerate(ids) if other != id), len(ids))
+
+
+def one_by_one(subject: Any, inputs: list[Any], call: Call) -> list[Any]:
+    return [call(subject, each) for each in inputs]
+
+
+def fingerprint(value: list[int] | str) -> dict[str, Any]:
+    return {"length": len(value), "sha256": hashlib.sha256(ascii(value).encode()).hexdigest()[:16]}
+
+
+def encode_run(subject: Any, run: dict[str, Any], encode: Call, decode: Call | None = None) -> Any:
+    """The fingerprint of a long text's ids, or with `decode` of the text that they give back."""
+    try:
+        ids = encode(subject, run["pattern"] * run["times"])
+    except (ValueError, RuntimeError):
+        return "refused"
+    return fingerprint(decode(subject, ids) if decode else ids)
+
+
+def slowdown(subject: Any, run: dict[str, Any], encode: Call, limit: float, clock: str) -> float:
+    """How many times as long 8 times the text takes. Noise only adds time, so a breach is tried again."""
+    now, best = getattr(time, clock), [float("inf")] * 2
+    for attempt in range(7):
+        for index, times in enumerate([run["times"], 8 * run["times"]]):
+            # Never the same text twice, which a runtime could answer from a cache.
+            text, started = run["pattern"] * (times + attempt), now()
+            encode(subject, text)
+            best[index] = min(best[index], now() - started)
+        if attempt and best[1] < limit * best[0]:
+            break
+    return round(best[1] / max(best[0], 1e-9), 1)

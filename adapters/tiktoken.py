@@ -1,0 +1,85 @@
+"""OpenAI's tiktoken, on a rank file."""
+
+from __future__ import annotations
+
+import pickle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters.protocol import Adapter, Context, Load, Unsupported, operation, provides
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+ADAPTER = Adapter(
+    "tiktoken",
+    "pip install tiktoken",
+    module="tiktoken",
+    requirements=("tiktoken",),
+    environ={"TIKTOKEN_CACHE_DIR": ""},  # it caches a file by its path, whatever the content
+)
+
+
+@provides("tokenizer")
+def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
+    from llm_conformance.fixtures.llama3 import PATTERN
+    from llm_conformance.fixtures.tokenizer_files import llama3_ranks
+    from llm_conformance.fixtures.vocabulary import vocabulary_of
+
+    if (ranks := llama3_ranks(model)) is None:
+        raise Unsupported("tiktoken needs a rank file, and only Llama 3's vocabulary comes with one")
+    # The special ids are ours to give, so this adapter has no `special_id` operation.
+    vocabulary = vocabulary_of(model)
+    named = {token.text: id for id, token in vocabulary.added.items() if not token.reserved}
+    arguments = {"ranks": ranks, "pattern": PATTERN, "named": named, "rows": vocabulary.rows}
+    return Load(load_pickled_copy if reloaded else load, arguments)
+
+
+def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Any:
+    from tiktoken import Encoding
+    from tiktoken.load import load_tiktoken_bpe
+
+    pieces = load_tiktoken_bpe(str(ranks))
+    reserved = {f"<|reserved_{id}|>": id for id in range(len(pieces), rows) if id not in named.values()}
+    return Encoding("model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=named | reserved)
+
+
+def load_pickled_copy(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Any:
+    used = load(ranks, pattern, named, rows)
+    used.decode(used.encode("Hello"))
+    return pickle.loads(pickle.dumps(used))
+
+
+@operation("tokenizer.encode")
+def encode_ordinary(encoding: Any, text: str) -> list[int]:
+    return encoding.encode_ordinary(text)
+
+
+@operation("tokenizer.encode", parses=True)
+def encode_allowing_special(encoding: Any, text: str) -> list[int]:
+    return encoding.encode(text, allowed_special="all")
+
+
+@operation("tokenizer.encode")
+def encode_unparsed(encoding: Any, text: str) -> list[int]:
+    return encoding.encode(text, disallowed_special=())
+
+
+@operation("tokenizer.encode", default=True, refuses_special=True)
+def encode_by_default(encoding: Any, text: str) -> list[int]:
+    return encoding.encode(text)
+
+
+@operation("tokenizer.encode_batch")
+def encode_batch(encoding: Any, texts: list[str]) -> list[list[int]]:
+    return encoding.encode_batch(texts, allowed_special="all")
+
+
+@operation("tokenizer.decode", default=True)
+def decode(encoding: Any, ids: list[int]) -> str:
+    return encoding.decode(ids)
+
+
+@operation("tokenizer.decode_batch")
+def decode_batch(encoding: Any, rows: list[list[int]]) -> list[str]:
+    return encoding.decode_batch(rows)

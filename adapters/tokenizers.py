@@ -1,0 +1,92 @@
+"""Hugging Face's tokenizers library, on the model's tokenizer.json."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters.protocol import Adapter, Context, Load, Unsupported, operation, provides
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+ADAPTER = Adapter("tokenizers", "pip install tokenizers", module="tokenizers", requirements=("tokenizers",))
+
+
+@provides("tokenizer")
+def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
+    if (file := model.file("tokenizer.json")) is None:
+        raise Unsupported("the model has no tokenizer.json")
+    return Load(load_saved_copy if reloaded else load, {"file": file}, theirs=True)
+
+
+def load(file: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer.no_truncation()  # settings left in the file are reported once, under `files`
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def load_saved_copy(file: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    used = load(file)
+    used.decode(used.encode("Hello").ids)
+    with tempfile.NamedTemporaryFile() as copy:
+        used.save(copy.name)
+        return Tokenizer.from_file(copy.name)
+
+
+@operation("tokenizer.encode", parses=True)
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+@operation("tokenizer.encode")
+def encode_unparsed(tokenizer: Any, text: str) -> list[int]:
+    tokenizer.encode_special_tokens = True
+    try:
+        return tokenizer.encode(text, add_special_tokens=False).ids
+    finally:
+        tokenizer.encode_special_tokens = False
+
+
+@operation("tokenizer.encode", parses=True, adds="declared", default=True)
+def encode_by_default(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text).ids
+
+
+@operation("tokenizer.encode_batch")
+def encode_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
+
+
+@operation("tokenizer.decode")
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=False)
+
+
+@operation("tokenizer.decode", skips=True, default=True)
+def decode_by_default(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids)
+
+
+@operation("tokenizer.decode_batch")
+def decode_batch(tokenizer: Any, rows: list[list[int]]) -> list[str]:
+    return tokenizer.decode_batch(rows, skip_special_tokens=False)
+
+
+@operation("tokenizer.stream")
+def decode_stream(tokenizer: Any, ids: list[int]) -> str:
+    from tokenizers.decoders import DecodeStream
+
+    stream = DecodeStream(skip_special_tokens=False)
+    return "".join(stream.step(tokenizer, id) or "" for id in ids)
+
+
+@operation("tokenizer.special_id")
+def token_to_id(tokenizer: Any, name: str) -> int | None:
+    return tokenizer.token_to_id(name)

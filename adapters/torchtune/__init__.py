@@ -1,0 +1,14 @@
+"""PyTorch's fine-tuning library."""
+
+from llm_conformance.adapters.families import llama3_limits
+from llm_conformance.adapters.protocol import Adapter
+
+ADAPTER = Adapter(
+    "torchtune",
+    "pip install torchtune torch 'torchao<0.18'",
+    module="torchtune",
+    requirements=("torchtune", "torch", "torchao"),
+    environ={"TIKTOKEN_CACHE_DIR": ""},  # tiktoken caches a file by its path, whatever the content
+    preload=("torchtune.models.llama3",),
+    limits=llama3_limits("torchtune/modules/transforms/tokenizers/_tiktoken.py"),
+)

@@ -1,0 +1,144 @@
+"""AutoTokenizer, its streamers and its chat path."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.assets import Asset
+    from llm_conformance.fixtures.model import Model
+
+
+def tokenizer_folder(model: Model) -> Asset:
+    """The model's folder, if AutoTokenizer can be expected to load it."""
+    from llm_conformance.fixtures.vocabulary import vocabulary_of
+
+    if model.folder is None:
+        raise Unsupported("this runtime needs the model's Hugging Face files")
+    if "AutoTokenizer" in (model.tokenizer_config.get("auto_map") or {}):
+        raise Unsupported("the tokenizer needs the model's own code, which we never run")
+    if not (model.file("tokenizer.json") or model.tokenizer_config or model.config):
+        raise Unsupported("no file says which tokenizer class the model has")
+    vocabulary_of(model)
+    return model.folder
+
+
+@provides("tokenizer")
+def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
+    return Load(load_saved_copy if reloaded else load, {"folder": tokenizer_folder(model)}, theirs=True)
+
+
+def load(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def load_saved_copy(folder: Path) -> Any:
+    used = load(folder)
+    used(["Hello", "Hello again, and again"], truncation=True, max_length=4, padding=bool(used.pad_token))
+    with tempfile.TemporaryDirectory() as copy:
+        used.save_pretrained(copy)
+        return load(Path(copy))
+
+
+def has_template(tokenizer: Any) -> bool:
+    return bool(tokenizer.chat_template)
+
+
+@operation("tokenizer.encode", parses=True)
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@operation("tokenizer.encode", parses=True)
+def tokenize_and_convert(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
+
+
+@operation("tokenizer.encode")
+def encode_unparsed(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+
+
+@operation("tokenizer.encode", parses=True, adds="declared", default=True)
+def encode_by_default(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text)["input_ids"]
+
+
+@operation("tokenizer.encode_batch")
+def encode_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
+@operation("tokenizer.encode_batch", when=lambda tokenizer: tokenizer.pad_token)
+def encode_padded_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    batch = tokenizer(texts, add_special_tokens=False, padding=True, return_attention_mask=True)
+    rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    return [[id for id, seen in zip(ids, mask, strict=True) if seen] for ids, mask in rows]
+
+
+@operation("tokenizer.decode", default=True)
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids)
+
+
+@operation("tokenizer.decode", skips=True)
+def decode_skipping(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@operation("tokenizer.decode_batch")
+def batch_decode(tokenizer: Any, rows: list[list[int]]) -> list[str]:
+    return tokenizer.batch_decode(rows)
+
+
+@operation("tokenizer.stream", slow=True)
+def text_streamer(tokenizer: Any, ids: list[int]) -> str:
+    import numpy
+    from transformers import TextIteratorStreamer
+
+    streamer = TextIteratorStreamer(tokenizer)
+    for id in ids:
+        streamer.put(numpy.array([id]))
+    streamer.end()
+    return "".join(streamer)
+
+
+@operation("tokenizer.special_id")
+def token_to_id(tokenizer: Any, name: str) -> int | None:
+    return tokenizer.convert_tokens_to_ids(name)
+
+
+@operation("tokenizer.pad_id")
+def pad_token_id(tokenizer: Any, _: Any) -> int | None:
+    return tokenizer.pad_token_id
+
+
+@operation("tokenizer.stops_on")
+def generation_stops_on(tokenizer: Any, id: int) -> bool:
+    from transformers import AutoConfig, GenerationConfig
+
+    folder = Path(tokenizer.name_or_path)
+    if (folder / "generation_config.json").exists():
+        stops = GenerationConfig.from_pretrained(folder).eos_token_id
+    elif (folder / "config.json").exists():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        stops = GenerationConfig.from_model_config(config).eos_token_id
+    else:
+        raise NotImplementedError("the model has no config to take stop tokens from")
+    return id in (stops if isinstance(stops, list) else [stops])
+
+
+@operation("tokenizer.render", when=has_template)
+def render_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
+@operation("tokenizer.chat", when=has_template)
+def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]

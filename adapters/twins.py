@@ -1,0 +1,76 @@
+"""Chooses what stands in for a model's weights. Providers call this in the harness, never in a worker."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from llm_conformance.adapters.protocol import Context, Function, Load, Unsupported
+from llm_conformance.fixtures import architectures, twin
+from llm_conformance.fixtures.assets import Asset, Built
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.errors import CannotJudge
+
+MOST_PARAMETERS = 20_000_000
+TWIN_NOTE = "A tiny twin stood in for the model: its config shrunk, with seeded weights."
+
+
+def has_checkpoint(model: Model, context: Context) -> bool:
+    """Whether the weights come from a file. Other twins draw theirs inside the runtime."""
+    return context.real_weights or model.model_type in twin.MODEL_TYPES
+
+
+def checkpoint(
+    model: Model, context: Context, seed: int = 0, scale: int = 1
+) -> tuple[Asset, tuple[str, ...]]:
+    """The folder with the real weights or the numpy twin's, and the notes that go with it."""
+    if scale != 1 or (seed and context.real_weights):
+        raise Unsupported("this checkpoint comes in one size and with one set of weights")
+    if context.real_weights:
+        if model.folder is None or not any(model.folder.path.glob("*.safetensors")):
+            raise Unsupported(f"--real-weights needs *.safetensors files, and {model.name} has none")
+        if "model_file" in model.config:
+            raise Unsupported("this checkpoint brings its own code, which is never run")
+        return model.folder, ()
+    if model.model_type not in twin.MODEL_TYPES:
+        raise Unsupported(f"twins with a checkpoint exist only for {', '.join(twin.MODEL_TYPES)}")
+    config = twin.default_config(model.architecture) if model.architecture else model.config
+    return Built(twin.write_twin, {"config": config, "seed": seed}, rides_along=True), (TWIN_NOTE,)
+
+
+def given_config(model: Model) -> architectures.Config:
+    if model.architecture:
+        return architectures.starting_config(model.architecture)
+    if not model.model_type:
+        raise Unsupported("a twin is made from config.json, and this model has none with a model_type")
+    return architectures.without_code(model.config)
+
+
+def load_twin(
+    model: Model,
+    context: Context,
+    seed: int,
+    scale: int,
+    dtype: str | None,
+    *,
+    load_model: Function,
+    load_seeded: Function,
+    complete: Function,
+    try_out: Function,
+) -> Load:
+    """The twin in a runtime that reads config.json itself, given that runtime's functions."""
+    placement = {"device": context.device, "dtype": dtype or context.dtype}
+    if has_checkpoint(model, context):
+        folder, notes = checkpoint(model, context, seed, scale)
+        return Load(load_model, {"folder": folder, **placement}, notes, theirs=context.real_weights)
+    try:
+        full = context.call(complete, given=given_config(model), stock=architectures.STOCK)
+        folder = Built(write_config, {"config": architectures.shrink(full, scale)}, rides_along=True)
+        context.call(try_out, folder=folder, most_parameters=MOST_PARAMETERS)
+    except CannotJudge as error:
+        # Until the uncached pass has run, a failure is as likely the shrinker's as the runtime's.
+        raise Unsupported(f"cannot build a tiny {model.model_type}: {error}") from error
+    return Load(load_seeded, {"folder": folder, "seed": seed, **placement}, (TWIN_NOTE,))
+
+
+def write_config(out: Path, config: dict[str, Any]) -> None:
+    (out / "config.json").write_text(json.dumps(config, indent=2))
