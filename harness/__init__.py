@@ -1,0 +1,1 @@
+"""Runs properties on runtimes: workers, the search, the ledger, pytest and the command line."""

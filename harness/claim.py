@@ -1,0 +1,74 @@
+"""One statement that a property makes about a runtime, and an input on which it does not hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.wire import Raised
+from llm_conformance.reports.results import Status
+
+NO_CLAIM = ...  # from `expected`: the claim says nothing about this input, which is then not counted
+
+
+def same(actual: Any, expected: Any) -> bool:
+    return actual == expected
+
+
+@dataclass(frozen=True)
+class Claim:
+    """For every input x: `relation(route(x), expected(x))`."""
+
+    label: str  # names the claim within its property, for the ledger and for stored cases
+    route: Route
+    expected: Route | Callable[[Any], Any]
+    # A plain function, or a functools.partial of one with keywords: a repro script holds its source.
+    relation: Callable[[Any, Any], Any] = same
+    # Decides whether a breach is a FAIL, a WARN, or after all a PASS.
+    grade: Callable[["Failure"], Status] | None = None
+    # The finding's summary. Called only on what is reported, so it may run further calls.
+    explain: Callable[["Failure"], str] | None = None
+    # (expected, actual) as small JSON values, for outputs that are not. Never called on a Raised.
+    show: Callable[["Failure"], tuple[Any, Any]] | None = None
+    stop_at_first: bool = False  # for claims that are costly once they fail
+
+
+@dataclass(frozen=True)
+class Failure:
+    claim: Claim
+    input: Any
+    expected: Any
+    actual: Any
+
+    @property
+    def raised(self) -> Raised | None:
+        return self.actual if isinstance(self.actual, Raised) else None
+
+    @cached_property
+    def status(self) -> Status:
+        return self.claim.grade(self) if self.claim.grade else Status.FAIL
+
+    @cached_property
+    def kind(self) -> str:
+        """Failures of one kind are reported together, and shrinking keeps the kind."""
+        if self.raised:
+            return self.raised.type if self.raised.type in Raised.FATAL else f"raises {self.raised.type}"
+        if isinstance(self.actual, str) and isinstance(self.expected, str):
+            if _within(self.actual, self.expected):
+                return "drops text"
+            return "adds text" if _within(self.expected, self.actual) else "changes text"
+        return "differs"
+
+    @cached_property
+    def shown(self) -> tuple[Any, Any]:
+        """(expected, actual), as reports and ledger signatures see them."""
+        if self.raised:
+            computed = isinstance(self.claim.expected, Route) and self.claim.show
+            return "a result" if computed else self.expected, str(self.raised)
+        return self.claim.show(self) if self.claim.show else (self.expected, self.actual)
+
+
+def _within(part: str, whole: str) -> bool:
+    rest = iter(whole)
+    return all(character in rest for character in part)

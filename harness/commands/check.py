@@ -1,0 +1,74 @@
+"""`llm-conformance check`: the installed suites under pytest, with our output in place of pytest's."""
+
+import argparse
+import os
+import sys
+from typing import Any
+from unittest import mock
+
+from llm_conformance.harness import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="+", metavar="MODEL", help="a profile, a folder, a hub id, a .gguf file or tiny:ARCH"
+    )
+    options.add_arguments(parser.add_argument)
+    parser.add_argument("--strict", action="store_true", help="warn, known and fixed fail too")
+    parser.add_argument(
+        "--jobs", "-j", default="1", type=_jobs, metavar="N", help="processes to use, or auto"
+    )
+
+
+def _jobs(value: str) -> str:
+    if value != "auto" and not (value.isdecimal() and int(value) > 0):
+        raise argparse.ArgumentTypeError(f"{value!r} is neither a positive number nor auto")
+    return value
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import pytest
+
+    from llm_conformance.harness import plugin
+    from llm_conformance.reports import terminal
+
+    class Watcher:
+        recorder: Any = None
+
+        def pytest_sessionstart(self, session: pytest.Session) -> None:
+            self.recorder = session.config.pluginmanager.get_plugin(plugin.RECORDER)
+            self.recorder.on_result = progress.advance
+
+    folder = str(plugin.SUITES_FOLDER)
+    # Nothing of the folder we are run in, or of the user's own pytest set-up, may take part.
+    flags = [
+        folder,
+        f"--rootdir={folder}",
+        "-c",
+        os.devnull,
+        "--noconftest",
+        "--assert=plain",
+        "--capture=no",
+    ]
+    flags += [
+        "--disable-plugin-autoload",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:terminal",
+        "-p",
+        plugin.__name__,
+    ]
+    flags += [f"--model={model}" for model in arguments.model] + options.as_flags(arguments)
+    flags += ["--strict"] * arguments.strict
+    flags += ["-p", "xdist.plugin", "-n", arguments.jobs] * (arguments.jobs != "1")
+    watcher = Watcher()
+    with terminal.Progress() as progress, mock.patch.dict(os.environ, PYTEST_ADDOPTS="", PYTEST_PLUGINS=""):
+        status = pytest.main(flags, plugins=[watcher])
+    if (recorder := watcher.recorder) is None or status in (
+        pytest.ExitCode.USAGE_ERROR,
+        pytest.ExitCode.INTERNAL_ERROR,
+    ):
+        return 2
+    print(terminal.render(recorder.run, recorder.options.out, recorder.reason, sys.stdout.isatty()), end="")
+    return recorder.status

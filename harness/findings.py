@@ -1,0 +1,64 @@
+"""Words a cell's faults as findings."""
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures.errors import ModelError
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import Claim, Failure
+from llm_conformance.harness.runtime import LoadFailed, Route
+from llm_conformance.harness.sources import Given, Source
+from llm_conformance.harness.triage import Fault
+from llm_conformance.reports.results import Finding, Status
+
+
+def findings_of(check: Check, model: Model) -> list[tuple[Finding, Failure]]:
+    faults = [*check.triage.new.values(), *check.triage.known.values()]
+    return [(_finding(fault, model), fault.example) for fault in faults]
+
+
+def _finding(fault: Fault, model: Model) -> Finding:
+    failure, entry = fault.example, fault.entry
+    claim = failure.claim
+    expected, actual = failure.shown
+    return Finding(
+        summary=claim.explain(failure) if claim.explain else _summary(failure),
+        input=failure.input,
+        expected=expected,
+        actual=actual,
+        status=Status.KNOWN if entry else failure.status,
+        kind=failure.kind,
+        claim=claim.label,
+        ways=list(dict.fromkeys([claim.route.name, *fault.counts])),
+        count=max(fault.counts.values()),
+        known={"id": entry.id, "reason": entry.reason, "upstream": entry.upstream} if entry else None,
+        pieces=_pieces(model, [failure.input, expected, actual])
+        if claim.route.subject.kind == "tokenizer"
+        else {},
+    )
+
+
+def _summary(failure: Failure) -> str:
+    what = {
+        "crash": "kills the process",
+        "hang": "does not return",
+        "differs": "gives another result than expected",
+    }.get(failure.kind, failure.kind)
+    return f"{failure.claim.label.capitalize()}: {failure.claim.route.name} {what}."
+
+
+def _pieces(model: Model, values: list[Any]) -> dict[str, str]:
+    ids = [id for value in values if isinstance(value, list) for id in value if type(id) is int]
+    try:
+        return {str(id): vocabulary_of(model).show(id) for id in ids}
+    except (Unsupported, ModelError):
+        return {}
+
+
+def load_failure(failed: LoadFailed) -> tuple[list[Failure], Source]:
+    """A load that failed, as the failure of a claim whose route has no steps."""
+    claim = Claim("loading", Route(failed.subject), lambda name: name, explain=lambda _: f"{failed}")
+    kind = failed.subject.kind
+    return [Failure(claim, kind, kind, failed.raised)], Given([])

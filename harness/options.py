@@ -1,0 +1,150 @@
+"""The options of a run, declared once for pytest and for the command line."""
+
+import argparse
+import os
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Effort(StrEnum):
+    QUICK = "quick"
+    DEFAULT = "default"
+    NIGHTLY = "nightly"
+
+    def pick(self, quick: T, default: T, nightly: T) -> T:
+        return {Effort.QUICK: quick, Effort.DEFAULT: default, Effort.NIGHTLY: nightly}[self]
+
+    def scale(self, examples: int) -> int:
+        return max(1, round(examples * self.pick(0.25, 1, 10)))
+
+
+@dataclass(frozen=True)
+class Options:
+    models: tuple[str, ...] = ()
+    runtimes: tuple[str, ...] = ()  # each NAME or NAME==VERSION
+    properties: tuple[str, ...] = ()
+    pythons: Mapping[str, Path] = field(default_factory=dict)
+    llama_server: Path | None = None
+    gguf: Path | None = None
+    effort: Effort = Effort.DEFAULT
+    seed: int = 0
+    known: tuple[Path, ...] = ()
+    no_known: bool = False
+    real_weights: bool = False
+    device: str = "cpu"
+    dtype: str = "float32"
+    timeout: float = 120
+    out: Path = Path("reports/latest")
+    strict: bool = False
+
+
+def _repeatable(metavar: str, help: str) -> dict[str, Any]:
+    return {"action": "append", "default": [], "metavar": metavar, "help": f"{help} (repeatable)"}
+
+
+# Where runtimes are found. `replay` and `bisect` take these too.
+PLACES: dict[str, dict[str, Any]] = {
+    "--python": _repeatable("NAME=PATH", "run this runtime under this interpreter"),
+    "--llama-server": {"metavar": "PATH", "help": "use this llama-server binary"},
+}
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "--runtime": _repeatable("NAME[==VERSION]", "a runtime to judge; default: all that are installed"),
+    "--property": _repeatable("ID", "a property or a suite; default: all"),
+    **PLACES,
+    "--gguf": {"metavar": "FILE", "help": "your own conversion of the model, held against it"},
+    "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "the size of the search"},
+    "--seed": {"type": int, "metavar": "N", "help": "default: 0, and a fresh one at nightly effort"},
+    "--known": _repeatable("FILE", "a ledger of known failures to add"),
+    "--no-known": {"action": "store_true", "help": "use no ledger and no pinned inputs"},
+    "--real-weights": {"action": "store_true", "help": "run the real checkpoint instead of its twin"},
+    "--device": {"default": Options.device, "help": "cpu (default), cuda or mps"},
+    "--dtype": {"choices": ["float32", "float16", "bfloat16"], "default": Options.dtype},
+    "--timeout": {
+        "type": float,
+        "default": Options.timeout,
+        "metavar": "SECONDS",
+        "help": "a call that takes longer is a hang (default: %(default)s)",
+    },
+    "--out": {"default": str(Options.out), "metavar": "DIR", "help": "default: %(default)s"},
+}
+
+
+def add_arguments(add: Callable[..., Any], arguments: Mapping[str, dict[str, Any]] = ARGUMENTS) -> None:
+    for flag, settings in arguments.items():
+        add(flag, **settings)
+
+
+def as_flags(parsed: argparse.Namespace) -> list[str]:
+    """The flags that parse to these values again."""
+    flags = []
+    for flag in ARGUMENTS:
+        value = getattr(parsed, flag[2:].replace("-", "_"))
+        if isinstance(value, bool):
+            flags += [flag] * value
+        elif value is not None:
+            flags += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
+    return flags
+
+
+def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
+    effort = Effort(parsed.effort)
+    if parsed.gguf and len(parsed.model) != 1:
+        raise UsageError("--gguf is the conversion of one model: name exactly one.")
+    if parsed.known and parsed.no_known:
+        raise UsageError("--known adds a ledger and --no-known uses none: give one of them.")
+    if parsed.timeout <= 0:
+        raise UsageError("--timeout must be more than 0 seconds.")
+    for runtime in parsed.runtime:
+        check_runtime_name(runtime.partition("==")[0])
+    return Options(
+        models=tuple(dict.fromkeys(parsed.model)),
+        runtimes=tuple(dict.fromkeys(parsed.runtime)),
+        properties=tuple(parsed.property),
+        gguf=Path(parsed.gguf) if parsed.gguf else None,
+        effort=effort,
+        seed=effort.pick(0, 0, random.randrange(1 << 31)) if parsed.seed is None else parsed.seed,
+        known=tuple(map(Path, parsed.known)),
+        no_known=parsed.no_known,
+        real_weights=parsed.real_weights,
+        device=parsed.device,
+        dtype=parsed.dtype,
+        timeout=parsed.timeout,
+        out=Path(parsed.out).absolute(),
+        strict=strict,
+        **read_places(parsed),
+    )
+
+
+def read_places(parsed: argparse.Namespace) -> dict[str, Any]:
+    """The fields of Options that PLACES set."""
+    pythons = {}
+    for assignment in parsed.python:
+        name, equals, path = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--python takes NAME=PATH, not {assignment!r}.")
+        check_runtime_name(name)
+        pythons[name] = _executable("--python", path)
+    server = _executable("--llama-server", parsed.llama_server) if parsed.llama_server else None
+    return {"pythons": pythons, "llama_server": server}
+
+
+def check_runtime_name(name: str) -> None:
+    if name not in installed_adapters():
+        raise UsageError(f"There is no runtime {name!r}. Choose from: {', '.join(installed_adapters())}.")
+
+
+def _executable(flag: str, name: str) -> Path:
+    # Not resolved: a virtual environment's interpreter is a link that must be called as it is.
+    path = Path(name).expanduser().absolute()
+    if not (path.is_file() and os.access(path, os.X_OK)):
+        raise UsageError(f"{flag}: {name} is not an executable file.")
+    return path

@@ -1,0 +1,159 @@
+"""The pytest plugin: one test for each model, runtime and property.
+
+It has no entry point, so that installing this package changes no one else's pytest run.
+"""
+
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import asdict, replace
+from functools import cached_property
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from llm_conformance import suites
+from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.errors import UsageError
+from llm_conformance.harness.options import Options, add_arguments, read_options
+from llm_conformance.harness.plan import Cell, plan
+from llm_conformance.harness.recorder import Recorder
+from llm_conformance.harness.rules import SUITES, properties, suite_of
+from llm_conformance.harness.session import Session
+from llm_conformance.harness.verdict import fails
+from llm_conformance.reports import terminal
+from llm_conformance.reports.results import Result, Status
+
+SUITES_FOLDER = Path(suites.__file__).parent.resolve()
+RECORDER = "llm-conformance-recorder"
+
+
+class Matrix:
+    """The cells of this run, and the session that judges those given to this process."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.session = Session(options)
+        self.following: dict[str, str] = {}  # each runtime's successor in the run
+        self._current: str | None = None
+
+    @cached_property
+    def cells(self) -> dict[Cell, int]:
+        return {cell: place for place, cell in enumerate(plan(self.options))}
+
+    def judge(self, cell: Cell) -> Result:
+        if cell.runtime != self._current:
+            self._current = cell.runtime
+            self.session.keep_only(cell.runtime, FILES)
+            # The next runtime makes its imports on another core meanwhile, unless it needs installing.
+            if "==" not in (following := self.following.get(cell.runtime, "==")):
+                self.session.runtime(following).preload()
+        return self.session.judge(cell)
+
+
+MATRIX = pytest.StashKey[Matrix]()
+
+
+def marker_of(runtime: str) -> str:
+    return re.sub(r"\W", "_", runtime)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("llm-conformance")
+    group.addoption("--model", action="append", default=[], help="a model to judge; default: every profile")
+    add_arguments(group.addoption)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for kind, names in {"profile": PROFILES, "suite": SUITES, "runtime": installed_adapters()}.items():
+        for name in names:
+            config.addinivalue_line("markers", f"{marker_of(name)}: the {kind} {name}")
+    try:
+        options = read_options(config.option, strict=bool(config.getini("strict")))
+        if hasattr(config, "workerinput"):
+            options = replace(options, seed=config.workerinput["llm_conformance_seed"])
+        else:
+            config.pluginmanager.register(Recorder(options), RECORDER)
+        config.stash[MATRIX] = Matrix(options)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.add_cleanup(config.stash[MATRIX].session.__exit__)
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellItem
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["llm_conformance_seed"] = node.config.stash[MATRIX].options.seed
+
+
+def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.File | None:
+    if module_path.parent.resolve() == SUITES_FOLDER:
+        return SuiteFile.from_parent(parent, path=module_path)
+    return None
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator["CellItem"]:
+        for cell in self.config.stash[MATRIX].cells:
+            home = (cell.rules() or properties()[cell.property])[0].function.__module__
+            if home.rpartition(".")[2] == self.path.stem:
+                group = f"{cell.model} on {cell.runtime}".replace("::", ":")
+                yield CellItem.from_parent(
+                    self, name=f"{cell.property}[{group}]", nodeid=f"{group}::{cell.property}", cell=cell
+                )
+
+
+class CellItem(pytest.Item):
+    """Its id begins with the model and the runtime, by which pytest groups progress and xdist work."""
+
+    def __init__(self, *, cell: Cell, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.cell = cell
+        self.result: Result | None = None
+        self.add_marker(suite_of(cell.property))
+        self.add_marker(marker_of(cell.runtime_name()))
+        if cell.model in PROFILES:
+            self.add_marker(cell.model)
+
+    def runtest(self) -> None:
+        matrix = self.config.stash[MATRIX]
+        self.result = result = matrix.judge(self.cell)
+        if result.status is Status.ERROR or fails(result, matrix.options.strict):
+            pytest.fail(terminal.headline(result), pytrace=False)
+        if result.status is Status.KNOWN:
+            pytest.xfail(terminal.headline(result))
+        if not result.status.judged:
+            pytest.skip(terminal.headline(result))
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    matrix = config.stash[MATRIX]
+    items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellItem) else -1)
+    if not hasattr(config, "workerinput"):  # under xdist the cores are busy, and the order is not ours
+        runtimes = list(dict.fromkeys(item.cell.runtime for item in items if isinstance(item, CellItem)))
+        matrix.following = dict(zip(runtimes, runtimes[1:], strict=False))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    report = yield
+    if call.when == "call" and isinstance(item, CellItem) and item.result:
+        # As text: xdist cannot carry enums, or a model's lone surrogates.
+        report.conformance = dumps(asdict(item.result))
+    return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    recorder = config.pluginmanager.get_plugin(RECORDER)
+    if recorder and recorder.run.results:
+        terminalreporter.section("conformance")
+        terminalreporter.write(
+            terminal.render(recorder.run, recorder.options.out, recorder.reason, terminalreporter.hasmarkup)
+        )

@@ -1,0 +1,120 @@
+"""The harness's side of a worker process: start it, ask it, notice its death, end it."""
+
+import contextlib
+import json
+import mmap
+import os
+import select
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from llm_conformance.harness import wire
+from llm_conformance.harness.wire import Raised
+
+WORKER = Path(__file__).with_name("worker.py")
+# A model is untrusted data, and a worker has no business on the network.
+ENVIRON = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
+
+
+class Died(Exception):
+    """The worker crashed or stalled on the input at `index`, and is gone."""
+
+    def __init__(self, outcome: Raised, index: int) -> None:
+        super().__init__(str(outcome))
+        self.outcome = outcome
+        self.index = index
+
+
+class Process:
+    def __init__(self, adapter: ModuleType, python: Path) -> None:
+        names = ["llm_conformance.adapters", "llm_conformance.harness", adapter.__name__.partition(".")[0]]
+        packages = {name: str(sys.modules[name].__file__) for name in names if name != "llm_conformance"}
+        self._resources = contextlib.ExitStack()
+        self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        lifeline, held = os.pipe()
+        self._resources.callback(os.close, held)
+        with tempfile.TemporaryFile() as progress, os.fdopen(lifeline):
+            progress.truncate(8)
+            self._progress = self._resources.enter_context(mmap.mmap(progress.fileno(), 8))
+            setup = {
+                "adapter": adapter.__name__,
+                "packages": packages,
+                "own_code": [file.removesuffix("__init__.py") for file in packages.values()],
+                "lifeline": lifeline,
+                "progress": progress.fileno(),
+            }
+            self._process = subprocess.Popen(
+                [python, WORKER, json.dumps(setup)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                pass_fds=[lifeline, progress.fileno()],
+                env=os.environ | ENVIRON | dict(adapter.ADAPTER.environ),
+                start_new_session=True,
+            )
+        self._unanswered = 0
+        self._received = bytearray()
+
+    def tell(self, method: str, **arguments: Any) -> None:
+        """Send a request without waiting. Its reply is dropped."""
+        assert self._process.stdin
+        self._unanswered += 1
+        with contextlib.suppress(BrokenPipeError):  # the next read finds out why
+            self._process.stdin.write(wire.dumps([method, arguments]))
+            self._process.stdin.flush()
+
+    def ask(self, method: str, patience: float, **arguments: Any) -> Any:
+        """`patience` is how many seconds the worker may spend on one input."""
+        while self._unanswered:
+            self._read(patience)
+        struct.pack_into("q", self._progress, 0, 0)
+        self.tell(method, **arguments)
+        return wire.loads(self._read(patience))
+
+    def _read(self, patience: float) -> bytearray:
+        assert self._process.stdout
+        index, since = self._index(), time.monotonic()
+        while (end := self._received.find(b"\n", max(0, len(self._received) - (1 << 20)))) < 0:
+            if select.select([self._process.stdout], [], [], min(patience, 0.5))[0]:
+                data = os.read(self._process.stdout.fileno(), 1 << 20)
+                if not data:
+                    raise self._died(Raised("crash", self._last_words()))
+                self._received += data
+            elif self._process.poll() is not None:  # a child of the worker may keep the pipe open
+                raise self._died(Raised("crash", self._last_words()))
+            elif self._index() != index:
+                index, since = self._index(), time.monotonic()
+            elif time.monotonic() - since > patience:
+                raise self._died(Raised("hang", f"no answer within {patience:g} s"))
+        line, self._received = self._received[:end], self._received[end + 1 :]
+        self._unanswered -= 1
+        return line
+
+    def _index(self) -> int:
+        return struct.unpack_from("q", self._progress)[0]
+
+    def _last_words(self) -> str:
+        code = self._process.wait()
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 400))
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"the process {how}" + (f" after printing: {lines[-1]}" if lines else "")
+
+    def _died(self, outcome: Raised) -> Died:
+        died = Died(outcome, self._index())
+        self.close()
+        return died
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass  # leaving the block closes the pipes and reaps the worker
+        self._resources.close()

@@ -1,0 +1,78 @@
+"""The properties that `suites` declares."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from llm_conformance import suites
+from llm_conformance.adapters.protocol import F, Function
+from llm_conformance.harness.errors import UsageError
+
+SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One function of a property. A property has several where its sides need different things."""
+
+    id: str
+    function: Function
+    files: bool
+
+    @property
+    def needs(self) -> list[str]:
+        return list(inspect.signature(self.function).parameters)
+
+    @property
+    def text(self) -> str:
+        return " ".join((inspect.getdoc(self.function) or "").partition("\n\n")[0].split())
+
+
+def rule(id: str, *, files: bool = False) -> Callable[[F], F]:
+    """Make a function a part of the property `id`. The first paragraph of its docstring is the rule.
+
+    It judges the runtimes, or with `files` the model's files alone. docs/architecture.md lists
+    the parameters that it can ask for.
+    """
+
+    def mark(function: F) -> F:
+        function.rule = Rule(id, function, files)  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+@cache
+def properties() -> dict[str, list[Rule]]:
+    modules = pkgutil.iter_modules(suites.__path__, suites.__name__ + ".")
+    rules = [
+        value.rule
+        for module in modules
+        if ".test_" in module.name
+        for value in vars(importlib.import_module(module.name)).values()
+        if isinstance(getattr(value, "rule", None), Rule)
+    ]
+    by_id: dict[str, list[Rule]] = {}
+    for each in sorted(rules, key=lambda each: (SUITES.index(suite_of(each.id)), each.files)):
+        by_id.setdefault(each.id, []).append(each)
+    return by_id
+
+
+def suite_of(id: str) -> str:
+    return id.partition(".")[0]
+
+
+def rule_text(id: str) -> str:
+    return " ".join(dict.fromkeys(each.text for each in properties()[id]))
+
+
+def select(names: Iterable[str]) -> list[str]:
+    """The ids of the properties with these ids or suites, or of all if none is named."""
+    names = list(names)
+    for name in names:
+        if name not in properties() and name not in SUITES:
+            raise UsageError(f"There is no property or suite {name!r}. `llm-conformance list` shows them.")
+    return [id for id in properties() if not names or id in names or suite_of(id) in names]

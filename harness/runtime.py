@@ -1,0 +1,294 @@
+"""A runtime in its worker, and the subjects that it has loaded."""
+
+import inspect
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+from llm_conformance.adapters.protocol import Adapter, Context, Function, Load, Unsupported, marked
+from llm_conformance.fixtures.assets import with_paths
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness import environments
+from llm_conformance.harness.errors import CannotJudge, Missing
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.process import Died, Process
+from llm_conformance.harness.wire import Raised
+
+LOAD_SECONDS = 600
+
+
+class Runtime:
+    """Starts its worker on first use, and again after a crash."""
+
+    def __init__(self, module: ModuleType, requested: str | None, options: Options) -> None:
+        self.module = module
+        self.adapter: Adapter = module.ADAPTER
+        self.requested = requested
+        self.options = options
+        self._process: Process | None = None
+        self._model: Model | None = None
+        self._subjects: dict[str, Subject | Exception] = {}
+        self._handles: dict[Subject, int] = {}  # those that the present worker holds
+
+    @cached_property
+    def _found(self) -> tuple[environments.Environment, str, str] | Exception:
+        try:
+            environment = environments.locate(self.adapter, self.requested, self.options)
+            self._process = Process(self.module, environment.python)
+            identity = self._ask("identify", program=str(environment.program or ""))
+        except (Missing, CannotJudge) as error:
+            return error
+        except (Died, OSError) as error:
+            return CannotJudge(f"The worker of {self.adapter.name} did not start: {error}")
+        if isinstance(identity, Raised):
+            return CannotJudge(f"Cannot tell the version of {self.adapter.name}: {identity}")
+        if identity is None:
+            return Missing(f"{self.adapter.name} is not installed: {self.adapter.install}")
+        version, path = identity
+        if environment.version not in (None, version):
+            return CannotJudge(
+                f"Asked for {self.adapter.name} {environment.version}, but {path} is {version}."
+            )
+        return environment, version, path
+
+    def _require(self) -> tuple[environments.Environment, str, str]:
+        if isinstance(self._found, Exception):
+            raise self._found
+        return self._found
+
+    @property
+    def environment(self) -> environments.Environment:
+        return self._require()[0]
+
+    @property
+    def version(self) -> str:
+        """Raises Missing if the runtime is not installed."""
+        return self._require()[1]
+
+    @property
+    def path(self) -> str:
+        return self._require()[2]
+
+    @cached_property
+    def providers(self) -> dict[str, Function]:
+        return {function.provides: function for function in marked(self.module, "provides")}
+
+    def preload(self) -> None:
+        if not isinstance(self._found, Exception):
+            self._worker().tell("preload")
+
+    def open(self, model: Model, kind: str, **parameters: Any) -> "Subject":
+        """The model's tokenizer, twin or the like, loaded once. Raises Unsupported or LoadFailed."""
+        if model is not self._model:
+            self._forget()
+            self._model = model
+        key = repr((kind, sorted(parameters.items())))
+        if key not in self._subjects:
+            try:
+                self._subjects[key] = self._open(model, kind, parameters)
+            except (Unsupported, CannotJudge, LoadFailed) as error:
+                self._subjects[key] = error
+        subject = self._subjects[key]
+        if isinstance(subject, Exception):
+            raise subject
+        return subject
+
+    def _open(self, model: Model, kind: str, parameters: dict[str, Any]) -> "Subject":
+        if kind not in self.providers:
+            raise Unsupported(f"{self.adapter.name} has no {kind} side")
+        for name in parameters.keys() - inspect.signature(self.providers[kind]).parameters.keys():
+            raise Unsupported(f"{self.adapter.name} has no {name} {kind}")
+        options = self.options
+        context = Context(
+            self.version,
+            self.environment.program,
+            options.real_weights,
+            options.device,
+            options.dtype,
+            self.call,
+        )
+        subject = Subject(self, kind, self.providers[kind](model, context, **parameters))
+        self._handle(subject)
+        return subject
+
+    def _handle(self, subject: "Subject") -> int:
+        if subject not in self._handles:
+            handle, load = len(self._handles), subject.load
+            arguments = with_paths(load.arguments)
+            try:
+                offered = self._ask(
+                    "load", handle=handle, subject=subject.kind, function=load.function, arguments=arguments
+                )
+            except Died as died:
+                offered = died.outcome
+            if isinstance(offered, Raised):
+                self.raise_unless_finding(offered)
+                if load.theirs:
+                    raise LoadFailed(subject, offered)
+                raise CannotJudge(
+                    f"{self.adapter.name} did not load the {subject.kind} we gave it: {offered}"
+                )
+            subject.operations = offered
+            self._handles[subject] = handle
+        return self._handles[subject]
+
+    def call(self, function: Function, /, **arguments: Any) -> Any:
+        """Call a plain function in the worker, to prepare a test. Its failure is no finding."""
+        try:
+            value = self._ask("call", function=function, arguments=with_paths(arguments))
+        except Died as died:
+            value = died.outcome
+        if isinstance(value, Raised):
+            self.raise_unless_finding(value)
+            raise CannotJudge(f"{function.__name__} failed in {self.adapter.name}: {value}")
+        return value
+
+    def run(self, route: "Route", inputs: list[Any]) -> list[Any]:
+        """The output for each input, up to and including the first that kills the worker."""
+        handle = self._handle(route.subject)
+        steps = [[step.function, step.takes_subject, with_paths(step.options)] for step in route.steps]
+        try:
+            outputs = self._ask(
+                "run", route.seconds or self.options.timeout, handle=handle, steps=steps, inputs=inputs
+            )
+        except Died as died:
+            before = self.run(route, inputs[: died.index]) if died.index else []
+            return before if len(before) < died.index else [*before, died.outcome]
+        if isinstance(outputs, Raised):
+            raise CannotJudge(f"{route.name} failed in the worker: {outputs}")
+        return outputs
+
+    def raise_unless_finding(self, raised: Raised) -> None:
+        if raised.blame == "unsupported":
+            raise Unsupported(raised.message)
+        if raised.blame == "adapter" and self.environment.old:
+            raise Unsupported(f"{self.adapter.name} {self.version} lacks this API ({raised})")
+        if raised.blame == "adapter":
+            raise CannotJudge(f"The adapter does not fit {self.adapter.name} {self.version}: {raised}")
+
+    def _worker(self) -> Process:
+        self._process = self._process or Process(self.module, self.environment.python)
+        return self._process
+
+    def _ask(self, method: str, patience: float = LOAD_SECONDS, /, **arguments: Any) -> Any:
+        try:
+            return self._worker().ask(method, patience, **arguments)
+        except Died:
+            self._process = None
+            self._handles.clear()
+            raise
+
+    def _forget(self) -> None:
+        if self._process and self._handles:
+            self._process.tell("unload")
+        self._subjects.clear()
+        self._handles.clear()
+
+    def close(self) -> None:
+        """End the worker. Subjects are loaded again in a fresh one if they are used."""
+        if self._process:
+            self._process.close()
+        self._process = None
+        self._handles.clear()
+
+
+@dataclass(eq=False)
+class Subject:
+    """Something of a model that a runtime has loaded, such as its tokenizer."""
+
+    runtime: Runtime
+    kind: str
+    load: Load
+    operations: list[Any] = field(default_factory=list)
+
+    def ways(self, role: str, **traits: Any) -> list["Route"]:
+        """Every operation of this role that has these traits. A trait that is not declared is False."""
+        return [
+            Route(self).then(function)
+            for function in self.operations
+            if function.operation.role == role
+            and all(function.operation.traits.get(name, False) == value for name, value in traits.items())
+        ]
+
+    def way(self, role: str, **traits: Any) -> "Route":
+        """The first of `ways`, which is the runtime's main one."""
+        for route in self.ways(role, **traits):
+            return route
+        raise Unsupported(f"{self.runtime.adapter.name} has no {role} operation for this {self.kind}")
+
+    def limit(self, name: str) -> Any:
+        return self.runtime.adapter.limit(name)
+
+
+@dataclass(frozen=True)
+class Step:
+    function: Function
+    options: dict[str, Any]
+
+    @property
+    def takes_subject(self) -> bool:
+        """True of operations, and of plain functions whose first parameter is named `subject`."""
+        return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("subject",)
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """Calls that a worker makes one after another on an input, and that a repro script can show."""
+
+    subject: Subject
+    steps: tuple[Step, ...] = ()
+    seconds: float | None = None
+
+    def then(self, following: "Route | Function", **options: Any) -> "Route":
+        """Pass the output on to another route, or to a plain function from `adapters`."""
+        steps = following.steps if isinstance(following, Route) else (Step(following, options),)
+        return replace(self, steps=self.steps + steps)
+
+    def after(self, function: Function, **options: Any) -> "Route":
+        return replace(self, steps=(Step(function, options), *self.steps))
+
+    def using(self, **options: Any) -> "Route":
+        """Give keyword arguments to the last step."""
+        last = self.steps[-1]
+        return replace(self, steps=(*self.steps[:-1], Step(last.function, last.options | options)))
+
+    def within(self, seconds: float) -> "Route":
+        return replace(self, seconds=seconds)
+
+    def trait(self, name: str) -> Any:
+        """A trait of the route's last operation."""
+        return self.function.operation.traits.get(name, False)
+
+    @property
+    def function(self) -> Any:
+        """The route's last operation."""
+        return [step.function for step in self.steps if hasattr(step.function, "operation")][-1]
+
+    @property
+    def name(self) -> str:
+        def show(step: Step) -> str:
+            options = [
+                f"{name}={getattr(value, '__name__', value)}"
+                for name, value in step.options.items()
+                if callable(value) or (isinstance(value, str | int | float) and len(str(value)) < 40)
+            ]
+            return step.function.__name__ + (f"({', '.join(options)})" if options else "")
+
+        return " > ".join(show(step) for step in self.steps if step.takes_subject) or "load"
+
+    def __call__(self, value: Any = None) -> Any:
+        """The output for one input, which is a Raised if the runtime failed. Judges nothing."""
+        [output] = self.subject.runtime.run(self, [value])
+        if isinstance(output, Raised):
+            self.subject.runtime.raise_unless_finding(output)
+        return output
+
+
+class LoadFailed(Exception):
+    """The runtime cannot load the user's own files."""
+
+    def __init__(self, subject: Subject, raised: Raised) -> None:
+        super().__init__(f"{subject.runtime.adapter.name} cannot load this model's {subject.kind}: {raised}")
+        self.subject = subject
+        self.raised = raised

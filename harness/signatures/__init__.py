@@ -1,0 +1,30 @@
+"""Named predicates by which a ledger entry recognises its fault.
+
+A signature is a frozen dataclass in this package, whose fields are the keys of its TOML table.
+"""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+
+class Signature(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        """Whether this failure is the known fault. An exception arrives as "Type: message"."""
+
+    def without(self, input: Any) -> Any:
+        """The input with the fault's trigger taken out. What still fails then is another fault.
+
+        A signature that cannot take its trigger out must match only where it explains all that is wrong.
+        """
+        return input
+
+
+def signatures() -> dict[str, type[Signature]]:
+    for module in pkgutil.iter_modules(__path__, __name__ + "."):
+        importlib.import_module(module.name)
+    return {kind.name: kind for kind in Signature.__subclasses__()}  # type: ignore[type-abstract]

@@ -1,0 +1,35 @@
+"""Keeps generated inputs and the oracle's answers on disk, so that all runtimes share one computation."""
+
+import pickle
+import tempfile
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets: dict[Hashable, int] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._offsets
+
+    def __getitem__(self, key: Hashable) -> Any:
+        self._file.seek(self._offsets[key])
+        return pickle.load(self._file)
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        offset = self._file.seek(0, 2)
+        pickle.dump(value, self._file)
+        self._offsets[key] = offset
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key in self:
+            return self[key]
+        self[key] = value = compute()
+        return value
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,143 @@
+"""Turns a cell's failing inputs into findings: shrinks them, and sets apart what the ledger knows."""
+
+import json
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.ledger import Entry
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.sources import Given, Sequences, Source, Sweep, unique
+from llm_conformance.harness.trial import Trials, tally
+from llm_conformance.reports.results import Status
+
+CRASHES_PER_SHRINK = 4
+
+
+@dataclass
+class Fault:
+    """Failures that are reported as one finding."""
+
+    example: Failure
+    entry: Entry | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # failing inputs, by way
+
+    def count(self, failure: Failure) -> None:
+        way = failure.claim.route.name
+        self.counts[way] = self.counts.get(way, 0) + 1
+
+
+class Triage:
+    def __init__(self, entries: list[Entry], trials: Trials, options: Options) -> None:
+        self._entries = entries
+        self._trials = trials
+        self._options = options
+        self.known: dict[Entry, Fault] = {}
+        self.new: dict[Hashable, Fault] = {}
+        self._shrunk: dict[Hashable, list[Fault]] = defaultdict(list)
+
+    def take(self, failures: list[Failure], source: Source) -> bool:
+        """Sort one batch of one claim's failures. Returns whether any is a new FAIL."""
+        failed = False
+        pending = self._without_known(failures, source)
+        if not isinstance(source, Sweep | Given):
+            pending.sort(key=lambda failure: len(repr(failure.input)))
+        pending.reverse()
+        while pending:
+            failure = pending.pop()
+            shrunk = self._shrunk[
+                failure.claim.label, failure.claim.route, source, failure.kind, failure.status
+            ]
+            if len(shrunk) >= source.reports:
+                shrunk[0].count(failure)
+                continue
+            small = self._shrink(failure, source)
+            entry = next((entry for entry in self._entries if _matches(entry, small)), None)
+            if entry is None:
+                fault = self.new.setdefault(_identity(small, source), Fault(small))
+                fault.count(failure)
+                shrunk.append(fault)
+                failed |= failure.status is Status.FAIL
+            elif entry in self.known:
+                self.known[entry].count(failure)
+            else:
+                self.known[entry] = Fault(small, entry)
+                # The failure goes back in: it may hold a second fault besides the one it shrank to.
+                pending = self._without_known([*pending, failure], source)
+                self.known[entry].counts.setdefault(failure.claim.route.name, 1)
+        return failed
+
+    def _without_known(self, failures: list[Failure], source: Source) -> list[Failure]:
+        """Take each known trigger out and run again. What still fails is returned, in that form."""
+        rest: list[Failure] = []
+        while failures:
+            cleaned = []
+            for failure in failures:
+                fault, input = self._explain(failure, source)
+                if fault is None:
+                    rest.append(failure)
+                elif input == failure.input:
+                    fault.count(failure)
+                else:
+                    fault.count(failure)
+                    cleaned.append(input)
+            failures = tally(self._trials.judge(failures[0].claim, unique(cleaned)))[1]
+        return rest
+
+    def _explain(self, failure: Failure, source: Source) -> tuple[Fault | None, Any]:
+        """A fault already met that may be behind this failure, and the input without its trigger."""
+        for entry, fault in self.known.items():
+            if failure.status is not Status.FAIL or not entry.covers(failure.claim.route.name):
+                continue
+            cleaned = entry.signature.without(failure.input)
+            # A long generated input mixes faults, so holding the trigger is enough to be run again.
+            mixed = isinstance(source, Sequences) and failure.kind == fault.example.kind
+            if _matches(entry, failure) or (mixed and cleaned != failure.input):
+                return fault, cleaned
+        return None, failure.input
+
+    def _shrink(self, failure: Failure, source: Source) -> Failure:
+        smallest, limit = failure, self._trials.restarts + CRASHES_PER_SHRINK
+        # Deleting can create a known trigger, and the new fault must not shrink into the old one.
+        absent = [entry for entry in self._entries if entry.signature.without(failure.input) == failure.input]
+
+        def first_failing(candidates: list[Any]) -> Any:
+            nonlocal smallest
+            candidates = [c for c in candidates if all(entry.signature.without(c) == c for entry in absent)]
+            # One at a time where each failure costs a restart.
+            for batch in [[each] for each in candidates] if failure.kind == "crash" else [candidates]:
+                if self._trials.restarts >= limit:
+                    break
+                for found in tally(self._trials.judge(failure.claim, batch))[1]:
+                    if (found.kind, found.status) == (failure.kind, failure.status):
+                        smallest = found
+                        return found.input
+            return None
+
+        if failure.kind == "hang":
+            return failure
+        value = source.shrink(failure.input, first_failing, self._options)
+        if value == smallest.input:
+            return smallest
+        return next(iter(tally(self._trials.judge(failure.claim, [value]))[1]), smallest)
+
+
+def _matches(entry: Entry, failure: Failure) -> bool:
+    return (
+        failure.status is Status.FAIL
+        and entry.covers(failure.claim.route.name)
+        and entry.signature.matches(failure.input, *failure.shown)
+    )
+
+
+def _identity(failure: Failure, source: Source) -> Hashable:
+    """Equal for minimal failures that look like one fault, though other calls or inputs found them."""
+    shape: Hashable = json.dumps(failure.input)
+    if isinstance(source, Sequences | Sweep) and isinstance(failure.input, str):
+        shape = frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in failure.input)
+    elif isinstance(source, Sequences):
+        shape = len(failure.input)
+    return failure.claim.label, failure.kind, failure.status, shape

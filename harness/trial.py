@@ -1,0 +1,122 @@
+"""Puts inputs to a claim, and tells which of them fail."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.sources import Source, Sweep, chunks
+from llm_conformance.harness.spool import Spool
+from llm_conformance.harness.wire import Raised
+from llm_conformance.reports.results import Status
+
+# A restart costs seconds and a hang the whole timeout, so a cell may lose only so many workers.
+RESTARTS = 12
+RESTARTS_PER_HANG = 6
+
+# For each input: a Failure, None if the claim held, or NO_CLAIM if it was not judged.
+Verdicts = list[Any]
+
+
+class Trials:
+    """The trials of one cell."""
+
+    def __init__(self, options: Options, spool: Spool) -> None:
+        self._options = options
+        self._spool = spool
+        self.restarts = 0
+        self.declined: list[str] = []  # why some inputs were not judged
+
+    @property
+    def exhausted(self) -> bool:
+        return self.restarts >= RESTARTS
+
+    def search(self, claim: Claim, source: Source) -> Iterator[tuple[int, list[Failure]]]:
+        """For each batch of the source: how many inputs were judged, and those that failed."""
+        for index, batch in enumerate(self._batches(source)):
+            if self.exhausted:
+                return
+            key = (source, index)
+            if isinstance(source, Sweep) and source.pack > 1:
+                yield self._packed(claim, list(chunks(batch, source.pack)), key)
+            else:
+                yield tally(self.judge(claim, batch, key))
+
+    def _batches(self, source: Source) -> Iterator[list[Any]]:
+        if source in self._spool:
+            yield from (self._spool[source, index] for index in range(self._spool[source]))
+            return
+        count = 0
+        for count, batch in enumerate(source.batches(self._options), start=1):
+            self._spool[source, count - 1] = batch
+            yield batch
+        self._spool[source] = count
+
+    def _packed(self, claim: Claim, packs: list[list[Any]], key: Any) -> tuple[int, list[Failure]]:
+        cases, failures = 0, []
+        verdicts = self.judge(claim, [_join(pack) for pack in packs], key)
+        for pack, verdict in zip(packs, verdicts, strict=True):
+            if verdict is None:
+                cases += len(pack)
+                continue
+            judged, alone = tally(self.judge(claim, pack))
+            cases += judged or verdict is not NO_CLAIM
+            failures += alone or tally([verdict])[1]
+        return cases, failures
+
+    def judge(self, claim: Claim, inputs: list[Any], key: Any = None) -> Verdicts:
+        """With a `key`, the expected values are kept for the next runtime."""
+        expected = self._expected(claim, inputs, key)
+        claimed = [index for index, value in enumerate(expected) if value is not NO_CLAIM]
+        outputs = self._run(claim.route, [inputs[index] for index in claimed])
+        verdicts: Verdicts = [NO_CLAIM] * len(inputs)
+        for index, actual in zip(claimed, outputs, strict=True):
+            if actual is NO_CLAIM:
+                continue
+            if not isinstance(actual, Raised) and claim.relation(actual, expected[index]):
+                verdicts[index] = None
+            else:
+                failure = Failure(claim, inputs[index], expected[index], actual)
+                verdicts[index] = None if failure.status is Status.PASS else failure
+        return verdicts
+
+    def _expected(self, claim: Claim, inputs: list[Any], key: Any) -> list[Any]:
+        expected = claim.expected
+        if isinstance(expected, Route):
+            outputs = self._run(expected, inputs)
+            self.declined += [
+                f"{expected.name} failed ({out})" for out in outputs if isinstance(out, Raised)
+            ][:1]
+            return [NO_CLAIM if isinstance(output, Raised) else output for output in outputs]
+        if key is None:
+            return list(map(expected, inputs))
+        return self._spool.once((key, expected), lambda: list(map(expected, inputs)))
+
+    def _run(self, route: Route, inputs: list[Any]) -> list[Any]:
+        runtime, outputs = route.subject.runtime, list[Any]()
+        while len(outputs) < len(inputs) and not self.exhausted:
+            outputs += runtime.run(route, inputs[len(outputs) :])
+            if isinstance(last := outputs[-1], Raised):
+                self.restarts += {"crash": 1, "hang": RESTARTS_PER_HANG}.get(last.type, 0)
+        for index, output in enumerate(outputs):
+            if isinstance(output, Raised):
+                try:
+                    runtime.raise_unless_finding(output)
+                except Unsupported as reason:
+                    outputs[index] = NO_CLAIM
+                    if str(reason) not in self.declined:
+                        self.declined.append(str(reason))
+        return outputs + [NO_CLAIM] * (len(inputs) - len(outputs))
+
+
+def tally(verdicts: Verdicts) -> tuple[int, list[Failure]]:
+    judged = sum(verdict is not NO_CLAIM for verdict in verdicts)
+    return judged, [verdict for verdict in verdicts if isinstance(verdict, Failure)]
+
+
+def _join(members: list[Any]) -> Any:
+    if isinstance(members[0], str):
+        return "".join(members)
+    return [item for member in members for item in member]

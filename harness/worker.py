@@ -1,0 +1,152 @@
+"""The program that a worker runs, under any interpreter that has the runtime.
+
+It needs only the standard library. Our own packages are imported from where the harness has
+them, one by one, so that nothing else of the harness's environment can shadow the runtime.
+"""
+
+from __future__ import annotations
+
+import sys
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder, whose modules could shadow a runtime's
+
+import contextlib
+import gc
+import importlib.metadata
+import importlib.util
+import json
+import mmap
+import os
+import struct
+import subprocess
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+
+class Worker:
+    """Each public method answers the request of its name."""
+
+    def __init__(self, adapter: types.ModuleType, own_code: list[str], progress: mmap.mmap) -> None:
+        self._adapter = adapter
+        self._own_code = tuple(own_code)
+        self._progress = progress
+        self._subjects: dict[int, Any] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def identify(self, program: str) -> list[str] | None:
+        adapter = self._adapter.ADAPTER
+        if adapter.identify:
+            return list(adapter.identify(program))
+        spec = importlib.util.find_spec(adapter.module)
+        if spec is None or spec.origin is None:
+            return None
+        return [importlib.metadata.version(adapter.requirements[0]), str(Path(spec.origin).parent)]
+
+    def preload(self) -> None:
+        for name in self._adapter.ADAPTER.preload:
+            importlib.import_module(name)
+        gc.freeze()  # or every collection walks the runtime's million objects again
+
+    def call(self, function: Any, arguments: dict[str, Any]) -> Any:
+        return function(**arguments)
+
+    def load(self, handle: int, subject: str, function: Any, arguments: dict[str, Any]) -> list[Any]:
+        """Load a subject, and return the operations that it offers."""
+        from llm_conformance.adapters.protocol import marked
+
+        loaded = function(**arguments)
+        if hasattr(function, "__wrapped__"):
+            loaded = self._cleanup.enter_context(loaded)
+        self._subjects[handle] = loaded
+        offered = [
+            function
+            for function in marked(self._adapter, "operation")
+            if function.operation.subject == subject
+            and (function.operation.when is None or function.operation.when(loaded))
+        ]
+        replaced = [function.operation.replaces for function in offered]
+        return [function for function in offered if function not in replaced]
+
+    def unload(self) -> None:
+        self._subjects.clear()
+        self._cleanup.close()
+        gc.collect()
+
+    def run(self, handle: int, steps: list[Any], inputs: list[Any]) -> list[Any]:
+        loaded = self._subjects[handle]
+        outputs = []
+        for index, value in enumerate(inputs):
+            # Should this process die or stall, the harness reads here which input did it.
+            struct.pack_into("q", self._progress, 0, index)
+            try:
+                for function, takes_subject, options in steps:
+                    value = (
+                        function(loaded, value, **options) if takes_subject else function(value, **options)
+                    )
+            except ConnectionError:
+                raise  # the runtime's server is gone, which is a crash
+            except BaseException as error:  # Rust panics are not Exceptions
+                value = self.describe(error)
+            outputs.append(value)
+        return outputs
+
+    def describe(self, error: BaseException) -> Any:
+        from llm_conformance.harness.wire import Raised
+
+        frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        origin = [code for code in frames if code.co_name not in ("__getattr__", "__getattribute__")][-1]
+        ours = origin.co_filename.startswith(self._own_code)
+        if ours and isinstance(error, NotImplementedError):
+            blame = "unsupported"
+        elif isinstance(error, ImportError) or (
+            ours and isinstance(error, (AttributeError, NameError, TypeError))
+        ):
+            blame = "adapter"
+        else:
+            blame = "runtime"
+        return Raised(type(error).__name__, str(error).strip()[:1000], blame)
+
+
+def import_from(name: str, file: str) -> None:
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def main(setup: dict[str, Any]) -> None:
+    # The harness holds the other end of the lifeline. However it ends, this shell then kills our
+    # process group, servers included. A thread could not: native code may never release the GIL.
+    subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=setup["lifeline"], stdout=2)
+
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # whatever a runtime prints goes to the log
+
+    sys.modules["llm_conformance"] = namespace = types.ModuleType("llm_conformance")
+    namespace.__path__ = []
+    for name, file in setup["packages"].items():
+        import_from(name, file)
+    from llm_conformance.harness.wire import dumps, loads
+
+    progress = mmap.mmap(setup["progress"], 8)
+    worker = Worker(importlib.import_module(setup["adapter"]), setup["own_code"], progress)
+    for line in requests:
+        try:
+            method, arguments = loads(line)
+            reply = dumps(getattr(worker, method)(**arguments))
+        except ConnectionError as error:
+            print(f"lost the runtime's server: {error!r}", file=sys.stderr, flush=True)
+            os._exit(1)
+        except BaseException as error:
+            traceback.print_exc()
+            reply = dumps(worker.describe(error))
+        replies.write(reply)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""results.json and all that is drawn from it."""

@@ -1,0 +1,1 @@
+"""The properties and their inputs. Nothing here imports or names a runtime."""

@@ -1,0 +1,31 @@
+"""What a model's chat template says, rendered by the `files` runtime."""
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.harness.runtime import Route, Subject
+from llm_conformance.harness.wire import Raised
+
+RENDER_SECONDS = 5
+EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+
+
+def renderer(files: Subject, model: Model, prompt: bool = True) -> Route:
+    """A route from messages to text. Raises Unsupported if the model has no template that works."""
+    if not model.chat_template:
+        raise Unsupported("the model has no chat template")
+    tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
+    route = files.way("render").using(template=model.chat_template, tokens=tokens, prompt=prompt)
+    route = route.within(RENDER_SECONDS)
+    if isinstance(outcome := route(EXCHANGE[:1]), Raised):
+        raise Unsupported(f"the chat template does not render ({outcome})")
+    return route
+
+
+def turn_end(files: Subject, model: Model, vocabulary: Vocabulary) -> int:
+    """The id that the template puts right after an assistant's answer."""
+    text = renderer(files, model, prompt=False)(EXCHANGE)
+    following = vocabulary.added_in(text.rpartition("Answer")[2]) if isinstance(text, str) else []
+    if not following:
+        raise Unsupported("the chat template ends an assistant's turn with no special token")
+    return vocabulary.ids[following[0].text]

@@ -1,0 +1,11 @@
+import pytest
+from support import SHARED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLM_CONFORMANCE_TEST_OUT", str(tmp_path_factory.mktemp("out")))
+        if SHARED.is_dir():
+            patch.setenv("LLM_CONFORMANCE_MODELS", str(SHARED / "models"))
+        yield

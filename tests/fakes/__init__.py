@@ -1,0 +1,1 @@
+"""Adapters that are broken on purpose, to test the suite with."""

@@ -1,0 +1,52 @@
+"""Helpers that tests share."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.plan import Cell
+from llm_conformance.harness.session import Session
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+SHARED = ROOT.parent / "shared"
+
+
+def shared(relative):
+    """A path in ../shared, which holds published files that are not ours to ship."""
+    if not (SHARED / relative).exists():
+        pytest.skip(f"../shared/{relative} is absent")
+    return SHARED / relative
+
+
+def session(*fakes, **options):
+    """A session over the real adapters, and over the named modules of tests/fakes."""
+    modules = [importlib.import_module(f"fakes.{name}") for name in fakes]
+    adapters = installed_adapters() | {module.ADAPTER.name: module for module in modules}
+    if "out" not in options:
+        options["out"] = Path(tempfile.mkdtemp(dir=os.environ["LLM_CONFORMANCE_TEST_OUT"]))
+    return Session(Options(**{"effort": Effort.QUICK} | options), adapters)
+
+
+def judge(session, model, runtime, property):
+    """The cell's result. A test of a real runtime is skipped where that is not installed."""
+    result = session.judge(Cell(str(model), runtime, property))
+    if result.status == "missing":
+        pytest.skip(result.reason)
+    return result
+
+
+def command(*arguments, cwd=None, env=None):
+    """Run `llm-conformance` as a user would."""
+    program = Path(sys.executable).with_name("llm-conformance")
+    environ = os.environ | (env or {})
+    return subprocess.run(
+        [program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=environ
+    )
