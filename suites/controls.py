@@ -40,7 +40,7 @@ def measure_noise(twin: Subject, model: Model) -> float:
         )
     if ABOVE_NOISE * noise > WEAKEST_BUG:
         raise Unsupported(
-            f"cannot be judged: noise in {dtype} is e = {noise:.2g}, and a bug can be as small as {WEAKEST_BUG}"
+            f"cannot be judged: noise in {dtype} is e = {noise:.2g}, and a bug can be {WEAKEST_BUG}"
         )
     if (power := error(tail, whole[-len(tail) :])) < WEAKEST_BUG:
         raise Unsupported(

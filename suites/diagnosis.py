@@ -1,21 +1,38 @@
 """Words a cache's fault: where the scores first go wrong, and what the controls showed."""
 
+from collections.abc import Iterator
+from itertools import accumulate
+from math import inf, isfinite
 from typing import Any
 
 from llm_conformance.fixtures.architectures import WINDOW
 from llm_conformance.harness.claim import Failure
 from llm_conformance.suites.controls import Cache
-from llm_conformance.suites.histories import as_steps, plan_of, split
+from llm_conformance.suites.histories import plan_of, split
 from llm_conformance.suites.measure import error
 
 
 def show(cache: Cache, failure: Failure) -> tuple[Any, Any]:
-    expected = f"e <= {cache.tolerance:g}"
-    passes = list(zip(failure.actual, failure.expected, strict=False))
-    for actual, reference in passes:
+    """The error of each row that came back, in the order in which its token was fed. NaN shows as null."""
+    errors = [float(f"{e:.2g}") if isfinite(e) else None for _, e in _errors(failure)]
+    worst = None if None in errors else max(e or 0.0 for e in errors)
+    return {"error_at_most": cache.tolerance}, {"error": worst, "error_by_position": errors}
+
+
+def _errors(failure: Failure) -> Iterator[tuple[int, float]]:
+    """For each row of scores: how many tokens were fed before its own, and its error."""
+    fed = accumulate(size for step, size in plan_of(failure.input) if step == "extend")
+    for end, actual, reference in zip(fed, failure.actual, failure.expected, strict=False):
         if actual.shape != reference.shape:
-            return expected, f"scores of shape {actual.shape}, not {reference.shape}"
-    return expected, f"e = {max(error(*each) for each in passes):.2g}"
+            yield end - 1, inf
+            continue
+        for index, (row, right) in enumerate(zip(actual, reference, strict=True), start=end - len(actual)):
+            yield index, error(row, right)
+
+
+def _size(failure: Failure) -> str:
+    worst = failure.shown[1]["error"]
+    return "NaN, or rows missing" if worst is None else f"e = {worst:g}"
 
 
 def explain_one_pass(cache: Cache, failure: Failure) -> str:
@@ -25,7 +42,7 @@ def explain_one_pass(cache: Cache, failure: Failure) -> str:
         )
     return (
         f"The uncached pass and one pass on a fresh {cache.name} cache give different scores "
-        f"({failure.shown[1]}). Nothing is reused yet, so one of the two computes another model."
+        f"({_size(failure)}). Nothing is reused yet, so one of the two computes another model."
     )
 
 
@@ -36,23 +53,16 @@ def explain(cache: Cache, failure: Failure) -> str:
     oracle = "one pass on a fresh cache" if cache.against_itself else "one uncached pass"
     return (
         f"With the {cache.name} cache, {story} gives other scores than {oracle} "
-        f"({failure.shown[1]}){_where(cache, failure)}. {_controls(cache)}"
+        f"({_size(failure)}){_where(cache, failure)}. {_controls(cache)}"
     )
 
 
 def _where(cache: Cache, failure: Failure) -> str:
-    steps = as_steps(failure.input)
-    if any(step != "extend" for step, _ in steps):
+    if any(step != "extend" for step, _ in plan_of(failure.input)):
         return ""
-    end = 0
-    for (_, chunk), actual, reference in zip(steps, failure.actual, failure.expected, strict=True):
-        end += len(chunk)
-        for index, (row, right) in enumerate(zip(actual, reference, strict=False)):
-            if row.shape == right.shape and error(row, right) > cache.tolerance:
-                position = end - len(actual) + index
-                at_window = position == WINDOW and not cache.twin.runtime.options.real_weights
-                return f", from position {position}" + ", the twin's window" * at_window
-    return ""
+    position = next((index for index, e in _errors(failure) if not e <= cache.tolerance), 0)
+    at_window = position == WINDOW and not cache.twin.runtime.options.real_weights
+    return f", from position {position}" + ", the size of a twin's windows" * at_window
 
 
 def _controls(cache: Cache) -> str:

@@ -1,0 +1,65 @@
+"""Feed tokens through the caches of mlx-lm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.mlx_lm.model import forward
+from llm_conformance.adapters.protocol import operation
+
+STEPS = ["trim", "fork", "save", "load"]
+
+
+@operation("twin.caches")
+def caches(model: Any, _: None) -> list[dict[str, Any]]:
+    """The default is plain, rotating, chunked or recurrent, layer by layer."""
+    offered: list[dict[str, Any]] = [{"name": "default", "steps": STEPS}]
+    if not hasattr(model, "make_cache"):  # or max_kv_size is ignored
+        # Once this one is full it forgets tokens, as it is meant to.
+        offered.append({"name": "max_kv_size", "steps": STEPS, "max_tokens": 40})
+    return [*offered, {"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2}]
+
+
+def new_cache(model: Any, kind: str) -> Any:
+    from mlx_lm.models.cache import make_prompt_cache
+
+    cache = make_prompt_cache(model, max_kv_size=40 if kind == "max_kv_size" else None)
+    if kind == "8-bit":
+        return [c.to_quantized(group_size=32, bits=8) if hasattr(c, "to_quantized") else c for c in cache]
+    return cache
+
+
+@operation("twin.cached")
+def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+    state = new_cache(model, cache)
+    return [forward(model, chunk, state) for chunk in chunks]
+
+
+@operation("twin.one_pass")
+def one_pass(model: Any, tokens: list[int], cache: str) -> Any:
+    return forward(model, tokens, new_cache(model, cache))
+
+
+@operation("twin.history")
+def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
+    import copy
+    import tempfile
+
+    from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache, trim_prompt_cache
+
+    state, others, results, saves = new_cache(model, cache), [], [], 0
+    with tempfile.TemporaryDirectory() as folder:
+        for step, value in steps:
+            if step == "extend":
+                results.append(forward(model, value, state))
+            elif step == "save":
+                saves += 1  # Loading is lazy, so a file is never written twice.
+                save_prompt_cache(f"{folder}/{saves}.safetensors", state)
+            elif step == "load":
+                state = load_prompt_cache(f"{folder}/{saves}.safetensors")
+            elif step in ("fork", "switch"):
+                others.append(state)
+                state = copy.deepcopy(state) if step == "fork" else others.pop(0)
+            elif trim_prompt_cache(state, value) != value:
+                break  # refused
+    return results

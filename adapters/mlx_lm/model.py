@@ -1,0 +1,64 @@
+"""Load a model in mlx-lm, and run it without a cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import operation
+
+
+def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Any:
+    from pathlib import Path
+
+    import mlx.core as mx
+    from mlx_lm import utils
+
+    mx.set_default_device(mx.cpu if device == "cpu" else mx.gpu)
+    loaded = utils.load_model(Path(folder))
+    model = loaded[0] if isinstance(loaded, tuple) else loaded  # Old releases omit the config.
+    model.set_dtype(getattr(mx, dtype))
+    return model
+
+
+def build(folder: str) -> Any:
+    import json
+    from pathlib import Path
+
+    from mlx_lm.utils import _get_classes
+
+    config = json.loads(Path(folder, "config.json").read_text())
+    model_class, arguments = _get_classes(config)
+    return model_class(arguments.from_dict(config))
+
+
+def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Any:
+    import mlx.core as mx
+
+    def draw(weight: Any) -> Any:
+        if not mx.issubdtype(weight.dtype, mx.floating):
+            return weight
+        noise = mx.random.normal(weight.shape)
+        if weight.ndim > 1:  # Smaller weights would hide a cache's faults.
+            return noise * weight.shape[-1] ** -0.5
+        return weight + 0.1 * noise  # Opens the gates that start at zero.
+
+    mx.set_default_device(mx.cpu if device == "cpu" else mx.gpu)
+    mx.random.seed(seed)
+    model = build(folder).apply(draw)
+    model.set_dtype(getattr(mx, dtype))
+    model.eval()
+    return model
+
+
+def forward(model: Any, tokens: list[int], cache: Any) -> Any:
+    import mlx.core as mx
+    import numpy as np
+
+    logits = model(mx.array([tokens]), cache=cache)[0].astype(mx.float32)
+    mx.eval(logits)  # An error raised while numpy reads a lazy array would abort the process.
+    return np.array(logits)
+
+
+@operation("twin.uncached")
+def uncached(model: Any, tokens: list[int]) -> Any:
+    return forward(model, tokens, None)

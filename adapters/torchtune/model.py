@@ -1,0 +1,52 @@
+"""Load a model in torchtune, and run it without a cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import operation
+
+
+def build(family: str, settings: dict[str, Any]) -> Any:
+    import importlib
+
+    builder = getattr(importlib.import_module(f"torchtune.models.{family}"), family)
+    return builder(**settings).eval().requires_grad_(False)
+
+
+def load_model(
+    folder: str, family: str, settings: dict[str, Any], converter: str, device: str, dtype: str
+) -> Any:
+    import pkgutil
+    from pathlib import Path
+
+    import torch
+    from safetensors.torch import load_file
+
+    model = build(family, settings)
+    weights = {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
+    heads, kv_heads, width = (settings[key] for key in ("num_heads", "num_kv_heads", "embed_dim"))
+    head = [settings["head_dim"]] if "head_dim" in settings else []
+    weights = pkgutil.resolve_name(converter)(weights, heads, kv_heads, width, *head)
+    weights.setdefault("output.weight", weights["tok_embeddings.weight"])  # a tied head is not stored
+    model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    return model.to(device, getattr(torch, dtype))
+
+
+def load_seeded(family: str, settings: dict[str, Any], seed: int, device: str, dtype: str) -> Any:
+    import torch
+
+    torch.manual_seed(seed)
+    model = build(family, settings)
+    for weight in model.parameters():
+        if weight.ndim > 1:  # Smaller weights would hide a cache's faults.
+            weight.normal_(0, weight.shape[-1] ** -0.5)
+    return model.to(device, getattr(torch, dtype))
+
+
+@operation("twin.uncached")
+def uncached(model: Any, tokens: list[int]) -> Any:
+    """This model never has caches set up. With them merely disabled, a pass with no mask is not causal."""
+    import torch
+
+    return model(torch.tensor([tokens], device=model.tok_embeddings.weight.device))[0].float().cpu().numpy()

@@ -1,0 +1,85 @@
+"""Turn a config into a call of one of torchtune's model builders, which take no config file."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from llm_conformance.adapters.protocol import Context, Load, Unsupported, provides
+from llm_conformance.adapters.torchtune.model import load_model, load_seeded
+
+CONTEXT = 1024
+# For each model type, the function that turns its checkpoints into torchtune's.
+CONVERTERS = {
+    "llama": "torchtune.models.convert_weights:hf_to_tune",
+    "mistral": "torchtune.models.convert_weights:hf_to_tune",
+    "gemma": "torchtune.models.convert_weights:hf_to_tune",
+    "gemma2": "torchtune.models.gemma2._convert_weights:gemma2_hf_to_tune",
+    "phi3": "torchtune.models.phi3:phi3_hf_to_tune",
+    "qwen2": "torchtune.models.qwen2:qwen2_hf_to_tune",
+}
+
+
+@provides("architectures")
+def model_types() -> list[str]:
+    return list(CONVERTERS)
+
+
+@provides("twin")
+def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    from llm_conformance.adapters import twins
+    from llm_conformance.fixtures.architectures import STOCK, shrink
+
+    if model.model_type not in CONVERTERS:
+        raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
+    placement = {"device": context.device, "dtype": dtype or context.dtype}
+    if not twins.has_checkpoint(model, context):
+        call = builder_call(shrink(STOCK | twins.given_config(model), scale))
+        context.call(require, family=call["family"])
+        return Load(load_seeded, {**call, "seed": seed, **placement}, (twins.TWIN_NOTE,))
+    folder, notes = twins.checkpoint(model, context, seed, scale)
+    config = model.config if context.real_weights else json.loads((folder / "config.json").path.read_bytes())
+    call = builder_call(config)
+    context.call(require, family=call["family"])
+    return Load(
+        load_model, {"folder": folder, **call, "converter": CONVERTERS[model.model_type], **placement}, notes
+    )
+
+
+def require(family: str) -> None:
+    import importlib.util
+
+    if importlib.util.find_spec(f"torchtune.models.{family}") is None:
+        raise NotImplementedError(f"this release of torchtune has no {family}")
+
+
+def builder_call(config: dict[str, Any]) -> dict[str, Any]:
+    family, heads = config["model_type"], config["num_attention_heads"]
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    tied = config.get("tie_word_embeddings", False)
+    head = config.get("head_dim") or config["hidden_size"] // heads
+    settings = {
+        "vocab_size": config["vocab_size"],
+        "num_layers": config["num_hidden_layers"],
+        "num_heads": heads,
+        "num_kv_heads": config.get("num_key_value_heads") or heads,
+        "embed_dim": config["hidden_size"],
+        "intermediate_dim": config["intermediate_size"],
+        "max_seq_len": CONTEXT,
+        "norm_eps": config["rms_norm_eps"],
+        "rope_base": rope.get("rope_theta") or config.get("rope_theta", 10000),
+    }
+    if family.startswith("gemma"):
+        settings["head_dim"] = head
+    elif head * heads != config["hidden_size"]:
+        raise Unsupported(f"torchtune's {family} has no head size apart from the hidden size")
+    if family == "gemma2":
+        settings["sliding_window_size"] = config["sliding_window"]
+        settings["query_pre_attn_scalar"] = config["query_pre_attn_scalar"]
+    elif family == "qwen2":
+        settings["tie_word_embeddings"] = tied
+    elif family == "llama" and rope.get("rope_type") == "llama3":
+        family, settings["scale_factor"] = ("llama3_2" if tied else "llama3_1"), rope["factor"]
+    elif family == "llama":
+        family = "llama3"
+    return {"family": family, "settings": settings}

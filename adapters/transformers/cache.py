@@ -1,0 +1,87 @@
+"""Feed tokens through the caches of transformers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import operation
+
+STEPS = ["trim", "fork", "reset"]  # It has no format for saving a cache.
+
+
+@operation("twin.caches")
+def caches(model: Any, _: None) -> list[dict[str, Any]]:
+    """The default is dynamic, sliding, chunked or recurrent, layer by layer."""
+    offered: list[dict[str, Any]] = [{"name": "default", "steps": STEPS}]
+    # The other models build their masks from the input's length, which a static cache exceeds.
+    if getattr(model, "_can_compile_fullgraph", False) or getattr(model, "_supports_static_cache", False):
+        offered.append({"name": "static", "steps": STEPS})
+    return [*offered, {"name": "fp8", "steps": ["fork"], "quantized": True, "tolerance": 5e-2}]
+
+
+def new_cache(model: Any, kind: str, room: int) -> Any:
+    import transformers
+
+    if kind == "static":
+        return transformers.StaticCache(config=model.config, max_cache_len=room)
+    if kind == "fp8":
+        # The first pass sets the scale and reads unquantized values, so all runs share one.
+        return feed(model, list(range(20, 60)), transformers.QuantizedCache("fp8", model.config))[1]
+    return None  # The model makes the one that suits its layers.
+
+
+def feed(model: Any, tokens: list[int], cache: Any) -> Any:
+    import inspect
+
+    import torch
+
+    names = inspect.signature(model.forward).parameters
+    name = next((n for n in ("cache", "cache_params", "state") if n in names), "past_key_values")
+    output = model(torch.tensor([tokens], device=model.device), use_cache=True, **{name: cache})
+    if output.get(name) is None:
+        raise NotImplementedError("this architecture returns no cache")
+    return output.logits[0].float().cpu().numpy(), output[name]
+
+
+@operation("twin.cached")
+def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+    state, results = new_cache(model, cache, room=sum(map(len, chunks)) + 3), []
+    for chunk in chunks:
+        logits, state = feed(model, chunk, state)
+        results.append(logits)
+    return results
+
+
+@operation("twin.one_pass")
+def one_pass(model: Any, tokens: list[int], cache: str) -> Any:
+    return feed(model, tokens, new_cache(model, cache, room=len(tokens) + 3))[0]
+
+
+def trim(cache: Any, count: int) -> bool:
+    if not getattr(cache, "is_croppable", hasattr(cache, "crop")):
+        return False
+    try:
+        cache.crop(-count)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+@operation("twin.history")
+def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
+    import copy
+
+    room = sum(len(value) for step, value in steps if step == "extend")
+    state, others, results = new_cache(model, cache, room), [], []
+    for step, value in steps:
+        if step == "extend":
+            logits, state = feed(model, value, state)
+            results.append(logits)
+        elif step == "reset" and hasattr(state, "reset"):
+            state.reset()
+        elif step in ("fork", "switch"):
+            others.append(state)
+            state = copy.deepcopy(state) if step == "fork" else others.pop(0)
+        elif step == "reset" or not trim(state, value):
+            break  # refused
+    return results

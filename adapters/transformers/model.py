@@ -1,0 +1,43 @@
+"""Load a model in transformers, and run it without a cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import operation
+
+
+def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    # Old releases know only `torch_dtype`, and new ones still take it.
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, torch_dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
+    )
+    return model.to(device).eval().requires_grad_(False)
+
+
+def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model = AutoModelForCausalLM.from_config(
+        config, torch_dtype=getattr(torch, dtype), trust_remote_code=False
+    )
+    for weight in model.requires_grad_(False).parameters():
+        if weight.ndim > 1:  # The usual deviation of 0.02 would hide a cache's faults.
+            weight.normal_(0, weight.shape[-1] ** -0.5)
+        elif weight.is_floating_point():  # Opens the gates that start at zero.
+            weight.add_(0.1 * torch.randn_like(weight))
+    return model.to(device).eval()
+
+
+@operation("twin.uncached")
+def uncached(model: Any, tokens: list[int]) -> Any:
+    import torch
+
+    output = model(torch.tensor([tokens], device=model.device), use_cache=False)
+    return output.logits[0].float().cpu().numpy()
