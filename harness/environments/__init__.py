@@ -1,13 +1,19 @@
 """Where a runtime is: the interpreter that its worker runs under, and its program if it has one."""
 
+import contextlib
+import importlib.metadata
 import shutil
+import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llm_conformance.adapters.protocol import Adapter
+from llm_conformance.harness.environments import releases, store
 from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.options import Options
+
+HERE = Path(sys.executable)
 
 
 @dataclass(frozen=True)
@@ -19,14 +25,70 @@ class Environment:
 
 
 def locate(adapter: Adapter, version: str | None, options: Options) -> Environment:
-    """Raises Missing or CannotJudge, with a message for the user."""
-    python = options.pythons.get(adapter.name, Path(sys.executable))
-    if not adapter.program:
-        return Environment(python, version=version)
-    beside = Path(sys.prefix, adapter.name, "bin")  # where scripts/setup puts it
-    program = (
-        options.llama_server or shutil.which(adapter.program, path=beside) or shutil.which(adapter.program)
-    )
-    if not program:
+    """Installs the version if need be. Raises Missing or CannotJudge, with a message for the user."""
+    if not releases.has_releases(adapter):
+        return Environment(options.pythons.get(adapter.name, HERE), version=version)
+    if version == releases.LATEST:
+        version = releases.latest(adapter)
+
+    given = _given(adapter, options)
+    # With both NAME and NAME==VERSION in a run, a checkout is held against a release.
+    if given and not (version and adapter.name in options.runtimes):
+        return _with_age(adapter, given, version)
+    if found := _at_hand(adapter):
+        present = version_in(adapter, found)
+        if present and (version is None or releases.same(version, present)):
+            return replace(found, version=version and present, old=releases.is_old(adapter, present))
+        if adapter.program and version is None:
+            return found  # the worker will say why it has no version
+    if version:
+        return environment_of(adapter, releases.provision(adapter, version))
+    for entry in reversed(releases.provisioned(adapter)):
+        if entry.is_default:
+            return environment_of(adapter, entry)
+    if adapter.program:
         raise Missing(f"{adapter.name} is not installed: {adapter.install}")
-    return Environment(python, Path(program), version)
+    return Environment(HERE)  # the worker will look for its module
+
+
+def environment_of(adapter: Adapter, entry: store.Entry) -> Environment:
+    old = releases.is_old(adapter, entry.version)
+    if adapter.program:
+        return Environment(HERE, entry.folder / "bin" / adapter.program, entry.version, old)
+    return Environment(entry.folder / "bin" / "python", None, entry.version, old)
+
+
+def version_in(adapter: Adapter, environment: Environment) -> str | None:
+    """The version that is there, told without importing the runtime."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, OSError, ValueError):
+        if not adapter.requirements or adapter.program:
+            return adapter.identify(str(environment.program or ""))[0] if adapter.identify else None
+        if environment.python == HERE:
+            return importlib.metadata.version(adapter.requirements[0])
+        code = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
+        command = [str(environment.python), "-c", code, adapter.requirements[0]]
+        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        return answer.stdout.strip() or None
+    return None
+
+
+def _given(adapter: Adapter, options: Options) -> Environment | None:
+    if adapter.program:
+        return Environment(HERE, options.llama_server) if options.llama_server else None
+    return Environment(options.pythons[adapter.name]) if adapter.name in options.pythons else None
+
+
+def _at_hand(adapter: Adapter) -> Environment | None:
+    if not adapter.program:
+        return Environment(HERE)
+    beside = Path(sys.prefix, adapter.name, "bin")  # where scripts/setup puts it
+    program = shutil.which(adapter.program, path=beside) or shutil.which(adapter.program)
+    return Environment(HERE, Path(program)) if program else None
+
+
+def _with_age(adapter: Adapter, given: Environment, asked: str | None) -> Environment:
+    present = version_in(adapter, given)
+    if present is None:
+        return replace(given, version=asked)
+    version = present if asked and releases.same(asked, present) else asked
+    return replace(given, version=version, old=releases.is_old(adapter, present))

@@ -1,0 +1,70 @@
+"""`llm-conformance list`: what can be checked, with what, and for which properties."""
+
+import argparse
+import shutil
+import textwrap
+from collections.abc import Iterator
+
+from llm_conformance.adapters.protocol import Adapter
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness import options
+from llm_conformance.harness.environments import locate, releases, store, version_in
+from llm_conformance.harness.errors import Missing
+from llm_conformance.harness.rules import properties, rule_text
+
+Rows = Iterator[tuple[str, str]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_arguments(parser.add_argument, options.PLACES)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    places = options.Options(**options.read_places(arguments))
+    adapters = [module.ADAPTER for module in installed_adapters().values()]
+    sections = {
+        "Models": dict(_models()),
+        "Runtimes": {adapter.name: _state(adapter, places) for adapter in adapters},
+        "Properties": {id: rule_text(id) for id in properties()},
+    }
+    tables = [_table(title, list(rows.items())) for title, rows in sections.items()]
+    if rows := list(_environments()):
+        tables.insert(2, _table(f"Releases in {store.root()}", rows))
+    print("\n\n".join(tables))
+    return 0
+
+
+def _models() -> Rows:
+    for name, profile in PROFILES.items():
+        yield name, profile["description"]
+    yield "tiny:ARCH", "A tiny model of that model_type, with seeded weights; tiny:all is every one"
+    yield "PATH, ORG/NAME", "A model folder, a .gguf file, or a hub id"
+
+
+def _state(adapter: Adapter, places: options.Options) -> str:
+    if not releases.has_releases(adapter):
+        return "built in"
+    try:
+        version = version_in(adapter, locate(adapter, None, places))
+    except Missing:
+        version = None
+    if version is None:
+        return f"not installed: {adapter.install}"
+    tested = releases.tested(adapter)
+    return version if tested in (None, version) else f"{version} (the tested release is {tested})"
+
+
+def _environments() -> Rows:
+    for entry in store.entries():
+        yield f"{entry.runtime}=={entry.version}", f"{entry.size / 1e6:5,.0f} MB  {entry.folder.name}"
+
+
+def _table(title: str, rows: list[tuple[str, str]]) -> str:
+    indent = max(len(name) for name, _ in rows) + 4
+    width = max(shutil.get_terminal_size((110, 0)).columns, indent + 40)
+    lines = [
+        textwrap.fill(text, width, initial_indent=f"  {name}".ljust(indent), subsequent_indent=" " * indent)
+        for name, text in rows
+    ]
+    return "\n".join([title, *lines])

@@ -1,0 +1,103 @@
+"""Which releases a runtime has, and getting one: from PyPI, or a program from conda-forge."""
+
+import bisect
+import re
+from functools import cache, partial
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from llm_conformance.adapters.protocol import Adapter
+from llm_conformance.harness.environments import conda, pypi, sharing, store
+from llm_conformance.harness.errors import CannotJudge
+
+LATEST = "latest"
+
+
+def has_releases(adapter: Adapter) -> bool:
+    return bool(adapter.program or adapter.requirements)
+
+
+def tested(adapter: Adapter) -> str | None:
+    """The release that the adapter and the ledger are tested against."""
+    return _pins().get(adapter.requirements[0] if adapter.requirements else adapter.name)
+
+
+@cache
+def _pins() -> dict[str, str]:
+    constraints = Path(__file__).with_name("tested.txt").read_text(encoding="utf-8")
+    return dict(re.findall(r"^(?:# )?([\w.-]+)==(\S+)$", constraints, re.MULTILINE))
+
+
+def parse(version: str) -> Version | None:
+    try:
+        return Version(version.removeprefix("b"))  # llama.cpp's tags are b9222 and the like
+    except InvalidVersion:
+        return None
+
+
+def same(asked: str, present: str) -> bool:
+    """As pip reads `==`: 0.17 is 0.17.0, and 0.3.2+cu128 is a build of 0.3.2."""
+    wanted = parse(asked)
+    return wanted is not None and wanted in (parse(present), parse(present.partition("+")[0]))
+
+
+def is_old(adapter: Adapter, version: str) -> bool:
+    this, pinned = parse(version), parse(tested(adapter) or "")
+    return this is not None and pinned is not None and this < pinned
+
+
+def published(adapter: Adapter, every: bool = False) -> list[str]:
+    """From old to new. With `every`, also pre-releases and those that were withdrawn."""
+    if adapter.program:
+        versions = conda.versions(adapter.name)
+    elif adapter.requirements:
+        found = pypi.releases(adapter.requirements[0])
+        versions = [version for version, release in found.items() if every or not release.yanked]
+    else:
+        raise CannotJudge(f"{adapter.name} has no releases to install: {adapter.install}")
+    return sorted((each for each in versions if every or not Version(each).is_prerelease), key=Version)
+
+
+def latest(adapter: Adapter) -> str:
+    if versions := published(adapter):
+        return versions[-1]
+    raise CannotJudge(f"{adapter.name} has no release for this machine.")
+
+
+def find(adapter: Adapter, version: str) -> str:
+    """The version as its index spells it."""
+    if version == LATEST:
+        return latest(adapter)
+    for each in published(adapter, every=True):
+        if same(version, each):
+            return each
+    versions, wanted = published(adapter), parse(version)
+    place = bisect.bisect(versions, wanted, key=Version) if wanted else len(versions)
+    where = "conda-forge" if adapter.program else "the package index"
+    nearest = ", ".join(versions[max(0, place - 3) : place + 3]) or "none"
+    raise CannotJudge(f"There is no {adapter.name} {version} on {where}. The nearest releases: {nearest}.")
+
+
+def provisioned(adapter: Adapter) -> list[store.Entry]:
+    """The installed releases that this environment can use, from old to new."""
+    own = [entry for entry in store.entries() if entry.runtime == adapter.name]
+    return [entry for entry in own if entry.host == _host(adapter)]
+
+
+def provision(adapter: Adapter, version: str) -> store.Entry:
+    """Needs the network only for a release that is not there yet, and for `latest`."""
+    for entry in provisioned(adapter):
+        if same(version, entry.version):
+            return entry
+    version = find(adapter, version)
+    if adapter.program:
+        install = partial(conda.install, adapter.name, version)
+    else:
+        sharing.require(adapter)
+        install = partial(pypi.install, adapter, version)
+    return store.ensure(adapter.name, version, _host(adapter), install)
+
+
+def _host(adapter: Adapter) -> str:
+    return "" if adapter.program else sharing.fingerprint(adapter)
