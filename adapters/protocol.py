@@ -42,6 +42,7 @@ class Adapter:
     requirements: tuple[str, ...] = ()  # the distributions that its scripts need; its own comes first
     # Runs in the worker in place of the look-up of `module`: program path -> (version, path).
     identify: Callable[[str], tuple[str, str]] | None = None
+    borrows: tuple[ModuleType, ...] = ()  # other modules whose operations are its own too
     environ: Mapping[str, str] = field(default_factory=dict)
     preload: tuple[str, ...] = ()  # slow imports, made while the runtime before it is still judged
     limits: tuple[Limit, ...] = ()
@@ -113,10 +114,12 @@ def operation(
 
 
 def marked(adapter: ModuleType, mark: str) -> list[Any]:
-    """The functions with this mark in an adapter's module or package, in order of definition."""
-    modules = [adapter] + [
-        importlib.import_module(found.name)
-        for found in pkgutil.iter_modules(getattr(adapter, "__path__", []), adapter.__name__ + ".")
-    ]
+    """The functions with this mark in an adapter's module or package, in order of definition.
+
+    Those of a module named `legacy` come last, so that its providers override the others.
+    """
+    found = pkgutil.iter_modules(getattr(adapter, "__path__", []), adapter.__name__ + ".")
+    names = sorted((module.name for module in found), key=lambda name: name.endswith(".legacy"))
+    modules = [*adapter.ADAPTER.borrows, adapter, *map(importlib.import_module, names)]
     values = (value for module in modules for value in vars(module).values())
     return list(dict.fromkeys(value for value in values if callable(value) and hasattr(value, mark)))

@@ -79,7 +79,7 @@ def decode_batch(tokenizer: Any, rows: list[list[int]]) -> list[str]:
     return tokenizer.decode_batch(rows, skip_special_tokens=False)
 
 
-@operation("tokenizer.stream")
+@operation("tokenizer.stream", never_flushes=True)
 def decode_stream(tokenizer: Any, ids: list[int]) -> str:
     from tokenizers.decoders import DecodeStream
 

@@ -15,7 +15,7 @@ from llm_conformance.reports.results import Finding, Status
 
 
 def findings_of(check: Check, model: Model) -> list[tuple[Finding, Failure]]:
-    faults = [*check.triage.new.values(), *check.triage.known.values()]
+    faults = [*check.triage.new, *check.triage.known.values()]
     return [(_finding(fault, model), fault.example) for fault in faults]
 
 
@@ -24,7 +24,7 @@ def _finding(fault: Fault, model: Model) -> Finding:
     claim = failure.claim
     expected, actual = failure.shown
     return Finding(
-        summary=claim.explain(failure) if claim.explain else _summary(failure),
+        summary=claim.explain(failure) if claim.explain else plain_summary(failure),
         input=failure.input,
         expected=expected,
         actual=actual,
@@ -40,7 +40,7 @@ def _finding(fault: Fault, model: Model) -> Finding:
     )
 
 
-def _summary(failure: Failure) -> str:
+def plain_summary(failure: Failure) -> str:
     what = {
         "crash": "kills the process",
         "hang": "does not return",

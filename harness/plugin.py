@@ -7,6 +7,7 @@ import re
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import pairwise
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -138,7 +139,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellItem) else -1)
     if not hasattr(config, "workerinput"):  # under xdist the cores are busy, and the order is not ours
         runtimes = list(dict.fromkeys(item.cell.runtime for item in items if isinstance(item, CellItem)))
-        matrix.following = dict(zip(runtimes, runtimes[1:], strict=False))
+        matrix.following = dict(pairwise(runtimes))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -36,7 +36,8 @@ class Triage:
         self._trials = trials
         self._options = options
         self.known: dict[Entry, Fault] = {}
-        self.new: dict[Hashable, Fault] = {}
+        self.new: list[Fault] = []
+        self._marked: dict[Hashable, Fault] = {}
         self._shrunk: dict[Hashable, list[Fault]] = defaultdict(list)
 
     def take(self, failures: list[Failure], source: Source) -> bool:
@@ -57,7 +58,7 @@ class Triage:
             small = self._shrink(failure, source)
             entry = next((entry for entry in self._entries if _matches(entry, small)), None)
             if entry is None:
-                fault = self.new.setdefault(_identity(small, source), Fault(small))
+                fault = self._fault_like(small, source)
                 fault.count(failure)
                 shrunk.append(fault)
                 failed |= failure.status is Status.FAIL
@@ -69,6 +70,14 @@ class Triage:
                 pending = self._without_known([*pending, failure], source)
                 self.known[entry].counts.setdefault(failure.claim.route.name, 1)
         return failed
+
+    def _fault_like(self, small: Failure, source: Source) -> Fault:
+        marks = _marks(small, source)
+        fault = next((self._marked[mark] for mark in marks if mark in self._marked), None)
+        if fault is None:
+            self.new.append(fault := Fault(small))
+        self._marked |= dict.fromkeys(marks, fault)
+        return fault
 
     def _without_known(self, failures: list[Failure], source: Source) -> list[Failure]:
         """Take each known trigger out and run again. What still fails is returned, in that form."""
@@ -133,11 +142,16 @@ def _matches(entry: Entry, failure: Failure) -> bool:
     )
 
 
-def _identity(failure: Failure, source: Source) -> Hashable:
-    """Equal for minimal failures that look like one fault, though other calls or inputs found them."""
-    shape: Hashable = json.dumps(failure.input)
-    if isinstance(source, Sequences | Sweep) and isinstance(failure.input, str):
-        shape = frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in failure.input)
-    elif isinstance(source, Sequences):
-        shape = len(failure.input)
-    return failure.claim.label, failure.kind, failure.status, shape
+def _marks(failure: Failure, source: Source) -> list[Hashable]:
+    """Minimal failures that share a mark look like one fault, though other calls or sources found them."""
+    input = failure.input
+    shapes: list[Hashable] = [json.dumps(input)]
+    if isinstance(source, Given):
+        pass
+    elif isinstance(input, str):
+        shapes.append(frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in input))
+    elif isinstance(input, list) and all(isinstance(item, int) for item in input):
+        shapes.append(min(len(input), 3))
+    else:
+        shapes.append(failure.claim.route.name)
+    return [(failure.claim.label, failure.kind, failure.status, shape) for shape in shapes]

@@ -67,8 +67,11 @@ class Worker:
             if function.operation.subject == subject
             and (function.operation.when is None or function.operation.when(loaded))
         ]
-        replaced = [function.operation.replaces for function in offered]
-        return [function for function in offered if function not in replaced]
+        for function in list(offered):
+            if function.operation.replaces in offered:  # in its place, since the first way is the main one
+                offered.remove(function)
+                offered[offered.index(function.operation.replaces)] = function
+        return offered
 
     def unload(self) -> None:
         self._subjects.clear()

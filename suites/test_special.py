@@ -1,11 +1,22 @@
 """Special tokens: their ids, their stability in text, BOS and EOS, and stopping."""
 
+from typing import Any
+
+from llm_conformance.adapters import steps
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Subject
-from llm_conformance.harness.sources import Given
+from llm_conformance.harness.runtime import Route, Subject
+from llm_conformance.harness.sources import Given, Sweep, cut
+from llm_conformance.suites import sweeps, texts
+from llm_conformance.suites.allowances import decoding
+from llm_conformance.suites.expected import declared_frame, declared_ids, optional_oracle, settled, text_of
+from llm_conformance.suites.relations import one_of
+from llm_conformance.suites.template import EXCHANGE, renderer, turn_end
 
 
 @rule("special.ids")
@@ -19,5 +30,111 @@ def test_ids(tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
         explain=lambda f: (
             f"{f.input} is {f.expected} in the model's files, and {f.actual} in this runtime. "
             "The model will be given a token that it was not trained on."
+        ),
+    )
+
+
+@rule("special.stable")
+def test_stable(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A special token is exactly one id in any context, and with parsing off it is plain text."""
+    controls, oracle = list(vocabulary.controls.values()), optional_oracle(model)
+
+    def specials_in(text: str) -> Any:
+        if not settled(vocabulary, text, True):
+            return NO_CLAIM
+        # The oracle knows the flags, such as single_word, by which a file limits where a token matches.
+        ids = oracle and oracle.encode(text)
+        return steps.keep(
+            ids or [vocabulary.ids[token.text] for token in vocabulary.added_in(text)], controls
+        )
+
+    sources = [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)]
+    for way in tokenizer.ways("encode", adds=False, refuses_special=False) if controls else []:
+        route = way.then(steps.keep, among=controls)
+        if way.trait("parses"):
+            check.that("parsing on", route, specials_in, *sources)
+        else:
+            # In a few vocabularies the pieces of a token's name merge into the token itself.
+            check.that("parsing off", route, lambda text: _unparsed(oracle, text, controls), *sources)
+
+
+def _unparsed(oracle: Oracle | None, text: str, controls: list[int]) -> list[int]:
+    return steps.keep((oracle and oracle.encode(text, parse=False)) or [], controls)
+
+
+@rule("special.stable")
+def test_skipping(
+    tokenizer: Subject, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
+    """Skipping removes the special tokens and nothing else."""
+    ways = tokenizer.ways("decode", skips=True)
+    ways = [way for way in ways if not way.trait("ends_at_eos")] or ways
+    encoded = [ids for text in texts.near_misses(vocabulary) if (ids := oracle.encode(text))]
+    lookalikes = Sweep(lambda: encoded, shrinker=cut)
+    sources = [sweeps.id_neighbours(vocabulary), texts.id_lists_with_names(vocabulary), lookalikes]
+    allowed = decoding(model, trims=vocabulary.dummy_space)
+    check.that("skipping", ways, text_of(oracle, skip=True), *sources, **allowed)
+
+
+@rule("special.bos")
+def test_bos(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """For every text, BOS and EOS are added exactly once, as the files declare or the caller asks."""
+    sources = [Given(["", " ", "\n", "a"]), texts.texts(vocabulary, 200), texts.texts_with_names(vocabulary)]
+    for way in tokenizer.ways("encode"):
+        if way.trait("adds"):
+            bare = tokenizer.way("encode", adds=False, parses=way.trait("parses"))
+            before, after = (
+                declared_frame(model) if way.trait("adds") == "declared" else _asked_for(way, model)
+            )
+            check.that("raw text", way, bare.then(steps.surround, before=before, after=after), *sources)
+
+
+def _asked_for(way: Route, model: Model) -> tuple[list[int], list[int]]:
+    """The frame of a call that asks for BOS or EOS. Where the files name several, the runtime may pick."""
+    used, sides = way("a"), []
+    for role in ("bos", "eos"):
+        ids = declared_ids(model, role) if way.trait("adds") in (role, "both") else []
+        if way.trait("adds") in (role, "both") and not ids:
+            raise Unsupported(f"the model has no {role.upper()} token to ask for")
+        sides.append(([id for id in ids if isinstance(used, list) and id in used] or ids)[:1])
+    return sides[0], sides[1]
+
+
+@rule("special.bos")
+def test_chat_bos(
+    tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
+    """On the runtime's own chat path, a prompt begins with one BOS where the template has it, and never two."""
+    ways, render = tokenizer.ways("chat"), renderer(files, model)
+    name = model.token("bos") or ""
+    opening = render(EXCHANGE[:1])
+    if name not in vocabulary.ids or opening.startswith(name * 2):
+        return
+    counts = [1] if opening.startswith(name) else [0, 1]
+    check.that(
+        "chat",
+        [way.then(steps.count_leading, id=vocabulary.ids[name]) for way in ways],
+        lambda messages: counts if isinstance(render(messages), str) else NO_CLAIM,
+        sweeps.plain_chats(),
+        relation=one_of,
+        explain=lambda f: f"The chat prompt should begin with one {name}, and begins with {f.actual}.",
+    )
+
+
+@rule("special.stop")
+def test_stop(tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """The token that ends an assistant's turn is among those on which the runtime stops."""
+    stops_on, end = tokenizer.way("stops_on"), turn_end(files, model, vocabulary)
+    declared = model.generation_config.get("eos_token_id", model.text_config.get("eos_token_id"))
+    if end not in (declared if isinstance(declared, list) else [declared]) and stops_on(end) is False:
+        raise Unsupported("the model's own config does not stop on the end of a turn; see the files runtime")
+    check.that(
+        "end of turn",
+        stops_on,
+        lambda id: id == end or NO_CLAIM,
+        Given([end]),
+        explain=lambda _: (
+            f"Assistant turns end with {vocabulary.show(end)} ({end}), and the model's files stop on it, "
+            "but this runtime does not. The model will run on past its answer."
         ),
     )

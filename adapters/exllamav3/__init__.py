@@ -1,0 +1,54 @@
+"""The tokenizer of ExLlamaV3."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters import exllama
+from llm_conformance.adapters.exllama import import_without_cuda
+from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+ADAPTER = Adapter(
+    "exllamav3",
+    "pip install exllamav3  (Linux)",
+    module="exllamav3",
+    requirements=("exllamav3", "torch", "tokenizers", "transformers"),
+    borrows=(exllama,),
+    preload=("torch",),
+    notes=(exllama.ON_A_CPU,),
+)
+
+
+@provides("tokenizer")
+def tokenizer_of(model: Model, context: Context) -> Load:
+    return Load(load, {"folder": exllama.model_folder(model)}, theirs=True)
+
+
+def load(folder: Path) -> Any:
+    import_without_cuda("exllamav3", "model")
+    from exllamav3.model.config import Config
+    from exllamav3.tokenizer import Tokenizer
+
+    # Config.from_directory would import every architecture's CUDA kernels. The base class reads the token ids.
+    Config.arch_string = json.loads((folder / "config.json").read_bytes())["architectures"][0]
+    return Tokenizer(Config(str(folder), {}))
+
+
+def has_template(tokenizer: Any) -> bool:
+    jinja = Path(tokenizer.config.directory, "chat_template.jinja")
+    return "chat_template" in tokenizer.tokenizer_config_dict or jinja.exists()
+
+
+@operation("tokenizer.stops_on")
+def stops_on(tokenizer: Any, id: int) -> bool:
+    return id in tokenizer.config.eos_token_id_list
+
+
+@operation("tokenizer.chat", when=has_template)
+def hf_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    return tokenizer.hf_chat_template(messages)[0].tolist()

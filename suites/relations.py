@@ -1,0 +1,28 @@
+"""Relations between what a tokenizer gave and what was expected. Repro scripts show them."""
+
+from typing import Any
+
+
+def same_text(actual: str, expected: str | None) -> bool:
+    """Runtimes differ in how many U+FFFD stand for bad bytes. With None, any text will do."""
+    return expected is None or actual.replace("\ufffd", "") == expected.replace("\ufffd", "")
+
+
+def same_or_refused(actual: Any, expected: Any) -> bool:
+    return actual in (expected, "refused")
+
+
+def below(actual: float, expected: float) -> bool:
+    return actual < expected
+
+
+def one_of(actual: Any, expected: list[Any]) -> bool:
+    return actual in expected
+
+
+def in_ranges(actual: int, expected: list[list[int]]) -> bool:
+    return any(first <= actual <= last for first, last in expected)
+
+
+def starts_with(actual: list[int], expected: list[int]) -> bool:
+    return actual[: len(expected)] == expected

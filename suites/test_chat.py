@@ -1,0 +1,79 @@
+"""The prompts that a runtime makes of a conversation."""
+
+from typing import Any
+
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import NO_CLAIM
+from llm_conformance.harness.rules import rule
+from llm_conformance.harness.runtime import Subject
+from llm_conformance.suites import sweeps, texts
+from llm_conformance.suites.expected import optional_oracle
+from llm_conformance.suites.relations import starts_with
+from llm_conformance.suites.template import renderer
+
+Messages = list[dict[str, str]]
+
+
+@rule("chat.agrees")
+def test_agrees(
+    tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
+    """Wherever a runtime applies the model's template, the same messages give the same prompt, as text and
+    as ids."""
+    render, oracle = renderer(files, model), optional_oracle(model)
+    sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
+    if tokenizer.ways("chat", own_format=True):
+        check.skip("this runtime formats chats by its own code, and does not claim the model's template")
+
+    def text(messages: Messages, less: str = "") -> Any:
+        prompt = render(messages)
+        return prompt.removeprefix(less) if isinstance(prompt, str) else NO_CLAIM
+
+    for way in tokenizer.ways("render"):
+        # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
+        bos = model.token("bos") or ""
+        omitted = (
+            bos
+            if way.trait("omits_bos") and not str(way([{"role": "user", "content": "a"}])).startswith(bos)
+            else ""
+        )
+        check.that("prompt text", way, lambda messages, less=omitted: text(messages, less), *sources)
+
+    def ids(messages: Messages) -> Any:
+        prompt = text(messages)
+        return (prompt is not NO_CLAIM and oracle and oracle.encode(prompt)) or NO_CLAIM
+
+    check.that("prompt ids", tokenizer.ways("chat", own_format=False), ids, *sources)
+
+
+@rule("chat.prefix")
+def test_prefix(
+    tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
+    """A turn's prompt is a token prefix of the next turn's, so that a cache can be reused."""
+    tokenizer.way("chat")
+    render, oracle = renderer(files, model), optional_oracle(model)
+
+    def template_keeps_prefix(messages: Messages) -> bool:
+        """Where it does not, that is the template's doing, and the files runtime says so."""
+        earlier, later = render(messages[:-2]), render(messages)
+        if not (isinstance(earlier, str) and isinstance(later, str) and later.startswith(earlier)):
+            return False
+        ids = [oracle and oracle.encode(prompt) for prompt in (later, earlier)]
+        # An answer that begins with a word cannot merge with the header, however text is split.
+        return messages[-2]["content"][:1].isalpha() and (
+            not (ids[0] and ids[1]) or starts_with(ids[0], ids[1])
+        )
+
+    for way in tokenizer.ways("chat"):
+
+        def earlier_prompt(messages: Messages, way: Any = way) -> Any:
+            if len(messages) < 3 or not template_keeps_prefix(messages):
+                return NO_CLAIM
+            ids = way(messages[:-2])
+            return ids if isinstance(ids, list) else NO_CLAIM
+
+        sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
+        check.that("next turn", way, earlier_prompt, *sources, relation=starts_with)

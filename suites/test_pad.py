@@ -1,0 +1,60 @@
+"""The pad token, as a runtime's tokenizer ends up with it."""
+
+import itertools
+from collections.abc import Iterable
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.findings import plain_summary
+from llm_conformance.harness.rules import rule
+from llm_conformance.harness.runtime import Subject
+from llm_conformance.harness.sources import Given
+from llm_conformance.reports.results import Status
+from llm_conformance.suites.expected import declared_ids
+from llm_conformance.suites.relations import in_ranges
+
+
+@rule("pad.no_collision")
+def test_pad(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """The pad that the tokenizer uses, after the runtime's own fallback, is in range and is never an id
+    of ordinary text."""
+    way = tokenizer.way("pad_id")
+    if (pad := way("pad")) is None:
+        raise Unsupported("the model names no pad, and the runtime falls back on none")
+
+    free = [id for id in range(vocabulary.rows) if id not in vocabulary.pieces]
+    declared = declared_ids(model, "pad")
+    if name := model.token("pad"):
+        declared += [lookup(name) for lookup in tokenizer.ways("special_id")]
+    if pad in declared and pad not in free:
+        raise Unsupported("the runtime takes the pad that the model's files name; see the files runtime")
+    stops = [id for id in declared_ids(model, "eos") if id not in declared]
+
+    def explain(failure: Failure) -> str:
+        if failure.raised:
+            return plain_summary(failure)
+        falls_back = f"The runtime falls back on id {failure.actual} as its pad"
+        shown = vocabulary.show(failure.actual)
+        if failure.actual in stops:
+            return f"{falls_back}, which is the end token {shown}. Whatever masks or strips pads will lose it too."
+        if failure.actual in vocabulary.pieces:
+            return f"{falls_back}, which is the text {shown!r}. That text will be masked or dropped."
+        return f"{falls_back}, for which the model has no row."
+
+    check.that(
+        "effective pad",
+        way,
+        lambda _: _ranges(id for id in free if id not in stops),
+        Given(["pad"]),
+        relation=in_ranges,
+        grade=lambda failure: Status.WARN if failure.actual in stops else Status.FAIL,
+        explain=explain,
+    )
+
+
+def _ranges(ids: Iterable[int]) -> list[list[int]]:
+    runs = [list(run) for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
+    return [[run[0][1], run[-1][1]] for run in runs]

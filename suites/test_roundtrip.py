@@ -1,0 +1,160 @@
+"""What goes into a tokenizer comes out again, and whatever a model emits can be decoded."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from llm_conformance.adapters import steps
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import NO_CLAIM, Failure
+from llm_conformance.harness.options import Effort
+from llm_conformance.harness.rules import rule
+from llm_conformance.harness.runtime import Route, Subject
+from llm_conformance.harness.sources import Given, Source
+from llm_conformance.reports.results import Status
+from llm_conformance.suites import sweeps, texts
+from llm_conformance.suites.allowances import decoding
+from llm_conformance.suites.expected import ids_of, optional_oracle, restored, settled, spelled
+from llm_conformance.suites.relations import below, same_or_refused, same_text
+
+MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
+
+
+@rule("roundtrip.text")
+def test_text(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """Decoding a text's ids gives the text back, up to what the model's files lose: beside special
+    tokens too, and with the runtime's default flags."""
+    allowed = decoding(model, also=lambda failure: failure.actual == failure.input)
+    encode, decode = tokenizer.way("encode", adds=False), tokenizer.way("decode", skips=False)
+    ordinary = [sweeps.seams(vocabulary, check.effort), texts.texts(vocabulary)]
+    check.that("ordinary text", encode.then(decode), restored(model), *ordinary, **allowed)
+
+    for way in tokenizer.ways("encode", adds=False, refuses_special=False):
+        named = [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)]
+        check.that(
+            "special tokens", way.then(decode), restored(model, way.trait("parses")), *named, **allowed
+        )
+
+    encode_default, decode_default = (
+        tokenizer.way("encode", default=True),
+        tokenizer.way("decode", default=True),
+    )
+    by_default = encode_default.then(decode_default)
+    if by_default.name != encode.then(decode).name:
+        framed = bool(encode_default.trait("adds")) and not decode_default.trait("skips")
+        check.that("default flags", by_default, restored(model, None, framed), *ordinary, **allowed)
+
+
+@rule("roundtrip.text")
+def test_declared_loss(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A loss that the files ask for is a warning, given once, on the library that defines them."""
+    oracle = optional_oracle(model)
+    if oracle and vocabulary.losses and str(oracle.library) == tokenizer.runtime.path:
+        check.that(
+            "declared loss",
+            tokenizer.way("encode", adds=False).then(tokenizer.way("decode", skips=False)),
+            lambda text: text if settled(vocabulary, text, None) else NO_CLAIM,
+            sweeps.seams(vocabulary, check.effort),
+            sweeps.unicode(Effort.QUICK),
+            grade=lambda failure: Status.FAIL if failure.raised else Status.WARN,
+            explain=lambda _: f"This tokenizer loses text by its own files: {'; '.join(vocabulary.losses)}.",
+        )
+
+
+@rule("roundtrip.every_id")
+def test_every_id(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """Every id that the model can emit decodes, without a crash and without invented text."""
+
+    def names_it_otherwise(failure: Failure) -> bool:
+        """An added token may decode to nothing, and a reserved one to the runtime's own name for the slot."""
+        token = vocabulary.added.get(failure.input[0]) if len(failure.input) == 1 else None
+        own_name = re.fullmatch(r"<\|\w+\|>", failure.actual)
+        return token is not None and (not failure.actual or bool(token.reserved and own_name))
+
+    allowed = decoding(model, trims=vocabulary.dummy_space, also=names_it_otherwise)
+    for way in tokenizer.ways("decode"):
+        ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, check.effort)]
+        check.that("single ids", way, spelled(vocabulary), *ids, relation=same_text, **allowed)
+    mixed = tokenizer.way("decode", skips=False)
+    check.that("any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text)
+
+
+@rule("roundtrip.stream")
+def test_stream(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """In every streaming decoder that the runtime ships, the pieces join to the text of the whole."""
+    tokenizer.way("stream")
+    allowed = decoding(model, trims=vocabulary.dummy_space or bool(tokenizer.limit("stream_trims")))
+    for way in tokenizer.ways("stream"):
+        sources: list[Source] = [sweeps.odd_ids(vocabulary), sweeps.id_neighbours(vocabulary)]
+        sources += [
+            texts.id_lists(vocabulary),
+            texts.id_lists_with_names(vocabulary),
+            texts.any_id_lists(vocabulary),
+        ]
+        if check.effort.pick(False, not way.trait("slow"), True):
+            sources.append(sweeps.whole_ids(vocabulary, check.effort))
+        expected = _streamed(vocabulary, way.trait("never_flushes"))
+        check.that("streaming", way, expected, *sources, relation=same_text, **allowed)
+
+
+@cache
+def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int]], str | None]:
+    def expected(ids: list[int]) -> str | None:
+        text = spelled(vocabulary)(ids)
+        # A decoder with no call for the end of the text must hold back what may be half a character.
+        return None if never_flushes and text and text.endswith("\ufffd") else text
+
+    return expected
+
+
+@rule("roundtrip.long_runs")
+def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
+    """Long and repetitive texts, up to a megabyte, give the right ids or a clean refusal, and 8 times
+    the input costs under 25 times the time."""
+    encode, decode = tokenizer.way("encode", adds=False), tokenizer.way("decode", skips=False)
+    clock = "perf_counter" if encode.trait("remote") else "process_time"
+    timed = Route(tokenizer).then(steps.slowdown, encode=encode.function, limit=MOST_SLOWDOWN, clock=clock)
+    runs = [Given([{"pattern": pattern, "times": 6000}]) for pattern in "a !語"]
+    if not check.that("growth", timed, lambda _: MOST_SLOWDOWN, *runs, relation=below, stop_at_first=True):
+        check.note("Time grows faster than the input here, so the longest texts were not tried.")
+        return
+
+    def split_on_purpose(run: dict[str, Any]) -> bool:
+        limit, length = tokenizer.limit("splits"), len(run["pattern"]) * run["times"]
+        unbroken = len({character.isspace() for character in run["pattern"]}) == 1
+        return bool(limit) and length > limit["run" if unbroken else "text"]
+
+    oracle = optional_oracle(model)
+    route = Route(tokenizer).then(steps.encode_run, encode=encode.function)
+    details: dict[str, Any] = {"relation": same_or_refused, "stop_at_first": True}
+    if oracle:
+        right_ids = _fingerprinted(ids_of(oracle))
+        check.that(
+            "long ids",
+            route,
+            lambda run: NO_CLAIM if split_on_purpose(run) else right_ids(run),
+            sweeps.long_runs(check.effort),
+            **details,
+        )
+    if tokenizer.limit("splits") or not oracle:
+        right_text = _fingerprinted(restored(model))
+        check.that(
+            "long text",
+            route.using(decode=decode.function),
+            lambda run: right_text(run) if split_on_purpose(run) or not oracle else NO_CLAIM,
+            sweeps.long_runs(check.effort),
+            **details,
+        )
+
+
+@cache
+def _fingerprinted(expected: Callable[[str], Any]) -> Callable[[dict[str, Any]], Any]:
+    @cache
+    def of(pattern: str, times: int) -> Any:
+        value = expected(pattern * times)
+        return value if value is NO_CLAIM else steps.fingerprint(value)
+
+    return lambda run: of(run["pattern"], run["times"])
