@@ -1,5 +1,6 @@
 """The controls that run before a cache is blamed. docs/caches.md gives the reason for each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -62,6 +63,7 @@ class Cache:
     quantized: bool = False
     # Held against one pass on a fresh cache of this class, where the uncached pass differs from that.
     against_itself: bool = False
+    crashes: bool = False  # even in one pass
 
     def way(self, role: str) -> Route:
         return self._trimmed(self.twin.way(role).using(cache=self.name))
@@ -81,10 +83,16 @@ class Cache:
     def holds(self, chunks: list[list[int]]) -> bool:
         return bool(_outcome(self.relation, self.way("cached")(chunks), self.oracle()(chunks)))
 
-    def grade(self, failure: Failure) -> Status:
-        """A fault stays under other weights, where a tie does not, and a crash stays in a larger twin."""
+    def grade(self, failure: Failure, note: Callable[[str], None] | None = None) -> Status:
+        excuse = self._excuse(failure)
+        if excuse and note:
+            note(excuse)
+        return Status.PASS if excuse else Status.FAIL
+
+    def _excuse(self, failure: Failure) -> str | None:
+        """Why a failure is the twin's and not the cache's, if the same input holds in another twin."""
         if failure.kind == "hang":
-            return Status.FAIL
+            return None
         claim = failure.claim
         assert isinstance(claim.expected, Route)
         for change in [{"scale": 2}] if failure.raised else [{"seed": seed} for seed in OTHER_SEEDS]:
@@ -93,10 +101,12 @@ class Cache:
                 actual = replace(claim.route, subject=other)(failure.input)
                 expected = replace(claim.expected, subject=other)(failure.input)
             except Unsupported:  # real weights have no other seed, and a checkpoint no other size
-                break
-            if _outcome(claim.relation, actual, expected) is True:
-                return Status.PASS
-        return Status.FAIL
+                return None
+            if _outcome(claim.relation, actual, expected):
+                if failure.raised:
+                    return f"A crash of the {self.name} cache was set aside: a larger twin is right."
+                return f"A difference in the {self.name} cache was set aside as a tie: other weights lack it."
+        return None
 
 
 def _outcome(relation: Function, actual: Any, expected: Any) -> bool:

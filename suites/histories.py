@@ -20,6 +20,7 @@ Steps = list[list[Any]]
 
 ORDINARY_IDS = range(FIRST_ORDINARY_ID, 120)  # no twin has a special token among these
 ALLOCATION = 256  # caches commonly grow by this many entries
+SHRINK_CALLS = 150
 LONGEST = 2 * ALLOCATION + 64
 
 
@@ -120,7 +121,7 @@ class Cases(Source):
         tried = [value, []]
         while True:
             for candidate in map(self.case, _smaller(plan_of(value))):
-                if candidate not in tried:
+                if candidate not in tried and len(tried) < SHRINK_CALLS:
                     tried.append(candidate)
                     if first_failing([candidate]) is not None:
                         value = candidate

@@ -27,8 +27,9 @@ def test_prefix(twin: Subject, model: Model, check: Check) -> None:
         if not cache.quantized:
             direct = replace(cache, against_itself=False)
             _claim(check, "one pass", direct, direct.way("cached"), direct.oracle(), one_pass(len(PROBE)))
-        cases = splits(check.effort, examples, cache.max_tokens)
-        _claim(check, "split", cache, cache.way("cached"), cache.oracle(), cases)
+        if not cache.crashes:
+            cases = splits(check.effort, examples, cache.max_tokens)
+            _claim(check, "split", cache, cache.way("cached"), cache.oracle(), cases)
 
 
 @rule("cache.history")
@@ -39,6 +40,8 @@ def test_history(twin: Subject, model: Model, check: Check) -> None:
     if not twin.ways("history"):
         raise Unsupported(f"{twin.runtime.adapter.name} cannot trim, fork or save a cache")
     for cache, examples in _classes(twin, model, check, examples=24):
+        if cache.crashes:
+            raise Unsupported("one pass on a fresh cache fails: see cache.prefix")
         cases = histories(check.effort, examples, cache.max_tokens, _steps_taken(cache, check))
         _claim(check, "history", cache, cache.way("history"), cache.oracle(recompute_history), cases)
 
@@ -50,7 +53,7 @@ def _claim(check: Check, label: str, cache: Cache, way: Route, oracle: Route, ca
         oracle,
         cases,
         relation=cache.relation,
-        grade=cache.grade,
+        grade=partial(cache.grade, note=check.note),
         show=partial(diagnosis.show, cache),
         explain=partial(diagnosis.explain_one_pass if label == "one pass" else diagnosis.explain, cache),
     )
@@ -70,8 +73,11 @@ def _classes(twin: Subject, model: Model, check: Check, examples: int) -> Iterat
             check.note(f"The {cache.name} cache is refused for this model: {fresh.message}")
             continue
         share = examples if cache is default else examples // 3
-        if twin.ways("one_pass") and not isinstance(fresh, Raised) and not cache.holds([PROBE]):
-            cache = replace(cache, against_itself=True)  # that fault is reported once, as "one pass"
+        # Both of these faults are reported once, as "one pass".
+        if isinstance(fresh, Raised):
+            cache = replace(cache, crashes=True)
+        elif twin.ways("one_pass") and not cache.holds([PROBE]):
+            cache = replace(cache, against_itself=True)
         check.note(f"The {cache.name} cache was held to e <= {cache.tolerance:g}.")
         yield cache, share
 

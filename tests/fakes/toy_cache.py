@@ -1,0 +1,137 @@
+"""A two-layer decoder with a KV cache, in numpy. The ARCH of `tiny:ARCH` names its flaws, joined by "+"."""
+
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+
+from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
+
+WIDTH, VOCABULARY, LAYERS = 32, 128, 2
+
+
+def identify(program):
+    return "1.0", ""
+
+
+ADAPTER = Adapter("toy-cache", "", requirements=("numpy",), identify=identify)
+
+
+@provides("twin")
+def twin(model, context, seed=0, scale=1, dtype=None):
+    flaws = model.architecture.split("+")
+    return Load(load, {"flaws": flaws, "seed": seed, "scale": scale, "dtype": dtype or context.dtype})
+
+
+def load(flaws, seed, scale, dtype):
+    draw = np.random.default_rng(seed).standard_normal
+    return SimpleNamespace(
+        flaws=flaws,
+        seed=seed,
+        scale=scale,
+        noise={"float32": 0, "float16": 5e-4, "bfloat16": 2e-2}[dtype],
+        embedding=draw((VOCABULARY, WIDTH)),
+        layers=draw((LAYERS, 3, WIDTH, WIDTH)) / WIDTH**0.5,
+    )
+
+
+def empty():
+    return SimpleNamespace(entries=[np.zeros((0, 2, WIDTH))] * LAYERS, position=0)
+
+
+def rotate(x, positions):
+    angles = positions[:, None] * 100.0 ** -np.linspace(0, 1, WIDTH // 2)
+    turned = (x[:, ::2] + 1j * x[:, 1::2]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], axis=1)
+
+
+def visible(model, held, count, with_cache):
+    flaws = model.flaws
+    queries, keys = np.arange(held, held + count)[:, None], np.arange(held + count)
+    mask = keys <= queries
+    if "bidirectional" in flaws or ("non_causal_mask" in flaws and held):
+        mask[:] = True
+    if "ignores_prefix" in flaws:
+        mask = keys == queries
+    if "window" in flaws:
+        mask &= queries - keys < 8
+    if "window_only_in_cache" in flaws:
+        mask &= keys > held - 8
+    if held and ("dropped_entry" in flaws or ("tie" in flaws and model.seed == 0)):
+        mask[:, held // 2] = False
+    if held >= 256 and "lost_on_growth" in flaws:
+        mask[:, 255] = False
+    if "other_model" in flaws and with_cache:
+        mask &= queries - keys < 2
+    return mask
+
+
+def forward(model, tokens, cache, with_cache=True):
+    flaws, held = model.flaws, len(cache.entries[0])
+    if held and ("crash" in flaws or ("crash_when_small" in flaws and model.scale == 1)):
+        np.zeros(2) + np.zeros(3)
+    positions = cache.position + np.arange(len(tokens)) + bool(held and "position_off_by_one" in flaws)
+    mask = visible(model, held, len(tokens), with_cache)
+    x = model.embedding[tokens]
+    for layer, weights in enumerate(model.layers):
+        query, key, value = x / x.std(axis=1, keepdims=True) @ weights
+        entries = np.concatenate([cache.entries[layer], np.stack([rotate(key, positions), value], axis=1)])
+        scores = np.exp(rotate(query, positions) @ entries[:, 0].T / WIDTH**0.5) * mask
+        x = x + scores / scores.sum(axis=1, keepdims=True) @ entries[:, 1]
+        if "stale_token" in flaws and held:
+            entries[-1, 1] = entries[held - 1, 1]
+        cache.entries[layer] = entries
+    cache.position += len(tokens)
+    logits = x @ model.embedding.T
+    if "nan" in flaws and held:
+        logits[0, 0] = np.nan
+    logits += model.noise * logits.std() * np.random.default_rng(held).standard_normal(logits.shape)
+    return logits[-1:] if "last_row_only" in flaws else logits
+
+
+@operation("twin.caches")
+def caches(model, _):
+    return [{"name": "default", "steps": ["trim", "reset", "fork", "save", "load"]}]
+
+
+@operation("twin.uncached")
+def uncached(model, tokens):
+    return forward(model, tokens, empty(), with_cache=False)
+
+
+@operation("twin.one_pass")
+def one_pass(model, tokens, cache):
+    return forward(model, tokens, empty())
+
+
+@operation("twin.cached")
+def cached(model, chunks, cache):
+    state = empty()
+    return [forward(model, chunk, state) for chunk in chunks]
+
+
+@operation("twin.history")
+def history(model, steps, cache):
+    flaws, state, others, results = model.flaws, empty(), [], []
+    for step, value in steps:
+        if step == "extend":
+            results.append(forward(model, value, state))
+        elif step == "trim":
+            if "refuses_trim" in flaws:
+                break
+            state.entries[:] = [entries[:-value] for entries in state.entries]
+            state.position -= 0 if "trim_keeps_position" in flaws else value
+        elif step == "reset":
+            state = state if "reset_keeps_entries" in flaws else empty()
+        elif step == "save":
+            saved = copy.deepcopy(state)
+        elif step == "load":
+            state = copy.deepcopy(saved)
+            state.position *= "load_forgets_position" not in flaws
+        elif step == "fork":
+            others.append(state)
+            state = copy.copy(state) if "fork_shares_entries" in flaws else copy.deepcopy(state)
+        else:
+            others.append(state)
+            state = others.pop(0)
+    return results
