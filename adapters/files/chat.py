@@ -2,25 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import resource
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from llm_conformance.adapters.files.folder import is_folder, setting
+from llm_conformance.adapters.files.gguf_file import is_gguf, metadata
 from llm_conformance.adapters.protocol import operation
 
+LONGEST_PROMPT = 1 << 22
 
-@functools.cache
+
+@functools.lru_cache(maxsize=8)
 def compile_template(source: str) -> Any:
     from jinja2.exceptions import TemplateError
+    from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """{% generation %} marks the assistant's text for training, and changes no output."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
     def refuse(message: str) -> None:
         raise TemplateError(message)
 
+    with contextlib.suppress(ValueError):  # the sandbox limits no memory; a lower limit stays
+        resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
     )
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     jinja.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
@@ -28,7 +46,45 @@ def compile_template(source: str) -> Any:
 
 
 @operation("files.render")
-def render(
-    folder: Path, messages: list[dict[str, str]], template: str, tokens: dict[str, str], prompt: bool
-) -> str:
-    return compile_template(template).render(messages=messages, add_generation_prompt=prompt, **tokens)
+def render(path: Path, messages: list[Any], template: str, tokens: dict[str, str], prompt: bool) -> str:
+    text = compile_template(template).render(
+        messages=messages, add_generation_prompt=prompt, tools=None, documents=None, **tokens
+    )
+    if len(text) > LONGEST_PROMPT:
+        raise ValueError(f"the prompt has {len(text):,} characters, and the limit is {LONGEST_PROMPT:,}")
+    return text
+
+
+def default_template(saved: Any) -> Any:
+    """Named templates are saved as a list or a mapping."""
+    if isinstance(saved, list):
+        saved = {each.get("name"): each.get("template") for each in saved if isinstance(each, dict)}
+    return saved.get("default") if isinstance(saved, dict) else saved
+
+
+@operation("files.chat", when=is_folder)
+def render_saved(
+    folder: Path, messages: list[Any], place: str, tokens: dict[str, str], prompt: bool = True
+) -> str | None:
+    """`place` is where the template is saved, and `tokens` where each of its variables is."""
+    if place.endswith(".jinja"):
+        template = (folder / place).read_text(encoding="utf-8") if (folder / place).exists() else None
+    else:
+        template = default_template(setting(folder, place))
+    values = {name: text for name, at in tokens.items() if (text := setting(folder, at))}
+    return render(folder, messages, template, values, prompt) if template else None
+
+
+@operation("files.chat", when=is_gguf)
+def render_gguf(
+    file: Path, messages: list[Any], place: str, tokens: dict[str, str], prompt: bool = True
+) -> str | None:
+    values = metadata(file)
+    texts = {name: values["tokenizer.ggml.tokens"][values[key]] for name, key in tokens.items()}
+    return render(file, messages, values[place], texts, prompt) if values.get(place) else None
+
+
+@operation("files.turns")
+def prompts_of_two_turns(path: Path, messages: list[Any], chat: Any, **where: Any) -> list[str]:
+    """The prompt before the last answer, and the one after it."""
+    return [chat(path, messages[:-2], **where), chat(path, messages, **where)]

@@ -1,22 +1,59 @@
-"""The subject of the `files` runtime."""
+"""The subject of the `files` runtime, which is the path of a folder or a GGUF, and a folder's settings.
+
+A *place* names a setting: "config.json: text_config.eos_token_id" in a folder, a key in a GGUF.
+Operations read places afresh, so that a repro script passes once the file is mended.
+"""
 
 from __future__ import annotations
 
+import functools
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.protocol import Context, Load, Unsupported, provides
+from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
 @provides("files")
-def files_of(model: Model, context: Context) -> Load:
-    if model.folder is None:
+def files_of(model: Model, context: Context, gguf: bool = False) -> Load:
+    """The folder if there is one. With `gguf`, the user's conversion of it."""
+    asset = model.gguf if gguf else model.folder or model.gguf
+    if asset is None:
         raise Unsupported(f"{model.name} has no files")
-    return Load(load, {"folder": model.folder})
+    return Load(load, {"path": asset})
 
 
-def load(folder: Path) -> Path:
-    return folder
+def load(path: Path) -> Path:
+    return path
+
+
+def is_folder(path: Path) -> bool:
+    return path.is_dir()
+
+
+@functools.lru_cache(maxsize=8)
+def read_json(file: Path) -> Any:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def look_up(content: Any, keys: str) -> Any:
+    for key in keys.split("."):
+        content = content.get(key) if isinstance(content, dict) else None
+    # A token is saved as its text, or as an object that holds it.
+    return content.get("content", content) if isinstance(content, dict) else content
+
+
+@operation("files.setting", when=is_folder)
+def setting(folder: Path, place: str) -> Any:
+    name, _, keys = place.partition(": ")
+    return look_up(read_json(folder / name), keys)
+
+
+@operation("files.settings")
+def settings(path: Path, places: list[str], read: Any) -> list[Any]:
+    """The values at several places in one list, be each an id, a list of ids, or absent."""
+    values = [read(path, place) for place in places]
+    return [id for value in values if value is not None for id in (value if type(value) is list else [value])]

@@ -1,0 +1,110 @@
+"""Reads a GGUF's header. `gguf.GGUFReader` makes an array per string, which takes 17 s on Llama 3."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+from llm_conformance.adapters.protocol import operation
+
+STRING, ARRAY = 8, 9
+NUMBER_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+LONGEST_ARRAY = 4_000_000
+
+
+class Header:
+    """`values` and `types` by key, and `tensors` by name, with shapes as numpy orders them."""
+
+    def __init__(self, file: Path) -> None:
+        self.values: dict[str, Any] = {}
+        self.types: dict[str, tuple[int, ...]] = {}  # an array's type is followed by its members'
+        self.tensors: dict[str, dict[str, Any]] = {}
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as self._data:
+            self._at = 0
+            magic, version, tensor_count, key_count = self._take("4sIQQ")
+            if magic != b"GGUF" or version not in (2, 3):
+                raise ValueError("it does not start as a little-endian GGUF of version 2 or 3 does")
+            for _ in range(self._count(key_count)):
+                [key], [kind] = self._strings(1), self._take("I")
+                member, count = self._take("IQ") if kind == ARRAY else (kind, 1)
+                members = self._members(member, self._count(count))
+                self.values[key] = members if kind == ARRAY else members[0]
+                self.types[key] = (kind, member) if kind == ARRAY else (kind,)
+            for _ in range(self._count(tensor_count)):
+                [name], [dimensions] = self._strings(1), self._take("I")
+                *shape, dtype, offset = self._take(f"{dimensions}QIQ")
+                self.tensors[name] = {"file": file, "shape": shape[::-1], "dtype": dtype, "offset": offset}
+        start = self._at + -self._at % self.values.get("general.alignment", 32)
+        for tensor in self.tensors.values():
+            tensor["offset"] += start
+
+    def _take(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._at)
+        self._at += struct.calcsize("<" + layout)
+        return values
+
+    def _count(self, count: int) -> int:
+        if count > LONGEST_ARRAY:
+            raise ValueError(f"it has a list of {count:,} entries, and the limit is {LONGEST_ARRAY:,}")
+        return count
+
+    def _members(self, kind: int, count: int) -> list[Any]:
+        if kind != STRING and kind not in NUMBER_FORMATS:
+            raise ValueError(f"its metadata has a value of the unknown type {kind}")
+        return self._strings(count) if kind == STRING else list(self._take(f"{count}{NUMBER_FORMATS[kind]}"))
+
+    def _strings(self, count: int) -> list[str]:
+        data, at, length_at, strings = self._data, self._at, struct.Struct("<Q").unpack_from, []
+        for _ in range(count):
+            start = at + 8
+            at = start + length_at(data, at)[0]
+            if at > min(len(data), 1 << 28):
+                raise struct.error("a string runs past the end of the metadata")
+            strings.append(data[start:at].decode(errors="surrogateescape"))
+        self._at = at
+        return strings
+
+
+@functools.lru_cache(maxsize=1)
+def metadata(file: Path) -> dict[str, Any]:
+    return Header(file).values
+
+
+def parts(file: Path) -> list[Path]:
+    """All files of a split GGUF, by the name of any one."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file.name)
+    if not split:
+        return [file]
+    numbers = range(1, max(1, int(split[2])) + 1)
+    return [file.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]
+
+
+def is_gguf(path: Path) -> bool:
+    return path.is_file()
+
+
+@operation("files.setting", when=is_gguf)
+def gguf_value(file: Path, key: str) -> Any:
+    return metadata(file).get(key)
+
+
+@operation("files.length", when=is_gguf)
+def gguf_length(file: Path, key: str) -> int:
+    return len(metadata(file).get(key, []))
+
+
+@operation("files.token_id", when=is_gguf)
+def gguf_token_id(file: Path, text: str) -> int | None:
+    tokens = metadata(file)["tokenizer.ggml.tokens"]
+    return tokens.index(text) if text in tokens else None
+
+
+@operation("files.token_type", when=is_gguf)
+def gguf_token_type(file: Path, id: int) -> str:
+    names = {2: "UNKNOWN", 3: "CONTROL", 4: "USER_DEFINED", 5: "UNUSED", 6: "BYTE"}
+    types = metadata(file).get("tokenizer.ggml.token_type", [])
+    return names.get(types[id], "NORMAL") if id < len(types) else "NORMAL"
