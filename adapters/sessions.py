@@ -8,6 +8,8 @@ An operation returns an answer for each request: the `prompt`, the greedy `token
 `scores` for each token (None where the runtime reports none), and how many tokens it `reused`.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 
@@ -15,3 +17,8 @@ def next_prompt(answers: list[dict[str, Any]], request: dict[str, Any]) -> list[
     """An earlier prompt with its completion, less the last `drop` tokens, then `add`."""
     earlier = answers[request["after"]] if "after" in request else {"prompt": [], "tokens": []}
     return (earlier["prompt"] + earlier["tokens"])[: -request.get("drop", 0) or None] + request["add"]
+
+
+def reusable(held: list[int], prompt: list[int]) -> int:
+    """How much of a prompt a cache holds. The last token is always run, to get its scores."""
+    return next(n for n in reversed(range(len(prompt))) if prompt[:n] == held[:n])

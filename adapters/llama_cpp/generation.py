@@ -1,0 +1,51 @@
+"""Generation in llama-server. Each input gets a fresh server, since not all that it keeps can be erased."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.llama_cpp.model import complete, reused, scores
+from llm_conformance.adapters.protocol import operation
+from llm_conformance.adapters.sessions import next_prompt
+
+
+def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
+    flags = [str(word) for pair in options.items() for word in pair if word is not True]
+    flags = [str(twin["gguf"]) if word == "itself" else word for word in flags]
+    # By default the server drafts only tokens that it is sure of, and a twin is sure of none.
+    return twin["start"](*twin["exact"], "--draft-p-min", "0", *flags)
+
+
+@operation(
+    "twin.reuse",
+    options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["itself"]},
+    sampling={"repeat_penalty": [1.5]},
+)
+def cache_prompt(twin: dict[str, Any], session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+    answers: list[dict[str, Any]] = []
+    with start_with(twin, {} if cold else session["options"]) as port:
+        for request in session["requests"]:
+            prompt = next_prompt(answers, request)
+            reply = complete(port, prompt, session["generate"], cache_prompt=not cold, **session["sampling"])
+            answer = {"tokens": reply["tokens"], "scores": scores(reply), "reused": reused(reply)}
+            answers.append({"prompt": prompt, **answer})
+    return answers
+
+
+# Nothing is padded here: the prompts of all slots share one batch, and a mask keeps them apart.
+@operation("twin.batch", options={"--ubatch-size": [3, 1], "--parallel": [2]})
+def parallel_slots(twin: dict[str, Any], batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+    prompts, count = batch["prompts"], batch["generate"]
+    if alone:
+        replies = [complete(twin["ports"]["cold"], row, count, cache_prompt=False) for row in prompts]
+    else:
+        with start_with(twin, batch["options"]) as port:
+            replies = complete(port, prompts, count, cache_prompt=False)
+        replies = replies if len(prompts) > 1 else [replies]
+    return [{"tokens": reply["tokens"], "scores": scores(reply)} for reply in replies]
+
+
+@operation("twin.config_as_read")
+def config_as_read(twin: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp turns Phi-3's window off, and says so in its log."""
+    return config | {"sliding_window": None} if config["model_type"] == "phi3" else config

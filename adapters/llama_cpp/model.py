@@ -1,0 +1,90 @@
+"""A twin in llama-server: how it is started, and asked for scores."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from llm_conformance.adapters.llama_cpp.server import post, serve
+from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+
+GGUF_NOTE = "llama.cpp ran a float32 GGUF of this project's making."
+
+
+@provides("twin")
+def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    import json
+
+    from llm_conformance.adapters import twins
+    from llm_conformance.fixtures import twin_gguf, twin_rope
+    from llm_conformance.fixtures.assets import Built
+
+    if context.real_weights:
+        raise Unsupported("llama.cpp is judged on twins only, since real weights would need converting")
+    if (context.device, dtype or context.dtype) != ("cpu", "float32"):
+        raise Unsupported("llama.cpp is judged on the CPU, with float32 weights")
+    folder, notes = twins.checkpoint(model, context, seed, scale)
+    config = json.loads((folder.path / "config.json").read_text())
+    if twin_rope.scaling_type(config) not in twin_rope.SCALING_TYPES:
+        raise Unsupported(f"a twin's GGUF cannot have {twin_rope.scaling_type(config)} RoPE scaling")
+    arguments = {
+        "program": context.program,
+        "gguf": Built(twin_gguf.write_twin_gguf, {"twin": folder}, rides_along=True) / twin_gguf.FILE_NAME,
+        "exact": context.call(exact_flags, program=context.program),
+        "model_type": config["model_type"],
+    }
+    return Load(open_twin, arguments, (*notes, GGUF_NOTE))
+
+
+def exact_flags(program: Path) -> list[str]:
+    """The flags that keep attention in float32, as this build spells them."""
+    import subprocess
+
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, timeout=60).stdout
+    return ["-ctk", "f32", "-ctv", "f32", *(["-fa", "off"] if "--flash-attn [on" in usage else [])]
+
+
+@contextlib.contextmanager
+def open_twin(program: Path, gguf: Path, exact: list[str], model_type: str) -> Iterator[dict[str, Any]]:
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as slots, contextlib.ExitStack() as servers:
+        # A GGUF that does not load must fail here, and not as a finding on the first input.
+        common = ["-c", "2048", "-t", "1", "-ngl", "0", "--slot-save-path", slots]
+        ports = {"cold": servers.enter_context(serve(program, gguf, common + exact))}
+        start = lambda *flags: serve(program, gguf, [*common, *flags])  # noqa: E731
+        yield {
+            "start": start,
+            "exact": exact,
+            "servers": servers,
+            "ports": ports,
+            "gguf": gguf,
+            "type": model_type,
+        }
+
+
+def complete(port: int, prompt: Any, count: int, **options: Any) -> Any:
+    """Exactly `count` greedy tokens, with every log probability before sampling."""
+    body = {"temperature": 0, "ignore_eos": True, "n_probs": 1000, "return_tokens": True}
+    return post(port, "/completion", {"prompt": prompt, "n_predict": count, **body, **options})
+
+
+def scores(reply: dict[str, Any]) -> list[list[float]]:
+    """A row for each generated token. The server leaves it empty for a token that it drafted."""
+    steps = [step["top_logprobs"] for step in reply["completion_probabilities"]]
+    return [[entry["logprob"] for entry in sorted(step, key=lambda entry: entry["id"])] for step in steps]
+
+
+def reused(reply: dict[str, Any]) -> int:
+    """`timings.cache_n`, which old builds lack. `tokens_cached` is only what the slot holds afterwards."""
+    return reply["tokens_evaluated"] - reply["timings"]["prompt_n"]
+
+
+@operation("twin.uncached")
+def uncached(twin: dict[str, Any], tokens: list[int]) -> Any:
+    import numpy as np
+
+    # On a server of its own: a request without `cache_prompt` still overwrites its slot.
+    return np.array(scores(complete(twin["ports"]["cold"], tokens, 1, cache_prompt=False)), np.float32)

@@ -1,0 +1,106 @@
+"""Generation in mlx-lm: on a prompt cache, in batches, and under penalties."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.adapters.sessions import next_prompt, reusable
+
+
+def has(module: str, name: str) -> Callable[[Any], bool]:
+    """Whether the release in the worker has `mlx_lm.module.name`."""
+    return lambda _: hasattr(importlib.import_module(f"mlx_lm.{module}"), name)
+
+
+def greedy(model: Any, prompt: list[int], count: int, **options: Any) -> dict[str, Any]:
+    import mlx.core as mx
+    from mlx_lm.generate import generate_step
+
+    steps = list(generate_step(mx.array(prompt), model, max_tokens=count, **options))
+    return {"tokens": [token for token, _ in steps], "scores": [row.tolist() for _, row in steps]}
+
+
+@operation("twin.next_scores", when=has("generate", "generate_step"))
+def generate_by_default(model: Any, prompt: list[int]) -> Any:
+    return greedy(model, prompt, 1)["scores"]
+
+
+# No penalties: `generate_step` is given only the new tokens, so it cannot know the earlier ones.
+@operation("twin.reuse", options={"prefill_step_size": [3, 1]}, when=has("generate", "generate_step"))
+def prompt_cache(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+    """Keep one prompt cache, trimmed to the prefix that it shares with each prompt."""
+    from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
+
+    answers: list[dict[str, Any]] = []
+    cache, held = make_prompt_cache(model), []
+    for request in session["requests"]:
+        prompt = next_prompt(answers, request)
+        shared = 0 if cold else reusable(held, prompt)
+        extra = len(held) - shared
+        if not shared or (extra and trim_prompt_cache(cache, extra) != extra):
+            cache, shared = make_prompt_cache(model), 0
+        options = {} if cold else session["options"]
+        answer = greedy(model, prompt[shared:], session["generate"], prompt_cache=cache, **options)
+        answers.append({"prompt": prompt, "reused": shared, **answer})
+        held = prompt + answer["tokens"]
+    return answers
+
+
+# With a prefill batch smaller than the whole, rows join one that is already generating.
+@operation(
+    "twin.batch",
+    options={"prefill_step_size": [3, 1], "prefill_batch_size": [2, 1]},
+    when=has("generate", "BatchGenerator"),
+)
+def batch_generator(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+    from mlx_lm.generate import BatchGenerator
+
+    if alone:
+        size = batch["options"].get("prefill_step_size", 2048)
+        return [greedy(model, row, batch["generate"], prefill_step_size=size) for row in batch["prompts"]]
+    generator = BatchGenerator(model, max_tokens=batch["generate"], **batch["options"])
+    answers: dict[int, Any] = {
+        uid: {"tokens": [], "scores": []} for uid in generator.insert(batch["prompts"])
+    }
+    while responses := getattr(generator, "next_generated", generator.next)():
+        for response in responses:
+            answers[response.uid]["tokens"].append(response.token)
+            answers[response.uid]["scores"].append(response.logprobs.tolist())
+    return list(answers.values())
+
+
+@operation("twin.config_as_read")
+def config_as_read(model: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """`SuScaledRoPE` always takes the long factors, and Phi-3 and Gemma 2 have no window argument."""
+    if "long_factor" in (scaling := config["rope_scaling"] or {}):
+        config = config | {"rope_scaling": scaling | {"short_factor": scaling["long_factor"]}}
+    return config | {"sliding_window": None} if config["model_type"] in ("phi3", "gemma2") else config
+
+
+@provides("short_head")
+def short_head(model: Any, context: Context, embedding_rows: int, head_rows: int) -> Load:
+    note = "mlx-lm has no model with a short head, so its logits processors were called directly."
+    return Load(some_logits, {"head_rows": head_rows}, (note,))
+
+
+def some_logits(head_rows: int) -> Any:
+    import numpy as np
+
+    # With two rows, a write past the end of the first shows in the second.
+    return np.random.default_rng(0).standard_normal((2, head_rows), np.float32)
+
+
+@operation(
+    "short_head.changed_scores",
+    options=[{"repetition_penalty": 1.5}, {"presence_penalty": 0.5}, {"frequency_penalty": 0.5}],
+)
+def logits_processors(logits: Any, case: dict[str, Any]) -> list[int]:
+    import mlx.core as mx
+    from mlx_lm.sample_utils import make_logits_processors
+
+    [processor] = make_logits_processors(**case["options"])
+    scores = processor(mx.array(case["prompt"]), mx.array(logits))
+    return (logits != scores.tolist()).any(axis=0).nonzero()[0].tolist()

@@ -1,0 +1,90 @@
+"""mlx-lm's server, on threads of the worker: a process would take seconds to start for each session."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.mlx_lm.generation import has
+from llm_conformance.adapters.protocol import operation
+from llm_conformance.adapters.sessions import next_prompt
+
+
+def start_engine(model: Any, flags: list[str]) -> Any:
+    """What `mlx_lm.server` starts, but on a loaded model, and with the word "7" for token 7."""
+    import copy
+    from unittest.mock import patch
+
+    import mlx.core as mx
+    import mlx_lm.server
+    import tokenizers
+    import transformers
+
+    words = {str(i): i for i in range(len(model(mx.array([[0]]))[0, 0].tolist()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    loaded = {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)}
+    mx.eval(loaded)
+    rest = mlx_lm.tokenizer_utils.TokenizerWrapper(tokenizer), {}
+    mlx_lm.server.load = lambda name, **ask: (loaded[name], *rest)[: 2 + ask.get("return_config", 0)]
+    with patch("sys.argv", ["", "--model=main", *flags]), patch("mlx_lm.server.run") as run:
+        mlx_lm.server.main()
+    provider = run.call_args.args[2]
+    cache = mlx_lm.server.LRUPromptCache(provider.cli_args.prompt_cache_size)
+    return mlx_lm.server.ResponseGenerator(provider, cache)
+
+
+def post(engine: Any, body: dict[str, Any]) -> Any:
+    """The reply, or None as soon as the generation thread is dead: the server notices a second later."""
+    import http.client
+    import json
+    import socket
+    from multiprocessing.pool import ThreadPool
+
+    import mlx_lm.server
+
+    client = http.client.HTTPConnection("localhost")
+    client.sock, far_end = socket.socketpair()
+    client.request("POST", "/v1/completions", json.dumps(body))
+    with ThreadPool(1) as pool:
+        handled = pool.apply_async(mlx_lm.server.APIHandler, (engine, far_end, ("client", 0), None))
+        while not handled.ready() and engine._generation_thread.is_alive():
+            handled.wait(0.005)
+    return handled.get() and json.load(client.getresponse()) if handled.ready() else None
+
+
+@operation(
+    "twin.reuse",
+    options={"--prefill-step-size": [3, 1], "--draft-model": ["rounded"]},
+    # A request with a seed is served alone, by other code than the batched ones.
+    sampling={"seed": [0], "repetition_penalty": [1.5]},
+    when=has("server", "LRUPromptCache"),
+)
+def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+    from unittest.mock import patch
+
+    answers: list[dict[str, Any]] = []
+    options = {"--prompt-cache-size": 0} if cold else session["options"]
+    # The server collects garbage as it starts and stops, which takes longer than a session.
+    with patch("gc.collect"), patch("logging.exception") as log:
+        engine = start_engine(model, [f"{flag}={value}" for flag, value in options.items()])
+        try:
+            for request in session["requests"]:
+                prompt = next_prompt(answers, request)
+                body = {"prompt": " ".join(map(str, prompt)), "max_tokens": session["generate"]}
+                reply = post(engine, body | session["sampling"] | {"top_logprobs": 11})
+                if not reply or "error" in reply:
+                    raise ValueError(reply["error"]) if reply else RuntimeError(*log.call_args.args)
+                steps = [step["top_logprobs"] for step in reply["choices"][0]["logprobs"]["content"]]
+                best = [sorted((entry["logprob"], entry["id"]) for entry in step) for step in steps]
+                answers.append(
+                    {
+                        "prompt": prompt,
+                        "tokens": [step[-1][1] for step in best],
+                        "scores": [[score for score, _ in step] for step in best],
+                        "reused": reply["usage"]["prompt_tokens_details"]["cached_tokens"],
+                    }
+                )
+        finally:
+            engine.stop_and_join()
+    return answers

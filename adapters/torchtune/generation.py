@@ -1,0 +1,86 @@
+"""Generation in torchtune, which pads on the left and knows padding by its id."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+
+
+@operation("twin.next_scores")
+def generate_by_default(model: Any, prompt: list[int]) -> Any:
+    import torch
+    from torchtune.generation import generate
+
+    ids = torch.tensor([prompt], device=model.tok_embeddings.weight.device)
+    return generate(model, ids, max_generated_tokens=1)[1][0].float().cpu().numpy()
+
+
+@operation("twin.batch", options={"kv_cache": [True]})
+def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+    import copy
+
+    import torch
+    from torchtune.data import left_pad_sequence
+    from torchtune.generation import generate
+
+    if alone:
+        return [left_padded_generate(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
+    weight, count = model.tok_embeddings.weight, batch["generate"]
+    pad_id = min(set(range(len(weight))).difference(*batch["prompts"]))
+    rows = [torch.tensor(row, device=weight.device) for row in batch["prompts"]]
+    ids = left_pad_sequence(rows, batch_first=True, padding_value=pad_id)
+    if batch["options"].get("kv_cache"):  # Caches live in the model, so use a copy that shares its weights.
+        model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        with weight.device:
+            model.setup_caches(len(ids), weight.dtype, decoder_max_seq_len=ids.shape[1] + count)
+    tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, top_k=1)
+    scores = logits[:, -count:].float().cpu().numpy()
+    return [{"tokens": row[-count:], "scores": scores[index]} for index, row in enumerate(tokens.tolist())]
+
+
+@operation("twin.config_as_read")
+def config_as_read(model: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """The model builders have no arguments for these settings."""
+    scaling = config["rope_scaling"] or {}
+    bands = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    fixed = {
+        "rope_scaling": scaling | bands if scaling.get("rope_type") == "llama3" else None,
+        "partial_rotary_factor": 1,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "attn_logit_softcapping": 50,
+        "final_logit_softcapping": 30,
+    }
+    if config["model_type"] == "phi3":
+        fixed["sliding_window"] = None
+    return {key: fixed.get(key, value) for key, value in config.items()}
+
+
+@provides("short_head")
+def short_head(model: Any, context: Context, embedding_rows: int, head_rows: int) -> Load:
+    note = "A tiny Llama decoder with the Vision model's FusionEmbedding and row counts stood in for it."
+    return Load(vision_twin, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
+
+
+def vision_twin(embedding_rows: int, head_rows: int) -> Any:
+    import torch
+    from torchtune.models.llama3 import llama3
+    from torchtune.modules.model_fusion import FusionEmbedding
+
+    torch.manual_seed(0)
+    model = llama3(head_rows, num_layers=1, num_heads=2, num_kv_heads=2, embed_dim=16, max_seq_len=64)
+    model.tok_embeddings = FusionEmbedding(head_rows, embedding_rows - head_rows, 16)
+    return model.eval()
+
+
+@operation("short_head.changed_scores", options=[{}, {"rng": 0}])
+def sampled_generate(model: Any, case: dict[str, Any]) -> list[int]:
+    """There are no penalties, so no score may differ from the model's."""
+    import torch
+    from torchtune.generation import generate
+
+    ids = torch.tensor([case["prompt"]])
+    options = {name: torch.Generator().manual_seed(seed) for name, seed in case["options"].items()}
+    logits = generate(model, ids, max_generated_tokens=3, **options)[1][0, -3]
+    return (~torch.isclose(logits, model(ids)[0, -1], atol=1e-4)).nonzero().flatten().tolist()

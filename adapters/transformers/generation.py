@@ -1,0 +1,151 @@
+"""Generation in transformers: on a warm cache, and in padded batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.adapters.sessions import next_prompt, reusable
+
+
+def greedy(model: Any, ids: list[list[int]], mask: list[list[int]], count: int, **options: Any) -> Any:
+    """Exactly `count` tokens for each row. Returns an answer for each, and the cache."""
+    import torch
+
+    output = model.generate(
+        torch.tensor(ids, device=model.device),
+        attention_mask=torch.tensor(mask, device=model.device),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=None,
+        output_scores=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    scores = torch.stack(output.scores, dim=1).float().cpu().numpy()
+    tokens = output.sequences[:, len(ids[0]) :].tolist()
+    answers = [{"tokens": row, "scores": scores[index]} for index, row in enumerate(tokens)]
+    return answers, output.get("cache", output.get("past_key_values"))
+
+
+@operation("twin.next_scores")
+def generate_by_default(model: Any, prompt: list[int]) -> Any:
+    import torch
+
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(ids, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+    return output.logits[0].float().cpu().numpy()
+
+
+def crop(cache: Any, count: int) -> bool:
+    try:
+        cache.crop(-count)
+    except (AttributeError, RuntimeError, ValueError):  # A cache may refuse to go back.
+        return False
+    return True
+
+
+@operation(
+    "twin.reuse",
+    options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
+    sampling={"repetition_penalty": [1.5]},
+)
+def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+    """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""
+    answers: list[dict[str, Any]] = []
+    cache, held, fed = None, [], []
+    with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel())):
+        for request in session["requests"]:
+            prompt = next_prompt(answers, request)
+            options = session["sampling"] | ({} if cold else session["options"])
+            options |= {"assistant_model": model} if "assistant_model" in options else {}
+            shared = 0 if cold else reusable(held, prompt)
+            if shared and (shared == len(held) or crop(cache, len(held) - shared)):
+                options["past_key_values"] = cache
+            fed.clear()
+            [answer], cache = greedy(model, [prompt], [[1] * len(prompt)], session["generate"], **options)
+            held = prompt + answer["tokens"][:-1]
+            answers.append({"prompt": prompt, "reused": max(len(held) - sum(fed), 0), **answer})
+    return answers
+
+
+def pad(model: Any, batch: dict[str, Any], left: bool = True) -> tuple[list[list[int]], list[list[int]]]:
+    """Ids and mask as a tokenizer pads them: to the longest row, or past it as `pad_to_multiple_of` does."""
+    pad_id = getattr(model.config, "pad_token_id", None) or 0
+    step = batch["options"].get("pad_to_multiple_of", 1)
+    width = -(-max(map(len, batch["prompts"])) // step) * step
+
+    def padded(row: list[int], filler: int) -> list[int]:
+        return [filler] * (width - len(row)) + row if left else row + [filler] * (width - len(row))
+
+    return [padded(row, pad_id) for row in batch["prompts"]], [
+        padded([1] * len(row), 0) for row in batch["prompts"]
+    ]
+
+
+@operation(
+    "twin.batch",
+    options={"pad_to_multiple_of": [8, 3], "prefill_chunk_size": [3, 1], "cache_implementation": ["static"]},
+)
+def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+    count = batch["generate"]
+    options = {name: value for name, value in batch["options"].items() if name != "pad_to_multiple_of"}
+    if alone:
+        return [greedy(model, [row], [[1] * len(row)], count, **options)[0][0] for row in batch["prompts"]]
+    return greedy(model, *pad(model, batch), count, **options)[0]
+
+
+@operation("twin.batch", options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"]})
+def padded_forward(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+    import inspect
+
+    import torch
+
+    if alone:
+        return [padded_forward(model, {"prompts": [row], "options": {}})[0] for row in batch["prompts"]]
+    rows = pad(model, batch, left="padding_side" in batch["options"])
+    ids, mask = (torch.tensor(values, device=model.device) for values in rows)
+    inputs = {"attention_mask": mask, "use_cache": False}
+    if "position_ids" in inspect.signature(model.forward).parameters:  # They are the caller's to give.
+        inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    logits = model(ids, **inputs).logits.float()
+    return [
+        {"tokens": [], "scores": row[real == 1].cpu().numpy()} for row, real in zip(logits, mask, strict=True)
+    ]
+
+
+@provides("short_head")
+def short_head(model: Any, context: Context, embedding_rows: int, head_rows: int) -> Load:
+    note = "A tiny Mllama decoder stood in for the model, with its counts of embedding and head rows."
+    return Load(vision_twin, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
+
+
+def vision_twin(embedding_rows: int, head_rows: int) -> Any:
+    import torch
+    from transformers.models.mllama.modeling_mllama import MllamaForCausalLM, MllamaTextConfig
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    layers = {"num_hidden_layers": 2, "cross_attention_layers": [1], "rope_scaling": {"rope_type": "default"}}
+    model = MllamaForCausalLM(MllamaTextConfig(vocab_size=head_rows, pad_token_id=None, **sizes, **layers))
+    model.set_input_embeddings(torch.nn.Embedding(embedding_rows, 16))
+    return model.eval()
+
+
+@operation(
+    "short_head.changed_scores",
+    options=[
+        {},
+        {"repetition_penalty": 1.5},
+        {"encoder_repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 2},
+        {"encoder_no_repeat_ngram_size": 2},
+        {"prompt_lookup_num_tokens": 2},
+    ],
+)
+def penalised_generate(model: Any, case: dict[str, Any]) -> list[int]:
+    import torch
+
+    wanted = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+    output = model.generate(torch.tensor([case["prompt"]]), max_new_tokens=3, **wanted, **case["options"])
+    return (output.scores[0][0] != output.logits[0][0]).nonzero().flatten().tolist()

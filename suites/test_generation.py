@@ -1,0 +1,164 @@
+"""What a runtime computes from a checkpoint, and what its generation makes of particular ids."""
+
+import json
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from hypothesis import strategies as st
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures import twin_reference
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.twin import MODEL_TYPES, WINDOW
+from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.rules import rule
+from llm_conformance.harness.runtime import Runtime, Subject
+from llm_conformance.harness.sources import Generated, Given, Sweep, cut
+from llm_conformance.harness.wire import Raised
+from llm_conformance.suites.answers import next_token_error, same_next_token, show_next_token
+from llm_conformance.suites.controls import PROBE, cache_classes
+from llm_conformance.suites.histories import ORDINARY_IDS, tokens
+
+# Runtimes round Gemma's embedding scale and its GELU differently.
+GEMMA_TOLERANCE = 5e-3
+# Each length up to twice the window, and one at which RoPE's slowest frequencies count.
+LENGTHS = Sweep(
+    lambda: (list(islice(tokens(), size)) for size in (*range(1, 2 * WINDOW + 2), 200)), shrinker=cut
+)
+PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 16)
+
+
+@rule("agreement.logits")
+def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
+    """One checkpoint gives the same distribution in every runtime: that of a float64 pass in numpy."""
+    if check.options.real_weights or model.model_type not in MODEL_TYPES:
+        raise Unsupported(f"runtimes share a checkpoint only for the twins of {', '.join(MODEL_TYPES)}")
+    twin = runtime.open(model, "twin")
+    reference = _reference(twin, model, check)
+    tolerance = cache_classes(twin, model)[0].tolerance
+    if "gemma" in model.model_type:
+        tolerance = max(tolerance, GEMMA_TOLERANCE)
+    check.that(
+        "next token",
+        twin.way("uncached"),
+        lambda prompt: reference.logits(prompt)[-1:].round(5).tolist(),
+        LENGTHS,
+        PROMPTS,
+        relation=partial(same_next_token, tolerance=tolerance),
+        show=show_next_token,
+        explain=lambda failure: f"After {len(failure.input)} token(s) the scores are not the checkpoint's.",
+    )
+
+
+def _reference(twin: Subject, model: Model, check: Check) -> twin_reference.Reference:
+    """The pass that the config asks for or, if that is nearer, the one that the adapter declares."""
+    folder = checkpoint_of(model).path
+    config = json.loads((folder / "config.json").read_text())
+    if lack := twin_reference.lacks(config):
+        raise Unsupported(f"the reference pass has no {lack}")
+    readings = [config, *(way(config) for way in twin.ways("config_as_read"))]
+    scores = twin.way("uncached")(PROBE)
+    references = [twin_reference.Reference(folder, reading) for reading in readings]
+    if isinstance(scores, Raised):
+        return references[0]
+    nearest = min(references, key=lambda each: next_token_error(scores, each.logits(PROBE)))
+    if changed := [key for key in config if nearest.config[key] != config[key]]:
+        check.note(f"This runtime has its own reading of {', '.join(changed)}, and was held to that.")
+    return nearest
+
+
+@rule("pad.no_collision")
+def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """With its default options, generation takes no id of ordinary text for padding."""
+    if "twin" not in runtime.providers:
+        return
+    twin = runtime.open(model, "twin")
+    for way in twin.ways("next_scores"):
+        uncached = twin.way("uncached")
+        relation = partial(same_next_token, tolerance=cache_classes(twin, model)[0].tolerance)
+        if isinstance(plain := way(PROBE), Raised) or not relation(plain, uncached(PROBE)):
+            raise Unsupported(f"{way.name} differs from the uncached pass even on an ordinary prompt")
+        # A fallback is a small number, which the twin has too. The pad that its own config names is
+        # not one, and the model's is judged under `files`.
+        ids = [id for id in range(ORDINARY_IDS.stop) if id in vocabulary.pieces and id != _own_pad(twin)]
+        check.that(
+            "generation",
+            way,
+            uncached,
+            Sweep(lambda ids=ids: ([id, PROBE[0]] for id in ids), pack=8),  # type: ignore[misc]
+            relation=relation,
+            show=show_next_token,
+            explain=partial(_explain_masked, vocabulary),
+        )
+
+
+def _own_pad(twin: Subject) -> int | None:
+    folder = twin.load.arguments.get("folder")
+    config = json.loads((folder.path / "config.json").read_bytes()) if folder else {}
+    return (config | (config.get("text_config") or {})).get("pad_token_id")
+
+
+def _explain_masked(vocabulary: Vocabulary, failure: Failure) -> str:
+    id = failure.input[0]
+    return (
+        f"With default options, generation does not see id {id}, which is the text {vocabulary.show(id)!r}. "
+        "It seems to be taken for padding: pass the model's pad id."
+    )
+
+
+@rule("weights.input_only_ids")
+def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """An id with an embedding row and no head row survives penalties and generation."""
+    embedding_rows, head_rows = row_counts(model)
+    ids = [id for id in vocabulary.added if head_rows <= id < embedding_rows]
+    if not ids:
+        raise Unsupported("every token of this model has a head row")
+    if "short_head" not in runtime.providers:
+        raise Unsupported(f"{runtime.adapter.name} runs no model with more embedding rows than head rows")
+    subject = runtime.open(model, "short_head", embedding_rows=embedding_rows, head_rows=head_rows)
+    word = PROBE[0]
+    try:
+        for way in subject.ways("changed_scores"):
+            # The word comes again, so that whatever looks for repeats finds the id after it.
+            cases = [
+                {"prompt": [word, id, word], "options": options}
+                for options in way.trait("options")
+                for id in sorted({min(ids), max(ids)})
+            ]
+            check.that(
+                "penalties",
+                way,
+                lambda _: [word],
+                Given(cases),
+                relation=only_these,
+                explain=_explain_penalty,
+            )
+    finally:
+        runtime.close()  # an index past the end of the scores may have written into the heap
+
+
+def only_these(changed: list[int], allowed: list[int]) -> bool:
+    return set(changed) <= set(allowed)
+
+
+def _explain_penalty(failure: Failure) -> str:
+    options = ", ".join(f"{name}={value}" for name, value in failure.input["options"].items())
+    what = f"fails: {failure.raised}" if failure.raised else "changes the score of another token."
+    id = failure.input["prompt"][1]
+    return f"With {options or 'no options'}, a prompt that holds id {id}, which has no head row, {what}"
+
+
+def row_counts(model: Model) -> tuple[int, int]:
+    """The rows of the embedding and of the head."""
+    rows: Any = model.text_config.get("vocab_size", 0)
+    return rows + 8 * (model.model_type == "mllama"), rows
+
+
+def checkpoint_of(model: Model) -> Any:
+    from llm_conformance.adapters import twins
+    from llm_conformance.adapters.protocol import Context
+
+    return twins.checkpoint(model, Context("", None, False, "cpu", "float32", print))[0]
