@@ -1,0 +1,89 @@
+"""Releases of torchtune whose calls differ from today's.
+
+A replacement has the name of what it replaces, so that a stored case finds its call in any release.
+"""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters.torchtune import cache, generation, shrink
+from llm_conformance.adapters.torchtune.model import build
+
+# Before 0.6, Phi-3's converter takes no head counts, and splits the fused projection in three equal parts.
+
+
+def converts_phi3_in_thirds() -> bool:
+    from torchtune.models.phi3 import phi3_hf_to_tune
+
+    return len(inspect.signature(phi3_hf_to_tune).parameters) == 1
+
+
+@provides("twin")
+def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    todays = shrink.twin(model, context, seed, scale, dtype)
+    if model.model_type != "phi3" or not context.call(converts_phi3_in_thirds):
+        return todays
+    settings = todays.arguments["settings"]
+    if settings["num_heads"] != settings["num_kv_heads"]:
+        raise Unsupported("this release of torchtune cannot convert a Phi-3 with grouped heads")
+    arguments = {name: todays.arguments[name] for name in ("folder", "settings", "device", "dtype")}
+    return replace(todays, function=load_phi3_model, arguments=arguments)
+
+
+def load_phi3_model(folder: str, settings: dict[str, Any], device: str, dtype: str) -> Any:
+    from pathlib import Path
+
+    import torch
+    from safetensors.torch import load_file
+    from torchtune.models.phi3 import phi3_hf_to_tune
+
+    model = build("phi3", settings)
+    weights = {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
+    model.load_state_dict(phi3_hf_to_tune(weights))
+    return model.to(device, getattr(torch, dtype))
+
+
+# In 0.3.0 the decoder keeps its own mask, and `generate` returns no scores.
+
+
+def keeps_its_mask(model: Any) -> bool:
+    return "decoder_max_seq_len" not in inspect.signature(model.setup_caches).parameters
+
+
+@operation("twin.cached", when=keeps_its_mask, replaces=cache.cached)
+def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+    import copy
+
+    import torch
+
+    # Caches live in the model, so use a copy that shares its weights.
+    model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    weight = model.tok_embeddings.weight
+    with weight.device:
+        model.setup_caches(1, weight.dtype)
+
+    def feed(tokens: list[int], start: int) -> Any:
+        positions = torch.arange(start, start + len(tokens), device=weight.device)
+        ids = torch.tensor([tokens], device=weight.device)
+        return model(ids, input_pos=positions)[0].float().cpu().numpy()
+
+    if cache == "after_reset":
+        feed([9, 10, 11], 0)
+        model.reset_caches()
+    return [feed(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]
+
+
+@operation("twin.next_scores", when=keeps_its_mask, replaces=generation.generate_by_default)
+def generate_by_default(model: Any, prompt: list[int]) -> Any:
+    raise NotImplementedError("in this release of torchtune, `generate` returns no scores")
+
+
+@operation(
+    "short_head.changed_scores", when=keeps_its_mask, replaces=generation.sampled_generate, options=[{}]
+)
+def sampled_generate(model: Any, case: dict[str, Any]) -> list[int]:
+    raise NotImplementedError("in this release of torchtune, `generate` returns no scores")
