@@ -36,6 +36,9 @@ class Finding:
     count: int = 1  # how many inputs failed in this manner
     known: dict[str, Any] | None = None  # the ledger entry's id, reason and upstream
     pieces: dict[str, str] = field(default_factory=dict)  # the text of each token id above
+    reproduced: bool | None = None  # whether repro.py exited 1; None: it was not run
+    repro_arguments: list[str] = field(default_factory=list)  # for repro.py, on the machine of the run
+    repro_note: str = ""  # why there is no bundle, or why its script did not reproduce
 
 
 @dataclass

@@ -1,0 +1,52 @@
+"""`llm-conformance replay`: run a stored case on whatever is installed."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from llm_conformance.harness import options
+from llm_conformance.reports.replay import Verdict, replay
+from llm_conformance.reports.stored import StoredCase, read_case
+from llm_conformance.reports.text import printable, shortened
+
+EXIT = {Verdict.FIXED: 0, Verdict.FAILING: 1, Verdict.COULD_NOT_RUN: 2}
+
+
+def add_case_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("case", metavar="CASE", type=Path, help="a bundle: its folder, zip or case.json")
+    parser.add_argument("--model", help="the model, if it is no longer where the case says")
+    parser.add_argument("--gguf", metavar="FILE", help="likewise for the GGUF that was held against it")
+    options.add_arguments(parser.add_argument, options.PLACES)
+
+
+def read_case_arguments(arguments: argparse.Namespace) -> tuple[StoredCase, options.Options]:
+    """The case, and the options that say where runtimes are."""
+    case = read_case(arguments.case)
+    case = replace(case, model=arguments.model or case.model, gguf=arguments.gguf or case.gguf)
+    return case, options.Options(**options.read_places(arguments))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_case_arguments(parser)
+    parser.add_argument("--runtime", metavar="NAME[==VERSION]", help="default: the case's, as installed")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    case, places = read_case_arguments(arguments)
+    done = replay(case, arguments.runtime or case.runtime, places)
+    where = " ".join(filter(None, [done.result.runtime, done.result.runtime_version]))
+    lines = [f"{done.verdict}: {case.property} on {where}, {case.model} (found on {case.runtime_version})"]
+    values = {"input": case.input}
+    if done.finding:
+        lines.append(f"  {done.finding.summary}")
+        values |= {"expected": done.finding.expected, "actual": done.finding.actual}
+    lines += [
+        f"  {name:9}{shortened(json.dumps(value, ensure_ascii=False))}" for name, value in values.items()
+    ]
+    if done.reason:
+        lines.append(f"  {done.reason}")
+        if done.result.runtime_version is None and not arguments.model:
+            lines.append("  If the model has moved, name it with --model.")
+    print(printable("\n".join(lines)))
+    return EXIT[done.verdict]

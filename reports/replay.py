@@ -1,0 +1,65 @@
+"""Runs a stored case again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from types import ModuleType
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.check import Pin
+from llm_conformance.harness.errors import CannotJudge, UsageError
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.plan import Cell
+from llm_conformance.harness.rules import properties
+from llm_conformance.harness.runtime import LoadFailed
+from llm_conformance.harness.session import Session
+from llm_conformance.reports.results import Finding, Result, Status
+from llm_conformance.reports.stored import StoredCase
+
+LOADING = "loading"  # the claim of a model that a runtime cannot load
+
+
+class Verdict(StrEnum):
+    FAILING = "still failing"
+    FIXED = "fixed"
+    COULD_NOT_RUN = "could not run"
+
+
+@dataclass(frozen=True)
+class Replay:
+    verdict: Verdict
+    result: Result  # has the runtime's version
+    finding: Finding | None = None  # how it fails now
+    reason: str = ""  # why it could not run
+
+
+def replay(
+    case: StoredCase, runtime: str, places: Options, adapters: Mapping[str, ModuleType] | None = None
+) -> Replay:
+    """Judge the case's one input on `runtime`, which is NAME or NAME==VERSION, with no ledger."""
+    cell = Cell(case.model, runtime, case.property)
+    if cell.runtime_name() not in (adapters or installed_adapters()):
+        raise UsageError(f"There is no runtime {cell.runtime_name()!r} in this installation.")
+    if case.property not in properties():
+        raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
+    with Session(case.options(places), adapters) as session:
+        result = session.judge(cell, only=Pin(case.claim, case.input, case.way))
+        failures = [finding for finding in result.findings if finding.status is Status.FAIL]
+        if own := [finding for finding in failures if finding.claim == case.claim]:
+            return Replay(Verdict.FAILING, result, own[0])
+        if failures:
+            return Replay(Verdict.COULD_NOT_RUN, result, reason=failures[0].summary)
+        if result.status.judged or (case.claim == LOADING and _loads(session, cell, case, result)):
+            return Replay(Verdict.FIXED, result)
+    return Replay(Verdict.COULD_NOT_RUN, result, reason=result.reason)
+
+
+def _loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:
+    if result.status is not Status.UNSUPPORTED:
+        return False
+    try:
+        session.runtime(cell.runtime).open(session.model(cell.model), case.input)
+    except (Unsupported, CannotJudge, LoadFailed):
+        return False
+    return True

@@ -1,0 +1,228 @@
+"""Writes repro.py: load the subject, make the route's calls on the input, and hold the result."""
+
+import builtins
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from llm_conformance.harness.case import Case
+from llm_conformance.harness.claim import same
+from llm_conformance.harness.runtime import Route, Step, Subject
+from llm_conformance.reports.repro import make_model, pins, tidy
+from llm_conformance.reports.repro.draft import Draft
+from llm_conformance.reports.repro.literals import WIDTH, literal
+from llm_conformance.reports.repro.origins import MADE, Origins
+from llm_conformance.reports.repro.prune import prune
+
+NAME = "repro.py"
+MOST_LINES = 80
+LONGEST_PRINTED = 500
+COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
+# Before any import of the runtime, since a process that has threads cannot safely fork.
+SURVIVE_CRASH = """\
+if os.fork():  # The bug kills the process, so a child runs the rest.
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    print("the process ended with status", status)
+    sys.exit(status if status in (0, 2) else 1)"""
+
+
+@dataclass(frozen=True)
+class Script:
+    files: dict[str, bytes]  # repro.py and its data
+    versions: dict[str, str]
+
+
+def routes_of(case: Case) -> list[Route]:
+    """Those that the script runs. What another runtime gave is written down as a value."""
+    claim = case.failure.claim
+    live = isinstance(claim.expected, Route) and claim.expected.subject.runtime is case.runtime
+    return [claim.route, claim.expected] if live else [claim.route]  # type: ignore[list-item]
+
+
+def origins_of(case: Case) -> Origins:
+    options = [
+        each for r in routes_of(case) for each in [r.subject.load.arguments, *[s.options for s in r.steps]]
+    ]
+    return Origins(value for each in options for value in each.values())
+
+
+def program_variable(case: Case) -> str:
+    """The environment variable that names the runtime's program, such as LLAMA_SERVER."""
+    return re.sub(r"\W", "_", case.runtime.adapter.program).upper()
+
+
+def patience(case: Case) -> float:
+    return case.failure.claim.route.seconds or case.runtime.options.timeout
+
+
+def repro_script(case: Case, origins: Origins, summary: str) -> Script:
+    writer = _Writer(case, origins)
+    source = tidy.inline(tidy.hoist_imports(prune(tidy.drop_unused(writer.source()))))
+    needs = [*case.runtime.adapter.requirements, *tidy.imported_packages(source), *writer.draft.needs]
+    versions = pins.versions(case.runtime, needs)
+    head = pins.header(case.runtime, versions, writer.draft.needs) + _docstring(case, origins, summary)
+    text = _layout(case, head, source, blank_lines=2)
+    if text.count("\n") > MOST_LINES:
+        text = _layout(case, head, source, blank_lines=1)
+    if text.count("\n") > MOST_LINES:
+        text = _layout(case, head, tidy.inline(source, with_blocks=True), blank_lines=1)
+    return Script({NAME: text.encode(), **writer.draft.data}, versions)
+
+
+def _docstring(case: Case, origins: Origins, summary: str) -> str:
+    adapter = case.runtime.adapter
+    title = f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
+    lines = textwrap.wrap(title + summary, WIDTH - 5, max_lines=2, placeholder=" ...")
+    lines += [
+        "",
+        f"python {origins.usage} exits 1 while this is so, 0 once it is mended, 2 if it could not run.",
+    ]
+    # The summary holds a model's text, which must not end the string.
+    escaped = [line.encode("unicode_escape").decode().replace('""', '"\\"') for line in lines]
+    return '"""' + "\n".join(escaped) + '\n"""'
+
+
+def _layout(case: Case, head: str, source: str, blank_lines: int) -> str:
+    prelude = [COULD_NOT_RUN]
+    prelude += [f"os.environ[{literal(k)}] = {literal(v)}" for k, v in case.runtime.adapter.environ.items()]
+    if case.failure.kind == "crash" and not case.runtime.adapter.program:
+        prelude.append(SURVIVE_CRASH)
+    standard, others, body = tidy.split_imports(source + "\n".join(prelude))
+    body = tidy.spaced(body.removesuffix("\n".join(prelude)), blank_lines)
+    if blank_lines > 1:
+        sections = [head, "\n".join(standard), "\n".join(prelude), "\n".join(others)]
+        return "\n\n".join([*filter(None, sections), "\n" * body.startswith(("def", "@")) + body])
+    return "\n".join([head, *standard, "", *prelude, *others, "", body])
+
+
+class _Writer:
+    def __init__(self, case: Case, origins: Origins) -> None:
+        self.case = case
+        self.failure = case.failure
+        self.draft = Draft(origins, weights=case.runtime.options.real_weights)
+        if program := case.runtime.environment.program:
+            name = literal(case.runtime.adapter.program)
+            self.draft.aliases[program] = f'os.environ.get("{program_variable(case)}", {name})'
+
+    def source(self) -> str:
+        route, *oracle = routes = routes_of(self.case)
+        for each in routes:  # functions choose their names before variables do
+            for function in [each.subject.load.function, *[step.function for step in each.steps]]:
+                self.draft.library.function(function)
+        claim = self.failure.claim
+        holds = "actual == expected"
+        if claim.relation is not same:
+            holds = self.draft.call(claim.relation, ["actual", "expected"], {})
+        self._prepare()
+        if not route.steps:
+            load = self._loading(route.subject, self.draft.name(route.subject.kind), ["pass"])
+            return self.draft.source(["", *self._guarded(load), 'print("It loads.")'])
+
+        given = self.draft.name(_parameter(route.steps[0], 1 if route.steps[0].takes_subject else 0))
+        values = [self.draft.assign(given, self.failure.input) + self._pieces(self.failure.input)]
+        if not oracle:
+            values.append(
+                self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
+            )
+        names = {subject: self.draft.name(_subject_name(subject, routes)) for subject in _subjects(routes)}
+        lines = [line for each in oracle for line in self._calls(each, names, given, "expected")]
+        lines += self._guarded(list(self._calls(route, names, given, "actual")))
+        for subject in reversed(names):
+            lines = self._loading(subject, names[subject], lines)
+        return self.draft.source([*values, "", *lines, *self._prints(), f"sys.exit(0 if {holds} else 1)"])
+
+    def _prepare(self) -> None:
+        origins, setup = self.draft.origins, self.draft.setup
+        if origins.required:
+            usage = f'print("usage: python {origins.usage}", file=sys.stderr)'
+            setup += _block(f"if len(sys.argv) <= {len(origins.required)}:", [usage, "sys.exit(2)"])
+        if origins.made:
+            # Under `uv run`, that script gets the packages of its own header.
+            setup.append('python = [os.environ["UV"], "run"] if "UV" in os.environ else [sys.executable]')
+            run = f'subprocess.check_call([*python, HERE / "{make_model.NAME}", *sys.argv[1:]])'
+            once = _block(f'if not (HERE / "{MADE}" / "finished").exists():', [run])
+            setup += [run] if origins.made_from_arguments else once
+
+    def _loading(self, subject: Subject, name: str, lines: list[str]) -> list[str]:
+        load = subject.load
+        call = self.draft.call(load.function, [], load.arguments)
+        if hasattr(load.function, "__wrapped__"):
+            return _block(f"with {call} as {name}:", lines)
+        return [f"{name} = {call}", *[line for line in lines if line != "pass"]]
+
+    def _calls(self, route: Route, names: dict[Subject, str], value: str, result: str) -> Iterator[str]:
+        for step, following in zip(route.steps, [*route.steps[1:], None], strict=True):
+            target = (
+                self.draft.name(_parameter(following, int(following.takes_subject))) if following else result
+            )
+            subject = [names[route.subject]] * step.takes_subject
+            yield f"{target} = {self.draft.call(step.function, [*subject, value], step.options)}"
+            value = target
+
+    def _guarded(self, lines: list[str]) -> list[str]:
+        """Where the failure is no wrong value, exit 1 on that failure and on no other."""
+        raised, server = self.failure.raised, self.case.runtime.adapter.program
+        if raised is None or (raised.type == "crash" and not server):
+            return lines
+        seconds = f"{patience(self.case):g}"
+        if raised.type == "hang" and not server:
+            return [f"faulthandler.dump_traceback_later({seconds}, exit=True)  # exits 1 on a hang", *lines]
+        before = [f"socket.setdefaulttimeout({seconds})"] * (raised.type == "hang")
+        kind = {"crash": "ConnectionError", "hang": "TimeoutError"}.get(raised.type, raised.type)
+        handler = ['sys.exit(f"actual: {type(failure).__name__}: {str(failure)!a}")']
+        if not isinstance(getattr(builtins, kind, None), type):
+            handler[:0] = _block(f"if type(failure).__name__ != {literal(kind)}:", ["raise"])
+            kind = "BaseException"
+        expected = ['print("expected:", ascii(expected)[:500])'] * bool(self.failure.claim.route.steps)
+        if _has_arrays(self.failure.expected) or not expected:
+            expected = ['print("expected: no exception")']
+        return [*before, *_block("try:", lines), *_block(f"except {kind} as failure:", expected + handler)]
+
+    def _prints(self) -> list[str]:
+        expected, actual = self.failure.expected, self.failure.actual
+        if not _has_arrays(expected):
+            cut = f"[:{LONGEST_PRINTED}]" * (max(len(ascii(expected)), len(ascii(actual))) > LONGEST_PRINTED)
+            return [f'print("expected:", ascii(expected){cut})', f'print("actual:  ", ascii(actual){cut})']
+        numpy_name = self.draft.library.imported("import numpy as np", "np")
+        return [
+            f"{numpy_name}.set_printoptions(precision=3, threshold=8, edgeitems=2, suppress=True)",
+            'print("expected:", expected, "actual:", actual, sep="\\n")',
+        ]
+
+    def _pieces(self, value: Any) -> str:
+        """A comment that spells out a few token ids."""
+        ids, pieces = value if isinstance(value, list) else [value], self.case.finding.pieces
+        if not ids or not all(type(id) is int and str(id) in pieces for id in ids):
+            return ""
+        comment = "  # " + " ".join(literal(pieces[str(id)]) for id in ids)
+        return comment if len(comment) + len(str(ids)) < WIDTH - 12 else ""
+
+
+def _block(opening: str, lines: list[str]) -> list[str]:
+    return [opening, *[textwrap.indent(line, "    ") for line in lines]]
+
+
+def _parameter(step: Step, index: int) -> str:
+    return list(inspect.signature(step.function).parameters)[index]
+
+
+def _subjects(routes: list[Route]) -> list[Subject]:
+    return list(dict.fromkeys(route.subject for route in routes))
+
+
+def _subject_name(subject: Subject, routes: list[Route]) -> str:
+    """What its operations call it."""
+    steps = [step for route in routes if route.subject is subject for step in route.steps]
+    names = [_parameter(step, 0) for step in steps if hasattr(step.function, "operation")]
+    return names[0] if names else subject.kind
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, numpy.ndarray)
