@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runtime",
         nargs="+",
         metavar="NAME[==VERSION]",
-        help="VERSION is a release or `latest`; default: the tested release",
+        help="VERSION is a release, `latest`, or `tested`, which is the default",
     )
     parser.epilog = "Prints the path of each interpreter, or of the runtime's program."
 
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_runtime_name(name)
     for name, _, version in asked:
         adapter = installed_adapters()[name].ADAPTER
-        entry = releases.provision(adapter, version or releases.tested(adapter) or releases.LATEST)
+        entry = releases.provision(adapter, version or releases.TESTED)
         entry.make_default()
         environment = environment_of(adapter, entry)
         print(environment.program or environment.python)

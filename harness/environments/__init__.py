@@ -28,8 +28,7 @@ def locate(adapter: Adapter, version: str | None, options: Options) -> Environme
     """Installs the version if need be. Raises Missing or CannotJudge, with a message for the user."""
     if not releases.has_releases(adapter):
         return Environment(options.pythons.get(adapter.name, HERE), version=version)
-    if version == releases.LATEST:
-        version = releases.latest(adapter)
+    version = version and releases.meant_by(adapter, version)
 
     given = _given(adapter, options)
     # With both NAME and NAME==VERSION in a run, a checkout is held against a release.

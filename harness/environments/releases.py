@@ -11,7 +11,7 @@ from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments import conda, pypi, sharing, store
 from llm_conformance.harness.errors import CannotJudge
 
-LATEST = "latest"
+LATEST, TESTED = "latest", "tested"
 
 
 def has_releases(adapter: Adapter) -> bool:
@@ -65,10 +65,16 @@ def latest(adapter: Adapter) -> str:
     raise CannotJudge(f"{adapter.name} has no release for this machine.")
 
 
+def meant_by(adapter: Adapter, version: str) -> str:
+    """The version that `latest` or `tested` stands for. Any other stands for itself."""
+    if version == TESTED:
+        return tested(adapter) or latest(adapter)
+    return latest(adapter) if version == LATEST else version
+
+
 def find(adapter: Adapter, version: str) -> str:
     """The version as its index spells it."""
-    if version == LATEST:
-        return latest(adapter)
+    version = meant_by(adapter, version)
     for each in published(adapter, every=True):
         if same(version, each):
             return each
@@ -87,6 +93,7 @@ def provisioned(adapter: Adapter) -> list[store.Entry]:
 
 def provision(adapter: Adapter, version: str) -> store.Entry:
     """Needs the network only for a release that is not there yet, and for `latest`."""
+    version = meant_by(adapter, version)
     for entry in provisioned(adapter):
         if same(version, entry.version):
             return entry

@@ -66,20 +66,22 @@ def ensure(runtime: str, version: str, host: str, install: Callable[[Path], None
         with FileLock(f"{folder}.lock"):
             if not (folder / RECORD).exists():
                 print(f"Installing {runtime} {version} in {folder}", file=sys.stderr, flush=True)
-                shutil.rmtree(folder, ignore_errors=True)
-                try:
-                    install(folder)
-                    record = {"format": 1, "runtime": runtime, "version": version, "host": host}
-                    (draft := folder / f"{RECORD}.part").write_text(
-                        json.dumps(record | {"size": _size(folder)})
-                    )
-                    draft.rename(folder / RECORD)
-                except NotInstallable as error:
-                    raise NotInstallable(f"{runtime} {version} does not install. {error}") from None
-                finally:
-                    if not (folder / RECORD).exists():
-                        shutil.rmtree(folder, ignore_errors=True)
+                _build(folder, install, {"format": 1, "runtime": runtime, "version": version, "host": host})
     return _read(folder)
+
+
+def _build(folder: Path, install: Callable[[Path], None], record: dict[str, object]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        install(folder)
+        draft = folder / f"{RECORD}.part"
+        draft.write_text(json.dumps(record | {"size": _size(folder)}))
+        draft.rename(folder / RECORD)
+    except NotInstallable as error:
+        raise NotInstallable(f"{record['runtime']} {record['version']} does not install. {error}") from None
+    finally:
+        if not (folder / RECORD).exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _size(folder: Path) -> int:
