@@ -1,0 +1,43 @@
+name: Check
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: check-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: actionlint
+          create-args: --channel conda-forge actionlint
+      - run: micromamba run --name actionlint actionlint
+      - run: scripts/setup
+      - run: scripts/lint
+      - run: scripts/test
+      - run: scripts/conformance
+      - if: ${{ !cancelled() && hashFiles('reports/latest/summary.md') }}
+        run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: report
+          path: reports/latest
+          if-no-files-found: ignore

@@ -1,0 +1,104 @@
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency: nightly
+
+jobs:
+  judge:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest]  # macos-latest is Apple silicon
+        runtime: [files, tokenizers, transformers, tiktoken, llama_models, torchtune, mlx_lm, llama_cpp, exllamav2, exllamav3]
+        release: [tested, latest]
+        exclude:
+          - { runtime: files, release: latest }
+          - { runtime: exllamav2, os: macos-latest }
+          - { runtime: exllamav3, os: macos-latest }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 330
+    env:
+      TOXENV: ${{ matrix.runtime }}-${{ matrix.release }}
+      JOB: ${{ matrix.os }}-${{ matrix.runtime }}-${{ matrix.release }}
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - if: matrix.runtime == 'llama_cpp'
+        uses: mamba-org/setup-micromamba@v2
+      - uses: actions/cache/restore@v4
+        with:
+          path: .hypothesis
+          key: hypothesis-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: hypothesis-${{ env.JOB }}-
+      - run: pip install tox
+      - run: tox run
+        timeout-minutes: 300  # leaves time to upload a partial result
+      - if: ${{ !cancelled() }}
+        uses: actions/cache/save@v4
+        with:
+          path: .hypothesis
+          key: hypothesis-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: results-${{ env.JOB }}
+          path: build/tox/${{ env.TOXENV }}
+          overwrite: true
+
+  report:
+    needs: judge
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.publish.outputs.page_url }}report.html
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install --constraint constraints.txt .
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: results-*
+          path: jobs
+      - name: Merge
+        run: llm-conformance report jobs --out site
+      - uses: actions/cache/restore@v4
+        with:
+          path: before
+          key: results-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: results-
+      - name: Compare with the night before
+        if: hashFiles('before/results.json')
+        run: llm-conformance diff before site --markdown >> "$GITHUB_STEP_SUMMARY" || [ $? = 1 ]
+      - name: Summarise
+        run: |
+          cat site/summary.md >> "$GITHUB_STEP_SUMMARY"
+          mkdir -p before && cp site/results.json before/
+      - uses: actions/cache/save@v4
+        with:
+          path: before
+          key: results-${{ github.run_id }}-${{ github.run_attempt }}
+      - uses: actions/upload-pages-artifact@v3
+        with:
+          path: site
+      - id: publish
+        uses: actions/deploy-pages@v4
+      - name: Verdict
+        if: ${{ !cancelled() }}
+        run: llm-conformance report jobs --out site --check --expect 34
