@@ -25,9 +25,11 @@ def write_bundle(case: Case, out: Path) -> str | None:
     """Return the bundle's folder, relative to `out`, and tell the finding how its script fared."""
     try:
         return _write(case, out)
-    except (NoScript, OSError) as error:  # the finding stands without its bundle
+    except (NoScript, OSError) as error:
         case.finding.repro_note = f"There is no bundle: {error}"
-        return None
+    except Exception as error:  # a fault of ours here must not cost the finding
+        case.finding.repro_note = f"There is no bundle, through a bug in llm-conformance: {error!r}"
+    return None
 
 
 def _write(case: Case, out: Path) -> str:

@@ -1,18 +1,68 @@
 """Writes a run into its output folder."""
 
-import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from llm_conformance.harness.errors import UsageError
+from llm_conformance.reports import junit, markdown
+from llm_conformance.reports.formats import FORMAT, to_json, write_atomically
+from llm_conformance.reports.page import page
 from llm_conformance.reports.results import Run
+
+RESULTS = "results.json"
+PAGE = "report.html"
+# How each of our files begins. A file of that name which begins otherwise is someone else's.
+BEGINNINGS = {
+    RESULTS: rf'\{{\s*"format":\s*{FORMAT},\s*"(partial|results)"',
+    PAGE: r'<!doctype html>\s*<html lang="en" data-generator="llm-conformance">',
+    "summary.md": rf"{markdown.TITLE}\n\n(\d+ \w+|no results)[^\n]* cases\.",
+    "junit.xml": rf'<\?xml[^>]*>\s*<testsuites name="{junit.NAME}"',
+}
+
+
+def check_out(out: Path) -> None:
+    """Raises UsageError unless a run can write here without replacing a file that is not ours."""
+    with _writing(out):
+        for name, beginning in BEGINNINGS.items():
+            if (out / name).exists():
+                with (out / name).open(encoding="utf-8", errors="replace") as stream:
+                    start = stream.read(400)
+                if start and not re.match(beginning, start):
+                    raise UsageError(
+                        f"{out / name} was not written by this release of llm-conformance, and would be "
+                        "overwritten. Move it, or give another --out."
+                    )
+        tempfile.TemporaryFile(dir=next(folder for folder in [out, *out.parents] if folder.exists())).close()
 
 
 def save(run: Run, out: Path) -> None:
-    """Write results.json. A run calls this before its first cell, and then every few seconds."""
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "results.json").write_text(json.dumps({"format": 1, **asdict(run)}, indent=1))
+    """Write results.json. A run calls this after its first cell, and then every few seconds."""
+    check_out(out)
+    with _writing(out):
+        # `partial` comes first, where a person who opens the file sees it.
+        content = {"format": FORMAT, "partial": run.partial, **asdict(run)}
+        write_atomically(out / RESULTS, to_json(content), durable=True)
+        if run.partial:  # should this run be killed, the views of the one before must not pass for its own
+            for name in BEGINNINGS.keys() - {RESULTS}:
+                (out / name).unlink(missing_ok=True)
 
 
 def publish(run: Run, out: Path) -> None:
     """Write all that a finished or interrupted run leaves behind."""
     save(run, out)
+    with _writing(out):
+        write_atomically(out / PAGE, page(run, out).encode())
+        write_atomically(out / "summary.md", markdown.markdown(run).encode())
+        write_atomically(out / "junit.xml", junit.junit(run))
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot write to {out}: {error.strerror or error}.") from error

@@ -1,8 +1,12 @@
 """The content of results.json."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any
+
+from llm_conformance.adapters.registry import FILES
 
 
 class Status(StrEnum):
@@ -59,8 +63,13 @@ class Result:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Result":
-        findings = [Finding(**found | {"status": Status(found["status"])}) for found in data["findings"]]
-        return cls(**data | {"status": Status(data["status"]), "findings": findings})
+        status = Status(data["status"])
+        usual = status if status in (Status.KNOWN, Status.WARN) else Status.FAIL
+        findings = [
+            Finding(**_own(Finding, found) | {"status": Status(found.get("status", usual))})
+            for found in data["findings"]
+        ]
+        return cls(**_own(cls, data) | {"status": status, "findings": findings})
 
 
 @dataclass
@@ -69,3 +78,30 @@ class Run:
     rules: dict[str, str] = field(default_factory=dict)  # each property's rule
     settings: dict[str, Any] = field(default_factory=dict)  # effort, seed, platform and the like
     partial: bool = False
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Run":
+        return cls(**_own(cls, data) | {"results": [Result.from_json(each) for each in data["results"]]})
+
+
+def runtime_label(result: Result) -> str:
+    """With its version, which the model's own files do not have."""
+    return (
+        result.runtime
+        if result.runtime == FILES
+        else f"{result.runtime} {result.runtime_version or ''}".strip()
+    )
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=list(Status).index)
+
+
+def totals(results: list[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{counts[status]} {status}" for status in Status if counts[status]) or "no results"
+
+
+def _own(kind: Any, data: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that a later release has added."""
+    return {each.name: data[each.name] for each in fields(kind) if each.name in data}

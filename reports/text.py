@@ -1,5 +1,8 @@
 """Makes a model's text safe to show."""
 
+import json
+from typing import Any
+
 
 def printable(text: str) -> str:
     """Escape what a terminal would act on or hide. Line breaks stay."""
@@ -8,3 +11,14 @@ def printable(text: str) -> str:
 
 def shortened(text: str, longest: int = 300) -> str:
     return text if len(text) <= longest else text[:longest] + " ..."
+
+
+def quoted(value: Any, longest: int = 300) -> str:
+    """A value as one printable line of JSON."""
+    return printable(shortened(json.dumps(value, ensure_ascii=False), longest))
+
+
+def web_link(address: str | None) -> str | None:
+    """A ledger or a result file can come from anyone, and must not link to `javascript:`."""
+    plain = address and address.isprintable() and not set(address) & set(' <>"`|')
+    return address if address and plain and address.startswith(("https://", "http://")) else None

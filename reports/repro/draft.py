@@ -1,5 +1,6 @@
 """A script while it is written: its names, and the lines that set up its files and values."""
 
+import ast
 import io
 import json
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import numpy
 
 from llm_conformance.fixtures.assets import Asset, Built, Packaged, Part, Theirs
 from llm_conformance.reports.repro import NoScript
+from llm_conformance.reports.repro.code import dotted, rename
 from llm_conformance.reports.repro.library import Library
 from llm_conformance.reports.repro.literals import assignment, literal
 from llm_conformance.reports.repro.origins import Origins, identity
@@ -25,7 +27,7 @@ class Draft:
     def __init__(self, origins: Origins, weights: bool) -> None:
         """With `weights`, a download from the hub includes the checkpoint."""
         self.origins = origins
-        self.library = Library(reserved=("HERE", "actual", "expected"))
+        self.library = Library(reserved=("HERE", "actual", "expected", "got", "right", "failure", "python"))
         self.setup: list[str] = []
         self.data: dict[str, bytes] = {}  # files that the script reads
         self.needs: list[str] = []  # distributions that it uses without importing them
@@ -37,9 +39,9 @@ class Draft:
         self.library.imported("from pathlib import Path", "Path")
 
     def source(self, main: list[str]) -> str:
-        return self.library.source(
-            "\n".join(["HERE = Path(__file__).resolve().parent", *self.setup, *main, ""])
-        )
+        lines, here = "\n".join([*self.setup, *main, ""]), "Path(__file__).resolve().parent"
+        uses = [node for node in ast.walk(ast.parse(lines)) if dotted(node) == "HERE"]
+        return self.library.source(f"HERE = {here}\n{lines}" if uses[1:] else rename(lines, {"HERE": here}))
 
     def name(self, wanted: str) -> str:
         return self.library.fresh(RENAMED.get(wanted, wanted))
@@ -110,9 +112,9 @@ class Draft:
         index = self.origins.arguments.index(asset) + 1
         if asset in self.origins.required:
             return f"Path(sys.argv[{index}]).resolve(strict=True)"
-        given = self.name("given")
-        self.setup.append(f"{given} = sys.argv[{index}] if len(sys.argv) > {index} else None")
-        return f"Path({given} or {self._default(asset)}).resolve(strict=True)"
+        default, source = self._default(asset), self.name("source")
+        self.setup.append(f"{source} = sys.argv[{index}] if sys.argv[{index}:] else {default}")
+        return f"Path({source}).resolve(strict=True)"
 
     def _default(self, asset: Asset) -> str:
         if isinstance(asset, Packaged):

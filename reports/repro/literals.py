@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_conformance.reports.repro import NoScript
 
-WIDTH = 110
+WIDTH = 120
 
 
 def refuse(value: Any) -> str:

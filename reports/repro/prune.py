@@ -18,6 +18,7 @@ PURE = (
     *(ast.Name, ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Subscript, ast.Compare, ast.UnaryOp),
     *(ast.BoolOp, ast.expr_context, ast.cmpop, ast.unaryop, ast.boolop),
 )
+SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 READERS = ("get", "items", "keys", "values")  # the methods that leave a list or dict as it is
 MOST_COMBINATIONS = 1000
 
@@ -27,7 +28,7 @@ def prune(text: str) -> str:
     edits = [
         edit
         for function, known in _parameters(code.tree).items()
-        for edit in itertools.islice(_edits(code, function.body, known, _steady(function)), 1)
+        for edit in itertools.islice(_edits(code, function.body, known), 1)
     ]
     return prune(drop_unused(code.edited(edits))) if edits else text
 
@@ -100,33 +101,31 @@ def _narrowed(test: ast.expr, known: Known, outcome: bool) -> Known:
     }
 
 
-def _looped(loop: ast.For, known: Known, steady: set[str]) -> Known:
-    lists = _values(loop.iter, known)
+def _looped(loop: ast.For, known: Known) -> Known:
+    lists, steady = _values(loop.iter, known), _steady(loop)
     if not all(isinstance(each, list) for each in lists):
         return known
     items = [item for each in lists for item in each]
     match loop.target:
         case ast.Name(name) if name in steady:
             return known | {name: items}
-        case ast.Tuple([ast.Name(name), *_]) if name in steady and all(
-            isinstance(i, list | tuple) for i in items
-        ):
-            return known | {name: [item[0] for item in items]}
+        case ast.Tuple([ast.Name(name), *_]) if name in steady:
+            return known | {name: [next(iter(item)) for item in items]}
     return known
 
 
-def _edits(code: Code, body: list[ast.stmt], known: Known, steady: set[str]) -> Iterator[Edit]:
+def _edits(code: Code, body: list[ast.stmt], known: Known) -> Iterator[Edit]:
     """Edits that each make sense alone."""
     for index, node in enumerate(body):
         if isinstance(node, ast.If):
             if (outcome := _decide(node.test, known)) is not None:
                 yield from _branch(code, node, outcome, alone=len(body) == 1)
-            yield from _edits(code, node.body, _narrowed(node.test, known, True), steady)
-            yield from _edits(code, node.orelse, _narrowed(node.test, known, False), steady)
+            yield from _edits(code, node.body, _narrowed(node.test, known, True))
+            yield from _edits(code, node.orelse, _narrowed(node.test, known, False))
         elif isinstance(node, ast.For):
-            yield from _edits(code, node.body, _looped(node, known, steady), steady)
+            yield from _edits(code, node.body, _looped(node, known))
         elif isinstance(node, ast.With | ast.While | ast.Try):
-            yield from _edits(code, node.body, known, steady)
+            yield from _edits(code, node.body, known)
         elif isinstance(node, ast.Return) and body[index + 1 :]:
             yield code.lines(node)[1], code.lines(body[-1])[1], ""
         elif not isinstance(node, Definition):
@@ -139,6 +138,8 @@ def _choices(code: Code, node: ast.AST, known: Known) -> Iterator[Edit]:
         if chosen.lineno == chosen.end_lineno and not isinstance(chosen, ast.NamedExpr):
             yield *code.span(node), code.between(*code.span(chosen))
     elif not isinstance(node, ast.JoinedStr):
+        if isinstance(node, SCOPES):
+            known = {name: values for name, values in known.items() if name not in names_bound(node)}
         for child in ast.iter_child_nodes(node):
             yield from _choices(code, child, known)
 

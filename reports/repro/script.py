@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy
@@ -15,12 +16,21 @@ from llm_conformance.harness.claim import same
 from llm_conformance.harness.runtime import Route, Step, Subject
 from llm_conformance.reports.repro import make_model, pins, tidy
 from llm_conformance.reports.repro.draft import Draft
+from llm_conformance.reports.repro.inline import inline, inline_expressions
 from llm_conformance.reports.repro.literals import WIDTH, literal
 from llm_conformance.reports.repro.origins import MADE, Origins
 from llm_conformance.reports.repro.prune import prune
 
 NAME = "repro.py"
 MOST_LINES = 80
+# Each costs some readability, and is tried only while the script is too long.
+SHORTENINGS = (
+    tidy.refill,
+    tidy.drop_docstrings,
+    inline_expressions,
+    partial(inline, with_blocks=True),
+    tidy.refill,
+)
 LONGEST_PRINTED = 500
 COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
 # Before any import of the runtime, since a process that has threads cannot safely fork.
@@ -62,15 +72,15 @@ def patience(case: Case) -> float:
 
 def repro_script(case: Case, origins: Origins, summary: str) -> Script:
     writer = _Writer(case, origins)
-    source = tidy.inline(tidy.hoist_imports(prune(tidy.drop_unused(writer.source()))))
+    source = inline(tidy.hoist_imports(prune(tidy.drop_unused(writer.source()))))
     needs = [*case.runtime.adapter.requirements, *tidy.imported_packages(source), *writer.draft.needs]
     versions = pins.versions(case.runtime, needs)
     head = pins.header(case.runtime, versions, writer.draft.needs) + _docstring(case, origins, summary)
     text = _layout(case, head, source, blank_lines=2)
-    if text.count("\n") > MOST_LINES:
-        text = _layout(case, head, source, blank_lines=1)
-    if text.count("\n") > MOST_LINES:
-        text = _layout(case, head, tidy.inline(source, with_blocks=True), blank_lines=1)
+    for shorten in SHORTENINGS:
+        if text.count("\n") > MOST_LINES:
+            source = shorten(source)
+            text = _layout(case, head, source, blank_lines=1)
     return Script({NAME: text.encode(), **writer.draft.data}, versions)
 
 
@@ -78,13 +88,12 @@ def _docstring(case: Case, origins: Origins, summary: str) -> str:
     adapter = case.runtime.adapter
     title = f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
     lines = textwrap.wrap(title + summary, WIDTH - 5, max_lines=2, placeholder=" ...")
-    lines += [
-        "",
-        f"python {origins.usage} exits 1 while this is so, 0 once it is mended, 2 if it could not run.",
-    ]
+    lines.append(
+        f"`python {origins.usage}` exits 1 while this is so, 0 once it is mended, 2 if it cannot run."
+    )
     # The summary holds a model's text, which must not end the string.
-    escaped = [line.encode("unicode_escape").decode().replace('""', '"\\"') for line in lines]
-    return '"""' + "\n".join(escaped) + '\n"""'
+    escaped = "\n".join(line.encode("unicode_escape").decode() for line in lines)
+    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '"""'
 
 
 def _layout(case: Case, head: str, source: str, blank_lines: int) -> str:
@@ -97,6 +106,8 @@ def _layout(case: Case, head: str, source: str, blank_lines: int) -> str:
     if blank_lines > 1:
         sections = [head, "\n".join(standard), "\n".join(prelude), "\n".join(others)]
         return "\n\n".join([*filter(None, sections), "\n" * body.startswith(("def", "@")) + body])
+    modules = [line.removeprefix("import ") for line in standard if line.startswith("import ")]
+    standard[: len(modules)] = [f"import {', '.join(modules)}"]
     return "\n".join([head, *standard, "", *prelude, *others, "", body])
 
 
@@ -186,8 +197,19 @@ class _Writer:
     def _prints(self) -> list[str]:
         expected, actual = self.failure.expected, self.failure.actual
         if not _has_arrays(expected):
+            if (
+                len(ascii(expected)) > LONGEST_PRINTED
+                and "." in ascii(expected)
+                and isinstance(expected, list | dict)
+            ):
+                brief = self.draft.library.imported("import reprlib", "reprlib")  # of nested scores
+                return [f'print("expected:", {brief}.repr(expected), "\\nactual:  ", {brief}.repr(actual))']
             cut = f"[:{LONGEST_PRINTED}]" * (max(len(ascii(expected)), len(ascii(actual))) > LONGEST_PRINTED)
             return [f'print("expected:", ascii(expected){cut})', f'print("actual:  ", ascii(actual){cut})']
+        if _rows_of_scores(expected, actual):
+            shown = '"expected:", right[-1, :3], "actual:", got[-1, :3]'
+            line = f'print({shown}, "largest gaps:", abs(got - right).max(-1))'
+            return _block("for got, right in zip(actual, expected):", [line])
         numpy_name = self.draft.library.imported("import numpy as np", "np")
         return [
             f"{numpy_name}.set_printoptions(precision=3, threshold=8, edgeitems=2, suppress=True)",
@@ -226,3 +248,13 @@ def _has_arrays(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
     return isinstance(value, numpy.ndarray)
+
+
+def _rows_of_scores(expected: Any, actual: Any) -> bool:
+    """Whether both are lists of matrices, pair by pair of one shape."""
+    return (
+        isinstance(expected, list)
+        and isinstance(actual, list)
+        and all(isinstance(each, numpy.ndarray) and each.ndim == 2 for each in expected + actual)
+        and all(got.shape == right.shape for got, right in zip(actual, expected, strict=False))
+    )

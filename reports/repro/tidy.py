@@ -3,11 +3,11 @@
 import ast
 import re
 import sys
-import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
-from llm_conformance.reports.repro.code import Code, bind, globals_used, names_bound, rename, single_imports
+from llm_conformance.reports.repro.code import Code, globals_used, names_bound, single_imports
+from llm_conformance.reports.repro.literals import WIDTH
 
 Import = ast.Import | ast.ImportFrom
 Definition = ast.FunctionDef | ast.ClassDef
@@ -33,7 +33,7 @@ def hoist_imports(text: str) -> str:
     if "sys.modules" in text:  # something is prepared for an import, so the order matters
         return text
     code = Code(text)
-    meanings = dict.fromkeys(_module_names(code.tree), "")
+    meanings = dict.fromkeys(module_names(code.tree), "")
     for node in code.tree.body:
         if isinstance(node, Import):
             meanings |= {name: _meaning(line) for line, name in single_imports(node).items()}
@@ -55,71 +55,49 @@ def _meaning(statement: str) -> str:
 
 def _leading_imports(function: ast.stmt) -> Iterator[Import]:
     if isinstance(function, ast.FunctionDef):
-        for node in _body(function)[:-1]:
+        for node in body_of(function)[:-1]:
             if not isinstance(node, Import):
                 return
             yield node
 
 
-def _body(function: ast.FunctionDef) -> list[ast.stmt]:
+def body_of(function: ast.FunctionDef) -> list[ast.stmt]:
     return function.body[ast.get_docstring(function) is not None :]
 
 
-def _module_names(tree: ast.Module) -> set[str]:
+def module_names(tree: ast.Module) -> set[str]:
     nested = [node for node in tree.body if isinstance(node, Definition)]
     flat = [name for node in tree.body if node not in nested for name in names_bound(node)]
     return {*flat, *[node.name for node in nested]}
 
 
-def inline(text: str, with_blocks: bool = False) -> str:
-    """Put a function's body in place of the script's own `name = function(...)`.
-
-    A function with loops or branches reads better under its name, and stays unless `with_blocks`.
-    """
+def drop_docstrings(text: str) -> str:
     code = Code(text)
-    functions = {node.name: node for node in code.tree.body if isinstance(node, ast.FunctionDef)}
-    uses = Counter(node.id for node in ast.walk(code.tree) if isinstance(node, ast.Name))
-    main = [node for top in code.tree.body if not isinstance(top, Definition) for node in ast.walk(top)]
-    for node in main:
-        match node:
-            case ast.Assign([ast.Name(target)], ast.Call(ast.Name(name)) as call) if name in functions:
-                body = _body(functions[name])
-                if len(body) > 1 and uses[name] > 1:
-                    continue
-                if not with_blocks and any(hasattr(statement, "body") for statement in body):
-                    continue
-                if lines := _inlined(code, functions[name], call, target):
-                    indented = textwrap.indent(lines, " " * node.col_offset)
-                    return inline(drop_unused(code.edited([(*code.lines(node), indented)])), with_blocks)
-    return text
+    functions = [node for node in code.tree.body if isinstance(node, ast.FunctionDef) and node.body[1:]]
+    return code.edited((*code.lines(node.body[0]), "") for node in functions if ast.get_docstring(node))
 
 
-def _inlined(code: Code, function: ast.FunctionDef, call: ast.Call, target: str) -> str | None:
-    body, values = _body(function), bind(call, function)
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    exits = [
-        node for node in nodes if isinstance(node, ast.Return | ast.Yield | ast.YieldFrom | ast.Nonlocal)
-    ]
-    if values is None or exits != body[-1:] or function.decorator_list:
-        return None
-    if function.args.vararg or function.args.kwarg or '"""' in code.between(*code.block(body)):
-        return None
-    if not all(isinstance(value, ast.Name | ast.Constant) for value in values.values()):
-        return None
-    # Its locals become the script's, so they must not take the place of anything.
-    given = {value.id for value in values.values() if isinstance(value, ast.Name)}
-    own = {name for statement in body for name in names_bound(statement)}
-    scoped = {name for node in nodes if isinstance(node, ast.comprehension) for name in names_bound(node)}
-    taken = (_module_names(code.tree) | set(globals_used(code.text))) - {target}
-    if own & (given | values.keys()) or (own - scoped) & taken:
-        return None
-    start, last = code.block(body)[0], code.lines(body[-1])
-    result = re.sub(r"return\b ?", f"{target} = ", code.between(*last), count=1)
-    if result.strip() == f"{target} =":
-        return None
-    lines = code.between(start, last[0]) + result * (result.strip() != f"{target} = {target}")
-    written = {name: code.between(*code.span(value)) for name, value in values.items()}
-    return rename(textwrap.dedent(lines), written)
+def refill(text: str) -> str:
+    """Put a wrapped statement on one line if it fits, or else its items on as few as they need."""
+    code, edits = Code(text), []
+    for node in ast.walk(code.tree):
+        if not isinstance(node, ast.Assign | ast.Return | ast.Expr) or node.lineno == node.end_lineno:
+            continue
+        whole = code.between(*code.lines(node))
+        first, *middle, last = whole.splitlines()
+        indent = " " * (node.col_offset + 4)
+        if "#" in whole or '"""' in whole or not all(re.match(rf"{indent}\S", line) for line in middle):
+            continue
+        if not (middle and first.endswith(("(", "[", "{")) and last.lstrip().startswith((")", "]", "}"))):
+            continue
+        rows = [middle[0]]
+        for line in middle[1:]:
+            fits = len(rows[-1]) + len(line.strip()) < WIDTH
+            rows[-1:] = [f"{rows[-1]} {line.strip()}"] if fits else [rows[-1], line]
+        joined = first + rows[0].strip() + last.strip()
+        lines = [joined] if len(rows) == 1 and len(joined) <= WIDTH else [first, *rows, last]
+        edits.append((*code.lines(node), "".join(f"{line}\n" for line in lines)))
+    return code.edited(edits)
 
 
 def split_imports(text: str) -> tuple[list[str], list[str], str]:

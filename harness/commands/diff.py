@@ -1,0 +1,42 @@
+"""`llm-conformance diff`: what is newly failing, fixed, and no longer judged."""
+
+import argparse
+from pathlib import Path
+
+from llm_conformance.reports import markdown
+from llm_conformance.reports.changes import Change, compare
+from llm_conformance.reports.merge import merge, read_runs
+from llm_conformance.reports.text import printable, shortened
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", type=Path, help="a results.json, or a folder that holds some")
+    parser.add_argument("new", metavar="NEW", type=Path, help="likewise")
+    parser.add_argument("--markdown", action="store_true", help="print Markdown, for a job summary")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    old, new = (merge(read_runs([path]).values()) for path in (arguments.old, arguments.new))
+    changes = compare(old, new)
+    for title, section in changes.sections().items():
+        if section:
+            print(f"## {title}\n" if arguments.markdown else f"{title}:")
+            print(*map(_as_markdown if arguments.markdown else _as_text, section), sep="\n", end="\n\n")
+    counts = [f"{len(section)} {title.lower()}" for title, section in changes.sections().items()]
+    print(", ".join(counts) + ".")
+    for name, each in {"OLD": old, "NEW": new}.items():
+        if each.partial:
+            print(f"{name} is partial: its run was cut short.")
+    return 1 if changes.newly_failing or changes.no_longer_judged else 0
+
+
+def _as_text(change: Change) -> str:
+    cell = change.cell
+    lines = [f"  {cell.property}  {cell.runtime}  {cell.model}  ({change.move})"]
+    lines += [f"    {shortened(change.detail)}"] * bool(change.detail)
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+def _as_markdown(change: Change) -> str:
+    detail = f": {markdown.code(shortened(change.detail))}" * bool(change.detail)
+    return f"- {markdown.where(change.cell)} ({markdown.code(change.move)}){detail}"

@@ -1,0 +1,62 @@
+"""`llm-conformance report`: merge result files, and draw every view from them."""
+
+import argparse
+from pathlib import Path
+
+from llm_conformance.harness.errors import UsageError
+from llm_conformance.harness.options import Options
+from llm_conformance.reports.merge import gather_bundles, merge, read_runs
+from llm_conformance.reports.publish import PAGE, RESULTS, check_out, publish
+from llm_conformance.reports.results import Run, Status, totals
+from llm_conformance.reports.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results", nargs="+", metavar="RESULTS", type=Path, help="a results.json, or a folder that holds some"
+    )
+    parser.add_argument("--out", default=Options.out, type=Path, metavar="DIR", help="default: %(default)s")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="exit 1 on a new failure or a stale ledger entry, 2 if a job erred, stopped or judged nothing",
+    )
+    parser.add_argument(
+        "--expect", type=int, default=1, metavar="N", help="with --check, fewer result files than this exit 2"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    out = arguments.out
+    runs = read_runs(arguments.results, skip=out)
+    check_out(out)
+    try:
+        for file, each in runs.items():
+            gather_bundles(each, file.parent, out)
+    except OSError as error:
+        raise UsageError(f"Cannot copy the bundles to {out}: {error}") from error
+    merged = merge(runs.values())
+    publish(merged, out)
+    print(f"{totals(merged.results)}, from {len(runs)} result file{'s' * (len(runs) > 1)}.")
+    problems = _problems(runs, arguments.expect)
+    for _, problem in problems:
+        print(printable(problem))
+    print(printable(f"Wrote {out / PAGE}, with {RESULTS}, summary.md and junit.xml."))
+    return min((status for status, _ in problems), default=0) if arguments.check else 0
+
+
+def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
+    """Each with its exit status. They are sought file by file, so that no job hides behind another."""
+    problems = [(2, f"Expected {expected} result files.")] * (len(runs) < expected)
+    for file, each in runs.items():
+        statuses = [result.status for result in each.results]
+        stale = sorted({entry for result in each.results for entry in result.stale})
+        found = [
+            (Status.FAIL in statuses, 1, "has new failures"),
+            (stale or Status.FIXED in statuses, 1, f"has stale ledger entries: {', '.join(stale)}"),
+            (Status.ERROR in statuses, 2, "has cells that could not be judged"),
+            (each.partial, 2, "is partial: its run was cut short"),
+            (not any(status.judged for status in statuses), 2, "judged nothing"),
+        ]
+        problems += [(status, f"{file} {what}.") for holds, status, what in found if holds]
+    return problems

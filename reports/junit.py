@@ -1,0 +1,62 @@
+"""A run as JUnit XML: a suite for each model and runtime, and a test for each property."""
+
+from collections import defaultdict
+from xml.etree import ElementTree
+
+from llm_conformance.reports.results import Result, Run, Status, runtime_label
+from llm_conformance.reports.text import printable, quoted
+
+NAME = "llm-conformance"
+TAGS = {
+    Status.FAIL: "failure",
+    Status.ERROR: "error",
+    Status.KNOWN: "skipped",  # as pytest writes an expected failure
+    Status.MISSING: "skipped",
+    Status.UNSUPPORTED: "skipped",
+}
+
+
+def junit(run: Run) -> bytes:
+    groups = defaultdict(list)
+    for result in run.results:
+        groups[f"{result.model} on {runtime_label(result)}"].append(result)
+    if run.partial or not any(result.status.judged for result in run.results):
+        # A reader of JUnit alone must not take either for a green run.
+        reason = "The run was cut short: these results are partial." if run.partial else "Nothing was judged."
+        groups[NAME].append(Result("", "", None, "whole run", Status.ERROR, reason=reason))
+    root = ElementTree.Element("testsuites", name=NAME)
+    _count(root, [result for results in groups.values() for result in results])
+    for name, results in groups.items():
+        suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
+        _count(suite, results)
+        suite.extend(_case(name, result) for result in results)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
+
+
+def _count(element: ElementTree.Element, results: list[Result]) -> None:
+    tags = [TAGS.get(result.status) for result in results]
+    element.set("tests", str(len(results)))
+    for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        element.set(attribute, str(tags.count(tag)))
+    element.set("time", f"{sum(result.seconds for result in results):.3f}")
+
+
+def _case(suite: str, result: Result) -> ElementTree.Element:
+    # `printable` also keeps out the characters that XML cannot hold at all, such as NUL.
+    case = ElementTree.Element(
+        "testcase", classname=printable(suite), name=printable(result.property), time=f"{result.seconds:.3f}"
+    )
+    lines = [f"The ledger entry {entry} no longer fails." for entry in result.stale]
+    for finding in result.findings:
+        lines.append(f"{finding.status}: {finding.summary}")
+        lines += [f"  {name}: {quoted(getattr(finding, name))}" for name in ("input", "expected", "actual")]
+        lines += [f"  repro: {finding.repro}"] * bool(finding.repro)
+    if tag := TAGS.get(result.status):
+        own = [finding.summary for finding in result.findings if finding.status is result.status]
+        message = printable(own[0] if own else result.reason)
+        outcome = ElementTree.SubElement(case, tag, type=result.status.value, message=message)
+        outcome.text = printable("\n".join(lines))
+    elif lines:
+        ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))
+    return case

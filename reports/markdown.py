@@ -1,0 +1,113 @@
+"""A run as Markdown, for a CI job's summary."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from llm_conformance.reports.results import Finding, Result, Run, Status, runtime_label, totals, worst
+from llm_conformance.reports.text import printable, quoted, shortened, web_link
+
+TITLE = "# llm-conformance"
+MOST_MATRICES = 6  # more models than this become the rows of one table
+MOST_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
+
+
+def code(text: str, in_table: bool = False) -> str:
+    """Inside a code span nothing is markup, a link or a mention."""
+    text = printable(text).replace("\n", "\\n")
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    padding = " " * (len(fence) > 1 or not text)
+    # A table is split into cells before code spans are read, at any bar that has no backslash.
+    text = text.replace("\\", "\\\\").replace("|", "\\|") if in_table and "|" in text else text
+    return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def markdown(run: Run) -> str:
+    cases = sum(result.cases for result in run.results)
+    blocks = [TITLE, f"{totals(run.results)}; {cases:,} cases."]
+    blocks += ["**Partial: the run was cut short.**"] * run.partial
+    blocks += ["**Nothing was judged.**"] * (not any(result.status.judged for result in run.results))
+    # Those that need someone to act come first, so that they survive the cut below.
+    blocks += [*_findings(run, Status.FAIL), *_remarks(run), *_matrices(run)]
+    blocks += [*_findings(run, Status.WARN), *_findings(run, Status.KNOWN)]
+    size = 0
+    for index, block in enumerate(blocks):
+        if (size := size + len(block.encode()) + 2) > MOST_BYTES:
+            blocks[index:] = ["The rest is too long for a summary: see report.html."]
+            break
+    return "\n\n".join(blocks) + "\n"
+
+
+def _matrices(run: Run) -> Iterator[str]:
+    by_model = defaultdict(list)
+    for result in run.results:
+        by_model[result.model].append(result)
+    twins = [m for m in by_model if m.startswith("tiny:")] if len(by_model) > MOST_MATRICES else []
+    yield "## Matrix"
+    for model, results in by_model.items():
+        if model not in twins:
+            yield _table(code(model, in_table=True), results, "property")
+    if twins:
+        yield _table(
+            "worst of each model", [result for model in twins for result in by_model[model]], "model"
+        )
+
+
+def _table(title: str, results: list[Result], row_field: str) -> str:
+    cells: dict[str, dict[str, list[Status]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        cells[getattr(result, row_field)][runtime_label(result)].append(result.status)
+    columns = list(dict.fromkeys(map(runtime_label, results)))
+    rows = [[title, *[code(column, in_table=True) for column in columns]], ["---"] * (len(columns) + 1)]
+    for name, row in cells.items():
+        rows.append([code(name, in_table=True), *[_status(row[column]) for column in columns]])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _status(statuses: list[Status]) -> str:
+    if not statuses:
+        return ""
+    status = worst(statuses)
+    if status in (Status.FAIL, Status.ERROR, Status.FIXED):
+        return f"**{status.upper()}**"
+    return "-" if status is Status.UNSUPPORTED else status
+
+
+def _findings(run: Run, status: Status) -> Iterator[str]:
+    found = [(result, each) for result in run.results for each in result.findings if each.status is status]
+    if found:
+        yield {Status.FAIL: "## New failures", Status.WARN: "## Warnings", Status.KNOWN: "## Known failures"}[
+            status
+        ]
+    for result, finding in found:
+        yield _finding(result, finding)
+
+
+def where(result: Result) -> str:
+    return f"{code(result.property)} on {code(runtime_label(result))}, {code(result.model)}"
+
+
+def _finding(result: Result, finding: Finding) -> str:
+    known = finding.known or {}
+    lines = [f"- {where(result)}: {code(shortened(known.get('reason') or finding.summary, 1000))}"]
+    values = {"input": finding.input, "expected": finding.expected, "actual": finding.actual}
+    lines += [f"  - {name}: {code(quoted(value))}" for name, value in values.items()]
+    if link := web_link(known.get("upstream")):
+        lines.append(f"  - upstream: <{link}>")
+    lines += [f"  - repro: {code(text)}" for text in (finding.repro, finding.repro_note) if text]
+    return "\n".join(lines)
+
+
+def _remarks(run: Run) -> Iterator[str]:
+    stale = [f"- {code(entry)}: {where(result)}" for result in run.results for entry in result.stale]
+    if stale:
+        yield from ["## Ledger entries that no longer fail", "\n".join(stale)]
+    unjudged = defaultdict(list)
+    for result in run.results:
+        if result.status in (Status.ERROR, Status.MISSING):
+            unjudged[result.status, result.reason].append(result)
+    if unjudged:
+        yield "## Not judged"
+    for (status, reason), (first, *more) in unjudged.items():
+        others = f" and {len(more)} more" if more else ""
+        yield f"- {status}: {where(first)}{others}: {code(shortened(reason, 1000))}"

@@ -1,0 +1,104 @@
+"""A run as one self-contained HTML page."""
+
+import base64
+import hashlib
+import shlex
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from llm_conformance.reports.merge import bundle_folder
+from llm_conformance.reports.page import plot, tokens
+from llm_conformance.reports.results import Finding, Result, Run, Status, runtime_label
+from llm_conformance.reports.text import printable, shortened, web_link
+
+HERE = Path(__file__).parent
+# Each status has a sign and its word, so that none is told by colour alone.
+SIGNS = dict(zip(Status, "✕!◆↑△✓?–", strict=True))
+MOST_MATRICES = 6  # with more models than this, the tiny ones become the rows of one table
+LONGEST_FILE = 20_000
+
+Numbered = tuple[int, Result]
+
+
+@dataclass
+class Matrix:
+    title: str
+    # Each column is a runtime, or in a table of many models a property of a runtime.
+    groups: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    rows: dict[str, dict[tuple[str, str], Numbered]] = field(default_factory=lambda: defaultdict(dict))
+    of_models: bool = False
+
+    def add(self, number: int, result: Result) -> None:
+        runtime, column = runtime_label(result), result.property if self.of_models else ""
+        if column not in self.groups[runtime]:
+            self.groups[runtime].append(column)
+        self.rows[result.model if self.of_models else result.property][runtime, column] = number, result
+
+
+def page(run: Run, out: Path) -> str:
+    """`out` is where the run's bundles are."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "visible": tokens.visible,
+        "shortened": shortened,
+        "web_link": web_link,
+        "label": runtime_label,
+    }
+    numbered = list(enumerate(run.results))
+    style, script = ((HERE / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    return environment.get_template("page.jinja").render(
+        run=run,
+        signs=SIGNS,
+        counts=Counter(result.status for result in run.results),
+        judged=any(result.status.judged for result in run.results),
+        matrices=_matrices(numbered),
+        reported=sorted(
+            [(n, r) for n, r in numbered if r.findings or r.stale or r.status is Status.ERROR],
+            key=lambda each: list(Status).index(each[1].status),
+        ),
+        notes=list(dict.fromkeys(note for result in run.results for note in result.notes)),
+        rows_of=tokens.rows_of,
+        plot_of=plot.plot_of,
+        bundle_of=lambda finding: _bundle(finding, out),
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _matrices(numbered: list[Numbered]) -> list[Matrix]:
+    many = len({result.model for _, result in numbered}) > MOST_MATRICES
+    by_model: dict[str, Matrix] = {}
+    twins = Matrix("Architectures", of_models=True)
+    for number, result in numbered:
+        if many and result.model.startswith("tiny:"):
+            twins.add(number, result)
+        else:
+            by_model.setdefault(result.model, Matrix(result.model)).add(number, result)
+    return [matrix for matrix in [*by_model.values(), twins] if matrix.rows]
+
+
+def _bundle(finding: Finding, out: Path) -> dict[str, Any] | None:
+    """The script is in the page itself, which may be sent on without the folders beside it."""
+    if (folder := bundle_folder(out, finding.repro)) is None:
+        return None
+    return {
+        "link": "./" + quote(str(finding.repro)),
+        "command": shlex.join(["python", f"{finding.repro}/repro.py", *finding.repro_arguments]),
+        "script": shortened(
+            (folder / "repro.py").read_text(encoding="utf-8", errors="replace"), LONGEST_FILE
+        ),
+    }
