@@ -16,6 +16,9 @@ ADAPTER = Adapter("tokenizers", "pip install tokenizers", module="tokenizers", r
 
 @provides("tokenizer")
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
+    from llm_conformance.fixtures.vocabulary import vocabulary_of
+
+    vocabulary_of(model)  # a file that is cut short is the user's to hear of, and no finding
     if (file := model.file("tokenizer.json")) is None:
         raise Unsupported("the model has no tokenizer.json")
     return Load(load_saved_copy if reloaded else load, {"file": file}, theirs=True)
@@ -25,7 +28,7 @@ def load(file: Path) -> Any:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(file))
-    tokenizer.no_truncation()  # settings left in the file are reported once, under `files`
+    tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
