@@ -88,3 +88,7 @@ def render_gguf(
 def prompts_of_two_turns(path: Path, messages: list[Any], chat: Any, **where: Any) -> list[str]:
     """The prompt before the last answer, and the one after it."""
     return [chat(path, messages[:-2], **where), chat(path, messages, **where)]
+
+
+def after_answer(prompt: str) -> str:
+    return prompt.rpartition("Answer")[2]

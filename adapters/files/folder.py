@@ -52,8 +52,21 @@ def setting(folder: Path, place: str) -> Any:
     return look_up(read_json(folder / name), keys)
 
 
-@operation("files.settings")
-def settings(path: Path, places: list[str], read: Any) -> list[Any]:
+def instead(_: Any, value: Any) -> Any:
+    """Lets the two sides of a claim read different places."""
+    return value
+
+
+def or_default(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def plus(number: int, more: int) -> int:
+    return number + more
+
+
+@operation("files.ids")
+def ids_at(path: Path, places: list[str], read: Any) -> list[Any]:
     """The values at several places in one list, be each an id, a list of ids, or absent."""
     values = [read(path, place) for place in places]
     return [id for value in values if value is not None for id in (value if type(value) is list else [value])]

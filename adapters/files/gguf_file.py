@@ -70,8 +70,12 @@ class Header:
 
 
 @functools.lru_cache(maxsize=1)
+def first_header(file: Path) -> Header:
+    return Header(file)
+
+
 def metadata(file: Path) -> dict[str, Any]:
-    return Header(file).values
+    return first_header(file).values
 
 
 def parts(file: Path) -> list[Path]:
@@ -87,7 +91,7 @@ def is_gguf(path: Path) -> bool:
     return path.is_file()
 
 
-@operation("files.setting", when=is_gguf)
+@operation("files.setting", when=is_gguf, ids=True)
 def gguf_value(file: Path, key: str) -> Any:
     return metadata(file).get(key)
 

@@ -1,0 +1,140 @@
+"""What a folder's tokenizer files say, each on its own."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from llm_conformance.adapters.files.folder import is_folder, read_json, setting
+from llm_conformance.adapters.protocol import operation
+
+SENTENCEPIECE_NAMES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+
+
+def has_json(folder: Path) -> bool:
+    return (folder / "tokenizer.json").is_file()
+
+
+@functools.lru_cache(maxsize=1)
+def tokenizer_in(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+    tokenizer.no_padding()  # leftover settings have a claim of their own
+    tokenizer.no_truncation()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
+    return tokenizer
+
+
+@functools.lru_cache(maxsize=1)
+def sentencepiece_in(folder: Path) -> Any:
+    from sentencepiece import SentencePieceProcessor
+
+    files = [folder / name for name in SENTENCEPIECE_NAMES if (folder / name).is_file()]
+    return SentencePieceProcessor(model_file=str(files[0])) if files else None
+
+
+@functools.lru_cache(maxsize=8)
+def listed_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
+    """One file's list of added tokens, by their text."""
+    name, _, key = place.partition(": ")
+    content = read_json(folder / name)
+    if key == "added_tokens":
+        return {token["content"]: token for token in content.get(key) or []}
+    if key == "added_tokens_decoder":
+        return {token["content"]: token | {"id": int(id)} for id, token in (content.get(key) or {}).items()}
+    if key == "post_processor":
+        steps = (content.get(key) or {}).get("processors") or [content.get(key) or {}]
+        named = [token for step in steps for token in step.get("special_tokens", {}).values()]
+        return {text: {"id": id} for t in named for text, id in zip(t["tokens"], t["ids"], strict=False)}
+    return {text: {"id": id} for text, id in content.items()}
+
+
+@operation("files.listed", when=is_folder)
+def listed_texts(folder: Path, place: str) -> list[str]:
+    return list(listed_tokens(folder, place))
+
+
+@operation("files.listed_as", when=is_folder)
+def listed_as(folder: Path, text: str, place: str, field: str = "id") -> Any:
+    return listed_tokens(folder, place).get(text, {}).get(field)
+
+
+@operation("files.token_id", when=has_json)
+def token_id(folder: Path, text: str) -> int | None:
+    return tokenizer_in(folder).token_to_id(text)
+
+
+@operation("files.token_id", when=lambda path: is_folder(path) and not has_json(path))
+def token_id_in_older_files(folder: Path, text: str) -> int | None:
+    for place in ("tokenizer_config.json: added_tokens_decoder", "added_tokens.json", "vocab.json"):
+        if text in listed_tokens(folder, place):
+            return listed_as(folder, text, place)
+    if (folder / "vocab.json").exists():
+        return None
+    processor = sentencepiece_in(folder)
+    return processor.piece_to_id(text) if processor.id_to_piece(processor.piece_to_id(text)) == text else None
+
+
+@operation("files.last_id", when=is_folder)
+def highest_id(folder: Path, _: Any) -> int:
+    if has_json(folder):
+        return max(tokenizer_in(folder).get_vocab().values())
+    if pieces := read_json(folder / "vocab.json"):
+        return max(pieces.values())
+    return len(sentencepiece_in(folder)) - 1
+
+
+@operation("files.id_at", when=is_folder)
+def id_at(folder: Path, place: str, find: Any) -> Any:
+    """A setting, with a token's text turned into its id. A text that is no token stays as it is."""
+    value = setting(folder, place)
+    id = find(folder, value) if place.endswith("_token") and isinstance(value, str) else None
+    return value if id is None else id
+
+
+@operation("files.encode", when=has_json)
+def encode(folder: Path, text: str) -> list[int]:
+    return tokenizer_in(folder).encode(text, add_special_tokens=False).ids
+
+
+@operation("files.encode_all", when=has_json)
+def encode_each(folder: Path, texts: list[str]) -> list[list[int]]:
+    return [encode(folder, text) for text in texts]
+
+
+@operation("files.round_trip", when=has_json)
+def round_trip(folder: Path, text: str) -> str:
+    return tokenizer_in(folder).decode(encode(folder, text))
+
+
+@operation("files.count", when=has_json)
+def times_matched(folder: Path, context: list[str]) -> int:
+    """`context` is the text before, a token, and the text after."""
+    return encode(folder, "".join(context)).count(token_id(folder, context[1]))
+
+
+@operation("files.frame", when=has_json)
+def frame(folder: Path, side: str) -> list[int]:
+    """The ids that the post-processor puts "before" or "after" each text."""
+    encoding = tokenizer_in(folder).encode("a")
+    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
+    return encoding.ids[: own[0]] if side == "before" else encoding.ids[own[-1] + 1 :]
+
+
+@operation("files.sentencepiece_encode", when=is_folder)
+def encode_by_sentencepiece(folder: Path, text: str) -> list[int]:
+    processor = sentencepiece_in(folder)
+    return processor.encode(text) if processor else encode(folder, text)
+
+
+@operation("files.shared_ids", when=has_json)
+def ids_of_two_tokens(folder: Path, _: Any) -> list[Any]:
+    """The first id that the vocabulary gives to two texts, and those texts."""
+    vocab, seen = read_json(folder / "tokenizer.json")["model"]["vocab"], dict[int, str]()
+    for text, id in vocab.items() if isinstance(vocab, dict) else []:
+        if seen.setdefault(id, text) != text:
+            return [id, seen[id], text]
+    return []

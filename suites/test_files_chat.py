@@ -1,0 +1,173 @@
+"""A model's chat template, on its own and against its other copies."""
+
+from llm_conformance.adapters.files.chat import after_answer
+from llm_conformance.adapters.files.folder import instead
+from llm_conformance.fixtures.errors import ModelError
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import Failure, same
+from llm_conformance.harness.sources import Given, Sweep
+from llm_conformance.harness.wire import Raised
+from llm_conformance.reports.results import Status
+from llm_conformance.suites import file_relations as is_
+from llm_conformance.suites.files import FOLLOW_UP, QUESTION, SYSTEM, Files, claim, file_rule
+from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS
+
+CHATS = [QUESTION, FOLLOW_UP, SYSTEM + QUESTION, SYSTEM + FOLLOW_UP]
+
+
+@file_rule("chat.prefix", tokenizer=False)
+def test_renders(files: Files, check: Check) -> None:
+    """The template renders a plain chat, and loses none of its messages."""
+    template, outcome = files.where(files.template_place), files.first_prompt
+    if isinstance(outcome, Raised) and (outcome.type in Raised.FATAL or outcome.type == "MemoryError"):
+        raise ModelError(
+            f"{template} does not finish rendering one message within {RENDER_SECONDS} s and 4 GB. "
+            "Look for a loop or a macro that does not end."
+        )
+    route = files.chat_at(files.template_place)
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Question"}]}]
+    if "Question" not in str(outcome) and any(
+        "Question" in str(route(c)) for c in (in_parts, SYSTEM + QUESTION)
+    ):
+        check.skip("the chat template takes no plain message from a user alone")
+        return
+
+    def explain(f: Failure) -> str:
+        if f.raised:
+            return (
+                f"{template} fails on a plain chat with {f.raised}. No runtime can apply it, so every such "
+                "request will fail. Mend the template, or copy it again from the base model."
+            )
+        return (
+            f"{template} leaves the message {f.expected!r} out of the prompt, so the model never sees it. "
+            "Check the roles and keys that it looks for: they should be role and content, user and assistant."
+        )
+
+    # Some templates take only one turn, and say so.
+    several = isinstance(route(FOLLOW_UP), str) and isinstance(outcome, str)
+    for chat, text in [
+        (QUESTION, "Question"),
+        *[(FOLLOW_UP, text) for text in ("Answer", "Sequel") if several],
+    ]:
+        label, wanted = f"{text} in {files.template_place}", lambda _, text=text: text
+        if not check.that(label, route, wanted, Given([chat]), relation=is_.contains, explain=explain):
+            break
+
+
+@file_rule("chat.prefix")
+def test_prefix(files: Files, check: Check) -> None:
+    """Its prompt ends where an answer begins, and is a prefix of the next turn's."""
+    chat, place = files.chat(), files.template_place
+    chats = [each for each in CHATS if len(each) > 2 and "Answer" in str(chat(each))]
+    if not chats:
+        return
+    held = claim(
+        check,
+        f"generation prompt of {place}",
+        chat,
+        files.chat(prompt=False).after(instead, value=EXCHANGE),
+        [QUESTION] if not _thinks(files) else [],
+        lambda _: (
+            f"With add_generation_prompt, {files.where(place)} does not end the prompt with what it puts "
+            "before an answer. The model may go on with the user's turn, or write the header itself. Write "
+            "the assistant's header under {% if add_generation_prompt %}."
+        ),
+        relation=is_.leads_into,
+        warn=True,
+    )
+    turns = files.way("turns").using(chat=chat.function, **chat.steps[-1].options).within(RENDER_SECONDS)
+    if held:
+        claim(
+            check,
+            f"next turn of {place}",
+            turns.then(files.way("encode_all")) if files.has_json else turns,
+            "two prompts, of which the second begins with the first",
+            Sweep(chats.copy),
+            lambda _: (
+                f"With {files.where(place)}, a turn's prompt is not the beginning of the next turn's. "
+                "Servers cannot reuse their cache from where the two part, and training on whole chats shows "
+                "the model other tokens than serving does. Unless that is meant, write earlier turns as they "
+                "were first prompted."
+            ),
+            relation=is_.first_begins_second,
+            warn=True,
+        )
+
+
+def _thinks(files: Files) -> bool:
+    """Such a template writes a block of thoughts into a finished answer, and leaves that to the model."""
+    before = str(files.chat(prompt=False)(EXCHANGE)).rpartition("Answer")[0]
+    return any(word in before.rpartition("Question")[2] for word in ("think", "channel"))
+
+
+@file_rule("chat.prefix")
+def test_single_end(files: Files, check: Check) -> None:
+    """It does not double the token that ends a turn."""
+    if not (files.chat() and files.turn_ends):
+        return
+    end = files.vocabulary.show(files.turn_ends[0])
+    claim(
+        check,
+        f"one end token in {files.template_place}",
+        files.chat(prompt=False).then(after_answer),
+        end * 2,
+        [EXCHANGE],
+        lambda _: (
+            f"With no generation prompt, {files.where(files.template_place)} ends a chat with "
+            f"{files.name(files.turn_ends[0])} twice. Training data and cached prompts get an end token that "
+            "the next turn's prompt lacks. Take the last one, usually {{ eos_token }}, out of the template."
+        ),
+        relation=is_.lacks,
+        warn=True,
+    )
+
+
+@file_rule("chat.agrees", tokenizer=False)
+def test_copies(files: Files, check: Check) -> None:
+    """Every saved copy of the template gives the same prompts."""
+    main = files.source or files
+    chat, place = main.chat(), main.template_place
+    chats = [each for each in CHATS if isinstance(chat(each), str)]
+    if not files.gguf and place.endswith(".jinja"):
+        claim(
+            check,
+            "no byte-order mark",
+            chat,
+            "\ufeff",
+            [QUESTION],
+            lambda _: (
+                f"{place} was saved with a byte-order mark, which runtimes take for text, so every prompt "
+                "begins with U+FEFF. Save it as UTF-8 without one."
+            ),
+            relation=is_.does_not_begin_with,
+        )
+
+    for copy in ["tokenizer.chat_template"] if files.source else list(files.model.templates)[1:]:
+
+        def explain(f: Failure, copy: str = copy) -> str:
+            if f.actual is None:
+                return (
+                    f"The source has a chat template, and there is no {files.where(copy)}. llama.cpp will "
+                    "fall back on ChatML. Convert again, or add it with gguf-new-metadata."
+                )
+            return (
+                f"{files.where(copy)} and {main.where(place)} make different prompts of the same messages. "
+                "Runtimes differ in which they read, so some will use a format that the model was not "
+                "trained on. Make both the one that was used in training."
+            )
+
+        check.that(
+            f"prompts by {copy}",
+            files.chat_at(copy),
+            chat,
+            Sweep((chats if files.first_prompt is None or files.sample_prompts else []).copy),
+            relation=same if files.source else is_.same_if_both,
+            explain=explain,
+            # A processor's template is for other messages, and a bare vocabulary serves no chats.
+            grade=lambda f, copy=copy: _grade(files, copy, f),
+        )
+
+
+def _grade(files: Files, copy: str, failure: Failure) -> Status:
+    bare = files.gguf and failure.actual is None and not files.weights.tensors
+    return Status.WARN if bare or copy.startswith("chat_template.json") else Status.FAIL

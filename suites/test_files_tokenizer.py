@@ -1,0 +1,263 @@
+"""A model's tokenizer files against each other, and against its GGUF."""
+
+import itertools
+from typing import Any
+
+from llm_conformance.adapters.files import tables
+from llm_conformance.adapters.files.folder import instead, or_default
+from llm_conformance.fixtures.gguf_patterns import PATTERNS
+from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
+from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.sources import Sweep
+from llm_conformance.suites import file_relations as is_
+from llm_conformance.suites.files import TOKENS, Files, claim, file_rule
+
+PRE = "tokenizer.ggml.pre"
+SENTENCES = ["Hello world", "The quick brown fox jumps over the lazy dog", "In 1969 there were 3 of them"]
+LEFTOVERS = {
+    "truncation": "Runtimes that load this file directly will cut every longer prompt short, without a word.",
+    "padding": "Runtimes that load this file directly will feed pad tokens to the model.",
+    "model.dropout": "The same text will be given other ids each time.",
+}
+# One member of each class of characters that pre-tokenizers tell apart.
+CLASSES = ["a", "1", " ", ".", "\n", "B", "'s", "'S"]
+
+
+@file_rule("agreement.encode", gguf=False)
+def test_leftovers(files: Files, check: Check) -> None:
+    """tokenizer.json carries no settings left over from training, and gives no id to two tokens."""
+    if not files.has_json:
+        return
+    claim(
+        check,
+        "leftover settings",
+        files.setting,
+        None,
+        [f"tokenizer.json: {key}" for key in LEFTOVERS],
+        lambda f: (
+            f"{files.where(f.input)} is set, as a tokenizer that is saved after training has it. "
+            f"{LEFTOVERS[f.input.partition(': ')[2]]} Set it to null."
+        ),
+        relation=is_.unset,
+        # Embedding models are published with these on purpose.
+        warn=lambda _: bool(files.model.config) and not files.generates,
+    )
+    claim(
+        check,
+        "one text per id",
+        files.way("shared_ids"),
+        [],
+        ["tokenizer.json: model.vocab"],
+        lambda f: (
+            f"model.vocab in tokenizer.json gives the id {f.actual[0]} to both {f.actual[1]!r} and "
+            f"{f.actual[2]!r}. The model cannot tell them apart, and one will be printed for the other. "
+            "Restore the file from the base model."
+        ),
+    )
+
+
+@file_rule("roundtrip.text", gguf=False)
+def test_sentences(files: Files, check: Check) -> None:
+    """The steps in tokenizer.json fit its vocabulary, so that plain words come back."""
+    if files.has_json and (files.generates or not files.model.config):
+        claim(
+            check,
+            "plain words",
+            files.way("round_trip"),
+            lambda text: text,
+            Sweep(SENTENCES[:2].copy),
+            lambda f: (
+                f"tokenizer.json turns {f.input!r} into {f.actual!r}: its pre_tokenizer or decoder does not "
+                "fit its vocabulary, as happens when it is saved through another tokenizer class. Prompts or "
+                "answers will be garbled. Restore those keys from the base model's file."
+            ),
+            relation=is_.same_words,
+        )
+
+
+@file_rule("agreement.encode", gguf=False)
+def test_older_files(files: Files, check: Check) -> None:
+    """The tokenizer files beside it hold the same vocabulary and merges."""
+    if not files.has_json:
+        return
+    stale = "Runtimes and converters that read it will use another tokenizer. Delete the stale file."
+    # sentencepiece.bpe.model is left out: fairseq's ids are its own, shifted.
+    file = sentencepiece_file(files.model)
+    if file and file.path.name != "sentencepiece.bpe.model" and sentencepiece_of(files.model):
+        name, pieces = file.path.name, tables.sentencepiece_pieces
+        if _claim_table(files, check, name, "token", pieces, tables.json_pieces, stale):
+            claim(
+                check,
+                f"ids by {name}",
+                files.way("encode"),
+                files.way("sentencepiece_encode"),
+                Sweep(SENTENCES.copy),
+                lambda f: (
+                    f"tokenizer.json and {name} give {f.input!r} different ids. llama.cpp goes by the second "
+                    "and most other runtimes by the first. Restore both from the model that was trained."
+                ),
+                # Files differ on purpose in the space that they put before a text.
+                warn=lambda f: f.actual[-2:] == f.expected[-2:] and len(f.actual) <= len(f.expected) + 1,
+            )
+    if files.model.json("vocab.json") and files.model.file("merges.txt"):
+        _claim_table(files, check, "vocab.json", "token", tables.vocab_json_pieces, tables.json_pieces, stale)
+        _claim_table(files, check, "merges.txt", "merge", tables.merges_txt, tables.json_merges, stale)
+
+
+def _claim_table(
+    files: Files, check: Check, name: str, entry: str, copy: Any, original: Any, advice: str
+) -> bool:
+    source = files.source or files
+    # An added token may take the place of a piece, and only tokenizer.json leaves those out by itself.
+    leave = (
+        sorted(source.vocabulary.added)
+        if original in (tables.sentencepiece_pieces, tables.sentencepiece_scores)
+        else []
+    )
+    if original is tables.sentencepiece_scores:
+        leave = sorted({*leave, *files.vocabulary.added})
+
+    def explain(f: Failure) -> str:
+        found, more = f.actual, f" {f.actual['of']:,} entries differ." * (f.actual["of"] > 1)
+        has = "absent" if found["is"] is None else repr(found["is"])
+        other = "the source" if files.source else "tokenizer.json"
+        wanted = f"{found['should be']!r} in {other}"
+        return f"The {entry} at {found['at']} is {has} in {name}, and {wanted}.{more} {advice}"
+
+    route = files.way("difference").using(
+        copy=copy, original=original, source=source.model.folder, leave=leave
+    )
+    return claim(check, f"{entry}s of {name}", route, None, [name], explain)
+
+
+@file_rule("agreement.encode", gguf=True)
+def test_gguf_tables(files: Files, check: Check) -> None:
+    """A GGUF has its source's tokens, with the merges or scores that its kind of tokenizer needs."""
+    kind, source = files.model.setting("tokenizer.ggml.model"), files.source
+    again = "llama.cpp will give the model other ids than it was trained on. Convert again from this folder."
+    claim(
+        check,
+        "one id per text",
+        files.way("repeated"),
+        [],
+        [TOKENS],
+        lambda f: (
+            f"{files.where(TOKENS)} has {f.actual[0]!r} at both {f.actual[1]} and {f.actual[2]}, and "
+            "llama.cpp aborts on such a vocabulary. Remove the repeat from the source and convert again."
+        ),
+    )
+    if kind == "gpt2" and not claim(
+        check,
+        "merges",
+        files.way("length"),
+        "the merges",
+        ["tokenizer.ggml.merges"],
+        lambda f: (
+            f"There is no {files.where(f.input)}, and llama.cpp refuses a BPE tokenizer without them. Old "
+            "converters drop merges that tokenizer.json saves as pairs: convert again with a current one."
+        ),
+        relation=is_.present,
+    ):
+        return
+    if not (source and kind in ("gpt2", "llama")):
+        return
+    if kind == "llama" and sentencepiece_of(source.model):
+        if _claim_table(
+            files, check, files.where(TOKENS), "token", tables.gguf_pieces, tables.sentencepiece_pieces, again
+        ):
+            name = files.where("tokenizer.ggml.scores")
+            _claim_table(files, check, name, "score", tables.gguf_scores, tables.sentencepiece_scores, again)
+    elif source.has_json:
+        held = _claim_table(
+            files, check, files.where(TOKENS), "token", tables.gguf_pieces, tables.json_pieces, again
+        )
+        if held and kind == "gpt2":
+            name = files.where("tokenizer.ggml.merges")
+            _claim_table(files, check, name, "merge", tables.gguf_merges, tables.json_merges, again)
+    if kind == "llama":
+        place, adds = "tokenizer.ggml.add_space_prefix", source.vocabulary.dummy_space
+        claim(
+            check,
+            "leading space",
+            files.setting.then(or_default, default=True),
+            adds,
+            [place],
+            lambda _: (
+                f"The source puts {'a' if adds else 'no'} space before a text, and by {files.where(place)} "
+                f"llama.cpp does the opposite, so first words get other ids. Set it to {str(adds).lower()}."
+            ),
+        )
+
+
+@file_rule("agreement.encode")
+def test_splitting(files: Files, check: Check) -> None:
+    """The pre-tokenizer is the one that the vocabulary was made with."""
+    if files.vocabulary.spelling != "byte-level" or not (files.gguf or files.has_json):
+        return
+    name = (files.model.setting(PRE) or "default") if files.gguf else None
+    if files.gguf and name not in PATTERNS:
+        check.skip(f"we do not know how llama.cpp's pre-tokenizer {name} splits text; its own cells judge it")
+        return
+    split = files.way("split").using(patterns=PATTERNS) if files.gguf else files.way("split")
+    said = f"{files.where(PRE)} is {files.model.setting(PRE) or 'absent'}" if files.gguf else ""
+    source = files.source
+    if source and source.has_json and not source.vocabulary.dummy_space:
+        _claim_as_source(source, check, split, said)
+        return
+
+    # BPE learns tokens only within the pieces of its pre-tokenizer, so that one cuts hardly any of them.
+    words = [
+        piece.decode() for piece in files.vocabulary.pieces.values() if piece.isascii() and len(piece) > 1
+    ]
+    words = words[:: len(words) // 2000 + 1]
+    if len(words) < 500 or files.vocabulary.dummy_space:
+        return
+
+    def explain(f: Failure) -> str:
+        cut = f"cuts {len(f.actual) / len(words):.0%} of this vocabulary's tokens in two, such as {f.actual[0]!r}"
+        mend = (
+            "Convert again with a current converter, which names the source's own."
+            if files.gguf
+            else "Restore it from the base model's file."
+        )
+        subject = f"{said}. That pre-tokenizer" if files.gguf else "pre_tokenizer in tokenizer.json"
+        return f"{subject} {cut}. The model was trained on such tokens and will never be given them. {mend}"
+
+    options = split.steps[-1].options
+    route = files.way("cut").using(split=split.function, **options).after(instead, value=words)
+    claim(
+        check,
+        f"whole tokens by {PRE if files.gguf else 'tokenizer.json'}",
+        route,
+        len(words) // 200,
+        ["a sample of the vocabulary"],
+        explain,
+        relation=is_.few,
+        show=lambda f: (f"at most {f.expected} of {len(words)} tokens cut", f.actual[:10]),
+        # A vocabulary that was extended or taken over may hold some tokens that nothing produces.
+        warn=lambda f: not files.gguf and len(f.actual) < len(words) // 20,
+    )
+
+
+def _claim_as_source(source: Files, check: Check, split: Route, said: str) -> None:
+    texts = ["".join(parts) for size in range(1, 5) for parts in itertools.product(CLASSES, repeat=size)]
+
+    def explain(f: Failure) -> str:
+        wanted = [source.read(source.way("split"), text) for text in texts[::7]]
+        fits = (
+            name
+            for name, patterns in PATTERNS.items()
+            if wanted
+            == [[p for p, _ in tables.splitter_of(tuple(patterns)).pre_tokenize_str(t)] for t in texts[::7]]
+        )
+        mend = (
+            f"Set it to {name}." if (name := next(fits, None)) else "Convert again with a current converter."
+        )
+        return (
+            f"{said}, which splits {f.input!r} as {f.actual}, where the source has {f.expected}. Numbers, "
+            f"code and punctuation will get other ids than in training. {mend}"
+        )
+
+    claim(check, "splitting", split, source.way("split"), Sweep(texts.copy), explain)

@@ -1,0 +1,190 @@
+"""A small healthy chat model, as a folder and as a GGUF, with the means to break it."""
+
+import functools
+import itertools
+import json
+
+import gguf
+import numpy
+from safetensors.numpy import load_file, save_file
+
+from llm_conformance.fixtures.llama3 import META_RANKS, read_ranks, tokenizer_json
+from llm_conformance.fixtures.weights import layer_shapes
+
+NAMES = [
+    "<|bos|>",
+    "<|eos|>",
+    "<|turn|>",
+    "<|stop|>",
+    "<|pad|>",
+    "<|image|>",
+    "<|reserved_0|>",
+    "<|reserved_1|>",
+]
+ORDINARY, WIDTH = 3000, 64
+BOS, EOS, TURN, STOP, PAD, IMAGE, RESERVED, LAST = range(ORDINARY, ORDINARY + len(NAMES))
+ROWS = LAST + 1
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|stop|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": ROWS,
+    "hidden_size": WIDTH,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS,
+    "eos_token_id": STOP,
+}
+
+
+@functools.cache
+def _tokenizer():
+    ranks = dict(itertools.islice(read_ranks(META_RANKS.path).items(), ORDINARY))
+    added = [{"id": id, "content": name, **FLAGS} for id, name in enumerate(NAMES, BOS)]
+    return json.dumps(tokenizer_json(ranks, added))
+
+
+def random(*shape):
+    return numpy.random.default_rng(sum(shape)).normal(0.1, 0.2, shape).astype("float32")
+
+
+class Folder:
+    def __init__(self, path):
+        self.path = path
+        path.mkdir(parents=True)
+        (path / "tokenizer.json").write_text(_tokenizer())
+        listed = {id: {"content": name, **FLAGS} for id, name in enumerate(NAMES, BOS)}
+        named = {"bos_token": "<|bos|>", "eos_token": "<|stop|>", "pad_token": "<|pad|>"}
+        self.set("tokenizer_config.json", added_tokens_decoder=listed, chat_template=TEMPLATE, **named)
+        self.set("config.json", **CONFIG)
+        self.set("generation_config.json", bos_token_id=BOS, eos_token_id=[EOS, STOP])
+        tensors = {EMBEDDING: random(ROWS, WIDTH), HEAD: random(ROWS + 1, WIDTH)[1:]}
+        for layer, (name, shape) in itertools.product(range(2), layer_shapes(CONFIG).items()):
+            tensors[f"model.layers.{layer}.{name}"] = random(*shape)
+        self.save(tensors | {"model.norm.weight": random(WIDTH)})
+
+    def json(self, name):
+        return json.loads((self.path / name).read_text()) if (self.path / name).exists() else {}
+
+    def set(self, name, /, **values):
+        """A value of ... deletes its key."""
+        content = {key: value for key, value in (self.json(name) | values).items() if value is not ...}
+        self.write(name, json.dumps(content))
+
+    def edit(self, name, change):
+        change(content := self.json(name))
+        self.write(name, json.dumps(content))
+
+    def write(self, name, content):
+        (self.path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    def remove(self, *names):
+        for name in names:
+            (self.path / name).unlink()
+
+    def template(self, old, new):
+        assert old in TEMPLATE
+        self.set("tokenizer_config.json", chat_template=TEMPLATE.replace(old, new))
+
+    def add_token(self, text):
+        token = {"id": ROWS, "content": text, **FLAGS}
+        self.edit("tokenizer.json", lambda content: content["added_tokens"].append(token))
+
+    @property
+    def tensors(self):
+        return load_file(self.path / "model.safetensors")
+
+    def save(self, tensors, name="model.safetensors"):
+        save_file(
+            {key: numpy.array(value) for key, value in tensors.items() if value is not None}, self.path / name
+        )
+
+    def store(self, changes):
+        self.save(self.tensors | changes)
+
+    def set_rows(self, name, ids, values):
+        matrix = self.tensors[name].copy()
+        matrix[ids] = values(matrix) if callable(values) else values
+        self.store({name: matrix})
+
+    def shard(self):
+        tensors, places = self.tensors, {}
+        self.remove("model.safetensors")
+        for number in (1, 2):
+            name, own = f"model-0000{number}-of-00002.safetensors", list(tensors)[number - 1 :: 2]
+            self.save({key: tensors[key] for key in own}, name)
+            places |= dict.fromkeys(own, name)
+        self.set("model.safetensors.index.json", weight_map=places)
+
+    def quantize_as_mlx(self):
+        """Four bits, in groups of 32."""
+        changes = {}
+        for name in (EMBEDDING, HEAD):
+            groups = self.tensors[name].reshape(ROWS, -1, 32)
+            low = groups.min(axis=2, keepdims=True)
+            scale = numpy.maximum((groups.max(axis=2, keepdims=True) - low) / 15, 1e-7)
+            numbers = numpy.rint((groups - low) / scale).astype("uint32").reshape(ROWS, -1, 8)
+            changes[name] = (numbers << numpy.arange(0, 32, 4, dtype="uint32")).sum(axis=2, dtype="uint32")
+            changes[name.replace("weight", "scales")] = scale[..., 0]
+            changes[name.replace("weight", "biases")] = low[..., 0].astype("float16")
+        self.store(changes)
+        self.set("config.json", quantization={"group_size": 32, "bits": 4})
+
+    def make_adapter(self, b=1.0):
+        self.remove("model.safetensors", "config.json", "generation_config.json")
+        self.set("adapter_config.json", peft_type="LORA", r=4, base_model_name_or_path="org/base")
+        module = "base_model.model.model.layers.0.self_attn.q_proj"
+        matrices = {
+            f"{module}.lora_A.weight": random(4, WIDTH),
+            f"{module}.lora_B.weight": b * random(WIDTH, 4),
+        }
+        self.save(matrices, "adapter_model.safetensors")
+
+    def convert(self, file, values=None, tensors=None, split=0):
+        """A GGUF with a Q8_0 embedding. `values` and `tensors` replace its own; None leaves one out."""
+        content, stored = self.json("tokenizer.json"), self.tensors
+        own = {
+            "llama.block_count": 2,
+            "llama.embedding_length": WIDTH,
+            "llama.attention.head_count": 4,
+            "llama.attention.head_count_kv": 2,
+            "llama.rope.freq_base": 500000.0,
+            "llama.vocab_size": ROWS,
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "llama-bpe",
+            "tokenizer.ggml.tokens": [*content["model"]["vocab"], *NAMES],
+            "tokenizer.ggml.token_type": [1] * ORDINARY + [3] * len(NAMES),
+            "tokenizer.ggml.merges": content["model"]["merges"],
+            "tokenizer.ggml.bos_token_id": BOS,
+            "tokenizer.ggml.eos_token_id": STOP,
+            "tokenizer.ggml.padding_token_id": PAD,
+            "tokenizer.chat_template": TEMPLATE,
+        }
+        writer = gguf.GGUFWriter(file, "llama", split_max_tensors=split)
+        for key, value in (own | (values or {})).items():
+            value = value(own[key]) if callable(value) else value
+            if value is not None:
+                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, kind)
+        matrices = {"token_embd.weight": stored[EMBEDDING], "output.weight": stored[HEAD]}
+        matrices |= {f"blk.{layer}.attn_q.weight": random(WIDTH, WIDTH) for layer in range(2)}
+        for name, matrix in (matrices | (tensors or {})).items():
+            if name == "token_embd.weight":
+                kind = gguf.GGMLQuantizationType.Q8_0
+                writer.add_tensor(name, gguf.quantize(matrix, kind), raw_dtype=kind)
+            elif matrix is not None:
+                writer.add_tensor(name, matrix)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return file
