@@ -18,12 +18,15 @@ ON_A_CPU = "ExLlama's real tokenizer runs on the CPU, with its compiled CUDA ext
 
 
 def model_folder(model: Model) -> Asset:
+    from llm_conformance.fixtures.vocabulary import vocabulary_of
+
     if model.folder is None or not (model.file("tokenizer.json") and model.config.get("architectures")):
         raise Unsupported("ExLlama needs tokenizer.json, and a config.json that names the architecture")
     if model.config.get("is_encoder_decoder") or not model.config["architectures"][0].endswith(
         ("CausalLM", "LMHeadModel", "ConditionalGeneration")
     ):
         raise Unsupported("ExLlama serves only decoders")
+    vocabulary_of(model)
     return model.folder
 
 

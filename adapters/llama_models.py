@@ -15,7 +15,7 @@ ADAPTER = Adapter(
     "llama-models",
     "pip install llama-models",
     module="llama_models",
-    requirements=("llama-models",),
+    requirements=("llama-models", "tiktoken"),
     limits=llama3_limits("llama_models/llama3/tokenizer.py"),
 )
 

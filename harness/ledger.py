@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import jsonschema
+import regex
 from packaging.specifiers import SpecifierSet
 
-from llm_conformance.fixtures.facts import FACTS
+from llm_conformance.fixtures.facts import FACTS, has_facts
+from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.errors import UsageError
+from llm_conformance.harness.rules import select
 from llm_conformance.harness.signatures import Signature, signatures
 
 BUILT_IN = sorted(Path(__file__).with_name("known").glob("*.toml"))
 
 _TEXT = {"type": "string"}
 _TEXTS = {"type": "array", "items": _TEXT}
+_FACTS = {"type": "object", "propertyNames": {"enum": list(FACTS)}}
 SCHEMA = {
     "type": "object",
     "additionalProperties": False,
@@ -46,7 +50,7 @@ SCHEMA = {
                     **dict.fromkeys(["also", "model_type"], _TEXTS),
                     "runtime": {"type": "string"},
                     "input": {},
-                    "pinned_on": {"type": "object", "propertyNames": {"enum": list(FACTS)}},
+                    **dict.fromkeys(["only_on", "pinned_on"], _FACTS),
                     "signature": {"type": "object", "required": ["name"], "properties": {"name": _TEXT}},
                 },
             },
@@ -69,15 +73,16 @@ class Entry:
     also: list[str] = field(default_factory=list)  # other properties that meet the same fault
     model_type: list[str] = field(default_factory=list)
     ways: str = ""  # a pattern for the calls that have the fault, such as those of one cache class
+    only_on: dict[str, Any] = field(default_factory=dict)  # facts of the models that have the fault
     # Facts of the models on which the pinned input fails. On others its passing proves nothing.
     pinned_on: dict[str, Any] = field(default_factory=dict)
 
-    def applies(self, runtime: str, version: str, property: str, model_type: str | None) -> bool:
+    def applies(self, runtime: str, version: str, property: str, model: Model) -> bool:
         return (
             runtime == self.runtime
             and property in (self.property, *self.also)
-            and (not self.model_type or model_type in self.model_type)
             and (not self.versions or self.versions.contains(version, prereleases=True))
+            and has_facts(model, self.only_on | ({"model_type": self.model_type} if self.model_type else {}))
         )
 
     def covers(self, way: str) -> bool:
@@ -108,8 +113,9 @@ def _entry(file: Path, table: dict[str, Any]) -> Entry:
     try:
         if (name := parameters.pop("name")) not in named:
             raise ValueError(f"there is no signature {name!r}; choose from {', '.join(sorted(named))}")
+        select([table["property"], *table.get("also", [])])
         re.compile(table.get("ways", ""))
         parsed = {"versions": SpecifierSet(table["versions"]), "signature": named[name](**parameters)}
-    except (TypeError, ValueError, re.error) as error:
+    except (UsageError, TypeError, ValueError, re.error, regex.error) as error:
         raise UsageError(f"The ledger {file} is wrong in the entry {table['id']!r}: {error}") from error
     return Entry(**table | parsed)

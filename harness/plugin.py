@@ -25,6 +25,7 @@ from llm_conformance.harness.rules import SUITES, properties, suite_of
 from llm_conformance.harness.session import Session
 from llm_conformance.harness.verdict import fails
 from llm_conformance.reports import terminal
+from llm_conformance.reports.publish import check_out
 from llm_conformance.reports.results import Result, Status
 
 SUITES_FOLDER = Path(suites.__file__).parent.resolve()
@@ -76,6 +77,7 @@ def pytest_configure(config: pytest.Config) -> None:
         if hasattr(config, "workerinput"):
             options = replace(options, seed=config.workerinput["llm_conformance_seed"])
         else:
+            check_out(options.out)
             config.pluginmanager.register(Recorder(options), RECORDER)
         config.stash[MATRIX] = Matrix(options)
     except UsageError as error:

@@ -126,7 +126,7 @@ class Runtime:
                 self.raise_unless_finding(offered)
                 if load.theirs:
                     raise LoadFailed(subject, offered)
-                raise CannotJudge(
+                raise (Unsupported if self.environment.old else CannotJudge)(
                     f"{self.adapter.name} did not load the {subject.kind} we gave it: {offered}"
                 )
             subject.operations = offered

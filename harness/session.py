@@ -128,14 +128,10 @@ class Session(AbstractContextManager["Session"]):
     def _check(
         self, cell: Cell, model: Model, runtime: Runtime, remembered: list[Pin], only: Pin | None
     ) -> Check:
-        try:
-            model_type = model.model_type
-        except ModelError:  # the properties that need the config will say so
-            model_type = None
         entries = [
-            entry
+            replace(entry, signature=entry.signature.for_model(model))
             for entry in self._ledger
-            if entry.applies(runtime.adapter.name, runtime.version, cell.property, model_type)
+            if entry.applies(runtime.adapter.name, runtime.version, cell.property, model)
         ]
         pinned = [e for e in entries if e.property == cell.property and has_facts(model, e.pinned_on)]
         return Check(self.options, self._spool, entries, [] if only else pinned, remembered, only)

@@ -98,15 +98,16 @@ class Triage:
 
     def _explain(self, failure: Failure, source: Source) -> tuple[Fault | None, Any]:
         """A fault already met that may be behind this failure, and the input without its trigger."""
+        way, input = failure.claim.route.name, failure.input
+        cleaned = {entry: entry.signature.without(input) for entry in self._entries if entry.covers(way)}
+        # An input that may mix faults matches no signature, so holding a trigger is enough to run it again.
+        mixed = isinstance(source, Sequences) or sum(each != input for each in cleaned.values()) > 1
         for entry, fault in self.known.items():
-            if failure.status is not Status.FAIL or not entry.covers(failure.claim.route.name):
-                continue
-            cleaned = entry.signature.without(failure.input)
-            # A long generated input mixes faults, so holding the trigger is enough to be run again.
-            mixed = isinstance(source, Sequences) and failure.kind == fault.example.kind
-            if _matches(entry, failure) or (mixed and cleaned != failure.input):
-                return fault, cleaned
-        return None, failure.input
+            if entry in cleaned and failure.status is Status.FAIL:
+                alike = _exception(failure) == _exception(fault.example)
+                if _matches(entry, failure) or (mixed and alike and cleaned[entry] != input):
+                    return fault, cleaned[entry]
+        return None, input
 
     def _shrink(self, failure: Failure, source: Source) -> Failure:
         smallest, limit = failure, self._trials.restarts + CRASHES_PER_SHRINK
@@ -121,7 +122,8 @@ class Triage:
                 if self._trials.restarts >= limit:
                     break
                 for found in tally(self._trials.judge(failure.claim, batch))[1]:
-                    if (found.kind, found.status) == (failure.kind, failure.status):
+                    alike = (found.kind, found.status) == (failure.kind, failure.status)
+                    if alike and not any(_triggers(entry, found) for entry in self.known):
                         smallest = found
                         return found.input
             return None
@@ -142,16 +144,23 @@ def _matches(entry: Entry, failure: Failure) -> bool:
     )
 
 
+def _triggers(entry: Entry, failure: Failure) -> bool:
+    """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
+    return entry.signature.without(failure.input) != failure.input and _matches(entry, failure)
+
+
+def _exception(failure: Failure) -> str | None:
+    return failure.raised.type if failure.raised else None
+
+
 def _marks(failure: Failure, source: Source) -> list[Hashable]:
     """Minimal failures that share a mark look like one fault, though other calls or sources found them."""
-    input = failure.input
-    shapes: list[Hashable] = [json.dumps(input)]
+    input, shape = failure.input, list[Hashable]([failure.claim.route.name])
     if isinstance(source, Given):
-        pass
+        shape.append(json.dumps(input))
     elif isinstance(input, str):
-        shapes.append(frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in input))
+        shape.append(frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in input))
     elif isinstance(input, list) and all(isinstance(item, int) for item in input):
-        shapes.append(min(len(input), 3))
-    else:
-        shapes.append(failure.claim.route.name)
-    return [(failure.claim.label, failure.kind, failure.status, shape) for shape in shapes]
+        shape.append(min(len(input), 3))
+    manner = (failure.claim.label, failure.kind, failure.status)
+    return [(manner, json.dumps(input)), (manner, *shape)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from collections import Counter, defaultdict
 from contextlib import AbstractContextManager
@@ -96,7 +97,9 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
     if run.results:
         cases = sum(result.cases for result in run.results)
         console.print(f"\n{totals}; {cases:,} cases, seed {run.settings.get('seed')}.", style="bold")
-        console.print(printable(f"Results: {_short(out)}"), soft_wrap=True)
+        console.print(
+            printable(f"Results: {_short(out / 'report.html')}, and results.json beside it"), soft_wrap=True
+        )
     if verdict:
         console.print(printable(verdict), style="bold red")
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
@@ -148,7 +151,9 @@ def _print_finding(console: Console, result: Result, finding: Finding, out: Path
         "actual": _value(finding.actual, finding),
         "through": ", ".join(finding.ways),
         "upstream": finding.known and finding.known["upstream"],
-        "repro": finding.repro and _short(out / finding.repro / "repro.py"),
+        "repro": finding.repro
+        and shlex.join([_short(out / finding.repro / "repro.py"), *finding.repro_arguments]),
+        "note": finding.repro_note,
     }
     for name, value in rows.items():
         if value:

@@ -36,8 +36,12 @@ def _or_no_claim(value: Any) -> Any:
 
 @cache
 def ids_of(oracle: Oracle, parses: bool | None = None) -> Expected:
+    vocabulary = oracle.vocabulary
+    lacking = set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.spelling == "byte-level" else set()
+
     def expected(text: str) -> Any:
-        if not settled(oracle.vocabulary, text, parses):
+        # Runtimes differ on whether the neighbours of a byte that has no token may merge.
+        if not settled(vocabulary, text, parses) or (lacking and not lacking.isdisjoint(text.encode())):
             return NO_CLAIM
         return _or_no_claim(oracle.encode(text, parse=bool(parses)))
 
@@ -97,28 +101,19 @@ def declared_frame(model: Model) -> tuple[list[int], list[int]]:
     """The ids that the files put around each text. Raises Unsupported where they do not settle it."""
     vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
     frame = oracle.frame() if oracle else None
-    if frame is None and "add_bos_token" not in model.tokenizer_config:
+    adds = {
+        role: model.setting(f"tokenizer.ggml.add_{role}_token")
+        if model.lone_gguf
+        else model.tokenizer_config.get(f"add_{role}_token")
+        for role in ("bos", "eos")
+    }
+    if frame is None and adds["bos"] is None:
         raise Unsupported("the model's files do not say whether BOS is added")
     sides = []
-    for side, role in enumerate(("bos", "eos")):
-        wanted, id = (
-            model.tokenizer_config.get(f"add_{role}_token"),
-            vocabulary.ids.get(model.token(role) or ""),
-        )
+    for side, (role, wanted) in enumerate(adds.items()):
+        id = vocabulary.ids.get(model.token(role) or "")
         ids = frame[side] if frame else [id] if wanted and id is not None else []
         if wanted is not None and wanted != bool(ids):
             raise Unsupported(f"the model's files disagree on adding {role.upper()}; see the files runtime")
         sides.append(ids)
     return sides[0], sides[1]
-
-
-def declared_ids(model: Model, role: str) -> list[int]:
-    """Every id that one of the model's files gives as its "bos", "eos" or "pad"."""
-    key = f"{role}_token_id"
-    values = [
-        vocabulary_of(model).ids.get(model.token(role) or ""),
-        model.generation_config.get(key),
-        model.text_config.get(key),
-    ]
-    ids = [id for value in values for id in (value if isinstance(value, list) else [value])]
-    return [id for id in dict.fromkeys(ids) if isinstance(id, int)]

@@ -28,7 +28,7 @@ def unicode(effort: Effort) -> Sweep:
 
 @cache
 def seams(vocabulary: Vocabulary, effort: Effort) -> Sweep:
-    """Every short text over the character classes, and each odd fragment at a text's start, middle and end."""
+    """Every short text over the character classes, and each odd fragment at the start, middle and end."""
 
     def members() -> Iterator[str]:
         for length in range(effort.pick(2, 3, 4) + 1):
@@ -53,10 +53,10 @@ def neighbours(vocabulary: Vocabulary) -> Sweep:
 
 
 @cache
-def entries(vocabulary: Vocabulary, effort: Effort) -> list[Sweep]:
-    """The text of every vocabulary entry."""
+def entries(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
+    """The text of every vocabulary entry. Nightly each goes alone, unless a call is a `remote` request."""
     words = list(vocabulary.words.values())[:: effort.pick(13, 1, 1)]
-    if effort is Effort.NIGHTLY:
+    if effort is Effort.NIGHTLY and not remote:
         return [Sweep(lambda: words, shrinker=cut)]
     # A digit keeps packed words apart, but for those that it would itself change.
     alone = {word: None for word in words if word[-1:].isspace() or word[:1].isdigit() or word[-1:].isdigit()}
@@ -67,9 +67,9 @@ def entries(vocabulary: Vocabulary, effort: Effort) -> list[Sweep]:
 
 
 @cache
-def whole_ids(vocabulary: Vocabulary, effort: Effort) -> Sweep:
+def whole_ids(vocabulary: Vocabulary, alone: bool) -> Sweep:
     """Every id that is text by itself."""
-    return Sweep(lambda: ([id] for id in vocabulary.words), pack=effort.pick(64, 64, 1), shrinker=cut)
+    return Sweep(lambda: ([id] for id in vocabulary.words), pack=1 if alone else 64, shrinker=cut)
 
 
 @cache
@@ -96,13 +96,19 @@ def id_neighbours(vocabulary: Vocabulary) -> Sweep:
     )
 
 
+def chat_roles() -> list[list[str]]:
+    return [
+        [*system, *["user", "assistant"] * exchanges, "user"]
+        for exchanges, system in itertools.product(range(3), [[], ["system"]])
+    ]
+
+
 @cache
 def plain_chats() -> Sweep:
     """One to three turns, with and without a system message, then each kind of space around a message."""
 
     def members() -> Iterator[list[dict[str, str]]]:
-        for exchanges, system in itertools.product(range(3), [[], ["system"]]):
-            roles = [*system, *["user", "assistant"] * exchanges, "user"]
+        for roles in chat_roles():
             yield [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
         for content in ["", *(f"{edge}a{edge}" for edge in SPACES + IN_BAND)]:
             yield [{"role": "user", "content": content}]

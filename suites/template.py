@@ -8,6 +8,7 @@ from llm_conformance.harness.wire import Raised
 
 RENDER_SECONDS = 5
 EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+_TRIED: dict[tuple[Model, bool], str | Raised] = {}  # so that a template that loops is waited for once
 
 
 def renderer(files: Subject, model: Model, prompt: bool = True) -> Route:
@@ -17,8 +18,10 @@ def renderer(files: Subject, model: Model, prompt: bool = True) -> Route:
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
     route = files.way("render").using(template=model.chat_template, tokens=tokens, prompt=prompt)
     route = route.within(RENDER_SECONDS)
-    if isinstance(outcome := route(EXCHANGE[:1]), Raised):
-        raise Unsupported(f"the chat template does not render ({outcome})")
+    if (model, prompt) not in _TRIED:
+        _TRIED[model, prompt] = route(EXCHANGE[:1])
+    if isinstance(_TRIED[model, prompt], Raised):
+        raise Unsupported(f"the chat template does not render ({_TRIED[model, prompt]})")
     return route
 
 

@@ -25,7 +25,10 @@ def test_encode(tokenizer: Subject, oracle: Oracle, vocabulary: Vocabulary, chec
     vocabulary entry, across Unicode, and in batches as alone."""
     _require_independence(tokenizer, oracle)
     main, *others = tokenizer.ways("encode", adds=False)
-    swept = [sweeps.seams(vocabulary, check.effort), *sweeps.entries(vocabulary, check.effort)]
+    swept = [
+        sweeps.seams(vocabulary, check.effort),
+        *sweeps.entries(vocabulary, check.effort, main.trait("remote")),
+    ]
     generated = texts.texts(vocabulary)
     check.that("ordinary text", main, ids_of(oracle), *swept, sweeps.unicode(check.effort), generated)
     check.that("ordinary text", others, ids_of(oracle), generated)

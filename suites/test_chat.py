@@ -1,15 +1,18 @@
 """The prompts that a runtime makes of a conversation."""
 
+import re
 from typing import Any
 
+from llm_conformance.adapters import steps
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Subject
+from llm_conformance.harness.sources import Sweep
 from llm_conformance.suites import sweeps, texts
-from llm_conformance.suites.expected import optional_oracle
+from llm_conformance.suites.expected import ids_of, optional_oracle
 from llm_conformance.suites.relations import starts_with
 from llm_conformance.suites.template import renderer
 
@@ -24,8 +27,6 @@ def test_agrees(
     as ids."""
     render, oracle = renderer(files, model), optional_oracle(model)
     sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
-    if tokenizer.ways("chat", own_format=True):
-        check.skip("this runtime formats chats by its own code, and does not claim the model's template")
 
     def text(messages: Messages, less: str = "") -> Any:
         prompt = render(messages)
@@ -43,9 +44,29 @@ def test_agrees(
 
     def ids(messages: Messages) -> Any:
         prompt = text(messages)
-        return (prompt is not NO_CLAIM and oracle and oracle.encode(prompt)) or NO_CLAIM
+        return ids_of(oracle, True)(prompt) if oracle and prompt is not NO_CLAIM else NO_CLAIM
 
     check.that("prompt ids", tokenizer.ways("chat", own_format=False), ids, *sources)
+
+
+@rule("chat.agrees")
+def test_own_format(tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
+    """A runtime that formats chats by its own code keeps every message, in order."""
+    words = {text: id for id, text in vocabulary.words.items() if re.fullmatch(r" [a-z]{8}", text)}
+    markers = dict(list(words.items())[-6:])  # one token each, and too rare to be in a format's own text
+    chats = [
+        [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, markers, strict=False)]
+        for roles in sweeps.chat_roles()
+    ]
+    check.that(
+        "messages kept",
+        [
+            way.then(steps.keep, among=list(markers.values()))
+            for way in tokenizer.ways("chat", own_format=True)
+        ],
+        lambda messages: [markers[message["content"].removeprefix("Say")] for message in messages],
+        Sweep(lambda: chats),
+    )
 
 
 @rule("chat.prefix")

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
@@ -13,7 +14,6 @@ from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Subject
 from llm_conformance.harness.sources import Given
 from llm_conformance.reports.results import Status
-from llm_conformance.suites.expected import declared_ids
 from llm_conformance.suites.relations import in_ranges
 
 
@@ -39,7 +39,7 @@ def test_pad(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Ch
         falls_back = f"The runtime falls back on id {failure.actual} as its pad"
         shown = vocabulary.show(failure.actual)
         if failure.actual in stops:
-            return f"{falls_back}, which is the end token {shown}. Whatever masks or strips pads will lose it too."
+            return f"{falls_back}, which is the end token {shown}. Whatever strips pads loses it too."
         if failure.actual in vocabulary.pieces:
             return f"{falls_back}, which is the text {shown!r}. That text will be masked or dropped."
         return f"{falls_back}, for which the model has no row."

@@ -76,7 +76,8 @@ def test_every_id(tokenizer: Subject, model: Model, vocabulary: Vocabulary, chec
 
     allowed = decoding(model, trims=vocabulary.dummy_space, also=names_it_otherwise)
     for way in tokenizer.ways("decode"):
-        ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, check.effort)]
+        alone = check.effort is Effort.NIGHTLY and not way.trait("remote")
+        ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, alone)]
         check.that("single ids", way, spelled(vocabulary), *ids, relation=same_text, **allowed)
     mixed = tokenizer.way("decode", skips=False)
     check.that("any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text)
@@ -95,7 +96,7 @@ def test_stream(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check:
             texts.any_id_lists(vocabulary),
         ]
         if check.effort.pick(False, not way.trait("slow"), True):
-            sources.append(sweeps.whole_ids(vocabulary, check.effort))
+            sources.append(sweeps.whole_ids(vocabulary, False))
         expected = _streamed(vocabulary, way.trait("never_flushes"))
         check.that("streaming", way, expected, *sources, relation=same_text, **allowed)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from llm_conformance.adapters import steps
 from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.vocabulary import Vocabulary
@@ -14,7 +15,7 @@ from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.sources import Given, Sweep, cut
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding
-from llm_conformance.suites.expected import declared_frame, declared_ids, optional_oracle, settled, text_of
+from llm_conformance.suites.expected import declared_frame, optional_oracle, settled, text_of
 from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.template import EXCHANGE, renderer, turn_end
 
@@ -79,7 +80,11 @@ def test_skipping(
 @rule("special.bos")
 def test_bos(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """For every text, BOS and EOS are added exactly once, as the files declare or the caller asks."""
-    sources = [Given(["", " ", "\n", "a"]), texts.texts(vocabulary, 200), texts.texts_with_names(vocabulary)]
+    sources = [
+        Sweep(lambda: ["", "a", " ", "\n"]),
+        texts.texts(vocabulary, 200),
+        texts.texts_with_names(vocabulary),
+    ]
     for way in tokenizer.ways("encode"):
         if way.trait("adds"):
             bare = tokenizer.way("encode", adds=False, parses=way.trait("parses"))
@@ -104,7 +109,7 @@ def _asked_for(way: Route, model: Model) -> tuple[list[int], list[int]]:
 def test_chat_bos(
     tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """On the runtime's own chat path, a prompt begins with one BOS where the template has it, and never two."""
+    """On the runtime's own chat path, a prompt begins with the template's one BOS, and never with two."""
     ways, render = tokenizer.ways("chat"), renderer(files, model)
     name = model.token("bos") or ""
     opening = render(EXCHANGE[:1])
@@ -125,8 +130,7 @@ def test_chat_bos(
 def test_stop(tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """The token that ends an assistant's turn is among those on which the runtime stops."""
     stops_on, end = tokenizer.way("stops_on"), turn_end(files, model, vocabulary)
-    declared = model.generation_config.get("eos_token_id", model.text_config.get("eos_token_id"))
-    if end not in (declared if isinstance(declared, list) else [declared]) and stops_on(end) is False:
+    if end not in _stop_ids(model) and stops_on(end) is False:
         raise Unsupported("the model's own config does not stop on the end of a turn; see the files runtime")
     check.that(
         "end of turn",
@@ -138,3 +142,23 @@ def test_stop(tokenizer: Subject, files: Subject, model: Model, vocabulary: Voca
             "but this runtime does not. The model will run on past its answer."
         ),
     )
+
+
+@rule("special.stop")
+def test_declared_stops(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A runtime that takes its stop tokens from the model's config stops on all of them."""
+    declared = _stop_ids(model)
+    check.that(
+        "declared stops",
+        tokenizer.ways("stops_on", reads_config=True),
+        lambda id: id in declared or NO_CLAIM,
+        Given(declared),
+        explain=lambda f: (
+            f"The model's config stops on {vocabulary.show(f.input)} ({f.input}), but this runtime does not."
+        ),
+    )
+
+
+def _stop_ids(model: Model) -> list[int]:
+    ids = (model.generation_config or model.text_config).get("eos_token_id")
+    return [id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]

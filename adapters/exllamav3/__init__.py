@@ -34,7 +34,7 @@ def load(folder: Path) -> Any:
     from exllamav3.model.config import Config
     from exllamav3.tokenizer import Tokenizer
 
-    # Config.from_directory would import every architecture's CUDA kernels. The base class reads the token ids.
+    # Config.from_directory would import CUDA kernels. The base class is enough for the token ids.
     Config.arch_string = json.loads((folder / "config.json").read_bytes())["architectures"][0]
     return Tokenizer(Config(str(folder), {}))
 
@@ -44,7 +44,7 @@ def has_template(tokenizer: Any) -> bool:
     return "chat_template" in tokenizer.tokenizer_config_dict or jinja.exists()
 
 
-@operation("tokenizer.stops_on")
+@operation("tokenizer.stops_on", reads_config=True)
 def stops_on(tokenizer: Any, id: int) -> bool:
     return id in tokenizer.config.eos_token_id_list
 

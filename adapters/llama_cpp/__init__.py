@@ -25,4 +25,5 @@ ADAPTER = Adapter(
     "llm-conformance install llama.cpp  (or put llama-server on PATH, or give --llama-server)",
     program="llama-server",
     identify=identify,
+    environ={"GGML_NO_BACKTRACE": "1"},  # or each abort spends seconds in a debugger
 )

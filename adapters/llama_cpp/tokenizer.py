@@ -15,12 +15,16 @@ FLAGS = ["-c", "512", "-np", "1", "-t", "1", "--no-warmup"]
 
 @provides("tokenizer")
 def tokenizer_of(model: Model, context: Context) -> Load:
+    from llm_conformance.fixtures.gguf_graft import grafted_gguf
     from llm_conformance.fixtures.gguf_tokenizer import tokenizer_gguf
 
-    arguments = {"program": context.program, "gguf": tokenizer_gguf(model), "flags": FLAGS}
-    return Load(
-        serve, arguments, notes=(f"{model.name}: llama.cpp reads the tokenizer from a GGUF that we wrote.",)
-    )
+    if model.gguf:
+        gguf, source = grafted_gguf(model), "your GGUF's metadata, copied as it is onto a dummy layer"
+    else:
+        gguf, source = tokenizer_gguf(model), "a GGUF that we wrote"
+    arguments = {"program": context.program, "gguf": gguf, "flags": FLAGS}
+    note = f"{model.name}: llama.cpp reads the tokenizer from {source}."
+    return Load(serve, arguments, notes=(note,), theirs=model.gguf is not None)
 
 
 @operation("tokenizer.encode", parses=True, default=True, remote=True)

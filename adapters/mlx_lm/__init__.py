@@ -6,7 +6,7 @@ ADAPTER = Adapter(
     "mlx-lm",
     "pip install mlx-lm  (on Linux also 'mlx[cpu]')",
     module="mlx_lm",
-    requirements=("mlx-lm", "mlx"),
+    requirements=("mlx-lm", "mlx", "transformers", "tokenizers"),
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
     preload=("mlx_lm",),
     limits=(

@@ -63,7 +63,7 @@ def naive_detokenizer(tokenizer: Any, ids: list[int]) -> str:
     return stream_through(NaiveStreamingDetokenizer(tokenizer), ids)
 
 
-@operation("tokenizer.stops_on")
+@operation("tokenizer.stops_on", reads_config=True)
 def stops_on(tokenizer: Any, id: int) -> bool:
     return id in tokenizer.eos_token_ids
 

@@ -7,7 +7,7 @@ ADAPTER = Adapter(
     "torchtune",
     "pip install torchtune torch 'torchao<0.18'",
     module="torchtune",
-    requirements=("torchtune", "torch", "torchao"),
+    requirements=("torchtune", "torch", "torchao", "tiktoken"),
     environ={"TIKTOKEN_CACHE_DIR": ""},  # tiktoken caches a file by its path, whatever the content
     preload=("torchtune.models.llama3",),
     limits=llama3_limits("torchtune/modules/transforms/tokenizers/_tiktoken.py"),

@@ -6,6 +6,6 @@ ADAPTER = Adapter(
     "transformers",
     "pip install transformers torch",
     module="transformers",
-    requirements=("transformers", "torch", "jinja2"),
+    requirements=("transformers", "torch", "tokenizers", "jinja2"),
     preload=("transformers.models.auto.tokenization_auto", "transformers.generation.utils"),
 )

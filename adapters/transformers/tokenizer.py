@@ -119,7 +119,7 @@ def pad_token_id(tokenizer: Any, _: Any) -> int | None:
     return tokenizer.pad_token_id
 
 
-@operation("tokenizer.stops_on")
+@operation("tokenizer.stops_on", reads_config=True)
 def generation_stops_on(tokenizer: Any, id: int) -> bool:
     from transformers import AutoConfig, GenerationConfig
 

@@ -6,7 +6,9 @@ A signature is a frozen dataclass in this package, whose fields are the keys of 
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from llm_conformance.fixtures.model import Model
 
 
 class Signature(ABC):
@@ -22,6 +24,10 @@ class Signature(ABC):
         A signature that cannot take its trigger out must match only where it explains all that is wrong.
         """
         return input
+
+    def for_model(self, model: Model) -> Self:
+        """The signature as it applies to one model."""
+        return self
 
 
 def signatures() -> dict[str, type[Signature]]:
