@@ -5,7 +5,8 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from itertools import groupby
+from itertools import groupby, takewhile
+from operator import eq
 from typing import Any
 
 from llm_conformance.reports.results import Finding
@@ -13,7 +14,7 @@ from llm_conformance.reports.results import Finding
 SYMBOLS = {" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
 BLANK_LETTERS = "\u115f\u1160\u2800\u3164\uffa0"  # printable, and drawn as nothing
 MOST_COMPARED = 600  # the comparison is quadratic, and a shrunk input is far shorter
-CONTEXT = 20
+CONTEXT = 40
 LONGEST_TOKEN = 400
 
 
@@ -70,17 +71,25 @@ def _as_text(value: Any) -> str:
 
 
 def _compared(expected: list[Token], actual: list[Token]) -> tuple[list[Token], list[Token]]:
-    shared = next(
-        (i for i, pair in enumerate(zip(expected, actual, strict=False)) if pair[0] != pair[1]), None
-    )
-    start = max(0, (min(len(expected), len(actual)) if shared is None else shared) - CONTEXT)
-    left, right = expected[start : start + MOST_COMPARED], actual[start : start + MOST_COMPARED]
+    start = _shared(expected, actual)
+    end = _shared(expected[start:][::-1], actual[start:][::-1])
+    left, right = (row[start : len(row) - end][:MOST_COMPARED] for row in (expected, actual))
     for tag, a, b, c, d in SequenceMatcher(None, left, right, autojunk=False).get_opcodes():
         if tag != "equal":
             left[a:b] = [replace(token, changed=True) for token in left[a:b]]
             right[c:d] = [replace(token, changed=True) for token in right[c:d]]
-    before, end = _gap(start), start + MOST_COMPARED
-    return before + left + _gap(len(expected) - end), before + right + _gap(len(actual) - end)
+
+    def framed(middle: list[Token], row: list[Token]) -> list[Token]:
+        before, after = row[:start], row[start + len(middle) :]
+        kept = CONTEXT if len(after) == end else 0  # what was not compared is not shown
+        return _gap(start - CONTEXT) + before[-CONTEXT:] + middle + after[:kept] + _gap(len(after) - kept)
+
+    return framed(left, expected), framed(right, actual)
+
+
+def _shared(one: list[Token], other: list[Token]) -> int:
+    """How many tokens both begin with."""
+    return sum(1 for _ in takewhile(bool, map(eq, one, other)))
 
 
 def _cut(tokens: list[Token]) -> list[Token]:

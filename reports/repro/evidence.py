@@ -25,6 +25,8 @@ def without_paths(text: str, case: Case, origins: Origins) -> str:
     """A runtime's messages quote where its files are. A bundle is sent to strangers."""
     labels = {str(asset.path): origins.label(asset) for asset in origins.every}
     labels |= {str(cache_folder()): "CACHE", str(case.runtime.environment.python.parents[1]): "PREFIX"}
+    if Path(case.model.name).is_absolute():
+        labels.setdefault(case.model.name, "MODEL")
     labels |= {sys.prefix: "PREFIX", str(Path.home()): "~"}
     for path in sorted(labels, key=len, reverse=True):
         if len(Path(path).parts) > 2 or path == str(Path.home()) != "/":

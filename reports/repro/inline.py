@@ -12,32 +12,39 @@ from llm_conformance.reports.repro.tidy import Definition, body_of, drop_unused,
 ATOMS = (ast.Name, ast.Constant, ast.Call, ast.Subscript, ast.Attribute, ast.List, ast.ListComp, ast.Dict)
 
 
-def inline(text: str, with_blocks: bool = False, spent: frozenset[str] = frozenset()) -> str:
+def inline(text: str, with_blocks: bool = False) -> str:
     """Put a function's body in place of the script's own `name = function(...)`.
 
     A function with loops or branches reads better under its name, and stays unless `with_blocks`.
-    `spent` are the locals of bodies that are already in place, which nothing else reads.
     """
-    code = Code(text)
+    definitions = [node for node in ast.parse(text).body if isinstance(node, Definition)]
+    helpers = {getattr(node, "id", "") for definition in definitions for node in ast.walk(definition)}
+    spent: set[str] = set()  # the locals of bodies that are in place, which the next body may use again
+    while True:
+        code = Code(text)
+        taken = module_names(code.tree) | set(globals_used(text))
+        for statement, target, call, function in _assignments(code, with_blocks):
+            # A helper's call may lie within such a body, whose locals are then still in use.
+            free = {target} if function.name in helpers else {target, *spent}
+            if lines := _inlined(code, function, call, target, taken - free):
+                spent |= set(names_bound(ast.parse(lines))) - taken
+                edit = (*code.lines(statement), textwrap.indent(lines, " " * statement.col_offset))
+                text = drop_unused(code.edited([edit]))
+                break
+        else:
+            return text
+
+
+def _assignments(code: Code, with_blocks: bool) -> Iterator[tuple[ast.stmt, str, ast.Call, ast.FunctionDef]]:
     functions = {node.name: node for node in code.tree.body if isinstance(node, ast.FunctionDef)}
     uses = Counter(node.id for node in ast.walk(code.tree) if isinstance(node, ast.Name))
-    main = [node for top in code.tree.body if not isinstance(top, Definition) for node in ast.walk(top)]
-    for node in main:
+    for node in [node for top in code.tree.body if not isinstance(top, Definition) for node in ast.walk(top)]:
         match node:
             case ast.Assign([ast.Name(target)], ast.Call(ast.Name(name)) as call) if name in functions:
                 body = body_of(functions[name])
-                if len(body) > 1 and uses[name] > 1:
-                    continue
-                if not with_blocks and any(hasattr(statement, "body") for statement in body):
-                    continue
-                # A call that sets a spent name lies within such a body, whose locals are still in use.
-                taken = module_names(code.tree) | set(globals_used(text))
-                taken -= {target} if target in spent else {target, *spent}
-                if lines := _inlined(code, functions[name], call, target, taken):
-                    edit = (*code.lines(node), textwrap.indent(lines, " " * node.col_offset))
-                    spent |= set(names_bound(ast.parse(lines))) - taken - {target}
-                    return inline(drop_unused(code.edited([edit])), with_blocks, spent)
-    return text
+                flat = not any(hasattr(statement, "body") for statement in body)
+                if (flat or with_blocks) and (len(body) == 1 or uses[name] == 1):
+                    yield node, target, call, functions[name]
 
 
 def _inlined(

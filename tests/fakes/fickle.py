@@ -1,0 +1,54 @@
+"""A tokenizer whose flaw is named by $FICKLE, so that one script can meet it broken and then mended."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
+
+ADAPTER = Adapter("fickle", "", identify=lambda program: ("1.0", ""), environ={"FICKLE_READY": "yes"})
+
+
+class Panic(BaseException):
+    pass
+
+
+@provides("tokenizer")
+def tokenizer_of(model, context):
+    from llm_conformance.fixtures.assets import Built
+
+    folder = model.folder
+    if "FICKLE_BUILT" in os.environ:
+        folder = Built(convert, {"source": folder}, rides_along=os.environ["FICKLE_BUILT"] == "riding")
+    return Load(load, {"file": folder / "tokenizer.json"}, theirs=True)
+
+
+def convert(out, source):
+    (out / "tokenizer.json").write_bytes((source / "tokenizer.json").read_bytes())
+
+
+def load(file):
+    assert os.environ["FICKLE_READY"]
+    if os.environ["FICKLE"] == "unloadable":
+        raise ValueError(f"cannot load {file}")
+    return {token["content"]: token["id"] for token in json.loads(file.read_bytes())["added_tokens"]}
+
+
+@operation("tokenizer.special_id")
+def special_id(table, name):
+    flaw = os.environ["FICKLE"] if "</script>" in name else ""
+    if flaw == "wrong":
+        return name
+    if flaw == "once" and "worker" in sys.argv[0]:
+        return -1
+    if flaw == "raises":
+        raise KeyError(name)
+    if flaw == "panics":
+        raise Panic(name)
+    if flaw == "crashes":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if flaw == "hangs":
+        time.sleep(60)
+    return table[name]

@@ -1,0 +1,154 @@
+"""The script of each ledger entry that applies here exits 1, from its zip and without this project."""
+
+import ast
+import os
+import pickle
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+import pytest
+import support
+
+from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.facts import has_facts
+from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness import session as session_module
+from llm_conformance.harness.errors import Missing
+from llm_conformance.harness.ledger import BUILT_IN, read_ledger
+from llm_conformance.harness.options import Effort
+from llm_conformance.harness.plan import Cell
+from llm_conformance.harness.trial import Trials
+from llm_conformance.reports.bundle import write_bundle
+from llm_conformance.reports.repro import script
+from llm_conformance.reports.repro.trial_run import run_script
+
+ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
+
+# Python runs this before a script. It hides the project, and keeps what the script called `actual`.
+SITECUSTOMIZE = """
+import atexit, os, pickle, sys
+
+if sys.orig_argv[1].endswith(("repro.py", "make_model.py")):
+    sys.modules["llm_conformance"] = None
+if sys.orig_argv[1] == "repro.py":
+    @atexit.register
+    def keep(main=vars(sys.modules["__main__"])):
+        with open(os.environ["KEEP_ACTUAL"], "wb") as file:
+            pickle.dump(main.get("actual"), file)
+"""
+
+
+class Finder:
+    """Finds each entry's case by judging cells on their pinned inputs alone."""
+
+    def __init__(self, session, patch):
+        self.session = session
+        self.cases = {}
+        self.results = {}
+        patch.setattr(Trials, "search", lambda *_: iter(()))
+        patch.setattr(session_module, "write_bundle", self.write_bundle)
+
+    def write_bundle(self, case, out):
+        if not case.finding.known:
+            return None
+        self.cases.setdefault((case.finding.known["id"], case.property), case)
+        return write_bundle(case, out)
+
+    def case_of(self, entry):
+        """The case, or why there is none: a reason to skip, or the results of the cells that were tried."""
+        self.session.keep_only(entry.runtime, "files")
+        try:
+            version = self.session.runtime(entry.runtime).version
+        except Missing as reason:
+            return str(reason)
+        tried, unreachable = [], []
+        tiny = [f"tiny:{name}" for name in entry.model_type or ["llama"]]
+        for name in [*tiny, *PROFILES] if entry.property.startswith("cache") else [*PROFILES, *tiny]:
+            try:
+                model = self.session.model(name)
+            except Unreachable:
+                unreachable.append(name)
+                continue
+            if entry.applies(entry.runtime, version, entry.property, model) and has_facts(
+                model, entry.pinned_on
+            ):
+                cell = Cell(name, entry.runtime, entry.property)
+                if cell not in self.results:
+                    self.results[cell] = self.session.judge(cell)
+                if case := self.cases.get((entry.id, entry.property)):
+                    return case
+                tried.append(self.results[cell])
+        if unreachable:
+            return f"it may need {' or '.join(unreachable)}, which cannot be fetched"
+        return tried or f"it applies to no profile on {entry.runtime} {version}"
+
+
+def run_from_zip(case, out, kept):
+    with zipfile.ZipFile(out / f"{case.finding.repro}.zip") as archive:
+        files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    environ = {"KEEP_ACTUAL": str(kept)}
+    if program := case.runtime.environment.program:
+        environ[script.program_variable(case)] = str(program)
+    outcome = run_script(files, Path(sys.executable), case.finding.repro_arguments, environ, seconds=600)
+    return files, outcome, pickle.loads(kept.read_bytes()) if kept.exists() else None
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    """For each selected entry, its case and its script's run. Scripts run while later cases are found."""
+    folder = tmp_path_factory.mktemp("repros")
+    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    items = [item for item in request.session.items if "runs" in getattr(item, "fixturenames", ())]
+    found = {}
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        with support.session(out=folder, effort=Effort.DEFAULT) as session:
+            finder = Finder(session, patch)
+            for entry in [item.callspec.params["entry"] for item in items]:
+                case = finder.case_of(entry)
+                ready = not isinstance(case, str | list) and case.finding.repro
+                found[entry] = case, ready and pool.submit(run_from_zip, case, folder, folder / entry.id)
+    return found
+
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.id)
+def test_script_exits_1_for_the_stated_reason(entry, runs):
+    case, run = runs[entry]
+    if isinstance(case, str):
+        pytest.skip(case)
+    assert not isinstance(case, list), f"the pinned input did not fail: {case}"
+    assert run, case.finding.repro_note
+    files, outcome, actual = run.result()
+
+    assert outcome.status == 1, outcome.output
+    if not (raised := case.failure.raised):
+        assert alike(actual, case.failure.actual), outcome.output
+        assert "expected:" in outcome.output and "actual:" in outcome.output
+    elif raised.type in raised.FATAL:
+        signs = {"crash": ("ended with status", "Connection", "Disconnected"), "hang": ("Timeout",)}
+        assert any(sign in outcome.output for sign in signs[raised.type])
+    else:
+        assert f"actual: {raised.type}: " in outcome.output
+
+    source = files["repro.py"].decode("ascii")
+    ast.parse(source, feature_version=(3, 9))
+    assert source.count("\n") <= script.MOST_LINES
+    for name in ("repro.py", "make_model.py", "evidence.txt", "case.json"):
+        for private in (support.ROOT, support.SHARED, sys.prefix, Path.home() / ".cache"):
+            assert str(private).encode() not in files.get(name, b"")
+    assert not any(word in source for word in ("llm_conformance", "pytest", "hypothesis"))
+
+
+def alike(ours, theirs):
+    """Equal, but for rounding, and for the tuples that a worker's JSON turns into lists."""
+    if isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(alike(ours[key], theirs[key]) for key in theirs)
+    if isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(alike, ours, theirs))
+    if isinstance(theirs, float | numpy.ndarray):
+        return numpy.allclose(ours, theirs, atol=1e-3, equal_nan=True)
+    return ours == theirs
