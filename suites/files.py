@@ -1,5 +1,6 @@
 """What the rules of the `files` runtime are written against: one set of files, and what it declares."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -150,8 +151,9 @@ class Files:
     @cached_property
     def row_count(self) -> Route | None:
         """From any input to the number of ids that the embedding has a row for."""
-        if self.weights.rows(self.weights.embedding):
-            return self.way("shape").after(instead, value=self.weights.embedding).then(rows_in)
+        with contextlib.suppress(ModelError):  # the rules on weights say why those cannot be read
+            if self.weights.rows(self.weights.embedding):
+                return self.way("shape").after(instead, value=self.weights.embedding).then(rows_in)
         if self.gguf:
             return self.way("length").after(instead, value=TOKENS)
         for place in (self.model.config_place("vocab_size"), "params.json: vocab_size"):
@@ -209,7 +211,9 @@ class Files:
         last, earlier = self.chat(prompt=False)(EXCHANGE), self.chat()(FOLLOW_UP)
         # Of a last turn only the first token counts: some templates append an EOS that no turn ends with.
         ends = self._run_after_answer(last)[:1]
-        return list(dict.fromkeys(ends + self._run_after_answer(earlier)))
+        ends = list(dict.fromkeys(ends + self._run_after_answer(earlier)))
+        opening = self.added_ids(self.first_prompt.partition("Question")[0])
+        return ends[:1] + [id for id in ends[1:] if id not in opening]
 
     def _run_after_answer(self, prompt: Any) -> list[int]:
         if not isinstance(prompt, str) or "Answer" not in prompt:

@@ -216,7 +216,8 @@ def test_splitting(files: Files, check: Check) -> None:
         return
 
     def explain(f: Failure) -> str:
-        cut = f"cuts {len(f.actual) / len(words):.0%} of this vocabulary's tokens in two, such as {f.actual[0]!r}"
+        share = len(f.actual) / len(words)
+        cut = f"cuts {share:.0%} of this vocabulary's tokens in two, such as {f.actual[0]!r}"
         mend = (
             "Convert again with a current converter, which names the source's own."
             if files.gguf

@@ -28,7 +28,7 @@ def test_tokens_have_rows(files: Files, check: Check) -> None:
         return
     rows = files.read(files.row_count)
     beyond = [id for id in range(rows, vocabulary.size) if files.is_token(id)] or [vocabulary.size - 1]
-    stored = files.weights.embedding if files.weights.rows(files.weights.embedding) else None
+    stored = files.weights.embedding if files.row_count.function.operation.role == "shape" else None
 
     def explain(f: Failure) -> str:
         size = f"{stored} has {rows:,} rows" if stored else f"config.json provides for {rows:,} ids"

@@ -75,8 +75,8 @@ def test_whole(files: Files, check: Check) -> None:
                 f"{f.input} is not stored. transformers will fill it with fresh values and only warn, and "
                 "other runtimes will refuse the model. Save or merge again."
                 if f.actual is None
-                else f"{f.input} has the shape {f.actual}, and config.json implies {f.expected}, so the model "
-                "will not load. Use the config.json that belongs to these weights."
+                else f"{f.input} has the shape {f.actual}, and config.json implies {f.expected}, so the "
+                "model will not load. Use the config.json that belongs to these weights."
             ),
         )
 

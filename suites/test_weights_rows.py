@@ -72,7 +72,7 @@ def _spans(files: Files, check: Check, name: str) -> list[list[Any]]:
     rows, width = tensor["shape"]
     plain = tensor["dtype"] in (*FLOATS, 0, 1, 30)  # the last are GGUF's F32, F16 and BF16
     step = max(1, VALUES_PER_SPAN // (width * (8 if tensor["dtype"] == "U32" else 1)))
-    spans = [[name, max(0, stop - step), stop] for stop in range(rows, 0, -step)]
+    spans: list[list[Any]] = [[name, max(0, stop - step), stop] for stop in range(rows, 0, -step)]
     budget = (VALUES_PER_MATRIX if plain else VALUES_PER_MATRIX // 4) // VALUES_PER_SPAN
     budget = check.effort.pick(budget, budget, len(spans))
     if len(spans) > budget:

@@ -113,7 +113,7 @@ def round_trip(folder: Path, text: str) -> str:
 @operation("files.count", when=has_json)
 def times_matched(folder: Path, context: list[str]) -> int:
     """`context` is the text before, a token, and the text after."""
-    return encode(folder, "".join(context)).count(token_id(folder, context[1]))
+    return sum(id == token_id(folder, context[1]) for id in encode(folder, "".join(context)))
 
 
 @operation("files.frame", when=has_json)

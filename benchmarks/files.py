@@ -1,0 +1,86 @@
+"""Time and memory of `check --runtime files` on checkpoints of 16 and 160 GB.
+
+    python benchmarks/files.py [RUNS]
+
+The checkpoints are sparse files with Llama 3 8B's shapes, and with ten times its layers, beside the
+llama32 tokenizer. Only the rows that are compared with each other hold values.
+"""
+
+import json
+import math
+import resource
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy
+import psutil
+
+from llm_conformance.adapters.files.rows import SAMPLED_ROWS
+from llm_conformance.fixtures.profiles import PROFILES, profile_model
+from llm_conformance.fixtures.weights import layer_shapes
+
+SECONDS, MEGABYTES = 5, 500
+ROWS, WIDTH, ORDINARY = 128_256, 4096, 128_000
+SIZES = {"hidden_size": WIDTH, "intermediate_size": 14336, "head_dim": 128, "tie_word_embeddings": False}
+MATRICES = ("model.embed_tokens.weight", "lm_head.weight")
+
+
+def write_model(folder: Path, layers: int) -> int:
+    """Returns the size of the checkpoint."""
+    shutil.copytree(profile_model("llama32").folder.path, folder)
+    config = PROFILES["llama32"]["config"] | SIZES | {"num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {name: [ROWS, WIDTH] for name in MATRICES} | {"model.norm.weight": [WIDTH]}
+    for layer in range(layers):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in layer_shapes(config).items()}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text, random = json.dumps(header).encode(), numpy.random.default_rng(0)
+    with (folder / "model.safetensors").open("wb") as file:
+        first = file.write(len(text).to_bytes(8, "little") + text)
+        for name in MATRICES:
+            for row in [*range(0, ORDINARY, math.ceil(ORDINARY / SAMPLED_ROWS)), *range(ORDINARY, ROWS)]:
+                file.seek(first + header[name]["data_offsets"][0] + 2 * WIDTH * row)
+                file.write((random.standard_normal(WIDTH, "float32").view("u4") >> 16).astype("<u2"))
+        return file.truncate(first + end)
+
+
+def measure(folder: Path) -> tuple[float, float, float]:
+    """Wall seconds, CPU seconds, and the peak of the summed resident memory of all processes in MB."""
+    program = Path(sys.executable).with_name("llm-conformance")
+    command = [program, "check", folder, "--runtime=files", f"--out={folder}-report"]
+    before, started, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic(), 0
+    run = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while run.poll() is None:
+        try:
+            peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
+        except psutil.NoSuchProcess:
+            continue
+        time.sleep(0.03)
+    seconds, after = time.monotonic() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+    if run.returncode:
+        sys.exit(f"The check of a healthy model exited with {run.returncode}.")
+    return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak / 1e6
+
+
+def main(runs: int = 3) -> int:
+    within = True
+    for layers in (32, 362):
+        with tempfile.TemporaryDirectory() as scratch:
+            size = write_model(Path(scratch, "model"), layers)
+            figures = [measure(Path(scratch, "model")) for _ in range(runs)]
+        wall, cpu, memory = map(statistics.median, zip(*figures, strict=True))
+        print(f"{size / 1e9:4.0f} GB: {wall:.1f} s, {cpu:.1f} s of CPU, {memory:.0f} MB (median of {runs})")
+        within &= wall <= SECONDS and memory <= MEGABYTES
+    return 0 if within else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,255 @@
+"""Models as people have them: what is read, and the one message for what cannot be."""
+
+import json
+import shutil
+import socket
+
+import gguf
+import pytest
+import support
+from model_files import STOP, TEMPLATE, Folder, random
+
+from llm_conformance.adapters.files.gguf_file import Header
+from llm_conformance.adapters.files.rows import float_rows
+from llm_conformance.fixtures import hub
+from llm_conformance.fixtures.errors import ModelError, Unreachable
+from llm_conformance.fixtures.gguf_graft import grafted_gguf
+from llm_conformance.fixtures.llama3 import META_RANKS
+from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
+
+
+@pytest.fixture(scope="module")
+def session():
+    with support.session() as session:
+        yield session
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Folder(tmp_path / "model")
+
+
+def cut(name, keep):
+    return lambda m: m.write(name, (m.path / name).read_bytes()[:keep])
+
+
+def dangling(m):
+    m.remove("generation_config.json")
+    (m.path / "generation_config.json").symlink_to("../../blobs/0")
+
+
+def huge(m):
+    with (m.path / "tokenizer.json").open("ab") as file:
+        file.truncate(1 << 30)
+
+
+# The damage, the property that meets it, words of the message, and a property that is still judged.
+UNREADABLE = [
+    (lambda m: m.write("tokenizer.json", POINTER), "special.ids", "git lfs pull", "weights.shapes"),
+    (lambda m: m.write("model.safetensors", POINTER), "weights.shapes", "git lfs pull", "pad.no_collision"),
+    (lambda m: m.write("tokenizer.model", POINTER), "agreement.encode", "git lfs pull", "special.stop"),
+    (cut("tokenizer.json", 5000), "special.ids", "tokenizer.json is not valid JSON", "weights.trained"),
+    (cut("config.json", 20), "weights.shapes", "config.json is not valid JSON", "special.stable"),
+    (cut("model.safetensors", 100), "weights.shapes", "not a whole safetensors", "special.stop"),
+    (cut("model.safetensors", 100_000), "weights.trained", "is cut short", "special.stop"),
+    (lambda m: m.write("config.json", "[]"), "weights.shapes", "JSON object", "special.stable"),
+    (lambda m: m.write("tokenizer.json", "{}"), "special.ids", "not a tokenizer", "weights.shapes"),
+    (
+        lambda m: m.set("tokenizer_config.json", eos_token=2),
+        "special.ids",
+        "text of a token",
+        "agreement.encode",
+    ),
+    (
+        lambda m: m.write("chat_template.jinja", TEMPLATE.encode("utf-16")),
+        "chat.prefix",
+        "UTF-8",
+        "weights.shapes",
+    ),
+    (dangling, "special.stop", "cp -rL", "agreement.encode"),
+    (huge, "special.ids", "the limit is 256 MB", "weights.shapes"),
+]
+
+
+@pytest.mark.parametrize(("damage", "property", "words", "other"), UNREADABLE)
+def test_unreadable_file(session, model, damage, property, words, other):
+    damage(model)
+    result = support.judge(session, model.path, "files", property)
+    assert result.status == "error"
+    assert words in result.reason
+    assert ";" not in result.reason
+    assert support.judge(session, model.path, "files", other).cases
+
+
+def test_template_that_loops_costs_its_limit_once(session, model, monkeypatch):
+    monkeypatch.setattr("llm_conformance.suites.files.RENDER_SECONDS", 1)
+    model.template(
+        "{{ bos_token }}", "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    )
+    result = support.judge(session, model.path, "files", "chat.prefix")
+    assert result.status == "error"
+    assert "does not finish" in result.reason
+    assert support.judge(session, model.path, "files", "special.stop").status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("keep", "words"), [(0, "cannot be read"), (30, "cut short"), (20_000, "cut short"), (-100, "cut short")]
+)
+def test_truncated_gguf(session, model, tmp_path, keep, words):
+    file = model.convert(tmp_path / "model.gguf")
+    file.write_bytes(file.read_bytes()[:keep])
+    result = support.judge(session, file, "files", "weights.shapes")
+    assert result.status == "error"
+    assert words in result.reason
+
+
+def test_missing_part_of_a_gguf(session, model, tmp_path):
+    model.convert(tmp_path / "model.gguf", split=2)
+    first, second = sorted(tmp_path.glob("*.gguf"))
+    second.unlink()
+    [finding] = support.judge(session, first, "files", "weights.shapes").findings
+    assert second.name in finding.summary
+
+
+def test_what_is_no_model(model, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for name, words in [
+        (tmp_path / "empty", "holds no model"),
+        (tmp_path, "Name one of them"),
+        (tmp_path / "nothing", "no file or folder"),
+        (tmp_path / "nothing.gguf", "no file"),
+        (model.path / "config.json", "Give its folder"),
+        ("not a/hub/id", "no file, folder, profile or hub id"),
+    ]:
+        with pytest.raises(ModelError, match=words):
+            resolve(str(name))
+
+
+def test_notes_say_what_is_left_out(model):
+    model.remove("model.safetensors")
+    model.write("pytorch_model.bin", b"never opened")
+    model.set("config.json", auto_map={"AutoModel": "own.Model"})
+    pickled, code = resolve(str(model.path)).notes
+    assert "pickle" in pickled
+    assert "never run" in code
+
+
+def test_no_network(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        run = support.command("check", "org/name", "--runtime=files", f"--out={tmp_path / 'out'}", env=env)
+    assert run.returncode == 2
+    assert run.stdout.count("the hub cannot be reached") == 1
+    assert "Traceback" not in run.stdout + run.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("GatedRepoError", "gated"),
+        ("RepositoryNotFoundError", "no such folder"),
+        ("RevisionNotFoundError", "revision"),
+    ],
+)
+def test_hub_refuses(monkeypatch, kind, words):
+    import huggingface_hub
+
+    def refuse(*_, **__):
+        error = getattr(huggingface_hub.errors, kind)
+        raise error.__new__(error)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(Unreachable, match=words):
+        resolve("org/name")
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_hub_id_with_a_revision(model, monkeypatch, weights):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda id, **more: asked.append((id, more)) or model.path
+    )
+    found = resolve("org/name@v2", real_weights=weights)
+    [(id, more)] = asked
+    assert (id, more["revision"], found.folder.revision) == ("org/name", "v2", "v2")
+    assert (hub.WEIGHTS[0] in more["allow_patterns"]) == found.weights_fetched == weights
+
+
+def test_lone_gguf_declares_what_its_source_does(model, tmp_path):
+    lone, source = resolve(str(model.convert(tmp_path / "model.gguf"))), resolve(str(model.path))
+    for each in (lone, source):
+        assert (each.chat_template, each.token("eos"), each.token("unk")) == (TEMPLATE, "<|stop|>", None)
+    assert vocabulary_of(lone).pieces == vocabulary_of(source).pieces
+    assert vocabulary_of(lone).controls == vocabulary_of(source).controls
+
+
+def test_header_agrees_with_the_library(model, tmp_path):
+    file = model.convert(tmp_path / "model.gguf")
+    ours, theirs = Header(file), gguf.GGUFReader(file)
+    fields = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert ours.values == fields
+    assert [t["offset"] for t in ours.tensors.values()] == [t.data_offset for t in theirs.tensors]
+
+
+def test_graft_keeps_wrong_metadata(model, tmp_path):
+    wrong = {"tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.eos_token_id": STOP - 1, "general.name": "Phi3"}
+    file = model.convert(tmp_path / "model.gguf", wrong)
+    theirs, graft = Header(file), Header(grafted_gguf(resolve(str(model.path), file)).path)
+    keys = [key for key in theirs.values if key.startswith("tokenizer.") or key == "general.name"]
+    assert [(graft.values[k], graft.types[k]) for k in keys] == [
+        (theirs.values[k], theirs.types[k]) for k in keys
+    ]
+    assert sorted(key for key in graft.values if key.startswith("tokenizer.")) == sorted(
+        set(keys) - {"general.name"}
+    )
+
+
+def test_bfloat16_rows(tmp_path):
+    bits = (random(5, 4).view("u4") >> 16).astype("<u2")
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [5, 4], "data_offsets": [0, 40]}}).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bits.tobytes())
+    assert float_rows(tmp_path, [4, 1, 2], "w") == pytest.approx(random(5, 4)[[4, 1, 2]], rel=0.01)
+
+
+def test_meta_folder(session, tmp_path):
+    shutil.copy(META_RANKS.path, tmp_path)
+    (tmp_path / "params.json").write_text('{"vocab_size": 128256}')
+    assert support.judge(session, tmp_path, "files", "weights.shapes").status == "pass"
+    assert vocabulary_of(session.model(str(tmp_path))).controls["<|eot_id|>"] == 128009
+
+
+def test_sentencepiece_only(session, tmp_path):
+    shutil.copytree(support.shared(PHI3), tmp_path / "phi", ignore=lambda *_: ["tokenizer.json"])
+    for property in ("special.ids", "special.stop", "weights.shapes"):
+        assert support.judge(session, tmp_path / "phi", "files", property).status == "pass"
+
+
+def test_vocab_and_merges_only(session, model):
+    content = model.json("tokenizer.json")["model"]
+    model.remove("tokenizer.json")
+    model.set("vocab.json", **content["vocab"])
+    model.write("merges.txt", "\r\n".join(content["merges"]))
+    model.set("tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    for property in ("special.ids", "special.stop", "pad.no_collision", "weights.shapes", "weights.trained"):
+        assert support.judge(session, model.path, "files", property).status == "pass"
+
+
+def test_llama3_as_first_published_does_not_stop(session):
+    folder = support.shared("models/meta-llama/Meta-Llama-3-8B-Instruct")
+    [finding] = support.judge(session, folder, "files", "special.stop").findings
+    assert finding.summary == (
+        "Assistant turns end with <|eot_id|> (128009), but generation stops only on <|end_of_text|> "
+        "(128001). The model will run on past its answer. Add 128009 to eos_token_id in config.json."
+    )
+
+
+@pytest.mark.parametrize("name", [PHI3, "gguf/ggml-vocab-gpt-2.gguf", "gguf/ggml-vocab-phi-3.gguf"])
+def test_published_files_do_not_fail(session, name):
+    for property in ("agreement.encode", "special.ids", "special.stable", "special.bos", "special.stop"):
+        assert support.judge(session, support.shared(name), "files", property).status in ("pass", "warn")
