@@ -31,10 +31,15 @@ def checkpoint(
         if "model_file" in model.config:
             raise Unsupported("this checkpoint brings its own code, which is never run")
         return model.folder, ()
+    return numpy_twin(model, seed), (TWIN_NOTE,)
+
+
+def numpy_twin(model: Model, seed: int = 0) -> Asset:
+    """The one checkpoint that every runtime and release can load."""
     if model.model_type not in twin.MODEL_TYPES:
         raise Unsupported(f"twins with a checkpoint exist only for {', '.join(twin.MODEL_TYPES)}")
     config = twin.default_config(model.architecture) if model.architecture else model.config
-    return Built(twin.write_twin, {"config": config, "seed": seed}, rides_along=True), (TWIN_NOTE,)
+    return Built(twin.write_twin, {"config": config, "seed": seed}, rides_along=True)
 
 
 def given_config(model: Model) -> architectures.Config:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from llm_conformance.adapters.protocol import Function, Unsupported
@@ -13,41 +13,50 @@ from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 from llm_conformance.suites.histories import LONGEST, split
-from llm_conformance.suites.measure import TOLERANCE, WEAKEST_BUG, agree, error
+from llm_conformance.suites.measure import TOLERANCE, agree, error
 
 HEAD, TAIL = split(11, 9)
 PROBE = HEAD + TAIL
+STALE = [*HEAD[:-1], HEAD[0]]
+[LONG_PROBE] = split(64)  # long enough for rounding to tip a choice among experts, if it can
 OTHER_SEEDS = (1, 2)
 ABOVE_NOISE = 3  # a tolerance is at least this many times the measured noise
+BELOW_BUGS = 4  # and a wrong token in the prefix must show at this many times the tolerance
+NOT_CAUSAL = 1e-2
 
 
 def measure_noise(twin: Subject, model: Model) -> float:
     """The error between passes that use no cache. Raises Unsupported if the oracle is of no use."""
-    uncached = twin.way("uncached")
-    whole, head, tail = outputs = [uncached(tokens) for tokens in (PROBE, HEAD, TAIL)]
-    for output in outputs:
-        if isinstance(output, Raised):
-            raise Unsupported(f"the uncached pass fails, so there is no oracle: {output}")
+    whole, head, stale = (_uncached(twin, tokens) for tokens in (PROBE, HEAD, STALE + TAIL))
     if error(whole, whole):
         raise Unsupported("the uncached pass gives NaN or equal scores, so there is no oracle")
     noise = error(head, whole[: len(HEAD)]) if len(whole) == len(PROBE) else 0.0
     dtype = twin.runtime.options.dtype
     if dtype != "float32":
-        exact = twin.runtime.open(model, "twin", dtype="float32").way("uncached")(PROBE)
-        noise = max(noise, error(whole, exact))
-    elif noise > WEAKEST_BUG:
+        exact = twin.runtime.open(model, "twin", dtype="float32")
+        noise = max(noise, error(_uncached(twin, LONG_PROBE), _uncached(exact, LONG_PROBE)))
+    elif noise > NOT_CAUSAL:
         raise Unsupported(
             f"the uncached pass is not causal: later tokens change earlier scores (e = {noise:.2g})"
         )
-    if ABOVE_NOISE * noise > WEAKEST_BUG:
+    # What one wrong entry in the cache does to the tokens after it.
+    bug = error(stale[-len(TAIL) :], whole[-len(TAIL) :])
+    if bug < BELOW_BUGS * TOLERANCE:
         raise Unsupported(
-            f"cannot be judged: noise in {dtype} is e = {noise:.2g}, and a bug can be {WEAKEST_BUG}"
+            f"the check has no power: another token in the prefix changes the scores by e = {bug:.2g}"
         )
-    if (power := error(tail, whole[-len(tail) :])) < WEAKEST_BUG:
+    if bug < BELOW_BUGS * ABOVE_NOISE * noise:
         raise Unsupported(
-            f"the check has no power: dropping the prefix changes the scores by e = {power:.2g}"
+            f"cannot be judged: noise in {dtype} (e = {noise:.2g}) could hide a bug (e = {bug:.2g})"
         )
     return noise
+
+
+def _uncached(twin: Subject, tokens: list[int]) -> Any:
+    rows = twin.way("uncached")(tokens)
+    if isinstance(rows, Raised):
+        raise Unsupported(f"the uncached pass fails, so there is no oracle: {rows}")
+    return rows
 
 
 @dataclass(frozen=True)
@@ -113,11 +122,26 @@ def _outcome(relation: Function, actual: Any, expected: Any) -> bool:
     return not isinstance(actual, Raised) and not isinstance(expected, Raised) and relation(actual, expected)
 
 
+@lru_cache(maxsize=8)  # several properties ask, one after another
 def cache_classes(twin: Subject, model: Model) -> list[Cache]:
     """The classes that the adapter declares, the default first, with tolerances above the noise."""
     floor = float(f"{ABOVE_NOISE * measure_noise(twin, model):.2g}")
-    classes = [Cache(twin, model, **declared) for declared in twin.way("caches")()]
     return [
-        replace(cache, tolerance=max(cache.tolerance, floor), against_itself=cache.quantized)
-        for cache in classes
+        replace(
+            cache,
+            tolerance=max(cache.tolerance, floor),
+            max_tokens=min(cache.max_tokens, _context(model)),
+            against_itself=cache.quantized,
+        )
+        for cache in (Cache(twin, model, **declared) for declared in twin.way("caches")())
     ]
+
+
+def _context(model: Model) -> int:
+    """Past this length LongRoPE and dynamic RoPE change frequencies, and by design cached keys do not."""
+    config = model.text_config
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    lengths = [config.get("max_position_embeddings")]
+    if "long_factor" in rope:
+        lengths += [each.get("original_max_position_embeddings") for each in (config, rope)]
+    return min([LONGEST, *(length for length in lengths if isinstance(length, int) and length > 0)])

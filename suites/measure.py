@@ -2,8 +2,7 @@
 
 from typing import Any
 
-TOLERANCE = 1e-3  # in float32, where noise is about 5e-6
-WEAKEST_BUG = 3e-2  # docs/caches.md has both figures
+TOLERANCE = 1e-3  # in float32; docs/caches.md has the noise below it and the bugs above it
 
 
 def error(actual: Any, reference: Any) -> float:

@@ -17,7 +17,9 @@ def caches(model: Any, _: None) -> list[dict[str, Any]]:
     if not hasattr(model, "make_cache"):  # or max_kv_size is ignored
         # Once this one is full it forgets tokens, as it is meant to.
         offered.append({"name": "max_kv_size", "steps": STEPS, "max_tokens": 40})
-    return [*offered, {"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2}]
+    if any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default")):
+        offered.append({"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2})
+    return offered
 
 
 def new_cache(model: Any, kind: str) -> Any:

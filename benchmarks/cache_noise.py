@@ -1,0 +1,66 @@
+"""The noise of every cache class in every installed runtime, and the alarms that healthy caches raise.
+
+python benchmarks/cache_noise.py [--seeds 20] [--runtime NAME]... [MODEL]...
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.harness.errors import Missing
+from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.plan import Cell
+from llm_conformance.harness.session import Session
+from llm_conformance.harness.wire import Raised
+from llm_conformance.suites.controls import PROBE, cache_classes
+from llm_conformance.suites.histories import splits
+from llm_conformance.suites.measure import error
+
+RUNTIMES = ["transformers", "mlx-lm", "torchtune", "llama.cpp"]
+EXAMPLES = 100
+
+
+def print_noise(session: Session, name: str, runtime: str) -> None:
+    model = session.model(name)
+    for cache in cache_classes(session.runtime(runtime).open(model, "twin"), model):
+        if isinstance(cache.way("cached")([PROBE]), Raised):
+            continue  # refused for this model
+        source = splits(Effort.DEFAULT, EXAMPLES, cache.max_tokens)
+        cases = [case for batch in source.batches(session.options) for case in batch]
+        noise = max(max(map(error, cache.way("cached")(case), cache.oracle()(case))) for case in cases)
+        print(f"| {name} | {runtime} | {cache.name} | {noise:.1g} | {cache.tolerance:g} |", flush=True)
+
+
+def count_alarms(session: Session, name: str, runtime: str, seeds: int) -> Counter[str]:
+    statuses: Counter[str] = Counter()
+    for seed in range(seeds):
+        session.options = Options(seed=seed, no_known=True, out=session.options.out)
+        for property in ("cache.prefix", "cache.history"):
+            result = session.judge(Cell(name, runtime, property))
+            statuses[str(result.status)] += 1
+            statuses["cases"] += result.cases
+    return statuses
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["llama32", "phi3"])
+    parser.add_argument("--runtime", action="append")
+    parser.add_argument("--seeds", type=int, default=20)
+    options = parser.parse_args()
+    print("| Model | Runtime | Cache | Noise | Tolerance |")
+    for runtime in options.runtime or RUNTIMES:
+        with tempfile.TemporaryDirectory() as out, Session(Options(no_known=True, out=Path(out))) as session:
+            for name in options.models:
+                try:
+                    print_noise(session, name, runtime)
+                except (Missing, Unsupported) as reason:
+                    print(f"{name} in {runtime}: {reason}")
+                    continue
+                print(f"{options.seeds} seeds: {dict(count_alarms(session, name, runtime, options.seeds))}")
+
+
+if __name__ == "__main__":
+    main()
