@@ -34,6 +34,7 @@ class Died(Exception):
 
 class Process:
     def __init__(self, adapter: ModuleType, python: Path) -> None:
+        self.name: str = adapter.ADAPTER.name
         names = ["llm_conformance.adapters", "llm_conformance.harness", adapter.__name__.partition(".")[0]]
         packages = {name: str(sys.modules[name].__file__) for name in names if name != "llm_conformance"}
         self._resources = contextlib.ExitStack()

@@ -50,3 +50,12 @@ def command(*arguments, cwd=None, env=None):
     return subprocess.run(
         [program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=environ
     )
+
+
+def with_fake_runtime(folder):
+    """The environment in which a command finds the runtime "fake" through an entry point."""
+    record = folder / "site" / "fake-1.0.dist-info"
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text("Name: fake\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text("[llm_conformance.adapters]\nfake = fakes.tokenizer\n")
+    return {"PYTHONPATH": os.pathsep.join([str(record.parent), str(TESTS)])}

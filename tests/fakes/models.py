@@ -1,0 +1,30 @@
+"""A small byte-level model for the fake tokenizer."""
+
+import json
+import string
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+SPECIAL = ["<|bos|>", "<|eos|>", "<|turn|>", "<|end|>", "<|pad|>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def write_model(folder, *planted, **tokenizer_config):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=360, special_tokens=SPECIAL, initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([string.__doc__, "it's 12 m,  so . é語\n\n"], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 0)])
+
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"model_type": "fake", "vocab_size": 364, "eos_token_id": [1, 3], "planted": planted}
+    (folder / "config.json").write_text(json.dumps(config))
+    named = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | tokenizer_config))
+    return folder

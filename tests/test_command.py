@@ -1,0 +1,103 @@
+"""`llm-conformance check` and `pytest`, run as users run them."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+
+import pytest
+from fakes.models import write_model
+from support import ROOT, command, with_fake_runtime
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(*arguments, faults=()):
+        model = write_model(tmp_path / "my model", *faults)
+        flags = ["--effort=quick", f"--out={tmp_path / 'out'}"]
+        return command("check", model, *flags, *arguments, cwd=tmp_path, env=with_fake_runtime(tmp_path))
+
+    return run
+
+
+def results(out):
+    return json.loads((out / "results.json").read_text())["results"]
+
+
+def test_a_failure_exits_1_and_shows_the_matrix_and_the_finding(check, tmp_path):
+    done = check("--runtime=fake", "--property=special.ids", "--property=chat", faults=["second id"])
+    assert done.returncode == 1
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert ["special.ids", "fail"] in rows and ["chat.agrees", "pass"] in rows
+    assert ["input", '"<|end|>"'] in rows and ["expected", "3"] in rows and ["actual", "4"] in rows
+    [finding] = results(tmp_path / "out")[0]["findings"]
+    assert (tmp_path / "out" / finding["repro"] / "repro.py").is_file()
+
+
+def test_a_warning_fails_only_when_strict(check):
+    flags = ["--runtime=fake", "--property=pad.no_collision"]
+    assert check(*flags, faults=["pad is eos"]).returncode == 0
+    assert check(*flags, "--strict", faults=["pad is eos"]).returncode == 1
+
+
+def test_a_run_that_judged_nothing_exits_2(check):
+    done = check("--runtime=fake", "--property=cache")
+    assert (done.returncode, "Nothing was judged" in done.stdout) == (2, True)
+
+
+def test_a_missing_runtime_says_how_to_install_it(check, tmp_path):
+    venv.create(tmp_path / "bare")
+    bare = f"--python=torchtune={tmp_path / 'bare/bin/python'}"
+    done = check("--runtime=fake", "--runtime=torchtune", bare, "--property=special.ids")
+    assert (done.returncode, "pip install torchtune" in done.stdout) == (2, True)
+    assert {result["status"] for result in results(tmp_path / "out")} == {"pass", "missing"}
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--runtime=vlm", "--property=nope", "--python=fake", "--known=absent.toml", "--llama-server=absent"],
+)
+def test_bad_usage_exits_2_with_the_cause(check, flag):
+    done = check(flag)
+    assert done.returncode == 2
+    assert flag.partition("=")[2] in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_unwritable_cache_folder_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    environ = {"LLM_CONFORMANCE_CACHE": str(tmp_path / "file" / "cache")}
+    done = command("check", "llama32", "--runtime=tiktoken", "--property=special", cwd=tmp_path, env=environ)
+    assert done.returncode == 2
+    assert "Cannot write to the cache folder" in done.stdout and "Traceback" not in done.stdout + done.stderr
+
+
+def test_jobs_give_the_same_results(check, tmp_path):
+    def run(*jobs):
+        flags = ["--runtime=fake", "--runtime=tokenizers", "--property=roundtrip.text", "--property=chat"]
+        assert check(*flags, *jobs, faults=["eats tabs"]).returncode == 1
+        return [result | {"seconds": 0} for result in results(tmp_path / "out")]
+
+    assert run() == run("--jobs=2")
+
+
+def pytest_run(*arguments, cwd=ROOT):
+    command = [sys.executable, "-m", "pytest", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, env=os.environ)
+
+
+def test_markers_choose_cells(tmp_path):
+    done = pytest_run("-m", "llama32 and llama_models and pad", f"--out={tmp_path}")
+    assert done.returncode == 0
+    assert {(r["model"], r["runtime"], r["property"], r["status"]) for r in results(tmp_path)} == {
+        ("llama32", "llama-models", "pad.no_collision", "pass"),
+        ("llama32", "llama-models", "pad.batch", "unsupported"),
+    }
+
+
+def test_pytest_is_not_green_when_nothing_was_judged(tmp_path):
+    assert pytest_run("-m", "llama32 and tiktoken and cache", f"--out={tmp_path}").returncode == 2
+
+
+def test_the_package_adds_nothing_to_other_pytest_runs(tmp_path):
+    assert "--no-known" not in pytest_run("--help", cwd=tmp_path).stdout

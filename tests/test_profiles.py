@@ -1,0 +1,42 @@
+"""The profiles that we rebuild, held against the published files."""
+
+import hashlib
+import json
+
+import pytest
+from support import session, shared
+
+from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.suites.template import renderer
+
+PUBLISHED = {"llama32": "Llama-3.2-1B-Instruct", "llama32_vision": "Llama-3.2-11B-Vision-Instruct"}
+
+
+def test_the_rebuilt_tokenizer_has_the_published_hash():
+    content = resolve("llama32").file("tokenizer.json").path.read_bytes()
+    published = "79e3e522635f3171300913bb421464a87de6222182a0570b9b2ccba2a964b2b4"
+    assert hashlib.sha256(content).hexdigest() == published
+
+
+def assert_within(ours, theirs):
+    for key, value in ours.items():
+        if key == "text_config":
+            assert_within(value, theirs[key])
+        elif key != "chat_template":
+            assert (key, value) == (key, theirs[key])
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_every_fact_is_as_published(profile, name):
+    theirs = json.loads(shared(f"models/meta-llama/{PUBLISHED[profile]}/{name}").read_bytes())
+    assert_within(resolve(profile).json(name), theirs)
+
+
+def test_our_template_gives_the_prompt_of_metas_formatter():
+    chat = [{"role": role, "content": f"Said by {role}"} for role in ("system", "user", "assistant", "user")]
+    with session() as running:
+        model = running.model("llama32")
+        meta = running.runtime("llama-models").open(model, "tokenizer")
+        text = renderer(running.runtime("files").open(model, "files"), model)(chat)
+        assert meta.way("encode", parses=True)(text) == meta.way("chat")(chat)

@@ -1,0 +1,125 @@
+"""The real runtimes: our adapters drive them rightly, real faults are found, and quirks raise no alarm."""
+
+import pytest
+from support import judge, session, shared
+
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.fixtures.oracle import oracle_of
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.errors import Missing
+from llm_conformance.harness.options import Effort
+from llm_conformance.suites.expected import ids_of, restored
+from llm_conformance.suites.texts import texts
+
+PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
+
+
+@pytest.fixture(scope="module")
+def search():
+    """The ordinary search, with no ledger to help it."""
+    with session(no_known=True, effort=Effort.DEFAULT) as running:
+        yield running
+
+
+def tokenizer(search, model, runtime):
+    try:
+        return search.runtime(runtime).open(search.model(str(model)), "tokenizer")
+    except Missing as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.mark.parametrize("runtime", [name for name in installed_adapters() if name != "files"])
+def test_llama_cpps_public_vectors(search, runtime):
+    separator = b"\n__ggml_vocab_test__\n"
+    inputs = shared("gguf/ggml-vocab-llama-bpe.gguf.inp").read_bytes().split(separator)[:-1]
+    lines = shared("gguf/ggml-vocab-llama-bpe.gguf.out").read_text().splitlines()
+    assert len(inputs) == len(lines) == 46
+    for way in tokenizer(search, "llama32", runtime).ways("encode", adds=False):
+        assert [way(text.decode()) for text in inputs] == [list(map(int, line.split())) for line in lines]
+
+
+FAULTS = [
+    ("llama32", "torchtune", "roundtrip.every_id", lambda f: f.input == [128011] and "KeyError" in f.actual),
+    ("llama32", "torchtune", "roundtrip.text", lambda f: (f.input, f.actual) == ("<||>", "")),
+    ("llama32", "llama.cpp", "agreement.encode", lambda f: f.input[0] == "\u1c89" and len(f.input) <= 3),
+    ("llama32", "mlx-lm", "roundtrip.stream", lambda f: (f.input, f.actual) == ([188], "Ā")),
+    (
+        "llama32",
+        "tiktoken",
+        "roundtrip.long_runs",
+        lambda f: f.input["pattern"] == " " and "Panic" in f.actual,
+    ),
+    ("llama32_vision", "llama-models", "special.ids", lambda f: (f.expected, f.actual) == (128256, 128011)),
+    ("smollm2", "transformers", "agreement.encode", lambda f: (f.input, f.actual) == ("  0", [216, 216, 32])),
+    (PHI3, "llama.cpp", "agreement.encode", lambda f: f.input.endswith("|> ") and len(f.expected) == 1),
+    (PHI3, "torchtune", "roundtrip.every_id", lambda f: f.input == [32000] and "IndexError" in f.actual),
+    (PHI3, "mlx-lm", "roundtrip.stream", lambda f: f.input == [32011] and "IndexError" in f.actual),
+]
+
+
+def located(model):
+    return shared(model) if model.startswith("models/") else model
+
+
+@pytest.mark.parametrize(("model", "runtime", "property", "is_it"), FAULTS)
+def test_the_search_finds_a_real_fault_and_shrinks_it(search, model, runtime, property, is_it):
+    result = judge(search, located(model), runtime, property)
+    assert result.status == "fail", result.reason
+    assert any(map(is_it, result.findings)), result.findings
+
+
+QUIRKS = {
+    "long runs are split on purpose": ("llama32", "llama-models", "roundtrip.long_runs"),
+    "reserved slots have other names": ("llama32", "llama-models", "special.ids"),
+    "reserved and broken ids decode otherwise": ("llama32", "llama-models", "roundtrip.every_id"),
+    "special tokens are never parsed": ("llama32", "torchtune", "agreement.encode"),
+    "a formatter has its own format": ("llama32", "torchtune", "chat.agrees"),
+    "the template has a BOS of its own": ("llama32", "transformers", "special.bos"),
+    "the files ask for a clean-up": ("llama32", "transformers", "roundtrip.text"),
+    "the server leaves BOS out of the text": ("llama32", "llama.cpp", "special.bos"),
+    "a last answer would be a prefill": ("llama32", "llama.cpp", "chat.prefix"),
+    "a template inserts the date": ("models/meta-llama/Llama-3.2-1B-Instruct", "transformers", "chat.agrees"),
+    "the files lose text": (PHI3, "tokenizers", "roundtrip.text"),
+    "a dummy space leads": (PHI3, "llama.cpp", "agreement.decode"),
+    "an added token is not special": (PHI3, "llama.cpp", "special.stable"),
+    "the head has spare rows": (PHI3, "transformers", "roundtrip.every_id"),
+    "the vocabulary lacks bytes": ("smollm2", "tokenizers", "roundtrip.text"),
+}
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_a_quirk_is_no_failure(search, quirk):
+    model, runtime, property = QUIRKS[quirk]
+    result = judge(search, located(model), runtime, property)
+    assert result.status in ("pass", "warn"), (result.reason, result.findings)
+
+
+def test_a_stream_may_drop_its_first_space_where_the_runtime_says_so(search):
+    assert tokenizer(search, "llama32", "mlx-lm").way("stream")([264]) == "a"
+    findings = judge(search, "llama32", "mlx-lm", "roundtrip.stream").findings
+    assert all("\0" in finding.expected for finding in findings)
+
+
+def test_special_ids_that_we_supplied_are_not_judged(search):
+    assert judge(search, "llama32", "tiktoken", "special.ids").status == "unsupported"
+
+
+def test_the_oracle_is_not_held_against_itself(search):
+    assert judge(search, "llama32", "tokenizers", "agreement.encode").status == "unsupported"
+
+
+def test_losses_come_from_the_files(search):
+    phi3 = search.model(str(shared(PHI3)))
+    assert restored(phi3, True)("a▁b<|end|>\n") == "a b<|end|>"
+    assert restored(search.model("llama32"), True)("a▁b<|eot_id|>\n") == "a▁b<|eot_id|>\n"
+
+
+def test_ids_are_not_claimed_around_a_byte_that_has_no_token(search):
+    expected = ids_of(oracle_of(search.model("smollm2")))
+    assert (expected(" \x04'"), expected(" '")) == (..., [637])
+
+
+def test_no_text_has_a_lone_surrogate(search):
+    [drawn] = texts(vocabulary_of(search.model("llama32"))).batches(search.options)
+    assert len(drawn) > 500
+    assert not any("\ud800" <= character <= "\udfff" for text in drawn for character in text)
