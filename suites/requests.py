@@ -4,16 +4,17 @@ Every option is tried on one fixed shape that holds each relation between prompt
 shape finds is found under any seed. Hypothesis then draws other shapes and mixes of options.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from hypothesis import strategies as st
 
 from llm_conformance.fixtures.architectures import WINDOW
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.sources import FirstFailing, Generated, Given, Source
+from llm_conformance.harness.sources import FirstFailing, Generated, Given, Source, unique
 from llm_conformance.suites.histories import ALLOCATION, ORDINARY_IDS, tokens
 
 Case = dict[str, Any]
@@ -30,21 +31,28 @@ class Cases(Source):
     source: Source
     smaller: Callable[[Case], Iterator[Case]]
     choices: Choices
+    # Where earlier shrinks led. The sources of one claim share it, since they often meet one fault.
+    ends: list[tuple[Case, Case]]
 
     def batches(self, options: Options) -> Iterator[list[Any]]:
         return self.source.batches(options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
-        tried = [value]
+        tried, path = [value], [value]
         while True:
-            for candidate in (*_plainer_options(value, self.choices), *self.smaller(value)):
+            known_end = [end for start, end in self.ends if start == value]
+            for candidate in chain(known_end, _plainer_options(value, self.choices), self.smaller(value)):
                 if candidate not in tried:
                     tried.append(candidate)
                     if first_failing([candidate]) is not None:
-                        value = candidate
+                        path.append(value := candidate)
                         break
             else:
-                return value
+                break
+            if value in known_end:
+                break
+        self.ends.extend((start, value) for start in path)
+        return value
 
 
 def sessions(choices: Choices, effort: Effort) -> list[Source]:
@@ -55,10 +63,8 @@ def batches(choices: Choices, effort: Effort) -> list[Source]:
     mixed = _batch([WINDOW + 5, 1, 4, WINDOW, 4], GENERATE)
     lengths = st.lists(_lengths(effort), min_size=1, max_size=effort.pick(4, 5, 10))
     drawn = st.builds(_batch, lengths, st.integers(1, GENERATE + 1), _STARTS)
-    sources = _sources(mixed, drawn, _smaller_batches, choices, effort)
     # Runtimes take short cuts when there is only one row, padded or not.
-    lone = _batch([3], 1) | _all_on(choices)
-    return [*sources, Cases(Given([lone]), _smaller_batches, choices)]
+    return _sources([mixed, _batch([3], 1)], drawn, _smaller_batches, choices, effort)
 
 
 def continuation(**groups: Any) -> Case:
@@ -84,7 +90,7 @@ def prompt_lengths(session: Case) -> list[int]:
 
 
 def _sources(
-    shape: Case,
+    fixed: list[Case],
     shapes: st.SearchStrategy[Case],
     smaller: Callable[[Case], Iterator[Case]],
     choices: Choices,
@@ -92,18 +98,18 @@ def _sources(
 ) -> list[Source]:
     """A source for each setting, so that a fault under one option does not stand for another's."""
     each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
-    settings = [{}, *(each if effort is not Effort.QUICK else [])]
-    if len(each) > 1 or (each and effort is Effort.QUICK):
-        settings.append(_all_on(choices))
-    sources: list[Source] = [Cases(Given([shape | setting]), smaller, choices) for setting in settings]
-    if effort is Effort.QUICK:
-        return sources
-    mixes = {
-        group: st.fixed_dictionaries({}, optional={name: st.sampled_from(v) for name, v in named.items()})
-        for group, named in choices.items()
-    }
-    drawn = st.builds(lambda case, mix: case | mix, shapes, st.fixed_dictionaries(mixes))
-    return [*sources, Cases(Generated(drawn, 6), smaller, choices)]
+    together = [{group: values} for group, values in _all_on(choices).items()]
+    settings = [{}, _all_on(choices)] if effort is Effort.QUICK else [{}, *each, *together]
+    sources: list[Source] = list(map(Given, unique([case | each for case in fixed] for each in settings)))
+    if effort is not Effort.QUICK:
+        mixes = {group: _some_of(named) for group, named in choices.items()}
+        sources.append(Generated(st.builds(operator.or_, shapes, st.fixed_dictionaries(mixes)), 4))
+    ends: list[tuple[Case, Case]] = []
+    return [Cases(source, smaller, choices, ends) for source in sources]
+
+
+def _some_of(named: Mapping[str, Sequence[Any]]) -> st.SearchStrategy[Case]:
+    return st.fixed_dictionaries({}, optional={name: st.sampled_from(named[name]) for name in named})
 
 
 def _all_on(choices: Choices) -> Case:
@@ -164,7 +170,7 @@ def _dealt(plan: Sequence[tuple[int | None, int, int]], generate: int, start: in
     return _session(requests, generate)
 
 
-def _every_relation() -> Case:
+def _every_relation() -> list[Case]:
     plan = [
         (None, 0, 3),
         (0, GENERATE, 0),  # the same prompt
@@ -173,9 +179,9 @@ def _every_relation() -> Case:
         (3, 0, WINDOW - 2),  # the next turn of a chat, past the window
         (4, GENERATE + 1, 2),  # one that diverges
         (2, 1, 2),  # back to an earlier one
-        (6, 0, 0),  # a prompt with its completion
     ]
-    return _dealt(plan, GENERATE)
+    # A prompt with just its completion leaves nothing to run. It goes apart, lest a crash hide the rest.
+    return [_dealt(plan, GENERATE), _dealt([(None, 0, 2), (0, 0, 0)], 1)]
 
 
 def _sessions(effort: Effort) -> st.SearchStrategy[Case]:

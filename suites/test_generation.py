@@ -3,15 +3,16 @@
 import json
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from hypothesis import strategies as st
 
 from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.adapters.twins import numpy_twin
 from llm_conformance.fixtures import twin_reference
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twin import MODEL_TYPES, WINDOW
 from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.fixtures.weights import read_weights
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.rules import rule
@@ -20,6 +21,7 @@ from llm_conformance.harness.sources import Generated, Given, Sweep, cut
 from llm_conformance.harness.wire import Raised
 from llm_conformance.suites.answers import next_token_error, same_next_token, show_next_token
 from llm_conformance.suites.controls import PROBE, cache_classes
+from llm_conformance.suites.files import INPUT_ONLY_ROWS
 from llm_conformance.suites.histories import ORDINARY_IDS, tokens
 
 # Runtimes round Gemma's embedding scale and its GELU differently.
@@ -55,7 +57,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
 
 def _reference(twin: Subject, model: Model, check: Check) -> twin_reference.Reference:
     """The pass that the config asks for or, if that is nearer, the one that the adapter declares."""
-    folder = checkpoint_of(model).path
+    folder = numpy_twin(model).path
     config = json.loads((folder / "config.json").read_text())
     if lack := twin_reference.lacks(config):
         raise Unsupported(f"the reference pass has no {lack}")
@@ -112,7 +114,7 @@ def _explain_masked(vocabulary: Vocabulary, failure: Failure) -> str:
 @rule("weights.input_only_ids")
 def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """An id with an embedding row and no head row survives penalties and generation."""
-    embedding_rows, head_rows = row_counts(model)
+    embedding_rows, head_rows = _row_counts(model)
     ids = [id for id in vocabulary.added if head_rows <= id < embedding_rows]
     if not ids:
         raise Unsupported("every token of this model has a head row")
@@ -151,14 +153,11 @@ def _explain_penalty(failure: Failure) -> str:
     return f"With {options or 'no options'}, a prompt that holds id {id}, which has no head row, {what}"
 
 
-def row_counts(model: Model) -> tuple[int, int]:
-    """The rows of the embedding and of the head."""
-    rows: Any = model.text_config.get("vocab_size", 0)
-    return rows + 8 * (model.model_type == "mllama"), rows
-
-
-def checkpoint_of(model: Model) -> Any:
-    from llm_conformance.adapters import twins
-    from llm_conformance.adapters.protocol import Context
-
-    return twins.checkpoint(model, Context("", None, False, "cpu", "float32", print))[0]
+def _row_counts(model: Model) -> tuple[int, int]:
+    """The rows of the embedding and of the head: as stored, or else as the config implies."""
+    weights = read_weights(model)
+    embedding, head = weights.rows(weights.embedding), weights.rows(weights.head)
+    if embedding and head:
+        return embedding, head
+    declared = model.text_config.get("vocab_size", 0)
+    return declared + INPUT_ONLY_ROWS.get(str(model.model_type), 0), declared

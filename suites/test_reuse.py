@@ -13,6 +13,7 @@ from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.sources import Source
 from llm_conformance.harness.wire import Raised
+from llm_conformance.reports.results import Status
 from llm_conformance.suites import answers, requests
 from llm_conformance.suites.controls import Cache, cache_classes
 from llm_conformance.suites.measure import TOLERANCE
@@ -71,10 +72,16 @@ def _claim(
         relation=partial(answers.same_answers, tolerance=cache.tolerance),
         show=partial(answers.show, tolerance=cache.tolerance),
         explain=explain,
-        # Only shrunk architectures have ties in their gates, or sizes at which they crash. Elsewhere a
-        # second opinion would lose the faults that depend on what is generated.
-        grade=None if cache.model.model_type in MODEL_TYPES else cache.grade,
+        grade=partial(_grade, cache),
     )
+
+
+def _grade(cache: Cache, failure: Failure) -> Status:
+    if not failure.raised and answers.first_wrong(failure, cache.tolerance) is None:
+        return Status.PASS
+    # Only shrunk architectures have ties in their gates, or sizes at which they crash. Elsewhere a
+    # second opinion under other weights would lose the faults that depend on what is generated.
+    return Status.FAIL if cache.model.model_type in MODEL_TYPES else cache.grade(failure)
 
 
 def _refused(outcome: Any) -> bool:

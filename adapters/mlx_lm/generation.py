@@ -101,6 +101,7 @@ def logits_processors(logits: Any, case: dict[str, Any]) -> list[int]:
     import mlx.core as mx
     from mlx_lm.sample_utils import make_logits_processors
 
-    [processor] = make_logits_processors(**case["options"])
-    scores = processor(mx.array(case["prompt"]), mx.array(logits))
+    scores = mx.array(logits)
+    for processor in make_logits_processors(**case["options"]):
+        scores = processor(mx.array(case["prompt"]), scores)
     return (logits != scores.tolist()).any(axis=0).nonzero()[0].tolist()

@@ -10,7 +10,7 @@ from llm_conformance.adapters.sessions import next_prompt
 
 
 def start_engine(model: Any, flags: list[str]) -> Any:
-    """What `mlx_lm.server` starts, but on a loaded model, and with the word "7" for token 7."""
+    """What `mlx_lm.server` starts, but on a loaded model, and with one character to a token."""
     import copy
     from unittest.mock import patch
 
@@ -18,15 +18,14 @@ def start_engine(model: Any, flags: list[str]) -> Any:
     import mlx_lm.server
     import tokenizers
     import transformers
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-    words = {str(i): i for i in range(len(model(mx.array([[0]]))[0, 0].tolist()))}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-    loaded = {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)}
-    mx.eval(loaded)
-    rest = mlx_lm.tokenizer_utils.TokenizerWrapper(tokenizer), {}
-    mlx_lm.server.load = lambda name, **ask: (loaded[name], *rest)[: 2 + ask.get("return_config", 0)]
+    letters = {chr(0x10000 + id): id for id, _ in enumerate(model(mx.array([[0]]))[0, 0].tolist())}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    tokenizer = TokenizerWrapper(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+    models = {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)}
+    mx.eval(models)
+    mlx_lm.server.load = lambda name, **ask: (models[name], tokenizer, {})[: 2 + ask.get("return_config", 0)]
     with patch("sys.argv", ["", "--model=main", *flags]), patch("mlx_lm.server.run") as run:
         mlx_lm.server.main()
     provider = run.call_args.args[2]
@@ -53,6 +52,14 @@ def post(engine: Any, body: dict[str, Any]) -> Any:
     return handled.get() and json.load(client.getresponse()) if handled.ready() else None
 
 
+def answer_in(reply: dict[str, Any]) -> dict[str, Any]:
+    steps = [step["top_logprobs"] for step in reply["choices"][0]["logprobs"]["content"]]
+    tokens = [max(step, key=lambda entry: entry["logprob"])["id"] for step in steps]
+    scores = [sorted(entry["logprob"] for entry in step) for step in steps]
+    reused = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return {"tokens": tokens, "scores": scores, "reused": reused}
+
+
 @operation(
     "twin.reuse",
     options={"--prefill-step-size": [3, 1], "--draft-model": ["rounded"]},
@@ -71,20 +78,13 @@ def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict
         try:
             for request in session["requests"]:
                 prompt = next_prompt(answers, request)
-                body = {"prompt": " ".join(map(str, prompt)), "max_tokens": session["generate"]}
-                reply = post(engine, body | session["sampling"] | {"top_logprobs": 11})
+                body = {"max_tokens": session["generate"], "top_logprobs": 11, **session["sampling"]}
+                reply = post(engine, body | {"prompt": "".join(chr(0x10000 + id) for id in prompt)})
                 if not reply or "error" in reply:
                     raise ValueError(reply["error"]) if reply else RuntimeError(*log.call_args.args)
-                steps = [step["top_logprobs"] for step in reply["choices"][0]["logprobs"]["content"]]
-                best = [sorted((entry["logprob"], entry["id"]) for entry in step) for step in steps]
-                answers.append(
-                    {
-                        "prompt": prompt,
-                        "tokens": [step[-1][1] for step in best],
-                        "scores": [[score for score, _ in step] for step in best],
-                        "reused": reply["usage"]["prompt_tokens_details"]["cached_tokens"],
-                    }
-                )
+                answers.append({"prompt": prompt, **answer_in(reply)})
         finally:
-            engine.stop_and_join()
+            engine._stop = True
+            engine.requests.put(None)  # wakes it
+            engine.join()
     return answers

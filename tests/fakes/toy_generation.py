@@ -1,0 +1,111 @@
+"""Greedy generation on the twin's reference pass. A test sets FLAW before it opens a session."""
+
+import json
+
+import numpy as np
+
+from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
+from llm_conformance.adapters.sessions import next_prompt, reusable
+
+FLAW = ""
+
+
+def identify(program):
+    return "1.0", ""
+
+
+ADAPTER = Adapter("toy-generation", "", requirements=("numpy",), identify=identify)
+
+
+@provides("twin")
+def twin(model, context):
+    from llm_conformance.adapters.twins import numpy_twin
+
+    return Load(load, {"folder": numpy_twin(model), "flaw": FLAW})
+
+
+def load(folder, flaw):
+    from llm_conformance.fixtures.twin_reference import Reference
+
+    config = json.loads((folder / "config.json").read_text())
+    misread = {"no rope scaling": {"rope_scaling": None}, "window one too wide": {"sliding_window": 9}}
+    model = Reference(folder, config | misread.get(flaw, {}))
+    model.flaw = flaw
+    return model
+
+
+@operation("twin.uncached")
+def uncached(model, tokens):
+    return model.logits(tokens)
+
+
+@operation("twin.caches")
+def caches(model, _):
+    return [{"name": "default"}]
+
+
+def greedy(model, seen, count, penalised=(), penalty=0):
+    """`seen` is what a flawed cache or mask lets the model see of the prompt."""
+    tokens, scores = [], []
+    for _ in range(count):
+        scores.append(model.logits(seen + tokens)[-1])
+        scores[-1][[*penalised, *tokens]] -= penalty
+        tokens.append(int(scores[-1].argmax()))
+    return {"tokens": tokens, "scores": scores}
+
+
+@operation("twin.next_scores")
+def generate(model, prompt):
+    seen = [id for id in prompt if not (model.flaw == "pads with id 2" and id == 2)]
+    return greedy(model, seen, 1)["scores"]
+
+
+@operation("twin.reuse", options={"chunk": [2], "draft": [3]}, sampling={"penalty": [1]})
+def serve(model, session, cold=False):
+    answers, held, flaw = [], [], "" if cold else model.flaw
+    options = {} if cold else session["options"]
+    if "draft" in options and flaw == "refuses drafts":
+        raise ValueError("no drafts for this model")
+    for request in session["requests"]:
+        seen = prompt = next_prompt(answers, request)
+        shared = 0 if cold or flaw == "never reuses" else reusable(held, prompt)
+        if flaw == "never trims" and shared:
+            seen = held + prompt[shared:]
+        if flaw == "chunks restart" and "chunk" in options:
+            seen = prompt[:shared] + prompt
+        if flaw == "dies on a full hit" and prompt == held:
+            raise IndexError("nothing to run")
+        penalised = prompt[shared:] if flaw == "penalty forgets the cache" else prompt
+        answer = greedy(model, seen, session["generate"], penalised, session["sampling"].get("penalty", 0))
+        if flaw == "drafts go unchecked" and "draft" in options:
+            answer = {"tokens": [*answer["tokens"][:-1], prompt[-1]], "scores": [[]] * session["generate"]}
+        answers.append({"prompt": prompt, "reused": shared, **answer})
+        held = prompt + answer["tokens"]
+    return answers
+
+
+@operation("twin.batch", options={"extra_padding": [2]})
+def batch(model, batch, alone=False):
+    prompts = batch["prompts"]
+    width = max(map(len, prompts)) + batch["options"].get("extra_padding", 0)
+    leaks = model.flaw == "sees padding" or (model.flaw == "no mask for one row" and len(prompts) == 1)
+    rows = [[0] * (width - len(row)) + row for row in prompts] if leaks and not alone else prompts
+    return [greedy(model, row, batch["generate"]) for row in rows]
+
+
+@provides("short_head")
+def short_head(model, context, embedding_rows, head_rows):
+    return Load(head, {"rows": head_rows, "flaw": FLAW})
+
+
+def head(rows, flaw):
+    return rows, flaw
+
+
+@operation("short_head.changed_scores", options=[{"penalty": 1}])
+def penalise(head, case):
+    rows, flaw = head
+    ids = np.array(case["prompt"])
+    scores = np.zeros(rows)
+    scores[{"wraps": ids % rows, "overruns": ids}.get(flaw, ids[ids < rows])] -= case["options"]["penalty"]
+    return scores.nonzero()[0]

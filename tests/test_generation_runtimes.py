@@ -1,0 +1,63 @@
+"""The generation properties on the real runtimes, with no ledger. Tests are in order of runtime."""
+
+import pytest
+import support
+
+
+@pytest.fixture(scope="module")
+def session():
+    with pytest.MonkeyPatch.context() as patch, support.session(no_known=True) as session:
+        patch.setattr("llm_conformance.harness.session.write_bundle", lambda *_: None)
+        yield session
+
+
+@pytest.fixture(scope="module", params=["llama.cpp", "transformers", "mlx-lm", "torchtune"])
+def runtime(request, session):
+    session.keep_only(request.param)
+    return request.param
+
+
+def test_the_twins_logits_agree_with_no_allowance(session, runtime):
+    """This proves our own conversions: the GGUF, torchtune's weights and the reference pass."""
+    for model in "llama32", "tiny:phi3":
+        result = support.judge(session, model, runtime, "agreement.logits")
+        assert result.status == "pass", result.reason
+        assert not any("own reading" in note for note in result.notes)
+
+
+def test_longrope_differs_across_runtimes_by_design(session, runtime):
+    support.shared("models/microsoft")
+    result = support.judge(session, "phi3", runtime, "agreement.logits")
+    assert result.status == "pass", result.reason
+    assert any("own reading" in note for note in result.notes) == (runtime in ("mlx-lm", "torchtune"))
+
+
+def test_a_window_that_a_runtime_omits_is_no_fault(session, runtime, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "phi3", "sliding_window": 2047}')
+    result = support.judge(session, tmp_path, runtime, "agreement.logits")
+    assert result.status == "pass", result.reason
+    assert any("own reading" in note for note in result.notes) == (runtime != "transformers")
+
+
+def test_padded_rows_are_healthy(session, runtime):
+    result = support.judge(session, "tiny:phi3", runtime, "pad.batch")
+    assert result.status == "pass", result.reason
+
+
+def test_the_search_finds_what_is_wrong_with_reuse(session, runtime):
+    result = support.judge(session, "tiny:phi3", runtime, "cache.reuse")
+    found = " ".join(finding.summary for finding in result.findings)
+    status, sign = {
+        "llama.cpp": ("pass", ""),
+        "transformers": ("fail", "prompt_lookup_num_tokens"),
+        "mlx-lm": ("fail", "generation thread died"),
+        "torchtune": ("unsupported", ""),
+    }[runtime]
+    assert result.status == status, result.reason
+    assert sign in found
+
+
+@pytest.mark.parametrize("property", ["cache.prefix", "cache.history", "cache.reuse", "agreement.logits"])
+def test_llama_cpp_recomputes_what_has_left_the_window(session, property):
+    result = support.judge(session, "tiny:gemma2", "llama.cpp", property)
+    assert result.status == "pass", result.reason

@@ -1,0 +1,73 @@
+"""The twin keeps what matters of a model's config, and nothing else."""
+
+import json
+
+import pytest
+import support
+from tokenizers import Tokenizer
+
+from llm_conformance.fixtures import twin, twin_tokenizer
+
+
+def published(name):
+    return json.loads(support.shared(f"models/{name}/config.json").read_text())
+
+
+def test_llama_keeps_its_scaling_grouping_and_tie():
+    config = published("meta-llama/Llama-3.2-1B-Instruct")
+    small = twin.shrink(config)
+    for key in "rope_scaling", "rope_theta", "tie_word_embeddings":
+        assert small[key] == config[key]
+    assert small["num_attention_heads"] / small["num_key_value_heads"] == 32 / 8
+
+
+def test_phi3_keeps_longrope_and_loses_its_remote_code():
+    small = twin.shrink(published("microsoft/Phi-3-mini-128k-instruct"))
+    assert len(small["rope_scaling"]["long_factor"]) == twin.HEAD_DIM // 2
+    assert small["pad_token_id"] == small["eos_token_id"]
+    assert small["sliding_window"] > small["max_position_embeddings"]
+    assert "auto_map" not in small
+
+
+def test_a_window_that_slides_is_shrunk():
+    assert twin.shrink({"model_type": "phi3", "sliding_window": 2047})["sliding_window"] == twin.WINDOW
+
+
+@pytest.mark.parametrize(
+    ("model_type", "new", "old"),
+    [
+        ("llama", {"rope_type": "default", "rope_theta": 5e5}, {"rope_theta": 5e5}),
+        (
+            "gemma3_text",
+            {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+            },
+            {
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "rope_theta": 2e6,
+                "rope_local_base_freq": 2e4,
+            },
+        ),
+    ],
+)
+def test_both_spellings_of_rope_give_one_twin(model_type, new, old):
+    config = {"model_type": model_type}
+    assert twin.shrink(config | {"rope_parameters": new}) == twin.shrink(config | old)
+
+
+def test_weights_follow_the_seed(tmp_path):
+    def weights(seed):
+        twin.write_twin(tmp_path, twin.default_config("phi3"), seed)
+        return (tmp_path / "model.safetensors").read_bytes()
+
+    assert weights(0) == weights(0) != weights(1)
+
+
+def test_every_id_is_a_text_that_encodes_back_to_it(tmp_path):
+    twin_tokenizer.write_tokenizer(tmp_path)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    ids = list(range(twin_tokenizer.VOCAB_SIZE))
+    text = tokenizer.decode(ids, skip_special_tokens=False)
+    assert text.isascii()
+    assert tokenizer.encode(text).ids == ids
