@@ -70,6 +70,11 @@ def encode_by_default(encoding: Any, text: str) -> list[int]:
     return encoding.encode(text)
 
 
+@operation("tokenizer.encode", parses=True, when=lambda encoding: hasattr(encoding, "encode_to_numpy"))
+def encode_to_numpy(encoding: Any, text: str) -> list[int]:
+    return encoding.encode_to_numpy(text, allowed_special="all").tolist()
+
+
 @operation("tokenizer.encode_batch")
 def encode_batch(encoding: Any, texts: list[str]) -> list[list[int]]:
     return encoding.encode_batch(texts, allowed_special="all")

@@ -21,6 +21,8 @@ from llm_conformance.harness.wire import Raised
 WORKER = Path(__file__).with_name("worker.py")
 # A model is untrusted data, and a worker has no business on the network.
 ENVIRON = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
+# On a twin, threads cost more than they give, and take the core that the next runtime is loading on.
+ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Died(Exception):
@@ -33,7 +35,7 @@ class Died(Exception):
 
 
 class Process:
-    def __init__(self, adapter: ModuleType, python: Path) -> None:
+    def __init__(self, adapter: ModuleType, python: Path, all_cores: bool = False) -> None:
         self.name: str = adapter.ADAPTER.name
         names = ["llm_conformance.adapters", "llm_conformance.harness", adapter.__name__.partition(".")[0]]
         packages = {name: str(sys.modules[name].__file__) for name in names if name != "llm_conformance"}
@@ -57,7 +59,7 @@ class Process:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 pass_fds=[lifeline, progress.fileno()],
-                env=os.environ | ENVIRON | dict(adapter.ADAPTER.environ),
+                env=({} if all_cores else ONE_CORE) | os.environ | ENVIRON | dict(adapter.ADAPTER.environ),
                 start_new_session=True,
             )
         self._unanswered = 0

@@ -35,7 +35,7 @@ class Runtime:
     def _found(self) -> tuple[environments.Environment, str, str] | Exception:
         try:
             environment = environments.locate(self.adapter, self.requested, self.options)
-            self._process = Process(self.module, environment.python)
+            self._process = Process(self.module, environment.python, self.options.real_weights)
             identity = self._ask("identify", program=str(environment.program or ""))
         except (Missing, CannotJudge) as error:
             return error
@@ -168,7 +168,8 @@ class Runtime:
             raise CannotJudge(f"The adapter does not fit {self.adapter.name} {self.version}: {raised}")
 
     def _worker(self) -> Process:
-        self._process = self._process or Process(self.module, self.environment.python)
+        if self._process is None:
+            self._process = Process(self.module, self.environment.python, self.options.real_weights)
         return self._process
 
     def _ask(self, method: str, patience: float = LOAD_SECONDS, /, **arguments: Any) -> Any:

@@ -145,7 +145,6 @@ class Session(AbstractContextManager["Session"]):
             "vocabulary": lambda: vocabulary_of(model),
             "oracle": lambda: oracle_of(model),
             "files": lambda: self.runtime(FILES).open(model, "files"),
-            "peers": lambda: [self.runtime(name) for name in self._adapters if name != runtime.adapter.name],
         }
         errors = []
         for rule in cell.rules():

@@ -7,16 +7,22 @@ from llm_conformance.adapters import steps
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
-from llm_conformance.harness.claim import NO_CLAIM
+from llm_conformance.harness.claim import NO_CLAIM, Failure
+from llm_conformance.harness.findings import plain_summary
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Subject
 from llm_conformance.harness.sources import Sweep
+from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.expected import ids_of, optional_oracle
 from llm_conformance.suites.relations import starts_with
 from llm_conformance.suites.template import renderer
 
 Messages = list[dict[str, str]]
+BOS_ADDED = (
+    "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "
+    "If the model was tuned with a BOS, begin the template with {{ bos_token }}."
+)
 
 
 @rule("chat.agrees")
@@ -46,7 +52,18 @@ def test_agrees(
         prompt = text(messages)
         return ids_of(oracle, True)(prompt) if oracle and prompt is not NO_CLAIM else NO_CLAIM
 
-    check.that("prompt ids", tokenizer.ways("chat", own_format=False), ids, *sources)
+    def adds_bos(failure: Failure) -> bool:
+        bos = [vocabulary.ids.get(model.token("bos") or "")]
+        return failure.expected[:1] != bos and failure.actual == bos + failure.expected
+
+    check.that(
+        "prompt ids",
+        tokenizer.ways("chat", own_format=False),
+        ids,
+        *sources,
+        grade=lambda failure: Status.WARN if adds_bos(failure) else Status.FAIL,
+        explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
+    )
 
 
 @rule("chat.agrees")

@@ -71,3 +71,25 @@ def stops_on(tokenizer: Any, id: int) -> bool:
 @operation("tokenizer.chat", when=has_template)
 def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+
+
+@operation(
+    "tokenizer.chat", when=lambda tokenizer: has_template(tokenizer) and hasattr(tokenizer, "eos_token_ids")
+)
+def generate_from_text(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    """The ids that `generate` feeds a model when it is given the rendered template."""
+    import mlx.core as mx
+    import mlx.nn as nn
+    from mlx_lm import generate
+
+    fed, answer = [], min(tokenizer.eos_token_ids)
+
+    def listen(tokens: Any, **_: Any) -> Any:
+        fed.append(tokens[0].tolist())
+        return (mx.arange(answer + 1) == answer).astype(mx.float32)[None, None]
+
+    model = type("Listener", (nn.Module,), {"layers": [], "__call__": staticmethod(listen)})()
+    generate(
+        model, tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    )
+    return [id for call in fed[:-1] for id in call]  # the last call is given the answer

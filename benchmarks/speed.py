@@ -1,0 +1,134 @@
+"""Times `pytest -m llama32` beside its floor, and the other speed targets. Run it on a quiet machine.
+
+The floor is a bare loop that imports and loads each runtime once, and makes the very calls of the
+default run. It draws no input, asks no oracle, compares nothing and writes nothing.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness import process, wire
+from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.plan import plan
+from llm_conformance.harness.session import Session
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+
+def measure(label: str, command: Sequence[Any]) -> float:
+    """Print the wall time, and the peak of the memory that the command's processes hold together."""
+    started, peak = time.monotonic(), 0
+    with psutil.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+        while run.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                run.wait(0.25)
+    seconds = time.monotonic() - started
+    print(f"{label:44}{seconds:7.1f} s{peak / 1e6:7.0f} MB   exit {run.returncode}", flush=True)
+    return seconds
+
+
+def record(folder: Path) -> None:
+    """Make the default run, and write each runtime's requests to a file. This warms the caches too."""
+    ask = process.Process.ask
+
+    def recording(self: process.Process, method: str, patience: float, **arguments: Any) -> Any:
+        reply = ask(self, method, patience, **arguments)  # a request that kills the worker is left out
+        if method in ("load", "run", "call"):
+            with (folder / self.name).open("ab") as log:
+                log.write(wire.dumps([method, arguments]))
+        return reply
+
+    options = Options(models=("llama32",), out=folder / "out")
+    with mock.patch.object(process.Process, "ask", recording), Session(options) as session:
+        for cell in plan(options):
+            session.keep_only(cell.runtime, "files")
+            session.judge(cell)
+
+
+def replay(log: Path) -> None:
+    """Print the seconds that one runtime's recorded calls take, without the time to read them."""
+    seconds, subjects = 0.0, {}
+    with log.open("rb") as lines, contextlib.ExitStack() as servers:
+        for method, request in map(wire.loads, lines):
+            started = time.monotonic()
+            if method == "run":
+                for value in request["inputs"]:
+                    with contextlib.suppress(BaseException):
+                        for function, takes_subject, options in request["steps"]:
+                            subject = [subjects[request["handle"]]] * takes_subject
+                            value = function(*subject, value, **options)
+            else:
+                with contextlib.suppress(Exception):
+                    loaded = request["function"](**request["arguments"])
+                    if hasattr(request["function"], "__wrapped__"):
+                        loaded = servers.enter_context(loaded)
+                    subjects[request.get("handle")] = loaded
+            seconds += time.monotonic() - started
+    print(f"\n{seconds}", flush=True)
+    os._exit(0)  # a runtime's own threads must not hold up the benchmark
+
+
+def floor(folder: Path) -> float:
+    total = 0.0
+    for name, module in installed_adapters().items():
+        if (folder / name).exists():
+            environ = process.ONE_CORE | os.environ | process.ENVIRON | dict(module.ADAPTER.environ)
+            command = [sys.executable, __file__, "replay", folder / name]
+            done = subprocess.run(command, env=environ, capture_output=True, check=True)
+            seconds = float(done.stdout.split()[-1])
+            print(f"{'  floor of ' + name:44}{seconds:7.1f} s", flush=True)
+            total += seconds
+    return total
+
+
+def scaled(factor: int, out: Path) -> None:
+    """The tokenizer properties on one runtime, with `factor` times the generated examples."""
+    properties = ("roundtrip.text", "agreement.decode", "special.stable")
+    options = Options(models=("llama32",), runtimes=("tiktoken",), properties=properties, out=out)
+    with (
+        mock.patch.object(Effort, "scale", lambda _, examples: factor * examples),
+        Session(options) as session,
+    ):
+        for cell in plan(options):
+            session.judge(cell)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        record(folder)
+        bare = floor(folder)
+        pytest = [BIN / "pytest", "-m", "llama32", f"--out={folder / 'out'}"]
+        whole = measure("pytest -m llama32", pytest)
+        print(f"{'the floor':44}{bare:7.1f} s   ratio {whole / bare:.2f}")
+        measure("pytest -m llama32 -n auto", [*pytest, "-n", "auto"])
+        measure("pytest -m llama32 --effort quick", [*pytest, "--effort=quick"])
+        for argument in ("--help", "list"):
+            measure(f"llm-conformance {argument}", [BIN / "llm-conformance", argument])
+        for factor in (1, 10):
+            command = [sys.executable, __file__, "scaled", str(factor), folder / "out"]
+            measure(f"generated examples times {factor}", command)
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["replay", log]:
+            replay(Path(log))
+        case ["scaled", factor, out]:
+            scaled(int(factor), Path(out))
+        case _:
+            main()
