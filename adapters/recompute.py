@@ -15,10 +15,8 @@ def recompute(model: Any, chunks: list[list[int]], oracle: Function, **options: 
     whole, results, end = oracle(model, tokens, **options), [], 0
     for chunk in chunks:
         end += len(chunk)
-        if len(whole) == len(tokens):
-            results.append(whole[end - len(chunk) : end])
-        else:
-            results.append(oracle(model, tokens[:end], **options))
+        rows = whole[:end] if len(whole) == len(tokens) else oracle(model, tokens[:end], **options)
+        results.append(rows[-len(chunk) :])
     return results
 
 

@@ -1,6 +1,7 @@
 """Chooses what stands in for a model's weights. Providers call this in the harness, never in a worker."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.errors import CannotJudge
 
 MOST_PARAMETERS = 20_000_000
+HUB_KERNEL = re.compile(r'_implementation\w*": ("[^"]*|\{[^}]*)/')  # a repository to fetch and run
 TWIN_NOTE = "A tiny twin stood in for the model: its config shrunk, with seeded weights."
 
 
@@ -28,8 +30,8 @@ def checkpoint(
     if context.real_weights:
         if model.folder is None or not any(model.folder.path.glob("*.safetensors")):
             raise Unsupported(f"--real-weights needs *.safetensors files, and {model.name} has none")
-        if "model_file" in model.config:
-            raise Unsupported("this checkpoint brings its own code, which is never run")
+        if "model_file" in model.config or HUB_KERNEL.search(json.dumps(model.config)):
+            raise Unsupported("this checkpoint names code of its own, which is never run")
         return model.folder, ()
     return numpy_twin(model, seed), (TWIN_NOTE,)
 

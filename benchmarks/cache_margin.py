@@ -14,8 +14,7 @@ from transformers import DynamicCache
 
 from llm_conformance.adapters.transformers.cache import cached
 from llm_conformance.adapters.transformers.model import load_model, uncached
-from llm_conformance.fixtures import twin
-from llm_conformance.fixtures.assets import Built
+from llm_conformance.adapters.twins import numpy_twin
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.suites.histories import extends, history_of
 from llm_conformance.suites.measure import error
@@ -62,11 +61,12 @@ def main() -> None:
 
     print(f"| Type | Noise | {' | '.join(BUGS)} | Margin |")
     for dtype in ("float32", "float16", "bfloat16"):
-        rows = []
-        for seed in range(TRIALS):
-            twin_folder = Built(twin.write_twin, {"config": model.config, "seed": seed})
-            folder = model.folder if options.real_weights else twin_folder
-            rows.append(trial(load_model(str(folder.path), options.device, dtype), start=11 * seed))
+        if options.real_weights:
+            models = [load_model(str(model.folder.path), options.device, dtype)] * TRIALS
+        else:
+            folders = [numpy_twin(model, seed).path for seed in range(TRIALS)]
+            models = [load_model(str(folder), options.device, dtype) for folder in folders]
+        rows = [trial(loaded, start=11 * index) for index, loaded in enumerate(models)]
         noise, bugs = np.max(rows, axis=0)[0], np.min(rows, axis=0)[1:]
         figures = " | ".join(f"{figure:.2g}" for figure in (noise, *bugs))
         print(f"| {dtype} | {figures} | {bugs.min() / noise:.2g} |", flush=True)

@@ -21,7 +21,8 @@ STALE = [*HEAD[:-1], HEAD[0]]
 [LONG_PROBE] = split(64)  # long enough for rounding to tip a choice among experts, if it can
 OTHER_SEEDS = (1, 2)
 ABOVE_NOISE = 3  # a tolerance is at least this many times the measured noise
-BELOW_BUGS = 4  # and a wrong token in the prefix must show at this many times the tolerance
+BELOW_BUGS = 4  # and a bug must show at this many times the tolerance
+WEAKEST_BUG = {"twin": 0.66, "real": 0.03}  # of the four in benchmarks/cache_margin.py
 NOT_CAUSAL = 1e-2
 
 
@@ -45,6 +46,7 @@ def measure_noise(twin: Subject, model: Model) -> float:
         raise Unsupported(
             f"the check has no power: another token in the prefix changes the scores by e = {bug:.2g}"
         )
+    bug = min(bug, WEAKEST_BUG["real" if twin.runtime.options.real_weights else "twin"])
     if bug < BELOW_BUGS * ABOVE_NOISE * noise:
         raise Unsupported(
             f"cannot be judged: noise in {dtype} (e = {noise:.2g}) could hide a bug (e = {bug:.2g})"

@@ -73,6 +73,8 @@ def _classes(twin: Subject, model: Model, check: Check, examples: int) -> Iterat
             check.note(f"The {cache.name} cache is refused for this model: {fresh.message}")
             continue
         share = examples if cache is default else examples // 3
+        if check.options.real_weights and check.effort is not Effort.NIGHTLY:  # a pass can take seconds
+            cache, share = replace(cache, max_tokens=min(cache.max_tokens, len(PROBE))), share // 4
         # Both of these faults are reported once, as "one pass".
         if isinstance(fresh, Raised):
             cache = replace(cache, crashes=True)

@@ -1,6 +1,7 @@
 """The shrinker's rules, and the inputs of the cache properties. No runtime is needed."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import support
@@ -9,7 +10,10 @@ from hypothesis import strategies as st
 
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.adapters.recompute import recompute_history
+from llm_conformance.adapters.twins import checkpoint
 from llm_conformance.fixtures.architectures import WINDOW, shrink, without_code
+from llm_conformance.fixtures.assets import Theirs
+from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.signatures.caches import AfterStep, PastPosition, WarmFeed
 from llm_conformance.suites.histories import ORDINARY_IDS, history_of, plan_of
 
@@ -74,6 +78,16 @@ def test_a_published_vision_config_is_shrunk_inside_too():
 def test_nothing_that_names_code_reaches_a_twin():
     hostile = {"auto_map": {"AutoConfig": "x.Y"}, "model_file": "x.py", "_attn_implementation": "org/kernel"}
     assert without_code(LARGE | hostile | {"text_config": hostile}) == LARGE | {"text_config": {}}
+
+
+@pytest.mark.parametrize(
+    "code", [{"model_file": "x.py"}, {"text_config": {"_attn_implementation_internal": "org/kernel"}}]
+)
+def test_real_weights_that_name_code_are_not_loaded(tmp_path, code):
+    (tmp_path / "config.json").write_text(json.dumps(LARGE | code))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(Unsupported, match="never run"):
+        checkpoint(Model("theirs", Theirs(tmp_path)), SimpleNamespace(real_weights=True))
 
 
 def test_an_unshrinkable_type_says_why():

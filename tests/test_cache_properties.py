@@ -134,6 +134,8 @@ def test_the_tolerance_follows_measured_noise():
     noisy = judge_with("position_off_by_one", PREFIX, dtype="bfloat16")
     assert noisy.status == "unsupported"
     assert "cannot be judged" in noisy.reason
+    # Bugs are fainter under trained weights, so there the same noise can be too much.
+    assert "cannot be judged" in judge_with("healthy", PREFIX, dtype="float16", real_weights=True).reason
 
 
 LEDGER = """

@@ -77,11 +77,13 @@ def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
         if step == "extend":
             logits, state = feed(model, value, state)
             results.append(logits)
-        elif step == "reset" and hasattr(state, "reset"):
+        elif step == "reset":
+            if not hasattr(state, "reset"):
+                break
             state.reset()
         elif step in ("fork", "switch"):
             others.append(state)
             state = copy.deepcopy(state) if step == "fork" else others.pop(0)
-        elif step == "reset" or not trim(state, value):
+        elif step == "trim" and not trim(state, value):
             break  # refused
     return results

@@ -24,9 +24,7 @@ def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "f
 
     torch.manual_seed(seed)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model = AutoModelForCausalLM.from_config(
-        config, torch_dtype=getattr(torch, dtype), trust_remote_code=False
-    )
+    model = AutoModelForCausalLM.from_config(config, torch_dtype=getattr(torch, dtype))
     for weight in model.requires_grad_(False).parameters():
         if weight.ndim > 1:  # The usual deviation of 0.02 would hide a cache's faults.
             weight.normal_(0, weight.shape[-1] ** -0.5)

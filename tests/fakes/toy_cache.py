@@ -29,7 +29,7 @@ def load(flaws, seed, scale, dtype):
         flaws=flaws,
         seed=seed,
         scale=scale,
-        noise={"float32": 0, "float16": 5e-4, "bfloat16": 5e-2}[dtype],
+        noise={"float32": 0, "float16": 2e-3, "bfloat16": 5e-2}[dtype],
         embedding=draw((VOCABULARY, WIDTH)),
         layers=draw((LAYERS, 3, WIDTH, WIDTH)) / WIDTH**0.5,
     )

@@ -1,0 +1,136 @@
+"""The cache properties on the real runtimes: faults that must be found, and behaviour that is no fault."""
+
+import json
+
+import numpy as np
+import pytest
+import support
+
+from llm_conformance.adapters.twins import numpy_twin
+from llm_conformance.fixtures.twin_reference import Reference
+from llm_conformance.suites.controls import PROBE, cache_classes
+from llm_conformance.suites.histories import LONGEST, extends, history_of, plan_of, split
+from llm_conformance.suites.measure import error
+
+PREFIX, HISTORY = "cache.prefix", "cache.history"
+
+
+@pytest.fixture(scope="module")
+def session():
+    with support.session(no_known=True) as session:
+        yield session
+
+
+def twin_of(session, model, runtime):
+    assert support.judge(session, model, runtime, PREFIX).status == "pass"
+    return session.runtime(runtime).open(session.model(model), "twin")
+
+
+def folder_with(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize("model", ["llama32", "tiny:phi3"])
+@pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "torchtune"])
+def test_the_twin_passes_and_is_the_model_that_we_wrote(session, runtime, model):
+    uncached = twin_of(session, model, runtime).way("uncached")
+    reference = Reference(numpy_twin(session.model(model)).path).logits(PROBE)
+    assert error(uncached(PROBE), reference) < 1e-4
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
+def test_every_cache_class_of_llama_is_right(session, runtime):
+    model = session.model("llama32")
+    classes = cache_classes(twin_of(session, "llama32", runtime), model)
+    assert any(cache.quantized for cache in classes)
+    assert all(cache.holds(split(3, 1, 1, 6)) for cache in classes)
+    assert support.judge(session, "llama32", runtime, HISTORY).status == "pass"
+
+
+def test_torchtune_has_no_histories(session):
+    result = support.judge(session, "llama32", "torchtune", HISTORY)
+    assert (result.status, result.cases) == ("unsupported", 0)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "model", "sizes"),
+    [
+        ("transformers", "tiny:jamba", [1, 2]),
+        ("mlx-lm", "tiny:plamo3", [8, 1]),
+    ],
+)
+def test_a_real_fault_is_found_and_shrunk(session, runtime, model, sizes):
+    [finding] = support.judge(session, model, runtime, PREFIX).findings
+    assert [size for _, size in plan_of(finding.input)] == sizes
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
+def test_a_refused_trim_is_no_fault(session, runtime):
+    history = twin_of(session, "tiny:gemma3_text", runtime).way("history").using(cache="default")
+    past_the_window = history_of([*extends(12), ("trim", 2), *extends(1)])
+    assert len(history(past_the_window)) == 1
+    assert support.judge(session, "tiny:gemma3_text", runtime, HISTORY).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reason"),
+    [
+        *[(name, "not causal") for name in ("xlnet", "xlm", "cpmant", "prophetnet")],
+        ("openai-gpt", "no cache"),
+        ("no_such_type", "cannot build a tiny no_such_type"),
+    ],
+)
+def test_a_model_with_nothing_to_judge_is_unsupported(session, architecture, reason):
+    result = support.judge(session, f"tiny:{architecture}", "transformers", PREFIX)
+    assert (result.status, result.findings) == ("unsupported", [])
+    assert reason in result.reason
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
+def test_sparse_attention_raises_no_alarm(session, runtime):
+    assert support.judge(session, "tiny:deepseek_v32", runtime, PREFIX).status == "pass"
+
+
+def test_no_case_crosses_the_switch_of_longrope(session, tmp_path):
+    """Keys cached before the switch keep their short factors, by design."""
+    rope = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+    config = {"model_type": "phi3", "rope_scaling": rope, "original_max_position_embeddings": 32}
+    model = folder_with(tmp_path, config | {"max_position_embeddings": 4 * LONGEST})
+    cache = cache_classes(twin_of(session, model, "transformers"), session.model(model))[0]
+    assert cache.max_tokens == 32
+    assert cache.holds(split(30, 1, 1))
+    assert not cache.holds(split(30, 1, 3))
+
+
+def test_no_case_overfills_a_cache_with_max_kv_size(session):
+    """A full one forgets tokens, by design."""
+    twin = twin_of(session, "tiny:qwen2", "mlx-lm")
+    [limited] = [c for c in cache_classes(twin, session.model("tiny:qwen2")) if c.name == "max_kv_size"]
+    assert limited.holds(split(limited.max_tokens - 2, 1, 1))
+    assert not limited.holds(split(limited.max_tokens, 1, 1))
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "torchtune"])
+def test_a_70b_model_is_judged_from_its_config_alone(session, tmp_path, runtime):
+    sizes = {"hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80, "vocab_size": 152064}
+    config = {"model_type": "qwen2", "num_attention_heads": 64, "num_key_value_heads": 8, **sizes}
+    model = folder_with(tmp_path, config | {"auto_map": {"AutoConfig": "absent.Config"}})
+    result = support.judge(session, model, runtime, PREFIX)
+    assert result.status == "pass"
+    assert any("tiny twin" in note for note in result.notes)
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_real_weights_stand_in_for_nothing():
+    with support.session(real_weights=True) as session:
+        result = support.judge(session, "smollm2", "transformers", PREFIX)
+        assert result.status == "pass"
+        assert not any("twin" in note for note in result.notes)
+        assert "safetensors" in support.judge(session, "llama32", "transformers", PREFIX).reason
+
+
+def test_the_measure():
+    reference = np.array([[1.0, -1.0, -np.inf]])
+    assert error(reference + 0.5, reference) == 0.5
+    assert error(reference * np.nan, reference) == error(reference, reference * np.nan) == np.inf
