@@ -23,6 +23,7 @@ from llm_conformance.harness.plan import Cell
 from llm_conformance.harness.trial import Trials
 from llm_conformance.reports.bundle import write_bundle
 from llm_conformance.reports.repro import script
+from llm_conformance.reports.repro.layout import MOST_LINES
 from llm_conformance.reports.repro.trial_run import run_script
 
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
@@ -136,7 +137,7 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
 
     source = files["repro.py"].decode("ascii")
     ast.parse(source, feature_version=(3, 9))
-    assert source.count("\n") <= script.MOST_LINES
+    assert source.count("\n") <= MOST_LINES
     for name in ("repro.py", "make_model.py", "evidence.txt", "case.json"):
         for private in (support.ROOT, support.SHARED, sys.prefix, Path.home() / ".cache"):
             assert str(private).encode() not in files.get(name, b"")

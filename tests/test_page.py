@@ -159,7 +159,7 @@ def test_300_architectures_can_be_filtered(browser, show):
     browser.value("scrollTo(0, 3000); new Promise(requestAnimationFrame)")
     assert 0 < browser.value("document.querySelector('thead').getBoundingClientRect().top") < 200
     browser.click("input[value=fail]")
-    assert browser.texts("tbody th") == ["tiny:a7", "tiny:a299"]
+    assert browser.texts("tbody th") == ["tiny:a299", "tiny:a7"]
     assert len(browser.texts("article")) == 6
     browser.value("document.querySelector('[name=model]').focus()")
     browser.send("Input.insertText", text="A29")

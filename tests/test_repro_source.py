@@ -162,6 +162,9 @@ def test_branches_that_the_input_rules_out_are_removed():
         # The argument would be captured by a comprehension, or the helper's global by the caller.
         "def f(a):\n    return [a + x for x in range(2)]\nx = 5\nactual = f(x)\n",
         "N = 1\ndef g(a):\n    return a + N\ndef f(N):\n    return 2 * g(N)\nactual = [*map(f, [5])]\n",
+        # A wrapped tuple of one, and a comment among wrapped items.
+        "actual = (\n    1,\n)\n",
+        "actual = [\n    1,  # one\n    2,\n]\n",
         # Two imports of one name.
         "def f():\n    from math import log\n    return log(1)\ndef g():\n    from cmath import log\n"
         "    return log(1)\nactual = repr((f(), g()))\n",

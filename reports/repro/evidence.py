@@ -6,6 +6,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
         "actual": [_value(finding.actual)],
         "tokens": [f"{id} {_value(text)}" for id, text in list(finding.pieces.items())[:20]],
         "upstream": [finding.known["upstream"]] if finding.known and finding.known["upstream"] else [],
+        "found by": [f"llm-conformance {metadata.version('llm-conformance')}"],
         "to run": how,
         "reproduced": [verdict(outcome)],
         "output": outcome.output.strip().splitlines()[-OUTPUT_LINES:] if outcome else [],

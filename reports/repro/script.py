@@ -6,7 +6,6 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy
@@ -16,21 +15,13 @@ from llm_conformance.harness.claim import same
 from llm_conformance.harness.runtime import Route, Step, Subject
 from llm_conformance.reports.repro import make_model, pins, tidy
 from llm_conformance.reports.repro.draft import Draft
-from llm_conformance.reports.repro.inline import inline, inline_expressions
+from llm_conformance.reports.repro.inline import inline
+from llm_conformance.reports.repro.layout import MOST_LINES, Parts, lay_out
 from llm_conformance.reports.repro.literals import WIDTH, literal
 from llm_conformance.reports.repro.origins import MADE, Origins
 from llm_conformance.reports.repro.prune import prune
 
 NAME = "repro.py"
-MOST_LINES = 80
-# Each costs some readability, and is tried only while the script is too long.
-SHORTENINGS = (
-    tidy.refill,
-    tidy.drop_docstrings,
-    inline_expressions,
-    partial(inline, with_blocks=True),
-    tidy.refill,
-)
 LONGEST_PRINTED = 500
 COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
 # Before any import of the runtime, since a process that has threads cannot safely fork.
@@ -71,49 +62,38 @@ def patience(case: Case) -> float:
 
 
 def repro_script(case: Case, origins: Origins, summary: str) -> Script:
-    writer = _Writer(case, origins)
+    script = _script(case, origins, summary, compare=True)
+    if case.failure.raised and script.files[NAME].count(b"\n") > MOST_LINES:
+        # Without the oracle and the relation, it still shows whether the exception or crash is gone.
+        return _script(case, origins, summary, compare=False)
+    return script
+
+
+def _script(case: Case, origins: Origins, summary: str, compare: bool) -> Script:
+    writer = _Writer(case, origins, compare)
     source = inline(tidy.hoist_imports(prune(tidy.drop_unused(writer.source()))))
     needs = [*case.runtime.adapter.requirements, *tidy.imported_packages(source), *writer.draft.needs]
     versions = pins.versions(case.runtime, needs)
-    head = pins.header(case.runtime, versions, writer.draft.needs) + _docstring(case, origins, summary)
-    text = _layout(case, head, source, blank_lines=2)
-    for shorten in SHORTENINGS:
-        if text.count("\n") > MOST_LINES:
-            source = shorten(source)
-            text = _layout(case, head, source, blank_lines=1)
+    header = pins.header(case.runtime, versions, writer.draft.needs)
+    text = lay_out(Parts(header, _title(case) + summary, origins.usage, _prelude(case), source))
     return Script({NAME: text.encode(), **writer.draft.data}, versions)
 
 
-def _docstring(case: Case, origins: Origins, summary: str) -> str:
+def _title(case: Case) -> str:
     adapter = case.runtime.adapter
-    title = f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
-    lines = textwrap.wrap(title + summary, WIDTH - 5, max_lines=2, placeholder=" ...")
-    lines.append(
-        f"`python {origins.usage}` exits 1 while this is so, 0 once it is mended, 2 if it cannot run."
-    )
-    # The summary holds a model's text, which must not end the string.
-    escaped = "\n".join(line.encode("unicode_escape").decode() for line in lines)
-    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '"""'
+    return f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
 
 
-def _layout(case: Case, head: str, source: str, blank_lines: int) -> str:
-    prelude = [COULD_NOT_RUN]
-    prelude += [f"os.environ[{literal(k)}] = {literal(v)}" for k, v in case.runtime.adapter.environ.items()]
-    if case.failure.kind == "crash" and not case.runtime.adapter.program:
-        prelude.append(SURVIVE_CRASH)
-    standard, others, body = tidy.split_imports(source + "\n".join(prelude))
-    body = tidy.spaced(body.removesuffix("\n".join(prelude)), blank_lines)
-    if blank_lines > 1:
-        sections = [head, "\n".join(standard), "\n".join(prelude), "\n".join(others)]
-        return "\n\n".join([*filter(None, sections), "\n" * body.startswith(("def", "@")) + body])
-    modules = [line.removeprefix("import ") for line in standard if line.startswith("import ")]
-    standard[: len(modules)] = [f"import {', '.join(modules)}"]
-    return "\n".join([head, *standard, "", *prelude, *others, "", body])
+def _prelude(case: Case) -> str:
+    adapter, lines = case.runtime.adapter, [COULD_NOT_RUN]
+    lines += [f"os.environ[{literal(name)}] = {literal(value)}" for name, value in adapter.environ.items()]
+    return "\n".join(lines + [SURVIVE_CRASH] * (case.failure.kind == "crash" and not adapter.program))
 
 
 class _Writer:
-    def __init__(self, case: Case, origins: Origins) -> None:
+    def __init__(self, case: Case, origins: Origins, compare: bool) -> None:
         self.case = case
+        self.compare = compare
         self.failure = case.failure
         self.draft = Draft(origins, weights=case.runtime.options.real_weights)
         if program := case.runtime.environment.program:
@@ -121,7 +101,7 @@ class _Writer:
             self.draft.aliases[program] = f'os.environ.get("{program_variable(case)}", {name})'
 
     def source(self) -> str:
-        route, *oracle = routes = routes_of(self.case)
+        route, *oracle = routes = routes_of(self.case)[: None if self.compare else 1]
         for each in routes:  # functions choose their names before variables do
             for function in [each.subject.load.function, *[step.function for step in each.steps]]:
                 self.draft.library.function(function)
@@ -136,7 +116,7 @@ class _Writer:
 
         given = self.draft.name(_parameter(route.steps[0], 1 if route.steps[0].takes_subject else 0))
         values = [self.draft.assign(given, self.failure.input) + self._pieces(self.failure.input)]
-        if not oracle:
+        if self.compare and not oracle:
             values.append(
                 self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
             )
@@ -145,7 +125,10 @@ class _Writer:
         lines += self._guarded(list(self._calls(route, names, given, "actual")))
         for subject in reversed(names):
             lines = self._loading(subject, names[subject], lines)
-        return self.draft.source([*values, "", *lines, *self._prints(), f"sys.exit(0 if {holds} else 1)"])
+        ending = (
+            [*self._prints(), f"sys.exit(0 if {holds} else 1)"] if self.compare else ['print("It returns.")']
+        )
+        return self.draft.source([*values, "", *lines, *ending])
 
     def _prepare(self) -> None:
         origins, setup = self.draft.origins, self.draft.setup
@@ -189,10 +172,12 @@ class _Writer:
         if not isinstance(getattr(builtins, kind, None), type):
             handler[:0] = _block(f"if type(failure).__name__ != {literal(kind)}:", ["raise"])
             kind = "BaseException"
-        expected = ['print("expected:", ascii(expected)[:500])'] * bool(self.failure.claim.route.steps)
-        if _has_arrays(self.failure.expected) or not expected:
-            expected = ['print("expected: no exception")']
-        return [*before, *_block("try:", lines), *_block(f"except {kind} as failure:", expected + handler)]
+        plain = self.compare and self.failure.claim.route.steps and len(ascii(self.failure.expected)) < 200
+        shown = plain and not _has_arrays(self.failure.expected)
+        handler.insert(
+            -1, 'print("expected:", ascii(expected))' if shown else 'print("expected: no exception")'
+        )
+        return [*before, *_block("try:", lines), *_block(f"except {kind} as failure:", handler)]
 
     def _prints(self) -> list[str]:
         expected, actual = self.failure.expected, self.failure.actual

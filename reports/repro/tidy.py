@@ -16,16 +16,18 @@ Definition = ast.FunctionDef | ast.ClassDef
 def drop_unused(text: str) -> str:
     """Remove the functions and constants that nothing refers to."""
     code, used = Code(text), globals_used(text)
-    unused = [
-        node
-        for node in code.tree.body
-        if (isinstance(node, Definition) and node.name not in used)
-        or (
-            isinstance(node, ast.Assign)
-            and all(name.isupper() and name not in used for name in names_bound(node) or [""])
-        )
-    ]
+    removable = [node for node in code.tree.body if isinstance(node, Definition) or _is_constant(node)]
+    unused = [node for node in removable if not module_names(ast.Module([node], [])) & set(used)]
     return drop_unused(code.edited((*code.lines(node), "") for node in unused)) if unused else text
+
+
+def _is_constant(node: ast.stmt | None) -> bool:
+    names = (
+        [name for target in node.targets for name in names_bound(target)]
+        if isinstance(node, ast.Assign)
+        else []
+    )
+    return bool(names) and all(name.isupper() for name in names)
 
 
 def hoist_imports(text: str) -> str:
@@ -78,26 +80,29 @@ def drop_docstrings(text: str) -> str:
 
 
 def refill(text: str) -> str:
-    """Put a wrapped statement on one line if it fits, or else its items on as few as they need."""
+    """Run the lines of each wrapped statement together, as far as they fit."""
     code, edits = Code(text), []
     for node in ast.walk(code.tree):
-        if not isinstance(node, ast.Assign | ast.Return | ast.Expr) or node.lineno == node.end_lineno:
-            continue
-        whole = code.between(*code.lines(node))
-        first, *middle, last = whole.splitlines()
-        indent = " " * (node.col_offset + 4)
-        if "#" in whole or '"""' in whole or not all(re.match(rf"{indent}\S", line) for line in middle):
-            continue
-        if not (middle and first.endswith(("(", "[", "{")) and last.lstrip().startswith((")", "]", "}"))):
-            continue
-        rows = [middle[0]]
-        for line in middle[1:]:
-            fits = len(rows[-1]) + len(line.strip()) < WIDTH
-            rows[-1:] = [f"{rows[-1]} {line.strip()}"] if fits else [rows[-1], line]
-        joined = first + rows[0].strip() + last.strip()
-        lines = [joined] if len(rows) == 1 and len(joined) <= WIDTH else [first, *rows, last]
-        edits.append((*code.lines(node), "".join(f"{line}\n" for line in lines)))
+        if isinstance(node, ast.Assign | ast.Return | ast.Expr) and node.lineno != node.end_lineno:
+            whole = code.between(*code.lines(node))
+            if '"""' in whole:
+                continue
+            first, *rest = whole.splitlines()
+            rows = [first]
+            for line in rest:
+                rows[-1:] = _joined(rows[-1], line)
+            filled = "".join(f"{row}\n" for row in rows)
+            if ast.dump(ast.parse(filled.lstrip()).body[0]) == ast.dump(node):  # `(x,)` needs its comma
+                edits.append((*code.lines(node), filled))
     return code.edited(edits)
+
+
+def _joined(row: str, line: str) -> list[str]:
+    if line.lstrip().startswith((")", "]", "}")):
+        joined = row.removesuffix(",") + line.lstrip()
+    else:
+        joined = row + " " * (not row.endswith(("(", "[", "{"))) + line.lstrip()
+    return [joined] if len(joined) <= WIDTH and "#" not in row else [row, line]
 
 
 def split_imports(text: str) -> tuple[list[str], list[str], str]:
@@ -128,8 +133,8 @@ def spaced(text: str, blank_lines: int) -> str:
         gap = code.between(end, code.lines(node)[0])
         if isinstance(node, Definition) or isinstance(previous, Definition):
             pieces.append("\n" * blank_lines)
-        elif gap.startswith("\n"):
-            pieces.append("\n")
+        elif gap.startswith("\n") and not (_is_constant(node) and _is_constant(previous)):
+            pieces.append("\n" * min(blank_lines, 1))
         pieces += [gap.lstrip("\n"), code.between(*code.lines(node))]
         end, previous = code.lines(node)[1], node
     return "".join(pieces).lstrip("\n")
