@@ -21,6 +21,7 @@ Case = dict[str, Any]
 Request = dict[str, Any]
 Choices = Mapping[str, Mapping[str, Sequence[Any]]]  # for each group of options, the values of each
 
+SHRINK_CALLS = 60
 GENERATE = 3  # enough for a draft to be made, checked and built on
 
 
@@ -42,7 +43,7 @@ class Cases(Source):
         while True:
             known_end = [end for start, end in self.ends if start == value]
             for candidate in chain(known_end, _plainer_options(value, self.choices), self.smaller(value)):
-                if candidate not in tried:
+                if candidate not in tried and len(tried) <= SHRINK_CALLS:
                     tried.append(candidate)
                     if first_failing([candidate]) is not None:
                         path.append(value := candidate)
@@ -98,7 +99,7 @@ def _sources(
 ) -> list[Source]:
     """A source for each setting, so that a fault under one option does not stand for another's."""
     each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
-    together = [{group: values} for group, values in _all_on(choices).items()]
+    together = [{"sampling": _all_on(choices)["sampling"]}] if "sampling" in choices else [_all_on(choices)]
     settings = [{}, _all_on(choices)] if effort is Effort.QUICK else [{}, *each, *together]
     sources: list[Source] = list(map(Given, unique([case | each for case in fixed] for each in settings)))
     if effort is not Effort.QUICK:

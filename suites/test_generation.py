@@ -17,7 +17,7 @@ from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Runtime, Subject
-from llm_conformance.harness.sources import Generated, Given, Sweep, cut
+from llm_conformance.harness.sources import Generated, Given, Sweep
 from llm_conformance.harness.wire import Raised
 from llm_conformance.suites.answers import next_token_error, same_next_token, show_next_token
 from llm_conformance.suites.controls import PROBE, cache_classes
@@ -26,10 +26,8 @@ from llm_conformance.suites.histories import ORDINARY_IDS, tokens
 
 # Runtimes round Gemma's embedding scale and its GELU differently.
 GEMMA_TOLERANCE = 5e-3
-# Each length up to twice the window, and one at which RoPE's slowest frequencies count.
-LENGTHS = Sweep(
-    lambda: (list(islice(tokens(), size)) for size in (*range(1, 2 * WINDOW + 2), 200)), shrinker=cut
-)
+# Each length up to twice the window, and some at which RoPE's slowest frequencies count.
+LENGTHS = Sweep(lambda: (list(islice(tokens(), size)) for size in (*range(1, 2 * WINDOW + 2), 50, 200)))
 PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 16)
 
 

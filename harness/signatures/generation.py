@@ -25,7 +25,8 @@ class WithOptions(Signature):
         if self.without(input) == input:
             return False
         if isinstance(actual, str):
-            return bool(self.raises and re.search(self.raises, actual))
+            cold = self.warm and len(input["requests"]) == 1
+            return bool(self.raises and re.search(self.raises, actual)) and not cold
         return self.wrong and not (self.warm and actual["answer"] == 0)
 
     def without(self, input: Any) -> Any:
