@@ -20,9 +20,9 @@ from pathlib import Path
 import numpy
 import psutil
 
+from llm_conformance.adapters.files.layers import layer_shapes
 from llm_conformance.adapters.files.rows import SAMPLED_ROWS
 from llm_conformance.fixtures.profiles import PROFILES, profile_model
-from llm_conformance.fixtures.weights import layer_shapes
 
 SECONDS, MEGABYTES = 5, 500
 ROWS, WIDTH, ORDINARY = 128_256, 4096, 128_000

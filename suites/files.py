@@ -27,6 +27,8 @@ from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS
 
 MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[A-Za-z][\w:-]{0,40}>|\[/?[A-Z_]{3,40}\]")
 TOKENS = "tokenizer.ggml.tokens"
+CONFIG_LIST = "tokenizer_config.json: added_tokens_decoder"
+JSON_LIST = "tokenizer.json: added_tokens"
 QUESTION = EXCHANGE[:1]
 FOLLOW_UP = [*EXCHANGE, {"role": "user", "content": "Sequel"}]
 SYSTEM = [{"role": "system", "content": "Rules"}]

@@ -1,5 +1,7 @@
 """A model's chat template, on its own and against its other copies."""
 
+import functools
+
 from llm_conformance.adapters.files.chat import after_answer
 from llm_conformance.adapters.files.folder import instead
 from llm_conformance.fixtures.errors import ModelError
@@ -52,6 +54,25 @@ def test_renders(files: Files, check: Check) -> None:
         label, wanted = f"{text} in {files.template_place}", lambda _, text=text: text
         if not check.that(label, route, wanted, Given([chat]), relation=is_.contains, explain=explain):
             break
+
+
+@file_rule("chat.prefix", tokenizer=False)
+def test_system(files: Files, check: Check) -> None:
+    """It writes a system message, or refuses it."""
+    if "Question" in str(prompt := files.chat()(SYSTEM + QUESTION)) and isinstance(prompt, str):
+        claim(
+            check,
+            f"system message in {files.template_place}",
+            files.chat(),
+            "Rules",
+            [SYSTEM + QUESTION],
+            lambda _: (
+                f"{files.where(files.template_place)} drops a system message without a word, so the model "
+                "never sees those instructions. Write it into the prompt, or refuse it with raise_exception."
+            ),
+            relation=is_.contains,
+            warn=True,
+        )
 
 
 @file_rule("chat.prefix")
@@ -142,6 +163,8 @@ def test_copies(files: Files, check: Check) -> None:
             relation=is_.does_not_begin_with,
         )
 
+    if files.gguf and isinstance(files.first_prompt, Raised):
+        return  # see chat.prefix
     for copy in ["tokenizer.chat_template"] if files.source else list(files.model.templates)[1:]:
 
         def explain(f: Failure, copy: str = copy) -> str:
@@ -156,18 +179,17 @@ def test_copies(files: Files, check: Check) -> None:
                 "trained on. Make both the one that was used in training."
             )
 
-        check.that(
-            f"prompts by {copy}",
-            files.chat_at(copy),
-            chat,
-            Sweep((chats if files.first_prompt is None or files.sample_prompts else []).copy),
-            relation=same if files.source else is_.same_if_both,
-            explain=explain,
-            # A processor's template is for other messages, and a bare vocabulary serves no chats.
-            grade=lambda f, copy=copy: _grade(files, copy, f),
-        )
+        details = {
+            "relation": same if files.source else is_.same_if_both,
+            "explain": explain,
+            "grade": functools.partial(_grade, files, copy),
+        }
+        for each in chats:
+            if not check.that(f"prompts by {copy}", files.chat_at(copy), chat, Given([each]), **details):
+                break
 
 
 def _grade(files: Files, copy: str, failure: Failure) -> Status:
+    """A processor's template is for other messages, and a bare vocabulary serves no chats."""
     bare = files.gguf and failure.actual is None and not files.weights.tensors
     return Status.WARN if bare or copy.startswith("chat_template.json") else Status.FAIL

@@ -90,7 +90,7 @@ def test_gguf_bos(files: Files, check: Check) -> None:
     if not (source and source.continues_text):
         return
     declared = source.model.setting(source.adds_place("bos"))
-    if declared is None and not source.has_json:
+    if (declared is None and not source.has_json) or source.frame not in ([], [source.role_id("bos")]):
         return
     adds = bool(source.frame)
     # A template that writes BOS shows that the model wants one, whatever the source does with raw text.

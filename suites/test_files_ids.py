@@ -9,12 +9,26 @@ from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure, same
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.suites import file_relations as is_
-from llm_conformance.suites.files import MARKER, MEDIA_KEYS, Files, claim, file_rule
+from llm_conformance.suites.files import (
+    CONFIG_LIST,
+    FOLLOW_UP,
+    JSON_LIST,
+    MARKER,
+    MEDIA_KEYS,
+    QUESTION,
+    SYSTEM,
+    Files,
+    claim,
+    file_rule,
+)
 from llm_conformance.suites.relations import one_of
 
-CONFIG_LIST = "tokenizer_config.json: added_tokens_decoder"
-JSON_LIST = "tokenizer.json: added_tokens"
 LISTS = (CONFIG_LIST, "added_tokens.json", JSON_LIST, "tokenizer.json: post_processor")
+MORE_TOKENS = [
+    "tokenizer_config.json: additional_special_tokens",
+    "tokenizer_config.json: extra_special_tokens",
+    "special_tokens_map.json: additional_special_tokens",
+]
 
 
 @file_rule("special.ids", gguf=False)
@@ -56,7 +70,7 @@ def _both_reserved(files: Files, text: str, id: Any) -> bool:
 
 @file_rule("special.ids", gguf=False)
 def test_roles(files: Files, check: Check) -> None:
-    """The tokens that they name as BOS, EOS and unknown exist."""
+    """The tokens that they name as BOS, EOS, unknown or otherwise special exist."""
     roles = [role for role in ("bos", "eos", "unk") if files.model.token(role)]
     claim(
         check,
@@ -71,6 +85,19 @@ def test_roles(files: Files, check: Check) -> None:
         ),
         relation=is_.is_no_text,
     )
+    for place in MORE_TOKENS if files.has_json else []:
+        claim(
+            check,
+            place,
+            files.way("unlisted").using(find=files.token_id.function),
+            [],
+            [place],
+            lambda f: (
+                f"{files.where(f.input)} has {f.actual[0]}, which tokenizer.json does not. transformers will "
+                "add it under a new id that the model never learned, and other runtimes will split it into "
+                "pieces. Remove it, or add it properly and resize the embeddings."
+            ),
+        )
 
 
 @file_rule("special.ids", gguf=False, tokenizer=False)
@@ -190,7 +217,7 @@ def test_gguf_ids(files: Files, check: Check) -> None:
         # The converter spells the space mark of an added token as a space, and drops those without a row.
         Sweep(lambda: [t.text for id, t in source.vocabulary.added.items() if _is_kept(files, id, t)]),
         lambda f: (
-            f"{f.input} is {f.expected} in the source, and {f.actual or 'absent'} in "
+            f"{f.input} is {f.expected} in the source, and {'absent' if f.actual is None else f.actual} in "
             "the GGUF. llama.cpp will not give the model the id that it was trained on. Convert again from "
             "this folder."
         ),
@@ -223,6 +250,7 @@ def _is_kept(files: Files, id: int, token: AddedToken) -> bool:
 @file_rule("special.stable")
 def test_markers(files: Files, check: Check) -> None:
     """Each marker that the chat template writes is a token of the vocabulary."""
+    chats = [chat for chat in (FOLLOW_UP, QUESTION, SYSTEM + QUESTION) if isinstance(files.chat()(chat), str)]
     prompts = files.vocabulary.added_pattern.sub(" ", " ".join(files.sample_prompts))
     markers = [
         marker for marker in dict.fromkeys(MARKER.findall(prompts)) if marker[1] in "|｜" or "_" in marker
@@ -232,15 +260,14 @@ def test_markers(files: Files, check: Check) -> None:
     claim(
         check,
         "markers",
-        files.token_id,
-        "a token of the vocabulary",
-        Sweep(markers.copy),
+        files.chat().then(files.way("unknown").using(markers=markers, find=files.token_id.function)),
+        [],
+        Sweep(chats.copy),
         lambda f: (
-            f"The chat template writes {f.input}, which the vocabulary does not have, so the model sees it "
-            "in pieces. Unless it was trained that way, use the template that belongs to this tokenizer, or "
-            "add the token and train it."
+            f"The chat template writes {' and '.join(f.actual[:3])}, which the vocabulary does not have, so "
+            "the model sees it in pieces. Unless it was trained that way, use the template that belongs to "
+            "this tokenizer, or add the token and train it."
         ),
-        relation=is_.is_id,
         warn=not borrowed,
     )
 

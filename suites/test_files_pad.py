@@ -82,7 +82,8 @@ def _claim_pad(files: Files, check: Check, places: list[str], pad: Any) -> None:
             warn=pad == -1,  # an old way to say that there is none
         )
     elif files.generates:
-        ends = {id for id in (files.role_id("eos"), *files.stops, *files.turn_ends[:1]) if id is not None}
+        # What a tuned model must learn to emit. A further stop id, such as a base model's, makes a fine pad.
+        ends = {id for id in (files.role_id("eos"), *files.turn_ends[:1]) if id is not None} or {*files.stops}
         claim(
             check,
             "pad has no other use",

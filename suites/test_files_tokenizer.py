@@ -12,7 +12,7 @@ from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.runtime import Route
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.suites import file_relations as is_
-from llm_conformance.suites.files import TOKENS, Files, claim, file_rule
+from llm_conformance.suites.files import CONFIG_LIST, JSON_LIST, TOKENS, Files, claim, file_rule
 
 PRE = "tokenizer.ggml.pre"
 SENTENCES = ["Hello world", "The quick brown fox jumps over the lazy dog", "In 1969 there were 3 of them"]
@@ -56,6 +56,50 @@ def test_leftovers(files: Files, check: Check) -> None:
             "Restore the file from the base model."
         ),
     )
+
+
+@file_rule("agreement.encode", gguf=False)
+def test_merges(files: Files, check: Check) -> None:
+    """It has the merges that make its tokens."""
+    if files.has_json and files.read(files.way("merges")) is not None:
+        made = sum(len(word) > 1 for word in files.vocabulary.pieces.values() if word.isascii())
+        claim(
+            check,
+            "enough merges",
+            files.way("merges"),
+            made // 2,
+            ["tokenizer.json: model.merges"],
+            lambda f: (
+                f"model.merges in tokenizer.json has {f.actual:,} entries for "
+                f"{len(files.vocabulary.pieces):,} tokens, so text will be spelled in smaller pieces than "
+                "the model was trained on. Restore the file from the base model."
+            ),
+            relation=is_.at_least,
+        )
+
+
+@file_rule("agreement.encode", gguf=False)
+def test_matching_flags(files: Files, check: Check) -> None:
+    """Its added tokens match as tokenizer_config.json says."""
+    if not (files.has_json and files.model.setting(CONFIG_LIST)):
+        return
+    texts = Sweep(lambda: list(files.vocabulary.ids))
+    for flag in ("lstrip", "rstrip", "single_word", "normalized"):
+        claim(
+            check,
+            f"{flag} in both files",
+            files.way("listed_as").using(place=CONFIG_LIST, field=flag),
+            files.way("listed_as").using(place=JSON_LIST, field=flag),
+            texts,
+            lambda f, flag=flag: (  # type: ignore[misc]
+                f'{f.input} has "{flag}" set in only one of tokenizer.json and tokenizer_config.json, so '
+                "runtimes will give the text beside it different ids. Make both as they were in training."
+            ),
+            relation=is_.same_if_both,
+            warn=lambda f, flag=flag: (
+                flag == "normalized" or files.vocabulary.ids[f.input] not in files.prompt_ids
+            ),  # type: ignore[misc]
+        )
 
 
 @file_rule("roundtrip.text", gguf=False)
@@ -110,14 +154,13 @@ def _claim_table(
     files: Files, check: Check, name: str, entry: str, copy: Any, original: Any, advice: str
 ) -> bool:
     source = files.source or files
-    # An added token may take the place of a piece, and only tokenizer.json leaves those out by itself.
-    leave = (
-        sorted(source.vocabulary.added)
-        if original in (tables.sentencepiece_pieces, tables.sentencepiece_scores)
-        else []
-    )
+    # An added token may take the place of a piece, and converters may respell a byte's.
+    leave = set[int]()
+    if {copy, original} & {tables.sentencepiece_pieces, tables.sentencepiece_scores}:
+        processor = sentencepiece_of(source.model)
+        leave = {*source.vocabulary.added, *filter(processor.is_byte, range(len(processor)))}
     if original is tables.sentencepiece_scores:
-        leave = sorted({*leave, *files.vocabulary.added})
+        leave |= files.vocabulary.added.keys()
 
     def explain(f: Failure) -> str:
         found, more = f.actual, f" {f.actual['of']:,} entries differ." * (f.actual["of"] > 1)
@@ -127,7 +170,7 @@ def _claim_table(
         return f"The {entry} at {found['at']} is {has} in {name}, and {wanted}.{more} {advice}"
 
     route = files.way("difference").using(
-        copy=copy, original=original, source=source.model.folder, leave=leave
+        copy=copy, original=original, source=source.model.folder, leave=sorted(leave)
     )
     return claim(check, f"{entry}s of {name}", route, None, [name], explain)
 

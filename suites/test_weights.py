@@ -67,6 +67,26 @@ def test_tokens_have_rows(files: Files, check: Check) -> None:
         )
 
 
+@file_rule("weights.shapes", gguf=False)
+def test_rows_have_tokens(files: Files, check: Check) -> None:
+    """Most rows have a token."""
+    if files.continues_text and files.row_count:
+        size = files.vocabulary.size
+        claim(
+            check,
+            "tokens for rows",
+            files.row_count,
+            size * 3 // 2 + 1024,
+            ["the number of rows"],
+            lambda f: (
+                f"The model has rows for {f.actual:,} ids, and the tokenizer has only {size:,} tokens. It is "
+                "another model's, or was cut short, so prompts and answers will be garbled. Use the "
+                "tokenizer that the weights were trained with."
+            ),
+            relation=is_.at_most,
+        )
+
+
 def _claim_meta_size(files: Files, check: Check) -> None:
     if files.row_count is None:
         raise Unsupported("neither weights nor a config say how many rows the model has")

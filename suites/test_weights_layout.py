@@ -3,8 +3,9 @@
 import re
 
 from llm_conformance.adapters.files.folder import instead, or_default
+from llm_conformance.adapters.files.layers import layer_shapes
 from llm_conformance.adapters.files.tensors import INDEX, layer_numbers, rows_in
-from llm_conformance.fixtures.weights import HEAD, layer_shapes
+from llm_conformance.fixtures.weights import HEAD
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.sources import Sweep
@@ -54,31 +55,31 @@ def test_whole(files: Files, check: Check) -> None:
     if not files.gguf and not _claim_saved_whole(files, check):
         return
     if weights.layer_prefix and _claim_layers(files, check) and not files.gguf:
-        stem = weights.layer_prefix
-        wanted = {
-            f"{stem}{layer}.{name}": shape
-            for layer in range(files.model.text_config.get("num_hidden_layers") or 0)
-            for name, shape in layer_shapes(files.model.text_config).items()
-        }
-        if wanted:
-            wanted[f"{stem.removesuffix('layers.')}norm.weight"] = [files.model.text_config["hidden_size"]]
-        # Quantizers store a matrix under other names, or in other shapes.
-        packing = files.read(files.way("packing"))
-        plain = not (packing["declared"] or packing["packed"])
-        claim(
-            check,
-            "tensors",
-            files.way("shape"),
-            wanted.get,
-            Sweep(lambda: [name for name, shape in wanted.items() if plain or len(shape) == 1]),
-            lambda f: (
+        _claim_tensors(files, check, weights.layer_prefix)
+
+
+def _claim_tensors(files: Files, check: Check, prefix: str) -> None:
+    config, packing = files.model.text_config, files.read(files.way("packing"))
+    # Quantizers store a matrix under other names, or in other shapes.
+    plain = not (packing["declared"] or packing["packed"])
+    endings = [name for name, shape in layer_shapes(config).items() if plain or len(shape) == 1]
+    if not endings:
+        return
+    names = [f"{prefix}{layer}.{name}" for layer in range(config["num_hidden_layers"]) for name in endings]
+    names.append(f"{prefix.removesuffix('layers.')}norm.weight")
+
+    def explain(f: Failure) -> str:
+        if f.actual is None:
+            return (
                 f"{f.input} is not stored. transformers will fill it with fresh values and only warn, and "
                 "other runtimes will refuse the model. Save or merge again."
-                if f.actual is None
-                else f"{f.input} has the shape {f.actual}, and config.json implies {f.expected}, so the "
-                "model will not load. Use the config.json that belongs to these weights."
-            ),
+            )
+        return (
+            f"{f.input} has the shape {f.actual}, and config.json implies {f.expected}, so the model will "
+            "not load. Use the config.json that belongs to these weights."
         )
+
+    claim(check, "tensors", files.way("shape"), files.way("implied"), Sweep(names.copy), explain)
 
 
 def _claim_saved_whole(files: Files, check: Check) -> bool:
@@ -149,6 +150,10 @@ def _claim_saved_whole(files: Files, check: Check) -> bool:
             "floats and fail. Restore the quantization keys that the quantizer wrote."
         ),
         relation=is_.packed_as_declared,
+        # Some other methods quantize as the model is loaded.
+        warn=lambda f: (
+            f.actual["declared"] and not re.search("load_in_|gptq|awq|group_size", str(files.model.config))
+        ),
     )
 
 
@@ -237,6 +242,19 @@ def test_conversion(files: Files, check: Check) -> None:
 def test_adapter(files: Files, check: Check) -> None:
     """An adapter holds matrices of the rank that it declares."""
     config = files.model.json("adapter_config.json")
+    if config.get("peft_type") and not is_adapter(files):
+        claim(
+            check,
+            "no adapter beside the model",
+            files.setting,
+            None,
+            ["adapter_config.json: peft_type"],
+            lambda _: (
+                "adapter_config.json lies beside a whole model. With peft installed, transformers will load "
+                "the adapter too, and may apply it a second time. Move the adapter to a folder of its own."
+            ),
+            warn=True,
+        )
     if not (is_adapter(files) and config.get("peft_type") == "LORA" and files.model.weights_fetched):
         return
     if not files.model.file("adapter_model.safetensors"):

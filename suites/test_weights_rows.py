@@ -4,8 +4,10 @@ import math
 import re
 from typing import Any
 
+from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.options import Effort
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.suites import file_relations as is_
 from llm_conformance.suites.files import MEDIA_KEYS, Files, claim, file_rule
@@ -13,8 +15,10 @@ from llm_conformance.suites.stored import is_adapter, reader, require_weights
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 VALUES_PER_SPAN = 1 << 19
-VALUES_PER_MATRIX = 1 << 26  # a 135M model's whole embedding; an eighth of that where it is quantized
+WHOLE_SPANS = 128  # a matrix of floats up to this size is read whole
+SAMPLED_SPANS = 32
 OTHER_TENSORS = 1000
+NARROWEST_MODEL = 256
 
 
 @file_rule("weights.trained", tokenizer=False)
@@ -73,11 +77,9 @@ def _spans(files: Files, check: Check, name: str) -> list[list[Any]]:
     plain = tensor["dtype"] in (*FLOATS, 0, 1, 30)  # the last are GGUF's F32, F16 and BF16
     step = max(1, VALUES_PER_SPAN // (width * (8 if tensor["dtype"] == "U32" else 1)))
     spans: list[list[Any]] = [[name, max(0, stop - step), stop] for stop in range(rows, 0, -step)]
-    budget = (VALUES_PER_MATRIX if plain else VALUES_PER_MATRIX // 4) // VALUES_PER_SPAN
-    budget = check.effort.pick(budget, budget, len(spans))
-    if len(spans) > budget:
-        last = min(budget // 2, math.ceil(512 / step))
-        spans = spans[:last] + spans[: last - 1 : -math.ceil(len(spans) / (budget - last))][::-1]
+    if len(spans) > (WHOLE_SPANS if plain else SAMPLED_SPANS) and check.effort is not Effort.NIGHTLY:
+        last = min(SAMPLED_SPANS // 2, math.ceil(512 / step))
+        spans = spans[:last] + spans[: last - 1 : -math.ceil(len(spans) / (SAMPLED_SPANS - last))][::-1]
         read = sum(stop - start for _, start, stop in spans)
         check.note(
             f"{files.model.name}: {read:,} of the {rows:,} rows of {name} were read; --effort nightly reads "
@@ -127,10 +129,13 @@ def test_used_rows(files: Files, check: Check) -> None:
 
 
 def _claim_not_blank(files: Files, check: Check, name: str) -> bool:
+    route = files.way("blank").using(read=reader(files, name), tokens=_tokens(files, name))
+    if files.gguf and files.weights.tensors[name]["shape"][1] < NARROWEST_MODEL and route(name) == 0:
+        raise Unsupported("this GGUF's weights are a dummy that lets its tokenizer load")
     return claim(
         check,
         "not blank",
-        files.way("blank").using(read=reader(files, name), tokens=_tokens(files, name)),
+        route,
         "rows that are not zero",
         [name],
         lambda _: (
@@ -162,6 +167,7 @@ def _claim_trained(
     )
 
     def explain(f: Failure) -> str:
+        training = "little or no" if f.actual == "as random as a new row" else "no"
         if f.input not in used:
             use, effect = "Nothing in these files uses it", "Before you use it, train"
         elif name == files.weights.head or f.input in files.stops:
@@ -172,8 +178,8 @@ def _claim_trained(
                 "The model cannot read it. Use the id that it was trained with, or train",
             )
         return (
-            f"The row of {files.name(f.input)} in {name} is {f.actual}, so it was never trained. {use}. "
-            f"{effect} the embedding and the head too (with LoRA: modules_to_save)."
+            f"The row of {files.name(f.input)} in {name} is {f.actual}, so it has had {training} training. "
+            f"{use}. {effect} the embedding and the head too (with LoRA: modules_to_save)."
         )
 
     def uncertain(f: Failure) -> bool:
@@ -202,9 +208,10 @@ def test_head_padding(files: Files, check: Check) -> None:
             [],
             [[name, max(rows // 2, rows - 64), rows]] if route([name, rows - 1, rows]) == [rows - 1] else [],
             lambda f: (
-                f"The last rows of {name}, from {f.actual[0]} or before, are zero, so their logit is always "
-                "0. Wherever the real logits are all below that, the model emits one of these ids. Remove "
-                "the rows, fill them with the mean of the others, or suppress the ids in generation."
+                f"The last rows of {name}, from {f.actual[0]}{' or before' * (f.actual[0] == f.input[1])}, "
+                "are zero, so their logit is always 0. Wherever the real logits are all below that, the "
+                "model emits one of these ids. Remove the rows, fill them with the mean of the others, or "
+                "suppress the ids in generation."
             ),
             warn=True,
             show=_first_rows,

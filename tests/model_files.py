@@ -8,8 +8,8 @@ import gguf
 import numpy
 from safetensors.numpy import load_file, save_file
 
+from llm_conformance.adapters.files.layers import layer_shapes
 from llm_conformance.fixtures.llama3 import META_RANKS, read_ranks, tokenizer_json
-from llm_conformance.fixtures.weights import layer_shapes
 
 NAMES = [
     "<|bos|>",

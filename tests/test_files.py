@@ -6,12 +6,16 @@ import sys
 
 import pytest
 import support
-from file_faults import CONVERSION_FAULTS, FOLDER_FAULTS, GGUF_FAULTS, VARIANTS
+from file_faults import TOKENIZER_FAULTS
+from file_gguf_faults import CONVERSION_FAULTS, GGUF_FAULTS
+from file_variants import VARIANTS
+from file_weight_faults import WEIGHT_FAULTS
 from model_files import Folder
 
 from llm_conformance.harness import session as session_module
 from llm_conformance.harness.rules import properties
 
+FOLDER_FAULTS = TOKENIZER_FAULTS | WEIGHT_FAULTS
 PROPERTIES = [id for id, rules in properties().items() if any(rule.files for rule in rules)]
 
 

@@ -90,5 +90,10 @@ def prompts_of_two_turns(path: Path, messages: list[Any], chat: Any, **where: An
     return [chat(path, messages[:-2], **where), chat(path, messages, **where)]
 
 
+@operation("files.unknown")
+def markers_without_an_id(path: Path, prompt: str, markers: list[str], find: Any) -> list[str]:
+    return [marker for marker in markers if marker in prompt and find(path, marker) is None]
+
+
 def after_answer(prompt: str) -> str:
     return prompt.rpartition("Answer")[2]

@@ -101,10 +101,14 @@ def gguf_length(file: Path, key: str) -> int:
     return len(metadata(file).get(key, []))
 
 
+@functools.lru_cache(maxsize=1)
+def token_ids(file: Path) -> dict[str, int]:
+    return {text: id for id, text in enumerate(metadata(file)["tokenizer.ggml.tokens"])}
+
+
 @operation("files.token_id", when=is_gguf)
 def gguf_token_id(file: Path, text: str) -> int | None:
-    tokens = metadata(file)["tokenizer.ggml.tokens"]
-    return tokens.index(text) if text in tokens else None
+    return token_ids(file).get(text)
 
 
 @operation("files.token_type", when=is_gguf)

@@ -37,11 +37,8 @@ def merges_txt(folder: Path) -> Table:
     return dict(enumerate(line for line in lines if line and not line.startswith("#version")))
 
 
-def sentencepiece_ids(folder: Path) -> list[int]:
-    """Those that merging can produce."""
-    processor = sentencepiece_in(folder)
-    ids = range(len(processor) if processor else 0)
-    return [id for id in ids if not (processor.is_control(id) or processor.is_unknown(id))]
+def sentencepiece_ids(folder: Path) -> range:
+    return range(len(sentencepiece_in(folder) or []))
 
 
 def sentencepiece_pieces(folder: Path) -> Table:

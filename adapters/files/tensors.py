@@ -130,7 +130,7 @@ def packing(folder: Path, _: Any) -> dict[str, bool]:
         t["dtype"].startswith(("F8", "F4", "U", "I8")) and len(t["shape"]) in (2, 3) for _, t in tensors
     )
     return {
-        "declared": bool(declared or any(folder.glob("*quant*.json"))),
+        "declared": bool(declared or any(folder.glob("*quant*config.json"))),
         "packed": any(marks.search(name) for name, _ in tensors),
         "narrow": small or any("scale" in name or "codebook" in name for name, _ in tensors),
     }

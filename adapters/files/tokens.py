@@ -95,6 +95,14 @@ def id_at(folder: Path, place: str, find: Any) -> Any:
     return value if id is None else id
 
 
+@operation("files.unlisted", when=is_folder)
+def tokens_without_an_id(folder: Path, place: str, find: Any) -> list[str]:
+    saved = setting(folder, place) or []
+    tokens = saved.values() if isinstance(saved, dict) else saved
+    texts = [token["content"] if isinstance(token, dict) else token for token in tokens]
+    return [text for text in texts if find(folder, text) is None]
+
+
 @operation("files.encode", when=has_json)
 def encode(folder: Path, text: str) -> list[int]:
     return tokenizer_in(folder).encode(text, add_special_tokens=False).ids
@@ -128,6 +136,12 @@ def frame(folder: Path, side: str) -> list[int]:
 def encode_by_sentencepiece(folder: Path, text: str) -> list[int]:
     processor = sentencepiece_in(folder)
     return processor.encode(text) if processor else encode(folder, text)
+
+
+@operation("files.merges", when=has_json)
+def merge_count(folder: Path, _: Any) -> int | None:
+    model = read_json(folder / "tokenizer.json")["model"]
+    return len(model["merges"]) if "merges" in model else None
 
 
 @operation("files.shared_ids", when=has_json)
