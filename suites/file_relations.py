@@ -91,8 +91,8 @@ def covers_numbers(actual: list[int], count: int) -> bool:
     return numbered_up_to(actual[:count], count)
 
 
-def few(actual: list[Any], most: int) -> bool:
-    return len(actual) <= most
+def share_at_most(actual: dict[str, Any], most: float) -> bool:
+    return actual["share"] <= most
 
 
 def close(actual: float | None, expected: float | None) -> bool:

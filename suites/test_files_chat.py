@@ -37,7 +37,7 @@ def test_renders(files: Files, check: Check) -> None:
     def explain(f: Failure) -> str:
         if f.raised:
             return (
-                f"{template} fails on a plain chat with {f.raised}. No runtime can apply it, so every such "
+                f"{template} fails on a plain chat ({f.raised}). No runtime can apply it, so every such "
                 "request will fail. Mend the template, or copy it again from the base model."
             )
         return (

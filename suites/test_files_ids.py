@@ -41,7 +41,7 @@ def test_lists(files: Files, check: Check) -> None:
 
         def explain(f: Failure, place: str = place) -> str:
             there = "has no such token" if f.expected is None else f"gives it {f.expected}"
-            other = f", and {f.actual} is {files.vocabulary.show(f.actual)}" * (
+            other = f", and has {files.name(f.actual)} there" * (
                 files.is_token(f.actual) and files.vocabulary.show(f.actual) != f.input
             )
             return (

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from llm_conformance.adapters.files import tables
-from llm_conformance.adapters.files.folder import instead, or_default
+from llm_conformance.adapters.files.folder import or_default
 from llm_conformance.fixtures.gguf_patterns import PATTERNS
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
 from llm_conformance.harness.check import Check
@@ -251,16 +251,12 @@ def test_splitting(files: Files, check: Check) -> None:
         return
 
     # BPE learns tokens only within the pieces of its pre-tokenizer, so that one cuts hardly any of them.
-    words = [
-        piece.decode() for piece in files.vocabulary.pieces.values() if piece.isascii() and len(piece) > 1
-    ]
-    words = words[:: len(words) // 2000 + 1]
-    if len(words) < 500 or files.vocabulary.dummy_space:
+    if files.vocabulary.dummy_space:
         return
 
     def explain(f: Failure) -> str:
-        share = len(f.actual) / len(words)
-        cut = f"cuts {share:.0%} of this vocabulary's tokens in two, such as {f.actual[0]!r}"
+        share, example = f.actual["share"], f.actual["such as"][0]
+        cut = f"cuts {share:.0%} of this vocabulary's ASCII tokens in two, such as {example!r}"
         mend = (
             "Convert again with a current converter, which names the source's own."
             if files.gguf
@@ -269,19 +265,17 @@ def test_splitting(files: Files, check: Check) -> None:
         subject = f"{said}. That pre-tokenizer" if files.gguf else "pre_tokenizer in tokenizer.json"
         return f"{subject} {cut}. The model was trained on such tokens and will never be given them. {mend}"
 
-    options = split.steps[-1].options
-    route = files.way("cut").using(split=split.function, **options).after(instead, value=words)
+    pieces = tables.gguf_ordinary_pieces if files.gguf else tables.json_pieces
     claim(
         check,
         f"whole tokens by {PRE if files.gguf else 'tokenizer.json'}",
-        route,
-        len(words) // 200,
-        ["a sample of the vocabulary"],
+        files.way("cut").using(pieces=pieces, split=split.function, **split.steps[-1].options),
+        0.005,
+        [3000],
         explain,
-        relation=is_.few,
-        show=lambda f: (f"at most {f.expected} of {len(words)} tokens cut", f.actual[:10]),
+        relation=is_.share_at_most,
         # A vocabulary that was extended or taken over may hold some tokens that nothing produces.
-        warn=lambda f: not files.gguf and len(f.actual) < len(words) // 20,
+        warn=lambda f: not files.gguf and f.actual["share"] < 0.05,
     )
 
 

@@ -176,8 +176,8 @@ def _claim_layers(files: Files, check: Check) -> bool:
             else f"Layer {lacking} will be random, or refused"
         )
         return (
-            f"{files.where(place)} is {f.expected}, but {len(f.actual)} layers are stored. {effect}. After "
-            "pruning or stacking layers, number them from 0 and set the count to match."
+            f"{files.where(place)} is {f.expected}, but the number stored is {len(f.actual)}. {effect}. "
+            "After pruning or stacking layers, number them from 0 and set the count to match."
         )
 
     return claim(

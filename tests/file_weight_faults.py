@@ -99,7 +99,7 @@ WEIGHT_FAULTS = {
     "layers pruned": (
         "weights.shapes",
         "fail",
-        "2 layers are stored",
+        "stored is 2",
         setting("config.json", num_hidden_layers=3),
     ),
     "tensor missing": ("weights.shapes", "fail", "is not stored", store(DOWN, None)),

@@ -103,7 +103,16 @@ def splitter_of(patterns: tuple[str, ...]) -> Any:
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(each), "isolated") for each in patterns])
 
 
+def gguf_ordinary_pieces(file: Path) -> Table:
+    types = dict(enumerate(metadata(file).get("tokenizer.ggml.token_type", [])))
+    return {id: text for id, text in gguf_pieces(file).items() if types.get(id, 1) == 1}
+
+
 @operation("files.cut")
-def cut_tokens(path: Path, words: list[str], split: Any, **options: Any) -> list[str]:
-    """The words that the pre-tokenizer cuts in two, so that no text can ever encode to them."""
-    return [word for word in words if len(split(path, word, **options)) > 1]
+def cut_tokens(path: Path, size: int, pieces: Any, split: Any, **options: Any) -> dict[str, Any]:
+    """Of a sample of the ASCII tokens, those that the pre-tokenizer cuts, so that no text encodes to them."""
+    spelled = list(pieces(path).values())
+    words = [text.translate(str.maketrans("ĠĊĉ", " \n\t")) for text in spelled[:: len(spelled) // size + 1]]
+    words = [word for word in words if word.isascii()]
+    cut = [word for word in words if len(split(path, word, **options)) > 1]
+    return {"share": len(cut) / max(len(words), 500), "such as": cut[:3]}
