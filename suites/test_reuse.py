@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.twin import MODEL_TYPES
+from llm_conformance.fixtures.twin import MODEL_TYPES, WINDOW
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.rules import rule
@@ -16,7 +16,10 @@ from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import answers, requests
 from llm_conformance.suites.controls import Cache, cache_classes
+from llm_conformance.suites.histories import split
 from llm_conformance.suites.measure import TOLERANCE
+
+BROKEN_CACHE = "the cache itself fails cache.prefix for this model"
 
 
 @rule("cache.reuse")
@@ -25,14 +28,13 @@ def test_reuse(twin: Subject, model: Model, check: Check) -> None:
     hit is proved.
     """
     ways, cache = _ways(twin, "reuse", "reuses no prefix of its own accord"), cache_classes(twin, model)[0]
+    if _is_broken(cache):
+        raise Unsupported(f"{BROKEN_CACHE}, so its reuse cannot be judged")
     for way in ways:
         cold = way.using(cold=True)
         if _has_oracle(way, cold, requests.one_request(), check) and _is_hit(way, check):
-            choices = {
-                "options": _accepted(way, requests.one_request, check),
-                "sampling": _sampling(way, cache),
-            }
-            sources = requests.sessions(choices, check.effort)
+            options = _accepted(way, cold, requests.one_request, check)
+            sources = requests.sessions({"options": options, "sampling": _sampling(way, cache)}, check.effort)
             _claim(check, "reuse", way, cold, sources, cache, _explain_reuse)
 
 
@@ -42,11 +44,22 @@ def test_batch(twin: Subject, model: Model, check: Check) -> None:
     that the runtime prefills.
     """
     ways, cache = _ways(twin, "batch", "takes no batches"), cache_classes(twin, model)[0]
+    if broken := _is_broken(cache):
+        check.note(f"Batches ran with default options only: {BROKEN_CACHE}.")
     for way in ways:
         alone = way.using(alone=True)
         if _has_oracle(way, alone, requests.one_row(), check):
-            sources = requests.batches({"options": _accepted(way, requests.one_row, check)}, check.effort)
+            options = {} if broken else _accepted(way, alone, requests.one_row, check)
+            sources = requests.batches({"options": options}, check.effort)
             _claim(check, "batch", way, alone, sources, cache, _explain_batch)
+
+
+def _is_broken(cache: Cache) -> bool:
+    """Such a fault would come back here under every option, and hide any other."""
+    try:
+        return not cache.holds(split(3, WINDOW + 1, 1, 1))
+    except Unsupported:
+        return False
 
 
 def _ways(twin: Subject, role: str, lack: str) -> list[Route]:
@@ -108,16 +121,20 @@ def _is_hit(way: Route, check: Check) -> bool:
     return False
 
 
-def _accepted(way: Route, plainest: Callable[..., requests.Case], check: Check) -> dict[str, Any]:
-    """The way's options, less those that the runtime refuses for this model."""
+def _accepted(
+    way: Route, oracle: Route, plainest: Callable[..., requests.Case], check: Check
+) -> dict[str, Any]:
+    """The way's options, less those that are refused for this model, or fail in the oracle too."""
     accepted = {}
     for name, values in (way.trait("options") or {}).items():
+        case = plainest(options={name: values[0]})
         try:
-            outcome = way(plainest(options={name: values[0]}))
+            outcome = way(case)
+            unusable = _refused(outcome) or (isinstance(outcome, Raised) and isinstance(oracle(case), Raised))
         except Unsupported as reason:
-            outcome = Raised("NotImplementedError", str(reason))
-        if _refused(outcome):
-            check.note(f"{way.name} refuses {name} for this model: {outcome.message}")
+            outcome, unusable = reason, True
+        if unusable:
+            check.note(f"{way.name} refuses {name} for this model: {outcome}")
         else:
             accepted[name] = values
     return accepted

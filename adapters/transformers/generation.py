@@ -41,7 +41,7 @@ def generate_by_default(model: Any, prompt: list[int]) -> Any:
 def crop(cache: Any, count: int) -> bool:
     try:
         cache.crop(-count)
-    except (AttributeError, RuntimeError, ValueError):  # A cache may refuse to go back.
+    except (AttributeError, IndexError, RuntimeError, ValueError):  # how caches refuse to go back
         return False
     return True
 
