@@ -40,14 +40,16 @@ def encode_run(subject: Any, run: dict[str, Any], encode: Call, decode: Call | N
 
 
 def slowdown(subject: Any, run: dict[str, Any], encode: Call, limit: float, clock: str) -> float:
-    """How many times as long 8 times the text takes. Noise only adds time, so a breach is tried again."""
-    now, best = getattr(time, clock), [float("inf")] * 2
-    for attempt in range(7):
-        for index, times in enumerate([run["times"], 8 * run["times"]]):
-            # Never the same text twice, which a runtime could answer from a cache.
-            text, started = run["pattern"] * (times + attempt), now()
-            encode(subject, text)
-            best[index] = min(best[index], now() - started)
-        if attempt and best[1] < limit * best[0]:
-            break
-    return round(best[1] / max(best[0], 1e-9), 1)
+    """How many times as long 8 times the text takes. A breach counts only if every attempt shows it."""
+    now, ratios = getattr(time, clock), [float("inf")]
+    while len(ratios) <= 4 and min(ratios) >= limit:
+        # Eight short texts, so that both sides last about as long, and a busy machine slows them alike.
+        # No text comes twice, which a runtime could answer from a cache.
+        lengths = [run["times"] + 8 * len(ratios) + index for index in range(8)]
+        started = now()
+        for length in lengths:
+            encode(subject, run["pattern"] * length)
+        halfway = now()
+        encode(subject, run["pattern"] * sum(lengths))
+        ratios.append(8 * (now() - halfway) / (halfway - started))
+    return round(min(ratios), 1)

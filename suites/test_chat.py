@@ -16,7 +16,7 @@ from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.expected import ids_of, optional_oracle
 from llm_conformance.suites.relations import starts_with
-from llm_conformance.suites.template import renderer
+from llm_conformance.suites.template import EXCHANGE, renderer
 
 Messages = list[dict[str, str]]
 BOS_ADDED = (
@@ -34,9 +34,14 @@ def test_agrees(
     render, oracle = renderer(files, model), optional_oracle(model)
     sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
 
+    # A runtime may rescue a system message that the template would drop, by moving it into a user's turn.
+    knows_system = "Rules" in str(render([{"role": "system", "content": "Rules"}, *EXCHANGE[:1]]))
+
     def text(messages: Messages, less: str = "") -> Any:
         prompt = render(messages)
-        return prompt.removeprefix(less) if isinstance(prompt, str) else NO_CLAIM
+        if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not knows_system):
+            return NO_CLAIM
+        return prompt.removeprefix(less)
 
     for way in tokenizer.ways("render"):
         # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
