@@ -22,12 +22,12 @@ def first_wrong(failure: Failure, tolerance: float) -> tuple[int, int] | None:
     for index, (actual, expected) in enumerate(zip(failure.actual, failure.expected, strict=True)):
         # After a tie, the prompts that hold its completion differ too.
         comparable = actual.get("prompt") == expected.get("prompt")
-        if comparable and (step := _wrong_step(actual, expected, tolerance)) is not None:
+        if comparable and (step := wrong_step(actual, expected, tolerance)) is not None:
             return index, step
     return None
 
 
-def _wrong_step(actual: Answer, expected: Answer, tolerance: float) -> int | None:
+def wrong_step(actual: Answer, expected: Answer, tolerance: float) -> int | None:
     for step, right in enumerate(map(np.array, expected["scores"])):
         if step == len(actual["scores"]):
             return step

@@ -45,11 +45,13 @@ def test_batch(twin: Subject, model: Model, check: Check) -> None:
     """
     ways, cache = _ways(twin, "batch", "takes no batches"), cache_classes(twin, model)[0]
     if broken := _is_broken(cache):
-        check.note(f"Batches ran with default options only: {BROKEN_CACHE}.")
+        check.note(f"Only padding was varied, since {BROKEN_CACHE}.")
     for way in ways:
         alone = way.using(alone=True)
         if _has_oracle(way, alone, requests.one_row(), check):
-            options = {} if broken else _accepted(way, alone, requests.one_row, check)
+            options = _accepted(way, alone, requests.one_row, check)
+            if broken:
+                options = {name: options[name] for name in way.trait("pads_only") or () if name in options}
             sources = requests.batches({"options": options}, check.effort)
             _claim(check, "batch", way, alone, sources, cache, _explain_batch)
 
@@ -92,9 +94,25 @@ def _claim(
 def _grade(cache: Cache, failure: Failure) -> Status:
     if not failure.raised and answers.first_wrong(failure, cache.tolerance) is None:
         return Status.PASS
+    if not failure.raised and "prompts" in failure.input and not _padding_to_blame(cache, failure):
+        return Status.WARN
     # Only shrunk architectures have ties in their gates, or sizes at which they crash. Elsewhere a
     # second opinion under other weights would lose the faults that depend on what is generated.
     return Status.FAIL if cache.model.model_type in MODEL_TYPES else cache.grade(failure)
+
+
+def _padding_to_blame(cache: Cache, failure: Failure) -> bool:
+    """Whether some wrong row is right when alone, as the uncached pass tells."""
+    for prompt, padded, alone in zip(failure.input["prompts"], failure.actual, failure.expected, strict=True):
+        if (step := answers.wrong_step(padded, alone, cache.tolerance)) is not None:
+            if step >= len(alone["tokens"]):  # nothing was generated here
+                return True
+            right = cache.twin.way("uncached")(prompt + alone["tokens"][:step])
+            if isinstance(right, Raised) or answers.same_next_token(
+                [alone["scores"][step]], right, cache.tolerance
+            ):
+                return True
+    return False
 
 
 def _refused(outcome: Any) -> bool:
@@ -177,4 +195,6 @@ def _explain_batch(failure: Failure) -> str:
         )
     row = failure.shown[1]["answer"]
     what = f"treats row {row} unlike that prompt alone: {_how(failure)}"
+    if failure.status is Status.WARN:
+        what += ". Padding may not be the cause: alone, it already differs from the uncached pass"
     return f"Among rows of {lengths} tokens, {_called(failure)} {what}."

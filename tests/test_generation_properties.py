@@ -82,6 +82,12 @@ def test_padding_that_is_seen_only_in_a_batch_of_one(judge):
     assert (len(finding.input["prompts"]), finding.input["options"]) == (1, {"extra_padding": 2})
 
 
+def test_padding_is_not_blamed_for_a_prompt_that_is_wrong_alone(judge):
+    result = judge("pad.batch", "wrong on one token")
+    assert result.status == "warn"
+    assert "already differs" in result.findings[0].summary
+
+
 def test_logits_without_rope_scaling(judge):
     assert judge("agreement.logits", "no rope scaling", "llama32").status == "fail"
 

@@ -87,6 +87,7 @@ def pad(model: Any, batch: dict[str, Any], left: bool = True) -> tuple[list[list
 @operation(
     "twin.batch",
     options={"pad_to_multiple_of": [8, 3], "prefill_chunk_size": [3, 1], "cache_implementation": ["static"]},
+    pads_only=["pad_to_multiple_of"],
 )
 def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
     count = batch["generate"]
@@ -96,7 +97,11 @@ def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False)
     return greedy(model, *pad(model, batch), count, **options)[0]
 
 
-@operation("twin.batch", options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"]})
+@operation(
+    "twin.batch",
+    options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"]},
+    pads_only=["pad_to_multiple_of", "padding_side"],
+)
 def padded_forward(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
     import inspect
 

@@ -90,6 +90,8 @@ def batch(model, batch, alone=False):
     width = max(map(len, prompts)) + batch["options"].get("extra_padding", 0)
     leaks = model.flaw == "sees padding" or (model.flaw == "no mask for one row" and len(prompts) == 1)
     rows = [[0] * (width - len(row)) + row for row in prompts] if leaks and not alone else prompts
+    if model.flaw == "wrong on one token" and (alone or width == 1):
+        rows = [row * 2 + [0] if len(row) == 1 else row for row in rows]
     return [greedy(model, row, batch["generate"]) for row in rows]
 
 
