@@ -27,7 +27,8 @@ def history(twin: dict[str, Any], steps: list[Any], cache: str) -> list[Any]:
     if cache not in twin["ports"]:
         server = twin["start"]("-np", "1", *(twin["exact"] if cache == "f32" else []))
         twin["ports"][cache] = twin["servers"].enter_context(server)
-    port, held, saved, replies = twin["ports"][cache], [], [], []
+    held: list[int] = []
+    port, saved, replies = twin["ports"][cache], held, []
     post(port, "/slots/0?action=erase", {})
     for step, value in steps:
         if step == "extend":

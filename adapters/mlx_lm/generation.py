@@ -35,7 +35,8 @@ def prompt_cache(model: Any, session: dict[str, Any], cold: bool = False) -> lis
     from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
     answers: list[dict[str, Any]] = []
-    cache, held = make_prompt_cache(model), []
+    held: list[int] = []
+    cache = make_prompt_cache(model)
     for request in session["requests"]:
         prompt = next_prompt(answers, request)
         shared = 0 if cold else reusable(held, prompt)

@@ -54,7 +54,8 @@ def crop(cache: Any, count: int) -> bool:
 def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""
     answers: list[dict[str, Any]] = []
-    cache, held, fed = None, [], []
+    held: list[int] = []
+    cache, fed = None, []
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel())):
         for request in session["requests"]:
             prompt = next_prompt(answers, request)
