@@ -106,9 +106,18 @@ class Process:
     def _last_words(self) -> str:
         code = self._process.wait()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 400))
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return f"the process {how}" + (f" after printing: {lines[-1]}" if lines else "")
+        return f"the process {how}{self.printed()}"
+
+    def printed(self) -> str:
+        """The end of the worker's log, as the end of a sentence."""
+        size = os.fstat(self._log.fileno()).st_size
+        lines = (
+            os.pread(self._log.fileno(), 600, max(0, size - 600))
+            .decode(errors="replace")
+            .strip()
+            .splitlines()
+        )
+        return f", after printing: {' / '.join(lines[-3:])}" if lines else ""
 
     def _died(self, outcome: Raised) -> Died:
         died = Died(outcome, self._index())

@@ -124,6 +124,8 @@ class Runtime:
                 offered = died.outcome
             if isinstance(offered, Raised):
                 self.raise_unless_finding(offered)
+                if self.adapter.program and self._process:  # only a program's log says why it gave up
+                    offered = replace(offered, message=offered.message + self._process.printed())
                 if load.theirs:
                     raise LoadFailed(subject, offered)
                 raise (Unsupported if self.environment.old else CannotJudge)(

@@ -145,7 +145,6 @@ def main(setup: dict[str, Any]) -> None:
             print(f"lost the runtime's server: {error!r}", file=sys.stderr, flush=True)
             os._exit(1)
         except BaseException as error:
-            traceback.print_exc()
             reply = dumps(worker.describe(error))
         replies.write(reply)
         replies.flush()

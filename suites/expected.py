@@ -83,7 +83,9 @@ def restored(model: Model, parses: bool | None = None, framed: bool = False) -> 
             return f"{vocabulary.text(before)}{text}{vocabulary.text(after)}"
         if oracle:
             ids = oracle.encode(text, parse=bool(parses))
-            return NO_CLAIM if ids is None else _or_no_claim(oracle.decode(before + ids + after))
+            if ids is None or vocabulary.unknown_id in ids:  # each runtime shows an unknown in its own way
+                return NO_CLAIM
+            return _or_no_claim(oracle.decode(before + ids + after))
         return text if not framed and _surely_kept(vocabulary, text) else NO_CLAIM
 
     return expected

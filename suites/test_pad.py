@@ -22,7 +22,7 @@ def test_pad(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Ch
     """The pad that the tokenizer uses, after the runtime's own fallback, is in range and is never an id
     of ordinary text."""
     way = tokenizer.way("pad_id")
-    if (pad := way("pad")) is None:
+    if (pad := way("pad")) in (None, -1):  # -1 is the usual way to say so
         raise Unsupported("the model names no pad, and the runtime falls back on none")
 
     free = [id for id in range(vocabulary.rows) if id not in vocabulary.pieces]

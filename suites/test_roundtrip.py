@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache
+from itertools import chain, islice
 from typing import Any
 
 from llm_conformance.adapters import steps
@@ -13,11 +14,11 @@ from llm_conformance.harness.claim import NO_CLAIM, Failure
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Route, Subject
-from llm_conformance.harness.sources import Given, Source
+from llm_conformance.harness.sources import Given, Source, Sweep, cut
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding
-from llm_conformance.suites.expected import ids_of, optional_oracle, restored, settled, spelled
+from llm_conformance.suites.expected import ids_of, optional_oracle, restored, spelled
 from llm_conformance.suites.relations import below, same_or_refused, same_text
 
 MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
@@ -38,10 +39,8 @@ def test_text(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: C
             "special tokens", way.then(decode), restored(model, way.trait("parses")), *named, **allowed
         )
 
-    encode_default, decode_default = (
-        tokenizer.way("encode", default=True),
-        tokenizer.way("decode", default=True),
-    )
+    encode_default = tokenizer.way("encode", default=True)
+    decode_default = tokenizer.way("decode", default=True)
     by_default = encode_default.then(decode_default)
     if by_default.name != encode.then(decode).name:
         framed = bool(encode_default.trait("adds")) and not decode_default.trait("skips")
@@ -52,16 +51,21 @@ def test_text(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: C
 def test_declared_loss(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A loss that the files ask for is a warning, given once, on the library that defines them."""
     oracle = optional_oracle(model)
-    if oracle and vocabulary.losses and str(oracle.library) == tokenizer.runtime.path:
-        check.that(
-            "declared loss",
-            tokenizer.way("encode", adds=False).then(tokenizer.way("decode", skips=False)),
-            lambda text: text if settled(vocabulary, text, None) else NO_CLAIM,
-            sweeps.seams(vocabulary, check.effort),
-            sweeps.unicode(Effort.QUICK),
-            grade=lambda failure: Status.FAIL if failure.raised else Status.WARN,
-            explain=lambda _: f"This tokenizer loses text by its own files: {'; '.join(vocabulary.losses)}.",
-        )
+    if not (oracle and vocabulary.losses and str(oracle.library) == tokenizer.runtime.path):
+        return
+    probes = chain(sweeps.seams(vocabulary, check.effort).members(), sweeps.unicode(Effort.QUICK).members())
+    lossy = (
+        text for text in probes if (ids := oracle.encode(text)) is not None and oracle.decode(ids) != text
+    )
+    example = list(islice(lossy, 1))
+    check.that(
+        "declared loss",
+        tokenizer.way("encode", adds=False).then(tokenizer.way("decode", skips=False)),
+        lambda text: text,
+        Sweep(lambda: example, shrinker=cut),
+        grade=lambda failure: Status.FAIL if failure.raised else Status.WARN,
+        explain=lambda _: f"This tokenizer loses text by its own files: {'; '.join(vocabulary.losses)}.",
+    )
 
 
 @rule("roundtrip.every_id")

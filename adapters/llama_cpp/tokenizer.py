@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import signal
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llm_conformance.adapters.files import chat
 from llm_conformance.adapters.llama_cpp.server import post, serve
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
@@ -22,9 +26,29 @@ def tokenizer_of(model: Model, context: Context) -> Load:
         gguf, source = grafted_gguf(model), "your GGUF's metadata, copied as it is onto a dummy layer"
     else:
         gguf, source = tokenizer_gguf(model), "a GGUF that we wrote"
-    arguments = {"program": context.program, "gguf": gguf, "flags": FLAGS}
+    template = (model.conversion if model.gguf and model.folder else model).chat_template
+    # The server renders the template as it starts, so with one that loops it would never answer.
+    other_template = (
+        ["--chat-template", "chatml"] if template and context.call(loops, template=template) else []
+    )
+    arguments = {"program": context.program, "gguf": gguf, "flags": FLAGS + other_template}
     note = f"{model.name}: llama.cpp reads the tokenizer from {source}."
     return Load(serve, arguments, notes=(note,), theirs=model.gguf is not None)
+
+
+def loops(template: str) -> bool:
+    """Whether rendering takes over two seconds of CPU time, in a process that may be killed for it."""
+
+    def attempt() -> None:
+        signal.setitimer(signal.ITIMER_PROF, 2)
+        chat.render(
+            Path(), [{"role": "user", "content": "a"}], template, {"bos_token": "", "eos_token": ""}, True
+        )
+
+    child = multiprocessing.get_context("fork").Process(target=attempt)
+    child.start()
+    child.join()
+    return child.exitcode == -signal.SIGPROF
 
 
 @operation("tokenizer.encode", parses=True, default=True, remote=True)
