@@ -152,8 +152,9 @@ def test_chat_bos(files: Files, check: Check) -> None:
 @file_rule("special.stop")
 def test_turn_end(files: Files, check: Check) -> None:
     """The model's files stop generation on the token with which their template ends an answer."""
-    if not (files.sample_prompts and files.continues_text):
+    if not files.continues_text:
         return
+    files.chat()  # says why, if there is no template that works
     ends, stops, places = files.turn_ends, files.stops, files.stop_places
     if "Answer" not in str(files.chat()(FOLLOW_UP)):
         return  # chat.prefix reports a template that loses messages

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.suites import file_relations as is_
@@ -11,6 +12,8 @@ from llm_conformance.suites.files import Files, claim, file_rule
 @file_rule("pad.no_collision")
 def test_pad(files: Files, check: Check) -> None:
     """Each pad that the files name has a row, and is neither ordinary text nor an end token."""
+    if files.only_ranks:
+        raise Unsupported("a rank file names no special tokens")
     if files.gguf:
         places = ["tokenizer.ggml.padding_token_id"]
     else:

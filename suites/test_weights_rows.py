@@ -17,7 +17,7 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 VALUES_PER_SPAN = 1 << 19
 WHOLE_SPANS = 128  # a matrix of floats up to this size is read whole
 SAMPLED_SPANS = 32
-OTHER_TENSORS = 1000
+OTHER_TENSORS = 400
 NARROWEST_MODEL = 256
 
 
