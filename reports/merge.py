@@ -1,5 +1,6 @@
 """Reads result files, and merges those of many jobs into one run."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -64,15 +65,11 @@ def _combined(first: Result, second: Result) -> Result:
 
 
 def bundle_folder(root: Path, repro: str | None) -> Path | None:
-    """A finding's bundle, if it is there. A result file cannot point at anything outside its own folder."""
-    if not repro or not repro.isprintable() or Path(repro).is_absolute() or ".." in Path(repro).parts:
+    """A finding's bundle, if it is there. A result file can point only at a folder in its own repro/."""
+    if not repro or not re.fullmatch(r"repro/\w[\w.-]{0,200}", repro):
         return None
     script = root / repro / "repro.py"
-    try:
-        inside = script.is_file() and script.resolve().is_relative_to(root.resolve())
-    except OSError:  # a name that is too long
-        return None
-    return script.parent if inside and script.parent != root else None
+    return script.parent if script.is_file() and script.resolve().is_relative_to(root.resolve()) else None
 
 
 def gather_bundles(run: Run, root: Path, out: Path) -> None:

@@ -66,10 +66,9 @@ class Result:
         status = Status(data["status"])
         usual = status if status in (Status.KNOWN, Status.WARN) else Status.FAIL
         findings = [
-            Finding(**_own(Finding, found) | {"status": Status(found.get("status", usual))})
-            for found in data["findings"]
+            _build(Finding, found, status=Status(found.get("status", usual))) for found in data["findings"]
         ]
-        return cls(**_own(cls, data) | {"status": status, "findings": findings})
+        return _build(cls, data, status=status, findings=findings)
 
 
 @dataclass
@@ -81,7 +80,7 @@ class Run:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Run":
-        return cls(**_own(cls, data) | {"results": [Result.from_json(each) for each in data["results"]]})
+        return _build(cls, data, results=[Result.from_json(each) for each in data["results"]])
 
 
 def runtime_label(result: Result) -> str:
@@ -102,6 +101,6 @@ def totals(results: list[Result]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in Status if counts[status]) or "no results"
 
 
-def _own(kind: Any, data: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that a later release has added."""
-    return {each.name: data[each.name] for each in fields(kind) if each.name in data}
+def _build(kind: Any, data: dict[str, Any], **parsed: Any) -> Any:
+    """Keys that a later release has added are left out."""
+    return kind(**{each.name: data[each.name] for each in fields(kind) if each.name in data} | parsed)

@@ -51,9 +51,8 @@ class StoredCase:
 
     def options(self, places: Options) -> Options:
         """The options of the run that found it, but with the runtimes where `places` has them."""
-        settings = {name: self.settings[name] for name in SETTINGS} | {
-            "effort": Effort(self.settings["effort"])
-        }
+        settings = {name: self.settings[name] for name in SETTINGS}
+        settings["effort"] = Effort(settings["effort"])
         return replace(
             places, **settings, gguf=Path(self.gguf) if self.gguf else None, no_known=True, known=()
         )

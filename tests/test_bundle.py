@@ -157,8 +157,6 @@ def test_replay_command_on_a_real_runtime(find, model, tmp_path):
     moved = model.rename(tmp_path / "moved")
     done = support.command("replay", folder, "--runtime=tokenizers", env={"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 2 and "--model" in done.stdout
-    case = json.loads((folder / "case.json").read_text())
-    (folder / "case.json").write_text(json.dumps(case | {"way": None, "runtime": "tokenizers"}))
-    done = support.command("replay", folder, "--model", moved)
+    done = support.command("replay", folder, "--runtime=tokenizers", "--model", moved)
     assert done.returncode == 0 and done.stdout.startswith("fixed: special.ids on tokenizers")
     assert not acts_on_a_terminal(done.stdout)

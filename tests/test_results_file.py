@@ -2,6 +2,11 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
@@ -54,6 +59,19 @@ def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert read(tmp_path).results[0].status.judged
     assert all((tmp_path / name).stat().st_size for name in BEGINNINGS)
+
+
+def test_an_interrupted_run_keeps_what_it_had(tmp_path):
+    command = [Path(sys.executable).with_name("llm-conformance"), "check", "llama32", "--out", tmp_path]
+    command += ["--runtime=tiktoken", "--property=roundtrip", "--effort=quick"]
+    # A process that was started in the background hands down an ignored SIGINT.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
+        while run.poll() is None and not (tmp_path / "results.json").exists():
+            time.sleep(0.05)
+        run.send_signal(signal.SIGINT)
+    assert run.returncode != 0
+    assert read(tmp_path).partial and read(tmp_path).results
+    assert "cut short" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_infinity_is_not_written_as_a_number(tmp_path):

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
 from llm_conformance.reports.replay import Verdict, replay
 from llm_conformance.reports.stored import StoredCase, read_case
@@ -34,7 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     case, places = read_case_arguments(arguments)
-    done = replay(case, arguments.runtime or case.runtime, places)
+    runtime = arguments.runtime or case.runtime
+    if runtime.partition("==")[0] != case.runtime:
+        case = replace(case, way=None)  # another runtime has other calls
+    done = replay(case, runtime, places)
     where = " ".join(filter(None, [done.result.runtime, done.result.runtime_version]))
     lines = [f"{done.verdict}: {case.property} on {where}, {case.model} (found on {case.runtime_version})"]
     values = {"input": case.input}
@@ -46,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     if done.reason:
         lines.append(f"  {done.reason}")
-        if done.result.runtime_version is None and not arguments.model:
+        if not (case.model in PROFILES or case.model.startswith("tiny:") or done.result.runtime_version):
             lines.append("  If the model has moved, name it with --model.")
     print(printable("\n".join(lines)))
     return EXIT[done.verdict]

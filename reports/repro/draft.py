@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 
 from llm_conformance.fixtures.assets import Asset, Built, Packaged, Part, Theirs
+from llm_conformance.fixtures.hub import WEIGHTS
 from llm_conformance.reports.repro import NoScript
 from llm_conformance.reports.repro.code import dotted, rename
 from llm_conformance.reports.repro.library import Library
@@ -123,7 +124,7 @@ class Draft:
             return f"{find}({literal(asset.distribution)}).locate_file({literal(self.origins.label(asset))})"
         assert isinstance(asset, Theirs)
         revision = f", revision={literal(asset.revision)}" if asset.revision else ""
-        patterns = ["*.json", "*.jinja", "*.txt", "*.model"] + ["*.safetensors"] * self._weights
+        patterns = ["*.json", "*.jinja", "*.txt", "*.model"] + WEIGHTS * self._weights
         download = self.library.imported("from huggingface_hub import snapshot_download", "snapshot_download")
         files = self.argument("files", patterns)
         return f"{download}({literal(asset.hub_id)}{revision}, allow_patterns={files})"

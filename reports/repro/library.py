@@ -51,13 +51,13 @@ class Library:
 
     def function(self, function: Any) -> str:
         """The function's name in the script, which from now on defines it."""
+        name = getattr(function, "__qualname__", type(function).__name__)
         module = sys.modules.get(getattr(function, "__module__", ""))
-        if module is None or getattr(module, getattr(function, "__name__", ""), None) is not function:
-            name = getattr(function, "__qualname__", type(function).__name__)
+        if module is None or vars(module).get(name) is not function:
             raise NoScript(f"{name} is not a function at the top level of a module")
         if module.__name__.partition(".")[0] in sys.stdlib_module_names:
-            return self.imported(f"from {module.__name__} import {function.__name__}", function.__name__)
-        return self._global(module, function.__name__)
+            return self.imported(f"from {module.__name__} import {name}", name)
+        return self._global(module, name)
 
     def imported(self, statement: str, name: str) -> str:
         """The name that a statement such as `import numpy as np` binds in the script."""
