@@ -22,7 +22,7 @@ STALE = [*HEAD[:-1], HEAD[0]]
 OTHER_SEEDS = (1, 2)
 ABOVE_NOISE = 3  # a tolerance is at least this many times the measured noise
 BELOW_BUGS = 4  # and a bug must show at this many times the tolerance
-WEAKEST_BUG = {"twin": 0.66, "real": 0.03}  # of the four in benchmarks/cache_margin.py
+WEAKEST_BUG = {"twin": 0.66, "real": 0.09}  # of the four in benchmarks/cache_margin.py
 NOT_CAUSAL = 1e-2
 
 
