@@ -49,7 +49,7 @@ def test_the_search_finds_what_is_wrong_with_reuse(session, runtime):
     found = " ".join(finding.summary for finding in result.findings)
     status, sign = {
         "llama.cpp": ("pass", ""),
-        "transformers": ("fail", "prompt_lookup_num_tokens"),
+        "transformers": ("fail", "unlike a cold run"),
         "mlx-lm": ("fail", "generation thread died"),
         "torchtune": ("unsupported", ""),
     }[runtime]

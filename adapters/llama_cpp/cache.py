@@ -21,7 +21,8 @@ def caches(twin: dict[str, Any], _: None) -> list[dict[str, Any]]:
 
 
 @operation("twin.history")
-def history(twin: dict[str, Any], steps: list[Any], cache: str) -> list[Any]:
+def history(twin: dict[str, Any], steps: list[Any], cache: str, must_hit: bool = False) -> list[Any]:
+    """The server may refuse a step by recomputing, as it does for a short prompt under a sliding window."""
     import numpy as np
 
     if cache not in twin["ports"]:
@@ -40,11 +41,11 @@ def history(twin: dict[str, Any], steps: list[Any], cache: str) -> list[Any]:
         else:
             post(port, f"/slots/0?action={'save' if step == 'save' else 'restore'}", {"filename": "slot"})
             held = saved = held if step == "save" else saved
-    if len(replies) > 1 and not any(map(reused, replies)):
+    if must_hit and not any(map(reused, replies)):
         raise NotImplementedError("the server recomputed every prompt")
     return [np.array(scores(reply), np.float32) for reply in replies]
 
 
 @operation("twin.cached")
 def cached(twin: dict[str, Any], chunks: list[list[int]], cache: str) -> list[Any]:
-    return history(twin, [["extend", chunk] for chunk in chunks], cache)
+    return history(twin, [["extend", chunk] for chunk in chunks], cache, must_hit=len(chunks) > 1)
