@@ -13,6 +13,7 @@ from llm_conformance.harness.errors import CannotJudge
 
 MOST_PARAMETERS = 20_000_000
 HUB_KERNEL = re.compile(r'_implementation\w*": ("[^"]*|\{[^}]*)/')  # a repository to fetch and run
+GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
 TWIN_NOTE = "A tiny twin stood in for the model: its config shrunk, with seeded weights."
 
 
@@ -49,6 +50,10 @@ def given_config(model: Model) -> architectures.Config:
         return architectures.starting_config(model.architecture)
     if not model.model_type:
         raise Unsupported("a twin is made from config.json, and this model has none with a model_type")
+    # Shrinking makes a decoder of any type, and that would be another model than the user's.
+    classes = str(model.config.get("architectures") or "CausalLM")
+    if model.config.get("is_encoder_decoder") or not GENERATES.search(classes):
+        raise Unsupported("this is no decoder-only language model, so it has no cache of the kind judged")
     return architectures.without_code(model.config)
 
 

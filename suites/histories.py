@@ -118,7 +118,7 @@ class Cases(Source):
             yield from Generated(cases, self.examples).batches(options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
-        tried = [value, []]
+        tried: list[Any] = [value, []]
         while True:
             for candidate in map(self.case, _smaller(plan_of(value))):
                 if candidate not in tried and len(tried) < SHRINK_CALLS:

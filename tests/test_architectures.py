@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.adapters.recompute import recompute_history
-from llm_conformance.adapters.twins import checkpoint
+from llm_conformance.adapters.twins import checkpoint, given_config
 from llm_conformance.fixtures.architectures import WINDOW, shrink, without_code
 from llm_conformance.fixtures.assets import Theirs
 from llm_conformance.fixtures.model import Model
@@ -88,6 +88,13 @@ def test_real_weights_that_name_code_are_not_loaded(tmp_path, code):
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(Unsupported, match="never run"):
         checkpoint(Model("theirs", Theirs(tmp_path)), SimpleNamespace(real_weights=True))
+
+
+def test_a_users_encoder_is_not_judged_as_a_decoder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "architectures": ["BertModel"]}))
+    with pytest.raises(Unsupported, match="no decoder-only"):
+        given_config(Model("theirs", Theirs(tmp_path)))
+    assert given_config(Model("tiny:bert", architecture="bert")) == {"model_type": "bert"}
 
 
 def test_an_unshrinkable_type_says_why():
