@@ -126,7 +126,7 @@ class Files:
         """What decides where generation stops. Empty if no config does."""
         if self.gguf:
             return [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
-        if self.model.file("generation_config.json"):
+        if self.model.generation_config or self.model.file("generation_config.json"):
             return ["generation_config.json: eos_token_id"]
         return self.config_places("eos_token_id")
 
@@ -247,7 +247,9 @@ class Files:
     def name(self, id: Any) -> str:
         """An id in words."""
         if not self.is_token(id):
-            return f"{json.dumps(id, ensure_ascii=False)}, which is no token"
+            number = isinstance(id, float) or (isinstance(id, str) and id.isdecimal())
+            fault = "is not written as an integer" if number else "is no token"
+            return f"{json.dumps(id, ensure_ascii=False)}, which {fault}"
         text = self.vocabulary.show(id)
         return (
             f"the text {json.dumps(text, ensure_ascii=False)} ({id})"

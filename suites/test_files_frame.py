@@ -220,7 +220,7 @@ def test_stop_set(files: Files, check: Check) -> None:
         ids = f.actual if isinstance(f.actual, list) else [f.actual]
         wrong = next(id for id in ids if not is_.all_in_ranges([id], f.expected))
         effect = (
-            "Answers will break off at that text" if files.is_text(wrong) else "It will never stop an answer"
+            "Answers will break off at that text" if files.is_text(wrong) else "Runtimes may never stop on it"
         )
         return (
             f"{files.where(f.input)} holds {files.name(wrong)}. {effect}. Put the id of an end token there."

@@ -39,7 +39,7 @@ def _claim_pad(files: Files, check: Check, places: list[str], pad: Any) -> None:
             return "Add a token for it, and resize the embeddings."
         return f"Use {files.name(spare)}, which nothing else uses."
 
-    held = claim(
+    held = places[0].endswith("_id") or claim(
         check,
         "pad is a token",
         files.id_at,

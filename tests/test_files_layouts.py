@@ -53,6 +53,7 @@ UNREADABLE = [
     (lambda m: m.write("model.safetensors", POINTER), "weights.shapes", "git lfs pull", "pad.no_collision"),
     (lambda m: m.write("tokenizer.model", POINTER), "agreement.encode", "git lfs pull", "special.stop"),
     (cut("tokenizer.json", 5000), "special.ids", "tokenizer.json is not valid JSON", "weights.trained"),
+    (cut("generation_config.json", 9), "special.stop", "generation_config.json is not", "agreement.encode"),
     (cut("config.json", 20), "weights.shapes", "config.json is not valid JSON", "special.stable"),
     (cut("model.safetensors", 100), "weights.shapes", "not a whole safetensors", "special.stop"),
     (cut("model.safetensors", 100_000), "weights.trained", "is cut short", "special.stop"),
