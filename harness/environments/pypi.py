@@ -94,6 +94,8 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
             *flags,
         ]
     )
+    # Where Python may not cache bytecode, every worker would compile the runtime again.
+    flags += ["--compile-bytecode"] * sys.dont_write_bytecode
     run([*uv, "pip", "sync", "requirements.txt", *flags])
 
     site_packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
