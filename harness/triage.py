@@ -163,4 +163,4 @@ def _marks(failure: Failure, source: Source) -> list[Hashable]:
     elif isinstance(input, list) and all(isinstance(item, int) for item in input):
         shape.append(min(len(input), 3))
     manner = (failure.claim.label, failure.kind, failure.status)
-    return [(manner, json.dumps(input)), (manner, *shape)]
+    return [(failure.status, repr((input, failure.shown))), (manner, json.dumps(input)), (manner, *shape)]

@@ -26,7 +26,7 @@ def tokenizer_of(model: Model, context: Context) -> Load:
         gguf, source = grafted_gguf(model), "your GGUF's metadata, copied as it is onto a dummy layer"
     else:
         gguf, source = tokenizer_gguf(model), "a GGUF that we wrote"
-    template = (model.conversion if model.gguf and model.folder else model).chat_template
+    template = (model.conversion or model).chat_template
     # The server renders the template as it starts, so with one that loops it would never answer.
     other_template = (
         ["--chat-template", "chatml"] if template and context.call(loops, template=template) else []
