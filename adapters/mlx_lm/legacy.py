@@ -48,7 +48,12 @@ def load(folder: Path) -> Any:
     return load_tokenizer(folder, {"trust_remote_code": False})
 
 
-@operation("tokenizer.stops_on", when=lambda _: has_one_stop_token(), replaces=todays_tokenizer.stops_on)
+@operation(
+    "tokenizer.stops_on",
+    reads_config=True,
+    when=lambda _: has_one_stop_token(),
+    replaces=todays_tokenizer.stops_on,
+)
 def stops_on(tokenizer: Any, id: int) -> bool:
     return id == tokenizer.eos_token_id
 
