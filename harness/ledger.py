@@ -115,7 +115,7 @@ def _entry(file: Path, table: dict[str, Any]) -> Entry:
             raise ValueError(f"there is no signature {name!r}; choose from {', '.join(sorted(named))}")
         select([table["property"], *table.get("also", [])])
         re.compile(table.get("ways", ""))
-        parsed = {"versions": SpecifierSet(table["versions"]), "signature": named[name](**parameters)}
+        versions, signature = SpecifierSet(table["versions"]), named[name](**parameters)
     except (UsageError, TypeError, ValueError, re.error, regex.error) as error:
         raise UsageError(f"The ledger {file} is wrong in the entry {table['id']!r}: {error}") from error
-    return Entry(**table | parsed)
+    return Entry(**{**table, "versions": versions, "signature": signature})

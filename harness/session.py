@@ -41,11 +41,11 @@ class Session(AbstractContextManager["Session"]):
         self._ledger = [] if options.no_known else read_ledger([*BUILT_IN, *options.known])
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
-        self._spool = Spool()
+        self.spool = Spool()
 
     def __exit__(self, *_: object) -> None:
         self.keep_only()
-        self._spool.close()
+        self.spool.close()
 
     def model(self, name: str) -> Model:
         if name not in self._models:
@@ -134,7 +134,7 @@ class Session(AbstractContextManager["Session"]):
             if entry.applies(runtime.adapter.name, runtime.version, cell.property, model)
         ]
         pinned = [e for e in entries if e.property == cell.property and has_facts(model, e.pinned_on)]
-        return Check(self.options, self._spool, entries, [] if only else pinned, remembered, only)
+        return Check(self.options, self.spool, entries, [] if only else pinned, remembered, only)
 
     def _state_claims(self, cell: Cell, model: Model, runtime: Runtime, check: Check) -> list[str]:
         """Run each function of the property. Returns what kept any from judging."""

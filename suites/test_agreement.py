@@ -8,7 +8,7 @@ from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.runtime import Route, Runtime, Subject
-from llm_conformance.harness.sources import Given
+from llm_conformance.harness.sources import Given, Source
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding
 from llm_conformance.suites.expected import ids_of, text_of
@@ -68,7 +68,7 @@ def test_save_load(runtime: Runtime, model: Model, vocabulary: Vocabulary, check
     """A tokenizer that was used, saved and loaded again behaves as it did."""
     copy = runtime.open(model, "tokenizer", reloaded=True)
     original = runtime.open(model, "tokenizer")
-    inputs = {
+    inputs: dict[str, list[Source]] = {
         "encode": [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)],
         "decode": [texts.id_lists_with_names(vocabulary)],
         "chat": [sweeps.plain_chats()],

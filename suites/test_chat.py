@@ -1,6 +1,7 @@
 """The prompts that a runtime makes of a conversation."""
 
 import re
+from functools import partial
 from typing import Any
 
 from llm_conformance.adapters import steps
@@ -46,12 +47,8 @@ def test_agrees(
     for way in tokenizer.ways("render"):
         # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
         bos = model.token("bos") or ""
-        omitted = (
-            bos
-            if way.trait("omits_bos") and not str(way([{"role": "user", "content": "a"}])).startswith(bos)
-            else ""
-        )
-        check.that("prompt text", way, lambda messages, less=omitted: text(messages, less), *sources)
+        omitted = way.trait("omits_bos") and not str(way(EXCHANGE[:1])).startswith(bos)
+        check.that("prompt text", way, partial(text, less=bos if omitted else ""), *sources)
 
     def ids(messages: Messages) -> Any:
         prompt = text(messages)

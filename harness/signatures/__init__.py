@@ -33,4 +33,4 @@ class Signature(ABC):
 def signatures() -> dict[str, type[Signature]]:
     for module in pkgutil.iter_modules(__path__, __name__ + "."):
         importlib.import_module(module.name)
-    return {kind.name: kind for kind in Signature.__subclasses__()}  # type: ignore[type-abstract]
+    return {kind.name: kind for kind in Signature.__subclasses__()}

@@ -1,0 +1,49 @@
+"""Do several seeds give the same statuses? `python benchmarks/seeds.py llama32 phi3`
+
+Runs the tokenizer properties at default effort. Sweeps do not depend on the seed, so they are left out.
+"""
+
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.plan import plan
+from llm_conformance.harness.session import Session
+from llm_conformance.harness.sources import Sweep
+from llm_conformance.harness.spool import Spool
+
+SEEDS = range(1, 6)
+PROPERTIES = (
+    *("roundtrip.text", "roundtrip.every_id", "roundtrip.stream", "agreement.encode", "agreement.decode"),
+    *("agreement.save_load", "special.stable", "special.bos", "chat"),
+)
+
+
+def main(models: list[str]) -> int:
+    statuses = defaultdict(list)
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", lambda *_: iter([])):
+        options = Options(models=tuple(models), properties=PROPERTIES, out=Path(out))
+        spools = {seed: Spool() for seed in SEEDS}
+        with Session(options) as session:
+            for cell in plan(options):
+                session.keep_only(cell.runtime, "files")
+                for seed in SEEDS:  # in one session, so that each runtime loads each model once
+                    session.options, session.spool = replace(options, seed=seed), spools[seed]
+                    result = session.judge(cell)
+                    statuses[cell].append(result.status)
+                    for finding in result.findings:
+                        if finding.status == "fail":
+                            print(f"seed {seed}: {cell}: {finding.input!a} gives {finding.actual!a}")
+    unstable = {cell: seen for cell, seen in statuses.items() if len(set(seen)) > 1}
+    for cell, seen in unstable.items():
+        print(cell, *seen)
+    print(f"{len(statuses)} cells, {len(unstable)} of which depend on the seed")
+    return 1 if unstable else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
