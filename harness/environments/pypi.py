@@ -19,6 +19,8 @@ from llm_conformance.harness.errors import CannotJudge
 GRACE = timedelta(days=2)
 # GPU kernels, built for one torch. Nothing that we call needs them.
 KERNELS = ("flash-attn", "flash-linear-attention", "torchvision", "triton", "xformers")
+# What only old releases need, and do not declare.
+UNDECLARED = {"llama-models": ["blobfile"]}
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
     run_installer([*uv, "venv", "--python", sys.executable, folder])
 
     files = {
-        "requirements.in": [f"{own}=={version}", *others],
+        "requirements.in": [f"{own}=={version}", *others, *UNDECLARED.get(own, [])],
         # A requirement that is overridden by one that never applies is dropped, wherever it stands.
         "left-out.txt": [f"{name}; sys_platform == 'never'" for name in (*sharing.SHARED, *KERNELS)],
         # A dependency that is built from source must not fetch torch to do so.
