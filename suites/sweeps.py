@@ -82,6 +82,16 @@ def odd_ids(vocabulary: Vocabulary) -> Sweep:
 
 
 @cache
+def id_seams(vocabulary: Vocabulary) -> Sweep:
+    """Every short list of the tokens at which decoders flush, hold back or trim."""
+    ids = {text: id for id, text in vocabulary.words.items()}
+    few = [ids[text] for text in ("a", " a", " ", "  ", "\n", " .", "語") if text in ids]
+    return Sweep(
+        lambda: (list(each) for size in (2, 3) for each in itertools.product(few, repeat=size)), shrinker=cut
+    )
+
+
+@cache
 def id_neighbours(vocabulary: Vocabulary) -> Sweep:
     """Each added token's id, alone and around the ids of a word, a space and a line break."""
     ids = {text: id for id, text in vocabulary.words.items()}
@@ -105,12 +115,13 @@ def chat_roles() -> list[list[str]]:
 
 @cache
 def plain_chats() -> Sweep:
-    """One to three turns, with and without a system message, then each kind of space around a message."""
+    """One to three turns, with and without a system message, then messages with odd edges."""
 
     def members() -> Iterator[list[dict[str, str]]]:
         for roles in chat_roles():
             yield [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
-        for content in ["", *(f"{edge}a{edge}" for edge in SPACES + IN_BAND)]:
+        pairs = map("".join, itertools.product("a1 \n.", repeat=2))
+        for content in ["", *pairs, *(f"{edge}a{edge}" for edge in SPACES + IN_BAND)]:
             yield [{"role": "user", "content": content}]
 
     return Sweep(members)

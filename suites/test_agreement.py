@@ -51,9 +51,8 @@ def test_decode(
     in batches as alone."""
     _require_independence(tokenizer, oracle)
     allowed = decoding(model, trims=vocabulary.dummy_space)
-    check.that(
-        "ordinary ids", tokenizer.ways("decode"), text_of(oracle), texts.id_lists(vocabulary), **allowed
-    )
+    ordinary = [sweeps.id_seams(vocabulary), texts.id_lists(vocabulary)]
+    check.that("ordinary ids", tokenizer.ways("decode"), text_of(oracle), *ordinary, **allowed)
 
     decode = tokenizer.way("decode", skips=False)
     named = [sweeps.id_neighbours(vocabulary), texts.id_lists_with_names(vocabulary)]

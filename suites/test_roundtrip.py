@@ -93,7 +93,11 @@ def test_stream(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check:
     tokenizer.way("stream")
     allowed = decoding(model, trims=vocabulary.dummy_space or bool(tokenizer.limit("stream_trims")))
     for way in tokenizer.ways("stream"):
-        sources: list[Source] = [sweeps.odd_ids(vocabulary), sweeps.id_neighbours(vocabulary)]
+        sources: list[Source] = [
+            sweeps.odd_ids(vocabulary),
+            sweeps.id_seams(vocabulary),
+            sweeps.id_neighbours(vocabulary),
+        ]
         sources += [
             texts.id_lists(vocabulary),
             texts.id_lists_with_names(vocabulary),
