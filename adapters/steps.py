@@ -42,7 +42,7 @@ def encode_run(subject: Any, run: dict[str, Any], encode: Call, decode: Call | N
 def slowdown(subject: Any, run: dict[str, Any], encode: Call, limit: float, clock: str) -> float:
     """How many times as long 8 times the text takes. A breach counts only if every attempt shows it."""
     now, ratios = getattr(time, clock), [float("inf")]
-    while len(ratios) <= 4 and min(ratios) >= limit:
+    while len(ratios) <= 3 and min(ratios) >= limit:
         # Eight short texts, so that both sides last about as long, and a busy machine slows them alike.
         # No text comes twice, which a runtime could answer from a cache.
         lengths = [run["times"] + 8 * len(ratios) + index for index in range(8)]

@@ -126,10 +126,12 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
     encode, decode = tokenizer.way("encode", adds=False), tokenizer.way("decode", skips=False)
     clock = "perf_counter" if encode.trait("remote") else "process_time"
     timed = Route(tokenizer).then(steps.slowdown, encode=encode.function, limit=MOST_SLOWDOWN, clock=clock)
-    runs = [Given([{"pattern": pattern, "times": 6000}]) for pattern in "a !語"]
-    if not check.that("growth", timed, lambda _: MOST_SLOWDOWN, *runs, relation=below, stop_at_first=True):
+    # One of each class, and one that most vocabularies can spell only in bytes.
+    runs = [Given([{"pattern": pattern, "times": 8000}]) for pattern in "a !語😀"]
+    linear = check.that("growth", timed, lambda _: MOST_SLOWDOWN, *runs, relation=below, stop_at_first=True)
+    if not linear:
         check.note("Time grows faster than the input here, so the longest texts were not tried.")
-        return
+    long_runs = sweeps.long_runs(check.effort if linear else Effort.QUICK)
 
     def split_on_purpose(run: dict[str, Any]) -> bool:
         limit, length = tokenizer.limit("splits"), len(run["pattern"]) * run["times"]
@@ -145,7 +147,7 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
             "long ids",
             route,
             lambda run: NO_CLAIM if split_on_purpose(run) else right_ids(run),
-            sweeps.long_runs(check.effort),
+            long_runs,
             **details,
         )
     if tokenizer.limit("splits") or not oracle:
@@ -154,7 +156,7 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
             "long text",
             route.using(decode=decode.function),
             lambda run: right_text(run) if split_on_purpose(run) or not oracle else NO_CLAIM,
-            sweeps.long_runs(check.effort),
+            long_runs,
             **details,
         )
 
