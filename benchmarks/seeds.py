@@ -16,7 +16,7 @@ from llm_conformance.harness.session import Session
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.harness.spool import Spool
 
-SEEDS = range(1, 6)
+SEEDS = range(5)
 PROPERTIES = (
     *("roundtrip.text", "roundtrip.every_id", "roundtrip.stream", "agreement.encode", "agreement.decode"),
     *("agreement.save_load", "special.stable", "special.bos", "chat"),

@@ -13,6 +13,7 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, strategies
 from hypothesis.errors import HypothesisException
 from hypothesis.internal.conjecture import providers
+from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.harness.options import Options
@@ -79,7 +80,10 @@ class Sequences(Source):
         for start in range(0, total, self.ROUND):
             drawn: list[Any] = []
             examples = -(-min(self.ROUND, total - start) // self.DRAWN_TOGETHER)
-            _explore(many, drawn.extend, examples, f"{options.seed}:{start}")
+            # Hypothesis follows each example with copies that repeat one part. Here that would make
+            # four inputs in five duplicates.
+            with mock.patch.object(ConjectureRunner, "generate_mutations_from", create=True):
+                _explore(many, drawn.extend, examples, f"{options.seed}:{start}")
             yield unique(drawn)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:

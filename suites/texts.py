@@ -79,7 +79,7 @@ def _glued(parts: SearchStrategy[str], most: int = 10) -> SearchStrategy[str]:
 
 
 @cache
-def texts(vocabulary: Vocabulary, examples: int = 1500) -> Sequences:
+def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
     return Sequences(_glued(fragments(vocabulary)), examples)
 
 

@@ -48,7 +48,12 @@ def from_wheel(source, tmp_path_factory):
 
 
 def check(bin, folder, *arguments):
-    done = run(bin / "llm-conformance", "check", *arguments, "--effort=quick", cwd=folder)
+    """As on a fresh machine: no cached release, and no llama-server on PATH."""
+    environ = os.environ | {
+        "LLM_CONFORMANCE_CACHE": str(folder / "cache"),
+        "PATH": os.defpath,
+    }  # a fresh machine
+    done = run(bin / "llm-conformance", "check", *arguments, "--effort=quick", cwd=folder, env=environ)
     return done, json.loads((folder / "reports/latest/results.json").read_text())["results"]
 
 
@@ -81,4 +86,4 @@ def test_a_third_partys_adapter_gets_the_matrix_the_ledger_and_repros(from_wheel
         tmp_path / "reports/latest" / by_property["roundtrip.every_id"]["findings"][0]["repro"] / "repro.py"
     )
     shown = run(from_wheel / "python", script, phi3)
-    assert (shown.returncode, "IndexError" in shown.stdout) == (1, True)
+    assert (shown.returncode, "actual: IndexError" in shown.stderr) == (1, True)

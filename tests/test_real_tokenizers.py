@@ -17,7 +17,9 @@ PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
 @pytest.fixture(scope="module")
 def search():
     """The ordinary search, with no ledger to help it."""
-    with session(no_known=True, effort=Effort.DEFAULT) as running:
+    with session(no_known=True, effort=Effort.DEFAULT) as running, pytest.MonkeyPatch.context() as patch:
+        # Each script takes seconds to try out, and test_ledger_repros.py runs them all.
+        patch.setattr("llm_conformance.harness.session.write_bundle", lambda *_: None)
         yield running
 
 
@@ -119,7 +121,7 @@ def test_ids_are_not_claimed_around_a_byte_that_has_no_token(search):
     assert (expected(" \x04'"), expected(" '")) == (..., [637])
 
 
-def test_no_text_has_a_lone_surrogate(search):
+def test_generated_texts_vary_and_have_no_lone_surrogate(search):
     [drawn] = texts(vocabulary_of(search.model("llama32"))).batches(search.options)
     assert len(drawn) > 500
     assert not any("\ud800" <= character <= "\udfff" for text in drawn for character in text)
