@@ -7,7 +7,7 @@ from typing import Any
 from llm_conformance.harness.claim import Claim
 from llm_conformance.harness.ledger import Entry
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.routes import Route
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.harness.spool import Spool
 from llm_conformance.harness.triage import Triage

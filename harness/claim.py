@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.routes import Route
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 

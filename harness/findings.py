@@ -8,7 +8,8 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Claim, Failure
-from llm_conformance.harness.runtime import LoadFailed, Route
+from llm_conformance.harness.routes import Route
+from llm_conformance.harness.runtime import LoadFailed
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.harness.triage import Fault
 from llm_conformance.reports.results import Finding, Status

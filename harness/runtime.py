@@ -1,18 +1,19 @@
-"""A runtime in its worker, and the subjects that it has loaded."""
+"""A runtime in its worker."""
 
 import inspect
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from llm_conformance.adapters.protocol import Adapter, Context, Function, Load, Unsupported, marked
+from llm_conformance.adapters.protocol import Adapter, Context, Function, Unsupported, marked
 from llm_conformance.fixtures.assets import with_paths
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness import environments
 from llm_conformance.harness.errors import CannotJudge, Missing
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.process import Died, Process
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.wire import Raised
 
 LOAD_SECONDS = 600
@@ -78,7 +79,7 @@ class Runtime:
         if not isinstance(self._found, Exception):
             self._worker().tell("preload")
 
-    def open(self, model: Model, kind: str, **parameters: Any) -> "Subject":
+    def open(self, model: Model, kind: str, **parameters: Any) -> Subject:
         """The model's tokenizer, twin or the like, loaded once. Raises Unsupported or LoadFailed."""
         if model is not self._model:
             self._forget()
@@ -94,7 +95,7 @@ class Runtime:
             raise subject
         return subject
 
-    def _open(self, model: Model, kind: str, parameters: dict[str, Any]) -> "Subject":
+    def _open(self, model: Model, kind: str, parameters: dict[str, Any]) -> Subject:
         if kind not in self.providers:
             raise Unsupported(f"{self.adapter.name} has no {kind} side")
         for name in parameters.keys() - inspect.signature(self.providers[kind]).parameters.keys():
@@ -112,7 +113,7 @@ class Runtime:
         self._handle(subject)
         return subject
 
-    def _handle(self, subject: "Subject") -> int:
+    def _handle(self, subject: Subject) -> int:
         if subject not in self._handles:
             handle, load = len(self._handles), subject.load
             arguments = with_paths(load.arguments)
@@ -146,7 +147,7 @@ class Runtime:
             raise CannotJudge(f"{function.__name__} failed in {self.adapter.name}: {value}")
         return value
 
-    def run(self, route: "Route", inputs: list[Any]) -> list[Any]:
+    def run(self, route: Route, inputs: list[Any]) -> list[Any]:
         """The output for each input, up to and including the first that kills the worker."""
         handle = self._handle(route.subject)
         steps = [[step.function, step.takes_subject, with_paths(step.options)] for step in route.steps]
@@ -194,98 +195,6 @@ class Runtime:
             self._process.close()
         self._process = None
         self._handles.clear()
-
-
-@dataclass(eq=False)
-class Subject:
-    """Something of a model that a runtime has loaded, such as its tokenizer."""
-
-    runtime: Runtime
-    kind: str
-    load: Load
-    operations: list[Any] = field(default_factory=list)
-
-    def ways(self, role: str, **traits: Any) -> list["Route"]:
-        """Every operation of this role that has these traits. A trait that is not declared is False."""
-        return [
-            Route(self).then(function)
-            for function in self.operations
-            if function.operation.role == role
-            and all(function.operation.traits.get(name, False) == value for name, value in traits.items())
-        ]
-
-    def way(self, role: str, **traits: Any) -> "Route":
-        """The first of `ways`, which is the runtime's main one."""
-        for route in self.ways(role, **traits):
-            return route
-        raise Unsupported(f"{self.runtime.adapter.name} has no {role} operation for this {self.kind}")
-
-    def limit(self, name: str) -> Any:
-        return self.runtime.adapter.limit(name)
-
-
-@dataclass(frozen=True)
-class Step:
-    function: Function
-    options: dict[str, Any]
-
-    @property
-    def takes_subject(self) -> bool:
-        """True of operations, and of plain functions whose first parameter is named `subject`."""
-        return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("subject",)
-
-
-@dataclass(frozen=True, eq=False)
-class Route:
-    """Calls that a worker makes one after another on an input, and that a repro script can show."""
-
-    subject: Subject
-    steps: tuple[Step, ...] = ()
-    seconds: float | None = None
-
-    def then(self, following: "Route | Function", **options: Any) -> "Route":
-        """Pass the output on to another route, or to a plain function from `adapters`."""
-        steps = following.steps if isinstance(following, Route) else (Step(following, options),)
-        return replace(self, steps=self.steps + steps)
-
-    def after(self, function: Function, **options: Any) -> "Route":
-        return replace(self, steps=(Step(function, options), *self.steps))
-
-    def using(self, **options: Any) -> "Route":
-        """Give keyword arguments to the last step."""
-        last = self.steps[-1]
-        return replace(self, steps=(*self.steps[:-1], Step(last.function, last.options | options)))
-
-    def within(self, seconds: float) -> "Route":
-        return replace(self, seconds=seconds)
-
-    def trait(self, name: str) -> Any:
-        """A trait of the route's last operation."""
-        return self.function.operation.traits.get(name, False)
-
-    @property
-    def function(self) -> Any:
-        """The route's last operation."""
-        return [step.function for step in self.steps if hasattr(step.function, "operation")][-1]
-
-    @property
-    def name(self) -> str:
-        def show(step: Step) -> str:
-            options = [
-                f"{name}={getattr(value, '__name__', value)}"
-                for name, value in step.options.items()
-                if callable(value) or (isinstance(value, str | int | float) and len(str(value)) < 40)
-            ]
-            return step.function.__name__ + (f"({', '.join(options)})" if options else "")
-
-        return " > ".join(show(step) for step in self.steps if step.takes_subject) or "load"
-
-    def __call__(self, value: Any = None) -> Any:
-        """The output for one input, which is a Raised if the runtime failed. Judges nothing."""
-        [output] = self.subject.runtime.run(self, [value])
-        if isinstance(output, Raised):
-            self.subject.runtime.raise_unless_finding(output)
-        return output
 
 
 class LoadFailed(Exception):

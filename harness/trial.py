@@ -6,7 +6,7 @@ from typing import Any
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.routes import Route
 from llm_conformance.harness.sources import Source, Sweep, chunks
 from llm_conformance.harness.spool import Spool
 from llm_conformance.harness.wire import Raised

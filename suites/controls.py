@@ -9,7 +9,7 @@ from llm_conformance.adapters.protocol import Function, Unsupported
 from llm_conformance.adapters.recompute import recompute, some_columns
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
-from llm_conformance.harness.runtime import Route, Subject
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 from llm_conformance.suites.histories import LONGEST, split

@@ -18,8 +18,9 @@ from llm_conformance.fixtures.vocabulary import Vocabulary, vocabulary_of
 from llm_conformance.fixtures.weights import Weights, read_weights
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Route, Runtime, Subject
+from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status

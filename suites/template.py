@@ -3,7 +3,7 @@
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary
-from llm_conformance.harness.runtime import Route, Subject
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.wire import Raised
 
 RENDER_SECONDS = 5

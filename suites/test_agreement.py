@@ -6,8 +6,9 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Route, Runtime, Subject
+from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding

@@ -9,8 +9,8 @@ from llm_conformance.adapters.recompute import recompute_history
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.options import Effort
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.sources import Source
 from llm_conformance.harness.wire import Raised
 from llm_conformance.suites import diagnosis

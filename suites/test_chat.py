@@ -10,8 +10,8 @@ from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM, Failure
 from llm_conformance.harness.findings import plain_summary
+from llm_conformance.harness.routes import Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Subject
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts

@@ -9,7 +9,7 @@ from llm_conformance.fixtures.gguf_patterns import PATTERNS
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
-from llm_conformance.harness.runtime import Route
+from llm_conformance.harness.routes import Route
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.suites import file_relations as is_
 from llm_conformance.suites.files import CONFIG_LIST, JSON_LIST, TOKENS, Files, claim, file_rule

@@ -15,8 +15,9 @@ from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.fixtures.weights import read_weights
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.routes import Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Runtime, Subject
+from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Generated, Given, Sweep
 from llm_conformance.harness.wire import Raised
 from llm_conformance.suites.answers import next_token_error, same_next_token, show_next_token

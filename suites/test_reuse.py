@@ -9,8 +9,8 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twin import MODEL_TYPES, WINDOW
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.sources import Source
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status

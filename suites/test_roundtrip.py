@@ -12,8 +12,8 @@ from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM, Failure
 from llm_conformance.harness.options import Effort
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.sources import Given, Source, Sweep, cut
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts

@@ -10,8 +10,8 @@ from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM
+from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Route, Subject
 from llm_conformance.harness.sources import Given, Sweep, cut
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding

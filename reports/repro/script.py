@@ -12,7 +12,7 @@ import numpy
 
 from llm_conformance.harness.case import Case
 from llm_conformance.harness.claim import same
-from llm_conformance.harness.runtime import Route, Step, Subject
+from llm_conformance.harness.routes import Route, Step, Subject
 from llm_conformance.reports.repro import make_model, pins, tidy
 from llm_conformance.reports.repro.draft import Draft
 from llm_conformance.reports.repro.inline import inline
