@@ -1,1 +1,1 @@
-"""The properties and their inputs. Nothing here imports or names a runtime."""
+"""The properties and their inputs. Nothing here imports a runtime."""
