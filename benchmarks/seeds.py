@@ -1,6 +1,7 @@
 """Do several seeds give the same statuses? `python benchmarks/seeds.py llama32 phi3`
 
-Runs the tokenizer properties at default effort. Sweeps do not depend on the seed, so they are left out.
+Runs the tokenizer properties at default effort. Sweeps do not depend on the seed, so to save time
+all but that of chats are left out.
 """
 
 import sys
@@ -15,6 +16,7 @@ from llm_conformance.harness.plan import plan
 from llm_conformance.harness.session import Session
 from llm_conformance.harness.sources import Sweep
 from llm_conformance.harness.spool import Spool
+from llm_conformance.suites.sweeps import plain_chats
 
 SEEDS = range(5)
 PROPERTIES = (
@@ -23,9 +25,13 @@ PROPERTIES = (
 )
 
 
+def chats_only(sweep: Sweep, options: Options) -> list[list[object]]:
+    return [list(sweep.members())] if sweep is plain_chats() else []
+
+
 def main(models: list[str]) -> int:
     statuses = defaultdict(list)
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", lambda *_: iter([])):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", chats_only):
         options = Options(models=tuple(models), properties=PROPERTIES, out=Path(out))
         spools = {seed: Spool() for seed in SEEDS}
         with Session(options) as session:
