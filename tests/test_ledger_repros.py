@@ -60,6 +60,8 @@ class Finder:
 
     def case_of(self, entry):
         """The case, or why there is none: a reason to skip, or the results of the cells that were tried."""
+        if entry.claim == "growth":
+            return "its verdict is a measured time, on which no test may depend"
         self.session.keep_only(entry.runtime, "files")
         try:
             version = self.session.runtime(entry.runtime).version
