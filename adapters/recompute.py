@@ -23,11 +23,11 @@ def recompute(model: Any, chunks: list[list[int]], oracle: Function, **options: 
 @operation("twin.recompute")
 def recompute_history(model: Any, steps: list[Any], oracle: Function, **options: Any) -> list[Any]:
     held: list[int] = []
-    others, results = [], []
+    others, asked = [], []
     for step, value in steps:
         if step == "extend":
             held = held + value
-            results.append(oracle(model, held, **options)[-len(value) :])
+            asked.append((held, len(value)))
         elif step in ("trim", "reset"):
             held = held[:-value] if value else []
         elif step == "save":
@@ -37,7 +37,12 @@ def recompute_history(model: Any, steps: list[Any], oracle: Function, **options:
         else:
             others.append(held)
             held = others.pop(0) if step == "switch" else held
-    return results
+    passed, rows, results = list[int](), list[Any](), []
+    for held, size in reversed(asked):  # a pass with a row for each token serves its prefixes too
+        if passed[: len(held)] != held or len(rows) != len(passed):
+            passed, rows = held, oracle(model, held, **options)
+        results.append(rows[: len(held)][-size:])
+    return results[::-1]
 
 
 def some_columns(results: list[Any]) -> list[Any]:

@@ -32,6 +32,8 @@ class Claim:
     # (expected, actual) as small JSON values, for outputs that are not. Never called on a Raised.
     show: Callable[["Failure"], tuple[Any, Any]] | None = None
     stop_at_first: bool = False  # for claims that are costly once they fail
+    # Takes from an input what makes no difference to an `expected` route, which then runs less often.
+    essence: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def plan(options: Options) -> list[Cell]:
     """Runtime by runtime, so that each is imported once and few are in memory together."""
     ids = select(options.properties)
     cells = []
-    for runtime in options.runtimes or installed_adapters():
+    for runtime in options.runtimes or sorted(installed_adapters(), key=_slow_first):
         for model in options.models or PROFILES:
             if model == EVERY_ARCHITECTURE:
                 cells += _every_architecture(runtime, ids, options)
@@ -37,12 +37,21 @@ def plan(options: Options) -> list[Cell]:
     return list(dict.fromkeys(cells))
 
 
+def _slow_first(runtime: str) -> tuple[bool, bool]:
+    """After the files, those that run models: the rest load meanwhile, and even out xdist's processes."""
+    return runtime != FILES, not _provides(runtime, "twin")
+
+
+def _provides(runtime: str, kind: str) -> bool:
+    module = installed_adapters()[runtime.partition("==")[0]]
+    return any(provider.provides == kind for provider in marked(module, "provides"))
+
+
 def _every_architecture(runtime: str, ids: list[str], options: Options) -> list[Cell]:
     """Each runtime names its own architectures, and only properties that need no tokenizer apply."""
     from llm_conformance.harness.session import Session
 
-    module = installed_adapters()[runtime.partition("==")[0]]
-    if not any(provider.provides == "architectures" for provider in marked(module, "provides")):
+    if not _provides(runtime, "architectures"):
         return []
     with Session(options) as session:
         names = session.architectures(runtime)

@@ -7,7 +7,6 @@ import re
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import pairwise
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import pytest
 from llm_conformance import suites
 from llm_conformance.adapters.registry import FILES, installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.ahead import Ahead
 from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.options import Options, add_arguments, read_options
 from llm_conformance.harness.plan import Cell, plan
@@ -38,20 +38,15 @@ class Matrix:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.session = Session(options)
-        self.following: dict[str, str] = {}  # each runtime's successor in the run
-        self._current: str | None = None
+        self.ahead = Ahead(self.session, [])
 
     @cached_property
     def cells(self) -> dict[Cell, int]:
         return {cell: place for place, cell in enumerate(plan(self.options))}
 
     def judge(self, cell: Cell) -> Result:
-        if cell.runtime != self._current:
-            self._current = cell.runtime
-            self.session.keep_only(cell.runtime, FILES)
-            # The next runtime makes its imports on another core meanwhile, unless it needs installing.
-            if "==" not in (following := self.following.get(cell.runtime, "==")):
-                self.session.runtime(following).preload()
+        self.session.keep_only(cell.runtime, FILES, *self.ahead.following(cell.runtime))
+        self.ahead.advance(cell.runtime)
         return self.session.judge(cell)
 
 
@@ -140,8 +135,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     matrix = config.stash[MATRIX]
     items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellItem) else -1)
     if not hasattr(config, "workerinput"):  # under xdist the cores are busy, and the order is not ours
-        runtimes = list(dict.fromkeys(item.cell.runtime for item in items if isinstance(item, CellItem)))
-        matrix.following = dict(pairwise(runtimes))
+        matrix.ahead = Ahead(matrix.session, [item.cell for item in items if isinstance(item, CellItem)])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -73,10 +73,20 @@ class Process:
             self._process.stdin.write(wire.dumps([method, arguments]))
             self._process.stdin.flush()
 
-    def ask(self, method: str, patience: float, **arguments: Any) -> Any:
-        """`patience` is how many seconds the worker may spend on one input."""
+    @property
+    def idle(self) -> bool:
+        """Whether a request would be served at once, after at most one that was told."""
+        assert self._process.stdout
+        return not self._unanswered or bool(select.select([self._process.stdout], [], [], 0)[0])
+
+    def settle(self, patience: float) -> None:
+        """Wait for all that was told to be done."""
         while self._unanswered:
             self._read(patience)
+
+    def ask(self, method: str, patience: float, **arguments: Any) -> Any:
+        """`patience` is how many seconds the worker may spend on one input."""
+        self.settle(patience)
         struct.pack_into("q", self._progress, 0, 0)
         self.tell(method, **arguments)
         return wire.loads(self._read(patience))

@@ -6,12 +6,15 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from llm_conformance import suites
 from llm_conformance.adapters.protocol import F, Function
 from llm_conformance.harness.errors import UsageError
 
 SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache")
+GIVEN = ("check", "model", "runtime", "vocabulary", "oracle", "files")  # any other parameter is a subject
+VARIANTS = {"reloaded": ("tokenizer", {"reloaded": True})}
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,17 @@ class Rule:
         return list(inspect.signature(self.function).parameters)
 
     @property
+    def subjects(self) -> list[tuple[str, dict[str, Any]]]:
+        return [subject_named(name) for name in self.needs if name not in GIVEN]
+
+    @property
     def text(self) -> str:
         return " ".join((inspect.getdoc(self.function) or "").partition("\n\n")[0].split())
+
+
+def subject_named(name: str) -> tuple[str, dict[str, Any]]:
+    """The kind of subject that a parameter asks for, and what its provider is given."""
+    return VARIANTS.get(name, (name, {}))
 
 
 def rule(id: str, *, files: bool = False) -> Callable[[F], F]:

@@ -1,6 +1,8 @@
 """A runtime in its worker."""
 
+import contextlib
 import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
@@ -30,6 +32,7 @@ class Runtime:
         self._process: Process | None = None
         self._model: Model | None = None
         self._subjects: dict[str, Subject | Exception] = {}
+        self._ahead: dict[str, Subject] = {}  # those that the worker was told to load
         self._handles: dict[Subject, int] = {}  # those that the present worker holds
 
     @cached_property
@@ -79,15 +82,30 @@ class Runtime:
         if not isinstance(self._found, Exception):
             self._worker().tell("preload")
 
+    @property
+    def idle(self) -> bool:
+        """Whether the worker runs, and is done with `preload`."""
+        return not isinstance(self._found, Exception) and self._process is not None and self._process.idle
+
+    def open_ahead(self, model: Model, wanted: Iterable[tuple[str, dict[str, Any]]]) -> None:
+        """Have the worker load these kinds of subject, without waiting. `open` tells what came of it."""
+        self._turn_to(model)
+        for key, (kind, parameters) in {_key(*each): each for each in wanted}.items():
+            with contextlib.suppress(Unsupported):
+                self._ahead[key] = self._provide(model, kind, parameters)
+        # Only now, since a provider may wait for the worker.
+        for load in [subject.load for subject in self._ahead.values()]:
+            self._worker().tell("load_ahead", function=load.function, arguments=with_paths(load.arguments))
+
     def open(self, model: Model, kind: str, **parameters: Any) -> Subject:
         """The model's tokenizer, twin or the like, loaded once. Raises Unsupported or LoadFailed."""
-        if model is not self._model:
-            self._forget()
-            self._model = model
-        key = repr((kind, sorted(parameters.items())))
+        self._turn_to(model)
+        key = _key(kind, parameters)
         if key not in self._subjects:
             try:
-                self._subjects[key] = self._open(model, kind, parameters)
+                opened = self._ahead.get(key) or self._provide(model, kind, parameters)
+                self._handle(opened)
+                self._subjects[key] = opened
             except (Unsupported, CannotJudge, LoadFailed) as error:
                 self._subjects[key] = error
         subject = self._subjects[key]
@@ -95,7 +113,7 @@ class Runtime:
             raise subject
         return subject
 
-    def _open(self, model: Model, kind: str, parameters: dict[str, Any]) -> Subject:
+    def _provide(self, model: Model, kind: str, parameters: dict[str, Any]) -> Subject:
         if kind not in self.providers:
             raise Unsupported(f"{self.adapter.name} has no {kind} side")
         for name in parameters.keys() - inspect.signature(self.providers[kind]).parameters.keys():
@@ -109,9 +127,7 @@ class Runtime:
             options.dtype,
             self.call,
         )
-        subject = Subject(self, kind, self.providers[kind](model, context, **parameters))
-        self._handle(subject)
-        return subject
+        return Subject(self, kind, self.providers[kind](model, context, **parameters))
 
     def _handle(self, subject: Subject) -> int:
         if subject not in self._handles:
@@ -177,16 +193,24 @@ class Runtime:
 
     def _ask(self, method: str, patience: float = LOAD_SECONDS, /, **arguments: Any) -> Any:
         try:
+            self._worker().settle(LOAD_SECONDS)
+        except Died:  # in work that nobody waited for, which is not this request's fault
+            self.close()
+        try:
             return self._worker().ask(method, patience, **arguments)
         except Died:
             self._process = None
             self._handles.clear()
             raise
 
-    def _forget(self) -> None:
-        if self._process and self._handles:
+    def _turn_to(self, model: Model) -> None:
+        if model is self._model:
+            return
+        if self._process and (self._handles or self._ahead):
             self._process.tell("unload")
+        self._model = model
         self._subjects.clear()
+        self._ahead.clear()
         self._handles.clear()
 
     def close(self) -> None:
@@ -195,6 +219,10 @@ class Runtime:
             self._process.close()
         self._process = None
         self._handles.clear()
+
+
+def _key(kind: str, parameters: dict[str, Any]) -> str:
+    return repr((kind, sorted(parameters.items())))
 
 
 class LoadFailed(Exception):

@@ -24,7 +24,7 @@ from llm_conformance.harness.ledger import BUILT_IN, read_ledger
 from llm_conformance.harness.memory import Memory
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.plan import Cell
-from llm_conformance.harness.rules import rule_text
+from llm_conformance.harness.rules import rule_text, subject_named
 from llm_conformance.harness.runtime import LoadFailed, Runtime
 from llm_conformance.harness.spool import Spool
 from llm_conformance.reports.bundle import write_bundle
@@ -146,10 +146,15 @@ class Session(AbstractContextManager["Session"]):
             "oracle": lambda: oracle_of(model),
             "files": lambda: self.runtime(FILES).open(model, "files"),
         }
+
+        def argument(name: str) -> Any:
+            kind, parameters = subject_named(name)
+            return given[name]() if name in given else runtime.open(model, kind, **parameters)
+
         errors = []
         for rule in cell.rules():
             try:
-                rule.function(*[given[n]() if n in given else runtime.open(model, n) for n in rule.needs])
+                rule.function(*map(argument, rule.needs))
             except Unsupported as reason:
                 check.skip(str(reason))
             except LoadFailed as failed:

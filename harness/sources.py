@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 from unittest import mock
@@ -16,6 +18,7 @@ from hypothesis.internal.conjecture import providers
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.strategies import SearchStrategy
 
+from llm_conformance.harness.kept import kept
 from llm_conformance.harness.options import Options
 
 # Given candidates, returns the first that still fails, or None.
@@ -75,16 +78,19 @@ class Sequences(Source):
     ROUND = 2000
 
     def batches(self, options: Options) -> Iterator[list[Any]]:
-        many = strategies.tuples(*[self.strategy] * self.DRAWN_TOGETHER)
         total = options.effort.scale(self.examples)
         for start in range(0, total, self.ROUND):
-            drawn: list[Any] = []
-            examples = -(-min(self.ROUND, total - start) // self.DRAWN_TOGETHER)
-            # Hypothesis follows each example with copies that repeat one part. Here that would make
-            # four inputs in five duplicates.
-            with mock.patch.object(ConjectureRunner, "generate_mutations_from", create=True):
-                _explore(many, drawn.extend, examples, f"{options.seed}:{start}")
-            yield unique(drawn)
+            count, seed = min(self.ROUND, total - start), f"{options.seed}:{start}"
+            yield kept(options.effort, self, [count, seed], partial(self._draw, count, seed))
+
+    def _draw(self, count: int, seed: str) -> list[Any]:
+        drawn: list[Any] = []
+        many = strategies.tuples(*[self.strategy] * self.DRAWN_TOGETHER)
+        # Hypothesis follows each example with copies that repeat one part. Here that would make
+        # four inputs in five duplicates.
+        with mock.patch.object(ConjectureRunner, "generate_mutations_from", create=True):
+            _explore(many, drawn.extend, math.ceil(count / self.DRAWN_TOGETHER), seed)
+        return unique(drawn)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
         return cut(value, first_failing)
@@ -99,9 +105,12 @@ class Generated(Source):
     shrink_calls: int = 150
 
     def batches(self, options: Options) -> Iterator[list[Any]]:
-        drawn: list[Any] = []
-        self._explore(drawn.append, options)
-        yield unique(drawn)
+        def draw() -> list[Any]:
+            drawn: list[Any] = []
+            self._explore(drawn.append, options)
+            return unique(drawn)
+
+        yield kept(options.effort, self, [options.effort.scale(self.examples), options.seed], draw)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
         # The same seed draws `value` again, and from there on Hypothesis sees a failing test.

@@ -1,10 +1,12 @@
 """Puts inputs to a claim, and tells which of them fail."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure
+from llm_conformance.harness.kept import kept
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.routes import Route
 from llm_conformance.harness.sources import Source, Sweep, chunks
@@ -15,6 +17,7 @@ from llm_conformance.reports.results import Status
 # A restart costs seconds and a hang the whole timeout, so a cell may lose only so many workers.
 RESTARTS = 12
 RESTARTS_PER_HANG = 6
+RECENT_OUTPUTS = 100
 
 # For each input: a Failure, None if the claim held, or NO_CLAIM if it was not judged.
 Verdicts = list[Any]
@@ -28,6 +31,7 @@ class Trials:
         self._spool = spool
         self.restarts = 0
         self.declined: list[str] = []  # why some inputs were not judged
+        self._recent: dict[tuple[Route, str], Any] = {}
 
     @property
     def exhausted(self) -> bool:
@@ -70,7 +74,7 @@ class Trials:
         """With a `key`, the expected values are kept for the next runtime."""
         expected = self._expected(claim, inputs, key)
         claimed = [index for index, value in enumerate(expected) if value is not NO_CLAIM]
-        outputs = self._run(claim.route, [inputs[index] for index in claimed])
+        outputs = self._outputs(claim.route, [inputs[index] for index in claimed])
         verdicts: Verdicts = [NO_CLAIM] * len(inputs)
         for index, actual in zip(claimed, outputs, strict=True):
             if actual is NO_CLAIM:
@@ -85,14 +89,25 @@ class Trials:
     def _expected(self, claim: Claim, inputs: list[Any], key: Any) -> list[Any]:
         expected = claim.expected
         if isinstance(expected, Route):
-            outputs = self._run(expected, inputs)
+            outputs = self._outputs(expected, list(map(claim.essence, inputs)) if claim.essence else inputs)
             self.declined += [
                 f"{expected.name} failed ({out})" for out in outputs if isinstance(out, Raised)
             ][:1]
             return [NO_CLAIM if isinstance(output, Raised) else output for output in outputs]
         if key is None:
             return list(map(expected, inputs))
-        return self._spool.once((key, expected), lambda: list(map(expected, inputs)))
+        answers = partial(kept, self._options.effort, expected, inputs, lambda: list(map(expected, inputs)))
+        return self._spool.once((key, expected), answers)
+
+    def _outputs(self, route: Route, inputs: list[Any]) -> list[Any]:
+        """A twin is slow, and shrinking or taking a known trigger out often leads to an input that it had."""
+        if route.subject.kind != "twin":
+            return self._run(route, inputs)
+        keys = [(route, repr(each)) for each in inputs]
+        new = {key: each for key, each in zip(keys, inputs, strict=True) if key not in self._recent}
+        known = self._recent | dict(zip(new, self._run(route, list(new.values())), strict=True))
+        self._recent = dict(list(known.items())[-RECENT_OUTPUTS:])
+        return [known[key] for key in keys]
 
     def _run(self, route: Route, inputs: list[Any]) -> list[Any]:
         runtime, outputs = route.subject.runtime, list[Any]()

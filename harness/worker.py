@@ -34,6 +34,7 @@ class Worker:
         self._own_code = tuple(own_code)
         self._progress = progress
         self._subjects: dict[int, Any] = {}
+        self._ahead: dict[str, Any] = {}
         self._cleanup = contextlib.ExitStack()
 
     def identify(self, program: str) -> list[str] | None:
@@ -53,14 +54,21 @@ class Worker:
     def call(self, function: Any, arguments: dict[str, Any]) -> Any:
         return function(**arguments)
 
+    def load_ahead(self, function: Any, arguments: dict[str, Any]) -> None:
+        """Do the work of a `load` that is still to come."""
+        self._ahead[repr((function, arguments))] = self._loaded(function, arguments)
+
+    def _loaded(self, function: Any, arguments: dict[str, Any]) -> Any:
+        if (key := repr((function, arguments))) in self._ahead:
+            return self._ahead.pop(key)
+        loaded = function(**arguments)
+        return self._cleanup.enter_context(loaded) if hasattr(function, "__wrapped__") else loaded
+
     def load(self, handle: int, subject: str, function: Any, arguments: dict[str, Any]) -> list[Any]:
         """Load a subject, and return the operations that it offers."""
         from llm_conformance.adapters.protocol import marked
 
-        loaded = function(**arguments)
-        if hasattr(function, "__wrapped__"):
-            loaded = self._cleanup.enter_context(loaded)
-        self._subjects[handle] = loaded
+        self._subjects[handle] = loaded = self._loaded(function, arguments)
         offered = [
             function
             for function in marked(self._adapter, "operation")
@@ -75,6 +83,7 @@ class Worker:
 
     def unload(self) -> None:
         self._subjects.clear()
+        self._ahead.clear()
         self._cleanup.close()
         gc.collect()
 

@@ -9,6 +9,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.vocabulary import Vocabulary, vocabulary_of
 from llm_conformance.harness.claim import NO_CLAIM
+from llm_conformance.harness.kept import named
 from llm_conformance.suites.texts import names
 
 Expected = Callable[[Any], Any]
@@ -34,7 +35,7 @@ def _or_no_claim(value: Any) -> Any:
     return NO_CLAIM if value is None else value
 
 
-@cache
+@named
 def ids_of(oracle: Oracle, parses: bool | None = None) -> Expected:
     vocabulary = oracle.vocabulary
     lacking = set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.spelling == "byte-level" else set()

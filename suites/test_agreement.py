@@ -8,7 +8,6 @@ from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding
@@ -64,10 +63,8 @@ def test_decode(
 
 
 @rule("agreement.save_load")
-def test_save_load(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_save_load(reloaded: Subject, tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
     """A tokenizer that was used, saved and loaded again behaves as it did."""
-    copy = runtime.open(model, "tokenizer", reloaded=True)
-    original = runtime.open(model, "tokenizer")
     inputs: dict[str, list[Source]] = {
         "encode": [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)],
         "decode": [texts.id_lists_with_names(vocabulary)],
@@ -75,5 +72,5 @@ def test_save_load(runtime: Runtime, model: Model, vocabulary: Vocabulary, check
         "pad_id": [Given(["pad"])],
     }
     for role, sources in inputs.items():
-        for way in original.ways(role, refuses_special=False):
-            check.that(f"{role} after reloading", Route(copy, way.steps), way, *sources)
+        for way in tokenizer.ways(role, refuses_special=False):
+            check.that(f"{role} after reloading", Route(reloaded, way.steps), way, *sources)

@@ -35,7 +35,7 @@ def test_reuse(twin: Subject, model: Model, check: Check) -> None:
         if _has_oracle(way, cold, requests.one_request(), check) and _is_hit(way, check):
             options = _accepted(way, cold, requests.one_request, check)
             sources = requests.sessions({"options": options, "sampling": _sampling(way, cache)}, check.effort)
-            _claim(check, "reuse", way, cold, sources, cache, _explain_reuse)
+            _claim(check, "reuse", way, cold, sources, cache, _explain_reuse, _without_options)
 
 
 @rule("pad.batch")
@@ -78,6 +78,7 @@ def _claim(
     sources: list[Source],
     cache: Cache,
     explain: Callable[[Failure], str],
+    essence: Callable[[requests.Case], requests.Case] | None = None,
 ) -> None:
     check.that(
         label,
@@ -88,7 +89,12 @@ def _claim(
         show=partial(answers.show, tolerance=cache.tolerance),
         explain=explain,
         grade=partial(_grade, cache),
+        essence=essence,
     )
+
+
+def _without_options(session: requests.Case) -> requests.Case:
+    return session | {"options": {}}
 
 
 def _grade(cache: Cache, failure: Failure) -> Status:

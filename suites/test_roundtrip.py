@@ -11,6 +11,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM, Failure
+from llm_conformance.harness.kept import kept
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
@@ -142,7 +143,7 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
     route = Route(tokenizer).then(steps.encode_run, encode=encode.function)
     details: dict[str, Any] = {"relation": same_or_refused, "stop_at_first": True}
     if oracle:
-        right_ids = _fingerprinted(ids_of(oracle))
+        right_ids = _fingerprinted(ids_of(oracle), check.effort)
         check.that(
             "long ids",
             route,
@@ -151,7 +152,7 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
             **details,
         )
     if tokenizer.limit("splits") or not oracle:
-        right_text = _fingerprinted(restored(model))
+        right_text = _fingerprinted(restored(model), check.effort)
         check.that(
             "long text",
             route.using(decode=decode.function),
@@ -162,10 +163,13 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
 
 
 @cache
-def _fingerprinted(expected: Callable[[str], Any]) -> Callable[[dict[str, Any]], Any]:
+def _fingerprinted(expected: Callable[[str], Any], effort: Effort) -> Callable[[dict[str, Any]], Any]:
+    def fingerprint(text: str) -> Any:
+        value = expected(text)
+        return value if value is NO_CLAIM else steps.fingerprint(value)
+
     @cache
     def of(pattern: str, times: int) -> Any:
-        value = expected(pattern * times)
-        return value if value is NO_CLAIM else steps.fingerprint(value)
+        return kept(effort, expected, ["run", pattern, times], lambda: [fingerprint(pattern * times)])[0]
 
     return lambda run: of(run["pattern"], run["times"])

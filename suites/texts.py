@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.harness.kept import named
 from llm_conformance.harness.sources import Generated, Sequences
 
 # Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
@@ -78,22 +79,22 @@ def _glued(parts: SearchStrategy[str], most: int = 10) -> SearchStrategy[str]:
     return st.lists(parts, max_size=most).map("".join)
 
 
-@cache
+@named
 def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
     return Sequences(_glued(fragments(vocabulary)), examples)
 
 
-@cache
+@named
 def texts_with_names(vocabulary: Vocabulary) -> Sequences:
     """Added tokens, with anything around and between them."""
     context = _glued(fragments(vocabulary), 2)
-    named = st.builds(str.__add__, st.sampled_from(names(vocabulary) or [""]), context)
+    token = st.builds(str.__add__, st.sampled_from(names(vocabulary) or [""]), context)
     return Sequences(
-        st.builds(str.__add__, context, st.lists(named, min_size=1, max_size=3).map("".join)), 400
+        st.builds(str.__add__, context, st.lists(token, min_size=1, max_size=3).map("".join)), 400
     )
 
 
-@cache
+@named
 def batches_of_texts(vocabulary: Vocabulary) -> Generated:
     text = _glued(fragments(vocabulary) | st.sampled_from(names(vocabulary) or [""]), 5)
     return Generated(st.lists(text, min_size=1, max_size=4), 80)
@@ -123,19 +124,19 @@ def _single(ids: list[int]) -> SearchStrategy[list[int]]:
     return st.sampled_from(ids).map(lambda id: [id]) if ids else st.just([])
 
 
-@cache
+@named
 def id_lists(vocabulary: Vocabulary) -> Sequences:
     """Ordinary ids that spell valid UTF-8, in splits that no encoder would choose."""
     return Sequences(_id_fragments(vocabulary), 600)
 
 
-@cache
+@named
 def id_lists_with_names(vocabulary: Vocabulary) -> Sequences:
-    named = _single([vocabulary.ids[name] for name in names(vocabulary)])
-    return Sequences(_id_fragments(vocabulary, named, named.map(list)), 300)
+    token = _single([vocabulary.ids[name] for name in names(vocabulary)])
+    return Sequences(_id_fragments(vocabulary, token, token.map(list)), 300)
 
 
-@cache
+@named
 def any_id_lists(vocabulary: Vocabulary) -> Sequences:
     """Whatever a model can emit: stray bytes, halves of characters, ids that are no token."""
     broken = _single([id for id in vocabulary.pieces if id not in vocabulary.words])
@@ -143,12 +144,12 @@ def any_id_lists(vocabulary: Vocabulary) -> Sequences:
     return Sequences(_id_fragments(vocabulary, broken, broken.map(list), anything), 400)
 
 
-@cache
+@named
 def batches_of_id_lists(vocabulary: Vocabulary) -> Generated:
     return Generated(st.lists(id_lists_with_names(vocabulary).strategy, min_size=1, max_size=4), 60)
 
 
-@cache
+@named
 def chats(vocabulary: Vocabulary) -> Generated:
     """Conversations that end with the user's turn, since a server takes a last answer as a prefill."""
     content = _glued(fragments(vocabulary), 3)

@@ -19,7 +19,7 @@ ADAPTER = Adapter(
     module="exllamav3",
     requirements=("exllamav3", "torch", "tokenizers", "transformers"),
     borrows=(exllama,),
-    preload=("torch",),
+    preload=("torch", "transformers.models.auto.tokenization_auto"),
     notes=(exllama.ON_A_CPU,),
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 import json
 import socket
@@ -34,11 +35,20 @@ def serve(program: Path, gguf: Path, flags: Sequence[str] = ()) -> Iterator[int]
         server.wait()
 
 
-def post(port: int, path: str, body: Any) -> Any:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+CONNECTION = functools.lru_cache(4)(http.client.HTTPConnection)
+
+
+def post(port: int, path: str, body: Any, again: bool = True) -> Any:
+    connection = CONNECTION("127.0.0.1", port)
+    try:
         connection.request("POST", path, json.dumps(body).encode())
         response = connection.getresponse()
-        answer = response.read().decode()
+    except ConnectionError:  # The server closes a connection that lies idle.
+        connection.close()
+        if again:
+            return post(port, path, body, again=False)
+        raise
+    answer = response.read().decode()
     if response.status != 200:
         raise RuntimeError(f"HTTP {response.status}: {answer}")
     return json.loads(answer)
