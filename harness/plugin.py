@@ -3,10 +3,11 @@
 It has no entry point, so that installing this package changes no one else's pytest run.
 """
 
+import gc
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.add_cleanup(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(50_000)  # a sweep makes millions of lists, and none is in a cycle
     for kind, names in {"profile": PROFILES, "suite": SUITES, "runtime": installed_adapters()}.items():
         for name in names:
             config.addinivalue_line("markers", f"{marker_of(name)}: the {kind} {name}")

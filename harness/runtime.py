@@ -36,10 +36,13 @@ class Runtime:
         self._handles: dict[Subject, int] = {}  # those that the present worker holds
 
     @cached_property
+    def _located(self) -> environments.Environment:
+        return environments.locate(self.adapter, self.requested, self.options)
+
+    @cached_property
     def _found(self) -> tuple[environments.Environment, str, str] | Exception:
         try:
-            environment = environments.locate(self.adapter, self.requested, self.options)
-            self._process = Process(self.module, environment.python, self.options.real_weights)
+            environment = self._located
             identity = self._ask("identify", program=str(environment.program or ""))
         except (Missing, CannotJudge) as error:
             return error
@@ -79,13 +82,14 @@ class Runtime:
         return {function.provides: function for function in marked(self.module, "provides")}
 
     def preload(self) -> None:
-        if not isinstance(self._found, Exception):
+        """Start the worker on its slow imports, without waiting."""
+        with contextlib.suppress(Missing, CannotJudge, OSError):  # `version` says what is wrong
             self._worker().tell("preload")
 
     @property
     def idle(self) -> bool:
         """Whether the worker runs, and is done with `preload`."""
-        return not isinstance(self._found, Exception) and self._process is not None and self._process.idle
+        return self._process is not None and self._process.idle
 
     def open_ahead(self, model: Model, wanted: Iterable[tuple[str, dict[str, Any]]]) -> None:
         """Have the worker load these kinds of subject, without waiting. `open` tells what came of it."""
@@ -188,7 +192,7 @@ class Runtime:
 
     def _worker(self) -> Process:
         if self._process is None:
-            self._process = Process(self.module, self.environment.python, self.options.real_weights)
+            self._process = Process(self.module, self._located.python, self.options.real_weights)
         return self._process
 
     def _ask(self, method: str, patience: float = LOAD_SECONDS, /, **arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """Puts inputs to a claim, and tells which of them fail."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Hashable, Iterator
+from functools import cache, partial
 from typing import Any
 
 from llm_conformance.adapters.protocol import Unsupported
@@ -39,33 +39,34 @@ class Trials:
 
     def search(self, claim: Claim, source: Source) -> Iterator[tuple[int, list[Failure]]]:
         """For each batch of the source: how many inputs were judged, and those that failed."""
-        for index, batch in enumerate(self._batches(source)):
+        for key in self._batches(source):
             if self.exhausted:
                 return
-            key = (source, index)
             if isinstance(source, Sweep) and source.pack > 1:
-                yield self._packed(claim, list(chunks(batch, source.pack)), key)
+                yield self._packed(claim, source.pack, key)
             else:
-                yield tally(self.judge(claim, batch, key))
+                yield tally(self.judge(claim, self._spool[key], key))
 
-    def _batches(self, source: Source) -> Iterator[list[Any]]:
+    def _batches(self, source: Source) -> Iterator[Hashable]:
+        """The key of each batch in the spool."""
         if source in self._spool:
-            yield from (self._spool[source, index] for index in range(self._spool[source]))
+            yield from ((source, index) for index in range(self._spool[source]))
             return
         count = 0
         for count, batch in enumerate(source.batches(self._options), start=1):
             self._spool[source, count - 1] = batch
-            yield batch
+            yield source, count - 1
         self._spool[source] = count
 
-    def _packed(self, claim: Claim, packs: list[list[Any]], key: Any) -> tuple[int, list[Failure]]:
+    def _packed(self, claim: Claim, size: int, key: Hashable) -> tuple[int, list[Failure]]:
+        packs = cache(lambda: list(chunks(self._spool[key], size)))  # seldom needed, and slow to read
+        joined = self._spool.once((key, "joined"), lambda: [(_join(pack), len(pack)) for pack in packs()])
         cases, failures = 0, []
-        verdicts = self.judge(claim, [_join(pack) for pack in packs], key)
-        for pack, verdict in zip(packs, verdicts, strict=True):
+        for index, verdict in enumerate(self.judge(claim, [input for input, _ in joined], key)):
             if verdict is None:
-                cases += len(pack)
+                cases += joined[index][1]
                 continue
-            judged, alone = tally(self.judge(claim, pack))
+            judged, alone = tally(self.judge(claim, packs()[index]))
             cases += judged or verdict is not NO_CLAIM
             failures += alone or tally([verdict])[1]
         return cases, failures

@@ -86,6 +86,7 @@ class Worker:
         self._ahead.clear()
         self._cleanup.close()
         gc.collect()
+        gc.freeze()
 
     def run(self, handle: int, steps: list[Any], inputs: list[Any]) -> list[Any]:
         loaded = self._subjects[handle]
@@ -130,6 +131,8 @@ def import_from(name: str, file: str) -> None:
 
 
 def main(setup: dict[str, Any]) -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collecting is a fifth of the time to import torch
+
     # The harness holds the other end of the lifeline. However it ends, this shell then kills our
     # process group, servers included. A thread could not: native code may never release the GIL.
     subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=setup["lifeline"], stdout=2)

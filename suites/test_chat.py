@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from llm_conformance.adapters import steps
@@ -71,8 +72,9 @@ def test_agrees(
 @rule("chat.agrees")
 def test_own_format(tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
     """A runtime that formats chats by its own code keeps every message, in order."""
-    words = {text: id for id, text in vocabulary.words.items() if re.fullmatch(r" [a-z]{8}", text)}
-    markers = dict(list(words.items())[-6:])  # one token each, and too rare to be in a format's own text
+    words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
+    # One token each, and too rare to be in a format's own text.
+    markers = dict(reversed(list(islice(words, 6))))
     chats = [
         [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, markers, strict=False)]
         for roles in sweeps.chat_roles()

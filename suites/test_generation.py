@@ -1,8 +1,11 @@
 """What a runtime computes from a checkpoint, and what its generation makes of particular ids."""
 
 import json
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 from hypothesis import strategies as st
 
@@ -45,7 +48,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     check.that(
         "next token",
         twin.way("uncached"),
-        lambda prompt: reference.logits(prompt)[-1:].round(5).tolist(),
+        reference,
         LENGTHS,
         PROMPTS,
         relation=partial(same_next_token, tolerance=tolerance),
@@ -54,7 +57,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     )
 
 
-def _reference(twin: Subject, model: Model, check: Check) -> twin_reference.Reference:
+def _reference(twin: Subject, model: Model, check: Check) -> Callable[[list[int]], Any]:
     """The pass that the config asks for or, if that is nearer, the one that the adapter declares."""
     folder = numpy_twin(model).path
     config = json.loads((folder / "config.json").read_text())
@@ -62,13 +65,20 @@ def _reference(twin: Subject, model: Model, check: Check) -> twin_reference.Refe
         raise Unsupported(f"the reference pass has no {lack}")
     readings = [config, *(way(config) for way in twin.ways("config_as_read"))]
     scores = twin.way("uncached")(PROBE)
-    references = [twin_reference.Reference(folder, reading) for reading in readings]
     if isinstance(scores, Raised):
-        return references[0]
-    nearest = min(references, key=lambda each: next_token_error(scores, each.logits(PROBE)))
-    if changed := [key for key in config if nearest.config[key] != config[key]]:
+        return _next_scores(folder, json.dumps(config))
+    nearest = min(
+        readings, key=lambda each: next_token_error(scores, _next_scores(folder, json.dumps(each))(PROBE))
+    )
+    if changed := [key for key in config if nearest[key] != config[key]]:
         check.note(f"This runtime has its own reading of {', '.join(changed)}, and was held to that.")
-    return nearest
+    return _next_scores(folder, json.dumps(nearest))
+
+
+@lru_cache(maxsize=16)  # runtimes that read a config alike share the answers
+def _next_scores(folder: Path, config: str) -> Callable[[list[int]], Any]:
+    reference = twin_reference.Reference(folder, json.loads(config))
+    return lambda prompt: reference.logits(prompt)[-1:].round(5).tolist()
 
 
 @rule("pad.no_collision")
