@@ -44,7 +44,7 @@ class Process:
         lifeline, held = os.pipe()
         self._resources.callback(os.close, held)
         with tempfile.TemporaryFile() as progress, os.fdopen(lifeline):
-            progress.truncate(8)
+            os.write(progress.fileno(), bytes(8))  # a hole would end in SIGBUS once the disk is full
             self._progress = self._resources.enter_context(mmap.mmap(progress.fileno(), 8))
             setup = {
                 "adapter": adapter.__name__,

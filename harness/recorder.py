@@ -1,5 +1,6 @@
 """Gathers results from pytest's reports, in the process that started the run, and publishes them."""
 
+import contextlib
 import json
 import platform
 import time
@@ -10,6 +11,7 @@ from importlib.metadata import version
 import pytest
 
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import properties, rule_text, select
 from llm_conformance.harness.verdict import verdict
@@ -49,7 +51,8 @@ class Recorder:
             self.run.results.append(Result.from_json(json.loads(data)))
             self.on_result(self.run.results[-1], self._session.testscollected)
             if time.monotonic() - self._saved > SAVE_EVERY_SECONDS or len(self.run.results) == 1:
-                save(self.run, self.options.out)
+                with contextlib.suppress(UsageError):  # if it lasts, the end of the run says so
+                    save(self.run, self.options.out)
                 self._saved = time.monotonic()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -65,6 +68,9 @@ class Recorder:
         self.status, self.reason = verdict(results, self.options)
         if self.run.partial:
             self.status, self.reason = self.status or 2, "The run was cut short: these results are partial."
-        publish(self.run, self.options.out)
+        try:
+            publish(self.run, self.options.out)
+        except UsageError as error:  # the terminal still shows the results
+            self.status, self.reason = self.status or 2, str(error)
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = self.status

@@ -1,11 +1,30 @@
 """Keeps generated inputs and the oracle's answers on disk, so that all runtimes share one computation."""
 
+import contextlib
 import pickle
+import shutil
 import tempfile
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from llm_conformance.harness.errors import CannotJudge
+
 T = TypeVar("T")
+
+LEAST_ROOM = 32 << 20
+
+
+def require_room() -> None:
+    """Runtimes save caches and tokenizers there too, and a full disk must not pass for their fault."""
+    if shutil.disk_usage(tempfile.gettempdir()).free < LEAST_ROOM:
+        raise out_of_room()
+
+
+def out_of_room() -> CannotJudge:
+    return CannotJudge(
+        f"The temporary folder {tempfile.gettempdir()} is full or nearly so. "
+        "Make room there, or set TMPDIR to another folder."
+    )
 
 
 class Spool:
@@ -32,4 +51,5 @@ class Spool:
         return value
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # what is still unwritten is of no more use
+            self._file.close()

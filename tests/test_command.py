@@ -8,7 +8,7 @@ import venv
 
 import pytest
 from fakes.models import write_model
-from support import ROOT, command, with_fake_runtime
+from support import ROOT, command, judge, session, with_fake_runtime
 
 
 @pytest.fixture
@@ -70,6 +70,24 @@ def test_an_unwritable_cache_folder_is_named(tmp_path):
     done = command("check", "llama32", "--runtime=tiktoken", "--property=special", cwd=tmp_path, env=environ)
     assert done.returncode == 2
     assert "Cannot write to the cache folder" in done.stdout and "Traceback" not in done.stdout + done.stderr
+
+
+def test_a_full_temporary_folder_is_named_and_is_no_finding(tmp_path, monkeypatch):
+    model = write_model(tmp_path / "model")
+    monkeypatch.setattr("llm_conformance.harness.spool.LEAST_ROOM", 1 << 70)
+    with session("tokenizer") as fake:
+        result = judge(fake, model, "fake", "roundtrip.text")
+    assert (result.status, result.findings) == ("error", [])
+    assert "TMPDIR" in result.reason
+
+
+def test_results_that_cannot_be_written_are_still_shown(tmp_path):
+    out = tmp_path / "out"
+    environ = with_fake_runtime(tmp_path) | {"FAKE_LOADS": str(out)}  # so the run itself puts a file there
+    flags = ["--runtime=fake", "--property=special.ids", f"--out={out}"]
+    done = command("check", write_model(tmp_path / "model"), *flags, cwd=tmp_path, env=environ)
+    assert (done.returncode, "Traceback" in done.stdout + done.stderr) == (2, False)
+    assert "1 pass" in done.stdout and f"Cannot write to {out}" in done.stdout
 
 
 def test_jobs_give_the_same_results(check, tmp_path):
