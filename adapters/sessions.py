@@ -14,10 +14,9 @@ from typing import Any
 
 
 def next_prompt(answers: list[dict[str, Any]], request: dict[str, Any]) -> list[int]:
-    """An earlier prompt with its completion, less the last `drop` tokens, then `add`."""
-    earlier = answers[request["after"]] if "after" in request else {"prompt": [], "tokens": []}
-    prompt = (earlier["prompt"] + earlier["tokens"])[: -request.get("drop", 0) or None] + request["add"]
-    return prompt or earlier["prompt"][:1]  # A completion that was cut short may leave nothing.
+    """An earlier prompt with its completion, less the last `drop` tokens, then `add`. Never empty."""
+    held = [] if (at := request.get("after")) is None else answers[at]["prompt"] + answers[at]["tokens"]
+    return held[: -request.get("drop", 0) or None] + request["add"] or held[:1]
 
 
 def reusable(held: list[int], prompt: list[int]) -> int:

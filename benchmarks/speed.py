@@ -5,11 +5,15 @@ default run. It draws no input, asks no oracle, compares nothing and writes noth
 """
 
 import contextlib
+import gc
+import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -61,6 +65,7 @@ def record(folder: Path) -> None:
 
 def replay(log: Path) -> None:
     """Print the seconds that one runtime's recorded calls take, without the time to read them."""
+    gc.set_threshold(50_000)  # as in a worker
     seconds, subjects = 0.0, {}
     with log.open("rb") as lines, contextlib.ExitStack() as servers:
         for method, request in map(wire.loads, lines):
@@ -82,23 +87,35 @@ def replay(log: Path) -> None:
     os._exit(0)  # a runtime's own threads must not hold up the benchmark
 
 
-def floor(folder: Path) -> float:
-    total = 0.0
+def floor(folder: Path) -> dict[str, float]:
+    seconds = {}
     for name, module in installed_adapters().items():
         if (folder / name).exists():
             environ = process.ONE_CORE | os.environ | process.ENVIRON | dict(module.ADAPTER.environ)
             command = [sys.executable, __file__, "replay", folder / name]
             done = subprocess.run(command, env=environ, capture_output=True, check=True)
-            seconds = float(done.stdout.split()[-1])
-            print(f"{'  floor of ' + name:44}{seconds:7.1f} s", flush=True)
-            total += seconds
-    return total
+            seconds[name] = float(done.stdout.split()[-1])
+    return seconds
+
+
+def results(out: Path) -> list[dict[str, Any]]:
+    return json.loads((out / "results.json").read_bytes())["results"]
+
+
+def print_where_time_goes(cells: list[dict[str, Any]], floors: dict[str, float]) -> None:
+    for field in ("runtime", "property"):
+        seconds = Counter[str]()
+        for cell in cells:
+            seconds[cell[field]] += cell["seconds"]
+        for name, spent in seconds.most_common(10):
+            print(f"  {name:42}{spent:7.1f} s" + (f"   floor {floors[name]:.1f} s" if name in floors else ""))
 
 
 def scaled(factor: int, out: Path) -> None:
-    """The tokenizer properties on one runtime, with `factor` times the generated examples."""
-    properties = ("roundtrip.text", "agreement.decode", "special.stable")
-    options = Options(models=("llama32",), runtimes=("tiktoken",), properties=properties, out=out)
+    """Properties that search, on one runtime, with `factor` times the generated examples."""
+    properties = ("roundtrip.text", "agreement.decode", "special.stable", "chat", "cache")
+    seed = random.randrange(1 << 31)  # one whose inputs are not in the cache
+    options = Options(("llama32",), ("transformers",), properties, seed=seed, out=out)
     with (
         mock.patch.object(Effort, "scale", lambda _, examples: factor * examples),
         Session(options) as session,
@@ -109,19 +126,29 @@ def scaled(factor: int, out: Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        folder, out = Path(scratch), Path(scratch, "out")
         record(folder)
-        bare = floor(folder)
-        pytest = [BIN / "pytest", "-m", "llama32", f"--out={folder / 'out'}"]
-        whole = measure("pytest -m llama32", pytest)
+        floors = floor(folder)
+        pytest = [BIN / "pytest", "-m", "llama32", f"--out={out}"]
+        whole, bare = measure("pytest -m llama32", pytest), sum(floors.values())
         print(f"{'the floor':44}{bare:7.1f} s   ratio {whole / bare:.2f}")
+        print_where_time_goes(alone := results(out), floors)
         measure("pytest -m llama32 -n auto", [*pytest, "-n", "auto"])
-        measure("pytest -m llama32 --effort quick", [*pytest, "--effort=quick"])
+        pairs = zip(alone, results(out), strict=True)
+        print(
+            "  cells that differ:",
+            sum(one | {"seconds": 0} != other | {"seconds": 0} for one, other in pairs),
+        )
+        quick = [*pytest, "--effort=quick"]
+        subprocess.run([*quick, "-n", "auto"], cwd=ROOT, stdout=subprocess.DEVNULL)  # warms its caches
+        measure("pytest -m llama32 --effort quick", quick)
+        measure("pytest -m llama32 --effort quick -n auto", [*quick, "-n", "auto"])
         for argument in ("--help", "list"):
             measure(f"llm-conformance {argument}", [BIN / "llm-conformance", argument])
         for factor in (1, 10):
-            command = [sys.executable, __file__, "scaled", str(factor), folder / "out"]
-            measure(f"generated examples times {factor}", command)
+            measure(
+                f"generated examples times {factor}", [sys.executable, __file__, "scaled", str(factor), out]
+            )
 
 
 if __name__ == "__main__":

@@ -77,8 +77,9 @@ def suite_of(id: str) -> str:
     return id.partition(".")[0]
 
 
-def rule_text(id: str) -> str:
-    return " ".join(dict.fromkeys(each.text for each in properties()[id]))
+def rule_text(id: str, files: bool | None = None) -> str:
+    """What holds of the files, or of runtimes, or by default of both."""
+    return " ".join(dict.fromkeys(each.text for each in properties()[id] if files in (None, each.files)))
 
 
 def select(names: Iterable[str]) -> list[str]:

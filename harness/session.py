@@ -1,5 +1,6 @@
 """Judges cells. Holds what they share: models, workers, generated inputs and the ledger."""
 
+import errno
 import time
 import traceback
 from collections.abc import Mapping
@@ -26,7 +27,7 @@ from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.plan import Cell
 from llm_conformance.harness.rules import rule_text, subject_named
 from llm_conformance.harness.runtime import LoadFailed, Runtime
-from llm_conformance.harness.spool import Spool
+from llm_conformance.harness.spool import Spool, out_of_room, require_room
 from llm_conformance.reports.bundle import write_bundle
 from llm_conformance.reports.results import Result, Status
 
@@ -84,6 +85,7 @@ class Session(AbstractContextManager["Session"]):
         result = Result(cell.model, cell.runtime_name(), None, cell.property, Status.ERROR)
         try:
             model, runtime = self.model(cell.model), self.runtime(cell.runtime)
+            require_room()
             result.runtime_version = runtime.version
             self._judge(cell, model, runtime, only, result)
         except (Missing, Unreachable) as reason:
@@ -98,10 +100,10 @@ class Session(AbstractContextManager["Session"]):
         check = self._check(cell, model, runtime, memory.recall() if memory else [], only)
         errors = self._state_claims(cell, model, runtime, check)
 
-        found = findings_of(check, model)
+        found, rule = findings_of(check, model), rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
             if finding.status is not Status.WARN and not only:
-                case = Case(model, runtime, cell.property, rule_text(cell.property), finding, failure)
+                case = Case(model, runtime, cell.property, rule, finding, failure)
                 finding.repro = write_bundle(case, self.options.out)
         result.findings = [finding for finding, _ in found]
         if memory:
@@ -171,6 +173,8 @@ class Session(AbstractContextManager["Session"]):
 def _explain(error: Exception) -> str:
     if isinstance(error, CannotJudge | ModelError | Missing):
         return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return str(out_of_room())
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
     return f"A bug in llm-conformance: {type(error).__name__}: {error} (in {frame.name}, {place})"

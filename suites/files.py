@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -24,6 +23,7 @@ from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
+from llm_conformance.suites.relations import as_ranges
 from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS
 
 MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[A-Za-z][\w:-]{0,40}>|\[/?[A-Z_]{3,40}\]")
@@ -237,13 +237,8 @@ class Files:
 
     def control_ranges(self, *ids: Any) -> list[list[int]]:
         """[first, last] of each run of added tokens, with those of `ids` that are tokens and no text."""
-        controls = sorted(
-            {*self.vocabulary.added, *(i for i in ids if self.is_token(i) and not self.is_text(i))}
-        )
-        runs = [
-            list(run) for _, run in itertools.groupby(enumerate(controls), lambda pair: pair[1] - pair[0])
-        ]
-        return [[run[0][1], run[-1][1]] for run in runs]
+        others = [id for id in ids if self.is_token(id) and not self.is_text(id)]
+        return as_ranges(sorted({*self.vocabulary.added, *others}))
 
     def name(self, id: Any) -> str:
         """An id in words."""

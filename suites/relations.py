@@ -1,5 +1,7 @@
 """Relations between what a tokenizer gave and what was expected. Repro scripts show them."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -18,6 +20,12 @@ def below(actual: float, expected: float) -> bool:
 
 def one_of(actual: Any, expected: list[Any]) -> bool:
     return actual in expected
+
+
+def as_ranges(ids: Iterable[int]) -> list[list[int]]:
+    """[first, last] of each run of consecutive ids."""
+    runs = [list(run) for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
+    return [[run[0][1], run[-1][1]] for run in runs]
 
 
 def in_ranges(actual: int, expected: list[list[int]]) -> bool:

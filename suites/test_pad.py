@@ -1,8 +1,5 @@
 """The pad token, as a runtime's tokenizer ends up with it."""
 
-import itertools
-from collections.abc import Iterable
-
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
@@ -14,7 +11,7 @@ from llm_conformance.harness.routes import Subject
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.sources import Given
 from llm_conformance.reports.results import Status
-from llm_conformance.suites.relations import in_ranges
+from llm_conformance.suites.relations import as_ranges, in_ranges
 
 
 @rule("pad.no_collision")
@@ -47,14 +44,9 @@ def test_pad(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Ch
     check.that(
         "effective pad",
         way,
-        lambda _: _ranges(id for id in free if id not in stops),
+        lambda _: as_ranges(id for id in free if id not in stops),
         Given(["pad"]),
         relation=in_ranges,
         grade=lambda failure: Status.WARN if failure.actual in stops else Status.FAIL,
         explain=explain,
     )
-
-
-def _ranges(ids: Iterable[int]) -> list[list[int]]:
-    runs = [list(run) for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
-    return [[run[0][1], run[-1][1]] for run in runs]

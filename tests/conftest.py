@@ -1,4 +1,6 @@
 import pytest
+import support
+from model_files import Folder
 from support import SHARED
 
 
@@ -9,3 +11,14 @@ def environment(tmp_path_factory):
         if SHARED.is_dir():
             patch.setenv("LLM_CONFORMANCE_MODELS", str(SHARED / "models"))
         yield
+
+
+@pytest.fixture(scope="module")
+def session():
+    with support.session() as session:
+        yield session
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Folder(tmp_path / "mon modèle")

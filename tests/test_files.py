@@ -19,17 +19,6 @@ FOLDER_FAULTS = TOKENIZER_FAULTS | WEIGHT_FAULTS
 PROPERTIES = [id for id, rules in properties().items() if any(rule.files for rule in rules)]
 
 
-@pytest.fixture(scope="module")
-def session():
-    with support.session() as session:
-        yield session
-
-
-@pytest.fixture
-def model(tmp_path):
-    return Folder(tmp_path / "mon modèle")
-
-
 @pytest.fixture
 def no_bundles(monkeypatch):
     """A bundle's script is tried out, which takes longer than the finding."""

@@ -7,7 +7,7 @@ import socket
 import gguf
 import pytest
 import support
-from model_files import STOP, TEMPLATE, Folder, random
+from model_files import STOP, TEMPLATE, random
 
 from llm_conformance.adapters.files.gguf_file import Header
 from llm_conformance.adapters.files.rows import float_rows
@@ -20,17 +20,6 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
-
-
-@pytest.fixture(scope="module")
-def session():
-    with support.session() as session:
-        yield session
-
-
-@pytest.fixture
-def model(tmp_path):
-    return Folder(tmp_path / "model")
 
 
 def cut(name, keep):

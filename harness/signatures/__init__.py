@@ -33,4 +33,7 @@ class Signature(ABC):
 def signatures() -> dict[str, type[Signature]]:
     for module in pkgutil.iter_modules(__path__, __name__ + "."):
         importlib.import_module(module.name)
-    return {kind.name: kind for kind in Signature.__subclasses__()}
+    kinds = Signature.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {kind.name: kind for kind in kinds if hasattr(kind, "name")}

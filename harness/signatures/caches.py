@@ -1,9 +1,4 @@
-"""Signatures for faults of caches.
-
-An input is a list of chunks, or a history of [step, value] pairs.
-
-Each matches wrong scores, or with `raises` an exception in which that pattern is found.
-"""
+"""Signatures for faults of caches. An input is a list of chunks, or a history of [step, value] pairs."""
 
 import re
 from dataclasses import dataclass
@@ -12,8 +7,24 @@ from typing import Any
 from llm_conformance.harness.signatures import Signature
 
 
+class OfCaches(Signature):
+    """Matches an input that holds the trigger: on wrong scores, or on an exception that shows `raises`."""
+
+    raises: str
+
+    def __post_init__(self) -> None:
+        re.compile(self.raises)
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if self.without(input) == input:
+            return False
+        if self.raises:
+            return isinstance(actual, str) and re.search(self.raises, actual) is not None
+        return isinstance(actual, dict)
+
+
 @dataclass(frozen=True)
-class WarmFeed(Signature):
+class WarmFeed(OfCaches):
     """Tokens are fed to a cache that already holds some: `several` at once, or `one`, or `any` number."""
 
     name = "warm_feed"
@@ -21,12 +32,9 @@ class WarmFeed(Signature):
     raises: str = ""
 
     def __post_init__(self) -> None:
-        re.compile(self.raises)
+        super().__post_init__()
         if self.tokens not in ("one", "several", "any"):
             raise ValueError('tokens must be "one", "several" or "any"')
-
-    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self.without(input) != input and _shows(actual, self.raises)
 
     def without(self, input: Any) -> Any:
         if self.tokens == "any":
@@ -44,18 +52,12 @@ class WarmFeed(Signature):
 
 
 @dataclass(frozen=True)
-class PastPosition(Signature):
+class PastPosition(OfCaches):
     """More than `position` tokens are fed in all, as it takes to fill a window of that size."""
 
     name = "past_position"
     position: int
     raises: str = ""
-
-    def __post_init__(self) -> None:
-        re.compile(self.raises)
-
-    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self.without(input) != input and _shows(actual, self.raises)
 
     def without(self, input: Any) -> Any:
         steps, room = [], self.position
@@ -67,28 +69,16 @@ class PastPosition(Signature):
 
 
 @dataclass(frozen=True)
-class AfterStep(Signature):
+class AfterStep(OfCaches):
     """A history holds this step, such as a trim."""
 
     name = "after_step"
     step: str
     raises: str = ""
 
-    def __post_init__(self) -> None:
-        re.compile(self.raises)
-
-    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self.without(input) != input and _shows(actual, self.raises)
-
     def without(self, input: Any) -> Any:
         gone = {self.step, {"save": "load", "fork": "switch"}.get(self.step)}
         return _like(input, [each for each in _steps(input) if each[0] not in gone])
-
-
-def _shows(actual: Any, raises: str) -> bool:
-    if raises:
-        return isinstance(actual, str) and re.search(raises, actual) is not None
-    return isinstance(actual, dict)
 
 
 def _steps(input: Any) -> list[Any]:
