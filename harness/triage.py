@@ -55,7 +55,7 @@ class Triage:
             if len(shrunk) >= source.reports:
                 shrunk[0].count(failure)
                 continue
-            small = self._shrink(failure, source)
+            small = self._as_pinned(failure) or self._shrink(failure, source)
             entry = next((entry for entry in self._entries if _matches(entry, small)), None)
             if entry is None:
                 fault = self._fault_like(small, source)
@@ -70,6 +70,16 @@ class Triage:
                 pending = self._without_known([*pending, failure], source)
                 self.known[entry].counts.setdefault(failure.claim.route.name, 1)
         return failed
+
+    def _as_pinned(self, failure: Failure) -> Failure | None:
+        """Shrinking on a twin is slow. What looks like a listed fault is tried on that entry's own input."""
+        claim = failure.claim
+        for entry in self._entries if claim.route.subject.kind == "twin" else []:
+            if entry.claim == claim.label and entry not in self.known and _triggers(entry, failure):
+                for pinned in tally(self._trials.judge(claim, [entry.input]))[1]:
+                    if _matches(entry, pinned):
+                        return pinned
+        return None
 
     def _fault_like(self, small: Failure, source: Source) -> Fault:
         marks = _marks(small, source)

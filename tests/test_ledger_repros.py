@@ -30,8 +30,9 @@ ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 
 # Python runs this before a script. It hides the project, and keeps what the script called `actual`.
 SITECUSTOMIZE = """
-import atexit, os, pickle, sys
+import atexit, gc, os, pickle, sys
 
+gc.set_threshold(50_000)  # imports are most of these scripts' time
 if sys.orig_argv[1].endswith(("repro.py", "make_model.py")):
     sys.modules["llm_conformance"] = None
 if sys.orig_argv[1] == "repro.py":
