@@ -121,15 +121,18 @@ def _padding_to_blame(cache: Cache, failure: Failure) -> bool:
     return False
 
 
-def _refused(outcome: Any) -> bool:
-    return isinstance(outcome, Raised) and outcome.type in ("ValueError", "NotImplementedError")
+def _refused(way: Route, outcome: Any) -> bool:
+    return isinstance(outcome, Raised) and (
+        outcome.type in ("ValueError", "NotImplementedError")
+        or outcome.message in (way.trait("refusals") or ())
+    )
 
 
 def _has_oracle(way: Route, oracle: Route, plainest: requests.Case, check: Check) -> bool:
     """Whether this way takes the model at all: one prompt, with nothing reused and nothing padded."""
     try:
         outcome = oracle(plainest)
-        if not isinstance(outcome, Raised) and not _refused(outcome := way(plainest)):
+        if not isinstance(outcome, Raised) and not _refused(way, outcome := way(plainest)):
             return True
     except Unsupported as reason:
         outcome = reason
@@ -154,7 +157,9 @@ def _accepted(
         case = plainest(options={name: values[0]})
         try:
             outcome = way(case)
-            unusable = _refused(outcome) or (isinstance(outcome, Raised) and isinstance(oracle(case), Raised))
+            unusable = _refused(way, outcome) or (
+                isinstance(outcome, Raised) and isinstance(oracle(case), Raised)
+            )
         except Unsupported as reason:
             outcome, unusable = reason, True
         if unusable:

@@ -18,6 +18,7 @@ def greedy(model: Any, ids: list[list[int]], mask: list[list[int]], count: int, 
         max_new_tokens=count,
         do_sample=False,
         eos_token_id=10**7,  # never generated
+        forced_eos_token_id=None,
         pad_token_id=0,
         output_scores=True,
         return_dict_in_generate=True,
@@ -46,10 +47,18 @@ def crop(cache: Any, count: int) -> bool:
     return True
 
 
+def takes_cache(model: Any) -> bool:
+    import inspect
+
+    return bool({"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys())
+
+
 @operation(
     "twin.reuse",
     options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
     sampling={"repetition_penalty": [1.5]},
+    refusals=["Assisted decoding requires a cache"],
+    when=takes_cache,
 )
 def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""

@@ -54,3 +54,30 @@ class WholePromptCached(Signature):
         more = {"add": input["requests"][0]["add"][:1]}
         requests = [each if each["add"] or each.get("drop") else each | more for each in input["requests"]]
         return input | {"requests": requests}
+
+
+@dataclass(frozen=True)
+class InBatch(Signature):
+    """A fault of a batch whose rows are `several`, or `padded`."""
+
+    name = "in_batch"
+    rows: str
+    padded_by: Sequence[str] = ("pad_to_multiple_of",)  # options that pad even rows of one length
+    raises: str = ""  # a pattern for the exception, if one counts
+    wrong: bool = True  # whether a wrong result counts
+
+    def __post_init__(self) -> None:
+        re.compile(self.raises)
+        if self.rows not in ("several", "padded"):
+            raise ValueError('rows must be "several" or "padded"')
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        shown = self.raises and re.search(self.raises, actual) if isinstance(actual, str) else self.wrong
+        return bool(shown) and self.without(input) != input
+
+    def without(self, input: Any) -> Any:
+        if self.rows == "several":
+            return input | {"prompts": input["prompts"][:1]}
+        shortest = min(map(len, input["prompts"]))
+        options = {name: value for name, value in input["options"].items() if name not in self.padded_by}
+        return input | {"prompts": [row[:shortest] for row in input["prompts"]], "options": options}
