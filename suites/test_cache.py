@@ -42,6 +42,8 @@ def test_history(twin: Subject, model: Model, check: Check) -> None:
     for cache, examples in _classes(twin, model, check, examples=24):
         if cache.crashes:
             raise Unsupported("one pass on a fresh cache fails: see cache.prefix")
+        if not cache.steps:
+            continue
         cases = histories(check.effort, examples, cache.max_tokens, _steps_taken(cache, check))
         _claim(check, "history", cache, cache.way("history"), cache.oracle(recompute_history), cases)
 

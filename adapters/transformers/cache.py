@@ -16,7 +16,25 @@ def caches(model: Any, _: None) -> list[dict[str, Any]]:
     # The other models build their masks from the input's length, which a static cache exceeds.
     if getattr(model, "_can_compile_fullgraph", False) or getattr(model, "_supports_static_cache", False):
         offered.append({"name": "static", "steps": STEPS})
+    if counts_from_zero(model):  # The default again, with each pass told its positions, as in `generate`.
+        offered.append({"name": "positioned"})
     return [*offered, {"name": "fp8", "steps": ["fork"], "quantized": True, "tolerance": 5e-2}]
+
+
+def counts_from_zero(model: Any) -> bool:
+    """Whether the model takes position ids, and 0, 1, 2 are what it would assume."""
+    import inspect
+
+    import torch
+
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    ids, positions = (torch.tensor([row], device=model.device) for row in ([10, 11, 12], [0, 1, 2]))
+    try:
+        told = model(ids, use_cache=False, position_ids=positions).logits
+    except Exception:  # it takes them in another shape
+        return False
+    return bool(torch.equal(told, model(ids, use_cache=False).logits))
 
 
 def new_cache(model: Any, kind: str, room: int) -> Any:
@@ -30,24 +48,33 @@ def new_cache(model: Any, kind: str, room: int) -> Any:
     return None  # The model makes the one that suits its layers.
 
 
-def feed(model: Any, tokens: list[int], cache: Any) -> Any:
+def feed(model: Any, tokens: list[int], cache: Any, **inputs: Any) -> Any:
     import inspect
 
     import torch
 
     names = inspect.signature(model.forward).parameters
     name = next((n for n in ("cache", "cache_params", "state") if n in names), "past_key_values")
-    output = model(torch.tensor([tokens], device=model.device), use_cache=True, **{name: cache})
+    output = model(torch.tensor([tokens], device=model.device), use_cache=True, **{name: cache}, **inputs)
     if output.get(name) is None:
         raise NotImplementedError("this architecture returns no cache")
     return output.logits[0].float().cpu().numpy(), output[name]
+
+
+def positions(model: Any, earlier: list[Any], chunk: list[int]) -> Any:
+    import torch
+
+    return torch.arange(len(chunk), device=model.device)[None] + sum(map(len, earlier))
 
 
 @operation("twin.cached")
 def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
     state, results = new_cache(model, cache, room=sum(map(len, chunks)) + 3), []
     for chunk in chunks:
-        logits, state = feed(model, chunk, state)
+        if cache == "positioned":
+            logits, state = feed(model, chunk, state, position_ids=positions(model, results, chunk))
+        else:
+            logits, state = feed(model, chunk, state)
         results.append(logits)
     return results
 

@@ -22,8 +22,8 @@ def takes_cache_position(_: Any) -> bool:
 
 @operation("twin.caches", when=takes_cache_position, replaces=todays.caches)
 def caches(model: Any, _: None) -> list[dict[str, Any]]:
-    """The quantized caches of these releases need packages of their own."""
-    offered = [each for each in todays.caches(model, None) if not each.get("quantized")]
+    """The quantized caches of these releases need packages of their own, and each pass gets its positions."""
+    offered = [each for each in todays.caches(model, None) if each["name"] in ("default", "static")]
     # Where the default is a hybrid of static layers, a plain static cache is not meant for the model.
     return offered[:1] if is_hybrid(model) else offered
 
