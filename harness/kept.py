@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-from llm_conformance import fixtures, harness, suites
+from llm_conformance import adapters, fixtures, harness, suites
 from llm_conformance.fixtures.assets import cache_folder, source_digest
 from llm_conformance.harness.claim import NO_CLAIM
 from llm_conformance.harness.options import Effort
@@ -58,5 +58,5 @@ def kept(effort: Effort, owner: Any, details: Any, compute: Callable[[], list[An
 
 @functools.cache
 def _code() -> list[str]:
-    ours = [source_digest(Path(package.__path__[0])) for package in (fixtures, harness, suites)]
+    ours = [source_digest(Path(package.__path__[0])) for package in (adapters, fixtures, harness, suites)]
     return [*ours, sys.version, *map(version, ("hypothesis", "tokenizers", "sentencepiece"))]
