@@ -12,7 +12,7 @@ from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
-from llm_conformance.suites.histories import LONGEST, split
+from llm_conformance.suites.histories import LONGEST, as_steps, split
 from llm_conformance.suites.measure import TOLERANCE, agree, error
 
 HEAD, TAIL = split(11, 9)
@@ -104,6 +104,12 @@ class Cache:
         """Why a failure is the twin's and not the cache's, if the same input holds in another twin."""
         if failure.kind == "hang":
             return None
+        if (
+            not failure.raised
+            and isinstance(failure.input, list)
+            and self._repeats_tie(as_steps(failure.input))
+        ):
+            return f"A difference in the {self.name} cache was set aside as a tie among repeated tokens."
         claim = failure.claim
         assert isinstance(claim.expected, Route)
         for change in [{"scale": 2}] if failure.raised else [{"seed": seed} for seed in OTHER_SEEDS]:
@@ -118,6 +124,17 @@ class Cache:
                     return f"A crash of the {self.name} cache was set aside: a larger twin is right."
                 return f"A difference in the {self.name} cache was set aside as a tie: other weights lack it."
         return None
+
+    def _repeats_tie(self, steps: list[Any]) -> bool:
+        """Equal tokens can tie in a top-k under any weights. Then uncached passes differ among themselves."""
+        chunks = [value for step, value in steps if step == "extend"]
+        if len({token for chunk in chunks for token in chunk}) == sum(map(len, chunks)):
+            return False
+        uncached = replace(self, against_itself=False).oracle()
+        whole, *parts = (uncached(chunks[:end]) for end in range(len(chunks), 0, -1))
+        if any(isinstance(each, Raised) for each in (whole, *parts)):
+            return False
+        return not all(self.relation(part, whole) for part in parts)
 
 
 def _outcome(relation: Function, actual: Any, expected: Any) -> bool:

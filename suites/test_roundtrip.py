@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
 from llm_conformance.adapters import steps
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.vocabulary import Vocabulary
+from llm_conformance.fixtures.vocabulary import Vocabulary, vocabulary_of
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import NO_CLAIM, Failure
 from llm_conformance.harness.kept import kept
@@ -158,8 +158,15 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
             route.using(decode=decode.function),
             lambda run: right_text(run) if split_on_purpose(run) or not oracle else NO_CLAIM,
             long_runs,
+            grade=partial(_grade_long_text, vocabulary_of(model)),
             **details,
         )
+
+
+def _grade_long_text(vocabulary: Vocabulary, failure: Failure) -> Status:
+    """As in a short text, a runtime may leave the dummy space in."""
+    spaced = steps.fingerprint(" " + failure.input["pattern"] * failure.input["times"])
+    return Status.PASS if vocabulary.dummy_space and failure.actual == spaced else Status.FAIL
 
 
 @cache

@@ -8,6 +8,7 @@ import support
 
 from llm_conformance.adapters.twins import numpy_twin
 from llm_conformance.fixtures.twin_reference import Reference
+from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.suites.controls import PROBE, cache_classes
 from llm_conformance.suites.histories import LONGEST, extends, history_of, plan_of, split
 from llm_conformance.suites.measure import error
@@ -90,6 +91,22 @@ def test_a_model_with_nothing_to_judge_is_unsupported(session, architecture, rea
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
 def test_sparse_attention_raises_no_alarm(session, runtime):
     assert support.judge(session, "tiny:deepseek_v32", runtime, PREFIX).status == "pass"
+
+
+def test_a_tie_among_repeated_tokens_raises_no_alarm(session):
+    twin = twin_of(session, "tiny:doge", "transformers")
+    cache, chunks = cache_classes(twin, session.model("tiny:doge"))[0], split(255, 1)
+    way, oracle = cache.way("cached"), cache.oracle()
+    failure = Failure(Claim("split", way, oracle, cache.relation), chunks, oracle(chunks), way(chunks))
+    assert not cache.holds(chunks)
+    assert cache.grade(failure) == "pass"
+
+
+def test_a_fault_behind_a_wrong_count_of_positions_would_be_seen(session):
+    twin_of(session, "tiny:phi3", "transformers")  # skips if the runtime is missing
+    twin = session.runtime("transformers").open(session.model("tiny:bamba"), "twin")
+    holds = {each.name: each.holds(split(3, 2)) for each in cache_classes(twin, session.model("tiny:bamba"))}
+    assert (holds["default"], holds["positioned"]) == (False, True)
 
 
 def test_no_case_crosses_the_switch_of_longrope(session, tmp_path):

@@ -96,6 +96,13 @@ def test_a_quirk_is_no_failure(search, quirk):
     assert result.status in ("pass", "warn"), (result.reason, result.findings)
 
 
+def test_a_long_text_may_keep_its_dummy_space():
+    with session() as quick:
+        result = judge(quick, shared("gguf/ggml-vocab-phi-3.gguf"), "llama.cpp", "roundtrip.long_runs")
+    assert [finding for finding in result.findings if finding.claim == "long text"] == []
+    assert result.cases > 10
+
+
 def test_a_stream_may_drop_its_first_space_where_the_runtime_says_so(search):
     assert tokenizer(search, "llama32", "mlx-lm").way("stream")([264]) == "a"
     findings = judge(search, "llama32", "mlx-lm", "roundtrip.stream").findings
