@@ -23,6 +23,7 @@ from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
+from llm_conformance.suites import file_relations as is_
 from llm_conformance.suites.relations import as_ranges
 from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS
 
@@ -36,6 +37,8 @@ SYSTEM = [{"role": "system", "content": "Rules"}]
 MEDIA_KEYS = [f"{kind}_token_{key}" for kind in ("image", "video", "audio") for key in ("index", "id")]
 # Embedding rows that these architectures have beyond vocab_size, for ids that are only ever read.
 INPUT_ONLY_ROWS = {"mllama": 8, "mllama_text_model": 8, "moshi": 1}
+# Under these relations, what a claim calls expected is what must not be there.
+NEGATIONS: dict[Any, str] = {is_.none_of: "none of", is_.lacks: "no", is_.does_not_begin_with: "no leading"}
 
 
 class Files:
@@ -283,6 +286,8 @@ def claim(
         return Status.WARN if (warn(failure) if callable(warn) else warn) else Status.FAIL
 
     source = inputs if isinstance(inputs, Source) else Given(list(inputs))
+    if words := NEGATIONS.get(details.get("relation")):
+        details["show"] = lambda f: (f"{words} {json.dumps(f.expected, ensure_ascii=False)}", f.actual)
     wanted = expected if callable(expected) else lambda _: expected
     return check.that(label, route, wanted, source, explain=explain, grade=grade, **details)
 
