@@ -63,7 +63,7 @@ def test_a_damaged_or_unwritable_store_changes_no_result(tmp_path, cache, monkey
 
 def test_two_runs_at_once_fill_one_cache(tmp_path, cache):
     def run(out):
-        flags = ["--runtime=tiktoken", "--property=agreement.encode", "--effort=quick", f"--out={out}"]
+        flags = ["--runtime=tiktoken", "--property=special.stable", "--effort=quick", f"--out={out}"]
         assert command("check", "llama32", *flags, cwd=tmp_path).returncode == 0
         return json.loads((tmp_path / out / "results.json").read_bytes())["results"][0]["cases"]
 
@@ -102,7 +102,7 @@ def test_a_crash_while_loading_ahead_is_not_blamed_on_the_next_call(tmp_path, lo
 
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_run_loads_each_model_once(tmp_path, loads, jobs):
-    flags = ["--runtime=files", "--runtime=fake", "--property=special", "--effort=quick", f"--jobs={jobs}"]
+    flags = ["--runtime=files", "--runtime=fake", "--property=special.ids", "--effort=quick", f"--jobs={jobs}"]
     models = [write_model(tmp_path / name) for name in ("one", "other")]
     command("check", *models, *flags, cwd=tmp_path, env=with_fake_runtime(tmp_path))
     assert loads() == ["plain", "plain"]
