@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jsonschema
 import regex
 from packaging.specifiers import SpecifierSet
 
@@ -98,6 +97,8 @@ def read_ledger(files: Iterable[Path]) -> list[Entry]:
 
 
 def _read(file: Path) -> list[Entry]:
+    import jsonschema  # here, since `list` would spend a tenth of its time on it
+
     try:
         content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

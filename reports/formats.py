@@ -9,8 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jsonschema
-
 from llm_conformance.harness.errors import UsageError
 
 FORMAT = 1
@@ -23,6 +21,8 @@ def schema(kind: str) -> dict[str, Any]:
 
 def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any]:
     """`kind` names the schema. With `member`, the file may be a zip that holds one of that name."""
+    import jsonschema  # here, since `list` would spend a tenth of its time on it
+
     try:
         data = json.loads(_from_zip(file, member) if member and file.suffix == ".zip" else file.read_bytes())
     except OSError as error:
