@@ -37,7 +37,9 @@ def recompute_history(model: Any, steps: list[Any], oracle: Function, **options:
         else:
             others.append(held)
             held = others.pop(0) if step == "switch" else held
-    passed, rows, results = list[int](), list[Any](), []
+    passed: list[int] = []
+    rows: Any = []
+    results = []
     for held, size in reversed(asked):  # a pass with a row for each token serves its prefixes too
         if passed[: len(held)] != held or len(rows) != len(passed):
             passed, rows = held, oracle(model, held, **options)

@@ -102,7 +102,13 @@ def test_a_crash_while_loading_ahead_is_not_blamed_on_the_next_call(tmp_path, lo
 
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_run_loads_each_model_once(tmp_path, loads, jobs):
-    flags = ["--runtime=files", "--runtime=fake", "--property=special.ids", "--effort=quick", f"--jobs={jobs}"]
+    flags = [
+        "--runtime=files",
+        "--runtime=fake",
+        "--property=special.ids",
+        "--effort=quick",
+        f"--jobs={jobs}",
+    ]
     models = [write_model(tmp_path / name) for name in ("one", "other")]
     command("check", *models, *flags, cwd=tmp_path, env=with_fake_runtime(tmp_path))
     assert loads() == ["plain", "plain"]

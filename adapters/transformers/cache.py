@@ -69,7 +69,8 @@ def positions(model: Any, earlier: list[Any], chunk: list[int]) -> Any:
 
 @operation("twin.cached")
 def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
-    state, results = new_cache(model, cache, room=sum(map(len, chunks)) + 3), list[Any]()
+    state = new_cache(model, cache, room=sum(map(len, chunks)) + 3)
+    results: list[Any] = []
     for chunk in chunks:
         if cache == "positioned":
             logits, state = feed(model, chunk, state, position_ids=positions(model, results, chunk))
