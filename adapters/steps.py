@@ -52,4 +52,6 @@ def slowdown(subject: Any, run: dict[str, Any], encode: Call, limit: float, cloc
         halfway = now()
         encode(subject, run["pattern"] * sum(lengths))
         ratios.append(8 * (now() - halfway) / (halfway - started))
+        if now() - halfway > 5:  # too long to be chance, and further attempts would pass for a hang
+            break
     return round(min(ratios), 1)
