@@ -101,7 +101,7 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
             printable(f"Results: {_short(out / 'report.html')}, and results.json beside it"), soft_wrap=True
         )
     if verdict:
-        console.print(printable(verdict), style="bold red")
+        console.print(printable(verdict), style="bold red", soft_wrap=True)
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 
 
