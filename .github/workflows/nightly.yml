@@ -29,13 +29,13 @@ jobs:
       JOB: ${{ matrix.os }}-${{ matrix.runtime }}-${{ matrix.release }}
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - if: matrix.runtime == 'llama_cpp'
-        uses: mamba-org/setup-micromamba@v2
-      - uses: actions/cache/restore@v4
+        uses: mamba-org/setup-micromamba@v3
+      - uses: actions/cache/restore@v5
         with:
           path: .hypothesis
           key: hypothesis-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
@@ -44,12 +44,12 @@ jobs:
       - run: tox run
         timeout-minutes: 300  # leaves time to upload a partial result
       - if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: .hypothesis
           key: hypothesis-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: results-${{ env.JOB }}
           path: build/tox/${{ env.TOXENV }}
@@ -67,18 +67,18 @@ jobs:
       name: github-pages
       url: ${{ steps.publish.outputs.page_url }}report.html
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install --constraint constraints.txt .
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: results-*
           path: jobs
       - name: Merge
         run: llm-conformance report jobs --out site
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v5
         with:
           path: before
           key: results-${{ github.run_id }}-${{ github.run_attempt }}
@@ -90,15 +90,15 @@ jobs:
         run: |
           cat site/summary.md >> "$GITHUB_STEP_SUMMARY"
           mkdir -p before && cp site/results.json before/
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v5
         with:
           path: before
           key: results-${{ github.run_id }}-${{ github.run_attempt }}
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
       - id: publish
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
       - name: Verdict
         if: ${{ !cancelled() }}
         run: llm-conformance report jobs --out site --check --expect 34
