@@ -40,13 +40,16 @@ class Adapter:
     module: str = ""  # its import name, if it is a Python package
     program: str = ""  # its executable, if it is not
     requirements: tuple[str, ...] = ()  # the distributions that its scripts need; its own comes first
-    # Runs in the worker in place of the look-up of `module`: program path -> (version, path).
-    identify: Callable[[str], tuple[str, str]] | None = None
+    # Runs in the worker in place of the look-up of `module`: program path -> (version, path), and after
+    # those any other number that the same release goes by.
+    identify: Callable[[str], tuple[str, ...]] | None = None
     borrows: tuple[ModuleType, ...] = ()  # other modules whose operations are its own too
     environ: Mapping[str, str] = field(default_factory=dict)
     preload: tuple[str, ...] = ()  # slow imports, made while the runtime before it is still judged
     limits: tuple[Limit, ...] = ()
     notes: tuple[str, ...] = ()  # anything stood in for, which reports must mention
+    # A TOML file of all that the tested release refuses or lacks. With one, whatever else it declines is red.
+    gaps: Path | None = None
 
     def limit(self, name: str) -> Any:
         return next((limit.value for limit in self.limits if limit.name == name), None)
@@ -85,6 +88,7 @@ class Operation:
     traits: Mapping[str, Any]
     when: Callable[[Any], Any] | None
     replaces: Function | None
+    expected: Callable[[Any], Any] | None = None
 
 
 def provides(subject: str) -> Callable[[F], F]:
@@ -98,16 +102,23 @@ def provides(subject: str) -> Callable[[F], F]:
 
 
 def operation(
-    role: str, *, when: Callable[[Any], Any] | None = None, replaces: Function | None = None, **traits: Any
+    role: str,
+    *,
+    when: Callable[[Any], Any] | None = None,
+    replaces: Function | None = None,
+    expected: Callable[[Any], Any] | None = None,
+    **traits: Any,
 ) -> Callable[[F], F]:
     """Mark `function(loaded, input)` as one way to do `role`, such as "tokenizer.encode".
 
     It is offered only if `when(loaded)` is true in the worker, and then hides the one it `replaces`.
+    Where `expected(model)` is true in the harness, only an old release is asked `when`: a build that has
+    lost the feature then fails, where it would else go unjudged.
     """
     subject, name = role.split(".")
 
     def mark(function: F) -> F:
-        function.operation = Operation(subject, name, traits, when, replaces)  # type: ignore[attr-defined]
+        function.operation = Operation(subject, name, traits, when, replaces, expected)  # type: ignore[attr-defined]
         return function
 
     return mark

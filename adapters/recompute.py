@@ -47,6 +47,22 @@ def recompute_history(model: Any, steps: list[Any], oracle: Function, **options:
     return results[::-1]
 
 
+@operation("twin.recompute")
+def recompute_answer(model: Any, case: dict[str, Any], oracle: Function) -> dict[str, Any]:
+    """Greedy generation for a batch's or a session's first prompt, with one whole pass for each token."""
+    prompt = case["prompts"][0] if "prompts" in case else case["requests"][0]["add"]
+    tokens: list[int] = []
+    scores = []
+    for _ in range(case["generate"]):
+        scores.append(oracle(model, prompt + tokens)[-1])
+        tokens.append(int(scores[-1].argmax()))
+    return {"tokens": tokens, "scores": scores}
+
+
+def put_first(chunks: list[list[int]], tokens: list[int]) -> list[list[int]]:
+    return [tokens, *chunks]
+
+
 def some_columns(results: list[Any]) -> list[Any]:
     """A real vocabulary's scores are too many to pass around, and a cache's fault shows in all of them."""
     return [rows[:, :1024] for rows in results]

@@ -6,6 +6,8 @@ run has none. Both hold the runtime's own names, from the traits of the same nam
 
 An operation returns an answer for each request: the `prompt`, the greedy `tokens`, a row of
 `scores` for each token (None where the runtime reports none), and how many tokens it `reused`.
+An option in the trait `effects` must change an answer's scores, or its `passes`: any record of the
+work that was done, such as the size of each forward pass.
 """
 
 from __future__ import annotations
@@ -22,3 +24,12 @@ def next_prompt(answers: list[dict[str, Any]], request: dict[str, Any]) -> list[
 def reusable(held: list[int], prompt: list[int]) -> int:
     """How much of a prompt a cache holds. The last token is always run, to get its scores."""
     return next(n for n in reversed(range(len(prompt))) if prompt[:n] == held[:n])
+
+
+def last_reused(answers: list[dict[str, Any]]) -> int:
+    return answers[-1]["reused"]
+
+
+def less_last_option(session: dict[str, Any]) -> dict[str, Any]:
+    group = "sampling" if session["sampling"] else "options"
+    return session | {group: dict(list(session[group].items())[:-1])}

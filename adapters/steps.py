@@ -32,10 +32,7 @@ def fingerprint(value: list[int] | str) -> dict[str, Any]:
 
 def encode_run(subject: Any, run: dict[str, Any], encode: Call, decode: Call | None = None) -> Any:
     """The fingerprint of a long text's ids, or with `decode` of the text that they give back."""
-    try:
-        ids = encode(subject, run["pattern"] * run["times"])
-    except (ValueError, RuntimeError):
-        return "refused"
+    ids = encode(subject, run["pattern"] * run["times"])
     return fingerprint(decode(subject, ids) if decode else ids)
 
 

@@ -9,6 +9,7 @@ from llm_conformance.adapters.protocol import Context, Function, Load, Unsupport
 from llm_conformance.fixtures import architectures, twin
 from llm_conformance.fixtures.assets import Asset, Built
 from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.settings import require_sound_config
 from llm_conformance.harness.errors import CannotJudge
 
 MOST_PARAMETERS = 20_000_000
@@ -41,11 +42,14 @@ def numpy_twin(model: Model, seed: int = 0) -> Asset:
     """The one checkpoint that every runtime and release can load."""
     if model.model_type not in twin.MODEL_TYPES:
         raise Unsupported(f"twins with a checkpoint exist only for {', '.join(twin.MODEL_TYPES)}")
+    require_sound_config(model)
     config = twin.default_config(model.architecture) if model.architecture else model.config
     return Built(twin.write_twin, {"config": config, "seed": seed}, rides_along=True)
 
 
 def given_config(model: Model) -> architectures.Config:
+    if not re.fullmatch(r"[\w-]*", model.model_type or ""):  # mlx-lm imports the module of that name
+        raise Unsupported(f"{model.model_type!r} is not the name of a model type")
     if model.architecture:
         return architectures.starting_config(model.architecture)
     if not model.model_type:
@@ -54,6 +58,7 @@ def given_config(model: Model) -> architectures.Config:
     classes = str(model.config.get("architectures") or "CausalLM")
     if model.config.get("is_encoder_decoder") or not GENERATES.search(classes):
         raise Unsupported("this is no decoder-only language model, so it has no cache of the kind judged")
+    require_sound_config(model)
     return architectures.without_code(model.config)
 
 
@@ -74,14 +79,19 @@ def load_twin(
     if has_checkpoint(model, context):
         folder, notes = checkpoint(model, context, seed, scale)
         return Load(load_model, {"folder": folder, **placement}, notes, theirs=context.real_weights)
-    try:
-        full = context.call(complete, given=given_config(model), stock=architectures.STOCK)
-        folder = Built(write_config, {"config": architectures.shrink(full, scale)}, rides_along=True)
-        context.call(try_out, folder=folder, most_parameters=MOST_PARAMETERS)
-    except CannotJudge as error:
-        # Until the uncached pass has run, a failure is as likely the shrinker's as the runtime's.
-        raise Unsupported(f"cannot build a tiny {model.model_type}: {error}") from error
-    return Load(load_seeded, {"folder": folder, "seed": seed, **placement}, (TWIN_NOTE,))
+    errors = []
+    for size in (scale, 2 * scale):  # the first may be too narrow for the architecture
+        try:
+            full = context.call(complete, given=given_config(model), stock=architectures.STOCK)
+            folder = Built(write_config, {"config": architectures.shrink(full, size)}, rides_along=True)
+            context.call(try_out, folder=folder, most_parameters=MOST_PARAMETERS)
+        except CannotJudge as error:
+            errors.append(error)
+        else:
+            return Load(load_seeded, {"folder": folder, "seed": seed, **placement}, (TWIN_NOTE,))
+    raise CannotJudge(
+        f"A tiny {model.model_type} does not run, by the runtime's fault or our shrinker's: {errors[0]}"
+    )
 
 
 def write_config(out: Path, config: dict[str, Any]) -> None:

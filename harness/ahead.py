@@ -27,6 +27,8 @@ class Ahead:
     def advance(self, spec: str) -> None:
         """Give the next step to each runtime after this one that has finished its last. Waits for none."""
         for following in self.following(spec):
+            if not self._has_model(following):
+                continue
             runtime = self._session.runtime(following)
             if following not in self._importing:
                 self._importing.add(following)
@@ -34,6 +36,14 @@ class Ahead:
             elif following not in self._loading and runtime.idle:
                 self._loading.add(following)
                 self._load(following)
+
+    def _has_model(self, spec: str) -> bool:
+        """No runtime is started for a model that is refused."""
+        try:
+            self._session.model(self._cells[spec][0].model)
+        except Exception:  # the cells will meet it again, and report it
+            return False
+        return True
 
     def _load(self, spec: str) -> None:
         if self._session.options.real_weights:  # two checkpoints may not fit in memory

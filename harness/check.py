@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llm_conformance.harness.claim import Claim
-from llm_conformance.harness.ledger import Entry
+from llm_conformance.adapters.protocol import Unsupported
+from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure
+from llm_conformance.harness.inputs import foreign_option
+from llm_conformance.harness.ledger import Entry, Listed
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.routes import Route
 from llm_conformance.harness.sources import Given, Source
@@ -25,22 +27,17 @@ class Pin:
 
 class Check:
     def __init__(
-        self,
-        options: Options,
-        spool: Spool,
-        entries: list[Entry],
-        pinned: list[Entry],
-        remembered: list[Pin],
-        only: Pin | None = None,
+        self, options: Options, spool: Spool, listed: Listed, remembered: list[Pin], only: Pin | None = None
     ) -> None:
-        """`pinned` and `remembered` inputs run before the search. With `only`, nothing else runs."""
+        """Pinned and `remembered` inputs run before the search. With `only`, nothing else runs."""
         self.options = options
         self.trials = Trials(options, spool)
-        self.triage = Triage(entries, self.trials, options)
+        self.triage = Triage(listed, self.trials, options)
         self.cases = 0
         self.notes: list[str] = []
         self.skipped: list[str] = []
-        self._pinned = pinned
+        self.errors: list[str] = []
+        self._listed = listed
         self._remembered = remembered
         self._only = only
         self._pin_failed: dict[Entry, bool] = {}
@@ -65,6 +62,35 @@ class Check:
         held = [self._search(Claim(label, route, expected, **details), sources) for route in routes]
         return all(held)
 
+    def control(
+        self, label: str, route: Route, expected: Route | Callable[[Any], Any], input: Any, **details: Any
+    ) -> bool:
+        """A claim on one input, on which others rest. Holding, it is no case: it alone makes no `pass`.
+
+        Its failure is a finding, unless the adapter lists that as a gap of the tested release.
+        """
+        claim = Claim(label, route, expected, **details)
+        self._search(claim, [])
+        [verdict] = self.trials.judge(claim, [input])
+        if verdict is None or verdict is NO_CLAIM:
+            return verdict is None
+        try:
+            if claim.explain and not verdict.raised:
+                route.subject.runtime.raise_if_listed(claim.explain(verdict))
+        except Unsupported as reason:
+            self.skip(str(reason))
+        else:
+            self.cases += 1
+            self.triage.take([verdict], Given([]))
+        return False
+
+    def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
+        """A fault that another property reports is in the way. That is green only if the ledger has it."""
+        if self._listed.has(property, claim):
+            self.skip(f"{reason} (see {property})")
+        else:
+            self.errors.append(f"{reason} (see {property})")
+
     def note(self, text: str) -> None:
         """Tell the reader something about how the cell was judged."""
         self.notes.append(text)
@@ -80,8 +106,10 @@ class Check:
     def _search(self, claim: Claim, sources: Iterable[Source]) -> bool:
         self.notes += claim.route.subject.load.notes
         pins = [self._only] if self._only else self._remembered
-        way = claim.route.name
-        stored = Given([pin.input for pin in pins if pin.claim == claim.label and pin.way in (None, way)])
+        inputs = [
+            pin.input for pin in pins if pin.claim == claim.label and pin.way in (None, claim.route.name)
+        ]
+        stored = Given([each for each in inputs if _takes(claim, each)])
         if self._only:
             sources = []
         held = self._try_pinned(claim)
@@ -95,16 +123,26 @@ class Check:
 
     def _try_pinned(self, claim: Claim) -> bool:
         held = True
-        for entry in self._pinned:
-            if (
-                entry.claim == claim.label
-                and entry.covers(claim.route.name)
-                and entry not in self.triage.known
-            ):
+        for entry in [] if self._only else self._listed.pinned:
+            own = entry.claim == claim.label and entry.covers(claim.route.name) and _takes(claim, entry.input)
+            if own and entry not in self.triage.known:
                 cases, failures = tally(self.trials.judge(claim, [entry.input]))
                 if cases:
                     self.cases += cases
                     self._pin_failed[entry] = self._pin_failed.get(entry, False) or bool(failures)
+                    self._weigh(entry, failures)
                     self.triage.take(failures, Given([]))
                     held &= not failures
         return held
+
+    def _weigh(self, entry: Entry, failures: list[Failure]) -> None:
+        """On a seeded twin a fault has one size. With another, something else has gone wrong in its place."""
+        for failure in failures:
+            if change := self._listed.change_in(entry, failure):
+                self.triage.withdraw(entry)
+                self.note(change)
+
+
+def _takes(claim: Claim, input: Any) -> bool:
+    """The options of a stored input may be those of another way."""
+    return not foreign_option(input, claim.route.functions)

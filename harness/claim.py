@@ -16,6 +16,14 @@ def same(actual: Any, expected: Any) -> bool:
     return actual == expected
 
 
+def returns(actual: Any, expected: Any) -> bool:
+    return True  # an exception fails every claim
+
+
+def a_result(_: Any) -> str:
+    return "a result"
+
+
 @dataclass(frozen=True)
 class Claim:
     """For every input x: `relation(route(x), expected(x))`."""
@@ -34,6 +42,18 @@ class Claim:
     stop_at_first: bool = False  # for claims that are costly once they fail
     # Takes from an input what makes no difference to an `expected` route, which then runs less often.
     essence: Callable[[Any], Any] | None = None
+    serves: "Claim | None" = None  # the claim whose oracle this one is about
+
+    @property
+    def stated(self) -> "Claim":
+        """The claim as the property stated it."""
+        return self.serves or self
+
+    @cached_property
+    def oracle_runs(self) -> "Claim":
+        """Where the oracle is the runtime too, its failing is a fault like any other."""
+        assert isinstance(self.expected, Route)
+        return Claim(self.label, self.expected, a_result, returns, self.grade, serves=self)
 
 
 @dataclass(frozen=True)
@@ -57,9 +77,9 @@ class Failure:
         if self.raised:
             return self.raised.type if self.raised.type in Raised.FATAL else f"raises {self.raised.type}"
         if isinstance(self.actual, str) and isinstance(self.expected, str):
-            if _within(self.actual, self.expected):
+            if is_within(self.actual, self.expected):
                 return "drops text"
-            return "adds text" if _within(self.expected, self.actual) else "changes text"
+            return "adds text" if is_within(self.expected, self.actual) else "changes text"
         return "differs"
 
     @cached_property
@@ -71,6 +91,6 @@ class Failure:
         return self.claim.show(self) if self.claim.show else (self.expected, self.actual)
 
 
-def _within(part: str, whole: str) -> bool:
+def is_within(part: str, whole: str) -> bool:
     rest = iter(whole)
     return all(character in rest for character in part)

@@ -1,7 +1,10 @@
 """The `llm-conformance` command."""
 
 import argparse
+import contextlib
 import importlib
+import io
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -20,8 +23,39 @@ COMMANDS = {
 }
 
 
+class _Output(io.TextIOWrapper):
+    """A reader that has left, as `head` does, changes neither the results nor the exit status."""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            super().write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            super().flush()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:  # the process is ours
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a CI job that is cancelled gets it
+        for name in ("stdout", "stderr"):
+            if stream := getattr(sys, name):  # what its encoding lacks is written as an escape
+                setattr(
+                    sys,
+                    name,
+                    _Output(stream.buffer, stream.encoding, "backslashreplace", line_buffering=True),
+                )
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except (UsageError, Missing, CannotJudge, ModelError) as error:
+        print(f"llm-conformance: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="llm-conformance", description="A conformance suite for LLM runtimes."
     )
@@ -33,10 +67,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
-    try:
-        return arguments.run(arguments)
-    except (UsageError, Missing, CannotJudge, ModelError) as error:
-        print(f"llm-conformance: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return arguments.run(arguments)

@@ -9,6 +9,7 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.routes import Route
+from llm_conformance.harness.rules import LOADING
 from llm_conformance.harness.runtime import LoadFailed
 from llm_conformance.harness.sources import Given, Source
 from llm_conformance.harness.triage import Fault
@@ -34,7 +35,9 @@ def _finding(fault: Fault, model: Model) -> Finding:
         claim=claim.label,
         ways=list(dict.fromkeys([claim.route.name, *fault.counts])),
         count=max(fault.counts.values()),
-        known={"id": entry.id, "reason": entry.reason, "upstream": entry.upstream} if entry else None,
+        known={key: getattr(entry, key) for key in ("id", "reason", "upstream", "stance", "basis")}
+        if entry
+        else None,
         pieces=_pieces(model, [failure.input, expected, actual])
         if claim.route.subject.kind == "tokenizer"
         else {},
@@ -60,6 +63,6 @@ def _pieces(model: Model, values: list[Any]) -> dict[str, str]:
 
 def load_failure(failed: LoadFailed) -> tuple[list[Failure], Source]:
     """A load that failed, as the failure of a claim whose route has no steps."""
-    claim = Claim("loading", Route(failed.subject), lambda name: name, explain=lambda _: f"{failed}")
+    claim = Claim(LOADING, Route(failed.subject), lambda name: name, explain=lambda _: f"{failed}")
     kind = failed.subject.kind
     return [Failure(claim, kind, kind, failed.raised)], Given([])

@@ -35,6 +35,7 @@ class Options:
     pythons: Mapping[str, Path] = field(default_factory=dict)
     llama_server: Path | None = None
     gguf: Path | None = None
+    revision: str | None = None  # of a hub model, as a stored case names it
     effort: Effort = Effort.DEFAULT
     seed: int = 0
     known: tuple[Path, ...] = ()

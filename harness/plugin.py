@@ -5,6 +5,7 @@ It has no entry point, so that installing this package changes no one else's pyt
 
 import gc
 import re
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ from llm_conformance.harness.verdict import fails
 from llm_conformance.reports import terminal
 from llm_conformance.reports.publish import check_out
 from llm_conformance.reports.results import Result, Status
+from llm_conformance.reports.text import printable
 
 SUITES_FOLDER = Path(suites.__file__).parent.resolve()
 RECORDER = "llm-conformance-recorder"
@@ -74,15 +76,27 @@ def pytest_configure(config: pytest.Config) -> None:
         options = read_options(config.option, strict=bool(config.getini("strict")))
         if hasattr(config, "workerinput"):
             options = replace(options, seed=config.workerinput["llm_conformance_seed"])
-        else:
+        config.stash[MATRIX] = matrix = Matrix(options)
+        config.add_cleanup(matrix.session.__exit__)
+        if not hasattr(config, "workerinput"):
             check_out(options.out)
-            config.pluginmanager.register(Recorder(options), RECORDER)
-        config.stash[MATRIX] = Matrix(options)
+            config.pluginmanager.register(recorder := Recorder(options), RECORDER)
+            if _runs_suites(config):
+                recorder.begin()
+            for warning in matrix.session.warnings:
+                print(f"llm-conformance: warning: {printable(warning)}", file=sys.stderr)
     except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
-    config.add_cleanup(config.stash[MATRIX].session.__exit__)
+        raise pytest.UsageError(printable(str(error))) from None
     if getattr(config.option, "dist", None) == "load":
         config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellItem
+
+
+def _runs_suites(config: pytest.Config) -> bool:
+    """As opposed to listing them, or running this project's own tests."""
+    if any(getattr(config.option, name, False) for name in ("help", "collectonly", "markers", "version")):
+        return False
+    paths = [(config.invocation_params.dir / each.partition("::")[0]).resolve() for each in config.args]
+    return any(SUITES_FOLDER.is_relative_to(path) or path.is_relative_to(SUITES_FOLDER) for path in paths)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -154,6 +168,8 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
     recorder = config.pluginmanager.get_plugin(RECORDER)
     if recorder and recorder.run.results:
         terminalreporter.section("conformance")
-        terminalreporter.write(
-            terminal.render(recorder.run, recorder.options.out, recorder.reason, terminalreporter.hasmarkup)
+        text = terminal.render(
+            recorder.run, recorder.options.out, recorder.reason, terminalreporter.hasmarkup
         )
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # or pytest escapes the line breaks too
+        terminalreporter.write(text.encode(encoding, "backslashreplace").decode(encoding))

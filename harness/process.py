@@ -23,13 +23,17 @@ WORKER = Path(__file__).with_name("worker.py")
 ENVIRON = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
 # On a twin, threads cost more than they give, and take the core that the next runtime is loading on.
 ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+LOST_SERVER = 86  # the status with which a worker ends when its runtime's server is gone
+# People, schedulers and the kernel's out-of-memory killer end a process with these. A fault seldom does.
+SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Died(Exception):
     """The worker crashed or stalled on the input at `index`, and is gone."""
 
-    def __init__(self, outcome: Raised, index: int) -> None:
+    def __init__(self, outcome: Raised, index: int, doubtful: bool) -> None:
         super().__init__(str(outcome))
+        self.doubtful = doubtful  # it, or its server, may have been killed from outside
         self.outcome = outcome
         self.index = index
 
@@ -52,6 +56,8 @@ class Process:
                 "own_code": [file.removesuffix("__init__.py") for file in packages.values()],
                 "lifeline": lifeline,
                 "progress": progress.fileno(),
+                "tag": wire.TAG,
+                "lost_server": LOST_SERVER,
             }
             self._process = subprocess.Popen(
                 [python, WORKER, json.dumps(setup)],
@@ -78,6 +84,10 @@ class Process:
         """Whether a request would be served at once, after at most one that was told."""
         assert self._process.stdout
         return not self._unanswered or bool(select.select([self._process.stdout], [], [], 0)[0])
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def settle(self, patience: float) -> None:
         """Wait for all that was told to be done."""
@@ -115,6 +125,8 @@ class Process:
 
     def _last_words(self) -> str:
         code = self._process.wait()
+        if code == LOST_SERVER:
+            return f"the server went away{self.printed()}"
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return f"the process {how}{self.printed()}"
 
@@ -130,7 +142,8 @@ class Process:
         return f", after printing: {' / '.join(lines[-3:])}" if lines else ""
 
     def _died(self, outcome: Raised) -> Died:
-        died = Died(outcome, self._index())
+        code = self._process.poll() or 0
+        died = Died(outcome, self._index(), doubtful=code == LOST_SERVER or -code in SENT_SIGNALS)
         self.close()
         return died
 

@@ -14,7 +14,7 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import properties, rule_text, select
-from llm_conformance.harness.verdict import verdict
+from llm_conformance.harness.verdict import unread_models, verdict, withhold_fixed
 from llm_conformance.reports.publish import publish, save
 from llm_conformance.reports.results import Result, Run
 
@@ -42,6 +42,12 @@ class Recorder:
         )
         self._session: pytest.Session | None = None
         self._saved = time.monotonic()
+        self._begun = False
+
+    def begin(self) -> None:
+        """However early this run ends, the report of the last one must not pass for its own."""
+        save(self.run, self.options.out)
+        self._begun = True
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
@@ -57,14 +63,18 @@ class Recorder:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         results = self.run.results
-        if not results:
+        if not (results or self._begun):
             return
         # However the cells were spread over processes, the file has one order.
         runtimes, ids = list(installed_adapters()), list(properties())
         results.sort(
             key=lambda r: (r.model, runtimes.index(r.runtime), r.runtime_version or "", ids.index(r.property))
         )
-        self.run.partial = len(results) < session.testscollected
+        withhold_fixed(results)
+        self.run.partial = (
+            len(results) < session.testscollected or session.exitstatus == pytest.ExitCode.INTERRUPTED
+        )
+        self.run.unread = unread_models(results)
         self.status, self.reason = verdict(results, self.options)
         if self.run.partial:
             self.status, self.reason = self.status or 2, "The run was cut short: these results are partial."

@@ -78,6 +78,10 @@ class Route:
         return self.function.operation.traits.get(name, False)
 
     @property
+    def functions(self) -> list[Any]:
+        return [step.function for step in self.steps]
+
+    @property
     def function(self) -> Any:
         """The route's last operation."""
         return [step.function for step in self.steps if hasattr(step.function, "operation")][-1]
@@ -98,5 +102,14 @@ class Route:
         """The output for one input, which is a Raised if the runtime failed. Judges nothing."""
         [output] = self.subject.runtime.run(self, [value])
         if isinstance(output, Raised):
-            self.subject.runtime.raise_unless_finding(output)
+            self.raise_unless_finding(output)
         return output
+
+    def raise_unless_finding(self, raised: Raised) -> None:
+        """Raises Unsupported on a refusal that is documented, and CannotJudge on a fault of ours."""
+        for step in self.steps:
+            for function in (step.function, *step.options.values()):
+                traits = function.operation.traits if hasattr(function, "operation") else {}
+                if raised.message in traits.get("refusals", ()):
+                    raise Unsupported(raised.message)
+        self.subject.runtime.raise_unless_finding(raised)

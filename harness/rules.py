@@ -3,17 +3,19 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from llm_conformance import suites
 from llm_conformance.adapters.protocol import F, Function
+from llm_conformance.adapters.registry import FILES
 from llm_conformance.harness.errors import UsageError
 
 SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache")
 GIVEN = ("check", "model", "runtime", "vocabulary", "oracle", "files")  # any other parameter is a subject
+LOADING = "loading"  # the claim, in any property, of a model that a runtime cannot load
 VARIANTS = {"reloaded": ("tokenizer", {"reloaded": True})}
 
 
@@ -24,6 +26,7 @@ class Rule:
     id: str
     function: Function
     files: bool
+    inputs: Mapping[str, str]  # the kind of each claim's inputs, by its label
 
     @property
     def needs(self) -> list[str]:
@@ -43,15 +46,16 @@ def subject_named(name: str) -> tuple[str, dict[str, Any]]:
     return VARIANTS.get(name, (name, {}))
 
 
-def rule(id: str, *, files: bool = False) -> Callable[[F], F]:
+def rule(id: str, inputs: Mapping[str, str] | None = None, *, files: bool = False) -> Callable[[F], F]:
     """Make a function a part of the property `id`. The first paragraph of its docstring is the rule.
 
     It judges the runtimes, or with `files` the model's files alone. docs/architecture.md lists
-    the parameters that it can ask for.
+    the parameters that it can ask for. `inputs` gives, for the label of each claim on a runtime, the kind
+    in inputs.schema.json that a stored case or a ledger entry must have.
     """
 
     def mark(function: F) -> F:
-        function.rule = Rule(id, function, files)  # type: ignore[attr-defined]
+        function.rule = Rule(id, function, files, inputs or {})  # type: ignore[attr-defined]
         return function
 
     return mark
@@ -71,6 +75,14 @@ def properties() -> dict[str, list[Rule]]:
     for each in sorted(rules, key=lambda each: (SUITES.index(suite_of(each.id)), each.files)):
         by_id.setdefault(each.id, []).append(each)
     return by_id
+
+
+def input_kind(id: str, claim: str, runtime: str) -> str | None:
+    """None if the property has no such claim."""
+    if runtime == FILES:
+        return "files"
+    kinds = {label: kind for each in properties()[id] for label, kind in each.inputs.items()}
+    return "name" if claim == LOADING else kinds.get(claim)
 
 
 def suite_of(id: str) -> str:

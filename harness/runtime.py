@@ -2,23 +2,25 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from llm_conformance.adapters.protocol import Adapter, Context, Function, Unsupported, marked
 from llm_conformance.fixtures.assets import with_paths
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness import environments
 from llm_conformance.harness.errors import CannotJudge, Missing
+from llm_conformance.harness.gaps import read_gaps
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.process import Died, Process
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.wire import Raised
 
 LOAD_SECONDS = 600
+CONFIRMATIONS = 2  # how often a death that may have come from outside must recur to be the runtime's
 
 
 class Runtime:
@@ -29,18 +31,20 @@ class Runtime:
         self.adapter: Adapter = module.ADAPTER
         self.requested = requested
         self.options = options
+        self.gaps = read_gaps(self.adapter.gaps)
         self._process: Process | None = None
         self._model: Model | None = None
         self._subjects: dict[str, Subject | Exception] = {}
         self._ahead: dict[str, Subject] = {}  # those that the worker was told to load
         self._handles: dict[Subject, int] = {}  # those that the present worker holds
+        self._deadly: set[Route] = set()  # those that were confirmed to kill it
 
     @cached_property
     def _located(self) -> environments.Environment:
         return environments.locate(self.adapter, self.requested, self.options)
 
     @cached_property
-    def _found(self) -> tuple[environments.Environment, str, str] | Exception:
+    def _found(self) -> tuple[environments.Environment, list[str], str] | Exception:
         try:
             environment = self._located
             identity = self._ask("identify", program=str(environment.program or ""))
@@ -52,14 +56,14 @@ class Runtime:
             return CannotJudge(f"Cannot tell the version of {self.adapter.name}: {identity}")
         if identity is None:
             return Missing(f"{self.adapter.name} is not installed: {self.adapter.install}")
-        version, path = identity
-        if environment.version not in (None, version):
+        version, path, *others = identity
+        if environment.version not in (None, version, *others):
             return CannotJudge(
                 f"Asked for {self.adapter.name} {environment.version}, but {path} is {version}."
             )
-        return environment, version, path
+        return environment, [version, *others], path
 
-    def _require(self) -> tuple[environments.Environment, str, str]:
+    def _require(self) -> tuple[environments.Environment, list[str], str]:
         if isinstance(self._found, Exception):
             raise self._found
         return self._found
@@ -71,6 +75,11 @@ class Runtime:
     @property
     def version(self) -> str:
         """Raises Missing if the runtime is not installed."""
+        return self.versions[0]
+
+    @property
+    def versions(self) -> list[str]:
+        """Every number that this release goes by."""
         return self._require()[1]
 
     @property
@@ -79,7 +88,12 @@ class Runtime:
 
     @cached_property
     def providers(self) -> dict[str, Function]:
-        return {function.provides: function for function in marked(self.module, "provides")}
+        return {function.provides: function for function in self._marked("provides")}
+
+    def _marked(self, mark: str) -> list[Any]:
+        """In a build that is not old, a call that has gone is a fault, which `legacy` must not paper over."""
+        current = self.adapter.gaps and not self._located.old
+        return [f for f in marked(self.module, mark) if not (current and f.__module__.endswith(".legacy"))]
 
     def preload(self) -> None:
         """Start the worker on its slow imports, without waiting."""
@@ -134,27 +148,54 @@ class Runtime:
         return Subject(self, kind, self.providers[kind](model, context, **parameters))
 
     def _handle(self, subject: Subject) -> int:
+        if self._process and not self._process.alive:  # it died while nothing was asked of it
+            self.close()
         if subject not in self._handles:
-            handle, load = len(self._handles), subject.load
-            arguments = with_paths(load.arguments)
-            try:
-                offered = self._ask(
-                    "load", handle=handle, subject=subject.kind, function=load.function, arguments=arguments
-                )
-            except Died as died:
-                offered = died.outcome
+            offered = self._load(subject)
             if isinstance(offered, Raised):
                 self.raise_unless_finding(offered)
                 if self.adapter.program and self._process:  # only a program's log says why it gave up
                     offered = replace(offered, message=offered.message + self._process.printed())
-                if load.theirs:
+                    self.raise_if_listed(str(offered))
+                if subject.load.theirs:
                     raise LoadFailed(subject, offered)
-                raise (Unsupported if self.environment.old else CannotJudge)(
+                raise CannotJudge(
                     f"{self.adapter.name} did not load the {subject.kind} we gave it: {offered}"
                 )
             subject.operations = offered
-            self._handles[subject] = handle
+            self._handles[subject] = len(self._handles)
         return self._handles[subject]
+
+    def _load(self, subject: Subject) -> Any:
+        operations = [each for each in self._marked("operation") if each.operation.subject == subject.kind]
+        expected = [f for f in operations if f.operation.expected and f.operation.expected(self._model)]
+        request = {
+            "function": subject.load.function,
+            "arguments": with_paths(subject.load.arguments),
+            "operations": operations,
+            "expected": [] if self.environment.old else expected,
+        }
+
+        def load() -> Any:
+            return self._ask("load", handle=len(self._handles), **request)
+
+        try:
+            return load()
+        except Died as died:
+            self._confirm(died, load)
+            if "SIGKILL" in str(died) or "SIGTERM" in str(died):  # no input is to blame here
+                raise CannotJudge(f"While {self.adapter.name} was loading, {_outside(died)}") from None
+            return died.outcome
+
+    def _confirm(self, died: Died, again: Callable[[], Any]) -> None:
+        """Raises CannotJudge if the worker or its server may have been killed from outside."""
+        for _ in range(CONFIRMATIONS * died.doubtful):
+            with contextlib.suppress(Died):
+                again()
+                self.close()
+                raise CannotJudge(
+                    f"In {self.adapter.name}, a call went well when repeated, after {_outside(died)}"
+                )
 
     def call(self, function: Function, /, **arguments: Any) -> Any:
         """Call a plain function in the worker, to prepare a test. Its failure is no finding."""
@@ -169,26 +210,50 @@ class Runtime:
 
     def run(self, route: Route, inputs: list[Any]) -> list[Any]:
         """The output for each input, up to and including the first that kills the worker."""
-        handle = self._handle(route.subject)
-        steps = [[step.function, step.takes_subject, with_paths(step.options)] for step in route.steps]
         try:
-            outputs = self._ask(
-                "run", route.seconds or self.options.timeout, handle=handle, steps=steps, inputs=inputs
-            )
+            return self._run(route, inputs)
         except Died as died:
+            if route not in self._deadly:
+                self._confirm(died, lambda: self._run(route, [inputs[died.index]]))  # noqa: F821
+                self._deadly |= {route} if died.doubtful else set()
             before = self.run(route, inputs[: died.index]) if died.index else []
             return before if len(before) < died.index else [*before, died.outcome]
+
+    def _run(self, route: Route, inputs: list[Any]) -> list[Any]:
+        handle = self._handle(route.subject)
+        steps = [[step.function, step.takes_subject, with_paths(step.options)] for step in route.steps]
+        patience = route.seconds or self.options.timeout
+        outputs = self._ask("run", patience, handle=handle, steps=steps, inputs=inputs)
         if isinstance(outputs, Raised):
             raise CannotJudge(f"{route.name} failed in the worker: {outputs}")
         return outputs
 
     def raise_unless_finding(self, raised: Raised) -> None:
+        """Raises Unsupported on a refusal that is known, and CannotJudge on a fault that is not a call's."""
+        release = f"{self.adapter.name} {self.version}"
         if raised.blame == "unsupported":
-            raise Unsupported(raised.message)
+            self.decline(raised.message)
+        self.raise_if_listed(str(raised))
+        if raised.blame == "installation":
+            raise CannotJudge(f"{release} cannot import what it needs: {raised}")
         if raised.blame == "adapter" and self.environment.old:
-            raise Unsupported(f"{self.adapter.name} {self.version} lacks this API ({raised})")
+            raise Unsupported(f"{release} lacks this API ({raised})")
         if raised.blame == "adapter":
-            raise CannotJudge(f"The adapter does not fit {self.adapter.name} {self.version}: {raised}")
+            raise CannotJudge(f"The adapter does not fit {release}: {raised}")
+
+    def raise_if_listed(self, what: str) -> None:
+        """Raises Unsupported if this exception, or this failed control, is a gap of the tested release."""
+        if reason := self.gaps.reason(what, self._model, self.environment.old):
+            raise Unsupported(reason)
+
+    def decline(self, what: str) -> NoReturn:
+        """The adapter finds that the runtime cannot do something. That is red if the tested release can."""
+        self.raise_if_listed(what)
+        if not self.adapter.gaps or self.environment.old:
+            raise Unsupported(what)
+        raise CannotJudge(
+            f"In {self.adapter.name} {self.version}, {what}. That is no known gap of the tested release."
+        )
 
     def _worker(self) -> Process:
         if self._process is None:
@@ -223,6 +288,10 @@ class Runtime:
             self._process.close()
         self._process = None
         self._handles.clear()
+
+
+def _outside(died: Died) -> str:
+    return f"{died.outcome.message}. It may have been killed from outside, or for lack of memory."
 
 
 def _key(kind: str, parameters: dict[str, Any]) -> str:

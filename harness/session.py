@@ -12,7 +12,6 @@ from typing import Any
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.adapters.registry import FILES, installed_adapters
 from llm_conformance.fixtures.errors import ModelError, Unreachable
-from llm_conformance.fixtures.facts import has_facts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
@@ -21,25 +20,29 @@ from llm_conformance.harness.case import Case
 from llm_conformance.harness.check import Check, Pin
 from llm_conformance.harness.errors import CannotJudge, Missing
 from llm_conformance.harness.findings import findings_of, load_failure
-from llm_conformance.harness.ledger import BUILT_IN, read_ledger
+from llm_conformance.harness.inputs import flaw_in
+from llm_conformance.harness.ledger import BUILT_IN, Listed, read_ledger
 from llm_conformance.harness.memory import Memory
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.plan import Cell
-from llm_conformance.harness.rules import rule_text, subject_named
+from llm_conformance.harness.plan import EVERY_ARCHITECTURE, Cell
+from llm_conformance.harness.rules import LOADING, input_kind, rule_text, subject_named
 from llm_conformance.harness.runtime import LoadFailed, Runtime
 from llm_conformance.harness.spool import Spool, out_of_room, require_room
+from llm_conformance.harness.verdict import withhold_fixed
 from llm_conformance.reports.bundle import write_bundle
 from llm_conformance.reports.results import Result, Status
 
-# A model that a runtime cannot load is one finding. Its other cells there are `unsupported`.
-REPORTS_LOADING = "roundtrip.text"
+# What a runtime cannot load is one finding, under this property. Other cells that need it are an `error`.
+REPORTS_LOADING = {"tokenizer": "roundtrip.text", "twin": "cache.prefix"}
 
 
 class Session(AbstractContextManager["Session"]):
     def __init__(self, options: Options, adapters: Mapping[str, ModuleType] | None = None) -> None:
         self.options = options
         self._adapters = adapters or installed_adapters()
-        self._ledger = [] if options.no_known else read_ledger([*BUILT_IN, *options.known])
+        self.warnings: list[str] = []
+        ledgers = [] if options.no_known else [*BUILT_IN, *options.known]
+        self._ledger = read_ledger(ledgers, self._adapters, self.warnings.append)
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
         self.spool = Spool()
@@ -51,7 +54,9 @@ class Session(AbstractContextManager["Session"]):
     def model(self, name: str) -> Model:
         if name not in self._models:
             try:
-                self._models[name] = resolve(name, self.options.gguf, self.options.real_weights)
+                self._models[name] = resolve(
+                    name, self.options.gguf, self.options.real_weights, self.options.revision
+                )
             except ModelError as error:
                 self._models[name] = error
         model = self._models[name]
@@ -75,7 +80,7 @@ class Session(AbstractContextManager["Session"]):
         """The model types that a runtime implements, or just "all" for a cell that says why not."""
         runtime = self.runtime(spec)
         try:
-            return runtime.call(runtime.providers["architectures"])
+            return _architectures(runtime)
         except (Missing, CannotJudge, Unsupported):
             return ["all"]
 
@@ -86,7 +91,9 @@ class Session(AbstractContextManager["Session"]):
         try:
             model, runtime = self.model(cell.model), self.runtime(cell.runtime)
             require_room()
-            result.runtime_version = runtime.version
+            result.runtime_version, result.model_revision = runtime.version, model.revision
+            if cell.model == EVERY_ARCHITECTURE:
+                raise CannotJudge(f"{result.runtime} did not list its architectures: {_why_none(runtime)}")
             self._judge(cell, model, runtime, only, result)
         except (Missing, Unreachable) as reason:
             result.status, result.reason = Status.MISSING, str(reason)
@@ -97,8 +104,11 @@ class Session(AbstractContextManager["Session"]):
     def _judge(self, cell: Cell, model: Model, runtime: Runtime, only: Pin | None, result: Result) -> None:
         remembers = self.options.effort is Effort.NIGHTLY and not self.options.no_known and not only
         memory = Memory(cell.model, result.runtime, cell.property) if remembers else None
-        check = self._check(cell, model, runtime, memory.recall() if memory else [], only)
-        errors = self._state_claims(cell, model, runtime, check)
+        remembered = [pin for pin in (memory.recall() if memory else []) if _is_sound(pin, cell, runtime)]
+        listed = Listed(self._ledger, runtime, model, cell.property)
+        check = Check(self.options, self.spool, listed, remembered, only)
+        self._state_claims(cell, model, runtime, check)
+        errors = check.errors
 
         found, rule = findings_of(check, model), rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
@@ -108,7 +118,11 @@ class Session(AbstractContextManager["Session"]):
         result.findings = [finding for finding, _ in found]
         if memory:
             memory.replace(
-                [Pin(f.claim, f.input, f.ways[0]) for f in result.findings if f.status is Status.FAIL]
+                [
+                    Pin(f.claim, f.input, failure.claim.stated.route.name)
+                    for f, failure in found
+                    if f.status is Status.FAIL
+                ]
             )
 
         result.cases = check.cases
@@ -126,20 +140,10 @@ class Session(AbstractContextManager["Session"]):
         if check.cases:
             limits = [f"{limit.description} ({limit.source})" for limit in runtime.adapter.limits]
             result.notes = list(dict.fromkeys([*model.notes, *runtime.adapter.notes, *check.notes, *limits]))
+        withhold_fixed([result])
 
-    def _check(
-        self, cell: Cell, model: Model, runtime: Runtime, remembered: list[Pin], only: Pin | None
-    ) -> Check:
-        entries = [
-            replace(entry, signature=entry.signature.for_model(model))
-            for entry in self._ledger
-            if entry.applies(runtime.adapter.name, runtime.version, cell.property, model)
-        ]
-        pinned = [e for e in entries if e.property == cell.property and has_facts(model, e.pinned_on)]
-        return Check(self.options, self.spool, entries, [] if only else pinned, remembered, only)
-
-    def _state_claims(self, cell: Cell, model: Model, runtime: Runtime, check: Check) -> list[str]:
-        """Run each function of the property. Returns what kept any from judging."""
+    def _state_claims(self, cell: Cell, model: Model, runtime: Runtime, check: Check) -> None:
+        """Run each function of the property."""
         given: dict[str, Any] = {
             "check": lambda: check,
             "model": lambda: model,
@@ -153,21 +157,48 @@ class Session(AbstractContextManager["Session"]):
             kind, parameters = subject_named(name)
             return given[name]() if name in given else runtime.open(model, kind, **parameters)
 
-        errors = []
         for rule in cell.rules():
             try:
                 rule.function(*map(argument, rule.needs))
             except Unsupported as reason:
                 check.skip(str(reason))
             except LoadFailed as failed:
-                if cell.property == REPORTS_LOADING:
+                home = _reports_loading(failed, cell, model, runtime)
+                if cell.property == home:
                     check.cases += 1
                     check.triage.take(*load_failure(failed))
                 else:
-                    check.skip(str(failed))
+                    check.blocked_by(home, str(failed), LOADING)
             except Exception as error:
-                errors.append(_explain(error))
-        return errors
+                check.errors.append(_explain(error))
+
+
+def _reports_loading(failed: LoadFailed, cell: Cell, model: Model, runtime: Runtime) -> str:
+    """Where only a variant of the subject does not load, that is for the property which asks for it."""
+    try:
+        runtime.open(model, failed.subject.kind)
+    except LoadFailed:
+        return REPORTS_LOADING.get(failed.subject.kind, cell.property)
+    return cell.property
+
+
+def _architectures(runtime: Runtime) -> list[str]:
+    """With those of the tested release, so that one which has gone is missed."""
+    own = runtime.call(runtime.providers["architectures"])
+    return list(dict.fromkeys(own + runtime.gaps.architectures * (not runtime.environment.old)))
+
+
+def _why_none(runtime: Runtime) -> str:
+    try:
+        _architectures(runtime)
+    except (CannotJudge, Unsupported) as error:
+        return str(error)
+    return "it failed once, and then did not"
+
+
+def _is_sound(pin: Pin, cell: Cell, runtime: Runtime) -> bool:
+    kind = input_kind(cell.property, pin.claim, cell.runtime_name())
+    return kind is not None and not flaw_in(pin.input, kind, runtime.module)
 
 
 def _explain(error: Exception) -> str:

@@ -1,20 +1,25 @@
 """Turns a cell's failing inputs into findings: shrinks them, and sets apart what the ledger knows."""
 
 import json
+import math
 import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llm_conformance.harness.claim import Failure
-from llm_conformance.harness.ledger import Entry
+from llm_conformance.harness.claim import Claim, Failure
+from llm_conformance.harness.inputs import foreign_option
+from llm_conformance.harness.ledger import Entry, Listed, size_of
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.sources import Given, Sequences, Source, Sweep, unique
+from llm_conformance.harness.sources import Given, Source, Sweep, unique
 from llm_conformance.harness.trial import Trials, tally
 from llm_conformance.reports.results import Status
 
 CRASHES_PER_SHRINK = 4
+# An entry that states no size takes errors up to this, or up to so many times that of its first match.
+# Unrelated logits are some 5 deviations apart.
+USUAL_ERROR, MOST_GROWTH = 20, 10
 
 
 @dataclass
@@ -31,8 +36,9 @@ class Fault:
 
 
 class Triage:
-    def __init__(self, entries: list[Entry], trials: Trials, options: Options) -> None:
-        self._entries = entries
+    def __init__(self, listed: Listed, trials: Trials, options: Options) -> None:
+        self._listed = listed
+        self._withdrawn: set[Entry] = set()
         self._trials = trials
         self._options = options
         self.known: dict[Entry, Fault] = {}
@@ -40,10 +46,28 @@ class Triage:
         self._marked: dict[Hashable, Fault] = {}
         self._shrunk: dict[Hashable, list[Fault]] = defaultdict(list)
 
+    def withdraw(self, entry: Entry) -> None:
+        self._withdrawn.add(entry)
+
+    def _entries(self, claim: Claim) -> list[Entry]:
+        """Those whose signature is written for this claim's inputs, and that cover its calls."""
+        entries = self._listed.reading(claim.label)
+        return [each for each in entries if each not in self._withdrawn and each.covers(claim.route.name)]
+
+    def _matches(self, entry: Entry, failure: Failure) -> bool:
+        most = entry.max_error or math.inf
+        if entry.max_error is None and entry in self.known and (first := size_of(self.known[entry].example)):
+            most = max(USUAL_ERROR, MOST_GROWTH * first)
+        return failure.status is Status.FAIL and entry.matches(failure) and size_of(failure) <= most
+
+    def _triggers(self, entry: Entry, failure: Failure) -> bool:
+        """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
+        return entry.signature.without(failure.input) != failure.input and self._matches(entry, failure)
+
     def take(self, failures: list[Failure], source: Source) -> bool:
         """Sort one batch of one claim's failures. Returns whether any is a new FAIL."""
         failed = False
-        pending = self._without_known(failures, source)
+        pending = self._without_known(failures)
         if not isinstance(source, Sweep | Given):
             pending.sort(key=lambda failure: len(repr(failure.input)))
         pending.reverse()
@@ -56,7 +80,7 @@ class Triage:
                 shrunk[0].count(failure)
                 continue
             small = self._as_pinned(failure) or self._shrink(failure, source)
-            entry = next((entry for entry in self._entries if _matches(entry, small)), None)
+            entry = next((each for each in self._entries(small.claim) if self._matches(each, small)), None)
             if entry is None:
                 fault = self._fault_like(small, source)
                 fault.count(failure)
@@ -67,17 +91,18 @@ class Triage:
             else:
                 self.known[entry] = Fault(small, entry)
                 # The failure goes back in: it may hold a second fault besides the one it shrank to.
-                pending = self._without_known([*pending, failure], source)
+                pending = self._without_known([*pending, failure])
                 self.known[entry].counts.setdefault(failure.claim.route.name, 1)
         return failed
 
     def _as_pinned(self, failure: Failure) -> Failure | None:
         """Shrinking on a twin is slow. What looks like a listed fault is tried on that entry's own input."""
         claim = failure.claim
-        for entry in self._entries if claim.route.subject.kind == "twin" else []:
-            if entry.claim == claim.label and entry not in self.known and _triggers(entry, failure):
+        for entry in self._entries(claim) if claim.route.subject.kind == "twin" else []:
+            fits = entry.claim == claim.label and not foreign_option(entry.input, claim.route.functions)
+            if fits and entry not in self.known and self._triggers(entry, failure):
                 for pinned in tally(self._trials.judge(claim, [entry.input]))[1]:
-                    if _matches(entry, pinned):
+                    if self._matches(entry, pinned):
                         return pinned
         return None
 
@@ -89,13 +114,13 @@ class Triage:
         self._marked |= dict.fromkeys(marks, fault)
         return fault
 
-    def _without_known(self, failures: list[Failure], source: Source) -> list[Failure]:
+    def _without_known(self, failures: list[Failure]) -> list[Failure]:
         """Take each known trigger out and run again. What still fails is returned, in that form."""
         rest: list[Failure] = []
         while failures:
             cleaned = []
             for failure in failures:
-                fault, input = self._explain(failure, source)
+                fault, input = self._explain(failure)
                 if fault is None:
                     rest.append(failure)
                 elif input == failure.input:
@@ -103,26 +128,29 @@ class Triage:
                 else:
                     fault.count(failure)
                     cleaned.append(input)
-            failures = tally(self._trials.judge(failures[0].claim, unique(cleaned)))[1]
+            failures = tally(self._trials.judge(failures[0].claim.stated, unique(cleaned)))[1]
         return rest
 
-    def _explain(self, failure: Failure, source: Source) -> tuple[Fault | None, Any]:
+    def _explain(self, failure: Failure) -> tuple[Fault | None, Any]:
         """A fault already met that may be behind this failure, and the input without its trigger."""
-        way, input = failure.claim.route.name, failure.input
-        cleaned = {entry: entry.signature.without(input) for entry in self._entries if entry.covers(way)}
-        # An input that may mix faults matches no signature, so holding a trigger is enough to run it again.
-        mixed = isinstance(source, Sequences) or sum(each != input for each in cleaned.values()) > 1
-        for entry, fault in self.known.items():
-            if entry in cleaned and failure.status is Status.FAIL:
-                alike = _exception(failure) == _exception(fault.example)
-                if _matches(entry, failure) or (mixed and alike and cleaned[entry] != input):
-                    return fault, cleaned[entry]
+        input = failure.input
+        cleaned = {entry: entry.signature.without(input) for entry in self._entries(failure.claim)}
+        met = [entry for entry in self.known if entry in cleaned and failure.status is Status.FAIL]
+        for entry in met:
+            if self._matches(entry, failure):
+                return self.known[entry], cleaned[entry]
+        # Two faults at once fit neither signature. With one trigger out, the other's must fit.
+        if sum(each != input for each in cleaned.values()) > 1:
+            for entry in met:
+                if cleaned[entry] != input and _exception(failure) == _exception(self.known[entry].example):
+                    return self.known[entry], cleaned[entry]
         return None, input
 
     def _shrink(self, failure: Failure, source: Source) -> Failure:
         smallest, limit = failure, self._trials.restarts + CRASHES_PER_SHRINK
         # Deleting can create a known trigger, and the new fault must not shrink into the old one.
-        absent = [entry for entry in self._entries if entry.signature.without(failure.input) == failure.input]
+        entries = self._entries(failure.claim)
+        absent = [entry for entry in entries if entry.signature.without(failure.input) == failure.input]
 
         def first_failing(candidates: list[Any]) -> Any:
             nonlocal smallest
@@ -133,7 +161,9 @@ class Triage:
                     break
                 for found in tally(self._trials.judge(failure.claim, batch))[1]:
                     alike = (found.kind, found.status) == (failure.kind, failure.status)
-                    if alike and not any(_triggers(entry, found) for entry in self.known):
+                    if alike and not any(
+                        self._triggers(each, found) for each in entries if each in self.known
+                    ):
                         smallest = found
                         return found.input
             return None
@@ -144,19 +174,6 @@ class Triage:
         if value == smallest.input:
             return smallest
         return next(iter(tally(self._trials.judge(failure.claim, [value]))[1]), smallest)
-
-
-def _matches(entry: Entry, failure: Failure) -> bool:
-    return (
-        failure.status is Status.FAIL
-        and entry.covers(failure.claim.route.name)
-        and entry.signature.matches(failure.input, *failure.shown)
-    )
-
-
-def _triggers(entry: Entry, failure: Failure) -> bool:
-    """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
-    return entry.signature.without(failure.input) != failure.input and _matches(entry, failure)
 
 
 def _exception(failure: Failure) -> str | None:

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from llm_conformance.adapters.protocol import Unsupported
-from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure
+from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure, a_result
 from llm_conformance.harness.kept import kept
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.routes import Route
@@ -74,9 +74,14 @@ class Trials:
     def judge(self, claim: Claim, inputs: list[Any], key: Any = None) -> Verdicts:
         """With a `key`, the expected values are kept for the next runtime."""
         expected = self._expected(claim, inputs, key)
-        claimed = [index for index, value in enumerate(expected) if value is not NO_CLAIM]
-        outputs = self._outputs(claim.route, [inputs[index] for index in claimed])
+        claimed = []
         verdicts: Verdicts = [NO_CLAIM] * len(inputs)
+        for index, value in enumerate(expected):
+            if isinstance(value, Raised):
+                verdicts[index] = Failure(claim.oracle_runs, inputs[index], a_result(None), value)
+            elif value is not NO_CLAIM:
+                claimed.append(index)
+        outputs = self._outputs(claim.route, [inputs[index] for index in claimed])
         for index, actual in zip(claimed, outputs, strict=True):
             if actual is NO_CLAIM:
                 continue
@@ -90,11 +95,7 @@ class Trials:
     def _expected(self, claim: Claim, inputs: list[Any], key: Any) -> list[Any]:
         expected = claim.expected
         if isinstance(expected, Route):
-            outputs = self._outputs(expected, list(map(claim.essence, inputs)) if claim.essence else inputs)
-            self.declined += [
-                f"{expected.name} failed ({out})" for out in outputs if isinstance(out, Raised)
-            ][:1]
-            return [NO_CLAIM if isinstance(output, Raised) else output for output in outputs]
+            return self._outputs(expected, list(map(claim.essence, inputs)) if claim.essence else inputs)
         if key is None:
             return list(map(expected, inputs))
         answers = partial(kept, self._options.effort, expected, inputs, lambda: list(map(expected, inputs)))
@@ -119,7 +120,7 @@ class Trials:
         for index, output in enumerate(outputs):
             if isinstance(output, Raised):
                 try:
-                    runtime.raise_unless_finding(output)
+                    route.raise_unless_finding(output)
                 except Unsupported as reason:
                     outputs[index] = NO_CLAIM
                     if str(reason) not in self.declined:

@@ -1,4 +1,8 @@
-"""JSON lines between the harness and a worker, with functions, paths, arrays and exceptions added."""
+"""JSON lines between the harness and a worker, with functions, paths, arrays and exceptions added.
+
+Those four are objects with the key TAG. Messages also carry values from models, cases and ledgers, which
+must never be taken for one, so the key is drawn afresh for each run and is written to no file.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,12 @@ import base64
 import importlib
 import inspect
 import json
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+TAG = secrets.token_hex(16)  # a worker is given the harness's
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,9 @@ class Raised:
 
     type: str  # an exception's class, or one of FATAL
     message: str
-    blame: str = "runtime"  # or "adapter", or "unsupported" where the adapter declined
+    # "runtime"; "adapter" where our call does not fit this release; "installation" where the runtime
+    # cannot import what it needs; "unsupported" where the adapter declined.
+    blame: str = "runtime"
 
     FATAL = ("crash", "hang")
 
@@ -35,29 +44,29 @@ def loads(line: bytes | bytearray) -> Any:
 
 def _encode(value: Any) -> Any:
     if isinstance(value, Raised):
-        return {"$raised": [value.type, value.message, value.blame]}
+        return {TAG: ["raised", value.type, value.message, value.blame]}
     if isinstance(value, Path):
-        return {"$path": str(value)}
+        return {TAG: ["path", str(value)]}
     if inspect.isfunction(value):
-        return {"$function": [value.__module__, value.__name__]}
+        return {TAG: ["function", value.__module__, value.__name__]}
     if type(value).__name__ == "ndarray":
-        return {"$array": [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]}
+        return {TAG: ["array", value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]}
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"an operation returned a {type(value).__name__}, which is not JSON or a numpy array")
 
 
 def _decode(value: dict[str, Any]) -> Any:
-    if "$raised" in value:
-        return Raised(*value["$raised"])
-    if "$path" in value:
-        return Path(value["$path"])
-    if "$function" in value:
-        module, name = value["$function"]
-        return getattr(importlib.import_module(module), name)
-    if "$array" in value:
-        import numpy
+    if TAG not in value:
+        return value
+    kind, *parts = value[TAG]
+    if kind == "raised":
+        return Raised(*parts)
+    if kind == "path":
+        return Path(*parts)
+    if kind == "function":
+        return getattr(importlib.import_module(parts[0]), parts[1])
+    import numpy
 
-        dtype, shape, data = value["$array"]
-        return numpy.frombuffer(base64.b64decode(data), dtype).reshape(shape)
-    return value
+    dtype, shape, data = parts
+    return numpy.frombuffer(base64.b64decode(data), dtype).reshape(shape)

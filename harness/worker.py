@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-if __name__ == "__main__":
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
     del sys.path[0]  # this folder, whose modules could shadow a runtime's
 
 import contextlib
@@ -18,6 +18,7 @@ import importlib.util
 import json
 import mmap
 import os
+import signal
 import struct
 import subprocess
 import traceback
@@ -64,16 +65,20 @@ class Worker:
         loaded = function(**arguments)
         return self._cleanup.enter_context(loaded) if hasattr(function, "__wrapped__") else loaded
 
-    def load(self, handle: int, subject: str, function: Any, arguments: dict[str, Any]) -> list[Any]:
-        """Load a subject, and return the operations that it offers."""
-        from llm_conformance.adapters.protocol import marked
-
+    def load(
+        self,
+        handle: int,
+        function: Any,
+        arguments: dict[str, Any],
+        operations: list[Any],
+        expected: list[Any],
+    ) -> list[Any]:
+        """Load a subject, and return those of the operations that it offers, or is `expected` to."""
         self._subjects[handle] = loaded = self._loaded(function, arguments)
         offered = [
-            function
-            for function in marked(self._adapter, "operation")
-            if function.operation.subject == subject
-            and (function.operation.when is None or function.operation.when(loaded))
+            each
+            for each in operations
+            if each in expected or each.operation.when is None or each.operation.when(loaded)
         ]
         for function in list(offered):
             if function.operation.replaces in offered:  # in its place, since the first way is the main one
@@ -110,14 +115,18 @@ class Worker:
         from llm_conformance.harness.wire import Raised
 
         frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-        origin = [code for code in frames if code.co_name not in ("__getattr__", "__getattribute__")][-1]
+        origin = [
+            code
+            for code in frames
+            if code.co_name not in ("__getattr__", "__getattribute__") and "importlib" not in code.co_filename
+        ][-1]
         ours = origin.co_filename.startswith(self._own_code)
         if ours and isinstance(error, NotImplementedError):
             blame = "unsupported"
-        elif isinstance(error, ImportError) or (
-            ours and isinstance(error, (AttributeError, NameError, TypeError))
-        ):
+        elif ours and isinstance(error, (ImportError, AttributeError, NameError, TypeError)):
             blame = "adapter"
+        elif isinstance(error, ImportError):
+            blame = "installation"
         else:
             blame = "runtime"
         return Raised(type(error).__name__, str(error).strip()[:1000], blame)
@@ -132,6 +141,7 @@ def import_from(name: str, file: str) -> None:
 
 def main(setup: dict[str, Any]) -> None:
     gc.set_threshold(50_000)  # at the usual 700, collecting is a fifth of the time to import torch
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or an interrupt from outside would pass for an exception
 
     # The harness holds the other end of the lifeline. However it ends, this shell then kills our
     # process group, servers included. A thread could not: native code may never release the GIL.
@@ -145,19 +155,20 @@ def main(setup: dict[str, Any]) -> None:
     namespace.__path__ = []
     for name, file in setup["packages"].items():
         import_from(name, file)
-    from llm_conformance.harness.wire import dumps, loads
+    from llm_conformance.harness import wire
 
+    wire.TAG = setup["tag"]
     progress = mmap.mmap(setup["progress"], 8)
     worker = Worker(importlib.import_module(setup["adapter"]), setup["own_code"], progress)
     for line in requests:
         try:
-            method, arguments = loads(line)
-            reply = dumps(getattr(worker, method)(**arguments))
+            method, arguments = wire.loads(line)
+            reply = wire.dumps(getattr(worker, method)(**arguments))
         except ConnectionError as error:
             print(f"lost the runtime's server: {error!r}", file=sys.stderr, flush=True)
-            os._exit(1)
+            os._exit(setup["lost_server"])
         except BaseException as error:
-            reply = dumps(worker.describe(error))
+            reply = wire.dumps(worker.describe(error))
         replies.write(reply)
         replies.flush()
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from llm_conformance.reports.results import Finding, Result, Run, Status
+from llm_conformance.reports.results import NO_FIX, Finding, Result, Run, Status
 
 FAILING = (Status.FAIL, Status.KNOWN)
 
@@ -88,7 +88,7 @@ def _appeared(old: Result | None, new: Result) -> str | None:
 
 
 def _gone(old: Result, new: Result) -> str | None:
-    if old.status not in FAILING:
+    if old.status not in FAILING or any(note.startswith(NO_FIX) for note in new.notes):
         return None
     if new.status not in FAILING:
         return _summary(_faults(old))

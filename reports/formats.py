@@ -1,17 +1,23 @@
 """Reads and writes our JSON files, which have a format number and a schema."""
 
 import json
+import lzma
 import math
 import os
 import uuid
 import zipfile
+import zlib
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from llm_conformance.fixtures.readable import parse_json
 from llm_conformance.harness.errors import UsageError
 
 FORMAT = 1
+LARGEST = {"case": 16 << 20, "ledger": 16 << 20, "results": 512 << 20}
+# zipfile passes on the errors of each decompressor, and has others for a password or an unknown method.
+DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 @cache
@@ -19,33 +25,50 @@ def schema(kind: str) -> dict[str, Any]:
     return json.loads(Path(__file__).with_name(f"{kind}.schema.json").read_bytes())
 
 
-def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any]:
-    """`kind` names the schema. With `member`, the file may be a zip that holds one of that name."""
+def breach_of(rules: dict[str, Any], value: Any) -> str | None:
+    """Where and how a value departs from a JSON schema."""
     import jsonschema  # here, since `list` would spend a tenth of its time on it
 
+    problem = jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(rules).iter_errors(value))
+    return problem and f"at {problem.json_path}, {problem.message[-200:]}"
+
+
+def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any]:
+    """`kind` names the schema. With `member`, the file may be a zip that holds one of that name."""
     try:
-        data = json.loads(_from_zip(file, member) if member and file.suffix == ".zip" else file.read_bytes())
+        zipped = member is not None and file.suffix == ".zip"
+        data = parse_json(_from_zip(file, str(member), kind) if zipped else read_small(file, kind))
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
-    except (ValueError, RecursionError, zipfile.BadZipFile) as error:
+    except DAMAGE as error:
         raise UsageError(f"{file} is damaged, or is no {kind} file: {error}") from error
     found = data.get("format") if isinstance(data, dict) else None
     if isinstance(found, int) and found > FORMAT:
         raise UsageError(
             f"{file} has format {found}, and this release reads {FORMAT}: upgrade llm-conformance."
         )
-    if problem := jsonschema.exceptions.best_match(
-        jsonschema.Draft202012Validator(schema(kind)).iter_errors(data)
-    ):
-        raise UsageError(f"{file} is no {kind} file: at {problem.json_path}, {problem.message[-200:]}")
+    if breach := breach_of(schema(kind), data):
+        raise UsageError(f"{file} is no {kind} file: {breach}")
     return data
 
 
-def _from_zip(file: Path, member: str) -> bytes:
+def read_small(file: Path, kind: str) -> bytes:
+    with file.open("rb") as stream:
+        return _read(stream, file.stat().st_size, kind)
+
+
+def _read(stream: IO[bytes], size: int, kind: str) -> bytes:
+    if size > LARGEST[kind]:
+        raise ValueError(f"it has {size >> 20:,} MB, and the limit is {LARGEST[kind] >> 20} MB")
+    return stream.read(size or LARGEST["case"])  # a pipe has no size
+
+
+def _from_zip(file: Path, member: str, kind: str) -> bytes:
     with zipfile.ZipFile(file) as archive:
-        for name in archive.namelist():
-            if name.rpartition("/")[2] == member:
-                return archive.read(name)
+        for entry in archive.infolist():
+            if entry.filename.rpartition("/")[2] == member:
+                with archive.open(entry) as stream:
+                    return _read(stream, entry.file_size, kind)
     raise ValueError(f"it holds no {member}")
 
 

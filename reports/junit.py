@@ -3,6 +3,7 @@
 from collections import defaultdict
 from xml.etree import ElementTree
 
+from llm_conformance.reports.coverage import alerts
 from llm_conformance.reports.results import Result, Run, Status, runtime_label
 from llm_conformance.reports.text import printable, quoted
 
@@ -20,9 +21,7 @@ def junit(run: Run) -> bytes:
     groups = defaultdict(list)
     for result in run.results:
         groups[f"{result.model} on {runtime_label(result)}"].append(result)
-    if run.partial or not any(result.status.judged for result in run.results):
-        # A reader of JUnit alone must not take either for a green run.
-        reason = "The run was cut short: these results are partial." if run.partial else "Nothing was judged."
+    if reason := next(alerts(run), None):  # a reader of JUnit alone must not take this for a green run
         groups[NAME].append(Result("", "", None, "whole run", Status.ERROR, reason=reason))
     root = ElementTree.Element("testsuites", name=NAME)
     _count(root, [result for results in groups.values() for result in results])

@@ -4,7 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from llm_conformance.reports.results import Finding, Result, Run, Status, runtime_label, totals, worst
+from llm_conformance.reports import coverage
+from llm_conformance.reports.results import (
+    Finding,
+    Result,
+    Run,
+    Status,
+    runtime_label,
+    stance_of,
+    totals,
+    worst,
+)
 from llm_conformance.reports.text import printable, quoted, shortened, web_link
 
 TITLE = "# llm-conformance"
@@ -27,9 +37,12 @@ def markdown(run: Run) -> str:
     blocks = [TITLE, f"{totals(run.results)}; {cases:,} cases."]
     blocks += ["**Partial: the run was cut short.**"] * run.partial
     blocks += ["**Nothing was judged.**"] * (not any(result.status.judged for result in run.results))
+    blocks += [f"**No tokenizer property was judged for** {code(model)}" for model in run.unread]
+    blocks += [code(coverage.judged(run.results))]
     # Those that need someone to act come first, so that they survive the cut below.
     blocks += [*_findings(run, Status.FAIL), *_remarks(run), *_matrices(run)]
     blocks += [*_findings(run, Status.WARN), *_findings(run, Status.KNOWN)]
+    blocks += _omissions(run, "## Unsupported, or judged in part", ("unsupported", "in part"))
     size = 0
     for index, block in enumerate(blocks):
         if (size := size + len(block.encode()) + 2) > MOST_BYTES:
@@ -92,6 +105,8 @@ def _finding(result: Result, finding: Finding) -> str:
     lines = [f"- {where(result)}: {code(shortened(known.get('reason') or finding.summary, 1000))}"]
     values = {"input": finding.input, "expected": finding.expected, "actual": finding.actual}
     lines += [f"  - {name}: {code(quoted(value))}" for name, value in values.items()]
+    if stance := stance_of(finding):
+        lines.append(f"  - stance: {code(stance)}")
     if link := web_link(known.get("upstream")):
         lines.append(f"  - upstream: <{link}>")
     lines += [f"  - repro: {code(text)}" for text in (finding.repro, finding.repro_note) if text]
@@ -102,12 +117,13 @@ def _remarks(run: Run) -> Iterator[str]:
     stale = [f"- {code(entry)}: {where(result)}" for result in run.results for entry in result.stale]
     if stale:
         yield from ["## Ledger entries that no longer fail", "\n".join(stale)]
-    unjudged = defaultdict(list)
-    for result in run.results:
-        if result.status in (Status.ERROR, Status.MISSING):
-            unjudged[result.status, result.reason].append(result)
-    if unjudged:
-        yield "## Not judged"
-    for (status, reason), (first, *more) in unjudged.items():
-        others = f" and {len(more)} more" if more else ""
-        yield f"- {status}: {where(first)}{others}: {code(shortened(reason, 1000))}"
+    yield from _omissions(run, "## Not judged", ("error", "missing"))
+
+
+def _omissions(run: Run, title: str, labels: tuple[str, ...]) -> list[str]:
+    lines = [
+        f"- {each.label}: {code(each.where)}, {code(each.models)}: {code(shortened(each.reason, 1000))}"
+        for each in coverage.omissions(run.results)
+        if each.label in labels
+    ]
+    return [title, *lines] if lines else []

@@ -46,7 +46,8 @@ def merge(runs: Iterable[Run]) -> Run:
     ]
     shared = {k: v for k, v in runs[0].settings.items() if all(run.settings.get(k) == v for run in runs)}
     rules = {id: text for run in runs for id, text in run.rules.items()}
-    return Run(results, rules, shared, any(run.partial for run in runs))
+    unread = list(dict.fromkeys(model for run in runs for model in run.unread))
+    return Run(results, rules, shared, any(run.partial for run in runs), unread)
 
 
 def _combined(first: Result, second: Result) -> Result:

@@ -40,7 +40,7 @@ def check_out(out: Path) -> None:
 
 
 def save(run: Run, out: Path) -> None:
-    """Write results.json. A run calls this after its first cell, and then every few seconds."""
+    """Write results.json. A run calls this as it begins, and then every few seconds."""
     check_out(out)
     with _writing(out):
         # `partial` comes first, where a person who opens the file sees it.

@@ -9,15 +9,14 @@ from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.check import Pin
 from llm_conformance.harness.errors import CannotJudge, UsageError
+from llm_conformance.harness.inputs import flaw_in
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.plan import Cell
-from llm_conformance.harness.rules import properties
+from llm_conformance.harness.rules import LOADING, input_kind, properties
 from llm_conformance.harness.runtime import LoadFailed
 from llm_conformance.harness.session import Session
 from llm_conformance.reports.results import Finding, Result, Status
 from llm_conformance.reports.stored import StoredCase
-
-LOADING = "loading"  # the claim of a model that a runtime cannot load
 
 
 class Verdict(StrEnum):
@@ -39,10 +38,14 @@ def replay(
 ) -> Replay:
     """Judge the case's one input on `runtime`, which is NAME or NAME==VERSION, with no ledger."""
     cell = Cell(case.model, runtime, case.property)
-    if cell.runtime_name() not in (adapters or installed_adapters()):
+    if (adapter := (adapters or installed_adapters()).get(cell.runtime_name())) is None:
         raise UsageError(f"There is no runtime {cell.runtime_name()!r} in this installation.")
     if case.property not in properties():
         raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
+    if (kind := input_kind(case.property, case.claim, cell.runtime_name())) is None:
+        raise UsageError(f"The property {case.property} has no claim {case.claim!r} in this release.")
+    if flaw := flaw_in(case.input, kind, adapter):
+        raise UsageError(f"The case is refused. Its input is not one of the claim {case.claim!r}: {flaw}")
     with Session(case.options(places), adapters) as session:
         result = session.judge(cell, only=Pin(case.claim, case.input, case.way))
         failures = [finding for finding in result.findings if finding.status is Status.FAIL]

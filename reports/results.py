@@ -8,6 +8,9 @@ from typing import Any
 
 from llm_conformance.adapters.registry import FILES
 
+# How the note begins that stands in the place of `fixed` while the runtime is red.
+NO_FIX = "No fix is claimed"
+
 
 class Status(StrEnum):
     """In order of precedence: a cell takes the first that applies."""
@@ -38,7 +41,7 @@ class Finding:
     claim: str = ""  # which part of the property
     ways: list[str] = field(default_factory=list)  # the calls that show it; the repro makes the first
     count: int = 1  # how many inputs failed in this manner
-    known: dict[str, Any] | None = None  # the ledger entry's id, reason and upstream
+    known: dict[str, Any] | None = None  # the ledger entry's id, reason, upstream, stance and basis
     pieces: dict[str, str] = field(default_factory=dict)  # the text of each token id above
     reproduced: bool | None = None  # whether repro.py exited 1; None: it was not run
     repro_arguments: list[str] = field(default_factory=list)  # for repro.py, on the machine of the run
@@ -60,6 +63,7 @@ class Result:
     reason: str = ""  # why the cell, or a part of it, was not judged
     notes: list[str] = field(default_factory=list)  # stand-ins and documented limits
     stale: list[str] = field(default_factory=list)  # ledger entries whose pinned input passed
+    model_revision: str | None = None  # the commit of a hub model
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Result":
@@ -77,6 +81,9 @@ class Run:
     rules: dict[str, str] = field(default_factory=dict)  # each property's rule
     settings: dict[str, Any] = field(default_factory=dict)  # effort, seed, platform and the like
     partial: bool = False
+    unread: list[str] = field(
+        default_factory=list
+    )  # models of which a whole run judged no tokenizer property
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Run":
@@ -90,6 +97,12 @@ def runtime_label(result: Result) -> str:
         if result.runtime == FILES
         else f"{result.runtime} {result.runtime_version or ''}".strip()
     )
+
+
+def stance_of(finding: Finding) -> str:
+    """What upstream takes a known fault for, and where it shows that."""
+    known = finding.known or {}
+    return ": ".join(filter(None, [known.get("stance"), known.get("basis")]))
 
 
 def worst(statuses: Iterable[Status]) -> Status:

@@ -27,6 +27,7 @@ class StoredCase:
     actual: Any
     summary: str
     settings: dict[str, Any]
+    revision: str | None = None  # of a hub model
 
     @classmethod
     def of(cls, case: Case) -> "StoredCase":
@@ -38,12 +39,13 @@ class StoredCase:
             runtime_version=case.runtime.version,
             property=case.property,
             claim=finding.claim,
-            way=case.failure.claim.route.name,
+            way=case.failure.claim.stated.route.name,
             input=finding.input,
             expected=finding.expected,
             actual=finding.actual,
             summary=finding.summary,
             settings={name: getattr(options, name) for name in SETTINGS},
+            revision=case.model.revision,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -54,7 +56,12 @@ class StoredCase:
         settings = {name: self.settings[name] for name in SETTINGS}
         settings["effort"] = Effort(settings["effort"])
         return replace(
-            places, **settings, gguf=Path(self.gguf) if self.gguf else None, no_known=True, known=()
+            places,
+            **settings,
+            gguf=Path(self.gguf) if self.gguf else None,
+            revision=self.revision,
+            no_known=True,
+            known=(),
         )
 
 
@@ -63,4 +70,4 @@ def read_case(path: Path) -> StoredCase:
     if path.name == "repro.py":
         path = path.parent
     data = read_json(path / NAME if path.is_dir() else path, "case", member=NAME)
-    return StoredCase(**{name: data[name] for name in StoredCase.__dataclass_fields__})
+    return StoredCase(**{name: data[name] for name in StoredCase.__dataclass_fields__ if name in data})

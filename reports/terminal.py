@@ -16,7 +16,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from llm_conformance.reports.results import Finding, Result, Run, Status
+from llm_conformance.reports import coverage
+from llm_conformance.reports.results import Finding, Result, Run, Status, stance_of
 from llm_conformance.reports.text import printable
 
 STYLES = {
@@ -96,7 +97,8 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
     totals = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
     if run.results:
         cases = sum(result.cases for result in run.results)
-        console.print(f"\n{totals}; {cases:,} cases, seed {run.settings.get('seed')}.", style="bold")
+        console.print(printable(f"\n{coverage.judged(run.results)}"), soft_wrap=True)
+        console.print(f"{totals}; {cases:,} cases, seed {run.settings.get('seed')}.", style="bold")
         console.print(
             printable(f"Results: {_short(out / 'report.html')}, and results.json beside it"), soft_wrap=True
         )
@@ -150,6 +152,7 @@ def _print_finding(console: Console, result: Result, finding: Finding, out: Path
         "expected": _value(finding.expected, finding),
         "actual": _value(finding.actual, finding),
         "through": ", ".join(finding.ways),
+        "stance": stance_of(finding),
         "upstream": finding.known and finding.known["upstream"],
         "repro": finding.repro
         and shlex.join([_short(out / finding.repro / "repro.py"), *finding.repro_arguments]),
@@ -168,26 +171,17 @@ def _value(value: Any, finding: Finding) -> str:
 
 
 def _print_remarks(console: Console, results: list[Result]) -> None:
-    """Stand-ins, stale ledger entries, and why cells were not judged: each said once."""
-    remarks: dict[tuple[str, str], None] = {}
-    judged = {(result.model, result.runtime) for result in results if result.status.judged}
-    few_models = len({result.model for result in results}) <= MOST_MATRICES
+    """Stand-ins, stale ledger entries, and what was not judged: each said once."""
+    remarks = dict.fromkeys(("note", note) for result in results for note in result.notes)
     for result in results:
-        for note in result.notes:
-            remarks["note", note] = None
         for entry in result.stale:
             remarks["fixed", f"The ledger entry {entry} no longer fails on {result.runtime_version}."] = None
-        if result.status in (Status.ERROR, Status.MISSING):
-            remarks[result.status, result.reason] = None
-        elif few_models and (result.model, result.runtime) not in judged:
-            judged.add((result.model, result.runtime))
-            remarks["-", f"{result.model} on {result.runtime}: {result.reason}"] = None
-    if any(result.status is Status.UNSUPPORTED for result in results):
-        remarks["-", "stands for unsupported. The page and results.json give each cell's reason."] = None
+    several = len({result.model for result in results}) > 1
+    for each in coverage.omissions(results):
+        where = each.where + f", for {each.models}" * several
+        remarks["-" if each.label == Status.UNSUPPORTED else each.label, f"{each.reason}  [{where}]"] = None
     console.print()
-    for label, remark in sorted(
-        remarks, key=lambda key: ["note", "-", "fixed", "missing", "error"].index(key[0])
-    ):
+    for label, remark in remarks:
         style = STYLES[Status(label)] if label in list(Status) else "dim"
         console.print(Text.assemble((f"{label:8}", style), printable(remark)), soft_wrap=True)
 

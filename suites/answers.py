@@ -1,5 +1,6 @@
 """Compares what two runs generated. An answer holds `tokens`, and a row of `scores` for each."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,51 @@ def same_answers(actual: list[Answer], expected: list[Answer], tolerance: float)
     return [each["tokens"] for each in actual] == [each["tokens"] for each in expected] and all(close)
 
 
+def differ(actual: list[Answer], expected: list[Answer], tolerance: float) -> bool:
+    return actual[0].get("passes") != expected[0].get("passes") or not same_answers(
+        actual, expected, tolerance
+    )
+
+
+def recomputed_error(actual: list[Answer], expected: Answer) -> float:
+    """By each score's gap to the best, since a runtime may give log probabilities, or only the top few."""
+    tokens, worst = actual[0]["tokens"], 0.0
+    rows = actual[0]["scores"] if tokens else actual[0]["scores"][-1:]  # a forward pass generates nothing
+    for step, (row, right) in enumerate(zip(rows, map(np.array, expected["scores"]), strict=False)):
+        gaps, wanted = np.sort(np.max(row) - np.array(row)), np.sort(right.max() - right[right > -1e30])
+        size, chosen = min(len(gaps), len(wanted)), right.max() - right[tokens[step]] if tokens else 0
+        worst = np.max(
+            [worst, np.abs(gaps[:size] - wanted[:size]).max() / wanted.std(), chosen / wanted.std()]
+        )
+        if tokens[step : step + 1] != expected["tokens"][step : step + 1]:  # at a tie
+            break
+    return float(worst) if len(rows) and len(tokens) in (0, len(expected["tokens"])) else float("nan")
+
+
+def as_recomputed(actual: list[Answer], expected: Answer, tolerance: float) -> bool:
+    return recomputed_error(actual, expected) <= 2 * tolerance  # a gap is between two scores
+
+
+def show_recomputed(failure: Failure, tolerance: float) -> tuple[Answer, Answer]:
+    e = _rounded(recomputed_error(failure.actual, failure.expected))
+    right = {"tokens": failure.expected["tokens"], "e": f"<= {2 * tolerance:g}"}
+    return right, {"tokens": failure.actual[0]["tokens"], "e": e}
+
+
 def first_wrong(failure: Failure, tolerance: float) -> tuple[int, int] | None:
-    """The first answer and step at which two runs part, other than by a tie."""
+    return next(_wrong(failure, tolerance), None)
+
+
+def _wrong(failure: Failure, tolerance: float) -> Iterator[tuple[int, int]]:
+    """Each answer in which two runs part other than by a tie, and the step at which they do."""
+    if len(failure.actual) != len(failure.expected):
+        yield 0, 0
+        return
     for index, (actual, expected) in enumerate(zip(failure.actual, failure.expected, strict=True)):
         # After a tie, the prompts that hold its completion differ too.
         comparable = actual.get("prompt") == expected.get("prompt")
         if comparable and (step := wrong_step(actual, expected, tolerance)) is not None:
-            return index, step
-    return None
+            yield index, step
 
 
 def wrong_step(actual: Answer, expected: Answer, tolerance: float) -> int | None:
@@ -41,18 +79,39 @@ def wrong_step(actual: Answer, expected: Answer, tolerance: float) -> int | None
 
 def show(failure: Failure, tolerance: float) -> tuple[Answer, Answer]:
     """The first wrong answer and the right one, with the error `e` in place of the scores."""
-    index, step = first_wrong(failure, tolerance) or (0, 0)
+    if len(failure.actual) != len(failure.expected):
+        return {"answers": len(failure.expected)}, {
+            "answers": len(failure.actual),
+            "answer": 0,
+            "step": 0,
+            "e": "NaN",
+        }
+    wrong = dict(_wrong(failure, tolerance)) or {0: 0}
+    index, step = next(iter(wrong.items()))
     expected, actual = failure.expected[index], failure.actual[index]
+    errors = {each: _error_at(failure, each, at) for each, at in wrong.items()}
     shown = [
         {key: answer[key] for key in ("prompt", "tokens") if answer.get(key)} for answer in (expected, actual)
     ]
     shown[0]["e"] = f"<= {tolerance:g}"
     shown[1] |= {"answer": index, "step": step}
-    if step < len(actual["scores"]) and len(row := actual["scores"][step]):
-        shown[1]["e"] = _rounded(error(np.array(row), np.array(expected["scores"][step])))
+    if errors[index]:
+        shown[1]["e"] = _rounded(errors[index])
+    if len(wrong) > 1:
+        shown[1] |= {"wrong": list(wrong), "worst": _rounded(max(errors.values()))}
     if "reused" in actual:
         shown[1]["reused"] = actual["reused"]
     return shown[0], shown[1]
+
+
+def _error_at(failure: Failure, index: int, step: int) -> float:
+    """0 where the runtime reports no scores."""
+    rows = [run[index]["scores"][step : step + 1] for run in (failure.actual, failure.expected)]
+    return (
+        error(*(np.array(each[0]) for each in rows))
+        if all(len(each) and len(each[0]) for each in rows)
+        else 0.0
+    )
 
 
 def next_token_error(actual: Any, expected: Any) -> float:

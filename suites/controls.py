@@ -1,14 +1,20 @@
 """The controls that run before a cache is blamed. docs/caches.md gives the reason for each."""
 
-from collections.abc import Callable
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 from llm_conformance.adapters.protocol import Function, Unsupported
 from llm_conformance.adapters.recompute import recompute, some_columns
+from llm_conformance.fixtures.architectures import WINDOW
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.errors import CannotJudge
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
@@ -23,33 +29,40 @@ OTHER_SEEDS = (1, 2)
 ABOVE_NOISE = 3  # a tolerance is at least this many times the measured noise
 BELOW_BUGS = 4  # and a bug must show at this many times the tolerance
 WEAKEST_BUG = {"twin": 0.66, "real": 0.09}  # of the four in benchmarks/cache_margin.py
-NOT_CAUSAL = 1e-2
+NOT_CAUSAL = 1e-2  # with real weights, or on an accelerator. A twin on a CPU has far less noise
+BROKEN_CACHE = "the cache itself is wrong for this model"
+PICKS_KEYS = re.compile(r'"(keep_window|index)')  # in the config of a model that attends to its top k keys
 
 
-def measure_noise(twin: Subject, model: Model) -> float:
-    """The error between passes that use no cache. Raises Unsupported if the oracle is of no use."""
-    whole, head, stale = (_uncached(twin, tokens) for tokens in (PROBE, HEAD, STALE + TAIL))
+class NoOracle(CannotJudge):
+    """The uncached pass fails a control."""
+
+
+def measure_noise(twin: Subject, exact: Subject) -> float:
+    """The error between passes that use no cache. `exact` is the same twin in float32."""
+    options = twin.runtime.options
+    whole, head, stale = (_uncached(exact, tokens) for tokens in (PROBE, HEAD, STALE + TAIL))
     if error(whole, whole):
-        raise Unsupported("the uncached pass gives NaN or equal scores, so there is no oracle")
+        raise NoOracle("the uncached pass gives NaN or equal scores")
     noise = error(head, whole[: len(HEAD)]) if len(whole) == len(PROBE) else 0.0
-    dtype = twin.runtime.options.dtype
-    if dtype != "float32":
-        exact = twin.runtime.open(model, "twin", dtype="float32")
-        noise = max(noise, error(_uncached(twin, LONG_PROBE), _uncached(exact, LONG_PROBE)))
-    elif noise > NOT_CAUSAL:
-        raise Unsupported(
+    if noise > (NOT_CAUSAL if options.real_weights or options.device != "cpu" else TOLERANCE / ABOVE_NOISE):
+        raise NoOracle(
             f"the uncached pass is not causal: later tokens change earlier scores (e = {noise:.2g})"
         )
     # What one wrong entry in the cache does to the tokens after it.
     bug = error(stale[-len(TAIL) :], whole[-len(TAIL) :])
     if bug < BELOW_BUGS * TOLERANCE:
-        raise Unsupported(
+        raise NoOracle(
             f"the check has no power: another token in the prefix changes the scores by e = {bug:.2g}"
         )
-    bug = min(bug, WEAKEST_BUG["real" if twin.runtime.options.real_weights else "twin"])
+    if twin is not exact:
+        noise = max(noise, error(_uncached(twin, LONG_PROBE), _uncached(exact, LONG_PROBE)))
+        if noise == math.inf:
+            raise NoOracle(f"the uncached pass gives NaN in {options.dtype}")
+    bug = min(bug, WEAKEST_BUG["real" if options.real_weights else "twin"])
     if bug < BELOW_BUGS * ABOVE_NOISE * noise:
         raise Unsupported(
-            f"cannot be judged: noise in {dtype} (e = {noise:.2g}) could hide a bug (e = {bug:.2g})"
+            f"cannot be judged: noise in {options.dtype} (e = {noise:.2g}) could hide a bug (e = {bug:.2g})"
         )
     return noise
 
@@ -57,8 +70,37 @@ def measure_noise(twin: Subject, model: Model) -> float:
 def _uncached(twin: Subject, tokens: list[int]) -> Any:
     rows = twin.way("uncached")(tokens)
     if isinstance(rows, Raised):
-        raise Unsupported(f"the uncached pass fails, so there is no oracle: {rows}")
+        raise NoOracle(f"the uncached pass fails: {rows}")
     return rows
+
+
+def _sound(twin: Subject, model: Model) -> tuple[Subject, float]:
+    """A twin that passes the controls, and its noise. A wider one is tried, in case ours is too narrow."""
+    runtime = twin.runtime
+
+    def measured(**size: int) -> tuple[Subject, float]:
+        chosen = runtime.open(model, "twin", **size)
+        exact = (
+            chosen
+            if runtime.options.dtype == "float32"
+            else runtime.open(model, "twin", dtype="float32", **size)
+        )
+        return chosen, measure_noise(chosen, exact)
+
+    try:
+        return measured()
+    except NoOracle as failed:
+        runtime.raise_if_listed(str(failed))
+        with contextlib.suppress(Unsupported, CannotJudge):
+            return measured(scale=2)
+        raise NoOracle(
+            f"In {runtime.adapter.name}, with {model.name}, {failed}. So there is no oracle."
+        ) from None
+
+
+def config_of(twin: Subject) -> dict[str, Any]:
+    folder = twin.load.arguments.get("folder")
+    return json.loads((folder.path / "config.json").read_bytes()) if folder else {}
 
 
 @dataclass(frozen=True)
@@ -72,6 +114,8 @@ class Cache:
     tolerance: float = TOLERANCE
     max_tokens: int = LONGEST
     quantized: bool = False
+    holds_first: Sequence[int] = ()  # the tokens that a fresh cache of this class is given before any case
+    offered: bool = True  # by the runtime, for this model
     # Held against one pass on a fresh cache of this class, where the uncached pass differs from that.
     against_itself: bool = False
     crashes: bool = False  # even in one pass
@@ -94,6 +138,13 @@ class Cache:
     def holds(self, chunks: list[list[int]]) -> bool:
         return bool(_outcome(self.relation, self.way("cached")(chunks), self.oracle()(chunks)))
 
+    def is_broken(self) -> bool:
+        """Such a fault would come back in generation under every option, and hide any other."""
+        try:
+            return not self.holds(split(3, WINDOW + 1, 1, 1))
+        except Unsupported:
+            return False
+
     def grade(self, failure: Failure, note: Callable[[str], None] | None = None) -> Status:
         excuse = self._excuse(failure)
         if excuse and note:
@@ -110,14 +161,17 @@ class Cache:
             and self._repeats_tie(as_steps(failure.input))
         ):
             return f"A difference in the {self.name} cache was set aside as a tie among repeated tokens."
-        claim = failure.claim
+        claim = failure.claim.stated
         assert isinstance(claim.expected, Route)
         for change in [{"scale": 2}] if failure.raised else [{"seed": seed} for seed in OTHER_SEEDS]:
             try:
                 other = self.twin.runtime.open(self.model, "twin", **change)
                 actual = replace(claim.route, subject=other)(failure.input)
                 expected = replace(claim.expected, subject=other)(failure.input)
-            except Unsupported:  # real weights have no other seed, and a checkpoint no other size
+            except (
+                Unsupported,
+                CannotJudge,
+            ):  # real weights have no other seed, and a checkpoint no other size
                 return None
             if _outcome(claim.relation, actual, expected):
                 if failure.raised:
@@ -128,7 +182,8 @@ class Cache:
     def _repeats_tie(self, steps: list[Any]) -> bool:
         """Equal tokens can tie in a top-k under any weights. Then uncached passes differ among themselves."""
         chunks = [value for step, value in steps if step == "extend"]
-        if len({token for chunk in chunks for token in chunk}) == sum(map(len, chunks)):
+        distinct = len({token for chunk in chunks for token in chunk}) == sum(map(len, chunks))
+        if distinct or not PICKS_KEYS.search(json.dumps(config_of(self.twin))):
             return False
         uncached = replace(self, against_itself=False).oracle()
         whole, *parts = (uncached(chunks[:end]) for end in range(len(chunks), 0, -1))
@@ -144,7 +199,10 @@ def _outcome(relation: Function, actual: Any, expected: Any) -> bool:
 @lru_cache(maxsize=8)  # several properties ask, one after another
 def cache_classes(twin: Subject, model: Model) -> list[Cache]:
     """The classes that the adapter declares, the default first, with tolerances above the noise."""
-    floor = float(f"{ABOVE_NOISE * measure_noise(twin, model):.2g}")
+    twin, noise = _sound(twin, model)
+    floor = float(f"{ABOVE_NOISE * noise:.2g}")
+    if isinstance(declared := twin.way("caches")(), Raised):
+        raise CannotJudge(f"{twin.runtime.adapter.name} fails when asked for its caches: {declared}")
     return [
         replace(
             cache,
@@ -152,7 +210,7 @@ def cache_classes(twin: Subject, model: Model) -> list[Cache]:
             max_tokens=min(cache.max_tokens, _context(model)),
             against_itself=cache.quantized,
         )
-        for cache in (Cache(twin, model, **declared) for declared in twin.way("caches")())
+        for cache in (Cache(twin, model, **each) for each in declared)
     ]
 
 

@@ -15,6 +15,11 @@ def present(actual: Any, expected: str) -> bool:
     return bool(actual)
 
 
+def not_blank(actual: str | None, expected: str) -> bool:
+    """Absent is as good as whole."""
+    return actual is None or bool(actual.strip("\ufeff \t\r\n"))
+
+
 def is_id(actual: Any, expected: str) -> bool:
     return type(actual) is int
 

@@ -25,7 +25,7 @@ from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import file_relations as is_
 from llm_conformance.suites.relations import as_ranges
-from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS
+from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS, is_endless
 
 MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[A-Za-z][\w:-]{0,40}>|\[/?[A-Z_]{3,40}\]")
 TOKENS = "tokenizer.ggml.tokens"
@@ -34,6 +34,7 @@ JSON_LIST = "tokenizer.json: added_tokens"
 QUESTION = EXCHANGE[:1]
 FOLLOW_UP = [*EXCHANGE, {"role": "user", "content": "Sequel"}]
 SYSTEM = [{"role": "system", "content": "Rules"}]
+PLAIN_CHATS = [QUESTION, FOLLOW_UP, SYSTEM + QUESTION, SYSTEM + FOLLOW_UP, EXCHANGE + FOLLOW_UP]
 MEDIA_KEYS = [f"{kind}_token_{key}" for kind in ("image", "video", "audio") for key in ("index", "id")]
 # Embedding rows that these architectures have beyond vocab_size, for ids that are only ever read.
 INPUT_ONLY_ROWS = {"mllama": 8, "mllama_text_model": 8, "moshi": 1}
@@ -182,23 +183,32 @@ class Files:
         return next(iter(self.model.templates))
 
     @cached_property
+    def plain_prompts(self) -> list[Any]:
+        """Of PLAIN_CHATS, up to one on which the template hangs. That costs its time limit on each try."""
+        prompts: list[Any] = []
+        for chat in PLAIN_CHATS if self.model.templates else []:
+            if not (prompts and is_endless(prompts[-1])):
+                prompts.append(self.chat_at(self.template_place)(chat))
+        return prompts
+
+    @property
     def first_prompt(self) -> Any:
-        """Kept, since a template that loops costs its time limit on each try."""
-        return self.chat_at(self.template_place)(QUESTION) if self.model.templates else None
+        return self.plain_prompts[0] if self.plain_prompts else None
+
+    @property
+    def renders(self) -> bool:
+        return isinstance(self.first_prompt, str) and not is_endless(self.plain_prompts[-1])
 
     def chat(self, prompt: bool = True) -> Route:
         route = self.chat_at(self.template_place, prompt)
-        if not isinstance(self.first_prompt, str):
+        if not self.renders:
             raise Unsupported("the chat template does not render; see chat.prefix")
         return route
 
     @cached_property
     def sample_prompts(self) -> list[str]:
         """Of plain chats. Empty without a template that works."""
-        if not isinstance(self.first_prompt, str):
-            return []
-        prompts = [self.first_prompt, self.chat()(FOLLOW_UP), self.chat()(SYSTEM + QUESTION)]
-        return [prompt for prompt in prompts if isinstance(prompt, str)]
+        return [prompt for prompt in self.plain_prompts[:3] if isinstance(prompt, str)] * self.renders
 
     def added_ids(self, text: str) -> list[int]:
         """The added tokens in a text, but for those that are only whitespace."""

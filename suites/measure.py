@@ -20,3 +20,9 @@ def error(actual: Any, reference: Any) -> float:
 def agree(actual: list[Any], expected: list[Any], tolerance: float) -> bool:
     pairs = zip(actual, expected[: len(actual)], strict=True)
     return all(a.shape == e.shape and error(a, e) <= tolerance for a, e in pairs)
+
+
+def near(actual: list[Any], expected: list[Any], tolerance: float) -> bool:
+    """Whether most rows of the last pass agree. Rounding may send a few to other experts."""
+    errors = sorted(map(error, actual[-1], expected[-1]))
+    return errors[len(errors) // 2] <= tolerance

@@ -10,10 +10,6 @@ def same_text(actual: str, expected: str | None) -> bool:
     return expected is None or actual.replace("\ufffd", "") == expected.replace("\ufffd", "")
 
 
-def same_or_refused(actual: Any, expected: Any) -> bool:
-    return actual in (expected, "refused")
-
-
 def below(actual: float, expected: float) -> bool:
     return actual < expected
 
@@ -28,8 +24,8 @@ def as_ranges(ids: Iterable[int]) -> list[list[int]]:
     return [[run[0][1], run[-1][1]] for run in runs]
 
 
-def in_ranges(actual: int, expected: list[list[int]]) -> bool:
-    return any(first <= actual <= last for first, last in expected)
+def in_ranges(actual: int | None, expected: list[list[int]]) -> bool:
+    return actual is not None and any(first <= actual <= last for first, last in expected)
 
 
 def starts_with(actual: list[int], expected: list[int]) -> bool:

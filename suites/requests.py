@@ -78,8 +78,13 @@ def one_request(**groups: Any) -> Case:
     return _session(continuation()["requests"][:1], 2) | groups
 
 
+def repetitive(**groups: Any) -> Case:
+    """One request on which penalties, prompt lookup and chunks all have something to do."""
+    return _dealt([(None, 0, WINDOW - 2)], GENERATE) | groups
+
+
 def one_row(**groups: Any) -> Case:
-    return _batch([4], 2) | groups
+    return _batch([WINDOW + 3], 2) | groups
 
 
 def prompt_lengths(session: Case) -> list[int]:

@@ -1,28 +1,48 @@
 """What a model's chat template says, rendered by the `files` runtime."""
 
+from collections.abc import Callable
+from typing import Any
+
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary
-from llm_conformance.harness.routes import Route, Subject
+from llm_conformance.harness.routes import Subject
 from llm_conformance.harness.wire import Raised
+
+Messages = list[dict[str, str]]
 
 RENDER_SECONDS = 5
 EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
-_TRIED: dict[tuple[Model, bool], str | Raised] = {}  # so that a template that loops is waited for once
+_BROKEN: dict[Model, Raised] = {}  # so that a template that loops is waited for once
 
 
-def renderer(files: Subject, model: Model, prompt: bool = True) -> Route:
-    """A route from messages to text. Raises Unsupported if the model has no template that works."""
+def is_refusal(outcome: Any) -> bool:
+    """Whether the template called raise_exception. Jinja's own errors are of narrower types."""
+    return isinstance(outcome, Raised) and outcome.type == "TemplateError"
+
+
+def is_endless(outcome: Any) -> bool:
+    return isinstance(outcome, Raised) and outcome.type in (*Raised.FATAL, "MemoryError")
+
+
+def renderer(files: Subject, model: Model, prompt: bool = True) -> Callable[[Messages], str | Raised]:
+    """From messages to text. It raises Unsupported once the model is seen to have no template that works."""
     if not model.chat_template:
         raise Unsupported("the model has no chat template")
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
     route = files.way("render").using(template=model.chat_template, tokens=tokens, prompt=prompt)
-    route = route.within(RENDER_SECONDS)
-    if (model, prompt) not in _TRIED:
-        _TRIED[model, prompt] = route(EXCHANGE[:1])
-    if isinstance(_TRIED[model, prompt], Raised):
-        raise Unsupported(f"the chat template does not render ({_TRIED[model, prompt]})")
-    return route
+
+    def render(messages: Messages) -> str | Raised:
+        outcome = _BROKEN.get(model) or route.within(RENDER_SECONDS)(messages)
+        if is_endless(outcome):
+            _BROKEN[model] = outcome
+            raise Unsupported(f"the chat template does not render ({outcome}); see the files runtime")
+        return outcome
+
+    if isinstance(first := render(EXCHANGE[:1]), Raised):
+        raise Unsupported(f"the chat template does not render ({first}); see the files runtime")
+    render([*EXCHANGE, EXCHANGE[0]])
+    return render
 
 
 def turn_end(files: Subject, model: Model, vocabulary: Vocabulary) -> int:

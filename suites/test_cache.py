@@ -5,9 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 from llm_conformance.adapters.protocol import Unsupported
-from llm_conformance.adapters.recompute import recompute_history
+from llm_conformance.adapters.recompute import put_first, recompute_history
+from llm_conformance.fixtures.architectures import WINDOW
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.check import Check
+from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.errors import CannotJudge
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
@@ -16,23 +19,28 @@ from llm_conformance.harness.wire import Raised
 from llm_conformance.suites import diagnosis
 from llm_conformance.suites.controls import PROBE, Cache, cache_classes
 from llm_conformance.suites.histories import extends, histories, history_of, one_pass, splits
+from llm_conformance.suites.measure import near
+
+QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated scores are over 3 apart
 
 
-@rule("cache.prefix")
+@rule("cache.prefix", dict.fromkeys(["one pass", "quantized pass", "split"], "chunks"))
 def test_prefix(twin: Subject, model: Model, check: Check) -> None:
     """Any split of a prompt into chunks and single steps gives the scores of one uncached pass,
     for every cache class.
     """
     for cache, examples in _classes(twin, model, check, examples=24):
-        if not cache.quantized:
-            direct = replace(cache, against_itself=False)
+        direct = replace(cache, against_itself=False)
+        if cache.quantized:
+            _control_quantization(check, direct)
+        else:
             _claim(check, "one pass", direct, direct.way("cached"), direct.oracle(), one_pass(len(PROBE)))
-        if not cache.crashes:
+        if examples and not cache.crashes:
             cases = splits(check.effort, examples, cache.max_tokens)
             _claim(check, "split", cache, cache.way("cached"), cache.oracle(), cases)
 
 
-@rule("cache.history")
+@rule("cache.history", {"history": "history"})
 def test_history(twin: Subject, model: Model, check: Check) -> None:
     """Any history of extend, trim, fork, save and load gives the scores of one uncached pass over the
     tokens that it leaves, or the runtime refuses the step. A fork does not disturb its parent.
@@ -41,11 +49,10 @@ def test_history(twin: Subject, model: Model, check: Check) -> None:
         raise Unsupported(f"{twin.runtime.adapter.name} cannot trim, fork or save a cache")
     for cache, examples in _classes(twin, model, check, examples=24):
         if cache.crashes:
-            raise Unsupported("one pass on a fresh cache fails: see cache.prefix")
-        if not cache.steps:
-            continue
-        cases = histories(check.effort, examples, cache.max_tokens, _steps_taken(cache, check))
-        _claim(check, "history", cache, cache.way("history"), cache.oracle(recompute_history), cases)
+            check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
+        elif examples and cache.steps and (steps := _steps_taken(cache, check)):
+            cases = histories(check.effort, examples, cache.max_tokens, steps)
+            _claim(check, "history", cache, cache.way("history"), cache.oracle(recompute_history), cases)
 
 
 def _claim(check: Check, label: str, cache: Cache, way: Route, oracle: Route, cases: Source) -> None:
@@ -61,35 +68,75 @@ def _claim(check: Check, label: str, cache: Cache, way: Route, oracle: Route, ca
     )
 
 
+def _control_quantization(check: Check, cache: Cache) -> None:
+    """Such a cache is held against itself, which one that stores nonsense would pass too."""
+
+    def show(failure: Failure) -> tuple[object, object]:
+        last = replace(failure, expected=failure.expected[-1:])
+        return diagnosis.show(replace(cache, tolerance=QUANTIZATION), last)
+
+    oracle = cache.oracle()
+    check.control(
+        "quantized pass",
+        cache.way("cached"),
+        oracle.after(put_first, tokens=list(cache.holds_first)) if cache.holds_first else oracle,
+        [PROBE],
+        relation=partial(near, tolerance=QUANTIZATION),
+        show=show,
+        explain=partial(diagnosis.explain_one_pass, cache),
+    )
+
+
 def _classes(twin: Subject, model: Model, check: Check, examples: int) -> Iterator[tuple[Cache, int]]:
-    """Each class that works with this model at all, and its share of the search."""
+    """Each class that this model has, and its share of the search, which may be none."""
     default, *others = cache_classes(twin, model)
-    for cache in [default] if check.effort is Effort.QUICK else [default, *others]:
+    for cache in [default, *others]:
         try:
+            if not cache.offered:
+                twin.runtime.decline(f"the model has no {cache.name} cache")
             fresh = cache.way("cached")([PROBE])
-        except Unsupported as reason:
+        except (Unsupported, CannotJudge) as reason:
             if cache is default:
                 raise
-            fresh = Raised("unsupported", str(reason))
-        if isinstance(fresh, Raised) and cache is not default:
-            check.note(f"The {cache.name} cache is refused for this model: {fresh.message}")
+            _leave_out(check, f"The {cache.name} cache is left out", reason)
             continue
-        share = examples if cache is default else examples // 3
+        share = examples if cache is default else check.effort.pick(0, examples // 3, examples // 3)
         if check.options.real_weights and check.effort is not Effort.NIGHTLY:  # a pass can take seconds
             cache, share = replace(cache, max_tokens=min(cache.max_tokens, len(PROBE))), share // 4
         # Both of these faults are reported once, as "one pass".
         if isinstance(fresh, Raised):
             cache = replace(cache, crashes=True)
-        elif twin.ways("one_pass") and not cache.holds([PROBE]):
+        elif share and twin.ways("one_pass") and not cache.holds([PROBE]):
             cache = replace(cache, against_itself=True)
-        check.note(f"The {cache.name} cache was held to e <= {cache.tolerance:g}.")
+        if share:
+            check.note(f"The {cache.name} cache was held to e <= {cache.tolerance:g}.")
         yield cache, share
 
 
+def _leave_out(check: Check, what: str, reason: Exception) -> None:
+    if isinstance(reason, Unsupported):
+        check.note(f"{what}: {reason}.")
+    else:
+        check.errors.append(str(reason))
+
+
 def _steps_taken(cache: Cache, check: Check) -> list[str]:
-    """A refusal ends a history, so a cache that is never trimmed is not asked to be."""
-    outcome = cache.way("history")(history_of([*extends(3), ("trim", 1), *extends(1)]))
-    if "trim" in cache.steps and not isinstance(outcome, Raised) and len(outcome) == 1:
-        check.note(f"The {cache.name} cache refuses to be trimmed.")
-        return [step for step in cache.steps if step != "trim"]
-    return list(cache.steps)
+    """A refusal ends a history, which then passes. So it must be one that the runtime is known for."""
+    steps = list(cache.steps)
+    trials = [
+        ("trim", 3, "to be trimmed"),
+        ("trim", 2 * WINDOW, "to be trimmed past a window"),
+        ("reset", 3, "to be reset"),
+    ]
+    for step, held, words in trials:
+        if step not in steps:
+            continue
+        outcome = cache.way("history")(history_of([*extends(held), (step, 2), *extends(1)]))
+        if not isinstance(outcome, Raised) and len(outcome) == 1:
+            try:
+                cache.twin.runtime.decline(f"the {cache.name} cache refuses {words}")
+            except (Unsupported, CannotJudge) as reason:
+                _leave_out(check, f"The {cache.name} cache refuses {words}", reason)
+            if held < WINDOW:
+                steps.remove(step)
+    return steps

@@ -18,16 +18,15 @@ from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.expected import ids_of, optional_oracle
 from llm_conformance.suites.relations import starts_with
-from llm_conformance.suites.template import EXCHANGE, renderer
+from llm_conformance.suites.template import EXCHANGE, Messages, renderer
 
-Messages = list[dict[str, str]]
 BOS_ADDED = (
     "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "
     "If the model was tuned with a BOS, begin the template with {{ bos_token }}."
 )
 
 
-@rule("chat.agrees")
+@rule("chat.agrees", {"prompt text": "messages", "prompt ids": "messages"})
 def test_agrees(
     tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
@@ -69,7 +68,7 @@ def test_agrees(
     )
 
 
-@rule("chat.agrees")
+@rule("chat.agrees", {"messages kept": "messages"})
 def test_own_format(tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
     """A runtime that formats chats by its own code keeps every message, in order."""
     words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
@@ -90,7 +89,7 @@ def test_own_format(tokenizer: Subject, vocabulary: Vocabulary, check: Check) ->
     )
 
 
-@rule("chat.prefix")
+@rule("chat.prefix", {"next turn": "messages"})
 def test_prefix(
     tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
@@ -115,7 +114,7 @@ def test_prefix(
             if len(messages) < 3 or not template_keeps_prefix(messages):
                 return NO_CLAIM
             ids = way(messages[:-2])
-            return ids if isinstance(ids, list) else NO_CLAIM
+            return ids if isinstance(ids, list) else []  # the whole chat must then at least not fail too
 
         sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
         check.that("next turn", way, earlier_prompt, *sources, relation=starts_with)

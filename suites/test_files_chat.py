@@ -4,40 +4,85 @@ import functools
 
 from llm_conformance.adapters.files.chat import after_answer
 from llm_conformance.adapters.files.folder import instead
-from llm_conformance.fixtures.errors import ModelError
+from llm_conformance.fixtures.model import TEMPLATE_PLACES
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure, same
 from llm_conformance.harness.sources import Given, Sweep
-from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import file_relations as is_
-from llm_conformance.suites.files import FOLLOW_UP, QUESTION, SYSTEM, Files, claim, file_rule
-from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS
+from llm_conformance.suites.files import FOLLOW_UP, PLAIN_CHATS, QUESTION, SYSTEM, Files, claim, file_rule
+from llm_conformance.suites.relations import one_of
+from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS, is_endless, is_refusal
 
-CHATS = [QUESTION, FOLLOW_UP, SYSTEM + QUESTION, SYSTEM + FOLLOW_UP]
+CHATS = PLAIN_CHATS[:4]
+
+
+@file_rule("chat.prefix", tokenizer=False)
+def test_saved(files: Files, check: Check) -> None:
+    """A template that is saved is not empty, and is UTF-8."""
+    for place in ["tokenizer.chat_template"] if files.gguf else TEMPLATE_PLACES:
+        saved = files.way("template")
+        if place.endswith(".jinja") and files.model.file(place):
+            held = claim(
+                check,
+                "template's encoding",
+                files.way("encoding"),
+                ["utf-8", "utf-8-sig"],  # chat.agrees reports the mark
+                [place],
+                lambda f: (
+                    f"{f.input} was saved as {f.actual.upper()}, which runtimes refuse. Save it as UTF-8."
+                ),
+                relation=one_of,
+            )
+            if not held:
+                continue
+        if isinstance(saved(place), str):
+            claim(
+                check,
+                "template is not empty",
+                saved,
+                "a template",
+                [place],
+                lambda f: (
+                    f"{files.where(f.input)} is empty. Runtimes will refuse every chat, or make an empty "
+                    "prompt of it. Copy the template from the base model, or delete it if the model has none."
+                ),
+                relation=is_.not_blank,
+            )
 
 
 @file_rule("chat.prefix", tokenizer=False)
 def test_renders(files: Files, check: Check) -> None:
-    """The template renders a plain chat, and loses none of its messages."""
-    template, outcome = files.where(files.template_place), files.first_prompt
-    if isinstance(outcome, Raised) and (outcome.type in Raised.FATAL or outcome.type == "MemoryError"):
-        raise ModelError(
-            f"{template} does not finish rendering one message within {RENDER_SECONDS} s and 4 GB. "
-            "Look for a loop or a macro that does not end."
-        )
-    route = files.chat_at(files.template_place)
+    """The template renders plain chats of one turn and of several, and loses none of their messages."""
+    template, route = files.where(files.template_place), files.chat_at(files.template_place)
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "Question"}]}]
-    if "Question" not in str(outcome) and any(
-        "Question" in str(route(c)) for c in (in_parts, SYSTEM + QUESTION)
+    if (
+        "Question" not in str(files.first_prompt)
+        and not is_endless(files.plain_prompts[-1])
+        and any("Question" in str(route(c)) for c in (in_parts, SYSTEM + QUESTION))
     ):
         check.skip("the chat template takes no plain message from a user alone")
         return
 
+    def grade(f: Failure) -> Status:
+        return Status.WARN if is_refusal(f.actual) and len(f.input) > 1 else Status.FAIL
+
     def explain(f: Failure) -> str:
+        chat = (
+            f"a chat with the roles {', '.join(each['role'] for each in f.input)}"
+            if f.input[1:]
+            else "a plain chat"
+        )
+        if is_endless(f.actual):
+            return (
+                f"{template} hangs on {chat}: it does not finish within {RENDER_SECONDS} s and 4 GB. "
+                "Look for a loop or a macro that does not end."
+            )
+        if f.status is Status.WARN:
+            return f"{template} refuses {chat} ({f.actual.message}), so the model serves single turns only."
         if f.raised:
             return (
-                f"{template} fails on a plain chat ({f.raised}). No runtime can apply it, so every such "
+                f"{template} fails on {chat} ({f.raised}). No runtime can apply it, so every such "
                 "request will fail. Mend the template, or copy it again from the base model."
             )
         return (
@@ -45,15 +90,14 @@ def test_renders(files: Files, check: Check) -> None:
             "Check the roles and keys that it looks for: they should be role and content, user and assistant."
         )
 
-    # Some templates take only one turn, and say so.
-    several = isinstance(route(FOLLOW_UP), str) and isinstance(outcome, str)
-    for chat, text in [
-        (QUESTION, "Question"),
-        *[(FOLLOW_UP, text) for text in ("Answer", "Sequel") if several],
-    ]:
-        label, wanted = f"{text} in {files.template_place}", lambda _, text=text: text
-        if not check.that(label, route, wanted, Given([chat]), relation=is_.contains, explain=explain):
-            break
+    for chat, outcome in zip(PLAIN_CHATS, files.plain_prompts, strict=False):
+        if chat[:1] == SYSTEM and is_refusal(outcome):
+            continue  # many templates have no place for a system message, and say so
+        for text in ("Answer", "Sequel") if chat == FOLLOW_UP else (chat[-1]["content"],):
+            label, wanted = f"{text} in {files.template_place}", lambda _, text=text: text
+            details = {"relation": is_.contains, "explain": explain, "grade": grade}
+            if not check.that(label, route, wanted, Given([chat]), **details):
+                return
 
 
 @file_rule("chat.prefix", tokenizer=False)
@@ -87,7 +131,7 @@ def test_prefix(files: Files, check: Check) -> None:
         f"generation prompt of {place}",
         chat,
         files.chat(prompt=False).after(instead, value=EXCHANGE),
-        [QUESTION] if not _thinks(files) else [],
+        [QUESTION] if isinstance(files.chat(prompt=False)(EXCHANGE), str) and not _thinks(files) else [],
         lambda _: (
             f"With add_generation_prompt, {files.where(place)} does not end the prompt with what it puts "
             "before an answer. The model may go on with the user's turn, or write the header itself. Write "
@@ -124,7 +168,7 @@ def _thinks(files: Files) -> bool:
 @file_rule("chat.prefix")
 def test_single_end(files: Files, check: Check) -> None:
     """It does not double the token that ends a turn."""
-    if not (files.chat() and files.turn_ends):
+    if not (isinstance(files.chat(prompt=False)(EXCHANGE), str) and files.turn_ends):
         return
     end = files.vocabulary.show(files.turn_ends[0])
     claim(
@@ -163,7 +207,7 @@ def test_copies(files: Files, check: Check) -> None:
             relation=is_.does_not_begin_with,
         )
 
-    if files.gguf and isinstance(files.first_prompt, Raised):
+    if files.gguf and files.model.templates and not files.renders:
         return  # see chat.prefix
     for copy in ["tokenizer.chat_template"] if files.source else list(files.model.templates)[1:]:
 

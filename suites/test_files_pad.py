@@ -82,7 +82,6 @@ def _claim_pad(files: Files, check: Check, places: list[str], pad: Any) -> None:
             source,
             lambda _: f"{named} {effect if files.is_text(pad) else 'Padding with it will crash.'} {mend()}",
             relation=is_.all_in_ranges,
-            warn=pad == -1,  # an old way to say that there is none
         )
     elif files.generates:
         # What a tuned model must learn to emit. A further stop id, such as a base model's, makes a fine pad.

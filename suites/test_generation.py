@@ -24,9 +24,10 @@ from llm_conformance.harness.runtime import Runtime
 from llm_conformance.harness.sources import Generated, Given, Sweep
 from llm_conformance.harness.wire import Raised
 from llm_conformance.suites.answers import next_token_error, same_next_token, show_next_token
-from llm_conformance.suites.controls import PROBE, cache_classes
+from llm_conformance.suites.controls import BROKEN_CACHE, PROBE, cache_classes, config_of
 from llm_conformance.suites.files import INPUT_ONLY_ROWS
 from llm_conformance.suites.histories import ORDINARY_IDS, tokens
+from llm_conformance.suites.measure import TOLERANCE
 
 # Runtimes round Gemma's embedding scale and its GELU differently.
 GEMMA_TOLERANCE = 5e-3
@@ -35,14 +36,16 @@ LENGTHS = Sweep(lambda: (list(islice(tokens(), size)) for size in (*range(1, 2 *
 PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 16)
 
 
-@rule("agreement.logits")
+@rule("agreement.logits", {"next token": "prompt"})
 def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     """One checkpoint gives the same distribution in every runtime: that of a float64 pass in numpy."""
     if check.options.real_weights or model.model_type not in MODEL_TYPES:
         raise Unsupported(f"runtimes share a checkpoint only for the twins of {', '.join(MODEL_TYPES)}")
     twin = runtime.open(model, "twin")
     reference = _reference(twin, model, check)
-    tolerance = cache_classes(twin, model)[0].tolerance
+    # The reference stands outside the runtime, so in float32 it needs none of the controls.
+    exact = (check.options.dtype, check.options.device) == ("float32", "cpu")
+    tolerance = TOLERANCE if exact else cache_classes(twin, model)[0].tolerance
     if "gemma" in model.model_type:
         tolerance = max(tolerance, GEMMA_TOLERANCE)
     check.that(
@@ -81,17 +84,24 @@ def _next_scores(folder: Path, config: str) -> Callable[[list[int]], Any]:
     return lambda prompt: reference.logits(prompt)[-1:].round(5).tolist()
 
 
-@rule("pad.no_collision")
+@rule("pad.no_collision", {"ordinary prompt": "prompt", "generation": "prompt"})
 def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """With its default options, generation takes no id of ordinary text for padding."""
     if "twin" not in runtime.providers:
         return
     twin = runtime.open(model, "twin")
-    for way in twin.ways("next_scores"):
-        uncached = twin.way("uncached")
-        relation = partial(same_next_token, tolerance=cache_classes(twin, model)[0].tolerance)
-        if isinstance(plain := way(PROBE), Raised) or not relation(plain, uncached(PROBE)):
-            raise Unsupported(f"{way.name} differs from the uncached pass even on an ordinary prompt")
+    if not twin.ways("next_scores"):
+        return
+    cache = cache_classes(twin, model)[0]
+    uncached, relation = cache.twin.way("uncached"), partial(same_next_token, tolerance=cache.tolerance)
+    for way in cache.twin.ways("next_scores"):
+        right = not isinstance(plain := way(PROBE), Raised) and relation(plain, uncached(PROBE))
+        if not right and cache.is_broken():
+            check.blocked_by("cache.prefix", BROKEN_CACHE)
+            continue
+        details = {"relation": relation, "show": show_next_token, "explain": _explain_ordinary}
+        if not check.control("ordinary prompt", way, uncached, PROBE, **details):
+            continue
         # A fallback is a small number, which the twin has too. The pad that its own config names is
         # not one, and the model's is judged under `files`.
         ids = [id for id in range(ORDINARY_IDS.stop) if id in vocabulary.pieces and id != _own_pad(twin)]
@@ -107,12 +117,18 @@ def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
 
 
 def _own_pad(twin: Subject) -> int | None:
-    folder = twin.load.arguments.get("folder")
-    config = json.loads((folder.path / "config.json").read_bytes()) if folder else {}
+    config = config_of(twin)
     return (config | (config.get("text_config") or {})).get("pad_token_id")
 
 
+def _explain_ordinary(failure: Failure) -> str:
+    what = f"fails: {failure.raised}" if failure.raised else "gives other scores than the uncached pass."
+    return f"On an ordinary prompt, generation with default options {what}"
+
+
 def _explain_masked(vocabulary: Vocabulary, failure: Failure) -> str:
+    if failure.raised:
+        return _explain_ordinary(failure)
     id = failure.input[0]
     return (
         f"With default options, generation does not see id {id}, which is the text {vocabulary.show(id)!r}. "
@@ -120,7 +136,7 @@ def _explain_masked(vocabulary: Vocabulary, failure: Failure) -> str:
     )
 
 
-@rule("weights.input_only_ids")
+@rule("weights.input_only_ids", {"penalty applies": "penalty", "penalties": "penalty"})
 def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """An id with an embedding row and no head row survives penalties and generation."""
     embedding_rows, head_rows = _row_counts(model)
@@ -133,6 +149,11 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
     word = PROBE[0]
     try:
         for way in subject.ways("changed_scores"):
+            for options in way.trait("options"):
+                if set(options) & set(way.trait("effects") or ()):
+                    ordinary = {"prompt": [word, PROBE[1], word], "options": options}
+                    details = {"relation": any_changed, "explain": _explain_no_penalty}
+                    check.control("penalty applies", way, lambda _: "some ids", ordinary, **details)
             # The word comes again, so that whatever looks for repeats finds the id after it.
             cases = [
                 {"prompt": [word, id, word], "options": options}
@@ -153,6 +174,15 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
 
 def only_these(changed: list[int], allowed: list[int]) -> bool:
     return set(changed) <= set(allowed)
+
+
+def any_changed(changed: list[int], _: object) -> bool:
+    return len(changed) > 0
+
+
+def _explain_no_penalty(failure: Failure) -> str:
+    what = f"fails: {failure.raised}" if failure.raised else "changes no score."
+    return f"On a prompt of ordinary ids that repeat, {next(iter(failure.input['options']))} {what}"
 
 
 def _explain_penalty(failure: Failure) -> str:

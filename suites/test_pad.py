@@ -14,25 +14,28 @@ from llm_conformance.reports.results import Status
 from llm_conformance.suites.relations import as_ranges, in_ranges
 
 
-@rule("pad.no_collision")
+@rule("pad.no_collision", {"effective pad": "name"})
 def test_pad(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """The pad that the tokenizer uses, after the runtime's own fallback, is in range and is never an id
     of ordinary text."""
     way = tokenizer.way("pad_id")
-    if (pad := way("pad")) in (None, -1):  # -1 is the usual way to say so
-        raise Unsupported("the model names no pad, and the runtime falls back on none")
+    named = way.trait("reads_config") and model.token("pad")
+    if (pad := way("pad")) in (None, -1) and not named:  # -1 is the usual way to say so
+        raise Unsupported("the runtime has no pad for this model, and falls back on none")
 
     free = [id for id in range(vocabulary.rows) if id not in vocabulary.pieces]
     declared = declared_ids(model, "pad")
     if name := model.token("pad"):
         declared += [lookup(name) for lookup in tokenizer.ways("special_id")]
-    if pad in declared and pad not in free:
+    if pad is not None and pad in declared and pad not in free:
         raise Unsupported("the runtime takes the pad that the model's files name; see the files runtime")
     stops = [id for id in declared_ids(model, "eos") if id not in declared]
 
     def explain(failure: Failure) -> str:
         if failure.raised:
             return plain_summary(failure)
+        if failure.actual is None:
+            return f"The model's files name {named} as the pad, and the runtime has none."
         falls_back = f"The runtime falls back on id {failure.actual} as its pad"
         shown = vocabulary.show(failure.actual)
         if failure.actual in stops:

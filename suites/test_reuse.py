@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.twin import MODEL_TYPES, WINDOW
+from llm_conformance.fixtures.twin import MODEL_TYPES
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.routes import Route, Subject
@@ -15,59 +15,64 @@ from llm_conformance.harness.sources import Source
 from llm_conformance.harness.wire import Raised
 from llm_conformance.reports.results import Status
 from llm_conformance.suites import answers, requests
-from llm_conformance.suites.controls import Cache, cache_classes
-from llm_conformance.suites.histories import split
+from llm_conformance.suites.controls import BROKEN_CACHE, Cache, cache_classes
+from llm_conformance.suites.generation_controls import (
+    accepted,
+    called,
+    generates,
+    has_oracle,
+    have_effects,
+    is_hit,
+)
 from llm_conformance.suites.measure import TOLERANCE
 
-BROKEN_CACHE = "the cache itself fails cache.prefix for this model"
 
-
-@rule("cache.reuse")
+@rule("cache.reuse", dict.fromkeys(["one prompt", "hit", "option applies", "reuse"], "session"))
 def test_reuse(twin: Subject, model: Model, check: Check) -> None:
     """The runtime's own prefix reuse gives what a cold run gives, under any generation options, and a
     hit is proved.
     """
-    ways, cache = _ways(twin, "reuse", "reuses no prefix of its own accord"), cache_classes(twin, model)[0]
-    if _is_broken(cache):
-        raise Unsupported(f"{BROKEN_CACHE}, so its reuse cannot be judged")
-    for way in ways:
+    cache = _default_cache(twin, model, "reuse", "reuses no prefix of its own accord")
+    if cache.is_broken():
+        check.blocked_by("cache.prefix", f"{BROKEN_CACHE}, so its reuse cannot be judged")
+        return
+    for way in cache.twin.ways("reuse"):
         cold = way.using(cold=True)
-        if _has_oracle(way, cold, requests.one_request(), check) and _is_hit(way, check):
-            options = _accepted(way, cold, requests.one_request, check)
-            sources = requests.sessions({"options": options, "sampling": _sampling(way, cache)}, check.effort)
+        if has_oracle(cold, requests.one_request(), cache, check) and is_hit(way, check):
+            choices = {
+                "options": accepted(way, requests.one_request, check),
+                "sampling": _sampling(way, cache),
+            }
+            have_effects(way, choices, cache, check)
+            sources = requests.sessions(choices, check.effort)
             _claim(check, "reuse", way, cold, sources, cache, _explain_reuse, _without_options)
 
 
-@rule("pad.batch")
+@rule("pad.batch", {"one prompt": "batch", "batch": "batch"})
 def test_batch(twin: Subject, model: Model, check: Check) -> None:
     """A padded row gives the scores of the same prompt alone, for any batch size and through every way
     that the runtime prefills.
     """
-    ways, cache = _ways(twin, "batch", "takes no batches"), cache_classes(twin, model)[0]
-    if broken := _is_broken(cache):
-        check.note(f"Only padding was varied, since {BROKEN_CACHE}.")
-    for way in ways:
-        alone = way.using(alone=True)
-        if _has_oracle(way, alone, requests.one_row(), check):
-            options = _accepted(way, alone, requests.one_row, check)
-            if broken:
-                options = {name: options[name] for name in way.trait("pads_only") or () if name in options}
+    cache = _default_cache(twin, model, "batch", "takes no batches")
+    if broken := cache.is_broken():
+        check.blocked_by("cache.prefix", f"only padding was varied, since {BROKEN_CACHE}")
+    for way in cache.twin.ways("batch"):
+        alone, pads = way.using(alone=True), way.trait("pads_only") or ()
+        right = not broken and generates(alone, requests.one_row(), cache, check)
+        if right or has_oracle(alone, requests.one_row(), None, check):
+            options = accepted(way, requests.one_row, check)
+            for name in [each for each in options if each not in pads]:
+                case = requests.one_row(options={name: options[name][0]})
+                if broken or not generates(alone, case, cache if right else None, check):
+                    del options[name]
             sources = requests.batches({"options": options}, check.effort)
-            _claim(check, "batch", way, alone, sources, cache, _explain_batch)
+            _claim(check, "batch", way, alone, sources, cache, partial(_explain_batch, cache))
 
 
-def _is_broken(cache: Cache) -> bool:
-    """Such a fault would come back here under every option, and hide any other."""
-    try:
-        return not cache.holds(split(3, WINDOW + 1, 1, 1))
-    except Unsupported:
-        return False
-
-
-def _ways(twin: Subject, role: str, lack: str) -> list[Route]:
-    if ways := twin.ways(role):
-        return ways
-    raise Unsupported(f"{twin.runtime.adapter.name} {lack}")
+def _default_cache(twin: Subject, model: Model, role: str, lack: str) -> Cache:
+    if not twin.ways(role):
+        raise Unsupported(f"{twin.runtime.adapter.name} {lack}")
+    return cache_classes(twin, model)[0]
 
 
 def _claim(
@@ -100,8 +105,6 @@ def _without_options(session: requests.Case) -> requests.Case:
 def _grade(cache: Cache, failure: Failure) -> Status:
     if not failure.raised and answers.first_wrong(failure, cache.tolerance) is None:
         return Status.PASS
-    if not failure.raised and "prompts" in failure.input and not _padding_to_blame(cache, failure):
-        return Status.WARN
     # Only shrunk architectures have ties in their gates, or sizes at which they crash. Elsewhere a
     # second opinion under other weights would lose the faults that depend on what is generated.
     return Status.FAIL if cache.model.model_type in MODEL_TYPES else cache.grade(failure)
@@ -121,64 +124,10 @@ def _padding_to_blame(cache: Cache, failure: Failure) -> bool:
     return False
 
 
-def _refused(way: Route, outcome: Any) -> bool:
-    return isinstance(outcome, Raised) and (
-        outcome.type in ("ValueError", "NotImplementedError")
-        or outcome.message in (way.trait("refusals") or ())
-    )
-
-
-def _has_oracle(way: Route, oracle: Route, plainest: requests.Case, check: Check) -> bool:
-    """Whether this way takes the model at all: one prompt, with nothing reused and nothing padded."""
-    try:
-        outcome = oracle(plainest)
-        if not isinstance(outcome, Raised) and not _refused(way, outcome := way(plainest)):
-            return True
-    except Unsupported as reason:
-        outcome = reason
-    check.skip(f"{way.name} does not run this model even on one prompt: {outcome}")
-    return False
-
-
-def _is_hit(way: Route, check: Check) -> bool:
-    outcome = way(requests.continuation())
-    if isinstance(outcome, Raised) or outcome[-1]["reused"] > 0:
-        return True
-    check.skip(f"{way.name} reused nothing, even of a prompt with its completion")
-    return False
-
-
-def _accepted(
-    way: Route, oracle: Route, plainest: Callable[..., requests.Case], check: Check
-) -> dict[str, Any]:
-    """The way's options, less those that are refused for this model, or fail in the oracle too."""
-    accepted = {}
-    for name, values in (way.trait("options") or {}).items():
-        case = plainest(options={name: values[0]})
-        try:
-            outcome = way(case)
-            unusable = _refused(way, outcome) or (
-                isinstance(outcome, Raised) and isinstance(oracle(case), Raised)
-            )
-        except Unsupported as reason:
-            outcome, unusable = reason, True
-        if unusable:
-            check.note(f"{way.name} refuses {name} for this model: {outcome}")
-        else:
-            accepted[name] = values
-    return accepted
-
-
 def _sampling(way: Route, cache: Cache) -> dict[str, Any]:
     # Some runtimes report scores from before the penalty, where a tie after it cannot be seen. Such
     # ties are rare enough only at float32's noise.
     return way.trait("sampling") or {} if cache.tolerance <= TOLERANCE else {}
-
-
-def _called(failure: Failure) -> str:
-    options = failure.input["options"] | failure.input.get("sampling", {})
-    named = ", ".join(f"{name}={value}" for name, value in options.items())
-    return failure.claim.route.name + (f" with {named}" if named else "")
 
 
 def _how(failure: Failure) -> str:
@@ -191,21 +140,23 @@ def _how(failure: Failure) -> str:
 def _explain_reuse(failure: Failure) -> str:
     if failure.raised:
         count = len(failure.input["requests"])
-        return f"{_called(failure)} fails on {count} request(s) that a cold run serves: {failure.raised}"
+        return f"{called(failure)} fails on {count} request(s) that a cold run serves: {failure.raised}"
     actual = failure.shown[1]
     earlier = [answer["prompt"] + answer["tokens"] for answer in failure.actual[: actual["answer"]]]
     history = f"After {', '.join(map(str, earlier))}" if earlier else "With nothing to reuse"
-    return f"{history}, {_called(failure)} answers {actual['prompt']} unlike a cold run: {_how(failure)}."
+    return (
+        f"{history}, {called(failure)} answers {actual.get('prompt', '')} unlike a cold run: {_how(failure)}."
+    )
 
 
-def _explain_batch(failure: Failure) -> str:
+def _explain_batch(cache: Cache, failure: Failure) -> str:
     lengths = [len(prompt) for prompt in failure.input["prompts"]]
     if failure.raised:
         return (
-            f"{_called(failure)} fails on rows of {lengths} tokens that it takes one by one: {failure.raised}"
+            f"{called(failure)} fails on rows of {lengths} tokens that it takes one by one: {failure.raised}"
         )
     row = failure.shown[1]["answer"]
     what = f"treats row {row} unlike that prompt alone: {_how(failure)}"
-    if failure.status is Status.WARN:
+    if not _padding_to_blame(cache, failure):
         what += ". Padding may not be the cause: alone, it already differs from the uncached pass"
-    return f"Among rows of {lengths} tokens, {_called(failure)} {what}."
+    return f"Among rows of {lengths} tokens, {called(failure)} {what}."

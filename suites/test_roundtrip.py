@@ -20,12 +20,12 @@ from llm_conformance.reports.results import Status
 from llm_conformance.suites import sweeps, texts
 from llm_conformance.suites.allowances import decoding
 from llm_conformance.suites.expected import ids_of, optional_oracle, restored, spelled
-from llm_conformance.suites.relations import below, same_or_refused, same_text
+from llm_conformance.suites.relations import below, same_text
 
 MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
 
 
-@rule("roundtrip.text")
+@rule("roundtrip.text", dict.fromkeys(["ordinary text", "special tokens", "default flags"], "text"))
 def test_text(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """Decoding a text's ids gives the text back, up to what the model's files lose: beside special
     tokens too, and with the runtime's default flags."""
@@ -48,7 +48,7 @@ def test_text(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: C
         check.that("default flags", by_default, restored(model, None, framed), *ordinary, **allowed)
 
 
-@rule("roundtrip.text")
+@rule("roundtrip.text", {"declared loss": "text"})
 def test_declared_loss(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A loss that the files ask for is a warning, given once, on the library that defines them."""
     oracle = optional_oracle(model)
@@ -69,7 +69,7 @@ def test_declared_loss(tokenizer: Subject, model: Model, vocabulary: Vocabulary,
     )
 
 
-@rule("roundtrip.every_id")
+@rule("roundtrip.every_id", {"single ids": "ids", "any ids": "ids"})
 def test_every_id(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """Every id that the model can emit decodes, without a crash and without invented text."""
 
@@ -88,7 +88,7 @@ def test_every_id(tokenizer: Subject, model: Model, vocabulary: Vocabulary, chec
     check.that("any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text)
 
 
-@rule("roundtrip.stream")
+@rule("roundtrip.stream", {"streaming": "ids"})
 def test_stream(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """In every streaming decoder that the runtime ships, the pieces join to the text of the whole."""
     tokenizer.way("stream")
@@ -120,9 +120,9 @@ def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int
     return expected
 
 
-@rule("roundtrip.long_runs")
+@rule("roundtrip.long_runs", dict.fromkeys(["growth", "long ids", "long text"], "run"))
 def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
-    """Long and repetitive texts, up to a megabyte, give the right ids or a clean refusal, and 8 times
+    """Long and repetitive texts, up to a megabyte, give the right ids or a documented refusal, and 8 times
     the input costs under 25 times the time."""
     encode, decode = tokenizer.way("encode", adds=False), tokenizer.way("decode", skips=False)
     clock = "perf_counter" if encode.trait("remote") else "process_time"
@@ -141,7 +141,6 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
 
     oracle = optional_oracle(model)
     route = Route(tokenizer).then(steps.encode_run, encode=encode.function)
-    details: dict[str, Any] = {"relation": same_or_refused, "stop_at_first": True}
     if oracle:
         right_ids = _fingerprinted(ids_of(oracle), check.effort)
         check.that(
@@ -149,7 +148,7 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
             route,
             lambda run: NO_CLAIM if split_on_purpose(run) else right_ids(run),
             long_runs,
-            **details,
+            stop_at_first=True,
         )
     if tokenizer.limit("splits") or not oracle:
         right_text = _fingerprinted(restored(model), check.effort)
@@ -159,7 +158,7 @@ def test_long_runs(tokenizer: Subject, model: Model, check: Check) -> None:
             lambda run: right_text(run) if split_on_purpose(run) or not oracle else NO_CLAIM,
             long_runs,
             grade=partial(_grade_long_text, vocabulary_of(model)),
-            **details,
+            stop_at_first=True,
         )
 
 

@@ -1,5 +1,6 @@
 """Special tokens: their ids, their stability in text, BOS and EOS, and stopping."""
 
+from itertools import islice
 from typing import Any
 
 from llm_conformance.adapters import steps
@@ -20,7 +21,7 @@ from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.template import EXCHANGE, renderer, turn_end
 
 
-@rule("special.ids")
+@rule("special.ids", {"named tokens": "text"})
 def test_ids(tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
     """Each named control token has the id that the model's tokenizer file gives it."""
     check.that(
@@ -35,7 +36,7 @@ def test_ids(tokenizer: Subject, vocabulary: Vocabulary, check: Check) -> None:
     )
 
 
-@rule("special.stable")
+@rule("special.stable", {"parsing on": "text", "parsing off": "text"})
 def test_stable(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A special token is exactly one id in any context, and with parsing off it is plain text."""
     controls, oracle = list(vocabulary.controls.values()), optional_oracle(model)
@@ -63,7 +64,7 @@ def _unparsed(oracle: Oracle | None, text: str, controls: list[int]) -> list[int
     return steps.keep((oracle and oracle.encode(text, parse=False)) or [], controls)
 
 
-@rule("special.stable")
+@rule("special.stable", {"skipping": "ids"})
 def test_skipping(
     tokenizer: Subject, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
@@ -77,7 +78,7 @@ def test_skipping(
     check.that("skipping", ways, text_of(oracle, skip=True), *sources, **allowed)
 
 
-@rule("special.bos")
+@rule("special.bos", {"raw text": "text"})
 def test_bos(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """For every text, BOS and EOS are added exactly once, as the files declare or the caller asks."""
     sources = [
@@ -105,14 +106,14 @@ def _asked_for(way: Route, model: Model) -> tuple[list[int], list[int]]:
     return sides[0], sides[1]
 
 
-@rule("special.bos")
+@rule("special.bos", {"chat": "messages"})
 def test_chat_bos(
     tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """On the runtime's own chat path, a prompt begins with the template's one BOS, and never with two."""
     ways, render = tokenizer.ways("chat"), renderer(files, model)
     name = model.token("bos") or ""
-    opening = render(EXCHANGE[:1])
+    opening = str(render(EXCHANGE[:1]))
     if name not in vocabulary.ids or opening.startswith(name * 2):
         return
     counts = [1] if opening.startswith(name) else [0, 1]
@@ -126,7 +127,7 @@ def test_chat_bos(
     )
 
 
-@rule("special.stop")
+@rule("special.stop", {"end of turn": "id"})
 def test_stop(tokenizer: Subject, files: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """The token that ends an assistant's turn is among those on which the runtime stops."""
     stops_on, end = tokenizer.way("stops_on"), turn_end(files, model, vocabulary)
@@ -144,7 +145,7 @@ def test_stop(tokenizer: Subject, files: Subject, model: Model, vocabulary: Voca
     )
 
 
-@rule("special.stop")
+@rule("special.stop", {"declared stops": "id"})
 def test_declared_stops(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A runtime that takes its stop tokens from the model's config stops on all of them."""
     declared = _stop_ids(model)
@@ -157,6 +158,23 @@ def test_declared_stops(tokenizer: Subject, model: Model, vocabulary: Vocabulary
             f"The model's config stops on {vocabulary.show(f.input)} ({f.input}), but this runtime does not."
         ),
     )
+
+
+@rule("special.stop", {"ordinary text": "id"})
+def test_goes_on(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """It does not stop on a word."""
+    words = (
+        id for id, text in vocabulary.words.items() if text.isascii() and text.isalpha() and len(text) > 2
+    )
+    for word in islice((id for id in words if id not in declared_ids(model, "eos")), 1):
+        for way in tokenizer.ways("stops_on"):
+            check.control(
+                "ordinary text",
+                way,
+                lambda _: False,
+                word,
+                explain=lambda f: f"Generation stops on the text {vocabulary.show(f.input)!r} ({f.input}).",
+            )
 
 
 def _stop_ids(model: Model) -> list[int]:

@@ -68,6 +68,10 @@ def older_pair(m):
     m.write("merges.txt", "\n".join(["#version: 0.2", *model["merges"], ""]))
 
 
+def saved_as(name, encoding):
+    return lambda m: m.write(name, (m.path / name).read_text().encode(encoding))
+
+
 def renamed(prefix):
     return lambda m: m.save({prefix + name: tensor for name, tensor in m.tensors.items()})
 

@@ -12,6 +12,7 @@ from file_damage import (
     bytes_only,
     older_pair,
     processor,
+    saved_as,
     setting,
     steps,
     template,
@@ -143,6 +144,83 @@ TOKENIZER_FAULTS = {
         "fail",
         "TemplateError: no",
         template("{{ bos_token }}", "{{ raise_exception('no') }}"),
+    ),
+    **{
+        f"{name} as {encoding}": (
+            "agreement.config",
+            "fail",
+            f"{name} was saved {words}",
+            saved_as(name, encoding),
+        )
+        for name in ("config.json", TOKENIZER, NAMED, GENERATION)
+        for encoding, words in {"utf-8-sig": "with a byte-order mark", "utf-16": "as UTF-16"}.items()
+    },
+    "a size as a float": (
+        "agreement.config",
+        "fail",
+        "vocab_size in config.json is 3008.0",
+        setting("config.json", vocab_size=3008.0),
+    ),
+    "a length as text": (
+        "agreement.config",
+        "fail",
+        'model_max_length in tokenizer_config.json is "8"',
+        setting(NAMED, model_max_length="8"),
+    ),
+    "a flag as text": (
+        "agreement.config",
+        "fail",
+        "any text for true",
+        setting(GENERATION, do_sample="false"),
+    ),
+    "RoPE scaling as text": (
+        "agreement.config",
+        "fail",
+        "should be an object",
+        setting("config.json", rope_scaling="linear"),
+    ),
+    "a nested number as text": (
+        "agreement.config",
+        "fail",
+        "rope_scaling.factor in config.json",
+        setting("config.json", rope_scaling={"factor": "2"}),
+    ),
+    "pad of -1": (
+        "pad.no_collision",
+        "fail",
+        "-1, which is no token, by pad_token_id in config.json",
+        setting("config.json", pad_token_id=-1),
+    ),
+    "empty template": (
+        "chat.prefix",
+        "fail",
+        "chat_template in tokenizer_config.json is empty",
+        setting(NAMED, chat_template=""),
+    ),
+    "empty template file": (
+        "chat.prefix",
+        "fail",
+        "chat_template.jinja is empty",
+        lambda m: m.write("chat_template.jinja", "\n"),
+    ),
+    **{
+        f"template crashes on {name}": (
+            "chat.prefix",
+            "fail",
+            "ZeroDivisionError",
+            template("{{ m.content }}", f"{{{{ m.content }}}}{{{{ 1 / 0 if {condition} }}}}"),
+        )
+        for name, condition in {
+            "turn 2": "loop.index > 2",
+            "turn 3": "loop.index > 4",
+            "a system message": "m.role == 'system'",
+        }.items()
+    },
+    "template refuses a second turn": (
+        "chat.prefix",
+        "warn",
+        "single turns only",
+        template("{{ bos_token }}", "{{ bos_token }}{{ raise_exception('one') if messages[1:] }}"),
     ),
     "template does not parse": ("chat.prefix", "fail", "TemplateSyntaxError", template("{% endfor %}", "")),
     "template leaves the sandbox": (

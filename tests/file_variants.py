@@ -61,7 +61,8 @@ VARIANTS = {
     "one stop id": setting(GENERATION, eos_token_id=STOP),
     "no generation config": lambda m: m.remove(GENERATION),
     "nested config": lambda m: [m.remove("config.json"), m.set("config.json", text_config=CONFIG)],
-    "byte-order marks": lambda m: [
-        m.write(f.name, b"\xef\xbb\xbf" + f.read_bytes()) for f in m.path.glob("*.json")
-    ],
+    "no limit of length": setting(NAMED, model_max_length=1e30),
+    "sizes by layer, and settings left open": setting(
+        "config.json", sliding_window=[8, 0], rope_scaling=None
+    ),
 }

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,13 @@ def command(*arguments, cwd=None, env=None):
     return subprocess.run(
         [program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=environ
     )
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def with_fake_runtime(folder):

@@ -1,7 +1,10 @@
 """cache.prefix and cache.history, on a toy runtime with planted flaws."""
 
+from dataclasses import replace
+
 import pytest
 import support
+from fakes import toy_cache
 
 from llm_conformance.harness.options import Effort
 from llm_conformance.suites.histories import plan_of
@@ -93,17 +96,64 @@ def test_nan_fails(judge):
 def test_a_refused_trim_is_no_fault_and_hides_none(judge):
     result = judge("refuses_trim", HISTORY)
     assert result.status == "pass"
-    assert "The default cache refuses to be trimmed." in result.notes
+    assert any(note.startswith("The default cache refuses to be trimmed") for note in result.notes)
     assert judge("refuses_trim+fork_shares_entries", HISTORY).status == "fail"
 
 
 @pytest.mark.parametrize(
     ("flaw", "reason"), [("bidirectional", "not causal"), ("ignores_prefix", "no power")]
 )
-def test_a_model_that_is_no_oracle_is_unsupported(judge, flaw, reason):
-    result = judge(flaw, PREFIX)
-    assert (result.status, result.cases) == ("unsupported", 0)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_failed_control_is_an_error(flaw, reason, dtype):
+    result = judge_with(flaw, PREFIX, dtype=dtype)
+    assert (result.status, result.cases) == ("error", 0)
     assert reason in result.reason
+
+
+def test_a_control_that_fails_only_in_a_narrow_twin_is_run_on_a_wider_one(judge):
+    assert judge("bidirectional_when_small", PREFIX).status == "pass"
+    assert judge("bidirectional_when_small+dropped_entry", PREFIX).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("flaw", "prefix", "history"),
+    [("", "pass", "pass"), ("quantizing_raises", "fail", "error"), ("quantizing_garbles", "fail", "pass")],
+)
+def test_a_class_besides_the_default_must_work_at_any_effort(flaw, prefix, history):
+    assert [judge_with(f"quantizes+{flaw}", each).status for each in (PREFIX, HISTORY)] == [prefix, history]
+
+
+GAPS = """
+architectures = ["refuses_trim", "refuses_trim+window", "bidirectional", "bidirectional+window"]
+
+[[gap]]
+shows = "^the default cache refuses to be trimmed"
+on = ["refuses_trim+window"]
+refusal = true
+reason = "it has a window"
+
+[[gap]]
+shows = "^the uncached pass is not causal"
+on = ["bidirectional+window"]
+reason = "it is an encoder"
+"""
+
+
+@pytest.mark.parametrize(
+    ("model_type", "status"),
+    [
+        ("refuses_trim+window", "pass"),
+        ("refuses_trim", "error"),  # the tested release trims it
+        ("refuses_trim+new", "pass"),  # a refusal in the runtime's own words, for a type that is new
+        ("bidirectional+window", "unsupported"),
+        ("bidirectional", "error"),
+        ("bidirectional+new", "error"),
+    ],
+)
+def test_only_a_listed_gap_is_excused(tmp_path, monkeypatch, model_type, status):
+    (tmp_path / "gaps.toml").write_text(GAPS)
+    monkeypatch.setattr(toy_cache, "ADAPTER", replace(toy_cache.ADAPTER, gaps=tmp_path / "gaps.toml"))
+    assert judge_with(model_type, HISTORY).status == status
 
 
 def test_a_difference_that_goes_with_the_weight_seed_is_no_finding(judge):
@@ -159,9 +209,26 @@ reason = "The mask is left out."
         ("non_causal_mask", HISTORY, "known"),
         ("non_causal_mask+window_only_in_cache", PREFIX, "fail"),
         ("non_causal_mask+trim_keeps_position", HISTORY, "fail"),
+        ("non_causal_mask+huge", PREFIX, "fail"),
         ("healthy", PREFIX, "fixed"),
+        ("window_only_in_cache", PREFIX, "fail"),
     ],
 )
 def test_a_known_fault_hides_no_other(tmp_path, flaws, property, status):
     (tmp_path / "known.toml").write_text(LEDGER)
-    assert judge_with(flaws, property, known=(tmp_path / "known.toml",)).status == status
+    result = judge_with(flaws, property, known=(tmp_path / "known.toml",))
+    assert (result.status, bool(result.stale)) == (status, status == "fixed")
+
+
+@pytest.mark.parametrize(
+    ("size", "flaws", "status"),
+    [
+        ("max_error = 8", "non_causal_mask", "known"),
+        ("max_error = 8", "nan", "fail"),
+        ("max_error = 0.01", "non_causal_mask", "fail"),
+    ],
+)
+def test_an_entry_takes_no_error_larger_than_its_own(tmp_path, size, flaws, status):
+    (tmp_path / "known.toml").write_text(LEDGER + size)
+    result = judge_with(flaws, PREFIX, known=(tmp_path / "known.toml",))
+    assert {finding.status for finding in result.findings} == {status}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -44,6 +45,19 @@ def test_a_warning_fails_only_when_strict(check):
 def test_a_run_that_judged_nothing_exits_2(check):
     done = check("--runtime=fake", "--property=cache")
     assert (done.returncode, "Nothing was judged" in done.stdout) == (2, True)
+
+
+def test_a_model_whose_tokenizer_was_never_judged_is_not_green(model, tmp_path):
+    model.remove("tokenizer.json")
+    model.set("config.json", model_type="none")
+    done = command("check", model.path, "--effort=quick", cwd=tmp_path)
+    assert (done.returncode, "No tokenizer property was judged" in done.stdout) == (2, True), done.stdout
+    out = tmp_path / "reports/latest"
+    for text in [done.stdout, *((out / name).read_text() for name in ("report.html", "summary.md"))]:
+        assert "the model has no tokenizer.json" in text and re.search(r"Judged \d+ of \d+ cells", text)
+    assert "No tokenizer property" in (out / "junit.xml").read_text()
+    assert command("report", out, "--check", "--out=merged", cwd=tmp_path).returncode == 2
+    assert command("check", model.path, "--runtime=files", "--property=weights", cwd=tmp_path).returncode == 0
 
 
 def test_a_missing_runtime_says_how_to_install_it(check, tmp_path):

@@ -17,6 +17,8 @@ from llm_conformance.fixtures.gguf_graft import grafted_gguf
 from llm_conformance.fixtures.llama3 import META_RANKS
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.reports.replay import replay
+from llm_conformance.reports.stored import read_case
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
@@ -29,11 +31,6 @@ def cut(name, keep):
 def dangling(m):
     m.remove("generation_config.json")
     (m.path / "generation_config.json").symlink_to("../../blobs/0")
-
-
-def huge(m):
-    with (m.path / "tokenizer.json").open("ab") as file:
-        file.truncate(1 << 30)
 
 
 # The damage, the property that meets it, words of the message, and a property that is still judged.
@@ -55,13 +52,12 @@ UNREADABLE = [
         "agreement.encode",
     ),
     (
-        lambda m: m.write("chat_template.jinja", TEMPLATE.encode("utf-16")),
-        "chat.prefix",
-        "UTF-8",
+        lambda m: m.write("config.json", '{"a":' * 900 + "1" + "}" * 900),
         "weights.shapes",
+        "nested",
+        "special.stable",
     ),
     (dangling, "special.stop", "cp -rL", "agreement.encode"),
-    (huge, "special.ids", "the limit is 256 MB", "weights.shapes"),
 ]
 
 
@@ -75,14 +71,21 @@ def test_unreadable_file(session, model, damage, property, words, other):
     assert support.judge(session, model.path, "files", other).cases
 
 
-def test_template_that_loops_costs_its_limit_once(session, model, monkeypatch):
+def test_template_saved_as_utf_16(session, model):
+    model.write("chat_template.jinja", TEMPLATE.encode("utf-16"))
+    [finding] = support.judge(session, model.path, "files", "chat.prefix").findings
+    assert "chat_template.jinja was saved as UTF-16" in finding.summary
+
+
+@pytest.mark.parametrize("turns", [0, 2])
+def test_template_that_hangs(session, model, monkeypatch, turns):
     monkeypatch.setattr("llm_conformance.suites.files.RENDER_SECONDS", 1)
-    model.template(
-        "{{ bos_token }}", "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    )
+    loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    model.template("{{ bos_token }}", f"{{% if messages[{turns}:] %}}{loop}{{% endif %}}")
     result = support.judge(session, model.path, "files", "chat.prefix")
-    assert result.status == "error"
-    assert "does not finish" in result.reason
+    [finding] = result.findings
+    assert (result.status, finding.reproduced, len(finding.input)) == ("fail", True, turns + 1)
+    assert "chat_template in tokenizer_config.json hangs" in finding.summary
     assert support.judge(session, model.path, "files", "special.stop").status == "pass"
 
 
@@ -243,3 +246,25 @@ def test_llama3_as_first_published_does_not_stop(session):
 def test_published_files_do_not_fail(session, name):
     for property in ("agreement.encode", "special.ids", "special.stable", "special.bos", "special.stop"):
         assert support.judge(session, support.shared(name), "files", property).status in ("pass", "warn")
+
+
+def test_a_hub_model_keeps_its_commit_and_its_other_templates(model, tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    listed = ["config.json", "onnx/config.json", "additional_chat_templates/tools.jinja", "adapter/a.json"]
+    snapshot, fetched = model.path.rename(tmp_path / ("c0ffee" * 7)[:40]), []
+
+    def download(id, revision, **patterns):
+        fetched.append((revision, list(filter_repo_objects(listed, **patterns))))
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    (snapshot / "generation_config.json").write_text('{"eos_token_id": 3001}')
+    with support.session() as session:
+        result = support.judge(session, "org/name", "files", "special.stop")
+    bundle = session.options.out / result.findings[0].repro
+    assert result.model_revision == snapshot.name
+    for name in ("repro.py", "evidence.txt", "case.json"):
+        assert snapshot.name in (bundle / name).read_text()
+    assert replay(read_case(bundle), "files", session.options).verdict == "still failing"
+    assert fetched == [(revision, [listed[0], listed[2]]) for revision in (None, snapshot.name)]

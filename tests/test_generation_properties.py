@@ -9,7 +9,7 @@ from fakes import toy_generation
 
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.signatures.generation import WholePromptCached, WithOptions
+from llm_conformance.harness.signatures.generation import InBatch, WholePromptCached, WithOptions
 from llm_conformance.suites import answers, requests
 
 
@@ -62,8 +62,31 @@ def test_reuse_fault_shrinks_to_the_requests_and_options_that_it_needs(judge, fl
 
 def test_a_cache_that_is_never_hit_is_no_pass(judge):
     result = judge("cache.reuse", "never reuses")
-    assert result.status == "unsupported"
-    assert "reused nothing" in result.reason
+    assert result.status == "fail"
+    assert "reuses nothing" in result.findings[0].summary
+
+
+@pytest.mark.parametrize(
+    ("property", "flaw", "model", "claim"),
+    [
+        ("cache.reuse", "always raises", "tiny:phi3", "one prompt"),
+        ("cache.reuse", "reads backwards", "tiny:phi3", "one prompt"),
+        ("cache.reuse", "drafts raise", "tiny:phi3", "reuse"),
+        ("cache.reuse", "ignores penalties", "tiny:phi3", "option applies"),
+        ("pad.batch", "reads backwards", "tiny:phi3", "one prompt"),
+        ("pad.no_collision", "reads backwards", "llama32", "ordinary prompt"),
+        ("weights.input_only_ids", "ignores penalties", "llama32_vision", "penalty applies"),
+    ],
+)
+def test_generation_that_agrees_with_itself_can_still_be_broken(judge, property, flaw, model, claim):
+    result = judge(property, flaw, model)
+    assert (result.status, result.findings[0].claim) == ("fail", claim)
+
+
+def test_an_oracle_that_raises_is_a_finding_of_its_own(judge):
+    [finding] = judge("pad.batch", "alone raises on one token").findings
+    assert (finding.ways, finding.kind) == (["batch(alone=True)"], "raises IndexError")
+    assert [len(row) for row in finding.input["prompts"]] == [1]
 
 
 def test_a_refused_option_is_no_fault(judge):
@@ -84,7 +107,7 @@ def test_padding_that_is_seen_only_in_a_batch_of_one(judge):
 
 def test_padding_is_not_blamed_for_a_prompt_that_is_wrong_alone(judge):
     result = judge("pad.batch", "wrong on one token")
-    assert result.status == "warn"
+    assert result.status == "fail"
     assert "already differs" in result.findings[0].summary
 
 
@@ -158,3 +181,17 @@ def test_a_fault_of_two_options_needs_both():
 def test_the_search_goes_on_past_a_full_hit():
     session = {"requests": [{"add": [5]}, {"after": 0, "add": []}], "generate": 1}
     assert requests.prompt_lengths(WholePromptCached("empty").without(session)) == [1, 3]
+
+
+def test_only_a_prompt_that_is_wholly_cached_is_that_fault():
+    def matches(second):
+        cold = [{"prompt": [5], "tokens": [6]}, {"prompt": second, "tokens": [7]}]
+        return WholePromptCached("empty").matches(requests.continuation(), cold, "ValueError: empty prompt")
+
+    assert (matches([5, 6]), matches([5, 6, 9]), matches([5])) == (True, False, False)
+
+
+def test_a_fault_of_padding_does_not_explain_a_row_that_has_none():
+    batch, signature = {"prompts": [[8], [45, 82]], "options": {}}, InBatch("padded", spares_longest=True)
+    assert signature.matches(batch, {}, {"answer": 0})
+    assert not signature.matches(batch, {}, {"answer": 0, "wrong": [0, 1]})

@@ -1,11 +1,17 @@
 """The ledger sets apart the faults that it lists, and no others."""
 
+import tomllib
+
 import pytest
 from fakes.models import write_model
-from support import judge, session
+from support import command, judge, session
 
+from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.errors import UsageError
-from llm_conformance.harness.ledger import read_ledger
+from llm_conformance.harness.inputs import flaw_in
+from llm_conformance.harness.ledger import BUILT_IN, read_ledger, schema
+from llm_conformance.harness.rules import input_kind
+from llm_conformance.reports.formats import breach_of
 
 ENTRY = """
 format = 1
@@ -85,7 +91,10 @@ def test_a_ledger_saved_on_windows_reads_the_same(tmp_path):
         (ENTRY.replace(">=1", "any"), "eats-tabs"),
         (ENTRY.replace("rewrites", "guess"), "no signature 'guess'"),
         (ENTRY.replace("'\\t'", "'('"), "eats-tabs"),
-        (ENTRY.replace("roundtrip.text", "roundtrip.txet"), "roundtrip.txet"),
+        (ENTRY.replace('"a\\tb"', "[1]"), "not one of the claim"),
+        (ENTRY.replace("pattern = '\\t'", "pattern = 1"), "signature.pattern"),
+        (ENTRY + "stance = 'feature'", "stance"),
+        (ENTRY + "only_on = { tiny = " + "[" * 900 + "]" * 900 + " }", "Cannot read"),
         (ENTRY + ENTRY.replace("format = 1", ""), "Two ledger entries"),
     ],
 )
@@ -93,3 +102,65 @@ def test_a_wrong_ledger_is_refused_with_the_cause(tmp_path, ledger, message):
     (tmp_path / "known.toml").write_text(ledger)
     with pytest.raises(UsageError, match=message):
         session(known=(tmp_path / "known.toml",))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "nearest"),
+    [
+        ('"fake"', '"transformer"', "'transformers'"),
+        ("roundtrip.text", "roundtrip.txet", "'roundtrip.text'"),
+        ("reason =", 'also = ["chat.agree"]\nreason =', "'chat.agrees'"),
+        ("ordinary text", "ordinary texts", "'ordinary text'"),
+    ],
+)
+def test_an_unknown_name_is_a_warning_with_the_nearest(tmp_path, right, wrong, nearest):
+    (tmp_path / "known.toml").write_text(ENTRY.replace(right, wrong))
+    with session("tokenizer", known=(tmp_path / "known.toml",)) as fake:
+        [warning] = fake.warnings
+    assert warning.endswith(f"The nearest is {nearest}.")
+
+
+def test_the_command_shows_the_warning_and_goes_on(tmp_path):
+    (tmp_path / "known.toml").write_text(ENTRY.replace('"fake"', '"tokeniser"'))
+    flags = ["--runtime=files", "--property=special.ids", "--known=known.toml"]
+    done = command("check", write_model(tmp_path / "model"), *flags, cwd=tmp_path)
+    assert (done.returncode, "The nearest is 'tokenizers'" in done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [
+        '"warm_feed", tokens = "any"',
+        '"past_position", position = 1',
+        '"with_options", any_of = ["a"]',
+        '"in_batch", rows = "several"',
+        '"whole_prompt_cached", raises = ""',
+    ],
+)
+def test_a_signature_is_not_asked_about_another_kind_of_input(tmp_path, signature):
+    result = run(tmp_path, "eats tabs", ledger=ENTRY.replace("\"rewrites\", pattern = '\\t'", signature))
+    assert ({finding.status for finding in result.findings}, result.reason) == ({"fail"}, "")
+
+
+@pytest.mark.parametrize(("fault", "status"), [("eats tabs", "known"), ("eats a letter after a tab", "fail")])
+def test_a_trigger_explains_only_a_difference_of_its_shape(tmp_path, fault, status):
+    ledger = ENTRY.replace('"rewrites"', '"text"').replace("'\\t' }", "'\\t', differs_in = '\\t' }")
+    assert run(tmp_path, fault, ledger=ledger).status == status
+
+
+def test_a_runtime_that_fails_elsewhere_has_fixed_nothing(tmp_path):
+    result = run(tmp_path, "eats accents")
+    assert (result.status, result.stale) == ("fail", [])
+    assert any("No fix is claimed for eats-tabs" in note for note in result.notes)
+
+
+def test_our_own_ledger_is_held_to_all_that_a_users_is():
+    warnings = []
+    assert [breach_of(schema(), tomllib.loads(file.read_text())) for file in BUILT_IN] == [None] * len(
+        BUILT_IN
+    )
+    for entry in read_ledger(BUILT_IN, warn=warnings.append):
+        kind = input_kind(entry.property, entry.claim, entry.runtime)
+        assert flaw_in(entry.input, kind, installed_adapters()[entry.runtime]) is None, entry.id
+        assert entry.stance and entry.basis, entry.id
+    assert warnings == []

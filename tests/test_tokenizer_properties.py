@@ -8,14 +8,14 @@ PLANTED = {
     "roundtrip.text": ["eats tabs", "strips around special", "cleans up", "cannot load"],
     "roundtrip.every_id": ["undecodable id", "invents text"],
     "roundtrip.stream": ["streams id by id"],
-    "roundtrip.long_runs": ["quadratic", "cuts long text"],
+    "roundtrip.long_runs": ["quadratic", "cuts long text", "refuses long text"],
     "agreement.encode": ["folds a rare letter", "strips around special", "batch drops empty"],
     "agreement.decode": ["eats tabs"],
-    "agreement.save_load": ["forgets after reload"],
+    "agreement.save_load": ["forgets after reload", "cannot reload"],
     "special.ids": ["second id"],
     "special.stable": ["misses special after newline", "always parses", "skips lookalikes"],
     "special.bos": ["no bos on empty text", "two bos in chat"],
-    "special.stop": ["runs past the turn", "stops on one id"],
+    "special.stop": ["runs past the turn", "stops on one id", "stops on all"],
     "pad.no_collision": ["pad is text", "pad out of range"],
     "chat.agrees": ["drops system"],
     "chat.prefix": ["forgets old turns"],
@@ -78,5 +78,13 @@ def test_a_bad_pad_of_the_files_is_not_charged_to_the_runtime(fake, tmp_path):
 
 def test_a_model_that_does_not_load_is_one_finding(fake, tmp_path):
     result = judge(fake, write_model(tmp_path, "cannot load"), "fake", "agreement.encode")
-    assert result.status == "unsupported"
-    assert "not to my taste" in result.reason
+    assert (result.status, result.findings) == ("error", [])
+    assert "not to my taste" in result.reason and "see roundtrip.text" in result.reason
+
+
+def test_a_pad_that_the_files_name_may_not_go_missing(fake, tmp_path):
+    assert (
+        judge(fake, write_model(tmp_path / "a", "no pad"), "fake", "pad.no_collision").status == "unsupported"
+    )
+    model = write_model(tmp_path / "b", "no pad", pad_token="<|pad|>")
+    assert judge(fake, model, "fake", "pad.no_collision").status == "fail"

@@ -4,12 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 from fakes.models import write_model
-from support import ROOT, judge, session, with_fake_runtime
+from support import ROOT, judge, session, wait_for, with_fake_runtime
 
 
 @pytest.mark.parametrize(
@@ -34,13 +33,6 @@ def test_a_bug_in_the_adapter_is_an_error_and_no_finding(tmp_path):
         result = judge(fake, write_model(tmp_path, "adapter bug"), "fake", "roundtrip.text")
     assert (result.status, result.findings) == ("error", [])
     assert "no_such_method" in result.reason
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def alive(pid):

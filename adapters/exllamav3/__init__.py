@@ -40,8 +40,13 @@ def load(folder: Path) -> Any:
 
 
 def has_template(tokenizer: Any) -> bool:
-    jinja = Path(tokenizer.config.directory, "chat_template.jinja")
-    return "chat_template" in tokenizer.tokenizer_config_dict or jinja.exists()
+    """One that it can apply without the model's own code, about which transformers would ask."""
+    config, jinja = tokenizer.tokenizer_config_dict, Path(tokenizer.config.directory, "chat_template.jinja")
+    return ("chat_template" in config or jinja.exists()) and "auto_map" not in config
+
+
+def saves_template(model: Model) -> bool:
+    return bool(model.tokenizer_config.get("chat_template")) and "auto_map" not in model.tokenizer_config
 
 
 @operation("tokenizer.stops_on", reads_config=True)
@@ -49,6 +54,6 @@ def stops_on(tokenizer: Any, id: int) -> bool:
     return id in tokenizer.config.eos_token_id_list
 
 
-@operation("tokenizer.chat", when=has_template)
+@operation("tokenizer.chat", when=has_template, expected=saves_template)
 def hf_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     return tokenizer.hf_chat_template(messages)[0].tolist()

@@ -62,15 +62,25 @@ def default_template(saved: Any) -> Any:
     return saved.get("default") if isinstance(saved, dict) else saved
 
 
+@operation("files.template", when=is_folder)
+def saved_template(folder: Path, place: str) -> Any:
+    if not place.endswith(".jinja"):
+        return default_template(setting(folder, place))
+    file = folder / Path(place).name
+    return file.read_text(encoding="utf-8") if file.exists() else None
+
+
+@operation("files.template", when=is_gguf)
+def gguf_template(file: Path, place: str) -> Any:
+    return metadata(file).get(place)
+
+
 @operation("files.chat", when=is_folder)
 def render_saved(
     folder: Path, messages: list[Any], place: str, tokens: dict[str, str], prompt: bool = True
 ) -> str | None:
     """`place` is where the template is saved, and `tokens` where each of its variables is."""
-    if place.endswith(".jinja"):
-        template = (folder / place).read_text(encoding="utf-8") if (folder / place).exists() else None
-    else:
-        template = default_template(setting(folder, place))
+    template = saved_template(folder, place)
     values = {name: text for name, at in tokens.items() if (text := setting(folder, at))}
     return render(folder, messages, template, values, prompt) if template else None
 

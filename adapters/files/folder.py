@@ -49,7 +49,13 @@ def look_up(content: Any, keys: str) -> Any:
 @operation("files.setting", when=is_folder)
 def setting(folder: Path, place: str) -> Any:
     name, _, keys = place.partition(": ")
-    return look_up(read_json(folder / name), keys)
+    return look_up(read_json(folder / Path(name).name), keys)
+
+
+@operation("files.encoding", when=is_folder)
+def encoding(folder: Path, name: str) -> str:
+    with (folder / Path(name).name).open("rb") as stream:
+        return json.detect_encoding(stream.read(4))
 
 
 def instead(_: Any, value: Any) -> Any:

@@ -13,7 +13,11 @@ from llm_conformance.adapters.protocol import operation
 
 STRING, ARRAY = 8, 9
 NUMBER_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-LONGEST_ARRAY = 4_000_000
+# Gemma 3's metadata has 0.8 million values in 7 MB. Past a limit, the header raises MemoryError.
+MOST_BYTES = 64 << 20
+MOST_VALUES = 3_000_000
+LONGEST_ARRAY = 2_000_000
+MOST_KEYS = 100_000  # and as many tensors
 
 
 class Header:
@@ -24,17 +28,17 @@ class Header:
         self.types: dict[str, tuple[int, ...]] = {}  # an array's type is followed by its members'
         self.tensors: dict[str, dict[str, Any]] = {}
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as self._data:
-            self._at = 0
+            self._at = self._values = 0
             magic, version, tensor_count, key_count = self._take("4sIQQ")
             if magic != b"GGUF" or version not in (2, 3):
                 raise ValueError("it does not start as a little-endian GGUF of version 2 or 3 does")
-            for _ in range(self._count(key_count)):
+            for _ in range(self._count(key_count, MOST_KEYS)):
                 [key], [kind] = self._strings(1), self._take("I")
                 member, count = self._take("IQ") if kind == ARRAY else (kind, 1)
-                members = self._members(member, self._count(count))
+                members = self._members(member, self._count(count, LONGEST_ARRAY))
                 self.values[key] = members if kind == ARRAY else members[0]
                 self.types[key] = (kind, member) if kind == ARRAY else (kind,)
-            for _ in range(self._count(tensor_count)):
+            for _ in range(self._count(tensor_count, MOST_KEYS)):
                 [name], [dimensions] = self._strings(1), self._take("I")
                 *shape, dtype, offset = self._take(f"{dimensions}QIQ")
                 self.tensors[name] = {"file": file, "shape": shape[::-1], "dtype": dtype, "offset": offset}
@@ -43,13 +47,22 @@ class Header:
             tensor["offset"] += start
 
     def _take(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from("<" + layout, self._data, self._at)
-        self._at += struct.calcsize("<" + layout)
-        return values
+        start, self._at = self._at, self._at + struct.calcsize("<" + layout)
+        self._require(self._at)
+        return struct.unpack_from("<" + layout, self._data, start)
 
-    def _count(self, count: int) -> int:
-        if count > LONGEST_ARRAY:
-            raise ValueError(f"it has a list of {count:,} entries, and the limit is {LONGEST_ARRAY:,}")
+    def _require(self, end: int) -> None:
+        if end > len(self._data):
+            raise struct.error("a value runs past the end of the file")
+        if end > MOST_BYTES:
+            raise MemoryError(f"its metadata is larger than the limit of {MOST_BYTES >> 20} MB")
+
+    def _count(self, count: int, most: int) -> int:
+        self._values += count
+        if count > most:
+            raise MemoryError(f"it has a list of {count:,} entries, and the limit is {most:,}")
+        if self._values > MOST_VALUES:
+            raise MemoryError(f"its metadata has more values than the limit of {MOST_VALUES:,}")
         return count
 
     def _members(self, kind: int, count: int) -> list[Any]:
@@ -59,11 +72,12 @@ class Header:
 
     def _strings(self, count: int) -> list[str]:
         data, at, length_at, strings = self._data, self._at, struct.Struct("<Q").unpack_from, []
+        end = min(len(data), MOST_BYTES)
         for _ in range(count):
             start = at + 8
             at = start + length_at(data, at)[0]
-            if at > min(len(data), 1 << 28):
-                raise struct.error("a string runs past the end of the metadata")
+            if at > end:
+                self._require(at)
             strings.append(data[start:at].decode(errors="surrogateescape"))
         self._at = at
         return strings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ def has_json(folder: Path) -> bool:
 def tokenizer_in(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+    content = (folder / "tokenizer.json").read_bytes()  # its encoding has a claim of its own
+    tokenizer = Tokenizer.from_str(content.decode(json.detect_encoding(content)))
     tokenizer.no_padding()  # leftover settings have a claim of their own
     tokenizer.no_truncation()
     if getattr(tokenizer.model, "dropout", None):
@@ -40,7 +42,7 @@ def sentencepiece_in(folder: Path) -> Any:
 def listed_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
     """One file's list of added tokens, by their text."""
     name, _, key = place.partition(": ")
-    content = read_json(folder / name)
+    content = read_json(folder / Path(name).name)
     if key == "added_tokens":
         return {token["content"]: token for token in content.get(key) or []}
     if key == "added_tokens_decoder":

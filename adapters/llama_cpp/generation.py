@@ -11,15 +11,16 @@ from llm_conformance.adapters.sessions import next_prompt
 
 def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
     flags = [str(word) for pair in options.items() for word in pair if word is not True]
-    flags = [str(twin["gguf"]) if word == "itself" else word for word in flags]
-    # By default the server drafts only tokens that it is sure of, and a twin is sure of none.
-    return twin["start"](*twin["exact"], "--draft-p-min", "0", *flags)
+    drafts = {"itself": twin["gguf"], "rounded": twin["gguf"].with_name("rounded.gguf")}
+    flags = [str(drafts.get(word, word)) for word in flags] + twin["drafting"] * ("--model-draft" in options)
+    return twin["start"](*twin["exact"], *flags)
 
 
 @operation(
     "twin.reuse",
-    options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["itself"]},
+    options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["rounded", "itself"]},
     sampling={"repeat_penalty": [1.5]},
+    effects=["--model-draft"],
 )
 def cache_prompt(twin: dict[str, Any], session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     answers: list[dict[str, Any]] = []
@@ -28,7 +29,8 @@ def cache_prompt(twin: dict[str, Any], session: dict[str, Any], cold: bool = Fal
             prompt = next_prompt(answers, request)
             reply = complete(port, prompt, session["generate"], cache_prompt=not cold, **session["sampling"])
             answer = {"tokens": reply["tokens"], "scores": scores(reply), "reused": reused(reply)}
-            answers.append({"prompt": prompt, **answer})
+            drafted = [reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")]
+            answers.append({"prompt": prompt, "passes": drafted, **answer})
     return answers
 
 

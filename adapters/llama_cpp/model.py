@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.adapters.llama_cpp.server import post, serve
+from llm_conformance.adapters.llama_cpp.server import output_of, post, serve
 from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
 
 GGUF_NOTE = "llama.cpp ran a float32 GGUF of this project's making."
@@ -32,32 +32,40 @@ def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str
     arguments = {
         "program": context.program,
         "gguf": Built(twin_gguf.write_twin_gguf, {"twin": folder}, rides_along=True) / twin_gguf.FILE_NAME,
-        "exact": context.call(exact_flags, program=context.program),
+        **context.call(spelled_flags, program=context.program),
         "model_type": config["model_type"],
     }
     return Load(open_twin, arguments, (*notes, GGUF_NOTE))
 
 
-def exact_flags(program: Path) -> list[str]:
-    """The flags that keep attention in float32, as this build spells them."""
-    import subprocess
-
-    usage = subprocess.run([program, "--help"], capture_output=True, text=True, timeout=60).stdout
-    return ["-ctk", "f32", "-ctv", "f32", *(["-fa", "off"] if "--flash-attn [on" in usage else [])]
+def spelled_flags(program: Path) -> dict[str, list[str]]:
+    """The flags that keep attention in float32, and those that a draft model needs, in this build."""
+    usage = output_of(program, "--help")
+    exact = ["-ctk", "f32", "-ctv", "f32", *(["-fa", "off"] if "--flash-attn [on" in usage else [])]
+    # By default the server drafts only tokens that it is sure of, and a twin is sure of none.
+    drafting = ["--draft-p-min", "0", "--device-draft", "none"]
+    # New builds load a draft model, and use it only if its kind is named (ggml-org/llama.cpp#25345).
+    return {
+        "exact": exact,
+        "drafting": drafting + ["--spec-type", "draft-simple"] * ("draft-simple" in usage),
+    }
 
 
 @contextlib.contextmanager
-def open_twin(program: Path, gguf: Path, exact: list[str], model_type: str) -> Iterator[dict[str, Any]]:
+def open_twin(
+    program: Path, gguf: Path, exact: list[str], drafting: list[str], model_type: str
+) -> Iterator[dict[str, Any]]:
     import tempfile
 
     with tempfile.TemporaryDirectory() as slots, contextlib.ExitStack() as servers:
         # A GGUF that does not load must fail here, and not as a finding on the first input.
-        common = ["-c", "2048", "-t", "1", "-ngl", "0", "--slot-save-path", slots]
+        common = ["-c", "2048", "-t", "1", "--slot-save-path", slots]
         ports = {"cold": servers.enter_context(serve(program, gguf, common + exact))}
         start = lambda *flags: serve(program, gguf, [*common, *flags])  # noqa: E731
         yield {
             "start": start,
             "exact": exact,
+            "drafting": drafting,
             "servers": servers,
             "ports": ports,
             "gguf": gguf,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import signal
 from pathlib import Path
@@ -41,9 +42,10 @@ def loops(template: str) -> bool:
 
     def attempt() -> None:
         signal.setitimer(signal.ITIMER_PROF, 2)
-        chat.render(
-            Path(), [{"role": "user", "content": "a"}], template, {"bos_token": "", "eos_token": ""}, True
-        )
+        for roles in (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
+            messages = [{"role": role, "content": "a"} for role in roles]
+            with contextlib.suppress(Exception):
+                chat.render(Path(), messages, template, {"bos_token": "", "eos_token": ""}, True)
 
     child = multiprocessing.get_context("fork").Process(target=attempt)
     child.start()

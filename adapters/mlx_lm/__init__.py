@@ -1,5 +1,7 @@
 """Apple's mlx-lm. On Linux it runs on mlx's CPU backend."""
 
+from pathlib import Path
+
 from llm_conformance.adapters.protocol import Adapter, Limit
 
 ADAPTER = Adapter(
@@ -9,6 +11,7 @@ ADAPTER = Adapter(
     requirements=("mlx-lm", "mlx", "transformers", "tokenizers"),
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
     preload=("mlx_lm",),
+    gaps=Path(__file__).with_name("gaps.toml"),
     limits=(
         Limit("stream_trims", True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),
     ),

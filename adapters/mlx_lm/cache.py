@@ -13,13 +13,18 @@ STEPS = ["trim", "fork", "save", "load"]
 @operation("twin.caches")
 def caches(model: Any, _: None) -> list[dict[str, Any]]:
     """The default is plain, rotating, chunked or recurrent, layer by layer."""
-    offered: list[dict[str, Any]] = [{"name": "default", "steps": STEPS}]
-    if not hasattr(model, "make_cache"):  # or max_kv_size is ignored
-        # Once this one is full it forgets tokens, as it is meant to.
-        offered.append({"name": "max_kv_size", "steps": STEPS, "max_tokens": 40})
-    if any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default")):
-        offered.append({"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2})
-    return offered
+    quantizes = any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default"))
+    return [
+        {"name": "default", "steps": STEPS},
+        # Once this one is full it forgets tokens, as it is meant to. A model that makes its own ignores it.
+        {
+            "name": "max_kv_size",
+            "steps": STEPS,
+            "max_tokens": 40,
+            "offered": not hasattr(model, "make_cache"),
+        },
+        {"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2, "offered": quantizes},
+    ]
 
 
 def new_cache(model: Any, kind: str) -> Any:

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable
 from typing import Any
 
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.sessions import next_prompt, reusable
-
-
-def has(module: str, name: str) -> Callable[[Any], bool]:
-    """Whether the release in the worker has `mlx_lm.module.name`."""
-    return lambda _: hasattr(importlib.import_module(f"mlx_lm.{module}"), name)
 
 
 def greedy(model: Any, prompt: list[int], count: int, **options: Any) -> dict[str, Any]:
@@ -23,13 +16,13 @@ def greedy(model: Any, prompt: list[int], count: int, **options: Any) -> dict[st
     return {"tokens": [token for token, _ in steps], "scores": [row.tolist() for _, row in steps]}
 
 
-@operation("twin.next_scores", when=has("generate", "generate_step"))
+@operation("twin.next_scores")
 def generate_by_default(model: Any, prompt: list[int]) -> Any:
     return greedy(model, prompt, 1)["scores"]
 
 
 # No penalties: `generate_step` is given only the new tokens, so it cannot know the earlier ones.
-@operation("twin.reuse", options={"prefill_step_size": [3, 1]}, when=has("generate", "generate_step"))
+@operation("twin.reuse", options={"prefill_step_size": [3, 1]})
 def prompt_cache(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     """Keep one prompt cache, trimmed to the prefix that it shares with each prompt."""
     from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
@@ -54,7 +47,6 @@ def prompt_cache(model: Any, session: dict[str, Any], cold: bool = False) -> lis
 @operation(
     "twin.batch",
     options={"prefill_step_size": [3, 1], "prefill_batch_size": [2, 1]},
-    when=has("generate", "BatchGenerator"),
 )
 def batch_generator(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
     from mlx_lm.generate import BatchGenerator
@@ -97,6 +89,7 @@ def some_logits(head_rows: int) -> Any:
 @operation(
     "short_head.changed_scores",
     options=[{"repetition_penalty": 1.5}, {"presence_penalty": 0.5}, {"frequency_penalty": 0.5}],
+    effects=["repetition_penalty", "presence_penalty", "frequency_penalty"],
 )
 def logits_processors(logits: Any, case: dict[str, Any]) -> list[int]:
     import mlx.core as mx

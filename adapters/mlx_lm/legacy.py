@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters.mlx_lm import cache as todays_cache
+from llm_conformance.adapters.mlx_lm import generation as todays_generation
 from llm_conformance.adapters.mlx_lm import tokenizer as todays_tokenizer
 from llm_conformance.adapters.mlx_lm.model import forward
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
@@ -103,7 +104,11 @@ def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
 # Before 0.22.1, `generate_step` is in `utils`.
 
 
-@operation("twin.next_scores", when=lambda _: lacks("generate", "generate_step"))
+@operation(
+    "twin.next_scores",
+    when=lambda _: lacks("generate", "generate_step"),
+    replaces=todays_generation.generate_by_default,
+)
 def generate_by_default(model: Any, prompt: list[int]) -> Any:
     import mlx.core as mx
     from mlx_lm.utils import generate_step

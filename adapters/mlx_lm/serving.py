@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from llm_conformance.adapters.mlx_lm.generation import has
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.sessions import next_prompt
 
 
-def start_engine(model: Any, flags: list[str]) -> Any:
+def start_engine(model: Any, flags: list[str], drafted: list[int]) -> Any:
     """What `mlx_lm.server` starts, but on a loaded model, and with one character to a token."""
     import copy
     from unittest.mock import patch
@@ -18,6 +17,7 @@ def start_engine(model: Any, flags: list[str]) -> Any:
     import mlx_lm.server
     import tokenizers
     import transformers
+    from mlx_lm.server import LRUPromptCache, ResponseGenerator
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
     letters = {chr(0x10000 + id): id for id, _ in enumerate(model(mx.array([[0]]))[0, 0].tolist())}
@@ -25,12 +25,13 @@ def start_engine(model: Any, flags: list[str]) -> Any:
     tokenizer = TokenizerWrapper(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
     models = {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)}
     mx.eval(models)
+    counted = lambda draft, ids, **more: drafted.append(ids.size) or type(model).__call__(draft, ids, **more)  # type: ignore[func-returns-value]  # noqa: E731
+    models["rounded"].__class__ = type("Draft", (type(model),), {"__call__": counted})
     mlx_lm.server.load = lambda name, **ask: (models[name], tokenizer, {})[: 2 + ask.get("return_config", 0)]
     with patch("sys.argv", ["", "--model=main", *flags]), patch("mlx_lm.server.run") as run:
         mlx_lm.server.main()
     provider = run.call_args.args[2]
-    cache = mlx_lm.server.LRUPromptCache(provider.cli_args.prompt_cache_size)
-    return mlx_lm.server.ResponseGenerator(provider, cache)
+    return ResponseGenerator(provider, LRUPromptCache(provider.cli_args.prompt_cache_size))
 
 
 def post(engine: Any, body: dict[str, Any]) -> Any:
@@ -65,16 +66,17 @@ def answer_in(reply: dict[str, Any]) -> dict[str, Any]:
     options={"--prefill-step-size": [3, 1], "--draft-model": ["rounded"]},
     # A request with a seed is served alone, by other code than the batched ones.
     sampling={"seed": [0], "repetition_penalty": [1.5]},
-    when=has("server", "LRUPromptCache"),
+    effects=["--draft-model", "repetition_penalty"],
 )
 def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     from unittest.mock import patch
 
     answers: list[dict[str, Any]] = []
+    drafted: list[int] = []
     options = {"--prompt-cache-size": 0} if cold else session["options"]
     # The server collects garbage as it starts and stops, which takes longer than a session.
     with patch("gc.collect"), patch("logging.exception") as log:
-        engine = start_engine(model, [f"{flag}={value}" for flag, value in options.items()])
+        engine = start_engine(model, [f"{flag}={value}" for flag, value in options.items()], drafted)
         try:
             for request in session["requests"]:
                 prompt = next_prompt(answers, request)
@@ -82,7 +84,7 @@ def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict
                 reply = post(engine, body | {"prompt": "".join(chr(0x10000 + id) for id in prompt)})
                 if not reply or "error" in reply:
                     raise ValueError(reply["error"]) if reply else RuntimeError(*log.call_args.args)
-                answers.append({"prompt": prompt, **answer_in(reply)})
+                answers.append({"prompt": prompt, "passes": drafted[:], **answer_in(reply)})
         finally:
             engine._stop = True
             engine.requests.put(None)  # wakes it

@@ -15,6 +15,7 @@ from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     encode,
     has_template,
     pad_token_id,
+    saves_template,
     token_to_id,
     tokenizer_folder,
 )
@@ -68,13 +69,15 @@ def stops_on(tokenizer: Any, id: int) -> bool:
     return id in tokenizer.eos_token_ids
 
 
-@operation("tokenizer.chat", when=has_template)
+@operation("tokenizer.chat", when=has_template, expected=saves_template)
 def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 
 
 @operation(
-    "tokenizer.chat", when=lambda tokenizer: has_template(tokenizer) and hasattr(tokenizer, "eos_token_ids")
+    "tokenizer.chat",
+    when=lambda tokenizer: has_template(tokenizer) and hasattr(tokenizer, "eos_token_ids"),
+    expected=saves_template,
 )
 def generate_from_text(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     """The ids that `generate` feeds a model when it is given the rendered template."""

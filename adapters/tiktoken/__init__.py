@@ -17,6 +17,7 @@ ADAPTER = Adapter(
     module="tiktoken",
     requirements=("tiktoken",),
     environ={"TIKTOKEN_CACHE_DIR": ""},  # it caches a file by its path, whatever the content
+    gaps=Path(__file__).with_name("gaps.toml"),
 )
 
 

@@ -1,5 +1,7 @@
 """PyTorch's fine-tuning library."""
 
+from pathlib import Path
+
 from llm_conformance.adapters.families import llama3_limits
 from llm_conformance.adapters.protocol import Adapter
 
@@ -10,5 +12,6 @@ ADAPTER = Adapter(
     requirements=("torchtune", "torch", "torchao", "tiktoken"),
     environ={"TIKTOKEN_CACHE_DIR": ""},  # tiktoken caches a file by its path, whatever the content
     preload=("torchtune.models.llama3",),
+    gaps=Path(__file__).with_name("gaps.toml"),
     limits=llama3_limits("torchtune/modules/transforms/tokenizers/_tiktoken.py"),
 )

@@ -80,7 +80,7 @@ def decode_by_default(tokenizer: Any, ids: list[int]) -> str:
 @operation("tokenizer.special_id")
 def special_id(tokenizer: Any, name: str) -> int | None:
     if name not in tokenizer.special_tokens:
-        raise NotImplementedError(f"torchtune's table of special tokens does not list {name}")
+        raise NotImplementedError(f"the table of special tokens does not list {name}")
     return tokenizer.special_tokens[name]
 
 

@@ -1,5 +1,7 @@
 """Hugging Face transformers."""
 
+from pathlib import Path
+
 from llm_conformance.adapters.protocol import Adapter
 
 ADAPTER = Adapter(
@@ -8,4 +10,5 @@ ADAPTER = Adapter(
     module="transformers",
     requirements=("transformers", "torch", "tokenizers", "jinja2"),
     preload=("transformers.models.auto.tokenization_auto", "transformers.generation.utils"),
+    gaps=Path(__file__).with_name("gaps.toml"),
 )

@@ -7,18 +7,25 @@ from typing import Any
 from llm_conformance.adapters.protocol import operation
 
 STEPS = ["trim", "fork", "reset"]  # It has no format for saving a cache.
+# How cache_utils.py refuses to crop a window that is full, or a state that it did not record.
+CANNOT_GO_BACK = ("does not track past states", "beyond the recorded history", "more tokens than its")
+WARM_UP = list(range(20, 60))
 
 
 @operation("twin.caches")
 def caches(model: Any, _: None) -> list[dict[str, Any]]:
     """The default is dynamic, sliding, chunked or recurrent, layer by layer."""
-    offered: list[dict[str, Any]] = [{"name": "default", "steps": STEPS}]
     # The other models build their masks from the input's length, which a static cache exceeds.
-    if getattr(model, "_can_compile_fullgraph", False) or getattr(model, "_supports_static_cache", False):
-        offered.append({"name": "static", "steps": STEPS})
-    if counts_from_zero(model):  # The default again, with each pass told its positions, as in `generate`.
-        offered.append({"name": "positioned"})
-    return [*offered, {"name": "fp8", "steps": ["fork"], "quantized": True, "tolerance": 5e-2}]
+    static = getattr(model, "_can_compile_fullgraph", False) or getattr(
+        model, "_supports_static_cache", False
+    )
+    return [
+        {"name": "default", "steps": STEPS},
+        {"name": "static", "steps": STEPS, "offered": static},
+        # The default again, with each pass told its positions, as in `generate`.
+        {"name": "positioned", "offered": counts_from_zero(model)},
+        {"name": "fp8", "steps": ["fork"], "quantized": True, "tolerance": 5e-2, "holds_first": WARM_UP},
+    ]
 
 
 def counts_from_zero(model: Any) -> bool:
@@ -32,7 +39,7 @@ def counts_from_zero(model: Any) -> bool:
     ids, positions = (torch.tensor([row], device=model.device) for row in ([10, 11, 12], [0, 1, 2]))
     try:
         told = model(ids, use_cache=False, position_ids=positions).logits
-    except Exception:  # it takes them in another shape
+    except Exception:  # it takes them in another shape, if gaps.toml lists it
         return False
     return bool(torch.equal(told, model(ids, use_cache=False).logits))
 
@@ -44,7 +51,7 @@ def new_cache(model: Any, kind: str, room: int) -> Any:
         return transformers.StaticCache(config=model.config, max_cache_len=room)
     if kind == "fp8":
         # The first pass sets the scale and reads unquantized values, so all runs share one.
-        return feed(model, list(range(20, 60)), transformers.QuantizedCache("fp8", model.config))[1]
+        return feed(model, WARM_UP, transformers.QuantizedCache("fp8", model.config))[1]
     return None  # The model makes the one that suits its layers.
 
 
@@ -57,7 +64,7 @@ def feed(model: Any, tokens: list[int], cache: Any, **inputs: Any) -> Any:
     name = next((n for n in ("cache", "cache_params", "state") if n in names), "past_key_values")
     output = model(torch.tensor([tokens], device=model.device), use_cache=True, **{name: cache}, **inputs)
     if output.get(name) is None:
-        raise NotImplementedError("this architecture returns no cache")
+        raise NotImplementedError("the model returns no cache")
     return output.logits[0].float().cpu().numpy(), output[name]
 
 
@@ -90,8 +97,10 @@ def trim(cache: Any, count: int) -> bool:
         return False
     try:
         cache.crop(-count)
-    except (RuntimeError, ValueError):
-        return False
+    except (RuntimeError, ValueError) as error:
+        if any(words in str(error) for words in CANNOT_GO_BACK):
+            return False
+        raise
     return True
 
 

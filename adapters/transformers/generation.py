@@ -6,6 +6,10 @@ from typing import Any
 
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.sessions import next_prompt, reusable
+from llm_conformance.adapters.transformers.cache import trim
+
+# In place of what a model's own config may ask for.
+PLAIN = {"use_cache": True, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 def greedy(model: Any, ids: list[list[int]], mask: list[list[int]], count: int, **options: Any) -> Any:
@@ -22,7 +26,7 @@ def greedy(model: Any, ids: list[list[int]], mask: list[list[int]], count: int, 
         pad_token_id=0,
         output_scores=True,
         return_dict_in_generate=True,
-        **options,
+        **PLAIN | options,
     )
     scores = torch.stack(output.scores, dim=1).float().cpu().numpy()
     tokens = output.sequences[:, len(ids[0]) :].tolist()
@@ -39,29 +43,22 @@ def generate_by_default(model: Any, prompt: list[int]) -> Any:
     return output.logits[0].float().cpu().numpy()
 
 
-def crop(cache: Any, count: int) -> bool:
-    try:
-        cache.crop(-count)
-    except (AttributeError, IndexError, RuntimeError, ValueError):  # how caches refuse to go back
-        return False
-    return True
-
-
-def takes_cache(model: Any) -> bool:
+def require_cache(model: Any) -> None:
     import inspect
 
-    return bool({"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys())
+    if not {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys():
+        raise NotImplementedError("the model takes no cache from generate")
 
 
 @operation(
     "twin.reuse",
     options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
     sampling={"repetition_penalty": [1.5]},
-    refusals=["Assisted decoding requires a cache"],
-    when=takes_cache,
+    effects=["prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_model", "repetition_penalty"],
 )
 def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""
+    require_cache(model)
     answers: list[dict[str, Any]] = []
     held: list[int] = []
     cache, fed = None, []
@@ -71,12 +68,14 @@ def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> li
             options = session["sampling"] | ({} if cold else session["options"])
             options |= {"assistant_model": model} if "assistant_model" in options else {}
             shared = 0 if cold else reusable(held, prompt)
-            if shared and (shared == len(held) or crop(cache, len(held) - shared)):
+            if shared and (shared == len(held) or trim(cache, len(held) - shared)):
                 options["past_key_values"] = cache
             fed.clear()
             [answer], cache = greedy(model, [prompt], [[1] * len(prompt)], session["generate"], **options)
             held = prompt + answer["tokens"][:-1]
-            answers.append({"prompt": prompt, "reused": max(len(held) - sum(fed), 0), **answer})
+            answers.append(
+                {"prompt": prompt, "passes": fed[:], "reused": max(len(held) - sum(fed), 0), **answer}
+            )
     return answers
 
 
@@ -122,7 +121,9 @@ def padded_forward(model: Any, batch: dict[str, Any], alone: bool = False) -> li
     rows = pad(model, batch, left="padding_side" in batch["options"])
     ids, mask = (torch.tensor(values, device=model.device) for values in rows)
     inputs = {"attention_mask": mask, "use_cache": False}
-    if "position_ids" in inspect.signature(model.forward).parameters:  # They are the caller's to give.
+    # Position ids are the caller's to give, but RoBERTa and its kin find their own from the pad id.
+    finds_own = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
+    if "position_ids" in inspect.signature(model.forward).parameters and not finds_own:
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     logits = model(ids, **inputs).logits.float()
     return [
@@ -157,6 +158,12 @@ def vision_twin(embedding_rows: int, head_rows: int) -> Any:
         {"no_repeat_ngram_size": 2},
         {"encoder_no_repeat_ngram_size": 2},
         {"prompt_lookup_num_tokens": 2},
+    ],
+    effects=[
+        "repetition_penalty",
+        "encoder_repetition_penalty",
+        "no_repeat_ngram_size",
+        "encoder_no_repeat_ngram_size",
     ],
 )
 def penalised_generate(model: Any, case: dict[str, Any]) -> list[int]:

@@ -66,7 +66,7 @@ def feed_at(model: Any, tokens: list[int], cache: Any, start: int) -> Any:
         inputs["cache_position"] = torch.arange(start, start + len(tokens), device=model.device)
     output = model(torch.tensor([tokens], device=model.device), use_cache=True, **inputs)
     if output.get(name) is None:
-        raise NotImplementedError("this architecture returns no cache")
+        raise NotImplementedError("the model returns no cache")
     return output.logits[0].float().cpu().numpy(), output[name]
 
 

@@ -25,7 +25,8 @@ def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "f
     torch.manual_seed(seed)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     model = AutoModelForCausalLM.from_config(config, torch_dtype=getattr(torch, dtype))
-    for weight in model.requires_grad_(False).parameters():
+    # A frozen table, such as that of sinusoidal positions, is no weight.
+    for weight in [each.requires_grad_(False) for each in model.parameters() if each.requires_grad]:
         if weight.ndim > 1:  # The usual deviation of 0.02 would hide a cache's faults.
             weight.normal_(0, weight.shape[-1] ** -0.5)
         elif weight.is_floating_point():  # Opens the gates that start at zero.

@@ -50,6 +50,11 @@ def has_template(tokenizer: Any) -> bool:
     return bool(tokenizer.chat_template)
 
 
+def saves_template(model: Model) -> bool:
+    """In a place that a tokenizer reads. chat_template.json is a processor's."""
+    return any(not place.startswith("chat_template.json") for place in model.templates)
+
+
 @operation("tokenizer.encode", parses=True)
 def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)
@@ -75,7 +80,11 @@ def encode_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False)["input_ids"]
 
 
-@operation("tokenizer.encode_batch", when=lambda tokenizer: tokenizer.pad_token)
+@operation(
+    "tokenizer.encode_batch",
+    when=lambda tokenizer: tokenizer.pad_token,
+    expected=lambda model: model.token("pad"),
+)
 def encode_padded_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     batch = tokenizer(texts, add_special_tokens=False, padding=True, return_attention_mask=True)
     rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
@@ -114,7 +123,7 @@ def token_to_id(tokenizer: Any, name: str) -> int | None:
     return tokenizer.convert_tokens_to_ids(name)
 
 
-@operation("tokenizer.pad_id")
+@operation("tokenizer.pad_id", reads_config=True)
 def pad_token_id(tokenizer: Any, _: Any) -> int | None:
     return tokenizer.pad_token_id
 
@@ -134,11 +143,11 @@ def generation_stops_on(tokenizer: Any, id: int) -> bool:
     return id in (stops if isinstance(stops, list) else [stops])
 
 
-@operation("tokenizer.render", when=has_template)
+@operation("tokenizer.render", when=has_template, expected=saves_template)
 def render_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
 
-@operation("tokenizer.chat", when=has_template)
+@operation("tokenizer.chat", when=has_template, expected=saves_template)
 def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]

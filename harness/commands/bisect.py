@@ -2,9 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from functools import cache
-
-from packaging.version import Version
+from functools import cache, partial
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.commands.replay import add_case_arguments, read_case_arguments
@@ -48,8 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
         if verdict is not wanted:
             raise UsageError(f"The case {WORDS[verdict]} on {version}, which was given as {flag}.")
 
-    old, new = sorted([bad, good], key=Version)
-    between = [each for each in releases.published(adapter) if Version(old) < Version(each) < Version(new)]
+    order = partial(releases.order, adapter)
+    old, new = sorted([bad, good], key=order)
+    between = [each for each in releases.published(adapter) if order(old) < order(each) < order(new)]
     before, *skipped, after = narrow([old, *between, new], lambda version: replay_on(version).verdict)
     change = "Fixed" if old == bad else "Broken"
     print(f"\n{change} in {adapter.name} {after}.", end=" ")

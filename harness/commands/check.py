@@ -1,8 +1,10 @@
 """`llm-conformance check`: the installed suites under pytest, with our output in place of pytest's."""
 
 import argparse
+import contextlib
 import os
 import sys
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -27,6 +29,18 @@ def _jobs(value: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    with contextlib.suppress(KeyboardInterrupt):
+        return _run(arguments)
+    # Interrupted before the run had replaced the last report, which must not pass for its own.
+    from llm_conformance.reports.publish import publish
+    from llm_conformance.reports.results import Run
+
+    publish(Run(partial=True), Path(arguments.out))
+    print("llm-conformance: interrupted before anything was judged.", file=sys.stderr)
+    return 2
+
+
+def _run(arguments: argparse.Namespace) -> int:
     import pytest
 
     from llm_conformance.harness import plugin
@@ -63,12 +77,19 @@ def run(arguments: argparse.Namespace) -> int:
     flags += ["--strict"] * arguments.strict
     flags += ["-p", "xdist.plugin", "-n", arguments.jobs] * (arguments.jobs != "1")
     watcher = Watcher()
-    with terminal.Progress() as progress, mock.patch.dict(os.environ, PYTEST_ADDOPTS="", PYTEST_PLUGINS=""):
-        status = pytest.main(flags, plugins=[watcher])
-    if (recorder := watcher.recorder) is None or status in (
-        pytest.ExitCode.USAGE_ERROR,
-        pytest.ExitCode.INTERNAL_ERROR,
-    ):
-        return 2
-    print(terminal.render(recorder.run, recorder.options.out, recorder.reason, sys.stdout.isatty()), end="")
+    environ = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTHONSAFEPATH": "1"}
+    try:
+        with terminal.Progress() as progress, mock.patch.dict(os.environ, environ):
+            status = pytest.main(flags, plugins=[watcher])
+        if (recorder := watcher.recorder) is None and status == pytest.ExitCode.INTERRUPTED:
+            raise KeyboardInterrupt
+        if recorder is None or status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
+            return 2
+        print(
+            terminal.render(recorder.run, recorder.options.out, recorder.reason, sys.stdout.isatty()), end=""
+        )
+    except KeyboardInterrupt:
+        if watcher.recorder is None:
+            raise
+        return 2  # what it has saved stays
     return recorder.status

@@ -9,7 +9,7 @@ from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
-from llm_conformance.harness.environments import locate, releases, store, version_in
+from llm_conformance.harness.environments import locate, releases, store, versions_in
 from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.rules import properties, rule_text
 
@@ -46,13 +46,13 @@ def _state(adapter: Adapter, places: options.Options) -> str:
     if not releases.has_releases(adapter):
         return "built in"
     try:
-        version = version_in(adapter, locate(adapter, None, places))
+        versions = versions_in(adapter, locate(adapter, None, places))
     except Missing:
-        version = None
-    if version is None:
+        versions = []
+    if not versions:
         return f"not installed: {adapter.install}"
-    tested = releases.tested(adapter)
-    return version if tested in (None, version) else f"{version} (the tested release is {tested})"
+    tested, shown = releases.tested(adapter), ", ".join(versions)
+    return shown if tested in (None, *versions) else f"{shown} (the tested release is {tested})"
 
 
 def _environments() -> Rows:

@@ -24,7 +24,8 @@ def add_case_arguments(parser: argparse.ArgumentParser) -> None:
 def read_case_arguments(arguments: argparse.Namespace) -> tuple[StoredCase, options.Options]:
     """The case, and the options that say where runtimes are."""
     case = read_case(arguments.case)
-    case = replace(case, model=arguments.model or case.model, gguf=arguments.gguf or case.gguf)
+    case = replace(case, model=arguments.model, revision=None) if arguments.model else case
+    case = replace(case, gguf=arguments.gguf or case.gguf)
     return case, options.Options(**options.read_places(arguments))
 
 

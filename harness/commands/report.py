@@ -55,6 +55,7 @@ def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
             (Status.FAIL in statuses, 1, "has new failures"),
             (stale or Status.FIXED in statuses, 1, f"has stale ledger entries: {', '.join(stale)}"),
             (Status.ERROR in statuses, 2, "has cells that could not be judged"),
+            (each.unread, 2, f"judged no tokenizer property for {', '.join(each.unread)}"),
             (each.partial, 2, "is partial: its run was cut short"),
             (not any(status.judged for status in statuses), 2, "judged nothing"),
         ]

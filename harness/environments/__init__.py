@@ -14,6 +14,13 @@ from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.options import Options
 
 HERE = Path(sys.executable)
+# Nothing is imported from the working folder, which may be someone else's model or bundle.
+PRINT_VERSION = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import importlib.metadata
+print(importlib.metadata.version(sys.argv[1]))
+"""
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,9 @@ def locate(adapter: Adapter, version: str | None, options: Options) -> Environme
     if given and not (version and adapter.name in options.runtimes):
         return _with_age(adapter, given, version)
     if found := _at_hand(adapter):
-        present = version_in(adapter, found)
-        if present and (version is None or releases.same(version, present)):
-            return replace(found, version=version and present, old=releases.is_old(adapter, present))
+        present = versions_in(adapter, found)
+        if present and (version is None or any(releases.same(version, each) for each in present)):
+            return replace(found, version=version and present[0], old=releases.is_old(adapter, present[0]))
         if adapter.program and version is None:
             return found  # the worker will say why it has no version
     if version:
@@ -57,18 +64,18 @@ def environment_of(adapter: Adapter, entry: store.Entry) -> Environment:
     return Environment(entry.folder / "bin" / "python", None, entry.version, old)
 
 
-def version_in(adapter: Adapter, environment: Environment) -> str | None:
-    """The version that is there, told without importing the runtime."""
+def versions_in(adapter: Adapter, environment: Environment) -> list[str]:
+    """The numbers of the release that is there, if one is, told without importing the runtime."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, OSError, ValueError):
         if not adapter.requirements or adapter.program:
-            return adapter.identify(str(environment.program or ""))[0] if adapter.identify else None
+            identity = adapter.identify(str(environment.program or "")) if adapter.identify else ()
+            return [*identity[:1], *identity[2:]]
         if environment.python == HERE:
-            return importlib.metadata.version(adapter.requirements[0])
-        code = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
-        command = [str(environment.python), "-c", code, adapter.requirements[0]]
+            return [importlib.metadata.version(adapter.requirements[0])]
+        command = [str(environment.python), "-c", PRINT_VERSION, adapter.requirements[0]]
         answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        return answer.stdout.strip() or None
-    return None
+        return answer.stdout.split()[-1:]
+    return []
 
 
 def _given(adapter: Adapter, options: Options) -> Environment | None:
@@ -86,8 +93,8 @@ def _at_hand(adapter: Adapter) -> Environment | None:
 
 
 def _with_age(adapter: Adapter, given: Environment, asked: str | None) -> Environment:
-    present = version_in(adapter, given)
-    if present is None:
+    present = versions_in(adapter, given)
+    if not present:
         return replace(given, version=asked)
-    version = present if asked and releases.same(asked, present) else asked
-    return replace(given, version=version, old=releases.is_old(adapter, present))
+    version = present[0] if asked and any(releases.same(asked, each) for each in present) else asked
+    return replace(given, version=version, old=releases.is_old(adapter, present[0]))

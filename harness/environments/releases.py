@@ -2,9 +2,11 @@
 
 import bisect
 import re
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
+from packaging.specifiers import Specifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from llm_conformance.adapters.protocol import Adapter
@@ -42,9 +44,42 @@ def same(asked: str, present: str) -> bool:
     return wanted is not None and wanted in (parse(present), parse(present.partition("+")[0]))
 
 
+def _counts_builds(adapter: Adapter) -> bool:
+    """As llama.cpp does, which later took up semantic versions beside its build numbers."""
+    return bool(adapter.program) and (tested(adapter) or "").isdecimal()
+
+
+def order(adapter: Adapter, version: str) -> Version:
+    """The key that sorts releases. Where builds are counted, a semantic version comes after them."""
+    parsed = parse(version) or Version("0")
+    if not _counts_builds(adapter):
+        return parsed
+    if len(parsed.release) > 1:
+        return Version(f"1!{parsed}")
+    return parsed if parsed.major > 1 else Version(tested(adapter) or "")  # built with no git history
+
+
 def is_old(adapter: Adapter, version: str) -> bool:
-    this, pinned = parse(version), parse(tested(adapter) or "")
-    return this is not None and pinned is not None and this < pinned
+    """Whether it comes before the tested release. A development build of that release does not."""
+    pinned = tested(adapter)
+    known = pinned is not None and parse(version) is not None
+    return known and Version(order(adapter, version).base_version) < Version(pinned or "")
+
+
+def within(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
+    """Whether a release is in a range. Each bound is held against the release's number of its own kind."""
+    if not _counts_builds(adapter):
+        return not bounds or bounds.contains(versions[0], prereleases=True)
+    numbers = {number.epoch: number for number in (order(adapter, each) for each in versions)}
+
+    def holds(bound: Specifier) -> bool:
+        semantic = "." in bound.version
+        number = numbers.get(semantic) or numbers[not semantic]
+        return Specifier(f"{bound.operator}{'1!' * semantic}{bound.version}").contains(
+            number, prereleases=True
+        )
+
+    return all(holds(Specifier(str(bound))) for bound in bounds)
 
 
 def published(adapter: Adapter, every: bool = False) -> list[str]:
@@ -56,7 +91,8 @@ def published(adapter: Adapter, every: bool = False) -> list[str]:
         versions = [version for version, release in found.items() if every or not release.yanked]
     else:
         raise CannotJudge(f"{adapter.name} has no releases to install: {adapter.install}")
-    return sorted((each for each in versions if every or not Version(each).is_prerelease), key=Version)
+    wanted = (each for each in versions if every or not Version(each).is_prerelease)
+    return sorted(wanted, key=partial(order, adapter))
 
 
 def latest(adapter: Adapter) -> str:
@@ -78,8 +114,8 @@ def find(adapter: Adapter, version: str) -> str:
     for each in published(adapter, every=True):
         if same(version, each):
             return each
-    versions, wanted = published(adapter), parse(version)
-    place = bisect.bisect(versions, wanted, key=Version) if wanted else len(versions)
+    versions, key = published(adapter), partial(order, adapter)
+    place = bisect.bisect(versions, key(version), key=key) if parse(version) else len(versions)
     where = "conda-forge" if adapter.program else "the package index"
     nearest = ", ".join(versions[max(0, place - 3) : place + 3]) or "none"
     raise CannotJudge(f"There is no {adapter.name} {version} on {where}. The nearest releases: {nearest}.")
@@ -88,7 +124,8 @@ def find(adapter: Adapter, version: str) -> str:
 def provisioned(adapter: Adapter) -> list[store.Entry]:
     """The installed releases that this environment can use, from old to new."""
     own = [entry for entry in store.entries() if entry.runtime == adapter.name]
-    return [entry for entry in own if entry.host == _host(adapter)]
+    usable = [entry for entry in own if entry.host == _host(adapter)]
+    return sorted(usable, key=lambda entry: order(adapter, entry.version))
 
 
 def provision(adapter: Adapter, version: str) -> store.Entry:

@@ -13,6 +13,11 @@ from llm_conformance.fixtures.model import Model
 
 class Signature(ABC):
     name: ClassVar[str]
+    kinds: ClassVar[tuple[str, ...] | None] = None  # those of inputs.schema.json that it is for; None: all
+    raw: ClassVar[bool] = False  # `expected` is what the oracle gave, and not what reports show of it
+
+    def reads(self, kind: str | None) -> bool:
+        return self.kinds is None or kind in self.kinds
 
     @abstractmethod
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llm_conformance.harness.inputs import GROUPS
 from llm_conformance.harness.signatures import Signature
-
-GROUPS = ("options", "sampling")
 
 
 @dataclass(frozen=True)
@@ -15,19 +14,31 @@ class WithOptions(Signature):
     """A fault that needs one of the options `any_of`, together with each of `all_of`."""
 
     name = "with_options"
+    kinds = ("session", "batch", "penalty")
     any_of: Sequence[str]
     all_of: Sequence[str] = ()
     warm: bool = False  # the first request is answered rightly
     raises: str = ""  # a pattern for the exception, if one counts
     wrong: bool = True  # whether a wrong result counts
+    from_step: int | None = None  # the generated token at which an answer first goes wrong
+    spares_longest: bool = False  # of a batch, only rows that hold padding are wrong
+
+    def __post_init__(self) -> None:
+        re.compile(self.raises)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if self.without(input) == input:
             return False
         if isinstance(actual, str):
-            cold = self.warm and len(input["requests"]) == 1
+            cold = self.warm and len(input.get("requests", ())) == 1
             return bool(self.raises and re.search(self.raises, actual)) and not cold
-        return self.wrong and not (self.warm and actual["answer"] == 0)
+        if not (self.wrong and isinstance(actual, dict)):  # a penalty's output is a list of ids
+            return self.wrong
+        return (
+            not (self.warm and not actual.get("answer"))
+            and self.from_step in (None, actual.get("step"))
+            and not (self.spares_longest and _longest_is_wrong(input, actual, ["pad_to_multiple_of"]))
+        )
 
     def without(self, input: Any) -> Any:
         groups = [group for group in GROUPS if group in input]
@@ -44,11 +55,19 @@ class WholePromptCached(Signature):
     """An exception on a prompt that is an earlier one with its completion, and nothing more."""
 
     name = "whole_prompt_cached"
+    kinds = ("session",)
+    raw = True
     raises: str
 
+    def __post_init__(self) -> None:
+        re.compile(self.raises)
+
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        # Other requests come to the same prompt when what they add happens to be what was generated.
-        return len(input["requests"]) > 1 and isinstance(actual, str) and bool(re.search(self.raises, actual))
+        if not (isinstance(actual, str) and re.search(self.raises, actual) and isinstance(expected, list)):
+            return False
+        # By the cold run's answers, since what a request adds can happen to be what was generated.
+        whole = [answer["prompt"] + answer["tokens"] for answer in expected]
+        return any(answer["prompt"] in whole[:index] for index, answer in enumerate(expected))
 
     def without(self, input: Any) -> Any:
         more = {"add": input["requests"][0]["add"][:1]}
@@ -61,10 +80,12 @@ class InBatch(Signature):
     """A fault of a batch whose rows are `several`, or `padded`."""
 
     name = "in_batch"
+    kinds = ("batch",)
     rows: str
     padded_by: Sequence[str] = ("pad_to_multiple_of",)  # options that pad even rows of one length
     raises: str = ""  # a pattern for the exception, if one counts
     wrong: bool = True  # whether a wrong result counts
+    spares_longest: bool = False  # only rows that hold padding are wrong
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -72,8 +93,13 @@ class InBatch(Signature):
             raise ValueError('rows must be "several" or "padded"')
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        shown = self.raises and re.search(self.raises, actual) if isinstance(actual, str) else self.wrong
-        return bool(shown) and self.without(input) != input
+        if isinstance(actual, str):
+            shown = bool(self.raises and re.search(self.raises, actual))
+        else:
+            shown = self.wrong and not (
+                self.spares_longest and _longest_is_wrong(input, actual, self.padded_by)
+            )
+        return shown and self.without(input) != input
 
     def without(self, input: Any) -> Any:
         if self.rows == "several":
@@ -81,3 +107,10 @@ class InBatch(Signature):
         shortest = min(map(len, input["prompts"]))
         options = {name: value for name, value in input["options"].items() if name not in self.padded_by}
         return input | {"prompts": [row[:shortest] for row in input["prompts"]], "options": options}
+
+
+def _longest_is_wrong(batch: Any, actual: dict[str, Any], padded_by: Sequence[str]) -> bool:
+    lengths = [len(row) for row in batch.get("prompts", ())]
+    if not lengths or any(name in batch["options"] for name in padded_by):
+        return False
+    return any(lengths[row] == max(lengths) for row in actual.get("wrong", [actual.get("answer", 0)]))

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -12,7 +12,10 @@ import regex
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import Vocabulary, vocabulary_of
+from llm_conformance.harness.claim import is_within
 from llm_conformance.harness.signatures import Signature
+
+TEXTUAL = ("text", "texts", "ids", "id lists", "prompt", "messages", "run", "files")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Shows(Signature):
     input: str = ""
     expected: str = ""
     actual: str = ""
+    swaps: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         regex.compile(self.input), regex.compile(self.expected), regex.compile(self.actual)
@@ -30,7 +34,8 @@ class Shows(Signature):
             raise ValueError("it needs a pattern for input, expected or actual")
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return _found(self.input, input) and _found(self.expected, expected) and _found(self.actual, actual)
+        found = _found(self.input, input) and _found(self.expected, expected) and _found(self.actual, actual)
+        return found and (not self.swaps or _swapped(expected, actual, *self.swaps))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +53,17 @@ class OnTokens:
         return vocabulary_of(self.model)
 
     def compile(self, pattern: str) -> Any:
-        """A pattern in which @special, @stripping and @pad stand for those tokens of the model."""
-        if not regex.search("@(special|stripping|pad)", pattern):
+        """A pattern in which @special and the like stand for those tokens of the model."""
+        if not regex.search("@(special|stripping|pad|config_pad)", pattern):
             return regex.compile(pattern)
         assert self.model
         added = self.vocabulary.added
-        groups = {
+        pads, ends = declared_ids(self.model, "pad"), self.model.text_config.get("eos_token_id")
+        groups: dict[str, Any] = {
             "special": [id for id, token in added.items() if token.special],
             "stripping": [id for id, token in added.items() if token.strips],
-            "pad": declared_ids(self.model, "pad") or declared_ids(self.model, "eos"),
+            "pad": pads or declared_ids(self.model, "eos"),
+            "config_pad": pads or (ends[:1] if isinstance(ends, list) else [ends]),
         }
         for name, ids in groups.items():
             texts = [regex.escape(added[id].text) for id in ids if id in added]
@@ -83,23 +90,57 @@ class OnTokens:
         return _walk(value, lambda text: pattern.sub("", text), from_ids)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shaped(OnTokens):
+    """Keys that say how the output differs from the expected one. An exception fits none of them."""
+
+    differs_in: str | None = None  # both spell one text, once this pattern is deleted from each
+    only: Literal["", "adds", "drops"] = ""  # the one text is the other with characters left out
+    swaps: Sequence[int] = ()  # the one id stands in the place of the other
+
+    @cached_property
+    def _differs_in(self) -> Any:
+        return self.compile(self.differs_in or "")
+
+    def fits(self, expected: Any, actual: Any) -> bool:
+        if self.swaps:
+            return _swapped(expected, actual, *self.swaps)
+        if self.differs_in is None and not self.only:
+            return True
+        right, wrong = (self._spelled(each) for each in (expected, actual))
+        if right is None or wrong is None or type(expected) is not type(actual):
+            return False
+        if self.only and not is_within(*((right, wrong) if self.only == "adds" else (wrong, right))):
+            return False
+        return self.differs_in is None or self._differs_in.sub("", right) == self._differs_in.sub("", wrong)
+
+    def _spelled(self, value: Any) -> str | None:
+        if isinstance(value, list) and all(type(id) is int for id in value):
+            value = self.vocabulary.spell(value).decode(errors="replace")
+        if not isinstance(value, str):
+            return None
+        # Runtimes differ in how many U+FFFD stand for bad bytes, and in the dummy space.
+        return value.replace("\ufffd", "").lstrip(" " * self.vocabulary.dummy_space)
+
+
 @dataclass(frozen=True)
-class TextTrigger(OnTokens, Signature):
+class TextTrigger(Shaped, Signature):
     """The input holds or spells `pattern`, and the output shows `actual`."""
 
     name = "text"
+    kinds = TEXTUAL
     pattern: str
-    actual: str
+    actual: str = ""
 
     def __post_init__(self) -> None:
-        regex.compile(self.pattern), regex.compile(self.actual)
+        regex.compile(self.pattern), regex.compile(self.actual), regex.compile(self.differs_in or "")
 
     @cached_property
     def _trigger(self) -> Any:
         return self.compile(self.pattern)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self.without(input) != input and _found(self.actual, actual)
+        return self.without(input) != input and _found(self.actual, actual) and self.fits(expected, actual)
 
     def without(self, input: Any) -> Any:
         return self.cut_out(input, self._trigger)
@@ -110,6 +151,7 @@ class Rewrites(OnTokens, Signature):
     """The output is the expected text with `pattern` turned `to` something else, or to nothing."""
 
     name = "rewrites"
+    kinds = TEXTUAL
     pattern: str
     to: str = ""
 
@@ -125,7 +167,13 @@ class Rewrites(OnTokens, Signature):
             return False
         # Runtimes differ in dummy spaces, and in how many U+FFFD stand for bad bytes.
         loose = str.maketrans("", "", " \ufffd")
-        return self._trigger.sub(self.to, expected).translate(loose) == actual.translate(loose)
+        # A pattern such as @pad can stand for several tokens, of which the runtime takes one.
+        texts = {found[0] for found in self._trigger.finditer(expected)}
+        rewritten = [
+            self._trigger.sub(self.to, expected),
+            *(expected.replace(each, self.to) for each in texts),
+        ]
+        return actual.translate(loose) in [each.translate(loose) for each in rewritten]
 
     def without(self, input: Any) -> Any:
         return self.cut_out(input, self._trigger)
@@ -136,6 +184,7 @@ class KeepsWhitespace(OnTokens, Signature):
     """The output is the expected text, but for whitespace after a token that should swallow it."""
 
     name = "keeps_whitespace"
+    kinds = TEXTUAL
 
     @cached_property
     def _trigger(self) -> Any:
@@ -155,23 +204,24 @@ class KeepsWhitespace(OnTokens, Signature):
 
 
 @dataclass(frozen=True)
-class IdTrigger(OnTokens, Signature):
+class IdTrigger(Shaped, Signature):
     """The input holds one of some ids, and the output shows `actual`."""
 
     name = "ids"
-    actual: str
+    kinds = ("ids", "id lists", "prompt", "penalty", "files")
+    actual: str = ""
     ranges: list[list[int]] = field(default_factory=list)  # inclusive
     which: Literal["", "no token", "part of a character"] = ""
 
     def __post_init__(self) -> None:
-        regex.compile(self.actual)
+        regex.compile(self.actual), regex.compile(self.differs_in or "")
         if self.which not in ("", "no token", "part of a character"):
             raise ValueError('which is "no token" or "part of a character"')
         if not (self.ranges or self.which) or any(len(bounds) != 2 for bounds in self.ranges):
             raise ValueError("it needs `which`, or `ranges` as a list of [first, last] pairs")
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self.without(input) != input and _found(self.actual, actual)
+        return self.without(input) != input and _found(self.actual, actual) and self.fits(expected, actual)
 
     def without(self, input: Any) -> Any:
         return _walk(input, str, lambda ids: [id for id in ids if not self._triggers(id)])
@@ -184,6 +234,14 @@ class IdTrigger(OnTokens, Signature):
         return any(first <= id <= last for first, last in self.ranges)
 
 
+def _swapped(expected: Any, actual: Any, right: int, wrong: int) -> bool:
+    ids, got = ([each] if type(each) is int else each for each in (expected, actual))
+    if not (isinstance(ids, list) and isinstance(got, list)):
+        return False
+    # A claim may keep only some ids of an output, and the wrong one is then not among them.
+    return got in ([wrong if id == right else id for id in ids], [id for id in ids if id != right])
+
+
 def _found(pattern: str, value: Any) -> bool:
     return regex.search(pattern, value if isinstance(value, str) else json.dumps(value)) is not None
 
@@ -192,7 +250,9 @@ def _walk(value: Any, on_text: Callable[[str], str], on_ids: Callable[[list[int]
     if isinstance(value, str):
         return on_text(value)
     if isinstance(value, dict):
-        return {key: _walk(item, on_text, on_ids) for key, item in value.items()}
+        return value | {
+            key: _walk(value[key], on_text, on_ids) for key in value.keys() & {"content", "pattern", "prompt"}
+        }
     if isinstance(value, list) and value and all(isinstance(item, int) for item in value):
         return on_ids(value)
     return [_walk(item, on_text, on_ids) for item in value] if isinstance(value, list) else value

@@ -12,9 +12,10 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
+from llm_conformance.reports import coverage
 from llm_conformance.reports.merge import bundle_folder
 from llm_conformance.reports.page import plot, tokens
-from llm_conformance.reports.results import Finding, Result, Run, Status, runtime_label
+from llm_conformance.reports.results import Finding, Result, Run, Status, runtime_label, stance_of
 from llm_conformance.reports.text import printable, shortened, web_link
 
 HERE = Path(__file__).parent
@@ -70,6 +71,9 @@ def page(run: Run, out: Path) -> str:
             key=lambda each: list(Status).index(each[1].status),
         ),
         notes=list(dict.fromkeys(note for result in run.results for note in result.notes)),
+        coverage=coverage.judged(run.results),
+        omissions=coverage.omissions(run.results)[::-1],
+        stance_of=stance_of,
         rows_of=tokens.rows_of,
         plot_of=plot.plot_of,
         bundle_of=lambda finding: _bundle(finding, out),

@@ -56,7 +56,7 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
         "packages": [f"{name} {version}" for name, version in versions.items()],
         "platform": [f"{platform.platform()}, Python {pins.python_version(runtime)}"],
         "device": [f"{options.device}, {options.dtype}"] * (subject.kind not in ("tokenizer", "files")),
-        "model": [case.model.name],
+        "model": [case.model.name, *[f"at revision {each}" for each in [case.model.revision] if each]],
         "stand-ins": [*case.model.notes, *runtime.adapter.notes, *subject.load.notes],
         "property": [f"{case.property}: {case.rule}"],
         "calls": finding.ways,

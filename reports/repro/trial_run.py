@@ -65,7 +65,7 @@ def _unpack(files: Mapping[str, bytes], folder: Path) -> None:
 
 
 def _run(command: list[str], folder: Path, environ: Mapping[str, str], seconds: float) -> Outcome:
-    inherited = {name: value for name, value in os.environ.items() if name != "UV"}
+    inherited = {name: value for name, value in os.environ.items() if name not in ("UV", "PYTHONSAFEPATH")}
     with tempfile.TemporaryFile() as log:
         with subprocess.Popen(
             ["/bin/sh", "-c", WITH_LIFELINE, "sh", *command],

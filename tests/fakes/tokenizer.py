@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -35,7 +36,7 @@ def load(folder, reloaded):
             print("reloaded" if reloaded else "plain", file=log)
         if first and "first load crashes" in faults:
             ctypes.string_at(0)
-    if "cannot load" in faults:
+    if "cannot load" in faults or (reloaded and "cannot reload" in faults):
         raise ValueError("this file is not to my taste")
     inner = Tokenizer.from_file(str(folder / "tokenizer.json"))
     return SimpleNamespace(inner=inner, faults=faults, reloaded=reloaded, id=inner.token_to_id)
@@ -47,6 +48,14 @@ def misbehave(faults, text):
         os.write(1, b"\xff\n")
     if "segfault" in faults and "\r" in text:
         ctypes.string_at(0)
+    if "refuses long text" in faults and len(text) > 4096:
+        raise ValueError("too long")
+    if "kills itself" in faults and "\r" in text:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "waits to be killed" in faults and text == "\t" and not os.path.exists(os.environ["FAKE_PIDS"]):  # noqa: PTH110
+        with open(os.environ["FAKE_PIDS"], "w") as file:  # noqa: PTH123
+            print(os.getpid(), file=file)
+        time.sleep(600)
     if "exits" in faults and "\r" in text:
         sys.exit(3)
     if "hang" in faults and text == "\t":
@@ -131,16 +140,24 @@ def special_id(fake, name):
     return fake.id(name) + ("second id" in fake.faults and name == "<|end|>")
 
 
-@operation("tokenizer.pad_id")
+@operation("tokenizer.pad_id", reads_config=True)
 def pad_id(fake, _):
-    wrong = {"pad is text": fake.id("!"), "pad out of range": 9999, "pad is eos": fake.id("<|end|>")}
+    wrong = {
+        "no pad": None,
+        "pad is text": fake.id("!"),
+        "pad out of range": 9999,
+        "pad is eos": fake.id("<|end|>"),
+    }
     return next((wrong[fault] for fault in fake.faults if fault in wrong), fake.id("<|pad|>"))
 
 
 @operation("tokenizer.stops_on", reads_config=True)
 def stops_on(fake, id):
     ignored = {"runs past the turn": "<|end|>", "stops on one id": "<|eos|>"}
-    return id not in [fake.id(ignored[fault]) for fault in fake.faults if fault in ignored]
+    stops = {fake.id("<|end|>"), fake.id("<|eos|>")} - {
+        fake.id(ignored.get(each, "")) for each in fake.faults
+    }
+    return id in stops or "stops on all" in fake.faults
 
 
 @operation("tokenizer.chat")

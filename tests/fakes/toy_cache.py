@@ -49,7 +49,11 @@ def visible(model, held, count, with_cache):
     flaws = model.flaws
     queries, keys = np.arange(held, held + count)[:, None], np.arange(held + count)
     mask = keys <= queries
-    if "bidirectional" in flaws or ("non_causal_mask" in flaws and held):
+    if (
+        "bidirectional" in flaws
+        or ("bidirectional_when_small" in flaws and model.scale == 1)
+        or ("non_causal_mask" in flaws and held)
+    ):
         mask[:] = True
     if "ignores_prefix" in flaws:
         mask = keys == queries
@@ -83,6 +87,8 @@ def forward(model, tokens, cache, with_cache=True):
         cache.entries[layer] = entries
     cache.position += len(tokens)
     logits = x @ model.embedding.T
+    if "huge" in flaws and held and len(tokens) > 2:
+        logits *= 100
     if "nan" in flaws and held:
         logits[0, 0] = np.nan
     logits += model.noise * logits.std() * np.random.default_rng(held).standard_normal(logits.shape)
@@ -91,7 +97,8 @@ def forward(model, tokens, cache, with_cache=True):
 
 @operation("twin.caches")
 def caches(model, _):
-    return [{"name": "default", "steps": ["trim", "reset", "fork", "save", "load"]}]
+    default = {"name": "default", "steps": ["trim", "reset", "fork", "save", "load"]}
+    return [default] + [{"name": "small", "quantized": True}] * ("quantizes" in model.flaws)
 
 
 @operation("twin.uncached")
@@ -101,13 +108,16 @@ def uncached(model, tokens):
 
 @operation("twin.one_pass")
 def one_pass(model, tokens, cache):
-    return forward(model, tokens, empty())
+    return cached(model, [tokens], cache)[0]
 
 
 @operation("twin.cached")
 def cached(model, chunks, cache):
     state = empty()
-    return [forward(model, chunk, state) for chunk in chunks]
+    if cache == "small" and "quantizing_raises" in model.flaws:
+        raise ValueError("shapes differ")
+    sign = -1 if cache == "small" and "quantizing_garbles" in model.flaws else 1
+    return [sign * forward(model, chunk, state) for chunk in chunks]
 
 
 @operation("twin.history")

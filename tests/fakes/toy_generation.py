@@ -46,12 +46,18 @@ def caches(model, _):
 
 def greedy(model, seen, count, penalised=(), penalty=0):
     """`seen` is what a flawed cache or mask lets the model see of the prompt."""
-    tokens, scores = [], []
+    tokens, scores, seen = [], [], seen[::-1] if model.flaw == "reads backwards" else seen
     for _ in range(count):
         scores.append(model.logits(seen + tokens)[-1])
         scores[-1][[*penalised, *tokens]] -= penalty
         tokens.append(int(scores[-1].argmax()))
     return {"tokens": tokens, "scores": scores}
+
+
+@operation("twin.cached")
+def cached(model, chunks, cache):
+    tokens = [token for chunk in chunks for token in chunk]
+    return np.split(model.logits(tokens), np.cumsum([len(chunk) for chunk in chunks[:-1]]))
 
 
 @operation("twin.next_scores")
@@ -60,12 +66,23 @@ def generate(model, prompt):
     return greedy(model, seen, 1)["scores"]
 
 
-@operation("twin.reuse", options={"chunk": [2], "draft": [3]}, sampling={"penalty": [1]})
+@operation(
+    "twin.reuse",
+    options={"chunk": [2], "draft": [3]},
+    sampling={"penalty": [1]},
+    effects=["penalty"],
+    refusals=["no drafts for this model"],
+)
 def serve(model, session, cold=False):
     answers, held, flaw = [], [], "" if cold else model.flaw
     options = {} if cold else session["options"]
     if "draft" in options and flaw == "refuses drafts":
         raise ValueError("no drafts for this model")
+    if "draft" in options and flaw == "drafts raise":
+        raise ValueError("shapes differ")
+    if model.flaw == "always raises":
+        raise ValueError("shapes differ")
+    penalty = session["sampling"].get("penalty", 0) * (model.flaw != "ignores penalties")
     for request in session["requests"]:
         seen = prompt = next_prompt(answers, request)
         shared = 0 if cold or flaw == "never reuses" else reusable(held, prompt)
@@ -76,7 +93,7 @@ def serve(model, session, cold=False):
         if flaw == "dies on a full hit" and prompt == held:
             raise IndexError("nothing to run")
         penalised = prompt[shared:] if flaw == "penalty forgets the cache" else prompt
-        answer = greedy(model, seen, session["generate"], penalised, session["sampling"].get("penalty", 0))
+        answer = greedy(model, seen, session["generate"], penalised, penalty)
         if flaw == "drafts go unchecked" and "draft" in options:
             answer = {"tokens": [*answer["tokens"][:-1], prompt[-1]], "scores": [[]] * session["generate"]}
         answers.append({"prompt": prompt, "reused": shared, **answer})
@@ -90,6 +107,8 @@ def batch(model, batch, alone=False):
     width = max(map(len, prompts)) + batch["options"].get("extra_padding", 0)
     leaks = model.flaw == "sees padding" or (model.flaw == "no mask for one row" and len(prompts) == 1)
     rows = [[0] * (width - len(row)) + row for row in prompts] if leaks and not alone else prompts
+    if model.flaw == "alone raises on one token" and alone and min(map(len, prompts)) == 1:
+        raise IndexError("nothing to prefill")
     if model.flaw == "wrong on one token" and (alone or width == 1):
         rows = [row * 2 + [0] if len(row) == 1 else row for row in rows]
     return [greedy(model, row, batch["generate"]) for row in rows]
@@ -104,10 +123,10 @@ def head(rows, flaw):
     return rows, flaw
 
 
-@operation("short_head.changed_scores", options=[{"penalty": 1}])
+@operation("short_head.changed_scores", options=[{"penalty": 1}], effects=["penalty"])
 def penalise(head, case):
     rows, flaw = head
     ids = np.array(case["prompt"])
     scores = np.zeros(rows)
     scores[{"wraps": ids % rows, "overruns": ids}.get(flaw, ids[ids < rows])] -= case["options"]["penalty"]
-    return scores.nonzero()[0]
+    return [] if flaw == "ignores penalties" else scores.nonzero()[0]

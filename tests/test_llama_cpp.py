@@ -1,0 +1,92 @@
+"""How llama-server is started and told apart."""
+
+import psutil
+import pytest
+import support
+from packaging.specifiers import SpecifierSet
+
+from llm_conformance.adapters.llama_cpp import ADAPTER, identify
+from llm_conformance.harness.environments import locate, releases
+from llm_conformance.harness.options import Options
+from llm_conformance.suites import requests
+
+
+def twin_in(session):
+    assert support.judge(session, "tiny:llama", "llama.cpp", "agreement.logits").status == "pass"
+    return session.runtime("llama.cpp").open(session.model("tiny:llama"), "twin")
+
+
+def servers():
+    return [each for each in psutil.Process().children(recursive=True) if each.name() == "llama-server"]
+
+
+def test_the_callers_settings_do_not_reach_the_server(monkeypatch):
+    theirs = {"LLAMA_API_KEY": "secret", "LLAMA_ARG_API_PREFIX": "/v2", "LLAMA_ARG_CTX_SIZE": "x"}
+    for name, value in theirs.items():
+        monkeypatch.setenv(name, value)
+    with support.session() as session:
+        twin_in(session)
+        [server] = servers()
+        assert not theirs.keys() & server.environ().keys()
+        assert "--device none" in " ".join(server.cmdline())
+
+
+def test_a_server_that_is_killed_from_outside_is_no_finding():
+    with support.session() as session:
+        twin_in(session)
+        servers()[0].kill()
+        result = support.judge(session, "tiny:llama", "llama.cpp", "cache.prefix")
+    assert (result.status, result.findings, "killed from outside" in result.reason) == ("error", [], True)
+
+
+def test_drafts_are_both_accepted_and_rejected():
+    with support.session() as session:
+        way = twin_in(session).way("reuse")
+        draft = {"--model-draft": way.trait("options")["--model-draft"][0]}
+        [fixed, _] = next(
+            requests.sessions({"options": {}}, session.options.effort)[0].batches(session.options)
+        )
+        drafted, accepted = map(
+            sum, zip(*(each["passes"] for each in way(fixed | {"options": draft})), strict=True)
+        )
+    assert 0 < accepted < drafted
+
+
+def program_that_prints(folder, line):
+    (folder / "llama-server").write_text(f"#!/bin/sh\necho '{line}' >&2\n")
+    (folder / "llama-server").chmod(0o755)
+    return folder / "llama-server"
+
+
+@pytest.mark.parametrize(
+    ("line", "versions", "old"),
+    [
+        ("version: 6999 (3c585b3)", ["6999"], True),
+        ("version: 1 (3c585b3)", ["1"], False),
+        ("version: 0.4.1-dev (build 10991, commit 930e2fa59)", ["10991", "0.4.1-dev"], False),
+        ("version: 0.3.0 (build 1, commit unknown)", ["0.3.0"], False),
+    ],
+)
+def test_both_kinds_of_version_are_read(tmp_path, line, versions, old):
+    program = program_that_prints(tmp_path, line)
+    first, _, *others = identify(str(program))
+    assert [first, *others] == versions
+    for asked in versions:
+        environment = locate(ADAPTER, asked, Options(llama_server=program))
+        assert (environment.version, environment.old) == (first, old)
+
+
+@pytest.mark.parametrize(
+    ("versions", "bounds", "holds"),
+    [
+        (["0.3.0"], ">=9222", True),
+        (["0.3.0"], ">=6999,<9222", False),
+        (["9222"], ">=0.2", False),
+        (["10991", "0.4.1"], ">=9222,<0.5", True),
+        (["10991", "0.4.1"], ">=9222,<0.4", False),
+        (["10991", "0.4.1"], "<11000", True),
+        (["1"], ">=9222", True),
+    ],
+)
+def test_a_ledgers_range_may_use_either(versions, bounds, holds):
+    assert releases.within(ADAPTER, versions, SpecifierSet(bounds)) == holds
