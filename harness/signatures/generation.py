@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 from llm_conformance.harness.inputs import GROUPS
@@ -52,7 +53,11 @@ class WithOptions(Signature):
 
 @dataclass(frozen=True)
 class WholePromptCached(Signature):
-    """An exception on a prompt that is an earlier one with its completion, and nothing more."""
+    """An exception on a prompt that a server holds a cache for, with nothing more to run.
+
+    It keeps one for each prompt with its completion. Of a cache that cannot be trimmed, it also
+    keeps the state before the prompt's last token.
+    """
 
     name = "whole_prompt_cached"
     kinds = ("session",)
@@ -66,12 +71,18 @@ class WholePromptCached(Signature):
         if not (isinstance(actual, str) and re.search(self.raises, actual) and isinstance(expected, list)):
             return False
         # By the cold run's answers, since what a request adds can happen to be what was generated.
-        whole = [answer["prompt"] + answer["tokens"] for answer in expected]
-        return any(answer["prompt"] in whole[:index] for index, answer in enumerate(expected))
+        return any(
+            answer["prompt"] in (earlier["prompt"] + earlier["tokens"], earlier["prompt"][:-1])
+            for earlier, answer in combinations(expected, 2)
+        )
 
     def without(self, input: Any) -> Any:
         more = {"add": input["requests"][0]["add"][:1]}
-        requests = [each if each["add"] or each.get("drop") else each | more for each in input["requests"]]
+        held = (0, input["generate"] + 1)
+        requests = [
+            each | more if not each["add"] and each.get("drop", 0) in held else each
+            for each in input["requests"]
+        ]
         return input | {"requests": requests}
 
 
