@@ -25,8 +25,11 @@ EXAMPLES = 100
 def print_noise(session: Session, name: str, runtime: str) -> None:
     model = session.model(name)
     for cache in cache_classes(session.runtime(runtime).open(model, "twin"), model):
-        if isinstance(cache.way("cached")([PROBE]), Raised):
-            continue  # refused for this model
+        try:
+            if not cache.offered or isinstance(cache.way("cached")([PROBE]), Raised):
+                continue
+        except Unsupported:
+            continue
         source = splits(Effort.DEFAULT, EXAMPLES, cache.max_tokens)
         cases = [case for batch in source.batches(session.options) for case in batch]
         noise = max(max(map(error, cache.way("cached")(case), cache.oracle()(case))) for case in cases)

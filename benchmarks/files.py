@@ -52,10 +52,10 @@ def write_model(folder: Path, layers: int) -> int:
         return file.truncate(first + end)
 
 
-def measure(folder: Path) -> tuple[float, float, float]:
+def measure(model: Path, *flags: str, status: int = 0) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds, and the peak of the summed resident memory of all processes in MB."""
     program = Path(sys.executable).with_name("llm-conformance")
-    command = [program, "check", folder, "--runtime=files", f"--out={folder}-report"]
+    command = [program, "check", model, *flags, f"--out={model}-report"]
     before, started, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic(), 0
     run = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while run.poll() is None:
@@ -65,8 +65,8 @@ def measure(folder: Path) -> tuple[float, float, float]:
             continue
         time.sleep(0.03)
     seconds, after = time.monotonic() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-    if run.returncode:
-        sys.exit(f"The check of a healthy model exited with {run.returncode}.")
+    if run.returncode != status:
+        sys.exit(f"The check exited with {run.returncode}, and should with {status}.")
     return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak / 1e6
 
 
@@ -75,7 +75,7 @@ def main(runs: int = 3) -> int:
     for layers in (32, 362):
         with tempfile.TemporaryDirectory() as scratch:
             size = write_model(Path(scratch, "model"), layers)
-            figures = [measure(Path(scratch, "model")) for _ in range(runs)]
+            figures = [measure(Path(scratch, "model"), "--runtime=files") for _ in range(runs)]
         wall, cpu, memory = map(statistics.median, zip(*figures, strict=True))
         print(f"{size / 1e9:4.0f} GB: {wall:.1f} s, {cpu:.1f} s of CPU, {memory:.0f} MB (median of {runs})")
         within &= wall <= SECONDS and memory <= MEGABYTES

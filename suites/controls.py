@@ -11,7 +11,7 @@ from typing import Any
 
 from llm_conformance.adapters.protocol import Function, Unsupported
 from llm_conformance.adapters.recompute import recompute, some_columns
-from llm_conformance.fixtures.architectures import WINDOW
+from llm_conformance.fixtures.architectures import FIRST_ORDINARY_ID, WINDOW
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.errors import CannotJudge
@@ -31,6 +31,7 @@ BELOW_BUGS = 4  # and a bug must show at this many times the tolerance
 WEAKEST_BUG = {"twin": 0.66, "real": 0.09}  # of the four in benchmarks/cache_margin.py
 NOT_CAUSAL = 1e-2  # with real weights, or on an accelerator. A twin on a CPU has far less noise
 BROKEN_CACHE = "the cache itself is wrong for this model"
+POSITIONS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
 PICKS_KEYS = re.compile(r'"(keep_window|index)')  # in the config of a model that attends to its top k keys
 
 
@@ -207,7 +208,7 @@ def cache_classes(twin: Subject, model: Model) -> list[Cache]:
         replace(
             cache,
             tolerance=max(cache.tolerance, floor),
-            max_tokens=min(cache.max_tokens, _context(model)),
+            max_tokens=min(cache.max_tokens, _context(model), _positions(twin)),
             against_itself=cache.quantized,
         )
         for cache in (Cache(twin, model, **each) for each in declared)
@@ -222,3 +223,11 @@ def _context(model: Model) -> int:
     if "long_factor" in rope:
         lengths += [each.get("original_max_position_embeddings") for each in (config, rope)]
     return min([LONGEST, *(length for length in lengths if isinstance(length, int) and length > 0)])
+
+
+def _positions(twin: Subject) -> int:
+    """A table of positions ends, and RoBERTa's starts after its pad id."""
+    rows = (config_of(twin).get(key) for key in POSITIONS)
+    return min(
+        [LONGEST, *(count - FIRST_ORDINARY_ID for count in rows if isinstance(count, int) and count > 64)]
+    )

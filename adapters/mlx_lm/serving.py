@@ -25,7 +25,11 @@ def start_engine(model: Any, flags: list[str], drafted: list[int]) -> Any:
     tokenizer = TokenizerWrapper(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
     models = {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)}
     mx.eval(models)
-    counted = lambda draft, ids, **more: drafted.append(ids.size) or type(model).__call__(draft, ids, **more)  # type: ignore[func-returns-value]  # noqa: E731
+
+    def counted(draft: Any, ids: Any, **more: Any) -> Any:
+        drafted.append(ids.size)
+        return type(model).__call__(draft, ids, **more)
+
     models["rounded"].__class__ = type("Draft", (type(model),), {"__call__": counted})
     mlx_lm.server.load = lambda name, **ask: (models[name], tokenizer, {})[: 2 + ask.get("return_config", 0)]
     with patch("sys.argv", ["", "--model=main", *flags]), patch("mlx_lm.server.run") as run:
