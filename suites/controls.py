@@ -204,11 +204,12 @@ def cache_classes(twin: Subject, model: Model) -> list[Cache]:
     floor = float(f"{ABOVE_NOISE * noise:.2g}")
     if isinstance(declared := twin.way("caches")(), Raised):
         raise CannotJudge(f"{twin.runtime.adapter.name} fails when asked for its caches: {declared}")
+    room = min(_context(model), _positions(twin))
     return [
         replace(
             cache,
             tolerance=max(cache.tolerance, floor),
-            max_tokens=min(cache.max_tokens, _context(model), _positions(twin)),
+            max_tokens=min(cache.max_tokens, room - len(cache.holds_first)),
             against_itself=cache.quantized,
         )
         for cache in (Cache(twin, model, **each) for each in declared)
