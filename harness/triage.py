@@ -55,8 +55,9 @@ class Triage:
         return [each for each in entries if each not in self._withdrawn and each.covers(claim.route.name)]
 
     def _matches(self, entry: Entry, failure: Failure) -> bool:
-        most = entry.max_error or math.inf
-        if entry.max_error is None and entry in self.known and (first := size_of(self.known[entry].example)):
+        stated = None if self._options.real_weights else entry.max_error  # a twin's
+        most = stated or math.inf
+        if not stated and entry in self.known and (first := size_of(self.known[entry].example)):
             most = max(USUAL_ERROR, MOST_GROWTH * first)
         return failure.status is Status.FAIL and entry.matches(failure) and size_of(failure) <= most
 
