@@ -70,5 +70,6 @@ def post(port: int, path: str, body: Any, again: bool = True) -> Any:
         raise
     answer = response.read().decode()
     if response.status != 200:
+        connection.close()  # old builds leave a refused request unread, and take it for the next
         raise RuntimeError(f"HTTP {response.status}: {answer}")
     return json.loads(answer)

@@ -54,6 +54,7 @@ def post(engine: Any, body: dict[str, Any]) -> Any:
         handled = pool.apply_async(mlx_lm.server.APIHandler, (engine, far_end, ("client", 0), None))
         while not handled.ready() and engine._generation_thread.is_alive():
             handled.wait(0.005)
+    far_end.shutdown(socket.SHUT_WR)  # an error comes with no length
     return handled.get() and json.load(client.getresponse()) if handled.ready() else None
 
 
