@@ -1,9 +1,10 @@
 """Whether a model's files are saved in a form that runtimes read. We are more lenient than they are."""
 
 import json
+import re
 
 from llm_conformance.adapters.files.tensors import INDEX
-from llm_conformance.fixtures.settings import SWITCH, TYPES, is_of_type, typed_settings
+from llm_conformance.fixtures.settings import GGUF_TYPES, SWITCH, TYPES, is_of_type, typed_settings
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import Failure
 from llm_conformance.suites.files import Files, claim, file_rule
@@ -57,3 +58,19 @@ def test_types(files: Files, check: Check) -> None:
     for file in TYPES:
         for place, _, wanted in typed_settings(files.model, file):
             claim(check, "types", files.setting, wanted, [place], explain, relation=is_of_type)
+
+
+@file_rule("agreement.config", gguf=True, tokenizer=False)
+def test_gguf_types(files: Files, check: Check) -> None:
+    """So have those of a GGUF."""
+
+    def explain(f: Failure) -> str:
+        return (
+            f"{files.where(f.input)} is stored as {f.actual}, and llama.cpp refuses the file. "
+            f"Write it as {f.expected}."
+        )
+
+    single = [key for key, value in files.model.header.values.items() if not isinstance(value, list)]
+    for pattern, wanted in GGUF_TYPES.items():
+        keys = [key for key in single if re.fullmatch(pattern, key)]
+        claim(check, "GGUF types", files.way("value_type"), wanted, keys, explain)

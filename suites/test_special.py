@@ -1,5 +1,6 @@
 """Special tokens: their ids, their stability in text, BOS and EOS, and stopping."""
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,8 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.vocabulary import Vocabulary
 from llm_conformance.harness.check import Check
-from llm_conformance.harness.claim import NO_CLAIM
+from llm_conformance.harness.claim import NO_CLAIM, Failure
+from llm_conformance.harness.findings import plain_summary
 from llm_conformance.harness.routes import Route, Subject
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.sources import Given, Sweep, cut
@@ -138,9 +140,11 @@ def test_stop(tokenizer: Subject, files: Subject, model: Model, vocabulary: Voca
         stops_on,
         lambda id: id == end or NO_CLAIM,
         Given([end]),
-        explain=lambda _: (
-            f"Assistant turns end with {vocabulary.show(end)} ({end}), and the model's files stop on it, "
-            "but this runtime does not. The model will run on past its answer."
+        explain=_on_a_wrong_answer(
+            lambda _: (
+                f"Assistant turns end with {vocabulary.show(end)} ({end}), and the model's files stop on it, "
+                "but this runtime does not. The model will run on past its answer."
+            )
         ),
     )
 
@@ -154,8 +158,8 @@ def test_declared_stops(tokenizer: Subject, model: Model, vocabulary: Vocabulary
         tokenizer.ways("stops_on", reads_config=True),
         lambda id: id in declared or NO_CLAIM,
         Given(declared),
-        explain=lambda f: (
-            f"The model's config stops on {vocabulary.show(f.input)} ({f.input}), but this runtime does not."
+        explain=_on_a_wrong_answer(
+            lambda id: f"The model's config stops on {vocabulary.show(id)} ({id}), but this runtime does not."
         ),
     )
 
@@ -173,8 +177,12 @@ def test_goes_on(tokenizer: Subject, model: Model, vocabulary: Vocabulary, check
                 way,
                 lambda _: False,
                 word,
-                explain=lambda f: f"Generation stops on the text {vocabulary.show(f.input)!r} ({f.input}).",
+                explain=_on_a_wrong_answer(lambda id: f"Generation stops on {vocabulary.show(id)!r} ({id})."),
             )
+
+
+def _on_a_wrong_answer(say: Callable[[int], str]) -> Callable[[Failure], str]:
+    return lambda failure: plain_summary(failure) if failure.raised else say(failure.input)
 
 
 def _stop_ids(model: Model) -> list[int]:

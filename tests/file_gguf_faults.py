@@ -27,6 +27,12 @@ def embedding_with_zero_row(id):
 
 # The damage is what `Folder.convert` is given.
 GGUF_FAULTS = {
+    "a whole number where a float belongs": (
+        "agreement.config",
+        "fail",
+        "is stored as u32",
+        {"values": {"llama.rope.freq_base": 500000}},
+    ),
     "GPT-2's splitting": ("agreement.encode", "fail", "pre in model.gguf is gpt-2", metadata(pre="gpt-2")),
     "default splitting": ("agreement.encode", "fail", "is default", metadata(pre="default")),
     "no splitting": ("agreement.encode", "fail", "is absent", metadata(pre=None)),

@@ -79,7 +79,7 @@ def test_a_refused_trim_is_no_fault(session, runtime):
     [
         *[(name, "not causal") for name in ("xlnet", "xlm", "cpmant", "prophetnet")],
         ("openai-gpt", "no cache"),
-        ("no_such_type", "cannot build a tiny no_such_type"),
+        ("no_such_type", "no causal language model of this type"),
     ],
 )
 def test_a_model_with_nothing_to_judge_is_unsupported(session, architecture, reason):
@@ -105,8 +105,8 @@ def test_a_tie_among_repeated_tokens_raises_no_alarm(session):
 def test_a_fault_behind_a_wrong_count_of_positions_would_be_seen(session):
     twin_of(session, "tiny:phi3", "transformers")  # skips if the runtime is missing
     twin = session.runtime("transformers").open(session.model("tiny:bamba"), "twin")
-    holds = {each.name: each.holds(split(3, 2)) for each in cache_classes(twin, session.model("tiny:bamba"))}
-    assert (holds["default"], holds["positioned"]) == (False, True)
+    classes = {each.name: each for each in cache_classes(twin, session.model("tiny:bamba"))}
+    assert [classes[name].holds(split(3, 2)) for name in ("default", "positioned")] == [False, True]
 
 
 def test_no_case_crosses_the_switch_of_longrope(session, tmp_path):

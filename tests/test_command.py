@@ -97,7 +97,7 @@ def test_a_full_temporary_folder_is_named_and_is_no_finding(tmp_path, monkeypatc
 
 def test_results_that_cannot_be_written_are_still_shown(tmp_path):
     out = tmp_path / "out"
-    environ = with_fake_runtime(tmp_path) | {"FAKE_LOADS": str(out)}  # so the run itself puts a file there
+    environ = with_fake_runtime(tmp_path) | {"FAKE_TAKES": str(out)}  # so the run itself puts a file there
     flags = ["--runtime=fake", "--property=special.ids", f"--out={out}"]
     done = command("check", write_model(tmp_path / "model"), *flags, cwd=tmp_path, env=environ)
     assert (done.returncode, "Traceback" in done.stdout + done.stderr) == (2, False)

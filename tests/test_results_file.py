@@ -66,7 +66,7 @@ def test_an_interrupted_run_keeps_what_it_had(tmp_path):
     command += ["--runtime=tiktoken", "--property=roundtrip", "--effort=quick"]
     # A process that was started in the background hands down an ignored SIGINT.
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
-        while run.poll() is None and not (tmp_path / "results.json").exists():
+        while run.poll() is None and not ((tmp_path / "results.json").exists() and read(tmp_path).results):
             time.sleep(0.05)
         run.send_signal(signal.SIGINT)
     assert run.returncode != 0

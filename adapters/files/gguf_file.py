@@ -12,6 +12,7 @@ from typing import Any
 from llm_conformance.adapters.protocol import operation
 
 STRING, ARRAY = 8, 9
+TYPE_NAMES = ["u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "arr", "u64", "i64", "f64"]
 NUMBER_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 # Gemma 3's metadata has 0.8 million values in 7 MB. Past a limit, the header raises MemoryError.
 MOST_BYTES = 64 << 20
@@ -108,6 +109,11 @@ def is_gguf(path: Path) -> bool:
 @operation("files.setting", when=is_gguf, ids=True)
 def gguf_value(file: Path, key: str) -> Any:
     return metadata(file).get(key)
+
+
+@operation("files.value_type", when=is_gguf)
+def gguf_value_type(file: Path, key: str) -> str:
+    return TYPE_NAMES[first_header(file).types[key][0]]
 
 
 @operation("files.length", when=is_gguf)

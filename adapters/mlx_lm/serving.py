@@ -8,7 +8,7 @@ from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.sessions import next_prompt
 
 
-def start_engine(model: Any, flags: list[str], drafted: list[int]) -> Any:
+def start_engine(model: Any, flags: list[str]) -> Any:
     """What `mlx_lm.server` starts, but on a loaded model, and with one character to a token."""
     import copy
     from unittest.mock import patch
@@ -23,14 +23,7 @@ def start_engine(model: Any, flags: list[str], drafted: list[int]) -> Any:
     letters = {chr(0x10000 + id): id for id, _ in enumerate(model(mx.array([[0]]))[0, 0].tolist())}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     tokenizer = TokenizerWrapper(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
-    models = {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)}
-    mx.eval(models)
-
-    def counted(draft: Any, ids: Any, **more: Any) -> Any:
-        drafted.append(ids.size)
-        return type(model).__call__(draft, ids, **more)
-
-    models["rounded"].__class__ = type("Draft", (type(model),), {"__call__": counted})
+    mx.eval(models := {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)})
     mlx_lm.server.load = lambda name, **ask: (models[name], tokenizer, {})[: 2 + ask.get("return_config", 0)]
     with patch("sys.argv", ["", "--model=main", *flags]), patch("mlx_lm.server.run") as run:
         mlx_lm.server.main()
@@ -50,20 +43,20 @@ def post(engine: Any, body: dict[str, Any]) -> Any:
     client = http.client.HTTPConnection("localhost")
     client.sock, far_end = socket.socketpair()
     client.request("POST", "/v1/completions", json.dumps(body))
-    with ThreadPool(1) as pool:
+    with far_end, ThreadPool(1) as pool:  # an error has no length, and ends when the socket closes
         handled = pool.apply_async(mlx_lm.server.APIHandler, (engine, far_end, ("client", 0), None))
         while not handled.ready() and engine._generation_thread.is_alive():
             handled.wait(0.005)
-    far_end.shutdown(socket.SHUT_WR)  # an error comes with no length
     return handled.get() and json.load(client.getresponse()) if handled.ready() else None
 
 
-def answer_in(reply: dict[str, Any]) -> dict[str, Any]:
+def answer_in(reply: dict[str, Any], model: Any, calls: list[Any]) -> dict[str, Any]:
     steps = [step["top_logprobs"] for step in reply["choices"][0]["logprobs"]["content"]]
     tokens = [max(step, key=lambda entry: entry["logprob"])["id"] for step in steps]
     scores = [sorted(entry["logprob"] for entry in step) for step in steps]
     reused = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-    return {"tokens": tokens, "scores": scores, "reused": reused}
+    drafts = sum(call.args[0] is not model for call in calls)
+    return {"tokens": tokens, "scores": scores, "reused": reused, "passes": drafts}
 
 
 @operation(
@@ -76,12 +69,12 @@ def answer_in(reply: dict[str, Any]) -> dict[str, Any]:
 def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
     from unittest.mock import patch
 
-    answers: list[dict[str, Any]] = []
-    drafted: list[int] = []
-    options = {"--prompt-cache-size": 0} if cold else session["options"]
+    spy = patch.object(type(model), "__call__", autospec=True, side_effect=type(model).__call__)
+    answers: list[dict[str, Any]]
+    answers, options = [], {"--prompt-cache-size": 0} if cold else session["options"]
     # The server collects garbage as it starts and stops, which takes longer than a session.
-    with patch("gc.collect"), patch("logging.exception") as log:
-        engine = start_engine(model, [f"{flag}={value}" for flag, value in options.items()], drafted)
+    with patch("gc.collect"), patch("logging.exception") as log, spy as calls:
+        engine = start_engine(model, [f"{flag}={value}" for flag, value in options.items()])
         try:
             for request in session["requests"]:
                 prompt = next_prompt(answers, request)
@@ -89,7 +82,7 @@ def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict
                 reply = post(engine, body | {"prompt": "".join(chr(0x10000 + id) for id in prompt)})
                 if not reply or "error" in reply:
                     raise ValueError(reply["error"]) if reply else RuntimeError(*log.call_args.args)
-                answers.append({"prompt": prompt, "passes": drafted[:], **answer_in(reply)})
+                answers.append({"prompt": prompt, **answer_in(reply, model, calls.call_args_list)})
         finally:
             engine._stop = True
             engine.requests.put(None)  # wakes it

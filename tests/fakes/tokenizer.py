@@ -4,10 +4,12 @@ import ctypes
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
@@ -30,6 +32,9 @@ def load(folder, reloaded):
 
     config = json.loads((folder / "config.json").read_text())
     faults = config["planted"]
+    if taken := os.environ.get("FAKE_TAKES"):  # a folder, in whose place a file then stands
+        shutil.rmtree(taken)
+        Path(taken).touch()
     if "FAKE_LOADS" in os.environ:
         with open(os.environ["FAKE_LOADS"], "a") as log:  # noqa: PTH123
             first = log.tell() == 0
