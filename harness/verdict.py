@@ -7,6 +7,7 @@ from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import properties
 from llm_conformance.reports.results import NO_FIX, Result, Status, worst
 
+CONFIGS = "agreement.config"  # any config.json can pass it, so alone it makes no run green
 TOKENIZER_PROPERTIES = ("roundtrip.", "agreement.encode", "agreement.decode", "special.")
 
 
@@ -68,6 +69,10 @@ def verdict(results: list[Result], options: Options) -> tuple[int, str]:
         return 2, "Some cells could not be judged."
     if not any(result.status.judged for result in results):
         return 2, "Nothing was judged."
+    if all(result.property == CONFIGS for result in results if result.status.judged) and any(
+        result.property != CONFIGS for result in results
+    ):
+        return 2, f"Nothing was judged but {CONFIGS}."
     if unread := unread_models(results):
         return 2, f"No tokenizer property was judged for {', '.join(unread)}. To go without, give --property."
     runtimes = [spec.partition("==")[0] for spec in options.runtimes] + list(options.pythons)

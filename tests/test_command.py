@@ -133,3 +133,11 @@ def test_pytest_is_not_green_when_nothing_was_judged(tmp_path):
 
 def test_the_package_adds_nothing_to_other_pytest_runs(tmp_path):
     assert "--no-known" not in pytest_run("--help", cwd=tmp_path).stdout
+
+
+def test_a_config_alone_makes_no_run_green(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text('{"model_type": "llama", "vocab_size": 8}')
+    for flags, status in [([], 2), (["--property=agreement.config"], 0)]:
+        done = command("check", "./model", "--runtime=files", "--out=out", *flags, cwd=tmp_path)
+        assert done.returncode == status, done.stdout
