@@ -1,5 +1,6 @@
 """Judges cells. Holds what they share: models, workers, generated inputs and the ledger."""
 
+import contextlib
 import errno
 import time
 import traceback
@@ -15,6 +16,7 @@ from llm_conformance.fixtures.errors import ModelError, Unreachable
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.case import Case
 from llm_conformance.harness.check import Check, Pin
@@ -170,7 +172,7 @@ class Session(AbstractContextManager["Session"]):
                 else:
                     check.blocked_by(home, str(failed), LOADING)
             except Exception as error:
-                check.errors.append(_explain(error))
+                check.errors.append(_explain(error, model))
 
 
 def _reports_loading(failed: LoadFailed, cell: Cell, model: Model, runtime: Runtime) -> str:
@@ -201,11 +203,14 @@ def _is_sound(pin: Pin, cell: Cell, runtime: Runtime) -> bool:
     return kind is not None and not flaw_in(pin.input, kind, runtime.module)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, model: Model | None = None) -> str:
     if isinstance(error, CannotJudge | ModelError | Missing):
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return str(out_of_room())
+    with contextlib.suppress(ModelError):
+        if model and isinstance(error, TypeError) and (wrong := wrong_setting(model)):
+            return f"This was not judged, since {wrong}."
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
     return f"A bug in llm-conformance: {type(error).__name__}: {error} (in {frame.name}, {place})"

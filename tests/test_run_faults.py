@@ -199,3 +199,12 @@ PAST_A_LIMIT = {
 def test_a_model_past_a_limit_is_refused_whole(model, words):
     with pytest.raises(TooLarge, match=words):
         resolve(str(PAST_A_LIMIT[words](model)))
+
+
+@pytest.mark.parametrize("key", ["model_type", "num_key_value_heads", "pad_token_id"])
+def test_a_wrong_type_that_stops_a_check_is_named(model, key):
+    model.set("config.json", **{key: {"a": []}})
+    with session() as real:
+        results = [judge(real, model.path, "files", id) for id in ("weights.shapes", "weights.trained")]
+    [reason] = {result.reason for result in results if result.status == "error"}
+    assert f"config.json: {key} is" in reason
