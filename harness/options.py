@@ -102,7 +102,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         raise UsageError("--gguf is the conversion of one model: name exactly one.")
     if parsed.known and parsed.no_known:
         raise UsageError("--known adds a ledger and --no-known uses none: give one of them.")
-    if parsed.timeout <= 0:
+    if not parsed.timeout > 0:  # nor NaN
         raise UsageError("--timeout must be more than 0 seconds.")
     for runtime in parsed.runtime:
         check_runtime_name(runtime.partition("==")[0])

@@ -37,7 +37,7 @@ def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any
     """`kind` names the schema. With `member`, the file may be a zip that holds one of that name."""
     try:
         zipped = member is not None and file.suffix == ".zip"
-        data = parse_json(_from_zip(file, str(member), kind) if zipped else read_small(file, kind))
+        data = _finite(parse_json(_from_zip(file, str(member), kind) if zipped else read_small(file, kind)))
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
     except DAMAGE as error:

@@ -111,6 +111,7 @@ HOSTILE = {
 ONLY_CASES = {
     "a release to install": {"runtime": "transformers==4.0.0"},
     "an attribute as dtype": {"settings": CASE["settings"] | {"dtype": "load"}},
+    "a timeout that is no number": {"settings": CASE["settings"] | {"timeout": float("nan")}},
     "a claim that is none": {"claim": "other", "input": CALL},
 }
 
