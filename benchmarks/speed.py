@@ -92,7 +92,7 @@ def floor(folder: Path) -> dict[str, float]:
     for name, module in installed_adapters().items():
         if (folder / name).exists():
             environ = process.ONE_CORE | os.environ | process.ENVIRON | dict(module.ADAPTER.environ)
-            command = [sys.executable, __file__, "replay", folder / name]
+            command = [sys.executable, __file__, "replay", folder / name, wire.TAG]
             done = subprocess.run(command, env=environ, capture_output=True, check=True)
             seconds[name] = float(done.stdout.split()[-1])
     return seconds
@@ -153,7 +153,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["replay", log]:
+        case ["replay", log, tag]:
+            wire.TAG = tag
             replay(Path(log))
         case ["scaled", factor, out]:
             scaled(int(factor), Path(out))
