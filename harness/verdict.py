@@ -5,9 +5,9 @@ from collections import defaultdict
 from llm_conformance.adapters.registry import FILES, installed_adapters
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import properties
+from llm_conformance.reports.coverage import judged_nothing
 from llm_conformance.reports.results import NO_FIX, Result, Status, worst
 
-CONFIGS = "agreement.config"  # any config.json can pass it, so alone it makes no run green
 TOKENIZER_PROPERTIES = ("roundtrip.", "agreement.encode", "agreement.decode", "special.")
 
 
@@ -52,12 +52,9 @@ def unread_models(results: list[Result]) -> list[str]:
 
 
 def _judged_tokenizer(result: Result) -> bool:
-    # Under `files`, special.ids can compare two configs without a tokenizer.
-    reads = result.property.startswith(TOKENIZER_PROPERTIES) and (result.runtime, result.property) != (
-        FILES,
-        "special.ids",
-    )
-    return reads and result.status.judged
+    if (result.runtime, result.property) == (FILES, "special.ids"):
+        return False  # it can compare two configs without a tokenizer
+    return result.property.startswith(TOKENIZER_PROPERTIES) and result.status.judged
 
 
 def verdict(results: list[Result], options: Options) -> tuple[int, str]:
@@ -67,12 +64,8 @@ def verdict(results: list[Result], options: Options) -> tuple[int, str]:
         return 1, "With --strict, warn, known and fixed fail too." if strict_only else ""
     if any(result.status is Status.ERROR for result in results):
         return 2, "Some cells could not be judged."
-    if not any(result.status.judged for result in results):
-        return 2, "Nothing was judged."
-    if all(result.property == CONFIGS for result in results if result.status.judged) and any(
-        result.property != CONFIGS for result in results
-    ):
-        return 2, f"Nothing was judged but {CONFIGS}."
+    if nothing := judged_nothing(results):
+        return 2, nothing
     if unread := unread_models(results):
         return 2, f"No tokenizer property was judged for {', '.join(unread)}. To go without, give --property."
     runtimes = [spec.partition("==")[0] for spec in options.runtimes] + list(options.pythons)

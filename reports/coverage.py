@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from llm_conformance.reports.results import Result, Run, Status, runtime_label
 
 MOST_NAMES = 12
+CONFIGS = "agreement.config"  # any config.json can pass it, so alone it makes no run green
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,20 @@ class Omission:
         return _names(cell.model for cell in self.cells)
 
 
+def judged_nothing(results: list[Result]) -> str | None:
+    """Says so, if that is how it is."""
+    judged = {result.property for result in results if result.status.judged}
+    if judged == {CONFIGS} and any(result.property != CONFIGS for result in results):
+        return f"Nothing was judged but {CONFIGS}."
+    return None if judged else "Nothing was judged."
+
+
 def alerts(run: Run) -> Iterator[str]:
     """Why a run with no failure is no green one."""
     if run.partial:
         yield "The run was cut short: these results are partial."
-    if not any(result.status.judged for result in run.results):
-        yield "Nothing was judged."
+    if nothing := judged_nothing(run.results):
+        yield nothing
     elif run.unread:
         yield f"No tokenizer property was judged for {', '.join(run.unread)}."
 

@@ -36,7 +36,8 @@ def markdown(run: Run) -> str:
     cases = sum(result.cases for result in run.results)
     blocks = [TITLE, f"{totals(run.results)}; {cases:,} cases."]
     blocks += ["**Partial: the run was cut short.**"] * run.partial
-    blocks += ["**Nothing was judged.**"] * (not any(result.status.judged for result in run.results))
+    if nothing := coverage.judged_nothing(run.results):
+        blocks.append(f"**{nothing}**")
     blocks += [f"**No tokenizer property was judged for** {code(model)}" for model in run.unread]
     blocks += [code(coverage.judged(run.results))]
     # Those that need someone to act come first, so that they survive the cut below.

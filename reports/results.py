@@ -81,9 +81,7 @@ class Run:
     rules: dict[str, str] = field(default_factory=dict)  # each property's rule
     settings: dict[str, Any] = field(default_factory=dict)  # effort, seed, platform and the like
     partial: bool = False
-    unread: list[str] = field(
-        default_factory=list
-    )  # models of which a whole run judged no tokenizer property
+    unread: list[str] = field(default_factory=list)  # models whose tokenizer a whole run never judged
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Run":

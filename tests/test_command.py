@@ -141,3 +141,6 @@ def test_a_config_alone_makes_no_run_green(tmp_path):
     for flags, status in [([], 2), (["--property=agreement.config"], 0)]:
         done = command("check", "./model", "--runtime=files", "--out=out", *flags, cwd=tmp_path)
         assert done.returncode == status, done.stdout
+        assert command("report", "out", "--out=merged", "--check", cwd=tmp_path).returncode == status
+        for view in ("junit.xml", "summary.md", "report.html"):
+            assert ("Nothing was judged but" in (tmp_path / "out" / view).read_text()) == bool(status)

@@ -37,9 +37,8 @@ def serve(program: Path, gguf: Path, flags: Sequence[str] = ()) -> Iterator[int]
         while server.poll() is None and not is_ready(port):
             time.sleep(0.02)
         if server.returncode is not None:
-            kind = (
-                ConnectionError if server.returncode <= 0 else RuntimeError
-            )  # a signal ended it, or it gave up
+            # A signal ended it, or it gave up.
+            kind = ConnectionError if server.returncode <= 0 else RuntimeError
             raise kind(f"llama-server exited with status {server.returncode} while loading")
         yield port
     finally:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.options import Options
+from llm_conformance.reports.coverage import judged_nothing
 from llm_conformance.reports.merge import gather_bundles, merge, read_runs
 from llm_conformance.reports.publish import PAGE, RESULTS, check_out, publish
 from llm_conformance.reports.results import Run, Status, totals
@@ -57,7 +58,7 @@ def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
             (Status.ERROR in statuses, 2, "has cells that could not be judged"),
             (each.unread, 2, f"judged no tokenizer property for {', '.join(each.unread)}"),
             (each.partial, 2, "is partial: its run was cut short"),
-            (not any(status.judged for status in statuses), 2, "judged nothing"),
+            (judged_nothing(each.results), 2, "judged nothing"),
         ]
         problems += [(status, f"{file} {what}.") for holds, status, what in found if holds]
     return problems

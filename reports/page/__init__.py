@@ -64,7 +64,7 @@ def page(run: Run, out: Path) -> str:
         run=run,
         signs=SIGNS,
         counts=Counter(result.status for result in run.results),
-        judged=any(result.status.judged for result in run.results),
+        nothing=coverage.judged_nothing(run.results),
         matrices=_matrices(numbered),
         reported=sorted(
             [(n, r) for n, r in numbered if r.findings or r.stale or r.status is Status.ERROR],
