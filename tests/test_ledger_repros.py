@@ -23,7 +23,6 @@ from llm_conformance.harness.plan import Cell
 from llm_conformance.harness.trial import Trials
 from llm_conformance.reports.bundle import write_bundle
 from llm_conformance.reports.repro import script
-from llm_conformance.reports.repro.layout import MOST_LINES
 from llm_conformance.reports.repro.trial_run import run_script
 
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
@@ -137,9 +136,6 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
         assert f"actual: {raised.type}: " in outcome.output
 
     source = files["repro.py"].decode("ascii")
-    # A seeded twin's load is long, and with a whole server beside it no script is that short.
-    if not (entry.ways == "^server" and not any(name.endswith(".safetensors") for name in files)):
-        assert source.count("\n") <= MOST_LINES
     ast.parse(source, feature_version=(3, 9))
     for name in ("repro.py", "make_model.py", "evidence.txt", "case.json"):
         for private in (support.ROOT, support.SHARED, sys.prefix, Path.home() / ".cache"):

@@ -105,14 +105,3 @@ def single_imports(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
     """An import as statements of one name each, with the name that each binds."""
     start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
     return {f"{start}import {ast.unparse(alias)}": names_bound(alias)[0] for alias in node.names}
-
-
-def bind(call: ast.Call, function: ast.FunctionDef) -> dict[str, ast.expr] | None:
-    """The expression that each named parameter gets, or None if unpacking hides that."""
-    if any(isinstance(each, ast.Starred) for each in call.args) or not all(k.arg for k in call.keywords):
-        return None
-    signature = function.args
-    names = [each.arg for each in [*signature.posonlyargs, *signature.args]]
-    values = dict(zip(reversed(names), reversed(signature.defaults), strict=False))
-    values |= {k.arg: v for k, v in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if v}
-    return values | dict(zip(names, call.args, strict=False)) | {str(k.arg): k.value for k in call.keywords}

@@ -17,8 +17,7 @@ from llm_conformance.reports.repro.library import Library
 from llm_conformance.reports.repro.literals import assignment, literal
 from llm_conformance.reports.repro.origins import Origins, identity
 
-MOST_LINES = 8  # a value that takes more, or
-MOST_CHARACTERS = 1000  # is longer than this, goes into a data file
+MOST_CHARACTERS = 1000  # a longer value goes into a data file
 SHORT = 40  # a scalar up to this length is written in the call that takes it
 STANDARD = ("os", "sys", "subprocess", "shutil", "json", "faulthandler", "socket")
 RENAMED = {"id": "token_id", "input": "given", "_": "nothing"}
@@ -72,7 +71,7 @@ class Draft:
 
     def assign(self, name: str, value: Any) -> str:
         text = assignment(name, value, partial(self._other, name))
-        if (text.count("\n") < MOST_LINES and len(text) <= MOST_CHARACTERS) or not _survives_json(value):
+        if len(text) <= MOST_CHARACTERS or not _survives_json(value):
             return text
         self.data[f"{name}.json"] = json.dumps(value).encode()
         return f'{name} = json.loads((HERE / "{name}.json").read_text())'

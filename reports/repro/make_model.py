@@ -1,6 +1,6 @@
 """Writes make_model.py, which builds the files that a bundle may not hold."""
 
-from llm_conformance.reports.repro import pins, tidy
+from llm_conformance.reports.repro import imports, pins
 from llm_conformance.reports.repro.draft import Draft
 from llm_conformance.reports.repro.origins import MADE, Origins
 
@@ -19,10 +19,14 @@ def make_model(origins: Origins, weights: bool) -> dict[str, bytes]:
         out = draft.argument("out", asset)
         call = draft.call(asset.function, [out], asset.arguments)
         draft.setup += [f"{out}.mkdir(parents=True, exist_ok=True)", call]
-    source = tidy.hoist_imports(draft.source([f"{finished}.touch()"]))
-    standard, others, body = tidy.split_imports(source)
-    needs = [*draft.needs, *tidy.imported_packages(source), *[v for k, v in IMPLIED.items() if k in source]]
+    source = imports.hoist_imports(draft.source([f"{finished}.touch()"]))
+    standard, others, body = imports.split_imports(source)
+    needs = [
+        *draft.needs,
+        *imports.imported_packages(source),
+        *[v for k, v in IMPLIED.items() if k in source],
+    ]
     head = pins.header(None, pins.versions(None, needs))
     head += f'"""Builds the model files that repro.py loads, in the folder "{MADE}"."""'
-    sections = [head, "\n".join(standard), "\n".join(others), "\n" + tidy.spaced(body, 2)]
+    sections = [head, "\n".join(standard), "\n".join(others), "\n" + body.lstrip("\n")]
     return {NAME: "\n\n".join(filter(None, sections)).encode(), **draft.data}

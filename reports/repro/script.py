@@ -13,13 +13,10 @@ import numpy
 from llm_conformance.harness.case import Case
 from llm_conformance.harness.claim import same
 from llm_conformance.harness.routes import Route, Step, Subject
-from llm_conformance.reports.repro import make_model, pins, tidy
+from llm_conformance.reports.repro import imports, make_model, pins
 from llm_conformance.reports.repro.draft import Draft
-from llm_conformance.reports.repro.inline import inline
-from llm_conformance.reports.repro.layout import MOST_LINES, Parts, lay_out
 from llm_conformance.reports.repro.literals import WIDTH, literal
 from llm_conformance.reports.repro.origins import MADE, Origins
-from llm_conformance.reports.repro.prune import prune
 
 NAME = "repro.py"
 LONGEST_PRINTED = 500
@@ -62,21 +59,25 @@ def patience(case: Case) -> float:
 
 
 def repro_script(case: Case, origins: Origins, summary: str) -> Script:
-    script = _script(case, origins, summary, compare=True)
-    if case.failure.raised and script.files[NAME].count(b"\n") > MOST_LINES:
-        # Without the oracle and the relation, it still shows whether the exception or crash is gone.
-        return _script(case, origins, summary, compare=False)
-    return script
-
-
-def _script(case: Case, origins: Origins, summary: str, compare: bool) -> Script:
-    writer = _Writer(case, origins, compare)
-    source = inline(tidy.hoist_imports(prune(tidy.drop_unused(writer.source()))))
-    needs = [*case.runtime.adapter.requirements, *tidy.imported_packages(source), *writer.draft.needs]
+    writer, prelude = _Writer(case, origins), _prelude(case)
+    source = imports.hoist_imports(writer.source())
+    needs = [*case.runtime.adapter.requirements, *imports.imported_packages(source), *writer.draft.needs]
     versions = pins.versions(case.runtime, needs)
-    header = pins.header(case.runtime, versions, writer.draft.needs)
-    text = lay_out(Parts(header, _title(case) + summary, origins.usage, _prelude(case), source))
+    head = pins.header(case.runtime, versions, writer.draft.needs)
+    head += _docstring(_title(case) + summary, origins.usage)
+    # The prelude must come before the runtime is imported.
+    standard, others, body = imports.split_imports(source + prelude)
+    sections = [head, "\n".join(standard), prelude, "\n".join(others)]
+    text = "\n\n".join([*filter(None, sections), "\n" + body.removesuffix(prelude).lstrip("\n")])
     return Script({NAME: text.encode(), **writer.draft.data}, versions)
+
+
+def _docstring(summary: str, usage: str) -> str:
+    lines = textwrap.wrap(summary, WIDTH - 5)
+    lines.append(f"`python {usage}` exits 1 while this is so, 0 once it is mended, 2 if it cannot run.")
+    # The summary holds a model's text, which must not end the string.
+    escaped = "\n".join(line.encode("unicode_escape").decode() for line in lines)
+    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '"""'
 
 
 def _title(case: Case) -> str:
@@ -91,9 +92,8 @@ def _prelude(case: Case) -> str:
 
 
 class _Writer:
-    def __init__(self, case: Case, origins: Origins, compare: bool) -> None:
+    def __init__(self, case: Case, origins: Origins) -> None:
         self.case = case
-        self.compare = compare
         self.failure = case.failure
         self.draft = Draft(origins, weights=case.runtime.options.real_weights)
         if program := case.runtime.environment.program:
@@ -101,7 +101,7 @@ class _Writer:
             self.draft.aliases[program] = f'os.environ.get("{program_variable(case)}", {name})'
 
     def source(self) -> str:
-        route, *oracle = routes = routes_of(self.case)[: None if self.compare else 1]
+        route, *oracle = routes = routes_of(self.case)
         for each in routes:  # functions choose their names before variables do
             for function in [each.subject.load.function, *[step.function for step in each.steps]]:
                 self.draft.library.function(function)
@@ -116,7 +116,7 @@ class _Writer:
 
         given = self.draft.name(_parameter(route.steps[0], 1 if route.steps[0].takes_subject else 0))
         values = [self.draft.assign(given, self.failure.input) + self._pieces(self.failure.input)]
-        if self.compare and not oracle:
+        if not oracle:
             values.append(
                 self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
             )
@@ -125,10 +125,7 @@ class _Writer:
         lines += self._guarded(list(self._calls(route, names, given, "actual")))
         for subject in reversed(names):
             lines = self._loading(subject, names[subject], lines)
-        ending = (
-            [*self._prints(), f"sys.exit(0 if {holds} else 1)"] if self.compare else ['print("It returns.")']
-        )
-        return self.draft.source([*values, "", *lines, *ending])
+        return self.draft.source([*values, "", *lines, *self._prints(), f"sys.exit(0 if {holds} else 1)"])
 
     def _prepare(self) -> None:
         origins, setup = self.draft.origins, self.draft.setup
@@ -172,7 +169,7 @@ class _Writer:
         if not isinstance(getattr(builtins, kind, None), type):
             handler[:0] = _block(f"if type(failure).__name__ != {literal(kind)}:", ["raise"])
             kind = "BaseException"
-        plain = self.compare and self.failure.claim.route.steps and len(ascii(self.failure.expected)) < 200
+        plain = self.failure.claim.route.steps and len(ascii(self.failure.expected)) < 200
         shown = plain and not _has_arrays(self.failure.expected)
         handler.insert(
             -1, 'print("expected:", ascii(expected))' if shown else 'print("expected: no exception")'

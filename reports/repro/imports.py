@@ -1,4 +1,4 @@
-"""Turns a pile of copied functions into what a person would have written. Each pass keeps the meaning."""
+"""Gathers a script's imports at its top."""
 
 import ast
 import re
@@ -7,27 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from llm_conformance.reports.repro.code import Code, globals_used, names_bound, single_imports
-from llm_conformance.reports.repro.literals import WIDTH
 
 Import = ast.Import | ast.ImportFrom
 Definition = ast.FunctionDef | ast.ClassDef
-
-
-def drop_unused(text: str) -> str:
-    """Remove the functions and constants that nothing refers to."""
-    code, used = Code(text), globals_used(text)
-    removable = [node for node in code.tree.body if isinstance(node, Definition) or _is_constant(node)]
-    unused = [node for node in removable if not module_names(ast.Module([node], [])) & set(used)]
-    return drop_unused(code.edited((*code.lines(node), "") for node in unused)) if unused else text
-
-
-def _is_constant(node: ast.stmt | None) -> bool:
-    names = (
-        [name for target in node.targets for name in names_bound(target)]
-        if isinstance(node, ast.Assign)
-        else []
-    )
-    return bool(names) and all(name.isupper() for name in names)
 
 
 def hoist_imports(text: str) -> str:
@@ -35,7 +17,7 @@ def hoist_imports(text: str) -> str:
     if "sys.modules" in text:  # something is prepared for an import, so the order matters
         return text
     code = Code(text)
-    meanings = dict.fromkeys(module_names(code.tree), "")
+    meanings = dict.fromkeys(_module_names(code.tree), "")
     for node in code.tree.body:
         if isinstance(node, Import):
             meanings |= {name: _meaning(line) for line, name in single_imports(node).items()}
@@ -57,52 +39,16 @@ def _meaning(statement: str) -> str:
 
 def _leading_imports(function: ast.stmt) -> Iterator[Import]:
     if isinstance(function, ast.FunctionDef):
-        for node in body_of(function)[:-1]:
+        for node in function.body[ast.get_docstring(function) is not None : -1]:
             if not isinstance(node, Import):
                 return
             yield node
 
 
-def body_of(function: ast.FunctionDef) -> list[ast.stmt]:
-    return function.body[ast.get_docstring(function) is not None :]
-
-
-def module_names(tree: ast.Module) -> set[str]:
+def _module_names(tree: ast.Module) -> set[str]:
     nested = [node for node in tree.body if isinstance(node, Definition)]
     flat = [name for node in tree.body if node not in nested for name in names_bound(node)]
     return {*flat, *[node.name for node in nested]}
-
-
-def drop_docstrings(text: str) -> str:
-    code = Code(text)
-    functions = [node for node in code.tree.body if isinstance(node, ast.FunctionDef) and node.body[1:]]
-    return code.edited((*code.lines(node.body[0]), "") for node in functions if ast.get_docstring(node))
-
-
-def refill(text: str) -> str:
-    """Run the lines of each wrapped statement together, as far as they fit."""
-    code, edits = Code(text), []
-    for node in ast.walk(code.tree):
-        if isinstance(node, ast.Assign | ast.Return | ast.Expr) and node.lineno != node.end_lineno:
-            whole = code.between(*code.lines(node))
-            if '"""' in whole:
-                continue
-            first, *rest = whole.splitlines()
-            rows = [first]
-            for line in rest:
-                rows[-1:] = _joined(rows[-1], line)
-            filled = "".join(f"{row}\n" for row in rows)
-            if ast.dump(ast.parse(filled.lstrip()).body[0]) == ast.dump(node):  # `(x,)` needs its comma
-                edits.append((*code.lines(node), filled))
-    return code.edited(edits)
-
-
-def _joined(row: str, line: str) -> list[str]:
-    if line.lstrip().startswith((")", "]", "}")):
-        joined = row.removesuffix(",") + line.lstrip()
-    else:
-        joined = row + " " * (not row.endswith(("(", "[", "{"))) + line.lstrip()
-    return [joined] if len(joined) <= WIDTH and "#" not in row else [row, line]
 
 
 def split_imports(text: str) -> tuple[list[str], list[str], str]:
@@ -124,20 +70,6 @@ def split_imports(text: str) -> tuple[list[str], list[str], str]:
     lines += [(m, f"from {m} import {', '.join(sorted(names))}") for m, names in sorted(members.items())]
     standard = [line for module, line in lines if module.partition(".")[0] in sys.stdlib_module_names]
     return standard, [line for _, line in lines if line not in standard], code.edited([(0, end, "")])
-
-
-def spaced(text: str, blank_lines: int) -> str:
-    """Set functions apart by so many blank lines, and all else by one at most."""
-    code, pieces, end, previous = Code(text), [], 0, None
-    for node in code.tree.body:
-        gap = code.between(end, code.lines(node)[0])
-        if isinstance(node, Definition) or isinstance(previous, Definition):
-            pieces.append("\n" * blank_lines)
-        elif gap.startswith("\n") and not (_is_constant(node) and _is_constant(previous)):
-            pieces.append("\n" * min(blank_lines, 1))
-        pieces += [gap.lstrip("\n"), code.between(*code.lines(node))]
-        end, previous = code.lines(node)[1], node
-    return "".join(pieces).lstrip("\n")
 
 
 def imported_packages(text: str) -> list[str]:
