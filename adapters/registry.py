@@ -7,6 +7,8 @@ from importlib.metadata import entry_points
 from types import ModuleType
 
 from llm_conformance import adapters
+from llm_conformance.adapters.errors import BadAdapter
+from llm_conformance.adapters.protocol import marked
 
 ENTRY_POINT = "llm_conformance.adapters"
 FILES = "files"
@@ -14,9 +16,18 @@ FILES = "files"
 
 @cache
 def installed_adapters() -> dict[str, ModuleType]:
-    """Each adapter's module, by the runtime's name."""
+    """Each adapter's module, by the runtime's name. Raises BadAdapter."""
     names = [found.name for found in pkgutil.iter_modules(adapters.__path__, adapters.__name__ + ".")]
     names += [entry.module for entry in entry_points(group=ENTRY_POINT)]
-    modules = [importlib.import_module(name) for name in names]
+    modules = map(_load, names)
     by_name = {module.ADAPTER.name: module for module in modules if hasattr(module, "ADAPTER")}
     return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES, item[0])))
+
+
+def _load(name: str) -> ModuleType:
+    try:
+        if hasattr(module := importlib.import_module(name), "ADAPTER"):
+            marked(module, "operation")  # imports its parts, each of which is checked as it loads
+    except (BadAdapter, AttributeError) as error:  # the second is a mistyped `roles.Tokenizer.encode`
+        raise BadAdapter(f"The adapter {name} is wrong. {error}") from error
+    return module

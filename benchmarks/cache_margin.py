@@ -14,10 +14,10 @@ from transformers import DynamicCache
 
 from llm_conformance.adapters.transformers.cache import cached
 from llm_conformance.adapters.transformers.model import load_model, uncached
-from llm_conformance.adapters.twins import numpy_twin
 from llm_conformance.fixtures.resolve import resolve
-from llm_conformance.suites.histories import extends, history_of
-from llm_conformance.suites.measure import error
+from llm_conformance.fixtures.twins.checkpoint import numpy_twin
+from llm_conformance.suites.model.histories import extends, history_of
+from llm_conformance.suites.model.measure import error
 
 BUGS = ("position off by 1", "stale token", "non-causal mask", "dropped entry")
 TRIALS = 10
@@ -25,7 +25,7 @@ HELD, NEW = 11, 9  # the split that even the quick effort tries
 
 
 def with_bug(model: Any, head: list[int], tail: list[int], bug: str) -> Any:
-    """The scores of `tail`, fed onto a cache of `head` with one thing wrong."""
+    """The logits of `tail`, fed onto a cache of `head` with one thing wrong."""
     cache = DynamicCache(config=model.config)
     if bug == "stale token":
         head = [*head[:-1], head[0]]

@@ -8,15 +8,14 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from llm_conformance.adapters.protocol import Unsupported
-from llm_conformance.harness.errors import Missing
+from llm_conformance.adapters.errors import Missing, Raised, Unsupported
+from llm_conformance.adapters.roles import Twin
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.plan import Cell
-from llm_conformance.harness.session import Session
-from llm_conformance.harness.wire import Raised
-from llm_conformance.suites.controls import PROBE, cache_classes
-from llm_conformance.suites.histories import splits
-from llm_conformance.suites.measure import error
+from llm_conformance.harness.run.cell import Cell
+from llm_conformance.harness.run.session import Session
+from llm_conformance.suites.model.controls import PROBE, cache_classes
+from llm_conformance.suites.model.histories import splits
+from llm_conformance.suites.model.measure import error
 
 RUNTIMES = ["transformers", "mlx-lm", "torchtune", "llama.cpp"]
 EXAMPLES = 100
@@ -24,15 +23,17 @@ EXAMPLES = 100
 
 def print_noise(session: Session, name: str, runtime: str) -> None:
     model = session.model(name)
-    for cache in cache_classes(session.runtime(runtime).open(model, "twin"), model):
+    for cache in cache_classes(session.runtime(runtime).open(model, Twin), model):
         try:
-            if not cache.offered or isinstance(cache.way("cached")([PROBE]), Raised):
+            if not cache.offered or isinstance(cache.operation(Twin.cached)([PROBE]), Raised):
                 continue
         except Unsupported:
             continue
         source = splits(Effort.DEFAULT, EXAMPLES, cache.max_tokens)
         cases = [case for batch in source.batches(session.options) for case in batch]
-        noise = max(max(map(error, cache.way("cached")(case), cache.oracle()(case))) for case in cases)
+        noise = max(
+            max(map(error, cache.operation(Twin.cached)(case), cache.oracle()(case))) for case in cases
+        )
         print(f"| {name} | {runtime} | {cache.name} | {noise:.1g} | {cache.tolerance:g} |", flush=True)
 
 

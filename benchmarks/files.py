@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy
 import psutil
 
-from llm_conformance.adapters.files.layers import layer_shapes
 from llm_conformance.adapters.files.rows import SAMPLED_ROWS
+from llm_conformance.fixtures.formats.layers import layer_shapes
 from llm_conformance.fixtures.profiles import PROFILES, profile_model
 
 SECONDS, MEGABYTES = 5, 500

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.fixtures.llama3 import PATTERN
+from llm_conformance.fixtures.families import TOKENIZERS
 from llm_conformance.fixtures.resolve import resolve
 
 
@@ -30,7 +30,7 @@ def wide_special_token(out: Path) -> None:
 def qwen2_split(out: Path) -> None:
     """SmolLM2's vocabulary behind Qwen2's pre-tokenizer, which is Llama 3's with single digits."""
     _copy("smollm2", out)
-    pattern = {"Regex": PATTERN.replace("{1,3}", "")}
+    pattern = {"Regex": TOKENIZERS["llama3"].pattern.replace("{1,3}", "")}
     with _editing(out / "tokenizer.json") as tokenizer:
         tokenizer["pre_tokenizer"]["pretokenizers"] = [
             {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False},

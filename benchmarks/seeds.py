@@ -12,11 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.plan import plan
-from llm_conformance.harness.session import Session
-from llm_conformance.harness.sources import Sweep
-from llm_conformance.harness.spool import Spool
-from llm_conformance.suites.sweeps import plain_chats
+from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.session import Session
+from llm_conformance.harness.search.run_cache import RunCache
+from llm_conformance.harness.search.sources import Sweep
+from llm_conformance.suites.tokenizer.sweeps import plain_chats
 
 SEEDS = range(5)
 PROPERTIES = (
@@ -33,12 +33,12 @@ def main(models: list[str]) -> int:
     statuses = defaultdict(list)
     with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", chats_only):
         options = Options(models=tuple(models), properties=PROPERTIES, out=Path(out))
-        spools = {seed: Spool() for seed in SEEDS}
+        spools = {seed: RunCache() for seed in SEEDS}
         with Session(options) as session:
             for cell in plan(options):
                 session.keep_only(cell.runtime, "files")
                 for seed in SEEDS:  # in one session, so that each runtime loads each model once
-                    session.options, session.spool = replace(options, seed=seed), spools[seed]
+                    session.options, session.run_cache = replace(options, seed=seed), spools[seed]
                     result = session.judge(cell)
                     statuses[cell].append(result.status)
                     for finding in result.findings:

@@ -22,10 +22,10 @@ from unittest import mock
 import psutil
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness import process, wire
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.plan import plan
-from llm_conformance.harness.session import Session
+from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.session import Session
+from llm_conformance.harness.workers import process, wire
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -66,22 +66,22 @@ def record(folder: Path) -> None:
 def replay(log: Path) -> None:
     """Print the seconds that one runtime's recorded calls take, without the time to read them."""
     gc.set_threshold(50_000)  # as in a worker
-    seconds, subjects = 0.0, {}
+    seconds, handles = 0.0, {}
     with log.open("rb") as lines, contextlib.ExitStack() as servers:
         for method, request in map(wire.loads, lines):
             started = time.monotonic()
             if method == "run":
                 for value in request["inputs"]:
                     with contextlib.suppress(BaseException):
-                        for function, takes_subject, options in request["steps"]:
-                            subject = [subjects[request["handle"]]] * takes_subject
-                            value = function(*subject, value, **options)
+                        for function, takes_loaded, options in request["steps"]:
+                            loaded = [handles[request["handle"]]] * takes_loaded
+                            value = function(*loaded, value, **options)
             else:
                 with contextlib.suppress(Exception):
                     loaded = request["function"](**request["arguments"])
                     if hasattr(request["function"], "__wrapped__"):
                         loaded = servers.enter_context(loaded)
-                    subjects[request.get("handle")] = loaded
+                    handles[request.get("handle")] = loaded
             seconds += time.monotonic() - started
     print(f"\n{seconds}", flush=True)
     os._exit(0)  # a runtime's own threads must not hold up the benchmark

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llm_conformance.harness.routes import Route
-from llm_conformance.harness.wire import Raised
+from llm_conformance.adapters.errors import Raised
+from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.reports.results import Status
 
 NO_CLAIM = ...  # from `expected`: the claim says nothing about this input, which is then not counted
@@ -26,11 +26,11 @@ def a_result(_: Any) -> str:
 
 @dataclass(frozen=True)
 class Claim:
-    """For every input x: `relation(route(x), expected(x))`."""
+    """For every input x: `relation(pipeline(x), expected(x))`."""
 
     label: str  # names the claim within its property, for the ledger and for stored cases
-    route: Route
-    expected: Route | Callable[[Any], Any]
+    pipeline: Pipeline
+    expected: Pipeline | Callable[[Any], Any]
     # A plain function, or a functools.partial of one with keywords: a repro script holds its source.
     relation: Callable[[Any, Any], Any] = same
     # Decides whether a breach is a FAIL, a WARN, or after all a PASS.
@@ -40,8 +40,8 @@ class Claim:
     # (expected, actual) as small JSON values, for outputs that are not. Never called on a Raised.
     show: Callable[["Failure"], tuple[Any, Any]] | None = None
     stop_at_first: bool = False  # for claims that are costly once they fail
-    # Takes from an input what makes no difference to an `expected` route, which then runs less often.
-    essence: Callable[[Any], Any] | None = None
+    # Takes from an input what makes no difference to an `expected` pipeline, which then runs less often.
+    oracle_input: Callable[[Any], Any] | None = None
     serves: "Claim | None" = None  # the claim whose oracle this one is about
 
     @property
@@ -52,7 +52,7 @@ class Claim:
     @cached_property
     def oracle_runs(self) -> "Claim":
         """Where the oracle is the runtime too, its failing is a fault like any other."""
-        assert isinstance(self.expected, Route)
+        assert isinstance(self.expected, Pipeline)
         return Claim(self.label, self.expected, a_result, returns, self.grade, serves=self)
 
 
@@ -86,7 +86,7 @@ class Failure:
     def shown(self) -> tuple[Any, Any]:
         """(expected, actual), as reports and ledger signatures see them."""
         if self.raised:
-            computed = isinstance(self.claim.expected, Route) and self.claim.show
+            computed = isinstance(self.claim.expected, Pipeline) and self.claim.show
             return "a result" if computed else self.expected, str(self.raised)
         return self.claim.show(self) if self.claim.show else (self.expected, self.actual)
 
@@ -94,3 +94,12 @@ class Failure:
 def is_within(part: str, whole: str) -> bool:
     rest = iter(whole)
     return all(character in rest for character in part)
+
+
+def plain_summary(failure: Failure) -> str:
+    what = {
+        "crash": "kills the process",
+        "hang": "does not return",
+        "differs": "gives another result than expected",
+    }.get(failure.kind, failure.kind)
+    return f"{failure.claim.label.capitalize()}: {failure.claim.pipeline.name} {what}."

@@ -8,8 +8,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.fixtures.errors import ModelError
-from llm_conformance.harness.errors import CannotJudge, Missing, UsageError
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
 COMMANDS = {

@@ -38,7 +38,7 @@ def foreign_option(input: Any, functions: Iterable[Any]) -> str | None:
     """Names an option of the input that none of these operations declares with that very value."""
     operations = [function.operation for function in functions if hasattr(function, "operation")]
     for group in GROUPS if isinstance(input, dict) else ():
-        declared = [pair for each in operations for pair in _pairs(each.traits.get(group) or {})]
+        declared = [pair for each in operations for pair in _pairs(each.traits.get(group, {}))]
         for pair in input.get(group, {}).items():
             if json.dumps(pair) not in map(json.dumps, declared):
                 return (

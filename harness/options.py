@@ -3,14 +3,16 @@
 import argparse
 import os
 import random
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llm_conformance.adapters.protocol import Adapter, Url
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.errors import UsageError
+from llm_conformance.reports.errors import UsageError
 
 T = TypeVar("T")
 
@@ -32,8 +34,10 @@ class Options:
     models: tuple[str, ...] = ()
     runtimes: tuple[str, ...] = ()  # each NAME or NAME==VERSION
     properties: tuple[str, ...] = ()
+    # Where runtimes are, by their names.
     pythons: Mapping[str, Path] = field(default_factory=dict)
-    llama_server: Path | None = None
+    programs: Mapping[str, Path] = field(default_factory=dict)
+    urls: Mapping[str, str] = field(default_factory=dict)
     gguf: Path | None = None
     revision: str | None = None  # of a hub model, as a stored case names it
     effort: Effort = Effort.DEFAULT
@@ -52,15 +56,9 @@ def _repeatable(metavar: str, help: str) -> dict[str, Any]:
     return {"action": "append", "default": [], "metavar": metavar, "help": f"{help} (repeatable)"}
 
 
-# Where runtimes are found. `replay` and `bisect` take these too.
-PLACES: dict[str, dict[str, Any]] = {
-    "--python": _repeatable("NAME=PATH", "run this runtime under this interpreter"),
-    "--llama-server": {"metavar": "PATH", "help": "use this llama-server binary"},
-}
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "--runtime": _repeatable("NAME[==VERSION]", "a runtime to judge; default: all that are installed"),
     "--property": _repeatable("ID", "a property or a suite; default: all"),
-    **PLACES,
     "--gguf": {"metavar": "FILE", "help": "your own conversion of the model, held against it"},
     "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "the size of the search"},
     "--seed": {"type": int, "metavar": "N", "help": "default: 0, and a fresh one at nightly effort"},
@@ -79,16 +77,35 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_arguments(add: Callable[..., Any], arguments: Mapping[str, dict[str, Any]] = ARGUMENTS) -> None:
-    for flag, settings in arguments.items():
+def places() -> dict[str, dict[str, Any]]:
+    """The options that say where runtimes are, as their adapters ask."""
+    found = {"--python": _repeatable("NAME=PATH", "run this runtime under this interpreter")}
+    for adapter in _adapters():
+        if adapter.program:
+            found[f"--{adapter.program}"] = {"metavar": "PATH", "help": f"use this {adapter.program} binary"}
+        if adapter.url:
+            found[adapter.url.option] = {"metavar": "URL", "help": f"judge the {adapter.name} server there"}
+    return found
+
+
+def _adapters() -> list[Adapter]:
+    return [module.ADAPTER for module in installed_adapters().values()]
+
+
+def add_arguments(add: Callable[..., Any], arguments: Mapping[str, dict[str, Any]] | None = None) -> None:
+    for flag, settings in (arguments or ARGUMENTS | places()).items():
         add(flag, **settings)
+
+
+def _value(parsed: argparse.Namespace, flag: str) -> Any:
+    return getattr(parsed, flag[2:].replace("-", "_"))
 
 
 def as_flags(parsed: argparse.Namespace) -> list[str]:
     """The flags that parse to these values again."""
     flags = []
-    for flag in ARGUMENTS:
-        value = getattr(parsed, flag[2:].replace("-", "_"))
+    for flag in ARGUMENTS | places():
+        value = _value(parsed, flag)
         if isinstance(value, bool):
             flags += [flag] * value
         elif value is not None:
@@ -126,7 +143,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
 
 
 def read_places(parsed: argparse.Namespace) -> dict[str, Any]:
-    """The fields of Options that PLACES set."""
+    """The fields of Options that `places` set."""
     pythons = {}
     for assignment in parsed.python:
         name, equals, path = assignment.partition("=")
@@ -134,8 +151,21 @@ def read_places(parsed: argparse.Namespace) -> dict[str, Any]:
             raise UsageError(f"--python takes NAME=PATH, not {assignment!r}.")
         check_runtime_name(name)
         pythons[name] = _executable("--python", path)
-    server = _executable("--llama-server", parsed.llama_server) if parsed.llama_server else None
-    return {"pythons": pythons, "llama_server": server}
+    programs, urls = {}, {}
+    for adapter in _adapters():
+        if adapter.program and (given := _value(parsed, f"--{adapter.program}")):
+            programs[adapter.name] = _executable(f"--{adapter.program}", given)
+        if adapter.url and (given := _value(parsed, adapter.url.option)):
+            urls[adapter.name] = _address(adapter.url, given)
+    return {"pythons": pythons, "programs": programs, "urls": urls}
+
+
+def _address(url: Url, given: str) -> str:
+    """It is written into reports and scripts, so it may hold no user, password or query."""
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./%~+-]*)?", given):
+        key = f" A key goes in ${url.key_variable}." * bool(url.key_variable)
+        raise UsageError(f"{url.option} takes http(s)://HOST:PORT/PATH, with no password or query.{key}")
+    return given
 
 
 def check_runtime_name(name: str) -> None:

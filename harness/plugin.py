@@ -15,23 +15,24 @@ from typing import Any
 
 import pytest
 
-from llm_conformance import suites
+from llm_conformance.adapters.errors import BadAdapter
 from llm_conformance.adapters.registry import FILES, installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
-from llm_conformance.harness.ahead import Ahead
-from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.options import Options, add_arguments, read_options
-from llm_conformance.harness.plan import Cell, plan
-from llm_conformance.harness.recorder import Recorder
-from llm_conformance.harness.rules import SUITES, properties, suite_of
-from llm_conformance.harness.session import Session
-from llm_conformance.harness.verdict import fails
+from llm_conformance.harness.rules import properties, suite_of, suites, suites_folder
+from llm_conformance.harness.run.cell import Cell
+from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.prefetch import Prefetcher
+from llm_conformance.harness.run.recorder import Recorder
+from llm_conformance.harness.run.session import Session
+from llm_conformance.harness.run.verdict import fails
 from llm_conformance.reports import terminal
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import check_out
 from llm_conformance.reports.results import Result, Status
 from llm_conformance.reports.text import printable
 
-SUITES_FOLDER = Path(suites.__file__).parent.resolve()
+SUITES_FOLDER = suites_folder()
 RECORDER = "llm-conformance-recorder"
 
 
@@ -41,15 +42,15 @@ class Matrix:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.session = Session(options)
-        self.ahead = Ahead(self.session, [])
+        self.prefetcher = Prefetcher(self.session, [])
 
     @cached_property
     def cells(self) -> dict[Cell, int]:
         return {cell: place for place, cell in enumerate(plan(self.options))}
 
     def judge(self, cell: Cell) -> Result:
-        self.session.keep_only(cell.runtime, FILES, *self.ahead.following(cell.runtime))
-        self.ahead.advance(cell.runtime)
+        self.session.keep_only(cell.runtime, FILES, *self.prefetcher.following(cell.runtime))
+        self.prefetcher.advance(cell.runtime)
         return self.session.judge(cell)
 
 
@@ -63,13 +64,16 @@ def marker_of(runtime: str) -> str:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("llm-conformance")
     group.addoption("--model", action="append", default=[], help="a model to judge; default: every profile")
-    add_arguments(group.addoption)
+    try:
+        add_arguments(group.addoption)
+    except BadAdapter as error:
+        raise pytest.UsageError(printable(str(error))) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(50_000)  # a sweep makes millions of lists, and none is in a cycle
-    for kind, names in {"profile": PROFILES, "suite": SUITES, "runtime": installed_adapters()}.items():
+    for kind, names in {"profile": PROFILES, "suite": suites(), "runtime": installed_adapters()}.items():
         for name in names:
             config.addinivalue_line("markers", f"{marker_of(name)}: the {kind} {name}")
     try:
@@ -105,16 +109,16 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.File | None:
-    if module_path.parent.resolve() == SUITES_FOLDER:
+    if module_path.resolve().is_relative_to(SUITES_FOLDER):
         return SuiteFile.from_parent(parent, path=module_path)
     return None
 
 
 class SuiteFile(pytest.File):
     def collect(self) -> Iterator["CellItem"]:
+        file = self.path.resolve()
         for cell in self.config.stash[MATRIX].cells:
-            home = (cell.rules() or properties()[cell.property])[0].function.__module__
-            if home.rpartition(".")[2] == self.path.stem:
+            if (cell.rules() or properties()[cell.property])[0].file == file:
                 group = f"{cell.model} on {cell.runtime}".replace("::", ":")
                 yield CellItem.from_parent(
                     self, name=f"{cell.property}[{group}]", nodeid=f"{group}::{cell.property}", cell=cell
@@ -152,7 +156,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     matrix = config.stash[MATRIX]
     items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellItem) else -1)
     if not hasattr(config, "workerinput"):  # under xdist the cores are busy, and the order is not ours
-        matrix.ahead = Ahead(matrix.session, [item.cell for item in items if isinstance(item, CellItem)])
+        matrix.prefetcher = Prefetcher(
+            matrix.session, [item.cell for item in items if isinstance(item, CellItem)]
+        )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,21 +2,22 @@
 
 import importlib
 import inspect
-import pkgutil
+import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from llm_conformance import suites
 from llm_conformance.adapters.protocol import F, Function
 from llm_conformance.adapters.registry import FILES
-from llm_conformance.harness.errors import UsageError
+from llm_conformance.adapters.roles import KINDS, Kind
+from llm_conformance.reports.errors import UsageError
 
-SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache")
-GIVEN = ("check", "model", "runtime", "vocabulary", "oracle", "files")  # any other parameter is a subject
+GIVEN = ("check", "model", "runtime", "vocabulary", "oracle", "files")  # any other parameter is loaded
 LOADING = "loading"  # the claim, in any property, of a model that a runtime cannot load
-VARIANTS = {"reloaded": ("tokenizer", {"reloaded": True})}
 
 
 @dataclass(frozen=True)
@@ -27,54 +28,85 @@ class Rule:
     function: Function
     files: bool
     inputs: Mapping[str, str]  # the kind of each claim's inputs, by its label
+    reports_loading: type[Kind] | None = None
 
     @property
     def needs(self) -> list[str]:
         return list(inspect.signature(self.function).parameters)
 
     @property
-    def subjects(self) -> list[tuple[str, dict[str, Any]]]:
-        return [subject_named(name) for name in self.needs if name not in GIVEN]
+    def loads(self) -> list[tuple[type[Kind], dict[str, Any]]]:
+        return [to_load(name) for name in self.needs if name not in GIVEN]
+
+    @cached_property
+    def file(self) -> Path:
+        return Path(inspect.getfile(sys.modules[self.function.__module__])).resolve()
 
     @property
     def text(self) -> str:
         return " ".join((inspect.getdoc(self.function) or "").partition("\n\n")[0].split())
 
 
-def subject_named(name: str) -> tuple[str, dict[str, Any]]:
-    """The kind of subject that a parameter asks for, and what its provider is given."""
-    return VARIANTS.get(name, (name, {}))
+def to_load(parameter: str) -> tuple[type[Kind], dict[str, Any]]:
+    """A parameter names a kind, or a switch of a kind's provider, such as `reloaded`."""
+    for kind in KINDS.values():
+        if parameter == kind.name or parameter in kind.parameters:
+            return kind, {} if parameter == kind.name else {parameter: True}
+    raise TypeError(f"a rule cannot ask for {parameter!r}; docs/architecture.md lists its parameters")
 
 
-def rule(id: str, inputs: Mapping[str, str] | None = None, *, files: bool = False) -> Callable[[F], F]:
+def rule(
+    id: str,
+    inputs: Mapping[str, str] | None = None,
+    *,
+    files: bool = False,
+    reports_loading: type[Kind] | None = None,
+) -> Callable[[F], F]:
     """Make a function a part of the property `id`. The first paragraph of its docstring is the rule.
 
     It judges the runtimes, or with `files` the model's files alone. docs/architecture.md lists
     the parameters that it can ask for. `inputs` gives, for the label of each claim on a runtime, the kind
     in inputs.schema.json that a stored case or a ledger entry must have.
+
+    What a runtime cannot load is one finding, in the property that `reports_loading` of that kind.
     """
 
     def mark(function: F) -> F:
-        function.rule = Rule(id, function, files, inputs or {})  # type: ignore[attr-defined]
+        function.rule = Rule(id, function, files, inputs or {}, reports_loading)  # type: ignore[attr-defined]
         return function
 
     return mark
 
 
+def catalogue() -> ModuleType:
+    """The package of suites, which says in which order they come."""
+    return importlib.import_module("llm_conformance.suites")
+
+
+def suites_folder() -> Path:
+    return Path(catalogue().__path__[0]).resolve()
+
+
 @cache
 def properties() -> dict[str, list[Rule]]:
-    modules = pkgutil.iter_modules(suites.__path__, suites.__name__ + ".")
-    rules = [
-        value.rule
-        for module in modules
-        if ".test_" in module.name
-        for value in vars(importlib.import_module(module.name)).values()
-        if isinstance(getattr(value, "rule", None), Rule)
-    ]
+    """From every test_*.py of that package, at any depth."""
+    files = [file.relative_to(suites_folder()).with_suffix("") for file in suites_folder().rglob("test_*.py")]
+    files.sort(key=lambda file: (_place(file.parts[0], catalogue().FOLDERS), file.parts))
+    modules = [importlib.import_module(".".join([catalogue().__name__, *file.parts])) for file in files]
+    marks = [getattr(value, "rule", None) for module in modules for value in vars(module).values()]
+    rules = [mark for mark in marks if isinstance(mark, Rule)]
     by_id: dict[str, list[Rule]] = {}
-    for each in sorted(rules, key=lambda each: (SUITES.index(suite_of(each.id)), each.files)):
+    for each in sorted(rules, key=lambda each: (_place(suite_of(each.id), catalogue().SUITES), each.files)):
         by_id.setdefault(each.id, []).append(each)
     return by_id
+
+
+def _place(name: str, order: tuple[str, ...]) -> int:
+    return (*order, name).index(name)
+
+
+def suites() -> list[str]:
+    return list(dict.fromkeys(map(suite_of, properties())))
 
 
 def input_kind(id: str, claim: str, runtime: str) -> str | None:
@@ -94,10 +126,15 @@ def rule_text(id: str, files: bool | None = None) -> str:
     return " ".join(dict.fromkeys(each.text for each in properties()[id] if files in (None, each.files)))
 
 
+def summary(id: str) -> str:
+    """The rule's first sentence."""
+    return re.split(r"(?<=\.) ", rule_text(id))[0]
+
+
 def select(names: Iterable[str]) -> list[str]:
     """The ids of the properties with these ids or suites, or of all if none is named."""
     names = list(names)
     for name in names:
-        if name not in properties() and name not in SUITES:
+        if name not in properties() and name not in suites():
             raise UsageError(f"There is no property or suite {name!r}. `llm-conformance list` shows them.")
     return [id for id in properties() if not names or id in names or suite_of(id) in names]

@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from llm_conformance.fixtures.readable import parse_json
-from llm_conformance.harness.errors import UsageError
+from llm_conformance.reports.errors import UsageError
 
 FORMAT = 1
+DEEPEST = 64  # of lists and objects inside each other. A parser takes more levels than the views can
 LARGEST = {"case": 16 << 20, "ledger": 16 << 20, "results": 512 << 20}
 # zipfile passes on the errors of each decompressor, and has others for a password or an unknown method.
 DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -37,9 +37,11 @@ def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any
     """`kind` names the schema. With `member`, the file may be a zip that holds one of that name."""
     try:
         zipped = member is not None and file.suffix == ".zip"
-        data = _finite(parse_json(_from_zip(file, str(member), kind) if zipped else read_small(file, kind)))
+        data = _finite(json.loads(_from_zip(file, str(member), kind) if zipped else read_small(file, kind)))
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
+    except RecursionError as error:
+        raise UsageError(f"{file} is no {kind} file: it is nested more than {DEEPEST} deep") from error
     except DAMAGE as error:
         raise UsageError(f"{file} is damaged, or is no {kind} file: {error}") from error
     found = data.get("format") if isinstance(data, dict) else None
@@ -76,12 +78,14 @@ def to_json(value: Any) -> bytes:
     return json.dumps(_finite(value), indent=1, allow_nan=False).encode() + b"\n"
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: Any, depth: int = 0) -> Any:
     """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
+    if depth > DEEPEST:
+        raise RecursionError
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(each, depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
+        return [_finite(each, depth + 1) for each in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from llm_conformance.harness.errors import UsageError
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import read_json, write_atomically
-from llm_conformance.reports.repro.origins import MADE
 from llm_conformance.reports.results import Result, Run, Status, worst
+
+MADE = "made"  # the folder of a bundle that its make_model.py fills
 
 
 def read_runs(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run]:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from llm_conformance.harness.errors import UsageError
 from llm_conformance.reports import junit, markdown
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import FORMAT, to_json, write_atomically
 from llm_conformance.reports.page import page
 from llm_conformance.reports.results import Run

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any
 
-from llm_conformance.adapters.registry import FILES
-
+FILES = "files"  # the runtime of the cells that judge a model's files alone
 # How the note begins that stands in the place of `fixed` while the runtime is red.
 NO_FIX = "No fix is claimed"
 

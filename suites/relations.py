@@ -30,3 +30,7 @@ def in_ranges(actual: int | None, expected: list[list[int]]) -> bool:
 
 def starts_with(actual: list[int], expected: list[int]) -> bool:
     return actual[: len(expected)] == expected
+
+
+def at_least(actual: float, expected: float) -> bool:
+    return actual >= expected

@@ -8,8 +8,9 @@ import gguf
 import numpy
 from safetensors.numpy import load_file, save_file
 
-from llm_conformance.adapters.files.layers import layer_shapes
-from llm_conformance.fixtures.llama3 import META_RANKS, read_ranks, tokenizer_json
+from llm_conformance.fixtures.families import TOKENIZERS
+from llm_conformance.fixtures.formats.layers import layer_shapes
+from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, tokenizer_json
 
 NAMES = [
     "<|bos|>",
@@ -50,7 +51,7 @@ CONFIG = {
 def _tokenizer():
     ranks = dict(itertools.islice(read_ranks(META_RANKS.path).items(), ORDINARY))
     added = [{"id": id, "content": name, **FLAGS} for id, name in enumerate(NAMES, BOS)]
-    return json.dumps(tokenizer_json(ranks, added))
+    return json.dumps(tokenizer_json(ranks, TOKENIZERS["llama3"].pattern, added))
 
 
 def random(*shape):

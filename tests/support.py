@@ -12,8 +12,8 @@ import pytest
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.plan import Cell
-from llm_conformance.harness.session import Session
+from llm_conformance.harness.run.cell import Cell
+from llm_conformance.harness.run.session import Session
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

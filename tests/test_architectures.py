@@ -9,13 +9,13 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from llm_conformance.adapters.protocol import Unsupported
-from llm_conformance.adapters.recompute import recompute_history
-from llm_conformance.adapters.twins import checkpoint, given_config
-from llm_conformance.fixtures.architectures import WINDOW, shrink, without_code
+from llm_conformance.adapters.shared.twins import checkpoint, given_config
 from llm_conformance.fixtures.assets import Theirs
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.signatures.caches import AfterStep, PastPosition, WarmFeed
-from llm_conformance.suites.histories import ORDINARY_IDS, history_of, plan_of
+from llm_conformance.fixtures.twins.architectures import WINDOW, shrink, without_code
+from llm_conformance.harness.ledger.signatures.caches import AfterStep, PastPosition, WarmFeed
+from llm_conformance.suites.model.histories import ORDINARY_IDS, history_of, plan_of
+from llm_conformance.suites.model.recompute import recompute_history
 
 LARGE = {
     "model_type": "new",

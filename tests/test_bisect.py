@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from llm_conformance.harness.commands.bisect import narrow
-from llm_conformance.reports.replay import Verdict
+from llm_conformance.harness.run.replay import Verdict
 
 VERSIONS = list("abcdefg")
 

@@ -13,11 +13,11 @@ import support
 from fakes import fickle
 from report_support import HOSTILE, acts_on_a_terminal
 
-from llm_conformance.fixtures.twin_tokenizer import VOCAB_SIZE, write_tokenizer
+from llm_conformance.fixtures.twins.tokenizer import VOCAB_SIZE, write_tokenizer
 from llm_conformance.harness.options import Options
-from llm_conformance.reports import bundle
-from llm_conformance.reports.replay import Verdict, replay
-from llm_conformance.reports.stored import read_case
+from llm_conformance.harness.repro import bundle
+from llm_conformance.harness.repro.stored import read_case
+from llm_conformance.harness.run.replay import Verdict, replay
 
 FLAWS = {
     "wrong": f"expected: {VOCAB_SIZE}\nactual:   {HOSTILE!a}",

@@ -7,7 +7,7 @@ import support
 from fakes import toy_cache
 
 from llm_conformance.harness.options import Effort
-from llm_conformance.suites.histories import plan_of
+from llm_conformance.suites.model.histories import plan_of
 
 PREFIX, HISTORY = "cache.prefix", "cache.history"
 

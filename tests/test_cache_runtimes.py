@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import support
 
-from llm_conformance.adapters.twins import numpy_twin
-from llm_conformance.fixtures.twin_reference import Reference
+from llm_conformance.adapters.roles import Twin
+from llm_conformance.fixtures.twins.checkpoint import numpy_twin
+from llm_conformance.fixtures.twins.reference import Reference
 from llm_conformance.harness.claim import Claim, Failure
-from llm_conformance.suites.controls import PROBE, cache_classes
-from llm_conformance.suites.histories import LONGEST, extends, history_of, plan_of, split
-from llm_conformance.suites.measure import error
+from llm_conformance.suites.model.controls import PROBE, cache_classes
+from llm_conformance.suites.model.histories import LONGEST, extends, history_of, plan_of, split
+from llm_conformance.suites.model.measure import error
 
 PREFIX, HISTORY = "cache.prefix", "cache.history"
 
@@ -35,7 +36,7 @@ def folder_with(tmp_path, config):
 @pytest.mark.parametrize("model", ["llama32", "tiny:phi3"])
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "torchtune"])
 def test_the_twin_passes_and_is_the_model_that_we_wrote(session, runtime, model):
-    uncached = twin_of(session, model, runtime).way("uncached")
+    uncached = twin_of(session, model, runtime).operation(Twin.uncached)
     reference = Reference(numpy_twin(session.model(model)).path).logits(PROBE)
     assert error(uncached(PROBE), reference) < 1e-4
 
@@ -68,7 +69,7 @@ def test_a_real_fault_is_found_and_shrunk(session, runtime, model, sizes):
 
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
 def test_a_refused_trim_is_no_fault(session, runtime):
-    history = twin_of(session, "tiny:gemma3_text", runtime).way("history").using(cache="default")
+    history = twin_of(session, "tiny:gemma3_text", runtime).operation(Twin.history).using(cache="default")
     past_the_window = history_of([*extends(12), ("trim", 2), *extends(1)])
     assert len(history(past_the_window)) == 1
     assert support.judge(session, "tiny:gemma3_text", runtime, HISTORY).status == "pass"
@@ -96,7 +97,7 @@ def test_sparse_attention_raises_no_alarm(session, runtime):
 def test_a_tie_among_repeated_tokens_raises_no_alarm(session):
     twin = twin_of(session, "tiny:doge", "transformers")
     cache, chunks = cache_classes(twin, session.model("tiny:doge"))[0], split(255, 1)
-    way, oracle = cache.way("cached"), cache.oracle()
+    way, oracle = cache.operation(Twin.cached), cache.oracle()
     failure = Failure(Claim("split", way, oracle, cache.relation), chunks, oracle(chunks), way(chunks))
     assert not cache.holds(chunks)
     assert cache.grade(failure) == "pass"

@@ -15,10 +15,10 @@ from pathlib import Path
 import pytest
 from support import command
 
+from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.environments import conda, locate, releases, store
-from llm_conformance.harness.errors import CannotJudge, Missing
 from llm_conformance.harness.options import Options
 
 TOY = Adapter("toy", "pip install toy", module="toy", requirements=("toy",))

@@ -12,8 +12,8 @@ from file_variants import VARIANTS
 from file_weight_faults import WEIGHT_FAULTS
 from model_files import Folder
 
-from llm_conformance.harness import session as session_module
 from llm_conformance.harness.rules import properties
+from llm_conformance.harness.run import session as session_module
 
 FOLDER_FAULTS = TOKENIZER_FAULTS | WEIGHT_FAULTS
 PROPERTIES = [id for id, rules in properties().items() if any(rule.files for rule in rules)]

@@ -9,16 +9,16 @@ import pytest
 import support
 from model_files import STOP, TEMPLATE, random
 
-from llm_conformance.adapters.files.gguf_file import Header
 from llm_conformance.adapters.files.rows import float_rows
 from llm_conformance.fixtures import hub
+from llm_conformance.fixtures.conversions.gguf_graft import grafted_gguf
 from llm_conformance.fixtures.errors import ModelError, Unreachable
-from llm_conformance.fixtures.gguf_graft import grafted_gguf
-from llm_conformance.fixtures.llama3 import META_RANKS
+from llm_conformance.fixtures.formats.gguf_file import Header
+from llm_conformance.fixtures.formats.ranks import META_RANKS
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.reports.replay import replay
-from llm_conformance.reports.stored import read_case
+from llm_conformance.harness.repro.stored import read_case
+from llm_conformance.harness.run.replay import replay
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
@@ -79,7 +79,7 @@ def test_template_saved_as_utf_16(session, model):
 
 @pytest.mark.parametrize("turns", [0, 2])
 def test_template_that_hangs(session, model, monkeypatch, turns):
-    monkeypatch.setattr("llm_conformance.suites.files.RENDER_SECONDS", 1)
+    monkeypatch.setattr("llm_conformance.suites.files.model_files.RENDER_SECONDS", 1)
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     model.template("{{ bos_token }}", f"{{% if messages[{turns}:] %}}{loop}{{% endif %}}")
     result = support.judge(session, model.path, "files", "chat.prefix")

@@ -8,14 +8,14 @@ import support
 from fakes import toy_generation
 
 from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.ledger.signatures.generation import InBatch, WholePromptCached, WithOptions
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.signatures.generation import InBatch, WholePromptCached, WithOptions
-from llm_conformance.suites import answers, requests
+from llm_conformance.suites.model import answers, requests
 
 
 @pytest.fixture
 def judge(monkeypatch):
-    monkeypatch.setattr("llm_conformance.harness.session.write_bundle", lambda *_: None)
+    monkeypatch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
 
     def judge(property, flaw="", model="tiny:phi3", effort=Effort.QUICK):
         monkeypatch.setattr(toy_generation, "FLAW", flaw)
@@ -144,14 +144,14 @@ def test_no_input_only_ids_is_no_pass(judge):
 @pytest.mark.parametrize(("runner_up", "wrong"), [(2.9999, None), (2.5, (0, 0))])
 def test_runs_may_part_at_a_tie(runner_up, wrong):
     row = np.array([3, runner_up, 0, -1])
-    cold = [{"tokens": [0, 0], "scores": [row, row]}]
-    warm = [{"tokens": [1, 3], "scores": [row, -row]}]
+    cold = [{"tokens": [0, 0], "logits": [row, row]}]
+    warm = [{"tokens": [1, 3], "logits": [row, -row]}]
     assert answers.first_wrong(Failure(None, None, cold, warm), 1e-3) == wrong
 
 
-@pytest.mark.parametrize("scores", [[np.nan, 1, 0], [3, 1, 0.1]])
-def test_right_tokens_do_not_excuse_wrong_scores(scores):
-    cold, warm = ([{"tokens": [0], "scores": [row]}] for row in ([3, 1, 0], scores))
+@pytest.mark.parametrize("logits", [[np.nan, 1, 0], [3, 1, 0.1]])
+def test_right_tokens_do_not_excuse_wrong_logits(logits):
+    cold, warm = ([{"tokens": [0], "logits": [row]}] for row in ([3, 1, 0], logits))
     assert not answers.same_answers(warm, cold, 1e-3)
     assert answers.first_wrong(Failure(None, None, cold, warm), 1e-3) == (0, 0)
 

@@ -7,7 +7,7 @@ import support
 @pytest.fixture(scope="module")
 def session():
     with pytest.MonkeyPatch.context() as patch, support.session(no_known=True) as session:
-        patch.setattr("llm_conformance.harness.session.write_bundle", lambda *_: None)
+        patch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
         yield session
 
 

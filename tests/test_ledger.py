@@ -7,10 +7,10 @@ from fakes.models import write_model
 from support import command, judge, session
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.inputs import flaw_in
 from llm_conformance.harness.ledger import BUILT_IN, read_ledger, schema
 from llm_conformance.harness.rules import input_kind
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import breach_of
 
 ENTRY = """

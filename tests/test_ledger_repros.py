@@ -12,18 +12,18 @@ import numpy
 import pytest
 import support
 
+from llm_conformance.adapters.errors import Missing
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.facts import has_facts
 from llm_conformance.fixtures.profiles import PROFILES
-from llm_conformance.harness import session as session_module
-from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.ledger import BUILT_IN, read_ledger
 from llm_conformance.harness.options import Effort
-from llm_conformance.harness.plan import Cell
-from llm_conformance.harness.trial import Trials
-from llm_conformance.reports.bundle import write_bundle
-from llm_conformance.reports.repro import script
-from llm_conformance.reports.repro.trial_run import run_script
+from llm_conformance.harness.repro import script
+from llm_conformance.harness.repro.bundle import write_bundle
+from llm_conformance.harness.repro.trial_run import run_script
+from llm_conformance.harness.run import session as session_module
+from llm_conformance.harness.run.cell import Cell
+from llm_conformance.harness.search.trial import Trials
 
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 

@@ -6,9 +6,10 @@ import support
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.llama_cpp import ADAPTER, identify
+from llm_conformance.adapters.roles import Twin
 from llm_conformance.harness.environments import locate, releases
 from llm_conformance.harness.options import Options
-from llm_conformance.suites import requests
+from llm_conformance.suites.model import requests
 
 
 def twin_in(session):
@@ -41,7 +42,7 @@ def test_a_server_that_is_killed_from_outside_is_no_finding():
 
 def test_drafts_are_both_accepted_and_rejected():
     with support.session() as session:
-        way = twin_in(session).way("reuse")
+        way = twin_in(session).operation(Twin.reuse)
         draft = {"--model-draft": way.trait("options")["--model-draft"][0]}
         [fixed, _] = next(
             requests.sessions({"options": {}}, session.options.effort)[0].batches(session.options)

@@ -11,14 +11,14 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import TESTS, command
 
-from llm_conformance.harness import wire
-from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.inputs import flaw_in
 from llm_conformance.harness.options import Options
+from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.rules import input_kind, properties
-from llm_conformance.harness.trial import Trials
-from llm_conformance.reports.replay import replay
-from llm_conformance.reports.stored import read_case
+from llm_conformance.harness.run.replay import replay
+from llm_conformance.harness.search.trial import Trials
+from llm_conformance.harness.workers import wire
+from llm_conformance.reports.errors import UsageError
 
 CASE = json.loads((TESTS / "format_1/case.json").read_bytes())
 CALL = {"$function": ["payload", "run"]}

@@ -6,6 +6,7 @@ import json
 import pytest
 from support import session, shared
 
+from llm_conformance.adapters.roles import Files, Tokenizer
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.suites.template import renderer
 
@@ -37,6 +38,6 @@ def test_our_template_gives_the_prompt_of_metas_formatter():
     chat = [{"role": role, "content": f"Said by {role}"} for role in ("system", "user", "assistant", "user")]
     with session() as running:
         model = running.model("llama32")
-        meta = running.runtime("llama-models").open(model, "tokenizer")
-        text = renderer(running.runtime("files").open(model, "files"), model)(chat)
-        assert meta.way("encode", parses=True)(text) == meta.way("chat")(chat)
+        meta = running.runtime("llama-models").open(model, Tokenizer)
+        text = renderer(running.runtime("files").open(model, Files), model)(chat)
+        assert meta.operation(Tokenizer.encode, parses=True)(text) == meta.operation(Tokenizer.chat)(chat)

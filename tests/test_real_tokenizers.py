@@ -3,13 +3,14 @@
 import pytest
 from support import judge, session, shared
 
+from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.options import Effort
-from llm_conformance.suites.expected import ids_of, restored
-from llm_conformance.suites.texts import texts
+from llm_conformance.suites.tokenizer.expected import ids_of, restored
+from llm_conformance.suites.tokenizer.texts import texts
 
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
 
@@ -19,7 +20,7 @@ def search():
     """The ordinary search, with no ledger to help it."""
     with session(no_known=True, effort=Effort.DEFAULT) as running, pytest.MonkeyPatch.context() as patch:
         # Each script takes seconds to try out, and test_ledger_repros.py runs them all.
-        patch.setattr("llm_conformance.harness.session.write_bundle", lambda *_: None)
+        patch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
         yield running
 
 
@@ -36,7 +37,7 @@ def test_llama_cpps_public_vectors(search, runtime):
     inputs = shared("gguf/ggml-vocab-llama-bpe.gguf.inp").read_bytes().split(separator)[:-1]
     lines = shared("gguf/ggml-vocab-llama-bpe.gguf.out").read_text().splitlines()
     assert len(inputs) == len(lines) == 46
-    for way in tokenizer(search, "llama32", runtime).ways("encode", adds=False):
+    for way in tokenizer(search, "llama32", runtime).operations(Tokenizer.encode, adds=False):
         assert [way(text.decode()) for text in inputs] == [list(map(int, line.split())) for line in lines]
 
 
@@ -104,7 +105,7 @@ def test_a_long_text_may_keep_its_dummy_space():
 
 
 def test_a_stream_may_drop_its_first_space_where_the_runtime_says_so(search):
-    assert tokenizer(search, "llama32", "mlx-lm").way("stream")([264]) == "a"
+    assert tokenizer(search, "llama32", "mlx-lm").operation(Tokenizer.stream)([264]) == "a"
     findings = judge(search, "llama32", "mlx-lm", "roundtrip.stream").findings
     assert all("\0" in finding.expected for finding in findings)
 

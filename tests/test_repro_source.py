@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_conformance.reports.repro import NoScript
-from llm_conformance.reports.repro.imports import hoist_imports
-from llm_conformance.reports.repro.library import Library
-from llm_conformance.reports.repro.literals import assignment
+from llm_conformance.harness.repro import NoScript
+from llm_conformance.harness.repro.imports import hoist_imports
+from llm_conformance.harness.repro.library import Library
+from llm_conformance.harness.repro.literals import assignment
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

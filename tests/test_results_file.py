@@ -16,8 +16,8 @@ from markdown_it import MarkdownIt
 from report_support import HOSTILE, acts_on_a_terminal, finding, hostile_run, result
 
 from llm_conformance.harness.cli import main
-from llm_conformance.harness.errors import UsageError
 from llm_conformance.reports import markdown, terminal
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import schema
 from llm_conformance.reports.junit import junit
 from llm_conformance.reports.merge import merge, read_runs

@@ -9,18 +9,18 @@ import pytest
 from fakes.models import write_model
 from support import command, judge, session, with_fake_runtime
 
+from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.llama_cpp import server
 from llm_conformance.fixtures.oracle import JsonOracle
-from llm_conformance.harness import sources
-from llm_conformance.harness.ahead import Ahead
-from llm_conformance.harness.errors import Missing
-from llm_conformance.harness.plan import Cell
+from llm_conformance.harness.run.cell import Cell
+from llm_conformance.harness.run.prefetch import Prefetcher
+from llm_conformance.harness.search import sources
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LLM_CONFORMANCE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("llm_conformance.harness.session.write_bundle", lambda *_: None)
+    monkeypatch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
     return tmp_path / "cache"
 
 
@@ -82,7 +82,10 @@ def after_loading_ahead(model, loads):
     """The loads that were made before any cell asked for them, and then the cell's result."""
     cell = Cell(str(model), "fake", "agreement.save_load")
     with session("tokenizer") as fake:
-        ahead, runtime = Ahead(fake, [Cell(str(model), "files", "special.ids"), cell]), fake.runtime("fake")
+        ahead, runtime = (
+            Prefetcher(fake, [Cell(str(model), "files", "special.ids"), cell]),
+            fake.runtime("fake"),
+        )
         ahead.advance("files")
         assert runtime.version  # which waits for the worker, as the call below does
         ahead.advance("files")

@@ -6,7 +6,8 @@ import pytest
 import support
 from tokenizers import Tokenizer
 
-from llm_conformance.fixtures import twin, twin_tokenizer
+from llm_conformance.fixtures.twins import checkpoint as twin
+from llm_conformance.fixtures.twins import tokenizer as twin_tokenizer
 
 
 def published(name):

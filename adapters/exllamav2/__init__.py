@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from llm_conformance.adapters import exllama
-from llm_conformance.adapters.exllama import import_without_cuda
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Context, Load, provides
+from llm_conformance.adapters.shared import exllama
+from llm_conformance.adapters.shared.exllama import import_without_cuda
 
 if TYPE_CHECKING:
+    from exllamav2.tokenizer.tokenizer import ExLlamaV2Tokenizer
+
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter(
@@ -23,12 +26,12 @@ ADAPTER = Adapter(
 )
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
     return Load(load, {"folder": exllama.model_folder(model)}, theirs=True)
 
 
-def load(folder: Path) -> Any:
+def load(folder: Path) -> ExLlamaV2Tokenizer:
     import_without_cuda("exllamav2")
     from exllamav2.config import ExLlamaV2Config
     from exllamav2.tokenizer.tokenizer import ExLlamaV2Tokenizer

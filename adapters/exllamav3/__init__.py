@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from llm_conformance.adapters import exllama
-from llm_conformance.adapters.exllama import import_without_cuda
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
+from llm_conformance.adapters.shared import exllama
+from llm_conformance.adapters.shared.exllama import import_without_cuda
 
 if TYPE_CHECKING:
+    from exllamav3.tokenizer import Tokenizer
+
+    from llm_conformance.adapters.values import (
+        Messages,
+    )
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter(
@@ -24,12 +30,12 @@ ADAPTER = Adapter(
 )
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
     return Load(load, {"folder": exllama.model_folder(model)}, theirs=True)
 
 
-def load(folder: Path) -> Any:
+def load(folder: Path) -> Tokenizer:
     import_without_cuda("exllamav3", "model")
     from exllamav3.model.config import Config
     from exllamav3.tokenizer import Tokenizer
@@ -39,7 +45,7 @@ def load(folder: Path) -> Any:
     return Tokenizer(Config(str(folder), {}))
 
 
-def has_template(tokenizer: Any) -> bool:
+def has_template(tokenizer: Tokenizer) -> bool:
     """One that it can apply without the model's own code, about which transformers would ask."""
     config, jinja = tokenizer.tokenizer_config_dict, Path(tokenizer.config.directory, "chat_template.jinja")
     return ("chat_template" in config or jinja.exists()) and "auto_map" not in config
@@ -49,11 +55,11 @@ def saves_template(model: Model) -> bool:
     return bool(model.tokenizer_config.get("chat_template")) and "auto_map" not in model.tokenizer_config
 
 
-@operation("tokenizer.stops_on", reads_config=True)
-def stops_on(tokenizer: Any, id: int) -> bool:
+@operation(roles.Tokenizer.stops_on, reads_config=True)
+def stops_on(tokenizer: Tokenizer, id: int) -> bool:
     return id in tokenizer.config.eos_token_id_list
 
 
-@operation("tokenizer.chat", when=has_template, expected=saves_template)
-def hf_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
+def hf_chat_template(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     return tokenizer.hf_chat_template(messages)[0].tolist()

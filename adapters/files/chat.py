@@ -8,11 +8,19 @@ import json
 import resource
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder, setting
-from llm_conformance.adapters.files.gguf_file import is_gguf, metadata
+from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
+from llm_conformance.fixtures.formats.folder import default_template
+from llm_conformance.fixtures.formats.gguf_file import metadata
+
+if TYPE_CHECKING:
+    from llm_conformance.adapters.values import (
+        Messages,
+    )
 
 LONGEST_PROMPT = 1 << 22
 
@@ -45,8 +53,8 @@ def compile_template(source: str) -> Any:
     return jinja.from_string(source)
 
 
-@operation("files.render")
-def render(path: Path, messages: list[Any], template: str, tokens: dict[str, str], prompt: bool) -> str:
+@operation(roles.Files.render)
+def render(path: Path, messages: Messages, template: str, tokens: dict[str, str], prompt: bool) -> str:
     text = compile_template(template).render(
         messages=messages, add_generation_prompt=prompt, tools=None, documents=None, **tokens
     )
@@ -55,14 +63,7 @@ def render(path: Path, messages: list[Any], template: str, tokens: dict[str, str
     return text
 
 
-def default_template(saved: Any) -> Any:
-    """Named templates are saved as a list or a mapping."""
-    if isinstance(saved, list):
-        saved = {each.get("name"): each.get("template") for each in saved if isinstance(each, dict)}
-    return saved.get("default") if isinstance(saved, dict) else saved
-
-
-@operation("files.template", when=is_folder)
+@operation(roles.Files.template, when=is_folder)
 def saved_template(folder: Path, place: str) -> Any:
     if not place.endswith(".jinja"):
         return default_template(setting(folder, place))
@@ -70,14 +71,14 @@ def saved_template(folder: Path, place: str) -> Any:
     return file.read_text(encoding="utf-8") if file.exists() else None
 
 
-@operation("files.template", when=is_gguf)
+@operation(roles.Files.template, when=is_gguf)
 def gguf_template(file: Path, place: str) -> Any:
     return metadata(file).get(place)
 
 
-@operation("files.chat", when=is_folder)
+@operation(roles.Files.chat, when=is_folder)
 def render_saved(
-    folder: Path, messages: list[Any], place: str, tokens: dict[str, str], prompt: bool = True
+    folder: Path, messages: Messages, place: str, tokens: dict[str, str], prompt: bool = True
 ) -> str | None:
     """`place` is where the template is saved, and `tokens` where each of its variables is."""
     template = saved_template(folder, place)
@@ -85,25 +86,21 @@ def render_saved(
     return render(folder, messages, template, values, prompt) if template else None
 
 
-@operation("files.chat", when=is_gguf)
+@operation(roles.Files.chat, when=is_gguf)
 def render_gguf(
-    file: Path, messages: list[Any], place: str, tokens: dict[str, str], prompt: bool = True
+    file: Path, messages: Messages, place: str, tokens: dict[str, str], prompt: bool = True
 ) -> str | None:
     values = metadata(file)
     texts = {name: values["tokenizer.ggml.tokens"][values[key]] for name, key in tokens.items()}
     return render(file, messages, values[place], texts, prompt) if values.get(place) else None
 
 
-@operation("files.turns")
-def prompts_of_two_turns(path: Path, messages: list[Any], chat: Any, **where: Any) -> list[str]:
+@operation(roles.Files.turns)
+def prompts_of_two_turns(path: Path, messages: Messages, /, chat: Any, **where: Any) -> list[str]:
     """The prompt before the last answer, and the one after it."""
     return [chat(path, messages[:-2], **where), chat(path, messages, **where)]
 
 
-@operation("files.unknown")
+@operation(roles.Files.unknown)
 def markers_without_an_id(path: Path, prompt: str, markers: list[str], find: Any) -> list[str]:
     return [marker for marker in markers if marker in prompt and find(path, marker) is None]
-
-
-def after_answer(prompt: str) -> str:
-    return prompt.rpartition("Answer")[2]

@@ -1,4 +1,4 @@
-"""The subject of the `files` runtime, which is the path of a folder or a GGUF, and a folder's settings.
+"""The loaded of the `files` runtime, which is the path of a folder or a GGUF, and a folder's settings.
 
 A *place* names a setting: "config.json: text_config.eos_token_id" in a folder, a key in a GGUF.
 Operations read places afresh, so that a repro script passes once the file is mended.
@@ -6,18 +6,20 @@ Operations read places afresh, so that a repro script passes once the file is me
 
 from __future__ import annotations
 
-import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.fixtures.formats.folder import look_up, read_json
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-@provides("files")
+@provides(roles.Files)
 def files_of(model: Model, context: Context, gguf: bool = False) -> Load:
     """The folder if there is one. With `gguf`, the user's conversion of it."""
     asset = model.gguf if gguf else model.folder or model.gguf
@@ -34,44 +36,19 @@ def is_folder(path: Path) -> bool:
     return path.is_dir()
 
 
-@functools.lru_cache(maxsize=8)
-def read_json(file: Path) -> Any:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
-
-
-def look_up(content: Any, keys: str) -> Any:
-    for key in keys.split("."):
-        content = content.get(key) if isinstance(content, dict) else None
-    # A token is saved as its text, or as an object that holds it.
-    return content.get("content", content) if isinstance(content, dict) else content
-
-
-@operation("files.setting", when=is_folder)
+@operation(roles.Files.setting, when=is_folder)
 def setting(folder: Path, place: str) -> Any:
     name, _, keys = place.partition(": ")
     return look_up(read_json(folder / Path(name).name), keys)
 
 
-@operation("files.encoding", when=is_folder)
+@operation(roles.Files.encoding, when=is_folder)
 def encoding(folder: Path, name: str) -> str:
     with (folder / Path(name).name).open("rb") as stream:
         return json.detect_encoding(stream.read(4))
 
 
-def instead(_: Any, value: Any) -> Any:
-    """Lets the two sides of a claim read different places."""
-    return value
-
-
-def or_default(value: Any, default: Any) -> Any:
-    return default if value is None else value
-
-
-def plus(number: int, more: int) -> int:
-    return number + more
-
-
-@operation("files.ids")
+@operation(roles.Files.ids)
 def ids_at(path: Path, places: list[str], read: Any) -> list[Any]:
     """The values at several places in one list, be each an id, a list of ids, or absent."""
     values = [read(path, place) for place in places]

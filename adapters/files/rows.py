@@ -8,10 +8,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.adapters.files.folder import is_folder, read_json, setting
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.files.tensors import folder_tensors, gguf_tensors
 from llm_conformance.adapters.protocol import operation
+from llm_conformance.fixtures.formats.folder import read_json
 
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 SAMPLED_ROWS = 1024
@@ -29,7 +31,7 @@ def row_bytes(tensor: dict[str, Any], ids: Any, length: int) -> Any:
     return numpy.frombuffer(b"".join(chunks), "u1").reshape(len(ids), length)
 
 
-@operation("files.rows", when=is_folder)
+@operation(roles.Files.rows, when=is_folder)
 def float_rows(folder: Path, ids: Any, name: str) -> Any:
     tensor = folder_tensors(folder)[name]
     if tensor["dtype"] not in NUMPY_TYPES:
@@ -39,7 +41,7 @@ def float_rows(folder: Path, ids: Any, name: str) -> Any:
     return (values.astype("u4") << 16).view("f4") if tensor["dtype"] == "BF16" else values.astype("f4")
 
 
-@operation("files.rows", when=is_folder, mlx=True)
+@operation(roles.Files.rows, when=is_folder, mlx=True)
 def mlx_rows(folder: Path, ids: Any, name: str) -> Any:
     """MLX packs whole numbers into a stream of bits, with a scale and a bias for each group of them."""
     import numpy
@@ -57,7 +59,7 @@ def mlx_rows(folder: Path, ids: Any, name: str) -> Any:
     return (numbers * scales + biases).reshape(len(ids), -1)
 
 
-@operation("files.rows", when=is_gguf)
+@operation(roles.Files.rows, when=is_gguf)
 def gguf_rows(file: Path, ids: Any, name: str) -> Any:
     import gguf
     import numpy
@@ -75,7 +77,7 @@ def gguf_rows(file: Path, ids: Any, name: str) -> Any:
         raise NotImplementedError(f"the gguf package cannot read {name}, which is {kind.name}") from None
 
 
-@operation("files.not_finite")
+@operation(roles.Files.not_finite)
 def rows_not_finite(path: Path, span: list[Any], read: Any) -> list[int]:
     """`span` is a tensor's name, a first row, and the row after the last."""
     import numpy
@@ -85,18 +87,18 @@ def rows_not_finite(path: Path, span: list[Any], read: Any) -> list[int]:
     return [start + int(index) for index in numpy.flatnonzero(~finite)]
 
 
-@operation("files.zero")
+@operation(roles.Files.zero)
 def rows_of_zeros(path: Path, span: list[Any], read: Any) -> list[int]:
     name, start, stop = span
     return [start + index for index, row in enumerate(read(path, range(start, stop), name)) if not row.any()]
 
 
-@operation("files.any_nonzero")
+@operation(roles.Files.any_nonzero)
 def any_nonzero(path: Path, spans: list[list[Any]], read: Any) -> bool:
     return any(read(path, range(start, stop), name).any() for name, start, stop in spans)
 
 
-@operation("files.apart")
+@operation(roles.Files.apart)
 def distance_if_tied(path: Path, names: list[str], read: list[Any], ids: list[int], place: str) -> float:
     """How far a stored head is from the embedding that it is said to be, as a share of their size."""
     import numpy
@@ -120,12 +122,12 @@ def typical(path: Path, name: str, read: Any, tokens: int) -> dict[str, Any]:
     return {"norms": norms, "norm": numpy.median(norms), "mean": mean, "spread": spread}
 
 
-@operation("files.blank")
+@operation(roles.Files.blank)
 def typical_norm(path: Path, name: str, read: Any, tokens: int) -> float:
     return float(typical(path, name, read, tokens)["norm"])
 
 
-@operation("files.row_state")
+@operation(roles.Files.row_state)
 def row_state(path: Path, id: int, name: str, read: Any, tokens: int, unused: list[int], noise: float) -> str:
     """Training moves a row away from each of the ways in which rows start out.
 

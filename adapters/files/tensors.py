@@ -3,46 +3,27 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from llm_conformance.adapters.files.folder import is_folder, read_json
-from llm_conformance.adapters.files.gguf_file import Header, first_header, is_gguf, parts
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.files.folder import is_folder
+from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
+from llm_conformance.fixtures.formats.folder import read_json
+from llm_conformance.fixtures.formats.gguf_file import Header, first_header, parts
+from llm_conformance.fixtures.formats.layers import layer_shapes
+from llm_conformance.fixtures.formats.safetensors_file import (
+    INDEX,
+    Tensors,
+    safetensors_header,
+    shards,
+    weight_files,
+)
 
-INDEX = "model.safetensors.index.json"
-LARGEST_HEADER = 100_000_000  # the format's own limit
-
-Tensors = dict[str, dict[str, Any]]
-
-
-def safetensors_header(file: Path) -> Tensors:
-    """The library cannot give rows of bfloat16 to numpy, so we keep the offsets ourselves."""
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        if length > LARGEST_HEADER:
-            raise ValueError("it does not start with the length of a header")
-        header = json.loads(stream.read(length))
-    header.pop("__metadata__", None)
-    for tensor in header.values():
-        tensor["file"] = file
-        tensor["offset"], tensor["end"] = (8 + length + at for at in tensor["data_offsets"])
-    return header
-
-
-def shards(folder: Path) -> list[str]:
-    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load, or else all that there are."""
-    present = {file.name: file for file in sorted(folder.glob("[!.]*.safetensors"))}
-    for names in (["model.safetensors"], shards(folder), ["adapter_model.safetensors"], list(present)):
-        if files := [present[name] for name in names if name in present]:
-            return files
-    return []
+if TYPE_CHECKING:
+    pass
 
 
 @functools.lru_cache(maxsize=2)
@@ -58,60 +39,52 @@ def gguf_tensors(file: Path) -> Tensors:
     return {name: tensor for header in headers for name, tensor in header.tensors.items()}
 
 
-@operation("files.shape", when=is_folder)
+@operation(roles.Files.shape, when=is_folder)
 def shape(folder: Path, name: str) -> list[int] | None:
     return folder_tensors(folder).get(name, {}).get("shape")
 
 
-@operation("files.shape", when=is_gguf)
+@operation(roles.Files.shape, when=is_gguf)
 def gguf_shape(file: Path, name: str) -> list[int] | None:
     return gguf_tensors(file).get(name, {}).get("shape")
 
 
-@operation("files.names", when=is_folder)
+@operation(roles.Files.names, when=is_folder)
 def names(folder: Path, pattern: str) -> list[str]:
     return list(filter(re.compile(pattern).search, folder_tensors(folder)))
 
 
-@operation("files.names", when=is_gguf)
+@operation(roles.Files.names, when=is_gguf)
 def gguf_names(file: Path, pattern: str) -> list[str]:
     return list(filter(re.compile(pattern).search, gguf_tensors(file)))
 
 
-def rows_in(shape: list[int] | None) -> int | None:
-    return shape[0] if shape else None
-
-
-def layer_numbers(names: list[str], prefix: str) -> list[int]:
-    return sorted({int(name.removeprefix(prefix).partition(".")[0]) for name in names})
-
-
-@operation("files.absent", when=is_folder)
-def absent_shards(folder: Path, _: Any) -> list[str]:
+@operation(roles.Files.absent, when=is_folder)
+def absent_shards(folder: Path, _: object) -> list[str]:
     return [name for name in shards(folder) if not (folder / name).is_file()]
 
 
-@operation("files.absent", when=is_gguf)
-def absent_parts(file: Path, _: Any) -> list[str]:
+@operation(roles.Files.absent, when=is_gguf)
+def absent_parts(file: Path, _: object) -> list[str]:
     return [part.name for part in parts(file) if not part.is_file()]
 
 
-@operation("files.unindexed", when=is_folder)
-def misplaced(folder: Path, _: Any) -> list[str]:
+@operation(roles.Files.unindexed, when=is_folder)
+def misplaced(folder: Path, _: object) -> list[str]:
     """Tensors that the index promises in a file that is there and does not hold them."""
     held = {file.name: safetensors_header(file) for file in weight_files(folder)}
     places = read_json(folder / INDEX).get("weight_map", {})
     return [name for name, file in places.items() if file in held and name not in held[file]]
 
 
-@operation("files.stale", when=is_folder)
-def stale_files(folder: Path, _: Any) -> list[str]:
+@operation(roles.Files.stale, when=is_folder)
+def stale_files(folder: Path, _: object) -> list[str]:
     return [
         file.name for file in sorted(folder.glob("model*.safetensors")) if file not in weight_files(folder)
     ]
 
 
-@operation("files.head", when=is_folder)
+@operation(roles.Files.head, when=is_folder)
 def head_source(folder: Path, place: str, names: str, default: bool) -> str | None:
     """Where the loaded model's head comes from: a stored tensor, "the embedding", or nowhere."""
     config = read_json(folder / "config.json")
@@ -119,8 +92,8 @@ def head_source(folder: Path, place: str, names: str, default: bool) -> str | No
     return next(filter(re.compile(names).search, folder_tensors(folder)), "the embedding" if tied else None)
 
 
-@operation("files.packing", when=is_folder)
-def packing(folder: Path, _: Any) -> dict[str, bool]:
+@operation(roles.Files.packing, when=is_folder)
+def packing(folder: Path, _: object) -> dict[str, bool]:
     """Whether the config says that the weights are quantized, and whether they are."""
     config, marks = read_json(folder / "config.json"), re.compile(r"\.(qweight|scales|absmax|weight_packed)$")
     keys = config.get("text_config", {}) | config
@@ -134,3 +107,11 @@ def packing(folder: Path, _: Any) -> dict[str, bool]:
         "packed": any(marks.search(name) for name, _ in tensors),
         "narrow": small or any("scale" in name or "codebook" in name for name, _ in tensors),
     }
+
+
+@operation(roles.Files.implied, when=is_folder)
+def implied_shape(folder: Path, name: str, fused: bool) -> list[int]:
+    config = read_json(folder / "config.json")
+    config = config | (config.get("text_config") or {})
+    shapes = layer_shapes(config, fused) | {".norm.weight": [config["hidden_size"]]}
+    return next(shape for ending, shape in shapes.items() if f".{name}".endswith(ending))

@@ -3,39 +3,20 @@
 from __future__ import annotations
 
 import functools
-import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.files.folder import is_folder, read_json, setting
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.protocol import operation
+from llm_conformance.fixtures.formats.folder import read_json, sentencepiece_in, tokenizer_in
 
-SENTENCEPIECE_NAMES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+if TYPE_CHECKING:
+    pass
 
 
 def has_json(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file()
-
-
-@functools.lru_cache(maxsize=1)
-def tokenizer_in(folder: Path) -> Any:
-    from tokenizers import Tokenizer
-
-    content = (folder / "tokenizer.json").read_bytes()  # its encoding has a claim of its own
-    tokenizer = Tokenizer.from_str(content.decode(json.detect_encoding(content)))
-    tokenizer.no_padding()  # leftover settings have a claim of their own
-    tokenizer.no_truncation()
-    if getattr(tokenizer.model, "dropout", None):
-        tokenizer.model.dropout = None
-    return tokenizer
-
-
-@functools.lru_cache(maxsize=1)
-def sentencepiece_in(folder: Path) -> Any:
-    from sentencepiece import SentencePieceProcessor
-
-    files = [folder / name for name in SENTENCEPIECE_NAMES if (folder / name).is_file()]
-    return SentencePieceProcessor(model_file=str(files[0])) if files else None
 
 
 @functools.lru_cache(maxsize=8)
@@ -54,22 +35,22 @@ def listed_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
     return {text: {"id": id} for text, id in content.items()}
 
 
-@operation("files.listed", when=is_folder)
+@operation(roles.Files.listed, when=is_folder)
 def listed_texts(folder: Path, place: str) -> list[str]:
     return list(listed_tokens(folder, place))
 
 
-@operation("files.listed_as", when=is_folder)
+@operation(roles.Files.listed_as, when=is_folder)
 def listed_as(folder: Path, text: str, place: str, field: str = "id") -> Any:
     return listed_tokens(folder, place).get(text, {}).get(field)
 
 
-@operation("files.token_id", when=has_json)
+@operation(roles.Files.token_id, when=has_json)
 def token_id(folder: Path, text: str) -> int | None:
     return tokenizer_in(folder).token_to_id(text)
 
 
-@operation("files.token_id", when=lambda path: is_folder(path) and not has_json(path))
+@operation(roles.Files.token_id, when=lambda path: is_folder(path) and not has_json(path))
 def token_id_in_older_files(folder: Path, text: str) -> int | None:
     for place in ("tokenizer_config.json: added_tokens_decoder", "added_tokens.json", "vocab.json"):
         if text in listed_tokens(folder, place):
@@ -80,8 +61,8 @@ def token_id_in_older_files(folder: Path, text: str) -> int | None:
     return processor.piece_to_id(text) if processor.id_to_piece(processor.piece_to_id(text)) == text else None
 
 
-@operation("files.last_id", when=is_folder)
-def highest_id(folder: Path, _: Any) -> int:
+@operation(roles.Files.last_id, when=is_folder)
+def highest_id(folder: Path, _: object) -> int:
     if has_json(folder):
         return max(tokenizer_in(folder).get_vocab().values())
     if pieces := read_json(folder / "vocab.json"):
@@ -89,7 +70,7 @@ def highest_id(folder: Path, _: Any) -> int:
     return len(sentencepiece_in(folder)) - 1
 
 
-@operation("files.id_at", when=is_folder)
+@operation(roles.Files.id_at, when=is_folder)
 def id_at(folder: Path, place: str, find: Any) -> Any:
     """A setting, with a token's text turned into its id. A text that is no token stays as it is."""
     value = setting(folder, place)
@@ -97,7 +78,7 @@ def id_at(folder: Path, place: str, find: Any) -> Any:
     return value if id is None else id
 
 
-@operation("files.unlisted", when=is_folder)
+@operation(roles.Files.unlisted, when=is_folder)
 def tokens_without_an_id(folder: Path, place: str, find: Any) -> list[str]:
     saved = setting(folder, place) or []
     tokens = saved.values() if isinstance(saved, dict) else saved
@@ -105,28 +86,28 @@ def tokens_without_an_id(folder: Path, place: str, find: Any) -> list[str]:
     return [text for text in texts if find(folder, text) is None]
 
 
-@operation("files.encode", when=has_json)
+@operation(roles.Files.encode, when=has_json)
 def encode(folder: Path, text: str) -> list[int]:
     return tokenizer_in(folder).encode(text, add_special_tokens=False).ids
 
 
-@operation("files.encode_all", when=has_json)
+@operation(roles.Files.encode_all, when=has_json)
 def encode_each(folder: Path, texts: list[str]) -> list[list[int]]:
     return [encode(folder, text) for text in texts]
 
 
-@operation("files.round_trip", when=has_json)
+@operation(roles.Files.round_trip, when=has_json)
 def round_trip(folder: Path, text: str) -> str:
     return tokenizer_in(folder).decode(encode(folder, text))
 
 
-@operation("files.count", when=has_json)
+@operation(roles.Files.count, when=has_json)
 def times_matched(folder: Path, context: list[str]) -> int:
     """`context` is the text before, a token, and the text after."""
     return sum(id == token_id(folder, context[1]) for id in encode(folder, "".join(context)))
 
 
-@operation("files.frame", when=has_json)
+@operation(roles.Files.frame, when=has_json)
 def frame(folder: Path, side: str) -> list[int]:
     """The ids that the post-processor puts "before" or "after" each text."""
     encoding = tokenizer_in(folder).encode("a")
@@ -134,20 +115,20 @@ def frame(folder: Path, side: str) -> list[int]:
     return encoding.ids[: own[0]] if side == "before" else encoding.ids[own[-1] + 1 :]
 
 
-@operation("files.sentencepiece_encode", when=is_folder)
+@operation(roles.Files.sentencepiece_encode, when=is_folder)
 def encode_by_sentencepiece(folder: Path, text: str) -> list[int]:
     processor = sentencepiece_in(folder)
     return processor.encode(text) if processor else encode(folder, text)
 
 
-@operation("files.merges", when=has_json)
-def merge_count(folder: Path, _: Any) -> int | None:
+@operation(roles.Files.merges, when=has_json)
+def merge_count(folder: Path, _: object) -> int | None:
     model = read_json(folder / "tokenizer.json")["model"]
     return len(model["merges"]) if "merges" in model else None
 
 
-@operation("files.shared_ids", when=has_json)
-def ids_of_two_tokens(folder: Path, _: Any) -> list[Any]:
+@operation(roles.Files.shared_ids, when=has_json)
+def ids_of_two_tokens(folder: Path, _: object) -> list[Any]:
     """The first id that the vocabulary gives to two texts, and those texts."""
     vocab, seen = read_json(folder / "tokenizer.json")["model"]["vocab"], dict[int, str]()
     for text, id in vocab.items() if isinstance(vocab, dict) else []:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.llama_cpp.model import complete, reused, scores
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.llama_cpp.model import complete, logprobs, reused
 from llm_conformance.adapters.llama_cpp.server import post
 from llm_conformance.adapters.protocol import operation
 
+if TYPE_CHECKING:
+    from llm_conformance.adapters.values import (
+        CacheClass,
+        History,
+        Logits,
+    )
 
-@operation("twin.caches")
-def caches(twin: dict[str, Any], _: None) -> list[dict[str, Any]]:
+
+@operation(roles.Twin.caches)
+def caches(twin: dict[str, Any], _: None) -> list[CacheClass]:
     steps = ["trim", "save", "load"]
     # ggml looks Gemma's GELU up in a float16 table.
     exact = 5e-3 if twin["type"].startswith("gemma") else 1e-3
@@ -20,8 +28,8 @@ def caches(twin: dict[str, Any], _: None) -> list[dict[str, Any]]:
     ]
 
 
-@operation("twin.history")
-def history(twin: dict[str, Any], steps: list[Any], cache: str, must_hit: bool = False) -> list[Any]:
+@operation(roles.Twin.history)
+def history(twin: dict[str, Any], steps: History, cache: str, must_hit: bool = False) -> list[Logits]:
     """The server may refuse a step by recomputing, as it does for a short prompt under a sliding window."""
     import numpy as np
 
@@ -43,9 +51,9 @@ def history(twin: dict[str, Any], steps: list[Any], cache: str, must_hit: bool =
             held = saved = held if step == "save" else saved
     if must_hit and not any(map(reused, replies)):
         raise NotImplementedError("the server recomputed every prompt")
-    return [np.array(scores(reply), np.float32) for reply in replies]
+    return [np.array(logprobs(reply), np.float32) for reply in replies]
 
 
-@operation("twin.cached")
-def cached(twin: dict[str, Any], chunks: list[list[int]], cache: str) -> list[Any]:
+@operation(roles.Twin.cached)
+def cached(twin: dict[str, Any], chunks: list[list[int]], cache: str) -> list[Logits]:
     return history(twin, [["extend", chunk] for chunk in chunks], cache, must_hit=len(chunks) > 1)

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.llama_cpp.model import complete, reused, scores
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.llama_cpp.model import complete, logprobs, reused
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.sessions import next_prompt
+from llm_conformance.adapters.shared.sessions import next_prompt
+
+if TYPE_CHECKING:
+    from llm_conformance.adapters.values import (
+        Answer,
+        Batch,
+        Session,
+    )
 
 
 def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -17,26 +25,26 @@ def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
 
 
 @operation(
-    "twin.reuse",
+    roles.Twin.reuse,
     options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["rounded", "itself"]},
     sampling={"repeat_penalty": [1.5]},
     effects=["--model-draft"],
 )
-def cache_prompt(twin: dict[str, Any], session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
-    answers: list[dict[str, Any]] = []
+def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> list[Answer]:
+    answers: list[Answer] = []
     with start_with(twin, {} if cold else session["options"]) as port:
         for request in session["requests"]:
             prompt = next_prompt(answers, request)
             reply = complete(port, prompt, session["generate"], cache_prompt=not cold, **session["sampling"])
-            answer = {"tokens": reply["tokens"], "scores": scores(reply), "reused": reused(reply)}
+            answer: Answer = {"tokens": reply["tokens"], "logits": logprobs(reply), "reused": reused(reply)}
             drafted = [reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")]
             answers.append({"prompt": prompt, "passes": drafted, **answer})
     return answers
 
 
 # Nothing is padded here: the prompts of all slots share one batch, and a mask keeps them apart.
-@operation("twin.batch", options={"--ubatch-size": [3, 1], "--parallel": [2]})
-def parallel_slots(twin: dict[str, Any], batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+@operation(roles.Twin.batch, options={"--ubatch-size": [3, 1], "--parallel": [2]})
+def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> list[Answer]:
     prompts, count = batch["prompts"], batch["generate"]
     if alone:
         replies = [complete(twin["ports"]["cold"], row, count, cache_prompt=False) for row in prompts]
@@ -44,10 +52,10 @@ def parallel_slots(twin: dict[str, Any], batch: dict[str, Any], alone: bool = Fa
         with start_with(twin, batch["options"]) as port:
             replies = complete(port, prompts, count, cache_prompt=False)
         replies = replies if len(prompts) > 1 else [replies]
-    return [{"tokens": reply["tokens"], "scores": scores(reply)} for reply in replies]
+    return [{"tokens": reply["tokens"], "logits": logprobs(reply)} for reply in replies]
 
 
-@operation("twin.config_as_read")
+@operation(roles.Twin.config_as_read)
 def config_as_read(twin: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """llama.cpp turns Phi-3's window off, and says so in its log."""
     return config | {"sliding_window": None} if config["model_type"] == "phi3" else config

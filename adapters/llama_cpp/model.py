@@ -1,25 +1,33 @@
-"""A twin in llama-server: how it is started, and asked for scores."""
+"""A twin in llama-server: how it is started, and asked for logits."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.llama_cpp.server import output_of, post, serve
-from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+
+if TYPE_CHECKING:
+    from llm_conformance.adapters.values import (
+        Logits,
+    )
+    from llm_conformance.fixtures.model import Model
 
 GGUF_NOTE = "llama.cpp ran a float32 GGUF of this project's making."
 
 
-@provides("twin")
-def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+@provides(roles.Twin)
+def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
     import json
 
-    from llm_conformance.adapters import twins
-    from llm_conformance.fixtures import twin_gguf, twin_rope
+    from llm_conformance.adapters.shared import twins
     from llm_conformance.fixtures.assets import Built
+    from llm_conformance.fixtures.twins import gguf_copy, rope
 
     if context.real_weights:
         raise Unsupported("llama.cpp is judged on twins only, since real weights would need converting")
@@ -27,15 +35,15 @@ def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str
         raise Unsupported("llama.cpp is judged on the CPU, with float32 weights")
     folder, notes = twins.checkpoint(model, context, seed, scale)
     config = json.loads((folder.path / "config.json").read_text())
-    if twin_rope.scaling_type(config) not in twin_rope.SCALING_TYPES:
-        raise Unsupported(f"a twin's GGUF cannot have {twin_rope.scaling_type(config)} RoPE scaling")
+    if rope.scaling_type(config) not in rope.SCALING_TYPES:
+        raise Unsupported(f"a twin's GGUF cannot have {rope.scaling_type(config)} RoPE scaling")
     arguments = {
         "program": context.program,
-        "gguf": Built(twin_gguf.write_twin_gguf, {"twin": folder}, rides_along=True) / twin_gguf.FILE_NAME,
+        "gguf": Built(gguf_copy.write_twin_gguf, {"twin": folder}, rides_along=True) / gguf_copy.FILE_NAME,
         **context.call(spelled_flags, program=context.program),
         "model_type": config["model_type"],
     }
-    return Load(open_twin, arguments, (*notes, GGUF_NOTE))
+    return Load(open_twin, arguments, (*notes, GGUF_NOTE), memoize=True)
 
 
 def spelled_flags(program: Path) -> dict[str, list[str]]:
@@ -79,7 +87,7 @@ def complete(port: int, prompt: Any, count: int, **options: Any) -> Any:
     return post(port, "/completion", {"prompt": prompt, "n_predict": count, **body, **options})
 
 
-def scores(reply: dict[str, Any]) -> list[list[float]]:
+def logprobs(reply: dict[str, Any]) -> list[list[float]]:
     """A row for each generated token. The server leaves it empty for a token that it drafted."""
     steps = [step["top_logprobs"] for step in reply["completion_probabilities"]]
     return [[entry["logprob"] for entry in sorted(step, key=lambda entry: entry["id"])] for step in steps]
@@ -90,9 +98,9 @@ def reused(reply: dict[str, Any]) -> int:
     return reply["tokens_evaluated"] - reply["timings"]["prompt_n"]
 
 
-@operation("twin.uncached")
-def uncached(twin: dict[str, Any], tokens: list[int]) -> Any:
+@operation(roles.Twin.uncached)
+def uncached(twin: dict[str, Any], tokens: list[int]) -> Logits:
     import numpy as np
 
     # On a server of its own: a request without `cache_prompt` still overwrites its slot.
-    return np.array(scores(complete(twin["ports"]["cold"], tokens, 1, cache_prompt=False)), np.float32)
+    return np.array(logprobs(complete(twin["ports"]["cold"], tokens, 1, cache_prompt=False)), np.float32)

@@ -8,20 +8,24 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.files import chat
 from llm_conformance.adapters.llama_cpp.server import post, serve
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
 if TYPE_CHECKING:
+    from llm_conformance.adapters.values import (
+        Messages,
+    )
     from llm_conformance.fixtures.model import Model
 
 FLAGS = ["-c", "512", "-np", "1", "-t", "1", "--no-warmup"]
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    from llm_conformance.fixtures.gguf_graft import grafted_gguf
-    from llm_conformance.fixtures.gguf_tokenizer import tokenizer_gguf
+    from llm_conformance.fixtures.conversions.gguf_graft import grafted_gguf
+    from llm_conformance.fixtures.conversions.gguf_tokenizer import tokenizer_gguf
 
     if model.gguf:
         gguf, source = grafted_gguf(model), "your GGUF's metadata, copied as it is onto a dummy layer"
@@ -42,8 +46,8 @@ def loops(template: str) -> bool:
 
     def attempt() -> None:
         signal.setitimer(signal.ITIMER_PROF, 2)
-        for roles in (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
-            messages = [{"role": role, "content": "a"} for role in roles]
+        for speakers in (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
+            messages = [{"role": role, "content": "a"} for role in speakers]
             with contextlib.suppress(Exception):
                 chat.render(Path(), messages, template, {"bos_token": "", "eos_token": ""}, True)
 
@@ -53,44 +57,44 @@ def loops(template: str) -> bool:
     return child.exitcode == -signal.SIGPROF
 
 
-@operation("tokenizer.encode", parses=True, default=True, remote=True)
+@operation(roles.Tokenizer.encode, parses=True, default=True, remote=True)
 def tokenize(port: int, text: str) -> list[int]:
     return post(port, "/tokenize", {"content": text})["tokens"]
 
 
-@operation("tokenizer.encode", remote=True)
+@operation(roles.Tokenizer.encode, remote=True)
 def tokenize_unparsed(port: int, text: str) -> list[int]:
     return post(port, "/tokenize", {"content": text, "parse_special": False})["tokens"]
 
 
-@operation("tokenizer.encode", parses=True, adds="declared", remote=True)
+@operation(roles.Tokenizer.encode, parses=True, adds="declared", remote=True)
 def tokenize_as_prompt(port: int, text: str) -> list[int]:
     return post(port, "/tokenize", {"content": text, "add_special": True})["tokens"]
 
 
-@operation("tokenizer.decode", default=True, remote=True)
+@operation(roles.Tokenizer.decode, default=True, remote=True)
 def detokenize(port: int, ids: list[int]) -> str:
     return post(port, "/detokenize", {"tokens": ids})["content"]
 
 
-@operation("tokenizer.special_id")
+@operation(roles.Tokenizer.special_id)
 def special_id(port: int, name: str) -> int | list[int]:
     ids = tokenize(port, name)
     return ids[0] if len(ids) == 1 else ids
 
 
-@operation("tokenizer.stops_on")
+@operation(roles.Tokenizer.stops_on)
 def stops_on(port: int, id: int) -> bool:
     request = {"prompt": "a", "n_predict": 2, "temperature": 0, "logit_bias": [[id, 100]]}
     return post(port, "/completion", request)["stop_type"] == "eos"
 
 
-@operation("tokenizer.render", omits_bos=True)
-def apply_template(port: int, messages: list[dict[str, str]]) -> str:
+@operation(roles.Tokenizer.render, omits_bos=True)
+def apply_template(port: int, messages: Messages) -> str:
     return post(port, "/apply-template", {"messages": messages})["prompt"]
 
 
-@operation("tokenizer.chat")
-def chat_prompt(port: int, messages: list[dict[str, str]]) -> list[int]:
+@operation(roles.Tokenizer.chat)
+def chat_prompt(port: int, messages: Messages) -> list[int]:
     """The two steps that /v1/chat/completions takes."""
     return tokenize_as_prompt(port, apply_template(port, messages))

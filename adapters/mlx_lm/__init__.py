@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llm_conformance.adapters.protocol import Adapter, Limit
+from llm_conformance.adapters.protocol import STREAM_TRIMS, Adapter, Limit
 
 ADAPTER = Adapter(
     "mlx-lm",
@@ -12,7 +12,5 @@ ADAPTER = Adapter(
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
     preload=("mlx_lm",),
     gaps=Path(__file__).with_name("gaps.toml"),
-    limits=(
-        Limit("stream_trims", True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),
-    ),
+    limits=(Limit(STREAM_TRIMS, True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),),
 )

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.mlx_lm.model import forward
 from llm_conformance.adapters.protocol import operation
+
+if TYPE_CHECKING:
+    from mlx.nn import Module
+
+    from llm_conformance.adapters.values import (
+        CacheClass,
+        History,
+        Logits,
+    )
 
 STEPS = ["trim", "fork", "save", "load"]
 
 
-@operation("twin.caches")
-def caches(model: Any, _: None) -> list[dict[str, Any]]:
+@operation(roles.Twin.caches)
+def caches(model: Module, _: None) -> list[CacheClass]:
     """The default is plain, rotating, chunked or recurrent, layer by layer."""
     quantizes = any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default"))
     return [
@@ -27,7 +37,7 @@ def caches(model: Any, _: None) -> list[dict[str, Any]]:
     ]
 
 
-def new_cache(model: Any, kind: str) -> Any:
+def new_cache(model: Module, kind: str) -> Any:
     from mlx_lm.models.cache import make_prompt_cache
 
     cache = make_prompt_cache(model, max_kv_size=40 if kind == "max_kv_size" else None)
@@ -36,19 +46,19 @@ def new_cache(model: Any, kind: str) -> Any:
     return cache
 
 
-@operation("twin.cached")
-def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+@operation(roles.Twin.cached)
+def cached(model: Module, chunks: list[list[int]], cache: str) -> list[Logits]:
     state = new_cache(model, cache)
     return [forward(model, chunk, state) for chunk in chunks]
 
 
-@operation("twin.one_pass")
-def one_pass(model: Any, tokens: list[int], cache: str) -> Any:
+@operation(roles.Twin.one_pass)
+def one_pass(model: Module, tokens: list[int], cache: str) -> Logits:
     return forward(model, tokens, new_cache(model, cache))
 
 
-@operation("twin.history")
-def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
+@operation(roles.Twin.history)
+def history(model: Module, steps: History, cache: str) -> list[Logits]:
     import copy
     import tempfile
 

@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.sessions import next_prompt, reusable
+from llm_conformance.adapters.shared.sessions import next_prompt, reusable
+
+if TYPE_CHECKING:
+    from mlx.nn import Module
+
+    from llm_conformance.adapters.values import (
+        Answer,
+        Batch,
+        Penalty,
+        Rows,
+        Session,
+    )
+    from llm_conformance.fixtures.model import Model
 
 
-def greedy(model: Any, prompt: list[int], count: int, **options: Any) -> dict[str, Any]:
+def greedy(model: Module, prompt: list[int], count: int, **options: Any) -> Answer:
     import mlx.core as mx
     from mlx_lm.generate import generate_step
 
     steps = list(generate_step(mx.array(prompt), model, max_tokens=count, **options))
-    return {"tokens": [token for token, _ in steps], "scores": [row.tolist() for _, row in steps]}
+    return {"tokens": [token for token, _ in steps], "logits": [row.tolist() for _, row in steps]}
 
 
-@operation("twin.next_scores")
-def generate_by_default(model: Any, prompt: list[int]) -> Any:
-    return greedy(model, prompt, 1)["scores"]
+@operation(roles.Twin.next_logits)
+def generate_by_default(model: Module, prompt: list[int]) -> Rows:
+    return greedy(model, prompt, 1)["logits"]
 
 
 # No penalties: `generate_step` is given only the new tokens, so it cannot know the earlier ones.
-@operation("twin.reuse", options={"prefill_step_size": [3, 1]})
-def prompt_cache(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+@operation(roles.Twin.reuse, options={"prefill_step_size": [3, 1]})
+def prompt_cache(model: Module, session: Session, cold: bool = False) -> list[Answer]:
     """Keep one prompt cache, trimmed to the prefix that it shares with each prompt."""
     from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
-    answers: list[dict[str, Any]] = []
+    answers: list[Answer] = []
     held: list[int] = []
     cache = make_prompt_cache(model)
     for request in session["requests"]:
@@ -45,10 +58,10 @@ def prompt_cache(model: Any, session: dict[str, Any], cold: bool = False) -> lis
 
 # With a prefill batch smaller than the whole, rows join one that is already generating.
 @operation(
-    "twin.batch",
+    roles.Twin.batch,
     options={"prefill_step_size": [3, 1], "prefill_batch_size": [2, 1]},
 )
-def batch_generator(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+def batch_generator(model: Module, batch: Batch, alone: bool = False) -> list[Answer]:
     from mlx_lm.generate import BatchGenerator
 
     if alone:
@@ -56,25 +69,25 @@ def batch_generator(model: Any, batch: dict[str, Any], alone: bool = False) -> l
         return [greedy(model, row, batch["generate"], prefill_step_size=size) for row in batch["prompts"]]
     generator = BatchGenerator(model, max_tokens=batch["generate"], **batch["options"])
     answers: dict[int, Any] = {
-        uid: {"tokens": [], "scores": []} for uid in generator.insert(batch["prompts"])
+        uid: {"tokens": [], "logits": []} for uid in generator.insert(batch["prompts"])
     }
     while responses := getattr(generator, "next_generated", generator.next)():
         for response in responses:
             answers[response.uid]["tokens"].append(response.token)
-            answers[response.uid]["scores"].append(response.logprobs.tolist())
+            answers[response.uid]["logits"].append(response.logprobs.tolist())
     return list(answers.values())
 
 
-@operation("twin.config_as_read")
-def config_as_read(model: Any, config: dict[str, Any]) -> dict[str, Any]:
+@operation(roles.Twin.config_as_read)
+def config_as_read(model: Module, config: dict[str, Any]) -> dict[str, Any]:
     """`SuScaledRoPE` always takes the long factors, and Phi-3 and Gemma 2 have no window argument."""
     if "long_factor" in (scaling := config["rope_scaling"] or {}):
         config = config | {"rope_scaling": scaling | {"short_factor": scaling["long_factor"]}}
     return config | {"sliding_window": None} if config["model_type"] in ("phi3", "gemma2") else config
 
 
-@provides("short_head")
-def short_head(model: Any, context: Context, embedding_rows: int, head_rows: int) -> Load:
+@provides(roles.ShortHead)
+def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
     note = "mlx-lm has no model with a short head, so its logits processors were called directly."
     return Load(some_logits, {"head_rows": head_rows}, (note,))
 
@@ -87,15 +100,15 @@ def some_logits(head_rows: int) -> Any:
 
 
 @operation(
-    "short_head.changed_scores",
+    roles.ShortHead.changed_logits,
     options=[{"repetition_penalty": 1.5}, {"presence_penalty": 0.5}, {"frequency_penalty": 0.5}],
     effects=["repetition_penalty", "presence_penalty", "frequency_penalty"],
 )
-def logits_processors(logits: Any, case: dict[str, Any]) -> list[int]:
+def logits_processors(logits: Any, case: Penalty) -> list[int]:
     import mlx.core as mx
     from mlx_lm.sample_utils import make_logits_processors
 
-    scores = mx.array(logits)
+    changed = mx.array(logits)
     for processor in make_logits_processors(**case["options"]):
-        scores = processor(mx.array(case["prompt"]), scores)
-    return (logits != scores.tolist()).any(axis=0).nonzero()[0].tolist()
+        changed = processor(mx.array(case["prompt"]), changed)
+    return (logits != changed.tolist()).any(axis=0).nonzero()[0].tolist()

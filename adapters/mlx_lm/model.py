@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 
+if TYPE_CHECKING:
+    from mlx.nn import Module
 
-def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Any:
+    from llm_conformance.adapters.values import (
+        Logits,
+    )
+
+
+def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Module:
     from pathlib import Path
 
     import mlx.core as mx
@@ -20,7 +28,7 @@ def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Any:
     return model
 
 
-def build(folder: str) -> Any:
+def build(folder: str) -> Module:
     import json
     from pathlib import Path
 
@@ -31,7 +39,7 @@ def build(folder: str) -> Any:
     return model_class(arguments.from_dict(config))
 
 
-def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Any:
+def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Module:
     import mlx.core as mx
 
     def draw(weight: Any) -> Any:
@@ -50,7 +58,7 @@ def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "f
     return model
 
 
-def forward(model: Any, tokens: list[int], cache: Any) -> Any:
+def forward(model: Module, tokens: list[int], cache: Any) -> Logits:
     import mlx.core as mx
     import numpy as np
 
@@ -59,6 +67,6 @@ def forward(model: Any, tokens: list[int], cache: Any) -> Any:
     return np.array(logits)
 
 
-@operation("twin.uncached")
-def uncached(model: Any, tokens: list[int]) -> Any:
+@operation(roles.Twin.uncached)
+def uncached(model: Module, tokens: list[int]) -> Logits:
     return forward(model, tokens, None)

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.sessions import next_prompt
+from llm_conformance.adapters.shared.sessions import next_prompt
+
+if TYPE_CHECKING:
+    from mlx.nn import Module
+
+    from llm_conformance.adapters.values import (
+        Answer,
+        Session,
+    )
 
 
-def start_engine(model: Any, flags: list[str]) -> Any:
+def start_engine(model: Module, flags: list[str]) -> Any:
     """What `mlx_lm.server` starts, but on a loaded model, and with one character to a token."""
     import copy
     from unittest.mock import patch
@@ -50,27 +59,27 @@ def post(engine: Any, body: dict[str, Any]) -> Any:
     return handled.get() and json.load(client.getresponse()) if handled.ready() else None
 
 
-def answer_in(reply: dict[str, Any], model: Any, calls: list[Any]) -> dict[str, Any]:
+def answer_in(reply: dict[str, Any], model: Module, calls: list[Any]) -> Answer:
     steps = [step["top_logprobs"] for step in reply["choices"][0]["logprobs"]["content"]]
     tokens = [max(step, key=lambda entry: entry["logprob"])["id"] for step in steps]
-    scores = [sorted(entry["logprob"] for entry in step) for step in steps]
+    logits = [sorted(entry["logprob"] for entry in step) for step in steps]
     reused = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     drafts = sum(call.args[0] is not model for call in calls)
-    return {"tokens": tokens, "scores": scores, "reused": reused, "passes": drafts}
+    return {"tokens": tokens, "logits": logits, "reused": reused, "passes": drafts}
 
 
 @operation(
-    "twin.reuse",
+    roles.Twin.reuse,
     options={"--prefill-step-size": [3, 1], "--draft-model": ["rounded"]},
     # A request with a seed is served alone, by other code than the batched ones.
     sampling={"seed": [0], "repetition_penalty": [1.5]},
     effects=["--draft-model", "repetition_penalty"],
 )
-def server(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+def server(model: Module, session: Session, cold: bool = False) -> list[Answer]:
     from unittest.mock import patch
 
     spy = patch.object(type(model), "__call__", autospec=True, side_effect=type(model).__call__)
-    answers: list[dict[str, Any]]
+    answers: list[Answer]
     answers, options = [], {"--prompt-cache-size": 0} if cold else session["options"]
     # The server collects garbage as it starts and stops, which takes longer than a session.
     with patch("gc.collect"), patch("logging.exception") as log, spy as calls:

@@ -10,15 +10,19 @@ import dataclasses
 import importlib
 import json
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.mlx_lm.model import build, load_model, load_seeded, uncached
 from llm_conformance.adapters.protocol import Context, Load, provides
 
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
 
-@provides("twin")
-def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    from llm_conformance.adapters.twins import load_twin
+
+@provides(roles.Twin)
+def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    from llm_conformance.adapters.shared.twins import load_twin
 
     return load_twin(
         model,
@@ -33,7 +37,7 @@ def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str
     )
 
 
-@provides("architectures")
+@provides(roles.Architectures)
 def model_types() -> list[str]:
     from mlx_lm import models
 

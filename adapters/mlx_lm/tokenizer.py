@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
 # The wrapper hands these calls on, so the functions of the transformers adapter are the right ones.
@@ -21,15 +22,20 @@ from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
 )
 
 if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+    from llm_conformance.adapters.values import (
+        Messages,
+    )
     from llm_conformance.fixtures.model import Model
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
     return Load(load, {"folder": tokenizer_folder(model)}, theirs=True)
 
 
-def load(folder: Path) -> Any:
+def load(folder: Path) -> TokenizerWrapper:
     """The tokenizer half of `mlx_lm.load`, which needs no weights."""
     from mlx_lm.utils import load_config, load_tokenizer
 
@@ -37,8 +43,8 @@ def load(folder: Path) -> Any:
     return load_tokenizer(folder, {"trust_remote_code": False}, eos_token_ids=config.get("eos_token_id"))
 
 
-@operation("tokenizer.encode", parses=True, adds="declared", default=True)
-def encode_by_default(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True, adds="declared", default=True)
+def encode_by_default(tokenizer: TokenizerWrapper, text: str) -> list[int]:
     return tokenizer.encode(text)
 
 
@@ -52,34 +58,34 @@ def stream_through(detokenizer: Any, ids: list[int]) -> str:
     return text + detokenizer.last_segment
 
 
-@operation("tokenizer.stream")
-def detokenizer(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.stream)
+def detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     return stream_through(tokenizer.detokenizer, ids)
 
 
-@operation("tokenizer.stream", slow=True)
-def naive_detokenizer(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.stream, slow=True)
+def naive_detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer
 
     return stream_through(NaiveStreamingDetokenizer(tokenizer), ids)
 
 
-@operation("tokenizer.stops_on", reads_config=True)
-def stops_on(tokenizer: Any, id: int) -> bool:
+@operation(roles.Tokenizer.stops_on, reads_config=True)
+def stops_on(tokenizer: TokenizerWrapper, id: int) -> bool:
     return id in tokenizer.eos_token_ids
 
 
-@operation("tokenizer.chat", when=has_template, expected=saves_template)
-def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
+def apply_chat_template(tokenizer: TokenizerWrapper, messages: Messages) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 
 
 @operation(
-    "tokenizer.chat",
+    roles.Tokenizer.chat,
     when=lambda tokenizer: has_template(tokenizer) and hasattr(tokenizer, "eos_token_ids"),
     expected=saves_template,
 )
-def generate_from_text(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+def generate_from_text(tokenizer: TokenizerWrapper, messages: Messages) -> list[int]:
     """The ids that `generate` feeds a model when it is given the rendered template."""
     import mlx.core as mx
     import mlx.nn as nn
@@ -87,7 +93,7 @@ def generate_from_text(tokenizer: Any, messages: list[dict[str, str]]) -> list[i
 
     fed, answer = [], min(tokenizer.eos_token_ids)
 
-    def listen(tokens: Any, **_: Any) -> Any:
+    def listen(tokens: Any, **_: object) -> Any:
         fed.append(tokens[0].tolist())
         return (mx.arange(answer + 1) == answer).astype(mx.float32)[None, None]
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from llm_conformance.adapters.protocol import Adapter, Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
 
 if TYPE_CHECKING:
+    from tiktoken import Encoding
+
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter(
@@ -21,22 +25,26 @@ ADAPTER = Adapter(
 )
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
-    from llm_conformance.fixtures.llama3 import PATTERN
-    from llm_conformance.fixtures.tokenizer_files import llama3_ranks
-    from llm_conformance.fixtures.vocabulary import vocabulary_of
+    from llm_conformance.fixtures.families import TOKENIZERS
+    from llm_conformance.fixtures.vocabulary import llama3_ranks, vocabulary_of
 
     if (ranks := llama3_ranks(model)) is None:
         raise Unsupported("tiktoken needs a rank file, and only Llama 3's vocabulary comes with one")
     # The special ids are ours to give, so this adapter has no `special_id` operation.
     vocabulary = vocabulary_of(model)
     named = {token.text: id for id, token in vocabulary.added.items() if not token.reserved}
-    arguments = {"ranks": ranks, "pattern": PATTERN, "named": named, "rows": vocabulary.rows}
+    arguments = {
+        "ranks": ranks,
+        "pattern": TOKENIZERS["llama3"].pattern,
+        "named": named,
+        "rows": vocabulary.rows,
+    }
     return Load(load_pickled_copy if reloaded else load, arguments)
 
 
-def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Any:
+def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Encoding:
     from tiktoken import Encoding
     from tiktoken.load import load_tiktoken_bpe
 
@@ -45,47 +53,47 @@ def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Any:
     return Encoding("model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=named | reserved)
 
 
-def load_pickled_copy(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Any:
+def load_pickled_copy(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Encoding:
     used = load(ranks, pattern, named, rows)
     used.decode(used.encode("Hello"))
     return pickle.loads(pickle.dumps(used))
 
 
-@operation("tokenizer.encode")
-def encode_ordinary(encoding: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode)
+def encode_ordinary(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode_ordinary(text)
 
 
-@operation("tokenizer.encode", parses=True)
-def encode_allowing_special(encoding: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True)
+def encode_allowing_special(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode(text, allowed_special="all")
 
 
-@operation("tokenizer.encode")
-def encode_unparsed(encoding: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode)
+def encode_unparsed(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode(text, disallowed_special=())
 
 
-@operation("tokenizer.encode", default=True, refuses_special=True)
-def encode_by_default(encoding: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, default=True, refuses_special=True)
+def encode_by_default(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode(text)
 
 
-@operation("tokenizer.encode", parses=True, when=lambda encoding: hasattr(encoding, "encode_to_numpy"))
-def encode_to_numpy(encoding: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True, when=lambda encoding: hasattr(encoding, "encode_to_numpy"))
+def encode_to_numpy(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode_to_numpy(text, allowed_special="all").tolist()
 
 
-@operation("tokenizer.encode_batch")
-def encode_batch(encoding: Any, texts: list[str]) -> list[list[int]]:
+@operation(roles.Tokenizer.encode_batch)
+def encode_batch(encoding: Encoding, texts: list[str]) -> list[list[int]]:
     return encoding.encode_batch(texts, allowed_special="all")
 
 
-@operation("tokenizer.decode", default=True)
-def decode(encoding: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.decode, default=True)
+def decode(encoding: Encoding, ids: list[int]) -> str:
     return encoding.decode(ids)
 
 
-@operation("tokenizer.decode_batch")
-def decode_batch(encoding: Any, rows: list[list[int]]) -> list[str]:
+@operation(roles.Tokenizer.decode_batch)
+def decode_batch(encoding: Encoding, rows: list[list[int]]) -> list[str]:
     return encoding.decode_batch(rows)

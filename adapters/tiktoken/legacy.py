@@ -7,12 +7,15 @@ import os
 import pickle
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters import tiktoken as todays
 from llm_conformance.adapters.protocol import Context, Load, provides
 
 if TYPE_CHECKING:
+    from tiktoken import Encoding
+
     from llm_conformance.fixtures.model import Model
 
 
@@ -26,7 +29,7 @@ def reads_local_files() -> bool:
     return True
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     plain = todays.tokenizer_of(model, context, reloaded)
     if context.call(reads_local_files):
@@ -34,7 +37,7 @@ def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load
     return replace(plain, function=load, arguments={**plain.arguments, "pickled": reloaded})
 
 
-def load(ranks: Path, pattern: str, named: dict[str, int], rows: int, pickled: bool) -> Any:
+def load(ranks: Path, pattern: str, named: dict[str, int], rows: int, pickled: bool) -> Encoding:
     from tiktoken import Encoding
 
     lines = map(bytes.split, ranks.read_bytes().splitlines())

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from llm_conformance.adapters.protocol import Adapter, Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter("tokenizers", "pip install tokenizers", module="tokenizers", requirements=("tokenizers",))
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
@@ -24,7 +28,7 @@ def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load
     return Load(load_saved_copy if reloaded else load, {"file": file}, theirs=True)
 
 
-def load(file: Path) -> Any:
+def load(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(file))
@@ -33,7 +37,7 @@ def load(file: Path) -> Any:
     return tokenizer
 
 
-def load_saved_copy(file: Path) -> Any:
+def load_saved_copy(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     used = load(file)
@@ -43,13 +47,13 @@ def load_saved_copy(file: Path) -> Any:
         return Tokenizer.from_file(copy.name)
 
 
-@operation("tokenizer.encode", parses=True)
-def encode(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True)
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False).ids
 
 
-@operation("tokenizer.encode")
-def encode_unparsed(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode)
+def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
     tokenizer.encode_special_tokens = True
     try:
         return tokenizer.encode(text, add_special_tokens=False).ids
@@ -57,39 +61,39 @@ def encode_unparsed(tokenizer: Any, text: str) -> list[int]:
         tokenizer.encode_special_tokens = False
 
 
-@operation("tokenizer.encode", parses=True, adds="declared", default=True)
-def encode_by_default(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True, adds="declared", default=True)
+def encode_by_default(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text).ids
 
 
-@operation("tokenizer.encode_batch")
-def encode_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+@operation(roles.Tokenizer.encode_batch)
+def encode_batch(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
 
-@operation("tokenizer.decode")
-def decode(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.decode)
+def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False)
 
 
-@operation("tokenizer.decode", skips=True, default=True)
-def decode_by_default(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.decode, skips=True, default=True)
+def decode_by_default(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids)
 
 
-@operation("tokenizer.decode_batch")
-def decode_batch(tokenizer: Any, rows: list[list[int]]) -> list[str]:
+@operation(roles.Tokenizer.decode_batch)
+def decode_batch(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     return tokenizer.decode_batch(rows, skip_special_tokens=False)
 
 
-@operation("tokenizer.stream", never_flushes=True)
-def decode_stream(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.stream, never_flushes=True)
+def decode_stream(tokenizer: Tokenizer, ids: list[int]) -> str:
     from tokenizers.decoders import DecodeStream
 
     stream = DecodeStream(skip_special_tokens=False)
     return "".join(stream.step(tokenizer, id) or "" for id in ids)
 
 
-@operation("tokenizer.special_id")
-def token_to_id(tokenizer: Any, name: str) -> int | None:
+@operation(roles.Tokenizer.special_id)
+def token_to_id(tokenizer: Tokenizer, name: str) -> int | None:
     return tokenizer.token_to_id(name)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from llm_conformance.adapters.families import llama3_limits
 from llm_conformance.adapters.protocol import Adapter
+from llm_conformance.adapters.shared.stock_tokens import llama3_limits
 
 ADAPTER = Adapter(
     "torchtune",

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 
+if TYPE_CHECKING:
+    from torchtune.modules import TransformerDecoder
 
-@operation("twin.caches")
-def caches(model: Any, _: None) -> list[dict[str, Any]]:
+    from llm_conformance.adapters.values import (
+        CacheClass,
+        Logits,
+    )
+
+
+@operation(roles.Twin.caches)
+def caches(model: TransformerDecoder, _: None) -> list[CacheClass]:
     return [{"name": "default"}, {"name": "after_reset"}]
 
 
-@operation("twin.cached")
-def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+@operation(roles.Twin.cached)
+def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> list[Logits]:
     import copy
 
     import torch

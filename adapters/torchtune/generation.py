@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
+if TYPE_CHECKING:
+    from torchtune.modules import TransformerDecoder
 
-@operation("twin.next_scores")
-def generate_by_default(model: Any, prompt: list[int]) -> Any:
+    from llm_conformance.adapters.values import (
+        Answer,
+        Batch,
+        Penalty,
+        Rows,
+    )
+    from llm_conformance.fixtures.model import Model
+
+
+@operation(roles.Twin.next_logits)
+def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
     import torch
     from torchtune.generation import generate
 
@@ -16,8 +28,8 @@ def generate_by_default(model: Any, prompt: list[int]) -> Any:
     return generate(model, ids, max_generated_tokens=1)[1][0].float().cpu().numpy()
 
 
-@operation("twin.batch", options={"kv_cache": [True]})
-def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+@operation(roles.Twin.batch, options={"kv_cache": [True]})
+def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = False) -> list[Answer]:
     import copy
 
     import torch
@@ -28,19 +40,19 @@ def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False)
         return [left_padded_generate(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
     weight, count = model.tok_embeddings.weight, batch["generate"]
     pad_id = min(set(range(len(weight))).difference(*batch["prompts"]))
-    rows = [torch.tensor(row, device=weight.device) for row in batch["prompts"]]
-    ids = left_pad_sequence(rows, batch_first=True, padding_value=pad_id)
+    prompts = [torch.tensor(row, device=weight.device) for row in batch["prompts"]]
+    ids = left_pad_sequence(prompts, batch_first=True, padding_value=pad_id)
     if batch["options"].get("kv_cache"):  # Caches live in the model, so use a copy that shares its weights.
         model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
         with weight.device:
             model.setup_caches(len(ids), weight.dtype, decoder_max_seq_len=ids.shape[1] + count)
     tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, top_k=1)
-    scores = logits[:, -count:].float().cpu().numpy()
-    return [{"tokens": row[-count:], "scores": scores[index]} for index, row in enumerate(tokens.tolist())]
+    rows = logits[:, -count:].float().cpu().numpy()
+    return [{"tokens": row[-count:], "logits": rows[index]} for index, row in enumerate(tokens.tolist())]
 
 
-@operation("twin.config_as_read")
-def config_as_read(model: Any, config: dict[str, Any]) -> dict[str, Any]:
+@operation(roles.Twin.config_as_read)
+def config_as_read(model: TransformerDecoder, config: dict[str, Any]) -> dict[str, Any]:
     """The model builders have no arguments for these settings."""
     scaling = config["rope_scaling"] or {}
     bands = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
@@ -57,13 +69,13 @@ def config_as_read(model: Any, config: dict[str, Any]) -> dict[str, Any]:
     return {key: fixed.get(key, value) for key, value in config.items()}
 
 
-@provides("short_head")
-def short_head(model: Any, context: Context, embedding_rows: int, head_rows: int) -> Load:
+@provides(roles.ShortHead)
+def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
     note = "A tiny Llama decoder with the Vision model's FusionEmbedding and row counts stood in for it."
     return Load(vision_twin, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
 
 
-def vision_twin(embedding_rows: int, head_rows: int) -> Any:
+def vision_twin(embedding_rows: int, head_rows: int) -> TransformerDecoder:
     import torch
     from torchtune.models.llama3 import llama3
     from torchtune.modules.model_fusion import FusionEmbedding
@@ -74,9 +86,9 @@ def vision_twin(embedding_rows: int, head_rows: int) -> Any:
     return model.eval()
 
 
-@operation("short_head.changed_scores", options=[{}, {"rng": 0}])
-def sampled_generate(model: Any, case: dict[str, Any]) -> list[int]:
-    """There are no penalties, so no score may differ from the model's."""
+@operation(roles.ShortHead.changed_logits, options=[{}, {"rng": 0}])
+def sampled_generate(model: TransformerDecoder, case: Penalty) -> list[int]:
+    """There are no penalties, so no logit may differ from the model's."""
     import torch
     from torchtune.generation import generate
 

@@ -7,11 +7,23 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.torchtune import cache, generation, shrink
 from llm_conformance.adapters.torchtune.model import build
+
+if TYPE_CHECKING:
+    from torchtune.modules import TransformerDecoder
+
+    from llm_conformance.adapters.values import (
+        Logits,
+        Penalty,
+        Rows,
+    )
+    from llm_conformance.fixtures.model import Model
 
 # Before 0.6, Phi-3's converter takes no head counts, and splits the fused projection in three equal parts.
 
@@ -22,8 +34,8 @@ def converts_phi3_in_thirds() -> bool:
     return len(inspect.signature(phi3_hf_to_tune).parameters) == 1
 
 
-@provides("twin")
-def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+@provides(roles.Twin)
+def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
     todays = shrink.twin(model, context, seed, scale, dtype)
     if model.model_type != "phi3" or not context.call(converts_phi3_in_thirds):
         return todays
@@ -34,7 +46,7 @@ def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str
     return replace(todays, function=load_phi3_model, arguments=arguments)
 
 
-def load_phi3_model(folder: str, settings: dict[str, Any], device: str, dtype: str) -> Any:
+def load_phi3_model(folder: str, settings: dict[str, Any], device: str, dtype: str) -> TransformerDecoder:
     from pathlib import Path
 
     import torch
@@ -47,15 +59,15 @@ def load_phi3_model(folder: str, settings: dict[str, Any], device: str, dtype: s
     return model.to(device, getattr(torch, dtype))
 
 
-# In 0.3.0 the decoder keeps its own mask, and `generate` returns no scores.
+# In 0.3.0 the decoder keeps its own mask, and `generate` returns no logits.
 
 
-def keeps_its_mask(model: Any) -> bool:
+def keeps_its_mask(model: TransformerDecoder) -> bool:
     return "decoder_max_seq_len" not in inspect.signature(model.setup_caches).parameters
 
 
-@operation("twin.cached", when=keeps_its_mask, replaces=cache.cached)
-def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+@operation(roles.Twin.cached, when=keeps_its_mask, replaces=cache.cached)
+def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> list[Logits]:
     import copy
 
     import torch
@@ -77,13 +89,13 @@ def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
     return [feed(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]
 
 
-@operation("twin.next_scores", when=keeps_its_mask, replaces=generation.generate_by_default)
-def generate_by_default(model: Any, prompt: list[int]) -> Any:
-    raise NotImplementedError("in this release of torchtune, `generate` returns no scores")
+@operation(roles.Twin.next_logits, when=keeps_its_mask, replaces=generation.generate_by_default)
+def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
+    raise NotImplementedError("in this release of torchtune, `generate` returns no logits")
 
 
 @operation(
-    "short_head.changed_scores", when=keeps_its_mask, replaces=generation.sampled_generate, options=[{}]
+    roles.ShortHead.changed_logits, when=keeps_its_mask, replaces=generation.sampled_generate, options=[{}]
 )
-def sampled_generate(model: Any, case: dict[str, Any]) -> list[int]:
-    raise NotImplementedError("in this release of torchtune, `generate` returns no scores")
+def sampled_generate(model: TransformerDecoder, case: Penalty) -> list[int]:
+    raise NotImplementedError("in this release of torchtune, `generate` returns no logits")

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 
+if TYPE_CHECKING:
+    from torchtune.modules import TransformerDecoder
 
-def build(family: str, settings: dict[str, Any]) -> Any:
+    from llm_conformance.adapters.values import (
+        Logits,
+    )
+
+
+def build(family: str, settings: dict[str, Any]) -> TransformerDecoder:
     import importlib
 
     builder = getattr(importlib.import_module(f"torchtune.models.{family}"), family)
@@ -16,7 +24,7 @@ def build(family: str, settings: dict[str, Any]) -> Any:
 
 def load_model(
     folder: str, family: str, settings: dict[str, Any], converter: str, device: str, dtype: str
-) -> Any:
+) -> TransformerDecoder:
     import pkgutil
     from pathlib import Path
 
@@ -33,7 +41,9 @@ def load_model(
     return model.to(device, getattr(torch, dtype))
 
 
-def load_seeded(family: str, settings: dict[str, Any], seed: int, device: str, dtype: str) -> Any:
+def load_seeded(
+    family: str, settings: dict[str, Any], seed: int, device: str, dtype: str
+) -> TransformerDecoder:
     import torch
 
     torch.manual_seed(seed)
@@ -44,8 +54,8 @@ def load_seeded(family: str, settings: dict[str, Any], seed: int, device: str, d
     return model.to(device, getattr(torch, dtype))
 
 
-@operation("twin.uncached")
-def uncached(model: Any, tokens: list[int]) -> Any:
+@operation(roles.Twin.uncached)
+def uncached(model: TransformerDecoder, tokens: list[int]) -> Logits:
     """This model never has caches set up. With them merely disabled, a pass with no mask is not causal."""
     import torch
 

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.protocol import Context, Load, Unsupported, provides
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.torchtune.model import load_model, load_seeded
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
 
 CONTEXT = 1024
 # For each model type, the function that turns its checkpoints into torchtune's.
@@ -20,15 +25,16 @@ CONVERTERS = {
 }
 
 
-@provides("architectures")
+@provides(roles.Architectures)
 def model_types() -> list[str]:
     return list(CONVERTERS)
 
 
-@provides("twin")
-def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    from llm_conformance.adapters import twins
-    from llm_conformance.fixtures.architectures import STOCK, shrink
+@provides(roles.Twin)
+def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    from llm_conformance.adapters.shared import twins
+    from llm_conformance.fixtures.families import STOCK
+    from llm_conformance.fixtures.twins.architectures import shrink
 
     if model.model_type not in CONVERTERS:
         raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
@@ -36,13 +42,16 @@ def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str
     if not twins.has_checkpoint(model, context):
         call = builder_call(shrink(STOCK | twins.given_config(model), scale))
         context.call(require, family=call["family"])
-        return Load(load_seeded, {**call, "seed": seed, **placement}, (twins.TWIN_NOTE,))
+        return Load(load_seeded, {**call, "seed": seed, **placement}, (twins.TWIN_NOTE,), memoize=True)
     folder, notes = twins.checkpoint(model, context, seed, scale)
     config = model.config if context.real_weights else json.loads((folder / "config.json").path.read_bytes())
     call = builder_call(config)
     context.call(require, family=call["family"])
     return Load(
-        load_model, {"folder": folder, **call, "converter": CONVERTERS[model.model_type], **placement}, notes
+        load_model,
+        {"folder": folder, **call, "converter": CONVERTERS[model.model_type], **placement},
+        notes,
+        memoize=True,
     )
 
 

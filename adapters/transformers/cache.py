@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
+
+    from llm_conformance.adapters.values import (
+        CacheClass,
+        History,
+        Logits,
+    )
 
 STEPS = ["trim", "fork", "reset"]  # It has no format for saving a cache.
 # How cache_utils.py refuses to crop a window that is full, or a state that it did not record.
@@ -12,8 +22,8 @@ CANNOT_GO_BACK = ("does not track past states", "beyond the recorded history", "
 WARM_UP = list(range(20, 60))
 
 
-@operation("twin.caches")
-def caches(model: Any, _: None) -> list[dict[str, Any]]:
+@operation(roles.Twin.caches)
+def caches(model: PreTrainedModel, _: None) -> list[CacheClass]:
     """The default is dynamic, sliding, chunked or recurrent, layer by layer."""
     # The other models build their masks from the input's length, which a static cache exceeds.
     static = getattr(model, "_can_compile_fullgraph", False) or getattr(
@@ -28,7 +38,7 @@ def caches(model: Any, _: None) -> list[dict[str, Any]]:
     ]
 
 
-def counts_from_zero(model: Any) -> bool:
+def counts_from_zero(model: PreTrainedModel) -> bool:
     """Whether the model takes position ids, and 0, 1, 2 are what it would assume."""
     import inspect
 
@@ -44,7 +54,7 @@ def counts_from_zero(model: Any) -> bool:
     return bool(torch.equal(told, model(ids, use_cache=False).logits))
 
 
-def new_cache(model: Any, kind: str, room: int) -> Any:
+def new_cache(model: PreTrainedModel, kind: str, room: int) -> Any:
     import transformers
 
     if kind == "static":
@@ -55,7 +65,7 @@ def new_cache(model: Any, kind: str, room: int) -> Any:
     return None  # The model makes the one that suits its layers.
 
 
-def feed(model: Any, tokens: list[int], cache: Any, **inputs: Any) -> Any:
+def feed(model: PreTrainedModel, tokens: list[int], cache: Cache, **inputs: Any) -> Any:
     import inspect
 
     import torch
@@ -68,14 +78,14 @@ def feed(model: Any, tokens: list[int], cache: Any, **inputs: Any) -> Any:
     return output.logits[0].float().cpu().numpy(), output[name]
 
 
-def positions(model: Any, earlier: list[Any], chunk: list[int]) -> Any:
+def positions(model: PreTrainedModel, earlier: list[Any], chunk: list[int]) -> Any:
     import torch
 
     return torch.arange(len(chunk), device=model.device)[None] + sum(map(len, earlier))
 
 
-@operation("twin.cached")
-def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+@operation(roles.Twin.cached)
+def cached(model: PreTrainedModel, chunks: list[list[int]], cache: str) -> list[Logits]:
     state = new_cache(model, cache, room=sum(map(len, chunks)) + 3)
     results: list[Any] = []
     for chunk in chunks:
@@ -87,12 +97,12 @@ def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
     return results
 
 
-@operation("twin.one_pass")
-def one_pass(model: Any, tokens: list[int], cache: str) -> Any:
+@operation(roles.Twin.one_pass)
+def one_pass(model: PreTrainedModel, tokens: list[int], cache: str) -> Logits:
     return feed(model, tokens, new_cache(model, cache, room=len(tokens) + 3))[0]
 
 
-def trim(cache: Any, count: int) -> bool:
+def trim(cache: Cache, count: int) -> bool:
     if not getattr(cache, "is_croppable", hasattr(cache, "crop")):
         return False
     try:
@@ -104,8 +114,8 @@ def trim(cache: Any, count: int) -> bool:
     return True
 
 
-@operation("twin.history")
-def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
+@operation(roles.Twin.history)
+def history(model: PreTrainedModel, steps: History, cache: str) -> list[Logits]:
     import copy
 
     room = sum(len(value) for step, value in steps if step == "extend")

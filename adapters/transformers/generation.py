@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.sessions import next_prompt, reusable
+from llm_conformance.adapters.shared.sessions import next_prompt, reusable
 from llm_conformance.adapters.transformers.cache import trim
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from llm_conformance.adapters.values import (
+        Answer,
+        Batch,
+        Penalty,
+        Rows,
+        Session,
+    )
+    from llm_conformance.fixtures.model import Model
 
 # In place of what a model's own config may ask for.
 PLAIN = {"use_cache": True, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
-def greedy(model: Any, ids: list[list[int]], mask: list[list[int]], count: int, **options: Any) -> Any:
+def greedy(
+    model: PreTrainedModel, ids: list[list[int]], mask: list[list[int]], count: int, **options: Any
+) -> tuple[list[Answer], Cache]:
     """Exactly `count` tokens for each row. Returns an answer for each, and the cache."""
     import torch
 
@@ -28,14 +43,14 @@ def greedy(model: Any, ids: list[list[int]], mask: list[list[int]], count: int, 
         return_dict_in_generate=True,
         **PLAIN | options,
     )
-    scores = torch.stack(output.scores, dim=1).float().cpu().numpy()
+    logits = torch.stack(output.scores, dim=1).float().cpu().numpy()
     tokens = output.sequences[:, len(ids[0]) :].tolist()
-    answers = [{"tokens": row, "scores": scores[index]} for index, row in enumerate(tokens)]
+    answers: list[Answer] = [{"tokens": row, "logits": logits[index]} for index, row in enumerate(tokens)]
     return answers, output.get("cache", output.get("past_key_values"))
 
 
-@operation("twin.next_scores")
-def generate_by_default(model: Any, prompt: list[int]) -> Any:
+@operation(roles.Twin.next_logits)
+def generate_by_default(model: PreTrainedModel, prompt: list[int]) -> Rows:
     import torch
 
     ids = torch.tensor([prompt], device=model.device)
@@ -43,7 +58,7 @@ def generate_by_default(model: Any, prompt: list[int]) -> Any:
     return output.logits[0].float().cpu().numpy()
 
 
-def require_cache(model: Any) -> None:
+def require_cache(model: PreTrainedModel) -> None:
     import inspect
 
     if not {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys():
@@ -51,15 +66,15 @@ def require_cache(model: Any) -> None:
 
 
 @operation(
-    "twin.reuse",
+    roles.Twin.reuse,
     options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
     sampling={"repetition_penalty": [1.5]},
     effects=["prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_model", "repetition_penalty"],
 )
-def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> list[dict[str, Any]]:
+def warm_generate(model: PreTrainedModel, session: Session, cold: bool = False) -> list[Answer]:
     """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""
     require_cache(model)
-    answers: list[dict[str, Any]] = []
+    answers: list[Answer] = []
     held: list[int] = []
     cache, fed = None, []
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel())):
@@ -79,7 +94,7 @@ def warm_generate(model: Any, session: dict[str, Any], cold: bool = False) -> li
     return answers
 
 
-def pad(model: Any, batch: dict[str, Any], left: bool = True) -> tuple[list[list[int]], list[list[int]]]:
+def pad(model: PreTrainedModel, batch: Batch, left: bool = True) -> tuple[list[list[int]], list[list[int]]]:
     """Ids and mask as a tokenizer pads them: to the longest row, or past it as `pad_to_multiple_of` does."""
     pad_id = getattr(model.config, "pad_token_id", None) or 0
     step = batch["options"].get("pad_to_multiple_of", 1)
@@ -94,11 +109,11 @@ def pad(model: Any, batch: dict[str, Any], left: bool = True) -> tuple[list[list
 
 
 @operation(
-    "twin.batch",
+    roles.Twin.batch,
     options={"pad_to_multiple_of": [8, 3], "prefill_chunk_size": [3, 1], "cache_implementation": ["static"]},
     pads_only=["pad_to_multiple_of"],
 )
-def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+def left_padded_generate(model: PreTrainedModel, batch: Batch, alone: bool = False) -> list[Answer]:
     count = batch["generate"]
     options = {name: value for name, value in batch["options"].items() if name != "pad_to_multiple_of"}
     if alone:
@@ -107,17 +122,19 @@ def left_padded_generate(model: Any, batch: dict[str, Any], alone: bool = False)
 
 
 @operation(
-    "twin.batch",
+    roles.Twin.batch,
     options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"]},
     pads_only=["pad_to_multiple_of", "padding_side"],
 )
-def padded_forward(model: Any, batch: dict[str, Any], alone: bool = False) -> list[dict[str, Any]]:
+def padded_forward(model: PreTrainedModel, batch: Batch, alone: bool = False) -> list[Answer]:
     import inspect
 
     import torch
 
     if alone:
-        return [padded_forward(model, {"prompts": [row], "options": {}})[0] for row in batch["prompts"]]
+        return [
+            padded_forward(model, batch | {"prompts": [row], "options": {}})[0] for row in batch["prompts"]
+        ]
     rows = pad(model, batch, left="padding_side" in batch["options"])
     ids, mask = (torch.tensor(values, device=model.device) for values in rows)
     inputs = {"attention_mask": mask, "use_cache": False}
@@ -127,17 +144,17 @@ def padded_forward(model: Any, batch: dict[str, Any], alone: bool = False) -> li
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     logits = model(ids, **inputs).logits.float()
     return [
-        {"tokens": [], "scores": row[real == 1].cpu().numpy()} for row, real in zip(logits, mask, strict=True)
+        {"tokens": [], "logits": row[real == 1].cpu().numpy()} for row, real in zip(logits, mask, strict=True)
     ]
 
 
-@provides("short_head")
-def short_head(model: Any, context: Context, embedding_rows: int, head_rows: int) -> Load:
+@provides(roles.ShortHead)
+def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
     note = "A tiny Mllama decoder stood in for the model, with its counts of embedding and head rows."
     return Load(vision_twin, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
 
 
-def vision_twin(embedding_rows: int, head_rows: int) -> Any:
+def vision_twin(embedding_rows: int, head_rows: int) -> PreTrainedModel:
     import torch
     from transformers.models.mllama.modeling_mllama import MllamaForCausalLM, MllamaTextConfig
 
@@ -150,7 +167,7 @@ def vision_twin(embedding_rows: int, head_rows: int) -> Any:
 
 
 @operation(
-    "short_head.changed_scores",
+    roles.ShortHead.changed_logits,
     options=[
         {},
         {"repetition_penalty": 1.5},
@@ -166,7 +183,7 @@ def vision_twin(embedding_rows: int, head_rows: int) -> Any:
         "encoder_no_repeat_ngram_size",
     ],
 )
-def penalised_generate(model: Any, case: dict[str, Any]) -> list[int]:
+def penalised_generate(model: PreTrainedModel, case: Penalty) -> list[int]:
     import torch
 
     wanted = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}

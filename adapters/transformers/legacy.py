@@ -5,14 +5,24 @@ A replacement has the name of what it replaces, so that a stored case finds its 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.transformers import cache as todays
 from llm_conformance.adapters.transformers.cache import trim
 
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
 
-def takes_cache_position(_: Any) -> bool:
+    from llm_conformance.adapters.values import (
+        CacheClass,
+        History,
+        Logits,
+    )
+
+
+def takes_cache_position(_: object) -> bool:
     import inspect
 
     from transformers import LlamaModel
@@ -20,19 +30,19 @@ def takes_cache_position(_: Any) -> bool:
     return "cache_position" in inspect.signature(LlamaModel.forward).parameters
 
 
-@operation("twin.caches", when=takes_cache_position, replaces=todays.caches)
-def caches(model: Any, _: None) -> list[dict[str, Any]]:
+@operation(roles.Twin.caches, when=takes_cache_position, replaces=todays.caches)
+def caches(model: PreTrainedModel, _: None) -> list[CacheClass]:
     """The quantized caches of these releases need packages of their own, and each pass gets its positions."""
     offered = [each for each in todays.caches(model, None) if each["name"] in ("default", "static")]
     # Where the default is a hybrid of static layers, a plain static cache is not meant for the model.
     return offered[:1] if is_hybrid(model) else offered
 
 
-def is_hybrid(model: Any) -> bool:
+def is_hybrid(model: PreTrainedModel) -> bool:
     return getattr(model.config, "cache_implementation", None) in ("hybrid", "hybrid_chunked")
 
 
-def cache_like_generate(model: Any, kind: str, room: int) -> Any:
+def cache_like_generate(model: PreTrainedModel, kind: str, room: int) -> Any:
     """Left to itself, an old model returns tuples, or a cache with no room, or none."""
     import sys
 
@@ -54,7 +64,7 @@ def cache_like_generate(model: Any, kind: str, room: int) -> Any:
     return None
 
 
-def feed_at(model: Any, tokens: list[int], cache: Any, start: int) -> Any:
+def feed_at(model: PreTrainedModel, tokens: list[int], cache: Cache, start: int) -> Any:
     import inspect
 
     import torch
@@ -70,8 +80,8 @@ def feed_at(model: Any, tokens: list[int], cache: Any, start: int) -> Any:
     return output.logits[0].float().cpu().numpy(), output[name]
 
 
-@operation("twin.cached", when=takes_cache_position, replaces=todays.cached)
-def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
+@operation(roles.Twin.cached, when=takes_cache_position, replaces=todays.cached)
+def cached(model: PreTrainedModel, chunks: list[list[int]], cache: str) -> list[Logits]:
     state, held, results = cache_like_generate(model, cache, room=sum(map(len, chunks)) + 3), 0, []
     for chunk in chunks:
         logits, state = feed_at(model, chunk, state, held)
@@ -80,13 +90,13 @@ def cached(model: Any, chunks: list[list[int]], cache: str) -> list[Any]:
     return results
 
 
-@operation("twin.one_pass", when=takes_cache_position, replaces=todays.one_pass)
-def one_pass(model: Any, tokens: list[int], cache: str) -> Any:
+@operation(roles.Twin.one_pass, when=takes_cache_position, replaces=todays.one_pass)
+def one_pass(model: PreTrainedModel, tokens: list[int], cache: str) -> Logits:
     return cached(model, [tokens], cache)[0]
 
 
-@operation("twin.history", when=takes_cache_position, replaces=todays.history)
-def history(model: Any, steps: list[Any], cache: str) -> list[Any]:
+@operation(roles.Twin.history, when=takes_cache_position, replaces=todays.history)
+def history(model: PreTrainedModel, steps: History, cache: str) -> list[Logits]:
     import copy
 
     room = sum(len(value) for step, value in steps if step == "extend")

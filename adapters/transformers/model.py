@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Any:
+    from llm_conformance.adapters.values import (
+        Logits,
+    )
+
+
+def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> PreTrainedModel:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -18,7 +26,7 @@ def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Any:
     return model.to(device).eval().requires_grad_(False)
 
 
-def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Any:
+def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> PreTrainedModel:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -34,8 +42,8 @@ def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "f
     return model.to(device).eval()
 
 
-@operation("twin.uncached")
-def uncached(model: Any, tokens: list[int]) -> Any:
+@operation(roles.Twin.uncached)
+def uncached(model: PreTrainedModel, tokens: list[int]) -> Logits:
     import torch
 
     output = model(torch.tensor([tokens], device=model.device), use_cache=False)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.transformers.model import load_model, load_seeded, uncached
 
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
 
-@provides("twin")
-def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    from llm_conformance.adapters.twins import load_twin
+
+@provides(roles.Twin)
+def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    from llm_conformance.adapters.shared.twins import load_twin
 
     return load_twin(
         model,
@@ -26,7 +30,7 @@ def twin(model: Any, context: Context, seed: int = 0, scale: int = 1, dtype: str
     )
 
 
-@provides("architectures")
+@provides(roles.Architectures)
 def model_types() -> list[str]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from llm_conformance.adapters.protocol import Context, Load, Unsupported, operation, provides
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from llm_conformance.adapters.values import (
+        Messages,
+    )
     from llm_conformance.fixtures.assets import Asset
     from llm_conformance.fixtures.model import Model
 
@@ -27,18 +34,18 @@ def tokenizer_folder(model: Model) -> Asset:
     return model.folder
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     return Load(load_saved_copy if reloaded else load, {"folder": tokenizer_folder(model)}, theirs=True)
 
 
-def load(folder: Path) -> Any:
+def load(folder: Path) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def load_saved_copy(folder: Path) -> Any:
+def load_saved_copy(folder: Path) -> PreTrainedTokenizerBase:
     used = load(folder)
     used(["Hello", "Hello again, and again"], truncation=True, max_length=4, padding=bool(used.pad_token))
     with tempfile.TemporaryDirectory() as copy:
@@ -46,7 +53,7 @@ def load_saved_copy(folder: Path) -> Any:
         return load(Path(copy))
 
 
-def has_template(tokenizer: Any) -> bool:
+def has_template(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer.chat_template)
 
 
@@ -55,59 +62,59 @@ def saves_template(model: Model) -> bool:
     return any(not place.startswith("chat_template.json") for place in model.templates)
 
 
-@operation("tokenizer.encode", parses=True)
-def encode(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True)
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-@operation("tokenizer.encode", parses=True)
-def tokenize_and_convert(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True)
+def tokenize_and_convert(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
 
 
-@operation("tokenizer.encode")
-def encode_unparsed(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode)
+def encode_unparsed(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
 
-@operation("tokenizer.encode", parses=True, adds="declared", default=True)
-def encode_by_default(tokenizer: Any, text: str) -> list[int]:
+@operation(roles.Tokenizer.encode, parses=True, adds="declared", default=True)
+def encode_by_default(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text)["input_ids"]
 
 
-@operation("tokenizer.encode_batch")
-def encode_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+@operation(roles.Tokenizer.encode_batch)
+def encode_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False)["input_ids"]
 
 
 @operation(
-    "tokenizer.encode_batch",
+    roles.Tokenizer.encode_batch,
     when=lambda tokenizer: tokenizer.pad_token,
     expected=lambda model: model.token("pad"),
 )
-def encode_padded_batch(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def encode_padded_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     batch = tokenizer(texts, add_special_tokens=False, padding=True, return_attention_mask=True)
     rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
     return [[id for id, seen in zip(ids, mask, strict=True) if seen] for ids, mask in rows]
 
 
-@operation("tokenizer.decode", default=True)
-def decode(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.decode, default=True)
+def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     return tokenizer.decode(ids)
 
 
-@operation("tokenizer.decode", skips=True)
-def decode_skipping(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.decode, skips=True)
+def decode_skipping(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
-@operation("tokenizer.decode_batch")
-def batch_decode(tokenizer: Any, rows: list[list[int]]) -> list[str]:
+@operation(roles.Tokenizer.decode_batch)
+def batch_decode(tokenizer: PreTrainedTokenizerBase, rows: list[list[int]]) -> list[str]:
     return tokenizer.batch_decode(rows)
 
 
-@operation("tokenizer.stream", slow=True)
-def text_streamer(tokenizer: Any, ids: list[int]) -> str:
+@operation(roles.Tokenizer.stream, slow=True)
+def text_streamer(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     import numpy
     from transformers import TextIteratorStreamer
 
@@ -118,18 +125,18 @@ def text_streamer(tokenizer: Any, ids: list[int]) -> str:
     return "".join(streamer)
 
 
-@operation("tokenizer.special_id")
-def token_to_id(tokenizer: Any, name: str) -> int | None:
+@operation(roles.Tokenizer.special_id)
+def token_to_id(tokenizer: PreTrainedTokenizerBase, name: str) -> int | None:
     return tokenizer.convert_tokens_to_ids(name)
 
 
-@operation("tokenizer.pad_id", reads_config=True)
-def pad_token_id(tokenizer: Any, _: Any) -> int | None:
+@operation(roles.Tokenizer.pad_id, reads_config=True)
+def pad_token_id(tokenizer: PreTrainedTokenizerBase, _: object) -> int | None:
     return tokenizer.pad_token_id
 
 
-@operation("tokenizer.stops_on", reads_config=True)
-def generation_stops_on(tokenizer: Any, id: int) -> bool:
+@operation(roles.Tokenizer.stops_on, reads_config=True)
+def generation_stops_on(tokenizer: PreTrainedTokenizerBase, id: int) -> bool:
     from transformers import AutoConfig, GenerationConfig
 
     folder = Path(tokenizer.name_or_path)
@@ -143,11 +150,11 @@ def generation_stops_on(tokenizer: Any, id: int) -> bool:
     return id in (stops if isinstance(stops, list) else [stops])
 
 
-@operation("tokenizer.render", when=has_template, expected=saves_template)
-def render_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+@operation(roles.Tokenizer.render, when=has_template, expected=saves_template)
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
 
-@operation("tokenizer.chat", when=has_template, expected=saves_template)
-def apply_chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
+def apply_chat_template(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Context, Load, Unsupported, operation, provides
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ ADAPTER = Adapter(
 )
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
     from llm_conformance.fixtures.tokenizer_files import sentencepiece_file
 
@@ -33,16 +34,16 @@ def load(file: Path) -> Any:
     return SentencePieceProcessor(model_file=str(file))
 
 
-@operation("tokenizer.encode", default=True)
+@operation(roles.Tokenizer.encode, default=True)
 def encode(processor: Any, text: str) -> list[int]:
     return processor.encode(text)
 
 
-@operation("tokenizer.encode", adds="bos")
+@operation(roles.Tokenizer.encode, adds="bos")
 def encode_with_bos(processor: Any, text: str) -> list[int]:
     return processor.encode(text, add_bos=True)
 
 
-@operation("tokenizer.decode", default=True)
+@operation(roles.Tokenizer.decode, default=True)
 def decode(processor: Any, ids: list[int]) -> str:
     return processor.decode(ids)

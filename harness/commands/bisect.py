@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.commands.replay import add_case_arguments, read_case_arguments
 from llm_conformance.harness.environments import releases
-from llm_conformance.harness.errors import CannotJudge, UsageError
 from llm_conformance.harness.options import check_runtime_name
-from llm_conformance.reports.replay import Replay, Verdict, replay
+from llm_conformance.harness.run.replay import Replay, Verdict, replay
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
 WORDS = {Verdict.FAILING: "fails", Verdict.FIXED: "passes", Verdict.COULD_NOT_RUN: "skipped"}
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     case, places = read_case_arguments(arguments)
     check_runtime_name(case.runtime)
     adapter = installed_adapters()[case.runtime].ADAPTER
-    if adapter.name in places.pythons or (adapter.program and places.llama_server):
+    if adapter.name in {*places.pythons, *places.programs, *places.urls}:
         raise UsageError(f"bisect installs each release of {adapter.name} itself, so it cannot be given one.")
     bad, good = (releases.find(adapter, v) for v in (arguments.bad or case.runtime_version, arguments.good))
     if bad == good:

@@ -5,19 +5,19 @@ import shutil
 import textwrap
 from collections.abc import Iterator
 
+from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
 from llm_conformance.harness.environments import locate, releases, store, versions_in
-from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.rules import properties, rule_text
 
 Rows = Iterator[tuple[str, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_arguments(parser.add_argument, options.PLACES)
+    options.add_arguments(parser.add_argument, options.places())
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -43,6 +43,8 @@ def _models() -> Rows:
 
 
 def _state(adapter: Adapter, places: options.Options) -> str:
+    if adapter.url:
+        return places.urls.get(adapter.name, f"a server: give {adapter.url.option}")
     if not releases.has_releases(adapter):
         return "built in"
     try:

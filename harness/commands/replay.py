@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
-from llm_conformance.reports.replay import Verdict, replay
-from llm_conformance.reports.stored import StoredCase, read_case
+from llm_conformance.harness.repro.stored import StoredCase, read_case
+from llm_conformance.harness.run.replay import Verdict, replay
 from llm_conformance.reports.text import printable, shortened
 
 EXIT = {Verdict.FIXED: 0, Verdict.FAILING: 1, Verdict.COULD_NOT_RUN: 2}
@@ -18,7 +18,7 @@ def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE", type=Path, help="a bundle: its folder, zip or case.json")
     parser.add_argument("--model", help="the model, if it is no longer where the case says")
     parser.add_argument("--gguf", metavar="FILE", help="likewise for the GGUF that was held against it")
-    options.add_arguments(parser.add_argument, options.PLACES)
+    options.add_arguments(parser.add_argument, options.places())
 
 
 def read_case_arguments(arguments: argparse.Namespace) -> tuple[StoredCase, options.Options]:

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from llm_conformance.harness.errors import UsageError
 from llm_conformance.harness.options import Options
 from llm_conformance.reports.coverage import judged_nothing
+from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.merge import gather_bundles, merge, read_runs
 from llm_conformance.reports.publish import PAGE, RESULTS, check_out, publish
 from llm_conformance.reports.results import Run, Status, totals

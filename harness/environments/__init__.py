@@ -1,4 +1,4 @@
-"""Where a runtime is: the interpreter that its worker runs under, and its program if it has one."""
+"""Where a runtime is: the interpreter that its worker runs under, and its program or URL."""
 
 import contextlib
 import importlib.metadata
@@ -8,9 +8,9 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments import releases, store
-from llm_conformance.harness.errors import Missing
 from llm_conformance.harness.options import Options
 
 HERE = Path(sys.executable)
@@ -29,12 +29,16 @@ class Environment:
     program: Path | None = None
     version: str | None = None  # what the worker must report, if a version was asked for
     old: bool = False  # older than the tested release, so an API that it lacks is `unsupported`
+    url: str | None = None
 
 
 def locate(adapter: Adapter, version: str | None, options: Options) -> Environment:
     """Installs the version if need be. Raises Missing or CannotJudge, with a message for the user."""
+    if adapter.url and adapter.name not in options.urls:
+        raise Missing(f"{adapter.name} is a server: give its address with {adapter.url.option}")
     if not releases.has_releases(adapter):
-        return Environment(options.pythons.get(adapter.name, HERE), version=version)
+        python = options.pythons.get(adapter.name, HERE)
+        return Environment(python, version=version, url=options.urls.get(adapter.name))
     version = version and releases.meant_by(adapter, version)
 
     given = _given(adapter, options)
@@ -80,7 +84,7 @@ def versions_in(adapter: Adapter, environment: Environment) -> list[str]:
 
 def _given(adapter: Adapter, options: Options) -> Environment | None:
     if adapter.program:
-        return Environment(HERE, options.llama_server) if options.llama_server else None
+        return Environment(HERE, options.programs[adapter.name]) if adapter.name in options.programs else None
     return Environment(options.pythons[adapter.name]) if adapter.name in options.pythons else None
 
 

@@ -6,8 +6,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.harness.environments.store import NotInstallable, run_installer
-from llm_conformance.harness.errors import CannotJudge, Missing
 
 CHANNEL = ["--override-channels", "--channel", "conda-forge"]
 # On Linux the solver would prefer a CUDA build of gigabytes. On a Mac its choice has Metal.

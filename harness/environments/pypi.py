@@ -10,10 +10,10 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
+from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments import sharing
 from llm_conformance.harness.environments.store import run_installer
-from llm_conformance.harness.errors import CannotJudge
 
 # Projects that release together do not upload in order.
 GRACE = timedelta(days=2)

@@ -9,15 +9,15 @@ from pathlib import Path
 from packaging.specifiers import Specifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments import conda, pypi, sharing, store
-from llm_conformance.harness.errors import CannotJudge
 
 LATEST, TESTED = "latest", "tested"
 
 
 def has_releases(adapter: Adapter) -> bool:
-    return bool(adapter.program or adapter.requirements)
+    return bool(adapter.program or adapter.requirements) and not adapter.url
 
 
 def tested(adapter: Adapter) -> str | None:

@@ -13,9 +13,9 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments.store import NotInstallable
-from llm_conformance.harness.errors import Missing
 
 SHARED = ("torch", "mlx")
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 from packaging.version import Version
 
+from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.fixtures.assets import cache_folder, writing_to_cache
-from llm_conformance.harness.errors import CannotJudge
 
 RECORD = "environment.json"  # written last: a folder without it is an interrupted install
 DEFAULT = "default"  # left by `install`: a run may take this release without being asked for it

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
 
 
@@ -22,7 +23,7 @@ def identify(program):
 ADAPTER = Adapter("fake", "it is part of the tests", identify=identify)
 
 
-@provides("tokenizer")
+@provides(roles.Tokenizer)
 def tokenizer_of(model, context, reloaded=False):
     return Load(load, {"folder": model.folder, "reloaded": reloaded}, theirs=True)
 
@@ -77,7 +78,7 @@ def misbehave(faults, text):
         text.no_such_method()
 
 
-@operation("tokenizer.encode", parses=True, default=True)
+@operation(roles.Tokenizer.encode, parses=True, default=True)
 def encode(fake, text):
     misbehave(fake.faults, text)
     if "folds a rare letter" in fake.faults:
@@ -93,7 +94,7 @@ def encode(fake, text):
     return ids[:-1] if "cuts long text" in fake.faults and len(chunks) > 1 else ids
 
 
-@operation("tokenizer.encode")
+@operation(roles.Tokenizer.encode)
 def encode_unparsed(fake, text):
     fake.inner.encode_special_tokens = "always parses" not in fake.faults
     ids = fake.inner.encode(text, add_special_tokens=False).ids
@@ -101,18 +102,18 @@ def encode_unparsed(fake, text):
     return ids
 
 
-@operation("tokenizer.encode", parses=True, adds="declared")
+@operation(roles.Tokenizer.encode, parses=True, adds="declared")
 def encode_with_bos(fake, text):
     skipped = "no bos on empty text" in fake.faults and not text
     return [fake.id("<|bos|>")] * (not skipped) + encode(fake, text)
 
 
-@operation("tokenizer.encode_batch")
+@operation(roles.Tokenizer.encode_batch)
 def encode_batch(fake, texts):
     return [encode(fake, text) for text in texts if text or "batch drops empty" not in fake.faults]
 
 
-@operation("tokenizer.decode", default=True)
+@operation(roles.Tokenizer.decode, default=True)
 def decode(fake, ids):
     if "undecodable id" in fake.faults and 301 in ids:
         raise KeyError(301)
@@ -128,24 +129,24 @@ def decode(fake, ids):
     return text.replace(" .", ".") if "cleans up" in fake.faults else text
 
 
-@operation("tokenizer.decode", skips=True)
+@operation(roles.Tokenizer.decode, skips=True)
 def decode_skipping(fake, ids):
     text = fake.inner.decode(ids)
     return re.sub(r"<\|\w*\|>", "", text) if "skips lookalikes" in fake.faults else text
 
 
-@operation("tokenizer.stream")
+@operation(roles.Tokenizer.stream)
 def stream(fake, ids):
     pieces = [[id] for id in ids] if "streams id by id" in fake.faults else [ids]
     return "".join(fake.inner.decode(piece, skip_special_tokens=False) for piece in pieces)
 
 
-@operation("tokenizer.special_id")
+@operation(roles.Tokenizer.special_id)
 def special_id(fake, name):
     return fake.id(name) + ("second id" in fake.faults and name == "<|end|>")
 
 
-@operation("tokenizer.pad_id", reads_config=True)
+@operation(roles.Tokenizer.pad_id, reads_config=True)
 def pad_id(fake, _):
     wrong = {
         "no pad": None,
@@ -156,7 +157,7 @@ def pad_id(fake, _):
     return next((wrong[fault] for fault in fake.faults if fault in wrong), fake.id("<|pad|>"))
 
 
-@operation("tokenizer.stops_on", reads_config=True)
+@operation(roles.Tokenizer.stops_on, reads_config=True)
 def stops_on(fake, id):
     ignored = {"runs past the turn": "<|end|>", "stops on one id": "<|eos|>"}
     stops = {fake.id("<|end|>"), fake.id("<|eos|>")} - {
@@ -165,7 +166,7 @@ def stops_on(fake, id):
     return id in stops or "stops on all" in fake.faults
 
 
-@operation("tokenizer.chat")
+@operation(roles.Tokenizer.chat)
 def chat(fake, messages):
     if "drops system" in fake.faults:
         messages = [message for message in messages if message["role"] != "system"]

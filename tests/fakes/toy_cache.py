@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
 
 WIDTH, VOCABULARY, LAYERS = 32, 128, 2
@@ -17,10 +18,12 @@ def identify(program):
 ADAPTER = Adapter("toy-cache", "", requirements=("numpy",), identify=identify)
 
 
-@provides("twin")
+@provides(roles.Twin)
 def twin(model, context, seed=0, scale=1, dtype=None):
     flaws = model.architecture.split("+")
-    return Load(load, {"flaws": flaws, "seed": seed, "scale": scale, "dtype": dtype or context.dtype})
+    return Load(
+        load, {"flaws": flaws, "seed": seed, "scale": scale, "dtype": dtype or context.dtype}, memoize=True
+    )
 
 
 def load(flaws, seed, scale, dtype):
@@ -95,23 +98,23 @@ def forward(model, tokens, cache, with_cache=True):
     return logits[-1:] if "last_row_only" in flaws else logits
 
 
-@operation("twin.caches")
+@operation(roles.Twin.caches)
 def caches(model, _):
     default = {"name": "default", "steps": ["trim", "reset", "fork", "save", "load"]}
     return [default] + [{"name": "small", "quantized": True}] * ("quantizes" in model.flaws)
 
 
-@operation("twin.uncached")
+@operation(roles.Twin.uncached)
 def uncached(model, tokens):
     return forward(model, tokens, empty(), with_cache=False)
 
 
-@operation("twin.one_pass")
+@operation(roles.Twin.one_pass)
 def one_pass(model, tokens, cache):
     return cached(model, [tokens], cache)[0]
 
 
-@operation("twin.cached")
+@operation(roles.Twin.cached)
 def cached(model, chunks, cache):
     state = empty()
     if cache == "small" and "quantizing_raises" in model.flaws:
@@ -120,7 +123,7 @@ def cached(model, chunks, cache):
     return [sign * forward(model, chunk, state) for chunk in chunks]
 
 
-@operation("twin.history")
+@operation(roles.Twin.history)
 def history(model, steps, cache):
     flaws, state, others, results = model.flaws, empty(), [], []
     for step, value in steps:

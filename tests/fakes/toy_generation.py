@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
+from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
-from llm_conformance.adapters.sessions import next_prompt, reusable
+from llm_conformance.adapters.shared.sessions import next_prompt, reusable
 
 FLAW = ""
 
@@ -17,15 +18,15 @@ def identify(program):
 ADAPTER = Adapter("toy-generation", "", requirements=("numpy",), identify=identify)
 
 
-@provides("twin")
+@provides(roles.Twin)
 def twin(model, context):
-    from llm_conformance.adapters.twins import numpy_twin
+    from llm_conformance.fixtures.twins.checkpoint import numpy_twin
 
-    return Load(load, {"folder": numpy_twin(model), "flaw": FLAW})
+    return Load(load, {"folder": numpy_twin(model), "flaw": FLAW}, memoize=True)
 
 
 def load(folder, flaw):
-    from llm_conformance.fixtures.twin_reference import Reference
+    from llm_conformance.fixtures.twins.reference import Reference
 
     config = json.loads((folder / "config.json").read_text())
     misread = {"no rope scaling": {"rope_scaling": None}, "window one too wide": {"sliding_window": 9}}
@@ -34,40 +35,40 @@ def load(folder, flaw):
     return model
 
 
-@operation("twin.uncached")
+@operation(roles.Twin.uncached)
 def uncached(model, tokens):
     return model.logits(tokens)
 
 
-@operation("twin.caches")
+@operation(roles.Twin.caches)
 def caches(model, _):
     return [{"name": "default"}]
 
 
 def greedy(model, seen, count, penalised=(), penalty=0):
     """`seen` is what a flawed cache or mask lets the model see of the prompt."""
-    tokens, scores, seen = [], [], seen[::-1] if model.flaw == "reads backwards" else seen
+    tokens, logits, seen = [], [], seen[::-1] if model.flaw == "reads backwards" else seen
     for _ in range(count):
-        scores.append(model.logits(seen + tokens)[-1])
-        scores[-1][[*penalised, *tokens]] -= penalty
-        tokens.append(int(scores[-1].argmax()))
-    return {"tokens": tokens, "scores": scores}
+        logits.append(model.logits(seen + tokens)[-1])
+        logits[-1][[*penalised, *tokens]] -= penalty
+        tokens.append(int(logits[-1].argmax()))
+    return {"tokens": tokens, "logits": logits}
 
 
-@operation("twin.cached")
+@operation(roles.Twin.cached)
 def cached(model, chunks, cache):
     tokens = [token for chunk in chunks for token in chunk]
     return np.split(model.logits(tokens), np.cumsum([len(chunk) for chunk in chunks[:-1]]))
 
 
-@operation("twin.next_scores")
+@operation(roles.Twin.next_logits)
 def generate(model, prompt):
     seen = [id for id in prompt if not (model.flaw == "pads with id 2" and id == 2)]
-    return greedy(model, seen, 1)["scores"]
+    return greedy(model, seen, 1)["logits"]
 
 
 @operation(
-    "twin.reuse",
+    roles.Twin.reuse,
     options={"chunk": [2], "draft": [3]},
     sampling={"penalty": [1]},
     effects=["penalty"],
@@ -95,13 +96,13 @@ def serve(model, session, cold=False):
         penalised = prompt[shared:] if flaw == "penalty forgets the cache" else prompt
         answer = greedy(model, seen, session["generate"], penalised, penalty)
         if flaw == "drafts go unchecked" and "draft" in options:
-            answer = {"tokens": [*answer["tokens"][:-1], prompt[-1]], "scores": [[]] * session["generate"]}
+            answer = {"tokens": [*answer["tokens"][:-1], prompt[-1]], "logits": [[]] * session["generate"]}
         answers.append({"prompt": prompt, "reused": shared, **answer})
         held = prompt + answer["tokens"]
     return answers
 
 
-@operation("twin.batch", options={"extra_padding": [2]})
+@operation(roles.Twin.batch, options={"extra_padding": [2]})
 def batch(model, batch, alone=False):
     prompts = batch["prompts"]
     width = max(map(len, prompts)) + batch["options"].get("extra_padding", 0)
@@ -114,7 +115,7 @@ def batch(model, batch, alone=False):
     return [greedy(model, row, batch["generate"]) for row in rows]
 
 
-@provides("short_head")
+@provides(roles.ShortHead)
 def short_head(model, context, embedding_rows, head_rows):
     return Load(head, {"rows": head_rows, "flaw": FLAW})
 
@@ -123,10 +124,10 @@ def head(rows, flaw):
     return rows, flaw
 
 
-@operation("short_head.changed_scores", options=[{"penalty": 1}], effects=["penalty"])
+@operation(roles.ShortHead.changed_logits, options=[{"penalty": 1}], effects=["penalty"])
 def penalise(head, case):
     rows, flaw = head
     ids = np.array(case["prompt"])
-    scores = np.zeros(rows)
-    scores[{"wraps": ids % rows, "overruns": ids}.get(flaw, ids[ids < rows])] -= case["options"]["penalty"]
-    return [] if flaw == "ignores penalties" else scores.nonzero()[0]
+    logits = np.zeros(rows)
+    logits[{"wraps": ids % rows, "overruns": ids}.get(flaw, ids[ids < rows])] -= case["options"]["penalty"]
+    return [] if flaw == "ignores penalties" else logits.nonzero()[0]

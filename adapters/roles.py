@@ -1,0 +1,221 @@
+"""All that an adapter can offer: the kinds of thing that it loads, their roles, and the roles' traits.
+
+An operation fills a role. `Role[Input, Output]` types it as `function(loaded, input) -> output`.
+Workers import this module, so it needs the standard library alone. docs/adapters.md's tables come from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, TypedDict, TypeVar
+
+if TYPE_CHECKING:
+    from llm_conformance.adapters.values import (
+        Answer,
+        Batch,
+        CacheClass,
+        Config,
+        History,
+        Logits,
+        Messages,
+        Penalty,
+        Rows,
+        Session,
+    )
+
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+
+class Traits(TypedDict, total=False):
+    """How one operation differs from the others of its role. What it does not declare is false or empty."""
+
+    default: Annotated[bool, "It is the call with the runtime's default flags"]
+    remote: Annotated[bool, "Each call is a request, so sweeps stay packed and time is the wall clock's"]
+    parses: Annotated[bool, "A special token's text becomes that token"]
+    adds: Annotated[
+        Literal[False, "bos", "eos", "both", "declared"],
+        "What it adds, where the files' choice is `declared`",
+    ]
+    refuses_special: Annotated[bool, "It raises on a special token's text"]
+    skips: Annotated[bool, "It leaves special tokens out"]
+    ends_at_eos: Annotated[bool, "It drops all that follows EOS"]
+    slow: Annotated[bool, "The sweep over every id is left to nightly effort"]
+    never_flushes: Annotated[bool, "It has no call for the end, so it may hold back half a character"]
+    reads_config: Annotated[bool, "It must find what the model's files name"]
+    omits_bos: Annotated[bool, "It may leave BOS out of the text, and add it when it tokenizes"]
+    own_format: Annotated[bool, "It formats chats by its own code, and not by the model's template"]
+    options: Annotated[
+        Collection[Any], "Options under the runtime's names: the values of each, or whole sets of them"
+    ]
+    sampling: Annotated[Mapping[str, Any], "The values of each option that changes what is generated"]
+    effects: Annotated[Collection[str], "The options that must change an answer's logits or its `passes`"]
+    pads_only: Annotated[Collection[str], "The options that change only the padding"]
+    ids: Annotated[bool, "Tokens are named by their ids, as in a GGUF"]
+    mlx: Annotated[bool, "It reads MLX's quantization"]
+    refusals: Annotated[Collection[str], "In any role: the exact messages of the refusals that it documents"]
+
+
+class Role(Generic[Input, Output]):
+    def __init__(self, meaning: str, *traits: str, takes: Sequence[str] = (), released: str = "") -> None:
+        """An operation `takes` these keyword arguments too. `released` is a former name that still works."""
+        self.meaning = meaning
+        self.traits = (*traits, "refusals")
+        self.takes = takes
+        self.released = released
+
+    def __set_name__(self, kind: type[Kind], name: str) -> None:
+        self.kind, self.name = kind, name
+
+    def __str__(self) -> str:
+        return f"{self.kind.name}.{self.name}"
+
+
+class Kind:
+    """Something of a model that a runtime loads. A property asks for it by a parameter of this name."""
+
+    name: ClassVar[str]
+    parameters: ClassVar[Mapping[str, str]] = {}  # those that a provider may take, with their meaning
+    has_vocabulary: ClassVar[bool] = False  # its ids are those of the model's tokenizer
+    runs_model: ClassVar[bool] = False  # so --device and --dtype matter
+
+
+class Tokenizer(Kind):
+    """The model's tokenizer, with its chat template and stop tokens."""
+
+    name = "tokenizer"
+    parameters: ClassVar = {"reloaded": "If true, the tokenizer after it was used, saved and loaded again"}
+    has_vocabulary = True
+
+    encode: Role[str, list[int]] = Role(
+        "A text's ids", "parses", "adds", "default", "refuses_special", "remote"
+    )
+    decode: Role[list[int], str] = Role("The text of some ids", "skips", "default", "ends_at_eos", "remote")
+    encode_batch: Role[list[str], list[list[int]]] = Role("Each text's ids, with special tokens parsed")
+    decode_batch: Role[list[list[int]], list[str]] = Role("Each row's text, with special tokens kept")
+    stream: Role[list[int], str] = Role("The streamed pieces, joined", "slow", "never_flushes")
+    special_id: Role[str, int | list[int] | None] = Role("The id of a token's text")
+    pad_id: Role[object, int | None] = Role("The pad, after any fallback", "reads_config")
+    stops_on: Role[int, bool] = Role("Whether generation stops on an id", "reads_config")
+    render: Role[Messages, str] = Role("A chat's prompt, as text", "omits_bos")
+    chat: Role[Messages, list[int]] = Role("A chat's prompt, as ids", "own_format")
+
+
+class Twin(Kind):
+    """A model that runs: the tiny twin, or with `--real-weights` the checkpoint."""
+
+    name = "twin"
+    parameters: ClassVar = {
+        "seed": "Of the weights. Another seed tells a tie from a fault",
+        "scale": "Widens the twin, to tell whether smallness causes a crash",
+        "dtype": "In place of `--dtype`, to measure the noise of that",
+    }
+    runs_model = True
+
+    uncached: Role[list[int], Logits] = Role("One pass with no cache: the oracle of the other roles")
+    caches: Role[None, list[CacheClass]] = Role("The cache classes, the default first")
+    cached: Role[list[list[int]], list[Logits]] = Role("A pass for each chunk, on one cache", takes=["cache"])
+    one_pass: Role[list[int], Logits] = Role("One pass on a fresh cache", takes=["cache"])
+    history: Role[History, list[Logits]] = Role(
+        "A pass for each `extend`, up to the first step that is refused", takes=["cache"]
+    )
+    next_logits: Role[list[int], Rows] = Role(
+        "The first step of generation, with default options", released="next_scores"
+    )
+    reuse: Role[Session, list[Answer]] = Role(
+        "Generation that reuses prefixes, or with `cold` none",
+        "options",
+        "sampling",
+        "effects",
+        takes=["cold"],
+    )
+    batch: Role[Batch, list[Answer]] = Role(
+        "Generation for all prompts at once, or for each `alone`", "options", "pads_only", takes=["alone"]
+    )
+    config_as_read: Role[Config, Config] = Role("A config, with the settings that the runtime has built in")
+
+
+class ShortHead(Kind):
+    """A tiny model whose embedding has more rows than its head."""
+
+    name = "short_head"
+    parameters: ClassVar = {"embedding_rows": "How many ids it reads", "head_rows": "How many it can emit"}
+    runs_model = True
+
+    changed_logits: Role[Penalty, list[int]] = Role(
+        "The ids whose logits generation changes at its first step",
+        "options",
+        "effects",
+        released="changed_scores",
+    )
+
+
+class Architectures(Kind):
+    """For `tiny:all`. Nothing is loaded: the provider runs in the worker, and returns the model types."""
+
+    name = "architectures"
+
+
+class Files(Kind):
+    """The path of the model's folder or GGUF. Only the `files` runtime has it."""
+
+    name = "files"
+    parameters: ClassVar = {"gguf": "If true, the user's GGUF and not the folder"}
+
+    setting: Role[str, Any] = Role(
+        'The value at a place, such as "config.json: eos_token_id", or under a GGUF\'s key', "ids"
+    )
+    ids: Role[list[str], list[Any]] = Role("The values at several places, in one list")
+    id_at: Role[str, Any] = Role("A setting, with a token's text turned into its id")
+    encoding: Role[str, str] = Role("The encoding in which a file was saved")
+    value_type: Role[str, str] = Role("The type in which a GGUF stores a key")
+    length: Role[str, int] = Role("The length of a GGUF's list")
+
+    template: Role[str, Any] = Role("The chat template that is saved at a place")
+    render: Role[Messages, str] = Role("The prompt that a given template makes")
+    chat: Role[Messages, str | None] = Role("The prompt that a saved template makes")
+    turns: Role[Messages, list[str]] = Role("The prompt before the last answer, and the one after it")
+    unknown: Role[str, list[str]] = Role("The markers in a prompt that are no tokens")
+
+    token_id: Role[str, int | None] = Role("A token's id")
+    token_type: Role[int, str] = Role("A token's type in a GGUF")
+    listed: Role[str, list[str]] = Role("The added tokens that are listed at a place")
+    listed_as: Role[str, Any] = Role("A field of an added token in one such list")
+    unlisted: Role[str, list[str]] = Role("The tokens that a setting names and that have no id")
+    last_id: Role[object, int] = Role("The highest id")
+    shared_ids: Role[object, list[Any]] = Role("The first id that two texts have, and those texts")
+    repeated: Role[str, list[Any]] = Role("The first text that has two ids, and those ids")
+    merges: Role[object, int | None] = Role("How many merges tokenizer.json has")
+    difference: Role[object, dict[str, Any] | None] = Role(
+        "Where two copies of a tokenizer's list first differ"
+    )
+    encode: Role[str, list[int]] = Role("The ids that tokenizer.json gives")
+    encode_all: Role[list[str], list[list[int]]] = Role("The same for several texts")
+    sentencepiece_encode: Role[str, list[int]] = Role("The ids that the SentencePiece file gives")
+    round_trip: Role[str, str] = Role("A text, encoded and decoded by tokenizer.json")
+    count: Role[list[str], int] = Role("How often a token is matched between two texts")
+    frame: Role[str, list[int]] = Role('The ids that are put "before" or "after" each text')
+    split: Role[str, list[str]] = Role("The pieces into which the pre-tokenizer cuts a text")
+    cut: Role[int, dict[str, Any]] = Role("Those of a sample of tokens that the pre-tokenizer cuts")
+
+    shape: Role[str, list[int] | None] = Role("A stored tensor's shape")
+    implied: Role[str, list[int]] = Role("The shape that the config implies for a tensor")
+    names: Role[str, list[str]] = Role("The tensors whose names match a pattern")
+    absent: Role[object, list[str]] = Role("The shards or parts that are not there")
+    unindexed: Role[object, list[str]] = Role("Tensors that are not in the file where the index has them")
+    stale: Role[object, list[str]] = Role("Weight files that would not be loaded")
+    head: Role[str, str | None] = Role("Where the loaded model's head comes from")
+    packing: Role[object, dict[str, bool]] = Role(
+        "Whether the weights are said to be quantized, and whether they are"
+    )
+    rows: Role[Sequence[int], Any] = Role("Rows of a stored matrix, as float32", "mlx")
+    not_finite: Role[list[Any], list[int]] = Role("The rows of a span that hold NaN or infinity")
+    zero: Role[list[Any], list[int]] = Role("The rows of a span that are all zeros")
+    any_nonzero: Role[list[list[Any]], bool] = Role("Whether any of these spans holds anything but zeros")
+    apart: Role[list[str], float] = Role("How far a stored head is from the embedding to which it is tied")
+    blank: Role[str, float] = Role("The usual norm of a matrix's rows")
+    row_state: Role[int, str] = Role('Whether a row is "trained", or else what it looks like')
+
+
+KINDS = {kind.name: kind for kind in Kind.__subclasses__()}
+ROLES = {str(role): role for kind in KINDS.values() for role in vars(kind).values() if isinstance(role, Role)}

@@ -1,0 +1,65 @@
+"""The shapes of what operations take and return. They are for annotations: on the wire all is JSON."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    from typing import NotRequired
+
+    import numpy
+    from numpy.typing import NDArray
+
+    Logits = NDArray[numpy.floating[Any]]  # a row for each token, or for the last one alone
+    # Logits or log probabilities, a row for each token. A row is empty where the runtime reports none.
+    Rows = Logits | list[Any]
+
+Config = dict[str, Any]
+Messages = list[dict[str, str]]
+# [step, value] pairs: ["extend", ids], ["trim", count], and "reset", "fork", "switch", "save" and "load"
+# with null. A fork goes on with the copy, and a switch turns to the cache that has waited longest.
+History = list[list[Any]]
+
+
+class CacheClass(TypedDict):
+    name: str
+    steps: NotRequired[list[str]]  # those of a History that it takes, besides "extend"
+    offered: NotRequired[bool]  # false: the runtime has the class, but not for this model
+    tolerance: NotRequired[float]
+    max_tokens: NotRequired[int]
+    quantized: NotRequired[bool]
+    holds_first: NotRequired[list[int]]  # the tokens that a fresh one is given before any input
+
+
+class Request(TypedDict):
+    """A prompt: that of the request `after` with its completion, less `drop` tokens, and then `add`."""
+
+    after: NotRequired[int]
+    drop: NotRequired[int]
+    add: list[int]
+
+
+class Session(TypedDict):
+    requests: list[Request]
+    generate: int  # tokens for each request
+    options: dict[str, Any]  # must change nothing, so the cold run has none
+    sampling: dict[str, Any]  # changes what is generated, so the cold run has it too
+
+
+class Batch(TypedDict):
+    prompts: list[list[int]]
+    generate: int
+    options: dict[str, Any]
+
+
+class Penalty(TypedDict):
+    prompt: list[int]
+    options: dict[str, Any]
+
+
+class Answer(TypedDict):
+    tokens: list[int]  # by greedy choice
+    logits: Rows
+    prompt: NotRequired[list[int]]  # in a Session, as is `reused`
+    reused: NotRequired[int]  # how many of the prompt's tokens came from the cache
+    passes: NotRequired[Any]  # any record of the work that was done, such as the size of each forward pass

@@ -1,0 +1,47 @@
+"""All that a suite may import of the harness."""
+
+from llm_conformance.harness.claim import NO_CLAIM, Failure, a_result, plain_summary, returns, same
+from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.rules import rule
+from llm_conformance.harness.search.check import Check
+from llm_conformance.harness.search.disk_cache import disk_cached, named
+from llm_conformance.harness.search.sources import (
+    FirstFailing,
+    Generated,
+    Given,
+    Sequences,
+    Source,
+    Sweep,
+    cut,
+    unique,
+)
+from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
+from llm_conformance.harness.workers.runtime import Runtime
+from llm_conformance.reports.results import Status
+
+__all__ = [
+    "NO_CLAIM",
+    "Check",
+    "Effort",
+    "Failure",
+    "FirstFailing",
+    "Generated",
+    "Given",
+    "Loaded",
+    "Options",
+    "Pipeline",
+    "Runtime",
+    "Sequences",
+    "Source",
+    "Status",
+    "Sweep",
+    "a_result",
+    "cut",
+    "disk_cached",
+    "named",
+    "plain_summary",
+    "returns",
+    "rule",
+    "same",
+    "unique",
+]

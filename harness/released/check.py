@@ -1,0 +1,1 @@
+from llm_conformance.harness.search.check import Check as Check

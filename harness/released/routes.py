@@ -1,0 +1,3 @@
+from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
+
+Subject, Route = Loaded, Pipeline

@@ -1,0 +1,1 @@
+from llm_conformance.harness.workers.runtime import Runtime as Runtime

@@ -1,0 +1,1 @@
+from llm_conformance.harness.run.session import Session as Session

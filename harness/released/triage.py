@@ -1,0 +1,1 @@
+from llm_conformance.harness.search.triage import Triage as Triage

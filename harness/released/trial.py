@@ -1,0 +1,1 @@
+from llm_conformance.harness.search.trial import Trials as Trials

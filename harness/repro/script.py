@@ -1,0 +1,247 @@
+"""Writes repro.py: load, make the pipeline's calls on the input, and hold the result."""
+
+import builtins
+import inspect
+import os
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from llm_conformance.harness.claim import same
+from llm_conformance.harness.repro import imports, make_model, pins
+from llm_conformance.harness.repro.case import Case
+from llm_conformance.harness.repro.draft import Draft
+from llm_conformance.harness.repro.literals import WIDTH, literal
+from llm_conformance.harness.repro.origins import Origins
+from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
+from llm_conformance.harness.workers.supervisor import Step
+from llm_conformance.reports.merge import MADE
+
+NAME = "repro.py"
+LONGEST_PRINTED = 500
+COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
+# Before any import of the runtime, since a process that has threads cannot safely fork.
+SURVIVE_CRASH = """\
+if os.fork():  # The bug kills the process, so a child runs the rest.
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    print("the process ended with status", status)
+    sys.exit(status if status in (0, 2) else 1)"""
+
+
+@dataclass(frozen=True)
+class Script:
+    files: dict[str, bytes]  # repro.py and its data
+    versions: dict[str, str]
+
+
+def pipelines_of(case: Case) -> list[Pipeline]:
+    """Those that the script runs. What another runtime gave is written down as a value."""
+    claim = case.failure.claim
+    live = isinstance(claim.expected, Pipeline) and claim.expected.loaded.runtime is case.runtime
+    return [claim.pipeline, claim.expected] if live else [claim.pipeline]  # type: ignore[list-item]
+
+
+def origins_of(case: Case) -> Origins:
+    options = [
+        each for r in pipelines_of(case) for each in [r.loaded.load.arguments, *[s.options for s in r.steps]]
+    ]
+    return Origins(value for each in options for value in each.values())
+
+
+def program_variable(case: Case) -> str:
+    """The environment variable that names the runtime's program, such as LLAMA_SERVER."""
+    return re.sub(r"\W", "_", case.runtime.adapter.program).upper()
+
+
+def patience(case: Case) -> float:
+    return case.failure.claim.pipeline.seconds or case.runtime.options.timeout
+
+
+def repro_script(case: Case, origins: Origins, summary: str) -> Script:
+    writer, prelude = _Writer(case, origins), _prelude(case)
+    source = imports.hoist_imports(writer.source())
+    needs = [*case.runtime.adapter.requirements, *imports.imported_packages(source), *writer.draft.needs]
+    versions = pins.versions(case.runtime, needs)
+    head = pins.header(case.runtime, versions, writer.draft.needs)
+    head += _docstring(_title(case) + summary, origins.usage)
+    # The prelude must come before the runtime is imported.
+    standard, others, body = imports.split_imports(source + prelude)
+    sections = [head, "\n".join(standard), prelude, "\n".join(others)]
+    text = "\n\n".join([*filter(None, sections), "\n" + body.removesuffix(prelude).lstrip("\n")])
+    return Script({NAME: text.encode(), **writer.draft.data}, versions)
+
+
+def _docstring(summary: str, usage: str) -> str:
+    lines = textwrap.wrap(summary, WIDTH - 5)
+    lines.append(f"`python {usage}` exits 1 while this is so, 0 once it is mended, 2 if it cannot run.")
+    # The summary holds a model's text, which must not end the string.
+    escaped = "\n".join(line.encode("unicode_escape").decode() for line in lines)
+    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '"""'
+
+
+def _title(case: Case) -> str:
+    adapter = case.runtime.adapter
+    return f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
+
+
+def _prelude(case: Case) -> str:
+    adapter, lines = case.runtime.adapter, [COULD_NOT_RUN]
+    lines += [f"os.environ[{literal(name)}] = {literal(value)}" for name, value in adapter.environ.items()]
+    return "\n".join(lines + [SURVIVE_CRASH] * (case.failure.kind == "crash" and not adapter.program))
+
+
+class _Writer:
+    def __init__(self, case: Case, origins: Origins) -> None:
+        self.case = case
+        self.failure = case.failure
+        self.draft = Draft(origins, weights=case.runtime.options.real_weights)
+        if program := case.runtime.environment.program:
+            name = literal(case.runtime.adapter.program)
+            self.draft.aliases[program] = f'os.environ.get("{program_variable(case)}", {name})'
+        if (url := case.runtime.adapter.url) and (key := os.environ.get(url.key_variable)):
+            self.draft.aliases[key] = f"os.environ[{literal(url.key_variable)}]"
+
+    def source(self) -> str:
+        pipeline, *oracle = pipelines = pipelines_of(self.case)
+        for each in pipelines:  # functions choose their names before variables do
+            for function in [each.loaded.load.function, *[step.function for step in each.steps]]:
+                self.draft.library.function(function)
+        claim = self.failure.claim
+        holds = "actual == expected"
+        if claim.relation is not same:
+            holds = self.draft.call(claim.relation, ["actual", "expected"], {})
+        self._prepare()
+        if not pipeline.steps:
+            load = self._loading(pipeline.loaded, self.draft.name(pipeline.loaded.kind.name), ["pass"])
+            return self.draft.source(["", *self._guarded(load), 'print("It loads.")'])
+
+        given = self.draft.name(_parameter(pipeline.steps[0], 1 if pipeline.steps[0].takes_loaded else 0))
+        values = [self.draft.assign(given, self.failure.input) + self._pieces(self.failure.input)]
+        if not oracle:
+            values.append(
+                self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
+            )
+        names = {loaded: self.draft.name(_loaded_name(loaded, pipelines)) for loaded in _loaded(pipelines)}
+        lines = [line for each in oracle for line in self._calls(each, names, given, "expected")]
+        lines += self._guarded(list(self._calls(pipeline, names, given, "actual")))
+        for loaded in reversed(names):
+            lines = self._loading(loaded, names[loaded], lines)
+        return self.draft.source([*values, "", *lines, *self._prints(), f"sys.exit(0 if {holds} else 1)"])
+
+    def _prepare(self) -> None:
+        origins, setup = self.draft.origins, self.draft.setup
+        if origins.required:
+            usage = f'print("usage: python {origins.usage}", file=sys.stderr)'
+            setup += _block(f"if len(sys.argv) <= {len(origins.required)}:", [usage, "sys.exit(2)"])
+        if origins.made:
+            # Under `uv run`, that script gets the packages of its own header.
+            setup.append('python = [os.environ["UV"], "run"] if "UV" in os.environ else [sys.executable]')
+            run = f'subprocess.check_call([*python, HERE / "{make_model.NAME}", *sys.argv[1:]])'
+            once = _block(f'if not (HERE / "{MADE}" / "finished").exists():', [run])
+            setup += [run] if origins.made_from_arguments else once
+
+    def _loading(self, loaded: Loaded, name: str, lines: list[str]) -> list[str]:
+        load = loaded.load
+        call = self.draft.call(load.function, [], load.arguments)
+        if hasattr(load.function, "__wrapped__"):
+            return _block(f"with {call} as {name}:", lines)
+        return [f"{name} = {call}", *[line for line in lines if line != "pass"]]
+
+    def _calls(self, pipeline: Pipeline, names: dict[Loaded, str], value: str, result: str) -> Iterator[str]:
+        for step, following in zip(pipeline.steps, [*pipeline.steps[1:], None], strict=True):
+            target = (
+                self.draft.name(_parameter(following, int(following.takes_loaded))) if following else result
+            )
+            loaded = [names[pipeline.loaded]] * step.takes_loaded
+            yield f"{target} = {self.draft.call(step.function, [*loaded, value], step.options)}"
+            value = target
+
+    def _guarded(self, lines: list[str]) -> list[str]:
+        """Where the failure is no wrong value, exit 1 on that failure and on no other."""
+        raised, server = self.failure.raised, self.case.runtime.adapter.program
+        if raised is None or (raised.type == "crash" and not server):
+            return lines
+        seconds = f"{patience(self.case):g}"
+        if raised.type == "hang" and not server:
+            return [f"faulthandler.dump_traceback_later({seconds}, exit=True)  # exits 1 on a hang", *lines]
+        before = [f"socket.setdefaulttimeout({seconds})"] * (raised.type == "hang")
+        kind = {"crash": "ConnectionError", "hang": "TimeoutError"}.get(raised.type, raised.type)
+        handler = ['sys.exit(f"actual: {type(failure).__name__}: {str(failure)!a}")']
+        if not isinstance(getattr(builtins, kind, None), type):
+            handler[:0] = _block(f"if type(failure).__name__ != {literal(kind)}:", ["raise"])
+            kind = "BaseException"
+        plain = self.failure.claim.pipeline.steps and len(ascii(self.failure.expected)) < 200
+        shown = plain and not _has_arrays(self.failure.expected)
+        handler.insert(
+            -1, 'print("expected:", ascii(expected))' if shown else 'print("expected: no exception")'
+        )
+        return [*before, *_block("try:", lines), *_block(f"except {kind} as failure:", handler)]
+
+    def _prints(self) -> list[str]:
+        expected, actual = self.failure.expected, self.failure.actual
+        if not _has_arrays(expected):
+            if (
+                len(ascii(expected)) > LONGEST_PRINTED
+                and "." in ascii(expected)
+                and isinstance(expected, list | dict)
+            ):
+                brief = self.draft.library.imported("import reprlib", "reprlib")  # of nested logits
+                return [f'print("expected:", {brief}.repr(expected), "\\nactual:  ", {brief}.repr(actual))']
+            cut = f"[:{LONGEST_PRINTED}]" * (max(len(ascii(expected)), len(ascii(actual))) > LONGEST_PRINTED)
+            return [f'print("expected:", ascii(expected){cut})', f'print("actual:  ", ascii(actual){cut})']
+        if _rows_of_logits(expected, actual):
+            shown = '"expected:", right[-1, :3], "actual:", got[-1, :3]'
+            line = f'print({shown}, "largest gaps:", abs(got - right).max(-1))'
+            return _block("for got, right in zip(actual, expected):", [line])
+        numpy_name = self.draft.library.imported("import numpy as np", "np")
+        return [
+            f"{numpy_name}.set_printoptions(precision=3, threshold=8, edgeitems=2, suppress=True)",
+            'print("expected:", expected, "actual:", actual, sep="\\n")',
+        ]
+
+    def _pieces(self, value: Any) -> str:
+        """A comment that spells out a few token ids."""
+        ids, pieces = value if isinstance(value, list) else [value], self.case.finding.pieces
+        if not ids or not all(type(id) is int and str(id) in pieces for id in ids):
+            return ""
+        comment = "  # " + " ".join(literal(pieces[str(id)]) for id in ids)
+        return comment if len(comment) + len(str(ids)) < WIDTH - 12 else ""
+
+
+def _block(opening: str, lines: list[str]) -> list[str]:
+    return [opening, *[textwrap.indent(line, "    ") for line in lines]]
+
+
+def _parameter(step: Step, index: int) -> str:
+    return list(inspect.signature(step.function).parameters)[index]
+
+
+def _loaded(pipelines: list[Pipeline]) -> list[Loaded]:
+    return list(dict.fromkeys(pipeline.loaded for pipeline in pipelines))
+
+
+def _loaded_name(loaded: Loaded, pipelines: list[Pipeline]) -> str:
+    """What its operations call it."""
+    steps = [step for pipeline in pipelines if pipeline.loaded is loaded for step in pipeline.steps]
+    names = [_parameter(step, 0) for step in steps if hasattr(step.function, "operation")]
+    return names[0] if names else loaded.kind.name
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, numpy.ndarray)
+
+
+def _rows_of_logits(expected: Any, actual: Any) -> bool:
+    """Whether both are lists of matrices, pair by pair of one shape."""
+    return (
+        isinstance(expected, list)
+        and isinstance(actual, list)
+        and all(isinstance(each, numpy.ndarray) and each.ndim == 2 for each in expected + actual)
+        and all(got.shape == right.shape for got, right in zip(actual, expected, strict=False))
+    )

@@ -1,0 +1,43 @@
+"""Which cells of the matrix a run judges, and in which order."""
+
+from llm_conformance.adapters.protocol import marked
+from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.adapters.roles import Architectures, Kind
+from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.rules import properties, select
+from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
+from llm_conformance.harness.run.session import Session
+
+
+def plan(options: Options) -> list[Cell]:
+    """Runtime by runtime, so that each is imported once and few are in memory together."""
+    ids = select(options.properties)
+    cells = []
+    for runtime in options.runtimes or sorted(installed_adapters(), key=_slow_first):
+        for model in options.models or PROFILES:
+            if model == EVERY_ARCHITECTURE:
+                cells += _every_architecture(runtime, ids, options)
+            else:
+                cells += [Cell(model, runtime, id) for id in ids]
+    return list(dict.fromkeys(cells))
+
+
+def _slow_first(runtime: str) -> tuple[bool, bool]:
+    """After the files, those that run models: the rest load meanwhile, and even out xdist's processes."""
+    return runtime != FILES, not any(kind.runs_model for kind in _provided(runtime))
+
+
+def _provided(runtime: str) -> list[type[Kind]]:
+    module = installed_adapters()[runtime.partition("==")[0]]
+    return [provider.provides for provider in marked(module, "provides")]
+
+
+def _every_architecture(runtime: str, ids: list[str], options: Options) -> list[Cell]:
+    """Each runtime names its own architectures, and only properties that need no tokenizer apply."""
+    if Architectures not in _provided(runtime):
+        return []
+    with Session(options) as session:
+        names = session.architectures(runtime)
+    ids = [id for id in ids if any(kind.runs_model for each in properties()[id] for kind, _ in each.loads)]
+    return [Cell(f"tiny:{name}", runtime, id) for name in names for id in ids]

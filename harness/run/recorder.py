@@ -1,0 +1,86 @@
+"""Gathers results from pytest's reports, in the process that started the run, and publishes them."""
+
+import contextlib
+import json
+import platform
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+import pytest
+
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.rules import properties, rule_text, select
+from llm_conformance.harness.run.verdict import unread_models, verdict, withhold_fixed
+from llm_conformance.reports.errors import UsageError
+from llm_conformance.reports.publish import publish, save
+from llm_conformance.reports.results import Result, Run
+
+SAVE_EVERY_SECONDS = 3
+
+
+class Recorder:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.on_result: Callable[[Result, int], None] = lambda result, total: None
+        self.status, self.reason = verdict([], options)
+        self.run = Run(
+            rules={id: rule_text(id) for id in select(options.properties)},
+            settings={
+                "llm_conformance": version("llm-conformance"),
+                "started": datetime.now(UTC).isoformat(timespec="seconds"),
+                "platform": platform.platform(),
+                "python": platform.python_version(),
+                **{
+                    name: getattr(options, name)
+                    for name in ("effort", "seed", "no_known", "real_weights", "device", "dtype", "strict")
+                },
+            },
+            partial=True,
+        )
+        self._session: pytest.Session | None = None
+        self._saved = time.monotonic()
+        self._begun = False
+
+    def begin(self) -> None:
+        """However early this run ends, the report of the last one must not pass for its own."""
+        save(self.run, self.options.out)
+        self._begun = True
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._session and (data := getattr(report, "conformance", None)):
+            self.run.results.append(Result.from_json(json.loads(data)))
+            self.on_result(self.run.results[-1], self._session.testscollected)
+            if time.monotonic() - self._saved > SAVE_EVERY_SECONDS or len(self.run.results) == 1:
+                with contextlib.suppress(UsageError):  # if it lasts, the end of the run says so
+                    save(self.run, self.options.out)
+                self._saved = time.monotonic()
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        results = self.run.results
+        if not (results or self._begun):
+            return
+        # However the cells were spread over processes, the file has one order.
+        runtimes, ids = list(installed_adapters()), list(properties())
+        results.sort(
+            key=lambda r: (r.model, runtimes.index(r.runtime), r.runtime_version or "", ids.index(r.property))
+        )
+        withhold_fixed(results)
+        self.run.partial = (
+            len(results) < session.testscollected or session.exitstatus == pytest.ExitCode.INTERRUPTED
+        )
+        self.run.unread = unread_models(results)
+        self.status, self.reason = verdict(results, self.options)
+        if self.run.partial:
+            self.status, self.reason = self.status or 2, "The run was cut short: these results are partial."
+        try:
+            publish(self.run, self.options.out)
+        except UsageError as error:  # the terminal still shows the results
+            self.status, self.reason = self.status or 2, str(error)
+        if session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = self.status

@@ -1,0 +1,68 @@
+"""Runs a stored case again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from types import ModuleType
+
+from llm_conformance.adapters.errors import CannotJudge, Unsupported
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.inputs import flaw_in
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.repro.stored import StoredCase
+from llm_conformance.harness.rules import LOADING, input_kind, properties
+from llm_conformance.harness.run.cell import Cell
+from llm_conformance.harness.run.session import Session
+from llm_conformance.harness.search.check import Pin
+from llm_conformance.harness.workers.supervisor import LoadFailed
+from llm_conformance.reports.errors import UsageError
+from llm_conformance.reports.results import Finding, Result, Status
+
+
+class Verdict(StrEnum):
+    FAILING = "still failing"
+    FIXED = "fixed"
+    COULD_NOT_RUN = "could not run"
+
+
+@dataclass(frozen=True)
+class Replay:
+    verdict: Verdict
+    result: Result  # has the runtime's version
+    finding: Finding | None = None  # how it fails now
+    reason: str = ""  # why it could not run
+
+
+def replay(
+    case: StoredCase, runtime: str, places: Options, adapters: Mapping[str, ModuleType] | None = None
+) -> Replay:
+    """Judge the case's one input on `runtime`, which is NAME or NAME==VERSION, with no ledger."""
+    cell = Cell(case.model, runtime, case.property)
+    if (adapter := (adapters or installed_adapters()).get(cell.runtime_name())) is None:
+        raise UsageError(f"There is no runtime {cell.runtime_name()!r} in this installation.")
+    if case.property not in properties():
+        raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
+    if (kind := input_kind(case.property, case.claim, cell.runtime_name())) is None:
+        raise UsageError(f"The property {case.property} has no claim {case.claim!r} in this release.")
+    if flaw := flaw_in(case.input, kind, adapter):
+        raise UsageError(f"The case is refused. Its input is not one of the claim {case.claim!r}: {flaw}")
+    with Session(case.options(places), adapters) as session:
+        result = session.judge(cell, only=Pin(case.claim, case.input, case.way))
+        failures = [finding for finding in result.findings if finding.status is Status.FAIL]
+        if own := [finding for finding in failures if finding.claim == case.claim]:
+            return Replay(Verdict.FAILING, result, own[0])
+        if failures:
+            return Replay(Verdict.COULD_NOT_RUN, result, reason=failures[0].summary)
+        if result.status.judged or (case.claim == LOADING and _loads(session, cell, case, result)):
+            return Replay(Verdict.FIXED, result)
+    return Replay(Verdict.COULD_NOT_RUN, result, reason=result.reason)
+
+
+def _loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:
+    if result.status is not Status.UNSUPPORTED:
+        return False
+    try:
+        session.runtime(cell.runtime).open(session.model(cell.model), case.input)
+    except (Unsupported, CannotJudge, LoadFailed):
+        return False
+    return True

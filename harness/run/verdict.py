@@ -1,0 +1,74 @@
+"""The exit status of a run."""
+
+from collections import defaultdict
+
+from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.rules import catalogue, properties
+from llm_conformance.reports.coverage import judged_nothing
+from llm_conformance.reports.results import NO_FIX, Result, Status, worst
+
+
+def fails(result: Result, strict: bool) -> bool:
+    return result.status is Status.FAIL or (
+        strict and result.status in (Status.WARN, Status.KNOWN, Status.FIXED)
+    )
+
+
+def withhold_fixed(results: list[Result]) -> None:
+    """A pinned input also passes when its whole feature is lost, so a red runtime has fixed nothing."""
+    red = {_where(result) for result in results if result.status in (Status.FAIL, Status.ERROR)}
+    for result in results:
+        if result.stale and _where(result) in red:
+            result.notes.append(
+                f"{NO_FIX} for {', '.join(result.stale)}: its input passes, "
+                f"but {result.runtime} has other failures."
+            )
+            result.stale = []
+            if result.status is Status.FIXED:
+                result.status = worst([Status.PASS, *(finding.status for finding in result.findings)])
+
+
+def _where(result: Result) -> tuple[str, str, str | None]:
+    return result.model, result.runtime, result.runtime_version
+
+
+def unread_models(results: list[Result]) -> list[str]:
+    """Those that met every runtime and property, and whose tokenizer none of that judged."""
+    by_model = defaultdict(list)
+    for result in results:
+        by_model[result.model].append(result)
+    everything = {(runtime, id) for runtime in installed_adapters() for id in properties()}
+    return [
+        model
+        for model, cells in by_model.items()
+        if everything <= {(cell.runtime, cell.property) for cell in cells}
+        and not model.startswith("tiny:")  # which has none
+        and any(cell.runtime_version for cell in cells)
+        and not any(map(_judged_tokenizer, cells))
+    ]
+
+
+def _judged_tokenizer(result: Result) -> bool:
+    return result.status.judged and catalogue().judges_tokenizer(result.property, result.runtime == FILES)
+
+
+def verdict(results: list[Result], options: Options) -> tuple[int, str]:
+    """The exit status, and the reason for it where the counts alone would not show it."""
+    if any(fails(result, options.strict) for result in results):
+        strict_only = all(result.status is not Status.FAIL for result in results)
+        return 1, "With --strict, warn, known and fixed fail too." if strict_only else ""
+    if any(result.status is Status.ERROR for result in results):
+        return 2, "Some cells could not be judged."
+    if nothing := judged_nothing(results):
+        return 2, nothing
+    if unread := unread_models(results):
+        return 2, f"No tokenizer property was judged for {', '.join(unread)}. To go without, give --property."
+    runtimes = [spec.partition("==")[0] for spec in options.runtimes] + [*options.pythons, *options.urls]
+    asked_for = [*(("model", model) for model in options.models), *(("runtime", name) for name in runtimes)]
+    for field, name in asked_for:
+        # A cell is `missing` if its model or its runtime is. Blame the one whose cells all are.
+        own = [result for result in results if getattr(result, field) == name]
+        if own and all(result.status is Status.MISSING for result in own):
+            return 2, f"{name} was asked for and is missing."
+    return 0, ""

@@ -1,0 +1,26 @@
+"""Failures of earlier nightly runs, stored in a Hypothesis database and tried first the next night.
+
+Inputs are stored, not choices or seeds, so that they outlive changes to the strategies.
+"""
+
+import json
+from dataclasses import asdict
+
+from hypothesis.database import DirectoryBasedExampleDatabase
+
+from llm_conformance.harness.search.check import Pin
+
+
+class FailureDatabase:
+    def __init__(self, *cell: str) -> None:
+        self._database = DirectoryBasedExampleDatabase(".hypothesis/examples")
+        self._key = json.dumps(["llm-conformance", *cell]).encode()
+
+    def recall(self) -> list[Pin]:
+        return [Pin(*json.loads(stored).values()) for stored in sorted(self._database.fetch(self._key))]
+
+    def replace(self, pins: list[Pin]) -> None:
+        for stored in list(self._database.fetch(self._key)):
+            self._database.delete(self._key, stored)
+        for pin in pins:
+            self._database.save(self._key, json.dumps(asdict(pin)).encode())

@@ -1,0 +1,194 @@
+"""Turns a cell's failing inputs into findings: shrinks them, and sets apart what the ledger knows."""
+
+import json
+import math
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_conformance.harness.claim import Claim, Failure
+from llm_conformance.harness.inputs import foreign_option
+from llm_conformance.harness.ledger import Entry, Listed, size_of
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.search.sources import Given, Source, Sweep, unique
+from llm_conformance.harness.search.trial import Trials, tally
+from llm_conformance.reports.results import Status
+
+CRASHES_PER_SHRINK = 4
+# An entry that states no size takes errors up to this, or up to so many times that of its first match.
+# Unrelated logits are some 5 deviations apart.
+USUAL_ERROR, MOST_GROWTH = 20, 10
+
+
+@dataclass
+class Fault:
+    """Failures that are reported as one finding."""
+
+    example: Failure
+    entry: Entry | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # failing inputs, by pipeline
+
+    def count(self, failure: Failure) -> None:
+        name = failure.claim.pipeline.name
+        self.counts[name] = self.counts.get(name, 0) + 1
+
+
+class Triage:
+    def __init__(self, listed: Listed, trials: Trials, options: Options) -> None:
+        self._listed = listed
+        self._withdrawn: set[Entry] = set()
+        self._trials = trials
+        self._options = options
+        self.known: dict[Entry, Fault] = {}
+        self.new: list[Fault] = []
+        self._marked: dict[Hashable, Fault] = {}
+        self._shrunk: dict[Hashable, list[Fault]] = defaultdict(list)
+
+    def withdraw(self, entry: Entry) -> None:
+        self._withdrawn.add(entry)
+
+    def _entries(self, claim: Claim) -> list[Entry]:
+        """Those whose signature is written for this claim's inputs, and that cover its calls."""
+        entries = self._listed.reading(claim.label)
+        return [each for each in entries if each not in self._withdrawn and each.covers(claim.pipeline.name)]
+
+    def _matches(self, entry: Entry, failure: Failure) -> bool:
+        stated = None if self._options.real_weights else entry.max_error  # a twin's
+        most = stated or math.inf
+        if not stated and entry in self.known and (first := size_of(self.known[entry].example)):
+            most = max(USUAL_ERROR, MOST_GROWTH * first)
+        return failure.status is Status.FAIL and entry.matches(failure) and size_of(failure) <= most
+
+    def _triggers(self, entry: Entry, failure: Failure) -> bool:
+        """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
+        return entry.signature.without(failure.input) != failure.input and self._matches(entry, failure)
+
+    def take(self, failures: list[Failure], source: Source) -> bool:
+        """Sort one batch of one claim's failures. Returns whether any is a new FAIL."""
+        failed = False
+        pending = self._without_known(failures)
+        if not isinstance(source, Sweep | Given):
+            pending.sort(key=lambda failure: len(repr(failure.input)))
+        pending.reverse()
+        while pending:
+            failure = pending.pop()
+            shrunk = self._shrunk[
+                failure.claim.label, failure.claim.pipeline, source, failure.kind, failure.status
+            ]
+            if len(shrunk) >= source.reports:
+                shrunk[0].count(failure)
+                continue
+            small = self._as_pinned(failure) or self._shrink(failure, source)
+            entry = next((each for each in self._entries(small.claim) if self._matches(each, small)), None)
+            if entry is None:
+                fault = self._fault_like(small, source)
+                fault.count(failure)
+                shrunk.append(fault)
+                failed |= failure.status is Status.FAIL
+            elif entry in self.known:
+                self.known[entry].count(failure)
+            else:
+                self.known[entry] = Fault(small, entry)
+                # The failure goes back in: it may hold a second fault besides the one it shrank to.
+                pending = self._without_known([*pending, failure])
+                self.known[entry].counts.setdefault(failure.claim.pipeline.name, 1)
+        return failed
+
+    def _as_pinned(self, failure: Failure) -> Failure | None:
+        """Where calls are slow, what looks like a listed fault is tried on that entry's own input."""
+        claim = failure.claim
+        for entry in self._entries(claim) if claim.pipeline.loaded.load.memoize else []:
+            fits = entry.claim == claim.label and not foreign_option(entry.input, claim.pipeline.functions)
+            if fits and entry not in self.known and self._triggers(entry, failure):
+                for pinned in tally(self._trials.judge(claim, [entry.input]))[1]:
+                    if self._matches(entry, pinned):
+                        return pinned
+        return None
+
+    def _fault_like(self, small: Failure, source: Source) -> Fault:
+        marks = _marks(small, source)
+        fault = next((self._marked[mark] for mark in marks if mark in self._marked), None)
+        if fault is None:
+            self.new.append(fault := Fault(small))
+        self._marked |= dict.fromkeys(marks, fault)
+        return fault
+
+    def _without_known(self, failures: list[Failure]) -> list[Failure]:
+        """Take each known trigger out and run again. What still fails is returned, in that form."""
+        rest: list[Failure] = []
+        while failures:
+            cleaned = []
+            for failure in failures:
+                fault, input = self._explain(failure)
+                if fault is None:
+                    rest.append(failure)
+                elif input == failure.input:
+                    fault.count(failure)
+                else:
+                    fault.count(failure)
+                    cleaned.append(input)
+            failures = tally(self._trials.judge(failures[0].claim.stated, unique(cleaned)))[1]
+        return rest
+
+    def _explain(self, failure: Failure) -> tuple[Fault | None, Any]:
+        """A fault already met that may be behind this failure, and the input without its trigger."""
+        input = failure.input
+        cleaned = {entry: entry.signature.without(input) for entry in self._entries(failure.claim)}
+        met = [entry for entry in self.known if entry in cleaned and failure.status is Status.FAIL]
+        for entry in met:
+            if self._matches(entry, failure):
+                return self.known[entry], cleaned[entry]
+        # Two faults at once fit neither signature. With one trigger out, the other's must fit.
+        if sum(each != input for each in cleaned.values()) > 1:
+            for entry in met:
+                if cleaned[entry] != input and _exception(failure) == _exception(self.known[entry].example):
+                    return self.known[entry], cleaned[entry]
+        return None, input
+
+    def _shrink(self, failure: Failure, source: Source) -> Failure:
+        smallest, limit = failure, self._trials.restarts + CRASHES_PER_SHRINK
+        # Deleting can create a known trigger, and the new fault must not shrink into the old one.
+        entries = self._entries(failure.claim)
+        absent = [entry for entry in entries if entry.signature.without(failure.input) == failure.input]
+
+        def first_failing(candidates: list[Any]) -> Any:
+            nonlocal smallest
+            candidates = [c for c in candidates if all(entry.signature.without(c) == c for entry in absent)]
+            # One at a time where each failure costs a restart.
+            for batch in [[each] for each in candidates] if failure.kind == "crash" else [candidates]:
+                if self._trials.restarts >= limit:
+                    break
+                for found in tally(self._trials.judge(failure.claim, batch))[1]:
+                    alike = (found.kind, found.status) == (failure.kind, failure.status)
+                    if alike and not any(
+                        self._triggers(each, found) for each in entries if each in self.known
+                    ):
+                        smallest = found
+                        return found.input
+            return None
+
+        if failure.kind == "hang":
+            return failure
+        value = source.shrink(failure.input, first_failing, self._options)
+        if value == smallest.input:
+            return smallest
+        return next(iter(tally(self._trials.judge(failure.claim, [value]))[1]), smallest)
+
+
+def _exception(failure: Failure) -> str | None:
+    return failure.raised.type if failure.raised else None
+
+
+def _marks(failure: Failure, source: Source) -> list[Hashable]:
+    """Minimal failures that share a mark look like one fault, though other calls or sources found them."""
+    input, shape = failure.input, list[Hashable]([failure.claim.pipeline.name])
+    if isinstance(source, Given):
+        shape.append(json.dumps(input))
+    elif isinstance(input, str):
+        shape.append(frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in input))
+    elif isinstance(input, list) and all(isinstance(item, int) for item in input):
+        shape.append(min(len(input), 3))
+    manner = (failure.claim.label, failure.kind, failure.status)
+    return [(failure.status, repr((input, failure.shown))), (manner, json.dumps(input)), (manner, *shape)]

@@ -1,0 +1,1 @@
+"""Runs a runtime in a process of its own, and makes calls there."""

@@ -1,0 +1,111 @@
+"""What a property holds of a runtime: something that it has loaded, and pipelines of operations on that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.adapters.protocol import Function
+from llm_conformance.adapters.roles import Role, Traits
+from llm_conformance.adapters.validation import all_traits, role_named
+from llm_conformance.harness.workers.supervisor import Handle, Step, Supervisor, name_of
+
+
+@dataclass(eq=False, kw_only=True)
+class Loaded(Handle):
+    """A model's tokenizer, twin or the like, in a runtime's worker."""
+
+    runtime: Supervisor
+    variant: Callable[..., "Loaded"]  # the same model's, with these parameters given to the provider
+
+    def operations(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> list["Pipeline"]:
+        """Every operation of this role that has these traits."""
+        all_traits(role, traits)  # raises on a trait of another role
+        return [
+            Pipeline(self).then(function)
+            for function in self.functions
+            if function.operation.role is role and traits.items() <= function.operation.traits.items()
+        ]
+
+    def operation(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> "Pipeline":
+        """The first of `operations`, which is the runtime's main one."""
+        for pipeline in self.operations(role, **traits):
+            return pipeline
+        raise Unsupported(
+            f"{self.runtime.adapter.name} has no {role.name} operation for this {self.kind.name}"
+        )
+
+    def limit(self, name: str) -> Any:
+        return self.runtime.adapter.limit(name)
+
+    # The released forms of the two above, which take a role's name.
+
+    def ways(self, role: str, **traits: Any) -> list["Pipeline"]:
+        return self.operations(role_named(f"{self.kind.name}.{role}"), **traits)
+
+    def way(self, role: str, **traits: Any) -> "Pipeline":
+        return self.operation(role_named(f"{self.kind.name}.{role}"), **traits)
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """Calls that a worker makes one after another on an input, and that a repro script can show."""
+
+    loaded: Loaded
+    steps: tuple[Step, ...] = ()
+    seconds: float | None = None
+
+    def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":
+        """Pass the output on to another pipeline, or to a plain function of ours."""
+        steps = following.steps if isinstance(following, Pipeline) else (Step(following, options),)
+        return replace(self, steps=self.steps + steps)
+
+    def after(self, function: Function, **options: Any) -> "Pipeline":
+        return replace(self, steps=(Step(function, options), *self.steps))
+
+    def using(self, **options: Any) -> "Pipeline":
+        """Give keyword arguments to the last step."""
+        last = self.steps[-1]
+        return replace(self, steps=(*self.steps[:-1], Step(last.function, last.options | options)))
+
+    def within(self, seconds: float) -> "Pipeline":
+        return replace(self, seconds=seconds)
+
+    @property
+    def traits(self) -> Traits:
+        """Those of the pipeline's last operation."""
+        return self.function.operation.traits
+
+    @property
+    def functions(self) -> list[Any]:
+        return [step.function for step in self.steps]
+
+    @property
+    def function(self) -> Any:
+        """The pipeline's last operation."""
+        return [step.function for step in self.steps if hasattr(step.function, "operation")][-1]
+
+    @property
+    def name(self) -> str:
+        """As findings, stored cases and the ledger's `ways` have it."""
+        return name_of(self.steps)
+
+    def __call__(self, value: Any = None) -> Any:
+        """The output for one input, which is a Raised if the runtime failed. Judges nothing."""
+        [output] = self.run([value])
+        if isinstance(output, Raised):
+            self.raise_unless_finding(output)
+        return output
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        """The output for each input, up to and including the first that kills the worker."""
+        return self.loaded.runtime.run(self.loaded, self.steps, inputs, self.seconds)
+
+    def raise_unless_finding(self, raised: Raised) -> None:
+        """Raises Unsupported on a refusal that is documented, and CannotJudge on a fault of ours."""
+        for step in self.steps:
+            for function in (step.function, *step.options.values()):
+                traits = function.operation.traits if hasattr(function, "operation") else {}
+                if raised.message in traits.get("refusals", ()):
+                    raise Unsupported(raised.message)
+        self.loaded.runtime.release.raise_unless_finding(raised)

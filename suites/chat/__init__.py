@@ -1,0 +1,1 @@
+"""Properties of the prompts that a runtime makes of a conversation."""

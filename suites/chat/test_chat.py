@@ -1,0 +1,112 @@
+"""The prompts that a runtime makes of a conversation."""
+
+import re
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.adapters.values import Messages
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Loaded, Status, Sweep, plain_summary, rule
+from llm_conformance.suites import steps
+from llm_conformance.suites.relations import starts_with
+from llm_conformance.suites.template import EXCHANGE, renderer
+from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.tokenizer.expected import ids_of, optional_oracle
+
+BOS_ADDED = (
+    "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "
+    "If the model was tuned with a BOS, begin the template with {{ bos_token }}."
+)
+
+
+@rule("chat.agrees", {"prompt text": "messages", "prompt ids": "messages"})
+def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """Wherever a runtime applies the model's template, the same messages give the same prompt, as text and
+    as ids."""
+    render, oracle = renderer(files, model), optional_oracle(model)
+    sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
+
+    # A runtime may rescue a system message that the template would drop, by moving it into a user's turn.
+    knows_system = "Rules" in str(render([{"role": "system", "content": "Rules"}, *EXCHANGE[:1]]))
+
+    def text(messages: Messages, less: str = "") -> Any:
+        prompt = render(messages)
+        if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not knows_system):
+            return NO_CLAIM
+        return prompt.removeprefix(less)
+
+    for operation in tokenizer.operations(Tokenizer.render):
+        # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
+        bos = model.token("bos") or ""
+        omitted = operation.traits["omits_bos"] and not str(operation(EXCHANGE[:1])).startswith(bos)
+        check.that("prompt text", operation, partial(text, less=bos if omitted else ""), *sources)
+
+    def ids(messages: Messages) -> Any:
+        prompt = text(messages)
+        return ids_of(oracle, True)(prompt) if oracle and prompt is not NO_CLAIM else NO_CLAIM
+
+    def adds_bos(failure: Failure) -> bool:
+        bos = [vocabulary.ids.get(model.token("bos") or "")]
+        return failure.expected[:1] != bos and failure.actual == bos + failure.expected
+
+    check.that(
+        "prompt ids",
+        tokenizer.operations(Tokenizer.chat, own_format=False),
+        ids,
+        *sources,
+        grade=lambda failure: Status.WARN if adds_bos(failure) else Status.FAIL,
+        explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
+    )
+
+
+@rule("chat.agrees", {"messages kept": "messages"})
+def test_own_format(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+    """A runtime that formats chats by its own code keeps every message, in order."""
+    words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
+    # One token each, and too rare to be in a format's own text.
+    markers = dict(reversed(list(islice(words, 6))))
+    chats = [
+        [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, markers, strict=False)]
+        for roles in sweeps.chat_roles()
+    ]
+    check.that(
+        "messages kept",
+        [
+            operation.then(steps.keep, among=list(markers.values()))
+            for operation in tokenizer.operations(Tokenizer.chat, own_format=True)
+        ],
+        lambda messages: [markers[message["content"].removeprefix("Say")] for message in messages],
+        Sweep(lambda: chats),
+    )
+
+
+@rule("chat.prefix", {"next turn": "messages"})
+def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A turn's prompt is a token prefix of the next turn's, so that a cache can be reused."""
+    tokenizer.operation(Tokenizer.chat)
+    render, oracle = renderer(files, model), optional_oracle(model)
+
+    def template_keeps_prefix(messages: Messages) -> bool:
+        """Where it does not, that is the template's doing, and the files runtime says so."""
+        earlier, later = render(messages[:-2]), render(messages)
+        if not (isinstance(earlier, str) and isinstance(later, str) and later.startswith(earlier)):
+            return False
+        ids = [oracle and oracle.encode(prompt) for prompt in (later, earlier)]
+        # An answer that begins with a word cannot merge with the header, however text is split.
+        return messages[-2]["content"][:1].isalpha() and (
+            not (ids[0] and ids[1]) or starts_with(ids[0], ids[1])
+        )
+
+    for operation in tokenizer.operations(Tokenizer.chat):
+
+        def earlier_prompt(messages: Messages, operation: Any = operation) -> Any:
+            if len(messages) < 3 or not template_keeps_prefix(messages):
+                return NO_CLAIM
+            ids = operation(messages[:-2])
+            return ids if isinstance(ids, list) else []  # the whole chat must then at least not fail too
+
+        sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
+        check.that("next turn", operation, earlier_prompt, *sources, relation=starts_with)

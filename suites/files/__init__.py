@@ -1,0 +1,1 @@
+"""Properties of a model's own files."""

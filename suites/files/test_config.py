@@ -1,0 +1,76 @@
+"""Whether a model's files are saved in a form that runtimes read. We are more lenient than they are."""
+
+import json
+import re
+
+from llm_conformance.adapters.roles import Files
+from llm_conformance.fixtures.formats.safetensors_file import INDEX
+from llm_conformance.fixtures.settings import GGUF_TYPES, SWITCH, TYPES, is_of_type, typed_settings
+from llm_conformance.harness.api import Check, Failure
+from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
+
+TEXT_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", INDEX),
+    *(
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+    ),
+    *(
+        "chat_template.json",
+        "preprocessor_config.json",
+        "processor_config.json",
+        "tekken.json",
+        "params.json",
+    ),
+)
+
+
+@file_rule("agreement.config", gguf=False, tokenizer=False)
+def test_encoding(files: ModelFiles, check: Check) -> None:
+    """The model's JSON files are UTF-8, with no byte-order mark."""
+
+    def explain(f: Failure) -> str:
+        how = "with a byte-order mark (BOM)" if f.actual == "utf-8-sig" else f"as {f.actual.upper()}"
+        effect = "passes over it without a word" if f.input == "generation_config.json" else "refuses it"
+        return (
+            f"{f.input} was saved {how}, and transformers {effect}. Save it as UTF-8 with no byte-order mark."
+        )
+
+    for name in filter(files.model.file, TEXT_FILES):
+        claim(check, "encoding", files.operation(Files.encoding), "utf-8", [name], explain)
+
+
+@file_rule("agreement.config", gguf=False, tokenizer=False)
+def test_types(files: ModelFiles, check: Check) -> None:
+    """Its common settings have the types that runtimes need."""
+
+    def explain(f: Failure) -> str:
+        said = f"{files.where(f.input)} is {json.dumps(f.actual, ensure_ascii=False)[:80]}"
+        if f.expected == SWITCH:
+            return f"{said}, and runtimes take any text for true. Write true or false, without quotes."
+        return (
+            f"{said}, and should be {f.expected}. Runtimes refuse the model, or fail when they use the value."
+        )
+
+    for file in TYPES:
+        for place, _, wanted in typed_settings(files.model, file):
+            claim(check, "types", files.setting, wanted, [place], explain, relation=is_of_type)
+
+
+@file_rule("agreement.config", gguf=True, tokenizer=False)
+def test_gguf_types(files: ModelFiles, check: Check) -> None:
+    """So have those of a GGUF."""
+
+    def explain(f: Failure) -> str:
+        return (
+            f"{files.where(f.input)} is stored as {f.actual}, and llama.cpp refuses the file. "
+            f"Write it as {f.expected}."
+        )
+
+    single = [key for key, value in files.model.header.values.items() if not isinstance(value, list)]
+    for pattern, wanted in GGUF_TYPES.items():
+        keys = [key for key in single if re.fullmatch(pattern, key)]
+        claim(check, "GGUF types", files.operation(Files.value_type), wanted, keys, explain)

@@ -1,0 +1,252 @@
+"""The values in a model's weights: whether they are finite, and whether training has touched them."""
+
+import math
+import re
+from typing import Any
+
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.roles import Files
+from llm_conformance.harness.api import Check, Effort, Failure, Sweep
+from llm_conformance.suites.files import relations as is_
+from llm_conformance.suites.files.model_files import MEDIA_KEYS, ModelFiles, claim, file_rule
+from llm_conformance.suites.files.stored import is_adapter, reader, require_weights
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+VALUES_PER_SPAN = 1 << 19
+WHOLE_SPANS = 128  # a matrix of floats up to this size is read whole
+SAMPLED_SPANS = 32
+OTHER_TENSORS = 400
+NARROWEST_MODEL = 256
+
+
+@file_rule("weights.trained", tokenizer=False)
+def test_finite(files: ModelFiles, check: Check) -> None:
+    """The embedding, the head and the start of each other tensor hold no NaN or infinity."""
+    weights = require_weights(files)
+
+    def explain(f: Failure) -> str:
+        name, rows = f.input[0], _span(f.actual)
+        if name == weights.head or (name == weights.embedding and not weights.head):
+            return (
+                f"{name} holds NaN or infinity in {rows}. The logits will be NaN, even from a row of -inf "
+                "that was meant to rule a token out. Put finite values there, such as the mean of the other "
+                "rows."
+            )
+        return (
+            f"{name} holds NaN or infinity in {rows}, so the logits will be NaN. Training diverged, or a "
+            "merge or a cast to float16 overflowed. Go back to the last good checkpoint, and save in "
+            "bfloat16."
+        )
+
+    matrices = [name for name in (weights.embedding, weights.head) if name and weights.rows(name)]
+    for name in matrices:
+        pipeline, spans = (
+            files.operation(Files.not_finite).using(read=reader(files, name)),
+            _spans(files, check, name),
+        )
+        claim(check, f"finite {name}", pipeline, [], Sweep(spans.copy), explain, show=_first_rows)
+
+    # Buffers such as attention masks may hold -inf, and are not named "weight".
+    others = [
+        name
+        for name, tensor in weights.tensors.items()
+        if name.endswith((".weight", ".scales", ".lora_a", ".lora_b"))
+        and name not in matrices
+        and math.prod(tensor["shape"]) > 0 < len(tensor["shape"])
+        and (files.gguf or tensor["dtype"] in FLOATS)
+    ]
+    starts = [_start(files, name) for name in others[:: len(others) // OTHER_TENSORS + 1]]
+    pipeline = files.operation(Files.not_finite).using(read=files.operation(Files.rows, mlx=False).function)
+    packed = not files.gguf and any(name.endswith(".absmax") for name in weights.tensors)  # bits in floats
+    claim(
+        check,
+        "finite tensors",
+        pipeline,
+        [],
+        Sweep(([] if packed else starts).copy),
+        explain,
+        show=_first_rows,
+    )
+
+
+def _start(files: ModelFiles, name: str) -> list[Any]:
+    shape = files.weights.tensors[name]["shape"]
+    if files.gguf:  # whose rows are runs of the last dimension
+        shape = [math.prod(shape[:-1]), shape[-1]]
+    width = math.prod(shape[1:])
+    return [name, 0, min(shape[0], math.ceil(16384 / width)) if width <= VALUES_PER_SPAN else 0]
+
+
+def _spans(files: ModelFiles, check: Check, name: str) -> list[list[Any]]:
+    """All of a small matrix. Of a large one, stretches from all over, and its end, where tokens are added."""
+    tensor = files.weights.tensors[name]
+    rows, width = tensor["shape"]
+    plain = tensor["dtype"] in (*FLOATS, 0, 1, 30)  # the last are GGUF's F32, F16 and BF16
+    step = max(1, VALUES_PER_SPAN // (width * (8 if tensor["dtype"] == "U32" else 1)))
+    spans: list[list[Any]] = [[name, max(0, stop - step), stop] for stop in range(rows, 0, -step)]
+    if len(spans) > (WHOLE_SPANS if plain else SAMPLED_SPANS) and check.effort is not Effort.NIGHTLY:
+        last = min(SAMPLED_SPANS // 2, math.ceil(512 / step))
+        spans = spans[:last] + spans[: last - 1 : -math.ceil(len(spans) / (SAMPLED_SPANS - last))][::-1]
+        read = sum(stop - start for _, start, stop in spans)
+        check.note(
+            f"{files.model.name}: {read:,} of the {rows:,} rows of {name} were read; --effort nightly reads "
+            "all."
+        )
+    return spans[::-1]
+
+
+def _span(ids: list[int]) -> str:
+    return f"row {ids[0]}" if len(ids) == 1 else f"{len(ids):,} rows from {ids[0]} on"
+
+
+def _first_rows(failure: Failure) -> tuple[Any, Any]:
+    return [], failure.actual[:16]
+
+
+@file_rule("weights.trained")
+def test_used_rows(files: ModelFiles, check: Check) -> None:
+    """The tokens that the template, the stop set or the tokenizer use have trained rows."""
+    weights = require_weights(files)
+    embedding, head = (name if weights.rows(name) else None for name in (weights.embedding, weights.head))
+    if not (embedding and files.vocabulary.pieces) or files.only_ranks:
+        return
+    if not all(_claim_not_blank(files, check, name) for name in (embedding, head) if name):
+        return
+    vocabulary, stops = files.vocabulary, files.stops if files.generates else []
+    ends = files.turn_ends[:1] or stops[:1]
+    read = {*files.prompt_ids, *files.added_ids(files.model.chat_template or "")}
+    # Most architectures put an image in place of its token's row. Those that attend to it read the row.
+    media = set(files.read(files.ids_at, [place for key in MEDIA_KEYS for place in files.config_places(key)]))
+    if files.gguf:  # which does not name them
+        media = {id for text, id in vocabulary.ids.items() if re.search("image|video|audio|vision", text)}
+    if "cross_attention_layers" in files.model.text_config:
+        read, media = read | {id for text, id in vocabulary.ids.items() if "image" in text}, set()
+    pads = {files.role_id("pad"), *files.read(files.ids_at, files.config_places("pad_token_id"))}
+    pads |= {id for text, id in vocabulary.ids.items() if "pad" in text.lower()}
+    named = {id for id, token in vocabulary.added.items() if not token.reserved and token.text.strip()}
+    spare = named - read - set(stops) - pads - media - {vocabulary.unknown_id}
+    if weights.head:
+        # Training leaves the pad's own row of an embedding alone, and the model learns to live with that.
+        _claim_trained(files, check, embedding, read - media - pads, set(files.prompt_ids), spare)
+        if head:
+            _claim_trained(files, check, head, {*stops, *ends}, set(ends), set())
+    else:
+        used = (read - media) | {*stops, *ends}
+        _claim_trained(files, check, embedding, used, {*files.prompt_ids, *ends}, spare)
+
+
+def _claim_not_blank(files: ModelFiles, check: Check, name: str) -> bool:
+    pipeline = files.operation(Files.blank).using(read=reader(files, name), tokens=_tokens(files, name))
+    if files.gguf and files.weights.tensors[name]["shape"][1] < NARROWEST_MODEL and pipeline(name) == 0:
+        raise Unsupported("this GGUF's weights are a dummy that lets its tokenizer load")
+    return claim(
+        check,
+        "not blank",
+        pipeline,
+        "rows that are not zero",
+        [name],
+        lambda _: (
+            f"Most rows of {name} are zero: the file was never filled, or the weights were not loaded when "
+            "it was saved. The model will write noise. Save or download it again."
+        ),
+        relation=is_.present,
+    )
+
+
+def _tokens(files: ModelFiles, name: str) -> int:
+    return min(max(files.vocabulary.pieces) + 1, files.weights.rows(name) or 0)
+
+
+def _claim_trained(
+    files: ModelFiles, check: Check, name: str, used: set[int], vital: set[int], spare: set[int]
+) -> None:
+    """Every plain chat depends on the `vital` ids. `spare` ones have a name, and no use that we know of."""
+    rows, added = files.weights.rows(name) or 0, files.vocabulary.added
+    idle = [id for id, token in added.items() if token.reserved and id not in used and id < rows]
+    idle += [id for id in range(rows)[-2:] if not files.is_token(id)]
+    noise = files.model.text_config.get("initializer_range")
+    pipeline = files.operation(Files.row_state).using(
+        name=name,
+        read=reader(files, name),
+        tokens=_tokens(files, name),
+        unused=sorted({*idle[:2], *idle[-4:]}),
+        noise=noise if isinstance(noise, float) else 0.02,
+    )
+
+    def explain(f: Failure) -> str:
+        training = "little or no" if f.actual == "as random as a new row" else "no"
+        if f.input not in used:
+            use, effect = "Nothing in these files uses it", "Before you use it, train"
+        elif name == files.weights.head or f.input in files.stops:
+            use, effect = "Generation is to stop on it", "The model cannot emit it, and will run on. Train"
+        else:
+            use, effect = (
+                "Prompts hold it",
+                "The model cannot read it. Use the id that it was trained with, or train",
+            )
+        return (
+            f"The row of {files.name(f.input)} in {name} is {f.actual}, so it has had {training} training. "
+            f"{use}. {effect} the embedding and the head too (with LoRA: modules_to_save)."
+        )
+
+    def uncertain(f: Failure) -> bool:
+        return f.actual == "as random as a new row" or (f.actual != "near zero" and f.input not in vital)
+
+    ids = sorted((id for id in used if 0 <= id < rows), key=lambda id: (id not in vital, id))
+    claim(check, f"used rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, uncertain)
+    ids = sorted(id for id in spare if id < rows)[-256:]
+    claim(check, f"other rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, True)
+
+
+@file_rule("weights.trained", tokenizer=False)
+def test_head_padding(files: ModelFiles, check: Check) -> None:
+    """No rows of zeros pad the head."""
+    weights = require_weights(files)
+    name = weights.head or weights.embedding
+    if not (name and files.generates and (rows := weights.rows(name))):
+        return
+    pipeline = files.operation(Files.zero).using(read=reader(files, name))
+    # A blank matrix has a finding of its own.
+    if len(pipeline([name, rows // 2, min(rows, rows // 2 + 8)])) < 8:
+        claim(
+            check,
+            f"padding of {name}",
+            pipeline,
+            [],
+            [[name, max(rows // 2, rows - 64), rows]]
+            if pipeline([name, rows - 1, rows]) == [rows - 1]
+            else [],
+            lambda f: (
+                f"The last rows of {name}, from {f.actual[0]}{' or before' * (f.actual[0] == f.input[1])}, "
+                "are zero, so their logit is always 0. Wherever the real logits are all below that, the "
+                "model emits one of these ids. Remove the rows, fill them with the mean of the others, or "
+                "suppress the ids in generation."
+            ),
+            warn=True,
+            show=_first_rows,
+        )
+
+
+@file_rule("weights.trained", gguf=False, tokenizer=False)
+def test_adapter_trained(files: ModelFiles, check: Check) -> None:
+    """An adapter's B matrices, which start as zeros, have left them."""
+    names = [
+        name
+        for name in files.weights.tensors
+        if "lora_b" in name.lower() and files.weights.tensors[name]["shape"][1:]
+    ]
+    if is_adapter(files) and names:
+        pipeline = files.operation(Files.any_nonzero).using(
+            read=files.operation(Files.rows, mlx=False).function
+        )
+        claim(
+            check,
+            "adapter was trained",
+            pipeline,
+            True,
+            [[_start(files, name) for name in names[:: len(names) // 64 + 1]]],
+            lambda _: (
+                "The adapter's lora_B matrices are zero, as they are before training, so it changes nothing. "
+                "It was saved too early or from a copy, or no gradient reached it."
+            ),
+        )

@@ -1,0 +1,1 @@
+"""Properties of a running model: its logits, caches and generation."""

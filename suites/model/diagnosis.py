@@ -1,0 +1,76 @@
+"""Words a cache's fault: where the logits first go wrong, and what the controls showed."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from math import inf, isfinite
+from typing import Any
+
+from llm_conformance.fixtures.twins.architectures import WINDOW
+from llm_conformance.harness.api import Failure
+from llm_conformance.suites.model.controls import Cache
+from llm_conformance.suites.model.histories import plan_of, split
+from llm_conformance.suites.model.measure import error
+
+
+def show(cache: Cache, failure: Failure) -> tuple[Any, Any]:
+    """The error of each row that came back, in the order in which its token was fed. NaN shows as null."""
+    errors = [float(f"{e:.2g}") if isfinite(e) else None for _, e in _errors(failure)]
+    worst = None if None in errors else max(e or 0.0 for e in errors)
+    return {"error_at_most": cache.tolerance}, {"error": worst, "error_by_position": errors}
+
+
+def _errors(failure: Failure) -> Iterator[tuple[int, float]]:
+    """For each row of logits: how many tokens were fed before its own, and its error."""
+    fed = accumulate(size for step, size in plan_of(failure.input) if step == "extend")
+    for end, actual, reference in zip(fed, failure.actual, failure.expected, strict=False):
+        if actual.shape != reference.shape:
+            yield end - 1, inf
+            continue
+        for index, (row, right) in enumerate(zip(actual, reference, strict=True), start=end - len(actual)):
+            yield index, error(row, right)
+
+
+def _size(failure: Failure) -> str:
+    worst = failure.shown[1]["error"]
+    return "NaN, or rows missing" if worst is None else f"e = {worst:g}"
+
+
+def explain_one_pass(cache: Cache, failure: Failure) -> str:
+    if failure.raised:
+        return (
+            f"One pass on a fresh {cache.name} cache fails, though the uncached pass works: {failure.raised}"
+        )
+    return (
+        f"The uncached pass and one pass on a fresh {cache.name} cache give different logits "
+        f"({_size(failure)}). Nothing is reused yet, so one of the two computes another model."
+    )
+
+
+def explain(cache: Cache, failure: Failure) -> str:
+    story = ", ".join(f"{step} {size}" if size else step for step, size in plan_of(failure.input))
+    if failure.raised:
+        return f"With the {cache.name} cache, {story} fails: {failure.raised}. {_controls(cache)}"
+    oracle = "one pass on a fresh cache" if cache.against_itself else "one uncached pass"
+    return (
+        f"With the {cache.name} cache, {story} gives other logits than {oracle} "
+        f"({_size(failure)}){_where(cache, failure)}. {_controls(cache)}"
+    )
+
+
+def _where(cache: Cache, failure: Failure) -> str:
+    if any(step != "extend" for step, _ in plan_of(failure.input)):
+        return ""
+    position = next((index for index, e in _errors(failure) if not e <= cache.tolerance), 0)
+    at_window = position == WINDOW and not cache.twin.runtime.options.real_weights
+    return f", from position {position}" + ", the size of a twin's windows" * at_window
+
+
+def _controls(cache: Cache) -> str:
+    single = cache.holds(split(1, *[1] * (2 * WINDOW)))
+    several = cache.holds(split(2, 2, WINDOW + 1, 3))
+    return {
+        (True, True): "On other inputs, single steps and several tokens at once are both right.",
+        (True, False): "Single steps are right, several tokens at once are not.",
+        (False, True): "Several tokens at once are right, single steps are not.",
+        (False, False): "Single steps and several tokens at once are both wrong.",
+    }[single, several]

@@ -1,0 +1,147 @@
+"""A cache changes how long a pass takes, never what it gives."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
+from llm_conformance.adapters.roles import Twin
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.twins.architectures import WINDOW
+from llm_conformance.harness.api import Check, Effort, Failure, Loaded, Pipeline, Source, rule
+from llm_conformance.suites.model import diagnosis
+from llm_conformance.suites.model.controls import PROBE, Cache, cache_classes
+from llm_conformance.suites.model.histories import extends, histories, history_of, one_pass, splits
+from llm_conformance.suites.model.measure import near
+from llm_conformance.suites.model.recompute import put_first, recompute_history
+
+QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logits are over 3 apart
+
+
+@rule("cache.prefix", dict.fromkeys(["one pass", "quantized pass", "split"], "chunks"), reports_loading=Twin)
+def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
+    """Any split of a prompt into chunks and single steps gives the logits of one uncached pass,
+    for every cache class.
+    """
+    for cache, examples in _classes(twin, model, check, examples=24):
+        direct = replace(cache, against_itself=False)
+        if cache.quantized:
+            _control_quantization(check, direct)
+        else:
+            _claim(
+                check,
+                "one pass",
+                direct,
+                direct.operation(Twin.cached),
+                direct.oracle(),
+                one_pass(len(PROBE)),
+            )
+        if examples and not cache.crashes:
+            cases = splits(check.effort, examples, cache.max_tokens)
+            _claim(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
+
+
+@rule("cache.history", {"history": "history"})
+def test_history(twin: Loaded, model: Model, check: Check) -> None:
+    """Any history of extend, trim, fork, save and load gives the logits of one uncached pass over the
+    tokens that it leaves, or the runtime refuses the step. A fork does not disturb its parent.
+    """
+    if not twin.operations(Twin.history):
+        raise Unsupported(f"{twin.runtime.adapter.name} cannot trim, fork or save a cache")
+    for cache, examples in _classes(twin, model, check, examples=24):
+        if cache.crashes:
+            check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
+        elif examples and cache.steps and (steps := _steps_taken(cache, check)):
+            cases = histories(check.effort, examples, cache.max_tokens, steps)
+            _claim(
+                check, "history", cache, cache.operation(Twin.history), cache.oracle(recompute_history), cases
+            )
+
+
+def _claim(
+    check: Check, label: str, cache: Cache, operation: Pipeline, oracle: Pipeline, cases: Source
+) -> None:
+    check.that(
+        label,
+        operation,
+        oracle,
+        cases,
+        relation=cache.relation,
+        grade=partial(cache.grade, note=check.note),
+        show=partial(diagnosis.show, cache),
+        explain=partial(diagnosis.explain_one_pass if label == "one pass" else diagnosis.explain, cache),
+    )
+
+
+def _control_quantization(check: Check, cache: Cache) -> None:
+    """Such a cache is held against itself, which one that stores nonsense would pass too."""
+
+    def show(failure: Failure) -> tuple[object, object]:
+        last = replace(failure, expected=failure.expected[-1:])
+        return diagnosis.show(replace(cache, tolerance=QUANTIZATION), last)
+
+    oracle = cache.oracle()
+    check.control(
+        "quantized pass",
+        cache.operation(Twin.cached),
+        oracle.after(put_first, tokens=list(cache.holds_first)) if cache.holds_first else oracle,
+        [PROBE],
+        relation=partial(near, tolerance=QUANTIZATION),
+        show=show,
+        explain=partial(diagnosis.explain_one_pass, cache),
+    )
+
+
+def _classes(twin: Loaded, model: Model, check: Check, examples: int) -> Iterator[tuple[Cache, int]]:
+    """Each class that this model has, and its share of the search, which may be none."""
+    default, *others = cache_classes(twin, model)
+    for cache in [default, *others]:
+        try:
+            if not cache.offered:
+                twin.runtime.release.decline(f"the model has no {cache.name} cache")
+            fresh = cache.operation(Twin.cached)([PROBE])
+        except (Unsupported, CannotJudge) as reason:
+            if cache is default:
+                raise
+            _leave_out(check, f"The {cache.name} cache is left out", reason)
+            continue
+        share = examples if cache is default else check.effort.pick(0, examples // 3, examples // 3)
+        if check.options.real_weights and check.effort is not Effort.NIGHTLY:  # a pass can take seconds
+            cache, share = replace(cache, max_tokens=min(cache.max_tokens, len(PROBE))), share // 4
+        # Both of these faults are reported once, as "one pass".
+        if isinstance(fresh, Raised):
+            cache = replace(cache, crashes=True)
+        elif share and twin.operations(Twin.one_pass) and not cache.holds([PROBE]):
+            cache = replace(cache, against_itself=True)
+        if share:
+            check.note(f"The {cache.name} cache was held to e <= {cache.tolerance:g}.")
+        yield cache, share
+
+
+def _leave_out(check: Check, what: str, reason: Exception) -> None:
+    if isinstance(reason, Unsupported):
+        check.note(f"{what}: {reason}.")
+    else:
+        check.errors.append(str(reason))
+
+
+def _steps_taken(cache: Cache, check: Check) -> list[str]:
+    """A refusal ends a history, which then passes. So it must be one that the runtime is known for."""
+    steps = list(cache.steps)
+    trials = [
+        ("trim", 3, "to be trimmed"),
+        ("trim", 2 * WINDOW, "to be trimmed past a window"),
+        ("reset", 3, "to be reset"),
+    ]
+    for step, held, words in trials:
+        if step not in steps:
+            continue
+        outcome = cache.operation(Twin.history)(history_of([*extends(held), (step, 2), *extends(1)]))
+        if not isinstance(outcome, Raised) and len(outcome) == 1:
+            try:
+                cache.twin.runtime.release.decline(f"the {cache.name} cache refuses {words}")
+            except (Unsupported, CannotJudge) as reason:
+                _leave_out(check, f"The {cache.name} cache refuses {words}", reason)
+            if held < WINDOW:
+                steps.remove(step)
+    return steps

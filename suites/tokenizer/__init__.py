@@ -1,0 +1,1 @@
+"""Properties of a runtime's tokenizer."""

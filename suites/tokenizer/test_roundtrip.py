@@ -1,0 +1,209 @@
+"""What goes into a tokenizer comes out again, and whatever a model emits can be decoded."""
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any
+
+from llm_conformance.adapters.protocol import SPLITS, STREAM_TRIMS
+from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Effort,
+    Failure,
+    Given,
+    Loaded,
+    Pipeline,
+    Source,
+    Status,
+    Sweep,
+    cut,
+    disk_cached,
+    rule,
+)
+from llm_conformance.suites import steps
+from llm_conformance.suites.relations import below, same_text
+from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.tokenizer.allowances import decoding
+from llm_conformance.suites.tokenizer.expected import ids_of, optional_oracle, restored, spelled
+
+MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
+
+
+@rule(
+    "roundtrip.text",
+    dict.fromkeys(["ordinary text", "special tokens", "default flags"], "text"),
+    reports_loading=Tokenizer,
+)
+def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """Decoding a text's ids gives the text back, up to what the model's files lose: beside special
+    tokens too, and with the runtime's default flags."""
+    allowed = decoding(model, also=lambda failure: failure.actual == failure.input)
+    encode, decode = (
+        tokenizer.operation(Tokenizer.encode, adds=False),
+        tokenizer.operation(Tokenizer.decode, skips=False),
+    )
+    ordinary = [sweeps.seams(vocabulary, check.effort), texts.texts(vocabulary)]
+    check.that("ordinary text", encode.then(decode), restored(model), *ordinary, **allowed)
+
+    for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
+        named = [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)]
+        check.that(
+            "special tokens",
+            operation.then(decode),
+            restored(model, operation.traits["parses"]),
+            *named,
+            **allowed,
+        )
+
+    encode_default = tokenizer.operation(Tokenizer.encode, default=True)
+    decode_default = tokenizer.operation(Tokenizer.decode, default=True)
+    by_default = encode_default.then(decode_default)
+    if by_default.name != encode.then(decode).name:
+        framed = bool(encode_default.traits["adds"]) and not decode_default.traits["skips"]
+        check.that("default flags", by_default, restored(model, None, framed), *ordinary, **allowed)
+
+
+@rule("roundtrip.text", {"declared loss": "text"})
+def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A loss that the files ask for is a warning, given once, on the library that defines them."""
+    oracle = optional_oracle(model)
+    if not (oracle and vocabulary.losses and str(oracle.library) == tokenizer.runtime.path):
+        return
+    probes = chain(sweeps.seams(vocabulary, check.effort).members(), sweeps.unicode(Effort.QUICK).members())
+    lossy = (
+        text for text in probes if (ids := oracle.encode(text)) is not None and oracle.decode(ids) != text
+    )
+    example = list(islice(lossy, 1))
+    check.that(
+        "declared loss",
+        tokenizer.operation(Tokenizer.encode, adds=False).then(
+            tokenizer.operation(Tokenizer.decode, skips=False)
+        ),
+        lambda text: text,
+        Sweep(lambda: example, shrinker=cut),
+        grade=lambda failure: Status.FAIL if failure.raised else Status.WARN,
+        explain=lambda _: f"This tokenizer loses text by its own files: {'; '.join(vocabulary.losses)}.",
+    )
+
+
+@rule("roundtrip.every_id", {"single ids": "ids", "any ids": "ids"})
+def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """Every id that the model can emit decodes, without a crash and without invented text."""
+
+    def names_it_otherwise(failure: Failure) -> bool:
+        """An added token may decode to nothing, and a reserved one to the runtime's own name for the slot."""
+        token = vocabulary.added.get(failure.input[0]) if len(failure.input) == 1 else None
+        own_name = re.fullmatch(r"<\|\w+\|>", failure.actual)
+        return token is not None and (not failure.actual or bool(token.reserved and own_name))
+
+    allowed = decoding(model, trims=vocabulary.dummy_space, also=names_it_otherwise)
+    for operation in tokenizer.operations(Tokenizer.decode):
+        alone = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
+        ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, alone)]
+        check.that("single ids", operation, spelled(vocabulary), *ids, relation=same_text, **allowed)
+    mixed = tokenizer.operation(Tokenizer.decode, skips=False)
+    check.that("any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text)
+
+
+@rule("roundtrip.stream", {"streaming": "ids"})
+def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """In every streaming decoder that the runtime ships, the pieces join to the text of the whole."""
+    tokenizer.operation(Tokenizer.stream)
+    allowed = decoding(model, trims=vocabulary.dummy_space or bool(tokenizer.limit(STREAM_TRIMS)))
+    for operation in tokenizer.operations(Tokenizer.stream):
+        sources: list[Source] = [
+            sweeps.odd_ids(vocabulary),
+            sweeps.id_seams(vocabulary),
+            sweeps.id_neighbours(vocabulary),
+        ]
+        sources += [
+            texts.id_lists(vocabulary),
+            texts.id_lists_with_names(vocabulary),
+            texts.any_id_lists(vocabulary),
+        ]
+        if check.effort.pick(False, not operation.traits["slow"], True):
+            sources.append(sweeps.whole_ids(vocabulary, False))
+        expected = _streamed(vocabulary, operation.traits["never_flushes"])
+        check.that("streaming", operation, expected, *sources, relation=same_text, **allowed)
+
+
+@cache
+def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int]], str | None]:
+    def expected(ids: list[int]) -> str | None:
+        text = spelled(vocabulary)(ids)
+        # A decoder with no call for the end of the text must hold back what may be half a character.
+        return None if never_flushes and text and text.endswith("\ufffd") else text
+
+    return expected
+
+
+@rule("roundtrip.long_runs", dict.fromkeys(["growth", "long ids", "long text"], "run"))
+def test_long_runs(tokenizer: Loaded, model: Model, check: Check) -> None:
+    """Long and repetitive texts, up to a megabyte, give the right ids or a documented refusal, and 8 times
+    the input costs under 25 times the time."""
+    encode, decode = (
+        tokenizer.operation(Tokenizer.encode, adds=False),
+        tokenizer.operation(Tokenizer.decode, skips=False),
+    )
+    clock = "perf_counter" if encode.traits["remote"] else "process_time"
+    timed = Pipeline(tokenizer).then(steps.slowdown, encode=encode.function, limit=MOST_SLOWDOWN, clock=clock)
+    # One of each class, and one that most vocabularies can spell only in bytes.
+    runs = [Given([{"pattern": pattern, "times": 8000}]) for pattern in "a !語😀"]
+    linear = check.that("growth", timed, lambda _: MOST_SLOWDOWN, *runs, relation=below, stop_at_first=True)
+    if not linear:
+        check.note("Time grows faster than the input here, so the longest texts were not tried.")
+    long_runs = sweeps.long_runs(check.effort if linear else Effort.QUICK)
+
+    def split_on_purpose(run: dict[str, Any]) -> bool:
+        limit, length = tokenizer.limit(SPLITS), len(run["pattern"]) * run["times"]
+        unbroken = len({character.isspace() for character in run["pattern"]}) == 1
+        return bool(limit) and length > limit["run" if unbroken else "text"]
+
+    oracle = optional_oracle(model)
+    pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)
+    if oracle:
+        right_ids = _fingerprinted(ids_of(oracle), check.effort)
+        check.that(
+            "long ids",
+            pipeline,
+            lambda run: NO_CLAIM if split_on_purpose(run) else right_ids(run),
+            long_runs,
+            stop_at_first=True,
+        )
+    if tokenizer.limit(SPLITS) or not oracle:
+        right_text = _fingerprinted(restored(model), check.effort)
+        check.that(
+            "long text",
+            pipeline.using(decode=decode.function),
+            lambda run: right_text(run) if split_on_purpose(run) or not oracle else NO_CLAIM,
+            long_runs,
+            grade=partial(_grade_long_text, vocabulary_of(model)),
+            stop_at_first=True,
+        )
+
+
+def _grade_long_text(vocabulary: Vocabulary, failure: Failure) -> Status:
+    """As in a short text, a runtime may leave the dummy space in."""
+    spaced = steps.fingerprint(" " + failure.input["pattern"] * failure.input["times"])
+    return Status.PASS if vocabulary.dummy_space and failure.actual == spaced else Status.FAIL
+
+
+@cache
+def _fingerprinted(expected: Callable[[str], Any], effort: Effort) -> Callable[[dict[str, Any]], Any]:
+    def fingerprint(text: str) -> Any:
+        value = expected(text)
+        return value if value is NO_CLAIM else steps.fingerprint(value)
+
+    @cache
+    def of(pattern: str, times: int) -> Any:
+        return disk_cached(effort, expected, ["run", pattern, times], lambda: [fingerprint(pattern * times)])[
+            0
+        ]
+
+    return lambda run: of(run["pattern"], run["times"])

@@ -1,0 +1,163 @@
+"""Texts and id lists that know the model. Uniform random text meets none of a tokenizer's seams."""
+
+import itertools
+import re
+from functools import cache
+
+from hypothesis import strategies as st
+from hypothesis.strategies import SearchStrategy
+
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.harness.api import Generated, Sequences, named
+
+# Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
+SPACES = [*" \n\t\r\x0b\x0c\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2028\u2029\u202f\u205f\u3000\ufeff"]
+SPACES += map(chr, range(0x2000, 0x200C))
+CONTRACTIONS = [
+    mark + case(end)
+    for mark in "'’"
+    for end in ("s", "t", "re", "ve", "m", "ll", "d")
+    for case in (str.lower, str.upper)
+]
+PUNCTUATION = [*"!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", "...", "--", "==", "。", "“", "—", "¿"]
+DIGITS = [*"0123456789", "٣", "३", "３", "²", "½", "Ⅷ"]
+LETTERS = [*"aAzZéÉßİıſKǅΩяאعकก한あア語", "ﬁ", "Ａ", "𝐀", "𠀀"]
+MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"]
+EMOJI = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
+# Characters and spellings that tokenizers use for their own ends, and a text may hold all the same.
+IN_BAND = [*"\x00\x01\x7f\x80\ufffd\uffff\ue000▁ĠĊĀ", "##", "</w>", "<0x41>", "<0x", "\\n", "%s", "{{"]
+
+
+def _runs(alphabet: list[str], longest: int) -> SearchStrategy[str]:
+    return st.lists(st.sampled_from(alphabet), min_size=1, max_size=longest).map("".join)
+
+
+@cache
+def near_misses(vocabulary: Vocabulary) -> list[str]:
+    """Texts that resemble the model's special tokens and are none."""
+    found = []
+    for name in list(vocabulary.controls)[:8]:
+        found += [name[:-1], name[1:], name.swapcase(), f"{name[0]} {name[1:]}", name[: len(name) // 2]]
+        if parts := re.fullmatch(r"(\W+).*?(\W+)", name):
+            opening, closing = parts.groups()
+            found += [opening, closing, *(opening + inner + closing for inner in ("", "x", "a name", "\n"))]
+    return [text for text in dict.fromkeys(found) if not vocabulary.added_in(text)]
+
+
+@cache
+def names(vocabulary: Vocabulary) -> list[str]:
+    """The added tokens on whose meaning all of the model's files agree, special or not."""
+    plain = [
+        token.text
+        for token in vocabulary.added.values()
+        if not (token.special or token.disputed or token.reserved)
+    ]
+    return [*vocabulary.controls, *plain]
+
+
+@cache
+def fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
+    words = st.sampled_from(list(vocabulary.words.values()))
+    return st.one_of(
+        st.sampled_from(LETTERS),
+        words,
+        st.builds(lambda left, right: left[len(left) // 2 :] + right[: len(right) // 2 + 1], words, words),
+        _runs(SPACES[:4], 4),
+        st.builds(str.__mul__, st.sampled_from(SPACES), st.sampled_from([1, 1, 2, 3, 8, 17])),
+        _runs(DIGITS, 7),
+        st.sampled_from(CONTRACTIONS),
+        st.builds(str.__add__, st.sampled_from(["", " "]), _runs(PUNCTUATION, 3)),
+        st.sampled_from(MARKS + EMOJI),
+        st.sampled_from(IN_BAND),
+        st.sampled_from(near_misses(vocabulary) or [""]),
+        st.characters(codec="utf-8"),
+    )
+
+
+def _glued(parts: SearchStrategy[str], most: int = 10) -> SearchStrategy[str]:
+    return st.lists(parts, max_size=most).map("".join)
+
+
+@named
+def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
+    return Sequences(_glued(fragments(vocabulary)), examples)
+
+
+@named
+def texts_with_names(vocabulary: Vocabulary) -> Sequences:
+    """Added tokens, with anything around and between them."""
+    context = _glued(fragments(vocabulary), 2)
+    token = st.builds(str.__add__, st.sampled_from(names(vocabulary) or [""]), context)
+    return Sequences(
+        st.builds(str.__add__, context, st.lists(token, min_size=1, max_size=3).map("".join)), 400
+    )
+
+
+@named
+def batches_of_texts(vocabulary: Vocabulary) -> Generated:
+    text = _glued(fragments(vocabulary) | st.sampled_from(names(vocabulary) or [""]), 5)
+    return Generated(st.lists(text, min_size=1, max_size=4), 80)
+
+
+def _id_fragments(vocabulary: Vocabulary, *more: SearchStrategy[list[int]]) -> SearchStrategy[list[int]]:
+    """Lists of whole words, of tokens that are only space or punctuation, and of characters as bytes."""
+    ids = {text: id for id, text in vocabulary.words.items()}
+    seams = [
+        ids[text]
+        for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *CONTRACTIONS])
+        if (text := "".join(pair)) in ids
+    ]
+    characters = st.sampled_from(LETTERS + EMOJI + SPACES + IN_BAND) | st.characters(codec="utf-8")
+    parts = st.one_of(
+        _single(list(vocabulary.words)),
+        _single(seams),
+        characters.map(lambda text: [vocabulary.byte_ids.get(byte) for byte in text.encode()]).map(
+            lambda found: [] if None in found else found
+        ),
+        *more,
+    )
+    return st.lists(parts, max_size=8).map(lambda lists: [id for part in lists for id in part])
+
+
+def _single(ids: list[int]) -> SearchStrategy[list[int]]:
+    return st.sampled_from(ids).map(lambda id: [id]) if ids else st.just([])
+
+
+@named
+def id_lists(vocabulary: Vocabulary) -> Sequences:
+    """Ordinary ids that spell valid UTF-8, in splits that no encoder would choose."""
+    return Sequences(_id_fragments(vocabulary), 600)
+
+
+@named
+def id_lists_with_names(vocabulary: Vocabulary) -> Sequences:
+    token = _single([vocabulary.ids[name] for name in names(vocabulary)])
+    return Sequences(_id_fragments(vocabulary, token, token.map(list)), 300)
+
+
+@named
+def any_id_lists(vocabulary: Vocabulary) -> Sequences:
+    """Whatever a model can emit: stray bytes, halves of characters, ids that are no token."""
+    broken = _single([id for id in vocabulary.pieces if id not in vocabulary.words])
+    anything = st.integers(0, vocabulary.rows - 1).map(lambda id: [id])
+    return Sequences(_id_fragments(vocabulary, broken, broken.map(list), anything), 400)
+
+
+@named
+def batches_of_id_lists(vocabulary: Vocabulary) -> Generated:
+    return Generated(st.lists(id_lists_with_names(vocabulary).strategy, min_size=1, max_size=4), 60)
+
+
+@named
+def chats(vocabulary: Vocabulary) -> Generated:
+    """Conversations that end with the user's turn, since a server takes a last answer as a prefill."""
+    content = _glued(fragments(vocabulary), 3)
+
+    def chat(system: str | None, exchanges: list[tuple[str, str]], last: str) -> list[dict[str, str]]:
+        turns = [] if system is None else [("system", system)]
+        for question, answer in exchanges:
+            turns += [("user", question), ("assistant", answer)]
+        return [{"role": role, "content": text} for role, text in [*turns, ("user", last)]]
+
+    exchanges = st.lists(st.tuples(content, content), max_size=3)
+    return Generated(st.builds(chat, st.none() | content, exchanges, content), 80)
