@@ -1,4 +1,4 @@
-"""The loaded of the `files` runtime, which is the path of a folder or a GGUF, and a folder's settings.
+"""What the `files` runtime loads, which is the path of a folder or a GGUF, and a folder's settings.
 
 A *place* names a setting: "config.json: text_config.eos_token_id" in a folder, a key in a GGUF.
 Operations read places afresh, so that a repro script passes once the file is mended.

@@ -32,8 +32,14 @@ def start_engine(model: Module, flags: list[str]) -> Any:
     letters = {chr(0x10000 + id): id for id, _ in enumerate(model(mx.array([[0]]))[0, 0].tolist())}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     tokenizer = TokenizerWrapper(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
-    mx.eval(models := {"main": model, "rounded": copy.deepcopy(model).apply(lambda w: mx.round(w * 32) / 32)})
-    mlx_lm.server.load = lambda name, **ask: (models[name], tokenizer, {})[: 2 + ask.get("return_config", 0)]
+    rounded = copy.deepcopy(model).apply(lambda weight: mx.round(weight * 32) / 32)  # a draft that can err
+    models = {"main": model, "rounded": rounded}
+    mx.eval(models)
+
+    def load(name: str, return_config: bool = False, **_: Any) -> tuple[Any, ...]:
+        return (models[name], tokenizer, {}) if return_config else (models[name], tokenizer)
+
+    mlx_lm.server.load = load
     with patch("sys.argv", ["", "--model=main", *flags]), patch("mlx_lm.server.run") as run:
         mlx_lm.server.main()
     provider = run.call_args.args[2]
@@ -79,8 +85,8 @@ def server(model: Module, session: Session, cold: bool = False) -> list[Answer]:
     from unittest.mock import patch
 
     spy = patch.object(type(model), "__call__", autospec=True, side_effect=type(model).__call__)
-    answers: list[Answer]
-    answers, options = [], {"--prompt-cache-size": 0} if cold else session["options"]
+    answers: list[Answer] = []
+    options = {"--prompt-cache-size": 0} if cold else session["options"]
     # The server collects garbage as it starts and stops, which takes longer than a session.
     with patch("gc.collect"), patch("logging.exception") as log, spy as calls:
         engine = start_engine(model, [f"{flag}={value}" for flag, value in options.items()])

@@ -10,7 +10,7 @@ from llm_conformance.adapters.shared.sessions import next_prompt, reusable
 from llm_conformance.adapters.transformers.cache import trim
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import Cache, PreTrainedModel
 
     from llm_conformance.adapters.values import (
         Answer,

@@ -98,7 +98,11 @@ def _smaller(plan: Plan) -> Iterator[Plan]:
 
 @dataclass(frozen=True, eq=False)
 class Cases(Source):
-    """Fixed plans, and then plans that Hypothesis draws."""
+    """Fixed plans, and then plans that Hypothesis draws.
+
+    Its shrinker takes twice our forward passes and ends no smaller (benchmarks/shrinkers.py), and it cannot
+    start from a fixed plan, where most faults first show.
+    """
 
     fixed: Sequence[Plan]
     plans: st.SearchStrategy[Plan]
@@ -110,11 +114,14 @@ class Cases(Source):
         steps = history_of(plan, start, self.most)
         return [chunk for _, chunk in steps] if self.only_chunks else steps
 
+    @property
+    def strategy(self) -> st.SearchStrategy[list[Any]]:
+        return st.builds(self.case, self.plans, st.integers(0, len(ORDINARY_IDS) - 1))
+
     def batches(self, options: Options) -> Iterator[list[Any]]:
         yield unique(map(self.case, self.fixed))
         if self.examples:
-            cases = st.builds(self.case, self.plans, st.integers(0, len(ORDINARY_IDS) - 1))
-            yield from Generated(cases, self.examples).batches(options)
+            yield from Generated(self.strategy, self.examples).batches(options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
         tried: list[Any] = [value, []]

@@ -45,7 +45,7 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
 
 @rule("pad.batch", {"one prompt": "batch", "batch": "batch"})
 def test_batch(twin: Loaded, model: Model, check: Check) -> None:
-    """A padded row gives the logits of the same prompt alone, for any batch size and through every way
+    """A padded row gives the logits of the same prompt alone, for any batch size and through every call
     that the runtime prefills.
     """
     cache = _default_cache(twin, model, Twin.batch, "takes no batches")

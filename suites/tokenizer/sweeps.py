@@ -150,7 +150,7 @@ def long_runs(effort: Effort) -> Sweep:
 
 
 def _fewer_times(run: dict[str, Any], first_failing: FirstFailing) -> dict[str, Any]:
-    """Bisect the length to within a hundredth. Each step can take a second."""
+    """Bisect the length to within a hundredth. Each step can take a second, and no strategy drew the run."""
     passing = 0
     while run["times"] - passing > 1 + run["times"] // 100:
         middle = (passing + run["times"]) // 2

@@ -26,6 +26,10 @@ MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u116
 EMOJI = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
 # Characters and spellings that tokenizers use for their own ends, and a text may hold all the same.
 IN_BAND = [*"\x00\x01\x7f\x80\ufffd\uffff\ue000▁ĠĊĀ", "##", "</w>", "<0x41>", "<0x", "\\n", "%s", "{{"]
+# Most of Unicode is unassigned, so a uniform character would seldom be one that a tokenizer knows.
+CHARACTERS = st.sampled_from([0x7F, 0xFF, 0xFF, 0xFFFF, 0x10FFFF]).flatmap(
+    lambda last: st.characters(codec="utf-8", max_codepoint=last)
+)
 
 
 def _runs(alphabet: list[str], longest: int) -> SearchStrategy[str]:
@@ -70,7 +74,7 @@ def fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
         st.sampled_from(MARKS + EMOJI),
         st.sampled_from(IN_BAND),
         st.sampled_from(near_misses(vocabulary) or [""]),
-        st.characters(codec="utf-8"),
+        CHARACTERS,
     )
 
 
@@ -107,7 +111,7 @@ def _id_fragments(vocabulary: Vocabulary, *more: SearchStrategy[list[int]]) -> S
         for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *CONTRACTIONS])
         if (text := "".join(pair)) in ids
     ]
-    characters = st.sampled_from(LETTERS + EMOJI + SPACES + IN_BAND) | st.characters(codec="utf-8")
+    characters = st.sampled_from(LETTERS + EMOJI + SPACES + IN_BAND) | CHARACTERS
     parts = st.one_of(
         _single(list(vocabulary.words)),
         _single(seams),
