@@ -1,6 +1,6 @@
 import pytest
 import support
-from model_files import Folder
+from folders.writer import Folder
 from support import SHARED
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Effort, Options
@@ -18,6 +19,9 @@ from llm_conformance.harness.run.session import Session
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SHARED = ROOT.parent / "shared"
+SEEDED = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
 
 
 def shared(relative):

@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterator
 
@@ -11,13 +12,14 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
 from llm_conformance.harness.environments import locate, releases, store, versions_in
-from llm_conformance.harness.rules import properties, rule_text
+from llm_conformance.harness.rules import properties, rule_text, summary
 
 Rows = Iterator[tuple[str, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_arguments(parser.add_argument, options.places())
+    parser.add_argument("--rules", action="store_true", help="give each property's whole rule")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,11 +28,12 @@ def run(arguments: argparse.Namespace) -> int:
     sections = {
         "Models": dict(_models()),
         "Runtimes": {adapter.name: _state(adapter, places) for adapter in adapters},
-        "Properties": {id: rule_text(id) for id in properties()},
     }
     tables = [_table(title, list(rows.items())) for title, rows in sections.items()]
     if rows := list(_environments()):
-        tables.insert(2, _table(f"Releases in {store.root()}", rows))
+        tables.append(_table(f"Releases in {store.root()}", rows))
+    rules = [(id, rule_text(id) if arguments.rules else summary(id)) for id in properties()]
+    tables.append(_table("Properties", rules, wrap=arguments.rules))
     print("\n\n".join(tables))
     return 0
 
@@ -62,9 +65,9 @@ def _environments() -> Rows:
         yield f"{entry.runtime}=={entry.version}", f"{entry.size / 1e6:5,.0f} MB  {entry.folder.name}"
 
 
-def _table(title: str, rows: list[tuple[str, str]]) -> str:
+def _table(title: str, rows: list[tuple[str, str]], wrap: bool = True) -> str:
     indent = max(len(name) for name, _ in rows) + 4
-    width = max(shutil.get_terminal_size((110, 0)).columns, indent + 40)
+    width = max(shutil.get_terminal_size((110, 0)).columns, indent + 40) if wrap else sys.maxsize
     lines = [
         textwrap.fill(text, width, initial_indent=f"  {name}".ljust(indent), subsequent_indent=" " * indent)
         for name, text in rows

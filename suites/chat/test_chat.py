@@ -24,8 +24,9 @@ BOS_ADDED = (
 
 @rule("chat.agrees", {"prompt text": "messages", "prompt ids": "messages"})
 def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Wherever a runtime applies the model's template, the same messages give the same prompt, as text and
-    as ids."""
+    """The same messages give the same prompt, wherever the model's template is applied. That holds as text
+    and as ids.
+    """
     render, oracle = renderer(files, model), optional_oracle(model)
     sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
 

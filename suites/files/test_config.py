@@ -30,7 +30,7 @@ TEXT_FILES = (
 
 @file_rule("agreement.config", gguf=False, tokenizer=False)
 def test_encoding(files: ModelFiles, check: Check) -> None:
-    """The model's JSON files are UTF-8, with no byte-order mark."""
+    """Runtimes can read the model's settings. Its JSON files are UTF-8, with no byte-order mark."""
 
     def explain(f: Failure) -> str:
         how = "with a byte-order mark (BOM)" if f.actual == "utf-8-sig" else f"as {f.actual.upper()}"

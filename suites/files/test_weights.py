@@ -21,14 +21,14 @@ OTHER_SIZES = re.compile(
 
 @file_rule("weights.shapes", gguf=False)
 def test_tokens_have_rows(files: ModelFiles, check: Check) -> None:
-    """Every token has a row in the embedding."""
+    """The stored tensors fit the tokenizer and the config. Every token has a row in the embedding."""
     vocabulary = files.vocabulary
     if files.row_count is None or files.only_ranks:
         _claim_meta_size(files, check)
         return
     rows = files.read(files.row_count)
     beyond = [id for id in range(rows, vocabulary.size) if files.is_token(id)] or [vocabulary.size - 1]
-    stored = files.weights.embedding if files.row_count.function.operation.role == "shape" else None
+    stored = files.weights.embedding if files.row_count.function.operation.role is Files.shape else None
 
     def explain(f: Failure) -> str:
         size = f"{stored} has {rows:,} rows" if stored else f"config.json provides for {rows:,} ids"

@@ -21,7 +21,9 @@ NARROWEST_MODEL = 256
 
 @file_rule("weights.trained", tokenizer=False)
 def test_finite(files: ModelFiles, check: Check) -> None:
-    """The embedding, the head and the start of each other tensor hold no NaN or infinity."""
+    """The weights that the model uses are finite, and were trained. The embedding, the head and the start of
+    each other tensor hold no NaN or infinity.
+    """
     weights = require_weights(files)
 
     def explain(f: Failure) -> str:

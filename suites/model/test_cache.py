@@ -20,8 +20,8 @@ QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logit
 
 @rule("cache.prefix", dict.fromkeys(["one pass", "quantized pass", "split"], "chunks"), reports_loading=Twin)
 def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
-    """Any split of a prompt into chunks and single steps gives the logits of one uncached pass,
-    for every cache class.
+    """Any split of a prompt into chunks gives the logits of one uncached pass. That holds for single steps
+    too, and for every cache class.
     """
     for cache, examples in _classes(twin, model, check, examples=24):
         direct = replace(cache, against_itself=False)
@@ -43,8 +43,8 @@ def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
 
 @rule("cache.history", {"history": "history"})
 def test_history(twin: Loaded, model: Model, check: Check) -> None:
-    """Any history of extend, trim, fork, save and load gives the logits of one uncached pass over the
-    tokens that it leaves, or the runtime refuses the step. A fork does not disturb its parent.
+    """After any history of steps, a cache gives the logits of one uncached pass. The steps are extend, trim,
+    fork, save and load, and the runtime may refuse one. A fork does not disturb its parent.
     """
     if not twin.operations(Twin.history):
         raise Unsupported(f"{twin.runtime.adapter.name} cannot trim, fork or save a cache")

@@ -32,7 +32,7 @@ PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size
 
 @rule("agreement.logits", {"next token": "prompt"})
 def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
-    """One checkpoint gives the same distribution in every runtime: that of a float64 pass in numpy."""
+    """One checkpoint gives the same distribution in every runtime. It is that of a float64 pass in numpy."""
     if check.options.real_weights or model.model_type not in MODEL_TYPES:
         raise Unsupported(f"runtimes share a checkpoint only for the twins of {', '.join(MODEL_TYPES)}")
     twin = runtime.open(model, Twin)

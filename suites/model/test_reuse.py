@@ -24,8 +24,8 @@ from llm_conformance.suites.model.measure import TOLERANCE
 
 @rule("cache.reuse", dict.fromkeys(["one prompt", "hit", "option applies", "reuse"], "session"))
 def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
-    """The runtime's own prefix reuse gives what a cold run gives, under any generation options, and a
-    hit is proved.
+    """The runtime's own prefix reuse gives what a cold run gives. That holds under any generation options,
+    and a hit is proved.
     """
     cache = _default_cache(twin, model, Twin.reuse, "reuses no prefix of its own accord")
     if cache.is_broken():
@@ -45,8 +45,8 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
 
 @rule("pad.batch", {"one prompt": "batch", "batch": "batch"})
 def test_batch(twin: Loaded, model: Model, check: Check) -> None:
-    """A padded row gives the logits of the same prompt alone, for any batch size and through every call
-    that the runtime prefills.
+    """A padded row gives the logits of the same prompt alone. That holds for any batch size, and in every
+    call that prefills.
     """
     cache = _default_cache(twin, model, Twin.batch, "takes no batches")
     if broken := cache.is_broken():

@@ -24,8 +24,9 @@ def _require_independence(tokenizer: Loaded, oracle: Oracle) -> None:
 
 @rule("agreement.encode", {"ordinary text": "text", "special tokens": "text", "batches": "texts"})
 def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check) -> None:
-    """A runtime gives the ids that the model's own tokenizer file gives: for generated text, for every
-    vocabulary entry, across Unicode, and in batches as alone."""
+    """A runtime gives the ids that the model's own tokenizer file gives. It does so for generated text, for
+    every vocabulary entry, across Unicode, and in batches as alone.
+    """
     _require_independence(tokenizer, oracle)
     main, *others = tokenizer.operations(Tokenizer.encode, adds=False)
     swept = [
@@ -50,8 +51,9 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
 def test_decode(
     tokenizer: Loaded, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """For ids that form valid UTF-8, a runtime gives the text that the model's own tokenizer file gives,
-    in batches as alone."""
+    """A runtime gives the text that the model's own tokenizer file gives. It does so for all ids that form
+    valid UTF-8, in batches as alone.
+    """
     _require_independence(tokenizer, oracle)
     allowed = decoding(model, trims=vocabulary.dummy_space)
     ordinary = [sweeps.id_seams(vocabulary), texts.id_lists(vocabulary)]

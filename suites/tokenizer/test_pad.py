@@ -11,8 +11,9 @@ from llm_conformance.suites.relations import as_ranges, in_ranges
 
 @rule("pad.no_collision", {"effective pad": "name"})
 def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """The pad that the tokenizer uses, after the runtime's own fallback, is in range and is never an id
-    of ordinary text."""
+    """The pad is in range, and is never an id of ordinary text. It is the one that the tokenizer uses, after
+    the runtime's own fallback.
+    """
     operation = tokenizer.operation(Tokenizer.pad_id)
     named = operation.traits["reads_config"] and model.token("pad")
     if (pad := operation("pad")) in (None, -1) and not named:  # -1 is the usual way to say so

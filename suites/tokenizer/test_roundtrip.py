@@ -41,8 +41,9 @@ MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, qu
     reports_loading=Tokenizer,
 )
 def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Decoding a text's ids gives the text back, up to what the model's files lose: beside special
-    tokens too, and with the runtime's default flags."""
+    """Decoding a text's ids gives the text back, up to what the model's files lose. That holds beside special
+    tokens too, and with the runtime's default flags.
+    """
     allowed = decoding(model, also=lambda failure: failure.actual == failure.input)
     encode, decode = (
         tokenizer.operation(Tokenizer.encode, adds=False),
@@ -113,7 +114,7 @@ def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check
 
 @rule("roundtrip.stream", {"streaming": "ids"})
 def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """In every streaming decoder that the runtime ships, the pieces join to the text of the whole."""
+    """Streamed pieces join to the text of the whole, in each of a runtime's decoders."""
     tokenizer.operation(Tokenizer.stream)
     allowed = decoding(model, trims=vocabulary.dummy_space or bool(tokenizer.limit(STREAM_TRIMS)))
     for operation in tokenizer.operations(Tokenizer.stream):
@@ -145,8 +146,9 @@ def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int
 
 @rule("roundtrip.long_runs", dict.fromkeys(["growth", "long ids", "long text"], "run"))
 def test_long_runs(tokenizer: Loaded, model: Model, check: Check) -> None:
-    """Long and repetitive texts, up to a megabyte, give the right ids or a documented refusal, and 8 times
-    the input costs under 25 times the time."""
+    """Long and repetitive texts give the right ids, in about linear time. Up to a megabyte is encoded or
+    meets a documented refusal, and 8 times the input costs under 25 times the time.
+    """
     encode, decode = (
         tokenizer.operation(Tokenizer.encode, adds=False),
         tokenizer.operation(Tokenizer.decode, skips=False),

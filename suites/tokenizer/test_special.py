@@ -47,7 +47,7 @@ def test_ids(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
 
 @rule("special.stable", {"parsing on": "text", "parsing off": "text"})
 def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """A special token is exactly one id in any context, and with parsing off it is plain text."""
+    """A special token is one id in any context, and plain text with parsing off."""
     controls, oracle = list(vocabulary.controls.values()), optional_oracle(model)
 
     def specials_in(text: str) -> Any:
@@ -91,7 +91,7 @@ def test_skipping(
 
 @rule("special.bos", {"raw text": "text"})
 def test_bos(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """For every text, BOS and EOS are added exactly once, as the files declare or the caller asks."""
+    """Each text gets BOS and EOS exactly once, as the files declare or the caller asks."""
     sources = [
         Sweep(lambda: ["", "a", " ", "\n"]),
         texts.texts(vocabulary, 200),

@@ -7,7 +7,7 @@ import socket
 import gguf
 import pytest
 import support
-from model_files import STOP, TEMPLATE, random
+from folders.writer import STOP, TEMPLATE, random
 
 from llm_conformance.adapters.files.rows import float_rows
 from llm_conformance.fixtures import hub

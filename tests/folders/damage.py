@@ -1,7 +1,8 @@
 """Ways to change a `model_files.Folder`. Each is, or returns, a function of the folder."""
 
 import numpy
-from model_files import (
+
+from folders.writer import (
     BOS,
     CONFIG,
     EMBEDDING,

@@ -1,7 +1,8 @@
 """What goes wrong in a GGUF, listed as in file_faults."""
 
 import numpy
-from model_files import (
+
+from folders.writer import (
     EOS,
     IMAGE,
     ORDINARY,

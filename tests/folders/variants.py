@@ -1,7 +1,8 @@
 """Changes that leave a model healthy."""
 
 import numpy
-from file_damage import (
+
+from folders.damage import (
     GENERATION,
     NAMED,
     older_pair,
@@ -12,7 +13,7 @@ from file_damage import (
     template,
     tied,
 )
-from model_files import (
+from folders.writer import (
     CONFIG,
     EMBEDDING,
     HEAD,

@@ -2,16 +2,10 @@
 
 import json
 import os
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
 import pytest
-import support
 from markdown_it import MarkdownIt
 from report_support import HOSTILE, acts_on_a_terminal, finding, hostile_run, result
 
@@ -50,28 +44,6 @@ def test_a_run_reads_back_as_it_was(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == BEGINNINGS.keys()
     publish(Run(), tmp_path)  # our own files are ours to replace, whatever they hold
     publish(Run(), tmp_path)
-
-
-def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
-    done = support.command(
-        "check", "llama32", "--runtime=llama-models", "--property=special.ids", "--out", tmp_path
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert read(tmp_path).results[0].status.judged
-    assert all((tmp_path / name).stat().st_size for name in BEGINNINGS)
-
-
-def test_an_interrupted_run_keeps_what_it_had(tmp_path):
-    command = [Path(sys.executable).with_name("llm-conformance"), "check", "llama32", "--out", tmp_path]
-    command += ["--runtime=tiktoken", "--property=roundtrip", "--effort=quick"]
-    # A process that was started in the background hands down an ignored SIGINT.
-    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
-        while run.poll() is None and not ((tmp_path / "results.json").exists() and read(tmp_path).results):
-            time.sleep(0.05)
-        run.send_signal(signal.SIGINT)
-    assert run.returncode != 0
-    assert read(tmp_path).partial and read(tmp_path).results
-    assert "cut short" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_infinity_is_not_written_as_a_number(tmp_path):
@@ -115,7 +87,7 @@ def test_a_file_of_someone_elses_is_not_overwritten(name, tmp_path):
         (b"", "damaged"),
         (b'{"format": 1, "results": [{"mod', "damaged"),
         (b"\xff\x00\xfe", "damaged"),
-        (b"[" * 100_000, "damaged"),
+        (b"[" * 100_000, "nested"),
         (b"[]", "no results file"),
         (b'{"format": 1, "results": [{"model": "m"}]}', "$.results[0]"),
         (b'{"format": 2, "cells": []}', "upgrade"),

@@ -7,8 +7,6 @@ import zipfile
 import pytest
 import support
 from fakes.models import write_model
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
 from support import TESTS, command
 
 from llm_conformance.harness.inputs import flaw_in
@@ -17,7 +15,6 @@ from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.rules import input_kind, properties
 from llm_conformance.harness.run.replay import replay
 from llm_conformance.harness.search.trial import Trials
-from llm_conformance.harness.workers import wire
 from llm_conformance.reports.errors import UsageError
 
 CASE = json.loads((TESTS / "format_1/case.json").read_bytes())
@@ -30,18 +27,6 @@ REUSE = {
     "claim": "reuse",
     "way": None,
 }
-
-KEYS = st.sampled_from(["$function", "$path", "$raised", "$array", "function"]) | st.text()
-VALUES = st.recursive(
-    st.none() | st.integers() | KEYS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner)
-)
-
-
-@seed(0)
-@settings(max_examples=100, database=None, deadline=None)
-@given(VALUES)
-def test_any_json_value_crosses_the_wire_as_itself(value):
-    assert wire.loads(wire.dumps(value)) == value
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import support
-from file_faults import TOKENIZER_FAULTS
-from file_gguf_faults import CONVERSION_FAULTS, GGUF_FAULTS
-from file_variants import VARIANTS
-from file_weight_faults import WEIGHT_FAULTS
-from model_files import Folder
+from folders.faults import TOKENIZER_FAULTS
+from folders.gguf_faults import CONVERSION_FAULTS, GGUF_FAULTS
+from folders.variants import VARIANTS
+from folders.weight_faults import WEIGHT_FAULTS
+from folders.writer import Folder
 
 from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module

@@ -3,13 +3,19 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 import venv
+from pathlib import Path
 
 import pytest
 from fakes.models import write_model
 from support import ROOT, command, judge, session, with_fake_runtime
+
+from llm_conformance.reports.merge import merge, read_runs
+from llm_conformance.reports.publish import BEGINNINGS
 
 
 @pytest.fixture
@@ -144,3 +150,27 @@ def test_a_config_alone_makes_no_run_green(tmp_path):
         assert command("report", "out", "--out=merged", "--check", cwd=tmp_path).returncode == status
         for view in ("junit.xml", "summary.md", "report.html"):
             assert ("Nothing was judged but" in (tmp_path / "out" / view).read_text()) == bool(status)
+
+
+def read(path):
+    return merge(read_runs([path]).values())
+
+
+def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
+    done = command("check", "llama32", "--runtime=llama-models", "--property=special.ids", "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert read(tmp_path).results[0].status.judged
+    assert all((tmp_path / name).stat().st_size for name in BEGINNINGS)
+
+
+def test_an_interrupted_run_keeps_what_it_had(tmp_path):
+    arguments = [Path(sys.executable).with_name("llm-conformance"), "check", "llama32", "--out", tmp_path]
+    arguments += ["--runtime=tiktoken", "--property=roundtrip", "--effort=quick"]
+    # A process that was started in the background hands down an ignored SIGINT.
+    with subprocess.Popen(arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
+        while run.poll() is None and not ((tmp_path / "results.json").exists() and read(tmp_path).results):
+            time.sleep(0.05)
+        run.send_signal(signal.SIGINT)
+    assert run.returncode != 0
+    assert read(tmp_path).partial and read(tmp_path).results
+    assert "cut short" in (tmp_path / "report.html").read_text(encoding="utf-8")

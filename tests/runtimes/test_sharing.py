@@ -14,7 +14,7 @@ from llm_conformance.adapters.llama_cpp import server
 from llm_conformance.fixtures.oracle import JsonOracle
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.prefetch import Prefetcher
-from llm_conformance.harness.search import sources
+from llm_conformance.harness.search import drawing
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def test_a_second_run_draws_no_input_and_asks_the_oracle_nothing(tmp_path, monke
     model = write_model(tmp_path / "model")
     first = encoding(model)
     monkeypatch.setattr(JsonOracle, "encode", None)
-    monkeypatch.setattr(sources, "_explore", None)
+    monkeypatch.setattr(drawing, "draw", None)
     assert encoding(model) == first
     assert first[0] == "pass"
     assert encoding(model, seed=1)[0] == "error"
@@ -52,7 +52,7 @@ def test_answers_for_a_file_are_not_taken_for_its_edited_copy(tmp_path):
 def test_a_damaged_or_unwritable_store_changes_no_result(tmp_path, cache, monkeypatch):
     model = write_model(tmp_path / "model", "strips around special")
     first = encoding(model)
-    files = list(cache.glob("kept/*"))
+    files = list(cache.glob("inputs/*"))
     assert files and first[0] == "fail"
     for file in files:
         file.write_bytes(file.read_bytes()[:-9])

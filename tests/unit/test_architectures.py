@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import support
-from hypothesis import given, seed, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_conformance.adapters.protocol import Unsupported
@@ -107,8 +107,7 @@ HISTORIES = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 12)), max_
 SIGNATURES = [WarmFeed("one"), WarmFeed("several"), WarmFeed("any"), PastPosition(8), AfterStep("save")]
 
 
-@seed(0)
-@settings(max_examples=100, database=None, deadline=None)
+@support.SEEDED
 @given(HISTORIES.filter(bool))
 def test_a_history_can_be_replayed_with_or_without_a_known_trigger(steps):
     assert history_of(plan_of(steps)) == steps

@@ -1,7 +1,8 @@
 """What goes wrong in weights, listed as in file_faults."""
 
 import numpy
-from file_damage import (
+
+from folders.damage import (
     DOWN,
     pad_head,
     renamed,
@@ -12,7 +13,7 @@ from file_damage import (
     tied,
     vision,
 )
-from model_files import (
+from folders.writer import (
     EMBEDDING,
     HEAD,
     IMAGE,

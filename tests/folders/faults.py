@@ -3,7 +3,7 @@
 Each entry is: the property that reports it, the status, words of the summary, and the damage.
 """
 
-from file_damage import (
+from folders.damage import (
     GENERATION,
     NAMED,
     TOKENIZER,
@@ -18,7 +18,7 @@ from file_damage import (
     template,
     truncation,
 )
-from model_files import (
+from folders.writer import (
     EOS,
     LAST,
     RESERVED,

@@ -4,15 +4,14 @@ import importlib
 import textwrap
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support import SEEDED
 
 from llm_conformance.harness.repro import NoScript
 from llm_conformance.harness.repro.imports import hoist_imports
 from llm_conformance.harness.repro.library import Library
 from llm_conformance.harness.repro.literals import assignment
-
-SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
 def actual_of(source):
@@ -54,7 +53,7 @@ def test_definitions_of_many_modules_share_one_script(tmp_path, monkeypatch):
             def entry(
                 x: int, by: int = HIGH
             ) -> str:
-                from llm_conformance.adapters.steps import keep as only
+                from llm_conformance.suites.steps import keep as only
                 return f"é{helper(x)}" + one.helper(x) + str(only([by, 3], [by]))
             """,
     }

@@ -42,13 +42,13 @@ def test_a_server_that_is_killed_from_outside_is_no_finding():
 
 def test_drafts_are_both_accepted_and_rejected():
     with support.session() as session:
-        way = twin_in(session).operation(Twin.reuse)
-        draft = {"--model-draft": way.trait("options")["--model-draft"][0]}
+        reuse = twin_in(session).operation(Twin.reuse)
+        draft = {"--model-draft": reuse.traits["options"]["--model-draft"][0]}
         [fixed, _] = next(
             requests.sessions({"options": {}}, session.options.effort)[0].batches(session.options)
         )
         drafted, accepted = map(
-            sum, zip(*(each["passes"] for each in way(fixed | {"options": draft})), strict=True)
+            sum, zip(*(each["passes"] for each in reuse(fixed | {"options": draft})), strict=True)
         )
     assert 0 < accepted < drafted
 
@@ -73,7 +73,7 @@ def test_both_kinds_of_version_are_read(tmp_path, line, versions, old):
     first, _, *others = identify(str(program))
     assert [first, *others] == versions
     for asked in versions:
-        environment = locate(ADAPTER, asked, Options(llama_server=program))
+        environment = locate(ADAPTER, asked, Options(programs={"llama.cpp": program}))
         assert (environment.version, environment.old) == (first, old)
 
 

@@ -6,7 +6,7 @@ import runpy
 import pytest
 from support import ROOT
 
-from llm_conformance.harness.options import ARGUMENTS
+from llm_conformance.harness.options import ARGUMENTS, places
 from llm_conformance.harness.rules import properties
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -19,7 +19,7 @@ def test_the_page_of_known_failures_is_current():
 
 def test_every_property_and_option_is_documented():
     manual = (ROOT / "docs/properties.md").read_text() + (ROOT / "docs/running.md").read_text()
-    assert [name for name in [*properties(), *ARGUMENTS] if f"`{name}" not in manual] == []
+    assert [name for name in [*properties(), *ARGUMENTS, *places()] if f"`{name}" not in manual] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

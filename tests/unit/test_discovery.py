@@ -1,0 +1,79 @@
+"""Nothing drops out because of the folder that it is in. Each count is held against the source's text."""
+
+import ast
+import importlib
+import subprocess
+import sys
+
+from support import ROOT
+
+from llm_conformance.adapters.protocol import marked
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.fixtures.assets import source_digest
+from llm_conformance.harness.ledger import BUILT_IN
+from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.rules import properties
+
+
+def definitions(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        module = ".".join(["llm_conformance", *file.relative_to(ROOT).with_suffix("").parts])
+        yield from ((module.removesuffix(".__init__"), node) for node in ast.parse(file.read_bytes()).body)
+
+
+def decorated(folder, *decorators):
+    return {
+        (module, node.name)
+        for module, node in definitions(folder)
+        for each in getattr(node, "decorator_list", [])
+        if ast.unparse(each).partition("(")[0] in decorators
+    }
+
+
+def names(functions):
+    return {(function.__module__, function.__name__) for function in functions}
+
+
+def test_every_rule_is_found():
+    found = names(rule.function for rules in properties().values() for rule in rules)
+    assert found == decorated("suites", "rule", "file_rule")
+    assert found == {
+        (m, node.name) for m, node in definitions("suites") if getattr(node, "name", "")[:5] == "test_"
+    }
+
+
+def test_every_operation_and_provider_is_found():
+    for mark in ("operation", "provides"):
+        found = names(each for module in installed_adapters().values() for each in marked(module, mark))
+        assert found == decorated("adapters", mark)
+
+
+def test_every_signature_and_ledger_file_is_found():
+    sources = "".join(file.read_text() for file in (ROOT / "harness/ledger/signatures").rglob("*.py"))
+    assert len(signatures()) == sources.count('\n    name = "')
+    ledgers = [file for file in (ROOT / "harness").rglob("*.toml") if "[[known]]" in file.read_text()]
+    assert sorted(file.name for file in ledgers) == sorted(file.name for file in BUILT_IN)
+
+
+def test_pytest_collects_every_cell():
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "llama32"]
+    lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
+    cells = [f"llama32 on {runtime}::{id}" for runtime in installed_adapters() for id in properties()]
+    assert sorted(line for line in lines if "::" in line) == sorted(cells)
+
+
+def test_an_adapter_and_its_digest_reach_any_depth(tmp_path, monkeypatch):
+    (deep := tmp_path / "nested/one/two").mkdir(parents=True)
+    header = "from llm_conformance.adapters.protocol import *\n"
+    (tmp_path / "nested/__init__.py").write_text(header + "ADAPTER = Adapter('nested', '')")
+    for folder in (deep, deep.parent):
+        (folder / "__init__.py").touch()
+    (deep / "three.py").write_text(header + "@operation('tokenizer.encode')\ndef encode(loaded, text): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert names(marked(importlib.import_module("nested"), "operation")) == {
+        ("nested.one.two.three", "encode")
+    }
+
+    before = source_digest.__wrapped__("nested")
+    (deep / "data.toml").write_text("a = 1")
+    assert source_digest.__wrapped__("nested") != before

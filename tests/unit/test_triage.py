@@ -1,0 +1,106 @@
+"""Failing inputs become findings: each fault once, in its smallest form, and apart from the known ones.
+
+The runtime here is a function in this process, which drops some letters from a text.
+"""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.specifiers import SpecifierSet
+from support import SEEDED
+
+from llm_conformance.adapters.errors import Raised, Release
+from llm_conformance.harness.api import Check, Given, Options, Pipeline, Sweep, cut
+from llm_conformance.harness.ledger import Entry
+from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.search.run_cache import RunCache
+
+LETTERS = "uvwxyz"
+TEXTS = st.lists(st.text(LETTERS, max_size=8), max_size=12, unique=True)
+SOME = st.sets(st.sampled_from(LETTERS), max_size=3)
+
+
+def entry(pattern, input=None):
+    signature = signatures()["rewrites"](pattern=pattern)
+    return Entry(pattern, "toy", SpecifierSet(), "roundtrip.text", "text", input, signature, "It is lost.")
+
+
+def dropping(letters):
+    return lambda text: "".join(each for each in text if each not in letters)
+
+
+def judged(function, source, entries=()):
+    runtime = SimpleNamespace(
+        run=lambda _, steps, inputs, seconds: list(map(function, inputs)),
+        release=Release("toy", False, False, lambda _: None),
+    )
+    loaded = SimpleNamespace(runtime=runtime, load=SimpleNamespace(notes=(), memoize=False))
+    pinned = [each for each in entries if each.input is not None]
+    listed = SimpleNamespace(pinned=pinned, reading=lambda _: list(entries), change_in=lambda *_: None)
+    with closing(RunCache()) as run_cache:
+        check = Check(Options(), run_cache, listed, [])
+        check.that("text", Pipeline(loaded), str, source)
+    return check
+
+
+def swept(texts, **settings):
+    return Sweep(texts.copy, shrinker=cut, **settings)
+
+
+def inputs(faults):
+    return [fault.example.input for fault in faults]
+
+
+@SEEDED
+@given(TEXTS, SOME, st.sampled_from([1, 3]))
+def test_every_input_is_counted_and_every_failing_one_belongs_to_a_finding(texts, lost, pack):
+    check = judged(dropping(lost), swept(texts, pack=pack))
+    assert check.cases == len(texts)
+    assert sum(sum(fault.counts.values()) for fault in check.triage.new) == sum(
+        not lost.isdisjoint(text) for text in texts
+    )
+    assert set(inputs(check.triage.new)) <= lost
+
+
+@SEEDED
+@given(TEXTS, SOME, SOME)
+def test_the_ledger_hides_no_other_fault_and_no_listed_one_is_new(texts, lost, listed):
+    check = judged(dropping(lost), swept(texts), [entry(each, each) for each in sorted(listed)])
+    unlisted = (lost - listed) & set("".join(texts))
+    assert bool(check.triage.new) == bool(unlisted)
+    assert set(inputs(check.triage.new)) <= unlisted
+    assert {each.id for each in check.triage.known} == lost & listed
+    assert {each.id for each in check.stale} == listed - lost
+
+
+@SEEDED
+@given(TEXTS, st.sampled_from(LETTERS))
+def test_an_entry_is_met_by_the_search_alone(texts, letter):
+    check = judged(dropping(letter), swept(texts), [entry(letter)])
+    assert (check.triage.new, inputs(check.triage.known.values())) == (
+        [],
+        [letter] * (letter in "".join(texts)),
+    )
+
+
+def test_a_new_fault_does_not_shrink_into_a_known_one():
+    def runtime(text):
+        return text.replace("uv", "").replace("uwv", "")
+
+    check = judged(runtime, swept(["xuwvx"]), [entry("uv")])
+    assert (inputs(check.triage.new), check.triage.known) == (["uwv"], {})
+
+
+def test_shrinking_keeps_the_kind_of_failure():
+    def runtime(text):
+        return Raised("KeyError", text) if "uv" in text else text.replace("u", "")
+
+    check = judged(runtime, swept(["xuvx", "xux"]))
+    found = [(fault.example.kind, fault.example.input) for fault in check.triage.new]
+    assert found == [("raises KeyError", "uv"), ("drops text", "u")]
+
+
+def test_given_inputs_are_reported_as_they_are():
+    assert inputs(judged(dropping("u"), Given(["xu", "v", "uy"])).triage.new) == ["xu", "uy"]
