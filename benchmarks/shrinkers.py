@@ -35,7 +35,7 @@ def has_step(name):
     return lambda steps: any(step == name for step, _ in steps)
 
 
-def subjects():
+def inputs():
     """(name, source, its strategy, calls, measure, faults)"""
     text = texts(vocabulary_of(resolve("llama32")))
     triggers = [r"\r", r" [.,!?]", r"\d{3}", r"[a-z][A-Z]", r"[^\0-\uffff]"]
@@ -83,7 +83,7 @@ def main():
     print(
         "| Inputs | Shrinks | Our size | Hypothesis's | Our calls | Hypothesis's |\n|---|---|---|---|---|---|"
     )
-    for name, source, strategy, budget, measure, faults in subjects():
+    for name, source, strategy, budget, measure, faults in inputs():
         drawn = drawing.draw(strategy, DRAWN, SEED)
         starts = [(value, fault) for fault in faults for value in list(filter(fault, drawn))[:STARTS]]
         ours, our_calls, theirs, their_calls = zip(

@@ -64,10 +64,10 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-def with_fake_runtime(folder):
-    """The environment in which a command finds the runtime "fake" through an entry point."""
+def with_fake_runtime(folder, module="tokenizer"):
+    """The environment in which a command finds that module of tests/fakes through an entry point."""
     record = folder / "site" / "fake-1.0.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text("Name: fake\nVersion: 1.0\n")
-    (record / "entry_points.txt").write_text("[llm_conformance.adapters]\nfake = fakes.tokenizer\n")
+    (record / "entry_points.txt").write_text(f"[llm_conformance.adapters]\nfake = fakes.{module}\n")
     return {"PYTHONPATH": os.pathsep.join([str(record.parent), str(TESTS)])}

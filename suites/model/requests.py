@@ -28,7 +28,7 @@ GENERATE = 3  # enough for a draft to be made, checked and built on
 class Cases(Source):
     """Cases that shrink by shape and options. Tokens stay varied, since repeats hide faults.
 
-    Hypothesis's shrinker ends at about the same size after twice the generations (benchmarks/shrinkers.py),
+    Hypothesis's shrinker ends at about the same size after more generations (benchmarks/shrinkers.py),
     and it cannot start from a fixed shape, as all but four of a claim's cases are.
     """
 

@@ -9,7 +9,6 @@ import sys
 import pytest
 from support import ROOT, shared
 
-EXAMPLE = ROOT / "examples" / "sentencepiece-adapter"
 HEAVY = {"transformers", "torchtune", "mlx-lm", "exllamav2", "exllamav3"}
 
 
@@ -44,7 +43,7 @@ def install(folder, *requirements):
 def from_wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     uv("build", "--wheel", "--out-dir", folder, source)
-    return install(folder / "venv", *folder.glob("*.whl"), source / EXAMPLE.relative_to(ROOT))
+    return install(folder / "venv", *folder.glob("*.whl"))
 
 
 def check(bin, folder, *arguments):
@@ -74,9 +73,12 @@ def test_a_git_url_installs_the_same(source, tmp_path):
     assert {r["status"] for r in results} >= {"pass", "missing"}
 
 
-def test_a_third_partys_adapter_gets_the_matrix_the_ledger_and_repros(from_wheel, tmp_path):
+@pytest.mark.parametrize("folder", ["examples", "tests/format_1"])  # as it is today, and as it was released
+def test_a_third_partys_adapter_gets_the_matrix_the_ledger_and_repros(source, from_wheel, tmp_path, folder):
+    example = source / folder / "sentencepiece-adapter"
+    uv("pip", "install", "--python", from_wheel.parent, "--reinstall", "--no-deps", example)
     phi3 = shared("models/microsoft/Phi-3-mini-128k-instruct")
-    flags = ["--runtime=sentencepiece", f"--known={EXAMPLE / 'known.toml'}"]
+    flags = ["--runtime=sentencepiece", f"--known={example / 'known.toml'}"]
     done, results = check(from_wheel, tmp_path, phi3, *flags)
     assert done.returncode == 0, done.stdout + done.stderr
     by_property = {result["property"]: result for result in results}

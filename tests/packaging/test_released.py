@@ -1,14 +1,43 @@
-"""What users stored with a release opens whole. The files in format_1/ are never edited."""
+"""What users wrote against a release, or stored with it, still works.
 
+The files in format_1/ are never edited. 79ac62f wrote those in run/, and shipped sentencepiece-adapter/.
+"""
+
+import importlib
 import json
+import subprocess
 from dataclasses import asdict
 
-from support import TESTS, command
+import pytest
+from support import ROOT, TESTS, command
 
 from llm_conformance.harness.ledger import read_ledger
 from llm_conformance.reports.merge import read_runs
 
 FORMAT_1 = TESTS / "format_1"
+RELEASE = "79ac62f"
+NAMES = {
+    "adapters.protocol": "Adapter Context Limit Load Unsupported operation provides",
+    "fixtures.assets": "Asset",
+    "fixtures.model": "Model",
+    "fixtures.tokenizer_files": "sentencepiece_file",
+    "harness.check": "Check",
+    "harness.claim": "Claim",
+    "harness.cli": "main",
+    "harness.plugin": "pytest_addoption",
+    "harness.routes": "Route Subject",
+    "harness.rules": "rule",
+    "harness.runtime": "Runtime",
+    "harness.session": "Session",
+    "harness.sources": "Generated Given Sequences Sweep cut",
+    "harness.triage": "Triage",
+    "harness.trial": "Trials",
+}
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_a_documented_name_imports(module):
+    assert set(NAMES[module].split()) <= vars(importlib.import_module(f"llm_conformance.{module}")).keys()
 
 
 def holds_all_of(new, old):
@@ -19,15 +48,33 @@ def holds_all_of(new, old):
     return new == old
 
 
-def test_results():
-    [run] = read_runs([FORMAT_1 / "results.json"]).values()
-    assert holds_all_of({"format": 1, **asdict(run)}, json.loads((FORMAT_1 / "results.json").read_bytes()))
+@pytest.mark.parametrize("name", ["results.json", "run/results.json"])
+def test_results(name, tmp_path):
+    [run] = read_runs([FORMAT_1 / name]).values()
+    assert holds_all_of({"format": 1, **asdict(run)}, json.loads((FORMAT_1 / name).read_bytes()))
+    assert command("report", FORMAT_1 / name, "--out", tmp_path).returncode == 0
 
 
-def test_a_case():
-    done = command("replay", FORMAT_1 / "case.json")
+@pytest.mark.parametrize("case", sorted(FORMAT_1.rglob("*case.json")), ids=lambda case: case.name)
+def test_a_case(case):
+    done = command("replay", case)
+    if "is not installed" in done.stdout:
+        pytest.skip(done.stdout)
     assert (done.returncode, "still failing" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
 def test_a_ledger():
     assert [entry.id for entry in read_ledger([FORMAT_1 / "known.toml"])] == list(map(str, range(11)))
+
+
+@pytest.mark.parametrize("name", ["batches", "caches", "generation", "past", "tokenizers"])
+def test_the_ledger_that_was_released(name, tmp_path):
+    shown = subprocess.run(
+        ["git", "show", f"{RELEASE}:harness/known/{name}.toml"], cwd=ROOT, capture_output=True
+    )
+    if shown.returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}")
+    (tmp_path / "known.toml").write_bytes(shown.stdout)
+    warnings = []
+    entries = read_ledger([tmp_path / "known.toml"], warn=warnings.append)
+    assert (len(entries), warnings) == (shown.stdout.count(b"[[known]]"), [])

@@ -12,9 +12,21 @@ from llm_conformance.harness.rules import properties
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-def test_the_page_of_known_failures_is_current():
-    page = runpy.run_path(str(ROOT / "scripts/known_failures.py"))["page"]
-    assert (ROOT / "docs/known-failures.md").read_text() == page()
+@pytest.mark.parametrize(
+    ("name", "script"), [("known-failures", "known_failures"), ("adapters", "roles_table")]
+)
+def test_a_generated_page_is_current(name, script):
+    page = runpy.run_path(str(ROOT / f"scripts/{script}.py"))["page"]
+    assert (ROOT / f"docs/{name}.md").read_text() == page()
+
+
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if each.stem != "tutorial"], ids=lambda page: page.name
+)
+def test_the_files_that_a_page_names_exist(page):
+    folders = "adapters|benchmarks|fixtures|harness|scripts|suites|tests"
+    paths = re.findall(rf"`((?:{folders})/[\w./]+)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_every_property_and_option_is_documented():
