@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.gguf_file import is_gguf
@@ -12,9 +12,6 @@ from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import tokenizer_in
 from llm_conformance.fixtures.formats.gguf_file import metadata
 from llm_conformance.fixtures.formats.tables import splitter_of
-
-if TYPE_CHECKING:
-    pass
 
 
 @operation(roles.Files.difference)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder
@@ -21,9 +20,6 @@ from llm_conformance.fixtures.formats.safetensors_file import (
     shards,
     weight_files,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 @functools.lru_cache(maxsize=2)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import read_json, sentencepiece_in, tokenizer_in
-
-if TYPE_CHECKING:
-    pass
 
 
 def has_json(folder: Path) -> bool:

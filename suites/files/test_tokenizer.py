@@ -149,7 +149,7 @@ def test_older_files(files: ModelFiles, check: Check) -> None:
                     f"tokenizer.json and {name} give {f.input!r} different ids. llama.cpp goes by the second "
                     "and most other runtimes by the first. Restore both from the model that was trained."
                 ),
-                # ModelFiles differ on purpose in the space that they put before a text.
+                # The files differ on purpose in the space that they put before a text.
                 warn=lambda f: f.actual[-2:] == f.expected[-2:] and len(f.actual) <= len(f.expected) + 1,
             )
     if files.model.json("vocab.json") and files.model.file("merges.txt"):
