@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -97,8 +96,9 @@ class Generated(Source):
 
 
 def _drawn(source: Sequences | Generated, count: int, seed: str, options: Options) -> list[Any]:
-    draw = partial(drawing.draw, source.strategy, count, seed)
-    return disk_cached(options.effort, source, [count, seed], draw)
+    return disk_cached(
+        options.effort, source, [count, seed], lambda: drawing.draw(source.strategy, count, seed)
+    )
 
 
 def cut(value: Any, first_failing: FirstFailing) -> Any:

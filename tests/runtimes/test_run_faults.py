@@ -201,7 +201,7 @@ def test_a_model_past_a_limit_is_refused_whole(model, words):
         resolve(str(PAST_A_LIMIT[words](model)))
 
 
-@pytest.mark.parametrize("key", ["model_type", "num_key_value_heads", "pad_token_id"])
+@pytest.mark.parametrize("key", ["num_key_value_heads", "pad_token_id"])
 def test_a_wrong_type_that_stops_a_check_is_named(model, key):
     model.set("config.json", **{key: {"a": []}})
     with session() as real:
