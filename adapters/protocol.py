@@ -26,6 +26,7 @@ Loaded = TypeVar("Loaded")
 
 # The limits that properties read.
 SPLITS = "splits"  # {"run": n, "text": n}: the lengths past which it cuts a text before it encodes
+NAMES_SPARE_ROWS = "names_spare_rows"  # True: an id that is no token decodes to a reserved token's name
 STREAM_TRIMS = "stream_trims"  # True: its streams drop a leading space
 
 

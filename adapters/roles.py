@@ -44,6 +44,7 @@ class Traits(TypedDict, total=False):
     never_flushes: Annotated[bool, "It has no call for the end, so it may hold back half a character"]
     reads_config: Annotated[bool, "It must find what the model's files name"]
     omits_bos: Annotated[bool, "It may leave BOS out of the text, and add it when it tokenizes"]
+    sets_thinking: Annotated[bool, "It gives the template a value for `enable_thinking` unasked"]
     own_format: Annotated[bool, "It formats chats by its own code, and not by the model's template"]
     options: Annotated[
         Collection[Any], "Options under the runtime's names: the values of each, or whole sets of them"
@@ -97,8 +98,18 @@ class Tokenizer(Kind):
     special_id: Role[str, int | list[int] | None] = Role("The id of a token's text")
     pad_id: Role[object, int | None] = Role("The pad, after any fallback", "reads_config")
     stops_on: Role[int, bool] = Role("Whether generation stops on an id", "reads_config")
-    render: Role[Messages, str] = Role("A chat's prompt, as text", "omits_bos")
-    chat: Role[Messages, list[int]] = Role("A chat's prompt, as ids", "own_format")
+    render: Role[Messages, str] = Role("A chat's prompt, as text", "omits_bos", "sets_thinking")
+    chat: Role[Messages, list[int]] = Role("A chat's prompt, as ids", "own_format", "sets_thinking")
+
+
+class ModelConfig(Kind):
+    """The model's own config.json, as the runtime has read it. No weights are loaded."""
+
+    name = "config"
+
+    read: Role[str, Any] = Role(
+        'The value that it holds for a name such as "rope_theta", or None if it has no such setting'
+    )
 
 
 class Twin(Kind):
@@ -160,13 +171,20 @@ class Files(Kind):
     """The path of the model's folder or GGUF. Only the `files` runtime has it."""
 
     name = "files"
-    parameters: ClassVar = {"gguf": "If true, the user's GGUF and not the folder"}
+    parameters: ClassVar = {
+        "gguf": "If true, the user's GGUF and not the folder",
+        "base": "If true, the model that `--base` names",
+        "assembled": "If true, a folder with its tokenizer as tokenizer.json or tokenizer.model",
+    }
 
     setting: Role[str, Any] = Role(
         'The value at a place, such as "config.json: eos_token_id", or under a GGUF\'s key', "ids"
     )
     ids: Role[list[str], list[Any]] = Role("The values at several places, in one list")
     id_at: Role[str, Any] = Role("A setting, with a token's text turned into its id")
+    stated: Role[str, Any] = Role('A value such as "rope_theta", however the config or the GGUF spells it')
+    respelled: Role[str, dict[str, Any]] = Role("The values that a config has only in `rope_parameters`")
+    saved: Role[list[str], list[str]] = Role("The folder's files whose names match one of these patterns")
     encoding: Role[str, str] = Role("The encoding in which a file was saved")
     value_type: Role[str, str] = Role("The type in which a GGUF stores a key")
     length: Role[str, int] = Role("The length of a GGUF's list")
@@ -192,6 +210,8 @@ class Files(Kind):
     encode: Role[str, list[int]] = Role("The ids that tokenizer.json gives")
     encode_all: Role[list[str], list[list[int]]] = Role("The same for several texts")
     sentencepiece_encode: Role[str, list[int]] = Role("The ids that the SentencePiece file gives")
+    tekken_encode: Role[str, list[int]] = Role("The ids that tekken.json gives")
+    piece: Role[int, str | None] = Role("An id's token, as the vocabulary spells it")
     round_trip: Role[str, str] = Role("A text, encoded and decoded by tokenizer.json")
     count: Role[list[str], int] = Role("How often a token is matched between two texts")
     frame: Role[str, list[int]] = Role('The ids that are put "before" or "after" each text')
@@ -214,6 +234,7 @@ class Files(Kind):
     any_nonzero: Role[list[list[Any]], bool] = Role("Whether any of these spans holds anything but zeros")
     apart: Role[list[str], float] = Role("How far a stored head is from the embedding to which it is tied")
     blank: Role[str, float] = Role("The usual norm of a matrix's rows")
+    moved: Role[int, bool] = Role("Whether a row differs from the base's by more than rounding")
     row_state: Role[int, str] = Role('Whether a row is "trained", or else what it looks like')
 
 

@@ -1,6 +1,6 @@
 """All that a suite may import of the harness."""
 
-from llm_conformance.harness.claim import NO_CLAIM, Failure, a_result, plain_summary, returns, same
+from llm_conformance.harness.claim import NO_CLAIM, Failure, a_result, is_within, plain_summary, returns, same
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.search.check import Check
@@ -38,6 +38,7 @@ __all__ = [
     "a_result",
     "cut",
     "disk_cached",
+    "is_within",
     "named",
     "plain_summary",
     "returns",

@@ -39,6 +39,7 @@ class Options:
     programs: Mapping[str, Path] = field(default_factory=dict)
     urls: Mapping[str, str] = field(default_factory=dict)
     gguf: Path | None = None
+    base: str | None = None
     revision: str | None = None  # of a hub model, as a stored case names it
     effort: Effort = Effort.DEFAULT
     seed: int = 0
@@ -60,6 +61,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--runtime": _repeatable("NAME[==VERSION]", "a runtime to judge; default: all that are installed"),
     "--property": _repeatable("ID", "a property or a suite; default: all"),
     "--gguf": {"metavar": "FILE", "help": "your own conversion of the model, held against it"},
+    "--base": {"metavar": "MODEL", "help": "the model that it was made from, to see what changed"},
     "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "the size of the search"},
     "--seed": {"type": int, "metavar": "N", "help": "default: 0, and a fresh one at nightly effort"},
     "--known": _repeatable("FILE", "a ledger of known failures to add"),
@@ -128,6 +130,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         runtimes=tuple(dict.fromkeys(parsed.runtime)),
         properties=tuple(parsed.property),
         gguf=Path(parsed.gguf) if parsed.gguf else None,
+        base=parsed.base,
         effort=effort,
         seed=effort.pick(0, 0, random.randrange(1 << 31)) if parsed.seed is None else parsed.seed,
         known=tuple(map(Path, parsed.known)),

@@ -34,3 +34,14 @@ def starts_with(actual: list[int], expected: list[int]) -> bool:
 
 def at_least(actual: float, expected: float) -> bool:
     return actual >= expected
+
+
+def same_setting(actual: Any, expected: Any) -> bool:
+    """An id may stand alone or in a list. Releases have their own names for the types of layer."""
+
+    def plain(value: Any) -> list[Any]:
+        members = value if isinstance(value, list) else [value]
+        named = len(members) > 1 and isinstance(members[0], str)
+        return [(members.index(each), "sliding" in each) for each in members] if named else members
+
+    return plain(actual) == plain(expected)

@@ -1,18 +1,20 @@
 """What a model's chat template says, rendered by the `files` runtime."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from llm_conformance.adapters.errors import Raised, Unsupported
-from llm_conformance.adapters.roles import Files
+from llm_conformance.adapters.roles import Files, Role, Traits
 from llm_conformance.adapters.values import Messages
+from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Loaded
+from llm_conformance.harness.api import Loaded, Pipeline
 
 RENDER_SECONDS = 5
 EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 _BROKEN: dict[Model, Raised] = {}  # so that a template that loops is waited for once
+_PARTS: dict[Model, bool] = {}
 
 
 def is_refusal(outcome: Any) -> bool:
@@ -24,15 +26,53 @@ def is_endless(outcome: Any) -> bool:
     return isinstance(outcome, Raised) and outcome.type in (*Raised.FATAL, "MemoryError")
 
 
-def renderer(files: Loaded, model: Model, prompt: bool = True) -> Callable[[Messages], str | Raised]:
-    """From messages to text. It raises Unsupported once the model is seen to have no template that works."""
+def needs_parts(render: Pipeline) -> bool:
+    """Whether the template takes a message's content only as a list of parts."""
+    plain = render(EXCHANGE[:1])
+    if "Question" in str(plain) or is_endless(plain):
+        return False
+    in_parts = render.using(parts=True)(EXCHANGE[:1])
+    return isinstance(in_parts, str) and "Question" in in_parts
+
+
+def _pipeline(files: Loaded, model: Model, prompt: bool) -> Pipeline:
     if not model.chat_template:
         raise Unsupported("the model has no chat template")
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
     pipeline = files.operation(Files.render).using(template=model.chat_template, tokens=tokens, prompt=prompt)
+    return pipeline.within(RENDER_SECONDS)
+
+
+def chat_operations(
+    tokenizer: Loaded, role: Role[Messages, Any], files: Loaded, model: Model, **traits: Unpack[Traits]
+) -> list[Pipeline]:
+    """The runtime's operations, each given plain messages in the form that the template takes."""
+    parts = _takes_parts(files, model)
+    return [
+        each.after(in_parts) if parts and not each.traits.get("own_format") else each
+        for each in tokenizer.operations(role, **traits)
+    ]
+
+
+def _takes_parts(files: Loaded, model: Model) -> bool:
+    if model.chat_template and model not in _PARTS:
+        pipeline = _pipeline(files, model, True)
+        if is_endless(first := pipeline(EXCHANGE[:1])):
+            _BROKEN[model] = first
+        _PARTS[model] = model not in _BROKEN and needs_parts(pipeline)
+    return _PARTS.get(model, False)
+
+
+def renderer(
+    files: Loaded, model: Model, prompt: bool = True, **variables: Any
+) -> Callable[[Messages], str | Raised]:
+    """From messages to text. It raises Unsupported once the model is seen to have no template that works."""
+    pipeline = _pipeline(files, model, prompt).using(
+        **variables, **({"parts": True} if _takes_parts(files, model) else {})
+    )
 
     def render(messages: Messages) -> str | Raised:
-        outcome = _BROKEN.get(model) or pipeline.within(RENDER_SECONDS)(messages)
+        outcome = _BROKEN.get(model) or pipeline(messages)
         if is_endless(outcome):
             _BROKEN[model] = outcome
             raise Unsupported(f"the chat template does not render ({outcome}); see the files runtime")

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.protocol import Adapter, Context, Load, provides
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
 from llm_conformance.adapters.shared import exllama
 from llm_conformance.adapters.shared.exllama import import_without_cuda
 
 if TYPE_CHECKING:
+    from exllamav2.config import ExLlamaV2Config
     from exllamav2.tokenizer.tokenizer import ExLlamaV2Tokenizer
 
+    from llm_conformance.fixtures.assets import Asset
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter(
@@ -28,15 +31,51 @@ ADAPTER = Adapter(
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    return Load(load, {"folder": exllama.model_folder(model)}, theirs=True)
+    return Load(load, {"folder": _folder(model, context)}, theirs=True)
 
 
-def load(folder: Path) -> ExLlamaV2Tokenizer:
+@provides(roles.ModelConfig)
+def config_of(model: Model, context: Context) -> Load:
+    return Load(load_config, {"folder": _folder(model, context)}, theirs=True)
+
+
+def _folder(model: Model, context: Context) -> Asset:
+    folder, name = exllama.model_folder(model), model.config["architectures"][0]
+    if not context.call(has_architecture, name=name):
+        raise Unsupported(f"ExLlamaV2 {context.version} does not have the architecture {name}")
+    return folder
+
+
+def has_architecture(name: str) -> bool:
+    """It has no list of them, and takes any other for Llama's."""
+    import_without_cuda("exllamav2")
+    from exllamav2.architecture import ExLlamaV2ArchParams
+
+    return ExLlamaV2ArchParams(name, {}).arch_string == name
+
+
+def load_config(folder: Path) -> ExLlamaV2Config:
     import_without_cuda("exllamav2")
     from exllamav2.config import ExLlamaV2Config
-    from exllamav2.tokenizer.tokenizer import ExLlamaV2Tokenizer
 
     config = ExLlamaV2Config()
     config.model_dir = str(folder)
     config.prepare(no_tensors=True)
+    return config
+
+
+def load(folder: Path) -> ExLlamaV2Tokenizer:
+    config = load_config(folder)
+    from exllamav2.tokenizer.tokenizer import ExLlamaV2Tokenizer
+
     return ExLlamaV2Tokenizer(config)
+
+
+@operation(roles.ModelConfig.read)
+def read_setting(config: ExLlamaV2Config, name: str) -> Any:
+    return {
+        "rope_theta": config.rotary_embedding_base,
+        "sliding_window": getattr(config, "sliding_window", None),
+        "bos_token_id": config.bos_token_id,
+        "pad_token_id": config.pad_token_id,
+    }.get(name)

@@ -16,6 +16,7 @@ from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import default_template
 from llm_conformance.fixtures.formats.gguf_file import metadata
+from llm_conformance.fixtures.formats.messages import in_parts
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
@@ -54,9 +55,15 @@ def compile_template(source: str) -> Any:
 
 
 @operation(roles.Files.render)
-def render(path: Path, messages: Messages, template: str, tokens: dict[str, str], prompt: bool) -> str:
+def render(
+    path: Path, messages: Messages, /, template: str, tokens: dict[str, str], prompt: bool, **variables: Any
+) -> str:
+    """With the variable `parts`, each content is given as a list of parts."""
+    given = in_parts(messages) if variables.pop("parts", False) else messages
     text = compile_template(template).render(
-        messages=messages, add_generation_prompt=prompt, tools=None, documents=None, **tokens
+        {"tools": None, "documents": None, **tokens, **variables},
+        messages=given,
+        add_generation_prompt=prompt,
     )
     if len(text) > LONGEST_PROMPT:
         raise ValueError(f"the prompt has {len(text):,} characters, and the limit is {LONGEST_PROMPT:,}")
@@ -78,21 +85,33 @@ def gguf_template(file: Path, place: str) -> Any:
 
 @operation(roles.Files.chat, when=is_folder)
 def render_saved(
-    folder: Path, messages: Messages, place: str, tokens: dict[str, str], prompt: bool = True
+    folder: Path,
+    messages: Messages,
+    /,
+    place: str,
+    tokens: dict[str, str],
+    prompt: bool = True,
+    **variables: Any,
 ) -> str | None:
     """`place` is where the template is saved, and `tokens` where each of its variables is."""
     template = saved_template(folder, place)
     values = {name: text for name, at in tokens.items() if (text := setting(folder, at))}
-    return render(folder, messages, template, values, prompt) if template else None
+    return render(folder, messages, template, values, prompt, **variables) if template else None
 
 
 @operation(roles.Files.chat, when=is_gguf)
 def render_gguf(
-    file: Path, messages: Messages, place: str, tokens: dict[str, str], prompt: bool = True
+    file: Path,
+    messages: Messages,
+    /,
+    place: str,
+    tokens: dict[str, str],
+    prompt: bool = True,
+    **variables: Any,
 ) -> str | None:
     values = metadata(file)
     texts = {name: values["tokenizer.ggml.tokens"][values[key]] for name, key in tokens.items()}
-    return render(file, messages, values[place], texts, prompt) if values.get(place) else None
+    return render(file, messages, values[place], texts, prompt, **variables) if values.get(place) else None
 
 
 @operation(roles.Files.turns)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.fixtures.formats.config import only_in_rope_parameters, stated
 from llm_conformance.fixtures.formats.folder import look_up, read_json
 
 if TYPE_CHECKING:
@@ -20,11 +21,16 @@ if TYPE_CHECKING:
 
 
 @provides(roles.Files)
-def files_of(model: Model, context: Context, gguf: bool = False) -> Load:
+def files_of(
+    model: Model, context: Context, gguf: bool = False, base: bool = False, assembled: bool = False
+) -> Load:
     """The folder if there is one. With `gguf`, the user's conversion of it."""
-    asset = model.gguf if gguf else model.folder or model.gguf
+    from llm_conformance.fixtures.conversions.from_gguf import tokenizer_folder
+
+    side = model.base if base else model.conversion if gguf else model
+    asset = side and (tokenizer_folder(side) if assembled else side.folder or side.gguf)
     if asset is None:
-        raise Unsupported(f"{model.name} has no files")
+        raise Unsupported(f"{(side or model).name} has no files")
     return Load(load, {"path": asset})
 
 
@@ -53,3 +59,18 @@ def ids_at(path: Path, places: list[str], read: Any) -> list[Any]:
     """The values at several places in one list, be each an id, a list of ids, or absent."""
     values = [read(path, place) for place in places]
     return [id for value in values if value is not None for id in (value if type(value) is list else [value])]
+
+
+@operation(roles.Files.stated, when=is_folder)
+def stated_in_config(folder: Path, name: str) -> Any:
+    return stated(read_json(folder / "config.json")).get(name)
+
+
+@operation(roles.Files.respelled, when=is_folder)
+def only_in_new_spelling(folder: Path, name: str) -> dict[str, Any]:
+    return only_in_rope_parameters(read_json(folder / Path(name).name))
+
+
+@operation(roles.Files.saved, when=is_folder)
+def files_named(folder: Path, patterns: list[str]) -> list[str]:
+    return [file.name for file in sorted(folder.iterdir()) if any(map(file.match, patterns))]

@@ -11,6 +11,23 @@ from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.gguf_file import first_header, metadata
 
 TYPE_NAMES = ["u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "arr", "u64", "i64", "f64"]
+# config.json's name for each, and its key after the architecture's name.
+CONFIG_KEYS = {
+    "num_hidden_layers": "block_count",
+    "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_experts_per_tok": "expert_used_count",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "num_key_value_heads": "attention.head_count_kv",
+    "rope_theta": "rope.freq_base",
+    "rope_local_base_freq": "rope.freq_base_swa",
+    "rope_scaling.factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+}
 
 
 def is_gguf(path: Path) -> bool:
@@ -20,6 +37,18 @@ def is_gguf(path: Path) -> bool:
 @operation(roles.Files.setting, when=is_gguf, ids=True)
 def gguf_value(file: Path, key: str) -> Any:
     return metadata(file).get(key)
+
+
+@operation(roles.Files.stated, when=is_gguf)
+def stated_in_gguf(file: Path, name: str) -> Any:
+    """Some kinds of RoPE scaling are stored as tensors of factors."""
+    values, tensors = metadata(file), first_header(file).tensors
+    architecture = values.get("general.architecture")
+    if name != "rope_scaling.rope_type":
+        return values.get(f"{architecture}.{CONFIG_KEYS.get(name)}")
+    if "rope_factors_long.weight" in tensors or "rope_freqs.weight" in tensors:
+        return "llama3" if "rope_freqs.weight" in tensors else "longrope"
+    return values.get(f"{architecture}.rope.scaling.type", "none").replace("none", "default")
 
 
 @operation(roles.Files.value_type, when=is_gguf)

@@ -17,6 +17,7 @@ from llm_conformance.fixtures.formats.folder import read_json
 
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 SAMPLED_ROWS = 1024
+SMALLEST_BLOCK = 16  # of values that a quantizer gives one scale
 
 
 def row_bytes(tensor: dict[str, Any], ids: Any, length: int) -> Any:
@@ -43,20 +44,42 @@ def float_rows(folder: Path, ids: Any, name: str) -> Any:
 
 @operation(roles.Files.rows, when=is_folder, mlx=True)
 def mlx_rows(folder: Path, ids: Any, name: str) -> Any:
-    """MLX packs whole numbers into a stream of bits, with a scale and a bias for each group of them."""
+    """MLX packs numbers into a stream of bits, with a scale for each group of them.
+
+    They are whole numbers with a bias, or else small floats whose scales are bytes.
+    """
     import numpy
 
     module, config = name.removesuffix(".weight"), read_json(folder / "config.json").get("quantization") or {}
-    own = config.get(module)
+    own, tensors = config.get(module), folder_tensors(folder)
     group = (own if isinstance(own, dict) else config).get("group_size", 64)
-    scales, biases = (float_rows(folder, ids, f"{module}.{part}")[..., None] for part in ("scales", "biases"))
-    tensor = folder_tensors(folder)[name]
-    stream = numpy.unpackbits(row_bytes(tensor, ids, 4 * tensor["shape"][1]), axis=1, bitorder="little")
-    if stream.shape[1] % (scales.shape[1] * group):
+    groups = tensors[f"{module}.scales"]["shape"][1]
+    stream = numpy.unpackbits(
+        row_bytes(tensors[name], ids, 4 * tensors[name]["shape"][1]), 1, bitorder="little"
+    )
+    if stream.shape[1] % (groups * group):
         raise ValueError(f"{name} does not fit the group_size of {group} in config.json")
-    bits = stream.reshape(len(ids), scales.shape[1], group, -1)
+    bits = stream.reshape(len(ids), groups, group, -1)
     numbers = sum(bits[..., place] << place for place in range(bits.shape[-1]))
-    return (numbers * scales + biases).reshape(len(ids), -1)
+    if f"{module}.biases" in tensors:
+        scales, biases = (
+            float_rows(folder, ids, f"{module}.{part}")[..., None] for part in ("scales", "biases")
+        )
+        return (numbers * scales + biases).reshape(len(ids), -1)
+    coded = row_bytes(tensors[f"{module}.scales"], ids, groups)[..., None]
+    scales = small_floats(4, 3)[coded] if group == 16 else 2.0 ** (coded - 127.0)  # nvfp4, or mxfp4 and mxfp8
+    values = small_floats(2, 1) if bits.shape[-1] == 4 else small_floats(4, 3)
+    return (values[numbers] * scales).reshape(len(ids), -1)
+
+
+def small_floats(exponent_bits: int, mantissa_bits: int) -> Any:
+    """The value of each bit pattern, with the sign in the highest bit."""
+    import numpy
+
+    exponent, mantissa = numpy.divmod(numpy.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits)
+    bias = (1 << exponent_bits - 1) - 1
+    sizes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * 2.0 ** (numpy.maximum(exponent, 1) - bias)
+    return numpy.concatenate([sizes, -sizes])
 
 
 @operation(roles.Files.rows, when=is_gguf)
@@ -128,23 +151,54 @@ def typical_norm(path: Path, name: str, read: Any, tokens: int) -> float:
 
 
 @operation(roles.Files.row_state)
-def row_state(path: Path, id: int, name: str, read: Any, tokens: int, unused: list[int], noise: float) -> str:
+def row_state(
+    path: Path,
+    id: int,
+    name: str,
+    read: Any,
+    tokens: int,
+    unused: list[int],
+    noise: float,
+    rounding: float,
+    alike: float = 0.02,
+) -> str:
     """Training moves a row away from each of the ways in which rows start out.
 
     `unused` are ids that no text holds, and `noise` is the deviation that new rows are drawn with.
+    `rounding` is the share of its norm by which quantization moves a row. Two rows are `alike` within
+    this share of the rows' usual distance from their mean.
     """
     import numpy
 
-    usual, (row, *others) = typical(path, name, read, tokens), read(path, [id, *unused], name)
+    usual = typical(path, name, read, tokens)
+    row, *others = read(path, [id, *(other for other in unused if other != id)], name)
     norm, drawn = numpy.linalg.norm(row), noise * math.sqrt(len(row))
     if norm < 0.02 * usual["norm"]:
         return "near zero"
-    if numpy.linalg.norm(row - usual["mean"]) < 0.1 * usual["spread"]:
+    if numpy.linalg.norm(row - usual["mean"]) < math.hypot(0.1 * usual["spread"], 1.2 * rounding * norm):
         return "the mean of the other rows"
-    if any(numpy.linalg.norm(row - other) < 0.02 * usual["spread"] for other in others):
+    # Rows that are alike round alike, but for the values that a step of the grid falls between.
+    near = alike * usual["spread"]
+    near = max(near, math.sqrt(2.8 * near * rounding * norm))
+    if any(numpy.linalg.norm(row - other) < near for other in others):
         return "the same as that of an unused token"
     # The norm of a random row is within 3 deviations of `drawn`. That tells only where trained ones are not.
     margin = 3 * noise / math.sqrt(2)
     if abs(norm - drawn) < margin and numpy.mean(abs(usual["norms"] - drawn) < 3 * margin) < 0.002:
         return "as random as a new row"
     return "trained"
+
+
+@operation(roles.Files.moved)
+def row_has_moved(
+    path: Path, id: int, name: str, read: Any, base: Path, base_name: str, read_base: Any
+) -> bool:
+    """Casts, weight decay and quantization keep the order of the values in a block. Training does not."""
+    import numpy
+
+    [row], [before] = read(path, [id], name), read_base(base, [id], base_name)
+    if len(row) != len(before) or not before.any():
+        return bool(row.any())
+    blocks = [each.reshape(-1, 1, math.gcd(len(row), SMALLEST_BLOCK)) for each in (row, before)]
+    now, then = (numpy.sign(each - each.swapaxes(1, 2)) for each in blocks)
+    return bool((now * then < 0).any())

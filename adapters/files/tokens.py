@@ -9,7 +9,15 @@ from typing import Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.fixtures.formats.folder import read_json, sentencepiece_in, tokenizer_in
+from llm_conformance.fixtures.formats.folder import (
+    RANK_FILES,
+    first_file,
+    read_json,
+    sentencepiece_in,
+    tekken_in,
+    tokenizer_in,
+)
+from llm_conformance.fixtures.formats.ranks import read_ranks
 
 
 def has_json(folder: Path) -> bool:
@@ -52,9 +60,10 @@ def token_id_in_older_files(folder: Path, text: str) -> int | None:
     for place in ("tokenizer_config.json: added_tokens_decoder", "added_tokens.json", "vocab.json"):
         if text in listed_tokens(folder, place):
             return listed_as(folder, text, place)
-    if (folder / "vocab.json").exists():
+    if (folder / "tekken.json").exists():
+        return tekken_in(folder).vocab().index(text) if text in tekken_in(folder).vocab() else None
+    if (folder / "vocab.json").exists() or (processor := sentencepiece_in(folder)) is None:
         return None
-    processor = sentencepiece_in(folder)
     return processor.piece_to_id(text) if processor.id_to_piece(processor.piece_to_id(text)) == text else None
 
 
@@ -64,7 +73,9 @@ def highest_id(folder: Path, _: object) -> int:
         return max(tokenizer_in(folder).get_vocab().values())
     if pieces := read_json(folder / "vocab.json"):
         return max(pieces.values())
-    return len(sentencepiece_in(folder)) - 1
+    if (folder / "tekken.json").exists():
+        return tekken_in(folder).n_words - 1
+    return len(sentencepiece_in(folder) or read_ranks(first_file(folder, RANK_FILES) or folder)) - 1
 
 
 @operation(roles.Files.id_at, when=is_folder)
@@ -132,3 +143,18 @@ def ids_of_two_tokens(folder: Path, _: object) -> list[Any]:
         if seen.setdefault(id, text) != text:
             return [id, seen[id], text]
     return []
+
+
+@operation(roles.Files.tekken_encode, when=is_folder)
+def encode_by_tekken(folder: Path, text: str) -> list[int]:
+    return tekken_in(folder).encode(text, bos=False, eos=False)
+
+
+@operation(roles.Files.piece, when=has_json)
+def token_of(folder: Path, id: int) -> str | None:
+    return tokenizer_in(folder).id_to_token(id)
+
+
+@operation(roles.Files.piece, when=lambda path: is_folder(path) and not has_json(path))
+def piece_of(folder: Path, id: int) -> str | None:
+    return sentencepiece_in(folder).id_to_piece(id) if id < len(sentencepiece_in(folder)) else None

@@ -23,18 +23,18 @@ GGUF_NOTE = "llama.cpp ran a float32 GGUF of this project's making."
 
 @provides(roles.Twin)
 def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    import json
 
     from llm_conformance.adapters.shared import twins
     from llm_conformance.fixtures.assets import Built
     from llm_conformance.fixtures.twins import gguf_copy, rope
+    from llm_conformance.fixtures.twins.checkpoint import read_twin_config
 
     if context.real_weights:
         raise Unsupported("llama.cpp is judged on twins only, since real weights would need converting")
     if (context.device, dtype or context.dtype) != ("cpu", "float32"):
         raise Unsupported("llama.cpp is judged on the CPU, with float32 weights")
     folder, notes = twins.checkpoint(model, context, seed, scale)
-    config = json.loads((folder.path / "config.json").read_text())
+    config = read_twin_config(folder.path)
     if rope.scaling_type(config) not in rope.SCALING_TYPES:
         raise Unsupported(f"a twin's GGUF cannot have {rope.scaling_type(config)} RoPE scaling")
     arguments = {

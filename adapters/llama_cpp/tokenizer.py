@@ -38,7 +38,7 @@ def tokenizer_of(model: Model, context: Context) -> Load:
     )
     arguments = {"program": context.program, "gguf": gguf, "flags": FLAGS + other_template}
     note = f"{model.name}: llama.cpp reads the tokenizer from {source}."
-    return Load(serve, arguments, notes=(note,), theirs=model.gguf is not None)
+    return Load(serve, arguments, notes=(note,), theirs=True)
 
 
 def loops(template: str) -> bool:
@@ -89,12 +89,12 @@ def stops_on(port: int, id: int) -> bool:
     return post(port, "/completion", request)["stop_type"] == "eos"
 
 
-@operation(roles.Tokenizer.render, omits_bos=True)
+@operation(roles.Tokenizer.render, omits_bos=True, sets_thinking=True)
 def apply_template(port: int, messages: Messages) -> str:
     return post(port, "/apply-template", {"messages": messages})["prompt"]
 
 
-@operation(roles.Tokenizer.chat)
+@operation(roles.Tokenizer.chat, sets_thinking=True)
 def chat_prompt(port: int, messages: Messages) -> list[int]:
     """The two steps that /v1/chat/completions takes."""
     return tokenize_as_prompt(port, apply_template(port, messages))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
-from llm_conformance.adapters.shared.stock_tokens import llama3_limits, stock_llama3_ranks
+from llm_conformance.adapters.shared.stock_tokens import llama3_limits, stock_ranks
 
 if TYPE_CHECKING:
     from llama_models.llama3.tokenizer import Tokenizer
@@ -29,9 +29,17 @@ ADAPTER = Adapter(
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    if (ranks := stock_llama3_ranks(model)) is None:
-        raise Unsupported("llama-models serves only Llama 3's vocabulary")
-    return Load(load, {"ranks": ranks})
+    if ranks := stock_ranks(model, "llama3"):
+        return Load(load, {"ranks": ranks})
+    if ranks := stock_ranks(model, "llama4"):
+        return Load(load_llama4, {"ranks": ranks})
+    raise Unsupported("llama-models serves only the vocabularies of Llama 3 and 4")
+
+
+def load_llama4(ranks: Path) -> Tokenizer:
+    from llama_models.llama4.tokenizer import Tokenizer
+
+    return Tokenizer(ranks)
 
 
 def load(ranks: Path) -> Tokenizer:
@@ -80,7 +88,10 @@ def stops_on(tokenizer: Tokenizer, id: int) -> bool:
     return id in tokenizer.stop_tokens
 
 
-@operation(roles.Tokenizer.chat, own_format=True)
+# Llama 4's formatter cannot be imported without torchvision.
+@operation(
+    roles.Tokenizer.chat, own_format=True, when=lambda tokenizer: "llama3" in type(tokenizer).__module__
+)
 def encode_dialog(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     from llama_models.datatypes import RawMessage
     from llama_models.llama3.chat_format import ChatFormat

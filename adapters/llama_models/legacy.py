@@ -26,7 +26,9 @@ def takes_text() -> bool:
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
     plain = todays.tokenizer_of(model, context)
-    return replace(plain, function=load) if context.call(takes_text) else plain
+    return (
+        replace(plain, function=load) if plain.function is todays.load and context.call(takes_text) else plain
+    )
 
 
 def load(ranks: Path) -> Tokenizer:

@@ -14,7 +14,9 @@ from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     decode,
     decode_skipping,
     encode,
+    encode_as_text,
     has_template,
+    is_mistral_common,
     pad_token_id,
     saves_template,
     token_to_id,
@@ -48,6 +50,18 @@ def encode_by_default(tokenizer: TokenizerWrapper, text: str) -> list[int]:
     return tokenizer.encode(text)
 
 
+@operation(
+    roles.Tokenizer.encode, adds="declared", default=True, when=is_mistral_common, replaces=encode_by_default
+)
+def frame_as_text(tokenizer: TokenizerWrapper, text: str) -> list[int]:
+    return tokenizer.encode(text)
+
+
+def has_own_detokenizer(tokenizer: TokenizerWrapper) -> bool:
+    """Without a tokenizer.json that it knows, its default is the naive one."""
+    return not type(tokenizer.detokenizer).__name__.startswith("Naive")
+
+
 def stream_through(detokenizer: Any, ids: list[int]) -> str:
     detokenizer.reset()
     text = ""
@@ -58,7 +72,7 @@ def stream_through(detokenizer: Any, ids: list[int]) -> str:
     return text + detokenizer.last_segment
 
 
-@operation(roles.Tokenizer.stream)
+@operation(roles.Tokenizer.stream, when=has_own_detokenizer)
 def detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     return stream_through(tokenizer.detokenizer, ids)
 
@@ -75,7 +89,7 @@ def stops_on(tokenizer: TokenizerWrapper, id: int) -> bool:
     return id in tokenizer.eos_token_ids
 
 
-@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
+@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template, sets_thinking=True)
 def apply_chat_template(tokenizer: TokenizerWrapper, messages: Messages) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 
@@ -84,6 +98,7 @@ def apply_chat_template(tokenizer: TokenizerWrapper, messages: Messages) -> list
     roles.Tokenizer.chat,
     when=lambda tokenizer: has_template(tokenizer) and hasattr(tokenizer, "eos_token_ids"),
     expected=saves_template,
+    sets_thinking=True,
 )
 def generate_from_text(tokenizer: TokenizerWrapper, messages: Messages) -> list[int]:
     """The ids that `generate` feeds a model when it is given the rendered template."""

@@ -20,11 +20,14 @@ def llama3_limits(source: str) -> tuple[Limit, ...]:
     return (Limit(SPLITS, {"run": 25_000, "text": 400_000}, description, source),)
 
 
-def stock_llama3_ranks(model: Model) -> Asset | None:
-    from llm_conformance.fixtures.vocabulary import llama3_ranks
+def stock_ranks(model: Model, family: str) -> Asset | None:
+    """The family's rank file in Meta's package, if that is the model's vocabulary."""
+    from llm_conformance.fixtures.families import TOKENIZERS
+    from llm_conformance.fixtures.vocabulary import packaged_ranks
 
-    if ranks := llama3_ranks(model):
-        require_stock_tokens(model, "llama3")
+    if (ranks := packaged_ranks(model)) != TOKENIZERS[family].file:
+        return None
+    require_stock_tokens(model, family)
     return ranks
 
 
@@ -33,7 +36,8 @@ def require_stock_tokens(model: Model, family: str) -> None:
     from llm_conformance.fixtures.families import TOKENIZERS
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    names, rows = TOKENIZERS[family].special_tokens, TOKENIZERS[family].rows
+    stock = TOKENIZERS[family]
+    names, rows = [*stock.control_tokens, *stock.other_tokens], stock.rows
     vocabulary = vocabulary_of(model)
     own = [
         token.text for token in vocabulary.added.values() if not token.reserved and token.text not in names

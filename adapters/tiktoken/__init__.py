@@ -8,11 +8,20 @@ from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
+from llm_conformance.adapters.protocol import (
+    NAMES_SPARE_ROWS,
+    Adapter,
+    Context,
+    Limit,
+    Load,
+    operation,
+    provides,
+)
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
 
+    from llm_conformance.fixtures.assets import Asset
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter(
@@ -21,27 +30,47 @@ ADAPTER = Adapter(
     module="tiktoken",
     requirements=("tiktoken",),
     environ={"TIKTOKEN_CACHE_DIR": ""},  # it caches a file by its path, whatever the content
+    limits=(
+        Limit(
+            NAMES_SPARE_ROWS,
+            True,
+            "tiktoken was given a reserved token for each spare row",
+            "tiktoken/core.py",
+        ),
+    ),
     gaps=Path(__file__).with_name("gaps.toml"),
 )
 
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
-    from llm_conformance.fixtures.families import TOKENIZERS
-    from llm_conformance.fixtures.vocabulary import llama3_ranks, vocabulary_of
+    from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    if (ranks := llama3_ranks(model)) is None:
-        raise Unsupported("tiktoken needs a rank file, and only Llama 3's vocabulary comes with one")
     # The special ids are ours to give, so this adapter has no `special_id` operation.
-    vocabulary = vocabulary_of(model)
+    vocabulary, (ranks, pattern, notes) = vocabulary_of(model), ranks_and_pattern(model)
     named = {token.text: id for id, token in vocabulary.added.items() if not token.reserved}
-    arguments = {
-        "ranks": ranks,
-        "pattern": TOKENIZERS["llama3"].pattern,
-        "named": named,
-        "rows": vocabulary.rows,
-    }
-    return Load(load_pickled_copy if reloaded else load, arguments)
+    arguments = {"ranks": ranks, "pattern": pattern, "named": named, "rows": vocabulary.rows}
+    return Load(load_pickled_copy if reloaded else load, arguments, notes)
+
+
+def ranks_and_pattern(model: Model) -> tuple[Asset, str, tuple[str, ...]]:
+    """With notes on what stands in. A tokenizer.json that was converted from a rank file gives that back."""
+    from llm_conformance.fixtures.assets import Built
+    from llm_conformance.fixtures.formats.ranks import write_json_ranks
+    from llm_conformance.fixtures.ranked import family_of, ranked
+    from llm_conformance.fixtures.vocabulary import packaged_ranks, vocabulary_of
+
+    vocabulary, file = vocabulary_of(model), model.file("tokenizer.json")
+    family = family_of(len(vocabulary.pieces))
+    if family and (packaged := packaged_ranks(model)):
+        return packaged, family.pattern, ()
+    if (own := ranked(model)) and not (file and own.guessed):
+        note = f"{model.name}: its pattern is not known, so tiktoken split text by Llama 3's."
+        return own.file, own.pattern, (note,) * own.guessed
+    if family and file and vocabulary.spelling == "byte-level":
+        folder = Built(write_json_ranks, {"tokenizer": file, "count": family.ranks})
+        return folder / "ranks.tiktoken", family.pattern, ()
+    raise Unsupported("tiktoken needs a rank file or tekken.json, and this vocabulary comes with neither")
 
 
 def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Encoding:
@@ -49,7 +78,7 @@ def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Encodin
     from tiktoken.load import load_tiktoken_bpe
 
     pieces = load_tiktoken_bpe(str(ranks))
-    reserved = {f"<|reserved_{id}|>": id for id in range(len(pieces), rows) if id not in named.values()}
+    reserved = {f"<|reserved_{id}|>": id for id in {*range(rows)} - {*pieces.values(), *named.values()}}
     return Encoding("model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=named | reserved)
 
 

@@ -42,6 +42,6 @@ def load(ranks: Path, pattern: str, named: dict[str, int], rows: int, pickled: b
 
     lines = map(bytes.split, ranks.read_bytes().splitlines())
     pieces = {base64.b64decode(piece): int(rank) for piece, rank in lines}
-    reserved = {f"<|reserved_{id}|>": id for id in range(len(pieces), rows) if id not in named.values()}
+    reserved = {f"<|reserved_{id}|>": id for id in {*range(rows)} - {*pieces.values(), *named.values()}}
     encoding = Encoding("model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=named | reserved)
     return pickle.loads(pickle.dumps(encoding)) if pickled else encoding

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
@@ -35,6 +34,7 @@ def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: s
     from llm_conformance.adapters.shared import twins
     from llm_conformance.fixtures.families import STOCK
     from llm_conformance.fixtures.twins.architectures import shrink
+    from llm_conformance.fixtures.twins.checkpoint import read_twin_config
 
     if model.model_type not in CONVERTERS:
         raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
@@ -44,7 +44,7 @@ def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: s
         context.call(require, family=call["family"])
         return Load(load_seeded, {**call, "seed": seed, **placement}, (twins.TWIN_NOTE,), memoize=True)
     folder, notes = twins.checkpoint(model, context, seed, scale)
-    config = model.config if context.real_weights else json.loads((folder / "config.json").path.read_bytes())
+    config = model.config if context.real_weights else read_twin_config(folder.path)
     call = builder_call(config)
     context.call(require, family=call["family"])
     return Load(

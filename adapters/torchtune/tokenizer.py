@@ -1,4 +1,4 @@
-"""torchtune's tokenizers. It has one class per family, and none parses special tokens in text."""
+"""torchtune's tokenizers. It has one class per family, and only Qwen's parses special tokens in text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.stock_tokens import require_stock_tokens, stock_llama3_ranks
+from llm_conformance.adapters.shared.stock_tokens import require_stock_tokens, stock_ranks
 
 if TYPE_CHECKING:
     from torchtune.modules.transforms.tokenizers import ModelTokenizer
@@ -21,14 +21,25 @@ if TYPE_CHECKING:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    from llm_conformance.fixtures.tokenizer_files import sentencepiece_file
+    from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
+    from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    if ranks := stock_llama3_ranks(model):
+    if ranks := stock_ranks(model, "llama3"):
         return Load(load_llama3, {"ranks": ranks})
     if model.model_type == "phi3" and (file := sentencepiece_file(model)):
         require_stock_tokens(model, "phi3")
         return Load(load_phi3, {"file": file}, theirs=True)
-    raise Unsupported("of torchtune's tokenizers, we drive Llama 3's and Phi-3's")
+    vocabulary = vocabulary_of(model)
+    if model.model_type in ("mistral", "mixtral") and (file := sentencepiece_file(model)):
+        if max(vocabulary.size, vocabulary.rows) > len(sentencepiece_of(model)):
+            raise Unsupported("this runtime reads only tokenizer.model, and the model has further ids")
+        return Load(load_mistral, {"file": file}, theirs=True)
+    vocab, merges = model.file("vocab.json"), model.file("merges.txt")
+    if vocab and merges and vocabulary.ids.get("<|im_end|>") == 151645:
+        require_stock_tokens(model, "qwen2")
+        load = load_qwen2_5 if "<tool_call>" in vocabulary.ids else load_qwen2
+        return Load(load, {"vocab": vocab, "merges": merges}, theirs=True)
+    raise Unsupported("torchtune is driven on the tokenizer files of Llama 3, Phi-3, Mistral and Qwen 2")
 
 
 def load_llama3(ranks: Path) -> ModelTokenizer:
@@ -43,6 +54,37 @@ def load_phi3(file: Path) -> ModelTokenizer:
     return phi3_mini_tokenizer(str(file))
 
 
+def load_mistral(file: Path) -> ModelTokenizer:
+    from torchtune.models.mistral import mistral_tokenizer
+
+    return mistral_tokenizer(str(file))
+
+
+def load_qwen2(vocab: Path, merges: Path) -> ModelTokenizer:
+    from torchtune.models.qwen2 import qwen2_tokenizer
+
+    return qwen2_tokenizer(str(vocab), str(merges))
+
+
+def load_qwen2_5(vocab: Path, merges: Path) -> ModelTokenizer:
+    from torchtune.models.qwen2_5 import qwen2_5_tokenizer
+
+    return qwen2_5_tokenizer(str(vocab), str(merges))
+
+
+def is_qwen(tokenizer: ModelTokenizer) -> bool:
+    return type(tokenizer).__name__.startswith("Qwen")
+
+
+def is_not_qwen(tokenizer: ModelTokenizer) -> bool:
+    return not is_qwen(tokenizer)
+
+
+def knows_special_tokens(tokenizer: ModelTokenizer) -> bool:
+    """Mistral's has no table of them, and its `decode` always leaves them out."""
+    return type(tokenizer).__name__ != "MistralTokenizer"
+
+
 def is_llama3(tokenizer: ModelTokenizer) -> bool:
     return hasattr(tokenizer, "tt_model")
 
@@ -52,7 +94,12 @@ def encode(tokenizer: ModelTokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_bos=False, add_eos=False)
 
 
-@operation(roles.Tokenizer.encode, adds="bos")
+@operation(roles.Tokenizer.encode, parses=True, when=is_qwen, replaces=encode)
+def encode_parsing(tokenizer: ModelTokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text, add_bos=False, add_eos=False)
+
+
+@operation(roles.Tokenizer.encode, adds="bos", when=is_not_qwen)
 def encode_with_bos(tokenizer: ModelTokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_bos=True, add_eos=False)
 
@@ -62,7 +109,14 @@ def encode_by_default(tokenizer: ModelTokenizer, text: str) -> list[int]:
     return tokenizer.encode(text)
 
 
-@operation(roles.Tokenizer.decode)
+@operation(
+    roles.Tokenizer.encode, parses=True, adds="eos", default=True, when=is_qwen, replaces=encode_by_default
+)
+def encode_with_eos(tokenizer: ModelTokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text)
+
+
+@operation(roles.Tokenizer.decode, when=knows_special_tokens)
 def decode(tokenizer: ModelTokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False)
 
@@ -82,7 +136,17 @@ def decode_by_default(tokenizer: ModelTokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids)
 
 
-@operation(roles.Tokenizer.special_id)
+@operation(roles.Tokenizer.decode, skips=True, when=is_qwen, replaces=decode_by_default)
+def decode_without_special(tokenizer: ModelTokenizer, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@operation(roles.Tokenizer.decode, default=True, when=is_qwen, replaces=decode)
+def decode_with_special(tokenizer: ModelTokenizer, ids: list[int]) -> str:
+    return tokenizer.decode(ids)
+
+
+@operation(roles.Tokenizer.special_id, when=knows_special_tokens)
 def special_id(tokenizer: ModelTokenizer, name: str) -> int | None:
     if name not in tokenizer.special_tokens:
         raise NotImplementedError(f"the table of special tokens does not list {name}")
@@ -99,14 +163,23 @@ def stops_on(tokenizer: ModelTokenizer, id: int) -> bool:
     return id in tokenizer.stop_tokens
 
 
-@operation(roles.Tokenizer.chat, own_format=True)
+@operation(
+    roles.Tokenizer.chat,
+    own_format=True,
+    refusals=["System prompts are not supported in MistralChatTemplate"],
+)
 def encode_messages(tokenizer: ModelTokenizer, messages: Messages) -> list[int]:
     from torchtune.data import Message
 
     return tokenizer({"messages": [Message(**message) for message in messages]}, inference=True)["tokens"]
 
 
-@operation(roles.Tokenizer.chat, own_format=True, when=is_llama3, replaces=encode_messages)
+@operation(
+    roles.Tokenizer.chat,
+    own_format=True,
+    when=lambda tokenizer: is_llama3(tokenizer) or is_qwen(tokenizer),
+    replaces=encode_messages,
+)
 def encode_for_inference(tokenizer: ModelTokenizer, messages: Messages) -> list[int]:
     from torchtune.data import Message
 

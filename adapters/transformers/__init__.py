@@ -8,7 +8,7 @@ ADAPTER = Adapter(
     "transformers",
     "pip install transformers torch",
     module="transformers",
-    requirements=("transformers", "torch", "tokenizers", "jinja2"),
+    requirements=("transformers", "torch", "tokenizers", "jinja2", "protobuf", "sentencepiece"),
     preload=("transformers.models.auto.tokenization_auto", "transformers.generation.utils"),
     gaps=Path(__file__).with_name("gaps.toml"),
 )

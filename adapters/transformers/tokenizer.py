@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,16 +51,28 @@ def load_saved_copy(folder: Path) -> PreTrainedTokenizerBase:
     used(["Hello", "Hello again, and again"], truncation=True, max_length=4, padding=bool(used.pad_token))
     with tempfile.TemporaryDirectory() as copy:
         used.save_pretrained(copy)
+        if is_mistral_common(used):  # which is chosen by the model's config alone
+            shutil.copy(folder / "config.json", copy)
         return load(Path(copy))
 
 
+def is_mistral_common(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """The class for tekken.json. It documents that it parses no special token, and it uses no template."""
+    return type(getattr(tokenizer, "_tokenizer", None) or tokenizer).__name__.startswith("MistralCommon")
+
+
+def parses(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return not is_mistral_common(tokenizer)
+
+
 def has_template(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return bool(tokenizer.chat_template)
+    return bool(tokenizer.chat_template) and not is_mistral_common(tokenizer)
 
 
 def saves_template(model: Model) -> bool:
     """In a place that a tokenizer reads. chat_template.json is a processor's."""
-    return any(not place.startswith("chat_template.json") for place in model.templates)
+    saved = any(not place.startswith("chat_template.json") for place in model.templates)
+    return saved and not model.file("tekken.json")
 
 
 @operation(roles.Tokenizer.encode, parses=True)
@@ -72,7 +85,7 @@ def tokenize_and_convert(tokenizer: PreTrainedTokenizerBase, text: str) -> list[
     return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
 
 
-@operation(roles.Tokenizer.encode)
+@operation(roles.Tokenizer.encode, when=parses)
 def encode_unparsed(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
@@ -80,6 +93,23 @@ def encode_unparsed(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 @operation(roles.Tokenizer.encode, parses=True, adds="declared", default=True)
 def encode_by_default(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text)["input_ids"]
+
+
+@operation(roles.Tokenizer.encode, when=is_mistral_common, replaces=encode)
+def encode_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@operation(roles.Tokenizer.encode, when=is_mistral_common, replaces=tokenize_and_convert)
+def tokenize_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
+
+
+@operation(
+    roles.Tokenizer.encode, adds="declared", default=True, when=is_mistral_common, replaces=encode_by_default
+)
+def frame_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.encode(text)
 
 
 @operation(roles.Tokenizer.encode_batch)
@@ -135,18 +165,24 @@ def pad_token_id(tokenizer: PreTrainedTokenizerBase, _: object) -> int | None:
     return tokenizer.pad_token_id
 
 
-@operation(roles.Tokenizer.stops_on, reads_config=True)
+def folder_of(tokenizer: PreTrainedTokenizerBase) -> Path:
+    return tokenizer._tokenizer_path.parent if is_mistral_common(tokenizer) else Path(tokenizer.name_or_path)
+
+
+def has_config(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return any((folder_of(tokenizer) / name).exists() for name in ("generation_config.json", "config.json"))
+
+
+@operation(roles.Tokenizer.stops_on, reads_config=True, when=has_config)
 def generation_stops_on(tokenizer: PreTrainedTokenizerBase, id: int) -> bool:
     from transformers import AutoConfig, GenerationConfig
 
-    folder = Path(tokenizer.name_or_path)
+    folder = folder_of(tokenizer)
     if (folder / "generation_config.json").exists():
         stops = GenerationConfig.from_pretrained(folder).eos_token_id
-    elif (folder / "config.json").exists():
+    else:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         stops = GenerationConfig.from_model_config(config).eos_token_id
-    else:
-        raise NotImplementedError("the model has no config to take stop tokens from")
     return id in (stops if isinstance(stops, list) else [stops])
 
 

@@ -7,7 +7,7 @@ from llm_conformance.reports.merge import MADE
 
 NAME = "make_model.py"
 # Packages that a library imports only when it is asked for this.
-IMPLIED = {"SentencePieceVocab": "sentencepiece"}
+IMPLIED = {"sentencepiece_model_pb2": "protobuf"}
 
 
 def make_model(origins: Origins, weights: bool) -> dict[str, bytes]:

@@ -28,6 +28,7 @@ class StoredCase:
     summary: str
     settings: dict[str, Any]
     revision: str | None = None  # of a hub model
+    base: str | None = None  # as the user gave it
 
     @classmethod
     def of(cls, case: Case) -> "StoredCase":
@@ -46,6 +47,7 @@ class StoredCase:
             summary=finding.summary,
             settings={name: getattr(options, name) for name in SETTINGS},
             revision=case.model.revision,
+            base=options.base,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -60,6 +62,7 @@ class StoredCase:
             **settings,
             gguf=Path(self.gguf) if self.gguf else None,
             revision=self.revision,
+            base=self.base,
             no_known=True,
             known=(),
         )

@@ -55,7 +55,11 @@ class Session(AbstractContextManager["Session"]):
         if name not in self._models:
             try:
                 self._models[name] = resolve(
-                    name, self.options.gguf, self.options.real_weights, self.options.revision
+                    name,
+                    self.options.gguf,
+                    self.options.real_weights,
+                    self.options.revision,
+                    self.options.base,
                 )
             except ModelError as error:
                 self._models[name] = error

@@ -103,6 +103,10 @@ class Check:
         else:
             self.errors.append(f"{reason} (see {property})")
 
+    def is_listed(self, property: str) -> bool:
+        """Whether the ledger has a fault of that property, for this model and runtime."""
+        return self._listed.has(property)
+
     def note(self, text: str) -> None:
         """Tell the reader something about how the cell was judged."""
         self.notes.append(text)

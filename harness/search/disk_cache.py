@@ -60,5 +60,5 @@ def _code() -> list[str]:
     return [
         *map(source_digest, PACKAGES),
         sys.version,
-        *map(version, ("hypothesis", "tokenizers", "sentencepiece")),
+        *map(version, ("hypothesis", "tokenizers", "sentencepiece", "tiktoken", "mistral-common")),
     ]

@@ -1,6 +1,7 @@
 """The prompts that a runtime makes of a conversation."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,10 +10,21 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Loaded, Status, Sweep, plain_summary, rule
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Failure,
+    Loaded,
+    Pipeline,
+    Status,
+    Sweep,
+    plain_summary,
+    rule,
+)
 from llm_conformance.suites import steps
 from llm_conformance.suites.relations import starts_with
-from llm_conformance.suites.template import EXCHANGE, renderer
+from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer
 from llm_conformance.suites.tokenizer import sweeps, texts
 from llm_conformance.suites.tokenizer.expected import ids_of, optional_oracle
 
@@ -20,6 +32,23 @@ BOS_ADDED = (
     "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "
     "If the model was tuned with a BOS, begin the template with {{ bos_token }}."
 )
+
+
+def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[[Messages], Any]:
+    """A runtime that sets the template's switch for thinking is held to the setting that it chose."""
+    plain = renderer(files, model)
+    if not (operation.traits["sets_thinking"] and "enable_thinking" in str(model.chat_template)):
+        return plain
+    first = operation(EXCHANGE[:1])
+    spelled = vocabulary_of(model).text(first) if isinstance(first, list) else first
+    each = [*(renderer(files, model, enable_thinking=on) for on in (True, False)), plain]
+    bos = model.token("bos") or ""
+
+    def bare(prompt: Any) -> list[str]:
+        return str(prompt).removeprefix(bos).split()
+
+    fitting = (one for one in each if bare(one(EXCHANGE[:1])) == bare(spelled))
+    return next(fitting, each[0])
 
 
 @rule("chat.agrees", {"prompt text": "messages", "prompt ids": "messages"})
@@ -33,34 +62,36 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
     # A runtime may rescue a system message that the template would drop, by moving it into a user's turn.
     knows_system = "Rules" in str(render([{"role": "system", "content": "Rules"}, *EXCHANGE[:1]]))
 
-    def text(messages: Messages, less: str = "") -> Any:
+    def text(messages: Messages, render: Any, less: str = "") -> Any:
         prompt = render(messages)
         if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not knows_system):
             return NO_CLAIM
         return prompt.removeprefix(less)
 
-    for operation in tokenizer.operations(Tokenizer.render):
+    def ids(messages: Messages, render: Any) -> Any:
+        prompt = text(messages, render)
+        return ids_of(oracle, True)(prompt) if oracle and prompt is not NO_CLAIM else NO_CLAIM
+
+    for operation in chat_operations(tokenizer, Tokenizer.render, files, model):
         # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
         bos = model.token("bos") or ""
         omitted = operation.traits["omits_bos"] and not str(operation(EXCHANGE[:1])).startswith(bos)
-        check.that("prompt text", operation, partial(text, less=bos if omitted else ""), *sources)
-
-    def ids(messages: Messages) -> Any:
-        prompt = text(messages)
-        return ids_of(oracle, True)(prompt) if oracle and prompt is not NO_CLAIM else NO_CLAIM
+        expected = partial(text, render=_renderer_for(operation, files, model), less=bos if omitted else "")
+        check.that("prompt text", operation, expected, *sources)
 
     def adds_bos(failure: Failure) -> bool:
         bos = [vocabulary.ids.get(model.token("bos") or "")]
         return failure.expected[:1] != bos and failure.actual == bos + failure.expected
 
-    check.that(
-        "prompt ids",
-        tokenizer.operations(Tokenizer.chat, own_format=False),
-        ids,
-        *sources,
-        grade=lambda failure: Status.WARN if adds_bos(failure) else Status.FAIL,
-        explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
-    )
+    for operation in chat_operations(tokenizer, Tokenizer.chat, files, model, own_format=False):
+        check.that(
+            "prompt ids",
+            operation,
+            partial(ids, render=_renderer_for(operation, files, model)),
+            *sources,
+            grade=lambda failure: Status.WARN if adds_bos(failure) else Status.FAIL,
+            explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
+        )
 
 
 @rule("chat.agrees", {"messages kept": "messages"})
@@ -88,9 +119,9 @@ def test_own_format(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> 
 def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A turn's prompt is a token prefix of the next turn's, so that a cache can be reused."""
     tokenizer.operation(Tokenizer.chat)
-    render, oracle = renderer(files, model), optional_oracle(model)
+    oracle = optional_oracle(model)
 
-    def template_keeps_prefix(messages: Messages) -> bool:
+    def template_keeps_prefix(messages: Messages, render: Any) -> bool:
         """Where it does not, that is the template's doing, and the files runtime says so."""
         earlier, later = render(messages[:-2]), render(messages)
         if not (isinstance(earlier, str) and isinstance(later, str) and later.startswith(earlier)):
@@ -101,10 +132,11 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             not (ids[0] and ids[1]) or starts_with(ids[0], ids[1])
         )
 
-    for operation in tokenizer.operations(Tokenizer.chat):
+    for operation in chat_operations(tokenizer, Tokenizer.chat, files, model):
+        render = _renderer_for(operation, files, model)
 
-        def earlier_prompt(messages: Messages, operation: Any = operation) -> Any:
-            if len(messages) < 3 or not template_keeps_prefix(messages):
+        def earlier_prompt(messages: Messages, operation: Any = operation, render: Any = render) -> Any:
+            if len(messages) < 3 or not template_keeps_prefix(messages, render):
                 return NO_CLAIM
             ids = operation(messages[:-2])
             return ids if isinstance(ids, list) else []  # the whole chat must then at least not fail too

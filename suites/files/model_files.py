@@ -13,6 +13,7 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.families import PRE_TOKENIZERS, architecture
 from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.tokenizer_files import rank_file
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.fixtures.weights import Weights, read_weights
@@ -20,7 +21,7 @@ from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline,
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.steps import instead, plus, rows_in
 from llm_conformance.suites.relations import as_ranges
-from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS, is_endless
+from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS, is_endless, needs_parts
 
 MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[A-Za-z][\w:-]{0,40}>|\[/?[A-Z_]{3,40}\]")
 TOKENS = "tokenizer.ggml.tokens"
@@ -30,6 +31,20 @@ QUESTION = EXCHANGE[:1]
 FOLLOW_UP = [*EXCHANGE, {"role": "user", "content": "Sequel"}]
 SYSTEM = [{"role": "system", "content": "Rules"}]
 PLAIN_CHATS = [QUESTION, FOLLOW_UP, SYSTEM + QUESTION, SYSTEM + FOLLOW_UP, EXCHANGE + FOLLOW_UP]
+_WORD = {
+    "type": "object",
+    "properties": {"word": {"type": "string", "description": "Any"}},
+    "required": ["word"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "look_up", "description": "Finds a word", "parameters": _WORD}}
+]
+_CALL = {
+    "id": "call12345",
+    "type": "function",
+    "function": {"name": "look_up", "arguments": {"word": "Argument"}},
+}
+CALLS = [[*QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}] for count in (1, 2)]
 MEDIA_KEYS = [f"{kind}_token_{key}" for kind in ("image", "video", "audio") for key in ("index", "id")]
 # Under these relations, what a claim calls expected is what must not be there.
 NEGATIONS: dict[Any, str] = {is_.none_of: "none of", is_.lacks: "no", is_.does_not_begin_with: "no leading"}
@@ -42,6 +57,7 @@ class ModelFiles:
         self.model, self.source, self.gguf = model, source, model.lone_gguf
         self.operation = loaded.operation
         self.setting = loaded.operation(Files.setting, ids=self.gguf)
+        self._in_parts: dict[str, bool] = {}  # by the place of a template
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -70,9 +86,9 @@ class ModelFiles:
 
     @property
     def only_ranks(self) -> bool:
-        """The tokenizer is Meta's rank file, whose special tokens we supplied."""
-        byte_level = self.vocabulary.spelling == "byte-level"
-        return byte_level and not (self.gguf or self.has_json or self.model.file("vocab.json"))
+        """The tokenizer is a rank file whose special tokens no file names."""
+        named = self.has_json or self.model.file("tekken.json") or self.model.setting(CONFIG_LIST)
+        return not self.gguf and rank_file(self.model) is not None and not named
 
     @property
     def id_at(self) -> Pipeline:
@@ -167,9 +183,12 @@ class ModelFiles:
         """From messages to the prompt that the template saved at a place makes of them."""
         roles = [role for role in ("bos", "eos", "pad", "unk") if self.model.token(role)]
         tokens = {f"{role}_token": self.model.token_places(role)[0] for role in roles}
-        return (
+        chat = (
             self.operation(Files.chat).using(place=place, tokens=tokens, prompt=prompt).within(RENDER_SECONDS)
         )
+        if place not in self._in_parts:
+            self._in_parts[place] = needs_parts(chat)
+        return chat.using(parts=True) if self._in_parts[place] else chat
 
     @property
     def template_place(self) -> str:
@@ -225,6 +244,19 @@ class ModelFiles:
         ends = list(dict.fromkeys(ends + self._run_after_answer(earlier)))
         opening = self.added_ids(self.first_prompt.partition("Question")[0])
         return ends[:1] + [id for id in ends[1:] if id not in opening]
+
+    @cached_property
+    def call_ends(self) -> list[int]:
+        """The special tokens that follow an assistant's last tool call, if the template writes calls."""
+        if not self.sample_prompts:
+            return []
+        # Some templates close a turn of one call otherwise than a turn of two.
+        prompts = [self.chat(prompt=False).using(tools=TOOLS)(chat) for chat in CALLS]
+        rests = [
+            each.rpartition("Argument")[2] for each in prompts if isinstance(each, str) and "Argument" in each
+        ]
+        ids = [id for rest in rests for id in reversed(self.added_ids(rest))]
+        return [id for id in dict.fromkeys(ids) if self.vocabulary.added[id].special or id in self.stops]
 
     def _run_after_answer(self, prompt: Any) -> list[int]:
         if not isinstance(prompt, str) or "Answer" not in prompt:
@@ -298,12 +330,26 @@ def claim(
 
 
 @functools.lru_cache(maxsize=1)
-def _sides(runtime: Runtime, model: Model) -> list[ModelFiles]:
+def sides(runtime: Runtime, model: Model) -> list[ModelFiles]:
     main = ModelFiles(runtime.open(model, Files), model)
     if model.conversion in (None, model):
         return [main]
     assert model.conversion
     return [main, ModelFiles(runtime.open(model, Files, gguf=True), model.conversion, source=main)]
+
+
+def judge_each(each: list[ModelFiles], check: Check, judge: Callable[[ModelFiles], None]) -> None:
+    """What keeps one from being judged does not keep the other."""
+    errors = []
+    for files in each:
+        try:
+            judge(files)
+        except Unsupported as reason:
+            check.skip(str(reason))
+        except ModelError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 FileRule = Callable[[ModelFiles, Check], None]
@@ -319,20 +365,12 @@ def file_rule(
 
     def mark(function: FileRule) -> Callable[..., None]:
         def on_each_side(runtime: Runtime, model: Model, check: Check) -> None:
-            errors = []
-            for files in _sides(runtime, model):
-                if gguf not in (None, files.gguf):
-                    continue
-                try:
-                    if tokenizer:
-                        vocabulary_of(files.model)
-                    function(files, check)
-                except Unsupported as reason:
-                    check.skip(str(reason))
-                except ModelError as error:
-                    errors.append(error)
-            if errors:
-                raise errors[0]
+            def judge(files: ModelFiles) -> None:
+                if tokenizer:
+                    vocabulary_of(files.model)
+                function(files, check)
+
+            judge_each([files for files in sides(runtime, model) if gguf in (None, files.gguf)], check, judge)
 
         on_each_side.__name__, on_each_side.__doc__ = function.__name__, function.__doc__
         on_each_side.__module__ = function.__module__

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from llm_conformance.suites.relations import same_setting
+
 
 def absent_or_same(actual: Any, expected: Any) -> bool:
     return actual is None or actual == expected
@@ -110,3 +112,32 @@ def numbered_up_to(actual: list[int], count: int) -> bool:
 
 def packed_as_declared(actual: dict[str, bool], expected: str) -> bool:
     return (actual["packed"] or actual["narrow"]) if actual["declared"] else not actual["packed"]
+
+
+def same_value(actual: Any, expected: Any) -> bool:
+    """A GGUF rounds numbers to float32, and releases have their own names for the types of layer."""
+    if isinstance(actual, float) and isinstance(expected, (int, float)):
+        return abs(actual - expected) <= 1e-6 * abs(expected)
+    return same_setting(actual, expected)
+
+
+def same_sizes(shape: list[int] | None, expected: list[int]) -> bool:
+    """Converters transpose some tensors, and drop sizes of one."""
+    return shape is not None and sorted(set(shape) - {1}) == sorted(set(expected) - {1})
+
+
+def same_rows(shape: list[int] | None, expected: list[int]) -> bool:
+    return shape is not None and shape[:-1] == expected[:-1]
+
+
+def same_width(shape: list[int] | None, expected: list[int]) -> bool:
+    return shape is not None and shape[1:] == expected[1:]
+
+
+def as_many_rows(shape: list[int], expected: list[int]) -> bool:
+    return shape[0] >= expected[0]
+
+
+def adapts(shape: list[int], adapted: list[int] | None) -> bool:
+    """One side of a LoRA matrix is its rank, and the other is a side of the tensor that it changes."""
+    return adapted is not None and any(size in adapted for size in shape)

@@ -28,3 +28,7 @@ def rows_in(shape: list[int] | None) -> int | None:
 
 def layer_numbers(names: list[str], prefix: str) -> list[int]:
     return sorted({int(name.removeprefix(prefix).partition(".")[0]) for name in names})
+
+
+def renamed(name: str, names: dict[str, str]) -> str:
+    return names.get(name, name)

@@ -27,10 +27,30 @@ def is_adapter(files: ModelFiles) -> bool:
 
 def reader(files: ModelFiles, name: str) -> Function:
     """The operation that gives rows of this tensor as floats."""
-    tensors, module = files.weights.tensors, name.removesuffix(".weight")
-    return files.operation(
-        Files.rows, mlx=tensors[name]["dtype"] == "U32" and f"{module}.biases" in tensors
-    ).function
+    return files.operation(Files.rows, mlx=is_mlx_packed(files, name)).function
+
+
+def is_mlx_packed(files: ModelFiles, name: str) -> bool:
+    tensors = files.weights.tensors
+    return tensors[name]["dtype"] == "U32" and f"{name.removesuffix('.weight')}.scales" in tensors
+
+
+def rounding(files: ModelFiles, name: str) -> float:
+    """The share of its norm by which quantization has moved a row."""
+    if files.gguf:
+        from gguf import GGML_QUANT_SIZES
+
+        values, size = GGML_QUANT_SIZES.get(files.weights.tensors[name]["dtype"], (1, 4))
+        bits, floats = 8 * size // values, False
+    elif is_mlx_packed(files, name):
+        module, settings = name.removesuffix(".weight"), files.model.config.get("quantization") or {}
+        own = settings.get(module)
+        bits = (own if isinstance(own, dict) else settings).get("bits", 4)
+        floats = f"{module}.biases" not in files.weights.tensors
+    else:
+        return 0.0
+    # With fewer than 3 bits, more room would take trained rows for untrained ones.
+    return 0.0 if bits > 8 else {4: 0.12, 8: 0.045}.get(bits, 0.12) if floats else 1.6 / 2 ** max(bits, 3)
 
 
 def sample_ids(files: ModelFiles) -> list[int]:

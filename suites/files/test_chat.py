@@ -60,11 +60,10 @@ def test_saved(files: ModelFiles, check: Check) -> None:
 def test_renders(files: ModelFiles, check: Check) -> None:
     """The template renders plain chats of one turn and of several, and loses none of their messages."""
     template, pipeline = files.where(files.template_place), files.chat_at(files.template_place)
-    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Question"}]}]
     if (
         "Question" not in str(files.first_prompt)
         and not is_endless(files.plain_prompts[-1])
-        and any("Question" in str(pipeline(c)) for c in (in_parts, SYSTEM + QUESTION))
+        and "Question" in str(pipeline(SYSTEM + QUESTION))
     ):
         check.skip("the chat template takes no plain message from a user alone")
         return

@@ -4,9 +4,19 @@ import json
 import re
 
 from llm_conformance.adapters.roles import Files
+from llm_conformance.fixtures.formats.config import stated
 from llm_conformance.fixtures.formats.safetensors_file import INDEX
-from llm_conformance.fixtures.settings import GGUF_TYPES, SWITCH, TYPES, is_of_type, typed_settings
+from llm_conformance.fixtures.settings import (
+    GGUF_TYPES,
+    OBJECT,
+    SWITCH,
+    TYPES,
+    is_of_type,
+    typed_settings,
+    wrong_setting,
+)
 from llm_conformance.harness.api import Check, Failure
+from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
 
 TEXT_FILES = (
@@ -74,3 +84,52 @@ def test_gguf_types(files: ModelFiles, check: Check) -> None:
     for pattern, wanted in GGUF_TYPES.items():
         keys = [key for key in single if re.fullmatch(pattern, key)]
         claim(check, "GGUF types", files.operation(Files.value_type), wanted, keys, explain)
+
+
+@file_rule("agreement.config", gguf=False, tokenizer=False)
+def test_spellings(files: ModelFiles, check: Check) -> None:
+    """They are spelled so that the releases which people still use read them."""
+    if wrong_setting(files.model):
+        return
+
+    def explain(f: Failure) -> str:
+        older = {key: value for key, value in f.actual.items() if "." not in key}
+        scaling = {key.partition(".")[2]: value for key, value in f.actual.items() if "." in key}
+        if scaling and (length := stated(files.model.config).get("original_max_position_embeddings")):
+            scaling["original_max_position_embeddings"] = length
+        keys = json.dumps(older | ({"rope_scaling": scaling} if scaling else {}))[1:-1]
+        return (
+            f"config.json has {', '.join(f.actual)} only in rope_parameters, as transformers 5 saves it. "
+            "transformers 4, mlx-lm and ExLlamaV2 pass over that and take their defaults, with no error. "
+            f"Add, beside rope_parameters: {keys}"
+        )
+
+    if files.model.config:
+        claim(check, "RoPE's spelling", files.operation(Files.respelled), {}, ["config.json"], explain, True)
+    claim(
+        check,
+        "tokenizer's class",
+        files.setting,
+        ["TokenizersBackend"],
+        ["tokenizer_config.json: tokenizer_class"] if files.model.tokenizer_config else [],
+        lambda f: (
+            f"{files.where(f.input)} is {f.actual}, as transformers 5 saves it, and transformers 4 refuses "
+            "the tokenizer. Write PreTrainedTokenizerFast, which both read."
+        ),
+        relation=is_.none_of,
+        warn=True,
+    )
+    place = "tokenizer_config.json: extra_special_tokens"
+    claim(
+        check,
+        "extra special tokens",
+        files.setting,
+        OBJECT,
+        [place] if files.model.setting(place) else [],
+        lambda f: (
+            f"{files.where(f.input)} is a list, as transformers 5 saves it, and transformers 4 fails on "
+            "that. Rename the key to additional_special_tokens, which both read."
+        ),
+        relation=is_of_type,
+        warn=True,
+    )

@@ -191,6 +191,30 @@ def test_turn_end(files: ModelFiles, check: Check) -> None:
         claim(check, "end of turn", files.ids_at, texts, [named[:1]], explain, True, relation=is_.shares_one)
 
 
+@file_rule("special.stop")
+def test_call_end(files: ModelFiles, check: Check) -> None:
+    """They stop on the token that ends a tool call too."""
+    # Where a plain answer does not stop either, that finding says it all.
+    if not (files.continues_text and files.stop_places and set(files.turn_ends) & set(files.stops)):
+        return
+    ends, place = files.call_ends, files.stop_places[0]
+    if files.gguf and any(files.vocabulary.show(id) in STOPS_BY_NAME for id in ends):
+        return  # a GGUF has keys for only three, and llama.cpp knows this one by name
+    claim(
+        check,
+        f"end of a tool call by {place}",
+        files.ids_at,
+        ends,
+        [files.stop_places] if ends else [],
+        lambda _: (
+            f"A turn that calls a tool ends with {files.name(ends[0])}, but generation stops only on "
+            f"{' and '.join(map(files.name, files.stops))}. The model will run on past the call, and make up "
+            f"the tool's result. Add {ends[0]} to {files.where(place)}."
+        ),
+        relation=is_.shares_one,
+    )
+
+
 def _claim_some_end(files: ModelFiles, check: Check) -> None:
     eos = [id for id in (files.role_id("eos"), *files.stops) if id in files.stops and files.is_token(id)]
     claim(

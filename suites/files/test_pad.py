@@ -1,5 +1,6 @@
 """The pad token that a model's files name."""
 
+import re
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
@@ -104,9 +105,20 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
 
 def _spare_token(files: ModelFiles, rows: int) -> int | None:
     """A special token with a row and no use: one meant for padding, else a reserved one, else any."""
-    used = {*files.prompt_ids, *files.stops, *files.added_ids(files.model.chat_template or "")}
-    taken = used | {files.role_id("bos"), files.role_id("eos")}
-    spare = {id: t for id, t in files.vocabulary.added.items() if t.special and id not in taken and id < rows}
+    taken = {*files.prompt_ids, *files.stops, *files.call_ends, files.role_id("bos"), files.role_id("eos")}
+    # With the named templates, such as one for tools.
+    source = f"{files.model.templates} {files.model.tokenizer_config.get('chat_template')}"
+
+    def is_free(text: str) -> bool:
+        """A template may build a token from its name. One that closes a block is the model's to write."""
+        return (
+            text.strip("<>[]|｜/") not in source and not re.match(r"[<\[]\|?/", text) and "think" not in text
+        )
+
+    added = files.vocabulary.added
+    spare = {
+        id: t for id, t in added.items() if t.special and id not in taken and id < rows and is_free(t.text)
+    }
 
     def rank(id: int) -> tuple[bool, bool, int]:
         text = spare[id].text.lower()

@@ -7,7 +7,7 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import PRE_TOKENIZERS
 from llm_conformance.fixtures.formats import tables
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
-from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep
+from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep, cut
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import (
     CONFIG_LIST,
@@ -157,6 +157,28 @@ def test_older_files(files: ModelFiles, check: Check) -> None:
         _claim_table(files, check, "merges.txt", "merge", tables.merges_txt, tables.json_merges, stale)
 
 
+@file_rule("agreement.encode", gguf=False)
+def test_tekken(files: ModelFiles, check: Check) -> None:
+    """It gives the ids of the tekken.json from which it was converted."""
+    if files.has_json and files.model.json("tekken.json"):
+        claim(
+            check,
+            "ids by tekken.json",
+            files.operation(Files.encode),
+            files.operation(Files.tekken_encode),
+            Sweep(lambda: [*SENTENCES, *short_texts(), *map("'{}'".format, SENTENCES)], shrinker=cut),
+            lambda f: (
+                f"tokenizer.json and tekken.json give {f.input!r} different ids. The model was trained with "
+                "the second, and most runtimes go by the first. Put tekken.json's pattern in "
+                "tokenizer.json's pre_tokenizer, or convert it again."
+            ),
+        )
+
+
+def short_texts() -> list[str]:
+    return ["".join(parts) for size in range(1, 5) for parts in itertools.product(CLASSES, repeat=size)]
+
+
 def _claim_table(
     files: ModelFiles, check: Check, name: str, entry: str, copy: Any, original: Any, advice: str
 ) -> bool:
@@ -265,14 +287,14 @@ def test_splitting(files: ModelFiles, check: Check) -> None:
 
     def explain(f: Failure) -> str:
         share, example = f.actual["share"], f.actual["such as"][0]
-        cut = f"cuts {share:.0%} of this vocabulary's ASCII tokens in two, such as {example!r}"
+        cuts = f"cuts {share:.0%} of this vocabulary's ASCII tokens in two, such as {example!r}"
         mend = (
             "Convert again with a current converter, which names the source's own."
             if files.gguf
             else "Restore it from the base model's file."
         )
         loaded = f"{said}. That pre-tokenizer" if files.gguf else "pre_tokenizer in tokenizer.json"
-        return f"{loaded} {cut}. The model was trained on such tokens and will never be given them. {mend}"
+        return f"{loaded} {cuts}. The model was trained on such tokens and will never be given them. {mend}"
 
     pieces = tables.gguf_ordinary_pieces if files.gguf else tables.json_pieces
     claim(
@@ -289,7 +311,7 @@ def test_splitting(files: ModelFiles, check: Check) -> None:
 
 
 def _claim_as_source(source: ModelFiles, check: Check, split: Pipeline, said: str) -> None:
-    texts = ["".join(parts) for size in range(1, 5) for parts in itertools.product(CLASSES, repeat=size)]
+    texts = short_texts()
 
     def explain(f: Failure) -> str:
         wanted = [source.read(source.operation(Files.split), text) for text in texts[::7]]

@@ -1,15 +1,15 @@
 """The values in a model's weights: whether they are finite, and whether training has touched them."""
 
 import math
-import re
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Check, Effort, Failure, Sweep
 from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import MEDIA_KEYS, ModelFiles, claim, file_rule
+from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.files.stored import is_adapter, reader, require_weights
+from llm_conformance.suites.files.used_rows import claim_trained, ordinary_rows, rows_in_use
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 VALUES_PER_SPAN = 1 << 19
@@ -114,31 +114,12 @@ def test_used_rows(files: ModelFiles, check: Check) -> None:
         return
     if not all(_claim_not_blank(files, check, name) for name in (embedding, head) if name):
         return
-    vocabulary, stops = files.vocabulary, files.stops if files.generates else []
-    ends = files.turn_ends[:1] or stops[:1]
-    read = {*files.prompt_ids, *files.added_ids(files.model.chat_template or "")}
-    # Most architectures put an image in place of its token's row. Those that attend to it read the row.
-    media = set(files.read(files.ids_at, [place for key in MEDIA_KEYS for place in files.config_places(key)]))
-    if files.gguf:  # which does not name them
-        media = {id for text, id in vocabulary.ids.items() if re.search("image|video|audio|vision", text)}
-    if "cross_attention_layers" in files.model.text_config:
-        read, media = read | {id for text, id in vocabulary.ids.items() if "image" in text}, set()
-    pads = {files.role_id("pad"), *files.read(files.ids_at, files.config_places("pad_token_id"))}
-    pads |= {id for text, id in vocabulary.ids.items() if "pad" in text.lower()}
-    named = {id for id, token in vocabulary.added.items() if not token.reserved and token.text.strip()}
-    spare = named - read - set(stops) - pads - media - {vocabulary.unknown_id}
-    if weights.head:
-        # Training leaves the pad's own row of an embedding alone, and the model learns to live with that.
-        _claim_trained(files, check, embedding, read - media - pads, set(files.prompt_ids), spare)
-        if head:
-            _claim_trained(files, check, head, {*stops, *ends}, set(ends), set())
-    else:
-        used = (read - media) | {*stops, *ends}
-        _claim_trained(files, check, embedding, used, {*files.prompt_ids, *ends}, spare)
+    for rows in rows_in_use(files, files):
+        claim_trained(files, check, rows)
 
 
 def _claim_not_blank(files: ModelFiles, check: Check, name: str) -> bool:
-    pipeline = files.operation(Files.blank).using(read=reader(files, name), tokens=_tokens(files, name))
+    pipeline = files.operation(Files.blank).using(read=reader(files, name), tokens=ordinary_rows(files, name))
     if files.gguf and files.weights.tensors[name]["shape"][1] < NARROWEST_MODEL and pipeline(name) == 0:
         raise Unsupported("this GGUF's weights are a dummy that lets its tokenizer load")
     return claim(
@@ -153,51 +134,6 @@ def _claim_not_blank(files: ModelFiles, check: Check, name: str) -> bool:
         ),
         relation=is_.present,
     )
-
-
-def _tokens(files: ModelFiles, name: str) -> int:
-    return min(max(files.vocabulary.pieces) + 1, files.weights.rows(name) or 0)
-
-
-def _claim_trained(
-    files: ModelFiles, check: Check, name: str, used: set[int], vital: set[int], spare: set[int]
-) -> None:
-    """Every plain chat depends on the `vital` ids. `spare` ones have a name, and no use that we know of."""
-    rows, added = files.weights.rows(name) or 0, files.vocabulary.added
-    idle = [id for id, token in added.items() if token.reserved and id not in used and id < rows]
-    idle += [id for id in range(rows)[-2:] if not files.is_token(id)]
-    noise = files.model.text_config.get("initializer_range")
-    pipeline = files.operation(Files.row_state).using(
-        name=name,
-        read=reader(files, name),
-        tokens=_tokens(files, name),
-        unused=sorted({*idle[:2], *idle[-4:]}),
-        noise=noise if isinstance(noise, float) else 0.02,
-    )
-
-    def explain(f: Failure) -> str:
-        training = "little or no" if f.actual == "as random as a new row" else "no"
-        if f.input not in used:
-            use, effect = "Nothing in these files uses it", "Before you use it, train"
-        elif name == files.weights.head or f.input in files.stops:
-            use, effect = "Generation is to stop on it", "The model cannot emit it, and will run on. Train"
-        else:
-            use, effect = (
-                "Prompts hold it",
-                "The model cannot read it. Use the id that it was trained with, or train",
-            )
-        return (
-            f"The row of {files.name(f.input)} in {name} is {f.actual}, so it has had {training} training. "
-            f"{use}. {effect} the embedding and the head too (with LoRA: modules_to_save)."
-        )
-
-    def uncertain(f: Failure) -> bool:
-        return f.actual == "as random as a new row" or (f.actual != "near zero" and f.input not in vital)
-
-    ids = sorted((id for id in used if 0 <= id < rows), key=lambda id: (id not in vital, id))
-    claim(check, f"used rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, uncertain)
-    ids = sorted(id for id in spare if id < rows)[-256:]
-    claim(check, f"other rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, True)
 
 
 @file_rule("weights.trained", tokenizer=False)

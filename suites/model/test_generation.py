@@ -10,11 +10,12 @@ from typing import Any
 from hypothesis import strategies as st
 
 from llm_conformance.adapters.errors import Raised, Unsupported
-from llm_conformance.adapters.roles import ShortHead, Twin
+from llm_conformance.adapters.roles import ModelConfig, ShortHead, Twin
 from llm_conformance.fixtures.families import architecture
+from llm_conformance.fixtures.formats.config import only_in_rope_parameters
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, WINDOW, numpy_twin
+from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, WINDOW, numpy_twin, read_twin_config
 from llm_conformance.fixtures.twins.reference import Reference, lacks
 from llm_conformance.fixtures.weights import read_weights
 from llm_conformance.harness.api import Check, Failure, Generated, Given, Loaded, Runtime, Sweep, rule
@@ -35,6 +36,12 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     """One checkpoint gives the same distribution in every runtime. It is that of a float64 pass in numpy."""
     if check.options.real_weights or model.model_type not in MODEL_TYPES:
         raise Unsupported(f"runtimes share a checkpoint only for the twins of {', '.join(MODEL_TYPES)}")
+    if (
+        only_in_rope_parameters(model.config)
+        and _misreads_rope(runtime, model)
+        and check.is_listed("agreement.config")
+    ):
+        raise Unsupported("the runtime passes over rope_parameters (see agreement.config)")
     twin = runtime.open(model, Twin)
     reference = _reference(twin, model, check)
     # The reference stands outside the runtime, so in float32 it needs none of the controls.
@@ -54,10 +61,19 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     )
 
 
+def _misreads_rope(runtime: Runtime, model: Model) -> bool:
+    if ModelConfig not in runtime.providers:
+        return False
+    read = runtime.open(model, ModelConfig).operation(ModelConfig.read)
+    return any(
+        read(name) not in (None, value) for name, value in only_in_rope_parameters(model.config).items()
+    )
+
+
 def _reference(twin: Loaded, model: Model, check: Check) -> Callable[[list[int]], Any]:
     """The pass that the config asks for or, if that is nearer, the one that the adapter declares."""
     folder = numpy_twin(model).path
-    config = json.loads((folder / "config.json").read_text())
+    config = read_twin_config(folder)
     if lack := lacks(config):
         raise Unsupported(f"the reference pass has no {lack}")
     readings = [config, *(operation(config) for operation in twin.operations(Twin.config_as_read))]

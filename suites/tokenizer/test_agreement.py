@@ -11,15 +11,10 @@ from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Given, Loaded, Pipeline, Source, Sweep, rule
 from llm_conformance.suites import steps
-from llm_conformance.suites.template import renderer
+from llm_conformance.suites.template import chat_operations, renderer
 from llm_conformance.suites.tokenizer import sweeps, texts
 from llm_conformance.suites.tokenizer.allowances import decoding
 from llm_conformance.suites.tokenizer.expected import ids_of, text_of
-
-
-def _require_independence(tokenizer: Loaded, oracle: Oracle) -> None:
-    if str(oracle.library) == tokenizer.runtime.path:
-        raise Unsupported("this very library is the oracle; give a version or --python to judge another copy")
 
 
 @rule("agreement.encode", {"ordinary text": "text", "special tokens": "text", "batches": "texts"})
@@ -27,7 +22,7 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
     """A runtime gives the ids that the model's own tokenizer file gives. It does so for generated text, for
     every vocabulary entry, across Unicode, and in batches as alone.
     """
-    _require_independence(tokenizer, oracle)
+    oracle = oracle.apart_from(tokenizer.runtime.path)
     main, *others = tokenizer.operations(Tokenizer.encode, adds=False)
     swept = [
         sweeps.seams(vocabulary, check.effort),
@@ -42,7 +37,7 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
         check.that("special tokens", operation, ids_of(oracle, operation.traits["parses"]), *named)
 
     for batch in tokenizer.operations(Tokenizer.encode_batch):
-        single = tokenizer.operation(Tokenizer.encode, adds=False, parses=True)
+        single = next(iter(tokenizer.operations(Tokenizer.encode, adds=False, parses=True)), main)
         alone = Pipeline(tokenizer).then(steps.one_by_one, call=single.function)
         check.that("batches", batch, alone, texts.batches_of_texts(vocabulary))
 
@@ -54,8 +49,8 @@ def test_decode(
     """A runtime gives the text that the model's own tokenizer file gives. It does so for all ids that form
     valid UTF-8, in batches as alone.
     """
-    _require_independence(tokenizer, oracle)
-    allowed = decoding(model, trims=vocabulary.dummy_space)
+    oracle = oracle.apart_from(tokenizer.runtime.path)
+    allowed = decoding(model, trims=vocabulary.trims)
     ordinary = [sweeps.id_seams(vocabulary), texts.id_lists(vocabulary)]
     check.that("ordinary ids", tokenizer.operations(Tokenizer.decode), text_of(oracle), *ordinary, **allowed)
 
@@ -89,7 +84,10 @@ def test_save_load(
         Tokenizer.pad_id: [Given(["pad"])],
     }
     for role, sources in inputs.items():
-        for operation in tokenizer.operations(role):
+        chats = role is Tokenizer.chat
+        for operation in (
+            chat_operations(tokenizer, role, files, model) if chats else tokenizer.operations(role)
+        ):
             if not operation.traits.get("refuses_special"):
                 check.that(
                     f"{role.name} after reloading", Pipeline(reloaded, operation.steps), operation, *sources

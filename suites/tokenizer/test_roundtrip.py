@@ -6,7 +6,7 @@ from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
-from llm_conformance.adapters.protocol import SPLITS, STREAM_TRIMS
+from llm_conformance.adapters.protocol import NAMES_SPARE_ROWS, SPLITS, STREAM_TRIMS
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
@@ -101,9 +101,11 @@ def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check
         """An added token may decode to nothing, and a reserved one to the runtime's own name for the slot."""
         token = vocabulary.added.get(failure.input[0]) if len(failure.input) == 1 else None
         own_name = re.fullmatch(r"<\|\w+\|>", failure.actual)
+        if token is None and tokenizer.limit(NAMES_SPARE_ROWS) and len(failure.input) == 1:
+            return bool(own_name) and failure.input[0] not in vocabulary.pieces
         return token is not None and (not failure.actual or bool(token.reserved and own_name))
 
-    allowed = decoding(model, trims=vocabulary.dummy_space, also=names_it_otherwise)
+    allowed = decoding(model, trims=vocabulary.trims, also=names_it_otherwise)
     for operation in tokenizer.operations(Tokenizer.decode):
         alone = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
         ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, alone)]
@@ -116,7 +118,7 @@ def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check
 def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """Streamed pieces join to the text of the whole, in each of a runtime's decoders."""
     tokenizer.operation(Tokenizer.stream)
-    allowed = decoding(model, trims=vocabulary.dummy_space or bool(tokenizer.limit(STREAM_TRIMS)))
+    allowed = decoding(model, trims=vocabulary.trims or bool(tokenizer.limit(STREAM_TRIMS)))
     for operation in tokenizer.operations(Tokenizer.stream):
         sources: list[Source] = [
             sweeps.odd_ids(vocabulary),

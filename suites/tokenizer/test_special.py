@@ -24,7 +24,7 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites import steps
 from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.template import EXCHANGE, renderer, turn_end
+from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, turn_end
 from llm_conformance.suites.tokenizer import sweeps, texts
 from llm_conformance.suites.tokenizer.allowances import decoding
 from llm_conformance.suites.tokenizer.expected import declared_frame, optional_oracle, settled, text_of
@@ -85,7 +85,7 @@ def test_skipping(
     encoded = [ids for text in texts.near_misses(vocabulary) if (ids := oracle.encode(text))]
     lookalikes = Sweep(lambda: encoded, shrinker=cut)
     sources = [sweeps.id_neighbours(vocabulary), texts.id_lists_with_names(vocabulary), lookalikes]
-    allowed = decoding(model, trims=vocabulary.dummy_space)
+    allowed = decoding(model, trims=vocabulary.trims)
     check.that("skipping", operations, text_of(oracle, skip=True), *sources, **allowed)
 
 
@@ -124,7 +124,7 @@ def test_chat_bos(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """On the runtime's own chat path, a prompt begins with the template's one BOS, and never with two."""
-    operations, render = tokenizer.operations(Tokenizer.chat), renderer(files, model)
+    operations, render = chat_operations(tokenizer, Tokenizer.chat, files, model), renderer(files, model)
     name = model.token("bos") or ""
     opening = str(render(EXCHANGE[:1]))
     if name not in vocabulary.ids or opening.startswith(name * 2):

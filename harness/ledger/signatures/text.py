@@ -10,7 +10,9 @@ from typing import Any, Literal, Self
 import regex
 
 from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.formats.tables import splitter_of
 from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.claim import is_within
@@ -202,6 +204,53 @@ class KeepsWhitespace(OnTokens, Signature):
 
     def without(self, input: Any) -> Any:
         return self._trigger.sub("", input) if isinstance(input, str) else input
+
+
+@dataclass(frozen=True)
+class NotNormalized(OnTokens, Signature):
+    """The output spells the text as it was given, where the model's normalizer would have changed it."""
+
+    name = "not_normalized"
+    kinds = TEXTUAL
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if not all(
+            isinstance(ids, list) and all(type(id) is int for id in ids) for ids in (expected, actual)
+        ):
+            return False
+        right, wrong = (self.vocabulary.text(ids) for ids in (expected, actual))
+        return wrong is not None and wrong != right and self._normalized(wrong) == right
+
+    def without(self, input: Any) -> Any:
+        return _walk(input, self._normalized, list)
+
+    def _normalized(self, text: str) -> str:
+        assert self.model
+        return self.vocabulary.text(oracle_of(self.model).encode(text) or []) or text
+
+
+@dataclass(frozen=True)
+class NewerLetters(OnTokens, Signature):
+    """The text is cut otherwise at a letter or digit that the `regex` package knows, and the oracle not."""
+
+    name = "newer_letters"
+    kinds = TEXTUAL
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        both = isinstance(expected, list) and isinstance(actual, list)
+        return (
+            both
+            and self.without(input) != input
+            and self.vocabulary.spell(expected) == self.vocabulary.spell(actual)
+        )
+
+    def without(self, input: Any) -> Any:
+        splitter = splitter_of((r"[\p{L}\p{N}]",))
+
+        def keep_if_known(found: Any) -> str:
+            return found[0] if len(splitter.pre_tokenize_str(f".{found[0]}")) == 2 else ""
+
+        return _walk(input, lambda text: regex.sub(r"(?![\0-\x7f])[\p{L}\p{N}]", keep_if_known, text), list)
 
 
 @dataclass(frozen=True)

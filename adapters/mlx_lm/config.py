@@ -1,0 +1,52 @@
+"""What mlx-lm reads from a config.json."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.adapters.shared.configs import config_folder
+from llm_conformance.fixtures.formats.config import stated
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+
+@provides(roles.ModelConfig)
+def config_of(model: Model, context: Context) -> Load:
+    folder = config_folder(model)
+    if not context.call(has_architecture, model_type=model.model_type):
+        raise Unsupported(f"mlx-lm {context.version} does not have the architecture {model.model_type}")
+    return Load(load_arguments, {"folder": folder}, theirs=True)
+
+
+def has_architecture(model_type: str) -> bool:
+    import importlib.util
+
+    from mlx_lm.utils import MODEL_REMAPPING
+
+    return (
+        importlib.util.find_spec(f"mlx_lm.models.{MODEL_REMAPPING.get(model_type, model_type)}") is not None
+    )
+
+
+def load_arguments(folder: Path) -> dict[str, Any]:
+    """Those with which the language model is built. Its arrays are lazy, so that allocates nothing."""
+    from mlx_lm.utils import _get_classes, load_config
+
+    config = load_config(folder)
+    model_class, arguments_class = _get_classes(config)
+    model = model_class(arguments := arguments_class.from_dict(config))
+    return vars(getattr(getattr(model, "language_model", model), "args", arguments))
+
+
+@operation(roles.ModelConfig.read)
+def read_argument(arguments: dict[str, Any], name: str) -> Any:
+    scales = "rope_scaling" in arguments or "rope_parameters" in arguments
+    # Its stop ids are those of generation_config.json, which special.stop judges.
+    if name == "eos_token_id" or (name.startswith("rope_scaling.") and not scales):
+        return None
+    return stated(arguments | {"text_config": None}).get(name)

@@ -1,0 +1,1 @@
+"""What changed between a model and the one that it was made from."""
