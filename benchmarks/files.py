@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy
@@ -35,8 +36,16 @@ def write_model(folder: Path, layers: int) -> int:
     shutil.copytree(profile_model("llama32").folder.path, folder)
     config = PROFILES["llama32"]["config"] | SIZES | {"num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = {name: [ROWS, WIDTH] for name in MATRICES} | {"model.norm.weight": [WIDTH]}
-    for layer in range(layers):
+    return write_sparse_checkpoint(folder, config, MATRICES, ORDINARY, range(ORDINARY, ROWS))
+
+
+def write_sparse_checkpoint(
+    folder: Path, config: dict, matrices: Sequence[str], ordinary: int, added: Sequence[int]
+) -> int:
+    """Returns its size. Of the matrices, the `added` rows and a sample of the `ordinary` ones hold values."""
+    width = config["hidden_size"]
+    shapes = {name: [config["vocab_size"], width] for name in matrices} | {"model.norm.weight": [width]}
+    for layer in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in layer_shapes(config).items()}
     header, end = {}, 0
     for name, shape in shapes.items():
@@ -45,10 +54,10 @@ def write_model(folder: Path, layers: int) -> int:
     text, random = json.dumps(header).encode(), numpy.random.default_rng(0)
     with (folder / "model.safetensors").open("wb") as file:
         first = file.write(len(text).to_bytes(8, "little") + text)
-        for name in MATRICES:
-            for row in [*range(0, ORDINARY, math.ceil(ORDINARY / SAMPLED_ROWS)), *range(ORDINARY, ROWS)]:
-                file.seek(first + header[name]["data_offsets"][0] + 2 * WIDTH * row)
-                file.write((random.standard_normal(WIDTH, "float32").view("u4") >> 16).astype("<u2"))
+        for name in matrices:
+            for row in [*range(0, ordinary, math.ceil(ordinary / SAMPLED_ROWS)), *added]:
+                file.seek(first + header[name]["data_offsets"][0] + 2 * width * row)
+                file.write((random.standard_normal(width, "float32").view("u4") >> 16).astype("<u2"))
         return file.truncate(first + end)
 
 

@@ -150,8 +150,8 @@ class Folder:
         }
         self.save(matrices, "adapter_model.safetensors")
 
-    def convert(self, file, values=None, tensors=None, split=0):
-        """A GGUF with a Q8_0 embedding. `values` and `tensors` replace its own; None leaves one out."""
+    def convert(self, file, values=None, tensors=None, split=0, kind=gguf.GGMLQuantizationType.Q8_0):
+        """A GGUF with a quantized embedding. `values` and `tensors` replace its own; None leaves one out."""
         content, stored = self.json("tokenizer.json"), self.tensors
         own = {
             "llama.block_count": 2,
@@ -174,13 +174,14 @@ class Folder:
         for key, value in (own | (values or {})).items():
             value = value(own[key]) if callable(value) else value
             if value is not None:
-                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-                writer.add_key_value(key, value, kind)
+                stored_as = (
+                    gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                )
+                writer.add_key_value(key, value, stored_as)
         matrices = {"token_embd.weight": stored[EMBEDDING], "output.weight": stored[HEAD]}
         matrices |= {f"blk.{layer}.attn_q.weight": random(WIDTH, WIDTH) for layer in range(2)}
         for name, matrix in (matrices | (tensors or {})).items():
             if name == "token_embd.weight":
-                kind = gguf.GGMLQuantizationType.Q8_0
                 writer.add_tensor(name, gguf.quantize(matrix, kind), raw_dtype=kind)
             elif matrix is not None:
                 writer.add_tensor(name, matrix)

@@ -16,7 +16,11 @@ from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module
 
 FOLDER_FAULTS = TOKENIZER_FAULTS | WEIGHT_FAULTS
-PROPERTIES = [id for id, rules in properties().items() if any(rule.files for rule in rules)]
+PROPERTIES = [
+    id
+    for id, rules in properties().items()
+    if any(rule.files for rule in rules) and not id.startswith("base.")
+]
 
 
 @pytest.fixture

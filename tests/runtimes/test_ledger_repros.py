@@ -25,6 +25,11 @@ from llm_conformance.harness.run import session as session_module
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
 
+FAMILIES = [
+    str(folder)
+    for publisher in ("Qwen", "openai", "deepseek-ai", "google", "mistralai")
+    for folder in sorted(support.SHARED.glob(f"models/{publisher}/*"))
+]
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 
 # Python runs this before a script. It hides the project, and keeps what the script called `actual`.
@@ -69,7 +74,9 @@ class Finder:
             return str(reason)
         tried, unreachable = [], []
         tiny = [f"tiny:{name}" for name in entry.model_type or ["llama"]]
-        for name in [*tiny, *PROFILES] if entry.property.startswith("cache") else [*PROFILES, *tiny]:
+        for name in (
+            [*tiny, *PROFILES] if entry.property.startswith("cache") else [*PROFILES, *tiny, *FAMILIES]
+        ):
             try:
                 model = self.session.model(name)
             except Unreachable:
@@ -84,7 +91,7 @@ class Finder:
                 tried.append(self.results[cell])
         if unreachable:
             return f"it may need {' or '.join(unreachable)}, which cannot be fetched"
-        return tried or f"it applies to no profile on {entry.runtime} {version}"
+        return tried or f"it applies to no profile or shared model on {entry.runtime} {version}"
 
 
 def run_from_zip(case, out, kept):

@@ -1,0 +1,317 @@
+"""What merging, saving and converting lose, and what a fine-tune means to change.
+
+A fault is its property, its status, words of its finding, and what is done to the model and to its base.
+"""
+
+import json
+
+import numpy
+
+from folders.writer import (
+    BOS,
+    EMBEDDING,
+    EOS,
+    FLAGS,
+    HEAD,
+    PAD,
+    ROWS,
+    STOP,
+    TEMPLATE,
+    TURN,
+    WIDTH,
+    random,
+)
+
+BASE_FAULTS, MEANT = {}, {}
+QUERY = "model.layers.1.self_attn.q_proj.weight"
+SCALING = {"rope_type": "linear", "factor": 4.0}
+
+
+def fault(property, status, words):
+    def register(function):
+        BASE_FAULTS[function.__name__] = (f"base.{property}", status, words, function)
+
+    return register
+
+
+def meant(words):
+    def register(function):
+        MEANT[function.__name__] = (words, function)
+        return function
+
+    return register
+
+
+def added(model, text, **changes):
+    model.edit(
+        "tokenizer.json",
+        lambda content: next(t for t in content["added_tokens"] if t["content"] == text).update(changes),
+    )
+
+
+def never_trained(*folders):
+    for folder in folders:
+        folder.set_rows(EMBEDDING, [TURN], 1e-4 * random(WIDTH))
+
+
+@fault("tokenizer", "fail", "has ByteLevel, and the base's has Split ByteLevel")
+def split_step_lost(model, base):
+    model.edit("tokenizer.json", lambda content: content["pre_tokenizer"]["pretokenizers"].pop(0))
+
+
+@fault("tokenizer", "fail", "the normalizer in tokenizer.json has nothing")
+def normalizer_lost(model, base):
+    base.set("tokenizer.json", normalizer={"type": "NFC"})
+
+
+@fault("tokenizer", "fail", "2 of the base's tokens differ")
+def tokens_swapped(model, base):
+    def swap(content):
+        vocab = content["model"]["vocab"]
+        vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+
+    model.edit("tokenizer.json", swap)
+
+
+@fault("tokenizer", "fail", "other ids than in the base")
+def token_swallows_space(model, base):
+    added(model, "<|turn|>", rstrip=True)
+
+
+@fault("tokenizer", "fail", "Restore the decoder")
+def decoder_lost(model, base):
+    model.set("tokenizer.json", decoder=None)
+
+
+@fault("tokenizer", "fail", "none was saved")
+def tokenizer_not_saved(model, base):
+    model.remove("tokenizer.json", "tokenizer_config.json")
+
+
+@fault("special", "fail", "Set it to <|stop|>")
+def eos_no_longer_ends_turns(model, base):
+    model.set("tokenizer_config.json", eos_token="<|eos|>")
+
+
+@fault("special", "fail", "as in the base")
+def eos_reset_to_the_pretrained_base(model, base):
+    base.set("tokenizer_config.json", chat_template=...)
+    for folder in (model, base):
+        folder.set("tokenizer_config.json", eos_token="<|eos|>")
+        folder.set("generation_config.json", eos_token_id=EOS)
+
+
+@fault("special", "fail", f"Add {STOP} to")
+def stop_lost(model, base):
+    model.set("generation_config.json", eos_token_id=EOS)
+
+
+@fault("special", "warn", f"Add {EOS} to")
+def generation_config_lost(model, base):
+    model.remove("generation_config.json")
+
+
+@fault("special", "fail", "The BOS, by")
+def bos_changed(model, base):
+    model.set("tokenizer_config.json", bos_token="<|image|>")
+
+
+@fault("special", "fail", "a text is given EOS")
+def eos_appended(model, base):
+    model.set("tokenizer_config.json", add_eos_token=True)
+
+
+@fault("special", "warn", f"the base's [{BOS}]")
+def bos_no_longer_added(model, base):
+    model.set("tokenizer.json", post_processor=None)
+
+
+@fault("special", "warn", "pads with an end token")
+def pad_is_eos(model, base):
+    model.set("tokenizer_config.json", pad_token="<|stop|>")
+
+
+@fault("special", "fail", 'The pad token is the text "!"')
+def pad_is_a_word(model, base):
+    model.set("tokenizer_config.json", pad_token="!")
+
+
+@fault("special", "fail", "'the' is ordinary text in the base")
+def word_made_special(model, base):
+    id = model.json("tokenizer.json")["model"]["vocab"]["the"]
+    model.edit("tokenizer.json", lambda c: c["added_tokens"].insert(0, {"id": id, "content": "the", **FLAGS}))
+
+
+@fault("special", "fail", "<|stop|> is special in the base")
+def no_longer_special(model, base):
+    added(model, "<|stop|>", special=False)
+
+
+@fault("special", "fail", f"<|turn|> is {TURN} in the base")
+def added_token_renamed(model, base):
+    added(model, "<|turn|>", content="<|other|>")
+
+
+@fault("template", "fail", "this model has none")
+def template_lost(model, base):
+    model.set("tokenizer_config.json", chat_template=...)
+
+
+@fault("template", "fail", "goes on with '\\n")
+def line_break_lost(model, base):
+    model.template("}}\n{{", "}}{{")
+
+
+@fault("template", "fail", "goes on with '<|turn|>assistant")
+def generation_prompt_lost(model, base):
+    model.template("if add_generation_prompt", "if false")
+
+
+@fault("template", "fail", "goes on with '<|bos|>")
+def bos_lost_from_template(model, base):
+    model.template("{{ bos_token }}", "")
+
+
+@fault("template", "warn", "Unless the model was tuned on this prompt")
+def default_system_prompt(model, base):
+    model.template("{{ bos_token }}", "{{ bos_token }}<|turn|>system\nBe brief.<|stop|>")
+
+
+@fault("template", "warn", "look_up")
+def tools_lost(model, base):
+    base.template("{{ bos_token }}", "{{ bos_token }}{{ tools[0].function.name if tools }}")
+
+
+@fault("config", "fail", "rope_theta is 10000.0 in config.json, and 500000.0 in the base")
+def theta_changed(model, base):
+    model.set("config.json", rope_theta=..., rope_parameters={"rope_theta": 1e4, "rope_type": "default"})
+
+
+@fault("config", "fail", "rope_theta is absent, and so 10000")
+def theta_lost(model, base):
+    model.set("config.json", rope_theta=...)
+
+
+@fault("config", "fail", 'rope_scaling.rope_type is "default"')
+def scaling_lost(model, base):
+    base.set("config.json", rope_scaling=SCALING)
+
+
+@fault("config", "fail", "rope_scaling.factor is 2.0")
+def factor_changed(model, base):
+    base.set("config.json", rope_scaling=SCALING)
+    model.set("config.json", rope_scaling=SCALING | {"factor": 2.0})
+
+
+@fault("config", "fail", "sliding_window is null")
+def window_lost(model, base):
+    base.set("config.json", sliding_window=64)
+    model.set("config.json", sliding_window=None)
+
+
+@fault("config", "warn", "temperature in generation_config.json is absent")
+def sampling_lost(model, base):
+    base.set("generation_config.json", do_sample=True, temperature=0.6)
+    model.set("generation_config.json", do_sample=True)
+
+
+@fault("weights", "fail", f"this model has no {QUERY}")
+def tensor_lost(model, base):
+    model.store({QUERY: None})
+
+
+@fault("weights", "fail", "The base has")
+def wrapper_left_in_names(model, base):
+    model.save({f"base_model.model.{name}": tensor for name, tensor in model.tensors.items()})
+
+
+@fault("weights", "fail", "has the shape [32, 64]")
+def tensor_resized(model, base):
+    model.store({QUERY: random(32, WIDTH)})
+
+
+@fault("weights", "fail", "Some are lost")
+def rows_cut(model, base):
+    model.store({name: model.tensors[name][:PAD] for name in (EMBEDDING, HEAD)})
+
+
+@fault("weights", "fail", "here it is still the same")
+def row_left_untrained(model, base):
+    never_trained(model, base)
+
+
+@fault("weights", "fail", "here it is still the same")
+def row_left_untrained_and_quantized(model, base):
+    for folder in (model, base):
+        folder.set_rows(EMBEDDING, [TURN], lambda matrix: matrix.mean(axis=0))
+    model.quantize_as_mlx()
+
+
+@fault("weights", "fail", "leaves embed_tokens as it is")
+def adapter_leaves_the_row(model, base):
+    never_trained(base)
+    model.make_adapter()
+
+
+@fault("weights", "fail", "does not fit the base's")
+def adapter_of_another_base(model, base):
+    model.make_adapter()
+    base.store({"model.layers.0.self_attn.q_proj.weight": random(32, 32)})
+
+
+@meant("new tokens, such as <|new|>")
+def new_trained_token(model, base):
+    model.add_token("<|new|>")
+    model.template("{{ m.content }}", "{{ m.content }}{{ '<|new|>' if m.role == 'critic' }}")
+    model.store({name: numpy.vstack([model.tensors[name], random(1, WIDTH)]) for name in (EMBEDDING, HEAD)})
+    model.set("config.json", vocab_size=ROWS + 1)
+
+
+@meant("a new chat template")
+def new_format(model, base):
+    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}<|eos|>{% endfor %}"
+    model.set("tokenizer_config.json", chat_template=template, eos_token="<|eos|>")
+
+
+@meant("have been trained")
+def chat_tuned(model, base):
+    never_trained(base)
+    base.set("tokenizer_config.json", chat_template=..., eos_token="<|eos|>")
+    base.set("generation_config.json", eos_token_id=EOS)
+
+
+@meant("have been trained")
+def adapter_with_embedding(model, base):
+    embedding = model.tensors[EMBEDDING]
+    never_trained(base)
+    model.make_adapter()
+    model.save({f"base_model.model.{EMBEDDING}": embedding}, "adapter_model.safetensors")
+
+
+@meant("")
+def respelled_and_resaved(model, base):
+    base.set("config.json", rope_scaling={"type": "linear", "factor": 4})
+    model.set(
+        "config.json", rope_theta=..., rope_parameters=SCALING | {"rope_theta": 500000}, dtype="bfloat16"
+    )
+    model.set("config.json", attention_bias=False, use_cache=False, head_dim=16)
+    model.set("tokenizer_config.json", chat_template=..., added_tokens_decoder=...)
+    model.write("chat_template.jinja", TEMPLATE)
+    model.write("tokenizer.json", json.dumps(model.json("tokenizer.json"), indent=1))
+    model.shard()
+
+
+@meant("")
+def quantized(model, base):
+    model.quantize_as_mlx()
+
+
+# Values of the GGUF that differ from those of a faithful conversion.
+BASE_CONVERSION_FAULTS = {
+    "pre-tokenizer": ("base.tokenizer", "fail", "other ids", {"tokenizer.ggml.pre": "gpt-2"}),
+    "unlisted pre-tokenizer": ("base.tokenizer", "fail", "Convert again", {"tokenizer.ggml.pre": "falcon"}),
+    "eos": ("base.special", "fail", "Set it to <|stop|>", {"tokenizer.ggml.eos_token_id": EOS}),
+    "bos": ("base.special", "warn", "not given BOS", {"tokenizer.ggml.add_bos_token": False}),
+    "template": ("base.template", "fail", "has none", {"tokenizer.chat_template": None}),
+    "theta": ("base.config", "fail", "absent, and so 10000", {"llama.rope.freq_base": None}),
+}

@@ -1,0 +1,140 @@
+"""`--base` reports what was lost, and says what was meant."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+import support
+from folders.base_faults import BASE_CONVERSION_FAULTS, BASE_FAULTS, MEANT, never_trained
+from folders.writer import Folder
+
+from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.harness.rules import select
+from llm_conformance.harness.run import session as session_module
+
+PROPERTIES = select(["base"])
+
+
+@pytest.fixture
+def base(session, tmp_path):
+    folder, before = Folder(tmp_path / "base"), session.options
+    session.options = dataclasses.replace(before, base=str(folder.path), gguf=None)
+    yield folder
+    session.options = before
+
+
+@pytest.fixture
+def no_bundles(monkeypatch):
+    monkeypatch.setattr(session_module, "write_bundle", lambda case, out: None)
+
+
+def judge(session, path):
+    return {id: support.judge(session, path, "files", id) for id in PROPERTIES}
+
+
+def complaints(results):
+    return [
+        (r.property, r.reason, r.findings)
+        for r in results.values()
+        if r.status not in ("pass", "unsupported")
+    ]
+
+
+def assert_reported(results, property, status, words):
+    summaries = [finding.summary for finding in results[property].findings]
+    assert results[property].status == status, (results[property].reason, summaries)
+    assert any(words in summary for summary in summaries), summaries
+    assert [result.reason for result in results.values() if result.status == "error"] == []
+
+
+def test_a_copy_passes_all_five(session, model, base):
+    assert [result.status for result in judge(session, model.path).values()] == ["pass"] * 5
+
+
+@pytest.mark.parametrize("name", BASE_FAULTS)
+def test_what_is_lost_is_reported(session, model, base, no_bundles, name):
+    *expected, damage = BASE_FAULTS[name]
+    damage(model, base)
+    assert_reported(judge(session, model.path), *expected)
+
+
+@pytest.mark.parametrize("name", MEANT)
+def test_what_is_meant_is_said(session, model, base, name):
+    words, change = MEANT[name]
+    change(model, base)
+    results = judge(session, model.path)
+    assert complaints(results) == []
+    assert results["base.weights"].status == "pass"
+    assert words in " ".join(note for result in results.values() for note in result.notes)
+
+
+def test_a_faithful_gguf_passes_all_five(session, model, base, tmp_path):
+    base.store({name: None for name in base.tensors if ".layers." in name and "q_proj" not in name})
+    base.store({"model.norm.weight": None})
+    results = judge(session, model.convert(tmp_path / "model.gguf"))
+    assert complaints(results) == []
+    assert {result.status for result in results.values()} == {"pass"}
+
+
+@pytest.mark.parametrize("name", BASE_CONVERSION_FAULTS)
+def test_what_a_conversion_loses_is_reported(session, model, base, tmp_path, no_bundles, name):
+    *expected, values = BASE_CONVERSION_FAULTS[name]
+    assert_reported(judge(session, model.convert(tmp_path / "model.gguf", values)), *expected)
+
+
+def test_an_untrained_row_shows_in_a_gguf(session, model, base, tmp_path, no_bundles):
+    never_trained(model, base)
+    results = judge(session, model.convert(tmp_path / "model.gguf"))
+    assert_reported(results, "base.weights", "fail", "here it is still the same")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["split_step_lost", "eos_no_longer_ends_turns", "line_break_lost", "theta_lost", "row_left_untrained"],
+)
+def test_a_repro_fails_until_the_model_is_mended(session, model, base, tmp_path, name):
+    property, *_, damage = BASE_FAULTS[name]
+    damage(model, base)
+    finding = support.judge(session, model.path, "files", property).findings[0]
+    script, mended = session.options.out / finding.repro / "repro.py", Folder(tmp_path / "mended")
+    for folder, status in [(model, 1), (mended, 0)]:
+        arguments = [folder.path if each == str(model.path) else each for each in finding.repro_arguments]
+        run = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+        assert (run.returncode, run.stderr) == (status, "")
+
+
+def test_a_case_is_replayed_against_its_base(model, tmp_path):
+    base, out = Folder(tmp_path / "base"), tmp_path / "out"
+    model.set("config.json", rope_theta=1e4)
+    flags = ["--runtime", "files", "--property", "base.config", "--out", out]
+    assert support.command("check", model.path, "--base", base.path, *flags).returncode == 1
+    [case] = out.glob("repro/*/case.json")
+    assert json.loads(case.read_text())["base"] == str(base.path)
+    assert "still failing" in support.command("replay", case).stdout
+    model.set("config.json", rope_theta=5e5)
+    assert "fixed" in support.command("replay", case).stdout
+
+
+def test_a_base_that_is_not_there_is_named(model, tmp_path):
+    done = support.command(
+        "check", model.path, "--base", "./nowhere", "--runtime", "files", "--out", tmp_path / "out"
+    )
+    assert done.returncode == 2
+    assert "--base: There is no file or folder ./nowhere" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("adapter_config.json", '{"base_model_name_or_path": "org/base"}'),
+        ("README.md", "---\nlicense: mit\nbase_model: org/base\n---\n"),
+        ("README.md", "\ufeff---\r\nbase_model:\r\n- 'org/base'\r\n---\r\n"),
+        ("config.json", '{"_name_or_path": "org/base"}'),
+    ],
+)
+def test_a_base_that_the_files_name_is_suggested(model, file, content):
+    assert resolve(str(model.path)).notes == ()
+    model.write(file, content)
+    assert "--base org/base" in resolve(str(model.path)).notes[-1]

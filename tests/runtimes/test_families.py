@@ -1,0 +1,163 @@
+"""Each format of tokenizer is an oracle and becomes a GGUF. Families' faults are told from their quirks."""
+
+import json
+import shutil
+
+import pytest
+from support import judge, session, shared
+
+from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.fixtures.assets import Packaged
+from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
+from llm_conformance.fixtures.errors import Unsupported
+from llm_conformance.fixtures.families import PROBE, TOKENIZERS
+from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, write_ranks
+from llm_conformance.fixtures.oracle import oracle_of
+from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+
+QWEN2, QWEN3 = "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-0.6B"
+GEMMA, GPT_OSS, DEEPSEEK = "google/gemma-3-4b-it", "openai/gpt-oss-20b", "deepseek-ai/DeepSeek-V3"
+KIMI, NEMO = "moonshotai/Kimi-K2-Instruct", "mistralai/Mistral-Nemo-Base-2407"
+
+
+@pytest.fixture(scope="module")
+def search():
+    with session(no_known=True) as running, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
+        yield running
+
+
+def published(search, name):
+    return search.model(str(shared(f"models/{name}")))
+
+
+def folder_with(tmp_path, file):
+    shutil.copy(file.path, tmp_path / "tokenizer.model")
+    return resolve(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "pre"),
+    [
+        (QWEN2, "tokenizers", "qwen2"),
+        (KIMI, "tiktoken", "kimi-k2"),
+        (NEMO, "tiktoken", "tekken"),
+        (DEEPSEEK, "tokenizers", "deepseek-v3"),
+        (GPT_OSS, "tokenizers", "gpt-4o"),
+    ],
+)
+def test_the_oracle_gives_the_ids_whose_hash_upstream_lists(search, name, library, pre):
+    model = published(search, name)
+    assert (oracle_of(model).library.name, pre_tokenizer_name(model)) == (library, pre)
+
+
+def test_llama_4s_rank_file_is_what_metas_tokenizer_makes_of_it(tmp_path):
+    from llama_models.llama4.tokenizer import Tokenizer as Metas
+
+    model, text = folder_with(tmp_path, TOKENIZERS["llama4"].file), f"<|header_start|>{PROBE}<|eot|>"
+    oracle, expected = (
+        oracle_of(model),
+        Metas.get_instance().encode(text, bos=False, eos=False, allowed_special="all"),
+    )
+    assert oracle.encode(text) == oracle.apart_from(str(oracle.library)).encode(text) == expected
+    assert pre_tokenizer_name(model) == "llama4"
+    with session() as quick:
+        assert judge(quick, tmp_path, "llama-models", "special.ids").status == "pass"
+
+
+def test_a_rank_file_of_no_known_family_settles_no_ids_and_is_still_judged(search, tmp_path):
+    ranks = {piece: rank for piece, rank in read_ranks(META_RANKS.path).items() if rank < 2000}
+    write_ranks(tmp_path / "own.tiktoken", ranks | {b"\xff\xfe": 2000})
+    with pytest.raises(Unsupported, match="does not say how text is split"):
+        oracle_of(resolve(str(tmp_path)))
+    result = judge(search, tmp_path, "tiktoken", "roundtrip.text")
+    assert result.status == "pass"
+    assert any("pattern is not known" in note for note in result.notes)
+
+
+def test_sentencepieces_types_of_piece_are_kept(tmp_path):
+    file = Packaged("mistral-common", "mistral_common", "data/mistral_instruct_tokenizer_240323.model.v3")
+    vocabulary = vocabulary_of(folder_with(tmp_path, file))
+    specials = [vocabulary.added[vocabulary.ids[text]].special for text in ("[INST]", "[REFERENCE_DOC_0]")]
+    assert specials == [True, False]
+
+
+def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
+    model, text = published(search, GEMMA), "def f():\n    return  12345 \t猫"
+    assert vocabulary_of(model).words[138] == "  "
+    assert judge(search, model.name, "llama.cpp", "agreement.decode").status == "pass"
+    encode = search.runtime("llama.cpp").open(model, Tokenizer).operation(Tokenizer.encode)
+    assert encode(text) == oracle_of(model).encode(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "runtime", "property", "is_it"),
+    [
+        (QWEN3, "llama.cpp", "agreement.encode", lambda f: (f.expected, f.actual) == ([1953], [64, 53839])),
+        (DEEPSEEK, "llama.cpp", "agreement.encode", lambda f: "~" in f.input),
+        (QWEN3, "mlx-lm", "roundtrip.stream", lambda f: (f.input, f.actual) == ([151669], "!")),
+        (GPT_OSS, "files", "special.stop", lambda f: f.expected == [200012]),
+        (DEEPSEEK, "files", "special.bos", lambda f: "add_bos_token" in f.summary),
+    ],
+)
+def test_the_search_finds_a_familys_fault(search, name, runtime, property, is_it):
+    result = judge(search, published(search, name).name, runtime, property)
+    assert result.status == "fail", result.reason
+    assert any(map(is_it, result.findings)), result.findings
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "tiktoken"])
+def test_tekken_is_judged(search, runtime):
+    result = judge(search, published(search, NEMO).name, runtime, "special.stable")
+    assert result.status == "pass", (result.reason, result.findings)
+
+
+def test_a_tokenizer_json_that_departs_from_tekken_is_found(search, tmp_path):
+    from llm_conformance.fixtures.assembled import tokenizer_json
+
+    model = published(search, NEMO)
+    content = json.loads(tokenizer_json(model).path.read_bytes())
+    content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = TOKENIZERS["llama3"].pattern
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    shutil.copy(model.file("tekken.json").path, tmp_path)
+    findings = judge(search, tmp_path, "files", "agreement.encode").findings
+    assert "ids by tekken.json" in [finding.claim for finding in findings]
+
+
+@pytest.mark.parametrize("runtime", ["files", "transformers", "llama.cpp"])
+def test_a_template_that_takes_only_parts_is_given_parts(search, model, runtime):
+    model.template("{{ m.content }}", "{{ m.content[0]['text'] + '' }}")
+    model.set("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    result = judge(search, model.path, runtime, "chat.prefix")
+    assert result.status == "pass", (result.reason, result.findings)
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", "mlx-lm"])
+def test_a_runtime_is_held_to_its_own_setting_of_thinking(search, model, runtime):
+    switch = "{% if enable_thinking is defined %}{{ 'Think' if enable_thinking else 'Answer' }}: {% endif %}"
+    model.template("<|turn|>assistant\n", "<|turn|>assistant\n" + switch)
+    result = judge(search, model.path, runtime, "chat.agrees")
+    assert result.status == "pass", (result.reason, result.findings)
+
+
+def test_a_tool_calls_own_end_must_stop(search, model):
+    call = "{{ m.tool_calls[0].function.arguments | tojson }}<|image|>"
+    model.template("<|stop|>", "{% if m.tool_calls %}" + call + "{% else %}<|stop|>{% endif %}")
+    [finding] = judge(search, model.path, "files", "special.stop").findings
+    assert "calls a tool ends with <|image|>" in finding.summary
+
+
+@pytest.mark.parametrize("spare", ["</think>", "<|tool|>"])
+def test_no_token_of_the_template_is_proposed_as_the_pad(search, model, spare):
+    def leave_one_spare(content):
+        tokens = content["added_tokens"]
+        for token in tokens[4:]:
+            token["special"] = False
+        tokens[-1].update(content=spare, special=True)
+
+    model.edit("tokenizer.json", leave_one_spare)
+    model.template("{{ m.content }}", "{{ '<|' + 'tool' + '|>' if m.role == 'x' }}{{ m.content }}")
+    model.set("tokenizer_config.json", pad_token="<|stop|>", added_tokens_decoder=...)
+    [finding] = judge(search, model.path, "files", "pad.no_collision").findings
+    assert finding.summary.endswith("Add a token for it, and resize the embeddings.")
