@@ -26,7 +26,7 @@ from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
 
 FAMILIES = [
-    str(folder)
+    f"{publisher}/{folder.name}"
     for publisher in ("Qwen", "openai", "deepseek-ai", "google", "mistralai")
     for folder in sorted(support.SHARED.glob(f"models/{publisher}/*"))
 ]

@@ -36,7 +36,7 @@ def names(functions):
 
 def test_every_rule_is_found():
     found = names(rule.function for rules in properties().values() for rule in rules)
-    assert found == decorated("suites", "rule", "file_rule")
+    assert found == decorated("suites", "rule", "file_rule", "base_rule")
     assert found == {
         (m, node.name) for m, node in definitions("suites") if getattr(node, "name", "")[:5] == "test_"
     }
