@@ -44,6 +44,8 @@ class Origins:
 
     def placeholder(self, asset: Asset) -> str:
         """An argument's name in a usage line."""
+        if isinstance(asset, Theirs) and asset.is_base:
+            return "BASE_FOLDER" if asset.path.is_dir() else "BASE_GGUF"
         if asset.path.is_dir():
             return "MODEL_FOLDER"
         return "GGUF_FILE" if asset.path.suffix == ".gguf" else "FILE"

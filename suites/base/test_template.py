@@ -132,9 +132,10 @@ def _explain(pair: Comparison, failure: Failure) -> str:
     ours, theirs = failure.actual, failure.expected
     pairs = zip(*(re.findall(f"(?s:{MARKER.pattern}|.)", each) for each in (ours, theirs)), strict=False)
     at = sum(len(a) for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    place = f"After {theirs[max(0, at - 24) : at]!r}" if at else "At its start"
     said = (
-        f"After {theirs[max(0, at - 24) : at]!r}, the base's prompt goes on with {theirs[at : at + 40]!r}, "
-        f"and that of {where} with {ours[at : at + 40]!r}."
+        f"{place}, the base's prompt goes on with {theirs[at : at + 40]!r}, and that of {where} with "
+        f"{ours[at : at + 40]!r}."
     )
     if pair.files.model.chat_template == pair.base.model.chat_template:
         return (

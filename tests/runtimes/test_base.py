@@ -99,6 +99,7 @@ def test_a_repro_fails_until_the_model_is_mended(session, model, base, tmp_path,
     damage(model, base)
     finding = support.judge(session, model.path, "files", property).findings[0]
     script, mended = session.options.out / finding.repro / "repro.py", Folder(tmp_path / "mended")
+    assert ("BASE_FOLDER" in script.read_text()) == (str(base.path) in finding.repro_arguments)
     for folder, status in [(model, 1), (mended, 0)]:
         arguments = [folder.path if each == str(model.path) else each for each in finding.repro_arguments]
         run = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
