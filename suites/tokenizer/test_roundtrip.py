@@ -64,6 +64,8 @@ def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Ch
 
     encode_default = tokenizer.operation(Tokenizer.encode, default=True)
     decode_default = tokenizer.operation(Tokenizer.decode, default=True)
+    if encode_default.traits["adds"] not in (False, "declared") and not decode_default.traits["skips"]:
+        encode_default = encode  # a frame of the runtime's own choice is for special.bos to judge
     by_default = encode_default.then(decode_default)
     if by_default.name != encode.then(decode).name:
         framed = bool(encode_default.traits["adds"]) and not decode_default.traits["skips"]

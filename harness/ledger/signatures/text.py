@@ -254,6 +254,41 @@ class NewerLetters(OnTokens, Signature):
 
 
 @dataclass(frozen=True)
+class WholePieces(OnTokens, Signature):
+    """The text is cut otherwise at a token that no merges lead to, and that the oracle takes whole."""
+
+    name = "whole_pieces"
+    kinds = TEXTUAL
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        both = isinstance(expected, list) and isinstance(actual, list)
+        return both and actual == [id for each in expected for id in self._merged(each)]
+
+    def without(self, input: Any) -> Any:
+        return _walk(input, self._without_whole, list)
+
+    @cached_property
+    def _by_merges(self) -> Any:
+        import tokenizers
+
+        assert self.model and (file := self.model.file("tokenizer.json"))
+        model = tokenizers.Tokenizer.from_file(str(file.path)).model
+        model.ignore_merges = False
+        return model
+
+    def _merged(self, id: int) -> list[int]:
+        if id not in self.vocabulary.pieces:
+            return [id]
+        return [token.id for token in self._by_merges.tokenize(self._by_merges.id_to_token(id))]
+
+    def _without_whole(self, text: str) -> str:
+        assert self.model
+        ids = oracle_of(self.model).encode(text) or []
+        kept = [id for id in ids if self._merged(id) == [id]]
+        return text if kept == ids else self.vocabulary.spell(kept).decode(errors="ignore")
+
+
+@dataclass(frozen=True)
 class IdTrigger(Shaped, Signature):
     """The input holds one of some ids, and the output shows `actual`."""
 
