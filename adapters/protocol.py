@@ -77,6 +77,11 @@ class Adapter:
     # A TOML file of all that the tested release refuses or lacks. With one, whatever else it declines is red.
     gaps: Path | None = None
     url: Url | None = None
+    # It joins a run only if --runtime or its URL's option names it, and only for the kinds that it provides.
+    on_demand: bool = False
+    # For an environment of one release: its distribution's extras, and requirements that it can lack.
+    extras: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
 
     def redact(self, text: str) -> str:
         """The text without the server's key."""
@@ -114,6 +119,11 @@ class Load:
     # Its calls are slow, and one input always gives one output. The harness then reuses recent outputs, and
     # tries a ledger entry's own input before it shrinks.
     memoize: bool = False
+    variant: str = ""  # goes before the names of its calls, where one property judges several of a kind
+    requirements: tuple[str, ...] = ()  # what its scripts need besides the adapter's
+    # More files for a bundle, by name: shell(arguments, operation, input, **the operation's options).
+    # In these arguments an Asset is its path within the bundle.
+    shell: Callable[..., Mapping[str, str]] | None = None
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,11 @@ def installed_adapters() -> dict[str, ModuleType]:
     return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES, item[0])))
 
 
+def usual_runtimes() -> list[str]:
+    """Those of a run that names none."""
+    return [name for name, module in installed_adapters().items() if not module.ADAPTER.on_demand]
+
+
 def _load(name: str) -> ModuleType:
     try:
         if hasattr(module := importlib.import_module(name), "ADAPTER"):

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
         Answer,
         Batch,
+        Body,
         CacheClass,
         Config,
         History,
         Logits,
         Messages,
         Penalty,
+        Reply,
         Rows,
         Session,
     )
@@ -79,6 +81,7 @@ class Kind:
     parameters: ClassVar[Mapping[str, str]] = {}  # those that a provider may take, with their meaning
     has_vocabulary: ClassVar[bool] = False  # its ids are those of the model's tokenizer
     runs_model: ClassVar[bool] = False  # so --device and --dtype matter
+    is_server: ClassVar[bool] = False  # its crash is a lost connection, and its hang a timeout
 
 
 class Tokenizer(Kind):
@@ -159,6 +162,19 @@ class ShortHead(Kind):
         "effects",
         released="changed_scores",
     )
+
+
+class Server(Kind):
+    """An OpenAI-protocol server, with the scripted model. `adapters/shared/client.py` fills its roles."""
+
+    name = "server"
+    parameters: ClassVar = {"imported": "If true, with its own conversion of the folder in place of our GGUF"}
+    has_vocabulary = is_server = True
+
+    chat: Role[Body, Reply] = Role("The answer of /v1/chat/completions", takes=["stream"])
+    completions: Role[Body, Reply] = Role("The answer of /v1/completions", takes=["stream"])
+    in_turn: Role[list[Body], list[Reply]] = Role("The answers to requests that are sent one after another")
+    at_once: Role[list[Body], list[Reply]] = Role("The answers to requests that are sent together")
 
 
 class Architectures(Kind):

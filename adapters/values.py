@@ -57,6 +57,18 @@ class Penalty(TypedDict):
     options: dict[str, Any]
 
 
+# A request of the OpenAI protocol, without its `model`. Among several, one with `hangs_up` is not waited for.
+Body = dict[str, Any]
+
+
+class Reply(TypedDict):
+    text: str
+    reasoning: str
+    finish_reason: Any
+    usage: Any
+    flaws: list[str]  # where it departs from the protocol, and can still be read
+
+
 class Answer(TypedDict):
     tokens: list[int]  # by greedy choice
     logits: Rows

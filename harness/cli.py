@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "judge models on the installed runtimes",
     "list": "show the models, runtimes and properties",
     "install": "install a release of a runtime in an environment of its own",
+    "scripted": "write a model's scripted model, to judge a server by --url",
     "replay": "run a stored case again",
     "report": "merge result files into a page, Markdown and JUnit",
     "diff": "compare two result files",

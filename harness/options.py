@@ -58,7 +58,9 @@ def _repeatable(metavar: str, help: str) -> dict[str, Any]:
 
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
-    "--runtime": _repeatable("NAME[==VERSION]", "a runtime to judge; default: all that are installed"),
+    "--runtime": _repeatable(
+        "NAME[==VERSION]", "a runtime to judge; default: all that are installed, but those on demand"
+    ),
     "--property": _repeatable("ID", "a property or a suite; default: all"),
     "--gguf": {"metavar": "FILE", "help": "your own conversion of the model, held against it"},
     "--base": {"metavar": "MODEL", "help": "the model that it was made from, to see what changed"},
@@ -86,7 +88,10 @@ def places() -> dict[str, dict[str, Any]]:
         if adapter.program:
             found[f"--{adapter.program}"] = {"metavar": "PATH", "help": f"use this {adapter.program} binary"}
         if adapter.url:
-            found[adapter.url.option] = {"metavar": "URL", "help": f"judge the {adapter.name} server there"}
+            found[adapter.url.option] = {
+                "metavar": "URL",
+                "help": f"judge the server there, as {adapter.name}",
+            }
     return found
 
 
@@ -125,9 +130,11 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         raise UsageError("--timeout must be more than 0 seconds.")
     for runtime in parsed.runtime:
         check_runtime_name(runtime.partition("==")[0])
+    where = read_places(parsed)
+    by_url = [name for name in where["urls"] if installed_adapters()[name].ADAPTER.on_demand]
     return Options(
         models=tuple(dict.fromkeys(parsed.model)),
-        runtimes=tuple(dict.fromkeys(parsed.runtime)),
+        runtimes=tuple(dict.fromkeys([*parsed.runtime, *by_url])),
         properties=tuple(parsed.property),
         gguf=Path(parsed.gguf) if parsed.gguf else None,
         base=parsed.base,
@@ -141,7 +148,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         timeout=parsed.timeout,
         out=Path(parsed.out).absolute(),
         strict=strict,
-        **read_places(parsed),
+        **where,
     )
 
 

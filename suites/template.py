@@ -47,14 +47,14 @@ def chat_operations(
     tokenizer: Loaded, role: Role[Messages, Any], files: Loaded, model: Model, **traits: Unpack[Traits]
 ) -> list[Pipeline]:
     """The runtime's operations, each given plain messages in the form that the template takes."""
-    parts = _takes_parts(files, model)
+    parts = takes_parts(files, model)
     return [
         each.after(in_parts) if parts and not each.traits.get("own_format") else each
         for each in tokenizer.operations(role, **traits)
     ]
 
 
-def _takes_parts(files: Loaded, model: Model) -> bool:
+def takes_parts(files: Loaded, model: Model) -> bool:
     if model.chat_template and model not in _PARTS:
         pipeline = _pipeline(files, model, True)
         if is_endless(first := pipeline(EXCHANGE[:1])):
@@ -68,7 +68,7 @@ def renderer(
 ) -> Callable[[Messages], str | Raised]:
     """From messages to text. It raises Unsupported once the model is seen to have no template that works."""
     pipeline = _pipeline(files, model, prompt).using(
-        **variables, **({"parts": True} if _takes_parts(files, model) else {})
+        **variables, **({"parts": True} if takes_parts(files, model) else {})
     )
 
     def render(messages: Messages) -> str | Raised:

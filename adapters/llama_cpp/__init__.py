@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llm_conformance.adapters.llama_cpp.server import output_of
 from llm_conformance.adapters.protocol import Adapter
+from llm_conformance.adapters.shared import client
 
 
 def identify(program: str) -> tuple[str, ...]:
@@ -30,5 +31,6 @@ ADAPTER = Adapter(
     program="llama-server",
     identify=identify,
     environ={"GGML_NO_BACKTRACE": "1"},  # or each abort spends seconds in a debugger
+    borrows=(client,),
     gaps=Path(__file__).with_name("gaps.toml"),
 )

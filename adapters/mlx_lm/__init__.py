@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llm_conformance.adapters.protocol import STREAM_TRIMS, Adapter, Limit
+from llm_conformance.adapters.shared import client
 
 ADAPTER = Adapter(
     "mlx-lm",
@@ -11,6 +12,7 @@ ADAPTER = Adapter(
     requirements=("mlx-lm", "mlx", "transformers", "tokenizers"),
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
     preload=("mlx_lm",),
+    borrows=(client,),
     gaps=Path(__file__).with_name("gaps.toml"),
     limits=(Limit(STREAM_TRIMS, True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),),
 )

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llm_conformance.adapters.protocol import Adapter
+from llm_conformance.adapters.shared import client
 
 ADAPTER = Adapter(
     "transformers",
@@ -10,5 +11,7 @@ ADAPTER = Adapter(
     module="transformers",
     requirements=("transformers", "torch", "tokenizers", "jinja2", "protobuf", "sentencepiece"),
     preload=("transformers.models.auto.tokenization_auto", "transformers.generation.utils"),
+    borrows=(client,),
+    extras=("serving",),
     gaps=Path(__file__).with_name("gaps.toml"),
 )

@@ -72,9 +72,15 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
     run_installer([*uv, "venv", "--python", sys.executable, folder])
 
     files = {
-        "requirements.in": [f"{own}=={version}", *others, *UNDECLARED.get(own, [])],
+        "requirements.in": [
+            f"{own}[{','.join(adapter.extras)}]=={version}",
+            *others,
+            *UNDECLARED.get(own, []),
+        ],
         # A requirement that is overridden by one that never applies is dropped, wherever it stands.
-        "left-out.txt": [f"{name}; sys_platform == 'never'" for name in (*sharing.SHARED, *KERNELS)],
+        "left-out.txt": [
+            f"{name}; sys_platform == 'never'" for name in (*sharing.SHARED, *KERNELS, *adapter.without)
+        ],
         # A dependency that is built from source must not fetch torch to do so.
         "build-constraints.txt": ["torch<0"],
     }

@@ -7,7 +7,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from llm_conformance.fixtures.assets import Built, Theirs
+from llm_conformance.fixtures.assets import Asset, Built, Theirs
 from llm_conformance.harness.repro import NoScript, evidence, script, stored
 from llm_conformance.harness.repro.case import Case
 from llm_conformance.harness.repro.make_model import make_model
@@ -41,7 +41,7 @@ def _write(case: Case, out: Path) -> str:
         if clash := [name for name in recipe if repro.files.get(name, recipe[name]) != recipe[name]]:
             raise NoScript(f"both scripts have a value named {clash[0]}")
         files |= recipe
-    files |= repro.files
+    files |= repro.files | _shell_files(case, origins)
 
     finding.repro_arguments = [str(a.path) for a in origins.arguments if isinstance(a, Theirs)]
     outcome = _try_out(case, origins, files) if finding.status is Status.FAIL else None
@@ -60,6 +60,19 @@ def _write(case: Case, out: Path) -> str:
         write_atomically(out / FOLDER / name / relative, content)
     write_atomically(out / FOLDER / f"{name}.zip", _zipped(name, files))
     return f"{FOLDER}/{name}"
+
+
+def _shell_files(case: Case, origins: Origins) -> dict[str, bytes]:
+    pipeline = case.failure.claim.pipeline
+    if not (pipeline.steps and (load := pipeline.loaded.load).shell):
+        return {}
+    arguments = {
+        name: origins.label(value) if isinstance(value, Asset) else value
+        for name, value in load.arguments.items()
+    }
+    first = pipeline.steps[0]
+    written = load.shell(arguments, first.function, pipeline.prepared(case.failure.input), **first.options)
+    return {name: case.runtime.adapter.redact(text).encode() for name, text in written.items()}
 
 
 def _try_out(case: Case, origins: Origins, files: dict[str, bytes]) -> Outcome:

@@ -37,6 +37,8 @@ class Origins:
         """An asset's name for a reader, with nothing of this machine in it."""
         if isinstance(asset, Built):
             return self.folder(asset)
+        if isinstance(asset, Part):
+            return f"{self.label(asset.whole)}/{asset.name}"
         if isinstance(asset, Packaged):
             return f"{asset.package}/{asset.resource}"
         assert isinstance(asset, Theirs)

@@ -64,7 +64,8 @@ def patience(case: Case) -> float:
 def repro_script(case: Case, origins: Origins, summary: str) -> Script:
     writer, prelude = _Writer(case, origins), _prelude(case)
     source = imports.hoist_imports(writer.source())
-    needs = [*case.runtime.adapter.requirements, *imports.imported_packages(source), *writer.draft.needs]
+    own = [*case.runtime.adapter.requirements, *case.failure.claim.pipeline.loaded.load.requirements]
+    needs = [*own, *imports.imported_packages(source), *writer.draft.needs]
     versions = pins.versions(case.runtime, needs)
     head = pins.header(case.runtime, versions, writer.draft.needs)
     head += _docstring(_title(case) + summary, origins.usage)
@@ -91,7 +92,11 @@ def _title(case: Case) -> str:
 def _prelude(case: Case) -> str:
     adapter, lines = case.runtime.adapter, [COULD_NOT_RUN]
     lines += [f"os.environ[{literal(name)}] = {literal(value)}" for name, value in adapter.environ.items()]
-    return "\n".join(lines + [SURVIVE_CRASH] * (case.failure.kind == "crash" and not adapter.program))
+    return "\n".join(lines + [SURVIVE_CRASH] * (case.failure.kind == "crash" and not _is_server(case)))
+
+
+def _is_server(case: Case) -> bool:
+    return bool(case.runtime.adapter.program) or case.failure.claim.pipeline.loaded.kind.is_server
 
 
 class _Writer:
@@ -119,8 +124,14 @@ class _Writer:
             load = self._loading(pipeline.loaded, self.draft.name(pipeline.loaded.kind.name), ["pass"])
             return self.draft.source(["", *self._guarded(load), 'print("It loads.")'])
 
-        given = self.draft.name(_parameter(pipeline.steps[0], 1 if pipeline.steps[0].takes_loaded else 0))
-        values = [self.draft.assign(given, self.failure.input) + self._pieces(self.failure.input)]
+        values: list[str] = []
+        given: dict[str, str] = {}  # the variable of each input, which the pipelines may prepare differently
+        for each in pipelines:
+            if repr(input := each.prepared(self.failure.input)) not in given:
+                given[repr(input)] = name = self.draft.name(
+                    _parameter(each.steps[0], int(each.steps[0].takes_loaded))
+                )
+                values.append(self.draft.assign(name, input) + self._pieces(input))
         if not oracle:
             values.append(
                 self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
@@ -151,7 +162,10 @@ class _Writer:
             return _block(f"with {call} as {name}:", lines)
         return [f"{name} = {call}", *[line for line in lines if line != "pass"]]
 
-    def _calls(self, pipeline: Pipeline, names: dict[Loaded, str], value: str, result: str) -> Iterator[str]:
+    def _calls(
+        self, pipeline: Pipeline, names: dict[Loaded, str], given: dict[str, str], result: str
+    ) -> Iterator[str]:
+        value = given[repr(pipeline.prepared(self.failure.input))]
         for step, following in zip(pipeline.steps, [*pipeline.steps[1:], None], strict=True):
             target = (
                 self.draft.name(_parameter(following, int(following.takes_loaded))) if following else result
@@ -162,7 +176,7 @@ class _Writer:
 
     def _guarded(self, lines: list[str]) -> list[str]:
         """Where the failure is no wrong value, exit 1 on that failure and on no other."""
-        raised, server = self.failure.raised, self.case.runtime.adapter.program
+        raised, server = self.failure.raised, _is_server(self.case)
         if raised is None or (raised.type == "crash" and not server):
             return lines
         seconds = f"{patience(self.case):g}"

@@ -1,7 +1,7 @@
 """Which cells of the matrix a run judges, and in which order."""
 
 from llm_conformance.adapters.protocol import marked
-from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.adapters.registry import FILES, installed_adapters, usual_runtimes
 from llm_conformance.adapters.roles import Architectures, Kind
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.options import Options
@@ -12,15 +12,23 @@ from llm_conformance.harness.run.session import Session
 
 def plan(options: Options) -> list[Cell]:
     """Runtime by runtime, so that each is imported once and few are in memory together."""
-    ids = select(options.properties)
     cells = []
-    for runtime in options.runtimes or sorted(installed_adapters(), key=_slow_first):
+    for runtime in options.runtimes or sorted(usual_runtimes(), key=_slow_first):
+        ids = _for_runtime(runtime, select(options.properties))
         for model in options.models or PROFILES:
             if model == EVERY_ARCHITECTURE:
                 cells += _every_architecture(runtime, ids, options)
             else:
                 cells += [Cell(model, runtime, id) for id in ids]
     return list(dict.fromkeys(cells))
+
+
+def _for_runtime(runtime: str, ids: list[str]) -> list[str]:
+    """One that is on demand gets no cell for a side that it lacks, unless it would then have none at all."""
+    if not installed_adapters()[runtime.partition("==")[0]].ADAPTER.on_demand:
+        return ids
+    provided = _provided(runtime)
+    return [id for id in ids if any(k in provided for each in properties()[id] for k, _ in each.loads)] or ids
 
 
 def _slow_first(runtime: str) -> tuple[bool, bool]:

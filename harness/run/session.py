@@ -112,7 +112,7 @@ class Session(AbstractContextManager["Session"]):
         listed = Listed(self._ledger, runtime, model, cell.property)
         check = Check(self.options, self.run_cache, listed, remembered, only)
         self._state_claims(cell, model, runtime, check)
-        errors = check.errors
+        errors = [*check.errors, *filter(None, [check.trials.unreachable])]
 
         found, rule = findings_of(check, model), rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
@@ -136,7 +136,7 @@ class Session(AbstractContextManager["Session"]):
         statuses += [Status.PASS if check.cases else Status.UNSUPPORTED]
         result.status = min(statuses, key=list(Status).index)
         reasons = errors or check.skipped + check.trials.declined
-        if check.trials.exhausted:
+        if check.trials.exhausted and not check.trials.unreachable:
             reasons.append("the search stopped early, after too many crashes")
         if not reasons and not check.cases:
             reasons = [f"nothing of this property applies to {result.runtime} with this model"]
@@ -168,6 +168,8 @@ class Session(AbstractContextManager["Session"]):
                 rule.function(*map(argument, rule.needs))
             except Unsupported as reason:
                 check.skip(str(reason))
+            except Missing:  # a part of the runtime, such as an extra
+                raise
             except LoadFailed as failed:
                 home = _reports_loading(failed, cell, model, runtime)
                 if cell.property == home:

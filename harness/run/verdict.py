@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.adapters.registry import FILES, usual_runtimes
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import catalogue, properties
 from llm_conformance.reports.coverage import judged_nothing
@@ -38,7 +38,7 @@ def unread_models(results: list[Result]) -> list[str]:
     by_model = defaultdict(list)
     for result in results:
         by_model[result.model].append(result)
-    everything = {(runtime, id) for runtime in installed_adapters() for id in properties()}
+    everything = {(runtime, id) for runtime in usual_runtimes() for id in properties()}
     return [
         model
         for model, cells in by_model.items()

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
 from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure, a_result
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.disk_cache import disk_cached
@@ -30,11 +30,12 @@ class Trials:
         self._run_cache = run_cache
         self.restarts = 0
         self.declined: list[str] = []  # why some inputs were not judged
+        self.unreachable = ""  # why someone else's server ceased to answer. What was found until then stays.
         self._recent: dict[tuple[Pipeline, str], Any] = {}
 
     @property
     def exhausted(self) -> bool:
-        return self.restarts >= RESTARTS
+        return self.restarts >= RESTARTS or bool(self.unreachable)
 
     def search(self, claim: Claim, source: Source) -> Iterator[tuple[int, list[Failure]]]:
         """For each batch of the source: how many inputs were judged, and those that failed."""
@@ -128,6 +129,10 @@ class Trials:
                     outputs[index] = NO_CLAIM
                     if str(reason) not in self.declined:
                         self.declined.append(str(reason))
+                except CannotJudge as error:
+                    if output.blame != "access":
+                        raise
+                    outputs[index], self.unreachable = NO_CLAIM, self.unreachable or str(error)
         return outputs + [NO_CLAIM] * (len(inputs) - len(outputs))
 
 

@@ -1,6 +1,6 @@
 """What a property holds of a runtime: something that it has loaded, and pipelines of operations on that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
@@ -17,6 +17,7 @@ class Loaded(Handle):
 
     runtime: Supervisor
     variant: Callable[..., "Loaded"]  # the same model's, with these parameters given to the provider
+    variants: Collection[str] = ()  # the parameters that the provider takes
 
     def operations(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> list["Pipeline"]:
         """Every operation of this role that has these traits."""
@@ -54,6 +55,7 @@ class Pipeline:
     loaded: Loaded
     steps: tuple[Step, ...] = ()
     seconds: float | None = None
+    prepare: Callable[[Any], Any] | None = None
 
     def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":
         """Pass the output on to another pipeline, or to a plain function of ours."""
@@ -62,6 +64,10 @@ class Pipeline:
 
     def after(self, function: Function, **options: Any) -> "Pipeline":
         return replace(self, steps=(Step(function, options), *self.steps))
+
+    def given(self, prepare: Callable[[Any], Any]) -> "Pipeline":
+        """Have the harness turn each input into the first step's. A script then holds only the latter."""
+        return replace(self, prepare=prepare)
 
     def using(self, **options: Any) -> "Pipeline":
         """Give keyword arguments to the last step."""
@@ -88,7 +94,7 @@ class Pipeline:
     @property
     def name(self) -> str:
         """As findings, stored cases and the ledger's `ways` have it."""
-        return name_of(self.steps)
+        return " > ".join(filter(None, [self.loaded.load.variant, name_of(self.steps)]))
 
     def __call__(self, value: Any = None) -> Any:
         """The output for one input, which is a Raised if the runtime failed. Judges nothing."""
@@ -99,7 +105,12 @@ class Pipeline:
 
     def run(self, inputs: list[Any]) -> list[Any]:
         """The output for each input, up to and including the first that kills the worker."""
-        return self.loaded.runtime.run(self.loaded, self.steps, inputs, self.seconds)
+        return self.loaded.runtime.run(
+            self.loaded, self.steps, list(map(self.prepared, inputs)), self.seconds
+        )
+
+    def prepared(self, input: Any) -> Any:
+        return self.prepare(input) if self.prepare else input
 
     def raise_unless_finding(self, raised: Raised) -> None:
         """Raises Unsupported on a refusal that is documented, and CannotJudge on a fault of ours."""

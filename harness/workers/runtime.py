@@ -56,7 +56,8 @@ class Runtime(Supervisor):
     def _provide(self, model: Model, kind: type[Kind], parameters: dict[str, Any]) -> Loaded:
         if kind not in self.providers:
             raise Unsupported(f"{self.adapter.name} has no {kind.name} side")
-        for name in parameters.keys() - inspect.signature(self.providers[kind]).parameters.keys():
+        taken = inspect.signature(self.providers[kind]).parameters.keys()
+        for name in parameters.keys() - taken:
             raise Unsupported(f"{self.adapter.name} has no {name} {kind.name}")
         options, found = self.options, self.environment
         context = Context(
@@ -69,7 +70,7 @@ class Runtime(Supervisor):
             found.url,
         )
         load = self.providers[kind](model, context, **parameters)
-        return Loaded(kind, load, runtime=self, variant=partial(self.open, model, kind))
+        return Loaded(kind, load, runtime=self, variant=partial(self.open, model, kind), variants=taken)
 
     def _turn_to(self, model: Model) -> None:
         if model is self._model:

@@ -271,7 +271,8 @@ class WholePieces(OnTokens, Signature):
     def _by_merges(self) -> Any:
         import tokenizers
 
-        assert self.model and (file := self.model.file("tokenizer.json"))
+        file = self.model and self.model.file("tokenizer.json")
+        assert file
         model = tokenizers.Tokenizer.from_file(str(file.path)).model
         model.ignore_merges = False
         return model

@@ -1,0 +1,84 @@
+"""Starts a server on 127.0.0.1 with the scripted model, in a folder of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from llm_conformance.adapters.shared.transport import ServerError, fetch
+
+NAME = "scripted"  # of the model in requests, and of the link to it in the server's folder
+PRIVATE = {
+    **dict.fromkeys(
+        ("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "HF_HUB_CACHE"), "$STATE"
+    ),
+    **dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"), "1"),
+}
+# Servers take options from these variables: their key, address, model and template among them.
+IGNORED = ("LLAMA_", "AIP_", "OLLAMA_", "VLLM_", "LLM_CONFORMANCE_")
+# However we end, our end of the pipe closes. The server's processes and its folder then go too.
+LIFELINE = 'exec 3<&0; (read _ <&3; rm -rf "$0"; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
+
+
+@contextlib.contextmanager
+def launch(
+    model: Path,
+    command: Sequence[str],
+    program: Path | None = None,
+    environ: Mapping[str, str] | None = None,
+    files: Mapping[str, str] | None = None,
+    then: Sequence[str] = (),
+) -> Iterator[dict[str, Any]]:
+    """`command` has the arguments of the program, or else of Python, and `then` those to run once it answers.
+
+    $PORT and $STATE stand for the server's port and its folder, into which the `files` are written.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    state, executable = tempfile.mkdtemp(prefix="server-"), str(program or sys.executable)
+    Path(state, NAME + ".gguf" * model.is_file()).symlink_to(model.resolve())
+    for name, text in (files or {}).items():
+        Path(state, name).write_text(text, encoding="utf-8")
+
+    def filled(text: str) -> str:
+        return Template(text).substitute(PORT=port, STATE=state)
+
+    env = {name: value for name, value in os.environ.items() if not name.startswith(IGNORED)}
+    env |= {name: filled(value) for name, value in {**PRIVATE, **(environ or {})}.items()}
+    env["PYTHONUSERBASE"] = site.getuserbase()  # which would else move with HOME
+    arguments = ["/bin/sh", "-c", LIFELINE, state, executable, *map(filled, command)]
+    with subprocess.Popen(
+        arguments, cwd=state, env=env, stdin=subprocess.PIPE, start_new_session=True
+    ) as process:
+        server = {"url": f"http://127.0.0.1:{port}/v1", "model": NAME, "process": process}
+        while not answers(server):
+            if process.poll() == 2:
+                raise NotImplementedError("its server does not take our options")
+            if process.poll() is not None:
+                raise RuntimeError(f"the server exited with status {process.poll()} as it started")
+            time.sleep(0.05)
+        if then:
+            done = subprocess.run(
+                [executable, *then], cwd=state, env=env, capture_output=True, errors="replace"
+            )
+            if done.returncode:
+                raise RuntimeError(f"`{' '.join(then)}` failed: {done.stderr.strip().splitlines()[-1:]}")
+        yield server
+
+
+def answers(server: dict[str, Any]) -> bool:
+    try:
+        fetch(server, "/models")
+    except (ConnectionError, ServerError) as error:
+        return isinstance(error, ServerError) and error.code != 503  # which says that it is loading
+    return True

@@ -1,0 +1,65 @@
+"""Any OpenAI-protocol server that someone else has started with the scripted model."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.protocol import Adapter, Context, Load, Url, provides
+from llm_conformance.adapters.shared import client
+from llm_conformance.adapters.shared.served import NOTE, request_sh
+from llm_conformance.adapters.shared.transport import ServerError, fetch, without_key
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+KEY = "LLM_CONFORMANCE_API_KEY"
+SERVED_MODEL = "LLM_CONFORMANCE_SERVED_MODEL"
+LISTING_SECONDS = 10
+
+
+def identify(url: str) -> tuple[str, ...]:
+    """A server need not say what it is, so the version is the protocol's."""
+    return "v1", url
+
+
+ADAPTER = Adapter(
+    "url",
+    "serve what `llm-conformance scripted` writes, and give --url",
+    identify=identify,
+    borrows=(client,),
+    url=Url("--url", KEY),
+    on_demand=True,
+)
+
+
+@provides(roles.Server)
+def server_of(model: Model, context: Context) -> Load:
+    name = os.environ.get(SERVED_MODEL) or context.call(served_name, url=context.url, given=model.name)
+    arguments = {"url": context.url, "model": name, "key_variable": KEY}
+    return Load(connect, arguments, (NOTE,), memoize=True, shell=request_sh)
+
+
+def connect(url: str, model: str, key_variable: str) -> dict[str, Any]:
+    return {"url": url, "model": model, "key_variable": key_variable}
+
+
+def served_name(url: str, given: str) -> str:
+    """The listed model that is named after the folder, or the only one. No other is tried: that may cost."""
+    import socket
+
+    server, names = connect(url, "", KEY), []
+    socket.setdefaulttimeout(LISTING_SECONDS)
+    # The first request for an answer says what is wrong with the server, if more is than its list.
+    with contextlib.suppress(ServerError, OSError, ValueError, LookupError, TypeError, RecursionError):
+        names = [
+            without_key(server, str(each["id"])) for each in json.loads(fetch(server, "/models")[1])["data"]
+        ]
+    socket.setdefaulttimeout(None)
+    folder = Path(given).absolute().name
+    fitting = [name for word in (folder, "scripted") for name in names if word in name]
+    return next(iter(fitting), names[0] if len(names) == 1 else given)

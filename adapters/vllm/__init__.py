@@ -1,0 +1,54 @@
+"""vLLM's server, from its makers' wheel. That has no CPU worker, so `stand_in/` holds one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.protocol import Adapter, Context, Load, provides
+from llm_conformance.adapters.shared import client
+from llm_conformance.adapters.shared.launcher import NAME
+from llm_conformance.adapters.shared.served import LOOPBACK, launched
+
+if TYPE_CHECKING:
+    from llm_conformance.fixtures.model import Model
+
+# Its folder is no package, since every module of an adapter is imported, and this one imports vLLM.
+STAND_IN = Path(__file__).parent / "stand_in" / "cpu_worker.py"
+ENVIRON = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONPATH": "$STATE",
+}
+
+ADAPTER = Adapter(
+    "vllm",
+    "llm-conformance install vllm  (or give --runtime vllm==VERSION)",
+    module="vllm",
+    requirements=("vllm", "torch", "transformers"),
+    borrows=(client,),
+    notes=(
+        "vLLM's model worker was a stand-in, which runs the model in transformers on the CPU and picks "
+        "greedily. Its routes, templates, tokenizer, scheduler, prefix cache and stop rules were its own.",
+    ),
+    on_demand=True,
+    # What only its own worker needs: GPU kernels, and codecs that are built for one torch.
+    without=(
+        *("fastsafetensors", "flashinfer-cubin", "flashinfer-python", "humming-kernels", "instanttensor"),
+        *("nvidia-cudnn-frontend", "nvidia-cutlass-dsl", "nvtx", "pynvvideocodec", "quack-kernels"),
+        *("tilelang", "tokenspeed-mla", "torchaudio", "torchcodec"),
+    ),
+)
+
+
+@provides(roles.Server)
+def server_of(model: Model, context: Context) -> Load:
+    from llm_conformance.fixtures.scripted.files import scripted_folder
+
+    worker = ["--worker-cls", f"{STAND_IN.stem}.Worker", "--no-async-scheduling", "--dtype", "float32"]
+    command = ["-m", "vllm.entrypoints.cli.main", "serve", NAME, *LOOPBACK, *worker]
+    files = {STAND_IN.name: STAND_IN.read_text(encoding="utf-8")}
+    return launched(scripted_folder(model), command, environ=ENVIRON, files=files)

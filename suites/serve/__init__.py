@@ -1,0 +1,1 @@
+"""OpenAI-protocol servers, judged with the scripted model."""

@@ -1,0 +1,67 @@
+"""Where a server ends an answer, and the reason that it gives."""
+
+import json
+from functools import partial
+
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.api import (
+    Check,
+    Failure,
+    Given,
+    Loaded,
+    Status,
+    rule,
+)
+from llm_conformance.suites.relations import one_of
+from llm_conformance.suites.serve import readings, scripts
+from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.serve.routes import routes_of
+
+
+@rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"))
+def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+    """Stop tokens, stop strings and `max_tokens` end the answer at the right place, with the right
+    `finish_reason`.
+    """
+    answers = answers_of(model)
+    before, after = scripts.common_words(answers)[:2]
+    sources = {
+        "stop tokens": [
+            Given([answers.script([answers.first, before, id, after]) for id in answers.stops[:8]])
+        ],
+        "stop strings": [scripts.placed_stops(answers), scripts.any_stops(answers)],
+        "max_tokens": [scripts.limits(answers)],
+    }
+    for route in routes_of(server, files, model, check):
+        for label, inputs in sources.items():
+            check.that(
+                label,
+                route.whole_and_streamed(route.saying, readings.ending_of),
+                answers.endings,
+                *inputs,
+                relation=one_of,
+                show=lambda f: (nearest(f.expected, f.actual), f.actual),
+                grade=lambda f: Status.WARN if _lost_in_gguf(answers, f) else Status.FAIL,
+                explain=explaining(partial(asked, answers), partial(_wrong, answers)),
+            )
+
+
+def asked(answers: Answers, failure: Failure) -> str:
+    script = failure.input
+    limits = [f"stop {json.dumps(script['stop'], ensure_ascii=False)}"] * bool(script["stop"])
+    limits += [f"max_tokens {script['max_tokens']}"] * (script["max_tokens"] <= len(script["ids"]))
+    return f"The model says {answers.spelled(script['ids'])}{', with ' * bool(limits)}{' and '.join(limits)}."
+
+
+def _lost_in_gguf(answers: Answers, failure: Failure) -> bool:
+    stops = [id for id in failure.input["ids"] if id in answers.stops]
+    return bool(stops) and not answers.is_conveyed(stops[0]) and not failure.raised
+
+
+def _wrong(answers: Answers, failure: Failure) -> str:
+    (right, right_reason), (text, reason) = failure.shown
+    why = " The model's config stops on that token, and a GGUF has no place to say so."
+    return (
+        f"The answer is {text!r} with finish_reason {reason}, and should be {right!r} with {right_reason}."
+        + why * _lost_in_gguf(answers, failure)
+    )

@@ -1,0 +1,90 @@
+"""The counts of tokens that a server reports."""
+
+from functools import partial
+from typing import Any
+
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Given,
+    Loaded,
+    Pipeline,
+    rule,
+)
+from llm_conformance.suites.serve import readings, scripts
+from llm_conformance.suites.serve.answers import answers_of, explaining
+from llm_conformance.suites.serve.routes import Route, routes_of
+from llm_conformance.suites.serve.spelling import Spelling
+from llm_conformance.suites.serve.test_stop import asked
+
+COUNTED = {"stream_options": {"include_usage": True}}
+
+
+def _counting(route: Route, prepare: Any) -> list[Pipeline]:
+    """Only a stream may ask for its counts."""
+    whole, streamed = route.whole_and_streamed(prepare, readings.counts_of)
+    return [whole, streamed.given(lambda input: prepare(input) | COUNTED)]
+
+
+@rule("serve.usage", {"completion tokens": "script"})
+def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+    """A server's counts of tokens are true, whole and streamed, and add up."""
+    answers = answers_of(model)
+    ids = [answers.first, *scripts.common_words(answers)[:3]]
+    # Tokens that make no event of their own are the ones that a count of events would miss.
+    split = [*ids[:2], *answers.in_bytes(scripts.WIDTHS[2].encode()), ids[2]]
+    inputs = [
+        answers.script(split),
+        answers.script(ids, max_tokens=3),
+        answers.script(ids, stop=[answers.vocabulary.show(ids[2])]),
+    ]
+
+    def counts(script: dict[str, Any], route: Route) -> Any:
+        """The stop token, or those of a stop string, may be counted or not."""
+        if (endings := answers.endings(script)) is NO_CLAIM:
+            return NO_CLAIM
+        lengths = range(1, script["max_tokens"] + 1)
+        made = next(n for n in lengths if answers.endings(script | {"max_tokens": n})[0] == endings[0])
+        shown = next(
+            n
+            for n in range(made + 1)
+            if len(answers.vocabulary.spell(script["ids"][:n])) >= len(endings[0][0].encode())
+        )
+        return [
+            len(route.opening) + count
+            for count in range(made if endings[0][1] == "length" else shown, made + 1)
+        ]
+
+    for route in routes_of(server, files, model, check):
+        check.that(
+            "completion tokens",
+            _counting(route, route.saying),
+            partial(counts, route=route),
+            Given(inputs),
+            relation=readings.counts_completion,
+            explain=explaining(
+                partial(asked, answers),
+                lambda f: (
+                    f"completion_tokens should be {' or '.join(map(str, f.expected))}, and total_tokens the sum. The usage is {f.actual}."
+                ),
+            ),
+        )
+
+
+@rule("serve.usage", {"prompt tokens of a chat": "messages", "prompt tokens of a completion": "text"})
+def test_prompt_count(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+    """The prompt's count is that of the ids that reached the model, also where they come from a cache."""
+    for route in routes_of(server, files, model, check):
+        spelling, text = Spelling(route, files, model, spare=12), "Count 12 語"
+        check.that(
+            f"prompt tokens of a {'chat' if route.chat else 'completion'}",
+            _counting(route, lambda input, spelling=spelling: spelling.request(input) | {"max_tokens": 1}),
+            spelling.reading(readings.prompt_length),
+            Given([[{"role": "user", "content": text}] if route.chat else text]),
+            relation=readings.counts_prompt,
+            explain=explaining(
+                lambda _: "A prompt is sent again, after the model has spelled it.",
+                lambda f: f"It has {f.expected} tokens, and prompt_tokens is {f.actual['prompt_tokens']}.",
+            ),
+        )
