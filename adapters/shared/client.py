@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.transport import ServerError, fetch, sent, without_key
+from llm_conformance.adapters.shared.transport import ServerError, fetch, sent, watched, without_key
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Body, Reply
@@ -94,12 +94,14 @@ def streamed(content: str, kind: str) -> Reply:
 
 @operation(roles.Server.chat)
 def chat(server: dict[str, Any], request: Body, stream: bool = False) -> Reply:
-    return ask(server, request | {"stream": stream})
+    with watched(server):
+        return ask(server, request | {"stream": stream})
 
 
 @operation(roles.Server.completions)
 def completions(server: dict[str, Any], request: Body, stream: bool = False) -> Reply:
-    return ask(server, request | {"stream": stream})
+    with watched(server):
+        return ask(server, request | {"stream": stream})
 
 
 def ask_or_hang_up(server: dict[str, Any], request: Body) -> Reply | None:
@@ -114,10 +116,11 @@ def ask_or_hang_up(server: dict[str, Any], request: Body) -> Reply | None:
 
 @operation(roles.Server.in_turn)
 def in_turn(server: dict[str, Any], requests: list[Body]) -> list[Reply]:
-    return [reply for request in requests if (reply := ask_or_hang_up(server, request))]
+    with watched(server):
+        return [reply for request in requests if (reply := ask_or_hang_up(server, request))]
 
 
 @operation(roles.Server.at_once)
 def at_once(server: dict[str, Any], requests: list[Body]) -> list[Reply]:
-    with ThreadPoolExecutor(len(requests)) as pool:
+    with watched(server), ThreadPoolExecutor(len(requests)) as pool:
         return list(filter(None, pool.map(ask_or_hang_up, [server] * len(requests), requests)))

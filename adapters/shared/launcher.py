@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import site
 import socket
 import subprocess
@@ -15,9 +16,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from llm_conformance.adapters.shared.transport import ServerError, fetch
+from llm_conformance.adapters.shared.transport import ServerError, fetch, generates
 
-NAME = "scripted"  # of the model in requests, and of the link to it in the server's folder
+NAME = "scripted"  # of the model in requests, and of its copy in the server's folder
 PRIVATE = {
     **dict.fromkeys(
         ("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "HF_HUB_CACHE"), "$STATE"
@@ -31,7 +32,22 @@ LIFELINE = 'exec 3<&0; (read _ <&3; rm -rf "$0"; kill -9 0) >/dev/null 2>&1 & ex
 
 
 @contextlib.contextmanager
-def launch(
+def launch(**how: Any) -> Iterator[dict[str, Any]]:
+    """The server that `started` gives for these arguments, which can be started afresh."""
+    server: dict[str, Any] = {}
+    with contextlib.ExitStack() as running:
+
+        def restart() -> None:
+            running.close()
+            server.update(running.enter_context(started(**how)), restart=restart)
+            server["generated"] = generates(server)  # some load the model only now
+
+        restart()
+        yield server
+
+
+@contextlib.contextmanager
+def started(
     model: Path,
     command: Sequence[str],
     program: Path | None = None,
@@ -46,7 +62,8 @@ def launch(
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     state, executable = tempfile.mkdtemp(prefix="server-"), str(program or sys.executable)
-    Path(state, NAME + ".gguf" * model.is_file()).symlink_to(model.resolve())
+    copy = shutil.copytree if model.is_dir() else shutil.copyfile  # Ollama refuses a link
+    copy(model, Path(state, NAME + model.suffix * model.is_file()))
     for name, text in (files or {}).items():
         Path(state, name).write_text(text, encoding="utf-8")
 
@@ -72,7 +89,9 @@ def launch(
                 [executable, *then], cwd=state, env=env, capture_output=True, errors="replace"
             )
             if done.returncode:
-                raise RuntimeError(f"`{' '.join(then)}` failed: {done.stderr.strip().splitlines()[-1:]}")
+                raise RuntimeError(
+                    f"`{' '.join(then)}` failed: {done.stderr.rpartition('Error: ')[2][-300:]}"
+                )
         yield server
 
 

@@ -21,7 +21,7 @@ NOTE = "Servers ran the scripted model: the real tokenizer and template, on weig
 
 
 def launched(model: Asset, command: Sequence[str], *notes: str, **arguments: Any) -> Load:
-    """The further arguments are those of `launch`."""
+    """The further arguments are those of `started`."""
     arguments = {"model": model, "command": list(command), **arguments}
     return Load(launch, arguments, (NOTE, *notes), memoize=True, shell=_shell)
 
@@ -45,7 +45,7 @@ def _serve_sh(
         "#!/bin/sh",
         "# Starts the server. Run make_model.py first, with the arguments that repro.py takes.",
         "PORT=${PORT:-8000} STATE=$(mktemp -d)",
-        f'ln -s "$(cd "$(dirname "$0")" && pwd)/{model}" "$STATE/{NAME}{Path(model).suffix}"',
+        f'cp -R "$(dirname "$0")/{model}" "$STATE/{NAME}{Path(model).suffix}"',
         'cd "$STATE" || exit',
         *[f"printf %s {shlex.quote(text)} > {file}" for file, text in (files or {}).items()],
         *[f'export {variable}="{value}"' for variable, value in {**PRIVATE, **(environ or {})}.items()],

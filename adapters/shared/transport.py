@@ -64,3 +64,35 @@ def fetch(server: dict[str, Any], path: str, body: Any = None) -> tuple[str, byt
         said = " ".join(without_key(server, content.decode(errors="replace")).split())
         raise ServerError(f"HTTP {response.status} from {path}: {said[:300]}", response.status)
     return response.getheader("Content-Type", ""), content
+
+
+def generates(server: dict[str, Any]) -> bool:
+    """Whether it gives one token to the plainest of requests."""
+    try:
+        fetch(
+            server,
+            "/completions",
+            {"model": server["model"], "prompt": "a", "max_tokens": 1, "temperature": 0},
+        )
+    except (ServerError, ConnectionError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def watched(server: dict[str, Any]) -> Iterator[None]:
+    """A request can break a server and leave its process running. That is no fault of the next request."""
+    if server.get("broken") and "restart" in server:
+        server["restart"]()
+    elif server.get("broken") and not generates(server):
+        raise ConnectionError("it has not answered since a request broke it; start it again")
+    server["broken"] = False
+    if "generated" not in server:
+        server["generated"] = generates(server)
+    try:
+        yield
+    except ServerError as error:
+        server["broken"] = server["generated"] and not generates(server)
+        raise ServerError(
+            f"{error}{', and then it answers nothing' * server['broken']}", error.code
+        ) from None

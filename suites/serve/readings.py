@@ -1,8 +1,8 @@
-"""What a claim reads of a server's reply, and how it compares that. Repro scripts show these."""
+"""What a claim reads of a server's reply, and how it compares that. Workers and scripts run these."""
+
+from __future__ import annotations
 
 from typing import Any
-
-from llm_conformance.fixtures.scripted.words import spelled_ids
 
 
 def text_of(reply: Any) -> str:
@@ -17,16 +17,28 @@ def flaws_of(reply: Any) -> list[str]:
     return reply["flaws"]
 
 
+def spelled_ids(reply: Any, words: list[str]) -> list[int | None]:
+    """The last ids of a prompt, from the scripted model's answer: all low halves, and then all high ones.
+
+    None stands for a place before the prompt began. An answer that is no spelling gives nothing.
+    """
+    value, size = {word: half for half, word in enumerate(words)}, len(words)
+    halves = [value.get(word, -1) for word in f"{reply['reasoning']} {reply['text']}".split()]
+    if len(halves) % 2 or -1 in halves:
+        return []
+    lows, highs = halves[: len(halves) // 2], [half % (size // 2) for half in halves[len(halves) // 2 :]]
+    return [None if high == size // 2 - 1 else high * size + lows[at] for at, high in enumerate(highs)]
+
+
 def prompt_of(reply: Any, words: list[str]) -> Any:
     """The ids that the model received, as far back as it spelled them."""
-    ids = spelled_ids(reply["reasoning"] + " " + reply["text"], words)
-    return [id for id in ids if id is not None] if isinstance(ids, list) else reply["text"]
+    return [id for id in spelled_ids(reply, words) if id is not None] or reply["text"]
 
 
 def prompt_length(reply: Any, words: list[str]) -> int | None:
     """None unless the model spelled its prompt from the beginning."""
-    ids = spelled_ids(reply["reasoning"] + " " + reply["text"], words)
-    return len(ids) - ids.count(None) if isinstance(ids, list) and None in ids else None
+    ids = spelled_ids(reply, words)
+    return len(ids) - ids.count(None) if None in ids else None
 
 
 def counts_of(reply: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.words import Words, encoder_of, span_for, words_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import Check, Loaded, Pipeline
+from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
 from llm_conformance.suites.template import EXCHANGE, renderer, takes_parts
 
 ROOM = 80  # the most tokens that a chat's messages add to the template's own
@@ -30,6 +30,7 @@ class Route:
     longest: int = ROOM  # of a prompt to spell, so that it fits into the context that was proved
     after: int = 0  # how many tokens the server puts behind a message
     opening: Sequence[int] = ()  # what the model must say first, for the server to take the rest as content
+    thorough: bool = True  # it also gets the inputs that are slow, or that are drawn
 
     @cached_property
     def operation(self) -> Pipeline:
@@ -61,8 +62,8 @@ def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list
     if "imported" in server.variants:
         try:
             servers.append(server.variant(imported=True))
-        except Unsupported as reason:
-            check.skip(str(reason))
+        except (Unsupported, CannotJudge) as error:
+            _tell(check, error)
     for key in ((each, chat) for each in servers for chat in (True, False)):
         if key not in _PROVED:
             try:
@@ -70,10 +71,15 @@ def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list
             except (Unsupported, CannotJudge) as error:
                 _PROVED[key] = error
         if isinstance(outcome := _PROVED[key], Route):
-            found.append(outcome)
+            # Routes share most of their code, and each token costs a server 10 to 20 ms.
+            found.append(replace(outcome, thorough=not found or check.effort is Effort.NIGHTLY))
         else:
-            (check.skipped if isinstance(outcome, Unsupported) else check.errors).append(str(outcome))
+            _tell(check, outcome)
     return found
+
+
+def _tell(check: Check, error: Exception) -> None:
+    (check.skipped if isinstance(error, Unsupported) else check.errors).append(str(error))
 
 
 def _candidates(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Route]:

@@ -1,4 +1,4 @@
-"""What the scripted model is made to say. A request costs a tenth of a second, so there are few, and dense."""
+"""What the scripted model is made to say. Requests are slow, so inputs are few and dense."""
 
 import re
 from itertools import islice
@@ -152,7 +152,7 @@ def crowds(answers: Answers) -> Generated:
     any_one = st.builds(_request, script, flag, flag, hangs_up=st.sampled_from([False, False, True]))
     last = st.builds(_request, script, flag, flag)
     return Generated(
-        st.builds(lambda some, one: [*some, one], st.lists(any_one, min_size=1, max_size=5), last), 3, 20
+        st.builds(lambda some, one: [*some, one], st.lists(any_one, min_size=1, max_size=5), last), 2, 20
     )
 
 
@@ -160,11 +160,11 @@ def crowds(answers: Answers) -> Generated:
 def plain_crowds(answers: Answers) -> Given:
     """One prompt under different limits, beside others, with and without a client that leaves."""
     words = list(common_words(answers))
-    ids, other = [answers.first, *words[:10]], [answers.first, *words[10:20]]
+    ids, other = [answers.first, *words[:7]], [answers.first, *words[7:14]]
     differing = [
         answers.script(ids),
         answers.script(ids, max_tokens=4),
-        answers.script(ids, stop=[answers.vocabulary.show(ids[6])]),
+        answers.script(ids, stop=[answers.vocabulary.show(ids[5])]),
         answers.script(other),
     ]
     crowds = [[_request(each, stream, stream) for each in differing] for stream in (False, True)]
@@ -176,14 +176,15 @@ def plain_crowds(answers: Answers) -> Given:
 def sessions(answers: Answers) -> Given:
     """Prompts that repeat, share a prefix or go on with an earlier answer, and those after a hang-up."""
     words = list(common_words(answers))
-    ids, fork = [answers.first, *words[:19]], [answers.first, *words[:16], *words[20:23]]
-    whole, short = answers.script(ids), answers.script(ids, max_tokens=4)
+    # They share more than the 16 tokens of a block of vLLM's cache.
+    ids, fork = [answers.first, *words[:17]], [answers.first, *words[:15], *words[20:22]]
+    short = answers.script(ids, max_tokens=4)
     open_ended = answers.script(
         words[:12], max_tokens=4
     )  # its first word cannot merge with the prompt's last
     return Given(
         [
-            [_request(script, True, False) for script in (short, whole, answers.script(fork), short)],
+            [_request(script, True, False) for script in (short, answers.script(fork), short)],
             [_request(open_ended, False, False, said=said) for said in (0, 4, 3, 0)],
             [
                 *(_request(answers.script(fork), True, stream, hangs_up=True) for stream in (True, False)),

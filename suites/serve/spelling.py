@@ -63,9 +63,9 @@ class Spelling:
 
         def placed(span: int) -> Any:
             text = input[-1]["content"] if self.route.chat else input
-            text = (
-                f"{text[:8]} a {self.route.words.selector(span)} {text[-8:] if len(text) <= 8 else text[8:]}"
-            )
+            # Too short to have a middle, it stands on both sides.
+            start, end = (text, text) if len(text) < 16 else (text[:8], text[8:])
+            text = f"{start} a {self.route.words.selector(span)} {end}"
             return [*input[:-1], input[-1] | {"content": text}] if self.route.chat else text
 
         if needed(input) <= SPANS[0]:

@@ -69,7 +69,7 @@ def _judge(server: Loaded, routes: list[Route], answers: Answers, check: Check) 
         server.operation(Server.at_once).given(bodies).then(readings.answers_of, counts=True),
         in_turn.given(lambda requests: bodies(_awaited(requests))).then(readings.answers_of, counts=True),
         scripts.plain_crowds(answers),
-        scripts.crowds(answers),
+        *[scripts.crowds(answers)] * routes[0].thorough,
         explain=explaining(partial(_sent, "together"), partial(_wrong, "alone")),
     )
 

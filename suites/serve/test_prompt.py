@@ -65,7 +65,7 @@ def _halved(text: str, first_failing: Any) -> str:
 
 @named
 def _texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
-    return Sweep(lambda: DENSE[:2], shrinker=_halved), Generated(texts.texts(vocabulary).strategy, 1, 30)
+    return Sweep(lambda: DENSE[:1], shrinker=_halved), Generated(texts.texts(vocabulary).strategy, 2, 30)
 
 
 @rule("serve.prompt", {"chat": "messages", "content in parts": "messages", "completion": "text"})
@@ -94,9 +94,9 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
 
     for route in routes_of(server, files, model, check):
         if not route.chat:
-            claim("completion", Spelling(route, files, model), *_texts(vocabulary))
+            claim("completion", Spelling(route, files, model), *_texts(vocabulary)[: 1 + route.thorough])
             continue
-        claim("chat", Spelling(route, files, model), *_chats(vocabulary))
+        claim("chat", Spelling(route, files, model), *_chats(vocabulary)[: 1 + route.thorough])
         claim("content in parts", Spelling(route, files, model, parts=2), Given([_chat(("user", "One"))]))
 
 

@@ -38,7 +38,7 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
                 label,
                 route.whole_and_streamed(route.saying, readings.ending_of),
                 answers.endings,
-                *inputs,
+                *inputs[: None if route.thorough else 1],
                 relation=one_of,
                 show=lambda f: (nearest(f.expected, f.actual), f.actual),
                 grade=lambda f: Status.WARN if _lost_in_gguf(answers, f) else Status.FAIL,

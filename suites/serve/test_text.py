@@ -72,13 +72,15 @@ def _judge(route: Route, answers: Answers, check: Check) -> None:
         )
         return sound | {"texts": [text, *trimmed]}
 
-    plain = [
-        scripts.awkward_texts(answers, effort),
-        scripts.last_characters(answers),
-        scripts.runs(answers, effort),
-    ]
-    claim("text", texts, *plain, scripts.id_lists(answers, False))
-    claim("stray bytes", texts, scripts.stray_bytes(answers), scripts.id_lists(answers, True))
+    plain = [scripts.awkward_texts(answers, effort), scripts.last_characters(answers)]
+    more = [scripts.runs(answers, effort), scripts.id_lists(answers, False)] * route.thorough
+    claim("text", texts, *plain, *more)
+    claim(
+        "stray bytes",
+        texts,
+        scripts.stray_bytes(answers),
+        *[scripts.id_lists(answers, True)] * route.thorough,
+    )
     claim("added tokens", texts, scripts.added_tokens(answers, effort))
     claim("leading whitespace", leading, scripts.leading_whitespace(answers), lead=[])
 

@@ -66,7 +66,8 @@ def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -
             explain=explaining(
                 partial(asked, answers),
                 lambda f: (
-                    f"completion_tokens should be {' or '.join(map(str, f.expected))}, and total_tokens the sum. The usage is {f.actual}."
+                    f"completion_tokens should be {' or '.join(map(str, f.expected))}, and total_tokens "
+                    f"the sum. The usage is {f.actual}."
                 ),
             ),
         )
