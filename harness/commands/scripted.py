@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         _copy(files, out)
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error.strerror or error}.") from error
-    for reason in lacks:
-        print(printable(f"llm-conformance: warning: {reason}."), file=sys.stderr)
+    for why in lacks:
+        print(printable(f"llm-conformance: warning: {why}."), file=sys.stderr)
     check = f"llm-conformance check {shlex.quote(str(out))} --url http://127.0.0.1:PORT/v1"
     print(printable(f"Wrote {', '.join(file.name for file in files)} to {out}.\nServe it, and run: {check}"))
     return 0

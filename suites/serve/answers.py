@@ -1,5 +1,6 @@
 """Every sound answer to a script. Where the protocol leaves a choice, each one is listed."""
 
+import json
 from collections.abc import Callable
 from difflib import SequenceMatcher
 from functools import cache, cached_property
@@ -25,6 +26,7 @@ class Answers:
     def stops(self) -> list[int]:
         """Those that the model's files name, and first those that a GGUF conveys too."""
         model = self.model
+        named: Any
         if model.lone_gguf:
             named = [model.setting(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
         else:
@@ -96,6 +98,14 @@ class Answers:
     def spelled(self, ids: list[int]) -> str:
         shown = [repr(self.vocabulary.show(id)).replace("\\\\x", "\\x") for id in ids]
         return " ".join(shown[:12]) + f" and {len(ids) - 12} more tokens" * (len(ids) > 12)
+
+    def asked(self, failure: Failure) -> str:
+        script = failure.input
+        limits = [f"stop {json.dumps(script['stop'], ensure_ascii=False)}"] * bool(script["stop"])
+        limits += [f"max_tokens {script['max_tokens']}"] * (script["max_tokens"] <= len(script["ids"]))
+        return (
+            f"The model says {self.spelled(script['ids'])}{', with ' * bool(limits)}{' and '.join(limits)}."
+        )
 
 
 answers_of = cache(Answers)

@@ -46,7 +46,7 @@ def counts_of(reply: Any) -> dict[str, Any]:
     return {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
 
 
-def answers_of(replies: list[Any], counts: bool = False) -> list[Any]:
+def endings_of(replies: list[Any], counts: bool = False) -> list[Any]:
     return [ending_of(reply) + [counts_of(reply)] * counts for reply in replies]
 
 

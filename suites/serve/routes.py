@@ -58,7 +58,8 @@ _PROVED: dict[tuple[Loaded, bool], Route | Exception] = {}
 
 def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list[Route]:
     """Those that follow a plain script, of the server and of its variant. `check` is told of the others."""
-    servers, found = [server], []
+    servers = [server]
+    found: list[Route] = []
     if "imported" in server.variants:
         try:
             servers.append(server.variant(imported=True))

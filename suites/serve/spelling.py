@@ -56,7 +56,7 @@ class Spelling:
         return prompts if fits and as_meant and all(map(words.can_spell, prompts)) else NO_CLAIM
 
     def _with_selector(self, input: Any) -> tuple[Any, int]:
-        """A longer prompt names its span, in the middle of its last text, whose two edges stay as they are."""
+        """A longer prompt names its span in the middle of its last text, whose edges stay as they are."""
 
         def needed(input: Any) -> int:
             return min(max(SPANS), max(map(len, self._prompts(input)), default=0) + self._spare)
@@ -100,4 +100,4 @@ def _frames(model: Model) -> list[tuple[list[int], list[int]]]:
         return [declared_frame(model)]
     except Unsupported:  # the files do not settle it
         bos = oracle_of(model).vocabulary.ids.get(model.token("bos") or "")
-        return [([], []), *[([bos], [])] * (bos is not None)]
+        return [([], [])] if bos is None else [([], []), ([bos], [])]

@@ -7,13 +7,7 @@ from typing import Any
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import (
-    NO_CLAIM,
-    Check,
-    Failure,
-    Loaded,
-    rule,
-)
+from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Loaded, rule
 from llm_conformance.suites.serve import readings, scripts
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
 from llm_conformance.suites.serve.routes import Route, routes_of
@@ -56,7 +50,7 @@ def _judge(server: Loaded, routes: list[Route], answers: Answers, check: Check) 
     in_turn = server.operation(Server.in_turn)
     check.that(
         "sent in turn",
-        in_turn.given(bodies).then(readings.answers_of),
+        in_turn.given(bodies).then(readings.endings_of),
         sound,
         scripts.sessions(answers),
         relation=readings.each_one_of,
@@ -66,8 +60,8 @@ def _judge(server: Loaded, routes: list[Route], answers: Answers, check: Check) 
     # Against the server itself, so that what it does wrong to a lone request does not count here again.
     check.that(
         "sent together",
-        server.operation(Server.at_once).given(bodies).then(readings.answers_of, counts=True),
-        in_turn.given(lambda requests: bodies(_awaited(requests))).then(readings.answers_of, counts=True),
+        server.operation(Server.at_once).given(bodies).then(readings.endings_of, counts=True),
+        in_turn.given(lambda requests: bodies(_awaited(requests))).then(readings.endings_of, counts=True),
         scripts.plain_crowds(answers),
         *[scripts.crowds(answers)] * routes[0].thorough,
         explain=explaining(partial(_sent, "together"), partial(_wrong, "alone")),

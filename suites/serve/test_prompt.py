@@ -5,17 +5,7 @@ from typing import Any
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import (
-    Check,
-    Failure,
-    Generated,
-    Given,
-    Loaded,
-    Status,
-    Sweep,
-    named,
-    rule,
-)
+from llm_conformance.harness.api import Check, Failure, Generated, Given, Loaded, Status, Sweep, named, rule
 from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.serve import readings
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest

@@ -1,17 +1,10 @@
 """Where a server ends an answer, and the reason that it gives."""
 
-import json
 from functools import partial
+from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import (
-    Check,
-    Failure,
-    Given,
-    Loaded,
-    Status,
-    rule,
-)
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, rule
 from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.serve import readings, scripts
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
@@ -25,7 +18,7 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
     """
     answers = answers_of(model)
     before, after = scripts.common_words(answers)[:2]
-    sources = {
+    sources: dict[str, list[Any]] = {
         "stop tokens": [
             Given([answers.script([answers.first, before, id, after]) for id in answers.stops[:8]])
         ],
@@ -42,15 +35,8 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
                 relation=one_of,
                 show=lambda f: (nearest(f.expected, f.actual), f.actual),
                 grade=lambda f: Status.WARN if _lost_in_gguf(answers, f) else Status.FAIL,
-                explain=explaining(partial(asked, answers), partial(_wrong, answers)),
+                explain=explaining(answers.asked, partial(_wrong, answers)),
             )
-
-
-def asked(answers: Answers, failure: Failure) -> str:
-    script = failure.input
-    limits = [f"stop {json.dumps(script['stop'], ensure_ascii=False)}"] * bool(script["stop"])
-    limits += [f"max_tokens {script['max_tokens']}"] * (script["max_tokens"] <= len(script["ids"]))
-    return f"The model says {answers.spelled(script['ids'])}{', with ' * bool(limits)}{' and '.join(limits)}."
 
 
 def _lost_in_gguf(answers: Answers, failure: Failure) -> bool:

@@ -4,15 +4,7 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import (
-    NO_CLAIM,
-    Check,
-    Failure,
-    Given,
-    Loaded,
-    Pipeline,
-    rule,
-)
+from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Loaded, Pipeline, rule
 from llm_conformance.suites.serve import readings, scripts
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
 from llm_conformance.suites.serve.routes import Route, routes_of

@@ -4,19 +4,11 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import (
-    NO_CLAIM,
-    Check,
-    Given,
-    Loaded,
-    Pipeline,
-    rule,
-)
+from llm_conformance.harness.api import NO_CLAIM, Check, Given, Loaded, Pipeline, rule
 from llm_conformance.suites.serve import readings, scripts
 from llm_conformance.suites.serve.answers import answers_of, explaining
 from llm_conformance.suites.serve.routes import Route, routes_of
 from llm_conformance.suites.serve.spelling import Spelling
-from llm_conformance.suites.serve.test_stop import asked
 
 COUNTED = {"stream_options": {"include_usage": True}}
 
@@ -64,7 +56,7 @@ def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -
             Given(inputs),
             relation=readings.counts_completion,
             explain=explaining(
-                partial(asked, answers),
+                answers.asked,
                 lambda f: (
                     f"completion_tokens should be {' or '.join(map(str, f.expected))}, and total_tokens "
                     f"the sum. The usage is {f.actual}."
