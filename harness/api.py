@@ -1,6 +1,15 @@
 """All that a suite may import of the harness."""
 
-from llm_conformance.harness.claim import NO_CLAIM, Failure, a_result, is_within, plain_summary, returns, same
+from llm_conformance.harness.claim import (
+    NO_CLAIM,
+    Failure,
+    a_result,
+    is_within,
+    kind_of_change,
+    plain_summary,
+    returns,
+    same,
+)
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.search.check import Check
@@ -39,6 +48,7 @@ __all__ = [
     "cut",
     "disk_cached",
     "is_within",
+    "kind_of_change",
     "named",
     "plain_summary",
     "returns",

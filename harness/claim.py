@@ -39,6 +39,8 @@ class Claim:
     explain: Callable[["Failure"], str] | None = None
     # (expected, actual) as small JSON values, for outputs that are not. Never called on a Raised.
     show: Callable[["Failure"], tuple[Any, Any]] | None = None
+    # Tells apart wrong outputs that are no texts, in a few words. Never called on a Raised.
+    kind: Callable[["Failure"], str] | None = None
     stop_at_first: bool = False  # for claims that are costly once they fail
     # Takes from an input what makes no difference to an `expected` pipeline, which then runs less often.
     oracle_input: Callable[[Any], Any] | None = None
@@ -76,11 +78,10 @@ class Failure:
         """Failures of one kind are reported together, and shrinking keeps the kind."""
         if self.raised:
             return self.raised.type if self.raised.type in Raised.FATAL else f"raises {self.raised.type}"
-        if isinstance(self.actual, str) and isinstance(self.expected, str):
-            if is_within(self.actual, self.expected):
-                return "drops text"
-            return "adds text" if is_within(self.expected, self.actual) else "changes text"
-        return "differs"
+        if self.claim.kind:
+            return self.claim.kind(self)
+        texts = isinstance(self.actual, str) and isinstance(self.expected, str)
+        return kind_of_change(self.expected, self.actual) if texts else "differs"
 
     @cached_property
     def shown(self) -> tuple[Any, Any]:
@@ -89,6 +90,12 @@ class Failure:
             computed = isinstance(self.claim.expected, Pipeline) and self.claim.show
             return "a result" if computed else self.expected, str(self.raised)
         return self.claim.show(self) if self.claim.show else (self.expected, self.actual)
+
+
+def kind_of_change(expected: str, actual: str) -> str:
+    if is_within(actual, expected):
+        return "drops text"
+    return "adds text" if is_within(expected, actual) else "changes text"
 
 
 def is_within(part: str, whole: str) -> bool:

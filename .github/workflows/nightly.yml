@@ -16,12 +16,14 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest]  # macos-latest is Apple silicon
-        runtime: [files, tokenizers, transformers, tiktoken, llama_models, torchtune, mlx_lm, llama_cpp, exllamav2, exllamav3]
+        runtime: [files, tokenizers, transformers, tiktoken, llama_models, torchtune, mlx_lm, llama_cpp, exllamav2, exllamav3, ollama, vllm]
         release: [tested, latest]
         exclude:
           - { runtime: files, release: latest }
           - { runtime: exllamav2, os: macos-latest }
           - { runtime: exllamav3, os: macos-latest }
+          - { runtime: ollama, os: macos-latest }
+          - { runtime: vllm, os: macos-latest }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 330
     env:
@@ -33,7 +35,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - if: matrix.runtime == 'llama_cpp'
+      - if: matrix.runtime == 'llama_cpp' || matrix.runtime == 'ollama'
         uses: mamba-org/setup-micromamba@v3
       - uses: actions/cache/restore@v5
         with:
@@ -101,4 +103,4 @@ jobs:
         uses: actions/deploy-pages@v5
       - name: Verdict
         if: ${{ !cancelled() }}
-        run: llm-conformance report jobs --out site --check --expect 34
+        run: llm-conformance report jobs --out site --check --expect 38

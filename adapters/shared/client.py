@@ -71,6 +71,8 @@ def streamed(content: str, kind: str) -> Reply:
     choices = [choice for chunk in chunks for choice in chunk.get("choices") or []]
     pieces, thoughts = [texts_of(each)[0] for each in choices], [texts_of(each)[1] for each in choices]
     ends = [at for at, each in enumerate(choices) if each.get("finish_reason")]
+    if not ends and "[DONE]" not in events:
+        raise ServerError(f"the stream breaks off after {''.join(pieces)[-200:]!r}")
     flaws = {
         "its type is not text/event-stream": not kind.startswith("text/event-stream"),
         "its last event is not closed by an empty line": "data:" in unfinished,

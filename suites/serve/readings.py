@@ -46,6 +46,10 @@ def counts_of(reply: Any) -> dict[str, Any]:
     return {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
 
 
+def text_and_counts_of(reply: Any) -> list[Any]:
+    return [reply["text"], counts_of(reply)]
+
+
 def endings_of(replies: list[Any], counts: bool = False) -> list[Any]:
     return [ending_of(reply) + [counts_of(reply)] * counts for reply in replies]
 
@@ -64,6 +68,8 @@ def counts_prompt(actual: dict[str, Any], expected: int | None) -> bool:
     return expected is None or actual["prompt_tokens"] == expected
 
 
-def counts_completion(actual: dict[str, Any], expected: list[int]) -> bool:
-    prompt, completion, total = actual.values()
-    return completion in expected and isinstance(prompt, int) and total == prompt + completion
+def counts_completion(actual: list[Any], expected: dict[str, Any]) -> bool:
+    """An answer that ends in the wrong place is for serve.stop. Its counts must still add up."""
+    text, (prompt, completion, total) = actual[0], actual[1].values()
+    adds_up = isinstance(prompt, int) and isinstance(completion, int) and total == prompt + completion
+    return adds_up and (completion in expected["counts"] or text not in expected["texts"])

@@ -29,6 +29,7 @@ class Route:
     parts: bool = False  # the template takes content only as a list of parts
     longest: int = ROOM  # of a prompt to spell, so that it fits into the context that was proved
     after: int = 0  # how many tokens the server puts behind a message
+    surplus: int = 0  # how many of those the model's own template does not have
     opening: Sequence[int] = ()  # what the model must say first, for the server to take the rest as content
     thorough: bool = True  # it also gets the inputs that are slow, or that are drawn
 
@@ -53,7 +54,15 @@ class Route:
         return [whole.then(then), whole.using(stream=True).then(then)]
 
 
-_PROVED: dict[tuple[Loaded, bool], Route | Exception] = {}
+class _Fails(CannotJudge):
+    """The plain script gave an HTTP 500, or killed the server."""
+
+    def __init__(self, message: str, route: Route) -> None:
+        super().__init__(message)
+        self.route = route
+
+
+_PROVED: dict[Loaded, list[Route | Exception]] = {}
 
 
 def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list[Route]:
@@ -65,18 +74,28 @@ def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list
             servers.append(server.variant(imported=True))
         except (Unsupported, CannotJudge) as error:
             _tell(check, error)
-    for key in ((each, chat) for each in servers for chat in (True, False)):
-        if key not in _PROVED:
-            try:
-                _PROVED[key] = _proved(list(_candidates(*key, files, model)))
-            except (Unsupported, CannotJudge) as error:
-                _PROVED[key] = error
-        if isinstance(outcome := _PROVED[key], Route):
-            # Routes share most of their code, and each token costs a server 10 to 20 ms.
-            found.append(replace(outcome, thorough=not found or check.effort is Effort.NIGHTLY))
-        else:
-            _tell(check, outcome)
+    for each in servers:
+        if each not in _PROVED:
+            _PROVED[each] = _both_proved(each, files, model)
+        for outcome in _PROVED[each]:
+            if isinstance(outcome, Route):
+                # Routes share most of their code, and each token costs a server 10 to 20 ms.
+                found.append(replace(outcome, thorough=not found or check.effort is Effort.NIGHTLY))
+            else:
+                _tell(check, outcome)
     return found
+
+
+def _both_proved(server: Loaded, files: Loaded, model: Model) -> list[Route | Exception]:
+    """Where one route follows the script, the model is right. A failure of the other is then a finding."""
+    outcomes: list[Route | Exception] = []
+    for chat in (True, False):
+        try:
+            outcomes.append(_proved(list(_candidates(server, chat, files, model))))
+        except (Unsupported, CannotJudge) as error:
+            outcomes.append(error)
+    one_works = any(isinstance(each, Route) for each in outcomes)
+    return [each.route if one_works and isinstance(each, _Fails) else each for each in outcomes]
 
 
 def _tell(check: Check, error: Exception) -> None:
@@ -104,7 +123,7 @@ def _candidates(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iter
 
 
 def _proved(candidates: list[Route]) -> Route:
-    """A server whose answer is nearly right, or is an HTTP 500, is judged: that is for a finding to tell."""
+    """A server whose answer is nearly right is judged: that is for a finding to tell."""
     first = candidates[0]
     plain = dict(list(first.words.carriers.items())[:PLAIN_WORDS])
     # As long as the longest request that is to come, with its answer.
@@ -121,14 +140,14 @@ def _proved(candidates: list[Route]) -> Route:
         if " ".join(right.split()[2:-2]) in _text(reply):
             return route
     reply, request = replies[first], first.saying(script)
-    if re.match("crash|.*: HTTP 500", str(reply)) and not _is_cramped(reply, len(ids)):
-        return first
     name, path = first.server.runtime.release.name, "chat/completions" if first.chat else "completions"
     got = f"It gave {reply}" if isinstance(reply, Raised) else f"It said {_text(reply)[:60]!r}"
-    raise CannotJudge(
+    what = (
         f"{name} does not follow a plain script through /{path}. {got}, and the script was {right[:60]!r}. "
-        + _likely_cause(reply, len(ids), lambda: first.operation(request))
     )
+    if re.match("crash|.*: HTTP 500", str(reply)) and not _is_cramped(reply, len(ids)):
+        raise _Fails(what + "It probably could not load the model: see its log.", first)
+    raise CannotJudge(what + _likely_cause(reply, len(ids), lambda: first.operation(request)))
 
 
 def _with_measured_after(candidates: list[Route]) -> Iterator[Route]:
@@ -139,7 +158,10 @@ def _with_measured_after(candidates: list[Route]) -> Iterator[Route]:
     reply = first.operation(first.request(first.words.say(list(marks)), 1))
     with contextlib.suppress(ValueError):
         after = list(marks.values()).index(_text(reply, "reasoning", "text").strip())
-        yield from (replace(each, after=after) for each in candidates if after != first.after)
+        surplus = max(0, after - first.after)
+        yield from (
+            replace(each, after=after, surplus=surplus) for each in candidates if after != first.after
+        )
 
 
 def _text(reply: Any, *fields: str) -> str:

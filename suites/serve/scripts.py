@@ -84,23 +84,22 @@ def leading_whitespace(answers: Answers) -> Given:
 
 @named
 def placed_stops(answers: Answers) -> Sweep:
-    """A stop string in each place that it can have among tokens."""
+    """A stop string in each place that it can have. Lists are few: transformers takes seconds for each."""
     a, b, c = ids = list(common_words(answers)[:3])
     one, two, three = map(answers.vocabulary.show, ids)
-    split = answers.in_bytes(WIDTHS[0].encode())
+    several = [three, one + one + two, WIDTHS[0], "Say"]  # the last is in the prompt
+    inside, nearly = [two[2:-1], one[3:] + three[:3]], [two + "#", three[-2:] + "#"]
     cases: list[tuple[list[int], Any]] = [
         (ids, two),  # one token, and given as a string
-        (ids, [three, one + two]),  # two tokens, and listed after a stop that would come later
-        (ids, [two[2:-1]]),
-        (ids, [one[3:] + two[:3]]),
+        ([a, a, a, b, c], several),  # it begins within a false start, and is listed after a later one
+        ([a, *answers.in_bytes(WIDTHS[0].encode()), b], several),
+        (ids, inside),
+        ([a, c, b], inside),
         (ids, ["A"]),
-        (ids, [one + two[:3] + "#", "Say"]),  # nearly, and in the prompt
-        (ids, [three[-2:] + "#"]),
-        ([a, a, a, b, c], [one + one + two]),  # it begins within a false start
-        ([a, *split, b], [WIDTHS[0]]),
+        (ids, nearly),
     ]
     members = [answers.script([answers.first, *said], stop=stop) for said, stop in cases]
-    members.append(answers.script([answers.first, *ids], stop=[two + "#"], max_tokens=3))
+    members.append(answers.script([answers.first, *ids], stop=nearly, max_tokens=3))
     return Sweep(lambda: members)
 
 
@@ -138,7 +137,7 @@ def _scripts(answers: Answers) -> SearchStrategy[dict[str, Any]]:
 
 @named
 def any_stops(answers: Answers) -> Generated:
-    return Generated(_scripts(answers), 5, shrink_calls=40)
+    return Generated(_scripts(answers), 3, shrink_calls=40)
 
 
 def _request(script: dict[str, Any], chat: bool, stream: bool, **more: Any) -> dict[str, Any]:
@@ -148,7 +147,9 @@ def _request(script: dict[str, Any], chat: bool, stream: bool, **more: Any) -> d
 @named
 def crowds(answers: Answers) -> Generated:
     """The last request is waited for, whatever the others do."""
-    script, flag = _scripts(answers), st.booleans()
+    stops = st.sampled_from([[], ["A"], [answers.vocabulary.show(common_words(answers)[1])]])
+    script = st.builds(lambda drawn, stop: drawn | {"stop": stop}, _scripts(answers), stops)
+    flag = st.booleans()
     any_one = st.builds(_request, script, flag, flag, hangs_up=st.sampled_from([False, False, True]))
     last = st.builds(_request, script, flag, flag)
     return Generated(
@@ -164,7 +165,7 @@ def plain_crowds(answers: Answers) -> Given:
     differing = [
         answers.script(ids),
         answers.script(ids, max_tokens=4),
-        answers.script(ids, stop=[answers.vocabulary.show(ids[5])]),
+        answers.script(ids, stop=[answers.vocabulary.show(words[1])]),
         answers.script(other),
     ]
     crowds = [[_request(each, stream, stream) for each in differing] for stream in (False, True)]
@@ -179,13 +180,12 @@ def sessions(answers: Answers) -> Given:
     # They share more than the 16 tokens of a block of vLLM's cache.
     ids, fork = [answers.first, *words[:17]], [answers.first, *words[:15], *words[20:22]]
     short = answers.script(ids, max_tokens=4)
-    open_ended = answers.script(
-        words[:12], max_tokens=4
-    )  # its first word cannot merge with the prompt's last
+    # Its first word cannot merge with the prompt's last.
+    open_ended = answers.script(words[:12], max_tokens=4)
     return Given(
         [
             [_request(script, True, False) for script in (short, answers.script(fork), short)],
-            [_request(open_ended, False, False, said=said) for said in (0, 4, 3, 0)],
+            *([_request(open_ended, False, False, said=n) for n in said] for said in ((0, 3, 0), (0, 4))),
             [
                 *(_request(answers.script(fork), True, stream, hangs_up=True) for stream in (True, False)),
                 _request(short, True, True),

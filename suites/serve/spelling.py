@@ -59,7 +59,10 @@ class Spelling:
         """A longer prompt names its span in the middle of its last text, whose edges stay as they are."""
 
         def needed(input: Any) -> int:
-            return min(max(SPANS), max(map(len, self._prompts(input)), default=0) + self._spare)
+            own = max(map(len, self._prompts(input)), default=0) + self._spare
+            # What a server's template adds behind a message, it may add before it too.
+            more = 2 * self.route.surplus * (len(input) if self.route.chat else 1)
+            return min(max(SPANS), max(own, min(own + more, self.route.longest)))
 
         def placed(span: int) -> Any:
             text = input[-1]["content"] if self.route.chat else input

@@ -5,7 +5,18 @@ from typing import Any
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Generated, Given, Loaded, Status, Sweep, named, rule
+from llm_conformance.harness.api import (
+    Check,
+    Failure,
+    Generated,
+    Given,
+    Loaded,
+    Status,
+    Sweep,
+    kind_of_change,
+    named,
+    rule,
+)
 from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.serve import readings
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
@@ -27,7 +38,8 @@ def _chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
         _chat(("user", "One")),
         _chat(("system", " One\n"), ("user", "Two ")),
         _chat(("user", "One"), ("assistant", "\nTwo "), ("user", "Three")),
-        *(_chat(("user", text)) for text in DENSE),
+        _chat(("system", "One"), ("user", DENSE[0])),  # no default system prompt is in the way
+        *(_chat(("user", text)) for text in DENSE[1:]),
     ]
     return Sweep(lambda: members, shrinker=_shorter), Generated(texts.chats(vocabulary).strategy, 2, 30)
 
@@ -76,6 +88,7 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
             *sources,
             relation=one_of,
             show=lambda f: (nearest(f.expected, f.actual), f.actual),
+            kind=partial(_kind, vocabulary),
             grade=lambda f: Status.WARN if adds_bos(f) else Status.FAIL,
             explain=explaining(
                 lambda _: "The model is made to spell its prompt.", partial(_parting, answers_of(model))
@@ -88,6 +101,13 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
             continue
         claim("chat", Spelling(route, files, model), *_chats(vocabulary)[: 1 + route.thorough])
         claim("content in parts", Spelling(route, files, model, parts=2), Given([_chat(("user", "One"))]))
+
+
+def _kind(vocabulary: Vocabulary, failure: Failure) -> str:
+    right, got = (vocabulary.text(each) if isinstance(each, list) else None for each in failure.shown)
+    if right is None or got is None:
+        return "differs"
+    return "cuts text otherwise" if right == got else kind_of_change(right, got)
 
 
 def _parting(answers: Answers, failure: Failure) -> str:

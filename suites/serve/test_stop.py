@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, kind_of_change, rule
 from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.serve import readings, scripts
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
@@ -34,9 +34,15 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
                 *inputs[: None if route.thorough else 1],
                 relation=one_of,
                 show=lambda f: (nearest(f.expected, f.actual), f.actual),
+                kind=_kind,
                 grade=lambda f: Status.WARN if _lost_in_gguf(answers, f) else Status.FAIL,
                 explain=explaining(answers.asked, partial(_wrong, answers)),
             )
+
+
+def _kind(failure: Failure) -> str:
+    (right, _), (text, _) = failure.shown
+    return "differs" if text == right else kind_of_change(right, text)
 
 
 def _lost_in_gguf(answers: Answers, failure: Failure) -> bool:

@@ -4,7 +4,16 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Loaded, Pipeline, rule
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Failure,
+    Given,
+    Loaded,
+    Pipeline,
+    kind_of_change,
+    rule,
+)
 from llm_conformance.suites.serve import readings, scripts
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
 from llm_conformance.suites.serve.routes import Route, routes_of
@@ -46,6 +55,7 @@ def _judge(route: Route, answers: Answers, check: Check) -> None:
             *sources,
             relation=readings.one_of_texts,
             show=lambda f: (nearest(f.expected["texts"], f.actual), f.actual),
+            kind=lambda f: kind_of_change(*f.shown),
             explain=explaining(
                 partial(said, lead=lead),
                 lambda f: f"The answer is {f.actual!r}, and should be {f.shown[0]!r}.",

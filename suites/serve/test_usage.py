@@ -13,9 +13,9 @@ from llm_conformance.suites.serve.spelling import Spelling
 COUNTED = {"stream_options": {"include_usage": True}}
 
 
-def _counting(route: Route, prepare: Any) -> list[Pipeline]:
+def _counting(route: Route, prepare: Any, reading: Any = readings.counts_of) -> list[Pipeline]:
     """Only a stream may ask for its counts."""
-    whole, streamed = route.whole_and_streamed(prepare, readings.counts_of)
+    whole, streamed = route.whole_and_streamed(prepare, reading)
     return [whole, streamed.given(lambda input: prepare(input) | COUNTED)]
 
 
@@ -43,23 +43,22 @@ def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -
             for n in range(made + 1)
             if len(answers.vocabulary.spell(script["ids"][:n])) >= len(endings[0][0].encode())
         )
-        return [
-            len(route.opening) + count
-            for count in range(made if endings[0][1] == "length" else shown, made + 1)
-        ]
+        sound = range(made if endings[0][1] == "length" else shown, made + 1)
+        return {"texts": [text for text, _ in endings], "counts": [len(route.opening) + n for n in sound]}
 
     for route in routes_of(server, files, model, check):
         check.that(
             "completion tokens",
-            _counting(route, route.saying),
+            _counting(route, route.saying, readings.text_and_counts_of),
             partial(counts, route=route),
             Given(inputs),
             relation=readings.counts_completion,
+            show=lambda f: (f.expected["counts"], f.actual[1]),
             explain=explaining(
                 answers.asked,
                 lambda f: (
-                    f"completion_tokens should be {' or '.join(map(str, f.expected))}, and total_tokens "
-                    f"the sum. The usage is {f.actual}."
+                    f"completion_tokens should be {' or '.join(map(str, f.shown[0]))}, and total_tokens "
+                    f"the sum. The usage is {f.shown[1]}."
                 ),
             ),
         )

@@ -31,7 +31,7 @@ def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime():
 
     expected = {"files-tested": "files"} | {
         f"{marker_of(name)}-{release}": f"{name}=={release}"
-        for name in installed_adapters().keys() - {"files"}
+        for name in installed_adapters().keys() - {"files", "url"}
         for release in ("tested", "latest")
     }
     assert asked == expected

@@ -8,7 +8,7 @@ import sys
 from support import ROOT
 
 from llm_conformance.adapters.protocol import marked
-from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.adapters.registry import installed_adapters, usual_runtimes
 from llm_conformance.fixtures.assets import source_digest
 from llm_conformance.harness.ledger import BUILT_IN
 from llm_conformance.harness.ledger.signatures import signatures
@@ -58,7 +58,7 @@ def test_every_signature_and_ledger_file_is_found():
 def test_pytest_collects_every_cell():
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "llama32"]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
-    cells = [f"llama32 on {runtime}::{id}" for runtime in installed_adapters() for id in properties()]
+    cells = [f"llama32 on {runtime}::{id}" for runtime in usual_runtimes() for id in properties()]
     assert sorted(line for line in lines if "::" in line) == sorted(cells)
 
 

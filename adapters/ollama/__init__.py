@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
@@ -43,6 +44,7 @@ ADAPTER = Adapter(
     program="ollama",
     identify=identify,
     borrows=(client,),
+    gaps=Path(__file__).with_name("gaps.toml"),
     on_demand=True,
 )
 

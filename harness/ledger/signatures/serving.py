@@ -1,0 +1,121 @@
+"""Signatures of faults in servers. docs/ledger.md describes each."""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from llm_conformance.fixtures.oracle import oracle_of
+from llm_conformance.harness.claim import is_within
+from llm_conformance.harness.ledger.signatures import Signature
+from llm_conformance.harness.ledger.signatures.text import OnTokens
+
+
+@dataclass(frozen=True)
+class OnStops(OnTokens, Signature):
+    """For a fault that some of a script's stop strings bring out."""
+
+    kinds = ("script",)
+    raw = True
+
+    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
+        raise NotImplementedError
+
+    def triggers(self, script: dict[str, Any], stop: str) -> bool:
+        return stop in self.said(script)
+
+    def said(self, script: dict[str, Any]) -> str:
+        ids = takewhile(self.vocabulary.pieces.__contains__, script["ids"][: script["max_tokens"]])
+        return self.vocabulary.spell(list(ids)).decode(errors="ignore")
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        endings = isinstance(actual, list) and isinstance(expected, list) and isinstance(actual[0], str)
+        return endings and any(
+            self.explains(input, stop, right, actual[0]) for stop in _stops(input) for right, _ in expected
+        )
+
+    def without(self, input: Any) -> Any:
+        kept = [stop for stop in _stops(input) if not self.triggers(input, stop)]
+        return input if kept == _stops(input) else input | {"stop": kept}
+
+
+def _stops(script: dict[str, Any]) -> list[str]:
+    return [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
+
+
+class StopKept(OnStops):
+    name = "stop_kept"
+
+    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
+        """It ends with the token in which the stop string does."""
+        texts = (self.said(script | {"max_tokens": count}) for count in range(script["max_tokens"] + 1))
+        last = next((text for text in texts if text.startswith(right + stop)), None)
+        return got.rstrip("\ufffd") == last
+
+
+class StopAsTokens(OnStops):
+    name = "stop_as_tokens"
+
+    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
+        within = is_within(got.rstrip("\ufffd"), self.said(script))
+        return within and got.startswith(right) and self.triggers(script, stop)
+
+    def triggers(self, script: dict[str, Any], stop: str) -> bool:
+        assert self.model
+        said, own = self.said(script), oracle_of(self.model).encode(stop) or []
+        starts = [at for at in range(len(script["ids"])) if script["ids"][at : at + len(own)] == own]
+        places = [len(self.said(script | {"max_tokens": at})) for at in starts]
+        return stop in said and said.index(stop) not in places
+
+
+class StopStartLost(OnStops):
+    name = "stop_start_lost"
+
+    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
+        return right != got and right.startswith(got) and stop.startswith(right[len(got) :].rstrip("\ufffd"))
+
+    def triggers(self, script: dict[str, Any], stop: str) -> bool:
+        return any(self.said(script).endswith(stop[:length]) for length in range(1, len(stop)))
+
+
+class StopAsString(OnStops):
+    name = "stop_as_string"
+
+    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
+        return script["stop"] == stop and got == self.said(script)
+
+    def without(self, input: Any) -> Any:
+        return input | {"stop": _stops(input)}
+
+
+@dataclass(frozen=True)
+class WholeAnswerResent(Signature):
+    name = "whole_answer_resent"
+    kinds = ("requests",)
+    raises: str
+
+    def __post_init__(self) -> None:
+        re.compile(self.raises)
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        return (
+            self.without(input) != input and isinstance(actual, str) and bool(re.search(self.raises, actual))
+        )
+
+    def without(self, input: Any) -> Any:
+        return [
+            each | {"said": 0} if each.get("said") == each["script"]["max_tokens"] else each for each in input
+        ]
+
+
+@dataclass(frozen=True)
+class OtherFrame(OnTokens, Signature):
+    name = "other_frame"
+    kinds = ("messages", "text")
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if not (isinstance(expected, list) and isinstance(actual, list)):
+            return False
+        right, got = (self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual))
+        texts = [input] if isinstance(input, str) else [message["content"] for message in input]
+        return right != got and is_within("".join("".join(texts).split()), got)

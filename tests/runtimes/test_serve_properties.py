@@ -1,0 +1,115 @@
+"""Each serve property fails behind a faulty proxy and is quiet behind a faithful one. So is `--url` tried."""
+
+import itertools
+import json
+import os
+import subprocess
+
+import pytest
+import support
+
+pytest.importorskip("transformers")
+
+from fakes.openai_server import Healthy, as_json, listening
+from fakes.proxies import FAULTS, proxy
+
+from llm_conformance.harness.rules import select
+from llm_conformance.harness.run import session as session_module
+
+KEY = "sk-open-sesame"
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripted")
+    assert support.command("scripted", "llama32", "--out", folder).returncode == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def healthy(scripted):
+    with listening(Healthy(scripted)) as url:
+        yield url
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
+
+    def judge(answer, *properties, **options):
+        with listening(answer) as url, support.session(urls={"url": url}, **options) as session:
+            return [support.judge(session, "llama32", "url", each) for each in properties]
+
+    return judge
+
+
+def test_a_faithful_proxy_is_quiet(judge, healthy):
+    results = judge(proxy(healthy), *select(["serve"]))
+    assert [(each.status, each.reason, each.findings) for each in results] == [("pass", "", [])] * 5
+
+
+@pytest.mark.parametrize(("property", "claim", "fault"), FAULTS.values(), ids=FAULTS)
+def test_a_faulty_proxy_is_found(judge, healthy, property, claim, fault):
+    [result] = judge(proxy(healthy, fault), property)
+    assert result.status == "fail", result.reason
+    assert claim in [finding.claim for finding in result.findings]
+
+
+def saying(text):
+    return as_json({"choices": [{"text": text, "finish_reason": "length"}]})
+
+
+def with_short_context(body, forward):
+    return as_json({"error": "the request exceeds the available context size"}, 400)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda *_: saying("Hello! How can I help?"), "serves another model"),
+        (lambda *_: saying(os.urandom(8).hex()), "forces sampling"),
+        (with_short_context, "context is probably too short"),
+        (lambda *_: (200, "text/html", b"<html>Sign in</html>"), "not of the protocol"),
+        (lambda *_: (200, "text/event-stream", itertools.repeat(b" " * 65536)), "longer than"),
+        *[(lambda *_, code=code: as_json({}, code), f"HTTP {code}") for code in (401, 404, 429)],
+    ],
+)
+def test_a_server_that_cannot_be_driven_is_an_error_with_the_cause(judge, healthy, fault, cause):
+    [result] = judge(proxy(healthy, fault), "serve.usage")
+    assert (result.status, result.findings) == ("error", [])
+    assert cause in result.reason and "127.0.0.1" in result.reason
+
+
+def test_a_refused_connection_is_an_error(tmp_path):
+    with listening(None) as url:
+        pass
+    done = support.command("check", "llama32", "--url", url, "--property=serve.usage", "--out", tmp_path)
+    assert (done.returncode, "refused" in done.stdout, url in done.stdout) == (2, True, True)
+
+
+def test_a_bundle_repeats_the_request_and_holds_no_key(tmp_path, scripted, healthy):
+    behind = proxy(healthy)
+
+    def answer(path, body, headers):
+        if headers["Authorization"] != f"Bearer {KEY}":
+            return as_json({}, 401)
+        if body and "stream_options" in body and not mended:
+            return as_json({"error": f"\x1b[2Jno usage for {headers['Authorization']}"}, 500)
+        return behind(path, body, headers)
+
+    environ, mended = {"LLM_CONFORMANCE_API_KEY": KEY}, False
+    with listening(answer) as url:
+        flags = ["--url", url, "--property=serve.usage", "--effort=quick", "--out", tmp_path]
+        done = support.command("check", scripted, *flags, env=environ)
+        [result] = json.loads((tmp_path / "results.json").read_bytes())["results"]
+        assert (done.returncode, {finding["reproduced"] for finding in result["findings"]}) == (1, {True})
+        assert KEY not in done.stdout + done.stderr and "\x1b[2J" not in done.stdout
+        files = [file for file in tmp_path.rglob("*") if file.is_file()]
+        assert [file.name for file in files if KEY.encode() in file.read_bytes()] == []
+
+        bundle = tmp_path / result["findings"][0]["repro"]
+        curl = subprocess.run(["sh", bundle / "request.sh"], env=os.environ | environ, capture_output=True)
+        assert b"no usage" in curl.stdout
+        assert support.command("replay", bundle, "--url", url, env=environ).returncode == 1
+        mended = True
+        assert support.command("replay", bundle, "--url", url, env=environ).returncode == 0
