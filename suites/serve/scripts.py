@@ -52,10 +52,11 @@ def runs(answers: Answers, effort: Effort) -> Sweep:
 
 @named
 def stray_bytes(answers: Answers) -> Sweep:
-    """Each part of a character alone, at the end and before a word."""
-    whole = WIDTHS[1].encode()
+    """Each part of a character, at the end and before a word. Alone, and after a sound byte."""
+    whole, word = WIDTHS[1].encode(), [common_words(answers)[0]]
     parts = [answers.in_bytes(part) for part in (whole[1:2], whole[:2])]
-    return Sweep(lambda: [part + rest for part in parts for rest in ([], [common_words(answers)[0]]) if part])
+    members = [part + rest for part in parts for rest in ([], word) if part]
+    return Sweep(lambda: [*members, answers.in_bytes(b"\n" + whole[1:2]) + word])
 
 
 @named

@@ -25,7 +25,7 @@ from llm_conformance.suites.serve.spelling import Spelling
 from llm_conformance.suites.tokenizer import texts
 
 # Each holds many things that a server or a conversion may lose, since spelling a prompt is slow.
-DENSE = [" Hi,\tit's $1234\n", "\ne\u0301\xa0語😀\r\n\\ ", 'a  {{"b"}} <c>&\n\n\n']
+DENSE = [" Hi,\tit's $1234\n", "\ne\u0301\xa0語😀\r\n\\ ", 'a  7{{"b"}} <c>&\n\n\n']
 
 
 def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:

@@ -118,4 +118,13 @@ class OtherFrame(OnTokens, Signature):
             return False
         right, got = (self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual))
         texts = [input] if isinstance(input, str) else [message["content"] for message in input]
-        return right != got and is_within("".join("".join(texts).split()), got)
+        return right != got and actual != expected[1:] and is_within("".join("".join(texts).split()), got)
+
+
+@dataclass(frozen=True)
+class LacksFirstId(Signature):
+    name = "lacks_first_id"
+    kinds = ("messages", "text")
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        return isinstance(expected, list) and actual == expected[1:]
