@@ -51,6 +51,8 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
     how = [f"uv run {origins.usage}    (or python, where the packages are installed)"]
     if runtime.adapter.program:
         how.append(f"{runtime.adapter.program} comes from PATH, or from ${script.program_variable(case)}")
+    if loaded.load.shell:
+        how.append("request.sh has the request as curl, and any serve.sh starts the server for it")
     rows = {
         "runtime": [f"{runtime.adapter.name} {runtime.version}"],
         "packages": [f"{name} {version}" for name, version in versions.items()],

@@ -116,9 +116,9 @@ def counts_a_token_less(body, forward):
 
 @breaks("serve.concurrent", "sent in turn")
 def caches_by_the_prompts_start(body, forward):
-    start = str(body.get("messages"))[:150], body.get("stream"), body["max_tokens"], str(body.get("stop"))
-    earlier = STATE.setdefault(start, body) if "messages" in body else body
-    return forward(earlier)
+    if "messages" not in body:
+        return forward(body)
+    return forward(body | {"messages": STATE.setdefault(str(body["messages"])[:150], body["messages"])})
 
 
 @breaks("serve.concurrent", "sent together")
