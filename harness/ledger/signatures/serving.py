@@ -118,6 +118,8 @@ class OtherFrame(OnTokens, Signature):
             return False
         right, got = (self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual))
         texts = [input] if isinstance(input, str) else [message["content"] for message in input]
+        bare = not self.vocabulary.added.keys() & actual[1:]
+        texts = texts[-1:] if bare else texts
         return right != got and actual != expected[1:] and is_within("".join("".join(texts).split()), got)
 
 
