@@ -57,6 +57,20 @@ jobs:
           path: build/tox/${{ env.TOXENV }}
           overwrite: true
 
+  repros:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v3
+      - run: scripts/setup && .venv/bin/llm-conformance install ollama vllm
+      - run: scripts/test -m "" -k test_ledger_repros
+
   report:
     needs: judge
     if: ${{ !cancelled() }}

@@ -118,7 +118,7 @@ def counts_a_token_less(body, forward):
 def caches_by_the_prompts_start(body, forward):
     if "messages" not in body:
         return forward(body)
-    return forward(body | {"messages": STATE.setdefault(str(body["messages"])[:150], body["messages"])})
+    return forward(body | {"messages": STATE.setdefault(str(body["messages"])[:120], body["messages"])})
 
 
 @breaks("serve.concurrent", "sent together")

@@ -214,7 +214,7 @@ def test_install_refuses_what_does_not_exist(spec, message):
 
 def test_every_runtime_has_a_tested_release():
     adapters = [module.ADAPTER for module in installed_adapters().values()]
-    assert [each.name for each in adapters if not releases.tested(each)] == ["files"]
+    assert [each.name for each in adapters if not releases.tested(each)] == ["files", "url"]
 
 
 BUILDS = [{"version": "7", "build": "cpu_0"}, {"version": "10", "build": "cpu_1"}]

@@ -1,4 +1,7 @@
-"""The script of each ledger entry that applies here exits 1, from its zip and without this project."""
+"""The script of each ledger entry that applies here exits 1, from its zip and without this project.
+
+They take a quarter of an hour, so all but one for each runtime and suite are marked `nightly`.
+"""
 
 import ast
 import os
@@ -31,6 +34,11 @@ FAMILIES = [
     for folder in sorted(support.SHARED.glob(f"models/{publisher}/*"))
 ]
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
+# The last of each wins: one of the tested release, which needs no particular model.
+SAMPLE = {
+    (entry.runtime, entry.property.partition(".")[0]): entry
+    for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
+}.values()
 
 # Python runs this before a script. It hides the project, and keeps what the script called `actual`.
 SITECUSTOMIZE = """
@@ -123,7 +131,10 @@ def runs(request, tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.id)
+@pytest.mark.parametrize(
+    "entry",
+    [pytest.param(each, id=each.id, marks=[] if each in SAMPLE else pytest.mark.nightly) for each in ENTRIES],
+)
 def test_script_exits_1_for_the_stated_reason(entry, runs):
     case, run = runs[entry]
     if isinstance(case, str):

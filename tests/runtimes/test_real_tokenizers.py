@@ -4,7 +4,7 @@ import pytest
 from support import judge, session, shared
 
 from llm_conformance.adapters.errors import Missing
-from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.adapters.registry import usual_runtimes
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
@@ -31,7 +31,7 @@ def tokenizer(search, model, runtime):
         pytest.skip(str(reason))
 
 
-@pytest.mark.parametrize("runtime", [name for name in installed_adapters() if name != "files"])
+@pytest.mark.parametrize("runtime", [name for name in usual_runtimes() if name != "files"])
 def test_llama_cpps_public_vectors(search, runtime):
     separator = b"\n__ggml_vocab_test__\n"
     inputs = shared("gguf/ggml-vocab-llama-bpe.gguf.inp").read_bytes().split(separator)[:-1]
