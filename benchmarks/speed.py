@@ -2,6 +2,7 @@
 
 The floor is a bare loop that imports and loads each runtime once, and makes the very calls of the
 default run. It draws no input, asks no oracle, compares nothing and writes nothing.
+The `serve` suite is left out: servers.py times it.
 """
 
 import contextlib
@@ -58,7 +59,7 @@ def record(folder: Path) -> None:
 
     options = Options(models=("llama32",), out=folder / "out")
     with mock.patch.object(process.Process, "ask", recording), Session(options) as session:
-        for cell in plan(options):
+        for cell in (each for each in plan(options) if not each.property.startswith("serve.")):
             session.keep_only(cell.runtime, "files")
             session.judge(cell)
 
@@ -129,7 +130,7 @@ def main() -> None:
         folder, out = Path(scratch), Path(scratch, "out")
         record(folder)
         floors = floor(folder)
-        pytest = [BIN / "pytest", "-m", "llama32", f"--out={out}"]
+        pytest = [BIN / "pytest", "-m", "llama32 and not serve", f"--out={out}"]
         whole, bare = measure("pytest -m llama32", pytest), sum(floors.values())
         print(f"{'the floor':44}{bare:7.1f} s   ratio {whole / bare:.2f}")
         print_where_time_goes(alone := results(out), floors)

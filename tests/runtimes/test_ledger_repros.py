@@ -1,6 +1,6 @@
 """The script of each ledger entry that applies here exits 1, from its zip and without this project.
 
-They take a quarter of an hour, so all but one for each runtime and suite are marked `nightly`.
+They take a quarter of an hour, so all but one for each runtime and kind of thing loaded are marked `nightly`.
 """
 
 import ast
@@ -24,6 +24,7 @@ from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.trial_run import run_script
+from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
@@ -36,7 +37,7 @@ FAMILIES = [
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 # The last of each wins: one of the tested release, which needs no particular model.
 SAMPLE = {
-    (entry.runtime, entry.property.partition(".")[0]): entry
+    (entry.runtime, properties()[entry.property][0].loads[0][0]): entry
     for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
 }.values()
 
