@@ -92,12 +92,12 @@ def placed_stops(answers: Answers) -> Sweep:
     inside, nearly = [two[2:-1], one[3:] + three[:3]], [two + "#", three[-2:] + "#"]
     cases: list[tuple[list[int], Any]] = [
         (ids, two),  # one token, and given as a string
-        ([a, a, a, b, c], several),  # it begins within a false start, and is listed after a later one
-        ([a, *answers.in_bytes(WIDTHS[0].encode()), b], several),
         (ids, inside),
         ([a, c, b], inside),
-        (ids, ["A"]),
         (ids, nearly),
+        (ids, ["A"]),
+        ([a, a, a, b, c], several),  # it begins within a false start, and is listed after a later one
+        ([a, *answers.in_bytes(WIDTHS[0].encode()), b], several),
     ]
     members = [answers.script([answers.first, *said], stop=stop) for said, stop in cases]
     members.append(answers.script([answers.first, *ids], stop=nearly, max_tokens=3))

@@ -37,7 +37,7 @@ FAMILIES = [
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 # The last of each wins: one of the tested release, which needs no particular model.
 SAMPLE = {
-    (entry.runtime, properties()[entry.property][0].loads[0][0]): entry
+    (entry.runtime, next(each for rule in properties()[entry.property] for each, _ in rule.loads)): entry
     for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
 }.values()
 
