@@ -1,6 +1,7 @@
 """The script of each ledger entry that applies here exits 1, from its zip and without this project.
 
-They take a quarter of an hour, so all but one for each runtime and kind of thing loaded are marked `nightly`.
+They take a quarter of an hour, so they are marked `nightly`, but for one on each runtime's tokenizer, cache
+and server.
 """
 
 import ast
@@ -24,7 +25,6 @@ from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.trial_run import run_script
-from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
@@ -37,7 +37,7 @@ FAMILIES = [
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 # The last of each wins: one of the tested release, which needs no particular model.
 SAMPLE = {
-    (entry.runtime, next(each for rule in properties()[entry.property] for each, _ in rule.loads)): entry
+    (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
     for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
 }.values()
 
@@ -109,7 +109,9 @@ def run_from_zip(case, out, kept):
     environ = {"KEEP_ACTUAL": str(kept)}
     if program := case.runtime.environment.program:
         environ[script.program_variable(case)] = str(program)
-    outcome = run_script(files, Path(sys.executable), case.finding.repro_arguments, environ, seconds=600)
+    outcome = run_script(
+        files, case.runtime.environment.python, case.finding.repro_arguments, environ, seconds=600
+    )
     return files, outcome, pickle.loads(kept.read_bytes()) if kept.exists() else None
 
 
