@@ -58,7 +58,7 @@ def server_of(model: Model, context: Context, imported: bool = False) -> Load:
         ["serve"],
         program=context.program,
         environ=ENVIRON,
-        written={"Modelfile": f"FROM ./{NAME}{'' if imported else '.gguf'}\nPARAMETER num_thread 1\n"},
+        side_files={"Modelfile": f"FROM ./{NAME}{'' if imported else '.gguf'}\nPARAMETER num_thread 1\n"},
         then=["create", NAME],
     )
     return replace(load, variant="imported" * imported)

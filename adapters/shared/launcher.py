@@ -52,19 +52,19 @@ def started(
     command: Sequence[str],
     program: Path | None = None,
     environ: Mapping[str, str] | None = None,
-    written: Mapping[str, str] | None = None,
+    side_files: Mapping[str, str] | None = None,
     then: Sequence[str] = (),
 ) -> Iterator[dict[str, Any]]:
     """`command` has the arguments of the program, or else of Python, and `then` those to run once it answers.
 
-    $PORT and $STATE stand for the server's port and its folder, which also gets the files in `written`.
+    $PORT and $STATE stand for the server's port and its folder, which also gets the `side_files`.
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     state, executable = tempfile.mkdtemp(prefix="server-"), str(program or sys.executable)
     copy = shutil.copytree if model.is_dir() else shutil.copyfile  # Ollama refuses a link
     copy(model, Path(state, NAME + model.suffix * model.is_file()))
-    for name, text in (written or {}).items():
+    for name, text in (side_files or {}).items():
         Path(state, name).write_text(text, encoding="utf-8")
 
     def filled(text: str) -> str:

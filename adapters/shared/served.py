@@ -36,7 +36,7 @@ def _serve_sh(
     command: Sequence[str],
     program: Path | None = None,
     environ: Mapping[str, str] | None = None,
-    written: Mapping[str, str] | None = None,
+    side_files: Mapping[str, str] | None = None,
     then: Sequence[str] = (),
 ) -> str:
     """All of it is our own text, in which a $ is meant for the shell."""
@@ -47,7 +47,7 @@ def _serve_sh(
         "PORT=${PORT:-8000} STATE=$(mktemp -d)",
         f'cp -R "$(dirname "$0")/{model}" "$STATE/{NAME}{Path(model).suffix}"',
         'cd "$STATE" || exit',
-        *[f"printf %s {shlex.quote(text)} > {file}" for file, text in (written or {}).items()],
+        *[f"printf %s {shlex.quote(text)} > {file}" for file, text in (side_files or {}).items()],
         *[f'export {variable}="{value}"' for variable, value in {**PRIVATE, **(environ or {})}.items()],
         *[f"(sleep 3; {shlex.join([name, *then])}) &"] * bool(then),
         " ".join(["exec", name, *(f'"{each}"' if "$" in each else shlex.quote(each) for each in command)]),

@@ -50,5 +50,5 @@ def server_of(model: Model, context: Context) -> Load:
 
     worker = ["--worker-cls", f"{STAND_IN.stem}.Worker", "--no-async-scheduling", "--dtype", "float32"]
     command = ["-m", "vllm.entrypoints.cli.main", "serve", NAME, *LOOPBACK, *worker]
-    written = {STAND_IN.name: STAND_IN.read_text(encoding="utf-8")}
-    return launched(scripted_folder(model), command, environ=ENVIRON, written=written)
+    side_files = {STAND_IN.name: STAND_IN.read_text(encoding="utf-8")}
+    return launched(scripted_folder(model), command, environ=ENVIRON, side_files=side_files)

@@ -10,12 +10,14 @@ from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.words import SPANS, span_for
-from llm_conformance.harness.api import NO_CLAIM, Loaded, Pipeline
+from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, Pipeline
+from llm_conformance.suites.serve.readings import prompt_of
 from llm_conformance.suites.serve.routes import Route
 from llm_conformance.suites.template import renderer
 from llm_conformance.suites.tokenizer.expected import declared_frame, ids_of
 
 SECOND_PART = "More"
+PLAIN_CHAT = [{"role": "user", "content": "One"}]
 
 
 class Spelling:
@@ -31,6 +33,15 @@ class Spelling:
             {"enable_thinking": on} for on in (True, False) if "enable_thinking" in str(model.chat_template)
         ]
         self._renderers = [renderer(files, model, **each) for each in switches] if route.chat else []
+
+    def is_readable(self, check: Check) -> bool:
+        """A spelling has no opening, and a parser that waits for one may keep the words or refuse them."""
+        if self.route.opening and not isinstance(self.reading(prompt_of)(PLAIN_CHAT), list):
+            check.skip(
+                "its parser takes only answers in the chat's format, in which no prompt can be spelled"
+            )
+            return False
+        return True
 
     def reading(self, step: Callable[..., Any]) -> Pipeline:
         words = list(self.route.words.spelling.values())

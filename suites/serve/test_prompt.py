@@ -21,7 +21,7 @@ from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.serve import readings
 from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
 from llm_conformance.suites.serve.routes import routes_of
-from llm_conformance.suites.serve.spelling import Spelling
+from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
 from llm_conformance.suites.tokenizer import texts
 
 # Each holds many things that a server or a conversion may lose, since spelling a prompt is slow.
@@ -98,9 +98,9 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
     for route in routes_of(server, files, model, check):
         if not route.chat:
             claim("completion", Spelling(route, files, model), *_texts(vocabulary)[: 1 + route.thorough])
-            continue
-        claim("chat", Spelling(route, files, model), *_chats(vocabulary)[: 1 + route.thorough])
-        claim("content in parts", Spelling(route, files, model, parts=2), Given([_chat(("user", "One"))]))
+        elif (spelling := Spelling(route, files, model)).is_readable(check):
+            claim("chat", spelling, *_chats(vocabulary)[: 1 + route.thorough])
+            claim("content in parts", Spelling(route, files, model, parts=2), Given([PLAIN_CHAT]))
 
 
 def _kind(vocabulary: Vocabulary, failure: Failure) -> str:

@@ -69,6 +69,8 @@ def test_prompt_count(server: Loaded, files: Loaded, model: Model, check: Check)
     """The prompt's count is that of the ids that reached the model, also where they come from a cache."""
     for route in routes_of(server, files, model, check):
         spelling, text = Spelling(route, files, model, spare=12), "Count 12 語"
+        if not spelling.is_readable(check):
+            continue
         check.that(
             f"prompt tokens of a {'chat' if route.chat else 'completion'}",
             _counting(route, lambda input, spelling=spelling: spelling.request(input) | {"max_tokens": 1}),

@@ -194,6 +194,8 @@ class KeepsWhitespace(OnTokens, Signature):
         return self.compile(r"(?<=@stripping)\s+")
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if type(expected) is not type(actual):  # an exception
+            return False
         texts = [
             self.vocabulary.text(each) if isinstance(each, list) else each for each in (expected, actual)
         ]
