@@ -57,7 +57,7 @@ jobs:
           path: build/tox/${{ env.TOXENV }}
           overwrite: true
 
-  repros:
+  tests:
     runs-on: ubuntu-latest
     timeout-minutes: 120
     env:
@@ -69,7 +69,7 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v3
       - run: scripts/setup && .venv/bin/llm-conformance install ollama vllm
-      - run: scripts/test -m "" -k test_ledger_repros
+      - run: scripts/test -m ""
 
   report:
     needs: judge

@@ -125,6 +125,7 @@ def check(folder, runtime, python, models, properties):
     return done, json.loads((folder / "out/results.json").read_bytes())["results"]
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("runtime", "name"), [(runtime, name) for runtime in PLANTED for name in PLANTED[runtime]]
 )
@@ -138,6 +139,7 @@ def test_a_broken_copy_is_red(tmp_path, runtime, name):
     assert [finding["summary"] for finding in new if not finding["reproduced"]] == [], done.stdout
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize("runtime", PLANTED)
 def test_the_clean_copy_is_green(tmp_path, runtime):
     models = {model for _, _, model, _ in PLANTED[runtime].values()}

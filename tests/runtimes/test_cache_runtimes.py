@@ -140,6 +140,7 @@ def test_a_70b_model_is_judged_from_its_config_alone(session, tmp_path, runtime)
     assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
 
 
+@pytest.mark.nightly
 def test_real_weights_stand_in_for_nothing():
     with support.session(real_weights=True) as session:
         result = support.judge(session, "smollm2", "transformers", PREFIX)
