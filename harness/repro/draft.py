@@ -24,15 +24,15 @@ RENAMED = {"id": "token_id", "input": "given", "_": "nothing"}
 
 
 class Draft:
-    def __init__(self, origins: Origins, weights: bool) -> None:
-        """With `weights`, a download from the hub includes the checkpoint."""
+    def __init__(self, origins: Origins, weights: bool, prefix: str = "") -> None:
+        """With `weights`, a download from the hub includes the checkpoint. Data files get the `prefix`."""
         self.origins = origins
         self.library = Library(reserved=("HERE", "actual", "expected", "got", "right", "failure", "python"))
         self.setup: list[str] = []
         self.data: dict[str, bytes] = {}  # files that the script reads
         self.needs: list[str] = []  # distributions that it uses without importing them
         self.aliases: dict[Any, str] = {}  # expressions for a program's path and a server's key
-        self._weights = weights
+        self._weights, self._prefix = weights, prefix
         self._variables: dict[Any, str] = {}
         for module in STANDARD:  # those that go unused are dropped at the end
             self.library.imported(f"import {module}", module)
@@ -75,13 +75,13 @@ class Draft:
         text = assignment(name, value, partial(self._other, name))
         if len(text) <= MOST_CHARACTERS or not _survives_json(value):
             return text
-        self.data[f"{name}.json"] = json.dumps(value).encode()
-        return f'{name} = json.loads((HERE / "{name}.json").read_text())'
+        self.data[file := f"{self._prefix}{name}.json"] = json.dumps(value).encode()
+        return f'{name} = json.loads((HERE / "{file}").read_text())'
 
     def _other(self, name: str, value: Any) -> str:
         if isinstance(value, numpy.ndarray):
             numpy.save(buffer := io.BytesIO(), value, allow_pickle=False)
-            file = f"{name}-{len(self.data) + 1}.npy"
+            file = f"{self._prefix}{name}-{len(self.data) + 1}.npy"
             self.data[file] = buffer.getvalue()
             return f'{self.library.imported("import numpy as np", "np")}.load(HERE / "{file}")'
         if callable(value):

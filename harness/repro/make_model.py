@@ -12,7 +12,7 @@ IMPLIED = {"sentencepiece_model_pb2": "protobuf"}
 
 def make_model(origins: Origins, weights: bool) -> dict[str, bytes]:
     """The script and its data files."""
-    draft = Draft(origins, weights)
+    draft = Draft(origins, weights, prefix="model-")
     finished = draft.name("finished")
     draft.setup += [f'{finished} = HERE / "{MADE}" / "finished"', f"{finished}.unlink(missing_ok=True)"]
     for asset in origins.made:

@@ -52,11 +52,14 @@ def runs(answers: Answers, effort: Effort) -> Sweep:
 
 @named
 def stray_bytes(answers: Answers) -> Sweep:
-    """Each part of a character, at the end and before a word. Alone, and after a sound byte."""
+    """Each part of a character, at the end and before a word. Alone, and after sound bytes."""
     whole, word = WIDTHS[1].encode(), [common_words(answers)[0]]
     parts = [answers.in_bytes(part) for part in (whole[1:2], whole[:2])]
     members = [part + rest for part in parts for rest in ([], word) if part]
-    return Sweep(lambda: [*members, answers.in_bytes(b"\n" + whole[1:2]) + word])
+    members.append(answers.in_bytes(b"\n" + whole[1:2]) + word)
+    read = ((id, piece.decode(errors="surrogateescape")) for id, piece in answers.vocabulary.pieces.items())
+    unfinished = (id for id, text in read if re.fullmatch(r"\w+[\udcc2-\udcf4]", text))
+    return Sweep(lambda: [*members, *([id] for id in islice(unfinished, 1))])
 
 
 @named

@@ -85,3 +85,17 @@ def test_a_signature_takes_its_own_fault_and_no_other(llama32, name, stop, right
     assert not signature.matches(script, [[right, "stop"]], "ServerError: HTTP 500")
     assert not its_own or signature.matches(script, [[right, "stop"]], [its_own, "stop"])
     assert (signature.without(script) != script) == bool(its_own)
+
+
+@pytest.mark.parametrize(
+    ("which", "ids", "right", "its_own", "another"),
+    [
+        ("last", [2930, 164], "A online\ufffd", "A online", "A"),
+        ("last", [164, 2930], "A\ufffd online", None, "A"),
+        ("any", [164, 2930, 3788], "A\ufffd online https", "A https", "A online"),
+    ],
+)
+def test_held_back_takes_only_the_loss_of_what_was_held(llama32, which, ids, right, its_own, another):
+    signature = signatures()["held_back"](which).for_model(llama32)
+    assert not signature.matches(ids, right, another)
+    assert not its_own or signature.matches(ids, right, its_own)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.claim import is_within
@@ -130,3 +130,28 @@ class LacksFirstId(Signature):
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         return isinstance(expected, list) and actual == expected[1:]
+
+
+@dataclass(frozen=True)
+class HeldBack(OnTokens, Signature):
+    """A server holds tokens back while their text is broken, and loses some of what it held."""
+
+    name = "held_back"
+    kinds = ("ids",)
+    which: Literal["last", "any"] = "last"
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if not (isinstance(expected, str) and isinstance(actual, str)) or self.without(input) == input:
+            return False
+        kept = self.vocabulary.spell(self.without(input)).decode(errors="ignore")
+        return is_within(kept, actual) and is_within(actual.replace("\ufffd", ""), expected)
+
+    def without(self, input: Any) -> Any:
+        kept: list[int] = []
+        held: list[int] = []
+        for id in input:
+            held.append(id)
+            if not self.vocabulary.spell(held).decode(errors="replace").endswith("\ufffd"):
+                kept += held * (self.which == "last" or self.vocabulary.text(held) is not None)
+                held = []
+        return kept
