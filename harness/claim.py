@@ -41,6 +41,8 @@ class Claim:
     show: Callable[["Failure"], tuple[Any, Any]] | None = None
     # Tells apart wrong outputs that are no texts, in a few words. Never called on a Raised.
     kind: Callable[["Failure"], str] | None = None
+    # Whether a breach, looked at again, is outside the claim: for what is too costly to know of every input.
+    void: Callable[["Failure"], bool] | None = None
     stop_at_first: bool = False  # for claims that are costly once they fail
     # Takes from an input what makes no difference to an `expected` pipeline, which then runs less often.
     oracle_input: Callable[[Any], Any] | None = None

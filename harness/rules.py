@@ -29,6 +29,7 @@ class Rule:
     files: bool
     inputs: Mapping[str, str]  # the kind of each claim's inputs, by its label
     reports_loading: type[Kind] | None = None
+    opens: type[Kind] | None = None
 
     @property
     def needs(self) -> list[str]:
@@ -37,6 +38,10 @@ class Rule:
     @property
     def loads(self) -> list[tuple[type[Kind], dict[str, Any]]]:
         return [to_load(name) for name in self.needs if name not in GIVEN]
+
+    @property
+    def kinds(self) -> list[type[Kind]]:
+        return [kind for kind, _ in self.loads] + ([self.opens] if self.opens else [])
 
     @cached_property
     def file(self) -> Path:
@@ -61,6 +66,7 @@ def rule(
     *,
     files: bool = False,
     reports_loading: type[Kind] | None = None,
+    opens: type[Kind] | None = None,
 ) -> Callable[[F], F]:
     """Make a function a part of the property `id`. The first paragraph of its docstring is the rule.
 
@@ -69,10 +75,11 @@ def rule(
     in inputs.schema.json that a stored case or a ledger entry must have.
 
     What a runtime cannot load is one finding, in the property that `reports_loading` of that kind.
+    A rule that calls `runtime.open` itself names the kind that it `opens`.
     """
 
     def mark(function: F) -> F:
-        function.rule = Rule(id, function, files, inputs or {}, reports_loading)  # type: ignore[attr-defined]
+        function.rule = Rule(id, function, files, inputs or {}, reports_loading, opens)  # type: ignore[attr-defined]
         return function
 
     return mark

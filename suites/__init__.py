@@ -1,8 +1,8 @@
 """The properties. The harness finds their rules in every test_*.py below here."""
 
 # The order of reports, and of the sentences of a property's rule. Any other comes last.
-SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache", "serve", "base")
-FOLDERS = ("tokenizer", "chat", "model", "serve", "files", "base")
+SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache", "serve", "tools", "base")
+FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "files", "base")
 
 
 def judges_tokenizer(property: str, files: bool) -> bool:

@@ -14,7 +14,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.fixtures.formats.folder import default_template
+from llm_conformance.fixtures.formats.folder import template_at
 from llm_conformance.fixtures.formats.gguf_file import metadata
 from llm_conformance.fixtures.formats.messages import in_parts
 
@@ -73,8 +73,8 @@ def render(
 @operation(roles.Files.template, when=is_folder)
 def saved_template(folder: Path, place: str) -> Any:
     if not place.endswith(".jinja"):
-        return default_template(setting(folder, place))
-    file = folder / Path(place).name
+        return template_at(place, functools.partial(setting, folder))
+    file = folder / ("additional_chat_templates" * ("/" in place)) / Path(place).name
     return file.read_text(encoding="utf-8") if file.exists() else None
 
 

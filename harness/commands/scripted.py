@@ -22,11 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     model, out = resolve(arguments.model, arguments.gguf), arguments.out
-    files, lacks = [], []
+    files: dict[str, Path] = {}
+    lacks = []
     for build in (scripted_folder, scripted_gguf):
         try:
             path = build(model).path
-            files += sorted(path.iterdir()) if path.is_dir() else [path]
+            files |= _files_in(path) if path.is_dir() else {path.name: path}
         except Unsupported as reason:
             lacks.append(str(reason))
     if not files:
@@ -38,16 +39,20 @@ def run(arguments: argparse.Namespace) -> int:
     for why in lacks:
         print(printable(f"llm-conformance: warning: {why}."), file=sys.stderr)
     check = f"llm-conformance check {shlex.quote(str(out))} --url http://127.0.0.1:PORT/v1"
-    print(printable(f"Wrote {', '.join(file.name for file in files)} to {out}.\nServe it, and run: {check}"))
+    print(printable(f"Wrote {', '.join(files)} to {out}.\nServe it, and run: {check}"))
     return 0
 
 
-def _copy(files: list[Path], out: Path) -> None:
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if not file.is_dir()}
+
+
+def _copy(files: dict[str, Path], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    by_name = {file.name: file for file in files}
-    for there in out.iterdir():
-        ours = there.name in by_name and filecmp.cmp(there, by_name[there.name], shallow=False)
-        if not (ours or there.name.startswith(".")):
-            raise UsageError(f"{out} already holds another {there.name}. Give a new or empty folder.")
-    for file in files:
-        shutil.copyfile(file, out / file.name)
+    for name, there in _files_in(out).items():
+        ours = name in files and filecmp.cmp(there, files[name], shallow=False)
+        if not (ours or name.startswith(".")):
+            raise UsageError(f"{out} already holds another {name}. Give a new or empty folder.")
+    for name, file in files.items():
+        (out / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, out / name)

@@ -28,7 +28,7 @@ def _for_runtime(runtime: str, ids: list[str]) -> list[str]:
     if not installed_adapters()[runtime.partition("==")[0]].ADAPTER.on_demand:
         return ids
     provided = _provided(runtime)
-    return [id for id in ids if any(k in provided for each in properties()[id] for k, _ in each.loads)] or ids
+    return [id for id in ids if any(k in provided for each in properties()[id] for k in each.kinds)] or ids
 
 
 def _slow_first(runtime: str) -> tuple[bool, bool]:

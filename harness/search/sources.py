@@ -83,11 +83,15 @@ class Generated(Source):
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
     shrink_calls: int = 150
+    shrinker: Callable[[Any, FirstFailing], Any] | None = None  # in place of Hypothesis's
 
     def batches(self, options: Options) -> Iterator[list[Any]]:
         yield _drawn(self, options.effort.scale(self.examples), str(options.seed), options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+        if self.shrinker:
+            return self.shrinker(value, first_failing)
+
         def fails(candidate: Any) -> bool:
             return first_failing([candidate]) is not None
 

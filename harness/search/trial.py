@@ -89,7 +89,8 @@ class Trials:
                 verdicts[index] = None
             else:
                 failure = Failure(claim, inputs[index], expected[index], actual)
-                verdicts[index] = None if failure.status is Status.PASS else failure
+                if not (claim.void and claim.void(failure)):
+                    verdicts[index] = None if failure.status is Status.PASS else failure
         return verdicts
 
     def _expected(self, claim: Claim, inputs: list[Any], key: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -53,11 +53,15 @@ class Runtime(Supervisor):
             raise loaded
         return loaded
 
+    def takes(self, kind: type[Kind]) -> Collection[str]:
+        """The parameters of its provider."""
+        return inspect.signature(self.providers[kind]).parameters.keys() if kind in self.providers else ()
+
     def _provide(self, model: Model, kind: type[Kind], parameters: dict[str, Any]) -> Loaded:
         if kind not in self.providers:
             raise Unsupported(f"{self.adapter.name} has no {kind.name} side")
-        taken = inspect.signature(self.providers[kind]).parameters.keys()
-        for name in parameters.keys() - taken:
+        taken = self.takes(kind)
+        for name in parameters.keys() - set(taken):
             raise Unsupported(f"{self.adapter.name} has no {name} {kind.name}")
         options, found = self.options, self.environment
         context = Context(
@@ -70,6 +74,9 @@ class Runtime(Supervisor):
             found.url,
         )
         load = self.providers[kind](model, context, **parameters)
+        for other in [*self._opened.values(), *self._prefetched.values()] if kind.is_server else []:
+            if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
+                return other
         return Loaded(kind, load, runtime=self, variant=partial(self.open, model, kind), variants=taken)
 
     def _turn_to(self, model: Model) -> None:
