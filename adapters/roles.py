@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Body,
         CacheClass,
         Config,
+        Conversation,
         History,
         Logits,
         Messages,
@@ -48,6 +49,9 @@ class Traits(TypedDict, total=False):
     omits_bos: Annotated[bool, "It may leave BOS out of the text, and add it when it tokenizes"]
     sets_thinking: Annotated[bool, "It gives the template a value for `enable_thinking` unasked"]
     own_format: Annotated[bool, "It formats chats by its own code, and not by the model's template"]
+    wire_form: Annotated[
+        bool, "It takes messages as the OpenAI protocol has them, and not as the template does"
+    ]
     options: Annotated[
         Collection[Any], "Options under the runtime's names: the values of each, or whole sets of them"
     ]
@@ -103,6 +107,9 @@ class Tokenizer(Kind):
     stops_on: Role[int, bool] = Role("Whether generation stops on an id", "reads_config")
     render: Role[Messages, str] = Role("A chat's prompt, as text", "omits_bos", "sets_thinking")
     chat: Role[Messages, list[int]] = Role("A chat's prompt, as ids", "own_format", "sets_thinking")
+    conversation: Role[Conversation, str] = Role(
+        "The prompt of a chat with tools, as text", "omits_bos", "wire_form", "own_format"
+    )
 
 
 class ModelConfig(Kind):
@@ -168,7 +175,10 @@ class Server(Kind):
     """An OpenAI-protocol server, with the scripted model. `adapters/shared/client.py` fills its roles."""
 
     name = "server"
-    parameters: ClassVar = {"imported": "If true, with its own conversion of the folder in place of our GGUF"}
+    parameters: ClassVar = {
+        "imported": "If true, with its own conversion of the folder in place of our GGUF",
+        "parsing": "With a parser for tool calls. It is a `Sample`: an answer as the template spells it",
+    }
     has_vocabulary = is_server = True
 
     chat: Role[Body, Reply] = Role("The answer of /v1/chat/completions", takes=["stream"])
@@ -208,6 +218,8 @@ class Files(Kind):
     template: Role[str, Any] = Role("The chat template that is saved at a place")
     render: Role[Messages, str] = Role("The prompt that a given template makes")
     chat: Role[Messages, str | None] = Role("The prompt that a saved template makes")
+    conversation: Role[Conversation, str] = Role("The same of a chat with tools and switches")
+    variables: Role[str, list[str]] = Role("The variables that a given template reads")
     turns: Role[Messages, list[str]] = Role("The prompt before the last answer, and the one after it")
     unknown: Role[str, list[str]] = Role("The markers in a prompt that are no tokens")
 

@@ -61,9 +61,26 @@ class Penalty(TypedDict):
 Body = dict[str, Any]
 
 
+class Conversation(TypedDict):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    switches: dict[str, bool]  # variables of the template, such as enable_thinking
+
+
+class Sample(TypedDict):
+    """An answer with one call, by which a provider can tell whether a parser fits the template."""
+
+    tools: list[dict[str, Any]]
+    text: str
+    call: dict[str, Any]  # its name and arguments
+
+
 class Reply(TypedDict):
     text: str
     reasoning: str
+    calls: list[dict[str, Any]]  # each with its id, type, name and arguments, as the server gave them
+    ids: list[int] | None  # those that the model emitted, where the server shows them
+    events: int
     finish_reason: Any
     usage: Any
     flaws: list[str]  # where it departs from the protocol, and can still be read

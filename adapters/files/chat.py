@@ -20,6 +20,7 @@ from llm_conformance.fixtures.formats.messages import in_parts
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
+        Conversation,
         Messages,
     )
 
@@ -28,6 +29,10 @@ LONGEST_PROMPT = 1 << 22
 
 @functools.lru_cache(maxsize=8)
 def compile_template(source: str) -> Any:
+    return environment().from_string(source)
+
+
+def environment() -> Any:
     from jinja2.exceptions import TemplateError
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -51,7 +56,7 @@ def compile_template(source: str) -> Any:
     )
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     jinja.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
-    return jinja.from_string(source)
+    return jinja
 
 
 @operation(roles.Files.render)
@@ -112,6 +117,18 @@ def render_gguf(
     values = metadata(file)
     texts = {name: values["tokenizer.ggml.tokens"][values[key]] for name, key in tokens.items()}
     return render(file, messages, values[place], texts, prompt, **variables) if values.get(place) else None
+
+
+@operation(roles.Files.conversation)
+def render_conversation(path: Path, request: Conversation, /, chat: Any, **where: Any) -> str:
+    return chat(path, request["messages"], tools=request["tools"] or None, **where, **request["switches"])
+
+
+@operation(roles.Files.variables)
+def variables_of(path: Path, template: str) -> list[str]:
+    from jinja2.meta import find_undeclared_variables
+
+    return sorted(find_undeclared_variables(environment().parse(template)))
 
 
 @operation(roles.Files.turns)

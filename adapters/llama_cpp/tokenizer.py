@@ -15,6 +15,7 @@ from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
+        Conversation,
         Messages,
     )
     from llm_conformance.fixtures.model import Model
@@ -98,3 +99,9 @@ def apply_template(port: int, messages: Messages) -> str:
 def chat_prompt(port: int, messages: Messages) -> list[int]:
     """The two steps that /v1/chat/completions takes."""
     return tokenize_as_prompt(port, apply_template(port, messages))
+
+
+@operation(roles.Tokenizer.conversation, omits_bos=True, wire_form=True)
+def apply_template_with_tools(port: int, chat: Conversation) -> str:
+    request = {"messages": chat["messages"], "tools": chat["tools"], "chat_template_kwargs": chat["switches"]}
+    return post(port, "/apply-template", request)["prompt"]

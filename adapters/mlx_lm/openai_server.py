@@ -5,16 +5,28 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.mlx_lm.tokenizer import load
 from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.shared.launcher import NAME
 from llm_conformance.adapters.shared.served import LOOPBACK, launched
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from llm_conformance.adapters.values import Sample
     from llm_conformance.fixtures.model import Model
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context) -> Load:
+def server_of(model: Model, context: Context, parsing: Sample | None = None) -> Load:
+    from llm_conformance.fixtures.call_formats import call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
+    if parsing and not (call_format(model).mlx_lm or context.call(has_parser, folder=scripted_folder(model))):
+        raise Unsupported("mlx-lm has no parser for this template's tool calls")
     return launched(scripted_folder(model), ["-m", "mlx_lm", "server", "--model", NAME, *LOOPBACK])
+
+
+def has_parser(folder: Path) -> bool:
+    return bool(getattr(load(folder), "has_tool_calling", False))

@@ -18,6 +18,7 @@ from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     has_template,
     is_mistral_common,
     pad_token_id,
+    render_with_tools,
     saves_template,
     token_to_id,
     tokenizer_folder,

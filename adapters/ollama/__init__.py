@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
+from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Adapter, Context, Load, provides
 from llm_conformance.adapters.shared import client
 from llm_conformance.adapters.shared.launcher import NAME
 from llm_conformance.adapters.shared.served import launched
 
 if TYPE_CHECKING:
+    from llm_conformance.adapters.values import Sample
     from llm_conformance.fixtures.model import Model
 
 ENVIRON = {
@@ -50,15 +52,21 @@ ADAPTER = Adapter(
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context, imported: bool = False) -> Load:
+def server_of(model: Model, context: Context, imported: bool = False, parsing: Sample | None = None) -> Load:
+    from llm_conformance.fixtures.call_formats import call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
 
+    lines = [f"FROM ./{NAME}{'' if imported else '.gguf'}", "PARAMETER num_thread 1"]
+    if parsing:
+        if not (names := call_format(model).ollama):
+            raise Unsupported("we know no RENDERER and PARSER of Ollama's for this template's tool calls")
+        lines += [f"{key} {name}" for key, name in zip(("RENDERER", "PARSER"), names, strict=True) if name]
     load = launched(
         scripted_folder(model) if imported else scripted_gguf(model),
         ["serve"],
         program=context.program,
         environ=ENVIRON,
-        side_files={"Modelfile": f"FROM ./{NAME}{'' if imported else '.gguf'}\nPARAMETER num_thread 1\n"},
+        side_files={"Modelfile": "\n".join(lines) + "\n"},
         then=["create", NAME],
     )
     return replace(load, variant="imported" * imported)

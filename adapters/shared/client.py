@@ -47,16 +47,42 @@ def texts_of(choice: Any) -> tuple[str, str]:
     return "" + (message.get("content") or ""), "" + (reasoning or "")
 
 
+def calls_of(choices: list[Any]) -> dict[Any, dict[str, Any]]:
+    """By their index. A stream sends a call in pieces, whose texts a client joins."""
+    calls: dict[Any, dict[str, Any]] = {}
+    for choice in choices:
+        for at, piece in enumerate(choice.get("delta", choice.get("message", {})).get("tool_calls") or []):
+            index = piece.get("index") if "delta" in choice else at
+            call = calls.setdefault(index, {"id": None, "type": None, "name": "", "arguments": ""})
+            call |= {key: call[key] or piece.get(key) for key in ("id", "type")}
+            for key in ("name", "arguments"):
+                call[key] += (piece.get("function") or {}).get(key) or ""
+    return calls
+
+
+def flaws_in(calls: dict[Any, dict[str, Any]]) -> list[str]:
+    flaws = {
+        "the calls' indexes do not count from 0": list(calls) != list(range(len(calls))),
+        "a call has no id of its own": len({call["id"] for call in calls.values()} - {None, ""}) < len(calls),
+        "a call's type is not function": any(call["type"] != "function" for call in calls.values()),
+    }
+    return [flaw for flaw, found in flaws.items() if found]
+
+
 def whole(answer: Any) -> Reply:
     [choice] = answer["choices"]
     text, reasoning = texts_of(choice)
+    scored = (choice.get("logprobs") or {}).get("content") or []
     wrong_role = "message" in choice and choice["message"].get("role") != "assistant"
     return {
         "text": text,
         "reasoning": reasoning,
+        "calls": list(calls_of([choice]).values()),
+        "ids": choice.get("token_ids") or [each["id"] for each in scored if "id" in each] or None,
+        "events": 1,
         "finish_reason": choice.get("finish_reason"),
         "usage": answer.get("usage"),
-        "flaws": ["its role is not assistant"] * wrong_role,
+        "flaws": ["its role is not assistant"] * wrong_role + flaws_in(calls_of([choice])),
     }
 
 
@@ -88,9 +114,12 @@ def streamed(content: str, kind: str) -> Reply:
     return {
         "text": "".join(pieces),
         "reasoning": "".join(thoughts),
+        "calls": list(calls_of(choices).values()),
+        "ids": None,
+        "events": len(chunks),
         "finish_reason": choices[ends[-1]]["finish_reason"] if ends else None,
         "usage": next((chunk["usage"] for chunk in reversed(chunks) if chunk.get("usage")), None),
-        "flaws": [flaw for flaw, found in flaws.items() if found],
+        "flaws": [flaw for flaw, found in flaws.items() if found] + flaws_in(calls_of(choices)),
     }
 
 

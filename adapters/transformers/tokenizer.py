@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from llm_conformance.adapters.values import (
+        Conversation,
         Messages,
     )
     from llm_conformance.fixtures.assets import Asset
@@ -194,3 +195,10 @@ def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
 @operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
 def apply_chat_template(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+@operation(roles.Tokenizer.conversation, when=has_template, expected=saves_template)
+def render_with_tools(tokenizer: PreTrainedTokenizerBase, chat: Conversation) -> str:
+    return tokenizer.apply_chat_template(
+        chat["messages"], tools=chat["tools"], add_generation_prompt=True, tokenize=False, **chat["switches"]
+    )

@@ -10,8 +10,10 @@ from llm_conformance.adapters.protocol import Adapter, Context, Load, provides
 from llm_conformance.adapters.shared import client
 from llm_conformance.adapters.shared.launcher import NAME
 from llm_conformance.adapters.shared.served import LOOPBACK, launched
+from llm_conformance.adapters.vllm.parsers import parser_flags
 
 if TYPE_CHECKING:
+    from llm_conformance.adapters.values import Sample
     from llm_conformance.fixtures.model import Model
 
 # Its folder is no package, since every module of an adapter is imported, and this one imports vLLM.
@@ -45,10 +47,11 @@ ADAPTER = Adapter(
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context) -> Load:
+def server_of(model: Model, context: Context, parsing: Sample | None = None) -> Load:
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
     worker = ["--worker-cls", f"{STAND_IN.stem}.Worker", "--no-async-scheduling", "--dtype", "float32"]
     command = ["-m", "vllm.entrypoints.cli.main", "serve", NAME, *LOOPBACK, *worker]
     side_files = {STAND_IN.name: STAND_IN.read_text(encoding="utf-8")}
-    return launched(scripted_folder(model), command, environ=ENVIRON, side_files=side_files)
+    flags, notes = parser_flags(model, context, parsing) if parsing else ([], [])
+    return launched(scripted_folder(model), command + flags, *notes, environ=ENVIRON, side_files=side_files)

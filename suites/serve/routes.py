@@ -86,6 +86,15 @@ def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list
     return found
 
 
+def require_driven(server: Loaded, files: Loaded, model: Model) -> None:
+    """Raises CannotJudge, with the likely cause, unless some route follows a plain script."""
+    if server not in _PROVED:
+        _PROVED[server] = _both_proved(server, files, model)
+    errors = [each for each in _PROVED[server] if isinstance(each, Exception)]
+    if len(errors) == len(_PROVED[server]):
+        raise next((each for each in errors if isinstance(each, CannotJudge)), errors[0])
+
+
 def _both_proved(server: Loaded, files: Loaded, model: Model) -> list[Route | Exception]:
     """Where one route follows the script, the model is right. A failure of the other is then a finding."""
     outcomes: list[Route | Exception] = []

@@ -1,0 +1,217 @@
+"""What a server parses of an answer that the model's template has spelled."""
+
+import json
+from typing import Any
+
+from hypothesis import strategies as st
+
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.roles import Server
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Failure,
+    Generated,
+    Given,
+    Loaded,
+    Runtime,
+    Source,
+    Status,
+    Sweep,
+    rule,
+)
+from llm_conformance.suites.serve.answers import answers_of, explaining
+from llm_conformance.suites.serve.readings import flaws_of
+from llm_conformance.suites.serve.routes import require_driven
+from llm_conformance.suites.tools import conversations, readings
+from llm_conformance.suites.tools.asking import PLAIN, Asking, parsing_server
+from llm_conformance.suites.tools.conversations import NAMES, call, saying
+from llm_conformance.suites.tools.dialect import dialect_of
+from llm_conformance.suites.tools.messages import PLAIN_CALL, Json
+from llm_conformance.suites.tools.shrinking import shrinker
+from llm_conformance.suites.tools.speech import ONE, Speech
+
+CLAIMS = ("plain answer", "plain call", "message", "well formed", "tool_choice none", "cut off")
+TWO: Json = {"calls": [call(NAMES[1], word="a b"), PLAIN_CALL]}
+SHRINK = shrinker(20)
+
+
+@rule("tools.parse", dict.fromkeys(CLAIMS, "answer"), opens=Server)
+def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
+    """What the template spells for an assistant's message is parsed back to that message, whole and streamed,
+    however it is cut into tokens. With `tool_choice` "none" there is no call, and an answer that is cut off
+    invents none.
+    """
+    if Server not in runtime.providers:
+        raise Unsupported(f"{runtime.adapter.name} has no server side")
+    dialect, answers = dialect_of(files, model), answers_of(model)
+    speech = Speech(dialect, answers, dialect.settings)
+    server = parsing_server(runtime, model, speech.sample())
+    settings = _usable_settings(Asking(server, speech), server, files, check)
+    if not settings:
+        return
+    endings = [Asking(server, Speech(dialect, answers, settings, drops)) for drops in (False, True)]
+    asking = next((each for each in endings if _comes_back(each, ONE)), endings[0])
+    whole, _ = asking.whole_and_streamed(readings.message_of)
+    details = _details(asking) | {"relation": readings.same_calls}
+    if check.control("plain call", whole, asking.message, ONE, **details):
+        _judge(asking, check)
+    elif any(asking.steered.values()) or asking.message(ONE) is NO_CLAIM:
+        check.skip("the model cannot be made to say the plainest call as the template spells it")
+
+
+def _comes_back(asking: Asking, answer: Json) -> bool:
+    whole, _ = asking.whole_and_streamed(readings.message_of)
+    return asking.message(answer) is not NO_CLAIM and whole(answer) == asking.message(answer)
+
+
+def _usable_settings(asking: Asking, server: Loaded, files: Loaded, check: Check) -> list[Json]:
+    """Those under which a plain answer comes back. One is tried for each way in which a prompt ends."""
+    speech, usable = asking.speech, list[Json]()
+    whole, _ = asking.whole_and_streamed(readings.message_of)
+    answers = [PLAIN | {"switches": each} for each in reversed(speech.settings)]
+    for answer in reversed(
+        {str(speech.tail(each["switches"])): each for each in answers if speech.script(each)}.values()
+    ):
+        if not _comes_back(asking, answer):
+            require_driven(server, files, speech.answers.model)
+        if not asking.ends_prompt_alike(answer["switches"]):
+            setting = "".join(f" with {name}={on}" for name, on in answer["switches"].items())
+            check.skip(f"its prompt{setting} ends otherwise than the template's; see tools.prompt")
+            continue
+        # A server need not have a parser for reasoning, and then shows all of it as content.
+        unparsed = asking.script(answer).text.strip()
+        details = _details(asking) | {
+            "grade": lambda f, text=unparsed: Status.WARN if _is_unparsed(f, text) else Status.FAIL
+        }
+        if check.control("plain answer", whole, asking.message, answer, **details):
+            usable.append(answer["switches"])
+    return usable
+
+
+def _is_unparsed(failure: Failure, text: str) -> bool:
+    content = "" if failure.raised else failure.actual["content"]
+    return (
+        len(content) > len(PLAIN["content"])
+        and text.startswith(content)
+        and content.endswith(PLAIN["content"])
+    )
+
+
+def _judge(asking: Asking, check: Check) -> None:
+    details, messages = _details(asking), asking.whole_and_streamed(readings.message_of)
+    sources = _answers(asking)
+    check.that("message", messages[0], asking.message, *sources[:2], **details)
+    check.that("message", messages[1], asking.message, *sources, **details)
+    _note_share(asking, sources, check)
+
+    two = TWO if len((asking.speech.script(TWO) or asking.script(ONE)).message["calls"]) > 1 else ONE
+    check.that(
+        "well formed",
+        asking.whole_and_streamed(flaws_of),
+        lambda answer: [] if asking.speech.script(answer) else NO_CLAIM,
+        Given([two]),
+        void=asking.was_steered,
+        explain=_explaining(
+            asking, lambda f: f"The answer departs from the protocol: {'; '.join(f.actual)}."
+        ),
+    )
+    check.that(
+        "tool_choice none",
+        asking.whole_and_streamed(readings.message_of, tool_choice="none"),
+        lambda answer: "no call" if asking.speech.script(answer) else NO_CLAIM,
+        Given([ONE]),
+        relation=readings.has_no_call,
+        explain=_explaining(
+            asking, lambda _: 'The request has tool_choice "none", and the answer has a call.'
+        ),
+    )
+    check.that(
+        "cut off",
+        messages,
+        asking.message,
+        Sweep(lambda: _cuts(asking, two, check)),
+        relation=readings.invents_no_call,
+        void=asking.was_steered,
+        explain=_explaining(
+            asking,
+            lambda f: (
+                f"With finish_reason {f.actual['finish_reason']}, the answer has calls that the model "
+                f"did not make: {_json(f.actual['calls'])}."
+            ),
+        ),
+    )
+
+
+def _answers(asking: Asking) -> list[Source]:
+    """The last has those that differ only for a stream."""
+    dialect, speech = asking.speech.dialect, asking.speech
+    fixed = conversations.fixed_turns(dialect)
+    fixed += [saying([f"a {each} b"]) for each in dialect.markers[:3] if speech.quotes]
+    fixed += [ONE | {"switches": each} for each in speech.settings[1:]]
+    rich = {"reasoning": "So é", "content": "Here", "calls": [call(count=-12, word='a "é"'), call(NAMES[1])]}
+    rich = rich if speech.script(rich) else {"calls": rich["calls"][:1]}
+    cut = [
+        rich | {"piece": 1},
+        ONE | {"piece": 3},
+        *(rich | {"burst": n} for n in (2, 5, 64) if asking.bursts),
+    ]
+    more = {"piece": st.integers(2, 5)} | ({"burst": st.integers(2, 12)} if asking.bursts else {})
+    drawn = st.builds(dict.__or__, conversations.turns(dialect), st.fixed_dictionaries({}, optional=more))
+    return [
+        Sweep(fixed.copy, shrinker=SHRINK),
+        Generated(drawn, 4, shrinker=SHRINK),
+        Sweep(cut.copy, shrinker=SHRINK),
+    ]
+
+
+def _cuts(asking: Asking, answer: Json, check: Check) -> list[Json]:
+    """Within the name, within an argument, and before the call's end. At nightly effort, everywhere."""
+    ids, vocabulary = asking.script(answer).ids, asking.speech.answers.vocabulary
+    texts = [vocabulary.spell(ids[:count]).decode(errors="ignore") for count in range(len(ids))]
+    places = [next((at for at, text in enumerate(texts) if part in text), 1) for part in ("look", "word")]
+    some = [places[0], places[1] + 2, places[1] + 3, len(ids) - 3]
+    return [answer | {"cut": at} for at in check.effort.pick(some[::2], some, list(range(1, len(ids))))]
+
+
+def _note_share(asking: Asking, sources: list[Source], check: Check) -> None:
+    answers = [each for source in sources for batch in source.batches(check.options) for each in batch]
+    said = [json.dumps(each) for each in answers if asking.message(each) is not NO_CLAIM]
+    followed = sum(not asking.steered.get(each) for each in said)
+    check.note(f"{asking.speech.answers.model.name}: {followed} of {len(said)} scripts were followed.")
+
+
+def _details(asking: Asking) -> dict[str, Any]:
+    def wrong(failure: Failure) -> str:
+        field = _differing(failure)[0]
+        got, right = _json(failure.actual[field]), _json(failure.expected[field])
+        return f"The server gives {field} {got}, and not {right}."
+
+    return {
+        "relation": readings.same_json,
+        "void": asking.was_steered,
+        "kind": lambda f: f"changes {_differing(f)[0]}",
+        "explain": _explaining(asking, wrong),
+    }
+
+
+def _differing(failure: Failure) -> list[str]:
+    fields = ("calls", "content", "reasoning", "finish_reason")
+    return [each for each in fields if not readings.same_json(failure.actual[each], failure.expected[each])]
+
+
+def _explaining(asking: Asking, wrong: Any) -> Any:
+    def said(failure: Failure) -> str:
+        answer, script = failure.input, asking.script(failure.input)
+        spelled = asking.speech.answers.vocabulary.spell(script.ids[: answer.get("cut")])
+        how = [f"in tokens of at most {answer['piece']} characters"] if "piece" in answer else []
+        how += [f"{answer['burst']} tokens at a time"] if "burst" in answer else []
+        how += ["and is cut off by max_tokens"] if "cut" in answer else []
+        return ", ".join([f"The model says {spelled.decode(errors='replace')!r}", *how]) + "."
+
+    return explaining(said, wrong)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
