@@ -19,7 +19,9 @@ if TYPE_CHECKING:
         Conversation,
         History,
         Logits,
+        Masked,
         Messages,
+        Padding,
         Penalty,
         Reply,
         Rows,
@@ -100,13 +102,27 @@ class Tokenizer(Kind):
     )
     decode: Role[list[int], str] = Role("The text of some ids", "skips", "default", "ends_at_eos", "remote")
     encode_batch: Role[list[str], list[list[int]]] = Role("Each text's ids, with special tokens parsed")
-    decode_batch: Role[list[list[int]], list[str]] = Role("Each row's text, with special tokens kept")
+    decode_batch: Role[list[list[int]], list[str]] = Role("Each row's text", "skips")
+    encode_padded: Role[Padding, list[Masked]] = Role(
+        "Each text's ids and attention mask. `pad` is the id to use if it has no pad", takes=["pad"]
+    )
+    offsets: Role[str, list[list[Any]]] = Role(
+        "For each token its id, and its start and end in characters. The end is None if it gives none"
+    )
     stream: Role[list[int], str] = Role("The streamed pieces, joined", "slow", "never_flushes")
     special_id: Role[str, int | list[int] | None] = Role("The id of a token's text")
     pad_id: Role[object, int | None] = Role("The pad, after any fallback", "reads_config")
     stops_on: Role[int, bool] = Role("Whether generation stops on an id", "reads_config")
     render: Role[Messages, str] = Role("A chat's prompt, as text", "omits_bos", "sets_thinking")
     chat: Role[Messages, list[int]] = Role("A chat's prompt, as ids", "own_format", "sets_thinking")
+    prefill: Role[Messages, str] = Role(
+        "The prompt that continues a last answer", "omits_bos", "sets_thinking"
+    )
+    mask: Role[Messages, Masked] = Role(
+        "A chat's ids, with 1 for each that is trained on. A `template` is in place of the model's",
+        "own_format",
+        takes=["template"],
+    )
     conversation: Role[Conversation, str] = Role(
         "The prompt of a chat with tools, as text", "omits_bos", "wire_form", "own_format"
     )

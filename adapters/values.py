@@ -61,6 +61,20 @@ class Penalty(TypedDict):
 Body = dict[str, Any]
 
 
+class Padding(TypedDict):
+    texts: list[str]
+    special: bool  # whether special tokens are added, as by default
+    side: str  # of the padding: "left" or "right"
+    length: NotRequired[int]  # to pad to, in place of the longest row's
+    multiple: NotRequired[int]  # the padded length is rounded up to one of this
+    truncate: NotRequired[str]  # the side on which rows are cut to `length`
+
+
+class Masked(TypedDict):
+    ids: list[int]
+    mask: list[int]
+
+
 class Conversation(TypedDict):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]

@@ -52,3 +52,15 @@ def slowdown(loaded: Any, run: dict[str, Any], encode: Call, limit: float, clock
         if now() - halfway > 5:  # too long to be chance, and further attempts would pass for a hang
             break
     return round(min(ratios), 1)
+
+
+def masks_within(masked: dict[str, list[int]], edges: list[list[int]]) -> list[list[int]]:
+    """For each message, the mask's values from its first id to the token after its last, which ends it."""
+    ids, mask = masked["ids"], masked["mask"]
+    spans = [(ids.index(first), ids.index(last) + 2) for first, last in edges if first in ids and last in ids]
+    return [sorted(set(mask[start:end])) for start, end in spans] if len(ids) == len(mask) else []
+
+
+def blocks_in(text: str, marks: str) -> str:
+    """What stands between the two marks, each time."""
+    return "".join(part.partition(marks[1])[0] for part in text.split(marks[0])[1:])

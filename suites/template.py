@@ -38,8 +38,13 @@ def needs_parts(render: Pipeline) -> bool:
 def _pipeline(files: Loaded, model: Model, prompt: bool) -> Pipeline:
     if not model.chat_template:
         raise Unsupported("the model has no chat template")
+    return given_template(files, model, model.chat_template, prompt)
+
+
+def given_template(files: Loaded, model: Model, template: str, prompt: bool) -> Pipeline:
+    """From messages to text, with the model's tokens."""
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
-    pipeline = files.operation(Files.render).using(template=model.chat_template, tokens=tokens, prompt=prompt)
+    pipeline = files.operation(Files.render).using(template=template, tokens=tokens, prompt=prompt)
     return pipeline.within(RENDER_SECONDS)
 
 
@@ -91,3 +96,10 @@ def turn_end(files: Loaded, model: Model, vocabulary: Vocabulary) -> int:
     if not following:
         raise Unsupported("the chat template ends an assistant's turn with no special token")
     return vocabulary.ids[following[0].text]
+
+
+def with_or_without(starts: list[str], prompts: list[str]) -> list[str]:
+    """For a runtime that adds BOS itself. Whether it then stands once is for chat.agrees."""
+    return prompts + [
+        lead + each.removeprefix(bos) for each in prompts for bos in starts for lead in ("", bos)
+    ]

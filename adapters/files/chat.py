@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 import resource
 from datetime import datetime
 from pathlib import Path
@@ -63,7 +64,15 @@ def environment() -> Any:
 def render(
     path: Path, messages: Messages, /, template: str, tokens: dict[str, str], prompt: bool, **variables: Any
 ) -> str:
-    """With the variable `parts`, each content is given as a list of parts."""
+    """With the variable `parts`, each content is given as a list of parts. With `marks`, the two of them
+    stand around each {% generation %} block.
+    """
+    if marks := variables.pop("marks", None):
+        template = re.sub(
+            r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}",
+            lambda tag: f"{{%{tag[1]} if true %}}{marks[bool(tag[2])]}{{% endif {tag[3]}%}}",
+            template,
+        )
     given = in_parts(messages) if variables.pop("parts", False) else messages
     text = compile_template(template).render(
         {"tools": None, "documents": None, **tokens, **variables},

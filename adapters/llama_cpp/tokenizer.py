@@ -105,3 +105,10 @@ def chat_prompt(port: int, messages: Messages) -> list[int]:
 def apply_template_with_tools(port: int, chat: Conversation) -> str:
     request = {"messages": chat["messages"], "tools": chat["tools"], "chat_template_kwargs": chat["switches"]}
     return post(port, "/apply-template", request)["prompt"]
+
+
+@operation(roles.Tokenizer.prefill, omits_bos=True, sets_thinking=True)
+def apply_template_with_prefill(port: int, messages: Messages) -> str:
+    """It refuses a prefill unless thinking is off."""
+    request = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
+    return post(port, "/apply-template", request)["prompt"]

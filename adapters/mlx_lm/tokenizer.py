@@ -11,6 +11,7 @@ from llm_conformance.adapters.protocol import Context, Load, operation, provides
 # The wrapper hands these calls on, so the functions of the transformers adapter are the right ones.
 from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     batch_decode,
+    batch_decode_skipping,
     decode,
     decode_skipping,
     encode,
@@ -118,3 +119,9 @@ def generate_from_text(tokenizer: TokenizerWrapper, messages: Messages) -> list[
         model, tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     )
     return [id for call in fed[:-1] for id in call]  # the last call is given the answer
+
+
+@operation(roles.Tokenizer.prefill, when=has_template, expected=saves_template, sets_thinking=True)
+def continue_final_message(tokenizer: TokenizerWrapper, messages: Messages) -> str:
+    """As `mlx_lm.generate --prefill-response` does."""
+    return tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)

@@ -13,6 +13,7 @@ from llm_conformance.adapters.protocol import Adapter, Context, Load, operation,
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+    from llm_conformance.adapters.values import Masked, Padding
     from llm_conformance.fixtures.model import Model
 
 ADAPTER = Adapter("tokenizers", "pip install tokenizers", module="tokenizers", requirements=("tokenizers",))
@@ -71,6 +72,31 @@ def encode_batch(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
 
+def is_mutable(tokenizer: Tokenizer) -> bool:
+    """From release 1.0 on, what encodes is a compiled copy with other calls."""
+    return hasattr(tokenizer, "enable_padding")
+
+
+@operation(roles.Tokenizer.encode_padded, when=is_mutable)
+def pad_and_truncate(tokenizer: Tokenizer, batch: Padding, pad: int) -> list[Masked]:
+    length, multiple = batch.get("length"), batch.get("multiple")
+    tokenizer.enable_padding(direction=batch["side"], pad_id=pad, length=length, pad_to_multiple_of=multiple)
+    if "truncate" in batch:
+        tokenizer.enable_truncation(length, direction=batch["truncate"])
+    try:
+        rows = tokenizer.encode_batch(batch["texts"], add_special_tokens=batch["special"])
+    finally:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+    return [{"ids": row.ids, "mask": row.attention_mask} for row in rows]
+
+
+@operation(roles.Tokenizer.offsets, when=is_mutable)
+def offsets(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    encoding = tokenizer.encode(text, add_special_tokens=False)
+    return [[encoding.ids[at], *span] for at, span in enumerate(encoding.offsets)]
+
+
 @operation(roles.Tokenizer.decode)
 def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False)
@@ -84,6 +110,11 @@ def decode_by_default(tokenizer: Tokenizer, ids: list[int]) -> str:
 @operation(roles.Tokenizer.decode_batch)
 def decode_batch(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     return tokenizer.decode_batch(rows, skip_special_tokens=False)
+
+
+@operation(roles.Tokenizer.decode_batch, skips=True, when=is_mutable)
+def decode_batch_by_default(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
+    return tokenizer.decode_batch(rows)
 
 
 @operation(roles.Tokenizer.stream, never_flushes=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,13 @@ if TYPE_CHECKING:
     from torchtune.modules.transforms.tokenizers import ModelTokenizer
 
     from llm_conformance.adapters.values import (
+        Conversation,
+        Masked,
         Messages,
     )
     from llm_conformance.fixtures.model import Model
+
+REFUSALS = ["System prompts are not supported in MistralChatTemplate"]
 
 
 @provides(roles.Tokenizer)
@@ -163,11 +168,7 @@ def stops_on(tokenizer: ModelTokenizer, id: int) -> bool:
     return id in tokenizer.stop_tokens
 
 
-@operation(
-    roles.Tokenizer.chat,
-    own_format=True,
-    refusals=["System prompts are not supported in MistralChatTemplate"],
-)
+@operation(roles.Tokenizer.chat, own_format=True, refusals=REFUSALS)
 def encode_messages(tokenizer: ModelTokenizer, messages: Messages) -> list[int]:
     from torchtune.data import Message
 
@@ -185,3 +186,27 @@ def encode_for_inference(tokenizer: ModelTokenizer, messages: Messages) -> list[
 
     turns = [Message(**message) for message in [*messages, {"role": "assistant", "content": ""}]]
     return tokenizer({"messages": turns}, inference=True)["tokens"]
+
+
+@operation(roles.Tokenizer.mask, own_format=True, refusals=REFUSALS)
+def loss_mask(tokenizer: ModelTokenizer, messages: Messages, template: None = None) -> Masked:
+    from torchtune.data import Message
+
+    turns = [Message(**message, masked=message["role"] != "assistant") for message in messages]
+    sample = tokenizer({"messages": turns})
+    return {"ids": sample["tokens"], "mask": [int(not masked) for masked in sample["mask"]]}
+
+
+@operation(
+    roles.Tokenizer.conversation, own_format=True, when=lambda each: hasattr(each, "tool_call_start_id")
+)
+def encode_calls_and_results(tokenizer: ModelTokenizer, chat: Conversation) -> str:
+    from torchtune.data import Message
+
+    turns = [
+        Message("assistant", json.dumps(each["tool_calls"][0]["function"], ensure_ascii=False), ipython=True)
+        if "tool_calls" in each
+        else Message(each["role"].replace("tool", "ipython"), each["content"])
+        for each in [*chat["messages"], {"role": "assistant", "content": ""}]
+    ]
+    return tokenizer.decode(tokenizer({"messages": turns}, inference=True)["tokens"])

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
     from llm_conformance.adapters.values import (
         Conversation,
+        Masked,
         Messages,
+        Padding,
     )
     from llm_conformance.fixtures.assets import Asset
     from llm_conformance.fixtures.model import Model
@@ -129,6 +131,40 @@ def encode_padded_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) ->
     return [[id for id, seen in zip(ids, mask, strict=True) if seen] for ids, mask in rows]
 
 
+@operation(roles.Tokenizer.encode_padded)
+def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
+    settings = {"padding_side": batch["side"], "truncation_side": batch.get("truncate", "right")}
+    settings |= {} if tokenizer.pad_token else {"pad_token": tokenizer.convert_ids_to_tokens(pad)}
+    before = {name: getattr(tokenizer, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(tokenizer, name, value)
+        out = tokenizer(
+            batch["texts"],
+            add_special_tokens=batch["special"],
+            padding="max_length" if "length" in batch else "longest",
+            truncation="truncate" in batch,
+            max_length=batch.get("length"),
+            pad_to_multiple_of=batch.get("multiple"),
+            return_attention_mask=True,
+        )
+    finally:
+        for name, value in before.items():
+            setattr(tokenizer, name, value)
+    return [{"ids": ids, "mask": out["attention_mask"][at]} for at, ids in enumerate(out["input_ids"])]
+
+
+def is_fast(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Only those have offsets."""
+    return not is_mistral_common(tokenizer) and tokenizer.is_fast
+
+
+@operation(roles.Tokenizer.offsets, when=is_fast)
+def offset_mapping(tokenizer: PreTrainedTokenizerBase, text: str) -> list[list[int]]:
+    out = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    return [[id, *out["offset_mapping"][at]] for at, id in enumerate(out["input_ids"])]
+
+
 @operation(roles.Tokenizer.decode, default=True)
 def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     return tokenizer.decode(ids)
@@ -142,6 +178,11 @@ def decode_skipping(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
 @operation(roles.Tokenizer.decode_batch)
 def batch_decode(tokenizer: PreTrainedTokenizerBase, rows: list[list[int]]) -> list[str]:
     return tokenizer.batch_decode(rows)
+
+
+@operation(roles.Tokenizer.decode_batch, skips=True)
+def batch_decode_skipping(tokenizer: PreTrainedTokenizerBase, rows: list[list[int]]) -> list[str]:
+    return tokenizer.batch_decode(rows, skip_special_tokens=True)
 
 
 @operation(roles.Tokenizer.stream, slow=True)
@@ -202,3 +243,18 @@ def render_with_tools(tokenizer: PreTrainedTokenizerBase, chat: Conversation) ->
     return tokenizer.apply_chat_template(
         chat["messages"], tools=chat["tools"], add_generation_prompt=True, tokenize=False, **chat["switches"]
     )
+
+
+@operation(roles.Tokenizer.prefill, when=has_template, expected=saves_template)
+def continue_final_message(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
+    return tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+
+
+@operation(roles.Tokenizer.mask, when=is_fast)
+def assistant_mask(
+    tokenizer: PreTrainedTokenizerBase, messages: Messages, template: str | None = None
+) -> Masked:
+    out = tokenizer.apply_chat_template(
+        messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
+    )
+    return {"ids": out["input_ids"], "mask": out["assistant_masks"]}

@@ -1,6 +1,7 @@
 """Every sound answer to a script. Where the protocol leaves a choice, each one is listed."""
 
 import json
+import re
 from collections.abc import Callable
 from difflib import SequenceMatcher
 from functools import cache, cached_property
@@ -8,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.fixtures.conversions.gguf_tokenizer import LOOKS_SPECIAL
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.words import encoder_of, words_of
@@ -71,7 +73,8 @@ class Answers:
         """Each [text, finish_reason]. Of two reasons to end that come with one token, either may be given."""
         ids, limit = script["ids"], script["max_tokens"]
         stops = [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
-        for count, id in enumerate(ids[:limit] if self.can_say(ids) else [], start=1):
+        ends = limit <= len(ids) or set(ids) & set(self.stops)  # a stored script may be another model's
+        for count, id in enumerate(ids[:limit] if ends and self.can_say(ids) else [], start=1):
             if id not in self.stops and id not in self.vocabulary.pieces:
                 break
             said = self.vocabulary.spell(ids[: count - (id in self.stops)])
@@ -114,7 +117,9 @@ answers_of = cache(Answers)
 def _may_be_skipped(vocabulary: Vocabulary, id: int) -> bool:
     """Converters also take what only looks like a special token for one."""
     token = vocabulary.added.get(id)
-    return token is None or token.special or token.disputed or token.reserved or token.text.startswith("<|")
+    if token is None or token.special or token.disputed or token.reserved:
+        return True
+    return token.text.startswith("<|") or re.fullmatch(LOOKS_SPECIAL, token.text) is not None
 
 
 def nearest(sound: list[Any], actual: Any) -> Any:

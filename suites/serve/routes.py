@@ -104,6 +104,11 @@ def _both_proved(server: Loaded, files: Loaded, model: Model) -> list[Route | Ex
         except (Unsupported, CannotJudge) as error:
             outcomes.append(error)
     one_works = any(isinstance(each, Route) for each in outcomes)
+    if isinstance(outcomes[0], Unsupported) and isinstance(outcomes[1], _Fails):
+        # It may have a chat format where the model has no template. Any answer shows that the model runs.
+        one_works = not isinstance(
+            server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1}), Raised
+        )
     return [each.route if one_works and isinstance(each, _Fails) else each for each in outcomes]
 
 

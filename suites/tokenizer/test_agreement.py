@@ -58,10 +58,10 @@ def test_decode(
     named = [sweeps.id_neighbours(vocabulary), texts.id_lists_with_names(vocabulary)]
     check.that("special ids", decode, text_of(oracle), *named, **allowed)
 
-    alone = Pipeline(tokenizer).then(steps.one_by_one, call=decode.function)
-    check.that(
-        "batches", tokenizer.operations(Tokenizer.decode_batch), alone, texts.batches_of_id_lists(vocabulary)
-    )
+    for batch in tokenizer.operations(Tokenizer.decode_batch):
+        single = tokenizer.operation(Tokenizer.decode, skips=batch.traits["skips"])
+        alone = Pipeline(tokenizer).then(steps.one_by_one, call=single.function)
+        check.that("batches", batch, alone, texts.batches_of_id_lists(vocabulary))
 
 
 @rule(

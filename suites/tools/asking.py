@@ -62,7 +62,10 @@ class Asking:
     def _strays(self, script: Script) -> bool:
         reply = self.chat(script.request | self._showing)
         if isinstance(reply, Raised):
-            return False
+            # If all but the stop token is parsed, a grammar has kept the model from ending there.
+            limit = {"max_tokens": min(len(script.ids) - 1, script.request["max_tokens"])}
+            early = self.chat(script.request | self._showing | limit) if self._showing else reply
+            return not isinstance(early, Raised) and bool(early["calls"])
         ids = script.ids[: script.request["max_tokens"]]
         if reply["ids"]:  # log probabilities leave out a token that ends within a character
             spell = self.speech.answers.vocabulary.text
@@ -93,7 +96,7 @@ class Asking:
         )
 
     def ends_prompt_alike(self, setting: Json) -> bool:
-        """A script counts on the tokens behind the message, and they tell a parser where the answer begins."""
+        """A script counts on the tokens behind the message, which also give a parser its state."""
         tail, words = (
             self.speech.tail(setting)[-SPANS[0] :],
             list(self.speech.answers.words.spelling.values()),

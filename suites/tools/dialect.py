@@ -25,7 +25,17 @@ from llm_conformance.suites.tools.messages import (
 )
 
 MOST_SWITCHES = 4
-NO_SWITCHES = ("messages", "tools", "add_generation_prompt", "place", "tokens", "prompt", "parts", "template")
+NO_SWITCHES = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "place",
+    "tokens",
+    "prompt",
+    "parts",
+    "template",
+    "marks",
+)
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # that a message may have
 ONE_CALL: Json = {"turns": [{"calls": [PLAIN_CALL]}]}
 THOUGHT: Json = {"reasoning": "Thought", "calls": [PLAIN_CALL]}

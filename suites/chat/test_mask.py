@@ -1,0 +1,167 @@
+"""Which of a chat's tokens are trained on."""
+
+import re
+from itertools import islice
+from typing import Any
+
+from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.adapters.values import Messages
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.oracle import Oracle
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Failure,
+    Generated,
+    Loaded,
+    Sweep,
+    named,
+    plain_summary,
+    rule,
+)
+from llm_conformance.suites import steps
+from llm_conformance.suites.files import relations as is_
+from llm_conformance.suites.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
+from llm_conformance.suites.template import EXCHANGE, chat_operations, given_template, renderer
+from llm_conformance.suites.tokenizer import sweeps, texts
+
+MARKS = "\ufdd0\ufdd1"  # noncharacters
+BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+# For a model whose own template marks no answers. It judges the runtime all the same.
+STAND_IN = (
+    "{% for each in messages %}{{ each.role ~ eos_token }}{% if each.role == 'assistant' %}"
+    "{% generation %}{{ each.content ~ eos_token }}{% endgeneration %}"
+    "{% else %}{{ each.content ~ eos_token }}{% endif %}{% endfor %}"
+)
+
+
+@named
+def _chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+    def turns(content: str) -> Messages:
+        return [each | {"content": content} for each in EXCHANGE * 2]
+
+    members = [EXCHANGE, FOLLOW_UP, *map(turns, ["Same", "é語😀", "😀 a", " a ", "a\n", ""])]
+    return Sweep(members.copy), Generated(
+        texts.chats(vocabulary).strategy.map(lambda chat: [*chat, EXCHANGE[1]]), 60
+    )
+
+
+@rule("chat.mask", {"assistant mask": "messages"})
+def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: Oracle, check: Check) -> None:
+    """An assistant mask covers the tokens that the template's {% generation %} blocks write, and no other."""
+    own = BLOCK.search(model.chat_template or "")
+    if not (tokenizer.operations(Tokenizer.mask, own_format=False) and (own or model.token("eos"))):
+        return
+    if own:
+        operations = chat_operations(tokenizer, Tokenizer.mask, files, model, own_format=False)
+        render = renderer(files, model, prompt=False, marks=MARKS)
+    else:
+        check.note(
+            f"{model.name}: no chat template of its own marks answers, so masks were made with one of ours."
+        )
+        operations = [
+            each.using(template=STAND_IN) for each in tokenizer.operations(Tokenizer.mask, own_format=False)
+        ]
+        render = given_template(files, model, STAND_IN, prompt=False).using(marks=MARKS)
+
+    def expected(messages: Messages) -> Any:
+        """Nothing is owed where a token lies across the edge of a block."""
+        if not isinstance(marked := render(messages), str) or set(MARKS) & set(str(messages)):
+            return NO_CLAIM
+        parts = re.split(f"[{MARKS}]", marked)
+        *starts, ids = [oracle.encode("".join(parts[:count])) for count in range(len(parts) + 1)]
+        if ids is None or any(each is None or ids[: len(each)] != each for each in starts):
+            return NO_CLAIM
+        edges = [len(each or []) for each in starts[1:]]
+        return {"ids": ids, "mask": [sum(edge <= at for edge in edges) % 2 for at in range(len(ids))]}
+
+    def explain(failure: Failure) -> str:
+        if failure.raised:
+            return plain_summary(failure)
+        got, right = (
+            oracle.vocabulary.spell([id for id, on in zip(each["ids"], each["mask"], strict=False) if on])
+            for each in (failure.actual, failure.expected)
+        )
+        return f"The mask covers {got.decode(errors='replace')!r}, and the answers are {right.decode()!r}."
+
+    check.that(
+        "assistant mask",
+        operations,
+        expected,
+        *_chats(oracle.vocabulary),
+        void=lambda f: not f.raised and f.actual["ids"] != f.expected["ids"],  # which is for chat.agrees
+        explain=explain,
+    )
+
+
+@rule("chat.mask", {"loss mask": "messages"})
+def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+    """A loss mask covers each answer and the token that ends it, and nothing of any other message."""
+    operations = tokenizer.operations(Tokenizer.mask, own_format=True)
+    words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
+    # One token each, and too rare to be in a format's own text. Two stand at the edges of each message.
+    found = list(islice(words, 14 if operations else 0))
+    pairs = list(zip(found[::2], found[1::2], strict=False))
+    chats = [
+        [
+            {"role": role, "content": f"Say{first}{middle}{last}"}
+            for role, ((first, _), (last, _)) in zip([*roles, "assistant"], pairs, strict=False)
+        ]
+        for roles in sweeps.chat_roles()
+        for middle in ("", " é語😀\n\n.")
+    ]
+    check.that(
+        "loss mask",
+        [
+            each.then(steps.masks_within, edges=[[first, last] for (_, first), (_, last) in pairs])
+            for each in operations
+        ],
+        lambda messages: (
+            [[int(each["role"] == "assistant")] for each in messages] if messages in chats else NO_CLAIM
+        ),
+        Sweep(chats.copy),
+        explain=lambda f: (
+            plain_summary(f)
+            if f.raised
+            else f"Over each message and its end token, the loss mask has the values {f.actual}, where 1 is "
+            f"trained on. They should be {f.expected}."
+        ),
+    )
+
+
+@file_rule("chat.mask")
+def test_blocks(files: ModelFiles, check: Check) -> None:
+    """The template's blocks hold each answer with the token that ends it, and no user's message."""
+    if not BLOCK.search(files.model.chat_template or ""):
+        raise Unsupported("the chat template has no {% generation %} block")
+    where, chat = files.where(files.template_place), [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
+    blocks = files.chat(prompt=False).using(marks=MARKS).then(steps.blocks_in, marks=MARKS)
+    if not isinstance(blocks(chat), str):
+        raise Unsupported("the chat template refuses a second turn; see chat.prefix")
+    advice = "Put an answer's content and its end token within {% generation %}, and nothing of other turns."
+    ends = [files.vocabulary.show(id) for id in files.turn_ends[:1]]
+    ends = [each for each in ends if each in str(files.chat(prompt=False)(chat)).rpartition("Reply")[2]]
+    wanted = [("an earlier answer", "Answer", True), ("the last answer", "Reply", False)]
+    for what, text, warn in wanted + [("the end token", each, False) for each in ends]:
+        claim(
+            check,
+            f"{what} in a block of {files.template_place}",
+            blocks,
+            text,
+            [chat],
+            lambda _, what=what: f"No block of {where} holds {what}, so that is not trained on. {advice}",
+            relation=is_.contains,
+            warn=warn,  # some train on the last turn alone
+        )
+    for text in ("Question", "Sequel"):
+        claim(
+            check,
+            f"no {text} in a block of {files.template_place}",
+            blocks,
+            text,
+            [chat],
+            lambda _: f"A block of {where} holds a user's message, so that is trained on. {advice}",
+            relation=is_.lacks,
+        )

@@ -1,0 +1,166 @@
+"""A last message of the assistant's that the model is to go on with."""
+
+from functools import cached_property
+from typing import Any
+
+from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.roles import Server, Tokenizer
+from llm_conformance.adapters.values import Body, Messages
+from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.harness.api import (
+    NO_CLAIM,
+    Check,
+    Failure,
+    Generated,
+    Loaded,
+    Runtime,
+    Status,
+    Sweep,
+    kind_of_change,
+    named,
+    plain_summary,
+    rule,
+)
+from llm_conformance.suites.relations import one_of
+from llm_conformance.suites.serve.answers import nearest
+from llm_conformance.suites.serve.readings import prompt_of
+from llm_conformance.suites.serve.routes import Route, routes_of
+from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
+from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, with_or_without
+from llm_conformance.suites.tokenizer import texts
+
+END = "EndOfPrefill"
+CONTENTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
+TRIMMED = (
+    "The whitespace at the end of a prefill is lost, since the chat template trims each message. The model "
+    "goes on from another text than it was given."
+)
+
+
+def _chats(contents: list[str]) -> list[Messages]:
+    chats = [[EXCHANGE[0], {"role": "assistant", "content": each}] for each in contents]
+    return [*chats, [*EXCHANGE, *EXCHANGE]]
+
+
+@named
+def _sources(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+    """A drawn chat's last question becomes the answer to another."""
+    drawn = texts.chats(vocabulary).strategy.map(
+        lambda chat: [*chat[:-1], EXCHANGE[0], chat[-1] | {"role": "assistant"}]
+    )
+    return Sweep(lambda: _chats(CONTENTS)), Generated(drawn, 40)
+
+
+class Continued:
+    """The sound prompts: the template's text up to the message's end, or its prompt and then the message."""
+
+    def __init__(self, files: Loaded, model: Model, sets_thinking: bool) -> None:
+        both = sets_thinking and "enable_thinking" in str(model.chat_template)
+        settings = [{}, *({"enable_thinking": on} for on in (True, False) if both)]
+        self._renderers = [
+            [renderer(files, model, prompt, **each) for prompt in (False, True)] for each in settings
+        ]
+
+    def __call__(self, messages: Messages) -> Any:
+        *earlier, last = messages
+        if not (earlier and last["role"] == "assistant" and last["content"].strip()):
+            return NO_CLAIM
+        sound = []
+        for finished, prompt in self._renderers:
+            whole, before = finished([*earlier, last | {"content": last["content"] + END}]), prompt(earlier)
+            kept = all(each["content"].strip() in str(whole) for each in messages)
+            if isinstance(whole, Raised) or isinstance(before, Raised) or END not in whole or not kept:
+                return NO_CLAIM
+            sound += [whole.rpartition(END)[0], before + last["content"]]
+        return list(dict.fromkeys(sound))
+
+    @cached_property
+    def trims(self) -> bool:
+        finished, _ = self._renderers[0]
+        return finished([EXCHANGE[0], EXCHANGE[1] | {"content": "Answer "}]) == finished(EXCHANGE)
+
+    def details(self, spell: Any = str) -> dict[str, Any]:
+        """`spell` gives the text of a prompt."""
+
+        def is_trimmed(failure: Failure) -> bool:
+            return (
+                not failure.raised
+                and self.trims
+                and spell(failure.actual) in [spell(each).rstrip() for each in failure.expected]
+            )
+
+        def explain(failure: Failure) -> str:
+            if failure.raised or is_trimmed(failure):
+                return plain_summary(failure) if failure.raised else TRIMMED
+            right, got = map(spell, failure.shown)
+            return f"The continued prompt ends in {got[-70:]!r}, and should end in {right[-70:]!r}."
+
+        return {
+            "relation": one_of,
+            "show": lambda f: (nearest(f.expected, f.actual), f.actual),
+            "kind": lambda f: kind_of_change(*map(spell, f.shown)),
+            "grade": lambda f: Status.WARN if is_trimmed(f) else Status.FAIL,
+            "explain": explain,
+        }
+
+
+@rule("chat.prefill", {"continued prompt": "messages"})
+def test_prefill(
+    tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
+    """A last message of the assistant's is continued exactly: the prompt ends with its text, whitespace
+    included.
+    """
+    marks = list(map(vocabulary.show, declared_ids(model, "bos")))
+    for operation in chat_operations(tokenizer, Tokenizer.prefill, files, model):
+        continued = Continued(files, model, operation.traits["sets_thinking"])
+
+        def expected(
+            messages: Messages, continued: Any = continued, omits: bool = operation.traits["omits_bos"]
+        ) -> Any:
+            sound = continued(messages)
+            return with_or_without(marks, sound) if omits and sound is not NO_CLAIM else sound
+
+        check.that("continued prompt", operation, expected, *_sources(vocabulary), **continued.details())
+
+
+class _SpelledPrefill(Spelling):
+    def __init__(self, route: Route, files: Loaded, model: Model, continued: Continued) -> None:
+        super().__init__(route, files, model, spare=12)  # enough to show a turn that was ended
+        self._continued = continued
+
+    def request(self, input: Any) -> Body:
+        return super().request(input) | {"continue_final_message": True, "add_generation_prompt": False}
+
+    def _prompts(self, input: Any) -> list[list[int]]:
+        prompts = [] if (sound := self._continued(input)) is NO_CLAIM else list(map(self._encode, sound))
+        return [] if NO_CLAIM in prompts else prompts
+
+
+@rule("chat.prefill", {"continued ids": "messages"}, opens=Server)
+def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A server that continues such a message at all does so too."""
+    if Server not in runtime.providers or Tokenizer in runtime.providers:  # whose own call is judged
+        return
+    continued = Continued(files, model, sets_thinking=True)
+    routes = [each for each in routes_of(runtime.open(model, Server), files, model, check) if each.chat]
+    for route in routes[:1]:
+        plain, spelling = Spelling(route, files, model), _SpelledPrefill(route, files, model, continued)
+        if not plain.is_readable(check):
+            continue
+        got = spelling.reading(prompt_of)(EXCHANGE)
+        ended = isinstance(got, list) and vocabulary.added.keys() & got[-3:]
+        if ended or (isinstance(got, Raised) and got.message.startswith("HTTP 4")):
+            check.skip("it takes a last answer for a finished turn, or refuses to continue it")
+        elif (right := plain.prompts(PLAIN_CHAT)) is not NO_CLAIM and plain.reading(prompt_of)(
+            PLAIN_CHAT
+        ) not in right:
+            check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")
+        else:
+            details = continued.details(
+                lambda ids: ids if isinstance(ids, str) else vocabulary.spell(ids).decode(errors="replace")
+            )
+            chats = Sweep(lambda: _chats(CONTENTS[: check.effort.pick(2, 3, len(CONTENTS))]))
+            check.that("continued ids", spelling.reading(prompt_of), spelling.prompts, chats, **details)
