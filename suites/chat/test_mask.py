@@ -140,7 +140,12 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
     blocks = files.chat(prompt=False).using(marks=MARKS).then(steps.blocks_in, marks=MARKS)
     if not isinstance(blocks(chat), str):
         raise Unsupported("the chat template refuses a second turn; see chat.prefix")
-    advice = "Put an answer's content and its end token within {% generation %}, and nothing of other turns."
+
+    def saying(fault: str) -> Any:
+        return lambda _: (
+            f"{fault} Put an answer and its end token within {{% generation %}}, and no other turn."
+        )
+
     ends = [files.vocabulary.show(id) for id in files.turn_ends[:1]]
     ends = [each for each in ends if each in str(files.chat(prompt=False)(chat)).rpartition("Reply")[2]]
     wanted = [("an earlier answer", "Answer", True), ("the last answer", "Reply", False)]
@@ -151,7 +156,7 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
             blocks,
             text,
             [chat],
-            lambda _, what=what: f"No block of {where} holds {what}, so that is not trained on. {advice}",
+            saying(f"No block of {where} holds {what}, so that is not trained on."),
             relation=is_.contains,
             warn=warn,  # some train on the last turn alone
         )
@@ -162,6 +167,6 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
             blocks,
             text,
             [chat],
-            lambda _: f"A block of {where} holds a user's message, so that is trained on. {advice}",
+            saying(f"A block of {where} holds a user's message, so that is trained on."),
             relation=is_.lacks,
         )

@@ -30,6 +30,8 @@ from llm_conformance.suites.serve.routes import Route, routes_of
 from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
 from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, with_or_without
 from llm_conformance.suites.tokenizer import texts
+from llm_conformance.suites.tools.dialect import REASONING_KEYS
+from llm_conformance.suites.tools.prompts import parting
 
 END = "EndOfPrefill"
 CONTENTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
@@ -67,13 +69,16 @@ class Continued:
         *earlier, last = messages
         if not (earlier and last["role"] == "assistant" and last["content"].strip()):
             return NO_CLAIM
-        sound = []
+        sound, marked = [], last | {"content": last["content"] + END}
         for finished, prompt in self._renderers:
-            whole, before = finished([*earlier, last | {"content": last["content"] + END}]), prompt(earlier)
+            whole, before = finished([*earlier, marked]), prompt(earlier)
             kept = all(each["content"].strip() in str(whole) for each in messages)
             if isinstance(whole, Raised) or isinstance(before, Raised) or END not in whole or not kept:
                 return NO_CLAIM
             sound += [whole.rpartition(END)[0], before + last["content"]]
+            # A runtime may close an empty block of reasoning first.
+            if END in (thought := str(finished([*earlier, marked | dict.fromkeys(REASONING_KEYS, "")]))):
+                sound.append(thought.rpartition(END)[0])
         return list(dict.fromkeys(sound))
 
     @cached_property
@@ -94,8 +99,7 @@ class Continued:
         def explain(failure: Failure) -> str:
             if failure.raised or is_trimmed(failure):
                 return plain_summary(failure) if failure.raised else TRIMMED
-            right, got = map(spell, failure.shown)
-            return f"The continued prompt ends in {got[-70:]!r}, and should end in {right[-70:]!r}."
+            return parting(list(map(spell, failure.expected)), spell(failure.actual))
 
         return {
             "relation": one_of,

@@ -27,7 +27,12 @@ SIDES = ("left", "right")
 
 
 def _layouts() -> list[dict[str, Any]]:
-    lengths = [{}, {"multiple": 8}, {"length": 6}, *({"length": 4, "truncate": side} for side in SIDES)]
+    lengths: list[dict[str, Any]] = [
+        {},
+        {"multiple": 8},
+        {"length": 6},
+        *({"length": 4, "truncate": side} for side in SIDES),
+    ]
     return [
         {"special": special, "side": side, **more}
         for special, side, more in product((False, True), SIDES, lengths)

@@ -77,7 +77,7 @@ def turns(dialect: Dialect, **more: SearchStrategy[Any]) -> SearchStrategy[Json]
     one = st.fixed_dictionaries(
         {"name": st.sampled_from(NAMES), "arguments": _arguments(texts)}, optional=more
     )
-    calls = st.lists(one, min_size=1, max_size=2, unique_by=lambda each: each["name"])
+    calls = st.lists(one, min_size=1, max_size=2, unique_by=lambda each: str(each["name"]))
     return st.one_of(
         st.fixed_dictionaries({"calls": calls}, optional={"content": texts, "reasoning": texts}),
         st.fixed_dictionaries({"calls": calls}),

@@ -117,7 +117,7 @@ class Dialect:
     @cached_property
     def switches(self) -> dict[str, bool]:
         """The variables that make one prompt when true and another when false, with their usual values."""
-        probes = [{"turns": []}, {"turns": [THOUGHT, {"reasoning": "Thought"}]}]
+        probes: list[Json] = [{"turns": []}, {"turns": [THOUGHT, {"reasoning": "Thought"}]}]
 
         def prompts(switches: dict[str, bool]) -> list[str | None]:
             return [self.render(_request(each, self.form, switches)) for each in probes]
@@ -140,7 +140,7 @@ class Dialect:
     def asking(self, turn: Json, switches: dict[str, bool], form: Form | None = None) -> Conversation:
         """The request to which this turn is an answer."""
         request = self.request({"turns": [], "switches": switches}, form)
-        return request | {"tools": tools_for(turn.get("calls", []))}  # type: ignore[typeddict-item]
+        return request | {"tools": tools_for(turn.get("calls", []))}
 
     def spell(self, turn: Json, switches: dict[str, bool]) -> str | None:
         """What the model must say for this turn: how the rendering with it goes on from the prompt."""

@@ -1,6 +1,7 @@
 """What a server parses of an answer that the model's template has spelled."""
 
 import json
+from functools import partial
 from typing import Any
 
 from hypothesis import strategies as st
@@ -80,23 +81,19 @@ def _usable_settings(asking: Asking, server: Loaded, files: Loaded, check: Check
             setting = "".join(f" with {name}={on}" for name, on in answer["switches"].items())
             check.skip(f"its prompt{setting} ends otherwise than the template's; see tools.prompt")
             continue
-        # A server need not have a parser for reasoning, and then shows all of it as content.
-        unparsed = asking.script(answer).text.strip()
-        details = _details(asking) | {
-            "grade": lambda f, text=unparsed: Status.WARN if _is_unparsed(f, text) else Status.FAIL
-        }
+        details = _details(asking) | {"grade": partial(_grade_plain, asking.script(answer).text.strip())}
         if check.control("plain answer", whole, asking.message, answer, **details):
             usable.append(answer["switches"])
     return usable
 
 
-def _is_unparsed(failure: Failure, text: str) -> bool:
-    content = "" if failure.raised else failure.actual["content"]
-    return (
-        len(content) > len(PLAIN["content"])
-        and text.startswith(content)
-        and content.endswith(PLAIN["content"])
-    )
+def _grade_plain(said: str, failure: Failure) -> Status:
+    """A server may have no parser for reasoning, or one for models that always think first."""
+    if failure.raised:
+        return Status.FAIL
+    plain, content, reasoning = PLAIN["content"], failure.actual["content"], failure.actual["reasoning"]
+    unparsed = content != plain and said.startswith(content) and content.endswith(plain)
+    return Status.WARN if unparsed or (reasoning == plain and said.startswith(plain)) else Status.FAIL
 
 
 def _judge(asking: Asking, check: Check) -> None:
