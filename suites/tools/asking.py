@@ -10,9 +10,10 @@ from llm_conformance.adapters.values import Body, Sample
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.words import SPANS
 from llm_conformance.harness.api import NO_CLAIM, Failure, Loaded, Pipeline, Runtime
-from llm_conformance.suites.serve.readings import spelled_ids
+from llm_conformance.suites.serve.readings import prompt_of
 from llm_conformance.suites.tools.dialect import body_of
 from llm_conformance.suites.tools.messages import Json
+from llm_conformance.suites.tools.readings import message_of
 from llm_conformance.suites.tools.speech import Script, Speech
 
 SHOW_IDS = ({"return_token_ids": True}, {"logprobs": True})  # vLLM heeds the first, llama-server the second
@@ -95,12 +96,16 @@ class Asking:
             and 2 * reply["events"] <= usual["events"]
         )
 
-    def ends_prompt_alike(self, setting: Json) -> bool:
-        """A script counts on the tokens behind the message, which also give a parser its state."""
-        tail, words = (
-            self.speech.tail(setting)[-SPANS[0] :],
-            list(self.speech.answers.words.spelling.values()),
-        )
+    def comes_back(self, answer: Json) -> bool:
+        whole, _ = self.whole_and_streamed(message_of)
+        return self.message(answer) is not NO_CLAIM and whole(answer) == self.message(answer)
+
+    def tail(self, setting: Json) -> list[int] | None:
+        """The ids behind a user's message, as the model spells them. Some parsers let no spelling through."""
+        answers = self.speech.answers
         reply = self.chat(body_of(self.speech.dialect.asking({}, setting), max_tokens=2 * SPANS[0]))
-        spelled = [] if isinstance(reply, Raised) else spelled_ids(reply, words)
-        return spelled[len(spelled) - len(tail) :] in (tail, [])  # some parsers let no spelling through
+        ids = [] if isinstance(reply, Raised) else prompt_of(reply, list(answers.words.spelling.values()))
+        ends = range(len(ids), 0, -1) if isinstance(ids, list) else ()
+        return next(
+            (ids[at:] for at in ends if answers.vocabulary.spell(ids[:at]).endswith(b"Question")), None
+        )

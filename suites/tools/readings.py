@@ -70,3 +70,8 @@ def from_result(prompt: str) -> str:
 def common_length(one: Any, other: Any) -> int:
     shorter = min(len(one), len(other))
     return next((at for at in range(shorter) if one[at] != other[at]), shorter)
+
+
+def flaws_of_calls(reply: Any) -> list[str]:
+    """Any other is for serve.text."""
+    return [flaw for flaw in reply["flaws"] if "call" in flaw]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from llm_conformance.adapters.errors import Unsupported
@@ -24,15 +24,14 @@ class Script:
     request: Body
 
 
+@dataclass(frozen=True, eq=False)
 class Speech:
-    """`settings` are those of the template's switches that may be used."""
-
-    def __init__(
-        self, dialect: Dialect, answers: Answers, settings: list[Json], drops_end: bool = False
-    ) -> None:
-        """With `drops_end`, the last marker of a call is taken for the end of the turn."""
-        self.dialect, self.answers, self.settings, self._drops_end = dialect, answers, settings, drops_end
-        self._scripts: dict[str, Script | None] = {}
+    dialect: Dialect
+    answers: Answers
+    settings: list[Json]  # those of the template's switches that may be used
+    drops_end: bool = False  # the last marker of a call is taken for the end of the turn
+    after: int | None = None  # how many tokens follow a message, where a server has a template of its own
+    _scripts: dict[str, Script | None] = field(default_factory=dict, init=False)
 
     def script(self, answer: Json) -> Script | None:
         """None if the template cannot spell the answer, or not without ambiguity."""
@@ -66,9 +65,8 @@ class Speech:
             "finish_reason": "tool_calls" if "calls" in turn else "stop",
         }
         request = body_of(self.dialect.asking(turn, setting), max_tokens=answer.get("cut", len(ids) + 3))
-        request["messages"] = [
-            {"role": "user", "content": self.answers.words.say(ids, len(self.tail(setting)))}
-        ]
+        after = len(self.tail(setting)) if self.after is None else self.after
+        request["messages"] = [{"role": "user", "content": self.answers.words.say(ids, after)}]
         return Script(text, ids, message, request) if answer.get("cut", 0) < len(ids) else None
 
     def _as_spelled(self, turn: Json, setting: Json) -> Json | None:
@@ -112,7 +110,7 @@ class Speech:
         end = (self.dialect.spell({}, setting) or "").rpartition("Answer")[2].strip()
         if end and text.rstrip().endswith(end):
             return text.rstrip().removesuffix(end)
-        return re.sub(r"<[^<>\s]+>\s*$", "", text) if calls and self._drops_end else text
+        return re.sub(r"<[^<>\s]+>\s*$", "", text) if calls and self.drops_end else text
 
     def _ids(self, text: str, piece: int | None) -> list[int]:
         """With `piece`, no token but an added one is longer than so many characters."""

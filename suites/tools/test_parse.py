@@ -1,6 +1,7 @@
 """What a server parses of an answer that the model's template has spelled."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,6 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.serve.answers import answers_of, explaining
-from llm_conformance.suites.serve.readings import flaws_of
 from llm_conformance.suites.serve.routes import require_driven
 from llm_conformance.suites.tools import conversations, readings
 from llm_conformance.suites.tools.asking import PLAIN, Asking, parsing_server
@@ -49,11 +49,10 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
     dialect, answers = dialect_of(files, model), answers_of(model)
     speech = Speech(dialect, answers, dialect.settings)
     server = parsing_server(runtime, model, speech.sample())
-    settings = _usable_settings(Asking(server, speech), server, files, check)
-    if not settings:
+    if not (speech := _as_usable(speech, server, files, check)).settings:
         return
-    endings = [Asking(server, Speech(dialect, answers, settings, drops)) for drops in (False, True)]
-    asking = next((each for each in endings if _comes_back(each, ONE)), endings[0])
+    endings = [Asking(server, replace(speech, drops_end=drops)) for drops in (False, True)]
+    asking = next((each for each in endings if each.comes_back(ONE)), endings[0])
     whole, _ = asking.whole_and_streamed(readings.message_of)
     details = _details(asking) | {"relation": readings.same_calls}
     if check.control("plain call", whole, asking.message, ONE, **details):
@@ -62,29 +61,30 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
         check.skip("the model cannot be made to say the plainest call as the template spells it")
 
 
-def _comes_back(asking: Asking, answer: Json) -> bool:
-    whole, _ = asking.whole_and_streamed(readings.message_of)
-    return asking.message(answer) is not NO_CLAIM and whole(answer) == asking.message(answer)
+def _as_usable(speech: Speech, server: Loaded, files: Loaded, check: Check) -> Speech:
+    """With the settings under which a plain answer comes back: one for each way in which a prompt ends.
 
-
-def _usable_settings(asking: Asking, server: Loaded, files: Loaded, check: Check) -> list[Json]:
-    """Those under which a plain answer comes back. One is tried for each way in which a prompt ends."""
-    speech, usable = asking.speech, list[Json]()
+    A script counts on the tokens behind the message, and those also give a parser its state.
+    """
+    asking, usable, tails = Asking(server, speech), list[Json](), list[list[int]]()
     whole, _ = asking.whole_and_streamed(readings.message_of)
-    answers = [PLAIN | {"switches": each} for each in reversed(speech.settings)]
-    for answer in reversed(
-        {str(speech.tail(each["switches"])): each for each in answers if speech.script(each)}.values()
-    ):
-        if not _comes_back(asking, answer):
+    for setting in speech.settings:
+        answer, tail = PLAIN | {"switches": setting}, speech.tail(setting)
+        if tail in tails or not speech.script(answer):
+            continue
+        tails.append(tail)
+        if not asking.comes_back(answer):
             require_driven(server, files, speech.answers.model)
-        if not asking.ends_prompt_alike(answer["switches"]):
-            setting = "".join(f" with {name}={on}" for name, on in answer["switches"].items())
-            check.skip(f"its prompt{setting} ends otherwise than the template's; see tools.prompt")
+        if (theirs := asking.tail(setting)) is not None and theirs != tail:
+            measured = replace(speech, settings=[setting], after=len(theirs))
+            if not setting and Asking(server, measured).comes_back(answer):
+                return measured
+            named = "".join(f" with {name}={on}" for name, on in setting.items())
+            check.skip(f"its prompt{named} ends otherwise than the template's")
             continue
         details = _details(asking) | {"grade": partial(_grade_plain, asking.script(answer).text.strip())}
-        if check.control("plain answer", whole, asking.message, answer, **details):
-            usable.append(answer["switches"])
-    return usable
+        usable += [setting] * check.control("plain answer", whole, asking.message, answer, **details)
+    return replace(speech, settings=usable)
 
 
 def _grade_plain(said: str, failure: Failure) -> Status:
@@ -106,7 +106,7 @@ def _judge(asking: Asking, check: Check) -> None:
     two = TWO if len((asking.speech.script(TWO) or asking.script(ONE)).message["calls"]) > 1 else ONE
     check.that(
         "well formed",
-        asking.whole_and_streamed(flaws_of),
+        asking.whole_and_streamed(readings.flaws_of_calls),
         lambda answer: [] if asking.speech.script(answer) else NO_CLAIM,
         Given([two]),
         void=asking.was_steered,

@@ -54,6 +54,10 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
             check.skip("its parser takes only answers in the chat's format, and a prompt is counted with any")
             return
 
+    if check.is_listed("serve.prompt") and not served.agrees_without_tools():
+        check.skip("its prompt of a plain chat is not the template's (see serve.prompt)")
+        return
+
     def explain(failure: Failure) -> str:
         counts = f"It has {failure.actual} tokens, and the model's own template gives {failure.shown[0]}."
         return f"{counts} {served.parting(failure.input)}".strip()
@@ -92,7 +96,7 @@ class _Served:
         self._dialect, self._oracle, self._words = dialect, oracle_of(model), words_of(model)
         self._bos = declared_ids(model, "bos")
         self._counts: dict[str, int] = {}
-        chat = server.operation(Server.chat)
+        self._chat = chat = server.operation(Server.chat)
         self.counting = chat.given(lambda each: body_of(self._request(each), max_tokens=1)).then(
             readings.prompt_tokens
         )
@@ -107,6 +111,12 @@ class _Served:
         found = [] if texts is NO_CLAIM else [self._oracle.encode(text, parse=True) for text in texts]
         sound = [ids for ids in found if ids]
         return sound + [[bos, *ids] for ids in sound for bos in self._bos if bos != ids[0]]
+
+    def agrees_without_tools(self) -> bool:
+        request: Conversation = {**self._request(ASKED), "tools": []}
+        body = {name: value for name, value in body_of(request, max_tokens=1).items() if name != "tools"}
+        sound = self._ids(ASKED, lambda each: each | {"tools": []})
+        return not sound or self._chat.then(readings.prompt_tokens)(body) in map(len, sound)
 
     def lengths(self, conversation: Json) -> Any:
         return list(dict.fromkeys(map(len, self._ids(conversation)))) or NO_CLAIM
