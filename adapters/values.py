@@ -87,6 +87,7 @@ class Sample(TypedDict):
     tools: list[dict[str, Any]]
     text: str
     call: dict[str, Any]  # its name and arguments
+    has_tokens: bool  # the marker that opens a call is a token, as in the format's own models
 
 
 class Reply(TypedDict):

@@ -60,7 +60,7 @@ def server_of(model: Model, context: Context, imported: bool = False, parsing: S
     if parsing:
         if not (names := call_format(model).ollama):
             raise Unsupported("we know no RENDERER and PARSER of Ollama's for this template's tool calls")
-        lines += [f"{key} {name}" for key, name in zip(("RENDERER", "PARSER"), names, strict=True) if name]
+        lines += [f"{key} {name}" for key, name in zip(("RENDERER", "PARSER"), names, strict=True)]
     load = launched(
         scripted_folder(model) if imported else scripted_gguf(model),
         ["serve"],

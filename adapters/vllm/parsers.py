@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import shlex
+from functools import partial
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters.errors import Unsupported
@@ -24,10 +25,12 @@ def parser_flags(model: Model, context: Context, sample: Sample) -> tuple[list[s
 
     known, others = call_format(model), ""
     tools, reasoning = known.vllm, known.vllm_reasoning
+    reading = partial(context.call, parsers_that_read, folder=scripted_folder(model), sample=sample)
+    if tools and not sample["has_tokens"] and not reading(names=[tools]):
+        raise Unsupported(f"vLLM's parser {tools} needs tokens for its markers, which this vocabulary lacks")
     if not tools:
         usual = [each.vllm for each in reversed(FORMATS)]
-        fitting = context.call(parsers_that_read, folder=scripted_folder(model), sample=sample)
-        if not fitting:
+        if not (fitting := reading()):
             raise Unsupported("none of vLLM's tool parsers reads a call as this template spells it")
         tools, *rest = sorted(fitting, key=lambda name: (*usual, name).index(name))
         reasoning = "qwen3" * ("</think>" in model.tool_template and "<think>" in model.tool_template)
@@ -37,7 +40,7 @@ def parser_flags(model: Model, context: Context, sample: Sample) -> tuple[list[s
     return flags, [f"{model.name}: for tools, vLLM ran with {shlex.join(flags)}.{others}"]
 
 
-def parsers_that_read(folder: Path, sample: Sample) -> list[str]:
+def parsers_that_read(folder: Path, sample: Sample, names: list[str] | None = None) -> list[str]:
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.parser import ParserManager
     from vllm.tokenizers import get_tokenizer
@@ -45,7 +48,7 @@ def parsers_that_read(folder: Path, sample: Sample) -> list[str]:
 
     tokenizer, found = get_tokenizer(str(folder)), []
     request = ChatCompletionRequest(messages=[], tools=sample["tools"], tool_choice="auto")
-    for name in ToolParserManager.list_registered():
+    for name in names or ToolParserManager.list_registered():
         with contextlib.suppress(Exception):  # many refuse a vocabulary that lacks their markers
             parser = ParserManager.get_parser(name, enable_auto_tools=True)(tokenizer, request.tools)
             *_, [call] = parser.parse(sample["text"], request, enable_auto_tools=True)

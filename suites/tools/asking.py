@@ -17,7 +17,6 @@ from llm_conformance.suites.tools.readings import message_of
 from llm_conformance.suites.tools.speech import Script, Speech
 
 SHOW_IDS = ({"return_token_ids": True}, {"logprobs": True})  # vLLM heeds the first, llama-server the second
-PLAIN: Json = {"content": "A plain answer, of some ten tokens or so"}
 
 
 def parsing_server(runtime: Runtime, model: Model, sample: Sample) -> Loaded:
@@ -76,10 +75,14 @@ class Asking:
         count = (reply["usage"] or {}).get("completion_tokens")
         return isinstance(count, int) and not len(ids) - 2 <= count <= len(ids)
 
+    @property
+    def _plain(self) -> Script | None:
+        return self.speech.script(self.speech.plain(self.speech.settings[0]))
+
     @cached_property
     def _showing(self) -> Json:
         """What a request needs for the reply to have the model's ids, if anything does that."""
-        for keys in SHOW_IDS if (script := self.speech.script(PLAIN)) else ():
+        for keys in SHOW_IDS if (script := self._plain) else ():
             if script and not isinstance(reply := self.chat(script.request | keys), Raised) and reply["ids"]:
                 return keys
         return {}
@@ -87,7 +90,7 @@ class Asking:
     @cached_property
     def bursts(self) -> bool:
         """Whether a request can have the parser get several tokens at once."""
-        if (script := self.speech.script(PLAIN)) is None:
+        if (script := self._plain) is None:
             return False
         reply = self.chat.using(stream=True)(script.request | {"stream_interval": len(script.ids)})
         usual = reply if isinstance(reply, Raised) else self.chat.using(stream=True)(script.request)

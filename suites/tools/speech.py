@@ -13,6 +13,7 @@ from llm_conformance.suites.tools.dialect import Dialect, body_of
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json, map_strings, strings_in, tools_for
 
 LONGEST = 384  # tokens of a script
+PLAIN: Json = {"content": "A plain answer, of some ten tokens or so"}
 ONE: Json = {"calls": [PLAIN_CALL]}
 
 
@@ -29,7 +30,6 @@ class Speech:
     dialect: Dialect
     answers: Answers
     settings: list[Json]  # those of the template's switches that may be used
-    drops_end: bool = False  # the last marker of a call is taken for the end of the turn
     after: int | None = None  # how many tokens follow a message, where a server has a template of its own
     _scripts: dict[str, Script | None] = field(default_factory=dict, init=False)
 
@@ -39,10 +39,21 @@ class Speech:
             self._scripts[key] = self._script(answer)
         return self._scripts[key]
 
+    def plain(self, setting: Json) -> Json:
+        """The plainest answer that can be said under a setting, if any can."""
+        answer = PLAIN | {"switches": setting}
+        return answer if self.script(answer) else answer | {"reasoning": "Some thought"}
+
     def sample(self) -> Sample:
         if (script := self.script(ONE)) is None:
             raise Unsupported("the chat template writes no call that goes on from its own prompt")
-        return {"tools": tools_for([PLAIN_CALL]), "text": script.text, "call": PLAIN_CALL}
+        has_tokens = all(each in self.answers.vocabulary.ids for each in self.dialect.markers[:1])
+        return {
+            "tools": tools_for([PLAIN_CALL]),
+            "text": script.text,
+            "call": PLAIN_CALL,
+            "has_tokens": has_tokens,
+        }
 
     def _script(self, answer: Json) -> Script | None:
         turn = {key: answer[key] for key in ("reasoning", "content", "calls") if answer.get(key)}
@@ -110,7 +121,11 @@ class Speech:
         end = (self.dialect.spell({}, setting) or "").rpartition("Answer")[2].strip()
         if end and text.rstrip().endswith(end):
             return text.rstrip().removesuffix(end)
-        return re.sub(r"<[^<>\s]+>\s*$", "", text) if calls and self.drops_end else text
+        # A call may have an end of its own, which comes once however many calls there are.
+        [last] = re.findall(r"<[^<>\s]+>\s*$", text) or [""]
+        two = self.dialect.spell({"calls": [PLAIN_CALL] * 2}, setting) or ""
+        is_end = calls and two.count(last.strip()) == 1 and last.strip() not in self.answers.vocabulary.ids
+        return text.removesuffix(last) if is_end else text
 
     def _ids(self, text: str, piece: int | None) -> list[int]:
         """With `piece`, no token but an added one is longer than so many characters."""

@@ -26,12 +26,12 @@ from llm_conformance.harness.api import (
 from llm_conformance.suites.serve.answers import answers_of, explaining
 from llm_conformance.suites.serve.routes import require_driven
 from llm_conformance.suites.tools import conversations, readings
-from llm_conformance.suites.tools.asking import PLAIN, Asking, parsing_server
+from llm_conformance.suites.tools.asking import Asking, parsing_server
 from llm_conformance.suites.tools.conversations import NAMES, call, saying
 from llm_conformance.suites.tools.dialect import dialect_of
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json
 from llm_conformance.suites.tools.shrinking import shrinker
-from llm_conformance.suites.tools.speech import ONE, Speech
+from llm_conformance.suites.tools.speech import ONE, PLAIN, Speech
 
 CLAIMS = ("plain answer", "plain call", "message", "well formed", "tool_choice none", "cut off")
 TWO: Json = {"calls": [call(NAMES[1], word="a b"), PLAIN_CALL]}
@@ -51,13 +51,14 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
     server = parsing_server(runtime, model, speech.sample())
     if not (speech := _as_usable(speech, server, files, check)).settings:
         return
-    endings = [Asking(server, replace(speech, drops_end=drops)) for drops in (False, True)]
-    asking = next((each for each in endings if each.comes_back(ONE)), endings[0])
+    asking = Asking(server, speech)
     whole, _ = asking.whole_and_streamed(readings.message_of)
     details = _details(asking) | {"relation": readings.same_calls}
     if check.control("plain call", whole, asking.message, ONE, **details):
         _judge(asking, check)
-    elif any(asking.steered.values()) or asking.message(ONE) is NO_CLAIM:
+    elif asking.message(ONE) is NO_CLAIM:
+        check.skip("the template spells a call only under a switch that the server does not take")
+    elif any(asking.steered.values()):
         check.skip("the model cannot be made to say the plainest call as the template spells it")
 
 
@@ -69,7 +70,7 @@ def _as_usable(speech: Speech, server: Loaded, files: Loaded, check: Check) -> S
     asking, usable, tails = Asking(server, speech), list[Json](), list[list[int]]()
     whole, _ = asking.whole_and_streamed(readings.message_of)
     for setting in speech.settings:
-        answer, tail = PLAIN | {"switches": setting}, speech.tail(setting)
+        answer, tail = speech.plain(setting), speech.tail(setting)
         if tail in tails or not speech.script(answer):
             continue
         tails.append(tail)
