@@ -48,6 +48,13 @@ def _chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     )
 
 
+def _tokens_before(oracle: Oracle, ids: list[int], start: str) -> int | None:
+    """How many of a text's ids make up its start."""
+    if (own := oracle.encode(start)) is not None and ids[: len(own)] == own:
+        return len(own)
+    return next((n for n in range(len(ids) + 1) if oracle.vocabulary.spell(ids[:n]) == start.encode()), None)
+
+
 @rule("chat.mask", {"assistant mask": "messages"})
 def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: Oracle, check: Check) -> None:
     """An assistant mask covers the tokens that the template's {% generation %} blocks write, and no other."""
@@ -71,10 +78,11 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         if not isinstance(marked := render(messages), str) or set(MARKS) & set(str(messages)):
             return NO_CLAIM
         parts = re.split(f"[{MARKS}]", marked)
-        *starts, ids = [oracle.encode("".join(parts[:count])) for count in range(len(parts) + 1)]
-        if ids is None or any(each is None or ids[: len(each)] != each for each in starts):
+        if (ids := oracle.encode("".join(parts))) is None:
             return NO_CLAIM
-        edges = [len(each or []) for each in starts[1:]]
+        found = [_tokens_before(oracle, ids, "".join(parts[:count])) for count in range(1, len(parts))]
+        if len(edges := [each for each in found if each is not None]) < len(found):
+            return NO_CLAIM
         return {"ids": ids, "mask": [sum(edge <= at for edge in edges) % 2 for at in range(len(ids))]}
 
     def explain(failure: Failure) -> str:
@@ -102,7 +110,8 @@ def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> N
     operations = tokenizer.operations(Tokenizer.mask, own_format=True)
     words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
     # One token each, and too rare to be in a format's own text. Two stand at the edges of each message.
-    found = list(islice(words, 14 if operations else 0))
+    if not operations or len(found := list(islice(words, 14))) < 14:
+        return
     pairs = list(zip(found[::2], found[1::2], strict=False))
     chats = [
         [

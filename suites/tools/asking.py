@@ -27,6 +27,7 @@ def parsing_server(runtime: Runtime, model: Model, sample: Sample) -> Loaded:
 class Asking:
     def __init__(self, server: Loaded, speech: Speech) -> None:
         self.speech, self.chat = speech, server.operation(Server.chat)
+        self.thinks = True  # false once the server is seen not to parse reasoning
         self.steered: dict[str, bool] = {}  # by answer, of those that did not come back
 
     def script(self, answer: Json) -> Script:
@@ -36,7 +37,9 @@ class Asking:
 
     def message(self, answer: Json) -> Any:
         script = self.speech.script(answer)
-        return script.message if script and (self.bursts or "burst" not in answer) else NO_CLAIM
+        if script is None or (script.message["reasoning"] and not self.thinks):
+            return NO_CLAIM
+        return script.message if "burst" not in answer or self.bursts else NO_CLAIM
 
     def whole_and_streamed(self, reading: Any, **more: Any) -> list[Pipeline]:
         def request(answer: Json) -> Body:

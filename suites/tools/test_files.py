@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,14 @@ ASPECTS = {
     "content": ("text beside a call", "The model does not see what it told the user."),
     "reasoning": ("reasoning before a call", "The model loses its reasoning between a call and its result."),
 }
+# Forms of a message that a template need not take, and that servers give it all the same.
+OTHER_FORMS = {
+    "parts": ("results in parts", "The protocol allows a result in parts, and some servers pass those on."),
+    "object": (
+        "arguments as an object",
+        "It takes arguments only as JSON text, and most servers give an object.",
+    ),
+}
 BY_DESIGN = ("descriptions", "results unchanged", "content", "reasoning")
 
 
@@ -41,43 +50,44 @@ def test_nothing_lost(files: ModelFiles, check: Check) -> None:
     claim = partial(_claim, dialect, check)
     # A template that never looks at tools, or at calls, leaves those to the caller.
     if claim("tools", Given([ONE_CALL]), warn=not dialect.lists_tools):
-        _ = claim("tools", *conversations(dialect)) and claim("descriptions", *conversations(dialect))
+        claim("tools", *conversations(dialect))
+        claim("descriptions", *conversations(dialect))
+    if dialect.spells_calls and not claim("results", *conversations(dialect)):
+        return  # calls are looked for before their results
     if not claim("calls", Given([ONE_CALL]), warn="tool_calls" not in dialect.source):
         return
     claim("calls", *conversations(dialect))
     claim("later calls", *conversations(dialect), warn=_call_ends_turn(dialect))
-    if claim("results", *conversations(dialect)):
-        claim("results unchanged", *conversations(dialect))
-        claim("results", Given([ONE_CALL | {"parts": True}]), parts=True)
+    claim("results unchanged", *conversations(dialect))
+    claim("results", Given([ONE_CALL | {"parts": True}]), other="parts")
+    if dialect.form.text_arguments:
+        claim("calls", Given([ONE_CALL]), other="object")
     for aspect in ["content", "reasoning"][: 1 + bool(dialect.form.reasoning)]:
         claim(aspect, *conversations(dialect))
 
 
 def _claim(
-    dialect: Dialect, check: Check, aspect: str, *sources: Any, warn: bool = False, parts: bool = False
+    dialect: Dialect, check: Check, aspect: str, *sources: Any, warn: bool = False, other: str = ""
 ) -> bool:
-    label, why = ASPECTS[aspect]
+    label, why = OTHER_FORMS.get(other) or ASPECTS[aspect]
     template = dialect.files.where(dialect.place)
-    if parts:
-        label, why = (
-            "results in parts",
-            "The protocol allows a result in parts, and some servers pass those on.",
-        )
+    form = replace(dialect.form, text_arguments=False) if other == "object" else dialect.form
 
     def request(conversation: Json) -> Conversation:
-        traced = Traced(dialect, conversation | {"parts": parts}).request
+        traced = Traced(dialect, conversation | {"parts": other == "parts"}, form).request
         asks = aspect in ("tools", "descriptions")
         return {**traced, "messages": dialect.request({"turns": []})["messages"]} if asks else traced
 
     def wanted(conversation: Json) -> Any:
-        found = Traced(dialect, conversation).wanted.get(aspect)
-        if found and parts:  # and not within Python's spelling of the list
+        found = Traced(dialect, conversation, form).wanted.get(aspect)
+        if found and other == "parts":  # and not within Python's spelling of the list
             return {what: f"(?<!'){pattern}|(?<='){pattern}(?!')" for what, pattern in found.items()}
         return found if found and tools_for(calls_in(conversation)) else NO_CLAIM
 
     def explain(failure: Failure) -> str:
         if failure.raised:
-            return f"{template} fails on this conversation ({failure.raised}), as on every request like it."
+            more = f" {why}" * bool(other)
+            return f"{template} fails on this conversation ({failure.raised}), as on any like it.{more}"
         what, count = next(iter(readings.amiss(failure.actual, failure.expected).items()))
         marks = re.findall(r"Mark\d+x", failure.expected[what])
         there = len(set(marks)) == 1 and re.search(f"(?s).{{0,30}}{marks[0]}.{{0,30}}", failure.actual)
@@ -95,7 +105,7 @@ def _claim(
         show=lambda f: ([f"{what}, once" for what in readings.amiss(f.actual, f.expected)], f.actual),
         # It may refuse what its format has no place for. Any other exception is for the first claims.
         void=lambda f: is_refusal(f.actual) or (bool(f.raised) and aspect in BY_DESIGN),
-        grade=lambda _: Status.WARN if warn or parts or aspect in BY_DESIGN else Status.FAIL,
+        grade=lambda _: Status.WARN if warn or other or aspect in BY_DESIGN else Status.FAIL,
         explain=explain,
     )
 

@@ -13,6 +13,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
     NO_CLAIM,
     Check,
+    Effort,
     Failure,
     Generated,
     Given,
@@ -28,12 +29,20 @@ from llm_conformance.suites.serve.routes import require_driven
 from llm_conformance.suites.tools import conversations, readings
 from llm_conformance.suites.tools.asking import Asking, parsing_server
 from llm_conformance.suites.tools.conversations import NAMES, call, saying
-from llm_conformance.suites.tools.dialect import dialect_of
+from llm_conformance.suites.tools.dialect import THOUGHT, dialect_of
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json
 from llm_conformance.suites.tools.shrinking import shrinker
 from llm_conformance.suites.tools.speech import ONE, PLAIN, Speech
 
-CLAIMS = ("plain answer", "plain call", "message", "well formed", "tool_choice none", "cut off")
+CLAIMS = (
+    "plain answer",
+    "plain call",
+    "plain reasoning",
+    "message",
+    "well formed",
+    "tool_choice none",
+    "cut off",
+)
 TWO: Json = {"calls": [call(NAMES[1], word="a b"), PLAIN_CALL]}
 SHRINK = shrinker(20)
 
@@ -55,6 +64,9 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
     whole, _ = asking.whole_and_streamed(readings.message_of)
     details = _details(asking) | {"relation": readings.same_calls}
     if check.control("plain call", whole, asking.message, ONE, **details):
+        if (script := speech.script(THOUGHT)) and script.message["reasoning"]:
+            details = _details(asking) | {"grade": _grade_reasoning}
+            asking.thinks = check.control("plain reasoning", whole, asking.message, THOUGHT, **details)
         _judge(asking, check)
     elif asking.message(ONE) is NO_CLAIM:
         check.skip("the template spells a call only under a switch that the server does not take")
@@ -97,9 +109,18 @@ def _grade_plain(said: str, failure: Failure) -> Status:
     return Status.WARN if unparsed or (reasoning == plain and said.startswith(plain)) else Status.FAIL
 
 
+def _grade_reasoning(failure: Failure) -> Status:
+    kept = (
+        not failure.raised
+        and not failure.actual["reasoning"]
+        and THOUGHT["reasoning"] in failure.actual["content"]
+    )
+    return Status.WARN if kept else Status.FAIL
+
+
 def _judge(asking: Asking, check: Check) -> None:
     details, messages = _details(asking), asking.whole_and_streamed(readings.message_of)
-    sources = _answers(asking)
+    sources = _answers(asking, check.effort)
     check.that("message", messages[0], asking.message, *sources[:2], **details)
     check.that("message", messages[1], asking.message, *sources, **details)
     _note_share(asking, sources, check)
@@ -142,7 +163,7 @@ def _judge(asking: Asking, check: Check) -> None:
     )
 
 
-def _answers(asking: Asking) -> list[Source]:
+def _answers(asking: Asking, effort: Effort) -> list[Source]:
     """The last has those that differ only for a stream."""
     dialect, speech = asking.speech.dialect, asking.speech
     fixed = conversations.fixed_turns(dialect)
@@ -155,6 +176,8 @@ def _answers(asking: Asking) -> list[Source]:
         ONE | {"piece": 3},
         *(rich | {"burst": n} for n in (2, 5, 64) if asking.bursts),
     ]
+    if effort is Effort.QUICK:
+        fixed, cut = fixed[2::3], cut[1:3]
     more = {"piece": st.integers(2, 5)} | ({"burst": st.integers(2, 12)} if asking.bursts else {})
     drawn = st.builds(dict.__or__, conversations.turns(dialect), st.fixed_dictionaries({}, optional=more))
     return [

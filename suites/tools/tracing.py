@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_conformance.adapters.values import Conversation
 from llm_conformance.suites.tools.dialect import Dialect
-from llm_conformance.suites.tools.messages import CHOICES, Json, map_strings
+from llm_conformance.suites.tools.messages import CHOICES, Form, Json, map_strings
 
 NEAR = 40  # the most characters between a key and its value
 
@@ -18,7 +18,7 @@ class Traced:
     `wanted` has, for each aspect, the things that must be in the prompt once, each with its pattern.
     """
 
-    def __init__(self, dialect: Dialect, conversation: Json) -> None:
+    def __init__(self, dialect: Dialect, conversation: Json, form: Form) -> None:
         self._marks = 0
         self.wanted: dict[str, dict[str, str]] = {}
         turns = conversation["turns"]
@@ -27,7 +27,7 @@ class Traced:
             self._turn(turn, at == len(turns) - 1, at > 0 and "calls" in turns[at - 1])
             for at, turn in enumerate(turns)
         ]
-        self.request: Conversation = dialect.request(conversation | {"turns": marked})
+        self.request: Conversation = dialect.request(conversation | {"turns": marked}, form)
         for tool in self.request["tools"]:
             self._tool(tool["function"])
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy
 import pytest
 import support
+from folders.templates import PUBLISHED, on_qwen3
 
 from llm_conformance.adapters.errors import Missing
 from llm_conformance.fixtures.errors import Unreachable
@@ -37,7 +38,7 @@ FAMILIES = [
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 # The last of each wins: one of the tested release, which needs no particular model.
 SAMPLE = {
-    (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
+    (entry.runtime, entry.property.startswith(("serve", "tools")), entry.property.startswith("cache")): entry
     for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
 }.values()
 
@@ -63,6 +64,8 @@ class Finder:
         self.session = session
         self.cases = {}
         self.results = {}
+        names = PUBLISHED * support.SHARED.is_dir()
+        self.templates = [str(on_qwen3(session.options.out / "models" / name, name)) for name in names]
         patch.setattr(Trials, "search", lambda *_: iter(()))
         patch.setattr(session_module, "write_bundle", self.write_bundle)
 
@@ -84,7 +87,9 @@ class Finder:
         tried, unreachable = [], []
         tiny = [f"tiny:{name}" for name in entry.model_type or ["llama"]]
         for name in (
-            [*tiny, *PROFILES] if entry.property.startswith("cache") else [*PROFILES, *tiny, *FAMILIES]
+            [*tiny, *PROFILES]
+            if entry.property.startswith("cache")
+            else [*PROFILES, *tiny, *FAMILIES, *self.templates]
         ):
             try:
                 model = self.session.model(name)

@@ -1,0 +1,87 @@
+"""transformers' tokenizer as trainers and agents call it, with the faults that config.json has planted."""
+
+import json
+
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
+from llm_conformance.adapters.transformers import tokenizer as real
+
+ADAPTER = Adapter("fake", "it is part of the tests", module="transformers", requirements=("transformers",))
+
+
+@provides(roles.Tokenizer)
+def tokenizer_of(model, context):
+    return Load(load, {"folder": model.folder})
+
+
+def load(folder):
+    tokenizer = real.load(folder)
+    tokenizer.faults = json.loads((folder / "config.json").read_text())["planted"]
+    return tokenizer
+
+
+encode, encode_by_default, decode, decode_skipping = (
+    real.encode,
+    real.encode_by_default,
+    real.decode,
+    real.decode_skipping,
+)
+
+
+@operation(roles.Tokenizer.decode_batch, skips=True)
+def decode_batch(tokenizer, rows):
+    return tokenizer.batch_decode(rows, skip_special_tokens="batch keeps special" not in tokenizer.faults)
+
+
+@operation(roles.Tokenizer.encode_padded)
+def padded(tokenizer, batch, pad):
+    if "truncates one side" in tokenizer.faults and "truncate" in batch:
+        batch = batch | {"truncate": "right"}
+    rows = real.pad_and_truncate(tokenizer, batch, pad)
+    if "masks the right" in tokenizer.faults:
+        return [row | {"mask": sorted(row["mask"], reverse=True)} for row in rows]
+    return rows
+
+
+@operation(roles.Tokenizer.offsets)
+def offsets(tokenizer, text):
+    rows = real.offset_mapping(tokenizer, text)
+    if "counts bytes" in tokenizer.faults:
+        return [[id, *(len(text[:at].encode()) for at in span)] for id, *span in rows]
+    return rows
+
+
+@operation(roles.Tokenizer.conversation)
+def conversation(tokenizer, chat):
+    if "drops switches" in tokenizer.faults:
+        chat = chat | {"switches": {}}
+    text = real.render_with_tools(tokenizer, chat)
+    return text.replace("é", "\\u00e9") if "escapes" in tokenizer.faults else text
+
+
+@operation(roles.Tokenizer.prefill)
+def prefill(tokenizer, messages):
+    text = real.continue_final_message(tokenizer, messages)
+    if "finds the first" in tokenizer.faults:
+        return "".join(text.partition(messages[-1]["content"])[:2])
+    return text.rstrip() if "trims" in tokenizer.faults else text
+
+
+@operation(roles.Tokenizer.mask)
+def mask(tokenizer, messages, template=None):
+    out = real.assistant_mask(tokenizer, messages, template)
+    if "misses the end" in tokenizer.faults:
+        return out | {
+            "mask": [on and then for on, then in zip(out["mask"], [*out["mask"][1:], 0], strict=True)]
+        }
+    return out
+
+
+@operation(roles.Tokenizer.mask, own_format=True)
+def loss_mask(tokenizer, messages, template=None):
+    ids, mask = [], []
+    for at, message in enumerate(messages):
+        turn = real.encode(tokenizer, message["content"] + tokenizer.eos_token)
+        trained = message["role"] == "assistant" or ("trains on later users" in tokenizer.faults and at > 1)
+        ids, mask = ids + turn, mask + [int(trained)] * len(turn)
+    return {"ids": ids, "mask": mask}

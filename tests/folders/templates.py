@@ -1,0 +1,29 @@
+"""Model folders with one chat template or another."""
+
+import json
+
+from support import ROOT, shared
+
+AGENT = (ROOT / "fixtures/agent_chat.jinja").read_text()
+PUBLISHED = [
+    *("DeepSeek-V3.1", "GLM-4.5", "GLM-4.7", "Gemma-4", "Hermes-3", "Kimi-K2", "Llama-3.1", "Llama-3.2"),
+    *("Mistral-Nemo", "Qwen3-Coder", "Qwen3.5", "Qwen3", "gpt-oss"),
+]
+
+
+def only_template(folder, template):
+    """No vocabulary, which the files' rules on tools do not need."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text("{}")
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def on_qwen3(folder, name):
+    """A published template on Qwen3's files. The markers that those lack are ordinary text."""
+    folder.mkdir(parents=True)
+    for file in shared("models/Qwen/Qwen3-0.6B").iterdir():
+        (folder / file.name).symlink_to(file)
+    (folder / "chat_template.jinja").symlink_to(shared(f"templates/{name}.jinja"))
+    return folder
