@@ -2,6 +2,7 @@
 
 import functools
 
+from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import TEMPLATE_PLACES
 from llm_conformance.harness.api import Check, Failure, Given, Status, Sweep, same
@@ -11,6 +12,7 @@ from llm_conformance.suites.files.model_files import (
     PLAIN_CHATS,
     QUESTION,
     SYSTEM,
+    TOOLS,
     ModelFiles,
     claim,
     file_rule,
@@ -68,8 +70,11 @@ def test_renders(files: ModelFiles, check: Check) -> None:
         check.skip("the chat template takes no plain message from a user alone")
         return
 
+    fails = isinstance(files.first_prompt, Raised) and not is_endless(files.first_prompt)
+    needs_tools = fails and isinstance(pipeline.using(tools=TOOLS)(QUESTION), str)
+
     def grade(f: Failure) -> Status:
-        return Status.WARN if is_refusal(f.actual) and len(f.input) > 1 else Status.FAIL
+        return Status.WARN if needs_tools or (is_refusal(f.actual) and len(f.input) > 1) else Status.FAIL
 
     def explain(f: Failure) -> str:
         chat = (
@@ -81,6 +86,10 @@ def test_renders(files: ModelFiles, check: Check) -> None:
             return (
                 f"{template} hangs on {chat}: it does not finish within {RENDER_SECONDS} s and 4 GB. "
                 "Look for a loop or a macro that does not end."
+            )
+        if needs_tools:
+            return (
+                f"{template} fails on a chat that has no tools ({f.raised}). Save it under the name tool_use."
             )
         if f.status is Status.WARN:
             return f"{template} refuses {chat} ({f.actual.message}), so the model serves single turns only."

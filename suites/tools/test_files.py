@@ -28,7 +28,7 @@ ASPECTS = {
         "results unchanged",
         "Unless the model was trained so, write a text as it is, with no trim and no tojson.",
     ),
-    "content": ("text beside a call", "The model does not see what it told the user."),
+    "content": ("text beside a call", "The model does not see all of its own turn."),
     "reasoning": ("reasoning before a call", "The model loses its reasoning between a call and its result."),
 }
 # Forms of a message that a template need not take, and that servers give it all the same.
@@ -73,13 +73,19 @@ def _claim(
     template = dialect.files.where(dialect.place)
     form = replace(dialect.form, text_arguments=False) if other == "object" else dialect.form
 
+    def traced(conversation: Json) -> Traced:
+        turns = conversation["turns"]
+        if form.no_content is None and aspect != "content":  # it knows a call by the lack of any text
+            turns = [turn | {"content": ""} if turn.get("calls") else turn for turn in turns]
+        return Traced(dialect, conversation | {"turns": turns, "parts": other == "parts"}, form)
+
     def request(conversation: Json) -> Conversation:
-        traced = Traced(dialect, conversation | {"parts": other == "parts"}, form).request
+        whole = traced(conversation).request
         asks = aspect in ("tools", "descriptions")
-        return {**traced, "messages": dialect.request({"turns": []})["messages"]} if asks else traced
+        return {**whole, "messages": dialect.request({"turns": []})["messages"]} if asks else whole
 
     def wanted(conversation: Json) -> Any:
-        found = Traced(dialect, conversation, form).wanted.get(aspect)
+        found = traced(conversation).wanted.get(aspect)
         if found and other == "parts":  # and not within Python's spelling of the list
             return {what: f"(?<!'){pattern}|(?<='){pattern}(?!')" for what, pattern in found.items()}
         return found if found and tools_for(calls_in(conversation)) else NO_CLAIM

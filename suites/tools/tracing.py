@@ -51,6 +51,9 @@ class Traced:
                 marked[key], mark = self._mark(turn[key])
                 self._want(key, f"the {key} beside a call", mark)
         results = [self._mark(call.get("result", "")) for call in calls]
+        if calls and turn.get("content"):
+            name = re.escape(calls[0]["name"])
+            self._want("content", "the call beside a text", f"{self._before}.*{name}.*{results[0][1]}")
         marked["calls"] = [
             self._call(call, "later calls" if at else "calls", results[0][1]) | {"result": results[at][0]}
             for at, call in enumerate(calls)
