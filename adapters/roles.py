@@ -49,7 +49,9 @@ class Traits(TypedDict, total=False):
     never_flushes: Annotated[bool, "It has no call for the end, so it may hold back half a character"]
     reads_config: Annotated[bool, "It must find what the model's files name"]
     omits_bos: Annotated[bool, "It may leave BOS out of the text, and add it when it tokenizes"]
-    sets_thinking: Annotated[bool, "It gives the template a value for `enable_thinking` unasked"]
+    sets_thinking: Annotated[
+        bool, "It gives the template a value for `enable_thinking` or `date_string` unasked"
+    ]
     own_format: Annotated[bool, "It formats chats by its own code, and not by the model's template"]
     wire_form: Annotated[
         bool, "It takes messages as the OpenAI protocol has them, and not as the template does"

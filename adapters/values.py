@@ -78,7 +78,7 @@ class Masked(TypedDict):
 class Conversation(TypedDict):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
-    switches: dict[str, bool]  # variables of the template, such as enable_thinking
+    switches: dict[str, Any]  # variables of the template, such as enable_thinking
 
 
 class Sample(TypedDict):

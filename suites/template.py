@@ -1,6 +1,7 @@
 """What a model's chat template says, rendered by the `files` runtime."""
 
 from collections.abc import Callable
+from datetime import date
 from typing import Any, Unpack
 
 from llm_conformance.adapters.errors import Raised, Unsupported
@@ -103,3 +104,17 @@ def with_or_without(starts: list[str], prompts: list[str]) -> list[str]:
     return prompts + [
         lead + each.removeprefix(bos) for each in prompts for bos in starts for lead in ("", bos)
     ]
+
+
+def todays_date(template: str | None) -> dict[str, str]:
+    """llama.cpp gives a template this variable unasked, where Llama 3.1's would assume a day in 2024."""
+    return {"date_string": date.today().strftime("%d %b %Y")} if "date_string" in str(template) else {}
+
+
+def unasked_variables(model: Model) -> list[dict[str, Any]]:
+    """Each set that a runtime may give the template: none, thinking on or off, and the date."""
+    thinking = [
+        {"enable_thinking": on} for on in (True, False) if "enable_thinking" in str(model.chat_template)
+    ]
+    sets: list[dict[str, Any]] = [{}, *thinking]
+    return sets + [each | today for each in sets if (today := todays_date(model.chat_template))]

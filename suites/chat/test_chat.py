@@ -24,7 +24,7 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites import steps
 from llm_conformance.suites.relations import starts_with
-from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer
+from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, unasked_variables
 from llm_conformance.suites.tokenizer import sweeps, texts
 from llm_conformance.suites.tokenizer.expected import ids_of, optional_oracle
 
@@ -35,13 +35,13 @@ BOS_ADDED = (
 
 
 def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[[Messages], Any]:
-    """A runtime that sets the template's switch for thinking is held to the setting that it chose."""
+    """A runtime that sets the template's variables unasked is held to the setting that it chose."""
     plain = renderer(files, model)
-    if not (operation.traits["sets_thinking"] and "enable_thinking" in str(model.chat_template)):
+    if not (operation.traits["sets_thinking"] and (unasked := unasked_variables(model)[1:])):
         return plain
     first = operation(EXCHANGE[:1])
     spelled = vocabulary_of(model).text(first) if isinstance(first, list) else first
-    each = [*(renderer(files, model, enable_thinking=on) for on in (True, False)), plain]
+    each = [*(renderer(files, model, **variables) for variables in unasked), plain]
     bos = model.token("bos") or ""
 
     def bare(prompt: Any) -> list[str]:

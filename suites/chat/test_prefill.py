@@ -28,7 +28,13 @@ from llm_conformance.suites.serve.answers import nearest
 from llm_conformance.suites.serve.readings import prompt_of
 from llm_conformance.suites.serve.routes import Route, routes_of
 from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
-from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, with_or_without
+from llm_conformance.suites.template import (
+    EXCHANGE,
+    chat_operations,
+    renderer,
+    unasked_variables,
+    with_or_without,
+)
 from llm_conformance.suites.tokenizer import texts
 from llm_conformance.suites.tools.dialect import REASONING_KEYS
 from llm_conformance.suites.tools.prompts import parting
@@ -59,8 +65,7 @@ class Continued:
     """The sound prompts: the template's text up to the message's end, or its prompt and then the message."""
 
     def __init__(self, files: Loaded, model: Model, sets_thinking: bool) -> None:
-        both = sets_thinking and "enable_thinking" in str(model.chat_template)
-        settings = [{}, *({"enable_thinking": on} for on in (True, False) if both)]
+        settings = unasked_variables(model) if sets_thinking else [{}]
         self._renderers = [
             [renderer(files, model, prompt, **each) for prompt in (False, True)] for each in settings
         ]

@@ -13,7 +13,7 @@ from llm_conformance.fixtures.scripted.words import SPANS, span_for
 from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, Pipeline
 from llm_conformance.suites.serve.readings import prompt_of
 from llm_conformance.suites.serve.routes import Route
-from llm_conformance.suites.template import renderer
+from llm_conformance.suites.template import renderer, unasked_variables
 from llm_conformance.suites.tokenizer.expected import declared_frame, ids_of
 
 SECOND_PART = "More"
@@ -27,12 +27,8 @@ class Spelling:
         """The last content is sent in so many `parts`. `spare` tokens are spelled from before the prompt."""
         self.route, self._model, self._parts, self._spare = route, model, parts, spare
         self._encode = ids_of(oracle_of(model), True)
-        # A server may set the template's switch for thinking either way.
-        switches: list[dict[str, bool]] = [{}]
-        switches += [
-            {"enable_thinking": on} for on in (True, False) if "enable_thinking" in str(model.chat_template)
-        ]
-        self._renderers = [renderer(files, model, **each) for each in switches] if route.chat else []
+        unasked = unasked_variables(model) if route.chat else []
+        self._renderers = [renderer(files, model, **each) for each in unasked]
 
     def is_readable(self, check: Check) -> bool:
         """A spelling has no opening, and a parser that waits for one may keep the words or refuse them."""

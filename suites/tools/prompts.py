@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 from llm_conformance.harness.api import NO_CLAIM, Check
+from llm_conformance.suites.template import todays_date
 from llm_conformance.suites.tools import readings
 from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect
 from llm_conformance.suites.tools.messages import Json
@@ -30,6 +31,8 @@ def sound_prompts(dialect: Dialect, wire: bool, conversation: Json, change: Any 
             )
         ]
     requests = [dialect.request(*each) for each in variants]
+    if wire and (today := todays_date(dialect.source)):
+        requests += [{**each, "switches": each["switches"] | today} for each in requests]
     first, *others = [dialect.render(change(each) if change else each) for each in requests]
     return NO_CLAIM if first is None else list(dict.fromkeys(filter(None, [first, *others])))
 
@@ -52,6 +55,7 @@ def stepwise(check: Check, label: str, pipeline: Any, expected: Any, sources: An
         if expected(plain) is not NO_CLAIM and not check.control(
             f"{label} with {name}", pipeline, expected, plain, **details
         ):
+            check.skip(f"no longer conversation is judged, since the plainest with {name} fails")
             return False
     check.that(label, pipeline, expected, *sources, **details)
     return True

@@ -51,7 +51,9 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
     if isinstance(served.counting(ASKED), Raised):
         require_driven(server, files, model)
         if isinstance(server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1}), Raised):
-            check.skip("its parser takes only answers in the chat's format, and a prompt is counted with any")
+            check.skip(
+                "its parser refuses every answer outside the chat's format, so no prompt can be counted"
+            )
             return
 
     if check.is_listed("serve.prompt") and not served.agrees_without_tools():
