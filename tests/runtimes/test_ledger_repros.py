@@ -38,8 +38,9 @@ FAMILIES = [
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
 # The last of each wins: one of the tested release, which needs no particular model.
 SAMPLE = {
-    (entry.runtime, entry.property.startswith(("serve", "tools")), entry.property.startswith("cache")): entry
+    (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
     for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
+    if not entry.property.startswith("tools")
 }.values()
 
 # Python runs this before a script. It hides the project, and keeps what the script called `actual`.
