@@ -32,7 +32,7 @@ from llm_conformance.harness.search.trial import Trials
 
 FAMILIES = [
     f"{publisher}/{folder.name}"
-    for publisher in ("Qwen", "openai", "deepseek-ai", "google", "mistralai", "meta-llama")
+    for publisher in ("Qwen", "openai", "deepseek-ai", "google", "mistralai", "meta-llama", "moonshotai")
     for folder in sorted(support.SHARED.glob(f"models/{publisher}/*"))
 ]
 ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
