@@ -52,7 +52,9 @@ VARIANTS = {
         NAMED, chat_template=[{"name": "tools", "template": "x"}, {"name": "default", "template": TEMPLATE}]
     ),
     "template marks generation": template(
-        "{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"
+        "{{ m.content }}<|stop|>",
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|stop|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|stop|>{% endif %}",
     ),
     "template takes no system message": template(
         "<|turn|>{{", "{{ raise_exception('') if m.role == 'system' }}<|turn|>{{"

@@ -21,6 +21,7 @@ PROPERTIES = [
     for id, rules in properties().items()
     if any(rule.files for rule in rules) and not id.startswith("base.")
 ]
+OPTIONAL = {"chat.mask", "tools.prompt"}  # they need a template with generation blocks, or with tools
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_healthy_folder(session, model, name):
     VARIANTS[name](model)
     results = judge(session, model.path)
     assert complaints(results) == []
-    assert {r.property for r in results if r.status != "pass"} <= {"chat.agrees"}
+    assert {r.property for r in results if r.status != "pass"} <= {"chat.agrees", *OPTIONAL}
 
 
 @pytest.mark.parametrize("split", [0, 2])
@@ -61,8 +62,8 @@ def test_healthy_gguf(session, model, tmp_path, split):
     file = max(tmp_path.glob("*.gguf"))  # any part names a split model
     alone, held = judge(session, file), judge(session, model.path, gguf=file)
     assert complaints(alone + held) == []
-    assert {r.property for r in alone if r.status != "pass"} == {"chat.agrees", "roundtrip.text"}
-    assert {r.status for r in held} == {"pass"}
+    assert {r.property for r in alone if r.status != "pass"} == {"chat.agrees", "roundtrip.text", *OPTIONAL}
+    assert {r.property for r in held if r.status != "pass"} == OPTIONAL
 
 
 @pytest.mark.parametrize("name", FOLDER_FAULTS)

@@ -6,6 +6,7 @@ from support import judge, session, shared
 from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.registry import usual_runtimes
 from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.options import Effort
@@ -115,7 +116,9 @@ def test_special_ids_that_we_supplied_are_not_judged(search):
 
 
 def test_the_oracle_is_not_held_against_itself(search):
-    assert judge(search, "llama32", "tokenizers", "agreement.encode").status == "unsupported"
+    assert judge(search, "llama32", "tokenizers", "agreement.decode").status == "unsupported"
+    padding_and_offsets = judge(search, "llama32", "tokenizers", "agreement.encode")
+    assert "is the oracle" in padding_and_offsets.reason and padding_and_offsets.cases < 1000
 
 
 def test_losses_come_from_the_files(search):
@@ -125,7 +128,10 @@ def test_losses_come_from_the_files(search):
 
 
 def test_ids_are_not_claimed_around_a_byte_that_has_no_token(search):
-    expected = ids_of(oracle_of(search.model("smollm2")))
+    try:
+        expected = ids_of(oracle_of(search.model("smollm2")))
+    except Unreachable as reason:
+        pytest.skip(str(reason))
     assert (expected(" \x04'"), expected(" '")) == (..., [637])
 
 
