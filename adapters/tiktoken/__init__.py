@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import pickle
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -108,7 +109,12 @@ def encode_by_default(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode(text)
 
 
-@operation(roles.Tokenizer.encode, parses=True, when=lambda encoding: hasattr(encoding, "encode_to_numpy"))
+def gives_arrays(encoding: Encoding) -> bool:
+    """tiktoken does not depend on numpy, so an environment of its own has none."""
+    return hasattr(encoding, "encode_to_numpy") and importlib.util.find_spec("numpy") is not None
+
+
+@operation(roles.Tokenizer.encode, parses=True, when=gives_arrays)
 def encode_to_numpy(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode_to_numpy(text, allowed_special="all").tolist()
 

@@ -25,7 +25,7 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.relations import one_of
 from llm_conformance.suites.serve.answers import nearest
-from llm_conformance.suites.serve.readings import prompt_of
+from llm_conformance.suites.serve.readings import continued_prompt_of, prompt_of
 from llm_conformance.suites.serve.routes import Route, routes_of
 from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
 from llm_conformance.suites.template import (
@@ -159,7 +159,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
         plain, spelling = Spelling(route, files, model), _SpelledPrefill(route, files, model, continued)
         if not plain.is_readable(check):
             continue
-        got = spelling.reading(prompt_of)(EXCHANGE)
+        got = spelling.reading(continued_prompt_of)(EXCHANGE)
         ended = isinstance(got, list) and vocabulary.added.keys() & got[-3:]
         if ended or (isinstance(got, Raised) and got.message.startswith("HTTP 4")):
             check.skip("it takes a last answer for a finished turn, or refuses to continue it")
@@ -172,4 +172,6 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
                 lambda ids: ids if isinstance(ids, str) else vocabulary.spell(ids).decode(errors="replace")
             )
             chats = Sweep(lambda: _chats(CONTENTS[: check.effort.pick(2, 3, len(CONTENTS))]))
-            check.that("continued ids", spelling.reading(prompt_of), spelling.prompts, chats, **details)
+            check.that(
+                "continued ids", spelling.reading(continued_prompt_of), spelling.prompts, chats, **details
+            )

@@ -35,6 +35,13 @@ def prompt_of(reply: Any, words: list[str]) -> Any:
     return [id for id in spelled_ids(reply, words) if id is not None] or reply["text"]
 
 
+def continued_prompt_of(reply: Any, words: list[str]) -> Any:
+    """A server may repeat a prefill before what the model said."""
+    said, known = f"{reply['reasoning']} {reply['text']}".split(), set(words)
+    start = next((at for at, word in enumerate(said) if word in known), 0)
+    return prompt_of(reply | {"reasoning": "", "text": " ".join(said[start:])}, words)
+
+
 def prompt_length(reply: Any, words: list[str]) -> int | None:
     """None unless the model spelled its prompt from the beginning."""
     ids = spelled_ids(reply, words)

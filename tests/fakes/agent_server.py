@@ -126,6 +126,16 @@ def trims_a_prefill(body, forward):
     return forward(body | {"messages": [*earlier, last | {"content": last["content"].rstrip()}]})
 
 
+def repeats_a_prefill(body, forward):
+    """As llama-server does, which is no fault."""
+    if not body.get("continue_final_message"):
+        return forward(body)
+    answer = json.loads(forward(body)[2])
+    message = answer["choices"][0]["message"]
+    message["content"] = body["messages"][-1]["content"] + message["content"]
+    return as_json(answer)
+
+
 def steers(body, forward):
     """As a grammar does that allows no minus sign: the model says something else, in more tokens."""
     answer = forward(body)

@@ -7,7 +7,7 @@ import support
 
 pytest.importorskip("transformers")
 
-from fakes.agent_server import FAULTS, Agent, steers
+from fakes.agent_server import FAULTS, Agent, repeats_a_prefill, steers
 from fakes.openai_server import listening
 from fakes.proxies import proxy
 from folders.templates import on_qwen3
@@ -57,6 +57,10 @@ def test_a_faulty_proxy_is_found(judge, property, claim, fault):
     result = judge(property, fault)
     assert result.status == "fail", result.reason
     assert claim in [finding.claim for finding in result.findings]
+
+
+def test_a_prefill_may_come_back_before_the_answer(judge):
+    assert judge("chat.prefill", repeats_a_prefill).status == "pass"
 
 
 def test_a_script_that_was_not_followed_is_counted_and_is_no_finding(judge):
