@@ -160,7 +160,8 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
         if not plain.is_readable(check):
             continue
         got = spelling.reading(continued_prompt_of)(EXCHANGE)
-        ended = isinstance(got, list) and vocabulary.added.keys() & got[-3:]
+        text = vocabulary.spell(got).decode(errors="replace") if isinstance(got, list) else ""
+        ended = vocabulary.added_in(text.rpartition(EXCHANGE[1]["content"])[2])
         if ended or (isinstance(got, Raised) and got.message.startswith("HTTP 4")):
             check.skip("it takes a last answer for a finished turn, or refuses to continue it")
         elif (right := plain.prompts(PLAIN_CHAT)) is not NO_CLAIM and plain.reading(prompt_of)(
