@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Ty
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
         Answer,
+        Arrivals,
         Batch,
+        BatchHistory,
         Body,
         CacheClass,
         Config,
         Conversation,
+        Ending,
         History,
         Logits,
         Masked,
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
         Reply,
         Rows,
         Session,
+        Speeches,
     )
 
 Input = TypeVar("Input")
@@ -62,6 +66,14 @@ class Traits(TypedDict, total=False):
     sampling: Annotated[Mapping[str, Any], "The values of each option that changes what is generated"]
     effects: Annotated[Collection[str], "The options that must change an answer's logits or its `passes`"]
     pads_only: Annotated[Collection[str], "The options that change only the padding"]
+    quantizes: Annotated[
+        Mapping[str, float], "The options that quantize the cache, each with the error of a median step"
+    ]
+    recomputes: Annotated[str, "Where it is documented that a cache which cannot go back is given up"]
+    per_row: Annotated[bool, "Each row has its own limit and stops"]
+    stops_on_runs: Annotated[bool, "A stop may be a run of several ids"]
+    drops_stop: Annotated[bool, "The stop token is not among the tokens that it returns"]
+    arrivals: Annotated[Collection[str], "Which of `joins`, `cached` and `leaves` it takes"]
     ids: Annotated[bool, "Tokens are named by their ids, as in a GGUF"]
     mlx: Annotated[bool, "It reads MLX's quantization"]
     refusals: Annotated[Collection[str], "In any role: the exact messages of the refusals that it documents"]
@@ -128,6 +140,9 @@ class Tokenizer(Kind):
     conversation: Role[Conversation, str] = Role(
         "The prompt of a chat with tools, as text", "omits_bos", "wire_form", "own_format"
     )
+    stop_strings: Role[Speeches, list[Ending]] = Role(
+        "Where generation with stop strings ends each row", "options"
+    )
 
 
 class ModelConfig(Kind):
@@ -158,6 +173,12 @@ class Twin(Kind):
     history: Role[History, list[Logits]] = Role(
         "A pass for each `extend`, up to the first step that is refused", takes=["cache"]
     )
+    rollback: Role[History, list[Logits]] = Role(
+        "The same on a default cache that keeps what it needs to undo a part of its last pass"
+    )
+    batch_history: Role[BatchHistory, list[Logits]] = Role(
+        "A pass for each row of an `extend`, and for each `extract`, up to a refused step", takes=["cache"]
+    )
     next_logits: Role[list[int], Rows] = Role(
         "The first step of generation, with default options", released="next_scores"
     )
@@ -166,10 +187,23 @@ class Twin(Kind):
         "options",
         "sampling",
         "effects",
+        "recomputes",
         takes=["cold"],
     )
     batch: Role[Batch, list[Answer]] = Role(
         "Generation for all prompts at once, or for each `alone`", "options", "pads_only", takes=["alone"]
+    )
+    steps: Role[Batch, list[Answer]] = Role(
+        "Generation from prompts of one length: an answer for each, or for each of its beams",
+        "options",
+        "effects",
+        "quantizes",
+    )
+    continuous: Role[Arrivals, list[Answer]] = Role(
+        "Generation in a batch that rows join and leave", "options", "arrivals"
+    )
+    stops: Role[Speeches, list[Ending]] = Role(
+        "Where generation ends each row", "options", "per_row", "stops_on_runs", "drops_stop"
     )
     config_as_read: Role[Config, Config] = Role("A config, with the settings that the runtime has built in")
 

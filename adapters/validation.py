@@ -35,14 +35,15 @@ def all_traits(role: Role[Any, Any], given: Mapping[str, Any]) -> Traits:
         if not _is_of(value, TRAIT_TYPES[name]):
             wanted = inspect.formatannotation(TRAIT_TYPES[name])
             raise BadAdapter(f"The trait {name} of {role} should be a {wanted}, and is {value!r}.")
-    unset: dict[str, Any] = {name: False if _is_of(False, TRAIT_TYPES[name]) else {} for name in role.traits}
+    empty: list[Any] = [False, {}, ""]
+    unset = {name: next(each for each in empty if _is_of(each, TRAIT_TYPES[name])) for name in role.traits}
     return cast(Traits, {**unset, **given})
 
 
 def _is_of(value: Any, wanted: Any) -> bool:
     if get_origin(wanted) is Literal:
         return value in get_args(wanted)
-    return isinstance(value, get_origin(wanted) or wanted) and not isinstance(value, str)
+    return isinstance(value, get_origin(wanted) or wanted) and isinstance(value, str) == (wanted is str)
 
 
 def check_operation(function: Callable[..., Any], role: Role[Any, Any], replaces: Any) -> None:

@@ -19,11 +19,16 @@ Messages = list[dict[str, str]]
 # [step, value] pairs: ["extend", ids], ["trim", count], and "reset", "fork", "switch", "save" and "load"
 # with null. A fork goes on with the copy, and a switch turns to the cache that has waited longest.
 History = list[list[Any]]
+# The same for a cache of several rows: ["extend", ids for each row], ["merge", chunks for each new row],
+# ["select" or "reorder", rows], ["repeat", times], ["trim", count] and ["extract", [row, ids]]. A merge warms
+# a cache for each new row, and adds them to the batch. An extracted row is fed alone, and stays in the batch.
+BatchHistory = list[list[Any]]
 
 
 class CacheClass(TypedDict):
     name: str
     steps: NotRequired[list[str]]  # those of a History that it takes, besides "extend"
+    batch_steps: NotRequired[list[str]]  # those of a BatchHistory, likewise
     offered: NotRequired[bool]  # false: the runtime has the class, but not for this model
     tolerance: NotRequired[float]
     max_tokens: NotRequired[int]
@@ -50,6 +55,41 @@ class Batch(TypedDict):
     prompts: list[list[int]]
     generate: int
     options: dict[str, Any]
+
+
+class Arrival(TypedDict):
+    """A request to a running batch."""
+
+    prompt: list[int]
+    generate: int
+    joins: NotRequired[int]  # after so many steps of the batch
+    cached: NotRequired[int]  # it brings a cache of so many of its prompt's tokens
+    leaves: NotRequired[int]  # it is cancelled once it has so many tokens
+
+
+class Arrivals(TypedDict):
+    rows: list[Arrival]
+    options: dict[str, Any]
+
+
+class Speech(TypedDict):
+    """A row that is made to say these ids, and then the last of them again and again."""
+
+    prompt: list[int]  # no two rows' begin alike
+    says: list[int]
+    limit: int
+    stops: list[list[int]]  # runs of ids. Where the runtime has only stop tokens, each run is one
+
+
+class Speeches(TypedDict):
+    rows: list[Speech]
+    stop_strings: NotRequired[list[str]]
+    options: dict[str, Any]
+
+
+class Ending(TypedDict):
+    tokens: list[int]  # without padding
+    finish_reason: NotRequired[str]
 
 
 class Penalty(TypedDict):
@@ -102,8 +142,11 @@ class Reply(TypedDict):
 
 
 class Answer(TypedDict):
-    tokens: list[int]  # by greedy choice
+    tokens: list[int]  # by greedy choice, unless an option says otherwise
     logits: Rows
-    prompt: NotRequired[list[int]]  # in a Session, as is `reused`
-    reused: NotRequired[int]  # how many of the prompt's tokens came from the cache
+    prompt: NotRequired[list[int]]  # in all roles but `batch`
+    logprobs: NotRequired[list[float | None]]  # those that it reports for the tokens
+    barred: NotRequired[list[int]]  # ids that it was told never to choose
+    score: NotRequired[float]  # of a beam: the sum of those
+    reused: NotRequired[int]  # in a Session: how many of the prompt's tokens came from the cache
     passes: NotRequired[Any]  # any record of the work that was done, such as the size of each forward pass

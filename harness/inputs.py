@@ -31,7 +31,24 @@ def flaw_in(input: Any, kind: str, adapter: ModuleType | None) -> str | None:
         for step, needed in {"load": "save", "switch": "fork"}.items():
             if step in steps and needed not in steps[: steps.index(step)]:
                 return f"it has a {step} before any {needed}"
+    if kind == "batch history" and (flaw := _flaw_in_rows(input)):
+        return flaw
     return foreign_option(input, marked(adapter, "operation")) if adapter else None
+
+
+def _flaw_in_rows(steps: list[Any]) -> str | None:
+    rows = 0
+    for index, (step, value) in enumerate(steps):
+        named = {"select": value, "reorder": value, "extract": value[:1] if step == "extract" else []}.get(
+            step, []
+        )
+        uneven = step == "extend" and (rows not in (0, len(value)) or len(set(map(len, value))) > 1)
+        if uneven or max(named, default=-1) >= rows or rows > 64:
+            return f"step {index} does not fit a batch of {rows} rows"
+        if step in ("extend", "select", "reorder", "merge"):
+            rows = len(value) + rows * (step == "merge")
+        rows *= value if step == "repeat" else 1
+    return None
 
 
 def foreign_option(input: Any, functions: Iterable[Any]) -> str | None:

@@ -1,7 +1,10 @@
 """The properties. The harness finds their rules in every test_*.py below here."""
 
 # The order of reports, and of the sentences of a property's rule. Any other comes last.
-SUITES = ("roundtrip", "agreement", "special", "pad", "chat", "weights", "cache", "serve", "tools", "base")
+SUITES = (
+    *("roundtrip", "agreement", "special", "pad", "chat", "weights"),
+    *("cache", "generate", "serve", "tools", "base"),
+)
 FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "files", "base")
 
 

@@ -36,6 +36,10 @@ def at_least(actual: float, expected: float) -> bool:
     return actual >= expected
 
 
+def each_at_least(actual: list[int], expected: list[int]) -> bool:
+    return len(actual) == len(expected) and all(map(at_least, actual, expected))
+
+
 def same_setting(actual: Any, expected: Any) -> bool:
     """An id may stand alone or in a list. Releases have their own names for the types of layer."""
 

@@ -8,6 +8,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.llama_cpp.model import complete, logprobs, reused
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.shared.sessions import next_prompt
+from llm_conformance.fixtures.twins.tokenizer import EOS
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
@@ -29,6 +30,7 @@ def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
     options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["rounded", "itself"]},
     sampling={"repeat_penalty": [1.5]},
     effects=["--model-draft"],
+    recomputes="its README offers --swa-full for that, and its log says when it starts again",
 )
 def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> list[Answer]:
     answers: list[Answer] = []
@@ -53,6 +55,33 @@ def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> l
             replies = complete(port, prompts, count, cache_prompt=False)
         replies = replies if len(prompts) > 1 else [replies]
     return [{"tokens": reply["tokens"], "logits": logprobs(reply)} for reply in replies]
+
+
+@operation(
+    roles.Twin.steps,
+    options=[{"--ubatch-size": 3}, {"--model-draft": "rounded"}, {"top_k": 4}, {"--cache-type-k": "q8_0"}],
+    effects=["--model-draft", "--cache-type-k"],
+    quantizes={"--cache-type-k": 0.2},
+)
+def completion(twin: dict[str, Any], batch: Batch) -> list[Answer]:
+    flags, answers = dict(batch["options"]), list[Any]()
+    sampling = {"top_k": flags.pop("top_k"), "temperature": 1, "seed": 0} if "top_k" in flags else {}
+    with start_with(twin, flags) as port:
+        for prompt in batch["prompts"]:
+            reply = complete(port, prompt, batch["generate"], cache_prompt=False, **sampling)
+            # It makes up a probability of 1 for a token that it drafted.
+            chosen = [
+                step["logprob"] if step["top_logprobs"] else None
+                for step in reply["completion_probabilities"]
+            ]
+            answer = {
+                "tokens": reply["tokens"],
+                "logits": logprobs(reply),
+                "logprobs": chosen,
+                "barred": [EOS],
+            }
+            answers.append({"prompt": prompt, "passes": reply["timings"].get("draft_n", 0), **answer})
+    return answers
 
 
 @operation(roles.Twin.config_as_read)

@@ -5,19 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm.model import forward
+from llm_conformance.adapters.mlx_lm.model import forward, forward_rows
 from llm_conformance.adapters.protocol import operation
 
 if TYPE_CHECKING:
     from mlx.nn import Module
 
     from llm_conformance.adapters.values import (
+        BatchHistory,
         CacheClass,
         History,
         Logits,
     )
 
 STEPS = ["trim", "fork", "save", "load"]
+BATCH_STEPS = ["merge", "select", "extract", "trim"]
 
 
 @operation(roles.Twin.caches)
@@ -25,11 +27,12 @@ def caches(model: Module, _: None) -> list[CacheClass]:
     """The default is plain, rotating, chunked or recurrent, layer by layer."""
     quantizes = any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default"))
     return [
-        {"name": "default", "steps": STEPS},
+        {"name": "default", "steps": STEPS, "batch_steps": BATCH_STEPS},
         # Once this one is full it forgets tokens, as it is meant to. A model that makes its own ignores it.
         {
             "name": "max_kv_size",
             "steps": STEPS,
+            "batch_steps": BATCH_STEPS,
             "max_tokens": 40,
             "offered": not hasattr(model, "make_cache"),
         },
@@ -79,4 +82,39 @@ def history(model: Module, steps: History, cache: str) -> list[Logits]:
                 state = copy.deepcopy(state) if step == "fork" else others.pop(0)
             elif trim_prompt_cache(state, value) != value:
                 break  # refused
+    return results
+
+
+def merged(caches: list[Any]) -> list[Any]:
+    if not all(hasattr(layer, "merge") for layer in caches[0]):
+        raise NotImplementedError("the cache cannot be merged")
+    return [layers[0].merge(list(layers)) for layers in zip(*caches, strict=True)]
+
+
+@operation(roles.Twin.batch_history)
+def batch_history(model: Module, steps: BatchHistory, cache: str) -> list[Logits]:
+    from mlx_lm.models.cache import trim_prompt_cache
+
+    batch: list[Any] = []
+    results: list[Logits] = []
+    for step, value in steps:
+        if step == "extend":
+            batch = batch or merged([new_cache(model, cache) for _ in value])
+            results += list(forward_rows(model, value, batch))
+        elif step == "merge":
+            warm = [new_cache(model, cache) for _ in value]
+            for state, chunks in zip(warm, value, strict=True):
+                for chunk in chunks:
+                    forward(model, chunk, state)
+            joining = merged(warm)
+            for layer, more in zip(batch, joining, strict=False):
+                layer.extend(more)
+            batch = batch or joining
+        elif step == "select":
+            for layer in batch:
+                layer.filter(value)
+        elif step == "extract":
+            results.append(forward(model, value[1], [layer.extract(value[0]) for layer in batch]))
+        elif trim_prompt_cache(batch, value) != value:
+            break  # refused
     return results

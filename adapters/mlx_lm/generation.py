@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     )
     from llm_conformance.fixtures.model import Model
 
+CANNOT_TRIM = "can_trim_prompt_cache says that such a cache cannot be trimmed"
+
 
 def greedy(model: Module, prompt: list[int], count: int, **options: Any) -> Answer:
     import mlx.core as mx
@@ -35,7 +37,7 @@ def generate_by_default(model: Module, prompt: list[int]) -> Rows:
 
 
 # No penalties: `generate_step` is given only the new tokens, so it cannot know the earlier ones.
-@operation(roles.Twin.reuse, options={"prefill_step_size": [3, 1]})
+@operation(roles.Twin.reuse, options={"prefill_step_size": [3, 1]}, recomputes=CANNOT_TRIM)
 def prompt_cache(model: Module, session: Session, cold: bool = False) -> list[Answer]:
     """Keep one prompt cache, trimmed to the prefix that it shares with each prompt."""
     from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache

@@ -58,13 +58,31 @@ def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "f
     return model
 
 
-def forward(model: Module, tokens: list[int], cache: Any) -> Logits:
+def forward_rows(model: Module, rows: list[list[int]], cache: Any) -> Logits:
     import mlx.core as mx
     import numpy as np
 
-    logits = model(mx.array([tokens]), cache=cache)[0].astype(mx.float32)
+    logits = model(mx.array(rows), cache=cache).astype(mx.float32)
     mx.eval(logits)  # An error raised while numpy reads a lazy array would abort the process.
     return np.array(logits)
+
+
+def forward(model: Module, tokens: list[int], cache: Any) -> Logits:
+    return forward_rows(model, [tokens], cache)[0]
+
+
+def letters_of(model: Module, stops: list[int] | None = None) -> Any:
+    """A tokenizer with one character for each of the model's ids."""
+    import mlx.core as mx
+    import tokenizers
+    import transformers
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+    letters = {chr(0x10000 + id): id for id in range(model(mx.array([[0]])).shape[-1])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    return TokenizerWrapper(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend), eos_token_ids=stops
+    )
 
 
 @operation(roles.Twin.uncached)

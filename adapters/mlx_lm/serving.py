@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
+from llm_conformance.adapters.mlx_lm.model import letters_of
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.shared.sessions import next_prompt
 
@@ -24,14 +25,9 @@ def start_engine(model: Module, flags: list[str]) -> Any:
 
     import mlx.core as mx
     import mlx_lm.server
-    import tokenizers
-    import transformers
     from mlx_lm.server import LRUPromptCache, ResponseGenerator
-    from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-    letters = {chr(0x10000 + id): id for id, _ in enumerate(model(mx.array([[0]]))[0, 0].tolist())}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
-    tokenizer = TokenizerWrapper(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+    tokenizer = letters_of(model)
     rounded = copy.deepcopy(model).apply(lambda weight: mx.round(weight * 32) / 32)  # a draft that can err
     models = {"main": model, "rounded": rounded}
     mx.eval(models)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.adapters.shared.speeches import next_id, without_padding
 
 if TYPE_CHECKING:
     from torchtune.modules import TransformerDecoder
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
         Answer,
         Batch,
+        Ending,
         Penalty,
         Rows,
+        Speeches,
     )
     from llm_conformance.fixtures.model import Model
 
@@ -28,16 +31,13 @@ def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
     return generate(model, ids, max_generated_tokens=1)[1][0].float().cpu().numpy()
 
 
-@operation(roles.Twin.batch, options={"kv_cache": [True]})
-def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = False) -> list[Answer]:
+def run_generate(model: TransformerDecoder, batch: Batch, **options: Any) -> list[Answer]:
     import copy
 
     import torch
     from torchtune.data import left_pad_sequence
     from torchtune.generation import generate
 
-    if alone:
-        return [left_padded_generate(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
     weight, count = model.tok_embeddings.weight, batch["generate"]
     pad_id = min(set(range(len(weight))).difference(*batch["prompts"]))
     prompts = [torch.tensor(row, device=weight.device) for row in batch["prompts"]]
@@ -46,9 +46,45 @@ def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = 
         model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
         with weight.device:
             model.setup_caches(len(ids), weight.dtype, decoder_max_seq_len=ids.shape[1] + count)
-    tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, top_k=1)
-    rows = logits[:, -count:].float().cpu().numpy()
-    return [{"tokens": row[-count:], "logits": rows[index]} for index, row in enumerate(tokens.tolist())]
+    torch.manual_seed(0)
+    top_k = batch["options"].get("top_k", 1)
+    tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, top_k=top_k, **options)
+    new = tokens[:, ids.shape[1] :].tolist()
+    rows = logits[:, -len(new[0]) :].float().cpu().numpy()
+    return [{"tokens": row, "logits": rows[index]} for index, row in enumerate(new)]
+
+
+@operation(roles.Twin.batch, options={"kv_cache": [True]})
+def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = False) -> list[Answer]:
+    if alone:
+        return [run_generate(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
+    return run_generate(model, batch)
+
+
+@operation(roles.Twin.steps, options=[{"kv_cache": True}, {"top_k": 4}, {"kv_cache": True, "top_k": 4}])
+def plain_generate(model: TransformerDecoder, batch: Batch) -> list[Answer]:
+    answers = run_generate(model, batch)
+    return [answer | {"prompt": row} for answer, row in zip(answers, batch["prompts"], strict=True)]
+
+
+@operation(roles.Twin.stops, options=[{"kv_cache": True}])
+def forced_generate(model: TransformerDecoder, case: Speeches) -> list[Ending]:
+    """It has no logits processors, so a hook makes the rows say their ids. It fills finished rows with 0."""
+    import itertools
+
+    import torch
+
+    rows, steps = case["rows"], itertools.count()
+
+    def force(_: Any, __: Any, logits: Any) -> Any:
+        step = next(steps)
+        chosen = torch.tensor([next_id([row], row["prompt"] + [0] * step) for row in rows])
+        return torch.nn.functional.one_hot(chosen, logits.shape[-1])[:, None].to(logits)
+
+    prompts, stops = [row["prompt"] for row in rows], [id for [id] in rows[0]["stops"]]
+    batch: Batch = {"prompts": prompts, "generate": rows[0]["limit"], "options": case["options"]}
+    with model.register_forward_hook(force):
+        return without_padding([each["tokens"] for each in run_generate(model, batch, stop_tokens=stops)], 0)
 
 
 @operation(roles.Twin.config_as_read)

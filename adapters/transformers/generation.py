@@ -70,6 +70,7 @@ def require_cache(model: PreTrainedModel) -> None:
     options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
     sampling={"repetition_penalty": [1.5]},
     effects=["prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_model", "repetition_penalty"],
+    recomputes="crop raises on a full window and on recurrent state, and says why",
 )
 def warm_generate(model: PreTrainedModel, session: Session, cold: bool = False) -> list[Answer]:
     """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""

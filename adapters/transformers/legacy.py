@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
 
     from llm_conformance.adapters.values import (
+        BatchHistory,
         CacheClass,
         History,
         Logits,
@@ -117,3 +118,8 @@ def history(model: PreTrainedModel, steps: History, cache: str) -> list[Logits]:
         else:
             break  # refused
     return results
+
+
+@operation(roles.Twin.batch_history, when=takes_cache_position, replaces=todays.batch_history)
+def batch_history(model: PreTrainedModel, steps: BatchHistory, cache: str) -> list[Logits]:
+    raise NotImplementedError("caches of several rows are judged where a pass needs no cache_position")

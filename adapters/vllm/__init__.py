@@ -52,6 +52,7 @@ def server_of(model: Model, context: Context, parsing: Sample | None = None) -> 
 
     worker = ["--worker-cls", f"{STAND_IN.stem}.Worker", "--no-async-scheduling", "--dtype", "float32"]
     command = ["-m", "vllm.entrypoints.cli.main", "serve", NAME, *LOOPBACK, *worker]
+    command.append("--enable-prompt-tokens-details")  # or it does not say what came from its cache
     side_files = {STAND_IN.name: STAND_IN.read_text(encoding="utf-8")}
     flags, notes = parser_flags(model, context, parsing) if parsing else ([], [])
     return launched(scripted_folder(model), command + flags, *notes, environ=ENVIRON, side_files=side_files)

@@ -14,8 +14,9 @@ from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Role, Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
-from llm_conformance.harness.api import Failure, Loaded, Pipeline, Status
-from llm_conformance.suites.model.histories import LONGEST, as_steps, split
+from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES
+from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Status
+from llm_conformance.suites.model.histories import LONGEST, as_steps, is_history, split
 from llm_conformance.suites.model.measure import TOLERANCE, agree, error
 from llm_conformance.suites.model.recompute import recompute, some_columns
 
@@ -37,6 +38,14 @@ class NoOracle(CannotJudge):
     """The uncached pass fails a control."""
 
 
+class NotCausal(NoOracle):
+    pass
+
+
+class NoUncachedPass(NoOracle):
+    pass
+
+
 def measure_noise(twin: Loaded, exact: Loaded) -> float:
     """The error between passes that use no cache. `exact` is the same twin in float32."""
     options = twin.runtime.options
@@ -45,7 +54,7 @@ def measure_noise(twin: Loaded, exact: Loaded) -> float:
         raise NoOracle("the uncached pass gives NaN or equal logits")
     noise = error(head, whole[: len(HEAD)]) if len(whole) == len(PROBE) else 0.0
     if noise > (NOT_CAUSAL if options.real_weights or options.device != "cpu" else TOLERANCE / ABOVE_NOISE):
-        raise NoOracle(
+        raise NotCausal(
             f"the uncached pass is not causal: later tokens change earlier logits (e = {noise:.2g})"
         )
     # What one wrong entry in the cache does to the tokens after it.
@@ -69,7 +78,7 @@ def measure_noise(twin: Loaded, exact: Loaded) -> float:
 def _uncached(twin: Loaded, tokens: list[int]) -> Any:
     rows = twin.operation(Twin.uncached)(tokens)
     if isinstance(rows, Raised):
-        raise NoOracle(f"the uncached pass fails: {rows}")
+        raise NoUncachedPass(f"the uncached pass fails: {rows}")
     return rows
 
 
@@ -88,7 +97,7 @@ def _sound(twin: Loaded, model: Model) -> tuple[Loaded, float]:
         runtime.release.raise_if_listed(str(failed))
         with contextlib.suppress(Unsupported, CannotJudge):
             return measured(scale=2)
-        raise NoOracle(
+        raise type(failed)(
             f"In {runtime.adapter.name}, with {model.name}, {failed}. So there is no oracle."
         ) from None
 
@@ -106,6 +115,7 @@ class Cache:
     model: Model
     name: str
     steps: tuple[str, ...] = ()
+    batch_steps: tuple[str, ...] = ()
     tolerance: float = TOLERANCE
     max_tokens: int = LONGEST
     quantized: bool = False
@@ -116,14 +126,14 @@ class Cache:
     crashes: bool = False  # even in one pass
 
     def operation(self, role: Role[Any, Any]) -> Pipeline:
-        return self._trimmed(self.twin.operation(role).using(cache=self.name))
+        return self.trimmed(self.twin.operation(role).using(cache=self.name))
 
     def oracle(self, function: Function = recompute) -> Pipeline:
         role, options = (Twin.one_pass, {"cache": self.name}) if self.against_itself else (Twin.uncached, {})
         oracle = self.twin.operation(role).steps[0].function
-        return self._trimmed(Pipeline(self.twin).then(function, oracle=oracle, **options))
+        return self.trimmed(Pipeline(self.twin).then(function, oracle=oracle, **options))
 
-    def _trimmed(self, pipeline: Pipeline) -> Pipeline:
+    def trimmed(self, pipeline: Pipeline) -> Pipeline:
         return pipeline.then(some_columns) if self.twin.runtime.options.real_weights else pipeline
 
     @property
@@ -146,23 +156,34 @@ class Cache:
             note(excuse)
         return Status.PASS if excuse else Status.FAIL
 
+    def grade_generation(self, failure: Failure) -> Status:
+        """Only shrunk architectures have ties in their gates, or sizes at which they crash.
+
+        Elsewhere a second opinion under other weights would lose the faults that depend on what is generated.
+        """
+        return Status.FAIL if self.model.model_type in MODEL_TYPES else self.grade(failure)
+
+    def is_known_broken(self, check: Check) -> bool:
+        """Says so to `check`. A fault that is not listed may as well be found twice."""
+        if broken := check.is_listed("cache.prefix") and self.is_broken():
+            check.blocked_by("cache.prefix", BROKEN_CACHE)
+        return broken
+
     def _excuse(self, failure: Failure) -> str | None:
         """Why a failure is the twin's and not the cache's, if the same input holds in another twin."""
         if failure.kind == "hang":
             return None
-        if (
-            not failure.raised
-            and isinstance(failure.input, list)
-            and self._repeats_tie(as_steps(failure.input))
-        ):
+        if not failure.raised and is_history(failure.input) and self._repeats_tie(as_steps(failure.input)):
             return f"A difference in the {self.name} cache was set aside as a tie among repeated tokens."
         claim = failure.claim.stated
-        assert isinstance(claim.expected, Pipeline)
+        oracle = claim.expected
         for change in [{"scale": 2}] if failure.raised else [{"seed": seed} for seed in OTHER_SEEDS]:
             try:
                 other = self.twin.variant(**change)
                 actual = replace(claim.pipeline, loaded=other)(failure.input)
-                expected = replace(claim.expected, loaded=other)(failure.input)
+                expected = (replace(oracle, loaded=other) if isinstance(oracle, Pipeline) else oracle)(
+                    failure.input
+                )
             except (
                 Unsupported,
                 CannotJudge,
@@ -195,7 +216,16 @@ def _outcome(relation: Function, actual: Any, expected: Any) -> bool:
 def cache_classes(twin: Loaded, model: Model) -> list[Cache]:
     """The classes that the adapter declares, the default first, with tolerances above the noise."""
     twin, noise = _sound(twin, model)
-    floor = float(f"{ABOVE_NOISE * noise:.2g}")
+    return declared_classes(twin, model, float(f"{ABOVE_NOISE * noise:.2g}"))
+
+
+def default_cache(twin: Loaded, model: Model, role: Role[Any, Any], lack: str) -> Cache:
+    if not twin.operations(role):
+        raise Unsupported(f"{twin.runtime.adapter.name} {lack}")
+    return cache_classes(twin, model)[0]
+
+
+def declared_classes(twin: Loaded, model: Model, floor: float = TOLERANCE) -> list[Cache]:
     if isinstance(declared := twin.operation(Twin.caches)(), Raised):
         raise CannotJudge(f"{twin.runtime.adapter.name} fails when asked for its caches: {declared}")
     room = min(_context(model), _positions(twin))

@@ -46,6 +46,14 @@ def explain_one_pass(cache: Cache, failure: Failure) -> str:
     )
 
 
+def explain_not_causal(failure: Failure) -> str:
+    first, *rest = map(len, failure.input)
+    return (
+        f"With no cache at all, the logits of the first {first} token(s) change when {sum(rest)} more follow "
+        f"({_size(failure)}). A decoder must not see ahead: it would be trained and scored on its own answer."
+    )
+
+
 def explain(cache: Cache, failure: Failure) -> str:
     story = ", ".join(f"{step} {size}" if size else step for step, size in plan_of(failure.input))
     if failure.raised:

@@ -102,4 +102,4 @@ def have_effects(operation: Pipeline, choices: requests.Choices, cache: Cache, c
 def called(failure: Failure) -> str:
     options = failure.input["options"] | failure.input.get("sampling", {})
     named = ", ".join(f"{name}={value}" for name, value in options.items())
-    return failure.claim.pipeline.name + (f" with {named}" if named else "")
+    return failure.claim.pipeline.name.partition(" > ")[0] + (f" with {named}" if named else "")

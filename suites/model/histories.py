@@ -60,6 +60,13 @@ def history_of(plan: Plan, start: int = 0, most: int = LONGEST) -> Steps:
     return steps
 
 
+def is_history(case: Any) -> bool:
+    """Of a cache with one row, or a split."""
+    return (
+        isinstance(case, list) and not isinstance(case[0], int) and isinstance(as_steps(case)[0][1][0], int)
+    )
+
+
 def as_steps(case: list[Any]) -> Steps:
     """A split is a history in which every step extends."""
     return [item if isinstance(item[0], str) else ["extend", item] for item in case]
@@ -197,3 +204,28 @@ def _each_move(effort: Effort, kinds: Sequence[str]) -> list[Plan]:
     if cut and effort is not Effort.QUICK:
         plans.append([*extends(ALLOCATION + 1), *cut, *extends(3)])
     return plans
+
+
+class Rollbacks(Cases):
+    """Each trim undoes a part of the pass just before it, which is not the first."""
+
+    def case(self, plan: Plan, start: int = 0) -> list[Any]:
+        steps = history_of(plan, start, self.most)
+        return [
+            [step, min(value, len(steps[at - 1][1]) - 1) if step == "trim" else value]
+            for at, (step, value) in enumerate(steps)
+            if step == "extend" or (at > 1 and steps[at - 1][0] == "extend" and len(steps[at - 1][1]) > 1)
+        ]
+
+
+def rollbacks(examples: int, most: int) -> Cases:
+    """Inside the window, across its edge and past it."""
+    undone = [*extends(4), ("trim", 3), *extends(1, 3), ("trim", 1), *extends(2)]
+    round = st.tuples(SIZES, st.integers(0, WINDOW + 2)).map(
+        lambda sizes: [("extend", sum(sizes)), *[("trim", sizes[1])] * bool(sizes[1])]
+    )
+    plans = st.tuples(
+        SIZES.map(extends), st.lists(round, min_size=1, max_size=4).map(_joined), SIZES.map(extends)
+    )
+    fixed = [extends(first) + undone for first in (2, WINDOW - 2, 2 * WINDOW + 1)]
+    return Rollbacks(fixed, plans.map(_joined), examples, most)

@@ -35,14 +35,47 @@ def recompute_history(loaded: Any, steps: list[Any], oracle: Function, **options
         else:
             others.append(held)
             held = others.pop(0) if step == "switch" else held
-    passed: list[int] = []
-    rows: Any = []
+    return last_rows(loaded, asked, oracle, **options)
+
+
+def recompute_batch(loaded: Any, steps: list[Any], oracle: Function, **options: Any) -> list[Any]:
+    rows: list[list[int]] = []
+    asked = []
+    for step, value in steps:
+        if step == "extend":
+            rows = [held + more for held, more in zip(rows or [[]] * len(value), value, strict=True)]
+            asked += [(held, len(value[0])) for held in rows]
+        elif step == "extract":
+            asked.append((rows[value[0]] + value[1], len(value[1])))
+        elif step == "merge":
+            rows += [[token for chunk in chunks for token in chunk] for chunks in value]
+        elif step == "trim":
+            rows = [held[:-value] for held in rows]
+        else:
+            rows = (
+                [rows[at // value] for at in range(value * len(rows))]
+                if step == "repeat"
+                else [rows[at] for at in value]
+            )
+    return last_rows(loaded, asked, oracle, **options)
+
+
+def last_rows(loaded: Any, asked: list[Any], oracle: Function, **options: Any) -> list[Any]:
+    """For each (tokens, count), the last rows of a pass. A pass with all rows serves its prefixes too."""
+    passes: list[tuple[list[int], Any]] = []
     results = []
-    for held, size in reversed(asked):  # a pass with a row for each token serves its prefixes too
-        if passed[: len(held)] != held or len(rows) != len(passed):
-            passed, rows = held, oracle(loaded, held, **options)
-        results.append(rows[: len(held)][-size:])
+    for held, count in reversed(asked):
+        found = [rows for tokens, rows in passes if tokens[: len(held)] == held and len(rows) == len(tokens)]
+        if not found:
+            passes.append((held, oracle(loaded, held, **options)))
+        results.append((found or [passes[-1][1]])[0][: len(held)][-count:])
     return results[::-1]
+
+
+def pass_by_pass(loaded: Any, chunks: list[list[int]], oracle: Function) -> list[Any]:
+    """Each chunk's rows, from a pass that ends with it."""
+    ends = range(1, len(chunks) + 1)
+    return [recompute(loaded, chunks[:end], oracle)[-1] for end in ends]
 
 
 def recompute_answer(loaded: Any, case: dict[str, Any], oracle: Function) -> dict[str, Any]:
@@ -67,6 +100,14 @@ def some_columns(results: list[Any]) -> list[Any]:
 
 def last_reused(answers: list[dict[str, Any]]) -> int:
     return answers[-1]["reused"]
+
+
+def counts_reused(answers: list[dict[str, Any]]) -> list[int]:
+    return [answer["reused"] for answer in answers]
+
+
+def without_options(case: dict[str, Any]) -> dict[str, Any]:
+    return case | {"options": {}}
 
 
 def less_last_option(session: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ shape finds is found under any seed. Hypothesis then draws other shapes and mixe
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -42,21 +42,31 @@ class Cases(Source):
         return self.source.batches(options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
-        tried, path = [value], [value]
-        while True:
-            known_end = [end for start, end in self.ends if start == value]
-            for candidate in chain(known_end, _plainer_options(value, self.choices), self.smaller(value)):
-                if candidate not in tried and len(tried) <= SHRINK_CALLS:
-                    tried.append(candidate)
-                    if first_failing([candidate]) is not None:
-                        path.append(value := candidate)
-                        break
-            else:
-                break
-            if value in known_end:
-                break
-        self.ends.extend((start, value) for start in path)
-        return value
+        def candidates(case: Case) -> Iterator[Case]:
+            known = [end for start, end in self.ends if start == case]
+            if case in known:
+                return iter(())
+            return chain(known, _plainer_options(case, self.choices), self.smaller(case))
+
+        path = smallest(value, candidates, first_failing, SHRINK_CALLS)
+        self.ends.extend((start, path[-1]) for start in path)
+        return path[-1]
+
+
+def smallest(
+    value: Any, smaller: Callable[[Any], Iterable[Any]], first_failing: FirstFailing, calls: int
+) -> list[Any]:
+    """The path from a failing value to one of which nothing smaller fails. Candidates are tried singly."""
+    tried, path = [value], [value]
+    while True:
+        for candidate in smaller(path[-1]):
+            if candidate not in tried and len(tried) <= calls:
+                tried.append(candidate)
+                if first_failing([candidate]) is not None:
+                    path.append(candidate)
+                    break
+        else:
+            return path
 
 
 def sessions(choices: Choices, effort: Effort) -> list[Source]:
@@ -64,16 +74,31 @@ def sessions(choices: Choices, effort: Effort) -> list[Source]:
 
 
 def batches(choices: Choices, effort: Effort) -> list[Source]:
-    mixed = _batch([WINDOW + 5, 1, 4, WINDOW, 4], GENERATE)
+    mixed = batch_of([WINDOW + 5, 1, 4, WINDOW, 4], GENERATE)
     lengths = st.lists(_lengths(effort), min_size=1, max_size=effort.pick(4, 5, 10))
-    drawn = st.builds(_batch, lengths, st.integers(1, GENERATE + 1), _STARTS)
+    drawn = st.builds(batch_of, lengths, st.integers(1, GENERATE + 1), STARTS)
     # Runtimes take short cuts when there is only one row, padded or not.
-    return _sources([mixed, _batch([3], 1)], drawn, _smaller_batches, choices, effort)
+    return _sources([mixed, batch_of([3], 1)], drawn, _smaller_batches, choices, effort)
+
+
+def conversations(choices: Choices) -> list[Source]:
+    """What clients send, with each option alone. With one token to generate, no draft blurs the counts."""
+    plan = [
+        (None, 0, WINDOW + 4),
+        (0, 1, 0),  # the same prompt
+        (1, 1, 4),  # the next turn, whose history has another answer than the one generated
+        (2, 0, 5),  # the next turn
+        (3, 4, 2),  # that turn, edited
+    ]
+    each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
+    ends: list[tuple[Case, Case]] = []
+    cases = [_dealt(plan, 1) | setting for setting in [{}, *each]]
+    return [Cases(Given([case]), _smaller_sessions, choices, ends) for case in cases]
 
 
 def continuation(**groups: Any) -> Case:
     """A prompt, then that prompt with its completion and more: what every cache can reuse."""
-    first, more = _batch([4, 2], 1)["prompts"]
+    first, more = batch_of([4, 2], 1)["prompts"]
     return _session([{"add": first}, {"after": 0, "add": more}], 2) | groups
 
 
@@ -87,7 +112,7 @@ def repetitive(**groups: Any) -> Case:
 
 
 def one_row(**groups: Any) -> Case:
-    return _batch([WINDOW + 3], 2) | groups
+    return batch_of([WINDOW + 3], 2) | groups
 
 
 def prompt_lengths(session: Case) -> list[int]:
@@ -132,7 +157,7 @@ def _plainer_options(case: Case, choices: Choices) -> Iterator[Case]:
             yield case | {group: case[group] | {name: choices[group].get(name, [case[group][name]])[0]}}
 
 
-_STARTS = st.integers(0, len(ORDINARY_IDS) - 1)
+STARTS = st.integers(0, len(ORDINARY_IDS) - 1)
 
 
 def _lengths(effort: Effort) -> st.SearchStrategy[int]:
@@ -140,7 +165,7 @@ def _lengths(effort: Effort) -> st.SearchStrategy[int]:
     return usual | st.integers(ALLOCATION - WINDOW, ALLOCATION + 2) if effort is Effort.NIGHTLY else usual
 
 
-def _batch(lengths: Sequence[int], generate: int, start: int = 0) -> Case:
+def batch_of(lengths: Sequence[int], generate: int, start: int = 0) -> Case:
     supply = tokens(start)
     return {"prompts": [list(islice(supply, size)) for size in lengths], "generate": generate, "options": {}}
 
@@ -149,15 +174,15 @@ def _smaller_batches(batch: Case) -> Iterator[Case]:
     lengths = [len(prompt) for prompt in batch["prompts"]]
     shapes = [lengths[:index] + lengths[index + 1 :] for index in reversed(range(len(lengths)))]
     for index, size in enumerate(lengths):
-        shapes += [[*lengths[:index], less, *lengths[index + 1 :]] for less in _fewer(size) if less]
+        shapes += [[*lengths[:index], less, *lengths[index + 1 :]] for less in fewer(size) if less]
     yield from (batch | {"generate": less} for less in range(1, batch["generate"]))
     # The last shapes deal the same lengths again in one way, so that one fault ends as one input.
     for shape in [*shapes, sorted(lengths), lengths]:
         if shape:
-            yield batch | {"prompts": _batch(shape, 1)["prompts"]}
+            yield batch | {"prompts": batch_of(shape, 1)["prompts"]}
 
 
-def _fewer(size: int) -> list[int]:
+def fewer(size: int) -> list[int]:
     return sorted({0, 1, size // 2, size - 1} & set(range(size)))
 
 
@@ -204,7 +229,7 @@ def _sessions(effort: Effort) -> st.SearchStrategy[Case]:
             plan.append((after, drop, draw(st.just(0) | _lengths(effort))))
             if not prompt_lengths(_dealt(plan, generate))[-1]:
                 plan[-1] = (None, 0, 1)
-        return _dealt(plan, generate, draw(_STARTS))
+        return _dealt(plan, generate, draw(STARTS))
 
     return session()
 
@@ -220,9 +245,7 @@ def _smaller_sessions(session: Case) -> Iterator[Case]:
     for less in range(1, generate):
         plans.append(([(after, max(drop - generate + less, 0), size) for after, drop, size in plan], less))
     for index, (after, drop, size) in enumerate(plan):
-        steps = [(after, drop, less) for less in _fewer(size)] + [
-            (after, less, size) for less in _fewer(drop)
-        ]
+        steps = [(after, drop, less) for less in fewer(size)] + [(after, less, size) for less in fewer(drop)]
         plans += [([*plan[:index], step, *plan[index + 1 :]], generate) for step in steps]
     for each, count in [*plans, (plan, generate)]:
         smaller = _dealt(each, count)

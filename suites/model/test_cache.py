@@ -1,29 +1,64 @@
 """A cache changes how long a pass takes, never what it gives."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+
+from hypothesis import strategies as st
 
 from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Check, Effort, Failure, Loaded, Pipeline, Source, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Source, rule
 from llm_conformance.suites.model import diagnosis
-from llm_conformance.suites.model.controls import PROBE, Cache, cache_classes
-from llm_conformance.suites.model.histories import extends, histories, history_of, one_pass, splits
+from llm_conformance.suites.model.classes import judged_classes, leave_out
+from llm_conformance.suites.model.controls import (
+    HEAD,
+    PROBE,
+    TAIL,
+    Cache,
+    NotCausal,
+    NoUncachedPass,
+    cache_classes,
+    declared_classes,
+)
+from llm_conformance.suites.model.histories import (
+    Cases,
+    extends,
+    histories,
+    history_of,
+    one_pass,
+    rollbacks,
+    splits,
+)
 from llm_conformance.suites.model.measure import near
-from llm_conformance.suites.model.recompute import put_first, recompute_history
+from llm_conformance.suites.model.recompute import pass_by_pass, put_first, recompute_history
 
 QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logits are over 3 apart
 
 
-@rule("cache.prefix", dict.fromkeys(["one pass", "quantized pass", "split"], "chunks"), reports_loading=Twin)
+@rule(
+    "cache.prefix",
+    dict.fromkeys(["causal", "one pass", "quantized pass", "split"], "chunks"),
+    reports_loading=Twin,
+)
 def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
     """Any split of a prompt into chunks gives the logits of one uncached pass. That holds for single steps
     too, and for every cache class.
     """
-    for cache, examples in _classes(twin, model, check, examples=24):
+    try:
+        cache_classes(twin, model)
+    except NotCausal:
+        _claim_causal(check, Cache(twin, model, "default"))
+        raise
+    except NoUncachedPass:
+        if twin.operations(Twin.one_pass):
+            cache = replace(declared_classes(twin, model)[0], against_itself=True)
+            if not isinstance(cache.oracle()([PROBE]), Raised):
+                cases = splits(check.effort, 24, cache.max_tokens)
+                _claim(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
+        raise
+    for cache, examples in judged_classes(twin, model, check, examples=24):
         direct = replace(cache, against_itself=False)
         if cache.quantized:
             _control_quantization(check, direct)
@@ -41,14 +76,15 @@ def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
             _claim(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
 
 
-@rule("cache.history", {"history": "history"})
+@rule("cache.history", {"history": "history", "rollback": "history"})
 def test_history(twin: Loaded, model: Model, check: Check) -> None:
     """After any history of steps, a cache gives the logits of one uncached pass. The steps are extend, trim,
-    fork, save and load, and the runtime may refuse one. A fork does not disturb its parent.
+    fork, save and load, and the runtime may refuse one. A fork does not disturb its parent. A cache that
+    records its passes can undo them, past a window too.
     """
     if not twin.operations(Twin.history):
         raise Unsupported(f"{twin.runtime.adapter.name} cannot trim, fork or save a cache")
-    for cache, examples in _classes(twin, model, check, examples=24):
+    for cache, examples in judged_classes(twin, model, check, examples=24):
         if cache.crashes:
             check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
         elif examples and cache.steps and (steps := _steps_taken(cache, check)):
@@ -56,6 +92,24 @@ def test_history(twin: Loaded, model: Model, check: Check) -> None:
             _claim(
                 check, "history", cache, cache.operation(Twin.history), cache.oracle(recompute_history), cases
             )
+        if examples and not cache.crashes and cache.name == "default":
+            for operation in cache.twin.operations(Twin.rollback):
+                cases = rollbacks(examples // 3, cache.max_tokens)
+                _claim(
+                    check, "rollback", cache, cache.trimmed(operation), cache.oracle(recompute_history), cases
+                )
+
+
+def _claim_causal(check: Check, cache: Cache) -> None:
+    check.that(
+        "causal",
+        cache.oracle(),
+        cache.oracle(pass_by_pass),
+        Cases([extends(len(HEAD), len(TAIL))], st.nothing(), 0, len(PROBE), only_chunks=True),
+        relation=cache.relation,
+        show=partial(diagnosis.show, cache),
+        explain=diagnosis.explain_not_causal,
+    )
 
 
 def _claim(
@@ -92,39 +146,6 @@ def _control_quantization(check: Check, cache: Cache) -> None:
     )
 
 
-def _classes(twin: Loaded, model: Model, check: Check, examples: int) -> Iterator[tuple[Cache, int]]:
-    """Each class that this model has, and its share of the search, which may be none."""
-    default, *others = cache_classes(twin, model)
-    for cache in [default, *others]:
-        try:
-            if not cache.offered:
-                twin.runtime.release.decline(f"the model has no {cache.name} cache")
-            fresh = cache.operation(Twin.cached)([PROBE])
-        except (Unsupported, CannotJudge) as reason:
-            if cache is default:
-                raise
-            _leave_out(check, f"The {cache.name} cache is left out", reason)
-            continue
-        share = examples if cache is default else check.effort.pick(0, examples // 3, examples // 3)
-        if check.options.real_weights and check.effort is not Effort.NIGHTLY:  # a pass can take seconds
-            cache, share = replace(cache, max_tokens=min(cache.max_tokens, len(PROBE))), share // 4
-        # Both of these faults are reported once, as "one pass".
-        if isinstance(fresh, Raised):
-            cache = replace(cache, crashes=True)
-        elif share and twin.operations(Twin.one_pass) and not cache.holds([PROBE]):
-            cache = replace(cache, against_itself=True)
-        if share:
-            check.note(f"The {cache.name} cache was held to e <= {cache.tolerance:g}.")
-        yield cache, share
-
-
-def _leave_out(check: Check, what: str, reason: Exception) -> None:
-    if isinstance(reason, Unsupported):
-        check.note(f"{what}: {reason}.")
-    else:
-        check.errors.append(str(reason))
-
-
 def _steps_taken(cache: Cache, check: Check) -> list[str]:
     """A refusal ends a history, which then passes. So it must be one that the runtime is known for."""
     steps = list(cache.steps)
@@ -141,7 +162,7 @@ def _steps_taken(cache: Cache, check: Check) -> list[str]:
             try:
                 cache.twin.runtime.release.decline(f"the {cache.name} cache refuses {words}")
             except (Unsupported, CannotJudge) as reason:
-                _leave_out(check, f"The {cache.name} cache refuses {words}", reason)
+                leave_out(check, f"The {cache.name} cache refuses {words}", reason)
             if held < WINDOW:
                 steps.remove(step)
     return steps

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from llm_conformance.adapters.errors import Raised, Unsupported
-from llm_conformance.adapters.roles import Role, Twin
+from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES
 from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Source, Status, rule
 from llm_conformance.suites.model import answers, requests
-from llm_conformance.suites.model.controls import BROKEN_CACHE, Cache, cache_classes
+from llm_conformance.suites.model.controls import BROKEN_CACHE, Cache, NotCausal, default_cache
 from llm_conformance.suites.model.generation_controls import (
     accepted,
     called,
@@ -20,6 +19,7 @@ from llm_conformance.suites.model.generation_controls import (
     is_hit,
 )
 from llm_conformance.suites.model.measure import TOLERANCE
+from llm_conformance.suites.model.recompute import without_options
 
 
 @rule("cache.reuse", dict.fromkeys(["one prompt", "hit", "option applies", "reuse"], "session"))
@@ -27,7 +27,7 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
     """The runtime's own prefix reuse gives what a cold run gives. That holds under any generation options,
     and a hit is proved.
     """
-    cache = _default_cache(twin, model, Twin.reuse, "reuses no prefix of its own accord")
+    cache = default_cache(twin, model, Twin.reuse, "reuses no prefix of its own accord")
     if cache.is_broken():
         check.blocked_by("cache.prefix", f"{BROKEN_CACHE}, so its reuse cannot be judged")
         return
@@ -40,7 +40,7 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
             }
             have_effects(operation, choices, cache, check)
             sources = requests.sessions(choices, check.effort)
-            _claim(check, "reuse", operation, cold, sources, cache, _explain_reuse, _without_options)
+            _claim(check, "reuse", operation, cold, sources, cache, _explain_reuse, without_options)
 
 
 @rule("pad.batch", {"one prompt": "batch", "batch": "batch"})
@@ -48,9 +48,13 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
     """A padded row gives the logits of the same prompt alone. That holds for any batch size, and in every
     call that prefills.
     """
-    cache = _default_cache(twin, model, Twin.batch, "takes no batches")
-    if broken := cache.is_broken():
-        check.blocked_by("cache.prefix", f"only padding was varied, since {BROKEN_CACHE}")
+    try:
+        cache = default_cache(twin, model, Twin.batch, "takes no batches")
+        if broken := cache.is_broken():
+            check.blocked_by("cache.prefix", f"only padding was varied, since {BROKEN_CACHE}")
+    except NotCausal:  # a row is held against itself alone, for which that does not matter
+        cache, broken = Cache(twin, model, "default"), True
+        check.blocked_by("cache.prefix", "only padding was varied, since the uncached pass is not causal")
     for operation in cache.twin.operations(Twin.batch):
         alone, pads = operation.using(alone=True), operation.traits["pads_only"]
         right = not broken and generates(alone, requests.one_row(), cache, check)
@@ -62,12 +66,6 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
                     del options[name]
             sources = requests.batches({"options": options}, check.effort)
             _claim(check, "batch", operation, alone, sources, cache, partial(_explain_batch, cache))
-
-
-def _default_cache(twin: Loaded, model: Model, role: Role[Any, Any], lack: str) -> Cache:
-    if not twin.operations(role):
-        raise Unsupported(f"{twin.runtime.adapter.name} {lack}")
-    return cache_classes(twin, model)[0]
 
 
 def _claim(
@@ -93,16 +91,10 @@ def _claim(
     )
 
 
-def _without_options(session: requests.Case) -> requests.Case:
-    return session | {"options": {}}
-
-
 def _grade(cache: Cache, failure: Failure) -> Status:
     if not failure.raised and answers.first_wrong(failure, cache.tolerance) is None:
         return Status.PASS
-    # Only shrunk architectures have ties in their gates, or sizes at which they crash. Elsewhere a
-    # second opinion under other weights would lose the faults that depend on what is generated.
-    return Status.FAIL if cache.model.model_type in MODEL_TYPES else cache.grade(failure)
+    return cache.grade_generation(failure)
 
 
 def _padding_to_blame(cache: Cache, failure: Failure) -> bool:

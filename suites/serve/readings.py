@@ -80,3 +80,14 @@ def counts_completion(actual: list[Any], expected: dict[str, Any]) -> bool:
     text, (prompt, completion, total) = actual[0], actual[1].values()
     adds_up = isinstance(prompt, int) and isinstance(completion, int) and total == prompt + completion
     return adds_up and (completion in expected["counts"] or text not in expected["texts"])
+
+
+def cached_counts(replies: list[Any]) -> list[int | None]:
+    return [
+        ((each["usage"] or {}).get("prompt_tokens_details") or {}).get("cached_tokens") for each in replies
+    ]
+
+
+def zero_for_none(counts: list[int | None]) -> list[int]:
+    """A server may leave out a count that is 0."""
+    return [count or 0 for count in counts]

@@ -1,9 +1,10 @@
 """Signatures for faults of caches. An input is a list of chunks, or a history of [step, value] pairs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import takewhile
+from typing import Any, ClassVar
 
 from llm_conformance.harness.ledger.signatures import Signature
 
@@ -11,7 +12,7 @@ from llm_conformance.harness.ledger.signatures import Signature
 class OfCaches(Signature):
     """Matches an input that holds the trigger: on wrong logits, or on an exception that shows `raises`."""
 
-    kinds = ("chunks", "history")
+    kinds: ClassVar[tuple[str, ...]] = ("chunks", "history")
     raises: str
 
     def __post_init__(self) -> None:
@@ -81,6 +82,48 @@ class AfterStep(OfCaches):
     def without(self, input: Any) -> Any:
         gone = {self.step, {"save": "load", "fork": "switch"}.get(self.step)}
         return _like(input, [each for each in _steps(input) if each[0] not in gone])
+
+
+@dataclass(frozen=True)
+class InRows(OfCaches):
+    """The history of a batch holds one of these steps."""
+
+    name = "in_rows"
+    kinds = ("batch history",)
+    any_of: Sequence[str]
+    raises: str = ""
+    wrong: bool = True  # whether wrong logits count
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        return (
+            super().matches(input, expected, actual)
+            if self.raises and isinstance(actual, str)
+            else self.wrong and isinstance(actual, dict) and self.without(input) != input
+        )
+
+    def without(self, input: Any) -> Any:
+        steps = list(takewhile(lambda each: each[0] not in self.any_of, input))
+        while steps and steps[-1][0] not in ("extend", "extract"):
+            steps.pop()
+        return steps or [["extend", [[8]]]]
+
+
+@dataclass(frozen=True)
+class SeveralAfterOne(OfCaches):
+    """The rows of a batch are fed several tokens, after a single step."""
+
+    name = "several_after_one"
+    kinds = ("batch history",)
+    raises: str = ""
+
+    def without(self, input: Any) -> Any:
+        steps: list[Any] = []
+        for step, value in input:
+            if step == "extend" and any(each == step and len(rows[0]) == 1 for each, rows in steps):
+                steps += [[step, [[token] for token in column]] for column in zip(*value, strict=True)]
+            else:
+                steps.append([step, value])
+        return steps
 
 
 def _steps(input: Any) -> list[Any]:

@@ -15,7 +15,7 @@ class WithOptions(Signature):
     """A fault that needs one of the options `any_of`, together with each of `all_of`."""
 
     name = "with_options"
-    kinds = ("session", "batch", "penalty")
+    kinds = ("session", "batch", "penalty", "arrivals", "speeches")
     any_of: Sequence[str]
     all_of: Sequence[str] = ()
     warm: bool = False  # the first request is answered rightly

@@ -1,0 +1,117 @@
+"""The ways in which mlx-lm decodes: step by step, with a draft, and in a running batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.mlx_lm.model import forward, letters_of
+from llm_conformance.adapters.protocol import operation
+
+if TYPE_CHECKING:
+    from mlx.nn import Module
+
+    from llm_conformance.adapters.values import Answer, Arrivals, Batch
+
+
+def erring_draft(model: Module) -> Any:
+    """The same weights, but each fourth pass prefers the least likely token."""
+    import copy
+    import itertools
+
+    signs, draft = itertools.cycle([1, 1, 1, -1]), copy.copy(model)
+    call = {"__call__": lambda _, *ids, **cache: model(*ids, **cache) * next(signs)}
+    draft.__class__ = type("Erring", (type(model),), call)
+    return draft
+
+
+def arguments_for(options: dict[str, Any]) -> dict[str, Any]:
+    from mlx_lm.sample_utils import make_logits_processors, make_sampler
+
+    arguments = dict(options)
+    if "top_k" in options:
+        arguments["sampler"] = make_sampler(temp=1.0, top_k=arguments.pop("top_k"))
+    if "repetition_penalty" in options:
+        penalty = {"repetition_penalty": arguments.pop("repetition_penalty"), "repetition_context_size": 4096}
+        arguments["logits_processors"] = make_logits_processors(**penalty)
+    return arguments
+
+
+def answer_of(prompt: list[int], responses: list[Any]) -> Answer:
+    tokens, rows = [each.token for each in responses], [each.logprobs.tolist() for each in responses]
+    logprobs = [row[token] for row, token in zip(rows, tokens, strict=True)]
+    return {"prompt": prompt, "tokens": tokens, "logits": rows, "logprobs": logprobs}
+
+
+@operation(
+    roles.Twin.steps,
+    options=[
+        {"prefill_step_size": 3},
+        {"draft_model": "erring"},
+        {"kv_bits": 8, "quantized_kv_start": 6},
+        {"top_k": 4},
+        {"repetition_penalty": 1.5, "prefill_step_size": 3},
+        {"draft_model": "erring", "num_draft_tokens": 4, "prefill_step_size": 3},
+        {"draft_model": "erring", "repetition_penalty": 1.5},
+        {"draft_model": "erring", "kv_bits": 8, "quantized_kv_start": 6},
+    ],
+    effects=["draft_model", "kv_bits"],
+    quantizes={"kv_bits": 0.2},
+)
+def stream_generate(model: Module, batch: Batch) -> list[Answer]:
+    import mlx.core as mx
+    import mlx_lm
+    from mlx_lm.models.cache import make_prompt_cache
+
+    answers, tokenizer = [], letters_of(model)
+    if "kv_bits" in batch["options"] and not any(
+        hasattr(c, "to_quantized") for c in make_prompt_cache(model)
+    ):
+        raise NotImplementedError("the model has no 8-bit cache")
+    mx.random.seed(0)
+    for prompt in batch["prompts"]:
+        options: dict[str, Any] = arguments_for(batch["options"]) | {"max_tokens": batch["generate"]}
+        if "draft_model" in options:
+            options["draft_model"] = erring_draft(model)
+        if "kv_bits" in options:
+            options |= {"kv_group_size": 32} | {"quantized_kv_start": options.get("quantized_kv_start", 0)}
+        if "kv_bits" in options and "draft_model" not in options:  # to see what becomes of it
+            options["prompt_cache"] = make_prompt_cache(model)
+        responses = list(mlx_lm.stream_generate(model, tokenizer, prompt, **options))
+        drafted = sum(getattr(each, "from_draft", 0) for each in responses)
+        quantized = sum(hasattr(layer, "bits") for layer in options.get("prompt_cache", []))
+        answers.append(answer_of(prompt, responses) | {"passes": [drafted, quantized]})
+    return answers
+
+
+@operation(
+    roles.Twin.continuous,
+    options=[
+        {"prefill_step_size": 3},
+        {"prefill_batch_size": 1, "completion_batch_size": 2},
+        {"repetition_penalty": 1.5, "prefill_step_size": 3, "prefill_batch_size": 2},
+    ],
+    arrivals=["joins", "cached", "leaves"],
+)
+def running_batch(model: Module, case: Arrivals) -> list[Answer]:
+    from mlx_lm.generate import BatchGenerator
+    from mlx_lm.models.cache import make_prompt_cache
+
+    generator, rows = BatchGenerator(model, **arguments_for(case["options"])), case["rows"]
+    places: dict[int, int] = {}  # by uid
+    responses: list[list[Any]] = [[] for _ in rows]
+    for step in range(sum(len(row["prompt"]) + row["generate"] + row.get("joins", 0) + 2 for row in rows)):
+        for place, row in enumerate(rows):
+            if row.get("joins", 0) == step:
+                held, cache = row["prompt"][: row.get("cached", 0)], make_prompt_cache(model)
+                if held:
+                    forward(model, held, cache)
+                rest = row["prompt"][len(held) :]
+                [uid] = generator.insert([rest], [row["generate"]], caches=[cache], all_tokens=[held])
+                places[uid] = place
+        for response in generator.next()[1]:
+            place = places[response.uid]
+            responses[place].append(response)
+            if len(responses[place]) == rows[place].get("leaves") and not response.finish_reason:
+                generator.remove([response.uid])
+    return [answer_of(row["prompt"], each) for row, each in zip(rows, responses, strict=True)]

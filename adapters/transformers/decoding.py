@@ -1,0 +1,141 @@
+"""The ways in which transformers decodes: greedy, sampled, in beams, assisted, and in a running batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from llm_conformance.adapters import roles
+from llm_conformance.adapters.protocol import operation
+from llm_conformance.adapters.transformers.generation import PLAIN
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from llm_conformance.adapters.values import Answer, Arrivals, Batch
+
+ENDLESS = {"eos_token_id": 10**7, "forced_eos_token_id": None, "pad_token_id": 0}
+
+
+def erring_draft(model: PreTrainedModel) -> PreTrainedModel:
+    """The same weights, but each third pass prefers the least likely token."""
+    import copy
+    import itertools
+
+    draft = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    draft.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
+    signs = itertools.cycle([1, 1, -1])
+    draft.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits * next(signs))
+    return draft
+
+
+def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
+    arguments = PLAIN | {"do_sample": "top_k" in options} | options
+    if "assistant_model" in options:
+        arguments["assistant_model"] = erring_draft(model)
+    if options.get("cache_implementation") == "quantized":
+        arguments["cache_config"] = {"backend": "fp8"}
+    return arguments
+
+
+@operation(
+    roles.Twin.steps,
+    options=[
+        {"num_beams": 3},
+        {"prefill_chunk_size": 3},
+        {"assistant_model": "erring"},
+        {"prompt_lookup_num_tokens": 3},
+        {"cache_implementation": "static"},
+        {"cache_implementation": "quantized"},
+        {"top_k": 4},
+        {"repetition_penalty": 1.5},
+        {"use_cache": False},
+        {"assistant_model": "erring", "repetition_penalty": 1.5},
+        {"assistant_model": "erring", "top_k": 4},
+        {"num_beams": 3, "prefill_chunk_size": 3},
+    ],
+    effects=["assistant_model", "cache_implementation=quantized"],
+    quantizes={"cache_implementation=quantized": 1.0},
+)
+def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
+    import torch
+
+    options, prompts = batch["options"], batch["prompts"]
+    if len(prompts) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(options):  # one at a time
+        return [generate(model, batch | {"prompts": [row]})[0] for row in prompts]
+    ids, beams, passes = torch.tensor(prompts, device=model.device), options.get("num_beams", 1), []
+    arguments = arguments_for(model, options) | ENDLESS | {"num_return_sequences": beams}
+    arguments |= {"top_p": 1.0, "temperature": 1.0} if "top_k" in options else {}
+    arguments |= {"length_penalty": 1.0} if beams > 1 else {}
+    torch.manual_seed(0)
+    with model.register_forward_hook(lambda _, __, output: passes.append(output.logits.shape[1])):
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=batch["generate"],
+            output_logits=True,
+            output_scores=True,
+            return_dict_in_generate=True,
+            **arguments,
+        )
+    logits = torch.stack(output.scores if "repetition_penalty" in options else output.logits, dim=1).float()
+    answers: list[Answer] = []
+    for index, row in enumerate(output.sequences.tolist()):
+        tokens = row[ids.shape[1] :]
+        # A beam's step was computed in the row of the beam that it came from.
+        rows = logits[output.beam_indices[index], range(len(tokens))] if beams > 1 else logits[index]
+        answers.append(
+            {"prompt": row[: ids.shape[1]], "tokens": tokens, "logits": rows.cpu().numpy(), "passes": passes}
+        )
+    if beams > 1:
+        steps = model.compute_transition_scores(output.sequences, output.scores, output.beam_indices)
+        for answer, logprobs, mean in zip(answers, steps.tolist(), output.sequences_scores, strict=True):
+            answer.update({"logprobs": logprobs, "score": mean.item() * len(logprobs)})
+    return answers
+
+
+def has_batching_config(_: object) -> bool:
+    import transformers
+
+    return hasattr(getattr(transformers, "ContinuousBatchingConfig", None), "page_size")
+
+
+# With few requests to a batch, the next joins as one leaves. With few tokens, prompts are split.
+@operation(
+    roles.Twin.continuous,
+    options=[
+        {"max_requests_per_batch": 2},
+        {"max_batch_tokens": 6},
+        {"scheduler_type": "prefill_first", "max_requests_per_batch": 2, "max_batch_tokens": 6},
+    ],
+    arrivals=["joins"],
+    when=has_batching_config,
+    expected=lambda _: True,
+)
+def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
+    from unittest.mock import patch
+
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    if not (model._supports_attention_backend and model._supports_sdpa):
+        raise NotImplementedError("the model does not declare that it takes paged attention")
+    sizes = {"page_size": 4, "num_blocks": 512, "max_batch_tokens": 64} | case["options"]
+    config = ContinuousBatchingConfig(**sizes, return_logprobs=True, auto_switch_to_flash=False)
+    greedy, done = GenerationConfig(do_sample=False, eos_token_id=-1), dict[str, Any]()
+    running = model.continuous_batching_context_manager(
+        greedy, continuous_batching_config=config, warmup=False
+    )
+    with patch("gc.collect"), running as manager:  # collecting would take longer than the batch
+        for late in (False, True):  # it has no steps to count, so late rows come when the others are done
+            rows = {str(at): row for at, row in enumerate(case["rows"]) if bool(row.get("joins")) == late}
+            for name, row in rows.items():
+                manager.add_request(row["prompt"], name, max_new_tokens=row["generate"])
+            while rows.keys() - done.keys():
+                if result := manager.get_result(timeout=0.1):
+                    done[result.request_id] = result
+                if (result and result.error) or not (result or manager.is_running()):
+                    raise RuntimeError(result.error if result else "the batching thread has died")
+    results = [done[str(at)] for at in range(len(done))]
+    return [
+        {"prompt": each.prompt_ids, "tokens": each.generated_tokens, "logits": [], "logprobs": each.logprobs}
+        for each in results
+    ]

@@ -1,0 +1,95 @@
+"""The claim that generation gives, step by step, what an uncached pass gives, and its wording."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llm_conformance.adapters.roles import Twin
+from llm_conformance.harness.api import Check, Failure, Pipeline, Source
+from llm_conformance.suites.model.controls import Cache
+from llm_conformance.suites.model.generation_controls import called
+from llm_conformance.suites.model.requests import Case
+from llm_conformance.suites.model.stepwise import as_uncached, step_errors, with_uncached
+
+
+def has_option(options: Case, name: str) -> bool:
+    """A trait names an option alone, or with one value as in "cache=quantized"."""
+    return name in options or name in (f"{key}={value}" for key, value in options.items())
+
+
+def claim_steps(
+    check: Check,
+    label: str,
+    operation: Pipeline,
+    cache: Cache,
+    sources: Iterable[Source],
+    answers: Callable[[Case], list[list[Any]]],
+    asked: Callable[[Case], str],
+) -> None:
+    """`answers` gives the prompt and the length of each answer to a case, and `asked` words the case."""
+
+    def expected(case: Case) -> Case:
+        quantizes = operation.traits.get("quantizes", {})
+        rounding = [error for name, error in quantizes.items() if has_option(case["options"], name)]
+        tolerance = max([2 * cache.tolerance, *rounding])  # a log probability is a gap between logits
+        return {
+            "answers": answers(case),
+            "options": case["options"],
+            "quantized": bool(rounding),
+            "tolerance": tolerance,
+        }
+
+    check.that(
+        label,
+        operation.then(with_uncached, oracle=cache.twin.operation(Twin.uncached).function),
+        expected,
+        *sources,
+        relation=as_uncached,
+        show=_show,
+        explain=partial(_explain, asked),
+        grade=cache.grade_generation,
+    )
+
+
+def _show(failure: Failure) -> tuple[Case, Case]:
+    right, tolerance = failure.expected["answers"], failure.expected["tolerance"]
+    if [each["prompt"] for each in failure.actual] != [prompt for prompt, _ in right]:
+        return {"prompts": [prompt for prompt, _ in right]}, {
+            "prompts": [each["prompt"] for each in failure.actual]
+        }
+    for index, (answer, (_, count)) in enumerate(zip(failure.actual, right, strict=True)):
+        sizes = {key: len(answer.get(key, [])) for key in ("tokens", "logits", "logprobs")}
+        if sizes["tokens"] != count or set(sizes.values()) - {0, count}:
+            return {"count": count}, {
+                "answer": index,
+                "counts": {k: v for k, v in sizes.items() if v or k == "tokens"},
+            }
+    errors = [step_errors(each, failure.expected["options"]) for each in failure.actual]
+    index = next((at for at, each in enumerate(errors) if max(each) > tolerance), 0)
+    step = next((at for at, e in enumerate(errors[index]) if e > tolerance), 0)
+    answer, e = failure.actual[index], errors[index][step]
+    return {"likeliest": int(np.argmax(answer["uncached"][step])), "e": f"<= {tolerance:g}"}, {
+        "answer": index,
+        "step": step,
+        "tokens": answer["tokens"],
+        "e": float(f"{e:.2g}") if np.isfinite(e) else "NaN",
+    }
+
+
+def _explain(asked: Callable[[Case], str], failure: Failure) -> str:
+    expected, actual = failure.shown
+    if failure.raised:
+        what = f"fails: {failure.raised}"
+    elif "prompts" in actual:
+        what = f"answers {actual['prompts']}, and should answer {expected['prompts']}."
+    elif "counts" in actual:
+        got = " and ".join(f"{count} {name}" for name, count in actual["counts"].items())
+        what = f"gives answer {actual['answer']} {got}, and should give {expected['count']}."
+    else:
+        what = (
+            f"parts from an uncached pass over the same tokens at step {actual['step']} of answer "
+            f"{actual['answer']} (e = {actual['e']}), in its token or in the probabilities that it reports."
+        )
+    return f"{asked(failure.input)}, {called(failure)} {what}"

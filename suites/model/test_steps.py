@@ -1,0 +1,83 @@
+"""What a runtime generates, step by step."""
+
+from functools import partial
+from typing import Any
+
+from llm_conformance.adapters.roles import Twin
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.twins.architectures import WINDOW
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline, rule
+from llm_conformance.suites.model import answers
+from llm_conformance.suites.model.controls import Cache, default_cache
+from llm_conformance.suites.model.generation_controls import called
+from llm_conformance.suites.model.generations import generation, generations
+from llm_conformance.suites.model.measure import TOLERANCE
+from llm_conformance.suites.model.recompute import without_options
+from llm_conformance.suites.model.requests import Case
+from llm_conformance.suites.model.step_claims import claim_steps, has_option
+from llm_conformance.suites.model.stepwise import beam_scores, same_scores, search_beams
+
+
+@rule("generate.steps", dict.fromkeys(["steps", "beams", "option applies"], "batch"))
+def test_steps(twin: Loaded, model: Model, check: Check) -> None:
+    """Every generated step matches an uncached pass over the same tokens. That holds for the token and for
+    the probabilities that come with it: greedy, sampled, in beams, with chunked prefill, with a draft that
+    errs, and on a cache that is quantized on the way.
+    """
+    cache = default_cache(twin, model, Twin.steps, "does not generate")
+    if cache.is_known_broken(check):
+        return
+    for operation in cache.twin.operations(Twin.steps):
+        settings = operation.traits["options"]
+        claim_steps(check, "steps", operation, cache, generations(settings, check.effort), _answers, _asked)
+        if not check.triage.new:  # or it would tell of the same fault
+            _claim_effects(check, operation, cache)
+            _claim_beams(check, operation, cache)
+
+
+def _answers(case: Case) -> list[list[Any]]:
+    beams = case["options"].get("num_beams", 1)
+    return [[prompt, case["generate"]] for prompt in case["prompts"] for _ in range(beams)]
+
+
+def _asked(case: Case) -> str:
+    return (
+        f"For {case['generate']} token(s) after {len(case['prompts'])} prompt(s) of {len(case['prompts'][0])}"
+    )
+
+
+def _claim_effects(check: Check, operation: Pipeline, cache: Cache) -> None:
+    """An option that is ignored would pass."""
+    for name in operation.traits["effects"]:
+        options = next(each for each in operation.traits["options"] if has_option(each, name))
+        case = generation(1, 3, WINDOW - 3) | {"options": options}
+        check.that(
+            "option applies",
+            operation,
+            operation.after(without_options),
+            Given([case]),
+            relation=partial(answers.differ, tolerance=cache.tolerance),
+            void=lambda failure, case=case: bool(failure.raised) or failure.input != case,
+            show=lambda _: ("other logits or passes", "the same"),
+            explain=lambda failure: f"{called(failure)} does just what it does with no options.",
+        )
+
+
+def _claim_beams(check: Check, operation: Pipeline, cache: Cache) -> None:
+    """Each beam may be right in itself, and yet not be one of the best."""
+    settings = [each for each in operation.traits["options"] if list(each) == ["num_beams"]]
+    if settings and cache.tolerance <= TOLERANCE and not check.triage.known:  # noise could reorder beams
+        check.that(
+            "beams",
+            operation.then(beam_scores),
+            Pipeline(cache.twin).then(search_beams, oracle=cache.twin.operation(Twin.uncached).function),
+            Given([generation(2, 3, 4) | {"options": each} for each in settings]),
+            relation=partial(same_scores, tolerance=cache.tolerance),
+            grade=cache.grade_generation,
+            explain=_explain_beams,
+        )
+
+
+def _explain_beams(failure: Failure) -> str:
+    what = f"fails: {failure.raised}" if failure.raised else "ends with other beams than a plain beam search."
+    return f"{_asked(failure.input)}, {called(failure)} {what}"
