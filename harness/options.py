@@ -51,6 +51,7 @@ class Options:
     timeout: float = 120
     out: Path = Path("reports/latest")
     strict: bool = False
+    shard: tuple[int, int] = (1, 1)  # which, and of how many
 
 
 def _repeatable(metavar: str, help: str) -> dict[str, Any]:
@@ -77,6 +78,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
         "metavar": "SECONDS",
         "help": "a call that takes longer is a hang (default: %(default)s)",
     },
+    "--shard": {"default": "1/1", "metavar": "I/N", "help": "judge only the Ith of N like parts of the run"},
     "--out": {"default": str(Options.out), "metavar": "DIR", "help": "default: %(default)s"},
 }
 
@@ -148,8 +150,16 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         timeout=parsed.timeout,
         out=Path(parsed.out).absolute(),
         strict=strict,
+        shard=_shard(parsed.shard),
         **where,
     )
+
+
+def _shard(given: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", given)
+    if not (found and 1 <= int(found[1]) <= int(found[2])):
+        raise UsageError(f"--shard takes I/N, with I from 1 to N as in 2/8, and not {given!r}.")
+    return int(found[1]), int(found[2])
 
 
 def read_places(parsed: argparse.Namespace) -> dict[str, Any]:

@@ -93,6 +93,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(printable(str(error))) from None
     if getattr(config.option, "dist", None) == "load":
         config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellItem
+        config.option.loadscopereorder = False  # the plan has the slow runtimes first
 
 
 def _runs_suites(config: pytest.Config) -> bool:

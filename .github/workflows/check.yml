@@ -32,7 +32,7 @@ jobs:
       - run: scripts/setup
       - run: scripts/lint
       - run: scripts/test
-      - run: scripts/conformance -n auto
+      - run: scripts/conformance
       - if: ${{ !cancelled() && hashFiles('reports/latest/summary.md') }}
         run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
       - if: failure()

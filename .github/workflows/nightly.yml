@@ -11,24 +11,35 @@ permissions:
 concurrency: nightly
 
 jobs:
+  plan:
+    runs-on: ubuntu-latest
+    outputs:
+      jobs: ${{ steps.list.outputs.jobs }}
+      count: ${{ steps.list.outputs.count }}
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install tox
+      - id: list
+        run: |
+          python scripts/nightly_jobs.py > jobs.json
+          echo "jobs=$(cat jobs.json)" >> "$GITHUB_OUTPUT"
+          echo "count=$(jq length jobs.json)" >> "$GITHUB_OUTPUT"
+
   judge:
+    needs: plan
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-latest]  # macos-latest is Apple silicon
-        runtime: [files, tokenizers, transformers, tiktoken, llama_models, torchtune, mlx_lm, llama_cpp, exllamav2, exllamav3, ollama, vllm]
-        release: [tested, latest]
-        exclude:
-          - { runtime: files, release: latest }
-          - { runtime: exllamav2, os: macos-latest }
-          - { runtime: exllamav3, os: macos-latest }
-          - { runtime: ollama, os: macos-latest }
-          - { runtime: vllm, os: macos-latest }
+        include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 330
+    timeout-minutes: 200
     env:
-      TOXENV: ${{ matrix.runtime }}-${{ matrix.release }}
-      JOB: ${{ matrix.os }}-${{ matrix.runtime }}-${{ matrix.release }}
+      TOXENV: ${{ matrix.environment }}
+      SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
+      JOB: ${{ matrix.os }}-${{ matrix.environment }}-${{ matrix.shard }}
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
     steps:
       - uses: actions/checkout@v6
@@ -44,7 +55,7 @@ jobs:
           restore-keys: hypothesis-${{ env.JOB }}-
       - run: pip install tox
       - run: tox run
-        timeout-minutes: 300  # leaves time to upload a partial result
+        timeout-minutes: 180  # leaves time to upload a partial result
       - if: ${{ !cancelled() }}
         uses: actions/cache/save@v5
         with:
@@ -72,7 +83,7 @@ jobs:
       - run: scripts/test -m ""
 
   report:
-    needs: judge
+    needs: [plan, judge]
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     permissions:
@@ -117,4 +128,4 @@ jobs:
         uses: actions/deploy-pages@v5
       - name: Verdict
         if: ${{ !cancelled() }}
-        run: llm-conformance report jobs --out site --check --expect 38
+        run: llm-conformance report jobs --out site --check --expect ${{ needs.plan.outputs.count }}

@@ -10,6 +10,8 @@ from unittest import mock
 
 from llm_conformance.harness import options
 
+MANY = 16  # each process may come to hold a gigabyte
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -18,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_arguments(parser.add_argument)
     parser.add_argument("--strict", action="store_true", help="warn, known and fixed fail too")
     parser.add_argument(
-        "--jobs", "-j", default="1", type=_jobs, metavar="N", help="processes to use, or auto"
+        "--jobs",
+        "-j",
+        type=_jobs,
+        metavar="N",
+        help="processes to use; default: auto, or 1 with --real-weights",
     )
 
 
@@ -26,6 +32,19 @@ def _jobs(value: str) -> str:
     if value != "auto" and not (value.isdecimal() and int(value) > 0):
         raise argparse.ArgumentTypeError(f"{value!r} is neither a positive number nor auto")
     return value
+
+
+def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
+    """A process takes all of one model in one runtime, so more than there are such pairs would be idle."""
+    jobs = arguments.jobs or ("1" if arguments.real_weights else "auto")  # two checkpoints may not fit
+    runtimes = (
+        1 if getattr(arguments, "url", None) and not arguments.runtime else len(arguments.runtime) or MANY
+    )
+    pairs = MANY if "tiny:all" in arguments.model else len(arguments.model) * runtimes
+    if jobs == "1" or pairs == 1:
+        return []
+    count = ["logical", f"--maxprocesses={pairs}"] if jobs == "auto" else [jobs]
+    return ["-p", "xdist.plugin", "-n", *count]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -75,7 +94,7 @@ def _run(arguments: argparse.Namespace) -> int:
     ]
     flags += [f"--model={model}" for model in arguments.model] + options.as_flags(arguments)
     flags += ["--strict"] * arguments.strict
-    flags += ["-p", "xdist.plugin", "-n", arguments.jobs] * (arguments.jobs != "1")
+    flags += _xdist_flags(arguments)
     watcher = Watcher()
     environ = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTHONSAFEPATH": "1"}
     try:

@@ -20,7 +20,13 @@ def plan(options: Options) -> list[Cell]:
                 cells += _every_architecture(runtime, ids, options)
             else:
                 cells += [Cell(model, runtime, id) for id in ids]
-    return list(dict.fromkeys(cells))
+    return _share(list(dict.fromkeys(cells)), *options.shard)
+
+
+def _share(cells: list[Cell], shard: int, shards: int) -> list[Cell]:
+    """The cells of one model in one runtime stay together, since they share what is loaded."""
+    groups = set(list(dict.fromkeys((cell.model, cell.runtime) for cell in cells))[shard - 1 :: shards])
+    return [cell for cell in cells if (cell.model, cell.runtime) in groups]
 
 
 def _for_runtime(runtime: str, ids: list[str]) -> list[str]:

@@ -37,6 +37,7 @@ class Recorder:
                     name: getattr(options, name)
                     for name in ("effort", "seed", "no_known", "real_weights", "device", "dtype", "strict")
                 },
+                **({"shard": "{}/{}".format(*options.shard)} if options.shard[1] > 1 else {}),
             },
             partial=True,
         )

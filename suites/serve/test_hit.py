@@ -3,16 +3,20 @@
 import json
 import zlib
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Runtime, Status, rule
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, rule
 from llm_conformance.suites.relations import each_at_least
 from llm_conformance.suites.serve import readings
+from llm_conformance.suites.serve.answers import answers_of
 from llm_conformance.suites.serve.routes import Route, routes_of
+from llm_conformance.suites.serve.scripts import common_words
 
 WORDS = 40  # in a long message, each one token
 BLOCK = 16  # a paged cache reuses whole blocks, and these are vLLM's
@@ -25,14 +29,12 @@ FIELDS = [
 TURNS = ["first", "repeated", "next turn", "edited"]
 
 
-@rule("cache.hit", {"cached tokens": "turns"}, opens=Server)
-def test_hit(runtime: Runtime, model: Model, files: Loaded, check: Check) -> None:
+@rule("cache.hit", {"cached tokens": "turns"})
+def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A server is judged by the `cached_tokens` that it reports."""
-    if model.architecture or Server not in runtime.providers:
-        return
-    server = runtime.open(model, Server)
+    words = [vocabulary.words[id].strip() for id in common_words(answers_of(model))]
     for route in routes_of(server, files, model, check):
-        operation = route.server.operation(Server.in_turn).given(partial(_requests, route))
+        operation = route.server.operation(Server.in_turn).given(partial(_requests, route, words))
         operation = operation.then(readings.cached_counts)
         counts = operation({"turns": TURNS[:2], "fields": {"top_p": 1}})
         if not isinstance(counts, Raised) and counts[-1] is None:
@@ -50,11 +52,11 @@ def test_hit(runtime: Runtime, model: Model, files: Loaded, check: Check) -> Non
         )
 
 
-def _requests(route: Route, case: dict[str, Any]) -> list[dict[str, Any]]:
+def _requests(route: Route, words: list[str], case: dict[str, Any]) -> list[dict[str, Any]]:
     """No two cases begin alike, so that none is served from another's cache."""
-    words, start = list(route.words.carriers.values()), zlib.crc32(json.dumps([route.chat, case]).encode())
+    start = zlib.crc32(json.dumps([route.chat, case]).encode())
     own = [words[start // len(words) ** power % len(words)] for power in range(3)]
-    first, second = (" ".join([*own, *words[at : at + WORDS - 3]]) for at in (0, 1))
+    first, second = (" ".join([*own, *islice(cycle(words), at, at + WORDS - 3)]) for at in (0, 1))
     later = {"next turn": ["Fine", f"{second} now"], "edited": ["Fine", f"{second} not yet"]}
     requests = []
     for turn in case["turns"]:

@@ -1,6 +1,7 @@
 """A healthy OpenAI-protocol server, which runs a folder's model greedily in transformers."""
 
 import codecs
+import collections
 import contextlib
 import http.server
 import json
@@ -9,6 +10,7 @@ import threading
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llm_conformance.adapters.shared.sessions import reusable
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 
@@ -54,6 +56,7 @@ class Healthy:
         self.vocabulary = vocabulary_of(resolve(str(folder)))
         self.stops = torch.tensor(self.model.generation_config.eos_token_id).flatten().tolist()
         self.said, self.lock = {}, threading.Lock()
+        self.prompts = collections.deque(maxlen=8)
 
     def __call__(self, path, body, headers):
         if body is None:
@@ -62,6 +65,9 @@ class Healthy:
         pieces, reason = self.answer(prompt, body["max_tokens"], body.get("stop", []))
         counts = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
         usage = counts | {"total_tokens": sum(counts.values())}
+        shared = max((reusable(earlier, prompt) for earlier in list(self.prompts)), default=0)
+        usage["prompt_tokens_details"] = {"cached_tokens": shared}
+        self.prompts.append(prompt)
 
         def choice(field, text, reason=None):
             said = {field: {"role": "assistant", "content": text}} if "messages" in body else {"text": text}

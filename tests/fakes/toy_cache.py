@@ -101,11 +101,14 @@ def forward(model, tokens, cache, with_cache=True):
 @operation(roles.Twin.caches)
 def caches(model, _):
     default = {"name": "default", "steps": ["trim", "reset", "fork", "save", "load"]}
+    default["batch_steps"] = ["merge", "select", "reorder", "repeat", "extract", "trim"]
     return [default] + [{"name": "small", "quantized": True}] * ("quantizes" in model.flaws)
 
 
 @operation(roles.Twin.uncached)
 def uncached(model, tokens):
+    if "needs_a_cache" in model.flaws:
+        raise ValueError("no cache")
     return forward(model, tokens, empty(), with_cache=False)
 
 
@@ -147,4 +150,46 @@ def history(model, steps, cache):
         else:
             others.append(state)
             state = others.pop(0)
+    return results
+
+
+@operation(roles.Twin.rollback, when=lambda model: "records" in model.flaws)
+def rollback(model, steps):
+    state, results = empty(), []
+    for step, value in steps:
+        if step == "extend":
+            results.append(forward(model, value, state))
+        else:
+            count = value - ("undoes_too_little_past_window" in model.flaws and state.position > 8)
+            state.entries[:] = [entries[: len(entries) - count] for entries in state.entries]
+            state.position -= count
+    return results
+
+
+@operation(roles.Twin.batch_history)
+def batch_history(model, steps, cache):
+    flaws, rows, results = model.flaws, [], []
+    for step, value in steps:
+        if step == "extend":
+            rows = rows or [empty() for _ in value]
+            results += [forward(model, tokens, row) for tokens, row in zip(value, rows, strict=True)]
+        elif step == "merge":
+            for chunks in value:
+                rows.append(empty())
+                for chunk in chunks:
+                    forward(model, chunk, rows[-1])
+            for row in rows * ("merge_shares_position" in flaws):
+                row.position = max(each.position for each in rows)
+        elif step == "extract":
+            row = rows[value[0]] if "extract_does_not_copy" in flaws else copy.deepcopy(rows[value[0]])
+            results.append(forward(model, value[1], row))
+        elif step == "trim":
+            for row in rows:
+                row.entries, row.position = [each[:-value] for each in row.entries], row.position - value
+        elif step == "repeat":
+            order = [*range(len(rows))] * value
+            rows = [copy.deepcopy(rows[at]) for at in (order if "repeat_tiles" in flaws else sorted(order))]
+        else:
+            order = range(len(value)) if f"{step}_is_ignored" in flaws else value
+            rows = [copy.deepcopy(rows[at]) for at in order]
     return results

@@ -7,6 +7,7 @@ import numpy as np
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
 from llm_conformance.adapters.shared.sessions import next_prompt, reusable
+from llm_conformance.adapters.shared.speeches import next_id
 
 FLAW = ""
 
@@ -87,6 +88,10 @@ def serve(model, session, cold=False):
     for request in session["requests"]:
         seen = prompt = next_prompt(answers, request)
         shared = 0 if cold or flaw == "never reuses" else reusable(held, prompt)
+        if flaw == "no reuse under a penalty" and penalty:
+            shared = 0
+        if flaw == "reuses only whole answers" and shared < len(held) - 1:
+            shared = 0
         if flaw == "never trims" and shared:
             seen = held + prompt[shared:]
         if flaw == "chunks restart" and "chunk" in options:
@@ -113,6 +118,66 @@ def batch(model, batch, alone=False):
     if model.flaw == "wrong on one token" and (alone or width == 1):
         rows = [row * 2 + [0] if len(row) == 1 else row for row in rows]
     return [greedy(model, row, batch["generate"]) for row in rows]
+
+
+def log_softmax(row):
+    return row - np.logaddexp.reduce(row)
+
+
+@operation(roles.Twin.steps, options=[{"num_beams": 2}, {"draft": 1}], effects=["draft"])
+def decode(model, batch):
+    flaw, options, answers = model.flaw, batch["options"], []
+    width = options.get("num_beams", 1)
+    for prompt in batch["prompts"]:
+        beams = [{"prompt": prompt, "tokens": [], "logits": [], "logprobs": [], "score": 0.0}]
+        for step in range(batch["generate"] - (flaw == "ends a token early" and batch["generate"] > 1)):
+            longer = []
+            for beam in beams:
+                past = (beams[0] if flaw == "beams share a cache" else beam)["tokens"]
+                kept = flaw == "rejected drafts stay" and "draft" in options and step > 1
+                logits = model.logits(prompt + [9] * kept + past)[-1]
+                row = logits if flaw == "logprobs are logits" else log_softmax(logits)
+                best = np.argsort(row)[::-1][flaw == "takes the second best" and width == 1 :]
+                for id in best[: 1 if flaw == "beams never branch" and step else width]:
+                    more = {"tokens": [int(id)], "logits": [logits], "logprobs": [row[id]], "score": row[id]}
+                    longer.append(beam | {key: beam[key] + value for key, value in more.items()})
+            beams = sorted(longer, key=lambda beam: -beam["score"])[:width]
+        answers += [beam | {"passes": "draft" in options and flaw != "never drafts"} for beam in beams]
+    return answers
+
+
+@operation(roles.Twin.continuous, arrivals=["joins", "cached", "leaves"])
+def running(model, case):
+    answers = []
+    for row in case["rows"]:
+        seen = (
+            row["prompt"][row.get("cached", 0) :]
+            if model.flaw == "a joining cache is lost"
+            else row["prompt"]
+        )
+        count = (
+            row["generate"] if model.flaw == "a cancelled row goes on" else row.get("leaves", row["generate"])
+        )
+        answers.append({"prompt": row["prompt"], **greedy(model, seen, count)})
+    return answers
+
+
+@operation(roles.Twin.stops, per_row=True, stops_on_runs=True)
+def until(model, case):
+    flaw, rows, endings = model.flaw, case["rows"], []
+    for row in rows:
+        limit = (rows[0] if flaw == "one limit for all" else row)["limit"]
+        stops = row["stops"][: 1 if flaw == "only the first stop" else None]
+        seen, said = list(row["prompt"]), []
+        while len(said) < limit:
+            said.append(next_id(rows, seen))
+            seen.append(said[-1])
+            ends = any(said[-len(stop) :] == stop for stop in stops)
+            if ends and not (flaw == "finished rows go on" and len(rows) > 1):
+                break
+        stopped = ends and flaw != "always says length"
+        endings.append({"tokens": said, "finish_reason": "stop" if stopped else "length"})
+    return endings
 
 
 @provides(roles.ShortHead)

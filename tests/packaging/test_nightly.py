@@ -1,30 +1,29 @@
 """The workflows and tox.ini, which cannot be run here, must at least agree with the project."""
 
-import itertools
+import json
 import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import replace
 
 import pytest
-import yaml
-from support import ROOT
+from support import ROOT, command
 
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.options import Options
 from llm_conformance.harness.plugin import marker_of
+from llm_conformance.harness.run.plan import plan
 
-NIGHTLY = (ROOT / ".github/workflows/nightly.yml").read_text()
 
-
+@pytest.fixture(scope="module")
 def jobs():
-    matrix = yaml.safe_load(NIGHTLY)["jobs"]["judge"]["strategy"]["matrix"]
-    excluded = matrix.pop("exclude")
-    every = [dict(zip(matrix, values, strict=True)) for values in itertools.product(*matrix.values())]
-    return [job for job in every if not any(rule.items() <= job.items() for rule in excluded)]
-
-
-def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime():
     pytest.importorskip("tox")
+    return json.loads(subprocess.check_output([sys.executable, "scripts/nightly_jobs.py"], cwd=ROOT))
+
+
+def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime(jobs):
     command = [sys.executable, "-m", "tox", "config", "-k", "commands", "--colored=no"]
     config = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     asked = dict(re.findall(r"\[testenv:(\S+)\]\ncommands = .*--runtime=(\S+)", config))
@@ -35,11 +34,29 @@ def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime():
         for release in ("tested", "latest")
     }
     assert asked == expected
-    assert {f"{job['runtime']}-{job['release']}" for job in jobs()} == asked.keys()
+    assert {job["environment"] for job in jobs} == asked.keys()
 
 
-def test_the_verdict_expects_a_result_from_every_job():
-    assert f"--expect {len(jobs())}\n" in NIGHTLY
+def test_each_environment_has_all_its_shards_and_github_takes_so_many_jobs(jobs):
+    for job in jobs:
+        alike = [each["shard"] for each in jobs if each | {"shard": 0} == job | {"shard": 0}]
+        assert alike == list(range(1, job["shards"] + 1))
+    assert len(jobs) <= 256
+
+
+def test_shards_divide_a_run():
+    options = Options(models=("llama32", "phi3", "agent"), properties=("cache",))
+    shards = [plan(replace(options, shard=(index, 4))) for index in (1, 2, 3, 4)]
+    assert Counter(cell for shard in shards for cell in shard) == Counter(plan(options))
+    groups = [{(cell.model, cell.runtime) for cell in shard} for shard in shards]
+    assert sum(map(len, groups)) == len(set().union(*groups))
+    assert max(map(len, groups)) - min(map(len, groups)) <= 1
+
+
+@pytest.mark.parametrize("shard", ["0/2", "3/2", "2", "a/b", "1/0"])
+def test_a_shard_that_cannot_be_is_refused(tmp_path, shard):
+    done = command("check", "llama32", f"--shard={shard}", cwd=tmp_path)
+    assert (done.returncode, "--shard takes I/N" in done.stderr) == (2, True)
 
 
 def test_tox_pins_the_tested_torch():

@@ -105,9 +105,26 @@ def test_a_refused_trim_is_no_fault_and_hides_none(judge):
 )
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_failed_control_is_an_error(flaw, reason, dtype):
-    result = judge_with(flaw, PREFIX, dtype=dtype)
+    result = judge_with(flaw, HISTORY, dtype=dtype)
     assert (result.status, result.cases) == ("error", 0)
     assert reason in result.reason
+
+
+def test_a_pass_that_sees_ahead_is_a_finding(judge):
+    [finding] = judge("bidirectional", PREFIX).findings
+    assert (finding.claim, sizes(finding)) == ("causal", [1, 1])
+
+
+def test_without_an_uncached_pass_splits_are_held_against_one_pass(judge):
+    assert judge("needs_a_cache", PREFIX).status == "error"
+    [finding] = judge("needs_a_cache+dropped_entry", PREFIX).findings
+    assert sizes(finding) == [1, 1]
+
+
+def test_a_rollback_that_is_wrong_only_past_the_window(judge):
+    assert judge("records", HISTORY).status == "pass"
+    [finding] = judge("records+undoes_too_little_past_window", HISTORY).findings
+    assert (finding.claim, sum(sizes(finding)[:2])) == ("rollback", 9)
 
 
 def test_a_control_that_fails_only_in_a_narrow_twin_is_run_on_a_wider_one(judge):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -53,6 +54,20 @@ def test_a_faulty_proxy_is_found(judge, healthy, property, claim, fault):
     [result] = judge(proxy(healthy, fault), property)
     assert result.status == "fail", result.reason
     assert claim in [finding.claim for finding in result.findings]
+
+
+def test_a_server_whose_cache_misses_under_one_field_is_warned_of(judge, healthy):
+    def forgets(body, forward):
+        status, kind, content = forward(body)
+        return (
+            status,
+            kind,
+            re.sub(rb'(cached_tokens": )\d+', rb"\g<1>0", content) if "seed" in body else content,
+        )
+
+    assert judge(proxy(healthy), "cache.hit")[0].status == "pass"
+    [finding] = judge(proxy(healthy, forgets), "cache.hit")[0].findings
+    assert (finding.status, finding.input["fields"]) == ("warn", {"seed": 1})
 
 
 def saying(text):
