@@ -65,7 +65,7 @@ class Traits(TypedDict, total=False):
     ]
     sampling: Annotated[Mapping[str, Any], "The values of each option that changes what is generated"]
     effects: Annotated[Collection[str], "The options that must change an answer's logits or its `passes`"]
-    pads_only: Annotated[Collection[str], "The options that change only the padding"]
+    pads_only: Annotated[Collection[str], "The options that change only the padding or its mask"]
     quantizes: Annotated[
         Mapping[str, float], "The options that quantize the cache, each with the error of a median step"
     ]
@@ -73,7 +73,7 @@ class Traits(TypedDict, total=False):
     per_row: Annotated[bool, "Each row has its own limit and stops"]
     stops_on_runs: Annotated[bool, "A stop may be a run of several ids"]
     drops_stop: Annotated[bool, "The stop token is not among the tokens that it returns"]
-    arrivals: Annotated[Collection[str], "Which of `joins`, `cached` and `leaves` it takes"]
+    arrivals: Annotated[Collection[str], "Which of `joins`, `cached`, `leaves` and `withdrawn` it takes"]
     ids: Annotated[bool, "Tokens are named by their ids, as in a GGUF"]
     mlx: Annotated[bool, "It reads MLX's quantization"]
     refusals: Annotated[Collection[str], "In any role: the exact messages of the refusals that it documents"]
@@ -128,6 +128,9 @@ class Tokenizer(Kind):
     pad_id: Role[object, int | None] = Role("The pad, after any fallback", "reads_config")
     stops_on: Role[int, bool] = Role("Whether generation stops on an id", "reads_config")
     render: Role[Messages, str] = Role("A chat's prompt, as text", "omits_bos", "sets_thinking")
+    render_given: Role[Messages, str | dict[str, str]] = Role(
+        "The same by a given `template`, or the message with which that is `refused`", takes=["template"]
+    )
     chat: Role[Messages, list[int]] = Role("A chat's prompt, as ids", "own_format", "sets_thinking")
     prefill: Role[Messages, str] = Role(
         "The prompt that continues a last answer", "omits_bos", "sets_thinking"
@@ -166,7 +169,7 @@ class Twin(Kind):
     }
     runs_model = True
 
-    uncached: Role[list[int], Logits] = Role("One pass with no cache: the oracle of the other roles")
+    uncached: Role[list[int], Logits] = Role("One pass with no cache. The first is the other roles' oracle")
     caches: Role[None, list[CacheClass]] = Role("The cache classes, the default first")
     cached: Role[list[list[int]], list[Logits]] = Role("A pass for each chunk, on one cache", takes=["cache"])
     one_pass: Role[list[int], Logits] = Role("One pass on a fresh cache", takes=["cache"])

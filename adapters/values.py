@@ -65,6 +65,7 @@ class Arrival(TypedDict):
     joins: NotRequired[int]  # after so many steps of the batch
     cached: NotRequired[int]  # it brings a cache of so many of its prompt's tokens
     leaves: NotRequired[int]  # it is cancelled once it has so many tokens
+    withdrawn: NotRequired[int]  # no answer: it is cancelled while it waits (1) or is prefilled (2)
 
 
 class Arrivals(TypedDict):

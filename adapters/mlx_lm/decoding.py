@@ -91,7 +91,7 @@ def stream_generate(model: Module, batch: Batch) -> list[Answer]:
         {"prefill_batch_size": 1, "completion_batch_size": 2},
         {"repetition_penalty": 1.5, "prefill_step_size": 3, "prefill_batch_size": 2},
     ],
-    arrivals=["joins", "cached", "leaves"],
+    arrivals=["joins", "cached", "leaves", "withdrawn"],
 )
 def running_batch(model: Module, case: Arrivals) -> list[Answer]:
     from mlx_lm.generate import BatchGenerator
@@ -107,11 +107,16 @@ def running_batch(model: Module, case: Arrivals) -> list[Answer]:
                 if held:
                     forward(model, held, cache)
                 rest = row["prompt"][len(held) :]
-                [uid] = generator.insert([rest], [row["generate"]], caches=[cache], all_tokens=[held])
+                own = {"samplers": [lambda logprobs: logprobs.argmax(-1)]} if place % 2 else {}
+                [uid] = generator.insert([rest], [row["generate"]], caches=[cache], all_tokens=[held], **own)
                 places[uid] = place
+        for uid, place in places.items():
+            if rows[place].get("withdrawn") == step + 1 - rows[place].get("joins", 0):
+                generator.remove([uid])
         for response in generator.next()[1]:
             place = places[response.uid]
             responses[place].append(response)
             if len(responses[place]) == rows[place].get("leaves") and not response.finish_reason:
                 generator.remove([response.uid])
-    return [answer_of(row["prompt"], each) for row, each in zip(rows, responses, strict=True)]
+    answered = zip(rows, responses, strict=True)
+    return [answer_of(row["prompt"], each) for row, each in answered if each or "withdrawn" not in row]

@@ -61,9 +61,14 @@ def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = 
     return run_generate(model, batch)
 
 
-@operation(roles.Twin.steps, options=[{"kv_cache": True}, {"top_k": 4}, {"kv_cache": True, "top_k": 4}])
+@operation(
+    roles.Twin.steps, options=[{"kv_cache": True}, {"top_k": 4}, {"kv_cache": True, "top_k": 4, "rng": 0}]
+)
 def plain_generate(model: TransformerDecoder, batch: Batch) -> list[Answer]:
-    answers = run_generate(model, batch)
+    import torch
+
+    rng = torch.Generator(model.tok_embeddings.weight.device).manual_seed(0)
+    answers = run_generate(model, batch, rng=rng if "rng" in batch["options"] else None)
     return [answer | {"prompt": row} for answer, row in zip(answers, batch["prompts"], strict=True)]
 
 

@@ -46,7 +46,7 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
         {"prompt_lookup_num_tokens": 3},
         {"cache_implementation": "static"},
         {"cache_implementation": "quantized"},
-        {"top_k": 4},
+        {"top_k": 4, "num_return_sequences": 2},
         {"repetition_penalty": 1.5},
         {"use_cache": False},
         {"assistant_model": "erring", "repetition_penalty": 1.5},
@@ -63,7 +63,7 @@ def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     if len(prompts) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(options):  # one at a time
         return [generate(model, batch | {"prompts": [row]})[0] for row in prompts]
     ids, beams, passes = torch.tensor(prompts, device=model.device), options.get("num_beams", 1), []
-    arguments = arguments_for(model, options) | ENDLESS | {"num_return_sequences": beams}
+    arguments = {"num_return_sequences": beams} | arguments_for(model, options) | ENDLESS
     arguments |= {"top_p": 1.0, "temperature": 1.0} if "top_k" in options else {}
     arguments |= {"length_penalty": 1.0} if beams > 1 else {}
     torch.manual_seed(0)
@@ -90,6 +90,10 @@ def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
         steps = model.compute_transition_scores(output.sequences, output.scores, output.beam_indices)
         for answer, logprobs, mean in zip(answers, steps.tolist(), output.sequences_scores, strict=True):
             answer.update({"logprobs": logprobs, "score": mean.item() * len(logprobs)})
+    elif not options:
+        steps = model.compute_transition_scores(output.sequences, output.scores, normalize_logits=True)
+        for answer, logprobs in zip(answers, steps.tolist(), strict=True):
+            answer["logprobs"] = logprobs
     return answers
 
 

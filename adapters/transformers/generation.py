@@ -8,6 +8,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.shared.sessions import next_prompt, reusable
 from llm_conformance.adapters.transformers.cache import trim
+from llm_conformance.adapters.transformers.model import with_eager_attention
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -124,14 +125,16 @@ def left_padded_generate(model: PreTrainedModel, batch: Batch, alone: bool = Fal
 
 @operation(
     roles.Twin.batch,
-    options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"]},
-    pads_only=["pad_to_multiple_of", "padding_side"],
+    options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"], "attn_implementation": ["eager"]},
+    pads_only=["pad_to_multiple_of", "padding_side", "attn_implementation"],
 )
 def padded_forward(model: PreTrainedModel, batch: Batch, alone: bool = False) -> list[Answer]:
     import inspect
 
     import torch
 
+    if "attn_implementation" in batch["options"]:
+        model = with_eager_attention(model)
     if alone:
         return [
             padded_forward(model, batch | {"prompts": [row], "options": {}})[0] for row in batch["prompts"]

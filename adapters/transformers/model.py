@@ -48,3 +48,17 @@ def uncached(model: PreTrainedModel, tokens: list[int]) -> Logits:
 
     output = model(torch.tensor([tokens], device=model.device), use_cache=False)
     return output.logits[0].float().cpu().numpy()
+
+
+def with_eager_attention(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy that shares its weights. Eager attention takes another kind of mask, from other code."""
+    import copy
+
+    eager = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    eager.config._attn_implementation = "eager"
+    return eager
+
+
+@operation(roles.Twin.uncached)
+def uncached_eager(model: PreTrainedModel, tokens: list[int]) -> Logits:
+    return uncached(with_eager_attention(model), tokens)

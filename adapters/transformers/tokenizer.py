@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
@@ -131,19 +131,15 @@ def encode_padded_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) ->
     return [[id for id, seen in zip(ids, mask, strict=True) if seen] for ids, mask in rows]
 
 
-@operation(roles.Tokenizer.encode_padded)
-def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
+def with_sides(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, encode: Any) -> list[Masked]:
     settings = {"padding_side": batch["side"], "truncation_side": batch.get("truncate", "right")}
     settings |= {} if tokenizer.pad_token else {"pad_token": tokenizer.convert_ids_to_tokens(pad)}
     before = {name: getattr(tokenizer, name) for name in settings}
     try:
         for name, value in settings.items():
             setattr(tokenizer, name, value)
-        out = tokenizer(
-            batch["texts"],
-            add_special_tokens=batch["special"],
+        out = encode(
             padding="max_length" if "length" in batch else "longest",
-            truncation="truncate" in batch,
             max_length=batch.get("length"),
             pad_to_multiple_of=batch.get("multiple"),
             return_attention_mask=True,
@@ -152,6 +148,24 @@ def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: in
         for name, value in before.items():
             setattr(tokenizer, name, value)
     return [{"ids": ids, "mask": out["attention_mask"][at]} for at, ids in enumerate(out["input_ids"])]
+
+
+@operation(roles.Tokenizer.encode_padded)
+def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
+    flags = {"add_special_tokens": batch["special"], "truncation": "truncate" in batch}
+    return with_sides(tokenizer, batch, pad, lambda **padding: tokenizer(batch["texts"], **flags, **padding))
+
+
+@operation(roles.Tokenizer.encode_padded)
+def collate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
+    """As a data collator does: each text is encoded alone, and `pad` then makes the batch."""
+    flags: dict[str, Any] = {"add_special_tokens": batch["special"]}
+    flags |= {"truncation": True, "max_length": batch["length"]} if "truncate" in batch else {}
+
+    def encode(**padding: Any) -> Any:
+        return tokenizer.pad([tokenizer(text, **flags) for text in batch["texts"]], **padding)
+
+    return with_sides(tokenizer, batch, pad, encode)
 
 
 def is_fast(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -231,6 +245,16 @@ def generation_stops_on(tokenizer: PreTrainedTokenizerBase, id: int) -> bool:
 @operation(roles.Tokenizer.render, when=has_template, expected=saves_template)
 def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
+@operation(roles.Tokenizer.render_given, when=parses)
+def render_template(tokenizer: PreTrainedTokenizerBase, messages: Messages, template: str) -> Any:
+    from jinja2 import TemplateError
+
+    try:
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+    except TemplateError as error:
+        return {"refused": str(error)}
 
 
 @operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)

@@ -85,9 +85,17 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
             return NO_CLAIM
         return {"ids": ids, "mask": [sum(edge <= at for edge in edges) % 2 for at in range(len(ids))]}
 
+    def is_tokenized_otherwise(failure: Failure) -> bool:
+        """That is for agreement.encode. A prompt that changes when a mask is asked for is a fault here."""
+        text = re.sub(f"[{MARKS}]", "", render(failure.input))
+        ids = tokenizer.operation(Tokenizer.encode, adds=False)(text)
+        return not failure.raised and failure.actual["ids"] == ids != failure.expected["ids"]
+
     def explain(failure: Failure) -> str:
         if failure.raised:
             return plain_summary(failure)
+        if failure.actual["ids"] != failure.expected["ids"]:
+            return "When a mask is asked for, the ids are not those of the template's prompt."
         got, right = (
             oracle.vocabulary.spell([id for id, on in zip(each["ids"], each["mask"], strict=False) if on])
             for each in (failure.actual, failure.expected)
@@ -99,7 +107,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         operations,
         expected,
         *_chats(oracle.vocabulary),
-        void=lambda f: not f.raised and f.actual["ids"] != f.expected["ids"],  # which is for chat.agrees
+        void=is_tokenized_otherwise,
         explain=explain,
     )
 

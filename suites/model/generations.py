@@ -59,7 +59,7 @@ def _arrivals(plan: Sequence[dict[str, int]], takes: Collection[str], start: int
     supply, rows = tokens(start), list[Case]()
     for at, row in enumerate(plan):
         shared = rows[0]["prompt"][: row["length"] - 1] if at and at % 2 == 0 else []
-        most = {"cached": row["length"] - 1, "leaves": row["generate"], "joins": 64}
+        most = {"cached": row["length"] - 1, "leaves": row["generate"], "joins": 64, "withdrawn": 2}
         more = {name: min(row.get(name, 0), most[name]) for name in takes}
         prompt = shared + list(islice(supply, row["length"] - len(shared)))
         rows.append({"prompt": prompt, "generate": row["generate"]} | {k: v for k, v in more.items() if v})
@@ -72,12 +72,19 @@ def arrivals(settings: Collection[Case], takes: Collection[str], effort: Effort)
         {"length": 2, "generate": 2},
         {"length": WINDOW + 4, "generate": 3, "joins": 3, "cached": WINDOW + 1},
         {"length": 5, "generate": 6, "joins": 3, "cached": 2},
-        {"length": 3, "generate": 5, "joins": 1, "leaves": 2},
+        {"length": 3, "generate": 5, "joins": 3, "leaves": 2},
+        {"length": 4, "generate": 1, "joins": 3, "withdrawn": 2},
+        {"length": 1, "generate": 1, "withdrawn": 1},
     ]
     sizes = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
     row = st.fixed_dictionaries(
         {"length": sizes, "generate": st.integers(1, WINDOW)},
-        optional={"joins": st.integers(1, WINDOW), "cached": sizes, "leaves": st.integers(1, 4)},
+        optional={
+            "joins": st.integers(1, WINDOW),
+            "cached": sizes,
+            "leaves": st.integers(1, 4),
+            "withdrawn": st.sampled_from([0, 0, 1, 2]),
+        },
     )
     shapes = st.builds(_arrivals, st.lists(row, min_size=2, max_size=5), st.just(takes), STARTS)
 

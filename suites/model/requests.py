@@ -29,7 +29,7 @@ class Cases(Source):
     """Cases that shrink by shape and options. Tokens stay varied, since repeats hide faults.
 
     Hypothesis's shrinker ends at about the same size after more generations (benchmarks/shrinkers.py),
-    and it cannot start from a fixed shape, as all but four of a claim's cases are.
+    and it cannot start from a fixed shape, as many of a claim's cases are.
     """
 
     source: Source
@@ -70,7 +70,7 @@ def smallest(
 
 
 def sessions(choices: Choices, effort: Effort) -> list[Source]:
-    return _sources(_every_relation(), _sessions(effort), _smaller_sessions, choices, effort)
+    return _sources(_every_relation(), _sessions(effort), _smaller_sessions, choices, effort, 8)
 
 
 def batches(choices: Choices, effort: Effort) -> list[Source]:
@@ -78,7 +78,7 @@ def batches(choices: Choices, effort: Effort) -> list[Source]:
     lengths = st.lists(_lengths(effort), min_size=1, max_size=effort.pick(4, 5, 10))
     drawn = st.builds(batch_of, lengths, st.integers(1, GENERATE + 1), STARTS)
     # Runtimes take short cuts when there is only one row, padded or not.
-    return _sources([mixed, batch_of([3], 1)], drawn, _smaller_batches, choices, effort)
+    return _sources([mixed, batch_of([3], 1)], drawn, _smaller_batches, choices, effort, 12)
 
 
 def conversations(choices: Choices) -> list[Source]:
@@ -129,6 +129,7 @@ def _sources(
     smaller: Callable[[Case], Iterator[Case]],
     choices: Choices,
     effort: Effort,
+    examples: int,
 ) -> list[Source]:
     """A source for each setting, so that a fault under one option does not stand for another's."""
     each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
@@ -137,7 +138,7 @@ def _sources(
     sources: list[Source] = list(map(Given, unique([case | each for case in fixed] for each in settings)))
     if effort is not Effort.QUICK:
         mixes = {group: _some_of(named) for group, named in choices.items()}
-        sources.append(Generated(st.builds(operator.or_, shapes, st.fixed_dictionaries(mixes)), 4))
+        sources.append(Generated(st.builds(operator.or_, shapes, st.fixed_dictionaries(mixes)), examples))
     ends: list[tuple[Case, Case]] = []
     return [Cases(source, smaller, choices, ends) for source in sources]
 
@@ -223,7 +224,7 @@ def _sessions(effort: Effort) -> st.SearchStrategy[Case]:
     def session(draw: st.DrawFn) -> Case:
         generate = draw(st.integers(1, GENERATE + 2))
         plan: list[tuple[int | None, int, int]] = [(None, 0, draw(_lengths(effort)))]
-        for index in range(1, draw(st.integers(2, effort.pick(3, 4, 8)))):
+        for index in range(1, draw(st.integers(2, effort.pick(3, 5, 8)))):
             after = draw(st.just(index - 1) | st.integers(0, index - 1))
             drop = draw(st.sampled_from([0, generate]) | st.integers(1, 2 * WINDOW))
             plan.append((after, drop, draw(st.just(0) | _lengths(effort))))

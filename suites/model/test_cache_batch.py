@@ -95,11 +95,17 @@ def _told(step: str, size: Any) -> str:
 
 
 def _answers(case: requests.Case) -> list[list[Any]]:
-    return [[row["prompt"], row.get("leaves", row["generate"])] for row in case["rows"]]
+    rows = [row for row in case["rows"] if "withdrawn" not in row]
+    return [[row["prompt"], row.get("leaves", row["generate"])] for row in rows]
 
 
 def _asked(case: requests.Case) -> str:
-    words = {"cached": "{} cached", "joins": "joins at step {}", "leaves": "cancelled after {}"}
+    words = {
+        "cached": "{} cached",
+        "joins": "joins at step {}",
+        "leaves": "cancelled after {}",
+        "withdrawn": "withdrawn",
+    }
     rows = [
         ", ".join(
             [

@@ -51,7 +51,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
         tolerance = max(tolerance, GEMMA_TOLERANCE)
     check.that(
         "next token",
-        twin.operation(Twin.uncached),
+        twin.operations(Twin.uncached),
         reference,
         LENGTHS,
         PROMPTS,

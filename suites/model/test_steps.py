@@ -36,8 +36,8 @@ def test_steps(twin: Loaded, model: Model, check: Check) -> None:
 
 
 def _answers(case: Case) -> list[list[Any]]:
-    beams = case["options"].get("num_beams", 1)
-    return [[prompt, case["generate"]] for prompt in case["prompts"] for _ in range(beams)]
+    each = case["options"].get("num_return_sequences", case["options"].get("num_beams", 1))
+    return [[prompt, case["generate"]] for prompt in case["prompts"] for _ in range(each)]
 
 
 def _asked(case: Case) -> str:

@@ -1,0 +1,43 @@
+"""The Jinja conventions that templates are written for, whichever of them the model's own template uses."""
+
+from typing import Any
+
+from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.adapters.values import Messages
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.api import NO_CLAIM, Check, Given, Loaded, rule
+from llm_conformance.suites.template import EXCHANGE, given_template, is_refusal
+
+EVERY_CONVENTION = """\
+{% set state = namespace(count=0) %}
+{% if messages[-1].role == "system" %}{{ raise_exception("No system message at the end") }}{% endif %}
+{% for message in messages %}
+    {% if not message.content %}{% continue %}{% endif %}
+    {% set state.count = state.count + 1 %}
+    {% set record = {"z": [message.content, none, 1.0], "a": dict(role=message.role)} %}
+{{ record | tojson }} {{ record | tojson(indent=2) }}
+{{ record | tojson(separators=(",", ":"), sort_keys=true) }} {{ record | tojson(ensure_ascii=true) }}
+    {% if message.role == "assistant" %}{% break %}{% endif %}
+{% endfor %}
+{{ state.count }} {{ strftime_now("%Y") | length }} {{ add_generation_prompt | default(false) }}
+"""
+CHATS = [
+    [{"role": "system", "content": ""}, {"role": "user", "content": "<é語> & 'a'"}, *EXCHANGE[::-1]],
+    [EXCHANGE[0], {"role": "system", "content": "Rules"}],
+]
+
+
+@rule("chat.agrees", {"template engine": "messages"})
+def test_engine(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -> None:
+    """Whitespace control, loop controls, `tojson` and `raise_exception` do what templates expect."""
+
+    def expected(messages: Messages) -> Any:
+        prompt = given_template(files, model, EVERY_CONVENTION, prompt=False)(messages)
+        if is_refusal(prompt):
+            return {"refused": prompt.message}
+        return prompt if isinstance(prompt, str) else NO_CLAIM
+
+    operations = [
+        each.using(template=EVERY_CONVENTION) for each in tokenizer.operations(Tokenizer.render_given)
+    ]
+    check.that("template engine", operations, expected, Given(CHATS))
