@@ -23,7 +23,13 @@ def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> PreT
     model = AutoModelForCausalLM.from_pretrained(
         folder, torch_dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
     )
-    return model.to(device).eval().requires_grad_(False)
+    return placed(model, device).requires_grad_(False)
+
+
+def placed(model: PreTrainedModel, device: str) -> PreTrainedModel:
+    if device != "cpu":  # or with a static cache, `generate` compiles anew for each shape
+        model.generation_config.disable_compile = True
+    return model.to(device).eval()
 
 
 def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> PreTrainedModel:
@@ -33,13 +39,16 @@ def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "f
     torch.manual_seed(seed)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     model = AutoModelForCausalLM.from_config(config, torch_dtype=getattr(torch, dtype))
+    if dtype != "float32":  # in which other numbers would be drawn
+        model.load_state_dict(load_seeded(folder, seed).state_dict())
+        return placed(model, device).requires_grad_(False)
     # A frozen table, such as that of sinusoidal positions, is no weight.
     for weight in [each.requires_grad_(False) for each in model.parameters() if each.requires_grad]:
         if weight.ndim > 1:  # The usual deviation of 0.02 would hide a cache's faults.
             weight.normal_(0, weight.shape[-1] ** -0.5)
         elif weight.is_floating_point():  # Opens the gates that start at zero.
             weight.add_(0.1 * torch.randn_like(weight))
-    return model.to(device).eval()
+    return placed(model, device)
 
 
 @operation(roles.Twin.uncached)

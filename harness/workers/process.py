@@ -21,7 +21,12 @@ from llm_conformance.harness.workers import wire
 
 WORKER = Path(__file__).with_name("worker.py")
 # A model is untrusted data, and a worker has no business on the network.
-ENVIRON = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
+ENVIRON = {
+    "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "NO",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TQDM_DISABLE": "1",
+}
 # On a twin, threads cost more than they give, and take the core that the next runtime is loading on.
 ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 LOST_SERVER = 86  # the status with which a worker ends when its runtime's server is gone

@@ -156,12 +156,13 @@ class Cache:
             note(excuse)
         return Status.PASS if excuse else Status.FAIL
 
-    def grade_generation(self, failure: Failure) -> Status:
+    def grade_generation(self, check: Check, failure: Failure) -> Status:
         """Only shrunk architectures have ties in their gates, or sizes at which they crash.
 
         Elsewhere a second opinion under other weights would lose the faults that depend on what is generated.
         """
-        return Status.FAIL if self.model.model_type in MODEL_TYPES else self.grade(failure)
+        sure = self.model.model_type in MODEL_TYPES or check.triage.looks_known(failure)
+        return Status.FAIL if sure else self.grade(failure)
 
     def is_known_broken(self, check: Check) -> bool:
         """Says so to `check`. A fault that is not listed may as well be found twice."""

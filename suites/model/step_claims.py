@@ -49,7 +49,7 @@ def claim_steps(
         relation=as_uncached,
         show=_show,
         explain=partial(_explain, asked),
-        grade=cache.grade_generation,
+        grade=partial(cache.grade_generation, check),
     )
 
 

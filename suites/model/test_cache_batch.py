@@ -38,7 +38,7 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
                 cache.oracle(recompute_batch),
                 *batch_histories(check.effort, examples, cache.max_tokens, cache.batch_steps),
                 relation=cache.relation,
-                grade=partial(cache.grade, note=check.note),
+                grade=partial(cache.grade_generation, check),
                 show=partial(_show, cache),
                 explain=partial(_explain, cache),
             )

@@ -86,15 +86,15 @@ def _claim(
         relation=partial(answers.same_answers, tolerance=cache.tolerance),
         show=partial(answers.show, tolerance=cache.tolerance),
         explain=explain,
-        grade=partial(_grade, cache),
+        grade=partial(_grade, cache, check),
         oracle_input=oracle_input,
     )
 
 
-def _grade(cache: Cache, failure: Failure) -> Status:
+def _grade(cache: Cache, check: Check, failure: Failure) -> Status:
     if not failure.raised and answers.first_wrong(failure, cache.tolerance) is None:
         return Status.PASS
-    return cache.grade_generation(failure)
+    return cache.grade_generation(check, failure)
 
 
 def _padding_to_blame(cache: Cache, failure: Failure) -> bool:

@@ -73,7 +73,7 @@ def _claim_beams(check: Check, operation: Pipeline, cache: Cache) -> None:
             Pipeline(cache.twin).then(search_beams, oracle=cache.twin.operation(Twin.uncached).function),
             Given([generation(2, 3, 4) | {"options": each} for each in settings]),
             relation=partial(same_scores, tolerance=cache.tolerance),
-            grade=cache.grade_generation,
+            grade=partial(cache.grade_generation, check),
             explain=_explain_beams,
         )
 
