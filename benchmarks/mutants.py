@@ -175,7 +175,7 @@ def main() -> None:
                 "equivalent" if mutant.id in equivalent else "survived" if mutant.cells else "never run"
             )
             tally[outcome := "caught" if caught else survived] += 1
-            change = f"{mutant.before[:150]}  ->  {mutant.after[:150]}"
+            change = f"{mutant.before}  ->  {mutant.after}"
             print(f"{outcome:11}{mutant.id} in {mutant.function}: {caught or change}", flush=True)
     print(dict(tally), f"{tally['caught']} of {tally.total() - tally['equivalent']} caught")
 

@@ -1,15 +1,13 @@
-"""Times `pytest -m llama32` beside its floor, and the other speed targets. Run it on a quiet machine.
+"""Times `check llama32` beside the first release's, and beside what the runtimes take to import and load.
 
-The floor is a bare loop that imports and loads each runtime once, and makes the very calls of the
-default run. It draws no input, asks no oracle, compares nothing and writes nothing.
-The `serve` suite is left out: servers.py times it.
+Run it on a quiet machine, from a clone that has that commit. With `scaling`, it times a larger search.
 """
 
 import contextlib
-import gc
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,20 +20,25 @@ from unittest import mock
 
 import psutil
 
-from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.adapters.errors import Missing, Unsupported
+from llm_conformance.adapters.registry import usual_runtimes
+from llm_conformance.adapters.roles import Server, Tokenizer, Twin
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.run.plan import plan
 from llm_conformance.harness.run.session import Session
-from llm_conformance.harness.workers import process, wire
 
-ROOT = Path(__file__).parent.parent
-BIN = Path(sys.executable).parent
+ROOT = Path(__file__).resolve().parent.parent
+COMMAND = Path(sys.executable).with_name("llm-conformance")
+RELEASE = "79ac62f"
+AIMS = {"default": 1.25, "the release's properties": 0.75, "quick": 0.5}
 
 
-def measure(label: str, command: Sequence[Any]) -> float:
+def measure(label: str, command: Sequence[Any], **environ: str) -> float:
     """Print the wall time, and the peak of the memory that the command's processes hold together."""
     started, peak = time.monotonic(), 0
-    with psutil.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+    with psutil.Popen(
+        command, env=os.environ | environ, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as run:
         while run.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
@@ -46,70 +49,37 @@ def measure(label: str, command: Sequence[Any]) -> float:
     return seconds
 
 
-def record(folder: Path) -> None:
-    """Make the default run, and write each runtime's requests to a file. This warms the caches too."""
-    ask = process.Process.ask
-
-    def recording(self: process.Process, method: str, patience: float, **arguments: Any) -> Any:
-        reply = ask(self, method, patience, **arguments)  # a request that kills the worker is left out
-        if method in ("load", "run", "call"):
-            with (folder / self.name).open("ab") as log:
-                log.write(wire.dumps([method, arguments]))
-        return reply
-
-    options = Options(models=("llama32",), out=folder / "out")
-    with mock.patch.object(process.Process, "ask", recording), Session(options) as session:
-        for cell in (each for each in plan(options) if not each.property.startswith("serve.")):
-            session.keep_only(cell.runtime, "files")
-            session.judge(cell)
+def unpack_release(folder: Path) -> None:
+    """So that with this folder on PYTHONPATH, the command is the release's."""
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    (folder / "tree").mkdir(parents=True)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder / "tree", check=True)
+    for package in ("adapters", "fixtures", "harness", "reports", "suites"):
+        shutil.copytree(folder / "tree" / package, folder / "llm_conformance" / package)
 
 
-def replay(log: Path) -> None:
-    """Print the seconds that one runtime's recorded calls take, without the time to read them."""
-    gc.set_threshold(50_000)  # as in a worker
-    seconds, handles = 0.0, {}
-    with log.open("rb") as lines, contextlib.ExitStack() as servers:
-        for method, request in map(wire.loads, lines):
-            started = time.monotonic()
-            if method == "run":
-                for value in request["inputs"]:
-                    with contextlib.suppress(BaseException):
-                        for function, takes_loaded, options in request["steps"]:
-                            loaded = [handles[request["handle"]]] * takes_loaded
-                            value = function(*loaded, value, **options)
-            else:
-                with contextlib.suppress(Exception):
-                    loaded = request["function"](**request["arguments"])
-                    if hasattr(request["function"], "__wrapped__"):
-                        loaded = servers.enter_context(loaded)
-                    handles[request.get("handle")] = loaded
-            seconds += time.monotonic() - started
-    print(f"\n{seconds}", flush=True)
-    os._exit(0)  # a runtime's own threads must not hold up the benchmark
-
-
-def floor(folder: Path) -> dict[str, float]:
-    seconds = {}
-    for name, module in installed_adapters().items():
-        if (folder / name).exists():
-            environ = process.ONE_CORE | os.environ | process.ENVIRON | dict(module.ADAPTER.environ)
-            command = [sys.executable, __file__, "replay", folder / name, wire.TAG]
-            done = subprocess.run(command, env=environ, capture_output=True, check=True)
-            seconds[name] = float(done.stdout.split()[-1])
-    return seconds
+def loading() -> float:
+    """Each runtime imports and loads its tokenizer and twin, and starts its server, one after another."""
+    started = time.monotonic()
+    with Session(Options()) as session:
+        for name in usual_runtimes():
+            session.keep_only(name)
+            for kind in (Tokenizer, Twin, Server):
+                with contextlib.suppress(Missing, Unsupported):
+                    session.runtime(name).open(session.model("llama32"), kind)
+    return time.monotonic() - started
 
 
 def results(out: Path) -> list[dict[str, Any]]:
     return json.loads((out / "results.json").read_bytes())["results"]
 
 
-def print_where_time_goes(cells: list[dict[str, Any]], floors: dict[str, float]) -> None:
+def print_where_time_goes(cells: list[dict[str, Any]]) -> None:
     for field in ("runtime", "property"):
         seconds = Counter[str]()
         for cell in cells:
             seconds[cell[field]] += cell["seconds"]
-        for name, spent in seconds.most_common(10):
-            print(f"  {name:42}{spent:7.1f} s" + (f"   floor {floors[name]:.1f} s" if name in floors else ""))
+        print("  " + ", ".join(f"{name} {spent:.0f} s" for name, spent in seconds.most_common(10)))
 
 
 def scaled(factor: int, out: Path) -> None:
@@ -125,39 +95,32 @@ def scaled(factor: int, out: Path) -> None:
             session.judge(cell)
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, out = Path(scratch), Path(scratch, "out")
-        record(folder)
-        floors = floor(folder)
-        pytest = [BIN / "pytest", "-m", "llama32 and not serve", f"--out={out}"]
-        whole, bare = measure("pytest -m llama32", pytest), sum(floors.values())
-        print(f"{'the floor':44}{bare:7.1f} s   ratio {whole / bare:.2f}")
-        print_where_time_goes(alone := results(out), floors)
-        measure("pytest -m llama32 -n auto", [*pytest, "-n", "auto"])
-        pairs = zip(alone, results(out), strict=True)
-        print(
-            "  cells that differ:",
-            sum(one | {"seconds": 0} != other | {"seconds": 0} for one, other in pairs),
-        )
-        quick = [*pytest, "--effort=quick"]
-        subprocess.run([*quick, "-n", "auto"], cwd=ROOT, stdout=subprocess.DEVNULL)  # warms its caches
-        measure("pytest -m llama32 --effort quick", quick)
-        measure("pytest -m llama32 --effort quick -n auto", [*quick, "-n", "auto"])
-        for argument in ("--help", "list"):
-            measure(f"llm-conformance {argument}", [BIN / "llm-conformance", argument])
-        for factor in (1, 10):
-            measure(
-                f"generated examples times {factor}", [sys.executable, __file__, "scaled", str(factor), out]
-            )
+def compare(folder: Path) -> None:
+    unpack_release(release := folder / "release")
+    check = [COMMAND, "check", "llama32", f"--out={folder / 'out'}"]
+    # These draw the inputs and build the files that the timed runs find in the cache.
+    warm_up = [*check, "--runtime=tokenizers", "--runtime=llama.cpp"]
+    for flags, path in (([], release), ([], ""), (["--effort=quick"], "")):
+        subprocess.run(warm_up + flags, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True)
+    before = measure(RELEASE, check, PYTHONPATH=str(release))
+    old = [f"--property={id}" for id in dict.fromkeys(cell["property"] for cell in results(folder / "out"))]
+    for (name, aim), flags in zip(AIMS.items(), ([], old, ["--effort=quick"]), strict=True):
+        print(f"  {measure(name, check + flags) / before:.2f} times the release, and the aim is {aim}")
+        print_where_time_goes(results(folder / "out"))
+    print(f"{'importing and loading, on one core':44}{loading():7.1f} s")
+    for argument in ("--help", "list"):
+        measure(f"llm-conformance {argument}", [COMMAND, argument])
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["replay", log, tag]:
-            wire.TAG = tag
-            replay(Path(log))
-        case ["scaled", factor, out]:
-            scaled(int(factor), Path(out))
-        case _:
-            main()
+    with tempfile.TemporaryDirectory() as scratch:
+        match sys.argv[1:]:
+            case ["scaled", factor]:
+                scaled(int(factor), Path(scratch))
+            case ["scaling"]:
+                for factor in ("1", "10"):
+                    measure(
+                        f"generated examples times {factor}", [sys.executable, __file__, "scaled", factor]
+                    )
+            case _:
+                compare(Path(scratch))

@@ -26,23 +26,27 @@ if TYPE_CHECKING:
 PLAIN = {"use_cache": True, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
+def pad_of(model: PreTrainedModel) -> int:
+    return getattr(model.config, "pad_token_id", None) or 0
+
+
 def greedy(
     model: PreTrainedModel, ids: list[list[int]], mask: list[list[int]], count: int, **options: Any
 ) -> tuple[list[Answer], Cache]:
     """Exactly `count` tokens for each row. Returns an answer for each, and the cache."""
     import torch
 
+    inputs = {"attention_mask": torch.tensor(mask, device=model.device)}
     output = model.generate(
         torch.tensor(ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
         max_new_tokens=count,
         do_sample=False,
         eos_token_id=10**7,  # never generated
         forced_eos_token_id=None,
-        pad_token_id=0,
+        pad_token_id=pad_of(model),
         output_scores=True,
         return_dict_in_generate=True,
-        **PLAIN | options,
+        **PLAIN | inputs | options,
     )
     logits = torch.stack(output.scores, dim=1).float().cpu().numpy()
     tokens = output.sequences[:, len(ids[0]) :].tolist()
@@ -98,21 +102,25 @@ def warm_generate(model: PreTrainedModel, session: Session, cold: bool = False) 
 
 def pad(model: PreTrainedModel, batch: Batch, left: bool = True) -> tuple[list[list[int]], list[list[int]]]:
     """Ids and mask as a tokenizer pads them: to the longest row, or past it as `pad_to_multiple_of` does."""
-    pad_id = getattr(model.config, "pad_token_id", None) or 0
     step = batch["options"].get("pad_to_multiple_of", 1)
     width = -(-max(map(len, batch["prompts"])) // step) * step
 
     def padded(row: list[int], filler: int) -> list[int]:
         return [filler] * (width - len(row)) + row if left else row + [filler] * (width - len(row))
 
-    return [padded(row, pad_id) for row in batch["prompts"]], [
+    return [padded(row, pad_of(model)) for row in batch["prompts"]], [
         padded([1] * len(row), 0) for row in batch["prompts"]
     ]
 
 
 @operation(
     roles.Twin.batch,
-    options={"pad_to_multiple_of": [8, 3], "prefill_chunk_size": [3, 1], "cache_implementation": ["static"]},
+    options={
+        "pad_to_multiple_of": [8, 3],
+        "prefill_chunk_size": [3, 1],
+        "cache_implementation": ["static"],
+        "attention_mask": [None],  # it is then inferred from the pad id
+    },
     pads_only=["pad_to_multiple_of"],
 )
 def left_padded_generate(model: PreTrainedModel, batch: Batch, alone: bool = False) -> list[Answer]:

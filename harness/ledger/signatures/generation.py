@@ -12,7 +12,10 @@ from llm_conformance.harness.ledger.signatures import Signature
 
 @dataclass(frozen=True)
 class WithOptions(Signature):
-    """A fault that needs one of the options `any_of`, together with each of `all_of`."""
+    """A fault that needs one of the options `any_of`, together with each of `all_of`.
+
+    One of `any_of` may have a value too, as in "prefill_chunk_size=1".
+    """
 
     name = "with_options"
     kinds = ("session", "batch", "penalty", "arrivals", "speeches")
@@ -46,7 +49,7 @@ class WithOptions(Signature):
         if not all(any(name in input[group] for group in groups) for name in self.all_of):
             return input
         return input | {
-            group: {name: value for name, value in input[group].items() if name not in self.any_of}
+            group: {k: v for k, v in input[group].items() if not {k, f"{k}={v}"} & set(self.any_of)}
             for group in groups
         }
 
