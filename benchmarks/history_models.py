@@ -38,6 +38,13 @@ def qwen2_split(out: Path) -> None:
         ]
 
 
+def llama4_without_experts(out: Path) -> None:
+    """In both releases, Llama 4's experts mix the tokens of a batch, which hides any fault of padding."""
+    out.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": "llama4_text", "num_hidden_layers": 4, "interleave_moe_layer_step": 99}
+    (out / "config.json").write_text(json.dumps(config))
+
+
 def _copy(profile: str, out: Path) -> None:
     folder = resolve(profile, None, False).folder
     assert folder is not None

@@ -13,7 +13,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm.model import build, load_model, load_seeded, uncached
+from llm_conformance.adapters.mlx_lm.model import build, forward, load_model, load_seeded, uncached
 from llm_conformance.adapters.protocol import Context, Load, provides
 
 if TYPE_CHECKING:
@@ -91,4 +91,10 @@ def try_out(folder: str, most_parameters: int) -> None:
     # Arrays are lazy, so this allocates nothing: a size that the shrinker missed may be in the billions.
     if sum(weight.size for _, weight in tree_flatten(build(folder).parameters())) > most_parameters:
         raise NotImplementedError("the shrinker cannot make this architecture small")
-    uncached(load_seeded(folder), [10, 11, 12])
+    model = load_seeded(folder)
+    try:
+        uncached(model, [10, 11, 12])
+    except TypeError:  # some have run only with a cache, against which they can still be held
+        if not hasattr(model, "make_cache"):
+            raise
+        forward(model, [10, 11, 12], model.make_cache())

@@ -137,7 +137,9 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
                 if result := manager.get_result(timeout=0.1):
                     done[result.request_id] = result
                 if (result and result.error) or not (result or manager.is_running()):
-                    raise RuntimeError(result.error if result else "the batching thread has died")
+                    raise RuntimeError(
+                        result.error if result else manager.background_thread_status.fatal_error
+                    )
     results = [done[str(at)] for at in range(len(done))]
     return [
         {"prompt": each.prompt_ids, "tokens": each.generated_tokens, "logits": [], "logprobs": each.logprobs}

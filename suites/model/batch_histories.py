@@ -19,8 +19,11 @@ Plan = list[tuple[str, Any]]
 MOST_ROWS = 6
 
 
-def history_of(plan: Plan, most: int, start: int = 0) -> Steps:
-    """The steps that can be taken, up to the last that gives logits. An extend is [rows, size] in a plan."""
+def history_of(plan: Plan, most: int, merges: bool, start: int = 0) -> Steps:
+    """The steps that can be taken, up to the last that gives logits. An extend is [rows, size] in a plan.
+
+    Where a runtime `merges`, that is how a batch begins.
+    """
     supply, held, steps = tokens(start), list[int](), Steps()
 
     def dealt(size: int) -> list[int]:
@@ -28,7 +31,7 @@ def history_of(plan: Plan, most: int, start: int = 0) -> Steps:
 
     for step, size in plan:
         value: Any
-        if step == "extend" and max(held, default=0) + size[1] <= most:
+        if step == "extend" and (held or not merges) and max(held, default=0) + size[1] <= most:
             held = [count + size[1] for count in held or [0] * size[0]]
             value = [dealt(size[1]) for _ in held]
         elif step == "merge" and len(held + size) <= MOST_ROWS and max(map(sum, size)) <= most:
@@ -91,7 +94,9 @@ class Cases(Source):
 
     def shrink(self, value: Any, first_failing: Any, options: Any) -> Any:
         def smaller(case: Steps) -> Iterator[Steps]:
-            return filter(None, (history_of(plan, self.most) for plan in _smaller(plan_of(case))))
+            return filter(
+                None, (history_of(plan, self.most, case[0][0] == "merge") for plan in _smaller(plan_of(case)))
+            )
 
         return smallest(value, smaller, first_failing, calls=100)[-1]
 
@@ -139,7 +144,14 @@ def _plans(kinds: Collection[str]) -> st.SearchStrategy[Plan]:
 
 def batch_histories(effort: Effort, examples: int, most: int, kinds: Collection[str]) -> list[Source]:
     """Each fixed case is a source, so that a fault of one move does not stand for another's."""
-    sources: list[Source] = [Given([history_of(plan, most)]) for plan in _fixed(kinds, effort)]
+    sources: list[Source] = [
+        Given([history_of(plan, most, "merge" in kinds)]) for plan in _fixed(kinds, effort)
+    ]
     if effort is not Effort.QUICK:
-        sources.append(Generated(st.builds(history_of, _plans(kinds), st.just(most), STARTS), examples))
+        sources.append(
+            Generated(
+                st.builds(history_of, _plans(kinds), st.just(most), st.just("merge" in kinds), STARTS),
+                examples,
+            )
+        )
     return [Cases(source, most) for source in sources]

@@ -51,11 +51,11 @@ def _claim_effects(check: Check, operation: Pipeline, cache: Cache) -> None:
     for name in operation.traits["effects"]:
         options = next(each for each in operation.traits["options"] if has_option(each, name))
         case = generation(1, 3, WINDOW - 3) | {"options": options}
-        check.that(
+        check.control(
             "option applies",
             operation,
             operation.after(without_options),
-            Given([case]),
+            case,
             relation=partial(answers.differ, tolerance=cache.tolerance),
             void=lambda failure, case=case: bool(failure.raised) or failure.input != case,
             show=lambda _: ("other logits or passes", "the same"),
