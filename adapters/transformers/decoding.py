@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
     from llm_conformance.adapters.values import Answer, Arrivals, Batch
 
+# A model's own generation config may rule tokens out, which no uncached pass would show.
+UNBIASED = {"encoder_no_repeat_ngram_size": 0, "min_length": 0} | dict.fromkeys(
+    ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"]
+)
 ENDLESS = {"eos_token_id": 10**7, "forced_eos_token_id": None, "pad_token_id": 0}
 
 
@@ -29,7 +33,7 @@ def erring_draft(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
-    arguments = PLAIN | {"do_sample": "top_k" in options} | options
+    arguments: dict[str, Any] = PLAIN | UNBIASED | {"do_sample": "top_k" in options} | options
     if "assistant_model" in options:
         arguments["assistant_model"] = erring_draft(model)
     if options.get("cache_implementation") == "quantized":

@@ -92,8 +92,8 @@ def test_history(twin: Loaded, model: Model, check: Check) -> None:
             _claim(
                 check, "history", cache, cache.operation(Twin.history), cache.oracle(recompute_history), cases
             )
-        if examples and not cache.crashes and cache.name == "default":
-            for operation in cache.twin.operations(Twin.rollback):
+        for operation in cache.twin.operations(Twin.rollback) if cache.name == "default" else []:
+            if not cache.crashes and not cache.is_known_broken(check):
                 cases = rollbacks(examples // 3, cache.max_tokens)
                 _claim(
                     check, "rollback", cache, cache.trimmed(operation), cache.oracle(recompute_history), cases

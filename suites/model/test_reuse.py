@@ -7,7 +7,7 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Source, Status, rule
+from llm_conformance.harness.api import Check, Effort, Failure, Loaded, Pipeline, Source, Status, rule
 from llm_conformance.suites.model import answers, requests
 from llm_conformance.suites.model.controls import BROKEN_CACHE, Cache, NotCausal, default_cache
 from llm_conformance.suites.model.generation_controls import (
@@ -41,6 +41,8 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
             have_effects(operation, choices, cache, check)
             sources = requests.sessions(choices, check.effort)
             _claim(check, "reuse", operation, cold, sources, cache, _explain_reuse, without_options)
+    if check.effort is Effort.NIGHTLY:
+        twin.runtime.close()  # mlx keeps a thread for each server that was ever started
 
 
 @rule("pad.batch", {"one prompt": "batch", "batch": "batch"})

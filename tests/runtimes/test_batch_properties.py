@@ -138,7 +138,7 @@ def test_signatures_of_rows_take_out_their_trigger_alone():
     one, two = ["extend", [[1], [2]]], ["extend", [[3, 4], [5, 6]]]
     assert SeveralAfterOne().without([two, one]) == [two, one]
     assert SeveralAfterOne().without([one, two]) == [one, ["extend", [[3], [5]]], ["extend", [[4], [6]]]]
-    selected = InRows(["select"], raises="IndexError", wrong=False)
+    selected = InRows(["select"], raises="IndexError")
     history = [one, ["select", [0, 1]], two]
     assert selected.without(history) == [one]
     assert [selected.matches(history, {}, got) for got in ("IndexError: 0", "KeyError", {"error": 1})] == [

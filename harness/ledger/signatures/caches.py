@@ -14,6 +14,7 @@ class OfCaches(Signature):
 
     kinds: ClassVar[tuple[str, ...]] = ("chunks", "history")
     raises: str
+    wrong: bool = False  # wrong logits count as well as that exception
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -21,9 +22,9 @@ class OfCaches(Signature):
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if self.without(input) == input:
             return False
-        if self.raises:
-            return isinstance(actual, str) and re.search(self.raises, actual) is not None
-        return isinstance(actual, dict)
+        if isinstance(actual, str):
+            return bool(self.raises and re.search(self.raises, actual))
+        return isinstance(actual, dict) and (self.wrong or not self.raises)
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class AfterStep(OfCaches):
     name = "after_step"
     step: str
     raises: str = ""
+    wrong: bool = False
 
     def without(self, input: Any) -> Any:
         gone = {self.step, {"save": "load", "fork": "switch"}.get(self.step)}
@@ -92,14 +94,7 @@ class InRows(OfCaches):
     kinds = ("batch history",)
     any_of: Sequence[str]
     raises: str = ""
-    wrong: bool = True  # whether wrong logits count
-
-    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return (
-            super().matches(input, expected, actual)
-            if self.raises and isinstance(actual, str)
-            else self.wrong and isinstance(actual, dict) and self.without(input) != input
-        )
+    wrong: bool = False
 
     def without(self, input: Any) -> Any:
         steps = list(takewhile(lambda each: each[0] not in self.any_of, input))
