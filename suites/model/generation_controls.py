@@ -99,6 +99,20 @@ def have_effects(operation: Pipeline, choices: requests.Choices, cache: Cache, c
                 )
 
 
+def known_to_spoil(cache: Cache, lengths: list[int], what: str, check: Check) -> bool:
+    """Whether a fault that the ledger has under pad.batch would come back in every case."""
+    for operation in cache.twin.operations(Twin.batch)[:1] * check.is_listed("pad.batch"):
+        case = requests.batch_of(lengths, 2)
+        try:
+            runs = operation(case), operation.using(alone=True)(case)
+        except Unsupported:
+            return False
+        if any(isinstance(each, Raised) for each in runs) or not answers.same_answers(*runs, cache.tolerance):
+            check.blocked_by("pad.batch", f"{what} spoils this model's rows")
+            return True
+    return False
+
+
 def called(failure: Failure) -> str:
     options = failure.input["options"] | failure.input.get("sampling", {})
     named = ", ".join(f"{name}={value}" for name, value in options.items())

@@ -4,16 +4,16 @@ from functools import partial
 from math import isfinite
 from typing import Any
 
-from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Loaded, rule
 from llm_conformance.suites.model import requests
-from llm_conformance.suites.model.answers import same_answers
 from llm_conformance.suites.model.batch_histories import batch_histories, plan_of
 from llm_conformance.suites.model.classes import judged_classes
 from llm_conformance.suites.model.controls import Cache, cache_classes
+from llm_conformance.suites.model.generation_controls import known_to_spoil
 from llm_conformance.suites.model.generations import arrivals
 from llm_conformance.suites.model.measure import error
 from llm_conformance.suites.model.recompute import recompute_batch
@@ -28,7 +28,7 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
     if not twin.operations(Twin.batch_history) + twin.operations(Twin.continuous):
         raise Unsupported(f"{twin.runtime.adapter.name} has no calls that rearrange the rows of a cache")
     default = cache_classes(twin, model)[0]
-    if default.is_known_broken(check) or _known_to_spoil(default, [3, 3, 3], "any batch", check):
+    if default.is_known_broken(check) or known_to_spoil(default, [3, 3, 3], "any batch", check):
         return
     for cache, examples in judged_classes(twin, model, check, examples=12):
         if examples and cache.batch_steps and not cache.crashes:
@@ -42,24 +42,10 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
                 show=partial(_show, cache),
                 explain=partial(_explain, cache),
             )
-    if not _known_to_spoil(default, [WINDOW + 5, 1, 4], "padding", check):
+    if not known_to_spoil(default, [WINDOW + 5, 1, 4], "padding", check):
         for operation in default.twin.operations(Twin.continuous):
             sources = arrivals(operation.traits["options"], operation.traits["arrivals"], check.effort)
             claim_steps(check, "running batch", operation, default, sources, _answers, _asked)
-
-
-def _known_to_spoil(cache: Cache, lengths: list[int], what: str, check: Check) -> bool:
-    """Whether a fault that the ledger has under pad.batch would come back in every case."""
-    for operation in cache.twin.operations(Twin.batch)[:1] * check.is_listed("pad.batch"):
-        case = requests.batch_of(lengths, 2)
-        try:
-            runs = operation(case), operation.using(alone=True)(case)
-        except Unsupported:
-            return False
-        if any(isinstance(each, Raised) for each in runs) or not same_answers(*runs, cache.tolerance):
-            check.blocked_by("pad.batch", f"{what} spoils this model's rows")
-            return True
-    return False
 
 
 def _show(cache: Cache, failure: Failure) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Failure, Loaded, Runtime, rule
 from llm_conformance.suites.model import speeches
 from llm_conformance.suites.model.controls import default_cache
-from llm_conformance.suites.model.generation_controls import called
+from llm_conformance.suites.model.generation_controls import called, known_to_spoil
 from llm_conformance.suites.model.requests import Case
 
 
@@ -21,6 +21,7 @@ def test_stop_tokens(twin: Loaded, model: Model, check: Check) -> None:
     cache = default_cache(twin, model, Twin.stops, "cannot be made to say given ids; see serve.stop")
     if cache.is_known_broken(check):
         return
+    no_batches = known_to_spoil(cache, [3, 3, 3], "any batch", check)
     for operation in cache.twin.operations(Twin.stops):
         check.that(
             "stop tokens",
@@ -28,6 +29,7 @@ def test_stop_tokens(twin: Loaded, model: Model, check: Check) -> None:
             partial(_endings, drops_stop=operation.traits["drops_stop"]),
             *speeches.speeches(operation.traits, check.effort),
             relation=end_as,
+            void=lambda failure: no_batches and bool(failure.raised),
             explain=partial(_explain, str),
         )
 
