@@ -174,7 +174,7 @@ class Cache:
         """Why a failure is the twin's and not the cache's, if the same input holds in another twin."""
         if failure.kind == "hang":
             return None
-        if not failure.raised and is_history(failure.input) and self._repeats_tie(as_steps(failure.input)):
+        if not failure.raised and any(map(self._repeats_tie, _chunks_by_row(failure))):
             return f"A difference in the {self.name} cache was set aside as a tie among repeated tokens."
         claim = failure.claim.stated
         oracle = claim.expected
@@ -196,9 +196,9 @@ class Cache:
                 return f"A difference in the {self.name} cache was set aside as a tie: other weights lack it."
         return None
 
-    def _repeats_tie(self, steps: list[Any]) -> bool:
+    def _repeats_tie(self, chunks: list[list[int]]) -> bool:
         """Equal tokens can tie in a top-k under any weights. Then uncached passes differ among themselves."""
-        chunks = [value for step, value in steps if step == "extend"]
+        chunks = [list(self.holds_first)] * bool(self.holds_first) + chunks
         distinct = len({token for chunk in chunks for token in chunk}) == sum(map(len, chunks))
         if distinct or not PICKS_KEYS.search(json.dumps(config_of(self.twin))):
             return False
@@ -207,6 +207,17 @@ class Cache:
         if any(isinstance(each, Raised) for each in (whole, *parts)):
             return False
         return not all(self.relation(part, whole) for part in parts)
+
+
+def _chunks_by_row(failure: Failure) -> list[list[list[int]]]:
+    """What was fed to each row of a cache. Generation may have cut its tokens anywhere."""
+    if isinstance(failure.input, dict):
+        answers = [each for each in failure.actual if isinstance(each, dict) and "prompt" in each]
+        return [[[token] for token in each["prompt"] + each["tokens"]] for each in answers]
+    fed = [value for step, value in as_steps(failure.input) if step == "extend"]
+    if is_history(failure.input):
+        return [fed]
+    return [[rows[at] for rows in fed if at < len(rows)] for at in range(max(map(len, fed), default=0))]
 
 
 def _outcome(relation: Function, actual: Any, expected: Any) -> bool:
