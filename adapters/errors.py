@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
 from llm_conformance.fixtures.errors import Unsupported
@@ -52,6 +52,9 @@ class Raised:
         "installation",  # the runtime cannot import what it needs
         "access",  # someone else's server cannot be reached, or will not serve us
     ] = "runtime"
+    place: str = field(
+        default="", compare=False
+    )  # the runtime's function that raised it, such as "core.py: decode"
 
     FATAL = ("crash", "hang")
 
@@ -77,7 +80,8 @@ def describe(
         return Raised(*what, "unsupported")
     if ours and isinstance(error, (ImportError, AttributeError, NameError, TypeError)):
         return Raised(*what, "adapter")
-    return Raised(*what, "installation" if isinstance(error, ImportError) else "runtime")
+    place = "" if ours else f"{origin.co_filename.rpartition('/')[2]}: {origin.co_name}"
+    return Raised(*what, "installation" if isinstance(error, ImportError) else "runtime", place)
 
 
 def _denies_access(error: BaseException) -> bool:

@@ -135,6 +135,7 @@ class Operation(Generic[Input, Output]):
     when: Callable[[Any], Any] | None
     replaces: Function | None
     expected: Callable[[Any], Any] | None
+    calls: str = ""
 
     def __call__(
         self, function: Callable[Concatenate[Loaded, Input, Options], Output]
@@ -162,6 +163,7 @@ def operation(
     when: Callable[[Any], Any] | None = None,
     replaces: Function | None = None,
     expected: Callable[[Any], Any] | None = None,
+    calls: str = "",
     **traits: Unpack[Traits],
 ) -> Operation[Input, Output]:
     """Mark `function(loaded, input)` as filling a role: `roles.Tokenizer.encode`, or "tokenizer.encode".
@@ -169,9 +171,10 @@ def operation(
     It is offered only if `when(loaded)` is true in the worker, and then hides the one it `replaces`.
     Where `expected(model)` is true in the harness, only an old release is asked `when`: a build that has
     lost the feature then fails, where it would else go unjudged.
+    `calls` names the runtime's function or route in findings, where the body is more than one such call.
     """
     known = validation.role_named(role)
-    return Operation(known, validation.all_traits(known, traits), when, replaces, expected)
+    return Operation(known, validation.all_traits(known, traits), when, replaces, expected, calls)
 
 
 def marked(adapter: ModuleType, mark: str) -> list[Any]:

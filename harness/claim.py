@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.fixtures.errors import ModelError
+from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.workers.pipeline import Pipeline
+from llm_conformance.reports.parting import is_ids, parting, spelled
 from llm_conformance.reports.results import Status
 
 NO_CLAIM = ...  # from `expected`: the claim says nothing about this input, which is then not counted
@@ -43,6 +46,8 @@ class Claim:
     kind: Callable[["Failure"], str] | None = None
     # Whether a breach, looked at again, is outside the claim: for what is too costly to know of every input.
     void: Callable[["Failure"], bool] | None = None
+    # The edits that mend a fault of the files, where it has one right answer. See suites/files/fixes.py.
+    fix: Callable[["Failure"], dict[str, Any] | None] | None = None
     stop_at_first: bool = False  # for claims that are costly once they fail
     # Takes from an input what makes no difference to an `expected` pipeline, which then runs less often.
     oracle_input: Callable[[Any], Any] | None = None
@@ -105,10 +110,29 @@ def is_within(part: str, whole: str) -> bool:
     return all(character in rest for character in part)
 
 
+def pieces_of(failure: Failure, values: list[Any]) -> dict[str, str]:
+    """The text of each id in those of the values that are id lists."""
+    loaded = failure.claim.pipeline.loaded
+    ids = [id for value in values if is_ids(value) for id in value] if loaded.kind.has_vocabulary else []
+    try:
+        return {str(id): vocabulary_of(loaded.model).show(id) for id in ids}
+    except (Unsupported, ModelError):
+        return {}
+
+
 def plain_summary(failure: Failure) -> str:
-    what = {
-        "crash": "kills the process",
-        "hang": "does not return",
-        "differs": "gives another result than expected",
-    }.get(failure.kind, failure.kind)
-    return f"{failure.claim.label.capitalize()}: {failure.claim.pipeline.name} {what}."
+    """What was called, on what, what came back, and what was right."""
+    input, (expected, actual) = failure.input, failure.shown
+    pieces = pieces_of(failure, [input, expected, actual])
+    call, on = failure.claim.pipeline.call, f" on {spelled(input, pieces)}" * (input is not None)
+    call += "," * (", then " in call)
+    right = spelled(expected, pieces)
+    if raised := failure.raised:
+        what = {"crash": "kills the process", "hang": "does not return"}.get(raised.type, failure.kind)
+        should = f" It should give {right}." * (expected not in (None, a_result(input)))
+        message = raised.message.partition("\n")[0][:200].rstrip(".")
+        return f"{call} {what}{on}{f': {message}' * bool(message)}.{should}"
+    if parts := parting(expected, actual, pieces):
+        what = "gives other ids than it should" if failure.kind == "differs" else failure.kind
+        return f"{call} {what}{on}. {parts}"
+    return f"{call} gives {spelled(actual, pieces)}{on}, and should give {right}."

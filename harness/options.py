@@ -52,6 +52,8 @@ class Options:
     out: Path = Path("reports/latest")
     strict: bool = False
     shard: tuple[int, int] = (1, 1)  # which, and of how many
+    baseline: Path | None = None
+    fix: Path | None = None
 
 
 def _repeatable(metavar: str, help: str) -> dict[str, Any]:
@@ -69,6 +71,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--seed": {"type": int, "metavar": "N", "help": "default: 0, and a fresh one at nightly effort"},
     "--known": _repeatable("FILE", "a ledger of known failures to add"),
     "--no-known": {"action": "store_true", "help": "use no ledger and no pinned inputs"},
+    "--baseline": {"metavar": "FILE", "help": "an earlier results.json: only findings that it lacks fail"},
+    "--fix": {"metavar": "DIR", "help": "write corrected copies of the model's small files there"},
     "--real-weights": {"action": "store_true", "help": "run the real checkpoint instead of its twin"},
     "--device": {"default": Options.device, "help": "cpu (default), cuda or mps"},
     "--dtype": {"choices": ["float32", "float16", "bfloat16"], "default": Options.dtype},
@@ -126,6 +130,8 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
     effort = Effort(parsed.effort)
     if parsed.gguf and len(parsed.model) != 1:
         raise UsageError("--gguf is the conversion of one model: name exactly one.")
+    if parsed.fix and len(set(parsed.model)) != 1:
+        raise UsageError("--fix corrects the files of one model: name exactly one.")
     if parsed.known and parsed.no_known:
         raise UsageError("--known adds a ledger and --no-known uses none: give one of them.")
     if not parsed.timeout > 0:  # nor NaN
@@ -151,6 +157,8 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         out=Path(parsed.out).absolute(),
         strict=strict,
         shard=_shard(parsed.shard),
+        baseline=Path(parsed.baseline).absolute() if parsed.baseline else None,
+        fix=Path(parsed.fix).absolute() if parsed.fix else None,
         **where,
     )
 

@@ -17,7 +17,9 @@ import pytest
 
 from llm_conformance.adapters.errors import BadAdapter
 from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.fix import require_apart, write_fixes
 from llm_conformance.harness.options import Options, add_arguments, read_options
 from llm_conformance.harness.rules import properties, suite_of, suites, suites_folder
 from llm_conformance.harness.run.cell import Cell
@@ -84,6 +86,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(matrix.session.__exit__)
         if not hasattr(config, "workerinput"):
             check_out(options.out)
+            if options.fix:
+                require_apart(options)
             config.pluginmanager.register(recorder := Recorder(options), RECORDER)
             if _runs_suites(config):
                 recorder.begin()
@@ -171,12 +175,28 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     return report
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """The results and the exit status describe the model as it was given, so --fix comes after them."""
+    recorder, matrix = session.config.pluginmanager.get_plugin(RECORDER), session.config.stash[MATRIX]
+    if recorder and matrix.options.fix and not recorder.run.partial:
+        try:
+            folder = matrix.session.model(matrix.options.models[0]).folder
+            recorder.fixes = list(write_fixes(matrix.options, folder.path if folder else None).lines())
+        except (UsageError, ModelError) as error:
+            recorder.fixes = [f"--fix wrote nothing. {error}"]
+            session.exitstatus = recorder.status = recorder.status or 2
+
+
+def summary(recorder: Recorder, colour: bool) -> str:
+    text = terminal.render(recorder.run, recorder.options.out, recorder.reason, colour)
+    return text + "".join(f"\n{printable(line)}" for line in recorder.fixes) + "\n" * bool(recorder.fixes)
+
+
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     recorder = config.pluginmanager.get_plugin(RECORDER)
     if recorder and recorder.run.results:
         terminalreporter.section("conformance")
-        text = terminal.render(
-            recorder.run, recorder.options.out, recorder.reason, terminalreporter.hasmarkup
-        )
+        text = summary(recorder, terminalreporter.hasmarkup)
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # or pytest escapes the line breaks too
         terminalreporter.write(text.encode(encoding, "backslashreplace").decode(encoding))

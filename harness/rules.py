@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 import sys
+import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -145,3 +146,9 @@ def select(names: Iterable[str]) -> list[str]:
         if name not in properties() and name not in suites():
             raise UsageError(f"There is no property or suite {name!r}. `llm-conformance list` shows them.")
     return [id for id in properties() if not names or id in names or suite_of(id) in names]
+
+
+@cache
+def effect_of(id: str) -> str:
+    """Why a runtime's fault in this property matters."""
+    return tomllib.loads((suites_folder() / "effects.toml").read_text(encoding="utf-8")).get(id, "")

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from llm_conformance.reports import coverage
+from llm_conformance.reports.causes import Cause, causes
 from llm_conformance.reports.results import (
-    Finding,
     Result,
     Run,
     Status,
@@ -19,6 +19,7 @@ from llm_conformance.reports.text import printable, quoted, shortened, web_link
 
 TITLE = "# llm-conformance"
 MOST_MATRICES = 6  # more models than this become the rows of one table
+MOST_OTHERS = 10
 MOST_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
 
 
@@ -88,22 +89,25 @@ def _status(statuses: list[Status]) -> str:
 
 
 def _findings(run: Run, status: Status) -> Iterator[str]:
-    found = [(result, each) for result in run.results for each in result.findings if each.status is status]
+    found = [each for each in causes(run.results) if each.finding.status is status]
     if found:
         yield {Status.FAIL: "## New failures", Status.WARN: "## Warnings", Status.KNOWN: "## Known failures"}[
             status
         ]
-    for result, finding in found:
-        yield _finding(result, finding)
+    yield from map(_cause, found)
 
 
 def where(result: Result) -> str:
     return f"{code(result.property)} on {code(runtime_label(result))}, {code(result.model)}"
 
 
-def _finding(result: Result, finding: Finding) -> str:
-    known = finding.known or {}
-    lines = [f"- {where(result)}: {code(shortened(known.get('reason') or finding.summary, 1000))}"]
+def _cause(cause: Cause) -> str:
+    result, finding, known = cause.result, cause.finding, cause.finding.known or {}
+    note = " ".join(filter(None, [finding.words, *finding.narrowed, finding.effect]))
+    lines = [f"- {where(result)}: {code(shortened(note, 1000))}"]
+    others = dict.fromkeys(where(each.result) for each in cause.sightings if each.result is not result)
+    lines += [f"  - also: {each}" for each in list(others)[:MOST_OTHERS]]
+    lines += [f"  - and in {len(others) - MOST_OTHERS} more cells"] * (len(others) > MOST_OTHERS)
     values = {"input": finding.input, "expected": finding.expected, "actual": finding.actual}
     lines += [f"  - {name}: {code(quoted(value))}" for name, value in values.items()]
     if stance := stance_of(finding):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any
 
+from llm_conformance.reports.text import first_sentence
+
 FILES = "files"  # the runtime of the cells that judge a model's files alone
 # How the note begins that stands in the place of `fixed` while the runtime is red.
 NO_FIX = "No fix is claimed"
@@ -42,9 +44,25 @@ class Finding:
     count: int = 1  # how many inputs failed in this manner
     known: dict[str, Any] | None = None  # the ledger entry's id, reason, upstream, stance and basis
     pieces: dict[str, str] = field(default_factory=dict)  # the text of each token id above
-    reproduced: bool | None = None  # whether repro.py exited 1; None: it was not run
+    reproduced: bool | None = None  # whether repro.py showed the fault; None: it was not run
     repro_arguments: list[str] = field(default_factory=list)  # for repro.py, on the machine of the run
     repro_note: str = ""  # why there is no bundle, or why its script did not reproduce
+    call: str = ""  # the runtime's own function or route
+    effect: str = ""  # why it matters, unless the summary says so
+    narrowed: list[str] = field(default_factory=list)  # what experiments showed of its cause
+    marks: list[str] = field(default_factory=list)  # what it does, in terms that hold under any seed
+    in_baseline: bool = False
+    entry: str = ""  # a ledger entry for it, as TOML
+    fix: dict[str, Any] | None = None  # the `edits` that --fix makes, and what that `assumes`
+
+    @property
+    def words(self) -> str:
+        """The ledger's, which name the cause, or else its own."""
+        return self.known["reason"] if self.known else self.summary
+
+    @property
+    def headline(self) -> str:
+        return first_sentence(self.words)
 
 
 @dataclass

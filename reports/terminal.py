@@ -1,24 +1,25 @@
-"""A run as the terminal shows it: progress, the matrix, then each finding."""
+"""A run as the terminal shows it: what is new, a line for each known fault, then the matrix."""
 
 import json
 import os
 import shlex
 import shutil
+import textwrap
 from collections import Counter, defaultdict
-from contextlib import AbstractContextManager
 from io import StringIO
 from pathlib import Path
 from typing import Any
 
-import rich.progress
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from llm_conformance.reports import coverage
-from llm_conformance.reports.results import Finding, Result, Run, Status, stance_of
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.causes import Cause, causes
+from llm_conformance.reports.parting import parting
+from llm_conformance.reports.results import FILES, Finding, Result, Run, Status, runtime_label
+from llm_conformance.reports.text import printable, shortened
 
 STYLES = {
     Status.FAIL: "bold red",
@@ -32,36 +33,7 @@ STYLES = {
 }
 MOST_MATRICES = 6  # more models than this become the rows of one table
 LONGEST_VALUE = 300
-
-
-class Progress(AbstractContextManager["Progress"]):
-    """A bar on a terminal, and in a log a line for each runtime."""
-
-    def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(),
-            rich.progress.MofNCompleteColumn(),
-            rich.progress.TimeElapsedColumn(),
-            rich.progress.TextColumn("{task.description}", markup=False),
-            console=self._console,
-            transient=True,
-            disable=not self._console.is_terminal,
-        )
-        self._task = self._bar.add_task("starting", total=None)
-        self._seen: set[str] = set()
-        self._bar.start()
-
-    def advance(self, result: Result, total: int) -> None:
-        doing = printable(f"{result.model} on {result.runtime}")
-        self._bar.update(self._task, advance=1, total=total, description=f"{doing}: {result.property}")
-        if self._bar.disable and doing not in self._seen and result.status.judged:
-            self._seen.add(doing)
-            self._console.print(Text(f"[{self._bar.tasks[0].completed}/{total}] {doing}"), soft_wrap=True)
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+MOST_ENTRIES = 6
 
 
 def headline(result: Result) -> str:
@@ -77,6 +49,15 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
     console = Console(
         file=text, force_terminal=colour, width=width, highlight=False, markup=False, emoji=False
     )
+    found = causes(run.results)
+    accepted = [each for each in found if each.finding.status is Status.KNOWN or each.finding.in_baseline]
+    for cause in found:
+        if cause not in accepted:
+            _print_cause(console, cause, out)
+    if accepted:
+        console.print("\nKnown, with the details and the scripts in the page:")
+    for cause in accepted:
+        _print_known(console, cause)
     by_model = defaultdict(list)
     for result in run.results:
         by_model[result.model].append(result)
@@ -87,11 +68,6 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
     else:
         for model, cells in shown.items():
             _print_matrix(console, model, cells, "property")
-    for status in (Status.KNOWN, Status.WARN, Status.FAIL):  # the worst end up nearest the prompt
-        for result in run.results:
-            for finding in result.findings:
-                if finding.status is status:
-                    _print_finding(console, result, finding, out)
     _print_remarks(console, run.results)
     counts = Counter(result.status for result in run.results)
     totals = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
@@ -102,6 +78,8 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
         console.print(
             printable(f"Results: {_short(out / 'report.html')}, and results.json beside it"), soft_wrap=True
         )
+    if new := sum(each.finding.status is Status.FAIL for each in found):
+        console.print(f"{new} new fault{'s' * (new > 1)}, at the top.", style="bold red")
     if verdict:
         console.print(printable(verdict), style="bold red", soft_wrap=True)
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
@@ -137,23 +115,29 @@ def _status(status: Status | None) -> Text:
     return Text("-" if status is Status.UNSUPPORTED else status, STYLES[status])
 
 
-def _print_finding(console: Console, result: Result, finding: Finding, out: Path) -> None:
-    where = f"  {result.property}  {result.runtime} {result.runtime_version}  {result.model}"
+def _print_cause(console: Console, cause: Cause, out: Path) -> None:
+    result, finding = cause.result, cause.finding
+    where = f"  {result.property}  {runtime_label(result)}  {result.model}"
     console.print()
     console.print(
         Text.assemble((finding.status.upper(), STYLES[finding.status]), printable(where)), soft_wrap=True
     )
-    console.print(
-        Padding(Text(printable(finding.known["reason"] if finding.known else finding.summary)), (0, 2))
+    note = " ".join(filter(None, [finding.summary, *finding.narrowed, finding.effect]))
+    console.print(Padding(Text(printable(note)), (0, 2)))
+    parts = parting(finding.expected, finding.actual, finding.pieces) * (
+        not finding.kind.startswith("raises")
     )
+    others = [f"{each.result.property} of {each.result.model}" for each in cause.sightings[1:]]
+    others = [each.removesuffix(f" of {result.model}") for each in dict.fromkeys(others)]
     rows = {
+        "call": finding.call * (finding.call not in note),
         "input": _value(finding.input, finding)
         + (f"  (one of {finding.count:,})" if finding.count > 1 else ""),
         "expected": _value(finding.expected, finding),
         "actual": _value(finding.actual, finding),
-        "through": ", ".join(finding.ways),
-        "stance": stance_of(finding),
-        "upstream": finding.known and finding.known["upstream"],
+        "parting": parts * (parts not in note),
+        "also in": shortened(", ".join(each for each in others if each != result.property), LONGEST_VALUE),
+        "fix": "--fix DIR writes the corrected file." * bool(finding.fix),
         "repro": finding.repro
         and shlex.join([_short(out / finding.repro / "repro.py"), *finding.repro_arguments]),
         "note": finding.repro_note,
@@ -161,6 +145,36 @@ def _print_finding(console: Console, result: Result, finding: Finding, out: Path
     for name, value in rows.items():
         if value:
             console.print(Text.assemble((f"  {name:9}", "dim"), printable(value)), soft_wrap=True)
+    if entries := list(dict.fromkeys(each.finding.entry for each in cause.sightings if each.finding.entry)):
+        advice = (
+            "If it is not yours to mend"
+            if result.runtime == FILES
+            else "Run the script, and report it upstream. Till it is mended"
+        )
+        console.print(
+            f"  {advice}, accept it with --baseline, or with this in a ledger for --known:", soft_wrap=True
+        )
+        console.print(
+            textwrap.indent(printable("\n".join(entries[:MOST_ENTRIES]).rstrip()), "    "),
+            style="dim",
+            soft_wrap=True,
+        )
+
+        if entries[MOST_ENTRIES:]:
+            console.print(
+                f"  results.json has {len(entries) - MOST_ENTRIES} more entries, for its other cells."
+            )
+
+
+def _print_known(console: Console, cause: Cause) -> None:
+    known = cause.finding.known or {}
+    where = f"{cause.result.runtime}  {', '.join(cause.properties)}"
+    said = f"  {where}: {shortened(cause.finding.headline, 160)} [{known.get('id', 'in the baseline')}]"
+    link = f" {known['upstream']}" if known.get("upstream") else ""
+    console.print(
+        Text.assemble(("KNOWN", STYLES[Status.KNOWN]), printable(said + link).replace("\n", " ")),
+        soft_wrap=True,
+    )
 
 
 def _value(value: Any, finding: Finding) -> str:

@@ -1,6 +1,7 @@
 """Makes a model's text safe to show."""
 
 import json
+import re
 from typing import Any
 
 
@@ -22,3 +23,7 @@ def web_link(address: str | None) -> str | None:
     """A ledger or a result file can come from anyone, and must not link to `javascript:`."""
     plain = address and address.isprintable() and not set(address) & set(' <>"`|')
     return address if address and plain and address.startswith(("https://", "http://")) else None
+
+
+def first_sentence(text: str) -> str:
+    return re.split(r"(?<=[^.]\.) (?=[A-Z])", text, maxsplit=1)[0]

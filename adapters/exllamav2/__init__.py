@@ -71,7 +71,7 @@ def load(folder: Path) -> ExLlamaV2Tokenizer:
     return ExLlamaV2Tokenizer(config)
 
 
-@operation(roles.ModelConfig.read)
+@operation(roles.ModelConfig.read, calls="ExLlamaV2Config")
 def read_setting(config: ExLlamaV2Config, name: str) -> Any:
     return {
         "rope_theta": config.rotary_embedding_base,

@@ -55,7 +55,7 @@ def saves_template(model: Model) -> bool:
     return bool(model.tokenizer_config.get("chat_template")) and "auto_map" not in model.tokenizer_config
 
 
-@operation(roles.Tokenizer.stops_on, reads_config=True)
+@operation(roles.Tokenizer.stops_on, calls="Config.eos_token_id_list", reads_config=True)
 def stops_on(tokenizer: Tokenizer, id: int) -> bool:
     return id in tokenizer.config.eos_token_id_list
 

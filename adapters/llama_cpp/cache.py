@@ -28,7 +28,7 @@ def caches(twin: dict[str, Any], _: None) -> list[CacheClass]:
     ]
 
 
-@operation(roles.Twin.history)
+@operation(roles.Twin.history, calls="POST /completion and /slots")
 def history(twin: dict[str, Any], steps: History, cache: str, must_hit: bool = False) -> list[Logits]:
     """The server may refuse a step by recomputing, as it does for a short prompt under a sliding window."""
     import numpy as np
@@ -54,6 +54,6 @@ def history(twin: dict[str, Any], steps: History, cache: str, must_hit: bool = F
     return [np.array(logprobs(reply), np.float32) for reply in replies]
 
 
-@operation(roles.Twin.cached)
+@operation(roles.Twin.cached, calls="POST /completion with cache_prompt")
 def cached(twin: dict[str, Any], chunks: list[list[int]], cache: str) -> list[Logits]:
     return history(twin, [["extend", chunk] for chunk in chunks], cache, must_hit=len(chunks) > 1)

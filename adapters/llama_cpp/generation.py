@@ -27,6 +27,7 @@ def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
 
 @operation(
     roles.Twin.reuse,
+    calls="POST /completion with cache_prompt",
     options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["rounded", "itself"]},
     sampling={"repeat_penalty": [1.5]},
     effects=["--model-draft"],
@@ -45,7 +46,11 @@ def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> 
 
 
 # Nothing is padded here: the prompts of all slots share one batch, and a mask keeps them apart.
-@operation(roles.Twin.batch, options={"--ubatch-size": [3, 1], "--parallel": [2]})
+@operation(
+    roles.Twin.batch,
+    calls="POST /completion on parallel slots",
+    options={"--ubatch-size": [3, 1], "--parallel": [2]},
+)
 def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> list[Answer]:
     prompts, count = batch["prompts"], batch["generate"]
     if alone:
@@ -59,6 +64,7 @@ def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> l
 
 @operation(
     roles.Twin.steps,
+    calls="POST /completion",
     options=[{"--ubatch-size": 3}, {"--model-draft": "rounded"}, {"top_k": 4}, {"--cache-type-k": "q8_0"}],
     effects=["--model-draft", "--cache-type-k"],
     quantizes={"--cache-type-k": 0.2},

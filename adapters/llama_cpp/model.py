@@ -98,7 +98,7 @@ def reused(reply: dict[str, Any]) -> int:
     return reply["tokens_evaluated"] - reply["timings"]["prompt_n"]
 
 
-@operation(roles.Twin.uncached)
+@operation(roles.Twin.uncached, calls="POST /completion")
 def uncached(twin: dict[str, Any], tokens: list[int]) -> Logits:
     import numpy as np
 

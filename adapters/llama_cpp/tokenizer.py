@@ -78,7 +78,7 @@ def detokenize(port: int, ids: list[int]) -> str:
     return post(port, "/detokenize", {"tokens": ids})["content"]
 
 
-@operation(roles.Tokenizer.special_id)
+@operation(roles.Tokenizer.special_id, calls="POST /tokenize")
 def special_id(port: int, name: str) -> int | list[int]:
     ids = tokenize(port, name)
     return ids[0] if len(ids) == 1 else ids
@@ -95,7 +95,7 @@ def apply_template(port: int, messages: Messages) -> str:
     return post(port, "/apply-template", {"messages": messages})["prompt"]
 
 
-@operation(roles.Tokenizer.chat, sets_thinking=True)
+@operation(roles.Tokenizer.chat, calls="POST /apply-template and /tokenize", sets_thinking=True)
 def chat_prompt(port: int, messages: Messages) -> list[int]:
     """The two steps that /v1/chat/completions takes."""
     return tokenize_as_prompt(port, apply_template(port, messages))

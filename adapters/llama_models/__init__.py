@@ -83,14 +83,17 @@ def pad_id(tokenizer: Tokenizer, _: object) -> int:
     return tokenizer.pad_id
 
 
-@operation(roles.Tokenizer.stops_on)
+@operation(roles.Tokenizer.stops_on, calls="tokenizer.stop_tokens")
 def stops_on(tokenizer: Tokenizer, id: int) -> bool:
     return id in tokenizer.stop_tokens
 
 
 # Llama 4's formatter cannot be imported without torchvision.
 @operation(
-    roles.Tokenizer.chat, own_format=True, when=lambda tokenizer: "llama3" in type(tokenizer).__module__
+    roles.Tokenizer.chat,
+    calls="ChatFormat.encode_dialog_prompt",
+    own_format=True,
+    when=lambda tokenizer: "llama3" in type(tokenizer).__module__,
 )
 def encode_dialog(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     from llama_models.datatypes import RawMessage

@@ -49,18 +49,18 @@ def new_cache(model: Module, kind: str) -> Any:
     return cache
 
 
-@operation(roles.Twin.cached)
+@operation(roles.Twin.cached, calls="model(ids, cache=cache)")
 def cached(model: Module, chunks: list[list[int]], cache: str) -> list[Logits]:
     state = new_cache(model, cache)
     return [forward(model, chunk, state) for chunk in chunks]
 
 
-@operation(roles.Twin.one_pass)
+@operation(roles.Twin.one_pass, calls="model(ids, cache=cache)")
 def one_pass(model: Module, tokens: list[int], cache: str) -> Logits:
     return forward(model, tokens, new_cache(model, cache))
 
 
-@operation(roles.Twin.history)
+@operation(roles.Twin.history, calls="model(ids, cache=cache)")
 def history(model: Module, steps: History, cache: str) -> list[Logits]:
     import copy
     import tempfile
@@ -91,7 +91,7 @@ def merged(caches: list[Any]) -> list[Any]:
     return [layers[0].merge(list(layers)) for layers in zip(*caches, strict=True)]
 
 
-@operation(roles.Twin.batch_history)
+@operation(roles.Twin.batch_history, calls="model(ids, cache=cache)")
 def batch_history(model: Module, steps: BatchHistory, cache: str) -> list[Logits]:
     from mlx_lm.models.cache import trim_prompt_cache
 

@@ -43,7 +43,7 @@ def load_arguments(folder: Path) -> dict[str, Any]:
     return vars(getattr(getattr(model, "language_model", model), "args", arguments))
 
 
-@operation(roles.ModelConfig.read)
+@operation(roles.ModelConfig.read, calls="ModelArgs.from_dict")
 def read_argument(arguments: dict[str, Any], name: str) -> Any:
     scales = "rope_scaling" in arguments or "rope_parameters" in arguments
     # Its stop ids are those of generation_config.json, which special.stop judges.

@@ -45,6 +45,7 @@ def answer_of(prompt: list[int], responses: list[Any]) -> Answer:
 
 @operation(
     roles.Twin.steps,
+    calls="stream_generate",
     options=[
         {"prefill_step_size": 3},
         {"draft_model": "erring"},
@@ -86,6 +87,7 @@ def stream_generate(model: Module, batch: Batch) -> list[Answer]:
 
 @operation(
     roles.Twin.continuous,
+    calls="BatchGenerator.next",
     options=[
         {"prefill_step_size": 3},
         {"prefill_batch_size": 1, "completion_batch_size": 2},

@@ -31,13 +31,18 @@ def greedy(model: Module, prompt: list[int], count: int, **options: Any) -> Answ
     return {"tokens": [token for token, _ in steps], "logits": [row.tolist() for _, row in steps]}
 
 
-@operation(roles.Twin.next_logits)
+@operation(roles.Twin.next_logits, calls="generate_step")
 def generate_by_default(model: Module, prompt: list[int]) -> Rows:
     return greedy(model, prompt, 1)["logits"]
 
 
 # No penalties: `generate_step` is given only the new tokens, so it cannot know the earlier ones.
-@operation(roles.Twin.reuse, options={"prefill_step_size": [3, 1]}, recomputes=CANNOT_TRIM)
+@operation(
+    roles.Twin.reuse,
+    calls="generate_step(prompt_cache=cache)",
+    options={"prefill_step_size": [3, 1]},
+    recomputes=CANNOT_TRIM,
+)
 def prompt_cache(model: Module, session: Session, cold: bool = False) -> list[Answer]:
     """Keep one prompt cache, trimmed to the prefix that it shares with each prompt."""
     from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
@@ -61,6 +66,7 @@ def prompt_cache(model: Module, session: Session, cold: bool = False) -> list[An
 # With a prefill batch smaller than the whole, rows join one that is already generating.
 @operation(
     roles.Twin.batch,
+    calls="BatchGenerator",
     options={"prefill_step_size": [3, 1], "prefill_batch_size": [2, 1]},
 )
 def batch_generator(model: Module, batch: Batch, alone: bool = False) -> list[Answer]:
@@ -103,6 +109,7 @@ def some_logits(head_rows: int) -> Any:
 
 @operation(
     roles.ShortHead.changed_logits,
+    calls="make_logits_processors",
     options=[{"repetition_penalty": 1.5}, {"presence_penalty": 0.5}, {"frequency_penalty": 0.5}],
     effects=["repetition_penalty", "presence_penalty", "frequency_penalty"],
 )

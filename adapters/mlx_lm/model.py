@@ -85,6 +85,6 @@ def letters_of(model: Module, stops: list[int] | None = None) -> Any:
     )
 
 
-@operation(roles.Twin.uncached)
+@operation(roles.Twin.uncached, calls="model(ids)")
 def uncached(model: Module, tokens: list[int]) -> Logits:
     return forward(model, tokens, None)

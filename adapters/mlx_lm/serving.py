@@ -72,6 +72,7 @@ def answer_in(reply: dict[str, Any], model: Module, calls: list[Any]) -> Answer:
 
 @operation(
     roles.Twin.reuse,
+    calls="POST /v1/completions of mlx_lm.server",
     options={"--prefill-step-size": [3, 1], "--draft-model": ["rounded"]},
     # A request with a seed is served alone, by other code than the batched ones.
     sampling={"seed": [0], "repetition_penalty": [1.5]},

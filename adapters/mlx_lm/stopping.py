@@ -21,7 +21,7 @@ def forcing(rows: list[Speech]) -> Any:
     return lambda seen, logits: 100.0 * (mx.arange(logits.shape[-1]) == next_id(rows, seen.tolist()))[None]
 
 
-@operation(roles.Twin.stops, per_row=True)
+@operation(roles.Twin.stops, calls="stream_generate", per_row=True)
 def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
     from mlx_lm import stream_generate
 
@@ -37,6 +37,7 @@ def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
 
 @operation(
     roles.Twin.stops,
+    calls="BatchGenerator",
     options=[{"prefill_batch_size": 1, "completion_batch_size": 2}],
     per_row=True,
     stops_on_runs=True,
@@ -59,7 +60,7 @@ def forced_batch_generator(model: Module, case: Speeches) -> list[Ending]:
     return list(endings.values())
 
 
-@operation(roles.Twin.stops, drops_stop=True)
+@operation(roles.Twin.stops, calls="batch_generate", drops_stop=True)
 def forced_batch_generate(model: Module, case: Speeches) -> list[Ending]:
     from mlx_lm import batch_generate
 

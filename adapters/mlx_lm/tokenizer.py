@@ -74,19 +74,19 @@ def stream_through(detokenizer: Any, ids: list[int]) -> str:
     return text + detokenizer.last_segment
 
 
-@operation(roles.Tokenizer.stream, when=has_own_detokenizer)
+@operation(roles.Tokenizer.stream, calls="tokenizer.detokenizer", when=has_own_detokenizer)
 def detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     return stream_through(tokenizer.detokenizer, ids)
 
 
-@operation(roles.Tokenizer.stream, slow=True)
+@operation(roles.Tokenizer.stream, calls="NaiveStreamingDetokenizer", slow=True)
 def naive_detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer
 
     return stream_through(NaiveStreamingDetokenizer(tokenizer), ids)
 
 
-@operation(roles.Tokenizer.stops_on, reads_config=True)
+@operation(roles.Tokenizer.stops_on, calls="tokenizer.eos_token_ids", reads_config=True)
 def stops_on(tokenizer: TokenizerWrapper, id: int) -> bool:
     return id in tokenizer.eos_token_ids
 

@@ -123,13 +123,13 @@ def streamed(content: str, kind: str) -> Reply:
     }
 
 
-@operation(roles.Server.chat)
+@operation(roles.Server.chat, calls="POST /v1/chat/completions")
 def chat(server: dict[str, Any], request: Body, stream: bool = False) -> Reply:
     with watched(server):
         return ask(server, request | {"stream": stream})
 
 
-@operation(roles.Server.completions)
+@operation(roles.Server.completions, calls="POST /v1/completions")
 def completions(server: dict[str, Any], request: Body, stream: bool = False) -> Reply:
     with watched(server):
         return ask(server, request | {"stream": stream})
@@ -145,13 +145,13 @@ def ask_or_hang_up(server: dict[str, Any], request: Body) -> Reply | None:
     return None
 
 
-@operation(roles.Server.in_turn)
+@operation(roles.Server.in_turn, calls="a series of requests to /v1")
 def in_turn(server: dict[str, Any], requests: list[Body]) -> list[Reply]:
     with watched(server):
         return [reply for request in requests if (reply := ask_or_hang_up(server, request))]
 
 
-@operation(roles.Server.at_once)
+@operation(roles.Server.at_once, calls="a set of concurrent requests to /v1")
 def at_once(server: dict[str, Any], requests: list[Body]) -> list[Reply]:
     with watched(server), ThreadPoolExecutor(len(requests)) as pool:
         return list(filter(None, pool.map(ask_or_hang_up, [server] * len(requests), requests)))

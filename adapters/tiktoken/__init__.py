@@ -134,7 +134,11 @@ def decode_batch(encoding: Encoding, rows: list[list[int]]) -> list[str]:
     return encoding.decode_batch(rows)
 
 
-@operation(roles.Tokenizer.offsets, when=lambda encoding: hasattr(encoding, "decode_with_offsets"))
+@operation(
+    roles.Tokenizer.offsets,
+    calls="encoding.decode_with_offsets",
+    when=lambda encoding: hasattr(encoding, "decode_with_offsets"),
+)
 def decode_with_offsets(encoding: Encoding, text: str) -> list[list[int | None]]:
     ids = encoding.encode_ordinary(text)
     return [[ids[at], start, None] for at, start in enumerate(encoding.decode_with_offsets(ids)[1])]

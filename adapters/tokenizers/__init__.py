@@ -77,7 +77,9 @@ def is_mutable(tokenizer: Tokenizer) -> bool:
     return hasattr(tokenizer, "enable_padding")
 
 
-@operation(roles.Tokenizer.encode_padded, when=is_mutable)
+@operation(
+    roles.Tokenizer.encode_padded, calls="tokenizer.encode_batch with padding and truncation", when=is_mutable
+)
 def pad_and_truncate(tokenizer: Tokenizer, batch: Padding, pad: int) -> list[Masked]:
     length, multiple = batch.get("length"), batch.get("multiple")
     tokenizer.enable_padding(direction=batch["side"], pad_id=pad, length=length, pad_to_multiple_of=multiple)
@@ -117,7 +119,7 @@ def decode_batch_by_default(tokenizer: Tokenizer, rows: list[list[int]]) -> list
     return tokenizer.decode_batch(rows)
 
 
-@operation(roles.Tokenizer.stream, never_flushes=True)
+@operation(roles.Tokenizer.stream, calls="DecodeStream.step", never_flushes=True)
 def decode_stream(tokenizer: Tokenizer, ids: list[int]) -> str:
     from tokenizers.decoders import DecodeStream
 

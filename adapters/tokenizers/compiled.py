@@ -55,7 +55,12 @@ def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
 
 
-@operation(roles.Tokenizer.decode_batch, when=compiles, replaces=uncompiled.decode_batch)
+@operation(
+    roles.Tokenizer.decode_batch,
+    calls="tokenizer.decode_batch",
+    when=compiles,
+    replaces=uncompiled.decode_batch,
+)
 def decode_batch(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     raise NotImplementedError("tokenizers 1.0 decodes no batches")
 

@@ -21,7 +21,7 @@ def caches(model: TransformerDecoder, _: None) -> list[CacheClass]:
     return [{"name": "default"}, {"name": "after_reset"}]
 
 
-@operation(roles.Twin.cached)
+@operation(roles.Twin.cached, calls="model(tokens, input_pos=..., mask=...)")
 def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> list[Logits]:
     import copy
 

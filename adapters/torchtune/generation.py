@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-@operation(roles.Twin.next_logits)
+@operation(roles.Twin.next_logits, calls="generation.generate")
 def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
     import torch
     from torchtune.generation import generate
@@ -54,7 +54,7 @@ def run_generate(model: TransformerDecoder, batch: Batch, **options: Any) -> lis
     return [{"tokens": row, "logits": rows[index]} for index, row in enumerate(new)]
 
 
-@operation(roles.Twin.batch, options={"kv_cache": [True]})
+@operation(roles.Twin.batch, calls="generation.generate", options={"kv_cache": [True]})
 def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = False) -> list[Answer]:
     if alone:
         return [run_generate(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
@@ -62,7 +62,9 @@ def left_padded_generate(model: TransformerDecoder, batch: Batch, alone: bool = 
 
 
 @operation(
-    roles.Twin.steps, options=[{"kv_cache": True}, {"top_k": 4}, {"kv_cache": True, "top_k": 4, "rng": 0}]
+    roles.Twin.steps,
+    calls="generation.generate",
+    options=[{"kv_cache": True}, {"top_k": 4}, {"kv_cache": True, "top_k": 4, "rng": 0}],
 )
 def plain_generate(model: TransformerDecoder, batch: Batch) -> list[Answer]:
     import torch
@@ -72,7 +74,7 @@ def plain_generate(model: TransformerDecoder, batch: Batch) -> list[Answer]:
     return [answer | {"prompt": row} for answer, row in zip(answers, batch["prompts"], strict=True)]
 
 
-@operation(roles.Twin.stops, options=[{"kv_cache": True}])
+@operation(roles.Twin.stops, calls="generation.generate", options=[{"kv_cache": True}])
 def forced_generate(model: TransformerDecoder, case: Speeches) -> list[Ending]:
     """It has no logits processors, so a hook makes the rows say their ids. It fills finished rows with 0."""
     import itertools
@@ -127,7 +129,7 @@ def vision_twin(embedding_rows: int, head_rows: int) -> TransformerDecoder:
     return model.eval()
 
 
-@operation(roles.ShortHead.changed_logits, options=[{}, {"rng": 0}])
+@operation(roles.ShortHead.changed_logits, calls="generation.generate", options=[{}, {"rng": 0}])
 def sampled_generate(model: TransformerDecoder, case: Penalty) -> list[int]:
     """There are no penalties, so no logit may differ from the model's."""
     import torch

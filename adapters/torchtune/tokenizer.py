@@ -151,7 +151,7 @@ def decode_with_special(tokenizer: ModelTokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids)
 
 
-@operation(roles.Tokenizer.special_id, when=knows_special_tokens)
+@operation(roles.Tokenizer.special_id, calls="tokenizer.special_tokens", when=knows_special_tokens)
 def special_id(tokenizer: ModelTokenizer, name: str) -> int | None:
     if name not in tokenizer.special_tokens:
         raise NotImplementedError(f"the table of special tokens does not list {name}")
@@ -163,7 +163,7 @@ def pad_id(tokenizer: ModelTokenizer, _: object) -> int:
     return tokenizer.pad_id
 
 
-@operation(roles.Tokenizer.stops_on)
+@operation(roles.Tokenizer.stops_on, calls="tokenizer.stop_tokens")
 def stops_on(tokenizer: ModelTokenizer, id: int) -> bool:
     return id in tokenizer.stop_tokens
 
@@ -198,7 +198,10 @@ def loss_mask(tokenizer: ModelTokenizer, messages: Messages, template: None = No
 
 
 @operation(
-    roles.Tokenizer.conversation, own_format=True, when=lambda each: hasattr(each, "tool_call_start_id")
+    roles.Tokenizer.conversation,
+    calls="tokenizer(sample)",
+    own_format=True,
+    when=lambda each: hasattr(each, "tool_call_start_id"),
 )
 def encode_calls_and_results(tokenizer: ModelTokenizer, chat: Conversation) -> str:
     from torchtune.data import Message

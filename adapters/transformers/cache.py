@@ -50,11 +50,9 @@ def caches(model: PreTrainedModel, _: None) -> list[CacheClass]:
 
 def counts_from_zero(model: PreTrainedModel) -> bool:
     """Whether the model takes position ids, and 0, 1, 2 are what it would assume."""
-    import inspect
-
     import torch
 
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    if "position_ids" not in model.forward.__annotations__:
         return False
     ids, positions = (torch.tensor([row], device=model.device) for row in ([10, 11, 12], [0, 1, 2]))
     try:
@@ -76,11 +74,9 @@ def new_cache(model: PreTrainedModel, kind: str, room: int, rows: int = 1) -> An
 
 
 def feed_rows(model: PreTrainedModel, rows: list[list[int]], cache: Cache, **inputs: Any) -> Any:
-    import inspect
-
     import torch
 
-    names = inspect.signature(model.forward).parameters
+    names = model.forward.__annotations__
     name = next((n for n in ("cache", "cache_params", "state") if n in names), "past_key_values")
     output = model(torch.tensor(rows, device=model.device), use_cache=True, **{name: cache}, **inputs)
     if output.get(name) is None:
@@ -99,7 +95,7 @@ def positions(model: PreTrainedModel, earlier: list[Any], chunk: list[int]) -> A
     return torch.arange(len(chunk), device=model.device)[None] + sum(map(len, earlier))
 
 
-@operation(roles.Twin.cached)
+@operation(roles.Twin.cached, calls="model(ids, past_key_values=cache)")
 def cached(model: PreTrainedModel, chunks: list[list[int]], cache: str) -> list[Logits]:
     state = new_cache(model, cache, room=sum(map(len, chunks)) + 3)
     results: list[Any] = []
@@ -112,7 +108,7 @@ def cached(model: PreTrainedModel, chunks: list[list[int]], cache: str) -> list[
     return results
 
 
-@operation(roles.Twin.one_pass)
+@operation(roles.Twin.one_pass, calls="model(ids, past_key_values=cache)")
 def one_pass(model: PreTrainedModel, tokens: list[int], cache: str) -> Logits:
     return feed(model, tokens, new_cache(model, cache, room=len(tokens) + 3))[0]
 
@@ -129,7 +125,7 @@ def trim(cache: Cache, count: int) -> bool:
     return True
 
 
-@operation(roles.Twin.history)
+@operation(roles.Twin.history, calls="model(ids, past_key_values=cache)")
 def history(model: PreTrainedModel, steps: History, cache: str) -> list[Logits]:
     import copy
 
@@ -157,7 +153,9 @@ def can_record(_: object) -> bool:
     return hasattr(transformers.Cache, "activate_past_recording")
 
 
-@operation(roles.Twin.rollback, when=can_record, expected=lambda _: True)
+@operation(
+    roles.Twin.rollback, calls="model(ids, past_key_values=cache)", when=can_record, expected=lambda _: True
+)
 def rollback(model: PreTrainedModel, steps: History) -> list[Logits]:
     """As in assisted decoding: the cache records each pass, and is then cropped, if only by nothing."""
     logits, cache = feed(model, steps[0][1], None)
@@ -173,7 +171,7 @@ def rollback(model: PreTrainedModel, steps: History) -> list[Logits]:
     return results
 
 
-@operation(roles.Twin.batch_history)
+@operation(roles.Twin.batch_history, calls="model(ids, past_key_values=cache)")
 def batch_history(model: PreTrainedModel, steps: BatchHistory, cache: str) -> list[Logits]:
     import torch
 

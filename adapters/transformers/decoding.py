@@ -43,6 +43,7 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
 
 @operation(
     roles.Twin.steps,
+    calls="model.generate",
     options=[
         {"num_beams": 3},
         {"prefill_chunk_size": 3},

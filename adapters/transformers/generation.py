@@ -64,14 +64,13 @@ def generate_by_default(model: PreTrainedModel, prompt: list[int]) -> Rows:
 
 
 def require_cache(model: PreTrainedModel) -> None:
-    import inspect
-
-    if not {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys():
+    if not {"cache", "past_key_values"} & model.forward.__annotations__.keys():
         raise NotImplementedError("the model takes no cache from generate")
 
 
 @operation(
     roles.Twin.reuse,
+    calls="model.generate(past_key_values=cache)",
     options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
     sampling={"repetition_penalty": [1.5]},
     effects=["prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_model", "repetition_penalty"],
@@ -115,6 +114,7 @@ def pad(model: PreTrainedModel, batch: Batch, left: bool = True) -> tuple[list[l
 
 @operation(
     roles.Twin.batch,
+    calls="model.generate(attention_mask=mask)",
     options={
         "pad_to_multiple_of": [8, 3],
         "prefill_chunk_size": [3, 1],
@@ -133,12 +133,11 @@ def left_padded_generate(model: PreTrainedModel, batch: Batch, alone: bool = Fal
 
 @operation(
     roles.Twin.batch,
+    calls="model(ids, attention_mask=mask)",
     options={"pad_to_multiple_of": [8, 3], "padding_side": ["left"], "attn_implementation": ["eager"]},
     pads_only=["pad_to_multiple_of", "padding_side", "attn_implementation"],
 )
 def padded_forward(model: PreTrainedModel, batch: Batch, alone: bool = False) -> list[Answer]:
-    import inspect
-
     import torch
 
     if "attn_implementation" in batch["options"]:
@@ -152,7 +151,7 @@ def padded_forward(model: PreTrainedModel, batch: Batch, alone: bool = False) ->
     inputs = {"attention_mask": mask, "use_cache": False}
     # Position ids are the caller's to give, but RoBERTa and its kin find their own from the pad id.
     finds_own = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
-    if "position_ids" in inspect.signature(model.forward).parameters and not finds_own:
+    if "position_ids" in model.forward.__annotations__ and not finds_own:
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     logits = model(ids, **inputs).logits.float()
     return [

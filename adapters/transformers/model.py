@@ -68,6 +68,6 @@ def with_eager_attention(model: PreTrainedModel) -> PreTrainedModel:
     return eager
 
 
-@operation(roles.Twin.uncached)
+@operation(roles.Twin.uncached, calls="model(ids) with eager attention")
 def uncached_eager(model: PreTrainedModel, tokens: list[int]) -> Logits:
     return uncached(with_eager_attention(model), tokens)

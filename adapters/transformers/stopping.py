@@ -46,13 +46,18 @@ def say(model: PreTrainedModel, case: Speeches, **more: Any) -> list[Ending]:
 
 @operation(
     roles.Twin.stops,
+    calls="model.generate",
     options=[{"num_beams": 2}, {"assistant_model": "erring"}, {"prompt_lookup_num_tokens": 3}, {"top_k": 4}],
 )
 def forced_generate(model: PreTrainedModel, case: Speeches) -> list[Ending]:
     return say(model, case)
 
 
-@operation(roles.Tokenizer.stop_strings, options=[{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
+@operation(
+    roles.Tokenizer.stop_strings,
+    calls="model.generate(stop_strings=...)",
+    options=[{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}],
+)
 def generate_until(tokenizer: PreTrainedTokenizerBase, case: Speeches) -> list[Ending]:
     from transformers import LlamaConfig, LlamaForCausalLM
 

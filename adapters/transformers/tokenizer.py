@@ -83,7 +83,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-@operation(roles.Tokenizer.encode, parses=True)
+@operation(roles.Tokenizer.encode, calls="tokenizer.tokenize", parses=True)
 def tokenize_and_convert(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
 
@@ -103,7 +103,9 @@ def encode_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-@operation(roles.Tokenizer.encode, when=is_mistral_common, replaces=tokenize_and_convert)
+@operation(
+    roles.Tokenizer.encode, calls="tokenizer.tokenize", when=is_mistral_common, replaces=tokenize_and_convert
+)
 def tokenize_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
 
@@ -156,7 +158,7 @@ def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: in
     return with_sides(tokenizer, batch, pad, lambda **padding: tokenizer(batch["texts"], **flags, **padding))
 
 
-@operation(roles.Tokenizer.encode_padded)
+@operation(roles.Tokenizer.encode_padded, calls="tokenizer.pad")
 def collate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
     """As a data collator does: each text is encoded alone, and `pad` then makes the batch."""
     flags: dict[str, Any] = {"add_special_tokens": batch["special"]}
@@ -199,7 +201,7 @@ def batch_decode_skipping(tokenizer: PreTrainedTokenizerBase, rows: list[list[in
     return tokenizer.batch_decode(rows, skip_special_tokens=True)
 
 
-@operation(roles.Tokenizer.stream, slow=True)
+@operation(roles.Tokenizer.stream, calls="TextIteratorStreamer", slow=True)
 def text_streamer(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     import numpy
     from transformers import TextIteratorStreamer
@@ -229,7 +231,9 @@ def has_config(tokenizer: PreTrainedTokenizerBase) -> bool:
     return any((folder_of(tokenizer) / name).exists() for name in ("generation_config.json", "config.json"))
 
 
-@operation(roles.Tokenizer.stops_on, reads_config=True, when=has_config)
+@operation(
+    roles.Tokenizer.stops_on, calls="generation_config.eos_token_id", reads_config=True, when=has_config
+)
 def generation_stops_on(tokenizer: PreTrainedTokenizerBase, id: int) -> bool:
     from transformers import AutoConfig, GenerationConfig
 

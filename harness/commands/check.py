@@ -63,7 +63,7 @@ def _run(arguments: argparse.Namespace) -> int:
     import pytest
 
     from llm_conformance.harness import plugin
-    from llm_conformance.reports import terminal
+    from llm_conformance.reports.progress import Progress
 
     class Watcher:
         recorder: Any = None
@@ -71,6 +71,7 @@ def _run(arguments: argparse.Namespace) -> int:
         def pytest_sessionstart(self, session: pytest.Session) -> None:
             self.recorder = session.config.pluginmanager.get_plugin(plugin.RECORDER)
             self.recorder.on_result = progress.advance
+            self.recorder.on_plan = progress.expect
 
     folder = str(plugin.SUITES_FOLDER)
     # Nothing of the folder we are run in, or of the user's own pytest set-up, may take part.
@@ -98,15 +99,13 @@ def _run(arguments: argparse.Namespace) -> int:
     watcher = Watcher()
     environ = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTHONSAFEPATH": "1"}
     try:
-        with terminal.Progress() as progress, mock.patch.dict(os.environ, environ):
+        with Progress() as progress, mock.patch.dict(os.environ, environ):
             status = pytest.main(flags, plugins=[watcher])
         if (recorder := watcher.recorder) is None and status == pytest.ExitCode.INTERRUPTED:
             raise KeyboardInterrupt
         if recorder is None or status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
             return 2
-        print(
-            terminal.render(recorder.run, recorder.options.out, recorder.reason, sys.stdout.isatty()), end=""
-        )
+        print(plugin.summary(recorder, sys.stdout.isatty()), end="")
     except KeyboardInterrupt:
         if watcher.recorder is None:
             raise

@@ -33,7 +33,7 @@ def write_bundle(case: Case, out: Path) -> str | None:
 
 def _write(case: Case, out: Path) -> str:
     finding, origins = case.finding, script.origins_of(case)
-    summary = finding.known["reason"] if finding.known else finding.summary
+    summary = " ".join(filter(None, [finding.words, *finding.narrowed]))
     repro = script.repro_script(case, origins, evidence.without_paths(summary, case, origins))
     files = {name: file.read_bytes() for name, file in origins.riding_files().items()}
     if origins.made:
@@ -46,8 +46,8 @@ def _write(case: Case, out: Path) -> str:
     finding.repro_arguments = [str(a.path) for a in origins.arguments if isinstance(a, Theirs)]
     outcome = _try_out(case, origins, files) if finding.status is Status.FAIL else None
     if outcome:
-        finding.reproduced = outcome.reproduced
-        finding.repro_note = "" if outcome.reproduced else f"Reproduced: {evidence.verdict(outcome)}"
+        finding.reproduced = outcome.shows(case.failure.raised)
+        finding.repro_note = "" if finding.reproduced else f"Reproduced: {evidence.verdict(case, outcome)}"
     record = stored.StoredCase.of(case).to_json()
     for key in ("summary", "actual"):
         if isinstance(record[key], str):

@@ -39,11 +39,22 @@ class Code:
     def between(self, start: int, end: int) -> str:
         return self._bytes[start:end].decode()
 
+    def of(self, node: ast.stmt | ast.expr) -> str:
+        return self.between(*self.span(node))
+
     def edited(self, edits: Iterable[Edit]) -> str:
         result = self._bytes
         for start, end, replacement in sorted(edits, reverse=True):
             result = result[:start] + replacement.encode() + result[end:]
         return result.decode()
+
+
+def parses(text: str) -> bool:
+    try:
+        ast.parse(text)
+    except SyntaxError:
+        return False
+    return True
 
 
 def rename(text: str, names: Mapping[str, str]) -> str:
@@ -105,3 +116,11 @@ def single_imports(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
     """An import as statements of one name each, with the name that each binds."""
     start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
     return {f"{start}import {ast.unparse(alias)}": names_bound(alias)[0] for alias in node.names}
+
+
+def defined(node: ast.stmt) -> list[str]:
+    """The names that a definition or an assignment gives to its module."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    targets = [node.target] if isinstance(node, ast.AnnAssign) else getattr(node, "targets", [])
+    return [name for target in targets for name in names_bound(target)]

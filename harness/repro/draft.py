@@ -27,7 +27,7 @@ class Draft:
     def __init__(self, origins: Origins, weights: bool, prefix: str = "") -> None:
         """With `weights`, a download from the hub includes the checkpoint. Data files get the `prefix`."""
         self.origins = origins
-        self.library = Library(reserved=("HERE", "actual", "expected", "got", "right", "failure", "python"))
+        self.library = Library(reserved=("HERE", "actual", "expected", "got", "right", "python"))
         self.setup: list[str] = []
         self.data: dict[str, bytes] = {}  # files that the script reads
         self.needs: list[str] = []  # distributions that it uses without importing them
@@ -41,7 +41,7 @@ class Draft:
     def source(self, main: list[str]) -> str:
         lines, here = "\n".join([*self.setup, *main, ""]), "Path(__file__).resolve().parent"
         uses = [node for node in ast.walk(ast.parse(lines)) if dotted(node) == "HERE"]
-        return self.library.source(f"HERE = {here}\n{lines}" if uses[1:] else rename(lines, {"HERE": here}))
+        return self.library.source(_with_here(lines, here) if uses[1:] else rename(lines, {"HERE": here}))
 
     def name(self, wanted: str) -> str:
         return self.library.fresh(RENAMED.get(wanted, wanted))
@@ -129,6 +129,12 @@ class Draft:
         download = self.library.imported("from huggingface_hub import snapshot_download", "snapshot_download")
         files = self.argument("files", patterns)
         return f"{download}({literal(asset.hub_id)}{revision}, allow_patterns={files})"
+
+
+def _with_here(lines: str, here: str) -> str:
+    """It follows a comment that the lines begin with."""
+    first, _, rest = lines.partition("\n")
+    return f"{first}\nHERE = {here}\n{rest}" if first.startswith("#") else f"HERE = {here}\n{lines}"
 
 
 def _survives_json(value: Any) -> bool:

@@ -35,11 +35,13 @@ def without_paths(text: str, case: Case, origins: Origins) -> str:
     return case.runtime.adapter.redact(text)
 
 
-def verdict(outcome: Outcome | None) -> str:
+def verdict(case: Case, outcome: Outcome | None) -> str:
     if outcome is None:
-        return "not run: the failure is in the ledger"
+        return "not run: the failure is a known one"
+    if outcome.shows(case.failure.raised):
+        return "yes: repro.py was run once and exited 1"
     return {
-        1: "yes: repro.py was run once and exited 1",
+        1: f"NO: repro.py could not run, or failed in another way: {outcome.uncaught or 'see its output'}",
         0: "NO: repro.py was run once and exited 0, so the failure may depend on earlier calls or on chance",
         None: "NO: repro.py was run once and did not finish in time",
     }.get(outcome.status, f"NO: repro.py could not run (status {outcome.status})")
@@ -61,7 +63,9 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
         "model": [case.model.name, *[f"at revision {each}" for each in [case.model.revision] if each]],
         "stand-ins": [*case.model.notes, *runtime.adapter.notes, *loaded.load.notes],
         "property": [f"{case.property}: {case.rule}"],
-        "calls": finding.ways,
+        "call": [finding.call] * bool(finding.call),
+        "operations": finding.ways,
+        "narrowed": finding.narrowed,
         "input": [_value(finding.input)],
         "expected": [_value(finding.expected)],
         "actual": [_value(finding.actual)],
@@ -69,7 +73,7 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
         "upstream": [finding.known["upstream"]] if finding.known and finding.known["upstream"] else [],
         "found by": [f"llm-conformance {metadata.version('llm-conformance')}"],
         "to run": how,
-        "reproduced": [verdict(outcome)],
+        "reproduced": [verdict(case, outcome)],
         "output": outcome.output.strip().splitlines()[-OUTPUT_LINES:] if outcome else [],
         "sha256": list(_hashes(origins)),
     }

@@ -51,9 +51,9 @@ def _module_names(tree: ast.Module) -> set[str]:
     return {*flat, *[node.name for node in nested]}
 
 
-def split_imports(text: str) -> tuple[list[str], list[str], str]:
-    """The leading imports that are used, of the standard library and of others; and the rest."""
-    code, used = Code(text), globals_used(text)
+def split_imports(text: str, used_by: str = "") -> tuple[list[str], list[str], str]:
+    """The leading imports that it or `used_by` uses, of the standard library and of others; and the rest."""
+    code, used = Code(text), globals_used(f"{text}\n{used_by}")
     plain: set[tuple[str, str]] = set()
     members: dict[str, set[str]] = defaultdict(set)
     end = 0

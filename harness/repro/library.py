@@ -18,6 +18,7 @@ from llm_conformance.harness.repro import NoScript
 from llm_conformance.harness.repro.code import (
     Code,
     Edit,
+    defined,
     dotted,
     globals_used,
     names_bound,
@@ -85,7 +86,7 @@ class Library:
             named = [self.imported(line, name) for line, each in single_imports(node).items() if each == name]
             return named[0]
         # `A, B = 1, 2` defines two names at once.
-        own = [name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else _targets(node)
+        own = defined(node)
         self._names |= {(module.__name__, each): self.fresh(each) for each in own}
         text, inner_imports = _plain(module, name)
         names = {each: self._names[module.__name__, each] for each in own}
@@ -127,11 +128,6 @@ def _origin(node: Import, name: str, module: ModuleType) -> tuple[ModuleType, st
     return importlib.import_module(source), alias.name
 
 
-def _targets(node: ast.stmt) -> list[str]:
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target]  # type: ignore[attr-defined]
-    return [name for target in targets for name in names_bound(target)]
-
-
 @cache
 def _code(module: ModuleType) -> Code:
     return Code(inspect.getsource(module) if getattr(module, "__file__", None) else "")
@@ -147,7 +143,7 @@ def _top_level(module: ModuleType) -> dict[str, ast.stmt]:
         elif isinstance(node, Import):
             found |= dict.fromkeys(names_bound(node), node)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
-            found |= dict.fromkeys(_targets(node), node)
+            found |= dict.fromkeys(defined(node), node)
     return found
 
 

@@ -1,6 +1,6 @@
 """Writes repro.py: load, make the pipeline's calls on the input, and hold the result."""
 
-import builtins
+import ast
 import inspect
 import os
 import re
@@ -14,22 +14,28 @@ import numpy
 from llm_conformance.harness.claim import same
 from llm_conformance.harness.repro import imports, make_model, pins
 from llm_conformance.harness.repro.case import Case
+from llm_conformance.harness.repro.code import Code, defined
 from llm_conformance.harness.repro.draft import Draft
+from llm_conformance.harness.repro.folding import without_guards
+from llm_conformance.harness.repro.inlining import inlined, needed
 from llm_conformance.harness.repro.literals import WIDTH, literal
 from llm_conformance.harness.repro.origins import Origins
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.harness.workers.supervisor import Step
 from llm_conformance.reports.merge import MADE
+from llm_conformance.reports.text import first_sentence
 
 NAME = "repro.py"
 LONGEST_PRINTED = 500
-COULD_NOT_RUN = "sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"
+MAIN = "# The script begins here.\n"  # parts the definitions from the rest, until both are laid out
+LONGEST_LOAD = 12  # lines, above which it goes into a file of its own
+ENDED = "the process ended with status"
 # Before any import of the runtime, since a process that has threads cannot safely fork.
-SURVIVE_CRASH = """\
+SURVIVE_CRASH = f"""\
 if os.fork():  # The bug kills the process, so a child runs the rest.
     status = os.waitstatus_to_exitcode(os.wait()[1])
-    print("the process ended with status", status)
-    sys.exit(status if status in (0, 2) else 1)"""
+    print("{ENDED}", status)
+    sys.exit(status != 0)"""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ def pipelines_of(case: Case) -> list[Pipeline]:
     """Those that the script runs. What another runtime gave is written down as a value."""
     claim = case.failure.claim
     live = isinstance(claim.expected, Pipeline) and claim.expected.loaded.runtime is case.runtime
+    live = live and not case.failure.raised  # which needs no oracle
     return [claim.pipeline, claim.expected] if live else [claim.pipeline]  # type: ignore[list-item]
 
 
@@ -64,24 +71,46 @@ def patience(case: Case) -> float:
 def repro_script(case: Case, origins: Origins, summary: str) -> Script:
     writer, prelude = _Writer(case, origins), _prelude(case)
     source = imports.hoist_imports(writer.source())
+    top, main = source.split(MAIN)
+    standard, others, definitions = imports.split_imports(without_guards(top), used_by=main)
+    heads = "".join(f"{line}\n" for line in standard + others)
+    definitions, main, apart = writer.laid_out(definitions, main)
+
     own = [*case.runtime.adapter.requirements, *case.failure.claim.pipeline.loaded.load.requirements]
-    needs = [*own, *imports.imported_packages(source), *writer.draft.needs]
-    versions = pins.versions(case.runtime, needs)
-    head = pins.header(case.runtime, versions, writer.draft.needs)
-    head += _docstring(_title(case) + summary, origins.usage)
-    # The prelude must come before the runtime is imported.
-    standard, others, body = imports.split_imports(source + prelude)
+    versions = pins.versions(case.runtime, [*own, *imports.imported_packages(source), *writer.draft.needs])
+    head = _docstring(_title(case) + summary, origins.usage) + "\n"
+    head += pins.header(case.runtime, versions, writer.draft.needs).rstrip("\n")
+    body, files = "\n\n".join(filter(None, [definitions, main])), {}
+    if apart:
+        module, purpose = (
+            ("server", "Starts the server, and talks to it")
+            if _is_server(case)
+            else ("load_model", "Loads the model")
+        )
+        files[f"{module}.py"] = _file(f'"""{purpose}, for {NAME}."""', heads, "", apart)
+        names = [name for node in ast.parse(apart).body for name in defined(node)]
+        heads += f"from {module} import {', '.join(names)}\n"
+    files[NAME] = _file(head, "import os\nimport sys\n" + heads, prelude, body)
+    return Script(files | writer.draft.data, versions)
+
+
+def _file(head: str, heads: str, prelude: str, body: str) -> bytes:
+    """Of the imports in `heads`, it gets those that it uses. The prelude precedes the runtime's."""
+    standard, others, _ = imports.split_imports(heads, used_by=f"{prelude}\n{body}")
     sections = [head, "\n".join(standard), prelude, "\n".join(others)]
-    text = "\n\n".join([*filter(None, sections), "\n" + body.removesuffix(prelude).lstrip("\n")])
-    return Script({NAME: text.encode(), **writer.draft.data}, versions)
+    gap = "\n" * body.startswith(("def ", "class ", "@"))
+    return "\n\n".join([*filter(None, sections), gap + body.lstrip("\n")]).encode()
 
 
 def _docstring(summary: str, usage: str) -> str:
-    lines = textwrap.wrap(summary, WIDTH - 5)
-    lines.append(f"`python {usage}` exits 1 while this is so, 0 once it is mended, 2 if it cannot run.")
+    """Its first line states the fault."""
+    first = first_sentence(summary)
+    rest = summary.removeprefix(first).lstrip()
+    lines = [*textwrap.wrap(first, 2 * WIDTH), "", *textwrap.wrap(rest, WIDTH - 5)]
+    lines.append(f"`python {usage}` exits 1 while this is so, and 0 once it is mended.")
     # The summary holds a model's text, which must not end the string.
     escaped = "\n".join(line.encode("unicode_escape").decode() for line in lines)
-    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '"""'
+    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '\n"""'
 
 
 def _title(case: Case) -> str:
@@ -90,8 +119,8 @@ def _title(case: Case) -> str:
 
 
 def _prelude(case: Case) -> str:
-    adapter, lines = case.runtime.adapter, [COULD_NOT_RUN]
-    lines += [f"os.environ[{literal(name)}] = {literal(value)}" for name, value in adapter.environ.items()]
+    adapter = case.runtime.adapter
+    lines = [f"os.environ[{literal(name)}] = {literal(value)}" for name, value in adapter.environ.items()]
     return "\n".join(lines + [SURVIVE_CRASH] * (case.failure.kind == "crash" and not _is_server(case)))
 
 
@@ -115,10 +144,7 @@ class _Writer:
         for each in pipelines:  # functions choose their names before variables do
             for function in [each.loaded.load.function, *[step.function for step in each.steps]]:
                 self.draft.library.function(function)
-        claim = self.failure.claim
-        holds = "actual == expected"
-        if claim.relation is not same:
-            holds = self.draft.call(claim.relation, ["actual", "expected"], {})
+        self.draft.setup.append(MAIN.rstrip())
         self._prepare()
         if not pipeline.steps:
             load = self._loading(pipeline.loaded, self.draft.name(pipeline.loaded.kind.name), ["pass"])
@@ -132,7 +158,7 @@ class _Writer:
                     _parameter(each.steps[0], int(each.steps[0].takes_loaded))
                 )
                 values.append(self.draft.assign(name, input) + self._pieces(input))
-        if not oracle:
+        if not oracle and self._compares():
             values.append(
                 self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
             )
@@ -141,7 +167,39 @@ class _Writer:
         lines += self._guarded(list(self._calls(pipeline, names, given, "actual")))
         for loaded in reversed(names):
             lines = self._loading(loaded, names[loaded], lines)
-        return self.draft.source([*values, "", *lines, *self._prints(), f"sys.exit(0 if {holds} else 1)"])
+        return self.draft.source([*values, "", *lines, *self._ending()])
+
+    def laid_out(self, definitions: str, main: str) -> tuple[str, str, str]:
+        """The definitions that stay, the rest of the script, and the definitions for a second file."""
+        pipelines, name = pipelines_of(self.case), self.draft.library.function
+        loads = [name(each.loaded.load.function) for each in pipelines]
+        if _is_server(self.case):
+            steps = [name(step.function) for each in pipelines for step in each.steps]
+            definitions, main = inlined(definitions, main, lambda each: each in steps)
+            return "", main, definitions
+        apart = needed(definitions, loads)
+        if apart.count("\n") <= LONGEST_LOAD or not pipelines[0].loaded.kind.runs_model:
+            apart = ""
+        moved = [each for node in ast.parse(apart).body for each in defined(node)]
+        definitions, main = inlined(definitions, main, lambda each: each not in moved)
+        code = Code(definitions)
+        own = [code.between(*code.lines(n)) for n in code.tree.body if not set(defined(n)) & set(moved)]
+        return "\n\n".join(own), main, apart
+
+    def _compares(self) -> bool:
+        """An exception is the whole fault, but a short value that is right may as well be held."""
+        claim, expected = self.failure.claim, self.failure.expected
+        short = claim.relation is same and not _has_arrays(expected) and len(ascii(expected)) < 200
+        return short or not self.failure.raised
+
+    def _ending(self) -> list[str]:
+        if not self._compares():
+            return [f'print("actual:", ascii(actual)[:{LONGEST_PRINTED}])']
+        if (relation := self.failure.claim.relation) is same:
+            return [*self._prints(), "sys.exit(0 if actual == expected else 1)"]
+        holds = self.draft.name("holds")
+        judged = f"{holds} = {self.draft.call(relation, ['actual', 'expected'], {})}"
+        return [*self._prints(), judged, f"sys.exit(0 if {holds} else 1)"]
 
     def _prepare(self) -> None:
         origins, setup = self.draft.origins, self.draft.setup
@@ -175,25 +233,13 @@ class _Writer:
             value = target
 
     def _guarded(self, lines: list[str]) -> list[str]:
-        """Where the failure is no wrong value, exit 1 on that failure and on no other."""
-        raised, server = self.failure.raised, _is_server(self.case)
-        if raised is None or (raised.type == "crash" and not server):
-            return lines
-        seconds = f"{patience(self.case):g}"
-        if raised.type == "hang" and not server:
+        """An exception ends the script by itself. A hang must be made to."""
+        raised, seconds = self.failure.raised, f"{patience(self.case):g}"
+        if raised and raised.type == "hang" and _is_server(self.case):
+            return [f"socket.setdefaulttimeout({seconds})", *lines]
+        if raised and raised.type == "hang":
             return [f"faulthandler.dump_traceback_later({seconds}, exit=True)  # exits 1 on a hang", *lines]
-        before = [f"socket.setdefaulttimeout({seconds})"] * (raised.type == "hang")
-        kind = {"crash": "ConnectionError", "hang": "TimeoutError"}.get(raised.type, raised.type)
-        handler = ['sys.exit(f"actual: {type(failure).__name__}: {str(failure)!a}")']
-        if not isinstance(getattr(builtins, kind, None), type):
-            handler[:0] = _block(f"if type(failure).__name__ != {literal(kind)}:", ["raise"])
-            kind = "BaseException"
-        plain = self.failure.claim.pipeline.steps and len(ascii(self.failure.expected)) < 200
-        shown = plain and not _has_arrays(self.failure.expected)
-        handler.insert(
-            -1, 'print("expected:", ascii(expected))' if shown else 'print("expected: no exception")'
-        )
-        return [*before, *_block("try:", lines), *_block(f"except {kind} as failure:", handler)]
+        return lines
 
     def _prints(self) -> list[str]:
         expected, actual = self.failure.expected, self.failure.actual

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,16 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness.repro import make_model, script
 from llm_conformance.reports.merge import MADE
 
 # However the harness ends, its end of the pipe closes, and the script dies with any server of its own.
 WITH_LIFELINE = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
+UNCAUGHT = re.compile(r'repro\.py", line \d+, in <module>\n(?:[ \t].*\n)*(?:[\w<>]+\.)*(\w.*)')
+WORDS = 4  # of an exception's type and message, which tell it from another
+SIGNS_IN_OUTPUT = {"crash": rf"{script.ENDED} -?[1-9]", "hang": r"Timeout \(\d+:"}
+SIGNS_IN_EXCEPTION = {"crash": r"^(Connection|RemoteDisconnected|BrokenPipe)", "hang": r"^(Timeout|timeout)"}
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,26 @@ class Outcome:
     output: str
 
     @property
-    def reproduced(self) -> bool:
-        return self.status == 1
+    def uncaught(self) -> str | None:
+        """The exception that ended the script, without its module. A server's log may hold others."""
+        found = UNCAUGHT.findall(self.output)
+        return found[-1] if found else None
+
+    def shows(self, raised: Raised | None) -> bool:
+        """Whether it ended on the fault: this exception, or else a wrong value. Any crash exits 1 too."""
+        if self.status != 1:
+            return False
+        if raised is None:
+            return self.uncaught is None and "actual:" in self.output
+        if raised.type in Raised.FATAL:
+            signs = SIGNS_IN_EXCEPTION if self.uncaught else SIGNS_IN_OUTPUT
+            return re.search(signs[raised.type], self.uncaught or self.output) is not None
+        return _words(self.uncaught or "")[:WORDS] == _words(str(raised).partition("\n")[0])[:WORDS]
+
+
+def _words(message: str) -> list[str]:
+    """Paths, addresses and sizes differ from run to run."""
+    return re.findall(r"\b[A-Za-z]+\b", re.sub(r"\S*/\S*", "", message))
 
 
 def run_script(

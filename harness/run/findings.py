@@ -1,55 +1,80 @@
 """Words a cell's faults as findings."""
 
-from typing import Any
+import re
+from dataclasses import dataclass
 
-from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.fixtures.errors import ModelError
+from llm_conformance.adapters.registry import FILES
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.claim import Claim, Failure, plain_summary
-from llm_conformance.harness.rules import LOADING
+from llm_conformance.harness.baseline import Accepted
+from llm_conformance.harness.claim import Claim, Failure, pieces_of, plain_summary
+from llm_conformance.harness.ledger.suggestion import suggested_entry
+from llm_conformance.harness.rules import LOADING, effect_of
+from llm_conformance.harness.run.marks import marks_of
+from llm_conformance.harness.run.narrowing import narrowed
 from llm_conformance.harness.search.check import Check
 from llm_conformance.harness.search.sources import Given, Source
 from llm_conformance.harness.search.triage import Fault
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
+from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.results import Finding, Status
 
-
-def findings_of(check: Check, model: Model) -> list[tuple[Finding, Failure]]:
-    faults = [*check.triage.new, *check.triage.known.values()]
-    return [(_finding(fault, model), fault.example) for fault in faults]
-
-
-def _finding(fault: Fault, model: Model) -> Finding:
-    failure, entry = fault.example, fault.entry
-    claim = failure.claim
-    expected, actual = failure.shown
-    return Finding(
-        summary=claim.explain(failure) if claim.explain else plain_summary(failure),
-        input=failure.input,
-        expected=expected,
-        actual=actual,
-        status=Status.KNOWN if entry else failure.status,
-        kind=failure.kind,
-        claim=claim.label,
-        ways=list(dict.fromkeys([claim.pipeline.name, *fault.counts])),
-        count=max(fault.counts.values()),
-        known={key: getattr(entry, key) for key in ("id", "reason", "upstream", "stance", "basis")}
-        if entry
-        else None,
-        pieces=_pieces(model, [failure.input, expected, actual])
-        if claim.pipeline.loaded.kind.has_vocabulary
-        else {},
-    )
+MOST_MARKS = 40
+MEASURE = "Here e is the largest difference in a logit, in standard deviations of the right logits."
+UNLOADED = "Nothing can be run with this model until it loads."
 
 
-def _pieces(model: Model, values: list[Any]) -> dict[str, str]:
-    ids = [id for value in values if isinstance(value, list) for id in value if type(id) is int]
-    try:
-        return {str(id): vocabulary_of(model).show(id) for id in ids}
-    except (Unsupported, ModelError):
-        return {}
+@dataclass(frozen=True)
+class Findings:
+    """Of one cell."""
+
+    check: Check
+    model: Model
+    runtime: Runtime
+    property: str
+    accepted: Accepted
+
+    def all(self) -> list[tuple[Finding, Failure]]:
+        faults = [*self.check.triage.new, *self.check.triage.known.values()]
+        return [(self._finding(fault), fault.example) for fault in faults]
+
+    def _finding(self, fault: Fault) -> Finding:
+        news = [each for each in fault.examples or [fault.example] if not self._is_accepted(fault, each)]
+        fault.example = failure = next(iter(news), fault.example)
+        claim, entry, (expected, actual) = failure.claim, fault.entry, failure.shown
+        files = self.runtime.adapter.name == FILES
+        summary = claim.explain(failure) if claim.explain else plain_summary(failure)
+        examples = [failure, *(each for each in fault.examples if each is not failure)]
+        finding = Finding(
+            summary=summary + f" {MEASURE}" * bool(re.search(r"\be = \d", summary)),
+            input=failure.input,
+            expected=expected,
+            actual=actual,
+            status=Status.KNOWN if entry or (not news and failure.status is Status.FAIL) else failure.status,
+            kind=failure.kind,
+            claim=claim.label,
+            ways=list(dict.fromkeys([claim.pipeline.name, *fault.counts])),
+            count=max(fault.counts.values()),
+            known={key: getattr(entry, key) for key in ("id", "reason", "upstream", "stance", "basis")}
+            if entry
+            else None,
+            pieces=pieces_of(failure, [failure.input, expected, actual]),
+            call="" if files else claim.pipeline.call,
+            effect="" if files else UNLOADED if claim.label == LOADING else effect_of(self.property),
+            marks=list(dict.fromkeys(mark for each in examples for mark in marks_of(each)))[:MOST_MARKS],
+            in_baseline=not news,
+            fix=claim.fix(failure) if claim.fix else None,
+        )
+        if finding.status is Status.FAIL:
+            finding.narrowed = [] if files else narrowed(fault, self.check, self.model)
+            finding.entry = suggested_entry(
+                finding, examples + fault.met, self.property, self.runtime, self.model
+            )
+        return finding
+
+    def _is_accepted(self, fault: Fault, failure: Failure) -> bool:
+        manner = failure.status, failure.claim.label, failure.kind
+        return bool(self.accepted) and self.accepted.has(*manner, list(fault.counts), marks_of(failure))
 
 
 def load_failure(failed: LoadFailed) -> tuple[list[Failure], Source]:

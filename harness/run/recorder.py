@@ -4,7 +4,7 @@ import contextlib
 import json
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from importlib.metadata import version
 
@@ -25,6 +25,7 @@ class Recorder:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.on_result: Callable[[Result, int], None] = lambda result, total: None
+        self.on_plan: Callable[[Iterable[str]], None] = lambda runtimes: None
         self.status, self.reason = verdict([], options)
         self.run = Run(
             rules={id: rule_text(id) for id in select(options.properties)},
@@ -41,6 +42,7 @@ class Recorder:
             },
             partial=True,
         )
+        self.fixes: list[str] = []  # what --fix has to say
         self._session: pytest.Session | None = None
         self._saved = time.monotonic()
         self._begun = False
@@ -52,6 +54,13 @@ class Recorder:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.pytest_xdist_node_collection_finished([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self.on_plan(id.rpartition("::")[0].rpartition(" on ")[2].partition("==")[0] for id in ids)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._session and (data := getattr(report, "conformance", None)):

@@ -19,6 +19,7 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.baseline import read_baseline
 from llm_conformance.harness.inputs import flaw_in
 from llm_conformance.harness.ledger import BUILT_IN, Listed, read_ledger
 from llm_conformance.harness.options import Effort, Options
@@ -26,7 +27,7 @@ from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.case import Case
 from llm_conformance.harness.rules import LOADING, input_kind, properties, rule_text, to_load
 from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
-from llm_conformance.harness.run.findings import findings_of, load_failure
+from llm_conformance.harness.run.findings import Findings, load_failure
 from llm_conformance.harness.run.verdict import withhold_fixed
 from llm_conformance.harness.search.check import Check, Pin
 from llm_conformance.harness.search.database import FailureDatabase
@@ -43,6 +44,7 @@ class Session(AbstractContextManager["Session"]):
         self.warnings: list[str] = []
         ledgers = [] if options.no_known else [*BUILT_IN, *options.known]
         self._ledger = read_ledger(ledgers, self._adapters, self.warnings.append)
+        self._baseline = read_baseline(options.baseline, options.out, options.models)
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
         self.run_cache = RunCache()
@@ -88,7 +90,7 @@ class Session(AbstractContextManager["Session"]):
         except (Missing, CannotJudge, Unsupported):
             return ["all"]
 
-    def judge(self, cell: Cell, only: Pin | None = None) -> Result:
+    def judge(self, cell: Cell, only: Pin | None = None, bundles: bool = True) -> Result:
         """With `only`, judge that one input, and write no bundle."""
         started = time.monotonic()
         result = Result(cell.model, cell.runtime_name(), None, cell.property, Status.ERROR)
@@ -98,25 +100,30 @@ class Session(AbstractContextManager["Session"]):
             result.runtime_version, result.model_revision = runtime.version, model.revision
             if cell.model == EVERY_ARCHITECTURE:
                 raise CannotJudge(f"{result.runtime} did not list its architectures: {_why_none(runtime)}")
-            self._judge(cell, model, runtime, only, result)
+            self._judge(cell, model, runtime, only, bundles and not only, result)
         except (Missing, Unreachable) as reason:
             result.status, result.reason = Status.MISSING, str(reason)
         except Exception as error:
             result.status, result.reason = Status.ERROR, _explain(error)
         return replace(result, seconds=round(time.monotonic() - started, 3))
 
-    def _judge(self, cell: Cell, model: Model, runtime: Runtime, only: Pin | None, result: Result) -> None:
-        remembers = self.options.effort is Effort.NIGHTLY and not self.options.no_known and not only
+    def _judge(
+        self, cell: Cell, model: Model, runtime: Runtime, only: Pin | None, bundles: bool, result: Result
+    ) -> None:
+        remembers = self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles
         database = FailureDatabase(cell.model, result.runtime, cell.property) if remembers else None
         remembered = [pin for pin in (database.recall() if database else []) if _is_sound(pin, cell, runtime)]
         listed = Listed(self._ledger, runtime, model, cell.property)
         check = Check(self.options, self.run_cache, listed, remembered, only)
+        accepted = self._baseline.of(cell.model, result.runtime, cell.property)
+        check.accepted = accepted.failing
         self._state_claims(cell, model, runtime, check)
         errors = [*check.errors, *filter(None, [check.trials.unreachable])]
 
-        found, rule = findings_of(check, model), rule_text(cell.property, files=result.runtime == FILES)
+        found = Findings(check, model, runtime, cell.property, accepted).all()
+        rule = rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
-            if finding.status is not Status.WARN and not only:
+            if finding.status is not Status.WARN and bundles:
                 case = Case(model, runtime, cell.property, rule, finding, failure)
                 finding.repro = write_bundle(case, self.options.out)
         result.findings = [finding for finding, _ in found]

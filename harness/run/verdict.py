@@ -10,8 +10,9 @@ from llm_conformance.reports.results import NO_FIX, Result, Status, worst
 
 
 def fails(result: Result, strict: bool) -> bool:
-    return result.status is Status.FAIL or (
-        strict and result.status in (Status.WARN, Status.KNOWN, Status.FIXED)
+    news = result.stale or not all(finding.in_baseline for finding in result.findings)
+    return result.status is Status.FAIL or bool(
+        strict and news and result.status in (Status.WARN, Status.KNOWN, Status.FIXED)
     )
 
 

@@ -1,6 +1,6 @@
 """What a property states its claims to. Counting, shrinking and the ledger happen behind it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,8 @@ class Check:
         self.notes: list[str] = []
         self.skipped: list[str] = []
         self.errors: list[str] = []
+        self.accepted: Collection[str] = ()  # the properties that fail in the baseline
+        self._claims: list[Claim] = []
         self._listed = listed
         self._remembered = remembered
         self._only = only
@@ -97,8 +99,8 @@ class Check:
         return False
 
     def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
-        """A fault that another property reports is in the way. That is green only if the ledger has it."""
-        if self._listed.has(property, claim):
+        """A fault that another property reports is in the way. That is green only if it is a known one."""
+        if self._listed.has(property, claim) or property in self.accepted:
             self.skip(f"{reason} (see {property})")
         else:
             self.errors.append(f"{reason} (see {property})")
@@ -115,11 +117,16 @@ class Check:
         """Say why a part of the property is not judged. If no part is, the cell is `unsupported`."""
         self.skipped.append(reason)
 
+    def siblings(self, failure: Failure) -> list[Claim]:
+        """The same claim, as it was stated of the pipelines that take this failure's input."""
+        return [c for c in self._claims if c.label == failure.claim.label and _takes(c, failure.input)]
+
     @property
     def stale(self) -> list[Entry]:
         return [e for e, failed in self._pin_failed.items() if not failed and e not in self.triage.known]
 
     def _search(self, claim: Claim, sources: Iterable[Source]) -> bool:
+        self._claims.append(claim)
         self.notes += claim.pipeline.loaded.load.notes
         pins = [self._only] if self._only else self._remembered
         inputs = [

@@ -17,6 +17,7 @@ from llm_conformance.harness.search.trial import Trials, tally
 from llm_conformance.reports.results import Status
 
 CRASHES_PER_SHRINK = 4
+MOST_EXAMPLES, MOST_MET = 2000, 200
 # An entry that states no size takes errors up to this, or up to so many times that of its first match.
 # Unrelated logits are some 5 deviations apart.
 USUAL_ERROR, MOST_GROWTH = 20, 10
@@ -29,10 +30,14 @@ class Fault:
     example: Failure
     entry: Entry | None = None
     counts: dict[str, int] = field(default_factory=dict)  # failing inputs, by pipeline
+    examples: list[Failure] = field(default_factory=list)  # of a new fault: those that are minimal
+    met: list[Failure] = field(default_factory=list)  # and the first ones on texts and ids, as they came
 
     def count(self, failure: Failure) -> None:
         name = failure.claim.pipeline.name
         self.counts[name] = self.counts.get(name, 0) + 1
+        if not self.entry and len(self.met) < MOST_MET and failure.claim.pipeline.loaded.kind.has_vocabulary:
+            self.met.append(failure)
 
 
 class Triage:
@@ -84,12 +89,15 @@ class Triage:
             ]
             if len(shrunk) >= source.reports:
                 shrunk[0].count(failure)
+                if isinstance(source, Sweep | Given) and len(shrunk[0].examples) < MOST_EXAMPLES:
+                    shrunk[0].examples.append(failure)
                 continue
             small = self._as_pinned(failure) or self._shrink(failure, source)
             entry = next((each for each in self._entries(small.claim) if self._matches(each, small)), None)
             if entry is None:
                 fault = self._fault_like(small, source)
                 fault.count(failure)
+                fault.examples.append(small)
                 shrunk.append(fault)
                 failed |= failure.status is Status.FAIL
             elif entry in self.known:

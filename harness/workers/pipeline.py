@@ -8,6 +8,8 @@ from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Role, Traits
 from llm_conformance.adapters.validation import all_traits, role_named
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.calls import call_in
 from llm_conformance.harness.workers.supervisor import Handle, Step, Supervisor, name_of
 
 
@@ -16,6 +18,7 @@ class Loaded(Handle):
     """A model's tokenizer, twin or the like, in a runtime's worker."""
 
     runtime: Supervisor
+    model: Model
     variant: Callable[..., "Loaded"]  # the same model's, with these parameters given to the provider
     variants: Collection[str] = ()  # the parameters that the provider takes
 
@@ -95,6 +98,21 @@ class Pipeline:
     def name(self) -> str:
         """As findings, stored cases and the ledger's `ways` have it."""
         return " > ".join(filter(None, [self.loaded.load.variant, name_of(self.steps)]))
+
+    @property
+    def call(self) -> str:
+        """Its calls in the runtime's own words, as far as the adapter's source shows them."""
+        calls = []
+        for step in [each for each in self.steps if each.takes_loaded]:
+            given = [each for each in step.options.values() if hasattr(each, "operation")]
+            own = " and ".join(dict.fromkeys(filter(None, map(call_in, given or [step.function]))))
+            calls.append(
+                own + f" with {', '.join(step.settings)}" * bool(step.settings) if own else str(step)
+            )
+        variant = self.loaded.load.variant
+        return (", then ".join(calls) or f"loading the {self.loaded.kind.name}") + f" ({variant})" * bool(
+            variant
+        )
 
     def __call__(self, value: Any = None) -> Any:
         """The output for one input, which is a Raised if the runtime failed. Judges nothing."""

@@ -77,7 +77,9 @@ class Runtime(Supervisor):
         for other in [*self._opened.values(), *self._prefetched.values()] if kind.is_server else []:
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other
-        return Loaded(kind, load, runtime=self, variant=partial(self.open, model, kind), variants=taken)
+        return Loaded(
+            kind, load, runtime=self, model=model, variant=partial(self.open, model, kind), variants=taken
+        )
 
     def _turn_to(self, model: Model) -> None:
         if model is self._model:

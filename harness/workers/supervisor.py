@@ -40,6 +40,12 @@ class Step:
         """True of operations, and of plain functions whose first parameter is named `loaded`."""
         return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("loaded",)
 
+    @property
+    def settings(self) -> list[str]:
+        """Its options that are short values."""
+        plain = {name: value for name, value in self.options.items() if isinstance(value, str | int | float)}
+        return [f"{name}={value}" for name, value in plain.items() if len(str(value)) < 40]
+
     def __str__(self) -> str:
         options = [
             f"{name}={getattr(value, '__name__', value)}"

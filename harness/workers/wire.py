@@ -29,7 +29,7 @@ def loads(line: bytes | bytearray) -> Any:
 
 def _encode(value: Any) -> Any:
     if isinstance(value, Raised):
-        return {TAG: ["raised", value.type, value.message, value.blame]}
+        return {TAG: ["raised", value.type, value.message, value.blame, value.place]}
     if isinstance(value, Path):
         return {TAG: ["path", str(value)]}
     if inspect.isfunction(value):

@@ -5,10 +5,10 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from itertools import groupby, takewhile
-from operator import eq
+from itertools import groupby
 from typing import Any
 
+from llm_conformance.reports.parting import shared
 from llm_conformance.reports.results import Finding
 
 SYMBOLS = {" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
@@ -71,8 +71,8 @@ def _as_text(value: Any) -> str:
 
 
 def _compared(expected: list[Token], actual: list[Token]) -> tuple[list[Token], list[Token]]:
-    start = _shared(expected, actual)
-    end = _shared(expected[start:][::-1], actual[start:][::-1])
+    start = shared(expected, actual)
+    end = shared(expected[start:][::-1], actual[start:][::-1])
     left, right = (row[start : len(row) - end][:MOST_COMPARED] for row in (expected, actual))
     for tag, a, b, c, d in SequenceMatcher(None, left, right, autojunk=False).get_opcodes():
         if tag != "equal":
@@ -85,11 +85,6 @@ def _compared(expected: list[Token], actual: list[Token]) -> tuple[list[Token], 
         return _gap(start - CONTEXT) + before[-CONTEXT:] + middle + after[:kept] + _gap(len(after) - kept)
 
     return framed(left, expected), framed(right, actual)
-
-
-def _shared(one: list[Token], other: list[Token]) -> int:
-    """How many tokens both begin with."""
-    return sum(1 for _ in takewhile(bool, map(eq, one, other)))
 
 
 def _cut(tokens: list[Token]) -> list[Token]:

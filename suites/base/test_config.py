@@ -11,6 +11,7 @@ from llm_conformance.fixtures.formats.config import stated
 from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.harness.api import Failure
 from llm_conformance.suites.base.comparison import Comparison, base_rule
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import ModelFiles, claim
 from llm_conformance.suites.files.steps import or_default
@@ -37,6 +38,7 @@ IN_A_GGUF = (
     *("max_position_embeddings", "original_max_position_embeddings", "sliding_window", "num_experts_per_tok"),
     *("attn_logit_softcapping", "final_logit_softcapping"),
 )
+UNCHANGED = "the model was tuned with its base's value"
 SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -180,7 +182,23 @@ def _claim_value(pair: Comparison, name: str, ours: dict[str, Any], theirs: dict
         explain,
         not DECISIVE.fullmatch(name),
         relation=is_.same_value,
+        fix=fixes.fix(files, lambda _: _restored(pair, name, ours, theirs), UNCHANGED),
     )
+
+
+def _restored(pair: Comparison, name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> list[fixes.Edit]:
+    """Only a value that is lost, or reset to the default. Any other may be meant."""
+    config, value = pair.files.model.text_config, theirs.get(name)
+    if pair.base.gguf or value is None or ours.get(name) not in (None, _default(pair, name)):
+        return []
+    keys, gathered = [name], config.get("rope_parameters") or {}
+    if gathered and re.fullmatch(r"rope_theta|rope_scaling\..*|partial_rotary_factor", name):
+        if "full_attention" in gathered:  # by the type of layer
+            return []
+        keys.append(f"rope_parameters.{name.rpartition('.')[2]}")
+    elif not name.startswith("rope_") and name not in pair.base.model.text_config:  # it has another name
+        return []
+    return [{"place": fixes.in_config(pair.files, key), "set": value} for key in keys]
 
 
 @base_rule("base.config")
@@ -189,6 +207,13 @@ def test_sampling(pair: Comparison) -> None:
     files, base = pair.files, pair.base
     if files.gguf or is_adapter(files) or not base.model.generation_config.get("do_sample"):
         return
+
+    def lost(_: Failure) -> list[fixes.Edit]:
+        ours, theirs = files.model.generation_config, base.model.generation_config
+        keys = [key for key in SAMPLING if key in theirs and key not in ours]
+        # A new file would take the place of config.json's stop set.
+        return [{"place": f"generation_config.json: {key}", "set": theirs[key]} for key in keys if ours]
+
     for key in SAMPLING:
         held = key not in base.model.generation_config or claim(
             pair.check,
@@ -202,6 +227,7 @@ def test_sampling(pair: Comparison) -> None:
                 "will sample otherwise. Unless that is meant, copy the base's values."
             ),
             warn=True,
+            fix=fixes.fix(files, lost),
         )
         if not held:
             return

@@ -4,6 +4,7 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.harness.api import Failure, Pipeline, Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import JSON_LIST, ModelFiles, claim
 from llm_conformance.suites.files.steps import instead, or_default
@@ -18,6 +19,13 @@ def _place(files: ModelFiles, role: str) -> str:
         f"tokenizer.ggml.{GGUF_KEYS[role]}_token_id" if files.gguf else f"tokenizer_config.json: {role}_token"
     )
     return next(iter(files.model.token_places(role)), absent)
+
+
+def _restoring(files: ModelFiles, role: str, id: int | None, base: ModelFiles) -> fixes.Fix:
+    """Only where the id still is the token that it was, or a new one."""
+    moved = id is not None and base.is_token(id) and files.is_token(id) and base.name(id) != files.name(id)
+    places = files.model.token_places(role) or [_place(files, role)]
+    return fixes.fix(files, lambda _: [] if moved else fixes.naming(files, places, id))
 
 
 def _name(files: ModelFiles, id: object) -> str:
@@ -57,12 +65,19 @@ def test_eos(pair: Comparison) -> None:
         """Gemma is published so: its tuned models keep the base's EOS, and list the turn's end as a stop."""
         return eos == before and bool(set(ends) & _stops(files))
 
-    if (
-        claim(
-            pair.check, f"EOS by {place}", files.id_at, allowed, [place], explain, is_rescued, relation=one_of
-        )
-        and eos != before
-    ):
+    fix = _restoring(files, "eos", ends[0] if reset else before, base)
+    held = claim(
+        pair.check,
+        f"EOS by {place}",
+        files.id_at,
+        allowed,
+        [place],
+        explain,
+        is_rescued,
+        relation=one_of,
+        fix=fix,
+    )
+    if held and eos != before:
         pair.say(f"EOS is now {files.name(eos)}.")
 
 
@@ -105,6 +120,7 @@ def test_stops(pair: Comparison) -> None:
             ),
             warn=stops_of is base or (id not in used and bool(stops & used)),
             relation=is_.shares_one,
+            fix=fixes.stopping_on(files, places, [id] * (stops_of is files)),
         )
     if gained := [id for id in files.stops if id not in base.stops and stops_of is files]:
         pair.say(f"generation also stops on {' and '.join(map(files.name, gained))}.")
@@ -129,6 +145,7 @@ def test_bos(pair: Comparison) -> None:
                 f"{base.name(before)}. {effect}"
             ),
             warn=before in files.added_ids(" ".join(files.sample_prompts)) and files.frame == base.frame,
+            fix=_restoring(files, "bos", before, base),
         )
     elif files.role_id("bos") not in (before, None):
         pair.say(f"BOS is now {files.name(files.role_id('bos'))}.")
@@ -164,6 +181,7 @@ def test_bos(pair: Comparison) -> None:
                 ),
                 warn=role == "bos" and before in files.added_ids(" ".join(files.sample_prompts))[:1],
                 relation=one_of,
+                fix=fixes.setting(files, key, adds),
             )
 
 
@@ -189,6 +207,7 @@ def test_pad(pair: Comparison) -> None:
             ),
             relation=is_.none_of,
             warn=True,
+            fix=_restoring(files, "pad", before, base),
         )
 
 

@@ -10,12 +10,14 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Failure, Pipeline, Status, Sweep, is_within
 from llm_conformance.suites.base.comparison import Comparison, base_rule
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import CALLS, MARKER, PLAIN_CHATS, QUESTION, TOOLS, claim
 from llm_conformance.suites.files.stored import is_adapter
 from llm_conformance.suites.template import EXCHANGE
 
 RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "Result"}
+UNCHANGED = "the model was tuned with its base's template"
 PADDED = [{"role": "user", "content": " Question\n"}]
 
 
@@ -41,6 +43,7 @@ def test_prompts(pair: Comparison) -> None:
                 f"fall back on another format. Copy it from {base.where(base.template_place)} of the base."
             ),
             relation=is_.present,
+            fix=fixes.fix(files, lambda _: _restored(pair), UNCHANGED),
         )
         return
 
@@ -66,9 +69,24 @@ def test_prompts(pair: Comparison) -> None:
             Sweep([each for each in chats if isinstance(expected(each), str)].copy),
             grade=(lambda _: Status.PASS) if new else partial(_grade, pair, label == "prompts"),
             explain=partial(_explain, pair),
+            fix=fixes.fix(files, lambda f: _restored(pair) * (f.status is Status.FAIL), UNCHANGED),
         )
         if not held:
             return
+
+
+def _restored(pair: Comparison) -> list[fixes.Edit]:
+    """The base's template, in each place that has another; or where the base has it."""
+    ours, template = pair.files.model.templates, pair.base.model.chat_template
+    own = pair.base.template_place
+    places = [place for place in ours if ours[place] != template] if ours else [own]
+    # A list of named templates is not one text to replace.
+    lists = any(isinstance(pair.files.model.setting(p), list) for p in places if ": " in p)
+    return (
+        []
+        if lists or pair.base.gguf
+        else [{"place": p, "set" if ": " in p else "text": template} for p in places]
+    )
 
 
 def _claim_first_template(pair: Comparison) -> None:

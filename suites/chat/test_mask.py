@@ -87,7 +87,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
 
     def is_tokenized_otherwise(failure: Failure) -> bool:
         """That is for agreement.encode. A prompt that changes when a mask is asked for is a fault here."""
-        text = re.sub(f"[{MARKS}]", "", render(failure.input))
+        text = re.sub(f"[{MARKS}]", "", str(render(failure.input)))
         ids = tokenizer.operation(Tokenizer.encode, adds=False)(text)
         return not failure.raised and failure.actual["ids"] == ids != failure.expected["ids"]
 

@@ -1,7 +1,10 @@
 """Whether a model's files are saved in a form that runtimes read. We are more lenient than they are."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.formats.config import stated
@@ -16,6 +19,7 @@ from llm_conformance.fixtures.settings import (
     wrong_setting,
 )
 from llm_conformance.harness.api import Check, Failure
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
 
@@ -49,8 +53,9 @@ def test_encoding(files: ModelFiles, check: Check) -> None:
             f"{f.input} was saved {how}, and transformers {effect}. Save it as UTF-8 with no byte-order mark."
         )
 
+    fix = fixes.fix(files, lambda f: [{"place": f.input, "encoding": "utf-8"}])
     for name in filter(files.model.file, TEXT_FILES):
-        claim(check, "encoding", files.operation(Files.encoding), "utf-8", [name], explain)
+        claim(check, "encoding", files.operation(Files.encoding), "utf-8", [name], explain, fix=fix)
 
 
 @file_rule("agreement.config", gguf=False, tokenizer=False)
@@ -65,9 +70,18 @@ def test_types(files: ModelFiles, check: Check) -> None:
             f"{said}, and should be {f.expected}. Runtimes refuse the model, or fail when they use the value."
         )
 
+    def retyped(f: Failure) -> Iterator[fixes.Edit]:
+        """A number or a switch that is in quotes, or a whole number with a decimal point."""
+        with contextlib.suppress(ValueError):
+            value = json.loads(f.actual.lower()) if isinstance(f.actual, str) else f.actual
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
+            if isinstance(value, int | float) and is_of_type(value, f.expected):
+                yield {"place": f.input, "set": value}
+
+    fix = fixes.fix(files, retyped)
     for file in TYPES:
         for place, _, wanted in typed_settings(files.model, file):
-            claim(check, "types", files.setting, wanted, [place], explain, relation=is_of_type)
+            claim(check, "types", files.setting, wanted, [place], explain, relation=is_of_type, fix=fix)
 
 
 @file_rule("agreement.config", gguf=True, tokenizer=False)
@@ -92,12 +106,20 @@ def test_spellings(files: ModelFiles, check: Check) -> None:
     if wrong_setting(files.model):
         return
 
-    def explain(f: Failure) -> str:
+    def in_older_keys(f: Failure) -> dict[str, Any]:
         older = {key: value for key, value in f.actual.items() if "." not in key}
         scaling = {key.partition(".")[2]: value for key, value in f.actual.items() if "." in key}
         if scaling and (length := stated(files.model.config).get("original_max_position_embeddings")):
             scaling["original_max_position_embeddings"] = length
-        keys = json.dumps(older | ({"rope_scaling": scaling} if scaling else {}))[1:-1]
+        return older | ({"rope_scaling": scaling} if scaling else {})
+
+    def respelled(f: Failure) -> Iterator[fixes.Edit]:
+        for key, value in in_older_keys(f).items():
+            inner = {f"{key}.{k}": v for k, v in value.items()} if key == "rope_scaling" else {key: value}
+            yield from ({"place": fixes.in_config(files, k), "set": v} for k, v in inner.items())
+
+    def explain(f: Failure) -> str:
+        keys = json.dumps(in_older_keys(f))[1:-1]
         return (
             f"config.json has {', '.join(f.actual)} only in rope_parameters, as transformers 5 saves it. "
             "transformers 4, mlx-lm and ExLlamaV2 pass over that and take their defaults, with no error. "
@@ -105,7 +127,8 @@ def test_spellings(files: ModelFiles, check: Check) -> None:
         )
 
     if files.model.config:
-        claim(check, "RoPE's spelling", files.operation(Files.respelled), {}, ["config.json"], explain, True)
+        read, fix = files.operation(Files.respelled), fixes.fix(files, respelled)
+        claim(check, "RoPE's spelling", read, {}, ["config.json"], explain, True, fix=fix)
     claim(
         check,
         "tokenizer's class",
@@ -117,9 +140,10 @@ def test_spellings(files: ModelFiles, check: Check) -> None:
             "the tokenizer. Write PreTrainedTokenizerFast, which both read."
         ),
         relation=is_.none_of,
+        fix=fixes.setting(files, "tokenizer_config.json: tokenizer_class", "PreTrainedTokenizerFast"),
         warn=True,
     )
-    place = "tokenizer_config.json: extra_special_tokens"
+    place, older = "tokenizer_config.json: extra_special_tokens", "additional_special_tokens"
     claim(
         check,
         "extra special tokens",
@@ -131,5 +155,8 @@ def test_spellings(files: ModelFiles, check: Check) -> None:
             "that. Rename the key to additional_special_tokens, which both read."
         ),
         relation=is_of_type,
+        fix=fixes.fix(
+            files, lambda _: [{"place": place, "rename": older}] * (older not in files.model.tokenizer_config)
+        ),
         warn=True,
     )

@@ -3,6 +3,7 @@
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.harness.api import Check, Failure, Sweep
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import FOLLOW_UP, QUESTION, SYSTEM, ModelFiles, claim, file_rule
 from llm_conformance.suites.files.steps import after_answer, instead, or_default
@@ -28,6 +29,7 @@ def test_no_eos(files: ModelFiles, check: Check) -> None:
             + (", and take EOS out of the post_processor." if files.has_json else ".")
         ),
         relation=is_.unset,
+        fix=fixes.setting(files, place, False),
     )
     if held and files.has_json:
         claim(
@@ -185,6 +187,7 @@ def test_turn_end(files: ModelFiles, check: Check) -> None:
             explain,
             rescued,
             relation=is_.shares_one,
+            fix=fixes.stopping_on(files, places, ends),
         )
     elif named := files.model.token_places("eos"):
         texts = list(map(files.vocabulary.show, ends))
@@ -212,6 +215,7 @@ def test_call_end(files: ModelFiles, check: Check) -> None:
             f"the tool's result. Add {ends[0]} to {files.where(place)}."
         ),
         relation=is_.shares_one,
+        fix=fixes.stopping_on(files, [place], ends),
     )
 
 
@@ -286,4 +290,5 @@ def test_stop_set(files: ModelFiles, check: Check) -> None:
         ),
         relation=is_.shares_one,
         warn=bool(files.turn_ends),
+        fix=fixes.stopping_on(files, places, [eos]),
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.harness.api import Check, Sweep
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
 
@@ -39,6 +40,11 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
             return "Add a token for it, and resize the embeddings."
         return f"Use {files.name(spare)}, which nothing else uses."
 
+    fix = fixes.fix(
+        files,
+        lambda _: fixes.naming(files, places, _spare_token(files, rows)),
+        assumes="the model was not tuned to read or write the new pad",
+    )
     held = places[0].endswith("_id") or claim(
         check,
         "pad is a token",
@@ -56,6 +62,7 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
             + mend()
         ),
         relation=is_.is_no_text,
+        fix=fix,
         warn=rows > files.vocabulary.size,
     )
     held = held and claim(
@@ -69,6 +76,7 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
             f"crash. Resize the embeddings, or choose another pad. {mend()}"
         ),
         relation=is_.has_row,
+        fix=fix,
     )
     if not held or pad is None or isinstance(pad, list):
         return
@@ -82,6 +90,7 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
             source,
             lambda _: f"{named} {effect if files.is_text(pad) else 'Padding with it will crash.'} {mend()}",
             relation=is_.all_in_ranges,
+            fix=fix,
         )
     elif files.generates:
         # What a tuned model must learn to emit. A further stop id, such as a base model's, makes a fine pad.
@@ -99,12 +108,13 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
                 else f"{named} Prompts hold that token too, and a mask made from the pad hides it. {mend()}"
             ),
             relation=is_.none_of,
+            fix=fix,
             warn=True,
         )
 
 
 def _spare_token(files: ModelFiles, rows: int) -> int | None:
-    """A special token with a row and no use: one meant for padding, else a reserved one, else any."""
+    """A special token with a row and no use: one named as the pad, meant for it, reserved, or any."""
     taken = {*files.prompt_ids, *files.stops, *files.call_ends, files.role_id("bos"), files.role_id("eos")}
     # With the named templates, such as one for tools.
     source = f"{files.model.templates} {files.model.tokenizer_config.get('chat_template')}"
@@ -120,9 +130,9 @@ def _spare_token(files: ModelFiles, rows: int) -> int | None:
         id: t for id, t in added.items() if t.special and id not in taken and id < rows and is_free(t.text)
     }
 
-    def rank(id: int) -> tuple[bool, bool, int]:
+    def rank(id: int) -> tuple[bool, bool, bool, int]:
         text = spare[id].text.lower()
         pads = "pad" in text and not any(word in text for word in ("image", "vision", "video", "audio"))
-        return not pads, not spare[id].reserved, -id
+        return id != files.role_id("pad"), not pads, not spare[id].reserved, -id
 
     return min(spare, key=rank, default=None)

@@ -7,6 +7,7 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.weights import HEAD
 from llm_conformance.harness.api import Check, Failure, Sweep
+from llm_conformance.suites.files import fixes
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import TOKENS, ModelFiles, claim, file_rule
 from llm_conformance.suites.files.steps import instead, plus, rows_in
@@ -196,6 +197,11 @@ def test_tie(files: ModelFiles, check: Check) -> None:
         return
     assert weights.embedding
     place, rows = model.config_place("tie_word_embeddings"), weights.rows(weights.embedding)
+
+    def tying(tied: bool, assumes: str) -> fixes.Fix:
+        places = {place, *["config.json: tie_word_embeddings"] * (outer is not None)}
+        return fixes.fix(files, lambda _: [{"place": each, "set": tied} for each in sorted(places)], assumes)
+
     # A head under a name that we do not know still has a row for each id.
     lookalikes = [
         name
@@ -215,6 +221,12 @@ def test_tie(files: ModelFiles, check: Check) -> None:
                 "base model ties its head to the embedding; otherwise save again, with the head."
             ),
             relation=is_.present,
+            fix=tying(
+                True,
+                "the head was the embedding in training: one of its own cannot be brought back",
+            )
+            if not (model.base and model.base.text_config.get("tie_word_embeddings") is False)
+            else None,
         )
     if flag and weights.head and weights.rows(weights.head) == rows:
         names = [weights.embedding, weights.head]
@@ -232,4 +244,5 @@ def test_tie(files: ModelFiles, check: Check) -> None:
                 "throw the head away. Set it to false."
             ),
             relation=is_.at_most,
+            fix=tying(False, "the stored head is the one that was trained"),
         )

@@ -11,6 +11,16 @@ from llm_conformance.suites.model.controls import Cache
 from llm_conformance.suites.model.histories import plan_of, split
 from llm_conformance.suites.model.measure import error
 
+TOLD = {
+    "extend": "feeding {}",
+    "trim": "trimming {} off",
+    "reset": "resetting it",
+    "save": "saving it",
+    "load": "restoring what was saved",
+    "fork": "copying it",
+    "switch": "going on with the other copy",
+}
+
 
 def show(cache: Cache, failure: Failure) -> tuple[Any, Any]:
     """The error of each row that came back, in the order in which its token was fed. NaN shows as null."""
@@ -55,7 +65,9 @@ def explain_not_causal(failure: Failure) -> str:
 
 
 def explain(cache: Cache, failure: Failure) -> str:
-    story = ", ".join(f"{step} {size}" if size else step for step, size in plan_of(failure.input))
+    story = ", then ".join(
+        TOLD[step].format(f"{size} token{'s' * (size != 1)}") for step, size in plan_of(failure.input)
+    )
     if failure.raised:
         return f"With the {cache.name} cache, {story} fails: {failure.raised}. {_controls(cache)}"
     oracle = "one pass on a fresh cache" if cache.against_itself else "one uncached pass"

@@ -116,4 +116,4 @@ def known_to_spoil(cache: Cache, lengths: list[int], what: str, check: Check) ->
 def called(failure: Failure) -> str:
     options = failure.input["options"] | failure.input.get("sampling", {})
     named = ", ".join(f"{name}={value}" for name, value in options.items())
-    return failure.claim.pipeline.name.partition(" > ")[0] + (f" with {named}" if named else "")
+    return failure.claim.pipeline.call.partition(", then ")[0] + (f" with {named}" if named else "")

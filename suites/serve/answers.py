@@ -131,10 +131,11 @@ def explaining(say: Callable[[Failure], str], wrong: Callable[[Failure], str]) -
     """`say` tells what was asked, and `wrong` what came of it where the server did answer."""
 
     def explain(failure: Failure) -> str:
-        if failure.raised and failure.raised.type in failure.raised.FATAL:
-            return f"{say(failure)} {plain_summary(failure)}"
-        return f"{say(failure)} " + (
-            f"The request fails: {failure.raised.message}" if failure.raised else wrong(failure)
-        )
+        raised = failure.raised
+        if raised and raised.type in raised.FATAL:
+            came = plain_summary(failure)
+        else:
+            came = f"The request fails: {raised.message.rstrip('.')}." if raised else wrong(failure)
+        return f"{say(failure).removesuffix('.')}: {re.sub('^[A-Z](?=[a-z ])', lambda c: c[0].lower(), came)}"
 
     return explain

@@ -58,7 +58,11 @@ class Browser:
     def seen(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]
 
-    def open(self, file, scheme="light", width=1280, height=800):
+    def press(self, key, code):
+        for type in ("keyDown", "keyUp"):
+            self.send("Input.dispatchKeyEvent", type=type, key=key, windowsVirtualKeyCode=code)
+
+    def open(self, file, scheme="light", width=1280, height=800, rest=""):
         self.send("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.send(
             "Emulation.setDeviceMetricsOverride",
@@ -68,7 +72,7 @@ class Browser:
             mobile=False,
         )
         self.events.clear()
-        self.send("Page.navigate", url=file.as_uri())
+        self.send("Page.navigate", url=file.as_uri() + rest)
         while not self.seen("Page.loadEventFired"):
             self.read()
 
@@ -120,7 +124,7 @@ def test_hostile_text_stays_text(browser, show, tmp_path):
     assert browser.value("[document.scripts.length, document.images.length]") == [1, 0]
     assert browser.value("[...document.links].every(link => link.protocol == 'file:')")
     assert browser.texts(".summary")[0].startswith(printable(HOSTILE))
-    browser.click("article summary")
+    browser.click("summary:has(~ pre.script)")
     assert "</script><img" in browser.texts("pre.script")[0]
     browser.click("td[data-status=unsupported] button")
     assert printable(HOSTILE) in browser.texts("dialog p")[1]
@@ -132,10 +136,10 @@ def test_a_finding_shows_its_rule_diff_plot_and_link(browser, show):
     findings = [
         finding(Status.KNOWN, expected="a \n\u200bb", actual="ab", known=known),
         finding(Status.KNOWN, expected=[1, 2], actual=[1, 3], pieces={"1": "x", "2": " y", "3": "\0"}),
-        finding(Status.KNOWN, expected={"error_at_most": 0.001}, actual=errors),
+        finding(Status.KNOWN, expected={"error_at_most": 0.001}, actual=errors, claim="c"),
     ]
     show(Run([result("known", findings=findings)], {"p": "The rule."}))
-    assert browser.texts(".rule") == ["The rule."]
+    assert set(browser.texts(".rule")) == {"The rule."}
     assert browser.texts("del") == ["a", "·", "\\n", "\\u200b", "b", "·y2"]
     assert browser.texts("ins") == ["ab", "\\x003"]
     assert browser.texts("rect.over") == ["position 2: 0.4", "position 3: inf"]
@@ -160,8 +164,7 @@ def test_300_architectures_can_be_filtered(browser, show):
     assert 0 < browser.value("document.querySelector('thead').getBoundingClientRect().top") < 200
     browser.click("input[value=fail]")
     assert browser.texts("tbody th") == ["tiny:a299", "tiny:a7"]
-    assert len(browser.texts("article")) == 6
-    browser.value("document.querySelector('[name=model]').focus()")
+    browser.value("document.querySelector('[name=q]').focus()")
     browser.send("Input.insertText", text="A29")
     assert browser.texts("tbody th") == ["tiny:a299"]
     browser.value("filters.runtime.value = 's 1'; filters.dispatchEvent(new Event('input'))")
@@ -169,7 +172,84 @@ def test_300_architectures_can_be_filtered(browser, show):
     browser.click("[type=reset]")
     assert len(browser.texts("tbody th")) == 300
     browser.click("td[data-status=known] a")
-    assert "tiny:a150" in browser.texts("article:target h3")[0]
+    assert "tiny:a150" in browser.texts("article.linked h3")[0]
+
+
+def two_faults(version="1"):
+    known = {"id": "k", "reason": "Tabs are lost.", "upstream": None}
+    findings = [
+        finding(summary="Bangs are lost.", claim="a", input="!", expected="!", actual="", repro="repro/x"),
+        finding(Status.KNOWN, claim="b", known=known),
+    ]
+    cells = [result("fail", findings=findings), result("unsupported", runtime="s", reason="s runs no server")]
+    cells += [result("pass", runtime=runtime, property="q") for runtime in "rs"]
+    for cell in cells:
+        cell.runtime_version = version
+    return Run(cells)
+
+
+def test_filters_act_on_findings_and_live_in_the_url(browser, show):
+    show(two_faults())
+    browser.value("filters.q.focus()")
+    browser.send("Input.insertText", text="tabs")
+    assert browser.texts(".summary") == ["Tabs are lost."]
+    assert browser.value("location.search") == "?q=tabs"
+    show(two_faults(), rest="?status=fail")
+    assert browser.texts(".summary") == ["Bangs are lost."]
+
+
+def test_a_link_to_a_finding_works_in_the_next_run(browser, show):
+    show(two_faults())
+    link = browser.value("[...document.querySelectorAll('.sightings a')].pop().hash")
+    later = two_faults(version="2")
+    later.results.insert(0, result("fail", property="new"))
+    show(later, rest=f"?q=bangs{link}")
+    assert browser.texts(".linked .summary") == ["Tabs are lost."] and not browser.texts("#gone")
+    later.results[1] = result("pass")
+    show(later, rest=f"?q=r{link}")
+    assert browser.texts("#gone") and browser.texts("td.linked") == ["✓pass"]
+
+
+def test_the_script_and_the_facts_are_copied(browser, show, tmp_path):
+    (tmp_path / "repro/x/model").mkdir(parents=True)
+    (tmp_path / "repro/x/repro.py").write_text(script := 'print("<a> & \\n")\n')
+    show(two_faults())
+    browser.send("Emulation.setFocusEmulationEnabled", enabled=True)
+    browser.send("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
+    browser.click("[data-copy=script]")
+    assert browser.value("navigator.clipboard.readText()") == script
+    browser.click("[data-copy=facts]")
+    facts = browser.value("navigator.clipboard.readText()")
+    assert "runtime: r 1\n" in facts and 'input: "!"\nexpected: "!"\nactual: ""' in facts
+    assert "model/" in browser.texts(".needs")[0] and "zip" in browser.texts(".actions a")
+
+
+def test_an_empty_cell_says_how_to_get_it_judged(browser, show):
+    show(two_faults())
+    browser.click("td[data-status=unsupported] button")
+    assert "s runs no server" in (said := browser.texts("dialog p")[1]) and "another runtime" in said
+    assert len(browser.texts("#legend dd")) == len(Status)
+
+
+def test_a_matrix_is_one_tab_stop_with_arrow_keys(browser, show):
+    show(two_faults())
+    browser.value("document.querySelector('[type=reset]').focus()")
+    browser.press("Tab", 9)
+    browser.press("ArrowDown", 40)
+    browser.press("ArrowRight", 39)
+    at = browser.value("({...document.activeElement.parentElement.dataset})")
+    assert (at["runtime"], at["property"]) == ("s 1", "q")
+    browser.press("ArrowLeft", 37)
+    browser.press("Tab", 9)
+    assert not browser.value("document.activeElement.closest('.matrix') !== null")
+
+
+def test_a_phone_does_not_scroll_sideways(browser, show):
+    run = hostile_run()
+    run.results += [result("fail", runtime=f"runtime-{n}", model="a/" * 60) for n in range(12)]
+    show(run, width=390)
+    browser.value("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert browser.value("document.documentElement.scrollWidth") <= 390
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -1,0 +1,88 @@
+"""`llm_conformance.check`: the command `check`, for a Python program."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llm_conformance.reports.errors import UsageError
+from llm_conformance.reports.merge import read_runs
+from llm_conformance.reports.results import Finding, Result, Status
+
+__all__ = ["Finding", "Report", "Result", "Status", "UsageError", "check"]
+
+PathLike = str | os.PathLike[str]
+# A process of its own: the caller may hold a GPU and threads, or be a pytest run itself.
+COMMAND = [
+    sys.executable,
+    "-P",
+    "-c",
+    "from llm_conformance.harness.cli import main; raise SystemExit(main())",
+]
+
+
+@dataclass(frozen=True)
+class Report:
+    exit_code: int  # that of the command: 0 is green, 1 a failure, and 2 could not be judged
+    results: list[Result]  # one for each model, runtime and property
+    text: str  # what the command prints
+    out: Path  # where results.json, report.html and the repro bundles are
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The findings that are neither known nor warnings."""
+        return [each for result in self.results for each in result.findings if each.status is Status.FAIL]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def check(
+    model: PathLike,
+    *,
+    runtimes: Sequence[str] = (),
+    properties: Sequence[str] = (),
+    base: PathLike | None = None,
+    gguf: PathLike | None = None,
+    effort: Literal["quick", "default", "nightly"] = "default",
+    seed: int | None = None,
+    known: Sequence[PathLike] = (),
+    baseline: PathLike | None = None,
+    fix: PathLike | None = None,
+    strict: bool = False,
+    out: PathLike = "reports/latest",
+    flags: Sequence[str] = (),
+) -> Report:
+    """Judge a model. `flags` are any further ones of the command. Raises UsageError on a wrong argument."""
+    single = {"base": base, "gguf": gguf, "effort": effort, "seed": seed, "baseline": baseline, "fix": fix}
+    arguments = [f"--{name}={value}" for name, value in single.items() if value is not None]
+    for name, values in {"runtime": runtimes, "property": properties, "known": known}.items():
+        arguments += [f"--{name}={each}" for each in ([values] if isinstance(values, str) else values)]
+    arguments += [*["--strict"] * strict, *flags, f"--out={out}", "--", os.fspath(model)]
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as errors:
+        done = subprocess.run(
+            [*COMMAND, "check", *arguments],
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            encoding="utf-8",
+            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            check=False,
+        )
+        if not done.stdout.strip():  # it never came to a report
+            errors.seek(0)
+            raise UsageError(
+                errors.read().strip().rpartition("\n")[2] or f"The run ended with {done.returncode}."
+            )
+    [run] = read_runs([Path(out) / "results.json"]).values()
+    return Report(done.returncode, run.results, done.stdout, Path(out).absolute())
