@@ -27,6 +27,7 @@ from llm_conformance.reports.results import Finding
 Table = dict[str, Any]
 MOST_RANGES = 12
 LONGEST_PATTERN = 120
+OF_TEXTS = ("rewrites", "text", "ids")  # signatures of a fault that any claim may meet
 HEADROOM = 4  # an error differs so much from input to input
 
 
@@ -43,17 +44,18 @@ def suggested_entry(
         json.dumps([finding.claim, finding.ways, finding.input, model.model_type]).encode()
     ).hexdigest()[:6]
     size = max(map(size_of, failures))
+    signature = _signature(failures, input_kind(property, first.claim.label, name), model)
     table = {
         "id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()),
         "runtime": name,
         "versions": _versions(runtime),
         "property": property,
         "claim": finding.claim,
-        "claims": [finding.claim],
+        **({} if signature["name"] in OF_TEXTS else {"claims": [finding.claim]}),
         **({"model_type": [model.model_type]} if model.model_type else {}),
         "ways": f"^({'|'.join(map(_escaped, finding.ways))})$",
         "input": finding.input,
-        "signature": _signature(failures, input_kind(property, first.claim.label, name), model),
+        "signature": signature,
         **({"max_error": float(f"{HEADROOM * size:.2g}")} if 0 < size < math.inf else {}),
         "reason": finding.headline,
     }
@@ -116,10 +118,12 @@ def _candidates(failures: list[Failure]) -> Iterator[Table]:
 def _of_texts(failures: list[Failure], shows: Table) -> Iterator[Table]:
     input, (expected, actual) = failures[0].input, failures[0].shown
     if not shows and isinstance(expected, str) and isinstance(actual, str):
-        _, lost, gained = middles(expected, actual)
+        start, lost, gained = middles(expected, actual)
         if 0 < len(lost) <= LONGEST_PATTERN and "\\" not in gained:
-            yield {"name": "rewrites", "pattern": _escaped(lost), "to": gained}
-            yield {"name": "rewrites", "pattern": _like(lost), "to": gained}
+            before, after = _escaped(expected[:start][-1:]), _escaped(expected[start + len(lost) :][:1])
+            beside = f"(?<={before})" * bool(before) + _escaped(lost) + f"(?={after})" * bool(after)
+            for pattern in (beside, _escaped(lost), _like(lost)):
+                yield {"name": "rewrites", "pattern": pattern, "to": gained}
     for text in _texts(input)[:4]:
         yield from (
             {"name": "text", "pattern": each, **shows}

@@ -35,7 +35,7 @@ SURVIVE_CRASH = f"""\
 if os.fork():  # The bug kills the process, so a child runs the rest.
     status = os.waitstatus_to_exitcode(os.wait()[1])
     print("{ENDED}", status)
-    sys.exit(status != 0)"""
+    sys.exit(status if status in (0, 2) else 1)"""
 
 
 @dataclass(frozen=True)

@@ -14,18 +14,17 @@ from llm_conformance.harness.search.check import Check
 from llm_conformance.harness.search.triage import Fault
 from llm_conformance.reports.parting import is_ids, middles
 
-MOST_CALLS = 4
+MOST_CALLS, MOST_NAMED = 12, 4
 SHORTEST_QUOTE = 6  # of a template
 
 
-def narrowed(fault: Fault, check: Check, model: Model) -> list[str]:
-    failure, said = fault.example, list[str]()
+def narrowed(failure: Failure, right_calls: list[str], check: Check, model: Model) -> list[str]:
+    said = []
+    if right_calls:
+        said.append(f"The same input comes out right through {'; '.join(right_calls[:MOST_NAMED])}.")
     with contextlib.suppress(Unsupported, CannotJudge, ModelError):
-        if (
-            failure.kind not in ("crash", "hang") and failure.claim.pipeline.steps
-        ):  # each would cost a restart
+        if not _is_costly(failure):
             said += _options(failure, check)
-            said += _other_calls(fault, check)
         if not failure.raised:
             said += _tokenizer_step(failure, model)
             said += _template_line(failure, model)
@@ -41,17 +40,28 @@ def _options(failure: Failure, check: Check) -> Iterator[str]:
                 yield f"It goes away without {name}={value}."
 
 
-def _other_calls(fault: Fault, check: Check) -> Iterator[str]:
-    """Such as those with another cache class."""
-    failure = fault.example
+def try_other_calls(fault: Fault, check: Check) -> list[str]:
+    """Such as those with another cache class. Returns those that are right, and counts those that fail.
+
+    So a finding's ways do not depend on where its seed happened to meet the fault.
+    """
+    failure, right = fault.example, []
+    if _is_costly(failure):
+        return []
     others = [each for each in check.siblings(failure) if each.pipeline.name not in fault.counts]
-    right = [
-        each.pipeline.call
-        for each in others[:MOST_CALLS]
-        if check.trials.judge(each, [failure.input]) == [None]
-    ]
-    if right := [each for each in dict.fromkeys(right) if each != failure.claim.pipeline.call]:
-        yield f"The same input comes out right through {'; '.join(right)}."
+    for claim in others[:MOST_CALLS]:
+        with contextlib.suppress(Unsupported, CannotJudge, ModelError):
+            [verdict] = check.trials.judge(claim, [failure.input])
+            if verdict is None:
+                right.append(claim.pipeline.call)
+            elif isinstance(verdict, Failure) and verdict.kind == failure.kind:
+                fault.count(verdict)
+    return [each for each in dict.fromkeys(right) if each != failure.claim.pipeline.call]
+
+
+def _is_costly(failure: Failure) -> bool:
+    """Each experiment would take a restart."""
+    return failure.kind in ("crash", "hang") or not failure.claim.pipeline.steps
 
 
 def _tokenizer_step(failure: Failure, model: Model) -> Iterator[str]:

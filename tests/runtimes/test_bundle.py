@@ -13,19 +13,21 @@ import support
 from fakes import fickle
 from report_support import HOSTILE, acts_on_a_terminal
 
+from llm_conformance.adapters.errors import Raised
 from llm_conformance.fixtures.twins.tokenizer import VOCAB_SIZE, write_tokenizer
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro import bundle
 from llm_conformance.harness.repro.stored import read_case
+from llm_conformance.harness.repro.trial_run import Outcome
 from llm_conformance.harness.run.replay import Verdict, replay
 
 FLAWS = {
     "wrong": f"expected: {VOCAB_SIZE}\nactual:   {HOSTILE!a}",
-    "raises": "actual: KeyError: ",
-    "panics": "actual: Panic: ",
+    "raises": "KeyError: ",
+    "panics": "Panic: ",
     "crashes": "the process ended with status -9",
     "hangs": "Timeout",
-    "unloadable": 'actual: ValueError: "cannot load',
+    "unloadable": "ValueError: cannot load",
 }
 
 
@@ -65,6 +67,12 @@ def run(folder, *arguments, flaw):
     return done.returncode, done.stdout
 
 
+def raised_in(finding):
+    if finding.kind in Raised.FATAL:
+        return Raised(finding.kind, "")
+    return Raised(*finding.actual.split(": ", 1)) if finding.kind.startswith("raises") else None
+
+
 def replayed(folder):
     return replay(read_case(folder), "fickle", Options(), {"fickle": fickle}).verdict
 
@@ -79,9 +87,11 @@ def test_script_and_replay_tell_broken_from_mended(flaw, find, model, tmp_path, 
     moved = shutil.move(folder, tmp_path / "elsewhere")
     status, output = run(moved, model, flaw=flaw)
     assert status == 1 and FLAWS[flaw] in output
-    assert not acts_on_a_terminal(output)
+    raised = raised_in(finding)
+    assert Outcome(status, output).shows(raised)
+    assert raised or not acts_on_a_terminal(output)  # Python prints an exception, and we all else
     assert run(moved, model, flaw="")[0] == 0
-    assert run(moved, tmp_path / "no such model", flaw=flaw)[0] == 2
+    assert not Outcome(*run(moved, tmp_path / "no such model", flaw=flaw)).shows(raised)
     status, output = run(moved, flaw=flaw)
     assert status == 2 and output.startswith("usage: python repro.py MODEL_FOLDER")
 
@@ -94,9 +104,12 @@ def test_script_and_replay_tell_broken_from_mended(flaw, find, model, tmp_path, 
 
 
 def test_another_failure_is_not_taken_for_the_bug(find, model):
-    _, folder = find("raises")
-    assert run(folder, model, flaw="panics")[0] == 2
-    assert run(folder, model, flaw="unloadable")[0] == 2
+    finding, folder = find("raises")
+    raised = raised_in(finding)
+    for other in ("panics", "unloadable"):
+        outcome = Outcome(*run(folder, model, flaw=other))
+        assert outcome.status == 1 and "Traceback" in outcome.output
+        assert not outcome.shows(raised) and not outcome.shows(None)
 
 
 @pytest.mark.parametrize("flaw", ["wrong", "unloadable"])

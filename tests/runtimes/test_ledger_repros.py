@@ -152,22 +152,20 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
     assert run, case.finding.repro_note
     files, outcome, actual = run.result()
 
-    assert outcome.status == 1, outcome.output
-    if not (raised := case.failure.raised):
+    assert outcome.shows(case.failure.raised), outcome.output
+    if not case.failure.raised:
         assert alike(actual, case.failure.actual), outcome.output
-        assert "expected:" in outcome.output and "actual:" in outcome.output
-    elif raised.type in raised.FATAL:
-        signs = {"crash": ("ended with status", "Connection", "Disconnected"), "hang": ("Timeout",)}
-        assert any(sign in outcome.output for sign in signs[raised.type])
-    else:
-        assert f"actual: {raised.type}: " in outcome.output
+        assert "expected:" in outcome.output
 
-    source = files["repro.py"].decode("ascii")
-    ast.parse(source, feature_version=(3, 9))
-    for name in ("repro.py", "make_model.py", "evidence.txt", "case.json"):
-        for private in (support.ROOT, support.SHARED, sys.prefix, Path.home() / ".cache"):
-            assert str(private).encode() not in files.get(name, b"")
-    assert not any(word in source for word in ("llm_conformance", "pytest", "hypothesis"))
+    for name in files:
+        if name.endswith((".py", ".txt", "case.json")):
+            for private in (support.ROOT, support.SHARED, sys.prefix, Path.home() / ".cache"):
+                assert str(private).encode() not in files[name]
+        if name.endswith(".py"):
+            source = files[name].decode("ascii")
+            ast.parse(source, feature_version=(3, 9))
+            assert not any(word in source for word in ("import llm_conformance", "pytest", "hypothesis"))
+    assert not any(word in files["repro.py"] for word in (b"llm_conformance", b"excepthook"))
 
 
 def alike(ours, theirs):

@@ -10,6 +10,7 @@ from support import SEEDED
 
 from llm_conformance.harness.repro import NoScript
 from llm_conformance.harness.repro.imports import hoist_imports
+from llm_conformance.harness.repro.inlining import inlined
 from llm_conformance.harness.repro.library import Library
 from llm_conformance.harness.repro.literals import assignment
 
@@ -80,3 +81,25 @@ def test_two_imports_of_one_name_stay_apart():
         for name, module in [("f", "math"), ("g", "cmath")]
     )
     assert actual_of(hoist_imports(f"{source}actual = repr((f(), g()))\n")) == "(0.0, 0j)"
+
+
+@pytest.mark.parametrize(
+    ("definitions", "main", "gone"),
+    [
+        ("def f(a, b=2):\n    c = a + b\n    return c * c", "actual = f(1)", True),
+        ("def f(a):\n    x = a + 1\n    return x", "x = 5\nactual = f(x) + x", False),
+        ("def f(a):\n    a = a + [1]\n    return a", "b = []\nactual = f(b), b", False),
+        ("def f(a):\n    return a + a", "b = [1, 2]\nactual = f(b.pop())", False),
+        ("def f(a):\n    return a * 2", "actual = f(1 + 2)", True),
+        ("def f(a):\n    if a:\n        return 1\n    return 2", "n = len('a')\nactual = f(n)", False),
+        ("def f(a, loud=False):\n    if loud:\n        a = a.upper()\n    return a", "actual = f('a')", True),
+        ("def f(a):\n    b = a.pop()\n    return b", "a = [1, 2]\nactual = len(a), f(a)", False),
+        ("def f(a):\n    b = 1 / a\n    return b", "n = len('')\nactual = f(n) if n else 0", False),
+        ("def f(a):\n    return [a + x for x in (1, 2)]", "x = len('abc')\nactual = f(x)", False),
+        ("def f(a, **more):\n    return dict(a=a, **more)", "actual = f(1, b=2)", False),
+    ],
+)
+def test_inlining_keeps_the_value(definitions, main, gone):
+    left, changed = inlined(definitions + "\n", main + "\n", lambda _: True)
+    assert actual_of(f"{left}\n{changed}") == actual_of(f"{definitions}\n{main}")
+    assert not (gone and "def f" in left)

@@ -206,7 +206,13 @@ def test_hostile_text_stays_text_in_markdown():
 
 def test_markdown_stays_within_the_size_of_a_job_summary():
     many = [
-        result("known", model=f"tiny:{n}", findings=[finding(Status.KNOWN, summary="x" * 999)])
+        result(
+            "known",
+            model=f"tiny:{n}",
+            findings=[
+                finding(Status.KNOWN, summary="x" * 999, known={"id": f"entry-{n}", "reason": "x" * 999})
+            ],
+        )
         for n in range(999)
     ]
     text = markdown.markdown(Run([*many, result("fail", findings=[finding(summary="the news")])]))

@@ -36,7 +36,11 @@ def judged(function, source, entries=()):
         run=lambda _, steps, inputs, seconds: list(map(function, inputs)),
         release=Release("toy", False, False, lambda _: None),
     )
-    loaded = SimpleNamespace(runtime=runtime, load=SimpleNamespace(notes=(), memoize=False, variant=""))
+    loaded = SimpleNamespace(
+        runtime=runtime,
+        kind=SimpleNamespace(has_vocabulary=False),
+        load=SimpleNamespace(notes=(), memoize=False, variant=""),
+    )
     pinned = [each for each in entries if each.input is not None]
     listed = SimpleNamespace(pinned=pinned, reading=lambda _: list(entries), change_in=lambda *_: None)
     with closing(RunCache()) as run_cache:

@@ -1,0 +1,44 @@
+"""An edit to the text of a JSON file changes one value, and no other character."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SEEDED
+
+from llm_conformance.harness.fix.json_text import value_at, with_key, with_value
+
+KEYS = st.sampled_from(["a", "b", '"a": {', "é"])
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text('{}",:\\ aé'),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner),
+    max_leaves=6,
+)
+
+
+@SEEDED
+@given(
+    st.dictionaries(KEYS, VALUES), st.lists(KEYS, min_size=1, max_size=3), VALUES, st.sampled_from([None, 2])
+)
+def test_the_value_is_set_and_all_others_stay(content, keys, value, indent):
+    text = with_value(json.dumps(content, indent=indent), keys, value)
+    inner = content = json.loads(json.dumps(content))
+    for key in keys[:-1]:
+        if not isinstance(inner.get(key), dict):
+            inner[key] = {}
+        inner = inner[key]
+    inner[keys[-1]] = value
+    assert json.dumps(json.loads(text)) == json.dumps(content)
+    assert value_at(text, keys) == value
+
+
+def test_a_new_key_follows_the_layout_of_the_last():
+    assert with_value('{\r\n\t"a" : 1e3\r\n}', ["b"], True) == '{\r\n\t"a" : 1e3,\r\n\t"b" : true\r\n}'
+
+
+def test_of_a_key_that_is_there_twice_the_one_that_counts_is_changed():
+    assert with_value('{"a": 1, "a": 2}', ["a"], 3) == '{"a": 1, "a": 3}'
+
+
+def test_a_key_is_renamed_in_place():
+    assert with_key('{"a": {"a": 1.0, "c": 2}}', ["a", "a"], "b") == '{"a": {"b": 1.0, "c": 2}}'
