@@ -24,11 +24,13 @@ class Accepted:
     def has(self, status: Status, claim: str, kind: str, ways: list[str], marks: list[str]) -> bool:
         own, anywhere = (self._at_least(status, each) for each in (self._own, self._anywhere))
         met = {mark for finding in anywhere for mark in finding.marks}
-        if not set(ways) <= {way for finding in own for way in finding.ways}:
+        failed = {way for finding in own for way in finding.ways}
+        if marks and set(marks) <= met:  # the same harm, by way of a call that did it before
+            calls = {call for way in failed for call in way.split(" > ")}
+            return all(calls & set(way.split(" > ")) for way in ways)
+        if not set(ways) <= failed:
             return False
         alike = [finding for finding in own if (finding.claim, finding.kind) == (claim, kind)]
-        if marks and set(marks) <= met:
-            return True
         return bool(alike) and (not marks or any(not 0 < len(each.marks) <= WIDE for each in alike))
 
     @staticmethod

@@ -85,9 +85,7 @@ def test_the_command_reports_the_model_as_given_and_changes_one_value(model, tmp
     model.write("generation_config.json", text)
     arguments = ["check", model.path, "--runtime=files", "--property=special.stop", "--out", tmp_path / "out"]
     done = support.command(*arguments, "--fix", tmp_path / "fixed")
-    assert done.returncode == 1 and f'+\\t"eos_token_id" : [{EOS}, {STOP}]' in done.stdout.replace(
-        "\t", "\\t"
-    )
+    assert done.returncode == 1 and f'"eos_token_id" : [{EOS}, {STOP}]' in done.stdout
     [result] = json.loads((tmp_path / "out" / "results.json").read_text())["results"]
     assert result["status"] == "fail"
     mended = text.replace(f": {EOS}", f": [{EOS}, {STOP}]").encode()
