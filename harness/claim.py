@@ -96,7 +96,9 @@ class Failure:
         if self.raised:
             computed = isinstance(self.claim.expected, Pipeline) and self.claim.show
             return "a result" if computed else self.expected, str(self.raised)
-        return self.claim.show(self) if self.claim.show else (self.expected, self.actual)
+        values = self.claim.show(self) if self.claim.show else (self.expected, self.actual)
+        expected, actual = (each.tolist() if hasattr(each, "tolist") else each for each in values)
+        return expected, actual
 
 
 def kind_of_change(expected: str, actual: str) -> str:

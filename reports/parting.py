@@ -36,7 +36,7 @@ def spelled(value: Any, pieces: Mapping[str, str]) -> str:
     """A value in a few words. Ids are followed by their tokens."""
     ids = [value] if type(value) is int else value
     if not (ids and is_ids(ids) and all(str(id) in pieces for id in ids[:MOST_IDS])):
-        return shortened(json.dumps(value, ensure_ascii=False), 3 * MOST_CHARACTERS)
+        return shortened(json.dumps(value, ensure_ascii=False, default=str), 3 * MOST_CHARACTERS)
     more = ", ..." * (len(ids) > MOST_IDS)
     numbers = ", ".join(map(str, ids[:MOST_IDS])) + more
     tokens = " ".join(json.dumps(pieces[str(id)], ensure_ascii=False) for id in ids[:MOST_IDS])

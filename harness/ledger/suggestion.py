@@ -159,7 +159,7 @@ def _texts(input: Any) -> list[str]:
 
 
 def _whole(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value)
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
     return f"^{_escaped(text[:LONGEST_PATTERN])}" + "$" * (len(text) <= LONGEST_PATTERN)
 
 

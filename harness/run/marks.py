@@ -39,7 +39,7 @@ def marks_of(failure: Failure) -> list[str]:
 
 
 def _brief(value: Any) -> str:
-    return json.dumps(value)[:100]
+    return json.dumps(value, default=str)[:100]
 
 
 def _name(character: str) -> str:

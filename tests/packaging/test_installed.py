@@ -88,4 +88,4 @@ def test_a_third_partys_adapter_gets_the_matrix_the_ledger_and_repros(source, fr
         tmp_path / "reports/latest" / by_property["roundtrip.every_id"]["findings"][0]["repro"] / "repro.py"
     )
     shown = run(from_wheel / "python", script, phi3)
-    assert (shown.returncode, "actual: IndexError" in shown.stderr) == (1, True)
+    assert (shown.returncode, "\nIndexError: " in shown.stderr) == (1, True)

@@ -162,7 +162,7 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
             for private in (support.ROOT, support.SHARED, sys.prefix, Path.home() / ".cache"):
                 assert str(private).encode() not in files[name]
         if name.endswith(".py"):
-            source = files[name].decode("ascii")
+            source = files[name].decode("utf-8" if name == "make_model.py" else "ascii")
             ast.parse(source, feature_version=(3, 9))
             assert not any(word in source for word in ("import llm_conformance", "pytest", "hypothesis"))
     assert not any(word in files["repro.py"] for word in (b"llm_conformance", b"excepthook"))

@@ -44,9 +44,7 @@ def test_a_run_that_ends_before_its_first_cell_leaves_no_green_report(tmp_path, 
     assert run.returncode != 0
     saved = json.loads((out / "results.json").read_bytes())
     assert (saved["partial"], saved["results"]) == (True, [])
-    assert all(
-        "pass<" not in file.read_text() and "1 pass" not in file.read_text() for file in out.glob("*.*")
-    )
+    assert not any(words in file.read_text() for file in out.glob("*.*") for words in ("healthy", "1 pass"))
 
 
 def test_an_interrupt_while_the_command_is_importing(tmp_path):
