@@ -244,15 +244,18 @@ class _Writer:
     def _prints(self) -> list[str]:
         expected, actual = self.failure.expected, self.failure.actual
         if not _has_arrays(expected):
-            if (
-                len(ascii(expected)) > LONGEST_PRINTED
-                and "." in ascii(expected)
-                and isinstance(expected, list | dict)
-            ):
-                brief = self.draft.library.imported("import reprlib", "reprlib")  # of nested logits
+            if max(len(ascii(expected)), len(ascii(actual))) <= LONGEST_PRINTED:
+                return ['print("expected:", ascii(expected))', 'print("actual:  ", ascii(actual))']
+            if re.search(r"\d\.\d{8}", ascii(expected)):  # nested logits, which part at once by rounding
+                brief = self.draft.library.imported("import reprlib", "reprlib")
                 return [f'print("expected:", {brief}.repr(expected), "\\nactual:  ", {brief}.repr(actual))']
-            cut = f"[:{LONGEST_PRINTED}]" * (max(len(ascii(expected)), len(ascii(actual))) > LONGEST_PRINTED)
-            return [f'print("expected:", ascii(expected){cut})', f'print("actual:  ", ascii(actual){cut})']
+            first = "[0]" * (isinstance(expected, list) and isinstance(actual, str) and bool(expected))
+            return [
+                f"shown = [ascii(expected{first}), ascii(actual)]",
+                "start = max(len(os.path.commonprefix(shown)) - 60, 0)  # just before they part",
+                'print("expected:", shown[0][start : start + 200])',
+                'print("actual:  ", shown[1][start : start + 200])',
+            ]
         if _rows_of_logits(expected, actual):
             shown = '"expected:", right[-1, :3], "actual:", got[-1, :3]'
             line = f'print({shown}, "largest gaps:", abs(got - right).max(-1))'
