@@ -139,8 +139,8 @@ def _of_texts(failures: list[Failure], shows: Table) -> Iterator[Table]:
 
 
 def _like(text: str) -> str:
-    """With anything between its characters."""
-    return "(?s)" + ".*?".join(map(_escaped, text))
+    """With a little between its characters. Without the atomic groups, a near miss takes exponential time."""
+    return "(?s)" + _escaped(text[0]) + "".join(f"(?>.{{0,40}}?{_escaped(each)})" for each in text[1:])
 
 
 def _odd_ones(text: str) -> list[str]:
