@@ -69,7 +69,8 @@ def explain(cache: Cache, failure: Failure) -> str:
         TOLD[step].format(f"{size} token{'s' * (size != 1)}") for step, size in plan_of(failure.input)
     )
     if failure.raised:
-        return f"With the {cache.name} cache, {story} fails: {str(failure.raised).rstrip('.')}. {_controls(cache)}"
+        raised = str(failure.raised).rstrip(".")
+        return f"With the {cache.name} cache, {story} fails: {raised}. {_controls(cache)}"
     oracle = "one pass on a fresh cache" if cache.against_itself else "one uncached pass"
     return (
         f"With the {cache.name} cache, {story} gives other logits than {oracle} "
