@@ -23,7 +23,7 @@ from llm_conformance.harness.repro.origins import Origins
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.harness.workers.supervisor import Step
 from llm_conformance.reports.merge import MADE
-from llm_conformance.reports.text import first_sentence
+from llm_conformance.reports.text import first_sentence, printable
 
 NAME = "repro.py"
 LONGEST_PRINTED = 500
@@ -35,7 +35,10 @@ SURVIVE_CRASH = f"""\
 if os.fork():  # The bug kills the process, so a child runs the rest.
     status = os.waitstatus_to_exitcode(os.wait()[1])
     print("{ENDED}", status)
-    sys.exit(status if status in (0, 2) else 1)"""
+    sys.exit(1 if status else 0)"""
+ESCAPED_TRACEBACK = """\
+except BaseException:  # The message holds control characters, which must not reach the terminal.
+    sys.exit("\\n".join(line.encode("unicode_escape").decode() for line in {}.format_exc().split("\\n")))"""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def patience(case: Case) -> float:
 
 
 def repro_script(case: Case, origins: Origins, summary: str) -> Script:
-    writer, prelude = _Writer(case, origins), _prelude(case)
+    writer, prelude = _Writer(case, origins), _prelude(case, origins)
     source = imports.hoist_imports(writer.source())
     top, main = source.split(MAIN)
     standard, others, definitions = imports.split_imports(without_guards(top), used_by=main)
@@ -118,9 +121,12 @@ def _title(case: Case) -> str:
     return f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
 
 
-def _prelude(case: Case) -> str:
+def _prelude(case: Case, origins: Origins) -> str:
     adapter = case.runtime.adapter
     lines = [f"os.environ[{literal(name)}] = {literal(value)}" for name, value in adapter.environ.items()]
+    if origins.required:
+        usage = f'print("usage: python {origins.usage}", file=sys.stderr)'
+        lines += _block(f"if len(sys.argv) <= {len(origins.required)}:", [usage, "sys.exit(2)"])
     return "\n".join(lines + [SURVIVE_CRASH] * (case.failure.kind == "crash" and not _is_server(case)))
 
 
@@ -203,9 +209,6 @@ class _Writer:
 
     def _prepare(self) -> None:
         origins, setup = self.draft.origins, self.draft.setup
-        if origins.required:
-            usage = f'print("usage: python {origins.usage}", file=sys.stderr)'
-            setup += _block(f"if len(sys.argv) <= {len(origins.required)}:", [usage, "sys.exit(2)"])
         if origins.made:
             # Under `uv run`, that script gets the packages of its own header.
             setup.append('python = [os.environ["UV"], "run"] if "UV" in os.environ else [sys.executable]')
@@ -239,6 +242,9 @@ class _Writer:
             return [f"socket.setdefaulttimeout({seconds})", *lines]
         if raised and raised.type == "hang":
             return [f"faulthandler.dump_traceback_later({seconds}, exit=True)  # exits 1 on a hang", *lines]
+        if raised and raised.type not in raised.FATAL and printable(str(raised)) != str(raised):
+            traceback = self.draft.library.imported("import traceback", "traceback")
+            return [*_block("try:", lines), ESCAPED_TRACEBACK.format(traceback)]
         return lines
 
     def _prints(self) -> list[str]:

@@ -49,8 +49,9 @@ class Outcome:
 
 
 def _words(message: str) -> list[str]:
-    """Paths, addresses and sizes differ from run to run."""
-    return re.findall(r"\b[A-Za-z]+\b", re.sub(r"\S*/\S*", "", message))
+    """Paths, addresses and sizes differ from run to run, and a script may have escaped the message."""
+    escaped = message.encode("unicode_escape").decode()
+    return re.findall(r"\b[A-Za-z]+\b", re.sub(r"\S*/\S*", "", escaped))
 
 
 def run_script(

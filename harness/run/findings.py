@@ -10,7 +10,7 @@ from llm_conformance.harness.claim import Claim, Failure, pieces_of, plain_summa
 from llm_conformance.harness.ledger.suggestion import suggested_entry
 from llm_conformance.harness.rules import LOADING, effect_of
 from llm_conformance.harness.run.marks import marks_of
-from llm_conformance.harness.run.narrowing import narrowed, try_other_calls
+from llm_conformance.harness.run.narrowing import count_other_calls, narrowed
 from llm_conformance.harness.search.check import Check
 from llm_conformance.harness.search.sources import Given, Source
 from llm_conformance.harness.search.triage import Fault
@@ -39,8 +39,9 @@ class Findings:
         return [(self._finding(fault), fault.example) for fault in faults]
 
     def _finding(self, fault: Fault) -> Finding:
-        first, files = fault.example, self.runtime.adapter.name == FILES
-        right_calls = [] if fault.entry or files else try_other_calls(fault, self.check)
+        files = self.runtime.adapter.name == FILES
+        if not (fault.entry or files):
+            count_other_calls(fault, self.check)
         news = [each for each in fault.examples or [fault.example] if not self._is_accepted(fault, each)]
         fault.example = failure = next(iter(news), fault.example)
         claim, entry, (expected, actual) = failure.claim, fault.entry, failure.shown
@@ -67,8 +68,7 @@ class Findings:
             fix=claim.fix(failure) if claim.fix else None,
         )
         if finding.status is Status.FAIL:
-            right_calls *= failure is first
-            finding.narrowed = [] if files else narrowed(failure, right_calls, self.check, self.model)
+            finding.narrowed = [] if files else narrowed(failure, fault, self.check, self.model)
             finding.entry = suggested_entry(
                 finding, examples + fault.met, self.property, self.runtime, self.model
             )

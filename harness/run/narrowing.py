@@ -8,7 +8,7 @@ from typing import Any
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.claim import Failure
+from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.inputs import GROUPS
 from llm_conformance.harness.search.check import Check
 from llm_conformance.harness.search.triage import Fault
@@ -18,10 +18,11 @@ MOST_CALLS, MOST_NAMED = 12, 4
 SHORTEST_QUOTE = 6  # of a template
 
 
-def narrowed(failure: Failure, right_calls: list[str], check: Check, model: Model) -> list[str]:
+def narrowed(failure: Failure, fault: Fault, check: Check, model: Model) -> list[str]:
     said = []
-    if right_calls:
-        said.append(f"The same input comes out right through {'; '.join(right_calls[:MOST_NAMED])}.")
+    right = [claim.pipeline.call for claim, verdict in _other_calls(failure, fault, check) if verdict is None]
+    if right := [each for each in dict.fromkeys(right) if each != failure.claim.pipeline.call]:
+        said.append(f"The same input comes out right through {'; '.join(right[:MOST_NAMED])}.")
     with contextlib.suppress(Unsupported, CannotJudge, ModelError):
         if not _is_costly(failure):
             said += _options(failure, check)
@@ -31,6 +32,21 @@ def narrowed(failure: Failure, right_calls: list[str], check: Check, model: Mode
     return said
 
 
+def count_other_calls(fault: Fault, check: Check) -> None:
+    """Adds those that fail alike on its smallest input, which the search may not have given them."""
+    for _, verdict in _other_calls(fault.example, fault, check):
+        if isinstance(verdict, Failure) and verdict.kind == fault.example.kind:
+            fault.count(verdict)
+
+
+def _other_calls(failure: Failure, fault: Fault, check: Check) -> Iterator[tuple[Claim, Any]]:
+    """The verdicts on its input of calls not known to have the fault, such as another cache class's."""
+    others = [each for each in check.siblings(failure) if each.pipeline.name not in fault.counts]
+    for claim in [] if _is_costly(failure) else others[:MOST_CALLS]:
+        with contextlib.suppress(Unsupported, CannotJudge, ModelError):
+            yield claim, check.trials.judge(claim, [failure.input])[0]
+
+
 def _options(failure: Failure, check: Check) -> Iterator[str]:
     input = failure.input if isinstance(failure.input, dict) else {}
     for group in GROUPS:
@@ -38,25 +54,6 @@ def _options(failure: Failure, check: Check) -> Iterator[str]:
             without = input | {group: {key: each for key, each in input[group].items() if key != name}}
             if check.trials.judge(failure.claim, [without]) == [None]:
                 yield f"It goes away without {name}={value}."
-
-
-def try_other_calls(fault: Fault, check: Check) -> list[str]:
-    """Such as those with another cache class. Returns those that are right, and counts those that fail.
-
-    So a finding's ways do not depend on where its seed happened to meet the fault.
-    """
-    failure, right = fault.example, []
-    if _is_costly(failure):
-        return []
-    others = [each for each in check.siblings(failure) if each.pipeline.name not in fault.counts]
-    for claim in others[:MOST_CALLS]:
-        with contextlib.suppress(Unsupported, CannotJudge, ModelError):
-            [verdict] = check.trials.judge(claim, [failure.input])
-            if verdict is None:
-                right.append(claim.pipeline.call)
-            elif isinstance(verdict, Failure) and verdict.kind == failure.kind:
-                fault.count(verdict)
-    return [each for each in dict.fromkeys(right) if each != failure.claim.pipeline.call]
 
 
 def _is_costly(failure: Failure) -> bool:

@@ -49,6 +49,8 @@ def special_id(table, name):
         raise Panic(name)
     if flaw == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
+    if flaw == "exits":
+        os._exit(2)
     if flaw == "hangs":
         time.sleep(60)
     return table[name]

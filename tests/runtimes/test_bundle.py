@@ -26,6 +26,7 @@ FLAWS = {
     "raises": "KeyError: ",
     "panics": "Panic: ",
     "crashes": "the process ended with status -9",
+    "exits": "the process ended with status 2",
     "hangs": "Timeout",
     "unloadable": "ValueError: cannot load",
 }
@@ -89,7 +90,7 @@ def test_script_and_replay_tell_broken_from_mended(flaw, find, model, tmp_path, 
     assert status == 1 and FLAWS[flaw] in output
     raised = raised_in(finding)
     assert Outcome(status, output).shows(raised)
-    assert raised or not acts_on_a_terminal(output)  # Python prints an exception, and we all else
+    assert not acts_on_a_terminal(output)
     assert run(moved, model, flaw="")[0] == 0
     assert not Outcome(*run(moved, tmp_path / "no such model", flaw=flaw)).shows(raised)
     status, output = run(moved, flaw=flaw)

@@ -3,13 +3,12 @@
 import json
 
 import pytest
+from folders.quirks import NEW_SPELLING
 from support import judge, session
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
-
-NEW_SPELLING = {"rope_theta": ..., "rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"}}
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
+from folders.quirks import MISTRAL_V3
 from support import judge, session, shared
 
 from llm_conformance.adapters.roles import Tokenizer
-from llm_conformance.fixtures.assets import Packaged
 from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
 from llm_conformance.fixtures.errors import Unsupported
 from llm_conformance.fixtures.families import PROBE, TOKENIZERS
@@ -77,8 +77,7 @@ def test_a_rank_file_of_no_known_family_settles_no_ids_and_is_still_judged(searc
 
 
 def test_sentencepieces_types_of_piece_are_kept(tmp_path):
-    file = Packaged("mistral-common", "mistral_common", "data/mistral_instruct_tokenizer_240323.model.v3")
-    vocabulary = vocabulary_of(folder_with(tmp_path, file))
+    vocabulary = vocabulary_of(folder_with(tmp_path, MISTRAL_V3))
     specials = [vocabulary.added[vocabulary.ids[text]].special for text in ("[INST]", "[REFERENCE_DOC_0]")]
     assert specials == [True, False]
 

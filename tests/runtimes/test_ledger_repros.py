@@ -1,7 +1,7 @@
-"""The script of each ledger entry that applies here exits 1, from its zip and without this project.
+"""The script of each ledger entry exits 1, from its zip and without this project.
 
-They take a quarter of an hour, so they are marked `nightly`, but for one on each runtime's tokenizer, cache
-and server.
+They take half an hour and install other releases, so they are marked `nightly`, but for one on each runtime's
+tokenizer, cache and server.
 """
 
 import ast
@@ -15,12 +15,15 @@ from pathlib import Path
 import numpy
 import pytest
 import support
+from folders.quirks import quirks
 from folders.templates import PUBLISHED, on_qwen3
 
 from llm_conformance.adapters.errors import Missing
+from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.facts import has_facts
 from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.environments import releases
 from llm_conformance.harness.ledger import BUILT_IN, read_ledger
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro import script
@@ -35,12 +38,23 @@ FAMILIES = [
     for publisher in ("Qwen", "openai", "deepseek-ai", "google", "mistralai", "meta-llama", "moonshotai")
     for folder in sorted(support.SHARED.glob(f"models/{publisher}/*"))
 ]
-ENTRIES = sorted(read_ledger(BUILT_IN), key=lambda entry: entry.runtime)
-# The last of each wins: one of the tested release, which needs no particular model.
+
+
+def runtime_of(entry):
+    """What is installed, or else the first release of the entry's range."""
+    adapter = installed_adapters()[entry.runtime].ADAPTER
+    if releases.within(adapter, [releases.tested(adapter) or "0"], entry.versions):
+        return entry.runtime
+    [first] = [bound.version for bound in entry.versions if bound.operator == ">="]
+    return f"{entry.runtime}=={first}"
+
+
+ENTRIES = sorted(read_ledger(BUILT_IN), key=runtime_of)
+# The last of each wins: one that needs no particular model.
 SAMPLE = {
     (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
-    for entry in sorted(ENTRIES, key=lambda e: ("<" not in str(e.versions), not (e.only_on or e.model_type)))
-    if not entry.property.startswith("tools")
+    for entry in sorted(ENTRIES, key=lambda e: not (e.only_on or e.model_type))
+    if runtime_of(entry) == entry.runtime and not entry.property.startswith("tools")
 }.values()
 
 # Python runs this before a script. It hides the project, and keeps what the script called `actual`.
@@ -67,6 +81,7 @@ class Finder:
         self.results = {}
         names = PUBLISHED * support.SHARED.is_dir()
         self.templates = [str(on_qwen3(session.options.out / "models" / name, name)) for name in names]
+        self.quirks = quirks(session.options.out / "quirks")
         patch.setattr(Trials, "search", lambda *_: iter(()))
         patch.setattr(session_module, "write_bundle", self.write_bundle)
 
@@ -80,9 +95,9 @@ class Finder:
         """The case, or why there is none: a reason to skip, or the results of the cells that were tried."""
         if entry.claim == "growth":
             return "its verdict is a measured time, on which no test may depend"
-        self.session.keep_only(entry.runtime, "files")
+        self.session.keep_only(spec := runtime_of(entry), "files")
         try:
-            version = (runtime := self.session.runtime(entry.runtime)).version
+            version = (runtime := self.session.runtime(spec)).version
         except Missing as reason:
             return str(reason)
         tried, unreachable = [], []
@@ -90,7 +105,7 @@ class Finder:
         for name in (
             [*tiny, *PROFILES]
             if entry.property.startswith("cache")
-            else [*PROFILES, *tiny, *FAMILIES, *self.templates]
+            else [*PROFILES, *tiny, *FAMILIES, *self.templates, *self.quirks]
         ):
             try:
                 model = self.session.model(name)
@@ -98,7 +113,7 @@ class Finder:
                 unreachable.append(name)
                 continue
             if entry.applies(runtime, model) and has_facts(model, entry.pinned_on):
-                cell = Cell(name, entry.runtime, entry.property)
+                cell = Cell(name, spec, entry.property)
                 if cell not in self.results:
                     self.results[cell] = self.session.judge(cell)
                 if case := self.cases.get((entry.id, entry.property)):

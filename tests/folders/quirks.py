@@ -1,0 +1,57 @@
+"""Small folders with the quirks of published models that ledger entries need, and that no profile has."""
+
+import contextlib
+import json
+import shutil
+
+from folders.writer import Folder
+from llm_conformance.fixtures.assets import Packaged
+from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.resolve import resolve
+
+NEW_SPELLING = {"rope_theta": ..., "rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"}}
+MISTRAL_V3 = Packaged("mistral-common", "mistral_common", "data/mistral_instruct_tokenizer_240323.model.v3")
+
+
+def saved_by_transformers_5(path):
+    Folder(path).set("config.json", rms_norm_eps=1e-5, max_position_embeddings=4096, **NEW_SPELLING)
+
+
+def with_an_unspelled_token(path):
+    """As in Cohere's vocabulary, id 264 is an emoji that is not spelled byte by byte."""
+
+    def respell(content):
+        model = content["model"]
+        [old] = [text for text, id in model["vocab"].items() if id == 264]
+        model["vocab"]["\N{GRINNING FACE}"] = model["vocab"].pop(old)
+        model["merges"] = [pair for pair in model["merges"] if old not in (*pair, "".join(pair))]
+
+    folder = Folder(path)
+    folder.edit("tokenizer.json", respell)
+    folder.add_token("<|START_OF_TURN_TOKEN|>")
+
+
+def only_sentencepiece(path):
+    path.mkdir(parents=True)
+    shutil.copy(MISTRAL_V3.path, path / "tokenizer.model")
+    (path / "config.json").write_text(json.dumps({"model_type": "mistral", "vocab_size": 32768}))
+    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    (path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **named}))
+
+
+def like_llama_2(path, legacy):
+    """Phi-3 has Llama 2's tokenizer."""
+    phi3 = resolve("phi3")
+    path.mkdir(parents=True)
+    shutil.copy(phi3.file("tokenizer.json").path, path)
+    (path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32064}))
+    (path / "tokenizer_config.json").write_text(json.dumps(phi3.tokenizer_config | {"legacy": legacy}))
+
+
+def quirks(root):
+    for write in (saved_by_transformers_5, with_an_unspelled_token, only_sentencepiece):
+        write(root / write.__name__)
+    with contextlib.suppress(Unreachable):
+        for legacy in (False, True):
+            like_llama_2(root / f"legacy_{legacy}", legacy)
+    return sorted(map(str, root.iterdir()))
