@@ -24,17 +24,19 @@ def with_an_unspelled_token(path):
         model = content["model"]
         [old] = [text for text, id in model["vocab"].items() if id == 264]
         model["vocab"]["\N{GRINNING FACE}"] = model["vocab"].pop(old)
-        model["merges"] = [pair for pair in model["merges"] if old not in (*pair, "".join(pair))]
+        model["merges"] = [
+            pair for pair in model["merges"] if old not in (*pair.split(), pair.replace(" ", ""))
+        ]
 
     folder = Folder(path)
     folder.edit("tokenizer.json", respell)
     folder.add_token("<|START_OF_TURN_TOKEN|>")
 
 
-def only_sentencepiece(path):
+def only_sentencepiece(path, model_type):
     path.mkdir(parents=True)
     shutil.copy(MISTRAL_V3.path, path / "tokenizer.model")
-    (path / "config.json").write_text(json.dumps({"model_type": "mistral", "vocab_size": 32768}))
+    (path / "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 32768}))
     named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     (path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **named}))
 
@@ -49,8 +51,10 @@ def like_llama_2(path, legacy):
 
 
 def quirks(root):
-    for write in (saved_by_transformers_5, with_an_unspelled_token, only_sentencepiece):
+    for write in (saved_by_transformers_5, with_an_unspelled_token):
         write(root / write.__name__)
+    for model_type in ("llama", "mistral"):
+        only_sentencepiece(root / f"sentencepiece_{model_type}", model_type)
     with contextlib.suppress(Unreachable):
         for legacy in (False, True):
             like_llama_2(root / f"legacy_{legacy}", legacy)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from folders.quirks import MISTRAL_V3
+from folders.quirks import MISTRAL_V3, only_sentencepiece
 from support import judge, session, shared
 
 from llm_conformance.adapters.roles import Tokenizer
@@ -80,6 +80,13 @@ def test_sentencepieces_types_of_piece_are_kept(tmp_path):
     vocabulary = vocabulary_of(folder_with(tmp_path, MISTRAL_V3))
     specials = [vocabulary.added[vocabulary.ids[text]].special for text in ("[INST]", "[REFERENCE_DOC_0]")]
     assert specials == [True, False]
+
+
+def test_a_class_without_a_known_fault_does_not_make_its_entry_stale(tmp_path):
+    """For this model type, AutoTokenizer passes over the LlamaTokenizer that the files name."""
+    only_sentencepiece(tmp_path / "model", "mistral")
+    with session() as quick:
+        assert judge(quick, tmp_path / "model", "transformers", "agreement.encode").status == "pass"
 
 
 def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
