@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         Conversation,
         Ending,
         History,
+        LimitedChat,
         Logits,
         Masked,
         Messages,
@@ -51,6 +52,7 @@ class Traits(TypedDict, total=False):
     ends_at_eos: Annotated[bool, "It drops all that follows EOS"]
     slow: Annotated[bool, "The sweep over every id is left to nightly effort"]
     never_flushes: Annotated[bool, "It has no call for the end, so it may hold back half a character"]
+    marks_special: Annotated[bool, "It gives a mask of the special tokens too"]
     reads_config: Annotated[bool, "It must find what the model's files name"]
     omits_bos: Annotated[bool, "It may leave BOS out of the text, and add it when it tokenizes"]
     sets_thinking: Annotated[
@@ -118,7 +120,9 @@ class Tokenizer(Kind):
     encode_batch: Role[list[str], list[list[int]]] = Role("Each text's ids, with special tokens parsed")
     decode_batch: Role[list[list[int]], list[str]] = Role("Each row's text", "skips")
     encode_padded: Role[Padding, list[Masked]] = Role(
-        "Each text's ids and attention mask. `pad` is the id to use if it has no pad", takes=["pad"]
+        "Each text's ids and attention mask. `pad` is the id to use if it has no pad",
+        "marks_special",
+        takes=["pad"],
     )
     offsets: Role[str, list[list[Any]]] = Role(
         "For each token its id, and its start and end in characters. The end is None if it gives none"
@@ -139,6 +143,9 @@ class Tokenizer(Kind):
         "A chat's ids, with 1 for each that is trained on. A `template` is in place of the model's",
         "own_format",
         takes=["template"],
+    )
+    truncated: Role[LimitedChat, Masked] = Role(
+        "The same, cut on the right to a limit of tokens", "own_format", takes=["template"]
     )
     conversation: Role[Conversation, str] = Role(
         "The prompt of a chat with tools, as text", "omits_bos", "wire_form", "own_format"

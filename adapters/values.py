@@ -114,6 +114,12 @@ class Padding(TypedDict):
 class Masked(TypedDict):
     ids: list[int]
     mask: list[int]
+    special: NotRequired[list[int]]  # in a padded row: 1 for each token that the text did not give
+
+
+class LimitedChat(TypedDict):
+    messages: Messages
+    limit: int  # of tokens
 
 
 class Conversation(TypedDict):

@@ -14,6 +14,12 @@ def keep(ids: list[int], among: list[int]) -> list[int]:
     return [id for id in ids if id in among]
 
 
+def keep_between(ids: list[int], among: list[int], words: list[int]) -> list[int]:
+    """The words, and those ids `among` the given that stand between the first word and the last."""
+    places = [at for at, id in enumerate(ids) if id in words]
+    return keep(ids[places[0] : places[-1] + 1], among + words) if places else []
+
+
 def surround(ids: list[int], before: list[int], after: list[int]) -> list[int]:
     return before + ids + after
 

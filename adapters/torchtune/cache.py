@@ -28,6 +28,7 @@ def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> li
     import torch
 
     # Caches live in the model, so use a copy that shares its weights.
+    saved = model.state_dict()
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     weight, room = model.tok_embeddings.weight, sum(map(len, chunks)) + 3
     with weight.device:
@@ -39,7 +40,8 @@ def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> li
         ids = torch.tensor([tokens], device=weight.device)
         return model(ids, mask=causal[positions], input_pos=positions)[0].float().cpu().numpy()
 
-    if cache == "after_reset":
+    if cache == "after_reset":  # as a trainer does, which loads new weights between its generations
         feed([9, 10, 11], 0)
+        model.load_state_dict(saved)
         model.reset_caches()
     return [feed(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from llm_conformance.adapters.values import (
         Conversation,
+        LimitedChat,
         Masked,
         Messages,
     )
@@ -195,6 +196,15 @@ def loss_mask(tokenizer: ModelTokenizer, messages: Messages, template: None = No
     turns = [Message(**message, masked=message["role"] != "assistant") for message in messages]
     sample = tokenizer({"messages": turns})
     return {"ids": sample["tokens"], "mask": [int(not masked) for masked in sample["mask"]]}
+
+
+@operation(roles.Tokenizer.truncated, calls="tokenizer(sample)", own_format=True, refusals=REFUSALS)
+def with_max_seq_len(tokenizer: ModelTokenizer, chat: LimitedChat, template: None = None) -> Masked:
+    import copy
+
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.max_seq_len = chat["limit"]
+    return loss_mask(tokenizer, chat["messages"])
 
 
 @operation(

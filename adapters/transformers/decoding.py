@@ -36,6 +36,10 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
     arguments: dict[str, Any] = PLAIN | UNBIASED | {"do_sample": "top_k" in options} | options
     if "assistant_model" in options:
         arguments["assistant_model"] = erring_draft(model)
+    if "streamer" in options:
+        from unittest.mock import Mock
+
+        arguments["streamer"] = Mock(spec=["put", "end"])
     if options.get("cache_implementation") == "quantized":
         arguments["cache_config"] = {"backend": "fp8"}
     return arguments
@@ -57,6 +61,9 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
         {"assistant_model": "erring", "repetition_penalty": 1.5},
         {"assistant_model": "erring", "top_k": 4},
         {"num_beams": 3, "prefill_chunk_size": 3},
+        {"num_beams": 3, "top_k": 8},
+        {"streamer": "ids"},
+        {"assistant_model": "erring", "streamer": "ids"},
     ],
     effects=["assistant_model", "cache_implementation=quantized"],
     quantizes={"cache_implementation=quantized": 1.0},
@@ -83,8 +90,14 @@ def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
             **arguments,
         )
     logits = torch.stack(output.scores if "repetition_penalty" in options else output.logits, dim=1).float()
+    sequences = output.sequences
+    if "streamer" in options:
+        arguments["streamer"].end.assert_called_once()
+        sequences = torch.cat(
+            [call.args[0].view(len(ids), -1) for call in arguments["streamer"].put.mock_calls], 1
+        )
     answers: list[Answer] = []
-    for index, row in enumerate(output.sequences.tolist()):
+    for index, row in enumerate(sequences.tolist()):
         tokens = row[ids.shape[1] :]
         # A beam's step was computed in the row of the beam that it came from.
         rows = logits[output.beam_indices[index], range(len(tokens))] if beams > 1 else logits[index]

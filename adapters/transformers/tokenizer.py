@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
     from llm_conformance.adapters.values import (
         Conversation,
-        Masked,
         Messages,
-        Padding,
     )
     from llm_conformance.fixtures.assets import Asset
     from llm_conformance.fixtures.model import Model
@@ -133,54 +131,6 @@ def encode_padded_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) ->
     return [[id for id, seen in zip(ids, mask, strict=True) if seen] for ids, mask in rows]
 
 
-def with_sides(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, encode: Any) -> list[Masked]:
-    settings = {"padding_side": batch["side"], "truncation_side": batch.get("truncate", "right")}
-    settings |= {} if tokenizer.pad_token else {"pad_token": tokenizer.convert_ids_to_tokens(pad)}
-    before = {name: getattr(tokenizer, name) for name in settings}
-    try:
-        for name, value in settings.items():
-            setattr(tokenizer, name, value)
-        out = encode(
-            padding="max_length" if "length" in batch else "longest",
-            max_length=batch.get("length"),
-            pad_to_multiple_of=batch.get("multiple"),
-            return_attention_mask=True,
-        )
-    finally:
-        for name, value in before.items():
-            setattr(tokenizer, name, value)
-    return [{"ids": ids, "mask": out["attention_mask"][at]} for at, ids in enumerate(out["input_ids"])]
-
-
-@operation(roles.Tokenizer.encode_padded)
-def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
-    flags = {"add_special_tokens": batch["special"], "truncation": "truncate" in batch}
-    return with_sides(tokenizer, batch, pad, lambda **padding: tokenizer(batch["texts"], **flags, **padding))
-
-
-@operation(roles.Tokenizer.encode_padded, calls="tokenizer.pad")
-def collate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
-    """As a data collator does: each text is encoded alone, and `pad` then makes the batch."""
-    flags: dict[str, Any] = {"add_special_tokens": batch["special"]}
-    flags |= {"truncation": True, "max_length": batch["length"]} if "truncate" in batch else {}
-
-    def encode(**padding: Any) -> Any:
-        return tokenizer.pad([tokenizer(text, **flags) for text in batch["texts"]], **padding)
-
-    return with_sides(tokenizer, batch, pad, encode)
-
-
-def is_fast(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Only those have offsets."""
-    return not is_mistral_common(tokenizer) and tokenizer.is_fast
-
-
-@operation(roles.Tokenizer.offsets, when=is_fast)
-def offset_mapping(tokenizer: PreTrainedTokenizerBase, text: str) -> list[list[int]]:
-    out = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    return [[id, *out["offset_mapping"][at]] for at, id in enumerate(out["input_ids"])]
-
-
 @operation(roles.Tokenizer.decode, default=True)
 def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     return tokenizer.decode(ids)
@@ -276,13 +226,3 @@ def render_with_tools(tokenizer: PreTrainedTokenizerBase, chat: Conversation) ->
 @operation(roles.Tokenizer.prefill, when=has_template, expected=saves_template)
 def continue_final_message(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
     return tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)
-
-
-@operation(roles.Tokenizer.mask, when=is_fast)
-def assistant_mask(
-    tokenizer: PreTrainedTokenizerBase, messages: Messages, template: str | None = None
-) -> Masked:
-    out = tokenizer.apply_chat_template(
-        messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
-    )
-    return {"ids": out["input_ids"], "mask": out["assistant_masks"]}

@@ -1,9 +1,7 @@
 """The prompts that a runtime makes of a conversation."""
 
-import re
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from llm_conformance.adapters.roles import Tokenizer
@@ -18,11 +16,9 @@ from llm_conformance.harness.api import (
     Loaded,
     Pipeline,
     Status,
-    Sweep,
     plain_summary,
     rule,
 )
-from llm_conformance.suites import steps
 from llm_conformance.suites.relations import starts_with
 from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, unasked_variables
 from llm_conformance.suites.tokenizer import sweeps, texts
@@ -92,27 +88,6 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             grade=lambda failure: Status.WARN if adds_bos(failure) else Status.FAIL,
             explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
         )
-
-
-@rule("chat.agrees", {"messages kept": "messages"})
-def test_own_format(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
-    """A runtime that formats chats by its own code keeps every message, in order."""
-    words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
-    # One token each, and too rare to be in a format's own text.
-    markers = dict(reversed(list(islice(words, 6))))
-    chats = [
-        [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, markers, strict=False)]
-        for roles in sweeps.chat_roles()
-    ]
-    check.that(
-        "messages kept",
-        [
-            operation.then(steps.keep, among=list(markers.values()))
-            for operation in tokenizer.operations(Tokenizer.chat, own_format=True)
-        ],
-        lambda messages: [markers[message["content"].removeprefix("Say")] for message in messages],
-        Sweep(lambda: chats),
-    )
 
 
 @rule("chat.prefix", {"next turn": "messages"})

@@ -1,6 +1,7 @@
 """Which of a chat's tokens are trained on."""
 
 import re
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,9 @@ from llm_conformance.harness.api import (
     Check,
     Failure,
     Generated,
+    Given,
     Loaded,
+    Pipeline,
     Sweep,
     named,
     plain_summary,
@@ -25,8 +28,9 @@ from llm_conformance.suites import steps
 from llm_conformance.suites.files import relations as is_
 from llm_conformance.suites.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
 from llm_conformance.suites.template import EXCHANGE, chat_operations, given_template, renderer
-from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.tokenizer import sweeps, texts, trainers
 
+MOST_LIMITS = 64
 MARKS = "\ufdd0\ufdd1"  # noncharacters
 BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 # For a model whose own template marks no answers. It judges the runtime all the same.
@@ -146,6 +150,33 @@ def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> N
             f"trained on. They should be {f.expected}."
         ),
     )
+
+
+@rule("chat.mask", {"truncated chat": "limited chat"})
+def test_truncated(tokenizer: Loaded, model: Model, check: Check) -> None:
+    """A chat that is cut to a limit keeps its first tokens, each with its place in the mask."""
+    chat = [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
+    for operation in tokenizer.operations(Tokenizer.truncated):
+        own_format = operation.traits["own_format"]
+        options = {} if own_format or BLOCK.search(model.chat_template or "") else {"template": STAND_IN}
+        whole = tokenizer.operation(Tokenizer.mask, own_format=own_format)
+        if (options and not model.token("eos")) or not isinstance(out := whole.using(**options)(chat), dict):
+            continue  # the claims on whole chats say why
+        limits = range(2, len(out["ids"]) + 2)
+        check.that(
+            "truncated chat",
+            operation.using(**options),
+            Pipeline(tokenizer).then(trainers.cut_by_hand, whole=whole.function, **options),
+            Given(
+                [{"messages": chat, "limit": limit} for limit in limits[:: 1 + len(limits) // MOST_LIMITS]]
+            ),
+            relation=partial(trainers.is_cut_alike, closes=own_format),
+            explain=lambda f: (
+                plain_summary(f)
+                if f.raised
+                else f"Cut to {f.input['limit']} tokens, a chat has other ids or another mask than before."
+            ),
+        )
 
 
 @file_rule("chat.mask")

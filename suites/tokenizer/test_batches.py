@@ -53,7 +53,7 @@ def _batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
 @rule("agreement.encode", {"padded batches": "padding"})
 def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     """Padding and truncation, on either side, keep each row's ids and its special tokens, and the attention
-    mask covers just those.
+    mask covers just those. A mask of the special tokens marks all that the text did not give.
     """
     for operation in tokenizer.operations(Tokenizer.encode_padded):
         own = [each("pad") for each in tokenizer.operations(Tokenizer.pad_id)]
@@ -65,7 +65,8 @@ def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> Non
             "bare": tokenizer.operation(Tokenizer.encode, adds=False).function,
             "framed": tokenizer.operation(Tokenizer.encode, default=True).function,
         }
-        by_hand = Pipeline(tokenizer).then(trainers.pad_one_by_one, pad=pad, **calls)
+        marks = {"marks_special": True} if operation.traits["marks_special"] else {}
+        by_hand = Pipeline(tokenizer).then(trainers.pad_one_by_one, pad=pad, **calls, **marks)
         check.that("padded batches", operation.using(pad=pad), by_hand, *_batches(vocabulary))
 
 

@@ -5,6 +5,7 @@ import json
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
 from llm_conformance.adapters.transformers import tokenizer as real
+from llm_conformance.adapters.transformers import training
 
 ADAPTER = Adapter("fake", "it is part of the tests", module="transformers", requirements=("transformers",))
 
@@ -37,15 +38,23 @@ def decode_batch(tokenizer, rows):
 def padded(tokenizer, batch, pad):
     if "truncates one side" in tokenizer.faults and "truncate" in batch:
         batch = batch | {"truncate": "right"}
-    rows = real.pad_and_truncate(tokenizer, batch, pad)
+    rows = training.pad_and_truncate(tokenizer, batch, pad)
     if "masks the right" in tokenizer.faults:
         return [row | {"mask": sorted(row["mask"], reverse=True)} for row in rows]
     return rows
 
 
+@operation(roles.Tokenizer.encode_padded, marks_special=True)
+def collated(tokenizer, batch, pad):
+    rows = training.collate_arrays(tokenizer, batch, pad)
+    if "pads are not special" in tokenizer.faults:
+        return [row | {"special": list(map(min, row["special"], row["mask"]))} for row in rows]
+    return rows
+
+
 @operation(roles.Tokenizer.offsets)
 def offsets(tokenizer, text):
-    rows = real.offset_mapping(tokenizer, text)
+    rows = training.offset_mapping(tokenizer, text)
     if "counts bytes" in tokenizer.faults:
         return [[id, *(len(text[:at].encode()) for at in span)] for id, *span in rows]
     return rows
@@ -69,12 +78,19 @@ def prefill(tokenizer, messages):
 
 @operation(roles.Tokenizer.mask)
 def mask(tokenizer, messages, template=None):
-    out = real.assistant_mask(tokenizer, messages, template)
+    out = training.assistant_mask(tokenizer, messages, template)
     if "misses the end" in tokenizer.faults:
         return out | {
             "mask": [on and then for on, then in zip(out["mask"], [*out["mask"][1:], 0], strict=True)]
         }
     return out
+
+
+@operation(roles.Tokenizer.truncated)
+def truncated(tokenizer, chat, template=None):
+    out, limit = mask(tokenizer, chat["messages"], template), chat["limit"]
+    kept = slice(-limit, None) if "cuts the mask's start" in tokenizer.faults else slice(limit)
+    return {"ids": out["ids"][:limit], "mask": out["mask"][kept]}
 
 
 @operation(roles.Tokenizer.mask, own_format=True)
@@ -85,3 +101,11 @@ def loss_mask(tokenizer, messages, template=None):
         trained = message["role"] == "assistant" or ("trains on later users" in tokenizer.faults and at > 1)
         ids, mask = ids + turn, mask + [int(trained)] * len(turn)
     return {"ids": ids, "mask": mask}
+
+
+@operation(roles.Tokenizer.chat, own_format=True)
+def own_format(tokenizer, messages):
+    """Llama 3's."""
+    body = "<|begin_of_text|>{}" if "begins each message" in tokenizer.faults else "{}"
+    turn = "<|start_header_id|>{role}<|end_header_id|>\n\n" + body.format("{content}") + "<|eot_id|>"
+    return real.encode(tokenizer, "".join(turn.format(**each) for each in messages))

@@ -1,5 +1,7 @@
 """Padding, offsets, prefills, masks and tool prompts pass on a healthy adapter, and fail on broken ones."""
 
+import json
+
 import pytest
 from fakes.models import write_model
 from folders.templates import AGENT
@@ -13,6 +15,8 @@ TEMPLATE = AGENT.replace("<|eot_id|>", "<|end|>").replace("<|start_header_id|>",
 PLANTED = {
     "truncates one side": ("agreement.encode", "padded batches"),
     "masks the right": ("agreement.encode", "padded batches"),
+    "pads are not special": ("agreement.encode", "padded batches"),
+    "cuts the mask's start": ("chat.mask", "truncated chat"),
     "counts bytes": ("agreement.encode", "offsets"),
     "batch keeps special": ("agreement.decode", "batches"),
     "drops switches": ("tools.prompt", "prompt"),
@@ -47,11 +51,23 @@ def test_masks_are_judged_where_the_template_marks_no_answers(fake, tmp_path):
     assert judge(fake, write_model(tmp_path, "misses the end"), "fake", "chat.mask").status == "fail"
 
 
+def as_llama32(fake, folder, *planted):
+    """Its words mark the messages."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        if file := fake.model("llama32").file(name):
+            (folder / name).symlink_to(file.path)
+    (folder / "config.json").write_text(json.dumps({"planted": planted}))
+    return folder
+
+
+@pytest.mark.parametrize(("planted", "claims"), [([], []), (["begins each message"], ["turn markers"])])
+def test_a_format_of_its_own_has_the_templates_markers(fake, tmp_path, planted, claims):
+    result = judge(fake, as_llama32(fake, tmp_path, *planted), "fake", "chat.agrees")
+    assert result.cases and [each.claim for each in result.findings] == claims
+
+
 def test_a_loss_mask_over_a_user_fails(fake, tmp_path):
-    source = fake.model("llama32").folder.path  # its words mark the messages
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (tmp_path / name).symlink_to(source / name)
-    (tmp_path / "config.json").write_text('{"planted": ["trains on later users"]}')
+    as_llama32(fake, tmp_path, "trains on later users")
     assert [each.claim for each in judge(fake, tmp_path, "fake", "chat.mask").findings] == ["loss mask"]
     assert judge(fake, "llama32", "torchtune", "chat.mask").status == "pass"
 
