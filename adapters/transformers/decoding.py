@@ -75,7 +75,7 @@ def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     if len(prompts) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(options):  # one at a time
         return [generate(model, batch | {"prompts": [row]})[0] for row in prompts]
     ids, beams, passes = torch.tensor(prompts, device=model.device), options.get("num_beams", 1), []
-    arguments = {"num_return_sequences": beams} | arguments_for(model, options) | ENDLESS
+    arguments: dict[str, Any] = {"num_return_sequences": beams} | arguments_for(model, options) | ENDLESS
     arguments |= {"top_p": 1.0, "temperature": 1.0} if "top_k" in options else {}
     arguments |= {"length_penalty": 1.0} if beams > 1 else {}
     torch.manual_seed(0)

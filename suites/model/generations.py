@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Effort, Generated, Given, Source
 from llm_conformance.suites.model.histories import ALLOCATION, tokens
-from llm_conformance.suites.model.requests import STARTS, Case, Cases, fewer
+from llm_conformance.suites.model.requests import LENGTHS, STARTS, Case, Cases, fewer
 
 
 def under_each(
@@ -39,9 +39,9 @@ def generation(rows: int, length: int, generate: int, start: int = 0) -> Case:
 def generations(settings: Collection[Case], effort: Effort) -> list[Source]:
     """One fills a window as it generates. The other's prompts are past it."""
     fixed = [generation(1, 4, WINDOW + 1), generation(2, WINDOW + 3, 3)][: effort.pick(1, 2, 2)]
-    lengths = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
-    lengths |= st.integers(ALLOCATION - WINDOW, ALLOCATION) if effort is Effort.NIGHTLY else st.nothing()
-    shapes = st.builds(generation, st.integers(1, 2), lengths, st.integers(1, WINDOW + 4), STARTS)
+    if effort is Effort.NIGHTLY:  # and a third outgrows what a cache has allocated
+        fixed.append(generation(1, ALLOCATION - 2, 5))
+    shapes = st.builds(generation, st.integers(1, 2), LENGTHS, st.integers(1, WINDOW + 4), STARTS)
     return under_each(settings, fixed, shapes, 6, _smaller_generations, effort)
 
 
@@ -76,12 +76,11 @@ def arrivals(settings: Collection[Case], takes: Collection[str], effort: Effort)
         {"length": 4, "generate": 1, "joins": 3, "withdrawn": 2},
         {"length": 1, "generate": 1, "withdrawn": 1},
     ]
-    sizes = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
     row = st.fixed_dictionaries(
-        {"length": sizes, "generate": st.integers(1, WINDOW)},
+        {"length": LENGTHS, "generate": st.integers(1, WINDOW)},
         optional={
             "joins": st.integers(1, WINDOW),
-            "cached": sizes,
+            "cached": LENGTHS,
             "leaves": st.integers(1, 4),
             "withdrawn": st.sampled_from([0, 0, 1, 2]),
         },

@@ -7,6 +7,7 @@ shape finds is found under any seed. Hypothesis then draws other shapes and mixe
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Effort, FirstFailing, Generated, Given, Options, Source, unique
-from llm_conformance.suites.model.histories import ALLOCATION, ORDINARY_IDS, tokens
+from llm_conformance.suites.model.histories import NEAR_ALLOCATION, ORDINARY_IDS, tokens
 
 Case = dict[str, Any]
 Request = dict[str, Any]
@@ -70,15 +71,19 @@ def smallest(
 
 
 def sessions(choices: Choices, effort: Effort) -> list[Source]:
-    return _sources(_every_relation(), _sessions(effort), _smaller_sessions, choices, effort, 8)
+    return _sources(_every_relation(), partial(_sessions, effort), _smaller_sessions, choices, effort, 8)
 
 
 def batches(choices: Choices, effort: Effort) -> list[Source]:
-    mixed = batch_of([WINDOW + 5, 1, 4, WINDOW, 4], GENERATE)
-    lengths = st.lists(_lengths(effort), min_size=1, max_size=effort.pick(4, 5, 10))
-    drawn = st.builds(batch_of, lengths, st.integers(1, GENERATE + 1), STARTS)
+    def drawn(long: bool) -> st.SearchStrategy[Case]:
+        lengths = st.lists(LENGTHS, min_size=1, max_size=effort.pick(4, 5, 10))
+        if long:
+            lengths = st.tuples(NEAR_ALLOCATION, LENGTHS, LENGTHS).flatmap(st.permutations)
+        return st.builds(batch_of, lengths, st.integers(1, GENERATE + 1), STARTS)
+
     # Runtimes take short cuts when there is only one row, padded or not.
-    return _sources([mixed, batch_of([3], 1)], drawn, _smaller_batches, choices, effort, 12)
+    fixed = [batch_of([WINDOW + 5, 1, 4, WINDOW, 4], GENERATE), batch_of([3], 1)]
+    return _sources(fixed, drawn, _smaller_batches, choices, effort, 12)
 
 
 def conversations(choices: Choices) -> list[Source]:
@@ -125,20 +130,23 @@ def prompt_lengths(session: Case) -> list[int]:
 
 def _sources(
     fixed: list[Case],
-    shapes: st.SearchStrategy[Case],
+    shapes: Callable[[bool], st.SearchStrategy[Case]],
     smaller: Callable[[Case], Iterator[Case]],
     choices: Choices,
     effort: Effort,
     examples: int,
 ) -> list[Source]:
-    """A source for each setting, so that a fault under one option does not stand for another's."""
+    """A source for each setting, so that a fault under one option does not stand for another's.
+
+    `shapes` is told whether one prompt is long. That costs as much as tens of others, so few such are drawn.
+    """
     each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
     together = [{"sampling": _all_on(choices)["sampling"]}] if "sampling" in choices else [_all_on(choices)]
     settings = [{}, _all_on(choices)] if effort is Effort.QUICK else [{}, *each, *together]
     sources: list[Source] = list(map(Given, unique([case | each for case in fixed] for each in settings)))
-    if effort is not Effort.QUICK:
-        mixes = {group: _some_of(named) for group, named in choices.items()}
-        sources.append(Generated(st.builds(operator.or_, shapes, st.fixed_dictionaries(mixes)), examples))
+    mixes = st.fixed_dictionaries({group: _some_of(named) for group, named in choices.items()})
+    for long, count in effort.pick([], [(False, examples)], [(False, examples), (True, 1)]):
+        sources.append(Generated(st.builds(operator.or_, shapes(long), mixes), count))
     ends: list[tuple[Case, Case]] = []
     return [Cases(source, smaller, choices, ends) for source in sources]
 
@@ -159,11 +167,7 @@ def _plainer_options(case: Case, choices: Choices) -> Iterator[Case]:
 
 
 STARTS = st.integers(0, len(ORDINARY_IDS) - 1)
-
-
-def _lengths(effort: Effort) -> st.SearchStrategy[int]:
-    usual = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
-    return usual | st.integers(ALLOCATION - WINDOW, ALLOCATION + 2) if effort is Effort.NIGHTLY else usual
+LENGTHS = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
 
 
 def batch_of(lengths: Sequence[int], generate: int, start: int = 0) -> Case:
@@ -219,15 +223,15 @@ def _every_relation() -> list[Case]:
     return [_dealt(plan, GENERATE), _dealt([(None, 0, 2), (0, 0, 0)], 1)]
 
 
-def _sessions(effort: Effort) -> st.SearchStrategy[Case]:
+def _sessions(effort: Effort, long: bool) -> st.SearchStrategy[Case]:
     @st.composite
     def session(draw: st.DrawFn) -> Case:
         generate = draw(st.integers(1, GENERATE + 2))
-        plan: list[tuple[int | None, int, int]] = [(None, 0, draw(_lengths(effort)))]
+        plan: list[tuple[int | None, int, int]] = [(None, 0, draw(NEAR_ALLOCATION if long else LENGTHS))]
         for index in range(1, draw(st.integers(2, effort.pick(3, 5, 8)))):
             after = draw(st.just(index - 1) | st.integers(0, index - 1))
             drop = draw(st.sampled_from([0, generate]) | st.integers(1, 2 * WINDOW))
-            plan.append((after, drop, draw(st.just(0) | _lengths(effort))))
+            plan.append((after, drop, draw(st.just(0) | LENGTHS)))
             if not prompt_lengths(_dealt(plan, generate))[-1]:
                 plan[-1] = (None, 0, 1)
         return _dealt(plan, generate, draw(STARTS))
