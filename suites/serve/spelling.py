@@ -63,7 +63,7 @@ class Spelling:
         return prompts if fits and as_meant and all(map(words.can_spell, prompts)) else NO_CLAIM
 
     def _with_selector(self, input: Any) -> tuple[Any, int]:
-        """A longer prompt names its span in the middle of its last text, whose edges stay as they are."""
+        """A longer prompt names its span inside its last text, whose edges stay as they are."""
 
         def needed(input: Any) -> int:
             own = max(map(len, self._prompts(input)), default=0) + self._spare
@@ -73,9 +73,8 @@ class Spelling:
 
         def placed(span: int) -> Any:
             text = input[-1]["content"] if self.route.chat else input
-            # Too short to have a middle, it stands on both sides.
-            start, end = (text, text) if len(text) < 16 else (text[:8], text[8:])
-            text = f"{start} a {self.route.words.selector(span)} {end}"
+            # The text stays whole, since a cut would make seams that the input does not show.
+            text = f"{text[:8]} a {self.route.words.selector(span)} {text}"
             return [*input[:-1], input[-1] | {"content": text}] if self.route.chat else text
 
         if needed(input) <= SPANS[0]:

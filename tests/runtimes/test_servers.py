@@ -12,6 +12,7 @@ import support
 
 from llm_conformance.adapters.shared.launcher import answers
 from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.scripted.words import words_of
 from llm_conformance.harness.ledger.signatures import signatures
 
 
@@ -93,9 +94,17 @@ def test_a_signature_takes_its_own_fault_and_no_other(llama32, name, stop, right
         ("last", [2930, 164], "A online\ufffd", "A online", "A"),
         ("last", [164, 2930], "A\ufffd online", None, "A"),
         ("any", [164, 2930, 3788], "A\ufffd online https", "A https", "A online"),
+        ("any", [164, 27, 2930, 3788], "A\ufffd< online https", "A https", "A"),
     ],
 )
 def test_held_back_takes_only_the_loss_of_what_was_held(llama32, which, ids, right, its_own, another):
     signature = signatures()["held_back"](which).for_model(llama32)
     assert not signature.matches(ids, right, another)
     assert not its_own or signature.matches(ids, right, its_own)
+
+
+def test_no_prompt_is_spelled_whose_words_a_server_would_cut_off_as_repeats(llama32):
+    """Low ids share their high half."""
+    words, low = words_of(llama32), list(range(1, 32))
+    assert not words.can_spell(low)
+    assert words.can_spell([*low[:15], 2930, *low[15:]])

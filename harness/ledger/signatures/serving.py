@@ -151,7 +151,14 @@ class HeldBack(OnTokens, Signature):
         held: list[int] = []
         for id in input:
             held.append(id)
-            if not self.vocabulary.spell(held).decode(errors="replace").endswith("\ufffd"):
+            if not self._waits(self.vocabulary.spell(held).decode(errors="replace")):
                 kept += held * (self.which == "last" or self.vocabulary.text(held) is not None)
                 held = []
         return kept
+
+    def _waits(self, text: str) -> bool:
+        """Broken text is also held while it ends in what may become a special token's stop string."""
+        _, broken, rest = text.rpartition("\ufffd")
+        names = self.vocabulary.ids if self.which == "any" else ()
+        ends = [rest[at:] for at in range(len(rest))]
+        return bool(broken) and (not rest or any(name.startswith(end) for name in names for end in ends))
