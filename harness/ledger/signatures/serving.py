@@ -72,10 +72,22 @@ class StopStartLost(OnStops):
     name = "stop_start_lost"
 
     def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
-        return right != got and right.startswith(got) and stop.startswith(right[len(got) :].rstrip("\ufffd"))
+        """A server may hold whole tokens back, for as long as each ends in the start of the stop string."""
+        texts = [self.said(script | {"max_tokens": count}) for count in range(script["max_tokens"] + 1)]
+        sent = [text for text in texts if right.startswith(text) and not _ends_in_start(text, stop)][-1]
+        lost = right[len(got) :].rstrip("\ufffd")
+        return (
+            right != got
+            and right.startswith(got)
+            and (stop.startswith(lost) or (got == sent and _ends_in_start(right, stop)))
+        )
 
     def triggers(self, script: dict[str, Any], stop: str) -> bool:
-        return any(self.said(script).endswith(stop[:length]) for length in range(1, len(stop)))
+        return _ends_in_start(self.said(script), stop)
+
+
+def _ends_in_start(text: str, stop: str) -> bool:
+    return any(text.endswith(stop[:length]) for length in range(1, len(stop)))
 
 
 class StopAsString(OnStops):
