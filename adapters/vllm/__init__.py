@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Sample
     from llm_conformance.fixtures.model import Model
 
-# Its folder is no package, since every module of an adapter is imported, and this one imports vLLM.
-STAND_IN = Path(__file__).parent / "stand_in" / "cpu_worker.py"
+# Its folder is no package, since every module of an adapter is imported, and these import vLLM.
+STAND_IN = Path(__file__).parent / "stand_in"
 ENVIRON = {
     "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "TORCHDYNAMO_DISABLE": "1",
@@ -50,9 +51,9 @@ ADAPTER = Adapter(
 def server_of(model: Model, context: Context, parsing: Sample | None = None) -> Load:
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
-    worker = ["--worker-cls", f"{STAND_IN.stem}.Worker", "--no-async-scheduling", "--dtype", "float32"]
-    command = ["-m", "vllm.entrypoints.cli.main", "serve", NAME, *LOOPBACK, *worker]
+    worker = ["--worker-cls", "cpu_worker.Worker", "--no-async-scheduling", "--dtype", "float32"]
+    command = ["-m", "without_triton", "serve", NAME, *LOOPBACK, *worker]
     command.append("--enable-prompt-tokens-details")  # or it does not say what came from its cache
-    side_files = {STAND_IN.name: STAND_IN.read_text(encoding="utf-8")}
+    side_files = {file.name: file.read_text(encoding="utf-8") for file in sorted(STAND_IN.glob("*.py"))}
     flags, notes = parser_flags(model, context, parsing) if parsing else ([], [])
     return launched(scripted_folder(model), command + flags, *notes, environ=ENVIRON, side_files=side_files)

@@ -161,7 +161,8 @@ class Supervisor:
             offered = self._load(handle)
             if isinstance(offered, Raised):
                 self.release.raise_unless_finding(offered)
-                if self.adapter.program and self._process:  # only a program's log says why it gave up
+                # Only its log says why another process gave up.
+                if (self.adapter.program or handle.kind.is_server) and self._process:
                     offered = replace(offered, message=offered.message + self._process.printed())
                     self.release.raise_if_listed(str(offered))
                 if handle.load.theirs:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1 import kv_cache_interface
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -31,7 +31,8 @@ class Worker(WorkerBase):  # type: ignore[misc]
         running = step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for name, added in zip(running.req_ids, running.new_block_ids, strict=True):
-            kept = [] if name in running.resumed_req_ids else self.blocks[name]
+            resumed = name in getattr(running, "resumed_req_ids", ())  # 0.36 sends those as new ones
+            kept = [] if resumed else self.blocks[name]
             self.blocks[name] = kept + (added[0] if added else [])
         for new in step.scheduled_new_reqs:
             self.ids[new.req_id] = list(new.prefill_token_ids or new.prompt_token_ids)
@@ -43,7 +44,7 @@ class Worker(WorkerBase):  # type: ignore[misc]
             slots = [self.blocks[name][at // size] * size + at % size for at in range(start + count)]
             self.slots.update(zip(slots[start:], self.ids[name][start:], strict=False))
             self.reading[name] = slots
-        return None if self.reading else ModelRunnerOutput([], {})  # None asks for sample_tokens
+        return None if self.reading else self.output([])  # None asks for sample_tokens
 
     def sample_tokens(self, grammar: Any) -> Any:
         sampled: list[list[int]] = []
@@ -51,18 +52,29 @@ class Worker(WorkerBase):  # type: ignore[misc]
             in_prompt = len(slots) < len(self.ids[name])
             sampled.append([] if in_prompt else [self.pick([self.slots.get(slot, 0) for slot in slots])])
             self.ids[name] += sampled[-1]
-        return ModelRunnerOutput(
-            list(self.reading), {name: at for at, name in enumerate(self.reading)}, sampled
-        )
+        return self.output(sampled)
+
+    def output(self, sampled: list[list[int]]) -> Any:
+        places = {name: at for at, name in enumerate(self.reading)}
+        more = {"req_id_to_index": places} if "req_id_to_index" in ModelRunnerOutput.__annotations__ else {}
+        return ModelRunnerOutput(req_ids=list(places), sampled_token_ids=sampled, **more)
 
     def pick(self, ids: list[int]) -> int:
         with torch.inference_mode():
             return int(self.model(torch.tensor([ids]), use_cache=False, logits_to_keep=1).logits.argmax())
 
+    def layer_of(self, spec: Any) -> Any:
+        return spec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.float32)
+
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        size = self.cache_config.block_size
+        return {"layers.0": self.layer_of(kv_cache_interface.FullAttentionSpec)}
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """What 0.36 asks for in place of the above."""
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
         return {
-            "layers.0": FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)
+            "layers.0": FullAttentionManager.layer_config(self.layer_of(kv_cache_interface.AttentionSpec))
         }
 
     def determine_available_memory(self) -> int:
