@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import support
+from folders.quirks import only_sentencepiece
 
 from llm_conformance.adapters.shared.launcher import answers
 from llm_conformance.fixtures.resolve import resolve
@@ -102,6 +103,15 @@ def test_held_back_takes_only_the_loss_of_what_was_held(llama32, which, ids, rig
     signature = signatures()["held_back"](which).for_model(llama32)
     assert not signature.matches(ids, right, another)
     assert not its_own or signature.matches(ids, right, its_own)
+
+
+def test_a_run_of_byte_tokens_is_held_back_as_a_whole(tmp_path):
+    """tokenizers gives U+FFFD for all of such a run if any of it is broken."""
+    only_sentencepiece(tmp_path / "model", "mistral")
+    signature = signatures()["held_back"]().for_model(resolve(str(tmp_path / "model")))
+    ids = [771 + byte for byte in b"A\xce\xc2\xa6"]
+    assert signature.matches(ids, "A\ufffd\xa6", "A")
+    assert not signature.matches(ids, "A\ufffd\xa6", "")
 
 
 def test_no_prompt_is_spelled_whose_words_a_server_would_cut_off_as_repeats(llama32):

@@ -163,14 +163,16 @@ class HeldBack(OnTokens, Signature):
         held: list[int] = []
         for id in input:
             held.append(id)
-            if not self._waits(self.vocabulary.spell(held).decode(errors="replace")):
+            if not self._waits(held):
                 kept += held * (self.which == "last" or self.vocabulary.text(held) is not None)
                 held = []
         return kept
 
-    def _waits(self, text: str) -> bool:
-        """Broken text is also held while it ends in what may become a special token's stop string."""
-        _, broken, rest = text.rpartition("\ufffd")
+    def _waits(self, held: list[int]) -> bool:
+        """Broken text is also held within a run of byte tokens, and where a stop string may be beginning."""
+        _, broken, rest = self.vocabulary.spell(held).decode(errors="replace").rpartition("\ufffd")
+        if self.vocabulary.spelling == "sentencepiece" and len(self.vocabulary.spell(held[-1:])) == 1:
+            return bool(broken)
         names = self.vocabulary.ids if self.which == "any" else ()
         ends = [rest[at:] for at in range(len(rest))]
         return bool(broken) and (not rest or any(name.startswith(end) for name in names for end in ends))
