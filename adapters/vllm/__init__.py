@@ -54,6 +54,7 @@ def server_of(model: Model, context: Context, parsing: Sample | None = None) -> 
     worker = ["--worker-cls", "cpu_worker.Worker", "--no-async-scheduling", "--dtype", "float32"]
     command = ["-m", "without_triton", "serve", NAME, *LOOPBACK, *worker]
     command.append("--enable-prompt-tokens-details")  # or it does not say what came from its cache
+    command += ["--block-size", "16"]  # as on a GPU
     side_files = {file.name: file.read_text(encoding="utf-8") for file in sorted(STAND_IN.glob("*.py"))}
     flags, notes = parser_flags(model, context, parsing) if parsing else ([], [])
     return launched(scripted_folder(model), command + flags, *notes, environ=ENVIRON, side_files=side_files)
