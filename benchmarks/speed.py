@@ -99,9 +99,10 @@ def compare(folder: Path) -> None:
     unpack_release(release := folder / "release")
     check = [COMMAND, "check", "llama32", f"--out={folder / 'out'}"]
     # These draw the inputs and build the files that the timed runs find in the cache.
-    warm_up = [*check, "--runtime=tokenizers", "--runtime=llama.cpp"]
-    for flags, path in (([], release), ([], ""), (["--effort=quick"], "")):
-        subprocess.run(warm_up + flags, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True)
+    few = ["--runtime=tokenizers", "--runtime=llama.cpp"]
+    measure("a first run, to fill the caches", check)
+    for flags, path in ((few, release), ([*few, "--effort=quick"], "")):
+        subprocess.run(check + flags, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True)
     before = measure(RELEASE, check, PYTHONPATH=str(release))
     old = [f"--property={id}" for id in dict.fromkeys(cell["property"] for cell in results(folder / "out"))]
     for (name, aim), flags in zip(AIMS.items(), ([], old, ["--effort=quick"]), strict=True):
