@@ -103,8 +103,8 @@ def short_head(model: Model, context: Context, embedding_rows: int, head_rows: i
 def some_logits(head_rows: int) -> Any:
     import numpy as np
 
-    # With two rows, a write past the end of the first shows in the second.
-    return np.random.default_rng(0).standard_normal((2, head_rows), np.float32)
+    # A write past one row shows in the next. Over 32 MB get pages of their own, so the last spares the heap.
+    return np.random.default_rng(0).standard_normal((80, head_rows), np.float32)
 
 
 @operation(
@@ -115,9 +115,10 @@ def some_logits(head_rows: int) -> Any:
 )
 def logits_processors(logits: Any, case: Penalty) -> list[int]:
     import mlx.core as mx
+    import numpy as np
     from mlx_lm.sample_utils import make_logits_processors
 
     changed = mx.array(logits)
     for processor in make_logits_processors(**case["options"]):
         changed = processor(mx.array(case["prompt"]), changed)
-    return (logits != changed.tolist()).any(axis=0).nonzero()[0].tolist()
+    return (logits != np.array(changed)).any(axis=0).nonzero()[0].tolist()
