@@ -101,7 +101,9 @@ class Finder:
         except Missing as reason:
             return str(reason)
         tried, unreachable = [], []
-        tiny = [f"tiny:{name}" for name in entry.model_type or ["llama"]]
+        pinned = entry.pinned_on.get("model_type")
+        types = entry.model_type or (pinned if isinstance(pinned, list) else ["llama"])
+        tiny = [f"tiny:{name}" for name in types]
         for name in (
             [*tiny, *PROFILES]
             if entry.property.startswith("cache")
