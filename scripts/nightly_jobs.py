@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 # No job may need over 2 hours on 2 cores. docs/nightly.md has the measures.
-SHARDS = {"mlx_lm": 8, "transformers": 6}
+SHARDS = {"mlx_lm": 12, "transformers": 6}
 LINUX_ONLY = ("exllamav2", "exllamav3", "ollama", "vllm")
 
 
