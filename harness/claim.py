@@ -1,7 +1,7 @@
 """One statement that a property makes about a runtime, and an input on which it does not hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -42,6 +42,8 @@ class Claim:
     explain: Callable[["Failure"], str] | None = None
     # (expected, actual) as small JSON values, for outputs that are not. Never called on a Raised.
     show: Callable[["Failure"], tuple[Any, Any]] | None = None
+    # What a repro script prints of (actual, expected), where the two cannot be read side by side.
+    printed: Callable[[Any, Any], str] | None = field(default=None, kw_only=True)
     # Tells apart wrong outputs that are no texts, in a few words. Never called on a Raised.
     kind: Callable[["Failure"], str] | None = None
     # Whether a breach, looked at again, is outside the claim: for what is too costly to know of every input.

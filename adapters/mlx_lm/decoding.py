@@ -72,11 +72,13 @@ def stream_generate(model: Module, batch: Batch) -> list[Answer]:
     mx.random.seed(0)
     for prompt in batch["prompts"]:
         options: dict[str, Any] = arguments_for(batch["options"]) | {"max_tokens": batch["generate"]}
-        if "draft_model" in options:
+        if "draft_model" in batch["options"]:
             options["draft_model"] = erring_draft(model)
-        if "kv_bits" in options:
+        if "kv_bits" in batch["options"]:
             options |= {"kv_group_size": 32} | {"quantized_kv_start": options.get("quantized_kv_start", 0)}
-        if "kv_bits" in options and "draft_model" not in options:  # to see what becomes of it
+        if (
+            "kv_bits" in batch["options"] and "draft_model" not in batch["options"]
+        ):  # to see what becomes of it
             options["prompt_cache"] = make_prompt_cache(model)
         responses = list(mlx_lm.stream_generate(model, tokenizer, prompt, **options))
         drafted = sum(getattr(each, "from_draft", 0) for each in responses)

@@ -69,15 +69,25 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
     quantizes={"cache_implementation=quantized": 1.0},
 )
 def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
+    if len(batch["prompts"]) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(batch["options"]):
+        answers = [generate_together(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
+    else:
+        answers = generate_together(model, batch)
+    return answers
+
+
+def generate_together(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     import torch
 
-    options, prompts = batch["options"], batch["prompts"]
-    if len(prompts) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(options):  # one at a time
-        return [generate(model, batch | {"prompts": [row]})[0] for row in prompts]
-    ids, beams, passes = torch.tensor(prompts, device=model.device), options.get("num_beams", 1), []
-    arguments: dict[str, Any] = {"num_return_sequences": beams} | arguments_for(model, options) | ENDLESS
-    arguments |= {"top_p": 1.0, "temperature": 1.0} if "top_k" in options else {}
-    arguments |= {"length_penalty": 1.0} if beams > 1 else {}
+    options, passes = batch["options"], []
+    ids, beams = torch.tensor(batch["prompts"], device=model.device), options.get("num_beams", 1)
+    arguments = arguments_for(model, options)
+    arguments |= ENDLESS
+    if "top_k" in options:
+        arguments |= {"top_p": 1.0, "temperature": 1.0}
+    if beams > 1:
+        arguments |= {"length_penalty": 1.0}
+    arguments.setdefault("num_return_sequences", beams)
     torch.manual_seed(0)
     with model.register_forward_hook(lambda _, __, output: passes.append(output.logits.shape[1])):
         output = model.generate(

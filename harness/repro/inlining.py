@@ -5,7 +5,7 @@ import builtins
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from llm_conformance.harness.repro.code import (
     Code,
@@ -25,8 +25,14 @@ NEEDS_FUNCTION = (ast.Yield, ast.YieldFrom, ast.Nonlocal, ast.Global)
 DEFERRED = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.JoinedStr)
 
 
-def inlined(definitions: str, main: str, wanted: Callable[[str], bool]) -> tuple[str, str]:
-    """A function stays if its name is not `wanted`, or if it is long and called twice."""
+def inlined(
+    definitions: str, main: str, wanted: Callable[[str], bool], inputs: Collection[str] = ()
+) -> tuple[str, str]:
+    """A function stays if its name is not `wanted`, or if it is long and called twice.
+
+    The branches go that the variables in `inputs` rule out.
+    """
+    main = folded(main, inputs) if inputs else main
     definitions = needed(definitions, globals_used(main))
     library, code = Code(definitions), Code(main)
     functions = {node.name: node for node in library.tree.body if isinstance(node, ast.FunctionDef)}
@@ -36,7 +42,7 @@ def inlined(definitions: str, main: str, wanted: Callable[[str], bool]) -> tuple
         if function and wanted(function.name) and (uses[function.name] == 1 or _is_line(function)):
             changed = _Site(library, function, code, statement, call).spliced()
             if changed and parses(changed):
-                return inlined(definitions, changed, wanted)
+                return inlined(definitions, changed, wanted, inputs)
     return definitions, main
 
 

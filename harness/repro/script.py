@@ -138,6 +138,7 @@ class _Writer:
     def __init__(self, case: Case, origins: Origins) -> None:
         self.case = case
         self.failure = case.failure
+        self.inputs = ["expected"]
         self.draft = Draft(origins, weights=case.runtime.options.real_weights)
         if program := case.runtime.environment.program:
             name = literal(case.runtime.adapter.program)
@@ -164,6 +165,7 @@ class _Writer:
                     _parameter(each.steps[0], int(each.steps[0].takes_loaded))
                 )
                 values.append(self.draft.assign(name, input) + self._pieces(input))
+        self.inputs += given.values()
         if not oracle and self._compares():
             values.append(
                 self.draft.assign("expected", self.failure.expected) + self._pieces(self.failure.expected)
@@ -187,7 +189,7 @@ class _Writer:
         if apart.count("\n") <= LONGEST_LOAD or not pipelines[0].loaded.kind.runs_model:
             apart = ""
         moved = [each for node in ast.parse(apart).body for each in defined(node)]
-        definitions, main = inlined(definitions, main, lambda each: each not in moved)
+        definitions, main = inlined(definitions, main, lambda each: each not in moved, self.inputs)
         code = Code(definitions)
         own = [code.between(*code.lines(n)) for n in code.tree.body if not set(defined(n)) & set(moved)]
         return "\n\n".join(own), main, apart
@@ -249,6 +251,8 @@ class _Writer:
 
     def _prints(self) -> list[str]:
         expected, actual = self.failure.expected, self.failure.actual
+        if printed := self.failure.claim.printed:
+            return [f"print({self.draft.call(printed, ['actual', 'expected'], {})})"]
         if not _has_arrays(expected):
             if max(len(ascii(expected)), len(ascii(actual))) <= LONGEST_PRINTED:
                 return ['print("expected:", ascii(expected))', 'print("actual:  ", ascii(actual))']
