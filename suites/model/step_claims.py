@@ -11,7 +11,7 @@ from llm_conformance.harness.api import Check, Failure, Pipeline, Source
 from llm_conformance.suites.model.controls import Cache
 from llm_conformance.suites.model.generation_controls import called
 from llm_conformance.suites.model.requests import Case
-from llm_conformance.suites.model.stepwise import as_uncached, step_errors, with_uncached
+from llm_conformance.suites.model.stepwise import as_uncached, step_errors, steps_report, with_uncached
 
 
 def has_option(options: Case, name: str) -> bool:
@@ -48,6 +48,7 @@ def claim_steps(
         *sources,
         relation=as_uncached,
         show=_show,
+        printed=steps_report,
         explain=partial(_explain, asked),
         grade=partial(cache.grade_generation, check),
     )

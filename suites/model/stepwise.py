@@ -35,10 +35,9 @@ def step_errors(answer: Any, options: dict[str, Any]) -> list[float]:
         right, live = log_softmax(right), right > -1e30
         least = np.sort(np.delete(right, answer.get("barred", [])))[-options.get("top_k", 1)]
         gaps = [0.0 if "num_beams" in options else max(least - right[token], 0.0)]
-        if len(answer["logits"]) and len(answer["logits"][step]):
-            gaps.append(np.abs(log_softmax(answer["logits"][step])[live] - right[live]).max())
-        if "logprobs" in answer and answer["logprobs"][step] is not None:
-            gaps.append(abs(answer["logprobs"][step] - right[token]))
+        for row in filter(len, answer["logits"][step : step + 1]):
+            gaps.append(np.abs(log_softmax(row)[live] - right[live]).max())
+        gaps += [abs(p - right[token]) for p in answer.get("logprobs", [])[step : step + 1] if p is not None]
         total += right[token]
         if "score" in answer and step == len(answer["tokens"]) - 1:
             gaps.append(abs(answer["score"] - total) / (step + 1))
@@ -60,6 +59,14 @@ def as_uncached(actual: list[Any], expected: dict[str, Any]) -> bool:
         and all(reported)
         and all(worst(step_errors(each, expected["options"])) <= expected["tolerance"] for each in actual)
     )
+
+
+def steps_report(actual: list[Any], expected: dict[str, Any]) -> str:
+    lines = [f"expected: {count} tokens after {prompt}" for prompt, count in expected["answers"]]
+    for each in actual:
+        errors = np.round(step_errors(each, expected["options"]), 4)
+        lines.append(f"actual:   {each['tokens']} after {each['prompt']}, with errors {errors}")
+    return "\n".join([*lines, f"allowed:  {expected['tolerance']}"])
 
 
 def beam_scores(answers: list[Any]) -> list[float]:
