@@ -73,7 +73,10 @@ def whole(answer: Any) -> Reply:
     [choice] = answer["choices"]
     text, reasoning = texts_of(choice)
     scored = (choice.get("logprobs") or {}).get("content") or []
-    wrong_role = "message" in choice and choice["message"].get("role") != "assistant"
+    flaws = {
+        "its role is not assistant": "message" in choice and choice["message"].get("role") != "assistant",
+        "its choice's index is not 0": choice.get("index") != 0,
+    }
     return {
         "text": text,
         "reasoning": reasoning,
@@ -82,7 +85,7 @@ def whole(answer: Any) -> Reply:
         "events": 1,
         "finish_reason": choice.get("finish_reason"),
         "usage": answer.get("usage"),
-        "flaws": ["its role is not assistant"] * wrong_role + flaws_in(calls_of([choice])),
+        "flaws": [flaw for flaw, found in flaws.items() if found] + flaws_in(calls_of([choice])),
     }
 
 

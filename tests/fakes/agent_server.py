@@ -19,7 +19,8 @@ class Agent(Healthy):
         reason = "length" if ids[-1] not in self.stops else "tool_calls" if message["tool_calls"] else "stop"
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         if not body.get("stream"):
-            return as_json({"choices": [{"message": message, "finish_reason": reason}], "usage": usage})
+            choice = {"index": 0, "message": message, "finish_reason": reason}
+            return as_json({"choices": [choice], "usage": usage})
         choices = [{"delta": each} for each in deltas(message)] + [{"delta": {}, "finish_reason": reason}]
         return as_events([*(json.dumps({"choices": [each | {"index": 0}]}) for each in choices), "[DONE]"])
 

@@ -84,6 +84,11 @@ def never_says_done(body, forward):
     return replaced(forward(body), "data: [DONE]\n\n", "")
 
 
+@breaks("serve.text", "well formed")
+def numbers_a_whole_answer_from_one(body, forward):
+    return forward(body) if body.get("stream") else replaced(forward(body), '"index": 0', '"index": 1')
+
+
 @breaks("serve.stop", "stop strings")
 def heeds_one_stop_string(body, forward):
     return forward(body | {"stop": body["stop"][:1]} if isinstance(body.get("stop"), list) else body)
