@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.transformers.generation import PLAIN
+from llm_conformance.adapters.transformers.model import with_eager_attention
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -58,6 +59,7 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
         {"top_k": 4, "num_return_sequences": 2},
         {"repetition_penalty": 1.5},
         {"use_cache": False},
+        {"attn_implementation": "eager"},
         {"assistant_model": "erring", "repetition_penalty": 1.5},
         {"assistant_model": "erring", "top_k": 4},
         {"num_beams": 3, "prefill_chunk_size": 3},
@@ -83,6 +85,9 @@ def generate_together(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     ids, beams = torch.tensor(batch["prompts"], device=model.device), options.get("num_beams", 1)
     arguments = arguments_for(model, options)
     arguments |= ENDLESS
+    if "attn_implementation" in options:
+        model = with_eager_attention(model)
+        del arguments["attn_implementation"]
     if "top_k" in options:
         arguments |= {"top_p": 1.0, "temperature": 1.0}
     if beams > 1:
