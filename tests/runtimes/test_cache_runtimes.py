@@ -89,6 +89,18 @@ def test_a_model_with_nothing_to_judge_is_unsupported(session, architecture, rea
     assert reason in result.reason
 
 
+@pytest.mark.parametrize(
+    ("architecture", "property", "reason"),
+    [
+        ("openai-gpt", "generate.steps", "ignores the option"),
+        ("recurrent_gemma", "cache.reuse", "returns no cache"),
+    ],
+)
+def test_a_gap_that_quotes_a_control_still_matches_its_words(session, architecture, property, reason):
+    result = support.judge(session, f"tiny:{architecture}", "transformers", property)
+    assert result.status != "fail" and reason in f"{result.reason} {result.notes}"
+
+
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
 def test_sparse_attention_raises_no_alarm(session, runtime):
     assert support.judge(session, "tiny:deepseek_v32", runtime, PREFIX).status == "pass"

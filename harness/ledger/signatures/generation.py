@@ -117,7 +117,8 @@ class InBatch(Signature):
 
     def without(self, input: Any) -> Any:
         if self.rows == "several":
-            return input | {"prompts": input["prompts"][:1]}
+            options = {k: v for k, v in input["options"].items() if k != "num_return_sequences"}
+            return input | {"prompts": input["prompts"][:1], "options": options}
         shortest = min(map(len, input["prompts"]))
         options = {name: value for name, value in input["options"].items() if name not in self.padded_by}
         return input | {"prompts": [row[:shortest] for row in input["prompts"]], "options": options}
