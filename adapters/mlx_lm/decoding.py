@@ -76,10 +76,8 @@ def stream_generate(model: Module, batch: Batch) -> list[Answer]:
             options["draft_model"] = erring_draft(model)
         if "kv_bits" in batch["options"]:
             options |= {"kv_group_size": 32} | {"quantized_kv_start": options.get("quantized_kv_start", 0)}
-        if (
-            "kv_bits" in batch["options"] and "draft_model" not in batch["options"]
-        ):  # to see what becomes of it
-            options["prompt_cache"] = make_prompt_cache(model)
+        if "kv_bits" in batch["options"] and "draft_model" not in batch["options"]:
+            options["prompt_cache"] = make_prompt_cache(model)  # to see what becomes of it
         responses = list(mlx_lm.stream_generate(model, tokenizer, prompt, **options))
         drafted = sum(getattr(each, "from_draft", 0) for each in responses)
         quantized = sum(hasattr(layer, "bits") for layer in options.get("prompt_cache", []))

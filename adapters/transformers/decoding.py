@@ -72,6 +72,7 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
 )
 def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     if len(batch["prompts"]) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(batch["options"]):
+        # Assisted decoding takes one row at a time.
         answers = [generate_together(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
     else:
         answers = generate_together(model, batch)

@@ -52,7 +52,7 @@ def _declines(node: ast.stmt) -> bool:
 
 
 def _known(code: Code, inputs: Collection[str]) -> Known:
-    """The inputs, and the variables that name a part of one. None, if the script changes such a part."""
+    """The inputs, and the variables that name a part of one. Empty if the script changes such a part."""
     bound, known = Counter(names_bound(code.tree)), dict[str, Any]()
     for node in [each for each in ast.walk(code.tree) if inputs and isinstance(each, ast.Assign)]:
         sides = node.targets[0], node.value
