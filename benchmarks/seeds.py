@@ -16,7 +16,7 @@ from llm_conformance.harness.run.plan import plan
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Sweep
-from llm_conformance.suites.tokenizer.sweeps import plain_chats
+from llm_conformance.suites.shared.text.sweeps import plain_chats
 
 SEEDS = range(5)
 PROPERTIES = (

@@ -13,7 +13,7 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.search import drawing
 from llm_conformance.suites.model import histories, requests
-from llm_conformance.suites.tokenizer.texts import texts
+from llm_conformance.suites.shared.text.texts import texts
 
 DRAWN, STARTS, SEED = 300, 10, "0"
 

@@ -48,7 +48,7 @@ class Claim:
     kind: Callable[["Failure"], str] | None = None
     # Whether a breach, looked at again, is outside the claim: for what is too costly to know of every input.
     void: Callable[["Failure"], bool] | None = None
-    # The edits that mend a fault of the files, where it has one right answer. See suites/files/fixes.py.
+    # The edits that mend a fault of the files, where it has one right answer.
     fix: Callable[["Failure"], dict[str, Any] | None] | None = None
     stop_at_first: bool = False  # for claims that are costly once they fail
     # Takes from an input what makes no difference to an `expected` pipeline, which then runs less often.

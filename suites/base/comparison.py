@@ -7,8 +7,8 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Loaded, Runtime, rule
-from llm_conformance.suites.files.model_files import ModelFiles, judge_each, sides
-from llm_conformance.suites.files.stored import is_adapter
+from llm_conformance.suites.shared.files.model_files import ModelFiles, judge_each, sides
+from llm_conformance.suites.shared.files.stored import is_adapter
 
 
 @dataclass(frozen=True)

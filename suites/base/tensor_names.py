@@ -6,8 +6,8 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.weights import OTHER_TOWERS
 from llm_conformance.suites.base.comparison import Comparison
-from llm_conformance.suites.files.model_files import ModelFiles
-from llm_conformance.suites.files.stored import require_weights
+from llm_conformance.suites.shared.files.model_files import ModelFiles
+from llm_conformance.suites.shared.files.stored import require_weights
 
 # What quantizers store beside a module's weight, or in its place.
 PACKING = (

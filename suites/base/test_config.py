@@ -11,11 +11,11 @@ from llm_conformance.fixtures.formats.config import stated
 from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.harness.api import Failure
 from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import ModelFiles, claim
-from llm_conformance.suites.files.steps import or_default
-from llm_conformance.suites.files.stored import is_adapter
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
+from llm_conformance.suites.shared.files.steps import or_default
+from llm_conformance.suites.shared.files.stored import is_adapter
 
 # Settings that no forward pass reads, or that another property judges.
 INERT = re.compile(

@@ -4,12 +4,12 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.harness.api import Failure, Pipeline, Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import JSON_LIST, ModelFiles, claim
-from llm_conformance.suites.files.steps import instead, or_default
-from llm_conformance.suites.files.stored import is_adapter
-from llm_conformance.suites.relations import one_of
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import JSON_LIST, ModelFiles, claim
+from llm_conformance.suites.shared.files.steps import instead, or_default
+from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.relations import one_of
 
 GGUF_KEYS = {"bos": "bos", "eos": "eos", "pad": "padding"}
 

@@ -10,11 +10,11 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Failure, Pipeline, Status, Sweep, is_within
 from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import CALLS, MARKER, PLAIN_CHATS, QUESTION, TOOLS, claim
-from llm_conformance.suites.files.stored import is_adapter
-from llm_conformance.suites.template import EXCHANGE
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import CALLS, MARKER, PLAIN_CHATS, QUESTION, TOOLS, claim
+from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.template import EXCHANGE
 
 RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "Result"}
 UNCHANGED = "the model was tuned with its base's template"

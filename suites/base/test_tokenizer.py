@@ -9,10 +9,10 @@ from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokeniz
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file
 from llm_conformance.harness.api import Effort, Failure, Pipeline, Source, Status, Sweep, cut
 from llm_conformance.suites.base.comparison import Comparison, base_rule, has_tokenizer
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import ModelFiles, claim
-from llm_conformance.suites.files.stored import is_adapter
-from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
+from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.text import sweeps, texts
 
 TOKENIZER_FILES = ["tokenizer.json", "tekken.json", "vocab.json", "*.model", "*.model.v*", "*.tiktoken"]
 # transformers builds a tokenizer by these, whatever tokenizer.json says.

@@ -15,10 +15,10 @@ from llm_conformance.suites.base.tensor_names import (
     plain_name,
     require_both,
 )
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import claim
-from llm_conformance.suites.files.steps import renamed
-from llm_conformance.suites.files.stored import is_adapter, is_mlx_packed
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import claim
+from llm_conformance.suites.shared.files.steps import renamed
+from llm_conformance.suites.shared.files.stored import is_adapter, is_mlx_packed
 
 
 @base_rule("base.weights")

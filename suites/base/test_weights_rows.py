@@ -7,10 +7,16 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Failure, Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.base.tensor_names import adapted, plain_name, require_both
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import claim
-from llm_conformance.suites.files.stored import is_adapter, reader
-from llm_conformance.suites.files.used_rows import UsedRows, claim_trained, idle_ids, row_state, rows_in_use
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import claim
+from llm_conformance.suites.shared.files.stored import is_adapter, reader
+from llm_conformance.suites.shared.files.used_rows import (
+    UsedRows,
+    claim_trained,
+    idle_ids,
+    row_state,
+    rows_in_use,
+)
 
 # SmolLM2's base has the tokens of its chat format 2 and 3 % from its unused ones, and the next token at 35 %.
 ALIKE = 0.05

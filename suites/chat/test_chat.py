@@ -19,10 +19,10 @@ from llm_conformance.harness.api import (
     plain_summary,
     rule,
 )
-from llm_conformance.suites.relations import starts_with
-from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, unasked_variables
-from llm_conformance.suites.tokenizer import sweeps, texts
-from llm_conformance.suites.tokenizer.expected import ids_of, optional_oracle
+from llm_conformance.suites.shared.relations import starts_with
+from llm_conformance.suites.shared.template import EXCHANGE, chat_operations, renderer, unasked_variables
+from llm_conformance.suites.shared.text import sweeps, texts
+from llm_conformance.suites.shared.text.expected import ids_of, optional_oracle
 
 BOS_ADDED = (
     "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "

@@ -6,7 +6,7 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import NO_CLAIM, Check, Given, Loaded, rule
-from llm_conformance.suites.template import EXCHANGE, given_template, is_refusal
+from llm_conformance.suites.shared.template import EXCHANGE, given_template, is_refusal
 
 EVERY_CONVENTION = """\
 {% set state = namespace(count=0) %}

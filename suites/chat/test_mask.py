@@ -24,11 +24,11 @@ from llm_conformance.harness.api import (
     plain_summary,
     rule,
 )
-from llm_conformance.suites import steps
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
-from llm_conformance.suites.template import EXCHANGE, chat_operations, given_template, renderer
-from llm_conformance.suites.tokenizer import sweeps, texts, trainers
+from llm_conformance.suites.shared import steps
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.template import EXCHANGE, chat_operations, given_template, renderer
+from llm_conformance.suites.shared.text import sweeps, texts, trainers
 
 MOST_LIMITS = 64
 MARKS = "\ufdd0\ufdd1"  # noncharacters

@@ -9,10 +9,10 @@ from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, Sweep, rule
-from llm_conformance.suites import steps
-from llm_conformance.suites.template import renderer
-from llm_conformance.suites.tokenizer import sweeps
-from llm_conformance.suites.tokenizer.expected import optional_oracle
+from llm_conformance.suites.shared import steps
+from llm_conformance.suites.shared.template import renderer
+from llm_conformance.suites.shared.text import sweeps
+from llm_conformance.suites.shared.text.expected import optional_oracle
 
 
 def _chats(vocabulary: Vocabulary) -> tuple[list[Messages], dict[str, int]]:

@@ -23,19 +23,19 @@ from llm_conformance.harness.api import (
     plain_summary,
     rule,
 )
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.serve.answers import nearest
-from llm_conformance.suites.serve.readings import continued_prompt_of, prompt_of
-from llm_conformance.suites.serve.routes import Route, routes_of
-from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
-from llm_conformance.suites.template import (
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.server.answers import nearest
+from llm_conformance.suites.shared.server.readings import continued_prompt_of, prompt_of
+from llm_conformance.suites.shared.server.routes import Route, routes_of
+from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling
+from llm_conformance.suites.shared.template import (
     EXCHANGE,
     chat_operations,
     renderer,
     unasked_variables,
     with_or_without,
 )
-from llm_conformance.suites.tokenizer import texts
+from llm_conformance.suites.shared.text import texts
 from llm_conformance.suites.tools.dialect import REASONING_KEYS
 from llm_conformance.suites.tools.prompts import parting
 

@@ -6,8 +6,8 @@ from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import TEMPLATE_PLACES
 from llm_conformance.harness.api import Check, Failure, Given, Status, Sweep, same
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import (
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import (
     FOLLOW_UP,
     PLAIN_CHATS,
     QUESTION,
@@ -17,9 +17,9 @@ from llm_conformance.suites.files.model_files import (
     claim,
     file_rule,
 )
-from llm_conformance.suites.files.steps import after_answer, instead
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS, is_endless, is_refusal
+from llm_conformance.suites.shared.files.steps import after_answer, instead
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.template import EXCHANGE, RENDER_SECONDS, is_endless, is_refusal
 
 CHATS = PLAIN_CHATS[:4]
 

@@ -19,9 +19,9 @@ from llm_conformance.fixtures.settings import (
     wrong_setting,
 )
 from llm_conformance.harness.api import Check, Failure
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 
 TEXT_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", INDEX),

@@ -3,11 +3,18 @@
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.harness.api import Check, Failure, Sweep
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import FOLLOW_UP, QUESTION, SYSTEM, ModelFiles, claim, file_rule
-from llm_conformance.suites.files.steps import after_answer, instead, or_default
-from llm_conformance.suites.steps import count_leading
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import (
+    FOLLOW_UP,
+    QUESTION,
+    SYSTEM,
+    ModelFiles,
+    claim,
+    file_rule,
+)
+from llm_conformance.suites.shared.files.steps import after_answer, instead, or_default
+from llm_conformance.suites.shared.steps import count_leading
 
 
 @file_rule("special.bos")

@@ -6,8 +6,8 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.fixtures.tokens import AddedToken
 from llm_conformance.harness.api import Check, Failure, Sweep, same
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import (
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import (
     CONFIG_LIST,
     FOLLOW_UP,
     JSON_LIST,
@@ -19,8 +19,8 @@ from llm_conformance.suites.files.model_files import (
     claim,
     file_rule,
 )
-from llm_conformance.suites.files.steps import instead
-from llm_conformance.suites.relations import one_of
+from llm_conformance.suites.shared.files.steps import instead
+from llm_conformance.suites.shared.relations import one_of
 
 LISTS = (CONFIG_LIST, "added_tokens.json", JSON_LIST, "tokenizer.json: post_processor")
 MORE_TOKENS = [

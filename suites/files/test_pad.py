@@ -5,9 +5,9 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.harness.api import Check, Sweep
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 
 
 @file_rule("pad.no_collision")

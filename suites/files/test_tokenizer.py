@@ -8,8 +8,8 @@ from llm_conformance.fixtures.families import PRE_TOKENIZERS
 from llm_conformance.fixtures.formats import tables
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
 from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep, cut
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import (
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import (
     CONFIG_LIST,
     JSON_LIST,
     TOKENS,
@@ -17,8 +17,8 @@ from llm_conformance.suites.files.model_files import (
     claim,
     file_rule,
 )
-from llm_conformance.suites.files.steps import or_default
-from llm_conformance.suites.relations import at_least
+from llm_conformance.suites.shared.files.steps import or_default
+from llm_conformance.suites.shared.relations import at_least
 
 PATTERNS = {name: list(known.patterns) for name, known in PRE_TOKENIZERS.items() if known.patterns}
 PRE = "tokenizer.ggml.pre"

@@ -7,12 +7,12 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.weights import HEAD
 from llm_conformance.harness.api import Check, Failure, Sweep
-from llm_conformance.suites.files import fixes
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import TOKENS, ModelFiles, claim, file_rule
-from llm_conformance.suites.files.steps import instead, plus, rows_in
-from llm_conformance.suites.files.stored import is_adapter, reader, require_weights, sample_ids
-from llm_conformance.suites.relations import at_least
+from llm_conformance.suites.shared.files import fixes
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import TOKENS, ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.steps import instead, plus, rows_in
+from llm_conformance.suites.shared.files.stored import is_adapter, reader, require_weights, sample_ids
+from llm_conformance.suites.shared.relations import at_least
 
 # Keys by which a config gives its matrices another number of rows than vocab_size.
 OTHER_SIZES = re.compile(

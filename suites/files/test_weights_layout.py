@@ -7,10 +7,10 @@ from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.formats.safetensors_file import INDEX
 from llm_conformance.fixtures.weights import HEAD, implied_layer
 from llm_conformance.harness.api import Check, Failure, Sweep
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.files.steps import instead, layer_numbers, or_default, rows_in
-from llm_conformance.suites.files.stored import is_adapter, require_weights
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.steps import instead, layer_numbers, or_default, rows_in
+from llm_conformance.suites.shared.files.stored import is_adapter, require_weights
 
 # What a training wrapper puts into the names of tensors, and the way out of it.
 WRAPPERS = {

@@ -6,10 +6,10 @@ from typing import Any
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Check, Effort, Failure, Sweep
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.files.stored import is_adapter, reader, require_weights
-from llm_conformance.suites.files.used_rows import claim_trained, ordinary_rows, rows_in_use
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.stored import is_adapter, reader, require_weights
+from llm_conformance.suites.shared.files.used_rows import claim_trained, ordinary_rows, rows_in_use
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 VALUES_PER_SPAN = 1 << 19

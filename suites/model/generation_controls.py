@@ -10,7 +10,7 @@ from llm_conformance.harness.api import Check, Failure, Pipeline, Status, a_resu
 from llm_conformance.suites.model import answers, requests
 from llm_conformance.suites.model.controls import Cache
 from llm_conformance.suites.model.recompute import last_reused, less_last_option, recompute_answer
-from llm_conformance.suites.relations import at_least
+from llm_conformance.suites.shared.relations import at_least
 
 
 def generates(operation: Pipeline, case: requests.Case, cache: Cache | None, check: Check) -> bool:

@@ -5,7 +5,7 @@ from llm_conformance.fixtures.formats.config import only_in_rope_parameters, sta
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Runtime, plain_summary, rule
-from llm_conformance.suites.relations import same_setting
+from llm_conformance.suites.shared.relations import same_setting
 
 SETTINGS = (
     *("rope_theta", "rope_local_base_freq", "partial_rotary_factor", "original_max_position_embeddings"),

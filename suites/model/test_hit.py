@@ -12,7 +12,7 @@ from llm_conformance.suites.model.controls import Cache, default_cache
 from llm_conformance.suites.model.generation_controls import called
 from llm_conformance.suites.model.histories import extends, history_of
 from llm_conformance.suites.model.recompute import counts_reused
-from llm_conformance.suites.relations import each_at_least
+from llm_conformance.suites.shared.relations import each_at_least
 
 
 @rule("cache.hit", {"reused tokens": "session"})

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.harness.api import Effort, Generated, Given, Sequences, Sweep, cut, named
-from llm_conformance.suites.serve.answers import Answers
-from llm_conformance.suites.tokenizer import texts
+from llm_conformance.suites.shared.server.answers import Answers
+from llm_conformance.suites.shared.text import texts
 
 # What JSON and server-sent events give a meaning to, and what a clean-up of spaces would touch.
 FRAMING = ['"', "\\", "\\u0041", "\r\n", "\n\n", "data: [DONE]", "\n:", "\x00", "\u2028", " .", " 's", "  "]

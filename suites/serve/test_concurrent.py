@@ -8,9 +8,10 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Loaded, rule
-from llm_conformance.suites.serve import readings, scripts
-from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
-from llm_conformance.suites.serve.routes import Route, routes_of
+from llm_conformance.suites.serve import scripts
+from llm_conformance.suites.shared.server import readings
+from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 
 @rule("serve.concurrent", {"sent together": "requests", "sent in turn": "requests"})

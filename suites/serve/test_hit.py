@@ -12,11 +12,11 @@ from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, rule
-from llm_conformance.suites.relations import each_at_least
-from llm_conformance.suites.serve import readings
-from llm_conformance.suites.serve.answers import answers_of
-from llm_conformance.suites.serve.routes import Route, routes_of
 from llm_conformance.suites.serve.scripts import common_words
+from llm_conformance.suites.shared.relations import each_at_least
+from llm_conformance.suites.shared.server import readings
+from llm_conformance.suites.shared.server.answers import answers_of
+from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 WORDS = 40  # in a long message, each one token
 BLOCK = 16  # a paged cache reuses whole blocks, and these are vLLM's

@@ -17,12 +17,12 @@ from llm_conformance.harness.api import (
     named,
     rule,
 )
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.serve import readings
-from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
-from llm_conformance.suites.serve.routes import routes_of
-from llm_conformance.suites.serve.spelling import PLAIN_CHAT, Spelling
-from llm_conformance.suites.tokenizer import texts
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.server import readings
+from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.routes import routes_of
+from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling
+from llm_conformance.suites.shared.text import texts
 
 # Each holds many things that a server or a conversion may lose, since spelling a prompt is slow.
 DENSE = [" Hi,\tit's $1234\n", "\ne\u0301\xa0語😀\r\n\\ ", 'a  7{{"b"}} <c>&\n\n\n']

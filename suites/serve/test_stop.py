@@ -5,10 +5,11 @@ from typing import Any
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, kind_of_change, rule
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.serve import readings, scripts
-from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
-from llm_conformance.suites.serve.routes import routes_of
+from llm_conformance.suites.serve import scripts
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.server import readings
+from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.routes import routes_of
 
 
 @rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"))

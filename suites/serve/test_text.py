@@ -14,9 +14,10 @@ from llm_conformance.harness.api import (
     kind_of_change,
     rule,
 )
-from llm_conformance.suites.serve import readings, scripts
-from llm_conformance.suites.serve.answers import Answers, answers_of, explaining, nearest
-from llm_conformance.suites.serve.routes import Route, routes_of
+from llm_conformance.suites.serve import scripts
+from llm_conformance.suites.shared.server import readings
+from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 CLAIMS = ("text", "stray bytes", "added tokens", "leading whitespace", "streamed as whole", "well formed")
 

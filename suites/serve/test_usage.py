@@ -5,10 +5,11 @@ from typing import Any
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import NO_CLAIM, Check, Given, Loaded, Pipeline, rule
-from llm_conformance.suites.serve import readings, scripts
-from llm_conformance.suites.serve.answers import answers_of, explaining
-from llm_conformance.suites.serve.routes import Route, routes_of
-from llm_conformance.suites.serve.spelling import Spelling
+from llm_conformance.suites.serve import scripts
+from llm_conformance.suites.shared.server import readings
+from llm_conformance.suites.shared.server.answers import answers_of, explaining
+from llm_conformance.suites.shared.server.routes import Route, routes_of
+from llm_conformance.suites.shared.server.spelling import Spelling
 
 COUNTED = {"stream_options": {"include_usage": True}}
 

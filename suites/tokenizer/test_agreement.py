@@ -10,11 +10,11 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Given, Loaded, Pipeline, Source, Sweep, rule
-from llm_conformance.suites import steps
-from llm_conformance.suites.template import chat_operations, renderer
-from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.shared import steps
+from llm_conformance.suites.shared.template import chat_operations, renderer
+from llm_conformance.suites.shared.text import sweeps, texts
+from llm_conformance.suites.shared.text.expected import ids_of, text_of
 from llm_conformance.suites.tokenizer.allowances import decoding
-from llm_conformance.suites.tokenizer.expected import ids_of, text_of
 
 
 @rule("agreement.encode", {"ordinary text": "text", "special tokens": "text", "batches": "texts"})

@@ -20,8 +20,8 @@ from llm_conformance.harness.api import (
     plain_summary,
     rule,
 )
-from llm_conformance.suites.tokenizer import texts, trainers
-from llm_conformance.suites.tokenizer.expected import ids_of
+from llm_conformance.suites.shared.text import texts, trainers
+from llm_conformance.suites.shared.text.expected import ids_of
 
 SIDES = ("left", "right")
 

@@ -6,7 +6,7 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, plain_summary, rule
-from llm_conformance.suites.relations import as_ranges, in_ranges
+from llm_conformance.suites.shared.relations import as_ranges, in_ranges
 
 
 @rule("pad.no_collision", {"effective pad": "name"})

@@ -26,11 +26,11 @@ from llm_conformance.harness.api import (
     disk_cached,
     rule,
 )
-from llm_conformance.suites import steps
-from llm_conformance.suites.relations import below, same_text
-from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.shared import steps
+from llm_conformance.suites.shared.relations import below, same_text
+from llm_conformance.suites.shared.text import sweeps, texts
+from llm_conformance.suites.shared.text.expected import ids_of, optional_oracle, restored, spelled
 from llm_conformance.suites.tokenizer.allowances import decoding
-from llm_conformance.suites.tokenizer.expected import ids_of, optional_oracle, restored, spelled
 
 MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
 

@@ -22,12 +22,12 @@ from llm_conformance.harness.api import (
     plain_summary,
     rule,
 )
-from llm_conformance.suites import steps
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.template import EXCHANGE, chat_operations, renderer, turn_end
-from llm_conformance.suites.tokenizer import sweeps, texts
+from llm_conformance.suites.shared import steps
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.template import EXCHANGE, chat_operations, renderer, turn_end
+from llm_conformance.suites.shared.text import sweeps, texts
+from llm_conformance.suites.shared.text.expected import declared_frame, optional_oracle, settled, text_of
 from llm_conformance.suites.tokenizer.allowances import decoding
-from llm_conformance.suites.tokenizer.expected import declared_frame, optional_oracle, settled, text_of
 
 
 @rule("special.ids", {"named tokens": "text"})

@@ -10,7 +10,7 @@ from llm_conformance.adapters.values import Body, Sample
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.words import SPANS
 from llm_conformance.harness.api import NO_CLAIM, Failure, Loaded, Pipeline, Runtime
-from llm_conformance.suites.serve.readings import prompt_of
+from llm_conformance.suites.shared.server.readings import prompt_of
 from llm_conformance.suites.tools.dialect import body_of
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.readings import message_of

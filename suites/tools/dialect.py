@@ -12,8 +12,8 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.adapters.values import Conversation
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Loaded, Pipeline
-from llm_conformance.suites.files.model_files import ModelFiles
-from llm_conformance.suites.template import RENDER_SECONDS, is_endless
+from llm_conformance.suites.shared.files.model_files import ModelFiles
+from llm_conformance.suites.shared.template import RENDER_SECONDS, is_endless
 from llm_conformance.suites.tools.messages import (
     PLAIN_CALL,
     Form,

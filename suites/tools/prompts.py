@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from llm_conformance.harness.api import NO_CLAIM, Check
-from llm_conformance.suites.template import todays_date
+from llm_conformance.suites.shared.template import todays_date
 from llm_conformance.suites.tools import readings
 from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect
 from llm_conformance.suites.tools.messages import Json

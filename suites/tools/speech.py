@@ -8,7 +8,7 @@ from functools import cached_property
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body, Sample
 from llm_conformance.fixtures.scripted.words import encoder_of, span_for
-from llm_conformance.suites.serve.answers import Answers
+from llm_conformance.suites.shared.server.answers import Answers
 from llm_conformance.suites.tools.dialect import Dialect, body_of
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json, map_strings, strings_in, tools_for
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from llm_conformance.adapters.values import Conversation
 from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Status, Sweep
-from llm_conformance.suites.files.model_files import ModelFiles, file_rule
-from llm_conformance.suites.relations import starts_with
-from llm_conformance.suites.template import is_refusal
+from llm_conformance.suites.shared.files.model_files import ModelFiles, file_rule
+from llm_conformance.suites.shared.relations import starts_with
+from llm_conformance.suites.shared.template import is_refusal
 from llm_conformance.suites.tools import readings
 from llm_conformance.suites.tools.conversations import conversations
 from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect, answered, dialect_in

@@ -24,8 +24,8 @@ from llm_conformance.harness.api import (
     Sweep,
     rule,
 )
-from llm_conformance.suites.serve.answers import answers_of, explaining
-from llm_conformance.suites.serve.routes import require_driven
+from llm_conformance.suites.shared.server.answers import answers_of, explaining
+from llm_conformance.suites.shared.server.routes import require_driven
 from llm_conformance.suites.tools import conversations, readings
 from llm_conformance.suites.tools.asking import Asking, parsing_server
 from llm_conformance.suites.tools.conversations import NAMES, call, saying

@@ -9,8 +9,8 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, kind_of_change, plain_summary, rule
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.template import with_or_without
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.template import with_or_without
 from llm_conformance.suites.tools.conversations import conversations
 from llm_conformance.suites.tools.dialect import dialect_of
 from llm_conformance.suites.tools.messages import Json

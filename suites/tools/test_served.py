@@ -12,11 +12,11 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.words import SPANS, span_for, words_of
 from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Loaded, Runtime, rule
-from llm_conformance.suites.relations import one_of
-from llm_conformance.suites.serve.answers import answers_of, explaining
-from llm_conformance.suites.serve.readings import prompt_of
-from llm_conformance.suites.serve.routes import require_driven
-from llm_conformance.suites.template import EXCHANGE
+from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.server.answers import answers_of, explaining
+from llm_conformance.suites.shared.server.readings import prompt_of
+from llm_conformance.suites.shared.server.routes import require_driven
+from llm_conformance.suites.shared.template import EXCHANGE
 from llm_conformance.suites.tools import readings
 from llm_conformance.suites.tools.asking import parsing_server
 from llm_conformance.suites.tools.conversations import call, conversations

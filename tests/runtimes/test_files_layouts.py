@@ -79,7 +79,7 @@ def test_template_saved_as_utf_16(session, model):
 
 @pytest.mark.parametrize("turns", [0, 2])
 def test_template_that_hangs(session, model, monkeypatch, turns):
-    monkeypatch.setattr("llm_conformance.suites.files.model_files.RENDER_SECONDS", 1)
+    monkeypatch.setattr("llm_conformance.suites.shared.files.model_files.RENDER_SECONDS", 1)
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     model.template("{{ bos_token }}", f"{{% if messages[{turns}:] %}}{loop}{{% endif %}}")
     result = support.judge(session, model.path, "files", "chat.prefix")

@@ -8,7 +8,7 @@ from support import session, shared
 
 from llm_conformance.adapters.roles import Files, Tokenizer
 from llm_conformance.fixtures.resolve import resolve
-from llm_conformance.suites.template import renderer
+from llm_conformance.suites.shared.template import renderer
 
 PUBLISHED = {"llama32": "Llama-3.2-1B-Instruct", "llama32_vision": "Llama-3.2-11B-Vision-Instruct"}
 

@@ -10,8 +10,8 @@ from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.options import Effort
-from llm_conformance.suites.tokenizer.expected import ids_of, restored
-from llm_conformance.suites.tokenizer.texts import texts
+from llm_conformance.suites.shared.text.expected import ids_of, restored
+from llm_conformance.suites.shared.text.texts import texts
 
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_conformance.suites.relations import same_setting
+from llm_conformance.suites.shared.relations import same_setting
 
 
 def absent_or_same(actual: Any, expected: Any) -> bool:

@@ -15,7 +15,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.words import Words, encoder_of, span_for, words_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
-from llm_conformance.suites.template import EXCHANGE, renderer, takes_parts
+from llm_conformance.suites.shared.template import EXCHANGE, renderer, takes_parts
 
 ROOM = 80  # the most tokens that a chat's messages add to the template's own
 PLAIN_WORDS, RULER = 8, 64

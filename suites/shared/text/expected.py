@@ -10,7 +10,7 @@ from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import NO_CLAIM, named
-from llm_conformance.suites.tokenizer.texts import names
+from llm_conformance.suites.shared.text.texts import names
 
 Expected = Callable[[Any], Any]
 

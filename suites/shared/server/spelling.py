@@ -11,10 +11,10 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.words import SPANS, span_for
 from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, Pipeline
-from llm_conformance.suites.serve.readings import prompt_of
-from llm_conformance.suites.serve.routes import Route
-from llm_conformance.suites.template import renderer, unasked_variables
-from llm_conformance.suites.tokenizer.expected import declared_frame, ids_of
+from llm_conformance.suites.shared.server.readings import prompt_of
+from llm_conformance.suites.shared.server.routes import Route
+from llm_conformance.suites.shared.template import renderer, unasked_variables
+from llm_conformance.suites.shared.text.expected import declared_frame, ids_of
 
 SECOND_PART = "More"
 PLAIN_CHAT = [{"role": "user", "content": "One"}]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from llm_conformance.harness.api import Failure
-from llm_conformance.suites.files.model_files import ModelFiles
+from llm_conformance.suites.shared.files.model_files import ModelFiles
 
 Edit = dict[str, Any]
 Fix = Callable[[Failure], dict[str, Any] | None]

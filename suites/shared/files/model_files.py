@@ -18,10 +18,10 @@ from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.fixtures.weights import Weights, read_weights
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline, Runtime, Source, Status, rule
-from llm_conformance.suites.files import relations as is_
-from llm_conformance.suites.files.steps import instead, plus, rows_in
-from llm_conformance.suites.relations import as_ranges
-from llm_conformance.suites.template import EXCHANGE, RENDER_SECONDS, is_endless, needs_parts
+from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.steps import instead, plus, rows_in
+from llm_conformance.suites.shared.relations import as_ranges
+from llm_conformance.suites.shared.template import EXCHANGE, RENDER_SECONDS, is_endless, needs_parts
 
 MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[A-Za-z][\w:-]{0,40}>|\[/?[A-Z_]{3,40}\]")
 TOKENS = "tokenizer.ggml.tokens"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep
-from llm_conformance.suites.files.model_files import MEDIA_KEYS, ModelFiles, claim
-from llm_conformance.suites.files.stored import reader, rounding
+from llm_conformance.suites.shared.files.model_files import MEDIA_KEYS, ModelFiles, claim
+from llm_conformance.suites.shared.files.stored import reader, rounding
 
 
 @dataclass(frozen=True)

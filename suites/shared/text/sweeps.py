@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Effort, FirstFailing, Sweep, cut
-from llm_conformance.suites.tokenizer.texts import IN_BAND, SPACES, names, near_misses
+from llm_conformance.suites.shared.text.texts import IN_BAND, SPACES, names, near_misses
 
 # One character of each class that pre-tokenizers tell apart.
 CLASSES = [*"aA1 \n\r\t.'語\u0301", "'s"]

@@ -4,7 +4,7 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.weights import Weights
-from llm_conformance.suites.files.model_files import ModelFiles
+from llm_conformance.suites.shared.files.model_files import ModelFiles
 
 
 def require_weights(files: ModelFiles) -> Weights:

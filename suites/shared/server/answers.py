@@ -16,7 +16,7 @@ from llm_conformance.fixtures.scripted.words import encoder_of, words_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import NO_CLAIM, Failure, plain_summary
-from llm_conformance.suites.tokenizer.expected import optional_oracle
+from llm_conformance.suites.shared.text.expected import optional_oracle
 
 
 class Answers:

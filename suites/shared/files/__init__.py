@@ -1,0 +1,1 @@
+"""Reads the files of a model, and states claims about them."""

@@ -1,0 +1,1 @@
+"""Drives a server that runs the scripted model."""

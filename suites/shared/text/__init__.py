@@ -1,0 +1,1 @@
+"""Texts and chats to give a tokenizer, and the results that are expected of it."""
