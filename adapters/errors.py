@@ -3,11 +3,12 @@
 | In the harness | Means | The cell is |
 |---|---|---|
 | A `Raised` output | The runtime raised, crashed or hung on an input | `fail`, or `known` |
-| `Unsupported` | A lack or a refusal that was known before the call | `unsupported` |
+| `Unsupported` | The model's files or the adapter's declarations rule the check out | `unsupported` |
+| `Lacks` | The runtime turned out to lack a capability | `unsupported` if that is declared, or `error` |
 | `Missing`, `Unreachable` | The runtime or the model is not here | `missing` |
 | `CannotJudge`, `ModelError`, any other exception | The fault is ours, the set-up's or a file's | `error` |
 
-In the worker, `describe` says whose fault an exception is. `Release` then decides what follows from that.
+In the worker, `describe` says whose fault an exception is. harness/workers/gaps.py decides what follows.
 Workers import this module, so it needs the standard library alone.
 """
 
@@ -16,15 +17,24 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from typing import Literal
 
 from llm_conformance.fixtures.errors import Unsupported
 
-__all__ = ["BadAdapter", "CannotJudge", "Missing", "Raised", "Release", "Unsupported", "describe"]
+__all__ = [
+    "BadAdapter",
+    "CannotJudge",
+    "DeclaredAbsent",
+    "Lacks",
+    "Missing",
+    "Raised",
+    "Unsupported",
+    "describe",
+]
 
 LONGEST_MESSAGE = 1000
-# A server answers with these whatever the input: the address, the key or the quota is wrong.
-NO_ACCESS = (401, 403, 404, 407, 429)
+# A server answers with these whatever the input: the address, the key, the quota or a gateway is at fault.
+NO_ACCESS = (401, 403, 404, 407, 408, 429, 502, 503, 504)
 
 
 class Missing(Exception):
@@ -33,6 +43,22 @@ class Missing(Exception):
 
 class CannotJudge(Exception):
     """A fault that is not the runtime's, and must never become a finding. A worker may raise it too."""
+
+
+class Lacks(CannotJudge):
+    """The runtime was found to lack a capability. The harness looks up whether that is declared."""
+
+    def __init__(self, capability: str, detail: str = "") -> None:
+        super().__init__(f"the runtime lacks the capability {capability}")
+        self.capability, self.detail = capability, detail
+
+
+class DeclaredAbsent(Unsupported):
+    """The runtime refused something that it is declared to lack. Only the harness raises this."""
+
+    def __init__(self, capability: str, reason: str) -> None:
+        super().__init__(reason)
+        self.capability = capability
 
 
 class BadAdapter(CannotJudge):
@@ -91,39 +117,3 @@ def _denies_access(error: BaseException) -> bool:
         return status in NO_ACCESS
     cause = error.__cause__ or error.__context__
     return isinstance(error, OSError) or (cause is not None and _denies_access(cause))
-
-
-@dataclass(frozen=True)
-class Release:
-    """A runtime as it is installed, with the model at hand."""
-
-    name: str  # with its version or its address
-    old: bool  # it comes before the tested release
-    lists_gaps: bool  # its adapter lists all that the tested release refuses or lacks
-    gap: Callable[[str], str | None]  # why an exception or a failed control is no news, if it is not
-
-    def raise_unless_finding(self, raised: Raised) -> None:
-        """Raises Unsupported on a refusal that is known, and CannotJudge on a fault that is not a call's."""
-        if raised.blame == "access":
-            raise CannotJudge(f"{self.name} cannot be judged: {raised}")
-        if raised.blame == "unsupported":
-            self.decline(raised.message)
-        self.raise_if_listed(str(raised))
-        if raised.blame == "installation":
-            raise CannotJudge(f"{self.name} cannot import what it needs: {raised}")
-        if raised.blame == "adapter" and self.old:
-            raise Unsupported(f"{self.name} lacks this API ({raised})")
-        if raised.blame == "adapter":
-            raise CannotJudge(f"The adapter does not fit {self.name}: {raised}")
-
-    def raise_if_listed(self, what: str) -> None:
-        """Raises Unsupported if this exception, or this failed control, is a gap of the tested release."""
-        if reason := self.gap(what):
-            raise Unsupported(reason)
-
-    def decline(self, what: str) -> NoReturn:
-        """The adapter finds that the runtime cannot do something. That is red if the tested release can."""
-        self.raise_if_listed(what)
-        if not self.lists_gaps or self.old:
-            raise Unsupported(what)
-        raise CannotJudge(f"In {self.name}, {what}. That is no known gap of the tested release.")

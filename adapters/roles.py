@@ -82,12 +82,11 @@ class Traits(TypedDict, total=False):
 
 
 class Role(Generic[Input, Output]):
-    def __init__(self, meaning: str, *traits: str, takes: Sequence[str] = (), released: str = "") -> None:
-        """An operation `takes` these keyword arguments too. `released` is a former name that still works."""
+    def __init__(self, meaning: str, *traits: str, takes: Sequence[str] = ()) -> None:
+        """An operation `takes` these keyword arguments too."""
         self.meaning = meaning
         self.traits = (*traits, "refusals")
         self.takes = takes
-        self.released = released
 
     def __set_name__(self, kind: type[Kind], name: str) -> None:
         self.kind, self.name = kind, name
@@ -189,9 +188,7 @@ class Twin(Kind):
     batch_history: Role[BatchHistory, list[Logits]] = Role(
         "A pass for each row of an `extend`, and for each `extract`, up to a refused step", takes=["cache"]
     )
-    next_logits: Role[list[int], Rows] = Role(
-        "The first step of generation, with default options", released="next_scores"
-    )
+    next_logits: Role[list[int], Rows] = Role("The first step of generation, with default options")
     reuse: Role[Session, list[Answer]] = Role(
         "Generation that reuses prefixes, or with `cold` none",
         "options",
@@ -229,7 +226,6 @@ class ShortHead(Kind):
         "The ids whose logits generation changes at its first step",
         "options",
         "effects",
-        released="changed_scores",
     )
 
 

@@ -21,8 +21,7 @@ def kind_named(kind: type[Kind] | str) -> type[Kind]:
 
 
 def role_named(role: Role[Any, Any] | str) -> Role[Any, Any]:
-    former = {f"{each.kind.name}.{each.released}": each for each in ROLES.values() if each.released}
-    if (known := (former | ROLES).get(str(role))) is None:
+    if (known := ROLES.get(str(role))) is None:
         raise BadAdapter(f"There is no role {role!r}.{_choices(str(role), ROLES)}")
     return known
 

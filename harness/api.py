@@ -1,7 +1,9 @@
 """All that a suite may import of the harness."""
 
+from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import (
     NO_CLAIM,
+    ClaimOptions,
     Failure,
     a_result,
     is_within,
@@ -10,9 +12,9 @@ from llm_conformance.harness.claim import (
     returns,
     same,
 )
-from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.options import Effort, Options  # TRANSITIONAL: Options
+from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.search.check import Check
 from llm_conformance.harness.search.disk_cache import disk_cached, named
 from llm_conformance.harness.search.sources import (
     FirstFailing,
@@ -24,23 +26,27 @@ from llm_conformance.harness.search.sources import (
     cut,
     unique,
 )
+from llm_conformance.harness.settings import Settings
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
-from llm_conformance.harness.workers.runtime import Runtime
+from llm_conformance.harness.workers.pipeline import RuntimeView as Runtime
 from llm_conformance.reports.results import Status
 
 __all__ = [
     "NO_CLAIM",
     "Check",
+    "ClaimOptions",
     "Effort",
     "Failure",
     "FirstFailing",
     "Generated",
     "Given",
     "Loaded",
+    "NotJudged",
     "Options",
     "Pipeline",
     "Runtime",
     "Sequences",
+    "Settings",
     "Source",
     "Status",
     "Sweep",

@@ -1,18 +1,20 @@
 """One statement that a property makes about a runtime, and an input on which it does not hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.outcomes import Held, NotJudged
 from llm_conformance.harness.workers.pipeline import Pipeline
+from llm_conformance.reports.faults import size_of
 from llm_conformance.reports.parting import is_ids, parting, spelled
 from llm_conformance.reports.results import Status
 
-NO_CLAIM = ...  # from `expected`: the claim says nothing about this input, which is then not counted
+NO_CLAIM: Any = NotJudged("no-claim", "the claim says nothing about this input")  # TRANSITIONAL
 
 
 def same(actual: Any, expected: Any) -> bool:
@@ -27,33 +29,64 @@ def a_result(_: Any) -> str:
     return "a result"
 
 
+class ClaimOptions(TypedDict, total=False):
+    """What a claim can carry besides its calls and its oracle."""
+
+    # Compares (actual, expected); by default for equality. A repro script holds its source, so it must be a
+    # plain function, or a functools.partial of one with keywords.
+    relation: Callable[[Any, Any], Any]
+    # Whether (input, actual, expected) is right all the same, because the model's files permit the
+    # difference. It runs only in the harness, where the relation is false, and never on an exception.
+    allows: Callable[[Any, Any, Any], bool]
+    # Whether a failure is only a warning: allowed, but hazardous.
+    warn: bool | Callable[["Failure"], Any]
+    # Why a mismatch proves nothing, if it does not. For what is too costly to find out for every input.
+    excuse: Callable[["Failure"], NotJudged | None]
+    # Removes from an input what makes no difference to an `expected` pipeline, which then runs less often.
+    oracle_input: Callable[[Any], Any] | None
+    stop_at_first: bool  # for claims that are costly once they fail
+
+    # The finding's summary. Called only on what is reported, so it may run further calls.
+    explain: Callable[["Failure"], str]
+    # (expected, actual) as small JSON values, for outputs that are not. Never called on an exception.
+    show: Callable[["Failure"], tuple[Any, Any]]
+    # What a repro script prints of (actual, expected), where the two cannot be read side by side.
+    printed: Callable[[Any, Any], str]
+    # Names the symptom of a wrong output that is not a text, in a few words. Never called on an exception.
+    kind: Callable[["Failure"], str]
+    # The edits that correct a fault of the files, where it has one right answer.
+    fix: Callable[["Failure"], dict[str, Any] | None] | None
+
+    grade: Any  # TRANSITIONAL
+    void: Any  # TRANSITIONAL
+
+
 @dataclass(frozen=True)
 class Claim:
-    """For every input x: `relation(pipeline(x), expected(x))`."""
+    """For every input x: `relation(pipeline(x), expected(x))`. ClaimOptions describes the optional fields."""
 
     label: str  # names the claim within its property, for the ledger and for stored cases
     pipeline: Pipeline
     expected: Pipeline | Callable[[Any], Any]
-    # A plain function, or a functools.partial of one with keywords: a repro script holds its source.
     relation: Callable[[Any, Any], Any] = same
-    # Decides whether a breach is a FAIL, a WARN, or after all a PASS.
-    grade: Callable[["Failure"], Status] | None = None
-    # The finding's summary. Called only on what is reported, so it may run further calls.
-    explain: Callable[["Failure"], str] | None = None
-    # (expected, actual) as small JSON values, for outputs that are not. Never called on a Raised.
-    show: Callable[["Failure"], tuple[Any, Any]] | None = None
-    # What a repro script prints of (actual, expected), where the two cannot be read side by side.
-    printed: Callable[[Any, Any], str] | None = field(default=None, kw_only=True)
-    # Tells apart wrong outputs that are no texts, in a few words. Never called on a Raised.
-    kind: Callable[["Failure"], str] | None = None
-    # Whether a breach, looked at again, is outside the claim: for what is too costly to know of every input.
-    void: Callable[["Failure"], bool] | None = None
-    # The edits that mend a fault of the files, where it has one right answer.
-    fix: Callable[["Failure"], dict[str, Any] | None] | None = None
-    stop_at_first: bool = False  # for claims that are costly once they fail
-    # Takes from an input what makes no difference to an `expected` pipeline, which then runs less often.
+    allows: Callable[[Any, Any, Any], bool] | None = None
+    warn: bool | Callable[["Failure"], Any] = False
+    excuse: Callable[["Failure"], NotJudged | None] | None = None
     oracle_input: Callable[[Any], Any] | None = None
+    stop_at_first: bool = False
+    explain: Callable[["Failure"], str] | None = None
+    show: Callable[["Failure"], tuple[Any, Any]] | None = None
+    printed: Callable[[Any, Any], str] | None = None
+    kind: Callable[["Failure"], str] | None = None
+    fix: Callable[["Failure"], dict[str, Any] | None] | None = None
     serves: "Claim | None" = None  # the claim whose oracle this one is about
+    grade: Any = None  # TRANSITIONAL
+    void: Any = None  # TRANSITIONAL
+
+    def holds(self, input: Any, actual: Any, expected: Any) -> bool:
+        if isinstance(actual, Raised):
+            return False
+        return bool(self.relation(actual, expected) or (self.allows and self.allows(input, actual, expected)))
 
     @property
     def stated(self) -> "Claim":
@@ -64,11 +97,22 @@ class Claim:
     def oracle_runs(self) -> "Claim":
         """Where the oracle is the runtime too, its failing is a fault like any other."""
         assert isinstance(self.expected, Pipeline)
-        return Claim(self.label, self.expected, a_result, returns, self.grade, serves=self)
+        return Claim(
+            self.label,
+            self.expected,
+            a_result,
+            returns,
+            warn=self.warn,
+            excuse=self.excuse,
+            serves=self,
+            grade=self.grade,
+        )
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A case on which a claim does not hold. `kind` is its symptom."""
+
     claim: Claim
     input: Any
     expected: Any
@@ -80,7 +124,14 @@ class Failure:
 
     @cached_property
     def status(self) -> Status:
-        return self.claim.grade(self) if self.claim.grade else Status.FAIL
+        if self.claim.grade:  # TRANSITIONAL
+            return self.claim.grade(self)
+        warn = self.claim.warn
+        return Status.WARN if (warn(self) if callable(warn) else warn) else Status.FAIL
+
+    @cached_property
+    def size(self) -> float:
+        return size_of(self.shown[1])
 
     @cached_property
     def kind(self) -> str:
@@ -101,6 +152,9 @@ class Failure:
         values = self.claim.show(self) if self.claim.show else (self.expected, self.actual)
         expected, actual = (each.tolist() if hasattr(each, "tolist") else each for each in values)
         return expected, actual
+
+
+Outcome = Held | Failure | NotJudged
 
 
 def kind_of_change(expected: str, actual: str) -> str:

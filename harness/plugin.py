@@ -24,7 +24,6 @@ from llm_conformance.harness.options import Options, add_arguments, read_options
 from llm_conformance.harness.rules import properties, suite_of, suites, suites_folder
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.plan import plan
-from llm_conformance.harness.run.prefetch import Prefetcher
 from llm_conformance.harness.run.recorder import Recorder
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.run.verdict import fails
@@ -44,15 +43,13 @@ class Matrix:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.session = Session(options)
-        self.prefetcher = Prefetcher(self.session, [])
 
     @cached_property
     def cells(self) -> dict[Cell, int]:
         return {cell: place for place, cell in enumerate(plan(self.options))}
 
     def judge(self, cell: Cell) -> Result:
-        self.session.keep_only(cell.runtime, FILES, *self.prefetcher.following(cell.runtime))
-        self.prefetcher.advance(cell.runtime)
+        self.session.keep_only(cell.runtime, FILES)
         return self.session.judge(cell)
 
 
@@ -160,10 +157,6 @@ class CellItem(pytest.Item):
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     matrix = config.stash[MATRIX]
     items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellItem) else -1)
-    if not hasattr(config, "workerinput"):  # under xdist the cores are busy, and the order is not ours
-        matrix.prefetcher = Prefetcher(
-            matrix.session, [item.cell for item in items if isinstance(item, CellItem)]
-        )
 
 
 @pytest.hookimpl(wrapper=True)

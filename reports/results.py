@@ -66,6 +66,21 @@ class Finding:
 
 
 @dataclass
+class Outcomes:
+    """How the cases of a cell ended."""
+
+    held: int = 0
+    failed: int = 0
+    not_judged: dict[str, int] = field(default_factory=dict)  # by the id of the reason
+    left_out: list[str] = field(default_factory=list)  # the reason ids of claims that were not run at all
+
+    def __add__(self, other: "Outcomes") -> "Outcomes":
+        not_judged = Counter(self.not_judged) + Counter(other.not_judged)
+        left_out = list(dict.fromkeys(self.left_out + other.left_out))
+        return Outcomes(self.held + other.held, self.failed + other.failed, dict(not_judged), left_out)
+
+
+@dataclass
 class Result:
     """One cell of the matrix."""
 
@@ -81,6 +96,7 @@ class Result:
     notes: list[str] = field(default_factory=list)  # stand-ins and documented limits
     stale: list[str] = field(default_factory=list)  # ledger entries whose pinned input passed
     model_revision: str | None = None  # the commit of a hub model
+    outcomes: Outcomes | None = None  # None: nothing ran, or the file is from a release that did not count
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Result":
@@ -89,7 +105,8 @@ class Result:
         findings = [
             _build(Finding, found, status=Status(found.get("status", usual))) for found in data["findings"]
         ]
-        return _build(cls, data, status=status, findings=findings)
+        outcomes = _build(Outcomes, data["outcomes"]) if data.get("outcomes") else None
+        return _build(cls, data, status=status, findings=findings, outcomes=outcomes)
 
 
 @dataclass

@@ -27,7 +27,7 @@ def code(names) -> str:
 def row(role) -> list[str]:
     input, output = map(ast.unparse, ast.parse(role.kind.__annotations__[role.name]).body[0].value.slice.elts)
     types = f"`{input}` → `{output}`" + f", given {code(role.takes)}" * bool(role.takes)
-    name = f"`{role.name}`" + f" (or `{role.released}`)" * bool(role.released)
+    name = f"`{role.name}`"
     return [name, types, role.meaning, code(trait for trait in role.traits if trait != "refusals")]
 
 

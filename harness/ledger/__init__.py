@@ -72,17 +72,6 @@ class Entry:
         )
 
 
-def size_of(failure: Failure) -> float:
-    """The error of wrong logits, or a measured ratio. NaN and missing rows are infinite, and the rest 0."""
-    actual = failure.shown[1]
-    size = (
-        actual.get("error", actual.get("worst", actual.get("e", 0))) if isinstance(actual, dict) else actual
-    )
-    if isinstance(actual, dict) and size in (None, "NaN"):
-        return math.inf
-    return size if isinstance(size, float) else 0.0
-
-
 class Listed:
     """What a ledger lists for one cell."""
 
@@ -113,7 +102,7 @@ class Listed:
             known and comparable and releases.same(releases.tested(runtime.adapter) or "", runtime.version)
         ):
             return None
-        if math.isclose(size := size_of(pinned), known, rel_tol=SAME_SIZE):
+        if math.isclose(size := pinned.size, known, rel_tol=SAME_SIZE):
             return None
         return (
             f"The ledger entry {entry.id} was not applied to {self._model.name}: its input has e = {known:g} "

@@ -17,7 +17,6 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.inputs import GROUPS
-from llm_conformance.harness.ledger import size_of
 from llm_conformance.harness.ledger.signatures import signatures
 from llm_conformance.harness.rules import input_kind
 from llm_conformance.harness.workers.runtime import Runtime
@@ -43,7 +42,7 @@ def suggested_entry(
     digest = hashlib.sha256(
         json.dumps([finding.claim, finding.ways, finding.input, model.model_type]).encode()
     ).hexdigest()[:6]
-    size = max(map(size_of, failures))
+    size = max(each.size for each in failures)
     signature = _signature(failures, input_kind(property, first.claim.label, name), model)
     table = {
         "id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()),
@@ -109,7 +108,7 @@ def _candidates(failures: list[Failure]) -> Iterator[Table]:
             yield {"name": "in_rows", "any_of": [step], **outcome}
         for tokens in ("one", "several", "any"):
             yield {"name": "warm_feed", "tokens": tokens, **({"raises": error} if error else {})}
-    exact = {"actual": error or _whole(actual)} if not size_of(first) else {}
+    exact = {"actual": error or _whole(actual)} if not first.size else {}
     yield {"name": "shows", "input": _whole(input), **exact}
     if error:
         yield {"name": "shows", "actual": error}

@@ -20,8 +20,8 @@ from llm_conformance.harness.repro.folding import without_guards
 from llm_conformance.harness.repro.inlining import inlined, needed
 from llm_conformance.harness.repro.literals import WIDTH, literal
 from llm_conformance.harness.repro.origins import Origins
+from llm_conformance.harness.workers.handles import Step
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
-from llm_conformance.harness.workers.supervisor import Step
 from llm_conformance.reports.merge import MADE
 from llm_conformance.reports.text import first_sentence, printable
 

@@ -11,8 +11,7 @@ from llm_conformance.harness.ledger.suggestion import suggested_entry
 from llm_conformance.harness.rules import LOADING, effect_of
 from llm_conformance.harness.run.marks import marks_of
 from llm_conformance.harness.run.narrowing import count_other_calls, narrowed
-from llm_conformance.harness.search.check import Check
-from llm_conformance.harness.search.sources import Given, Source
+from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.triage import Fault
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.harness.workers.runtime import Runtime
@@ -28,7 +27,7 @@ UNLOADED = "Nothing can be run with this model until it loads."
 class Findings:
     """Of one cell."""
 
-    check: Check
+    check: CellCheck
     model: Model
     runtime: Runtime
     property: str
@@ -79,9 +78,9 @@ class Findings:
         return bool(self.accepted) and self.accepted.has(*manner, list(fault.counts), marks_of(failure))
 
 
-def load_failure(failed: LoadFailed) -> tuple[list[Failure], Source]:
+def load_failure(failed: LoadFailed) -> Failure:
     """A load that failed, as the failure of a claim whose pipeline has no steps."""
     assert isinstance(failed.handle, Loaded)
     claim = Claim(LOADING, Pipeline(failed.handle), lambda name: name, explain=lambda _: f"{failed}")
     kind = failed.handle.kind.name
-    return [Failure(claim, kind, kind, failed.raised)], Given([])
+    return Failure(claim, kind, kind, failed.raised)

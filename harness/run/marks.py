@@ -19,7 +19,7 @@ def marks_of(failure: Failure) -> list[str]:
         words = " ".join(re.findall(r"\b[A-Za-z]{2,}\b", re.sub(r"\S*/\S*", "", raised.message))[:9])
         return [f"{raised.type} in {raised.place}" if raised.place else f"{raised.type}: {words}"]
     expected, actual = failure.shown
-    if failure.claim.pipeline.loaded.runtime.adapter.name == FILES:
+    if failure.claim.pipeline.loaded.runtime.name == FILES:
         # A measure of the weights is another at each checkpoint.
         settled = is_ids(actual) or isinstance(actual, str | int)
         return [f"{_brief(failure.input)} is {_brief(actual) if settled else 'wrong'}"]

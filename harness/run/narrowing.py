@@ -10,7 +10,8 @@ from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.inputs import GROUPS
-from llm_conformance.harness.search.check import Check
+from llm_conformance.harness.outcomes import HELD
+from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.triage import Fault
 from llm_conformance.reports.parting import is_ids, middles
 
@@ -18,9 +19,9 @@ MOST_CALLS, MOST_NAMED = 12, 4
 SHORTEST_QUOTE = 6  # of a template
 
 
-def narrowed(failure: Failure, fault: Fault, check: Check, model: Model) -> list[str]:
+def narrowed(failure: Failure, fault: Fault, check: CellCheck, model: Model) -> list[str]:
     said = []
-    right = [claim.pipeline.call for claim, verdict in _other_calls(failure, fault, check) if verdict is None]
+    right = [claim.pipeline.call for claim, verdict in _other_calls(failure, fault, check) if verdict == HELD]
     if right := [each for each in dict.fromkeys(right) if each != failure.claim.pipeline.call]:
         said.append(f"The same input comes out right through {'; '.join(right[:MOST_NAMED])}.")
     with contextlib.suppress(Unsupported, CannotJudge, ModelError):
@@ -32,14 +33,14 @@ def narrowed(failure: Failure, fault: Fault, check: Check, model: Model) -> list
     return said
 
 
-def count_other_calls(fault: Fault, check: Check) -> None:
+def count_other_calls(fault: Fault, check: CellCheck) -> None:
     """Adds those that fail alike on its smallest input, which the search may not have given them."""
     for _, verdict in _other_calls(fault.example, fault, check):
         if isinstance(verdict, Failure) and verdict.kind == fault.example.kind:
             fault.count(verdict)
 
 
-def _other_calls(failure: Failure, fault: Fault, check: Check) -> Iterator[tuple[Claim, Any]]:
+def _other_calls(failure: Failure, fault: Fault, check: CellCheck) -> Iterator[tuple[Claim, Any]]:
     """The verdicts on its input of calls not known to have the fault, such as another cache class's."""
     others = [each for each in check.siblings(failure) if each.pipeline.name not in fault.counts]
     for claim in [] if _is_costly(failure) else others[:MOST_CALLS]:
@@ -47,12 +48,12 @@ def _other_calls(failure: Failure, fault: Fault, check: Check) -> Iterator[tuple
             yield claim, check.trials.judge(claim, [failure.input])[0]
 
 
-def _options(failure: Failure, check: Check) -> Iterator[str]:
+def _options(failure: Failure, check: CellCheck) -> Iterator[str]:
     input = failure.input if isinstance(failure.input, dict) else {}
     for group in GROUPS:
         for name, value in (input.get(group) or {}).items():
             without = input | {group: {key: each for key, each in input[group].items() if key != name}}
-            if check.trials.judge(failure.claim, [without]) == [None]:
+            if check.trials.judge(failure.claim, [without]) == [HELD]:
                 yield f"It goes away without {name}={value}."
 
 

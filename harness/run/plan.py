@@ -38,7 +38,7 @@ def _for_runtime(runtime: str, ids: list[str]) -> list[str]:
 
 
 def _slow_first(runtime: str) -> tuple[bool, bool]:
-    """After the files, those that run models: the rest load meanwhile, and even out xdist's processes."""
+    """After the files, those that run models: the quick ones then even out xdist's processes."""
     return runtime != FILES, not any(kind.runs_model for kind in _provided(runtime))
 
 

@@ -23,18 +23,22 @@ from llm_conformance.harness.baseline import read_baseline
 from llm_conformance.harness.inputs import flaw_in
 from llm_conformance.harness.ledger import BUILT_IN, Listed, read_ledger
 from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.case import Case
 from llm_conformance.harness.rules import LOADING, input_kind, properties, rule_text, to_load
 from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
 from llm_conformance.harness.run.findings import Findings, load_failure
+from llm_conformance.harness.run.status import conclude
 from llm_conformance.harness.run.verdict import withhold_fixed
-from llm_conformance.harness.search.check import Check, Pin
+from llm_conformance.harness.search.check import Block, CellCheck, Pin
 from llm_conformance.harness.search.database import FailureDatabase
 from llm_conformance.harness.search.run_cache import RunCache, out_of_room, require_room
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.results import Result, Status
+
+BLOCKED_BY = "blocked-by-"  # and a property, as a reason id
 
 
 class Session(AbstractContextManager["Session"]):
@@ -47,6 +51,7 @@ class Session(AbstractContextManager["Session"]):
         self._baseline = read_baseline(options.baseline, options.out, options.models)
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
+        self._judged: dict[Cell, Result] = {}  # for the cells that these block
         self.run_cache = RunCache()
 
     def __exit__(self, *_: object) -> None:
@@ -93,7 +98,9 @@ class Session(AbstractContextManager["Session"]):
     def judge(self, cell: Cell, only: Pin | None = None, bundles: bool = True) -> Result:
         """With `only`, judge that one input, and write no bundle."""
         started = time.monotonic()
-        result = Result(cell.model, cell.runtime_name(), None, cell.property, Status.ERROR)
+        self._judged[cell] = result = Result(
+            cell.model, cell.runtime_name(), None, cell.property, Status.ERROR
+        )
         try:
             model, runtime = self.model(cell.model), self.runtime(cell.runtime)
             require_room()
@@ -114,11 +121,9 @@ class Session(AbstractContextManager["Session"]):
         database = FailureDatabase(cell.model, result.runtime, cell.property) if remembers else None
         remembered = [pin for pin in (database.recall() if database else []) if _is_sound(pin, cell, runtime)]
         listed = Listed(self._ledger, runtime, model, cell.property)
-        check = Check(self.options, self.run_cache, listed, remembered, only)
+        check = CellCheck(self.options, self.run_cache, lambda: runtime.release, listed, remembered, only)
         accepted = self._baseline.of(cell.model, result.runtime, cell.property)
-        check.accepted = accepted.failing
         self._state_claims(cell, model, runtime, check)
-        errors = [*check.errors, *filter(None, [check.trials.unreachable])]
 
         found = Findings(check, model, runtime, cell.property, accepted).all()
         rule = rule_text(cell.property, files=result.runtime == FILES)
@@ -127,33 +132,39 @@ class Session(AbstractContextManager["Session"]):
                 case = Case(model, runtime, cell.property, rule, finding, failure)
                 finding.repro = write_bundle(case, self.options.out)
         result.findings = [finding for finding, _ in found]
+        for block in dict.fromkeys(check.blocks):
+            reason = f"{block.reason} (see {block.property})"
+            if not only and self._is_known(block, cell):
+                check.left_out.append(NotJudged(BLOCKED_BY + block.property, reason))
+            else:
+                check.errors.append(reason)
         if database:
-            database.replace(
-                [
-                    Pin(f.claim, f.input, failure.claim.stated.pipeline.name)
-                    for f, failure in found
-                    if f.status is Status.FAIL
-                ]
-            )
+            failing = [
+                Pin(finding.claim, finding.input, failure.claim.stated.pipeline.name)
+                for finding, failure in found
+                if finding.status is Status.FAIL
+            ]
+            # After an error, an input that failed again may have no finding.
+            database.update(failing, retried=[] if check.errors else check.retried)
 
-        result.cases = check.cases
-        result.stale = [entry.id for entry in check.stale]
-        statuses = [finding.status for finding in result.findings]
-        statuses += [Status.ERROR] * bool(errors) + [Status.FIXED] * bool(result.stale)
-        statuses += [Status.PASS if check.cases else Status.UNSUPPORTED]
-        result.status = min(statuses, key=list(Status).index)
-        reasons = errors or check.skipped + check.trials.declined
-        if check.trials.exhausted and not check.trials.unreachable:
-            reasons.append("the search stopped early, after too many crashes")
-        if not reasons and not check.cases:
-            reasons = [f"nothing of this property applies to {result.runtime} with this model"]
-        result.reason = "; ".join(dict.fromkeys(reasons))
-        if check.cases:
+        conclude(result, check)
+        if result.cases:
             limits = [f"{limit.description} ({limit.source})" for limit in runtime.adapter.limits]
             result.notes = list(dict.fromkeys([*model.notes, *runtime.adapter.notes, *check.notes, *limits]))
         withhold_fixed([result])
 
-    def _state_claims(self, cell: Cell, model: Model, runtime: Runtime, check: Check) -> None:
+    def _is_known(self, block: Block, blocked: Cell) -> bool:
+        """Whether the property that is in the way has only known faults, or is blocked by those itself."""
+        cell = replace(blocked, property=block.property)
+        result = self._judged.get(cell) or self.judge(cell, bundles=False)
+        if result.status in (Status.FAIL, Status.ERROR) or not result.outcomes:
+            return False
+        known = [each.claim for each in result.findings if each.status is Status.KNOWN]
+        if block.claim:
+            return block.claim in known
+        return bool(known) or any(each.startswith(BLOCKED_BY) for each in result.outcomes.left_out)
+
+    def _state_claims(self, cell: Cell, model: Model, runtime: Runtime, check: CellCheck) -> None:
         """Run each function of the property."""
         given: dict[str, Any] = {
             "check": lambda: check,
@@ -172,16 +183,14 @@ class Session(AbstractContextManager["Session"]):
 
         for rule in cell.rules():
             try:
-                rule.function(*map(argument, rule.needs))
-            except Unsupported as reason:
-                check.skip(str(reason))
+                with check.part():
+                    rule.function(*map(argument, rule.needs))
             except Missing:  # a part of the runtime, such as an extra
                 raise
             except LoadFailed as failed:
                 home = _reports_loading(failed, cell, model, runtime)
                 if cell.property == home:
-                    check.cases += 1
-                    check.triage.take(*load_failure(failed))
+                    check.report(load_failure(failed))
                 else:
                     check.blocked_by(home, str(failed), LOADING)
             except Exception as error:

@@ -1,19 +1,25 @@
-"""What a property states its claims to. Counting, shrinking and the ledger happen behind it."""
+"""The Check of one cell: runs its claims, counts their outcomes, and hands their failures to triage."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
-from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure
+from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Lacks, Unsupported
+from llm_conformance.harness.claim import Claim, ClaimOptions, Failure
 from llm_conformance.harness.inputs import foreign_option
 from llm_conformance.harness.ledger import Entry, Listed
 from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.outcomes import HELD, NotJudged
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Given, Source
+from llm_conformance.harness.search.tally import Tally
 from llm_conformance.harness.search.triage import Triage
-from llm_conformance.harness.search.trial import Trials, tally
+from llm_conformance.harness.search.trial import Trials, failures_in
+from llm_conformance.harness.workers.gaps import Release
 from llm_conformance.harness.workers.pipeline import Pipeline
+
+NOT_APPLICABLE = "not-applicable"  # the reason id of a part that the model or the adapter has no use for
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,20 @@ class Pin:
     pipeline: str | None = None  # its name. None: every one of the claim
 
 
-class Check:
+class Block(NamedTuple):
+    property: str
+    reason: str
+    claim: str | None
+
+
+class CellCheck:
+    """`harness/check.py` documents the methods that properties call."""
+
     def __init__(
         self,
         options: Options,
         run_cache: RunCache,
+        release: Callable[[], Release],
         listed: Listed,
         remembered: list[Pin],
         only: Pin | None = None,
@@ -38,12 +53,15 @@ class Check:
         self.options = options
         self.trials = Trials(options, run_cache)
         self.triage = Triage(listed, self.trials, options)
-        self.cases = 0
+        self.tally = Tally()
+        self.left_out: list[NotJudged] = []  # whole claims, which have no cases to count
+        self.blocks: list[Block] = []
         self.notes: list[str] = []
-        self.skipped: list[str] = []
         self.errors: list[str] = []
-        self.accepted: Collection[str] = ()  # the properties that fail in the baseline
+        self.retried: list[Pin] = []  # the remembered inputs that were judged again
+        self.skipped: list[str] = []  # TRANSITIONAL
         self._claims: list[Claim] = []
+        self._release = release
         self._listed = listed
         self._remembered = remembered
         self._only = only
@@ -59,17 +77,14 @@ class Check:
         pipelines: Pipeline | Iterable[Pipeline],
         expected: Pipeline | Callable[[Any], Any],
         *sources: Source,
-        **details: Any,
+        **options: Unpack[ClaimOptions],
     ) -> bool:
-        """Claim that each pipeline gives `expected(x)` for every x of the sources. Returns whether it held.
-
-        `details` are the further fields of Claim.
-        """
-        pipelines = [pipelines] if isinstance(pipelines, Pipeline) else pipelines
-        if "essence" in details:  # its released name
-            details["oracle_input"] = details.pop("essence")
-        held = [self._search(Claim(label, pipeline, expected, **details), sources) for pipeline in pipelines]
-        return all(held)
+        held = True
+        for pipeline in [pipelines] if isinstance(pipelines, Pipeline) else pipelines:
+            claim = Claim(label, pipeline, expected, **options)
+            self._try_stored(claim)
+            held &= self._search(claim, [] if self._only else sources)
+        return held
 
     def control(
         self,
@@ -77,45 +92,64 @@ class Check:
         pipeline: Pipeline,
         expected: Pipeline | Callable[[Any], Any],
         input: Any,
-        **details: Any,
+        *,
+        capability: str | None = None,
+        **options: Unpack[ClaimOptions],
     ) -> bool:
-        """A claim on one input, on which others rest. Holding, it is no case: it alone makes no `pass`.
-
-        Its failure is a finding, unless the adapter lists that as a gap of the tested release.
-        """
-        claim = Claim(label, pipeline, expected, **details)
-        self._search(claim, [])
-        [verdict] = self.trials.judge(claim, [input])
-        if verdict is None or verdict is NO_CLAIM:
-            return verdict is None
-        try:
-            if claim.explain and not verdict.raised:
-                pipeline.loaded.runtime.release.raise_if_listed(claim.explain(verdict))
-        except Unsupported as reason:
-            self.skip(str(reason))
-        else:
-            self.cases += 1
-            self.triage.take([verdict], Given([]))
-        return False
+        claim = Claim(label, pipeline, expected, **options)
+        self._try_stored(claim)
+        [outcome] = self.trials.judge(claim, [input])
+        if isinstance(outcome, NotJudged):
+            self.left_out.append(outcome)
+        elif isinstance(outcome, Failure):
+            if capability and not outcome.raised and self._release().declared(capability):
+                self.lacks(capability)
+            elif (
+                claim.explain and not outcome.raised and (why := self._release().gap(claim.explain(outcome)))
+            ):
+                self.skip(why)  # TRANSITIONAL
+            else:
+                self.report(outcome)
+        return outcome == HELD
 
     def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
-        """A fault that another property reports is in the way. That is green only if it is a known one."""
-        if self._listed.has(property, claim) or property in self.accepted:
-            self.skip(f"{reason} (see {property})")
-        else:
-            self.errors.append(f"{reason} (see {property})")
+        self.blocks.append(Block(property, reason, claim))
 
-    def is_listed(self, property: str) -> bool:
-        """Whether the ledger has a fault of that property, for this model and runtime."""
-        return self._listed.has(property)
-
-    def note(self, text: str) -> None:
-        """Tell the reader something about how the cell was judged."""
-        self.notes.append(text)
+    def lacks(self, capability: str) -> None:
+        with self.part():
+            raise Lacks(capability)
 
     def skip(self, reason: str) -> None:
-        """Say why a part of the property is not judged. If no part is, the cell is `unsupported`."""
-        self.skipped.append(reason)
+        self.left_out.append(NotJudged(NOT_APPLICABLE, reason))
+
+    @contextmanager
+    def part(self, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (Unsupported, CannotJudge) as raised:
+            error = (
+                self._release().lacking(raised.capability, raised.detail)
+                if isinstance(raised, Lacks)
+                else raised
+            )
+            text = f"{name}: {error}" if name else str(error)
+            if isinstance(error, DeclaredAbsent):
+                self.left_out.append(NotJudged(error.capability, text, "capability"))
+            elif isinstance(error, Unsupported):
+                self.skip(text)
+            else:
+                self.errors.append(text)
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+
+    def is_listed(self, property: str) -> bool:  # TRANSITIONAL
+        return self._listed.has(property)
+
+    def report(self, failure: Failure) -> None:
+        """A failure that no search found."""
+        self.tally.count(failure)
+        self.triage.take([failure], Given([]))
 
     def siblings(self, failure: Failure) -> list[Claim]:
         """The same claim, as it was stated of the pipelines that take this failure's input."""
@@ -126,50 +160,51 @@ class Check:
         return [e for e, failed in self._pin_failed.items() if not failed and e not in self.triage.known]
 
     def _search(self, claim: Claim, sources: Iterable[Source]) -> bool:
+        tally = Tally()
+        try:
+            for source in sources:
+                for trials in self.trials.search(claim, source):
+                    for trial in trials:
+                        tally.count(trial.outcome, trial.cases)
+                    failures = failures_in(trial.outcome for trial in trials)
+                    if self.triage.take(failures, source) and claim.stop_at_first:
+                        return False
+            return not tally.failed
+        finally:
+            # A claim that has no oracle for this model, or needs an absent capability, is left out.
+            if not tally.judged and all(reason.cause != "runtime" for reason in tally.not_judged):
+                self.left_out += tally.not_judged
+            else:
+                self.tally.add(tally)
+
+    def _try_stored(self, claim: Claim) -> None:
+        """Runs the inputs of ledger entries and of earlier nights, or the one that is replayed."""
         self._claims.append(claim)
         self.notes += claim.pipeline.loaded.load.notes
-        pins = [self._only] if self._only else self._remembered
-        inputs = [
-            pin.input
-            for pin in pins
-            if pin.claim == claim.label and pin.pipeline in (None, claim.pipeline.name)
-        ]
-        stored = Given([each for each in inputs if _takes(claim, each)])
-        if self._only:
-            sources = []
-        held = self._try_pinned(claim)
-        for source in [stored, *sources] if stored.inputs else sources:
-            for cases, failures in self.trials.search(claim, source):
-                self.cases += cases
-                held &= not failures
-                if self.triage.take(failures, source) and claim.stop_at_first:
-                    return False
-        return held
-
-    def _try_pinned(self, claim: Claim) -> bool:
-        held = True
         for entry in [] if self._only else self._listed.pinned:
-            own = (
-                entry.claim == claim.label
-                and entry.covers(claim.pipeline.name)
-                and _takes(claim, entry.input)
-            )
-            if own and entry not in self.triage.known:
-                cases, failures = tally(self.trials.judge(claim, [entry.input]))
-                if cases:
-                    self.cases += cases
-                    self._pin_failed[entry] = self._pin_failed.get(entry, False) or bool(failures)
-                    self._weigh(entry, failures)
-                    self.triage.take(failures, Given([]))
-                    held &= not failures
-        return held
+            own = entry.claim == claim.label and entry.covers(claim.pipeline.name)
+            if own and _takes(claim, entry.input) and entry not in self.triage.known:
+                self._try_pinned(claim, entry)
+        for pin in [self._only] if self._only else self._remembered:
+            own = pin.claim == claim.label and pin.pipeline in (None, claim.pipeline.name)
+            if own and _takes(claim, pin.input):
+                before = self.tally.judged
+                self._search(claim, [Given([pin.input])])
+                if self.tally.judged > before:
+                    self.retried.append(pin)
 
-    def _weigh(self, entry: Entry, failures: list[Failure]) -> None:
-        """On a seeded twin a fault has one size. With another, something else has gone wrong in its place."""
-        for failure in failures:
-            if change := self._listed.change_in(entry, failure):
+    def _try_pinned(self, claim: Claim, entry: Entry) -> None:
+        [outcome] = self.trials.judge(claim, [entry.input])
+        if isinstance(outcome, Failure):
+            self._pin_failed[entry] = True
+            # On a seeded twin a fault has one size. With another, something else has gone wrong too.
+            if change := self._listed.change_in(entry, outcome):
                 self.triage.withdraw(entry)
                 self.note(change)
+            self.report(outcome)
+        elif outcome == HELD:
+            self._pin_failed.setdefault(entry, False)
+            self.tally.count(outcome)
 
 
 def _takes(claim: Claim, input: Any) -> bool:

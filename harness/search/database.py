@@ -19,8 +19,14 @@ class FailureDatabase:
     def recall(self) -> list[Pin]:
         return [Pin(*json.loads(stored).values()) for stored in sorted(self._database.fetch(self._key))]
 
-    def replace(self, pins: list[Pin]) -> None:
-        for stored in list(self._database.fetch(self._key)):
-            self._database.delete(self._key, stored)
-        for pin in pins:
-            self._database.save(self._key, json.dumps(asdict(pin)).encode())
+    def update(self, failing: list[Pin], retried: list[Pin]) -> None:
+        """An input is forgotten only once it was judged again, and is not among the failing ones."""
+        kept = set(map(_stored, failing))
+        for value in kept:
+            self._database.save(self._key, value)
+        for value in set(map(_stored, retried)) - kept:
+            self._database.delete(self._key, value)
+
+
+def _stored(pin: Pin) -> bytes:
+    return json.dumps(asdict(pin)).encode()

@@ -14,8 +14,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from llm_conformance.fixtures.assets import cache_folder, source_digest
 from llm_conformance.harness import PACKAGES
-from llm_conformance.harness.claim import NO_CLAIM
 from llm_conformance.harness.options import Effort
+from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.reports.formats import write_atomically
 
 P = ParamSpec("P")
@@ -47,9 +47,9 @@ def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], 
     key = hashlib.sha256(json.dumps([_code(), _NAMES[owner], details]).encode()).hexdigest()
     file = cache_folder() / "inputs" / f"{key[:32]}.json"
     with contextlib.suppress(OSError, ValueError):
-        return [held[0] if held else NO_CLAIM for held in json.loads(file.read_bytes())]
+        return [box[0] if len(box) == 1 else NotJudged(*box) for box in json.loads(file.read_bytes())]
     values = compute()
-    boxed = [[] if value is NO_CLAIM else [value] for value in values]
+    boxed = [[value.reason, value.text] if isinstance(value, NotJudged) else [value] for value in values]
     with contextlib.suppress(OSError):  # a cache that is full or read-only then costs only time
         write_atomically(file, json.dumps(boxed, separators=(",", ":")).encode())
     return values

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from hypothesis.strategies import SearchStrategy
 
-from llm_conformance.harness.options import Options
 from llm_conformance.harness.search import drawing
 from llm_conformance.harness.search.disk_cache import disk_cached
+from llm_conformance.harness.settings import Settings
 
 # Given candidates, returns the first that still fails, or None.
 FirstFailing = Callable[[list[Any]], Any]
@@ -22,9 +22,9 @@ class Source(ABC):
     reports: ClassVar[int] = 1  # how many failures of one kind are shrunk and reported
 
     @abstractmethod
-    def batches(self, options: Options) -> Iterator[list[Any]]: ...
+    def batches(self, options: Settings) -> Iterator[list[Any]]: ...
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         return value
 
 
@@ -35,7 +35,7 @@ class Given(Source):
     inputs: Sequence[Any]
     reports = 10
 
-    def batches(self, options: Options) -> Iterator[list[Any]]:
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
         yield list(self.inputs)
 
 
@@ -51,10 +51,10 @@ class Sweep(Source):
     batch: int = 16384
     shrinker: Callable[[Any, FirstFailing], Any] | None = None
 
-    def batches(self, options: Options) -> Iterator[list[Any]]:
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
         return chunks(self.members(), self.batch)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         return self.shrinker(value, first_failing) if self.shrinker else value
 
 
@@ -67,12 +67,12 @@ class Sequences(Source):
     reports = 3
     ROUND = 2000  # how many are held at a time
 
-    def batches(self, options: Options) -> Iterator[list[Any]]:
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
         total = options.effort.scale(self.examples)
         for start in range(0, total, self.ROUND):
             yield _drawn(self, min(self.ROUND, total - start), f"{options.seed}:{start}", options)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         return cut(value, first_failing)
 
 
@@ -85,10 +85,10 @@ class Generated(Source):
     shrink_calls: int = 150
     shrinker: Callable[[Any, FirstFailing], Any] | None = None  # in place of Hypothesis's
 
-    def batches(self, options: Options) -> Iterator[list[Any]]:
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
         yield _drawn(self, options.effort.scale(self.examples), str(options.seed), options)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         if self.shrinker:
             return self.shrinker(value, first_failing)
 
@@ -99,7 +99,7 @@ class Generated(Source):
         return drawing.shrink(self.strategy, count, str(options.seed), value, fails, self.shrink_calls)
 
 
-def _drawn(source: Sequences | Generated, count: int, seed: str, options: Options) -> list[Any]:
+def _drawn(source: Sequences | Generated, count: int, seed: str, options: Settings) -> list[Any]:
     return disk_cached(
         options.effort, source, [count, seed], lambda: drawing.draw(source.strategy, count, seed)
     )

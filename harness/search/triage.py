@@ -10,10 +10,10 @@ from typing import Any
 
 from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.inputs import foreign_option
-from llm_conformance.harness.ledger import Entry, Listed, size_of
+from llm_conformance.harness.ledger import Entry, Listed
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.sources import Given, Source, Sweep, unique
-from llm_conformance.harness.search.trial import Trials, tally
+from llm_conformance.harness.search.trial import Trials
 from llm_conformance.reports.results import Status
 
 CRASHES_PER_SHRINK = 4
@@ -59,17 +59,17 @@ class Triage:
         entries = self._listed.reading(claim.label)
         return [each for each in entries if each not in self._withdrawn and each.covers(claim.pipeline.name)]
 
-    def looks_known(self, failure: Failure) -> bool:
+    def looks_known(self, failure: Failure) -> bool:  # TRANSITIONAL
         """By its signature alone, so this may be asked while the failure is graded."""
         entries = self._entries(failure.claim)
-        return any(e.matches(failure) and size_of(failure) <= (e.max_error or USUAL_ERROR) for e in entries)
+        return any(e.matches(failure) and failure.size <= (e.max_error or USUAL_ERROR) for e in entries)
 
     def _matches(self, entry: Entry, failure: Failure) -> bool:
         stated = None if self._options.real_weights else entry.max_error  # a twin's
         most = stated or math.inf
-        if not stated and entry in self.known and (first := size_of(self.known[entry].example)):
+        if not stated and entry in self.known and (first := self.known[entry].example.size):
             most = max(USUAL_ERROR, MOST_GROWTH * first)
-        return failure.status is Status.FAIL and entry.matches(failure) and size_of(failure) <= most
+        return failure.status is Status.FAIL and entry.matches(failure) and failure.size <= most
 
     def _triggers(self, entry: Entry, failure: Failure) -> bool:
         """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
@@ -115,7 +115,7 @@ class Triage:
         for entry in self._entries(claim) if claim.pipeline.loaded.load.memoize else []:
             fits = entry.claim == claim.label and not foreign_option(entry.input, claim.pipeline.functions)
             if fits and entry not in self.known and self._triggers(entry, failure):
-                for pinned in tally(self._trials.judge(claim, [entry.input]))[1]:
+                for pinned in self._trials.failures(claim, [entry.input]):
                     if self._matches(entry, pinned):
                         return pinned
         return None
@@ -142,7 +142,7 @@ class Triage:
                 else:
                     fault.count(failure)
                     cleaned.append(input)
-            failures = tally(self._trials.judge(failures[0].claim.stated, unique(cleaned)))[1]
+            failures = self._trials.failures(failures[0].claim.stated, unique(cleaned)) if cleaned else []
         return rest
 
     def _explain(self, failure: Failure) -> tuple[Fault | None, Any]:
@@ -173,7 +173,7 @@ class Triage:
             for batch in [[each] for each in candidates] if failure.kind == "crash" else [candidates]:
                 if self._trials.restarts >= limit:
                     break
-                for found in tally(self._trials.judge(failure.claim, batch))[1]:
+                for found in self._trials.failures(failure.claim, batch):
                     alike = (found.kind, found.status) == (failure.kind, failure.status)
                     if alike and not any(
                         self._triggers(each, found) for each in entries if each in self.known
@@ -187,7 +187,7 @@ class Triage:
         value = source.shrink(failure.input, first_failing, self._options)
         if value == smallest.input:
             return smallest
-        return next(iter(tally(self._trials.judge(failure.claim, [value]))[1]), smallest)
+        return next(iter(self._trials.failures(failure.claim, [value])), smallest)
 
 
 def _exception(failure: Failure) -> str | None:

@@ -1,15 +1,17 @@
-"""Puts inputs to a claim, and tells which of them fail."""
+"""Runs a claim on inputs, and gives each its outcome."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
-from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure, a_result
-from llm_conformance.harness.options import Options
+from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Raised
+from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure, Outcome, a_result
+from llm_conformance.harness.outcomes import HELD, NotJudged
 from llm_conformance.harness.search.disk_cache import disk_cached
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Source, Sweep, chunks
+from llm_conformance.harness.settings import Settings
 from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.reports.results import Status
 
@@ -17,35 +19,43 @@ from llm_conformance.reports.results import Status
 RESTARTS = 12
 RESTARTS_PER_HANG = 6
 RECENT_OUTPUTS = 100
+STOPPED = NotJudged("search-stopped", "the search stopped early, after too many crashes", "runtime")
+UNREACHABLE = NotJudged("server-unreachable", "the server could not be reached", "runtime")
 
-# For each input: a Failure, None if the claim held, or NO_CLAIM if it was not judged.
-Verdicts = list[Any]
+
+class Trial(NamedTuple):
+    input: Any
+    outcome: Outcome
+    cases: int = 1  # a pack that holds stands for all of its members, and `input` is the first
 
 
 class Trials:
     """The trials of one cell."""
 
-    def __init__(self, options: Options, run_cache: RunCache) -> None:
+    def __init__(self, options: Settings, run_cache: RunCache) -> None:
         self._options = options
         self._run_cache = run_cache
         self.restarts = 0
-        self.declined: list[str] = []  # why some inputs were not judged
-        self.unreachable = ""  # why someone else's server ceased to answer. What was found until then stays.
+        self.unreachable = ""  # why someone else's server stopped answering. Earlier findings are kept.
         self._recent: dict[tuple[Pipeline, str], Any] = {}
 
     @property
-    def exhausted(self) -> bool:
-        return self.restarts >= RESTARTS or bool(self.unreachable)
+    def stopped(self) -> NotJudged | None:
+        """Why nothing more is run."""
+        if self.unreachable:
+            return UNREACHABLE
+        return STOPPED if self.restarts >= RESTARTS else None
 
-    def search(self, claim: Claim, source: Source) -> Iterator[tuple[int, list[Failure]]]:
-        """For each batch of the source: how many inputs were judged, and those that failed."""
+    def search(self, claim: Claim, source: Source) -> Iterator[list[Trial]]:
+        """Batch by batch."""
         for key in self._batches(source):
-            if self.exhausted:
-                return
-            if isinstance(source, Sweep) and source.pack > 1:
-                yield self._packed(claim, source.pack, key)
+            if stopped := self.stopped:
+                yield [Trial(None, stopped, len(self._run_cache[key]))]
+            elif isinstance(source, Sweep) and source.pack > 1:
+                yield list(self._packed(claim, source.pack, key))
             else:
-                yield tally(self.judge(claim, self._run_cache[key], key))
+                inputs = self._run_cache[key]
+                yield list(map(Trial, inputs, self.judge(claim, inputs, key)))
 
     def _batches(self, source: Source) -> Iterator[Hashable]:
         """The key of each batch in the run cache."""
@@ -58,40 +68,42 @@ class Trials:
             yield source, count - 1
         self._run_cache[source] = count
 
-    def _packed(self, claim: Claim, size: int, key: Hashable) -> tuple[int, list[Failure]]:
+    def _packed(self, claim: Claim, size: int, key: Hashable) -> Iterator[Trial]:
         packs = cache(lambda: list(chunks(self._run_cache[key], size)))  # seldom needed, and slow to read
-        joined = self._run_cache.once((key, "joined"), lambda: [(_join(pack), len(pack)) for pack in packs()])
-        cases, failures = 0, []
-        for index, verdict in enumerate(self.judge(claim, [input for input, _ in joined], key)):
-            if verdict is None:
-                cases += joined[index][1]
+        joined = self._run_cache.once(
+            (key, "joined"), lambda: [(_join(pack), pack[0], len(pack)) for pack in packs()]
+        )
+        for index, outcome in enumerate(self.judge(claim, [input for input, _, _ in joined], key)):
+            whole, first, count = joined[index]
+            if outcome == HELD:
+                yield Trial(first, outcome, count)
                 continue
-            judged, alone = tally(self.judge(claim, packs()[index]))
-            cases += judged or verdict is not NO_CLAIM
-            failures += alone or tally([verdict])[1]
-        return cases, failures
+            alone = self.judge(claim, packs()[index])
+            yield from map(Trial, packs()[index], alone)
+            if isinstance(outcome, Failure) and not failures_in(alone):
+                yield Trial(whole, outcome)
 
-    def judge(self, claim: Claim, inputs: list[Any], key: Any = None) -> Verdicts:
+    def failures(self, claim: Claim, inputs: list[Any]) -> list[Failure]:
+        return failures_in(self.judge(claim, inputs))
+
+    def judge(self, claim: Claim, inputs: list[Any], key: Any = None) -> list[Outcome]:
         """With a `key`, the expected values are cached for the next runtime."""
         expected = self._expected(claim, inputs, key)
-        claimed = []
-        verdicts: Verdicts = [NO_CLAIM] * len(inputs)
-        for index, value in enumerate(expected):
-            if isinstance(value, Raised):
-                verdicts[index] = Failure(claim.oracle_runs, inputs[index], a_result(None), value)
-            elif value is not NO_CLAIM:
-                claimed.append(index)
-        outputs = self._outputs(claim.pipeline, [inputs[index] for index in claimed])
-        for index, actual in zip(claimed, outputs, strict=True):
-            if actual is NO_CLAIM:
-                continue
-            if not isinstance(actual, Raised) and claim.relation(actual, expected[index]):
-                verdicts[index] = None
+        runnable = [x for x, value in zip(inputs, expected, strict=True) if not isinstance(value, NO_ANSWER)]
+        outputs = iter(self._outputs(claim.pipeline, runnable))
+        outcomes: list[Outcome] = []
+        for input, value in zip(inputs, expected, strict=True):
+            if isinstance(value, NotJudged):
+                outcomes.append(value)
+            elif isinstance(value, Raised):
+                outcomes.append(_unless_excused(Failure(claim.oracle_runs, input, a_result(None), value)))
+            elif isinstance(actual := next(outputs), NotJudged):
+                outcomes.append(actual)
+            elif claim.holds(input, actual, value):
+                outcomes.append(HELD)
             else:
-                failure = Failure(claim, inputs[index], expected[index], actual)
-                if not (claim.void and claim.void(failure)):
-                    verdicts[index] = None if failure.status is Status.PASS else failure
-        return verdicts
+                outcomes.append(_unless_excused(Failure(claim, input, value, actual)))
+        return outcomes
 
     def _expected(self, claim: Claim, inputs: list[Any], key: Any) -> list[Any]:
         expected = claim.expected
@@ -104,7 +116,10 @@ class Trials:
         answers = partial(
             disk_cached, self._options.effort, expected, inputs, lambda: list(map(expected, inputs))
         )
-        return self._run_cache.once((key, expected), answers)
+        return [  # TRANSITIONAL
+            NO_CLAIM if isinstance(each, NotJudged) and each == NO_CLAIM else each
+            for each in self._run_cache.once((key, expected), answers)
+        ]
 
     def _outputs(self, pipeline: Pipeline, inputs: list[Any]) -> list[Any]:
         """Shrinking, or taking a known trigger out, often leads to an input that was run before."""
@@ -118,7 +133,7 @@ class Trials:
 
     def _run(self, pipeline: Pipeline, inputs: list[Any]) -> list[Any]:
         outputs: list[Any] = []
-        while len(outputs) < len(inputs) and not self.exhausted:
+        while len(outputs) < len(inputs) and not self.stopped:
             outputs += pipeline.run(inputs[len(outputs) :])
             if isinstance(last := outputs[-1], Raised):
                 self.restarts += {"crash": 1, "hang": RESTARTS_PER_HANG}.get(last.type, 0)
@@ -126,20 +141,30 @@ class Trials:
             if isinstance(output, Raised):
                 try:
                     pipeline.raise_unless_finding(output)
-                except Unsupported as reason:
-                    outputs[index] = NO_CLAIM
-                    if str(reason) not in self.declined:
-                        self.declined.append(str(reason))
+                except DeclaredAbsent as absent:
+                    outputs[index] = NotJudged(absent.capability, str(absent), "capability")
                 except CannotJudge as error:
                     if output.blame != "access":
                         raise
-                    outputs[index], self.unreachable = NO_CLAIM, self.unreachable or str(error)
-        return outputs + [NO_CLAIM] * (len(inputs) - len(outputs))
+                    outputs[index], self.unreachable = UNREACHABLE, self.unreachable or str(error)
+        return outputs + [self.stopped] * (len(inputs) - len(outputs))
 
 
-def tally(verdicts: Verdicts) -> tuple[int, list[Failure]]:
-    judged = sum(verdict is not NO_CLAIM for verdict in verdicts)
-    return judged, [verdict for verdict in verdicts if isinstance(verdict, Failure)]
+NO_ANSWER = (NotJudged, Raised)  # from an oracle
+
+
+def _unless_excused(failure: Failure) -> Outcome:
+    claim = failure.claim
+    if claim.void and claim.void(failure):  # TRANSITIONAL
+        return replace(NO_CLAIM, cause="runtime")
+    if claim.grade and failure.status is Status.PASS:  # TRANSITIONAL
+        return HELD
+    excuse = claim.excuse(failure) if claim.excuse else None
+    return replace(excuse, cause="runtime") if excuse else failure
+
+
+def failures_in(outcomes: Iterable[Outcome]) -> list[Failure]:
+    return [outcome for outcome in outcomes if isinstance(outcome, Failure)]
 
 
 def _join(members: list[Any]) -> Any:

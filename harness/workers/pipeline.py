@@ -1,23 +1,65 @@
 """What a property holds of a runtime: something that it has loaded, and pipelines of operations on that."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any, Protocol, Unpack
 
-from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.adapters.errors import DeclaredAbsent, Raised, Unsupported
 from llm_conformance.adapters.protocol import Function
-from llm_conformance.adapters.roles import Role, Traits
-from llm_conformance.adapters.validation import all_traits, role_named
+from llm_conformance.adapters.roles import Kind, Role, Traits
+from llm_conformance.adapters.validation import all_traits
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.calls import call_in
-from llm_conformance.harness.workers.supervisor import Handle, Step, Supervisor, name_of
+from llm_conformance.harness.settings import Settings
+from llm_conformance.harness.workers.handles import Handle, Step, name_of
+
+
+class RuntimeView(Protocol):
+    """A runtime as properties see it, without its version or its gaps."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def path(self) -> str:
+        """Where it is installed."""
+
+    @property
+    def by_url(self) -> bool:
+        """Whether it is a server that someone else runs."""
+
+    @property
+    def options(self) -> Settings: ...
+
+    def limit(self, name: str) -> Any:
+        """The value of a limit that its adapter declares, or None."""
+
+    def provides(self, kind: type[Kind]) -> bool: ...
+
+    def takes(self, kind: type[Kind]) -> Collection[str]:
+        """The parameters of its provider of that kind."""
+
+    def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> "Loaded":
+        """The model's tokenizer, twin or the like, loaded once. Raises Unsupported or LoadFailed."""
+
+    def run(
+        self, handle: Handle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
+    ) -> list[Any]: ...
+
+    def raise_unless_finding(self, raised: Raised) -> None: ...
+
+    def close(self) -> None: ...
+
+    def __hash__(self) -> int: ...
+
+    def __getattr__(self, name: str) -> Any: ...  # TRANSITIONAL
 
 
 @dataclass(eq=False, kw_only=True)
 class Loaded(Handle):
     """A model's tokenizer, twin or the like, in a runtime's worker."""
 
-    runtime: Supervisor
+    runtime: RuntimeView
     model: Model
     variant: Callable[..., "Loaded"]  # the same model's, with these parameters given to the provider
     variants: Collection[str] = ()  # the parameters that the provider takes
@@ -35,20 +77,10 @@ class Loaded(Handle):
         """The first of `operations`, which is the runtime's main one."""
         for pipeline in self.operations(role, **traits):
             return pipeline
-        raise Unsupported(
-            f"{self.runtime.adapter.name} has no {role.name} operation for this {self.kind.name}"
-        )
+        raise Unsupported(f"{self.runtime.name} has no {role.name} operation for this {self.kind.name}")
 
     def limit(self, name: str) -> Any:
-        return self.runtime.adapter.limit(name)
-
-    # The released forms of the two above, which take a role's name.
-
-    def ways(self, role: str, **traits: Any) -> list["Pipeline"]:
-        return self.operations(role_named(f"{self.kind.name}.{role}"), **traits)
-
-    def way(self, role: str, **traits: Any) -> "Pipeline":
-        return self.operation(role_named(f"{self.kind.name}.{role}"), **traits)
+        return self.runtime.limit(name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,5 +168,5 @@ class Pipeline:
             for function in (step.function, *step.options.values()):
                 traits = function.operation.traits if hasattr(function, "operation") else {}
                 if raised.message in traits.get("refusals", ()):
-                    raise Unsupported(raised.message)
-        self.loaded.runtime.release.raise_unless_finding(raised)
+                    raise DeclaredAbsent("documented-refusal", raised.message)
+        self.loaded.runtime.raise_unless_finding(raised)

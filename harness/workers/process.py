@@ -27,7 +27,7 @@ ENVIRON = {
     "TOKENIZERS_PARALLELISM": "false",
     "TQDM_DISABLE": "1",
 }
-# On a twin, threads cost more than they give, and take the core that the next runtime is loading on.
+# On a twin, threads cost more than they give, and other runtimes need the other cores.
 ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 LOST_SERVER = 86  # the status with which a worker ends when its runtime's server is gone
 # People, schedulers and the kernel's out-of-memory killer end a process with these. A fault seldom does.
@@ -77,37 +77,19 @@ class Process:
                 env=({} if all_cores else ONE_CORE) | os.environ | ENVIRON | dict(adapter.ADAPTER.environ),
                 start_new_session=True,
             )
-        self._unanswered = 0
         self._received = bytearray()
-
-    def tell(self, method: str, **arguments: Any) -> None:
-        """Send a request without waiting. Its reply is dropped."""
-        assert self._process.stdin
-        self._unanswered += 1
-        with contextlib.suppress(BrokenPipeError):  # the next read finds out why
-            self._process.stdin.write(wire.dumps([method, arguments]))
-            self._process.stdin.flush()
-
-    @property
-    def idle(self) -> bool:
-        """Whether a request would be served at once, after at most one that was told."""
-        assert self._process.stdout
-        return not self._unanswered or bool(select.select([self._process.stdout], [], [], 0)[0])
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def settle(self, patience: float) -> None:
-        """Wait for all that was told to be done."""
-        while self._unanswered:
-            self._read(patience)
-
     def ask(self, method: str, patience: float, **arguments: Any) -> Any:
         """`patience` is how many seconds the worker may spend on one input."""
-        self.settle(patience)
+        assert self._process.stdin
         struct.pack_into("q", self._progress, 0, 0)
-        self.tell(method, **arguments)
+        with contextlib.suppress(BrokenPipeError):  # the read finds out why
+            self._process.stdin.write(wire.dumps([method, arguments]))
+            self._process.stdin.flush()
         return wire.loads(self._read(patience))
 
     def _read(self, patience: float) -> bytearray:
@@ -126,7 +108,6 @@ class Process:
             elif time.monotonic() - since > patience:
                 raise self._died(Raised("hang", f"no answer within {patience:g} s"))
         line, self._received = self._received[:end], self._received[end + 1 :]
-        self._unanswered -= 1
         return line
 
     def _index(self) -> int:

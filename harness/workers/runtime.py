@@ -1,8 +1,7 @@
 """A runtime, as properties see it: what it loads of a model."""
 
-import contextlib
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,6 @@ from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.protocol import Context, Function
 from llm_conformance.adapters.roles import Kind
 from llm_conformance.adapters.validation import kind_named
-from llm_conformance.fixtures.assets import with_paths
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.workers.pipeline import Loaded
@@ -19,32 +17,39 @@ from llm_conformance.harness.workers.supervisor import LoadFailed, Supervisor
 
 
 class Runtime(Supervisor):
+    """Properties see only the part that `pipeline.RuntimeView` lists."""
+
     def __init__(self, module: ModuleType, requested: str | None, options: Options) -> None:
         super().__init__(module, requested, options)
         self._opened: dict[str, Loaded | Exception] = {}
-        self._prefetched: dict[str, Loaded] = {}  # those that the worker was told to load
 
     @cached_property
     def providers(self) -> dict[type[Kind], Function]:
         return {function.provides: function for function in self._marked("provides")}
 
-    def prefetch(self, model: Model, wanted: Iterable[tuple[type[Kind], dict[str, Any]]]) -> None:
-        """Have the worker load these, without waiting. `open` tells what came of it."""
-        self._turn_to(model)
-        for key, (kind, parameters) in {_key(*each): each for each in wanted}.items():
-            with contextlib.suppress(Unsupported):
-                self._prefetched[key] = self._provide(model, kind, parameters)
-        # Only now, since a provider may wait for the worker.
-        for load in [each.load for each in self._prefetched.values()]:
-            self._worker().tell("prefetch", function=load.function, arguments=with_paths(load.arguments))
+    def __getattr__(self, name: str) -> Any:  # TRANSITIONAL
+        raise AttributeError(name)
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name
+
+    @property
+    def by_url(self) -> bool:
+        return self.adapter.url is not None
+
+    def limit(self, name: str) -> Any:
+        return self.adapter.limit(name)
+
+    def provides(self, kind: type[Kind]) -> bool:
+        return kind in self.providers
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> Loaded:
-        """The model's tokenizer, twin or the like, loaded once. Raises Unsupported or LoadFailed."""
         self._turn_to(model)
         key = _key(kind := kind_named(kind), parameters)
         if key not in self._opened:
             try:
-                opened = self._prefetched.get(key) or self._provide(model, kind, parameters)
+                opened = self._provide(model, kind, parameters)
                 self._number(opened)
                 self._opened[key] = opened
             except (Unsupported, CannotJudge, LoadFailed) as error:
@@ -54,7 +59,6 @@ class Runtime(Supervisor):
         return loaded
 
     def takes(self, kind: type[Kind]) -> Collection[str]:
-        """The parameters of its provider."""
         return inspect.signature(self.providers[kind]).parameters.keys() if kind in self.providers else ()
 
     def _provide(self, model: Model, kind: type[Kind], parameters: dict[str, Any]) -> Loaded:
@@ -74,7 +78,7 @@ class Runtime(Supervisor):
             found.url,
         )
         load = self.providers[kind](model, context, **parameters)
-        for other in [*self._opened.values(), *self._prefetched.values()] if kind.is_server else []:
+        for other in self._opened.values() if kind.is_server else []:
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other
         return Loaded(
@@ -84,12 +88,9 @@ class Runtime(Supervisor):
     def _turn_to(self, model: Model) -> None:
         if model is self._model:
             return
-        if self._process and (self._held or self._prefetched):
-            self._process.tell("unload")
-        self._model = model
+        self._unload()
+        self._model, self._release = model, None
         self._opened.clear()
-        self._prefetched.clear()
-        self._held.clear()
 
 
 def _key(kind: type[Kind], parameters: dict[str, Any]) -> str:

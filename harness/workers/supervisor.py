@@ -2,61 +2,26 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
-from llm_conformance.adapters.errors import CannotJudge, Missing, Raised, Release
-from llm_conformance.adapters.protocol import Adapter, Function, Load, is_legacy, marked
-from llm_conformance.adapters.roles import Kind
+from packaging.specifiers import SpecifierSet
+
+from llm_conformance.adapters.errors import CannotJudge, Missing, Raised
+from llm_conformance.adapters.protocol import Adapter, Function, is_legacy, marked
 from llm_conformance.fixtures.assets import with_paths
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness import environments
+from llm_conformance.harness.environments import releases
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.workers.gaps import read_gaps
+from llm_conformance.harness.workers.gaps import Release, read_gaps
+from llm_conformance.harness.workers.handles import Handle, Step, name_of
 from llm_conformance.harness.workers.process import Died, Process
 
 LOAD_SECONDS = 600
 CONFIRMATIONS = 2  # how often a death that may have come from outside must recur to be the runtime's
-
-
-@dataclass(eq=False)
-class Handle:
-    """Stands for something that the worker loads when it is first used, and again after a restart."""
-
-    kind: type[Kind]
-    load: Load
-    functions: list[Any] = field(default_factory=list)  # the operations that it offers
-
-
-@dataclass(frozen=True)
-class Step:
-    function: Function
-    options: dict[str, Any]
-
-    @property
-    def takes_loaded(self) -> bool:
-        """True of operations, and of plain functions whose first parameter is named `loaded`."""
-        return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("loaded",)
-
-    @property
-    def settings(self) -> list[str]:
-        """Its options that are short values."""
-        plain = {name: value for name, value in self.options.items() if isinstance(value, str | int | float)}
-        return [f"{name}={value}" for name, value in plain.items() if len(str(value)) < 40]
-
-    def __str__(self) -> str:
-        options = [
-            f"{name}={getattr(value, '__name__', value)}"
-            for name, value in self.options.items()
-            if callable(value) or (isinstance(value, str | int | float) and len(str(value)) < 40)
-        ]
-        return self.function.__name__ + (f"({', '.join(options)})" if options else "")
-
-
-def name_of(steps: Sequence[Step]) -> str:
-    return " > ".join(str(step) for step in steps if step.takes_loaded) or "load"
 
 
 class LoadFailed(Exception):
@@ -77,6 +42,7 @@ class Supervisor:
         self.gaps = read_gaps(self.adapter.gaps)
         self._process: Process | None = None
         self._model: Model | None = None  # the one that is being judged
+        self._release: Release | None = None  # for that model
         self._held: dict[Handle, int] = {}  # what the present worker has loaded, and under which number
         self._deadly: set[tuple[Handle, str]] = set()  # the calls that were confirmed to kill it
 
@@ -134,24 +100,25 @@ class Supervisor:
     @property
     def release(self) -> Release:
         """Tells a finding from a refusal, and from a fault of ours."""
-        old = self.environment.old
-        gap = partial(self.gaps.reason, model=self._model, old=old)
-        return Release(f"{self.adapter.name} {self.version}{self._at}", old, bool(self.adapter.gaps), gap)
+        if self._release is None:
+            old = self.environment.old
+            gaps = [
+                gap
+                for gap in self.gaps.gaps
+                if self.gaps.applies(gap, self._model, old)
+                and releases.within(self.adapter, self.versions, SpecifierSet(gap.versions))
+            ]
+            name = f"{self.adapter.name} {self.version}{self._at}"
+            self._release = Release(name, old, gaps if self.adapter.gaps else None)
+        return self._release
+
+    def raise_unless_finding(self, raised: Raised) -> None:
+        self.release.raise_unless_finding(raised)
 
     def _marked(self, mark: str) -> list[Any]:
         """In a build that is not old, a call that has gone is a fault, which `legacy` must not paper over."""
         current = self.adapter.gaps and not self._located.old
         return [f for f in marked(self.module, mark) if not (current and is_legacy(f.__module__))]
-
-    def preload(self) -> None:
-        """Start the worker on its slow imports, without waiting."""
-        with contextlib.suppress(Missing, CannotJudge, OSError):  # `version` says what is wrong
-            self._worker().tell("preload")
-
-    @property
-    def idle(self) -> bool:
-        """Whether the worker runs, and is done with `preload`."""
-        return self._process is not None and self._process.idle
 
     def _number(self, handle: Handle) -> int:
         """Loads it, unless the present worker has."""
@@ -160,7 +127,7 @@ class Supervisor:
         if handle not in self._held:
             offered = self._load(handle)
             if isinstance(offered, Raised):
-                self.release.raise_unless_finding(offered)
+                self.raise_unless_finding(offered)
                 # Only its log says why another process gave up.
                 if (self.adapter.program or handle.kind.is_server) and self._process:
                     offered = replace(offered, message=offered.message + self._process.printed())
@@ -212,7 +179,7 @@ class Supervisor:
         except Died as died:
             value = died.outcome
         if isinstance(value, Raised):
-            self.release.raise_unless_finding(value)
+            self.raise_unless_finding(value)
             raise CannotJudge(f"{function.__name__} failed in {self.adapter.name}: {value}")
         return value
 
@@ -248,15 +215,17 @@ class Supervisor:
 
     def _ask(self, method: str, patience: float = LOAD_SECONDS, /, **arguments: Any) -> Any:
         try:
-            self._worker().settle(LOAD_SECONDS)
-        except Died:  # in work that nobody waited for, which is not this request's fault
-            self.close()
-        try:
             return self._worker().ask(method, patience, **arguments)
         except Died:
             self._process = None
             self._held.clear()
             raise
+
+    def _unload(self) -> None:
+        if self._process and self._held:
+            with contextlib.suppress(Died):  # the next request then starts a new worker
+                self._ask("unload")
+        self._held.clear()
 
     def close(self) -> None:
         """End the worker. What it held is loaded again in a fresh one if it is used."""

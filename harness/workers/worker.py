@@ -34,7 +34,6 @@ class Worker:
         self._own_code = tuple(own_code)
         self._progress = progress
         self._held: dict[int, Any] = {}
-        self._prefetched: dict[str, Any] = {}
         self._cleanup = contextlib.ExitStack()
 
     def identify(self, program: str) -> list[str] | None:
@@ -46,23 +45,8 @@ class Worker:
             return None
         return [importlib.metadata.version(adapter.requirements[0]), str(Path(spec.origin).parent)]
 
-    def preload(self) -> None:
-        for name in self._adapter.ADAPTER.preload:
-            importlib.import_module(name)
-        gc.freeze()  # or every collection walks the runtime's million objects again
-
     def call(self, function: Any, arguments: dict[str, Any]) -> Any:
         return function(**arguments)
-
-    def prefetch(self, function: Any, arguments: dict[str, Any]) -> None:
-        """Do the work of a `load` that is still to come."""
-        self._prefetched[repr((function, arguments))] = self._loaded(function, arguments)
-
-    def _loaded(self, function: Any, arguments: dict[str, Any]) -> Any:
-        if (key := repr((function, arguments))) in self._prefetched:
-            return self._prefetched.pop(key)
-        loaded = function(**arguments)
-        return self._cleanup.enter_context(loaded) if hasattr(function, "__wrapped__") else loaded
 
     def load(
         self,
@@ -73,7 +57,10 @@ class Worker:
         expected: list[Any],
     ) -> list[Any]:
         """Load something, and return those of the operations that it offers, or is `expected` to."""
-        self._held[handle] = loaded = self._loaded(function, arguments)
+        loaded = function(**arguments)
+        if hasattr(function, "__wrapped__"):  # a context manager
+            loaded = self._cleanup.enter_context(loaded)
+        self._held[handle] = loaded
         offered = [
             each
             for each in operations
@@ -87,7 +74,6 @@ class Worker:
 
     def unload(self) -> None:
         self._held.clear()
-        self._prefetched.clear()
         self._cleanup.close()
         gc.collect()
         gc.freeze()

@@ -38,10 +38,7 @@ def load(folder, reloaded):
         Path(taken).touch()
     if "FAKE_LOADS" in os.environ:
         with open(os.environ["FAKE_LOADS"], "a") as log:  # noqa: PTH123
-            first = log.tell() == 0
             print("reloaded" if reloaded else "plain", file=log)
-        if first and "first load crashes" in faults:
-            ctypes.string_at(0)
     if "cannot load" in faults or (reloaded and "cannot reload" in faults):
         raise ValueError("this file is not to my taste")
     inner = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -21,17 +21,9 @@ NAMES = {
     "fixtures.assets": "Asset",
     "fixtures.model": "Model",
     "fixtures.tokenizer_files": "sentencepiece_file",
-    "harness.check": "Check",
-    "harness.claim": "Claim",
+    "harness.api": "Check Generated Given Loaded Pipeline Runtime Sequences Sweep cut rule",
     "harness.cli": "main",
     "harness.plugin": "pytest_addoption",
-    "harness.routes": "Route Subject",
-    "harness.rules": "rule",
-    "harness.runtime": "Runtime",
-    "harness.session": "Session",
-    "harness.sources": "Generated Given Sequences Sweep cut",
-    "harness.triage": "Triage",
-    "harness.trial": "Trials",
 }
 
 

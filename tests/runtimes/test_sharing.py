@@ -1,7 +1,6 @@
-"""Work that is done once, ahead, or by another run gives the results that doing it afresh gives."""
+"""Work that is done once, or by another run gives the results that doing it afresh gives."""
 
 import json
-import platform
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +11,6 @@ from support import command, judge, session, with_fake_runtime
 from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.llama_cpp import server
 from llm_conformance.fixtures.oracle import JsonOracle
-from llm_conformance.harness.run.cell import Cell
-from llm_conformance.harness.run.prefetch import Prefetcher
 from llm_conformance.harness.search import drawing
 
 
@@ -76,31 +73,6 @@ def test_two_runs_at_once_fill_one_cache(tmp_path, cache):
 def loads(tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_LOADS", str(tmp_path / "loads"))
     return lambda: (tmp_path / "loads").read_text().split()
-
-
-def after_loading_ahead(model, loads):
-    """The loads that were made before any cell asked for them, and then the cell's result."""
-    cell = Cell(str(model), "fake", "agreement.save_load")
-    with session("tokenizer") as fake:
-        ahead, runtime = (
-            Prefetcher(fake, [Cell(str(model), "files", "special.ids"), cell]),
-            fake.runtime("fake"),
-        )
-        ahead.advance("files")
-        assert runtime.version  # which waits for the worker, as the call below does
-        ahead.advance("files")
-        runtime.call(platform.python_version)
-        return loads(), fake.judge(cell)
-
-
-def test_what_is_loaded_ahead_is_not_loaded_again(tmp_path, loads):
-    early, result = after_loading_ahead(write_model(tmp_path / "model"), loads)
-    assert (result.status, early, loads()) == ("pass", ["reloaded", "plain"], early)
-
-
-def test_a_crash_while_loading_ahead_is_not_blamed_on_the_next_call(tmp_path, loads):
-    early, result = after_loading_ahead(write_model(tmp_path / "model", "first load crashes"), loads)
-    assert (result.status, early) == ("pass", ["reloaded"])
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import BadAdapter, CannotJudge, Raised, Release, Unsupported, describe
+from llm_conformance.adapters.errors import BadAdapter, CannotJudge, Raised, Unsupported, describe
 from llm_conformance.adapters.protocol import Url, marked, operation, provides
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.workers.gaps import Gap, Release
 
 
 def plain(loaded, input): ...
@@ -36,9 +37,9 @@ def test_a_slip_is_an_error_that_names_it(declare, message):
 
 @pytest.mark.parametrize(
     ("name", "role"),
-    [("tokenizer.encode", roles.Tokenizer.encode), ("twin.next_scores", roles.Twin.next_logits)],
+    [("tokenizer.encode", roles.Tokenizer.encode), ("twin.next_logits", roles.Twin.next_logits)],
 )
-def test_the_released_strings_name_the_same_roles(name, role):
+def test_a_string_names_a_role(name, role):
     assert operation(name) == operation(role)
 
 
@@ -83,7 +84,7 @@ def test_a_key_is_taken_out_of_a_message(monkeypatch):
     assert described(ValueError("not sesame"), redact=Url("--url", "KEY").redact).message == "not $KEY"
 
 
-TESTED = Release("toy 1", old=False, lists_gaps=True, gap=lambda what: "listed" if "gap" in what else None)
+TESTED = Release("toy 1", old=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,9 @@ TESTED = Release("toy 1", old=False, lists_gaps=True, gap=lambda what: "listed" 
         (TESTED, "", "adapter", CannotJudge),
         (TESTED, "", "installation", CannotJudge),
         (TESTED, "", "unsupported", CannotJudge),
-        (replace(TESTED, lists_gaps=False), "", "unsupported", Unsupported),
+        (TESTED, "trim: its state is recurrent", "unsupported", Unsupported),
+        (TESTED, "trim-past-window", "unsupported", CannotJudge),
+        (replace(TESTED, gaps=None), "", "unsupported", Unsupported),
         (replace(TESTED, old=True), "", "adapter", Unsupported),
     ],
 )

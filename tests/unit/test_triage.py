@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 from support import SEEDED
 
-from llm_conformance.adapters.errors import Raised, Release
-from llm_conformance.harness.api import Check, Given, Options, Pipeline, Sweep, cut
+from llm_conformance.adapters.errors import Raised
+from llm_conformance.harness.api import Given, Pipeline, Sweep, cut
 from llm_conformance.harness.ledger import Entry
 from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.options import Options
+from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.run_cache import RunCache
 
 LETTERS = "uvwxyz"
@@ -34,7 +36,7 @@ def dropping(letters):
 def judged(function, source, entries=()):
     runtime = SimpleNamespace(
         run=lambda _, steps, inputs, seconds: list(map(function, inputs)),
-        release=Release("toy", False, False, lambda _: None),
+        raise_unless_finding=lambda _: None,
     )
     loaded = SimpleNamespace(
         runtime=runtime,
@@ -44,7 +46,7 @@ def judged(function, source, entries=()):
     pinned = [each for each in entries if each.input is not None]
     listed = SimpleNamespace(pinned=pinned, reading=lambda _: list(entries), change_in=lambda *_: None)
     with closing(RunCache()) as run_cache:
-        check = Check(Options(), run_cache, listed, [])
+        check = CellCheck(Options(), run_cache, None, listed, [])
         check.that("text", Pipeline(loaded), str, source)
     return check
 
@@ -61,7 +63,8 @@ def inputs(faults):
 @given(TEXTS, SOME, st.sampled_from([1, 3]))
 def test_every_input_is_counted_and_every_failing_one_belongs_to_a_finding(texts, lost, pack):
     check = judged(dropping(lost), swept(texts, pack=pack))
-    assert check.cases == len(texts)
+    assert check.tally.judged == len(texts)
+    assert check.tally.failed == sum(not lost.isdisjoint(text) for text in texts)
     assert sum(sum(fault.counts.values()) for fault in check.triage.new) == sum(
         not lost.isdisjoint(text) for text in texts
     )

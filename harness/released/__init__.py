@@ -1,1 +1,0 @@
-"""The import paths of documented names that have moved. Each module here also loads as `harness.MODULE`."""

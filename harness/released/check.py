@@ -1,1 +1,0 @@
-from llm_conformance.harness.search.check import Check as Check

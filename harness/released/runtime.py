@@ -1,1 +1,0 @@
-from llm_conformance.harness.workers.runtime import Runtime as Runtime

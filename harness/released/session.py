@@ -1,1 +1,0 @@
-from llm_conformance.harness.run.session import Session as Session

@@ -1,1 +1,0 @@
-from llm_conformance.harness.search.triage import Triage as Triage

@@ -1,1 +1,0 @@
-from llm_conformance.harness.search.trial import Trials as Trials

@@ -1,0 +1,31 @@
+"""Counts how the cases of a claim or of a cell ended."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from llm_conformance.harness.claim import Failure, Outcome
+from llm_conformance.harness.outcomes import NotJudged
+
+
+@dataclass
+class Tally:
+    held: int = 0
+    failed: int = 0
+    not_judged: Counter[NotJudged] = field(default_factory=Counter)
+
+    @property
+    def judged(self) -> int:
+        return self.held + self.failed
+
+    def count(self, outcome: Outcome, cases: int = 1) -> None:
+        if isinstance(outcome, NotJudged):
+            self.not_judged[outcome] += cases
+        elif isinstance(outcome, Failure):
+            self.failed += cases
+        else:
+            self.held += cases
+
+    def add(self, other: "Tally") -> None:
+        self.held += other.held
+        self.failed += other.failed
+        self.not_judged.update(other.not_judged)

@@ -1,0 +1,22 @@
+"""The options of a run that a property may depend on."""
+
+from typing import Protocol
+
+from llm_conformance.harness.options import Effort
+
+
+class Settings(Protocol):
+    @property
+    def effort(self) -> Effort: ...
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def real_weights(self) -> bool: ...
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def dtype(self) -> str: ...
