@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
 from llm_conformance.adapters.shared import exllama
 from llm_conformance.adapters.shared.exllama import import_without_cuda
@@ -24,7 +24,7 @@ ADAPTER = Adapter(
     module="exllamav2",
     requirements=("exllamav2", "torch", "tokenizers"),
     borrows=(exllama,),
-    preload=("torch",),
+    gaps=Path(__file__).with_name("gaps.toml"),
     notes=(exllama.ON_A_CPU,),
 )
 
@@ -42,7 +42,7 @@ def config_of(model: Model, context: Context) -> Load:
 def _folder(model: Model, context: Context) -> Asset:
     folder, name = exllama.model_folder(model), model.config["architectures"][0]
     if not context.call(has_architecture, name=name):
-        raise Unsupported(f"ExLlamaV2 {context.version} does not have the architecture {name}")
+        raise Lacks("architecture", name)
     return folder
 
 

@@ -25,7 +25,7 @@ ADAPTER = Adapter(
     module="exllamav3",
     requirements=("exllamav3", "torch", "tokenizers", "transformers"),
     borrows=(exllama,),
-    preload=("torch", "transformers.models.auto.tokenization_auto"),
+    gaps=Path(__file__).with_name("gaps.toml"),
     notes=(exllama.ON_A_CPU,),
 )
 

@@ -24,6 +24,7 @@ ADAPTER = Adapter(
     module="llama_models",
     requirements=("llama-models", "tiktoken"),
     limits=llama3_limits("llama_models/llama3/tokenizer.py"),
+    gaps=Path(__file__).with_name("gaps.toml"),
 )
 
 

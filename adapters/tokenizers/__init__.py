@@ -16,7 +16,13 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Masked, Padding
     from llm_conformance.fixtures.model import Model
 
-ADAPTER = Adapter("tokenizers", "pip install tokenizers", module="tokenizers", requirements=("tokenizers",))
+ADAPTER = Adapter(
+    "tokenizers",
+    "pip install tokenizers",
+    module="tokenizers",
+    requirements=("tokenizers",),
+    gaps=Path(__file__).with_name("gaps.toml"),
+)
 
 
 @provides(roles.Tokenizer)

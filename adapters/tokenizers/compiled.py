@@ -62,7 +62,7 @@ def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
     replaces=uncompiled.decode_batch,
 )
 def decode_batch(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
-    raise NotImplementedError("tokenizers 1.0 decodes no batches")
+    raise NotImplementedError("decode-batch")
 
 
 @operation(roles.Tokenizer.stream, never_flushes=True, when=compiles, replaces=uncompiled.decode_stream)

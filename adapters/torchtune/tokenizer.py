@@ -155,7 +155,7 @@ def decode_with_special(tokenizer: ModelTokenizer, ids: list[int]) -> str:
 @operation(roles.Tokenizer.special_id, calls="tokenizer.special_tokens", when=knows_special_tokens)
 def special_id(tokenizer: ModelTokenizer, name: str) -> int | None:
     if name not in tokenizer.special_tokens:
-        raise NotImplementedError(f"the table of special tokens does not list {name}")
+        raise NotImplementedError(f"special-token-lookup: {name} is not in the table")
     return tokenizer.special_tokens[name]
 
 

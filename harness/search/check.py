@@ -54,7 +54,7 @@ class CellCheck:
         self.trials = Trials(options, run_cache)
         self.triage = Triage(listed, self.trials, options)
         self.tally = Tally()
-        self.left_out: list[NotJudged] = []  # whole claims, which have no cases to count
+        self.left_out: list[NotJudged] = []  # whole claims or sources, whose cases are not counted
         self.blocks: list[Block] = []
         self.notes: list[str] = []
         self.errors: list[str] = []
@@ -160,22 +160,23 @@ class CellCheck:
         return [e for e, failed in self._pin_failed.items() if not failed and e not in self.triage.known]
 
     def _search(self, claim: Claim, sources: Iterable[Source]) -> bool:
-        tally = Tally()
-        try:
-            for source in sources:
-                for trials in self.trials.search(claim, source):
-                    for trial in trials:
-                        tally.count(trial.outcome, trial.cases)
-                    failures = failures_in(trial.outcome for trial in trials)
-                    if self.triage.take(failures, source) and claim.stop_at_first:
-                        return False
-            return not tally.failed
-        finally:
-            # A claim that has no oracle for this model, or needs an absent capability, is left out.
+        failed_before = self.tally.failed
+        for source in sources:
+            tally, stop = Tally(), False
+            for trials in self.trials.search(claim, source):
+                for trial in trials:
+                    tally.count(trial.outcome, trial.cases)
+                is_new = self.triage.take(failures_in(trial.outcome for trial in trials), source)
+                if stop := is_new and claim.stop_at_first:
+                    break
+            # A source that has no oracle for this model, or needs an absent capability, is left out whole.
             if not tally.judged and all(reason.cause != "runtime" for reason in tally.not_judged):
                 self.left_out += tally.not_judged
             else:
                 self.tally.add(tally)
+            if stop:
+                break
+        return self.tally.failed == failed_before
 
     def _try_stored(self, claim: Claim) -> None:
         """Runs the inputs of ledger entries and of earlier nights, or the one that is replayed."""

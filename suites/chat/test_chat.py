@@ -10,19 +10,25 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
     Failure,
     Loaded,
+    NotJudged,
     Pipeline,
-    Status,
+    Sweep,
     plain_summary,
     rule,
 )
 from llm_conformance.suites.shared.relations import starts_with
-from llm_conformance.suites.shared.template import EXCHANGE, chat_operations, renderer, unasked_variables
+from llm_conformance.suites.shared.template import (
+    EXCHANGE,
+    NOT_RENDERED,
+    chat_operations,
+    renderer,
+    unasked_variables,
+)
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import ids_of, optional_oracle
+from llm_conformance.suites.shared.text.expected import NO_ORACLE, ids_of, optional_oracle
 
 BOS_ADDED = (
     "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "
@@ -61,12 +67,13 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
     def text(messages: Messages, render: Any, less: str = "") -> Any:
         prompt = render(messages)
         if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not knows_system):
-            return NO_CLAIM
+            return NOT_RENDERED
         return prompt.removeprefix(less)
 
     def ids(messages: Messages, render: Any) -> Any:
-        prompt = text(messages, render)
-        return ids_of(oracle, True)(prompt) if oracle and prompt is not NO_CLAIM else NO_CLAIM
+        if isinstance(prompt := text(messages, render), NotJudged):
+            return prompt
+        return ids_of(oracle, True)(prompt) if oracle else NO_ORACLE
 
     for operation in chat_operations(tokenizer, Tokenizer.render, files, model):
         # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
@@ -85,7 +92,7 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             operation,
             partial(ids, render=_renderer_for(operation, files, model)),
             *sources,
-            grade=lambda failure: Status.WARN if adds_bos(failure) else Status.FAIL,
+            warn=adds_bos,
             explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
         )
 
@@ -112,9 +119,12 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
 
         def earlier_prompt(messages: Messages, operation: Any = operation, render: Any = render) -> Any:
             if len(messages) < 3 or not template_keeps_prefix(messages, render):
-                return NO_CLAIM
+                return NotJudged("template-breaks-prefix", "the template itself does not keep the prefix")
             ids = operation(messages[:-2])
             return ids if isinstance(ids, list) else []  # the whole chat must then at least not fail too
 
-        sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
+        plain = [chat for chat in sweeps.plain_chats().members() if len(chat) >= 3]
+        system = all(template_keeps_prefix(chat, render) for chat in plain if chat[0]["role"] == "system")
+        plain = [chat for chat in plain if system or chat[0]["role"] != "system"]
+        sources = [Sweep(plain.copy), texts.follow_ups(vocabulary, system)]
         check.that("next turn", operation, earlier_prompt, *sources, relation=starts_with)

@@ -5,8 +5,8 @@ from typing import Any
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import NO_CLAIM, Check, Given, Loaded, rule
-from llm_conformance.suites.shared.template import EXCHANGE, given_template, is_refusal
+from llm_conformance.harness.api import Check, Given, Loaded, rule
+from llm_conformance.suites.shared.template import EXCHANGE, NOT_RENDERED, given_template, is_refusal
 
 EVERY_CONVENTION = """\
 {% set state = namespace(count=0) %}
@@ -35,7 +35,7 @@ def test_engine(tokenizer: Loaded, files: Loaded, model: Model, check: Check) ->
         prompt = given_template(files, model, EVERY_CONVENTION, prompt=False)(messages)
         if is_refusal(prompt):
             return {"refused": prompt.message}
-        return prompt if isinstance(prompt, str) else NO_CLAIM
+        return prompt if isinstance(prompt, str) else NOT_RENDERED
 
     operations = [
         each.using(template=EVERY_CONVENTION) for each in tokenizer.operations(Tokenizer.render_given)

@@ -12,12 +12,12 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
     Failure,
     Generated,
     Given,
     Loaded,
+    NotJudged,
     Pipeline,
     Sweep,
     named,
@@ -27,8 +27,15 @@ from llm_conformance.harness.api import (
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.template import EXCHANGE, chat_operations, given_template, renderer
+from llm_conformance.suites.shared.template import (
+    EXCHANGE,
+    NOT_RENDERED,
+    chat_operations,
+    given_template,
+    renderer,
+)
 from llm_conformance.suites.shared.text import sweeps, texts, trainers
+from llm_conformance.suites.shared.text.expected import NO_ORACLE
 
 MOST_LIMITS = 64
 MARKS = "\ufdd0\ufdd1"  # noncharacters
@@ -78,22 +85,23 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         render = given_template(files, model, STAND_IN, prompt=False).using(marks=MARKS)
 
     def expected(messages: Messages) -> Any:
-        """Nothing is owed where a token lies across the edge of a block."""
         if not isinstance(marked := render(messages), str) or set(MARKS) & set(str(messages)):
-            return NO_CLAIM
+            return NOT_RENDERED
         parts = re.split(f"[{MARKS}]", marked)
         if (ids := oracle.encode("".join(parts))) is None:
-            return NO_CLAIM
+            return NO_ORACLE
         found = [_tokens_before(oracle, ids, "".join(parts[:count])) for count in range(1, len(parts))]
         if len(edges := [each for each in found if each is not None]) < len(found):
-            return NO_CLAIM
+            return NotJudged("token-across-block-edge", "a token lies across the edge of a generation block")
         return {"ids": ids, "mask": [sum(edge <= at for edge in edges) % 2 for at in range(len(ids))]}
 
-    def is_tokenized_otherwise(failure: Failure) -> bool:
+    def other_ids(failure: Failure) -> NotJudged | None:
         """That is for agreement.encode. A prompt that changes when a mask is asked for is a fault here."""
         text = re.sub(f"[{MARKS}]", "", str(render(failure.input)))
         ids = tokenizer.operation(Tokenizer.encode, adds=False)(text)
-        return not failure.raised and failure.actual["ids"] == ids != failure.expected["ids"]
+        if not failure.raised and failure.actual["ids"] == ids != failure.expected["ids"]:
+            return NotJudged("other-ids", "the prompt is tokenized differently; see agreement.encode")
+        return None
 
     def explain(failure: Failure) -> str:
         if failure.raised:
@@ -111,7 +119,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         operations,
         expected,
         *_chats(oracle.vocabulary),
-        void=is_tokenized_otherwise,
+        excuse=other_ids,
         explain=explain,
     )
 
@@ -140,7 +148,9 @@ def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> N
             for each in operations
         ],
         lambda messages: (
-            [[int(each["role"] == "assistant")] for each in messages] if messages in chats else NO_CLAIM
+            [[int(each["role"] == "assistant")] for each in messages]
+            if messages in chats
+            else NotJudged("chat-of-another-model", "a stored chat has the words of another vocabulary")
         ),
         Sweep(chats.copy),
         explain=lambda f: (
@@ -160,8 +170,11 @@ def test_truncated(tokenizer: Loaded, model: Model, check: Check) -> None:
         own_format = operation.traits["own_format"]
         options = {} if own_format or BLOCK.search(model.chat_template or "") else {"template": STAND_IN}
         whole = tokenizer.operation(Tokenizer.mask, own_format=own_format)
-        if (options and not model.token("eos")) or not isinstance(out := whole.using(**options)(chat), dict):
-            continue  # the claims on whole chats say why
+        if options and not model.token("eos"):
+            continue
+        if not isinstance(out := whole.using(**options)(chat), dict):
+            check.skip("no chat was truncated, since the whole one fails")
+            continue
         limits = range(2, len(out["ids"]) + 2)
         check.that(
             "truncated chat",

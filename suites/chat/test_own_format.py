@@ -8,9 +8,9 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, Sweep, rule
+from llm_conformance.harness.api import Check, Loaded, Sweep, rule
 from llm_conformance.suites.shared import steps
-from llm_conformance.suites.shared.template import renderer
+from llm_conformance.suites.shared.template import NOT_RENDERED, renderer
 from llm_conformance.suites.shared.text import sweeps
 from llm_conformance.suites.shared.text.expected import optional_oracle
 
@@ -48,18 +48,19 @@ def test_markers(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -
     if not (operations and model.chat_template and (oracle := optional_oracle(model))):
         return
     chats, rare = _chats(oracle.vocabulary)
-    if not (chats := [chat for chat in chats if len(chat) > 1]):
-        return
     render, special = renderer(files, model), [id for id, t in oracle.vocabulary.added.items() if t.special]
     among = {"among": special, "words": list(rare.values())}
 
     def expected(messages: Messages) -> Any:
         ids = oracle.encode(prompt) if isinstance(prompt := render(messages), str) else None
         whole = ids and len(steps.keep(ids, among["words"])) == len(messages)
-        return steps.keep_between(ids, **among) if ids and whole else NO_CLAIM
+        return steps.keep_between(ids, **among) if ids and whole else NOT_RENDERED
 
-    for operation in (each.then(steps.keep_between, **among) for each in operations):
-        own, right = operation(chats[-1]), expected(chats[-1])
+    chats = [chat for chat in chats if len(chat) > 1 and isinstance(expected(chat), list)]
+    for operation in (each.then(steps.keep_between, **among) for each in operations if chats):
+        own = operation(chats[-1])
         # A fine-tune may have another format than its base, whose code this is.
-        if isinstance(own, list) and isinstance(right, list) and len({*own} & {*right} & {*special}) > 1:
+        if isinstance(own, list) and len({*own} & {*expected(chats[-1])} & {*special}) <= 1:
+            check.skip("the runtime's own chat format has other turn markers than the model's template")
+        else:
             check.that("turn markers", operation, expected, Sweep(chats.copy))

@@ -10,10 +10,11 @@ from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Loaded, Pipeline
+from llm_conformance.harness.api import Loaded, NotJudged, Pipeline
 
 RENDER_SECONDS = 5
 EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+NOT_RENDERED = NotJudged("chat-not-rendered", "the model's template does not render the chat")
 _BROKEN: dict[Model, Raised] = {}  # so that a template that loops is waited for once
 _PARTS: dict[Model, bool] = {}
 

@@ -7,17 +7,17 @@ from typing import Any
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import Failure, Status, plain_summary
+from llm_conformance.harness.api import ClaimOptions, Failure, plain_summary
 
 _CLEANED_UP = re.compile(r" +(?=[.?!,']|n't)|(?<=') +")
 
 
 def decoding(
-    model: Model, *, trims: bool = False, also: Callable[[Failure], bool] | None = None
-) -> dict[str, Any]:
-    """The `grade` and `explain` of a claim on decoded text.
+    model: Model, *, trims: bool = False, also: Callable[[Any, str], bool] | None = None
+) -> ClaimOptions:
+    """The options of a claim on decoded text.
 
-    With `trims`, a leading space may be dropped. `also` accepts further differences.
+    With `trims`, a leading space may be dropped. `also(input, actual)` accepts further differences.
     """
     vocabulary = vocabulary_of(model)
     cleans_up = model.tokenizer_config.get("clean_up_tokenization_spaces")
@@ -25,25 +25,24 @@ def decoding(
     def same(actual: str, expected: str) -> bool:
         return re.fullmatch(_with_optional_spaces(vocabulary, expected, trims), actual) is not None
 
-    def grade(failure: Failure) -> Status:
+    def allows(input: Any, actual: str, expected: str) -> bool:
+        return same(actual, expected) or bool(also and also(input, actual))
+
+    def is_cleaned_up(failure: Failure) -> bool:
         actual, expected = failure.actual, failure.expected
-        if failure.raised:
-            return Status.FAIL
-        if same(actual, expected) or (also and also(failure)):
-            return Status.PASS
-        if cleans_up and len(actual) < len(expected) and same(_clean(actual), _clean(expected)):
-            return Status.WARN
-        return Status.FAIL
+        if failure.raised or not cleans_up:
+            return False
+        return len(actual) < len(expected) and same(_clean(actual), _clean(expected))
 
     def explain(failure: Failure) -> str:
-        if failure.status is not Status.WARN:
+        if not is_cleaned_up(failure):
             return plain_summary(failure)
         return (
             "Spaces before punctuation are dropped, as clean_up_tokenization_spaces in tokenizer_config.json "
             "asks. That alters code and exact quotations. Set it to false."
         )
 
-    return {"grade": grade, "explain": explain}
+    return {"allows": allows, "warn": is_cleaned_up, "explain": explain}
 
 
 def _clean(text: str) -> str:

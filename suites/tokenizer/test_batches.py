@@ -9,11 +9,11 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
     Failure,
     Generated,
     Loaded,
+    NotJudged,
     Pipeline,
     Sweep,
     named,
@@ -74,11 +74,11 @@ def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> Non
 def _spans(oracle: Oracle) -> Any:
     def expected(text: str) -> Any:
         """From the bytes of each token. One that holds a part of a character spans all of that character."""
-        if (ids := ids_of(oracle)(text)) is NO_CLAIM:
-            return NO_CLAIM
+        if isinstance(ids := ids_of(oracle)(text), NotJudged):
+            return ids
         pieces = [oracle.vocabulary.pieces.get(id, b"") for id in ids]
         if (spelled := b"".join(pieces)) not in (text.encode(), b" " + text.encode()):
-            return NO_CLAIM
+            return NotJudged("text-is-normalized", "the tokens do not hold the very bytes of the text")
         character = [at for at, each in enumerate(text) for _ in each.encode()]
         ends = list(accumulate(map(len, pieces), initial=len(character) - len(spelled)))
         rows = []
@@ -90,6 +90,12 @@ def _spans(oracle: Oracle) -> Any:
         return rows
 
     return expected
+
+
+def _other_ids(failure: Failure) -> NotJudged | None:
+    if not failure.raised and [row[0] for row in failure.actual] != [row[0] for row in failure.expected]:
+        return NotJudged("other-ids", "the ids differ, which the claim on ordinary text reports")
+    return None
 
 
 @rule("agreement.encode", {"offsets": "text"})
@@ -111,8 +117,7 @@ def test_offsets(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, chec
         _spans(oracle),
         texts.texts(vocabulary, 300),
         relation=trainers.spans_fit,
-        # Other ids are for the claim on ordinary text.
-        void=lambda f: not f.raised and [row[0] for row in f.actual] != [row[0] for row in f.expected],
+        excuse=_other_ids,
         show=lambda f: ([[id, *whole] for id, whole, _ in f.expected], f.actual),
         explain=explain,
     )

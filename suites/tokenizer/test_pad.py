@@ -5,7 +5,7 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, plain_summary, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, plain_summary, rule
 from llm_conformance.suites.shared.relations import as_ranges, in_ranges
 
 
@@ -46,6 +46,6 @@ def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Che
         lambda _: as_ranges(id for id in free if id not in stops),
         Given(["pad"]),
         relation=in_ranges,
-        grade=lambda failure: Status.WARN if failure.actual in stops else Status.FAIL,
+        warn=lambda failure: failure.actual in stops,
         explain=explain,
     )

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from itertools import chain, islice
 from typing import Any
 
@@ -10,17 +11,14 @@ from llm_conformance.adapters.protocol import NAMES_SPARE_ROWS, SPLITS, STREAM_T
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
     Effort,
-    Failure,
     Given,
     Loaded,
+    NotJudged,
     Pipeline,
     Source,
-    Status,
     Sweep,
     cut,
     disk_cached,
@@ -33,6 +31,7 @@ from llm_conformance.suites.shared.text.expected import ids_of, optional_oracle,
 from llm_conformance.suites.tokenizer.allowances import decoding
 
 MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
+SPLIT = NotJudged("split-on-purpose", "the runtime documents that it splits so long a text")
 
 
 @rule(
@@ -44,7 +43,7 @@ def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Ch
     """Decoding a text's ids gives the text back, up to what the model's files lose. That holds beside special
     tokens too, and with the runtime's default flags.
     """
-    allowed = decoding(model, also=lambda failure: failure.actual == failure.input)
+    allowed = decoding(model, also=lambda text, actual: actual == text)
     encode, decode = (
         tokenizer.operation(Tokenizer.encode, adds=False),
         tokenizer.operation(Tokenizer.decode, skips=False),
@@ -90,7 +89,7 @@ def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, 
         ),
         lambda text: text,
         Sweep(lambda: example, shrinker=cut),
-        grade=lambda failure: Status.FAIL if failure.raised else Status.WARN,
+        warn=lambda failure: not failure.raised,
         explain=lambda _: f"This tokenizer loses text by its own files: {'; '.join(vocabulary.losses)}.",
     )
 
@@ -99,19 +98,19 @@ def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, 
 def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """Every id that the model can emit decodes, without a crash and without invented text."""
 
-    def names_it_otherwise(failure: Failure) -> bool:
+    def has_own_name(ids: list[int], actual: str) -> bool:
         """An added token may decode to nothing, and a reserved one to the runtime's own name for the slot."""
-        token = vocabulary.added.get(failure.input[0]) if len(failure.input) == 1 else None
-        own_name = re.fullmatch(r"<\|\w+\|>", failure.actual)
-        if token is None and tokenizer.limit(NAMES_SPARE_ROWS) and len(failure.input) == 1:
-            return bool(own_name) and failure.input[0] not in vocabulary.pieces
-        return token is not None and (not failure.actual or bool(token.reserved and own_name))
+        token = vocabulary.added.get(ids[0]) if len(ids) == 1 else None
+        own_name = re.fullmatch(r"<\|\w+\|>", actual)
+        if token is None and tokenizer.limit(NAMES_SPARE_ROWS) and len(ids) == 1:
+            return bool(own_name) and ids[0] not in vocabulary.pieces
+        return token is not None and (not actual or bool(token.reserved and own_name))
 
-    allowed = decoding(model, trims=vocabulary.trims, also=names_it_otherwise)
+    allowed = decoding(model, trims=vocabulary.trims, also=has_own_name)
     for operation in tokenizer.operations(Tokenizer.decode):
         alone = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
         ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, alone)]
-        check.that("single ids", operation, spelled(vocabulary), *ids, relation=same_text, **allowed)
+        check.that("single ids", operation, spelled(vocabulary), *ids, **allowed | {"relation": same_text})
     mixed = tokenizer.operation(Tokenizer.decode, skips=False)
     check.that("any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text)
 
@@ -135,7 +134,7 @@ def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
         if check.effort.pick(False, not operation.traits["slow"], True):
             sources.append(sweeps.whole_ids(vocabulary, False))
         expected = _streamed(vocabulary, operation.traits["never_flushes"])
-        check.that("streaming", operation, expected, *sources, relation=same_text, **allowed)
+        check.that("streaming", operation, expected, *sources, **allowed | {"relation": same_text})
 
 
 @cache
@@ -149,7 +148,7 @@ def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int
 
 
 @rule("roundtrip.long_runs", dict.fromkeys(["growth", "long ids", "long text"], "run"))
-def test_long_runs(tokenizer: Loaded, model: Model, check: Check) -> None:
+def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """Long and repetitive texts give the right ids, in about linear time. Up to a megabyte is encoded or
     meets a documented refusal, and 8 times the input costs under 25 times the time.
     """
@@ -171,40 +170,39 @@ def test_long_runs(tokenizer: Loaded, model: Model, check: Check) -> None:
         unbroken = len({character.isspace() for character in run["pattern"]}) == 1
         return bool(limit) and length > limit["run" if unbroken else "text"]
 
+    def keeps_dummy_space(run: dict[str, Any], actual: Any, _: Any) -> bool:
+        return vocabulary.dummy_space and actual == steps.fingerprint(" " + run["pattern"] * run["times"])
+
+    # Where the ids are not known, the text must at least come back.
     oracle = optional_oracle(model)
+    by_ids = [run for run in long_runs.members() if oracle and not split_on_purpose(run)]
+    by_text = [run for run in long_runs.members() if run not in by_ids]
     pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)
     if oracle:
         right_ids = _fingerprinted(ids_of(oracle), check.effort)
         check.that(
             "long ids",
             pipeline,
-            lambda run: NO_CLAIM if split_on_purpose(run) else right_ids(run),
-            long_runs,
+            lambda run: SPLIT if split_on_purpose(run) else right_ids(run),
+            replace(long_runs, members=by_ids.copy),
             stop_at_first=True,
         )
     if tokenizer.limit(SPLITS) or not oracle:
-        right_text = _fingerprinted(restored(model), check.effort)
         check.that(
             "long text",
             pipeline.using(decode=decode.function),
-            lambda run: right_text(run) if split_on_purpose(run) or not oracle else NO_CLAIM,
-            long_runs,
-            grade=partial(_grade_long_text, vocabulary_of(model)),
+            _fingerprinted(restored(model), check.effort),
+            replace(long_runs, members=by_text.copy),
+            allows=keeps_dummy_space,
             stop_at_first=True,
         )
-
-
-def _grade_long_text(vocabulary: Vocabulary, failure: Failure) -> Status:
-    """As in a short text, a runtime may leave the dummy space in."""
-    spaced = steps.fingerprint(" " + failure.input["pattern"] * failure.input["times"])
-    return Status.PASS if vocabulary.dummy_space and failure.actual == spaced else Status.FAIL
 
 
 @cache
 def _fingerprinted(expected: Callable[[str], Any], effort: Effort) -> Callable[[dict[str, Any]], Any]:
     def fingerprint(text: str) -> Any:
         value = expected(text)
-        return value if value is NO_CLAIM else steps.fingerprint(value)
+        return value if isinstance(value, NotJudged) else steps.fingerprint(value)
 
     @cache
     def of(pattern: str, times: int) -> Any:

@@ -11,11 +11,11 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
     Failure,
     Given,
     Loaded,
+    NotJudged,
     Pipeline,
     Sweep,
     cut,
@@ -24,10 +24,18 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import EXCHANGE, chat_operations, renderer, turn_end
+from llm_conformance.suites.shared.template import EXCHANGE, NOT_RENDERED, chat_operations, renderer, turn_end
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import declared_frame, optional_oracle, settled, text_of
+from llm_conformance.suites.shared.text.expected import (
+    DISPUTED_TOKEN,
+    declared_frame,
+    optional_oracle,
+    settled,
+    text_of,
+)
 from llm_conformance.suites.tokenizer.allowances import decoding
+
+OTHER_MODEL = NotJudged("token-of-another-model", "a stored input names a token of another model")
 
 
 @rule("special.ids", {"named tokens": "text"})
@@ -36,7 +44,7 @@ def test_ids(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     check.that(
         "named tokens",
         tokenizer.operation(Tokenizer.special_id),
-        lambda name: vocabulary.controls.get(name, NO_CLAIM),
+        lambda name: vocabulary.controls.get(name, OTHER_MODEL),
         Given(list(vocabulary.controls)),
         explain=lambda f: (
             f"{f.input} is {f.expected} in the model's files, and {f.actual} in this runtime. "
@@ -52,7 +60,7 @@ def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
 
     def specials_in(text: str) -> Any:
         if not settled(vocabulary, text, True):
-            return NO_CLAIM
+            return DISPUTED_TOKEN
         # The oracle knows the flags, such as single_word, by which a file limits where a token matches.
         ids = oracle and oracle.encode(text)
         return steps.keep(
@@ -133,7 +141,7 @@ def test_chat_bos(
     check.that(
         "chat",
         [operation.then(steps.count_leading, id=vocabulary.ids[name]) for operation in operations],
-        lambda messages: counts if isinstance(render(messages), str) else NO_CLAIM,
+        lambda messages: counts if isinstance(render(messages), str) else NOT_RENDERED,
         sweeps.plain_chats(),
         relation=one_of,
         explain=lambda f: f"The chat prompt should begin with one {name}, and begins with {f.actual}.",
@@ -149,7 +157,7 @@ def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabu
     check.that(
         "end of turn",
         stops_on,
-        lambda id: id == end or NO_CLAIM,
+        lambda id: id == end or OTHER_MODEL,
         Given([end]),
         explain=_on_a_wrong_answer(
             lambda _: (
@@ -167,7 +175,7 @@ def test_declared_stops(tokenizer: Loaded, model: Model, vocabulary: Vocabulary,
     check.that(
         "declared stops",
         tokenizer.operations(Tokenizer.stops_on, reads_config=True),
-        lambda id: id in declared or NO_CLAIM,
+        lambda id: id in declared or OTHER_MODEL,
         Given(declared),
         explain=_on_a_wrong_answer(
             lambda id: f"The model's config stops on {vocabulary.show(id)} ({id}), but this runtime does not."

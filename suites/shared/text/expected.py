@@ -9,10 +9,12 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import NO_CLAIM, named
+from llm_conformance.harness.api import NO_CLAIM, NotJudged, named
 from llm_conformance.suites.shared.text.texts import names
 
 Expected = Callable[[Any], Any]
+NO_ORACLE = NotJudged("no-oracle", "the model's tokenizer file does not determine the answer")
+DISPUTED_TOKEN = NotJudged("disputed-token", "the text has an added token that runtimes may match or not")
 
 
 def optional_oracle(model: Model) -> Oracle | None:

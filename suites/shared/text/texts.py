@@ -152,16 +152,26 @@ def batches_of_id_lists(vocabulary: Vocabulary) -> Generated:
     return Generated(st.lists(id_lists_with_names(vocabulary).strategy, min_size=1, max_size=4), 60)
 
 
+def _chat(system: str | None, exchanges: list[tuple[str, str]], last: str) -> list[dict[str, str]]:
+    turns = [] if system is None else [("system", system)]
+    for question, answer in exchanges:
+        turns += [("user", question), ("assistant", answer)]
+    return [{"role": role, "content": text} for role, text in [*turns, ("user", last)]]
+
+
 @named
 def chats(vocabulary: Vocabulary) -> Generated:
     """Conversations that end with the user's turn, since a server takes a last answer as a prefill."""
     content = _glued(fragments(vocabulary), 3)
-
-    def chat(system: str | None, exchanges: list[tuple[str, str]], last: str) -> list[dict[str, str]]:
-        turns = [] if system is None else [("system", system)]
-        for question, answer in exchanges:
-            turns += [("user", question), ("assistant", answer)]
-        return [{"role": role, "content": text} for role, text in [*turns, ("user", last)]]
-
     exchanges = st.lists(st.tuples(content, content), max_size=3)
-    return Generated(st.builds(chat, st.none() | content, exchanges, content), 80)
+    return Generated(st.builds(_chat, st.none() | content, exchanges, content), 80)
+
+
+@named
+def follow_ups(vocabulary: Vocabulary, with_system: bool) -> Generated:
+    """Conversations with at least one answer. Each answer begins with a letter."""
+    content = _glued(fragments(vocabulary), 3)
+    answer = st.builds(str.__add__, st.sampled_from(LETTERS[:4]), content)
+    exchanges = st.lists(st.tuples(content, answer), min_size=1, max_size=3)
+    system = st.none() | content if with_system else st.none()
+    return Generated(st.builds(_chat, system, exchanges, content), 40)
