@@ -18,7 +18,7 @@ def page() -> str:
     entries = sorted(read_ledger(BUILT_IN), key=lambda entry: (entry.runtime, entry.property, entry.id))
     for runtime, own in groupby(entries, lambda entry: entry.runtime):
         lines += ["", f"## {runtime}", "", HEADER, "|---" * 5 + "|"]
-        for entry in own:
+        for entry in {(each.id, each.reason): each for each in own}.values():
             reason = entry.reason.replace("<", "&lt;").replace("|", "\\|").replace("_", "\\_")
             link = f" ([upstream]({entry.upstream}))" if entry.upstream else ""
             names = " | ".join(f"`{name}`" for name in (entry.id, entry.versions, entry.property))

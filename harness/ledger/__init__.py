@@ -16,7 +16,7 @@ import regex
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.fixtures.facts import FACTS, has_facts
+from llm_conformance.fixtures.facts import Facts, has_facts, require_known_facts
 from llm_conformance.fixtures.formats.readable import require_shallow
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
@@ -34,6 +34,8 @@ SAME_SIZE = 0.1  # an error is stored with two digits
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One symptom of a known fault. The symptoms of one fault share its id."""
+
     id: str
     runtime: str
     versions: SpecifierSet
@@ -49,9 +51,9 @@ class Entry:
     claims: list[str] = field(default_factory=list)  # the only claims that do, if not all
     model_type: list[str] = field(default_factory=list)
     ways: str = ""  # a pattern for the calls that have the fault, such as those of one cache class
-    only_on: dict[str, Any] = field(default_factory=dict)  # facts of the models that have the fault
+    only_on: Facts = field(default_factory=dict)  # facts of the models that have the fault
     # Facts of the models on which the pinned input fails. On others its passing proves nothing.
-    pinned_on: dict[str, Any] = field(default_factory=dict)
+    pinned_on: Facts = field(default_factory=dict)
     max_error: float | None = None  # the fault is never larger
     pinned_error: dict[str, float] = field(default_factory=dict)  # in the tested release, by twin
 
@@ -59,8 +61,11 @@ class Entry:
         return (
             runtime.adapter.name == self.runtime
             and releases.within(runtime.adapter, runtime.versions, self.versions)
-            and has_facts(model, self.only_on | ({"model_type": self.model_type} if self.model_type else {}))
+            and self.is_about(model)
         )
+
+    def is_about(self, model: Model) -> bool:
+        return model.model_type in (self.model_type or [model.model_type]) and has_facts(model, self.only_on)
 
     def covers(self, pipeline: str) -> bool:
         return re.search(self.ways, pipeline) is not None
@@ -116,9 +121,11 @@ def read_ledger(
     warn: Callable[[str], None] = lambda _: None,
 ) -> list[Entry]:
     """Raises UsageError on a file that is wrong. An entry that can never apply is only warned of."""
-    entries = []
+    entries, ids = [], Counter[str]()
     for file in files:
-        for table in _read(file):
+        tables = _read(file)
+        ids.update(table["id"] for table in tables)
+        for table in _symptoms(tables):
             try:
                 entries.append(entry := _entry(table))
                 doubts = _doubts(entry, adapters or installed_adapters(), validate=file not in BUILT_IN)
@@ -128,7 +135,7 @@ def read_ledger(
                 ) from error
             for doubt in doubts:
                 warn(f"In the ledger {file}, the entry {entry.id!r} {doubt}")
-    for name, count in Counter(entry.id for entry in entries).items():
+    for name, count in ids.items():
         if count > 1:
             raise UsageError(f"Two ledger entries have the id {name!r}.")
     return entries
@@ -140,15 +147,24 @@ def _read(file: Path) -> list[dict[str, Any]]:
         require_shallow(content)
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read the ledger {file}: {error}") from error
-    if file not in BUILT_IN and (breach := breach_of(schema(), content)):  # a test holds ours to it
+    if file not in BUILT_IN and (breach := breach_in(content)):  # a test checks the built-in ones
         raise UsageError(f"The ledger {file} is wrong {breach}")
     return content.get("known", [])
 
 
-def schema() -> dict[str, Any]:
-    content = json.loads(Path(__file__).with_name("ledger.schema.json").read_bytes())
-    content["$defs"]["facts"]["propertyNames"] = {"enum": list(FACTS)}
-    return content
+def _symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each entry, followed by a copy of it for each of its `symptom` tables, whose keys take precedence."""
+    return [
+        {key: value for key, value in table.items() if key != "symptom"} | symptom
+        for table in tables
+        for symptom in [{}, *table.get("symptom", [])]
+    ]
+
+
+def breach_in(content: dict[str, Any]) -> str | None:
+    """Where a ledger departs from the schema, if it does."""
+    schema = json.loads(Path(__file__).with_name("ledger.schema.json").read_bytes())
+    return breach_of(schema, content) or breach_of(schema, {"known": _symptoms(content.get("known", []))})
 
 
 def _entry(table: dict[str, Any]) -> Entry:
@@ -156,6 +172,8 @@ def _entry(table: dict[str, Any]) -> Entry:
     if (name := parameters.pop("name")) not in named:
         raise ValueError(f"there is no signature {name!r}; choose from {', '.join(sorted(named))}")
     re.compile(table.get("ways", ""))
+    for key in ("only_on", "pinned_on"):
+        require_known_facts(table.get(key, {}))
     return Entry(
         **{**table, "versions": SpecifierSet(table["versions"]), "signature": named[name](**parameters)}
     )

@@ -8,10 +8,9 @@ from support import command, judge, session
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.inputs import flaw_in
-from llm_conformance.harness.ledger import BUILT_IN, read_ledger, schema
+from llm_conformance.harness.ledger import BUILT_IN, breach_in, read_ledger
 from llm_conformance.harness.rules import input_kind
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import breach_of
 
 ENTRY = """
 format = 1
@@ -77,6 +76,23 @@ def test_an_entry_for_another_release_or_architecture_does_not_apply(tmp_path, l
     assert run(tmp_path, "eats tabs", ledger=ledger).status == "fail"
 
 
+def test_the_symptoms_of_one_fault_share_an_entry(tmp_path):
+    symptom = """
+    [[known.symptom]]
+    input = "\\u0301"
+    signature = { name = "rewrites", pattern = '\\p{M}' }
+    """
+    result = run(tmp_path, "eats tabs", "eats accents", ledger=ENTRY + symptom)
+    assert result.status == "known"
+    assert [finding.known["id"] for finding in result.findings] == ["eats-tabs", "eats-tabs"]
+
+
+@pytest.mark.parametrize(("tiny", "status"), [("false", "known"), ("true", "fail")])
+def test_a_model_must_fit_one_of_several_tables_of_facts(tmp_path, tiny, status):
+    ledger = ENTRY + f"only_on = [{{ sliding_window = true }}, {{ tiny = {tiny} }}]"
+    assert run(tmp_path, "eats tabs", ledger=ledger).status == status
+
+
 def test_a_ledger_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "known.toml").write_bytes(ENTRY.replace("\n", "\r\n").encode("utf-8-sig"))
     assert [entry.input for entry in read_ledger([tmp_path / "known.toml"])] == ["a\tb"]
@@ -96,6 +112,9 @@ def test_a_ledger_saved_on_windows_reads_the_same(tmp_path):
         (ENTRY + "stance = 'feature'", "stance"),
         (ENTRY + "only_on = { tiny = " + "[" * 900 + "]" * 900 + " }", "Cannot read"),
         (ENTRY + ENTRY.replace("format = 1", ""), "Two ledger entries"),
+        (ENTRY + "symptom = [{ id = 'other' }]", "symptom"),
+        (ENTRY + "symptom = [{ stance = 'feature' }]", "stance"),
+        (ENTRY + "only_on = [{ tinny = true }]", "tinny"),
     ],
 )
 def test_a_wrong_ledger_is_refused_with_the_cause(tmp_path, ledger, message):
@@ -156,9 +175,7 @@ def test_a_runtime_that_fails_elsewhere_has_fixed_nothing(tmp_path):
 
 def test_our_own_ledger_is_held_to_all_that_a_users_is():
     warnings = []
-    assert [breach_of(schema(), tomllib.loads(file.read_text())) for file in BUILT_IN] == [None] * len(
-        BUILT_IN
-    )
+    assert {breach_in(tomllib.loads(file.read_text())) for file in BUILT_IN} == {None}
     for entry in read_ledger(BUILT_IN, warn=warnings.append):
         kind = input_kind(entry.property, entry.claim, entry.runtime)
         assert flaw_in(entry.input, kind, installed_adapters()[entry.runtime]) is None, entry.id

@@ -10,6 +10,7 @@ import pickle
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy
@@ -88,7 +89,8 @@ class Finder:
     def write_bundle(self, case, out):
         if not case.finding.known:
             return None
-        self.cases.setdefault((case.finding.known["id"], case.property), case)
+        key = case.finding.known["id"], case.runtime.adapter.name, case.property, case.finding.claim
+        self.cases.setdefault(key, []).append(case)
         return write_bundle(case, out)
 
     def case_of(self, entry):
@@ -101,7 +103,7 @@ class Finder:
         except Missing as reason:
             return str(reason)
         tried, unreachable = [], []
-        pinned = entry.pinned_on.get("model_type")
+        pinned = entry.pinned_on.get("model_type") if isinstance(entry.pinned_on, dict) else None
         types = entry.model_type or (pinned if isinstance(pinned, list) else ["llama"])
         tiny = [f"tiny:{name}" for name in types]
         for name in (
@@ -118,8 +120,10 @@ class Finder:
                 cell = Cell(name, spec, entry.property)
                 if cell not in self.results:
                     self.results[cell] = self.session.judge(cell)
-                if case := self.cases.get((entry.id, entry.property)):
-                    return case
+                signature = entry.signature.for_model(model)
+                for case in self.cases.get((entry.id, entry.runtime, entry.property, entry.claim), []):
+                    if replace(entry, signature=signature).matches(case.failure):
+                        return case
                 tried.append(self.results[cell])
         if unreachable:
             return f"it may need {' or '.join(unreachable)}, which cannot be fetched"
@@ -153,13 +157,19 @@ def runs(request, tmp_path_factory):
             for entry in [item.callspec.params["entry"] for item in items]:
                 case = finder.case_of(entry)
                 ready = not isinstance(case, str | list) and case.finding.repro
-                found[entry] = case, ready and pool.submit(run_from_zip, case, folder, folder / entry.id)
+                kept = folder / f"{len(found)}.pickle"
+                found[entry] = case, ready and pool.submit(run_from_zip, case, folder, kept)
     return found
 
 
 @pytest.mark.parametrize(
     "entry",
-    [pytest.param(each, id=each.id, marks=[] if each in SAMPLE else pytest.mark.nightly) for each in ENTRIES],
+    [
+        pytest.param(
+            each, id=f"{each.id}-{each.runtime}", marks=[] if each in SAMPLE else pytest.mark.nightly
+        )
+        for each in ENTRIES
+    ],
 )
 def test_script_exits_1_for_the_stated_reason(entry, runs):
     case, run = runs[entry]
