@@ -1,13 +1,20 @@
 """The pad token that a model's files name."""
 
+import itertools
 import re
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.harness.api import Check, Sweep
 from llm_conformance.suites.shared.files import fixes
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.used_rows import idle_ids, row_state
+
+# Such as <pad>, [PAD], <|PAD_TOKEN|> and <|finetune_right_pad_id|>, but not <|scratchpad|> or <|image_pad|>.
+PAD_NAME = re.compile(r"[\W_]*(finetune_right_)?pad(ding)?(_?(token|id))?[\W_]*", re.I)
+MOST_RESERVED = 8  # of which the rows are read
 
 
 @file_rule("pad.no_collision")
@@ -37,14 +44,10 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
 
     def mend() -> str:
         if (spare := _spare_token(files, rows)) is None:
-            return "Add a token for it, and resize the embeddings."
+            return "No other token is shown to be unused. Add one for it, and resize the embeddings."
         return f"Use {files.name(spare)}, which nothing else uses."
 
-    fix = fixes.fix(
-        files,
-        lambda _: fixes.naming(files, places, _spare_token(files, rows)),
-        assumes="the model was not tuned to read or write the new pad",
-    )
+    fix = fixes.fix(files, lambda _: fixes.naming(files, places, _spare_token(files, rows)))
     held = places[0].endswith("_id") or claim(
         check,
         "pad is a token",
@@ -114,25 +117,34 @@ def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> 
 
 
 def _spare_token(files: ModelFiles, rows: int) -> int | None:
-    """A special token with a row and no use: one named as the pad, meant for it, reserved, or any."""
+    """A special token with a row that is shown to have no other use.
+
+    That is the tokenizer's own pad, a token that is named as a pad, or a reserved one whose rows training
+    has not touched. That no template names a token shows nothing: a model may be tuned to read or write it.
+    """
     taken = {*files.prompt_ids, *files.stops, *files.call_ends, files.role_id("bos"), files.role_id("eos")}
-    # With the named templates, such as one for tools.
-    source = f"{files.model.templates} {files.model.tokenizer_config.get('chat_template')}"
-
-    def is_free(text: str) -> bool:
-        """A template may build a token from its name. One that closes a block is the model's to write."""
-        return (
-            text.strip("<>[]|｜/") not in source and not re.match(r"[<\[]\|?/", text) and "think" not in text
-        )
-
-    added = files.vocabulary.added
-    spare = {
-        id: t for id, t in added.items() if t.special and id not in taken and id < rows and is_free(t.text)
+    # With the named templates, such as one for tools. A template may build a token from its name.
+    templates = f"{files.model.templates} {files.model.tokenizer_config.get('chat_template')}"
+    free = {
+        id: token
+        for id, token in sorted(files.vocabulary.added.items(), reverse=True)
+        if token.special and id not in taken and id < rows and token.text.strip("<>[]|｜/") not in templates
     }
+    if (own := files.role_id("pad")) in free:
+        return own
+    named = (id for id, token in free.items() if PAD_NAME.fullmatch(token.text) and not token.reserved)
+    reserved = [id for id, token in free.items() if token.reserved][:MOST_RESERVED]
+    return next(itertools.chain(named, (id for id in reserved if _is_untrained(files, id))), None)
 
-    def rank(id: int) -> tuple[bool, bool, bool, int]:
-        text = spare[id].text.lower()
-        pads = "pad" in text and not any(word in text for word in ("image", "vision", "video", "audio"))
-        return id != files.role_id("pad"), not pads, not spare[id].reserved, -id
 
-    return min(spare, key=rank, default=None)
+def _is_untrained(files: ModelFiles, id: int) -> bool:
+    """In the embedding and in the head. Without weights that can be read, nothing shows that."""
+    try:
+        names = list(filter(None, [files.weights.embedding, files.weights.head]))
+        if not names or not all(id < (files.weights.rows(name) or 0) for name in names):
+            return False
+        states = [files.read(row_state(files, name, idle_ids(files, name, [id])), id) for name in names]
+    except (ModelError, Unsupported):  # the rules on weights say why
+        return False
+    # A row that looks newly drawn may have had a little training.
+    return not {"trained", "as random as a new row"} & set(states)
