@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from llm_conformance.adapters.errors import CannotJudge, Missing
+from llm_conformance.fixtures.assets import cache_folder
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
@@ -41,6 +43,8 @@ class _Output(io.TextIOWrapper):
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a CI job that is cancelled gets it
+        # Hypothesis would keep its tables in the current folder, which may be a model's.
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_folder() / "hypothesis"))
         for name in ("stdout", "stderr"):
             if stream := getattr(sys, name):  # what its encoding lacks is written as an escape
                 setattr(

@@ -1,16 +1,20 @@
 """`llm_conformance.check`: the command `check`, for a Python program."""
 
+import itertools
 import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from filelock import FileLock, Timeout
+
+from llm_conformance.harness.destinations import output_folder
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.merge import read_runs
+from llm_conformance.reports.merge import RESULTS, read_runs
 from llm_conformance.reports.results import Finding, Result, Status
 
 __all__ = ["Finding", "Report", "Result", "Status", "UsageError", "check"]
@@ -61,7 +65,7 @@ def check(
     baseline: PathLike | None = None,
     fix: PathLike | None = None,
     strict: bool = False,
-    out: PathLike = "reports/latest",
+    out: PathLike | None = None,
     flags: Sequence[str] = (),
 ) -> Report:
     """Judge a model. `flags` are any further ones of the command. Raises UsageError on a wrong argument."""
@@ -69,20 +73,36 @@ def check(
     arguments = [f"--{name}={value}" for name, value in single.items() if value is not None]
     for name, values in {"runtime": runtimes, "property": properties, "known": known}.items():
         arguments += [f"--{name}={each}" for each in ([values] if isinstance(values, str) else values)]
-    arguments += [*["--strict"] * strict, *flags, f"--out={out}", "--", os.fspath(model)]
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as errors:
+    arguments += ["--strict", *flags] if strict else flags
+    wanted = output_folder(out, [os.fspath(each) for each in (model, base) if each])
+    with _reserved(wanted, wait=out is not None) as folder:
         done = subprocess.run(
-            [*COMMAND, "check", *arguments],
-            stdout=subprocess.PIPE,
-            stderr=errors,
+            [*COMMAND, "check", *arguments, f"--out={folder}", "--", os.fspath(model)],
+            capture_output=True,
             encoding="utf-8",
+            errors="replace",
             env=os.environ | {"PYTHONIOENCODING": "utf-8"},
             check=False,
         )
         if not done.stdout.strip():  # it never came to a report
-            errors.seek(0)
-            raise UsageError(
-                errors.read().strip().rpartition("\n")[2] or f"The run ended with {done.returncode}."
-            )
-    [run] = read_runs([Path(out) / "results.json"]).values()
-    return Report(done.returncode, run.results, done.stdout, Path(out).absolute())
+            last_line = done.stderr.strip().rpartition("\n")[2]
+            raise UsageError(last_line or f"The run ended with {done.returncode}.")
+        [run] = read_runs([folder / RESULTS]).values()
+    return Report(done.returncode, run.results, done.stdout, folder)
+
+
+@contextmanager
+def _reserved(out: Path, wait: bool) -> Iterator[Path]:
+    """A folder that no other call uses meanwhile: `out` once it is free, or else OUT-2, OUT-3 and so on."""
+    for number in itertools.count(1):
+        folder = out if number == 1 else out.with_name(f"{out.name}-{number}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held = FileLock(folder / ".lock").acquire(blocking=wait)
+        except Timeout:
+            continue
+        except OSError as error:
+            raise UsageError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+        with held:
+            yield folder
+        return

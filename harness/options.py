@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from llm_conformance.adapters.protocol import Adapter, Url
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.destinations import DEFAULT_OUT, output_folder, require_baseline_kept
 from llm_conformance.reports.errors import UsageError
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Options:
     device: str = "cpu"
     dtype: str = "float32"
     timeout: float = 120
-    out: Path = Path("reports/latest")
+    out: Path = DEFAULT_OUT
     strict: bool = False
     shard: tuple[int, int] = (1, 1)  # which, and of how many
     baseline: Path | None = None
@@ -83,7 +84,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
         "help": "a call that takes longer is a hang (default: %(default)s)",
     },
     "--shard": {"default": "1/1", "metavar": "I/N", "help": "judge only the Ith of N like parts of the run"},
-    "--out": {"default": str(Options.out), "metavar": "DIR", "help": "default: %(default)s"},
+    "--out": {"metavar": "DIR", "help": f"default: {DEFAULT_OUT}, or the cache from inside a model's folder"},
 }
 
 
@@ -154,13 +155,20 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         device=parsed.device,
         dtype=parsed.dtype,
         timeout=parsed.timeout,
-        out=Path(parsed.out).absolute(),
+        out=read_out(parsed),
         strict=strict,
         shard=_shard(parsed.shard),
         baseline=Path(parsed.baseline).absolute() if parsed.baseline else None,
         fix=Path(parsed.fix).absolute() if parsed.fix else None,
         **where,
     )
+
+
+def read_out(parsed: argparse.Namespace) -> Path:
+    out = output_folder(parsed.out, [*parsed.model, parsed.base])
+    if parsed.baseline:
+        require_baseline_kept(Path(parsed.baseline), out)
+    return out
 
 
 def _shard(given: str) -> tuple[int, int]:

@@ -89,6 +89,19 @@ def _finite(value: Any, depth: int = 0) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def is_folder(name: str | Path) -> bool:
+    """Unlike Path.is_dir, it does not raise on a name that is too long or may not be read."""
+    return os.path.isdir(name)  # noqa: PTH112
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    """Whether both exist and are one file or folder, by whatever names and links."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
+
+
 def write_atomically(file: Path, content: bytes, durable: bool = False) -> None:
     """A reader, or the run after a kill, finds the old content or the new. `durable` covers a power cut."""
     scratch = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}.tmp")

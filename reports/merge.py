@@ -1,34 +1,50 @@
 """Reads result files, and merges those of many jobs into one run."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import read_json, write_atomically
+from llm_conformance.reports.formats import is_same_file, read_json, write_atomically
+from llm_conformance.reports.redaction import public_name
 from llm_conformance.reports.results import Result, Run, Status, worst
+from llm_conformance.reports.text import shortened
 
+RESULTS = "results.json"
 MADE = "made"  # the folder of a bundle that its make_model.py fills
 
 
 def read_runs(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run]:
     """Each path is a result file, a folder that holds one, or a folder of such folders.
 
-    The search of a folder leaves out `skip`, which is where an earlier merge of the same files went.
+    The search of a folder leaves out an earlier merge in the folder `skip`, where this one is to go.
     """
     files: dict[Path, Path] = {}
     for path in paths:
         found = [path]
-        if (path / "results.json").is_file() and path != skip:
-            found = [path / "results.json"]
+        if (path / RESULTS).is_file() and not (skip and is_same_file(path, skip)):
+            found = [path / RESULTS]
         elif path.is_dir():
-            found = sorted(path.rglob("results.json"))
-            found = [f for f in found if not (skip and f.parent.resolve() == skip.resolve())] or found
+            found = sorted(path.rglob(RESULTS))
+            found = [file for file in found if not (skip and _is_merge_in(skip, file))] or found
         if not found:
-            raise UsageError(f"There is no results.json in {path}.")
-        files |= {file.resolve(): file for file in found}
-    return {file: Run.from_json(read_json(file, "results")) for file in files.values()}
+            raise UsageError(f"There is no {RESULTS} in {path}.")
+        files |= {Path(os.path.realpath(file)): file for file in found}
+    return {file: _read_run(file) for file in files.values()}
+
+
+def _read_run(file: Path) -> Run:
+    run = Run.from_json(read_json(file, "results"))
+    for result in run.results:  # earlier releases wrote absolute paths
+        result.model = public_name(result.model)
+    return run
+
+
+def _is_merge_in(folder: Path, file: Path) -> bool:
+    return is_same_file(file, folder / RESULTS) and "merged_files" in _read_run(file).settings
 
 
 def merge(runs: Iterable[Run]) -> Run:
@@ -49,6 +65,29 @@ def merge(runs: Iterable[Run]) -> Run:
     rules = {id: text for run in runs for id, text in run.rules.items()}
     unread = list(dict.fromkeys(model for run in runs for model in run.unread))
     return Run(results, rules, shared, any(run.partial for run in runs), unread)
+
+
+def shard_problems(runs: Iterable[Run]) -> Iterator[str]:
+    """A sentence for each shard that is missing, or is there twice, of the sharded runs among these."""
+    counts: dict[tuple[str, str, int], Counter[int]] = defaultdict(Counter)
+    runtimes = defaultdict(set)
+    for run in runs:
+        if found := re.fullmatch(r"(\d{1,6})/([1-9]\d{0,5})", str(run.settings.get("shard"))):
+            system = str(run.settings.get("platform", "")).partition("-")[0]
+            whole = str(run.settings.get("shard_of", "")), system, int(found[2])
+            counts[whole][int(found[1])] += 1
+            runtimes[whole] |= {result.runtime for result in run.results}
+    for whole, count in counts.items():
+        digest, system, total = whole
+        # Files of earlier releases do not say which run they are a part of, so theirs may be several.
+        allowed = 1 if digest else max(1, min(count[number] for number in range(1, total + 1)))
+        of_run = (
+            f"of {total} of the run of {', '.join(sorted(runtimes[whole]))} on {system or 'one platform'}"
+        )
+        if missing := [str(number) for number in range(1, total + 1) if not count[number]]:
+            yield f"Missing: shard {shortened(', '.join(missing))} {of_run}."
+        if repeated := [str(number) for number in sorted(count) if count[number] > allowed]:
+            yield f"Given more than once: shard {', '.join(repeated)} {of_run}."
 
 
 def _combined(first: Result, second: Result) -> Result:

@@ -10,10 +10,10 @@ from pathlib import Path
 from llm_conformance.reports import junit, markdown
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import FORMAT, to_json, write_atomically
+from llm_conformance.reports.merge import RESULTS
 from llm_conformance.reports.page import page
 from llm_conformance.reports.results import Run
 
-RESULTS = "results.json"
 PAGE = "report.html"
 # How each of our files begins. A file of that name which begins otherwise is someone else's.
 BEGINNINGS = {

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import sys
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -54,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_conformance.reports.publish import publish
     from llm_conformance.reports.results import Run
 
-    publish(Run(partial=True), Path(arguments.out))
+    publish(Run(partial=True), options.read_out(arguments))
     print("llm-conformance: interrupted before anything was judged.", file=sys.stderr)
     return 2
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from llm_conformance.reports import markdown
 from llm_conformance.reports.changes import Change, compare
+from llm_conformance.reports.errors import UsageError
+from llm_conformance.reports.formats import is_same_file
 from llm_conformance.reports.merge import merge, read_runs
 from llm_conformance.reports.text import printable, shortened
 
@@ -16,7 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    old, new = (merge(read_runs([path]).values()) for path in (arguments.old, arguments.new))
+    old_runs, new_runs = read_runs([arguments.old]), read_runs([arguments.new])
+    shared = [file for file in new_runs if any(is_same_file(file, other) for other in old_runs)]
+    if shared and len(old_runs) != len(new_runs):  # as in `diff reports reports/latest`
+        raise UsageError(f"{shared[0]} is a part of both OLD and NEW, which would hide what it changed.")
+    old, new = merge(old_runs.values()), merge(new_runs.values())
     changes = compare(old, new)
     for title, section in changes.sections().items():
         if section:

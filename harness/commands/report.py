@@ -4,10 +4,13 @@ import argparse
 from pathlib import Path
 
 from llm_conformance.harness.options import Options
+from llm_conformance.harness.privacy import path_labels
 from llm_conformance.reports.coverage import judged_nothing
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.merge import gather_bundles, merge, read_runs
-from llm_conformance.reports.publish import PAGE, RESULTS, check_out, publish
+from llm_conformance.reports.formats import is_same_file
+from llm_conformance.reports.merge import RESULTS, gather_bundles, merge, read_runs, shard_problems
+from llm_conformance.reports.publish import PAGE, check_out, publish
+from llm_conformance.reports.redaction import without_paths
 from llm_conformance.reports.results import Run, Status, totals
 from llm_conformance.reports.text import printable
 
@@ -20,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="exit 1 on a new failure or a stale ledger entry, 2 if a job erred, stopped or judged nothing",
+        help="exit 1 on a new failure or a stale ledger entry, 2 if a job erred or is missing",
     )
     parser.add_argument(
         "--expect", type=int, default=1, metavar="N", help="with --check, fewer result files than this exit 2"
@@ -30,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     out = arguments.out
     runs = read_runs(arguments.results, skip=out)
+    in_place = any(is_same_file(file, out / RESULTS) for file in runs)
+    if in_place and len(runs) > 1:
+        raise UsageError(
+            f"The report would overwrite {out / RESULTS}, one of its inputs. Give another --out."
+        )
     check_out(out)
     try:
         for file, each in runs.items():
@@ -37,7 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"Cannot copy the bundles to {out}: {error}") from error
     merged = merge(runs.values())
-    publish(merged, out)
+    if not in_place:
+        merged.settings["merged_files"] = len(runs)
+    publish(without_paths(merged, path_labels(Options())), out)
     print(f"{totals(merged.results)}, from {len(runs)} result file{'s' * (len(runs) > 1)}.")
     problems = _problems(runs, arguments.expect)
     for _, problem in problems:
@@ -48,8 +58,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
     """Each with its exit status. They are sought file by file, so that no job hides behind another."""
-    problems = [(2, f"Expected {expected} result files.")] * (len(runs) < expected)
+    problems = [(2, problem) for problem in shard_problems(runs.values())]
+    if len(runs) < expected:
+        problems.append((2, f"Expected {expected} result files."))
     for file, each in runs.items():
+        original = next(other for other in runs if runs[other] == each)
         statuses = [result.status for result in each.results]
         stale = sorted({entry for result in each.results for entry in result.stale})
         found = [
@@ -57,6 +70,7 @@ def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
             (stale or Status.FIXED in statuses, 1, f"has stale ledger entries: {', '.join(stale)}"),
             (Status.ERROR in statuses, 2, "has cells that could not be judged"),
             (each.unread, 2, f"judged no tokenizer property for {', '.join(each.unread)}"),
+            (original != file and "started" in each.settings, 2, f"is a copy of {original}"),
             (each.partial, 2, "is partial: its run was cut short"),
             (judged_nothing(each.results), 2, "judged nothing"),
         ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from llm_conformance.fixtures.errors import Unsupported
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
+from llm_conformance.harness.destinations import require_outside_models
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     model, out = resolve(arguments.model, arguments.gguf), arguments.out
+    require_outside_models("scripted", out, [arguments.model])
     files: dict[str, Path] = {}
     lacks = []
     for build in (scripted_folder, scripted_gguf):

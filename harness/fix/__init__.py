@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llm_conformance.adapters.registry import FILES
+from llm_conformance.harness.destinations import require_outside_models
 from llm_conformance.harness.fix.copies import Copies
+from llm_conformance.harness.fix.output import replace_fixes
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import select
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import write_atomically
 from llm_conformance.reports.results import Finding, Result, Status, totals
 from llm_conformance.reports.text import shortened
 
@@ -23,11 +24,14 @@ MOST_ROUNDS = 4  # a fault can hide another, as a turn's missing stop hides that
 class Fixed:
     folder: Path
     files: list[str] = field(default_factory=list)  # the names of those that were written
+    deleted: list[str] = field(default_factory=list)  # those of an earlier run
     mended: list[Finding] = field(default_factory=list)
     diff: list[str] = field(default_factory=list)
     after: list[Result] = field(default_factory=list)  # the cells of `files`, with the copies in place
 
     def lines(self) -> Iterator[str]:
+        if self.deleted:
+            yield f"--fix deleted {', '.join(self.deleted)}, which an earlier run wrote to {self.folder}."
         if not self.files:
             yield "--fix wrote nothing: no fault of this model's small files has one right answer."
             return
@@ -47,9 +51,7 @@ class Fixed:
 def require_apart(options: Options) -> None:
     """Before anything is judged."""
     assert options.fix
-    for name in filter(None, [options.models[0], options.base]):
-        if Path(name).is_dir() and options.fix.resolve().is_relative_to(Path(name).resolve()):
-            raise UsageError(f"--fix never writes into {name}. Give a folder outside it.")
+    require_outside_models("--fix", options.fix, [*options.models, options.base])
     if options.fix.exists() and not options.fix.is_dir():
         raise UsageError(f"--fix takes a folder, and {options.fix} is a file.")
 
@@ -59,7 +61,7 @@ def write_fixes(options: Options, folder: Path | None) -> Fixed:
     assert options.fix
     fixed = Fixed(options.fix)
     if folder is None:
-        return fixed
+        return replace(fixed, deleted=replace_fixes(options.fix, {}))
     require_apart(replace(options, models=(str(folder),)))
     copies = Copies(folder)
     with tempfile.TemporaryDirectory() as scratch:
@@ -77,11 +79,7 @@ def write_fixes(options: Options, folder: Path | None) -> Fixed:
                 ):
                     break
                 fixed.mended += mended
-    try:
-        for name, content in copies.changed().items():
-            write_atomically(options.fix / name, content)
-    except OSError as error:
-        raise UsageError(f"Cannot write to {options.fix}: {error.strerror or error}.") from error
+    fixed.deleted = replace_fixes(options.fix, copies.changed())
     return replace(fixed, files=list(copies.changed()), diff=list(copies.diff()))
 
 

@@ -5,9 +5,11 @@ import io
 import json
 import re
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 from llm_conformance.fixtures.assets import Asset, Built, Theirs
+from llm_conformance.harness.privacy import keys_of
 from llm_conformance.harness.repro import NoScript, evidence, script, stored
 from llm_conformance.harness.repro.case import Case
 from llm_conformance.harness.repro.make_model import make_model
@@ -15,6 +17,7 @@ from llm_conformance.harness.repro.origins import Origins
 from llm_conformance.harness.repro.trial_run import Outcome, run_script
 from llm_conformance.harness.workers.supervisor import LOAD_SECONDS
 from llm_conformance.reports.formats import to_json, write_atomically
+from llm_conformance.reports.redaction import without_keys
 from llm_conformance.reports.results import Status
 
 FOLDER = "repro"
@@ -34,25 +37,23 @@ def write_bundle(case: Case, out: Path) -> str | None:
 def _write(case: Case, out: Path) -> str:
     finding, origins = case.finding, script.origins_of(case)
     summary = " ".join(filter(None, [finding.words, *finding.narrowed]))
-    repro = script.repro_script(case, origins, evidence.without_paths(summary, case, origins))
+    repro = script.repro_script(case, origins, evidence.redacted(summary, case, origins))
     files = {name: file.read_bytes() for name, file in origins.riding_files().items()}
     if origins.made:
         recipe = make_model(origins, case.runtime.options.real_weights)
         if clash := [name for name in recipe if repro.files.get(name, recipe[name]) != recipe[name]]:
             raise NoScript(f"both scripts have a value named {clash[0]}")
         files |= recipe
-    files |= repro.files | _shell_files(case, origins)
+    # An expected value may be another answer of the server, and so hold its key.
+    for name, content in (repro.files | _shell_files(case, origins)).items():
+        files[name] = content if name.endswith(".npy") else _without_key(content, case)
 
     finding.repro_arguments = [str(a.path) for a in origins.arguments if isinstance(a, Theirs)]
     outcome = _try_out(case, origins, files) if finding.status is Status.FAIL else None
     if outcome:
         finding.reproduced = outcome.shows(case.failure.raised)
         finding.repro_note = "" if finding.reproduced else f"Reproduced: {evidence.verdict(case, outcome)}"
-    record = stored.StoredCase.of(case).to_json()
-    for key in ("summary", "actual"):
-        if isinstance(record[key], str):
-            record[key] = evidence.without_paths(record[key], case, origins)
-    files[stored.NAME] = to_json(record)
+    files[stored.NAME] = to_json(_stored_case(case, origins).to_json())
     files[evidence.NAME] = evidence.sheet(case, origins, repro.versions, outcome).encode()
 
     name = _name(case, origins)
@@ -60,6 +61,17 @@ def _write(case: Case, out: Path) -> str:
         write_atomically(out / FOLDER / name / relative, content)
     write_atomically(out / FOLDER / f"{name}.zip", _zipped(name, files))
     return f"{FOLDER}/{name}"
+
+
+def _without_key(content: bytes, case: Case) -> bytes:
+    return without_keys(content.decode(), keys_of([case.runtime.adapter])).encode()
+
+
+def _stored_case(case: Case, origins: Origins) -> stored.StoredCase:
+    """Its model, GGUF and base keep the names by which a replay finds them."""
+    record = stored.StoredCase.of(case)
+    public = evidence.redacted(record, case, origins)
+    return replace(public, model=record.model, gguf=record.gguf, base=record.base)
 
 
 def _shell_files(case: Case, origins: Origins) -> dict[str, bytes]:
@@ -72,7 +84,7 @@ def _shell_files(case: Case, origins: Origins) -> dict[str, bytes]:
     }
     first = pipeline.steps[0]
     written = load.shell(arguments, first.function, pipeline.prepared(case.failure.input), **first.options)
-    return {name: case.runtime.adapter.redact(text).encode() for name, text in written.items()}
+    return {name: text.encode() for name, text in written.items()}
 
 
 def _try_out(case: Case, origins: Origins, files: dict[str, bytes]) -> Outcome:

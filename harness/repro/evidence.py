@@ -3,36 +3,32 @@
 import hashlib
 import json
 import platform
-import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from llm_conformance.fixtures.assets import HASHED_BYTES, cache_folder
+from llm_conformance.fixtures.assets import HASHED_BYTES
+from llm_conformance.harness.privacy import keys_of, path_labels
 from llm_conformance.harness.repro import pins, script
 from llm_conformance.harness.repro.case import Case
 from llm_conformance.harness.repro.origins import Origins
 from llm_conformance.harness.repro.trial_run import Outcome
+from llm_conformance.reports.redaction import without_keys, without_paths
 from llm_conformance.reports.text import printable
 
+T = TypeVar("T")
 NAME = "evidence.txt"
 LONGEST_VALUE = 2000
 OUTPUT_LINES = 12
 
 
-def without_paths(text: str, case: Case, origins: Origins) -> str:
-    """A runtime's messages quote where its files are. A bundle is sent to strangers, so a key goes too."""
-    labels = {str(asset.path): origins.label(asset) for asset in origins.every}
-    labels |= {str(cache_folder()): "CACHE", str(case.runtime.environment.python.parents[1]): "PREFIX"}
-    if Path(case.model.name).is_absolute():
-        labels.setdefault(case.model.name, "MODEL")
-    labels |= {sys.prefix: "PREFIX", str(Path.home()): "~"}
-    for path in sorted(labels, key=len, reverse=True):
-        if len(Path(path).parts) > 2 or path == str(Path.home()) != "/":
-            text = text.replace(path, labels[path])
-    return case.runtime.adapter.redact(text)
+def redacted(value: T, case: Case, origins: Origins) -> T:
+    """A bundle is sent to strangers. Its files are called as its scripts call them."""
+    labels = path_labels(case.runtime.options)
+    labels |= {str(asset.path): origins.label(asset) for asset in origins.every}
+    return without_paths(without_keys(value, keys_of([case.runtime.adapter])), labels)
 
 
 def verdict(case: Case, outcome: Outcome | None) -> str:
@@ -78,9 +74,8 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
         "sha256": list(_hashes(origins)),
     }
     lines = [
-        f"{name if index == 0 else '':12}"
-        + printable(without_paths(value, case, origins)).replace("\n", "\\n")
-        for name, values in rows.items()
+        f"{name if index == 0 else '':12}" + printable(value).replace("\n", "\\n")
+        for name, values in redacted(rows, case, origins).items()
         for index, value in enumerate(values)
     ]
     return "".join(f"{line[:LONGEST_VALUE]}{' ...' * (len(line) > LONGEST_VALUE)}\n" for line in lines)

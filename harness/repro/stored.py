@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.privacy import local_name, remembered_name
 from llm_conformance.harness.repro.case import Case
 from llm_conformance.reports.formats import FORMAT, read_json
 
@@ -15,7 +16,7 @@ SETTINGS = ("effort", "seed", "real_weights", "device", "dtype", "timeout")
 
 @dataclass(frozen=True)
 class StoredCase:
-    model: str  # as the user gave it
+    model: str  # as the user gave it. In the file, an absolute path has its public name
     gguf: str | None
     runtime: str
     runtime_version: str
@@ -34,8 +35,8 @@ class StoredCase:
     def of(cls, case: Case) -> "StoredCase":
         finding, options = case.finding, case.runtime.options
         return cls(
-            model=case.model.name,
-            gguf=str(options.gguf) if options.gguf else None,
+            model=remembered_name(case.model.name),
+            gguf=remembered_name(options.gguf) if options.gguf else None,
             runtime=case.runtime.adapter.name,
             runtime_version=case.runtime.version,
             property=case.property,
@@ -47,7 +48,7 @@ class StoredCase:
             summary=finding.summary,
             settings={name: getattr(options, name) for name in SETTINGS},
             revision=case.model.revision,
-            base=options.base,
+            base=remembered_name(options.base) if options.base else None,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -73,4 +74,5 @@ def read_case(path: Path) -> StoredCase:
     if path.name == "repro.py":
         path = path.parent
     data = read_json(path / NAME if path.is_dir() else path, "case", member=NAME)
+    data |= {name: local_name(data[name]) for name in ("model", "gguf", "base") if data.get(name)}
     return StoredCase(**{name: data[name] for name in StoredCase.__dataclass_fields__ if name in data})

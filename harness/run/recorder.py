@@ -1,24 +1,38 @@
 """Gathers results from pytest's reports, in the process that started the run, and publishes them."""
 
 import contextlib
+import hashlib
 import json
 import platform
 import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
+from llm_conformance.harness.privacy import keys_in_use, path_labels
 from llm_conformance.harness.rules import properties, rule_text, select
 from llm_conformance.harness.run.verdict import unread_models, verdict, withhold_fixed
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import publish, save
+from llm_conformance.reports.redaction import without_keys, without_paths
 from llm_conformance.reports.results import Result, Run
 
 SAVE_EVERY_SECONDS = 3
+
+
+def _shard_settings(options: Options) -> dict[str, str]:
+    """`shard_of` is the same in all shards of one run, so that `report` can tell which are missing."""
+    if options.shard[1] == 1:
+        return {}
+    models = [Path(model).name for model in options.models]  # each machine may keep them elsewhere
+    whole = [models, options.runtimes, options.properties, options.effort, options.device, options.dtype]
+    digest = hashlib.sha256(json.dumps([*whole, options.real_weights]).encode()).hexdigest()[:8]
+    return {"shard": "{}/{}".format(*options.shard), "shard_of": digest}
 
 
 class Recorder:
@@ -38,7 +52,7 @@ class Recorder:
                     name: getattr(options, name)
                     for name in ("effort", "seed", "no_known", "real_weights", "device", "dtype", "strict")
                 },
-                **({"shard": "{}/{}".format(*options.shard)} if options.shard[1] > 1 else {}),
+                **_shard_settings(options),
             },
             partial=True,
         )
@@ -49,8 +63,12 @@ class Recorder:
 
     def begin(self) -> None:
         """However early this run ends, the report of the last one must not pass for its own."""
-        save(self.run, self.options.out)
+        save(self._public_run(), self.options.out)
         self._begun = True
+
+    def _public_run(self) -> Run:
+        """For the files, which are passed on. The terminal shows the paths."""
+        return without_paths(self.run, path_labels(self.options))
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
@@ -64,11 +82,12 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._session and (data := getattr(report, "conformance", None)):
-            self.run.results.append(Result.from_json(json.loads(data)))
+            result = Result.from_json(json.loads(data))
+            self.run.results.append(without_keys(result, keys_in_use(self.options)))
             self.on_result(self.run.results[-1], self._session.testscollected)
             if time.monotonic() - self._saved > SAVE_EVERY_SECONDS or len(self.run.results) == 1:
                 with contextlib.suppress(UsageError):  # if it lasts, the end of the run says so
-                    save(self.run, self.options.out)
+                    save(self._public_run(), self.options.out)
                 self._saved = time.monotonic()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -89,7 +108,7 @@ class Recorder:
         if self.run.partial:
             self.status, self.reason = self.status or 2, "The run was cut short: these results are partial."
         try:
-            publish(self.run, self.options.out)
+            publish(self._public_run(), self.options.out)
         except UsageError as error:  # the terminal still shows the results
             self.status, self.reason = self.status or 2, str(error)
         if session.exitstatus == pytest.ExitCode.OK:

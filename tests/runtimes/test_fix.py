@@ -7,10 +7,11 @@ import support
 from folders.base_faults import BASE_FAULTS
 from folders.faults import TOKENIZER_FAULTS
 from folders.weight_faults import WEIGHT_FAULTS
-from folders.writer import EOS, STOP, Folder
+from folders.writer import EMBEDDING, EOS, HEAD, RESERVED, STOP, Folder
 
 from llm_conformance.harness.fix import write_fixes
 from llm_conformance.harness.options import Effort, Options
+from llm_conformance.reports.errors import UsageError
 
 FAULTS = TOKENIZER_FAULTS | WEIGHT_FAULTS
 MENDED = [
@@ -111,3 +112,72 @@ def test_the_first_llama_3_instruct_stops_afterwards(session, tmp_path):
             (tmp_path / "fixed" / file.name).symlink_to(file)
     assert support.judge(session, published, "files", "special.stop").status == "fail"
     assert support.judge(session, tmp_path / "fixed", "files", "special.stop").status == "pass"
+
+
+def test_another_models_files_are_not_replaced(model, tmp_path):
+    final = Folder(tmp_path / "run")
+    checkpoint = Folder(final.path / "checkpoint-500")
+    FAULTS["turn end does not stop"][3](checkpoint)
+    for absent in ([], ["generation_config.json"]):  # nor is one added to them
+        final.remove(*absent)
+        before = {file: file.read_bytes() for file in final.path.glob("*.json")}
+        with pytest.raises(UsageError, match="was not written by --fix"):
+            fixed(checkpoint, final.path, properties=("special.stop",))
+        assert {file: file.read_bytes() for file in final.path.glob("*.json")} == before
+
+
+def test_only_our_own_files_are_replaced_and_none_is_left_behind(model, tmp_path):
+    out, properties = tmp_path / "fixed", ("special.stop", "pad")
+    out.mkdir()
+    (out / "notes.json").write_text("mine")
+    FAULTS["turn end does not stop"][3](model)
+    assert fixed(model, out, properties=properties).files == ["generation_config.json"]
+
+    other = Folder(tmp_path / "other")
+    FAULTS["pad is text"][3](other)
+    fixed(other, out, properties=properties)
+    assert contents(out).keys() == {"notes.json", "tokenizer_config.json"}
+
+    written = (out / "tokenizer_config.json").read_bytes()
+    (out / "tokenizer_config.json").write_bytes(written + b" ")
+    with pytest.raises(UsageError, match="has changed since"):
+        fixed(other, out, properties=properties)
+    (out / "tokenizer_config.json").write_bytes(written)
+    assert "deleted" in next(fixed(Folder(tmp_path / "healthy"), out, properties=properties).lines())
+    assert contents(out) == {"notes.json": b"mine"}
+
+
+@pytest.mark.parametrize("place", ["store", "hub/models--org--name/snapshots/abc", "linked/new"])
+def test_what_a_model_links_to_and_the_hubs_cache_are_refused(model, tmp_path, place):
+    FAULTS["turn end does not stop"][3](model)
+    for folder in ("store", "hub/models--org--name/snapshots/abc", "linked"):
+        (tmp_path / folder).mkdir(parents=True)
+    file = model.path / "generation_config.json"
+    file.symlink_to(file.rename(tmp_path / "store" / file.name))
+    (model.path / "more").symlink_to(tmp_path / "linked")
+    with pytest.raises(UsageError, match="never writes into"):
+        write_fixes(Options(models=(str(model.path),), fix=tmp_path / place), model.path)
+
+
+def rename_pad(model, name):
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        model.write(file, (model.path / file).read_text().replace("<|pad|>", name))
+    model.set("tokenizer_config.json", pad_token="<|stop|>")
+
+
+@pytest.mark.parametrize("name", ["<|sql|>", "<|scratchpad|>", "<|reserved_7|>"])
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_token_that_may_have_been_trained_does_not_become_the_pad(model, tmp_path, name, weights):
+    rename_pad(model, name)
+    if not weights:
+        model.remove("model.safetensors")
+    assert fixed(model, tmp_path / "fixed", properties=("pad",)).files == []
+
+
+def test_a_reserved_token_becomes_the_pad_if_none_of_its_rows_was_trained(model, tmp_path):
+    rename_pad(model, "<|sql|>")
+    model.set_rows(EMBEDDING, [RESERVED], 0)
+    assert fixed(model, tmp_path / "fixed", properties=("pad",)).files == []
+    model.set_rows(HEAD, [RESERVED], 0)
+    fixed(model, tmp_path / "fixed", properties=("pad",))
+    assert json.loads((tmp_path / "fixed/tokenizer_config.json").read_text())["pad_token"] == "<|reserved_0|>"
