@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from llm_conformance.reports.faults import is_new
 from llm_conformance.reports.results import NO_FIX, Finding, Result, Run, Status
 
 FAILING = (Status.FAIL, Status.KNOWN)
@@ -81,9 +82,7 @@ def _appeared(old: Result | None, new: Result) -> str | None:
         return _summary(failures)
     if new.status is Status.KNOWN and old and old.status.judged and old.status not in FAILING:
         return _summary(_faults(new))
-    # Another seed shrinks one fault to another input, so failures are compared by claim and kind.
-    before = {(f.claim, f.kind) for f in old.findings if f.status is Status.FAIL} if old else set()
-    unmatched = [finding for finding in failures if (finding.claim, finding.kind) not in before]
+    unmatched = [finding for finding in failures if is_new(new, finding, [old] if old else [])]
     return _summary(unmatched) if unmatched else None
 
 

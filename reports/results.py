@@ -51,6 +51,8 @@ class Finding:
     effect: str = ""  # why it matters, unless the summary says so
     narrowed: list[str] = field(default_factory=list)  # what experiments showed of its cause
     marks: list[str] = field(default_factory=list)  # what it does, in terms that hold under any seed
+    # The size of the failure on each of a sample of the cases, by their ids. Infinity is "inf" once stored.
+    failing: dict[str, float | str] = field(default_factory=dict)
     in_baseline: bool = False
     entry: str = ""  # a ledger entry for it, as TOML
     fix: dict[str, Any] | None = None  # the `edits` that --fix makes, and what that `assumes`
@@ -96,6 +98,8 @@ class Result:
     notes: list[str] = field(default_factory=list)  # stand-ins and documented limits
     stale: list[str] = field(default_factory=list)  # ledger entries whose pinned input passed
     model_revision: str | None = None  # the commit of a hub model
+    # Where a finding is in no ledger: the ids of those cases of the same sample that held.
+    held_inputs: list[str] = field(default_factory=list)
     outcomes: Outcomes | None = None  # None: nothing ran, or the file is from a release that did not count
 
     @classmethod

@@ -74,7 +74,9 @@ def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
     if run.results:
         cases = sum(result.cases for result in run.results)
         console.print(printable(f"\n{coverage.judged(run.results)}"), soft_wrap=True)
-        console.print(f"{totals}; {cases:,} cases, seed {run.settings.get('seed')}.", style="bold")
+        others = sum(sum(each.outcomes.not_judged.values()) for each in run.results if each.outcomes)
+        counted = f"{cases:,} cases and {others:,} not judged" if others else f"{cases:,} cases"
+        console.print(f"{totals}; {counted}, seed {run.settings.get('seed')}.", style="bold")
         console.print(
             printable(f"Results: {_short(out / 'report.html')}, and results.json beside it"), soft_wrap=True
         )

@@ -36,7 +36,7 @@ from llm_conformance.harness.search.database import FailureDatabase
 from llm_conformance.harness.search.run_cache import RunCache, out_of_room, require_room
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
-from llm_conformance.reports.results import Result, Status
+from llm_conformance.reports.results import Outcomes, Result, Status
 
 BLOCKED_BY = "blocked-by-"  # and a property, as a reason id
 
@@ -120,12 +120,15 @@ class Session(AbstractContextManager["Session"]):
         remembers = self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles
         database = FailureDatabase(cell.model, result.runtime, cell.property) if remembers else None
         remembered = [pin for pin in (database.recall() if database else []) if _is_sound(pin, cell, runtime)]
+        result.outcomes = Outcomes()
         listed = Listed(self._ledger, runtime, model, cell.property)
-        check = CellCheck(self.options, self.run_cache, lambda: runtime.release, listed, remembered, only)
-        accepted = self._baseline.of(cell.model, result.runtime, cell.property)
+        check = CellCheck(
+            result, self.options, self.run_cache, lambda: runtime.release, listed, remembered, only
+        )
         self._state_claims(cell, model, runtime, check)
 
-        found = Findings(check, model, runtime, cell.property, accepted).all()
+        findings = Findings(check, model, runtime, result, self._baseline.of(cell.model, result.runtime))
+        found, result.held_inputs = findings.all(), findings.held_inputs()
         rule = rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
             if finding.status is not Status.WARN and bundles:

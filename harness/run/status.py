@@ -25,8 +25,6 @@ def conclude(result: Result, check: CellCheck) -> None:
         errors.append(check.trials.unreachable)
     elif tally.not_judged.total() > tally.judged:
         errors.append(f"Most cases were not judged. {_not_judged(tally)}")
-    elif tally.not_judged:
-        check.note(_not_judged(tally))
 
     statuses = [finding.status for finding in result.findings]
     statuses.append(Status.PASS if tally.judged else Status.UNSUPPORTED)

@@ -15,9 +15,10 @@ from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Given, Source
 from llm_conformance.harness.search.tally import Tally
 from llm_conformance.harness.search.triage import Triage
-from llm_conformance.harness.search.trial import Trials, failures_in
+from llm_conformance.harness.search.trial import Trial, Trials, failures_in
 from llm_conformance.harness.workers.gaps import Release
 from llm_conformance.harness.workers.pipeline import Pipeline
+from llm_conformance.reports.results import Result
 
 NOT_APPLICABLE = "not-applicable"  # the reason id of a part that the model or the adapter has no use for
 
@@ -42,6 +43,7 @@ class CellCheck:
 
     def __init__(
         self,
+        cell: Result,
         options: Options,
         run_cache: RunCache,
         release: Callable[[], Release],
@@ -52,8 +54,9 @@ class CellCheck:
         """Pinned and `remembered` inputs run before the search. With `only`, nothing else runs."""
         self.options = options
         self.trials = Trials(options, run_cache)
-        self.triage = Triage(listed, self.trials, options)
+        self.triage = Triage(listed, self.trials, options, cell)
         self.tally = Tally()
+        self.sample: list[tuple[Claim, Trial]] = []  # for a later run to compare with
         self.left_out: list[NotJudged] = []  # whole claims or sources, whose cases are not counted
         self.blocks: list[Block] = []
         self.notes: list[str] = []
@@ -99,6 +102,7 @@ class CellCheck:
         claim = Claim(label, pipeline, expected, **options)
         self._try_stored(claim)
         [outcome] = self.trials.judge(claim, [input])
+        self.sample.append((claim, Trial(input, outcome)))
         if isinstance(outcome, NotJudged):
             self.left_out.append(outcome)
         elif isinstance(outcome, Failure):
@@ -166,6 +170,7 @@ class CellCheck:
             for trials in self.trials.search(claim, source):
                 for trial in trials:
                     tally.count(trial.outcome, trial.cases)
+                self.sample += [(claim, trial) for trial in trials if trial.sampled]
                 is_new = self.triage.take(failures_in(trial.outcome for trial in trials), source)
                 if stop := is_new and claim.stop_at_first:
                     break

@@ -1,8 +1,6 @@
 """Turns a cell's failing inputs into findings: shrinks them, and sets apart what the ledger knows."""
 
-import json
 import math
-import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,12 +10,14 @@ from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.inputs import foreign_option
 from llm_conformance.harness.ledger import Entry, Listed
 from llm_conformance.harness.options import Options
+from llm_conformance.harness.search.evidence import finding_of
 from llm_conformance.harness.search.sources import Given, Source, Sweep, unique
 from llm_conformance.harness.search.trial import Trials
-from llm_conformance.reports.results import Status
+from llm_conformance.reports.faults import Symptom, symptom_of
+from llm_conformance.reports.results import Result, Status
 
 CRASHES_PER_SHRINK = 4
-MOST_EXAMPLES, MOST_MET = 2000, 200
+MOST_EXAMPLES = 2000
 # An entry that states no size takes errors up to this, or up to so many times that of its first match.
 # Unrelated logits are some 5 deviations apart.
 USUAL_ERROR, MOST_GROWTH = 20, 10
@@ -31,24 +31,25 @@ class Fault:
     entry: Entry | None = None
     counts: dict[str, int] = field(default_factory=dict)  # failing inputs, by pipeline
     examples: list[Failure] = field(default_factory=list)  # of a new fault: those that are minimal
-    met: list[Failure] = field(default_factory=list)  # and the first ones on texts and ids, as they came
+    failures: list[Failure] = field(default_factory=list)  # and all of them, as they were found
 
     def count(self, failure: Failure) -> None:
         name = failure.claim.pipeline.name
         self.counts[name] = self.counts.get(name, 0) + 1
-        if not self.entry and len(self.met) < MOST_MET and failure.claim.pipeline.loaded.kind.has_vocabulary:
-            self.met.append(failure)
+        if not self.entry:
+            self.failures.append(failure)
 
 
 class Triage:
-    def __init__(self, listed: Listed, trials: Trials, options: Options) -> None:
+    def __init__(self, listed: Listed, trials: Trials, options: Options, cell: Result) -> None:
+        self._cell = cell
         self._listed = listed
         self._withdrawn: set[Entry] = set()
         self._trials = trials
         self._options = options
         self.known: dict[Entry, Fault] = {}
         self.new: list[Fault] = []
-        self._marked: dict[Hashable, Fault] = {}
+        self._symptoms: list[tuple[Symptom, Fault]] = []  # of each minimal failure of a new fault
         self._shrunk: dict[Hashable, list[Fault]] = defaultdict(list)
 
     def withdraw(self, entry: Entry) -> None:
@@ -95,7 +96,7 @@ class Triage:
             small = self._as_pinned(failure) or self._shrink(failure, source)
             entry = next((each for each in self._entries(small.claim) if self._matches(each, small)), None)
             if entry is None:
-                fault = self._fault_like(small, source)
+                fault = self._fault_like(small)
                 fault.count(failure)
                 fault.examples.append(small)
                 shrunk.append(fault)
@@ -120,12 +121,13 @@ class Triage:
                         return pinned
         return None
 
-    def _fault_like(self, small: Failure, source: Source) -> Fault:
-        marks = _marks(small, source)
-        fault = next((self._marked[mark] for mark in marks if mark in self._marked), None)
+    def _fault_like(self, small: Failure) -> Fault:
+        symptom = symptom_of(self._cell, finding_of(small, self._cell))
+        alike = (fault for other, fault in self._symptoms if symptom.same_fault(other))
+        fault = next((each for each in alike if each.example.status is small.status), None)
         if fault is None:
             self.new.append(fault := Fault(small))
-        self._marked |= dict.fromkeys(marks, fault)
+        self._symptoms.append((symptom, fault))
         return fault
 
     def _without_known(self, failures: list[Failure]) -> list[Failure]:
@@ -192,16 +194,3 @@ class Triage:
 
 def _exception(failure: Failure) -> str | None:
     return failure.raised.type if failure.raised else None
-
-
-def _marks(failure: Failure, source: Source) -> list[Hashable]:
-    """Minimal failures that share a mark look like one fault, though other calls or sources found them."""
-    input, shape = failure.input, list[Hashable]([failure.claim.pipeline.name])
-    if isinstance(source, Given):
-        shape.append(json.dumps(input))
-    elif isinstance(input, str):
-        shape.append(frozenset((c.isascii(), c.isspace() or unicodedata.category(c)[0]) for c in input))
-    elif isinstance(input, list) and all(isinstance(item, int) for item in input):
-        shape.append(min(len(input), 3))
-    manner = (failure.claim.label, failure.kind, failure.status)
-    return [(failure.status, repr((input, failure.shown))), (manner, json.dumps(input)), (manner, *shape)]

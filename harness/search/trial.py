@@ -19,6 +19,7 @@ from llm_conformance.reports.results import Status
 RESTARTS = 12
 RESTARTS_PER_HANG = 6
 RECENT_OUTPUTS = 100
+SAMPLE = 128  # of each batch
 STOPPED = NotJudged("search-stopped", "the search stopped early, after too many crashes", "runtime")
 UNREACHABLE = NotJudged("server-unreachable", "the server could not be reached", "runtime")
 
@@ -27,6 +28,7 @@ class Trial(NamedTuple):
     input: Any
     outcome: Outcome
     cases: int = 1  # a pack that holds stands for all of its members, and `input` is the first
+    sampled: bool = False  # it is among those that results.json names. Every run picks the same places
 
 
 class Trials:
@@ -55,7 +57,8 @@ class Trials:
                 yield list(self._packed(claim, source.pack, key))
             else:
                 inputs = self._run_cache[key]
-                yield list(map(Trial, inputs, self.judge(claim, inputs, key)))
+                outcomes, step = self.judge(claim, inputs, key), 1 + len(inputs) // SAMPLE
+                yield [Trial(inputs[at], each, sampled=at % step == 0) for at, each in enumerate(outcomes)]
 
     def _batches(self, source: Source) -> Iterator[Hashable]:
         """The key of each batch in the run cache."""
@@ -75,11 +78,13 @@ class Trials:
         )
         for index, outcome in enumerate(self.judge(claim, [input for input, _, _ in joined], key)):
             whole, first, count = joined[index]
+            sampled = index % (1 + len(joined) // SAMPLE) == 0
             if outcome == HELD:
-                yield Trial(first, outcome, count)
+                yield Trial(first, outcome, count, sampled)
                 continue
             alone = self.judge(claim, packs()[index])
-            yield from map(Trial, packs()[index], alone)
+            yield Trial(first, alone[0], sampled=sampled)
+            yield from map(Trial, packs()[index][1:], alone[1:])
             if isinstance(outcome, Failure) and not failures_in(alone):
                 yield Trial(whole, outcome)
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
+from report_support import result
 from support import SEEDED
 
 from llm_conformance.adapters.errors import Raised
@@ -18,6 +19,7 @@ from llm_conformance.harness.ledger.signatures import signatures
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.run_cache import RunCache
+from llm_conformance.reports.results import Outcomes
 
 LETTERS = "uvwxyz"
 TEXTS = st.lists(st.text(LETTERS, max_size=8), max_size=12, unique=True)
@@ -46,7 +48,9 @@ def judged(function, source, entries=()):
     pinned = [each for each in entries if each.input is not None]
     listed = SimpleNamespace(pinned=pinned, reading=lambda _: list(entries), change_in=lambda *_: None)
     with closing(RunCache()) as run_cache:
-        check = CellCheck(Options(), run_cache, None, listed, [])
+        check = CellCheck(
+            result("pass", runtime="toy", outcomes=Outcomes()), Options(), run_cache, None, listed, []
+        )
         check.that("text", Pipeline(loaded), str, source)
     return check
 
@@ -110,4 +114,4 @@ def test_shrinking_keeps_the_kind_of_failure():
 
 
 def test_given_inputs_are_reported_as_they_are():
-    assert inputs(judged(dropping("u"), Given(["xu", "v", "uy"])).triage.new) == ["xu", "uy"]
+    assert inputs(judged(dropping(".!"), Given(["x.", "v", "!y", "y."])).triage.new) == ["x.", "!y"]

@@ -1,0 +1,68 @@
+"""Describes the harm that one failure does, without the input that a seed happened to lead to."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections import Counter
+from typing import Any
+
+from llm_conformance.reports.parting import comparable, is_ids, middles
+from llm_conformance.reports.results import FILES, Finding, Result
+
+CATEGORIES = {"L": "letter", "M": "mark", "N": "digit", "P": "punctuation", "S": "symbol", "Z": "space"}
+LONGEST_VALUE = 100
+
+
+def marks_of_exception(type: str, message: str, place: str) -> list[str]:
+    words = " ".join(re.findall(r"\b[A-Za-z]{2,}\b", re.sub(r"\S*/\S*", "", message))[:9])
+    return [f"{type} in {place}" if place else f"{type}: {words}"]
+
+
+def marks_of(result: Result, finding: Finding) -> list[str]:
+    """Of a wrong value. Empty where only the claim and the kind tell faults apart, as with wrong logits."""
+    expected, actual = finding.expected, finding.actual
+    if result.runtime == FILES or is_single_value(finding):
+        # A measure of the weights differs at each checkpoint, so its value does not identify a fault.
+        if "weights" in result.property and not (is_ids(actual) or isinstance(actual, str | int)):
+            return [f"{_brief(finding.input)} is wrong"]
+        if isinstance(expected, str) and isinstance(actual, str) and len(actual) > LONGEST_VALUE:
+            actual = middles(expected, actual)[1:]  # the rest of a prompt may hold today's date
+        return [f"{_brief(finding.input)} is {_brief(actual)}"]
+    if not comparable(expected, actual):
+        return []
+    _, right, wrong = middles(expected, actual)
+    if is_ids(expected):
+        if not all(str(id) in finding.pieces for id in right + wrong):
+            return []
+        right, wrong = ("".join(finding.pieces[str(id)] for id in part) for part in (right, wrong))
+    # A token's text has its invalid bytes as escapes.
+    right, wrong = (re.sub(r"(\\x[0-9a-f]{2})+", "\ufffd", part) for part in (right, wrong))
+    lost, gained = Counter(right) - Counter(wrong), Counter(wrong) - Counter(right)
+    if not (lost or gained):
+        return sorted({f"regroups {_class_of(each)}" for each in right})
+    return sorted({*(f"loses {_name(each)}" for each in lost), *(f"gains {_name(each)}" for each in gained)})
+
+
+def is_single_value(finding: Finding) -> bool:
+    """Such as the id of a token, or a setting."""
+    return isinstance(finding.input, str | int) and isinstance(finding.actual, int | float | None)
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    if len(text) <= LONGEST_VALUE:
+        return text
+    return f"{text[:LONGEST_VALUE]}... ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
+
+
+def _name(character: str) -> str:
+    """Runtimes mishandle single ASCII signs and spaces, and other characters by class."""
+    single = character.isascii() and not character.isalnum()
+    return json.dumps(character) if single else _class_of(character)
+
+
+def _class_of(character: str) -> str:
+    if not character.isascii():
+        return "non-ASCII"
+    return CATEGORIES.get(unicodedata.category(character)[0], "control")
