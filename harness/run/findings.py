@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from llm_conformance.adapters.registry import FILES
 from llm_conformance.fixtures.model import Model
@@ -18,8 +19,10 @@ from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.faults import is_new
 from llm_conformance.reports.results import Finding, Result, Status
+from llm_conformance.reports.text import shortened
 
 MOST_MARKS, MOST_FOR_AN_ENTRY = 40, 200
+LONGEST_SUMMARY, LONGEST_OUTPUT = 2000, 4000  # the latter beyond the length of what was expected
 MEASURE = "Here e is the largest difference in a logit, in standard deviations of the right logits."
 UNLOADED = "Nothing can be run with this model until it loads."
 
@@ -51,6 +54,8 @@ class Findings:
             count_other_calls(fault, self.check)
         claim, finding = failure.claim, finding_of(failure, self.cell)
         finding.summary = claim.explain(failure) if claim.explain else plain_summary(failure)
+        finding.summary = shortened(finding.summary, LONGEST_SUMMARY)
+        finding.actual = _abridged(finding.actual, LONGEST_OUTPUT + len(str(finding.expected)))
         if re.search(r"\be = \d", finding.summary):
             finding.summary += f" {MEASURE}"
         finding.ways = list(dict.fromkeys([*finding.ways, *fault.counts]))
@@ -87,6 +92,15 @@ class Findings:
         if fault.example.claim.pipeline.loaded.kind.has_vocabulary:
             failures += fault.failures[:MOST_FOR_AN_ENTRY]
         finding.entry = suggested_entry(finding, failures, self.cell.property, self.runtime, self.model)
+
+
+def _abridged(value: Any, longest: int) -> Any:
+    """A broken runtime can return megabytes, which no report should hold."""
+    if isinstance(value, dict):
+        return {key: _abridged(each, longest) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_abridged(each, longest) for each in value[:longest]]
+    return shortened(value, longest) if isinstance(value, str) else value
 
 
 def load_failure(failed: LoadFailed) -> Failure:

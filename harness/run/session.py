@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -118,7 +119,7 @@ class Session(AbstractContextManager["Session"]):
         self, cell: Cell, model: Model, runtime: Runtime, only: Pin | None, bundles: bool, result: Result
     ) -> None:
         remembers = self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles
-        database = FailureDatabase(cell.model, result.runtime, cell.property) if remembers else None
+        database = FailureDatabase(Path(), cell.model, result.runtime, cell.property) if remembers else None
         remembered = [pin for pin in (database.recall() if database else []) if _is_sound(pin, cell, runtime)]
         result.outcomes = Outcomes()
         listed = Listed(self._ledger, runtime, model, cell.property)

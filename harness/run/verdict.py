@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from llm_conformance.adapters.registry import FILES, usual_runtimes
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.rules import catalogue, properties
+from llm_conformance.harness.rules import catalogue, properties, suite_of
 from llm_conformance.reports.coverage import judged_nothing
-from llm_conformance.reports.results import NO_FIX, Result, Status, worst
+from llm_conformance.reports.results import NO_FIX, Result, Status, runtime_label, worst
 
 
 def fails(result: Result, strict: bool) -> bool:
@@ -65,11 +65,26 @@ def verdict(results: list[Result], options: Options) -> tuple[int, str]:
         return 2, nothing
     if unread := unread_models(results):
         return 2, f"No tokenizer property was judged for {', '.join(unread)}. To go without, give --property."
-    runtimes = [spec.partition("==")[0] for spec in options.runtimes] + [*options.pythons, *options.urls]
-    asked_for = [*(("model", model) for model in options.models), *(("runtime", name) for name in runtimes)]
-    for field, name in asked_for:
-        # A cell is `missing` if its model or its runtime is. Blame the one whose cells all are.
-        own = [result for result in results if getattr(result, field) == name]
+    for model in options.models:
+        own = [result for result in results if result.model == model]
         if own and all(result.status is Status.MISSING for result in own):
+            return 2, f"{model} was asked for and is missing."
+    for name, own in _asked_for(results, options):
+        if all(result.status is Status.MISSING for result in own):
             return 2, f"{name} was asked for and is missing."
+        if judged_nothing(own):
+            return 2, f"{name} was asked for, and judged nothing."
     return 0, ""
+
+
+def _asked_for(results: list[Result], options: Options) -> list[tuple[str, list[Result]]]:
+    """Each runtime, property and suite that was named, with its cells. A shard may have none of one."""
+    runtimes = {spec.partition("==")[0] for spec in options.runtimes} | {*options.pythons, *options.urls}
+    cells = defaultdict(list)
+    for result in results:
+        if result.runtime in runtimes:
+            cells[runtime_label(result)].append(result)
+    for result in results:
+        for name in {result.property, suite_of(result.property)}.intersection(options.properties):
+            cells[name].append(result)
+    return list(cells.items())

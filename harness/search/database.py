@@ -5,6 +5,7 @@ Inputs are stored, not choices or seeds, so that they outlive changes to the str
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
@@ -12,8 +13,8 @@ from llm_conformance.harness.search.check import Pin
 
 
 class FailureDatabase:
-    def __init__(self, *cell: str) -> None:
-        self._database = DirectoryBasedExampleDatabase(".hypothesis/examples")
+    def __init__(self, folder: Path, *cell: str) -> None:
+        self._database = DirectoryBasedExampleDatabase(folder / ".hypothesis/examples")
         self._key = json.dumps(["llm-conformance", *cell]).encode()
 
     def recall(self) -> list[Pin]:

@@ -6,16 +6,16 @@ docs/adapters.md describes the gaps.toml files.
 import json
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.errors import BadAdapter, CannotJudge, DeclaredAbsent, Raised
-from llm_conformance.fixtures.facts import FACTS, has_facts
+from llm_conformance.fixtures.facts import Facts, has_facts, require_known_facts
 from llm_conformance.fixtures.model import Model
 
 # The reason ids of what no gaps.toml names.
@@ -30,7 +30,7 @@ class Gap:
     # A model has the gap if it has one of these types, or matches `config` or `only_on`.
     on: list[str] | Literal["all"] | None = None
     config: str = ""
-    only_on: Mapping[str, Any] = field(default_factory=dict)
+    only_on: Facts = field(default_factory=dict)
     versions: str = ""
     # The runtime says so itself, so it counts for old releases and new model types as well.
     refusal: bool = False
@@ -39,8 +39,7 @@ class Gap:
         for pattern in (self.shows, self.config):
             re.compile(pattern)
         SpecifierSet(self.versions)
-        if unknown := self.only_on.keys() - FACTS.keys():
-            raise ValueError(f"there is no fact {min(unknown)!r}")
+        require_known_facts(self.only_on)
 
     @property
     def on_every_model(self) -> bool:

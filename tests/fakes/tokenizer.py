@@ -71,6 +71,12 @@ def misbehave(faults, text):
         until = time.process_time() + (len(text) / 1e5) ** 2
         while time.process_time() < until:
             pass
+    if "declines most texts" in faults and len(text) > 1:
+        raise NotImplementedError("long-texts")
+    if "raises on accents" in faults and "\u0301" in text:
+        raise ValueError("bad text")
+    if "raises beyond ASCII" in faults and not text.isascii():
+        raise ValueError("bad text")
     if "adapter bug" in faults:
         text.no_such_method()
 
@@ -117,6 +123,10 @@ def decode(fake, ids):
     text = fake.inner.decode(ids, skip_special_tokens=False)
     if "invents text" in fake.faults and any(fake.inner.id_to_token(id) is None for id in ids):
         text += "!"
+    if "answers at length" in fake.faults and text == "\t":
+        text *= 3_000_000
+    if "eats all beyond ASCII" in fake.faults:
+        text = text.encode("ascii", "ignore").decode()
     if "eats tabs" in fake.faults:
         text = text.replace("\t", "")
     if "eats a letter after a tab" in fake.faults:

@@ -6,9 +6,12 @@ import shutil
 
 import pytest
 import support
+from fakes.models import TEMPLATE
 from folders.faults import TOKENIZER_FAULTS
 
 import llm_conformance
+from llm_conformance.reports.publish import save
+from llm_conformance.reports.results import Run
 
 
 @pytest.fixture
@@ -37,6 +40,53 @@ def test_a_baseline_accepts_its_faults_under_any_seed_and_no_other(check, tmp_pa
     assert {(f["status"], f["in_baseline"]) for r in results for f in r["findings"]} == {("known", True)}
     for planted in ([old, new], [old, "undecodable id"], ["cannot load"]):
         assert check(planted, *baseline, "--seed=7").returncode == 1, planted
+
+
+@pytest.mark.parametrize(
+    ("old", "worse"),
+    [("raises on accents", "raises beyond ASCII"), ("eats accents", "eats all beyond ASCII")],
+)
+def test_a_baseline_does_not_accept_its_fault_on_more_inputs(model, old, worse):
+    def judged(planted, **options):
+        model.set("config.json", planted=[planted])
+        with support.session("tokenizer", **options) as fake:
+            return support.judge(fake, model.path, "fake", "roundtrip.text")
+
+    save(Run([judged(old)]), model.path.parent / "before")
+    options = {"baseline": model.path.parent / "before", "models": (str(model.path),), "seed": 7}
+    assert judged(old, **options).status == "known"
+    result = judged(worse, **options)
+    assert result.status == "fail"
+    assert any("on fewer inputs" in text for each in result.findings for text in each.narrowed)
+
+
+def crashing_template(messages):
+    return {
+        "chat_template": "{% if messages | length > " + str(messages) + " %}{{ 1 / 0 }}{% endif %}" + TEMPLATE
+    }
+
+
+@pytest.mark.parametrize(
+    ("property", "file", "old", "worse"),
+    [
+        ("chat.prefix", "tokenizer_config.json", crashing_template(3), crashing_template(0)),
+        ("chat.prefix", "tokenizer_config.json", crashing_template(3), crashing_template(2)),
+        ("base.config", "config.json", {"rope_theta": 20000.0}, {"rope_theta": 30000.0}),
+    ],
+)
+def test_a_baseline_does_not_accept_files_that_got_worse(model, property, file, old, worse):
+    model.set("config.json", rope_theta=10000.0)
+    base = shutil.copytree(model.path, model.path.parent / "base")
+
+    def judged(settings, **options):
+        model.set(file, **settings)
+        with support.session(base=str(base), **options) as session:
+            return support.judge(session, model.path, "files", property)
+
+    save(Run([judged(old)]), model.path.parent / "before")
+    options = {"baseline": model.path.parent / "before", "models": (str(model.path),)}
+    assert judged(old, **options).status == "known"
+    assert judged(worse, **options).status == "fail"
 
 
 def test_a_baseline_that_is_bad_or_would_be_overwritten_is_refused(check, tmp_path):

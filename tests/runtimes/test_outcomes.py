@@ -1,0 +1,118 @@
+"""Every case has one outcome, and what was not judged never passes."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from fakes import tokenizer
+from fakes.models import write_model
+from support import command, judge, session, with_fake_runtime
+
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.harness.options import Effort
+from llm_conformance.harness.search.check import Pin
+from llm_conformance.harness.search.database import FailureDatabase
+from llm_conformance.harness.workers.gaps import read_gaps
+
+
+def test_results_count_each_outcome(tmp_path):
+    with session("tokenizer") as fake:
+        healthy = judge(fake, write_model(tmp_path / "a"), "fake", "roundtrip.text").outcomes
+        result = judge(fake, write_model(tmp_path / "b", "eats tabs"), "fake", "roundtrip.text")
+    broken = result.outcomes
+    assert healthy.failed == 0 < broken.failed
+    assert healthy.held == broken.held + broken.failed == result.cases
+
+
+def test_a_cell_in_which_most_cases_were_not_judged_is_an_error(tmp_path):
+    with session("tokenizer") as fake:
+        result = judge(fake, write_model(tmp_path, "declines most texts"), "fake", "roundtrip.text")
+    assert result.status == "error"
+    assert result.outcomes.not_judged["long-texts"] > result.outcomes.held > 0
+
+
+@pytest.mark.parametrize(
+    ("scope", "declared"),
+    [
+        ('on = ["fake"]', True),
+        ('on = ["mamba"]', False),
+        ('on = "all"\nversions = "<1"', False),
+        ("only_on = { spelling = 'byte-level' }", True),
+    ],
+)
+def test_a_capability_is_absent_only_where_that_is_declared(tmp_path, monkeypatch, scope, declared):
+    (tmp_path / "gaps.toml").write_text(f'[[gap]]\nid = "long-texts"\nreason = "by design"\n{scope}\n')
+    monkeypatch.setattr(tokenizer, "ADAPTER", replace(tokenizer.ADAPTER, gaps=tmp_path / "gaps.toml"))
+    with session("tokenizer") as fake:
+        result = judge(
+            fake, write_model(tmp_path / "m", "declines most texts"), "fake", "roundtrip.long_runs"
+        )
+    assert result.status == ("unsupported" if declared else "error")
+    assert result.outcomes.left_out == (["long-texts"] if declared else [])
+    assert ("by design" if declared else "does not declare") in result.reason
+
+
+@pytest.mark.parametrize("name", installed_adapters())
+def test_every_adapter_declares_its_gaps_with_an_id_and_a_scope(name):
+    file = installed_adapters()[name].ADAPTER.gaps
+    assert file and file.is_file()
+    for gap in read_gaps(file).gaps:
+        assert gap.id != "refused" and (gap.on is not None or gap.config or gap.only_on), gap
+
+
+def test_a_blocked_cell_is_green_only_if_the_fault_in_its_way_is_the_known_one(tmp_path):
+    entry = """
+        [[known]]
+        id = "cannot-load"
+        runtime = "fake"
+        versions = ""
+        property = "roundtrip.text"
+        claim = "loading"
+        input = "tokenizer"
+        signature = {{ name = "shows", actual = "{}" }}
+        reason = "It cannot load."
+    """
+    model = write_model(tmp_path / "model", "cannot load")
+    for pattern, status in [("not to my taste", "unsupported"), ("another message", "error")]:
+        (tmp_path / "known.toml").write_text(entry.format(pattern))
+        with session("tokenizer", known=(tmp_path / "known.toml",)) as fake:
+            assert judge(fake, model, "fake", "special.ids").status == status
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        (["--runtime=fake", "--property=special.ids", "--property=cache.prefix"], "cache.prefix"),
+        (["--runtime=fake", "--property=special.ids", "--property=serve"], "serve"),
+        (["--runtime=fake", "--runtime=tiktoken", "--property=special.ids"], "tiktoken"),
+    ],
+)
+def test_what_was_asked_for_by_name_must_judge_something(tmp_path, flags, name):
+    model, environ = write_model(tmp_path / "model"), with_fake_runtime(tmp_path)
+    done = command("check", model, *flags, "--effort=quick", "-j1", cwd=tmp_path, env=environ)
+    assert done.returncode == 2
+    assert done.stdout.splitlines()[-1].startswith(name) and "judged nothing" in done.stdout
+
+
+def test_a_nightly_cell_forgets_a_stored_input_only_once_it_holds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def night(*planted):
+        model = write_model(tmp_path / "model", *planted)
+        with session("tokenizer", effort=Effort.NIGHTLY) as fake:
+            status = judge(fake, model, "fake", "special.ids").status
+        return status, FailureDatabase(tmp_path, str(model), "fake", "special.ids").recall()
+
+    stored = [Pin("named tokens", "<|end|>", "special_id")]
+    assert night("second id") == ("fail", stored)
+    assert night("cannot load") == ("error", stored)
+    assert night() == ("pass", [])
+
+
+def test_an_output_of_megabytes_is_shortened_in_the_finding(tmp_path):
+    with session("tokenizer") as fake:
+        result = judge(fake, write_model(tmp_path, "answers at length"), "fake", "roundtrip.text")
+    [finding] = result.findings
+    assert (
+        finding.input == "\t" and len(json.dumps([finding.summary, finding.actual, finding.entry])) < 20_000
+    )
