@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.merge import read_runs
+from llm_conformance.reports.redaction import public_name
 from llm_conformance.reports.results import Result
 
 
@@ -16,17 +16,13 @@ class Baseline:
 
     def of(self, model: str, runtime: str) -> list[Result]:
         """Its cells with findings."""
-        place = Path(self._renamed.get(model, model)), runtime
+        place = Path(public_name(self._renamed.get(model, model))), runtime
         return [r for r in self._results if r.findings and (Path(r.model), r.runtime) == place]
 
 
-def read_baseline(file: Path | None, out: Path, models: tuple[str, ...]) -> Baseline:
+def read_baseline(file: Path | None, models: tuple[str, ...]) -> Baseline:
     if file is None:
         return Baseline([])
-    if out.resolve() in (file.resolve(), file.resolve().parent) and file.name in ("results.json", out.name):
-        raise UsageError(
-            f"This run would overwrite its baseline {file}. Copy that elsewhere, or give another --out."
-        )
     runs = read_runs([file]).values()
     return Baseline(
         [result for run in runs for result in run.results], () if "tiny:all" in models else models

@@ -21,6 +21,7 @@ from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.fix import require_apart, write_fixes
 from llm_conformance.harness.options import Options, add_arguments, read_options
+from llm_conformance.harness.privacy import keys_in_use
 from llm_conformance.harness.rules import properties, suite_of, suites, suites_folder
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.plan import plan
@@ -30,6 +31,7 @@ from llm_conformance.harness.run.verdict import fails
 from llm_conformance.reports import terminal
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import check_out
+from llm_conformance.reports.redaction import without_keys
 from llm_conformance.reports.results import Result, Status
 from llm_conformance.reports.text import printable
 
@@ -50,7 +52,7 @@ class Matrix:
 
     def judge(self, cell: Cell) -> Result:
         self.session.keep_only(cell.runtime, FILES)
-        return self.session.judge(cell)
+        return without_keys(self.session.judge(cell), keys_in_use(self.options))
 
 
 MATRIX = pytest.StashKey[Matrix]()

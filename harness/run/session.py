@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +20,7 @@ from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.baseline import read_baseline
+from llm_conformance.harness.destinations import working_folder
 from llm_conformance.harness.inputs import flaw_in
 from llm_conformance.harness.ledger import BUILT_IN, Listed, read_ledger
 from llm_conformance.harness.options import Effort, Options
@@ -49,7 +49,7 @@ class Session(AbstractContextManager["Session"]):
         self.warnings: list[str] = []
         ledgers = [] if options.no_known else [*BUILT_IN, *options.known]
         self._ledger = read_ledger(ledgers, self._adapters, self.warnings.append)
-        self._baseline = read_baseline(options.baseline, options.out, options.models)
+        self._baseline = read_baseline(options.baseline, options.models)
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
         self._judged: dict[Cell, Result] = {}  # for the cells that these block
@@ -118,8 +118,10 @@ class Session(AbstractContextManager["Session"]):
     def _judge(
         self, cell: Cell, model: Model, runtime: Runtime, only: Pin | None, bundles: bool, result: Result
     ) -> None:
-        remembers = self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles
-        database = FailureDatabase(Path(), cell.model, result.runtime, cell.property) if remembers else None
+        database = None
+        if self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles:
+            folder = working_folder([*self.options.models, self.options.base])
+            database = FailureDatabase(folder, cell.model, result.runtime, cell.property)
         remembered = [pin for pin in (database.recall() if database else []) if _is_sound(pin, cell, runtime)]
         result.outcomes = Outcomes()
         listed = Listed(self._ledger, runtime, model, cell.property)
