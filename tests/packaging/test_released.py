@@ -1,6 +1,7 @@
 """What users wrote against a release, or stored with it, still works.
 
 The files in format_1/ are never edited. 79ac62f wrote those in run/, and shipped sentencepiece-adapter/.
+b560c57 wrote those in b560c57-run/, on the model that `released_model` writes.
 """
 
 import importlib
@@ -9,7 +10,8 @@ import subprocess
 from dataclasses import asdict
 
 import pytest
-from support import ROOT, TESTS, command
+from fakes.models import write_model
+from support import ROOT, TESTS, command, with_fake_runtime
 
 from llm_conformance.harness.ledger import read_ledger
 from llm_conformance.reports.merge import read_runs
@@ -40,7 +42,7 @@ def holds_all_of(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("name", ["results.json", "run/results.json"])
+@pytest.mark.parametrize("name", ["results.json", "run/results.json", "b560c57-run/results.json"])
 def test_results(name, tmp_path):
     [run] = read_runs([FORMAT_1 / name]).values()
     assert holds_all_of({"format": 1, **asdict(run)}, json.loads((FORMAT_1 / name).read_bytes()))
@@ -53,6 +55,39 @@ def test_a_case(case):
     if "is not installed" in done.stdout:
         pytest.skip(done.stdout)
     assert (done.returncode, "still failing" in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+def released_model(folder, *further_faults):
+    return write_model(
+        folder / "model", "eats tabs", "undecodable id", "second id", *further_faults, pad_token="!"
+    )
+
+
+def test_a_case_of_the_files(tmp_path):
+    released_model(tmp_path)
+    done = command("replay", FORMAT_1 / "b560c57-run/files-pad.no_collision.json", cwd=tmp_path)
+    assert (done.returncode, "still failing" in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("further_faults", "status"), [([], 0), (["cleans up"], 1)])
+def test_a_baseline_of_b560c57(tmp_path, further_faults, status):
+    properties = ["roundtrip.text", "roundtrip.every_id", "special.ids", "pad.no_collision"]
+    done = command(
+        *("check", released_model(tmp_path, *further_faults), "--runtime=fake", "--runtime=files"),
+        *(f"--property={each}" for each in properties),
+        *("--effort=quick", "--seed=7", "-j1", "--baseline", FORMAT_1 / "b560c57-run"),
+        cwd=tmp_path,
+        env=with_fake_runtime(tmp_path),
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+
+
+def test_a_baseline_of_79ac62f(tmp_path):
+    flags = ["--runtime=torchtune", "--property=pad.no_collision", "--effort=quick", "--no-known"]
+    done = command("check", "llama32", *flags, "--baseline", FORMAT_1 / "run", cwd=tmp_path)
+    if "is not installed" in done.stdout:
+        pytest.skip(done.stdout)
+    assert (done.returncode, "in the baseline" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 def test_a_ledger():
