@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 KEY = "LLM_CONFORMANCE_API_KEY"
 SERVED_MODEL = "LLM_CONFORMANCE_SERVED_MODEL"
-LISTING_SECONDS = 10
+PROBE_SECONDS = 15  # for the list of models, and for the first token from each route
 
 
 def identify(url: str) -> tuple[str, ...]:
@@ -39,27 +39,22 @@ ADAPTER = Adapter(
 
 @provides(roles.Server)
 def server_of(model: Model, context: Context) -> Load:
-    name = os.environ.get(SERVED_MODEL) or context.call(served_name, url=context.url, given=model.name)
-    arguments = {"url": context.url, "model": name, "key_variable": KEY}
-    return Load(connect, arguments, (NOTE,), memoize=True, shell=request_sh)
+    server = {"url": context.url, "key_variable": KEY, "probe_seconds": PROBE_SECONDS}
+    name = os.environ.get(SERVED_MODEL) or context.call(served_name, server=server, given=model.name)
+    return Load(connect, server | {"model": name}, (NOTE,), memoize=True, shell=request_sh)
 
 
-def connect(url: str, model: str, key_variable: str) -> dict[str, Any]:
-    return {"url": url, "model": model, "key_variable": key_variable}
+def connect(**server: Any) -> dict[str, Any]:
+    return server
 
 
-def served_name(url: str, given: str) -> str:
+def served_name(server: dict[str, Any], given: str) -> str:
     """The listed model that is named after the folder, or the only one. No other is tried: that may cost."""
-    import socket
-
-    server, names = connect(url, "", KEY), []
-    socket.setdefaulttimeout(LISTING_SECONDS)
+    names = []
     # The first request for an answer says what is wrong with the server, if more is than its list.
     with contextlib.suppress(ServerError, OSError, ValueError, LookupError, TypeError, RecursionError):
-        names = [
-            without_key(server, str(each["id"])) for each in json.loads(fetch(server, "/models")[1])["data"]
-        ]
-    socket.setdefaulttimeout(None)
+        _, listing = fetch(server, "/models", seconds=server["probe_seconds"])
+        names = [without_key(server, str(each["id"])) for each in json.loads(listing)["data"]]
     folder = Path(given).absolute().name
     fitting = [name for word in (folder, "scripted") for name in names if word in name]
     return next(iter(fitting), names[0] if len(names) == 1 else given)

@@ -75,15 +75,10 @@ def completion(twin: dict[str, Any], batch: Batch) -> list[Answer]:
     with start_with(twin, flags) as port:
         for prompt in batch["prompts"]:
             reply = complete(port, prompt, batch["generate"], cache_prompt=False, **sampling)
-            # It makes up a probability of 1 for a token that it drafted.
-            chosen = [
-                step["logprob"] if step["top_logprobs"] else None
-                for step in reply["completion_probabilities"]
-            ]
             answer = {
                 "tokens": reply["tokens"],
                 "logits": logprobs(reply),
-                "logprobs": chosen,
+                "logprobs": [step["logprob"] for step in reply["completion_probabilities"]],
                 "barred": [EOS],
             }
             answers.append({"prompt": prompt, "passes": reply["timings"].get("draft_n", 0), **answer})

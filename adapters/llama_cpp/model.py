@@ -63,11 +63,9 @@ def spelled_flags(program: Path) -> dict[str, list[str]]:
 def open_twin(
     program: Path, gguf: Path, exact: list[str], drafting: list[str], model_type: str
 ) -> Iterator[dict[str, Any]]:
-    import tempfile
-
-    with tempfile.TemporaryDirectory() as slots, contextlib.ExitStack() as servers:
+    with contextlib.ExitStack() as servers:
         # A GGUF that does not load must fail here, and not as a finding on the first input.
-        common = ["-c", "2048", "-t", "1", "--slot-save-path", slots]
+        common = ["-c", "2048", "-t", "1", "--slot-save-path", "$STATE"]
         ports = {"cold": servers.enter_context(serve(program, gguf, common + exact))}
         start = lambda *flags: serve(program, gguf, [*common, *flags])  # noqa: E731
         yield {

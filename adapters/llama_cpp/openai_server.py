@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
+from llm_conformance.adapters.llama_cpp.server import COMMAND
 from llm_conformance.adapters.protocol import Context, Load, provides
-from llm_conformance.adapters.shared.launcher import NAME
-from llm_conformance.adapters.shared.served import LOOPBACK, launched
+from llm_conformance.adapters.shared.served import launched
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
@@ -18,5 +18,5 @@ def server_of(model: Model, context: Context) -> Load:
     from llm_conformance.fixtures.scripted.files import scripted_gguf
 
     # Its threads spin while they wait, which on few cores takes the time from the client.
-    flags = ["--jinja", "--offline", "--device", "none", "--threads", "1", "--log-verbosity", "1"]
-    return launched(scripted_gguf(model), ["-m", f"{NAME}.gguf", *LOOPBACK, *flags], program=context.program)
+    flags = ["--jinja", "--offline", "--threads", "1"]
+    return launched(scripted_gguf(model), [*COMMAND, *flags], program=context.program)

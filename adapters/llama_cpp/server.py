@@ -1,4 +1,8 @@
-"""Starts a llama-server on the loopback address, and talks to it."""
+"""llama-server's native routes.
+
+They do not go through the shared transport: a sweep sends thousands of small requests, which are faster on
+one kept connection, and ledgers know a refusal of these routes as a RuntimeError.
+"""
 
 from __future__ import annotations
 
@@ -6,52 +10,32 @@ import contextlib
 import functools
 import http.client
 import json
-import os
-import socket
 import subprocess
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from llm_conformance.adapters.shared.launcher import LOG, NAME, inherited_environ, started
 
-def environ() -> dict[str, str]:
-    """llama-server takes options from these variables: its key, port, model and template among them."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "AIP_"))}
+# With `-ngl 0` in place of `--device none` it would still hand large batches to a GPU.
+COMMAND = [
+    *("-m", f"{NAME}.gguf", "--host", "127.0.0.1", "--port", "$PORT", "--device", "none"),
+    *("--log-verbosity", "1", "--log-file", LOG),
+]
 
 
 def output_of(program: Path | str, flag: str) -> str:
-    done = subprocess.run([program, flag], env=environ(), capture_output=True, errors="replace", timeout=60)
+    done = subprocess.run(
+        [program, flag], env=inherited_environ(), capture_output=True, errors="replace", timeout=60
+    )
     return done.stderr + done.stdout
 
 
 @contextlib.contextmanager
 def serve(program: Path, gguf: Path, flags: Sequence[str] = ()) -> Iterator[int]:
     """Yields the server's port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), *flags]
-    # With `-ngl 0` it would still hand large batches to a GPU.
-    server = subprocess.Popen([*command, "--device", "none", "--log-verbosity", "1"], env=environ())
-    try:
-        while server.poll() is None and not is_ready(port):
-            time.sleep(0.02)
-        if server.returncode is not None:
-            # A signal ended it, or it gave up.
-            kind = ConnectionError if server.returncode <= 0 else RuntimeError
-            raise kind(f"llama-server exited with status {server.returncode} while loading")
-        yield port
-    finally:
-        server.kill()
-        server.wait()
-
-
-def is_ready(port: int) -> bool:
-    try:
-        post(port, "/tokenize", {"content": ""})
-    except (ConnectionError, RuntimeError) as error:
-        return isinstance(error, RuntimeError) and not str(error).startswith("HTTP 503")
-    return True
+    with started(gguf, [*COMMAND, *flags], program, ready="/health") as server:
+        yield server["port"]
 
 
 CONNECTION = functools.lru_cache(4)(http.client.HTTPConnection)

@@ -28,80 +28,90 @@ def body_of(server: dict[str, Any], request: Body) -> Body:
 
 def ask(server: dict[str, Any], request: Body) -> Reply:
     kind, content = fetch(server, path_of(request), body_of(server, request))
+    chat = "messages" in request
     try:
-        reply = streamed(content.decode(), kind) if request.get("stream") else whole(json.loads(content))
+        text = without_key(server, content.decode())
+        reply = streamed(text, kind, chat) if request.get("stream") else whole(json.loads(text), chat)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         said = without_key(server, content.decode(errors="replace"))
         raise ServerError(
             f"the answer is not of the protocol ({type(error).__name__}): {said[:200]}"
         ) from None
-    return json.loads(without_key(server, json.dumps(reply)))
+    return json.loads(without_key(server, json.dumps(reply)))  # a stream may send the key in pieces
 
 
-def texts_of(choice: Any) -> tuple[str, str]:
-    """The content and the reasoning, of a whole answer or of a chunk."""
-    message = choice.get("delta", choice.get("message"))
-    if message is None:
-        return "" + (choice["text"] or ""), ""
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    return "" + (message.get("content") or ""), "" + (reasoning or "")
+def content_of(message: Any) -> str:
+    """Of a message or a delta. Anything but a text or null raises TypeError."""
+    return "" + (message.get("content") or "")
 
 
-def calls_of(choices: list[Any]) -> dict[Any, dict[str, Any]]:
-    """By their index. A stream sends a call in pieces, whose texts a client joins."""
-    calls: dict[Any, dict[str, Any]] = {}
-    for choice in choices:
-        for at, piece in enumerate(choice.get("delta", choice.get("message", {})).get("tool_calls") or []):
-            index = piece.get("index") if "delta" in choice else at
-            call = calls.setdefault(index, {"id": None, "type": None, "name": "", "arguments": ""})
-            call |= {key: call[key] or piece.get(key) for key in ("id", "type")}
-            for key in ("name", "arguments"):
-                call[key] += (piece.get("function") or {}).get(key) or ""
-    return calls
+def reasoning_of(message: Any) -> str:
+    return "" + (message.get("reasoning_content") or message.get("reasoning") or "")
 
 
-def flaws_in(calls: dict[Any, dict[str, Any]]) -> list[str]:
+def calls_of(pieces: list[Any]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The calls, and their flaws. A stream sends a call in pieces, whose texts a client joins by index."""
+    grouped: dict[Any, list[Any]] = {}
+    for piece in pieces:
+        grouped.setdefault(piece.get("index"), []).append(piece)
+    calls = []
+    for own in grouped.values():
+        call = {key: next((each[key] for each in own if each.get(key)), None) for key in ("id", "type")}
+        for key in ("name", "arguments"):
+            call[key] = "".join((each.get("function") or {}).get(key) or "" for each in own)
+        calls.append(call)
+    ids = [{each.get("id") for each in own} - {None, ""} for own in grouped.values()]
     flaws = {
-        "the calls' indexes do not count from 0": list(calls) != list(range(len(calls))),
-        "a call has no id of its own": len({call["id"] for call in calls.values()} - {None, ""}) < len(calls),
-        "a call's type is not function": any(call["type"] != "function" for call in calls.values()),
+        "the calls' indexes do not count from 0": list(grouped) != list(range(len(grouped))),
+        "a call has no id of its own": len({call["id"] for call in calls} - {None}) < len(calls),
+        "a call's id changes between chunks": any(len(each) > 1 for each in ids),
+        "a call's type is not function": any(
+            each.get("type") not in ("function", None, "") for each in pieces
+        ),
     }
-    return [flaw for flaw, found in flaws.items() if found]
+    return calls, [flaw for flaw, found in flaws.items() if found]
 
 
-def whole(answer: Any) -> Reply:
+def whole(answer: Any, chat: bool) -> Reply:
     [choice] = answer["choices"]
-    text, reasoning = texts_of(choice)
+    message = choice["message"] if chat else {"content": choice["text"]}
+    pieces = [each | {"index": at} for at, each in enumerate(message.get("tool_calls") or [])]
+    calls, call_flaws = calls_of(pieces)
     scored = (choice.get("logprobs") or {}).get("content") or []
     flaws = {
-        "its role is not assistant": "message" in choice and choice["message"].get("role") != "assistant",
+        "its role is not assistant": chat and message.get("role") != "assistant",
         "its choice's index is not 0": choice.get("index") != 0,
+        # Only a chunk may leave the type out.
+        "a call's type is not function": not all(each.get("type") for each in pieces),
     }
     return {
-        "text": text,
-        "reasoning": reasoning,
-        "calls": list(calls_of([choice]).values()),
+        "text": content_of(message),
+        "reasoning": reasoning_of(message),
+        "calls": calls,
         "ids": choice.get("token_ids") or [each["id"] for each in scored if "id" in each] or None,
         "events": 1,
         "finish_reason": choice.get("finish_reason"),
         "usage": answer.get("usage"),
-        "flaws": [flaw for flaw, found in flaws.items() if found] + flaws_in(calls_of([choice])),
+        "flaws": [flaw for flaw, found in flaws.items() if found] + call_flaws,
     }
 
 
-def streamed(content: str, kind: str) -> Reply:
-    # An event ends at an empty line. One that has no data is a comment, or keeps the connection alive.
+def streamed(content: str, kind: str, chat: bool) -> Reply:
+    # An event ends at an empty line. One that has no data, or is named ping, keeps the connection alive.
     *blocks, unfinished = re.sub("\r\n?", "\n", content).split("\n\n")
+    blocks = [block for block in blocks if not re.search("(?m)^event: ?ping$", block)]
     events = ["\n".join(lines) for block in blocks if (lines := re.findall("(?m)^data: ?(.*)", block))]
     chunks = [json.loads(event) for event in events if event != "[DONE]"]
     for chunk in chunks:
-        if "error" in chunk:
+        if chunk.get("error"):
             raise ServerError(f"the stream has an error event: {json.dumps(chunk['error'])}")
     choices = [choice for chunk in chunks for choice in chunk.get("choices") or []]
-    pieces, thoughts = [texts_of(each)[0] for each in choices], [texts_of(each)[1] for each in choices]
+    deltas = [each["delta"] if chat else {"content": each["text"]} for each in choices]
+    texts = [content_of(each) for each in deltas]
+    calls, call_flaws = calls_of([piece for each in deltas for piece in each.get("tool_calls") or []])
     ends = [at for at, each in enumerate(choices) if each.get("finish_reason")]
     if not ends and "[DONE]" not in events:
-        raise ServerError(f"the stream breaks off after {''.join(pieces)[-200:]!r}")
+        raise ServerError(f"the stream breaks off after {''.join(texts)[-200:]!r}")
     flaws = {
         "its type is not text/event-stream": not kind.startswith("text/event-stream"),
         "its last event is not closed by an empty line": "data:" in unfinished,
@@ -109,20 +119,19 @@ def streamed(content: str, kind: str) -> Reply:
         "a chunk has no list of choices": any(not isinstance(chunk.get("choices"), list) for chunk in chunks),
         "its chunks have different ids": len({str(chunk.get("id")) for chunk in chunks}) > 1,
         "a choice's index is not 0": any(each.get("index") != 0 for each in choices),
-        "no delta has the role": "delta" in choices[0]
-        and not any(each["delta"].get("role") for each in choices),
+        "its role is not assistant": any(each.get("role") not in ("assistant", None, "") for each in deltas),
         "finish_reason does not come once": len(ends) != 1,
-        "text follows finish_reason": bool(ends) and any(pieces[ends[0] + 1 :]),
+        "text follows finish_reason": bool(ends) and any(texts[ends[0] + 1 :]),
     }
     return {
-        "text": "".join(pieces),
-        "reasoning": "".join(thoughts),
-        "calls": list(calls_of(choices).values()),
+        "text": "".join(texts),
+        "reasoning": "".join(map(reasoning_of, deltas)),
+        "calls": calls,
         "ids": None,
         "events": len(chunks),
         "finish_reason": choices[ends[-1]]["finish_reason"] if ends else None,
         "usage": next((chunk["usage"] for chunk in reversed(chunks) if chunk.get("usage")), None),
-        "flaws": [flaw for flaw, found in flaws.items() if found] + flaws_in(calls_of(choices)),
+        "flaws": [flaw for flaw, found in flaws.items() if found] + call_flaws,
     }
 
 

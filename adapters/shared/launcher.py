@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import site
 import socket
@@ -19,6 +20,8 @@ from typing import Any
 from llm_conformance.adapters.shared.transport import ServerError, fetch, generates
 
 NAME = "scripted"  # of the model in requests, and of its copy in the server's folder
+LOG = "server.log"  # in that folder. If a server writes it and fails to start, its first error is reported
+PROBE_SECONDS = 120  # for one token, which may include loading the model
 PRIVATE = {
     **dict.fromkeys(
         ("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "HF_HUB_CACHE"), "$STATE"
@@ -54,36 +57,36 @@ def started(
     environ: Mapping[str, str] | None = None,
     side_files: Mapping[str, str] | None = None,
     then: Sequence[str] = (),
+    ready: str = "/v1/models",
 ) -> Iterator[dict[str, Any]]:
     """`command` has the arguments of the program, or else of Python, and `then` those to run once it answers.
 
     $PORT and $STATE stand for the server's port and its folder, which also gets the `side_files`.
+    The server has started once the path `ready` answers.
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     state, executable = tempfile.mkdtemp(prefix="server-"), str(program or sys.executable)
     copy = shutil.copytree if model.is_dir() else shutil.copyfile  # Ollama refuses a link
-    copy(model, Path(state, NAME + model.suffix * model.is_file()))
+    copy(model, Path(state, NAME + (model.suffix if model.is_file() else "")))
     for name, text in (side_files or {}).items():
         Path(state, name).write_text(text, encoding="utf-8")
 
     def filled(text: str) -> str:
-        return Template(text).substitute(PORT=port, STATE=state)
+        return Template(text).safe_substitute(PORT=port, STATE=state)
 
-    env = {name: value for name, value in os.environ.items() if not name.startswith(IGNORED)}
+    env = inherited_environ()
     env |= {name: filled(value) for name, value in {**PRIVATE, **(environ or {})}.items()}
     env["PYTHONUSERBASE"] = site.getuserbase()  # which would else move with HOME
     arguments = ["/bin/sh", "-c", LIFELINE, state, executable, *map(filled, command)]
     with subprocess.Popen(
         arguments, cwd=state, env=env, stdin=subprocess.PIPE, start_new_session=True
     ) as process:
-        server = {"url": f"http://127.0.0.1:{port}/v1", "model": NAME, "process": process}
-        while not answers(server):
-            if process.poll() == 2:
-                raise NotImplementedError("its server does not take our options")
+        root = f"http://127.0.0.1:{port}"
+        while not answers({"url": root, "process": process}, ready):
             if process.poll() is not None:
-                raise RuntimeError(f"the server exited with status {process.poll()} as it started")
-            time.sleep(0.05)
+                raise start_failure(process.returncode, Path(state, LOG))
+            time.sleep(0.02)
         if then:
             done = subprocess.run(
                 [executable, *then], cwd=state, env=env, capture_output=True, errors="replace"
@@ -92,12 +95,32 @@ def started(
                 raise RuntimeError(
                     f"`{' '.join(then)}` failed: {done.stderr.rpartition('Error: ')[2][-300:]}"
                 )
-        yield server
+        yield {
+            "url": f"{root}/v1",
+            "port": port,
+            "model": NAME,
+            "process": process,
+            "probe_seconds": PROBE_SECONDS,
+        }
 
 
-def answers(server: dict[str, Any]) -> bool:
+def inherited_environ() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(IGNORED)}
+
+
+def start_failure(status: int, log: Path) -> Exception:
+    if status == 2:  # a usage error
+        return NotImplementedError("server-options: its server does not take our options")
+    message = f"the server exited with status {status} as it started"
+    if status <= 0:  # a signal ended it, which is a crash
+        return ConnectionError(message)
+    errors = re.findall(r"\berror\b.*", log.read_text(errors="replace")) if log.exists() else []
+    return RuntimeError(": ".join([message, *errors[:1]]))
+
+
+def answers(server: dict[str, Any], path: str = "/models") -> bool:
     try:
-        fetch(server, "/models")
+        fetch(server, path)
     except (ConnectionError, ServerError) as error:
         return isinstance(error, ServerError) and error.code != 503  # which says that it is loading
     return True

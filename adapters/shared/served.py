@@ -58,12 +58,18 @@ def _serve_sh(
 def request_sh(server: Mapping[str, Any], operation: Function, input: Any, **options: Any) -> dict[str, str]:
     requests: list[Body] = input if isinstance(input, list) else [input | options]
     key = f' -H "Authorization: Bearer ${server["key_variable"]}"' if "key_variable" in server else ""
-    lines = ["#!/bin/sh"]
+    concurrent = operation is client.at_once
+    lines = [
+        "#!/bin/sh",
+        "# It reads no .curlrc (-q) and uses no proxy, so requests go to this address alone.",
+    ]
     for request in requests:
         url, body = server["url"].rstrip("/") + client.path_of(request), client.body_of(dict(server), request)
-        leaves = " --max-time 0.05" * bool(request.get("hangs_up"))
+        leaves = " --max-time 0.05" if request.get("hangs_up") else ""
         lines += [
-            f'curl -sS -N{leaves} "{url}" -H "Content-Type: application/json"{key} \\',
-            f"  -d {shlex.quote(json.dumps(body))}" + " &" * (operation is client.at_once),
+            f'curl -q --noproxy "*" -sS -N{leaves} "{url}" -H "Content-Type: application/json"{key} \\',
+            f"  -d {shlex.quote(json.dumps(body))}{' &' if concurrent else ''}",
         ]
-    return {"request.sh": "\n".join(lines + ["wait"] * (operation is client.at_once)) + "\n"}
+    if concurrent:
+        lines.append("wait")
+    return {"request.sh": "\n".join(lines) + "\n"}

@@ -4,6 +4,7 @@ import psutil
 import pytest
 import support
 from packaging.specifiers import SpecifierSet
+from support import shared
 
 from llm_conformance.adapters.llama_cpp import ADAPTER, identify
 from llm_conformance.adapters.roles import Twin
@@ -51,6 +52,24 @@ def test_drafts_are_both_accepted_and_rejected():
             sum, zip(*(each["passes"] for each in reuse(fixed | {"options": draft})), strict=True)
         )
     assert 0 < accepted < drafted
+
+
+def test_the_log_probability_of_a_drafted_token_is_judged():
+    with support.session(no_known=True) as session:
+        result = support.judge(session, "tiny:llama", "llama.cpp", "generate.steps")
+    assert [list(each.input["options"]) for each in result.findings] == [["--model-draft"]]
+
+
+def test_an_unknown_pre_tokenizer_fails_and_is_named(tmp_path):
+    content = shared("gguf/ggml-vocab-gpt-2.gguf").read_bytes()
+    name = (5).to_bytes(8, "little") + b"gpt-2"
+    assert name in content
+    (tmp_path / "model.gguf").write_bytes(content.replace(name, name[:-1] + b"9"))
+    with support.session() as session:
+        result = support.judge(session, tmp_path / "model.gguf", "llama.cpp", "roundtrip.text")
+    [finding] = result.findings
+    assert (result.status, finding.reproduced) == ("fail", True)
+    assert "unknown pre-tokenizer type: 'gpt-9'" in finding.summary
 
 
 def program_that_prints(folder, line):
