@@ -17,7 +17,6 @@ if TYPE_CHECKING:
         BatchHistory,
         Body,
         CacheClass,
-        Config,
         Conversation,
         Ending,
         History,
@@ -170,7 +169,8 @@ class Twin(Kind):
     name = "twin"
     parameters: ClassVar = {
         "seed": "Of the weights. Another seed tells a tie from a fault",
-        "scale": "Widens the twin, to tell whether smallness causes a crash",
+        "scale": "Widens the twin, where the usual one depends too little on its prefix",
+        "select_all": "If true, each top-k of experts or keys takes them all, so that none can tie",
         "dtype": "In place of `--dtype`, to measure the noise of that",
     }
     runs_model = True
@@ -212,7 +212,6 @@ class Twin(Kind):
     stops: Role[Speeches, list[Ending]] = Role(
         "Where generation ends each row", "options", "per_row", "stops_on_runs", "drops_stop"
     )
-    config_as_read: Role[Config, Config] = Role("A config, with the settings that the runtime has built in")
 
 
 class ShortHead(Kind):

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     # Logits or log probabilities, a row for each token. A row is empty where the runtime reports none.
     Rows = Logits | list[Any]
 
-Config = dict[str, Any]
 Messages = list[dict[str, str]]
 # [step, value] pairs: ["extend", ids], ["trim", count], and "reset", "fork", "switch", "save" and "load"
 # with null. A fork goes on with the copy, and a switch turns to the cache that has waited longest.
@@ -152,7 +151,7 @@ class Answer(TypedDict):
     tokens: list[int]  # by greedy choice, unless an option says otherwise
     logits: Rows
     prompt: NotRequired[list[int]]  # in all roles but `batch`
-    logprobs: NotRequired[list[float | None]]  # those that it reports for the tokens
+    logprobs: NotRequired[list[float]]  # those that it reports for the tokens
     barred: NotRequired[list[int]]  # ids that it was told never to choose
     score: NotRequired[float]  # of a beam: the sum of those
     reused: NotRequired[int]  # in a Session: how many of the prompt's tokens came from the cache

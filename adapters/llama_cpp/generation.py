@@ -83,9 +83,3 @@ def completion(twin: dict[str, Any], batch: Batch) -> list[Answer]:
             }
             answers.append({"prompt": prompt, "passes": reply["timings"].get("draft_n", 0), **answer})
     return answers
-
-
-@operation(roles.Twin.config_as_read)
-def config_as_read(twin: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """llama.cpp turns Phi-3's window off, and says so in its log."""
-    return config | {"sliding_window": None} if config["model_type"] == "phi3" else config

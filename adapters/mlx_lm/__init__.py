@@ -11,7 +11,6 @@ ADAPTER = Adapter(
     module="mlx_lm",
     requirements=("mlx-lm", "mlx", "transformers", "tokenizers"),
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
-    preload=("mlx_lm",),
     borrows=(client,),
     gaps=Path(__file__).with_name("gaps.toml"),
     limits=(Limit(STREAM_TRIMS, True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),),

@@ -24,20 +24,17 @@ BATCH_STEPS = ["merge", "select", "extract", "trim"]
 
 @operation(roles.Twin.caches)
 def caches(model: Module, _: None) -> list[CacheClass]:
-    """The default is plain, rotating, chunked or recurrent, layer by layer."""
-    quantizes = any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default"))
-    return [
-        {"name": "default", "steps": STEPS, "batch_steps": BATCH_STEPS},
-        # Once this one is full it forgets tokens, as it is meant to. A model that makes its own ignores it.
-        {
-            "name": "max_kv_size",
-            "steps": STEPS,
-            "batch_steps": BATCH_STEPS,
-            "max_tokens": 40,
-            "offered": not hasattr(model, "make_cache"),
-        },
-        {"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2, "offered": quantizes},
-    ]
+    """The default is plain, rotating, chunked or recurrent, layer by layer.
+
+    Where mlx-lm ignores `max_kv_size` or `kv_bits` it makes the default cache. generate.steps reports that.
+    """
+    classes: list[CacheClass] = [{"name": "default", "steps": STEPS, "batch_steps": BATCH_STEPS}]
+    if not hasattr(model, "make_cache"):
+        # Once this one is full it forgets tokens, as it is meant to.
+        classes.append({"name": "max_kv_size", "steps": STEPS, "batch_steps": BATCH_STEPS, "max_tokens": 40})
+    if any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default")):
+        classes.append({"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2})
+    return classes
 
 
 def new_cache(model: Module, kind: str) -> Any:
@@ -87,7 +84,7 @@ def history(model: Module, steps: History, cache: str) -> list[Logits]:
 
 def merged(caches: list[Any]) -> list[Any]:
     if not all(hasattr(layer, "merge") for layer in caches[0]):
-        raise NotImplementedError("the cache cannot be merged")
+        raise NotImplementedError("cache-merge")
     return [layers[0].merge(list(layers)) for layers in zip(*caches, strict=True)]
 
 

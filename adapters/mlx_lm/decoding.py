@@ -29,6 +29,8 @@ def arguments_for(options: dict[str, Any]) -> dict[str, Any]:
     from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
     arguments = dict(options)
+    if "kv_bits" in options:
+        arguments = {"kv_group_size": 32, "quantized_kv_start": 0} | arguments
     if "top_k" in options:
         arguments["sampler"] = make_sampler(temp=1.0, top_k=arguments.pop("top_k"))
     if "repetition_penalty" in options:
@@ -50,38 +52,37 @@ def answer_of(prompt: list[int], responses: list[Any]) -> Answer:
         {"prefill_step_size": 3},
         {"draft_model": "erring"},
         {"kv_bits": 8, "quantized_kv_start": 6},
+        {"max_kv_size": 512},  # more than any case fills
         {"top_k": 4},
         {"repetition_penalty": 1.5, "prefill_step_size": 3},
         {"draft_model": "erring", "num_draft_tokens": 4, "prefill_step_size": 3},
         {"draft_model": "erring", "repetition_penalty": 1.5},
         {"draft_model": "erring", "kv_bits": 8, "quantized_kv_start": 6},
     ],
-    effects=["draft_model", "kv_bits"],
+    effects=["draft_model", "kv_bits", "max_kv_size"],
     quantizes={"kv_bits": 0.2},
 )
 def stream_generate(model: Module, batch: Batch) -> list[Answer]:
+    from unittest.mock import patch
+
     import mlx.core as mx
     import mlx_lm
-    from mlx_lm.models.cache import make_prompt_cache
 
     answers, tokenizer = [], letters_of(model)
-    if "kv_bits" in batch["options"] and not any(
-        hasattr(c, "to_quantized") for c in make_prompt_cache(model)
-    ):
-        raise NotImplementedError("the model has no 8-bit cache")
     mx.random.seed(0)
     for prompt in batch["prompts"]:
         options: dict[str, Any] = arguments_for(batch["options"]) | {"max_tokens": batch["generate"]}
         if "draft_model" in batch["options"]:
             options["draft_model"] = erring_draft(model)
-        if "kv_bits" in batch["options"]:
-            options |= {"kv_group_size": 32} | {"quantized_kv_start": options.get("quantized_kv_start", 0)}
-        if "kv_bits" in batch["options"] and "draft_model" not in batch["options"]:
-            options["prompt_cache"] = make_prompt_cache(model)  # to see what becomes of it
-        responses = list(mlx_lm.stream_generate(model, tokenizer, prompt, **options))
-        drafted = sum(getattr(each, "from_draft", 0) for each in responses)
-        quantized = sum(hasattr(layer, "bits") for layer in options.get("prompt_cache", []))
-        answers.append(answer_of(prompt, responses) | {"passes": [drafted, quantized]})
+        with patch.object(type(model), "__call__", autospec=True, side_effect=type(model).__call__) as spy:
+            responses = list(mlx_lm.stream_generate(model, tokenizer, prompt, **options))
+        cache = spy.call_args.kwargs["cache"]
+        passes = {
+            "drafted": sum(getattr(each, "from_draft", 0) for each in responses),
+            "bits": [getattr(layer, "bits", None) for layer in cache],
+            "max_size": [getattr(layer, "max_size", None) for layer in cache],
+        }
+        answers.append(answer_of(prompt, responses) | {"passes": passes})
     return answers
 
 

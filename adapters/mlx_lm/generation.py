@@ -86,14 +86,6 @@ def batch_generator(model: Module, batch: Batch, alone: bool = False) -> list[An
     return list(answers.values())
 
 
-@operation(roles.Twin.config_as_read)
-def config_as_read(model: Module, config: dict[str, Any]) -> dict[str, Any]:
-    """`SuScaledRoPE` always takes the long factors, and Phi-3 and Gemma 2 have no window argument."""
-    if "long_factor" in (scaling := config["rope_scaling"] or {}):
-        config = config | {"rope_scaling": scaling | {"short_factor": scaling["long_factor"]}}
-    return config | {"sliding_window": None} if config["model_type"] in ("phi3", "gemma2") else config
-
-
 @provides(roles.ShortHead)
 def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
     note = "mlx-lm has no model with a short head, so its logits processors were called directly."

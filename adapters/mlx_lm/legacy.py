@@ -108,7 +108,7 @@ def one_pass(model: Module, tokens: list[int], cache: str) -> Logits:
 
 @operation(roles.Twin.history, when=has_no_prompt_cache, replaces=todays_cache.history)
 def history(model: Module, steps: History, cache: str) -> list[Logits]:
-    raise NotImplementedError("this release of mlx-lm cannot trim or save a cache")
+    raise NotImplementedError("cache-history: this release cannot trim or save a cache")
 
 
 # Before 0.22.1, `generate_step` is in `utils`.

@@ -7,18 +7,28 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.mlx_lm.model import letters_of
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.speeches import next_id
+from llm_conformance.adapters.shared.speeches import forced_id, next_id
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from mlx.nn import Module
 
     from llm_conformance.adapters.values import Ending, Speech, Speeches
 
 
-def forcing(rows: list[Speech]) -> Any:
+def forcing(choose: Callable[[list[int]], int]) -> Any:
     import mlx.core as mx
 
-    return lambda seen, logits: 100.0 * (mx.arange(logits.shape[-1]) == next_id(rows, seen.tolist()))[None]
+    return lambda seen, logits: 100.0 * (mx.arange(logits.shape[-1]) == choose(seen.tolist()))[None]
+
+
+def forcing_row(row: Speech) -> Any:
+    """Counts its calls, since releases differ in how much of the prompt a logits processor is given."""
+    import itertools
+
+    steps = itertools.count()
+    return forcing(lambda _: forced_id(row, next(steps)))
 
 
 @operation(roles.Twin.stops, calls="stream_generate", per_row=True)
@@ -28,7 +38,7 @@ def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
     endings: list[Ending] = []
     for row in case["rows"]:
         tokenizer = letters_of(model, stops=[id for [id] in row["stops"]])
-        options = {"max_tokens": row["limit"], "logits_processors": [forcing([row])]}
+        options = {"max_tokens": row["limit"], "logits_processors": [forcing_row(row)]}
         responses = list(stream_generate(model, tokenizer, row["prompt"], **options))
         reasons = "".join(each.finish_reason or "" for each in responses)
         endings.append({"tokens": [each.token for each in responses], "finish_reason": reasons})
@@ -49,7 +59,7 @@ def forced_batch_generator(model: Module, case: Speeches) -> list[Ending]:
     uids = generator.insert(
         [row["prompt"] for row in rows],
         [row["limit"] for row in rows],
-        logits_processors=[[forcing([row])] for row in rows],
+        logits_processors=[[forcing_row(row)] for row in rows],
         stop_sequences=[StopSequences(row["stops"]) for row in rows],
     )
     endings: dict[int, Any] = {uid: {"tokens": [], "finish_reason": ""} for uid in uids}
@@ -66,6 +76,9 @@ def forced_batch_generate(model: Module, case: Speeches) -> list[Ending]:
 
     rows = case["rows"]
     tokenizer = letters_of(model, stops=[id for [id] in rows[0]["stops"]])
-    options = {"max_tokens": rows[0]["limit"], "logits_processors": [forcing(rows)]}
+    options = {
+        "max_tokens": rows[0]["limit"],
+        "logits_processors": [forcing(lambda seen: next_id(rows, seen))],
+    }
     response = batch_generate(model, tokenizer, [row["prompt"] for row in rows], **options)
     return [{"tokens": [ord(each) - 0x10000 for each in text if each != " "]} for text in response.texts]

@@ -8,10 +8,15 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Ending, Speech
 
 
+def forced_id(row: Speech, step: int) -> int:
+    """The id that a row is to generate at this step."""
+    return row["says"][min(step, len(row["says"]) - 1)]
+
+
 def next_id(rows: list[Speech], seen: list[int]) -> int:
-    """What the row that holds these ids is to say next."""
+    """The same for the row that holds these ids, which must begin with its whole prompt."""
     [row] = [each for each in rows if each["prompt"][0] == seen[0]]
-    return row["says"][min(len(seen) - len(row["prompt"]), len(row["says"]) - 1)]
+    return forced_id(row, len(seen) - len(row["prompt"]))
 
 
 def without_padding(rows: list[list[int]], pad: int) -> list[Ending]:

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.protocol import Context, Function, Load
@@ -55,37 +55,43 @@ def given_config(model: Model) -> architectures.Config:
     return architectures.without_code(model.config)
 
 
+class Loaders(NamedTuple):
+    """The worker's functions of a runtime that reads config.json itself."""
+
+    load_model: Function
+    load_seeded: Function
+    complete: Function
+    try_out: Function
+
+
 def load_twin(
+    loaders: Loaders,
     model: Model,
     context: Context,
     seed: int,
     scale: int,
     dtype: str | None,
-    *,
-    load_model: Function,
-    load_seeded: Function,
-    complete: Function,
-    try_out: Function,
+    select_all: bool,
 ) -> Load:
-    """The twin in a runtime that reads config.json itself, given that runtime's functions."""
     placement = {"device": context.device, "dtype": dtype or context.dtype}
     if has_checkpoint(model, context):
+        if select_all:
+            raise Unsupported("a checkpoint is run with its own config")
         folder, notes = checkpoint(model, context, seed, scale)
-        return Load(
-            load_model, {"folder": folder, **placement}, notes, theirs=context.real_weights, memoize=True
-        )
+        arguments = {"folder": folder, **placement}
+        return Load(loaders.load_model, arguments, notes, theirs=context.real_weights, memoize=True)
     errors = []
     for size in (scale, 2 * scale):  # the first may be too narrow for the architecture
         try:
-            full = context.call(complete, given=given_config(model), stock=STOCK)
-            folder = Built(write_config, {"config": architectures.shrink(full, size)}, rides_along=True)
-            context.call(try_out, folder=folder, most_parameters=MOST_PARAMETERS)
+            full = context.call(loaders.complete, given=given_config(model), stock=STOCK)
+            config = architectures.shrink(full, size, select_all)
+            folder = Built(write_config, {"config": config}, rides_along=True)
+            context.call(loaders.try_out, folder=folder, most_parameters=MOST_PARAMETERS)
         except CannotJudge as error:
             errors.append(error)
         else:
-            return Load(
-                load_seeded, {"folder": folder, "seed": seed, **placement}, (TWIN_NOTE,), memoize=True
-            )
+            arguments = {"folder": folder, "seed": seed, **placement}
+            return Load(loaders.load_seeded, arguments, (TWIN_NOTE,), memoize=True)
     raise CannotJudge(
         f"A tiny {model.model_type} does not run, by the runtime's fault or our shrinker's: {errors[0]}"
     )

@@ -11,7 +11,6 @@ ADAPTER = Adapter(
     module="torchtune",
     requirements=("torchtune", "torch", "torchao", "tiktoken"),
     environ={"TIKTOKEN_CACHE_DIR": ""},  # tiktoken caches a file by its path, whatever the content
-    preload=("torchtune.models.llama3",),
     gaps=Path(__file__).with_name("gaps.toml"),
     limits=llama3_limits("torchtune/modules/transforms/tokenizers/_tiktoken.py"),
 )

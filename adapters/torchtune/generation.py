@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.speeches import next_id, without_padding
+from llm_conformance.adapters.shared.speeches import forced_id, without_padding
 
 if TYPE_CHECKING:
     from torchtune.modules import TransformerDecoder
@@ -85,31 +85,13 @@ def forced_generate(model: TransformerDecoder, case: Speeches) -> list[Ending]:
 
     def force(_: Any, __: Any, logits: Any) -> Any:
         step = next(steps)
-        chosen = torch.tensor([next_id([row], row["prompt"] + [0] * step) for row in rows])
+        chosen = torch.tensor([forced_id(row, step) for row in rows])
         return torch.nn.functional.one_hot(chosen, logits.shape[-1])[:, None].to(logits)
 
     prompts, stops = [row["prompt"] for row in rows], [id for [id] in rows[0]["stops"]]
     batch: Batch = {"prompts": prompts, "generate": rows[0]["limit"], "options": case["options"]}
     with model.register_forward_hook(force):
         return without_padding([each["tokens"] for each in run_generate(model, batch, stop_tokens=stops)], 0)
-
-
-@operation(roles.Twin.config_as_read)
-def config_as_read(model: TransformerDecoder, config: dict[str, Any]) -> dict[str, Any]:
-    """The model builders have no arguments for these settings."""
-    scaling = config["rope_scaling"] or {}
-    bands = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
-    fixed = {
-        "rope_scaling": scaling | bands if scaling.get("rope_type") == "llama3" else None,
-        "partial_rotary_factor": 1,
-        "attention_bias": False,
-        "mlp_bias": False,
-        "attn_logit_softcapping": 50,
-        "final_logit_softcapping": 30,
-    }
-    if config["model_type"] == "phi3":
-        fixed["sliding_window"] = None
-    return {key: fixed.get(key, value) for key, value in config.items()}
 
 
 @provides(roles.ShortHead)

@@ -91,11 +91,11 @@ def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> li
 
 @operation(roles.Twin.next_logits, when=keeps_its_mask, replaces=generation.generate_by_default)
 def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
-    raise NotImplementedError("in this release of torchtune, `generate` returns no logits")
+    raise NotImplementedError("generate-logits")
 
 
 @operation(
     roles.ShortHead.changed_logits, when=keeps_its_mask, replaces=generation.sampled_generate, options=[{}]
 )
 def sampled_generate(model: TransformerDecoder, case: Penalty) -> list[int]:
-    raise NotImplementedError("in this release of torchtune, `generate` returns no logits")
+    raise NotImplementedError("generate-logits")

@@ -59,7 +59,7 @@ def require(family: str) -> None:
     import importlib.util
 
     if importlib.util.find_spec(f"torchtune.models.{family}") is None:
-        raise NotImplementedError(f"there is no builder for {family}")
+        raise NotImplementedError(f"architecture: there is no builder for {family}")
 
 
 def builder_call(config: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ ADAPTER = Adapter(
     "pip install transformers torch",
     module="transformers",
     requirements=("transformers", "torch", "tokenizers", "jinja2", "protobuf", "sentencepiece"),
-    preload=("transformers.models.auto.tokenization_auto", "transformers.generation.utils"),
     borrows=(client,),
     extras=("serving",),
     gaps=Path(__file__).with_name("gaps.toml"),

@@ -80,7 +80,7 @@ def feed_rows(model: PreTrainedModel, rows: list[list[int]], cache: Cache, **inp
     name = next((n for n in ("cache", "cache_params", "state") if n in names), "past_key_values")
     output = model(torch.tensor(rows, device=model.device), use_cache=True, **{name: cache}, **inputs)
     if output.get(name) is None:
-        raise NotImplementedError("the model returns no cache")
+        raise NotImplementedError("cache-output")
     return output.logits.float().cpu().numpy(), output[name]
 
 
@@ -160,7 +160,7 @@ def rollback(model: PreTrainedModel, steps: History) -> list[Logits]:
     """As in assisted decoding: the cache records each pass, and is then cropped, if only by nothing."""
     logits, cache = feed(model, steps[0][1], None)
     if not getattr(cache, "is_croppable", False):
-        raise NotImplementedError("the cache cannot be cropped even while it records")
+        raise NotImplementedError("cache-rollback")
     results = [logits]
     for (step, value), (following, count) in zip(steps[1:], [*steps[2:], ["", 0]], strict=False):
         if step == "extend":
@@ -182,7 +182,7 @@ def batch_history(model: PreTrainedModel, steps: BatchHistory, cache: str) -> li
             logits, state = feed_rows(model, value, state)
             results += list(logits)
         elif not hasattr(state, "reorder_cache"):
-            raise NotImplementedError("the model's cache is no Cache")
+            raise NotImplementedError("cache-row-methods")
         elif step == "reorder":
             state.reorder_cache(torch.tensor(value, device=model.device))
         elif step == "select":

@@ -155,7 +155,7 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     if not (model._supports_attention_backend and model._supports_sdpa):
-        raise NotImplementedError("the model does not declare that it takes paged attention")
+        raise NotImplementedError("paged-attention")
     sizes = {"page_size": 4, "num_blocks": 512, "max_batch_tokens": 64} | case["options"]
     config = ContinuousBatchingConfig(**sizes, return_logprobs=True, auto_switch_to_flash=False)
     greedy, done = GenerationConfig(do_sample=False, eos_token_id=-1), dict[str, Any]()
@@ -176,6 +176,11 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
                     )
     results = [done[str(at)] for at in range(len(done))]
     return [
-        {"prompt": each.prompt_ids, "tokens": each.generated_tokens, "logits": [], "logprobs": each.logprobs}
+        {
+            "prompt": each.prompt_ids,
+            "tokens": each.generated_tokens,
+            "logits": [[] for _ in each.generated_tokens],
+            "logprobs": each.logprobs,
+        }
         for each in results
     ]

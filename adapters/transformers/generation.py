@@ -65,7 +65,7 @@ def generate_by_default(model: PreTrainedModel, prompt: list[int]) -> Rows:
 
 def require_cache(model: PreTrainedModel) -> None:
     if not {"cache", "past_key_values"} & model.forward.__annotations__.keys():
-        raise NotImplementedError("the model takes no cache from generate")
+        raise NotImplementedError("generate-with-cache")
 
 
 @operation(

@@ -77,7 +77,7 @@ def feed_at(model: PreTrainedModel, tokens: list[int], cache: Cache, start: int)
         inputs["cache_position"] = torch.arange(start, start + len(tokens), device=model.device)
     output = model(torch.tensor([tokens], device=model.device), use_cache=True, **inputs)
     if output.get(name) is None:
-        raise NotImplementedError("the model returns no cache")
+        raise NotImplementedError("cache-output")
     return output.logits[0].float().cpu().numpy(), output[name]
 
 
@@ -122,4 +122,4 @@ def history(model: PreTrainedModel, steps: History, cache: str) -> list[Logits]:
 
 @operation(roles.Twin.batch_history, when=takes_cache_position, replaces=todays.batch_history)
 def batch_history(model: PreTrainedModel, steps: BatchHistory, cache: str) -> list[Logits]:
-    raise NotImplementedError("caches of several rows are judged where a pass needs no cache_position")
+    raise NotImplementedError("cache-row-methods: this release needs a cache_position for each pass")

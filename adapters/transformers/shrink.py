@@ -14,20 +14,18 @@ if TYPE_CHECKING:
 
 
 @provides(roles.Twin)
-def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    from llm_conformance.adapters.shared.twins import load_twin
+def twin(
+    model: Model,
+    context: Context,
+    seed: int = 0,
+    scale: int = 1,
+    dtype: str | None = None,
+    select_all: bool = False,
+) -> Load:
+    from llm_conformance.adapters.shared.twins import Loaders, load_twin
 
-    return load_twin(
-        model,
-        context,
-        seed,
-        scale,
-        dtype,
-        load_model=load_model,
-        load_seeded=load_seeded,
-        complete=complete,
-        try_out=try_out,
-    )
+    loaders = Loaders(load_model, load_seeded, complete, try_out)
+    return load_twin(loaders, model, context, seed, scale, dtype, select_all)
 
 
 @provides(roles.Architectures)
@@ -55,5 +53,5 @@ def try_out(folder: str, most_parameters: int) -> None:
     with torch.device("meta"):  # a size that the shrinker missed may be in the billions
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     if sum(weight.numel() for weight in model.parameters()) > most_parameters:
-        raise NotImplementedError("the shrinker cannot make this architecture small")
+        raise NotImplementedError("tiny-twin: the shrinker cannot make this architecture small")
     uncached(load_seeded(folder), [10, 11, 12])

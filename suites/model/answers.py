@@ -1,40 +1,46 @@
 """Compares what two runs generated. An answer holds `tokens`, and a row of `logits` for each."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from llm_conformance.fixtures.twins.architectures import VOCABULARY
 from llm_conformance.harness.api import Failure
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.measure import error, rounded
 
 Answer = dict[str, Any]
 
 
-def logits_of(answer: Answer) -> Any:
-    return answer["logits" if "logits" in answer else "scores"]  # its released name
-
-
 def same_answers(actual: list[Answer], expected: list[Answer], tolerance: float) -> bool:
-    """Strict, and short enough for a repro script. `first_wrong` then excuses ties."""
-    rows = zip(
-        *([row for each in run for row in logits_of(each)] for run in (actual, expected)), strict=False
-    )
-    close = (np.allclose(a, e, 0, tolerance * np.std(e, where=np.abs(e) < 1e30)) for a, e in rows if len(a))
-    return [each["tokens"] for each in actual] == [each["tokens"] for each in expected] and all(close)
+    """Strict, and short enough for a repro script. `is_tie` tells whether a difference is a fault."""
+    shapes = [[(each["tokens"], len(each["logits"])) for each in run] for run in (actual, expected)]
+    if shapes[0] != shapes[1] or not actual or not all(len(each["logits"]) for each in actual):
+        return False
+    rows = ([np.array(row) for each in run for row in each["logits"]] for run in (actual, expected))
+    # A runtime may report no logits for a token that it generated, as for one that it drafted.
+    pairs = [(a, e) for a, e in zip(*rows, strict=True) if len(a) or not actual[0]["tokens"]]
+    return all(error(a, e) <= tolerance for a, e in pairs)
 
 
 def differ(actual: list[Answer], expected: list[Answer], tolerance: float) -> bool:
-    return actual[0].get("passes") != expected[0].get("passes") or not same_answers(
-        actual, expected, tolerance
-    )
+    passes = [[each.get("passes") for each in run] for run in (actual, expected)]
+    return len(actual) > 0 and (passes[0] != passes[1] or not same_answers(actual, expected, tolerance))
 
 
 def recomputed_error(actual: list[Answer], expected: Answer) -> float:
     """By each logit's gap to the best, since a runtime may give log probabilities, or only the top few."""
-    tokens, worst = actual[0]["tokens"], 0.0
-    rows = logits_of(actual[0]) if tokens else logits_of(actual[0])[-1:]  # a forward pass generates nothing
-    for step, (row, right) in enumerate(zip(rows, map(np.array, logits_of(expected)), strict=False)):
+    if len(actual) != 1:
+        return float("nan")
+    tokens, rows, worst = actual[0]["tokens"], actual[0]["logits"], 0.0
+    if not tokens and len(rows) == len(expected["prompt"]):  # a forward pass generates nothing
+        rows = rows[-1:]
+    elif not len(tokens) == len(rows) == len(expected["tokens"]):
+        return float("nan")
+    for step, (row, right) in enumerate(zip(rows, map(np.array, expected["logits"]), strict=False)):
+        if not len(row):
+            return float("nan")
         gaps, wanted = np.sort(np.max(row) - np.array(row)), np.sort(right.max() - right[right > -1e30])
         size, chosen = min(len(gaps), len(wanted)), right.max() - right[tokens[step]] if tokens else 0
         worst = np.max(
@@ -42,7 +48,7 @@ def recomputed_error(actual: list[Answer], expected: Answer) -> float:
         )
         if tokens[step : step + 1] != expected["tokens"][step : step + 1]:  # at a tie
             break
-    return float(worst) if len(rows) and len(tokens) in (0, len(expected["tokens"])) else float("nan")
+    return float(worst)
 
 
 def as_recomputed(actual: list[Answer], expected: Answer, tolerance: float) -> bool:
@@ -50,78 +56,83 @@ def as_recomputed(actual: list[Answer], expected: Answer, tolerance: float) -> b
 
 
 def show_recomputed(failure: Failure, tolerance: float) -> tuple[Answer, Answer]:
-    e = _rounded(recomputed_error(failure.actual, failure.expected))
+    e = shown_error(recomputed_error(failure.actual, failure.expected))
     right = {"tokens": failure.expected["tokens"], "e": f"<= {2 * tolerance:g}"}
-    return right, {"tokens": failure.actual[0]["tokens"], "e": e}
+    return right, {"tokens": [token for each in failure.actual for token in each["tokens"]], "e": e}
 
 
-def first_wrong(failure: Failure, tolerance: float) -> tuple[int, int] | None:
-    return next(_wrong(failure, tolerance), None)
+def is_tie(actual: list[Answer], expected: list[Answer], tolerance: float) -> bool:
+    """Whether two runs differ only after a step at which both chose one of the equally likely best tokens."""
+    return (
+        len(actual) == len(expected)
+        and [each["tokens"] for each in actual] != [each["tokens"] for each in expected]
+        and not any(_wrong(actual, expected, tolerance))
+    )
 
 
-def _wrong(failure: Failure, tolerance: float) -> Iterator[tuple[int, int]]:
+def _wrong(actual: list[Answer], expected: list[Answer], tolerance: float) -> Iterator[tuple[int, int]]:
     """Each answer in which two runs part other than by a tie, and the step at which they do."""
-    if len(failure.actual) != len(failure.expected):
-        yield 0, 0
-        return
-    for index, (actual, expected) in enumerate(zip(failure.actual, failure.expected, strict=True)):
+    for index, (got, right) in enumerate(zip(actual, expected, strict=True)):
         # After a tie, the prompts that hold its completion differ too.
-        comparable = actual.get("prompt") == expected.get("prompt")
-        if comparable and (step := wrong_step(actual, expected, tolerance)) is not None:
+        comparable = got.get("prompt") == right.get("prompt")
+        if comparable and (step := wrong_step(got, right, tolerance)) is not None:
             yield index, step
 
 
 def wrong_step(actual: Answer, expected: Answer, tolerance: float) -> int | None:
-    for step, right in enumerate(map(np.array, logits_of(expected))):
-        if step == len(logits_of(actual)):
+    counts = [(len(each["tokens"]), len(each["logits"])) for each in (actual, expected)]
+    for step, (row, right) in enumerate(zip_longest(actual["logits"], expected["logits"])):
+        if row is None or right is None or (len(row) and error(np.array(row), np.array(right)) > tolerance):
             return step
-        if len(row := logits_of(actual)[step]) and error(np.array(row), right) > tolerance:
-            return step
-        if actual["tokens"][step : step + 1] != expected["tokens"][step : step + 1]:
-            live = np.sort(right[right > -1e30])
-            return step if live[-1] - live[-2] > 2 * tolerance * live.std() else None
-    return len(expected["tokens"]) if actual["tokens"] != expected["tokens"] else None
+        if (chosen := actual["tokens"][step : step + 1]) != expected["tokens"][step : step + 1]:
+            return None if counts[0] == counts[1] and _are_tied(np.array(right), chosen, tolerance) else step
+    return None if counts[0] == counts[1] else len(expected["tokens"])
+
+
+def _are_tied(row: Any, chosen: list[int], tolerance: float) -> bool:
+    """A row of only the top few logits is not indexed by id, so there the second best stands for `chosen`."""
+    live = np.sort(row[row > -1e30])
+    other = row[chosen[0]] if len(row) >= VOCABULARY and chosen[0] < len(row) else live[-2]
+    return bool(live[-1] - min(other, live[-2]) <= 2 * tolerance * live.std())
 
 
 def show(failure: Failure, tolerance: float) -> tuple[Answer, Answer]:
     """The first wrong answer and the right one, with the error `e` in place of the logits."""
-    if len(failure.actual) != len(failure.expected):
-        return {"answers": len(failure.expected)}, {
-            "answers": len(failure.actual),
-            "answer": 0,
-            "step": 0,
-            "e": "NaN",
-        }
-    wrong = dict(_wrong(failure, tolerance)) or {0: 0}
+    if not len(failure.actual) == len(failure.expected) > 0:
+        missing = {"answers": len(failure.actual), "answer": 0, "step": 0, "e": "NaN"}
+        return {"answers": len(failure.expected)}, missing
+    wrong = dict(_wrong(failure.actual, failure.expected, tolerance)) or {0: 0}
     index, step = next(iter(wrong.items()))
     expected, actual = failure.expected[index], failure.actual[index]
-    errors = {each: _error_at(failure, each, at) for each, at in wrong.items()}
+    errors = {at: _error_at(failure.actual[at], failure.expected[at], wrong[at]) for at in wrong}
     shown = [
         {key: answer[key] for key in ("prompt", "tokens") if answer.get(key)} for answer in (expected, actual)
     ]
     shown[0]["e"] = f"<= {tolerance:g}"
     shown[1] |= {"answer": index, "step": step}
     if errors[index]:
-        shown[1]["e"] = _rounded(errors[index])
+        shown[1]["e"] = shown_error(errors[index])
     if len(wrong) > 1:
-        shown[1] |= {"wrong": list(wrong), "worst": _rounded(max(errors.values()))}
+        shown[1] |= {"wrong": list(wrong), "worst": shown_error(max(errors.values()))}
     if "reused" in actual:
         shown[1]["reused"] = actual["reused"]
     return shown[0], shown[1]
 
 
-def _error_at(failure: Failure, index: int, step: int) -> float:
-    """0 where the runtime reports no logits."""
-    rows = [logits_of(run[index])[step : step + 1] for run in (failure.actual, failure.expected)]
-    return (
-        error(*(np.array(each[0]) for each in rows))
-        if all(len(each) and len(each[0]) for each in rows)
-        else 0.0
-    )
+def _error_at(actual: Answer, expected: Answer, step: int) -> float:
+    """Infinite where tokens or rows are missing, and 0 where the runtime reports no logits for the token."""
+    if any(len(actual[key]) != len(expected[key]) for key in ("tokens", "logits")) or not len(
+        actual["logits"]
+    ):
+        return float("inf")
+    row, right = (np.array(each["logits"][step]) for each in (actual, expected))
+    return error(row, right) if len(row) or not actual["tokens"] else 0.0
 
 
 def next_token_error(actual: Any, expected: Any) -> float:
     """The error in the last row of each, be they logits or log probabilities."""
+    if not (len(actual) and len(expected)):
+        return float("inf")
     rows = [np.array(each[-1], float) for each in (actual, expected)]
     return error(*(row - np.logaddexp.reduce(row) for row in rows))
 
@@ -131,11 +142,12 @@ def same_next_token(actual: Any, expected: Any, tolerance: float) -> bool:
 
 
 def show_next_token(failure: Failure) -> tuple[Answer, Answer]:
-    best = [
-        {"likeliest": np.argsort(rows[-1])[:-4:-1].tolist()} for rows in (failure.expected, failure.actual)
-    ]
-    return best[0], best[1] | {"e": _rounded(next_token_error(failure.actual, failure.expected))}
+    expected, actual = (
+        {"likeliest": np.argsort(rows[-1])[:-4:-1].tolist() if len(rows) else []}
+        for rows in (failure.expected, failure.actual)
+    )
+    return expected, actual | {"e": shown_error(next_token_error(failure.actual, failure.expected))}
 
 
-def _rounded(e: float) -> float | str:
-    return float(f"{e:.2g}") if e < float("inf") else "NaN"
+def shown_error(e: float) -> float | str:
+    return "NaN" if (size := rounded(e)) is None else size

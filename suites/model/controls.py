@@ -1,22 +1,19 @@
 """The controls that run before a cache is blamed. docs/caches.md gives the reason for each."""
 
-import contextlib
 import json
 import math
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
+from llm_conformance.adapters.errors import CannotJudge, Lacks, Raised, Unsupported
 from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Role, Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
-from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES
-from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Status
-from llm_conformance.suites.model.histories import LONGEST, as_steps, is_history, split
+from llm_conformance.harness.api import Check, Loaded, Pipeline
+from llm_conformance.suites.model.histories import LONGEST, split
 from llm_conformance.suites.model.measure import TOLERANCE, agree, error
 from llm_conformance.suites.model.recompute import recompute, some_columns
 
@@ -24,26 +21,24 @@ HEAD, TAIL = split(11, 9)
 PROBE = HEAD + TAIL
 STALE = [*HEAD[:-1], HEAD[0]]
 [LONG_PROBE] = split(64)  # long enough for rounding to tip a choice among experts, if it can
-OTHER_SEEDS = (1, 2)
 ABOVE_NOISE = 3  # a tolerance is at least this many times the measured noise
 BELOW_BUGS = 4  # and a bug must show at this many times the tolerance
 WEAKEST_BUG = {"twin": 0.66, "real": 0.09}  # of the four in benchmarks/cache_margin.py
 NOT_CAUSAL = 1e-2  # with real weights, or on an accelerator. A twin on a CPU has far less noise
-BROKEN_CACHE = "the cache itself is wrong for this model"
+CAUSAL = "causal-attention"  # the capability that a model with no oracle lacks
 POSITIONS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
-PICKS_KEYS = re.compile(r'"(keep_window|index)')  # in the config of a model that attends to its top k keys
 
 
-class NoOracle(CannotJudge):
-    """The uncached pass fails a control."""
-
-
-class NotCausal(NoOracle):
+class NotCausal(Lacks):
     pass
 
 
-class NoUncachedPass(NoOracle):
+class NoUncachedPass(CannotJudge):
     pass
+
+
+class NoPower(CannotJudge):
+    """The twin's logits depend too little on its prefix to show a fault of a cache."""
 
 
 def measure_noise(twin: Loaded, exact: Loaded) -> float:
@@ -51,22 +46,18 @@ def measure_noise(twin: Loaded, exact: Loaded) -> float:
     options = twin.runtime.options
     whole, head, stale = (_uncached(exact, tokens) for tokens in (PROBE, HEAD, STALE + TAIL))
     if error(whole, whole):
-        raise NoOracle("the uncached pass gives NaN or equal logits")
+        raise CannotJudge("The uncached pass gives NaN or equal logits, so there is no oracle.")
     noise = error(head, whole[: len(HEAD)]) if len(whole) == len(PROBE) else 0.0
     if noise > (NOT_CAUSAL if options.real_weights or options.device != "cpu" else TOLERANCE / ABOVE_NOISE):
-        raise NotCausal(
-            f"the uncached pass is not causal: later tokens change earlier logits (e = {noise:.2g})"
-        )
+        raise NotCausal(CAUSAL, f"the uncached pass is not causal: it sees later tokens, e = {noise:.2g}")
     # What one wrong entry in the cache does to the tokens after it.
     bug = error(stale[-len(TAIL) :], whole[-len(TAIL) :])
     if bug < BELOW_BUGS * TOLERANCE:
-        raise NoOracle(
-            f"the check has no power: another token in the prefix changes the logits by e = {bug:.2g}"
-        )
+        raise NoPower(f"The check has no power: another token in the prefix gives only e = {bug:.2g}.")
     if twin is not exact:
         noise = max(noise, error(_uncached(twin, LONG_PROBE), _uncached(exact, LONG_PROBE)))
         if noise == math.inf:
-            raise NoOracle(f"the uncached pass gives NaN in {options.dtype}")
+            raise CannotJudge(f"The uncached pass gives NaN in {options.dtype}, so there is no oracle.")
     bug = min(bug, WEAKEST_BUG["real" if options.real_weights else "twin"])
     if bug < BELOW_BUGS * ABOVE_NOISE * noise:
         raise Unsupported(
@@ -78,28 +69,14 @@ def measure_noise(twin: Loaded, exact: Loaded) -> float:
 def _uncached(twin: Loaded, tokens: list[int]) -> Any:
     rows = twin.operation(Twin.uncached)(tokens)
     if isinstance(rows, Raised):
-        raise NoUncachedPass(f"the uncached pass fails: {rows}")
+        raise NoUncachedPass(f"The uncached pass fails, so there is no oracle: {rows}")
     return rows
 
 
-def _sound(twin: Loaded, model: Model) -> tuple[Loaded, float]:
-    """A twin that passes the controls, and its noise. A wider one is tried, in case ours is too narrow."""
-    runtime = twin.runtime
-
-    def measured(**size: int) -> tuple[Loaded, float]:
-        chosen = twin.variant(**size)
-        exact = chosen if runtime.options.dtype == "float32" else twin.variant(dtype="float32", **size)
-        return chosen, measure_noise(chosen, exact)
-
-    try:
-        return measured()
-    except NoOracle as failed:
-        runtime.release.raise_if_listed(str(failed))
-        with contextlib.suppress(Unsupported, CannotJudge):
-            return measured(scale=2)
-        raise type(failed)(
-            f"In {runtime.adapter.name}, with {model.name}, {failed}. So there is no oracle."
-        ) from None
+def _noise(twin: Loaded, **size: int) -> float:
+    chosen = twin.variant(**size)
+    is_exact = twin.runtime.options.dtype == "float32"
+    return measure_noise(chosen, chosen if is_exact else twin.variant(dtype="float32", **size))
 
 
 def config_of(twin: Loaded) -> dict[str, Any]:
@@ -124,6 +101,8 @@ class Cache:
     # Held against one pass on a fresh cache of this class, where the uncached pass differs from that.
     against_itself: bool = False
     crashes: bool = False  # even in one pass
+    trims_past_window: bool = True
+    twin_size: dict[str, int] = field(default_factory=dict)  # the provider's parameters, if it was widened
 
     def operation(self, role: Role[Any, Any]) -> Pipeline:
         return self.trimmed(self.twin.operation(role).using(cache=self.name))
@@ -141,105 +120,47 @@ class Cache:
         return partial(agree, tolerance=self.tolerance)
 
     def holds(self, chunks: list[list[int]]) -> bool:
-        return bool(_outcome(self.relation, self.operation(Twin.cached)(chunks), self.oracle()(chunks)))
+        return related(self.relation, self.operation(Twin.cached)(chunks), self.oracle()(chunks))
 
-    def is_broken(self) -> bool:
-        """Such a fault would come back in generation under every option, and hide any other."""
+    def blocks_generation(self, check: Check) -> bool:
+        """Whether it is wrong on a plain split, a fault that would come back under every option."""
         try:
-            return not self.holds(split(3, WINDOW + 1, 1, 1))
-        except Unsupported:
+            if self.holds(split(3, WINDOW + 1, 1, 1)):
+                return False
+        except Unsupported:  # a model that returns no cache can still generate
             return False
-
-    def grade(self, failure: Failure, note: Callable[[str], None] | None = None) -> Status:
-        excuse = self._excuse(failure)
-        if excuse and note:
-            note(excuse)
-        return Status.PASS if excuse else Status.FAIL
-
-    def grade_generation(self, check: Check, failure: Failure) -> Status:
-        """Only shrunk architectures have ties in their gates, or sizes at which they crash.
-
-        Elsewhere a second opinion under other weights would lose the faults that depend on what is generated.
-        """
-        sure = self.model.model_type in MODEL_TYPES or check.triage.looks_known(failure)
-        return Status.FAIL if sure else self.grade(failure)
-
-    def is_known_broken(self, check: Check) -> bool:
-        """Says so to `check`. A fault that is not listed may as well be found twice."""
-        if broken := check.is_listed("cache.prefix") and self.is_broken():
-            check.blocked_by("cache.prefix", BROKEN_CACHE)
-        return broken
-
-    def _excuse(self, failure: Failure) -> str | None:
-        """Why a failure is the twin's and not the cache's, if the same input holds in another twin."""
-        if failure.kind == "hang":
-            return None
-        if not failure.raised and any(map(self._repeats_tie, _chunks_by_row(failure))):
-            return f"A difference in the {self.name} cache was set aside as a tie among repeated tokens."
-        claim = failure.claim.stated
-        oracle = claim.expected
-        for change in [{"scale": 2}] if failure.raised else [{"seed": seed} for seed in OTHER_SEEDS]:
-            try:
-                other = self.twin.variant(**change)
-                actual = replace(claim.pipeline, loaded=other)(failure.input)
-                expected = (replace(oracle, loaded=other) if isinstance(oracle, Pipeline) else oracle)(
-                    failure.input
-                )
-            except (
-                Unsupported,
-                CannotJudge,
-            ):  # real weights have no other seed, and a checkpoint no other size
-                return None
-            if _outcome(claim.relation, actual, expected):
-                if failure.raised:
-                    return f"A crash of the {self.name} cache was set aside: a larger twin is right."
-                return f"A difference in the {self.name} cache was set aside as a tie: other weights lack it."
-        return None
-
-    def _repeats_tie(self, chunks: list[list[int]]) -> bool:
-        """Equal tokens can tie in a top-k under any weights. Then uncached passes differ among themselves."""
-        chunks = [list(self.holds_first)] * bool(self.holds_first) + chunks
-        distinct = len({token for chunk in chunks for token in chunk}) == sum(map(len, chunks))
-        if distinct or not PICKS_KEYS.search(json.dumps(config_of(self.twin))):
-            return False
-        uncached = replace(self, against_itself=False).oracle()
-        whole, *parts = (uncached(chunks[:end]) for end in range(len(chunks), 0, -1))
-        if any(isinstance(each, Raised) for each in (whole, *parts)):
-            return False
-        return not all(self.relation(part, whole) for part in parts)
+        check.blocked_by("cache.prefix", "the cache itself is wrong for this model")
+        return True
 
 
-def _chunks_by_row(failure: Failure) -> list[list[list[int]]]:
-    """What was fed to each row of a cache. Generation may have cut its tokens anywhere."""
-    if isinstance(failure.input, dict):
-        answers = [each for each in failure.actual if isinstance(each, dict) and "prompt" in each]
-        return [[[token] for token in each["prompt"] + each["tokens"]] for each in answers]
-    fed = [value for step, value in as_steps(failure.input) if step == "extend"]
-    if is_history(failure.input):
-        return [fed]
-    return [[rows[at] for rows in fed if at < len(rows)] for at in range(max(map(len, fed), default=0))]
-
-
-def _outcome(relation: Function, actual: Any, expected: Any) -> bool:
+def related(relation: Function, actual: Any, expected: Any) -> bool:
     return not isinstance(actual, Raised) and not isinstance(expected, Raised) and relation(actual, expected)
 
 
 @lru_cache(maxsize=8)  # several properties ask, one after another
 def cache_classes(twin: Loaded, model: Model) -> list[Cache]:
     """The classes that the adapter declares, the default first, with tolerances above the noise."""
-    twin, noise = _sound(twin, model)
-    return declared_classes(twin, model, float(f"{ABOVE_NOISE * noise:.2g}"))
+    size: dict[str, int] = {}
+    try:
+        noise = _noise(twin)
+    except NoPower as no_power:  # our twin may be too narrow
+        try:
+            noise = _noise(twin, **(size := {"scale": 2}))
+        except Unsupported:  # a checkpoint has one size
+            raise no_power from None
+    classes = declared_classes(twin.variant(**size), model, float(f"{ABOVE_NOISE * noise:.2g}"))
+    return [replace(cache, twin_size=size) for cache in classes]
 
 
 def default_cache(twin: Loaded, model: Model, role: Role[Any, Any], lack: str) -> Cache:
     if not twin.operations(role):
-        raise Unsupported(f"{twin.runtime.adapter.name} {lack}")
+        raise Unsupported(f"{twin.runtime.name} {lack}")
     return cache_classes(twin, model)[0]
 
 
 def declared_classes(twin: Loaded, model: Model, floor: float = TOLERANCE) -> list[Cache]:
     if isinstance(declared := twin.operation(Twin.caches)(), Raised):
-        raise CannotJudge(f"{twin.runtime.adapter.name} fails when asked for its caches: {declared}")
+        raise CannotJudge(f"{twin.runtime.name} fails when asked for its caches: {declared}")
     room = min(_context(model), _positions(twin))
     return [
         replace(

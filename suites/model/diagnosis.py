@@ -1,15 +1,15 @@
 """Words a cache's fault: where the logits first go wrong, and what the controls showed."""
 
 from collections.abc import Iterator
-from itertools import accumulate
-from math import inf, isfinite
+from itertools import accumulate, zip_longest
+from math import inf
 from typing import Any
 
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Failure
 from llm_conformance.suites.model.controls import Cache
 from llm_conformance.suites.model.histories import plan_of, split
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.measure import error, rounded
 
 TOLD = {
     "extend": "feeding {}",
@@ -24,23 +24,26 @@ TOLD = {
 
 def show(cache: Cache, failure: Failure) -> tuple[Any, Any]:
     """The error of each row that came back, in the order in which its token was fed. NaN shows as null."""
-    errors = [float(f"{e:.2g}") if isfinite(e) else None for _, e in _errors(failure)]
-    worst = None if None in errors else max(e or 0.0 for e in errors)
-    return {"error_at_most": cache.tolerance}, {"error": worst, "error_by_position": errors}
+    return show_errors(cache, "error_by_position", [e for _, e in _errors(failure)])
+
+
+def show_errors(cache: Cache, key: str, errors: list[float]) -> tuple[Any, Any]:
+    worst = rounded(max(errors, default=inf))
+    return {"error_at_most": cache.tolerance}, {"error": worst, key: list(map(rounded, errors))}
 
 
 def _errors(failure: Failure) -> Iterator[tuple[int, float]]:
     """For each row of logits: how many tokens were fed before its own, and its error."""
     fed = accumulate(size for step, size in plan_of(failure.input) if step == "extend")
-    for end, actual, reference in zip(fed, failure.actual, failure.expected, strict=False):
-        if actual.shape != reference.shape:
-            yield end - 1, inf
+    for end, actual, reference in zip_longest(fed, failure.actual, failure.expected):
+        if actual is None or reference is None or actual.shape != reference.shape:
+            yield (end or 0) - 1, inf
             continue
         for index, (row, right) in enumerate(zip(actual, reference, strict=True), start=end - len(actual)):
             yield index, error(row, right)
 
 
-def _size(failure: Failure) -> str:
+def size_of(failure: Failure) -> str:
     worst = failure.shown[1]["error"]
     return "NaN, or rows missing" if worst is None else f"e = {worst:g}"
 
@@ -52,7 +55,7 @@ def explain_one_pass(cache: Cache, failure: Failure) -> str:
         )
     return (
         f"The uncached pass and one pass on a fresh {cache.name} cache give different logits "
-        f"({_size(failure)}). Nothing is reused yet, so one of the two computes another model."
+        f"({size_of(failure)}). Nothing is reused yet, so one of the two computes another model."
     )
 
 
@@ -60,7 +63,8 @@ def explain_not_causal(failure: Failure) -> str:
     first, *rest = map(len, failure.input)
     return (
         f"With no cache at all, the logits of the first {first} token(s) change when {sum(rest)} more follow "
-        f"({_size(failure)}). A decoder must not see ahead: it would be trained and scored on its own answer."
+        f"({size_of(failure)}). A decoder must not see ahead: "
+        "it would be trained and scored on its own answer."
     )
 
 
@@ -74,7 +78,7 @@ def explain(cache: Cache, failure: Failure) -> str:
     oracle = "one pass on a fresh cache" if cache.against_itself else "one uncached pass"
     return (
         f"With the {cache.name} cache, {story} gives other logits than {oracle} "
-        f"({_size(failure)}){_where(cache, failure)}. {_controls(cache)}"
+        f"({size_of(failure)}){_where(cache, failure)}. {_controls(cache)}"
     )
 
 

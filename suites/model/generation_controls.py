@@ -6,11 +6,14 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
-from llm_conformance.harness.api import Check, Failure, Pipeline, Status, a_result, returns
+from llm_conformance.harness.api import Check, Failure, NotJudged, Pipeline, a_result, returns
 from llm_conformance.suites.model import answers, requests
-from llm_conformance.suites.model.controls import Cache
+from llm_conformance.suites.model.classes import capability
+from llm_conformance.suites.model.controls import Cache, related
 from llm_conformance.suites.model.recompute import last_reused, less_last_option, recompute_answer
 from llm_conformance.suites.shared.relations import at_least
+
+OTHER_OPTION = NotJudged("other-option", "the input is about another option than this control's")
 
 
 def generates(operation: Pipeline, case: requests.Case, cache: Cache | None, check: Check) -> bool:
@@ -40,10 +43,9 @@ def generates(operation: Pipeline, case: requests.Case, cache: Cache | None, che
 
 def has_oracle(operation: Pipeline, case: requests.Case, cache: Cache | None, check: Check) -> bool:
     """Generation that is wrong can still be held against itself. One that fails or is refused cannot."""
-    try:
+    with check.part():
         return generates(operation, case, cache, check) or not isinstance(operation(case), Raised)
-    except Unsupported:
-        return False
+    return False
 
 
 def is_hit(operation: Pipeline, check: Check) -> bool:
@@ -51,32 +53,34 @@ def is_hit(operation: Pipeline, check: Check) -> bool:
         what = f"fails: {failure.raised}" if failure.raised else "reuses nothing."
         return f"On a prompt that goes on from the last one and its completion, {called(failure)} {what}"
 
-    details = {"relation": at_least, "explain": explain}
-    return check.control("hit", operation.then(last_reused), lambda _: 1, requests.continuation(), **details)
+    return check.control(
+        "hit",
+        operation.then(last_reused),
+        lambda _: 1,
+        requests.continuation(),
+        capability="prefix-reuse",
+        relation=at_least,
+        explain=explain,
+    )
 
 
 def accepted(operation: Pipeline, plainest: Callable[..., requests.Case], check: Check) -> dict[str, Any]:
     """The operation's options, less those that the runtime is known to refuse for this model."""
     options = {}
     for name, values in dict(operation.traits["options"]).items():
-        try:
+        with check.part(f"{operation.name} refuses {name} for this model"):
             operation(plainest(options={name: values[0]}))
             options[name] = values
-        except Unsupported as reason:
-            check.note(f"{operation.name} refuses {name} for this model: {reason}.")
     return options
 
 
 def have_effects(operation: Pipeline, choices: requests.Choices, cache: Cache, check: Check) -> None:
     """An option that is ignored would pass, and its faults in the ledger would look mended."""
 
-    def grade(name: str, failure: Failure) -> Status:
+    def excuse(name: str, failure: Failure) -> NotJudged | None:
         """The ledger takes options out of an input, and a stored case may be about another."""
-        return (
-            Status.FAIL
-            if list(failure.input["options"] | failure.input["sampling"])[-1:] == [name]
-            else Status.PASS
-        )
+        last = list(failure.input["options"] | failure.input["sampling"])[-1:]
+        return None if last == [name] else OTHER_OPTION
 
     def explain(name: str, failure: Failure) -> str:
         what = f"fails: {failure.raised}" if failure.raised else f"does just what it does without {name}."
@@ -92,23 +96,25 @@ def have_effects(operation: Pipeline, choices: requests.Choices, cache: Cache, c
                     operation,
                     operation.after(less_last_option),
                     requests.repetitive(**{group: beside | {name: named[name][0]}}),
+                    capability=capability(name, "option"),
                     relation=partial(answers.differ, tolerance=cache.tolerance),
                     show=lambda _: ("other logits or passes", "the same"),
-                    grade=partial(grade, name),
+                    excuse=partial(excuse, name),
                     explain=partial(explain, name),
                 )
 
 
-def known_to_spoil(cache: Cache, lengths: list[int], what: str, check: Check) -> bool:
-    """Whether a fault that the ledger has under pad.batch would come back in every case."""
-    for operation in cache.twin.operations(Twin.batch)[:1] * check.is_listed("pad.batch"):
+def blocks_batches(cache: Cache, lengths: list[int], check: Check) -> bool:
+    """Whether a plain batch of these lengths is wrong, a fault that would come back in every case."""
+    for operation in cache.twin.operations(Twin.batch)[:1]:
         case = requests.batch_of(lengths, 2)
         try:
             runs = operation(case), operation.using(alone=True)(case)
-        except Unsupported:
+        except Unsupported:  # the caller's own claims meet this refusal, and record it
             return False
-        if any(isinstance(each, Raised) for each in runs) or not answers.same_answers(*runs, cache.tolerance):
-            check.blocked_by("pad.batch", f"{what} spoils this model's rows")
+        relations = (answers.same_answers, answers.is_tie)
+        if not any(related(partial(each, tolerance=cache.tolerance), *runs) for each in relations):
+            check.blocked_by("pad.batch", f"a batch of {lengths} tokens is already wrong for this model")
             return True
     return False
 

@@ -45,6 +45,11 @@ def generations(settings: Collection[Case], effort: Effort) -> list[Source]:
     return under_each(settings, fixed, shapes, 6, _smaller_generations, effort)
 
 
+def only(case: Case) -> Source:
+    """One generation, which shrinks as the others do."""
+    return Cases(Given([case]), _smaller_generations, {"options": {}}, [])
+
+
 def _smaller_generations(case: Case) -> Iterator[Case]:
     rows, length, generate = len(case["prompts"]), len(case["prompts"][0]), case["generate"]
     shapes = [(less, length, generate) for less in fewer(rows)]

@@ -6,13 +6,13 @@ never shrunk, because a prompt of one repeated token hides nearly every fault of
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import accumulate, count, islice
 from typing import Any
 
 from hypothesis import strategies as st
 
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
-from llm_conformance.harness.api import Effort, FirstFailing, Generated, Options, Source, unique
+from llm_conformance.harness.api import Effort, FirstFailing, Generated, Settings, Source, unique
 
 Plan = list[tuple[str, int]]
 Steps = list[list[Any]]
@@ -125,12 +125,12 @@ class Cases(Source):
     def strategy(self) -> st.SearchStrategy[list[Any]]:
         return st.builds(self.case, self.plans, st.integers(0, len(ORDINARY_IDS) - 1))
 
-    def batches(self, options: Options) -> Iterator[list[Any]]:
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
         yield unique(map(self.case, self.fixed))
         if self.examples:
             yield from Generated(self.strategy, self.examples).batches(options)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         tried: list[Any] = [value, []]
         while True:
             for candidate in map(self.case, _smaller(plan_of(value))):
@@ -171,8 +171,13 @@ def splits(effort: Effort, examples: int, most: int) -> Cases:
     return Cases(fixed, plans, effort.pick(0, examples, examples), most, only_chunks=True)
 
 
-def histories(effort: Effort, examples: int, most: int, kinds: Sequence[str]) -> Cases:
-    """Each round is a few moves and then an extension, which is what shows their effect."""
+def histories(
+    effort: Effort, examples: int, most: int, kinds: Sequence[str], late_trims: bool = True
+) -> Cases:
+    """Each round is a few moves and then an extension, which is what shows their effect.
+
+    A refused trim ends a history. So without `late_trims`, only the fixed cases trim past a window.
+    """
     extend = _extends(effort)
     trim = SIZES.map(lambda size: [("trim", size)])
     moves = {
@@ -186,7 +191,12 @@ def histories(effort: Effort, examples: int, most: int, kinds: Sequence[str]) ->
     )
     round = st.tuples(st.lists(move, max_size=2).map(_joined), extend).map(_joined)
     plans = st.tuples(extend, st.lists(round, min_size=1, max_size=4).map(_joined)).map(_joined)
-    return Cases(_each_move(effort, kinds), plans, examples, most)
+    return Cases(_each_move(effort, kinds), plans if late_trims else plans.map(_early_trims), examples, most)
+
+
+def _early_trims(plan: Plan) -> Plan:
+    fed = accumulate(size if step == "extend" else 0 for step, size in plan)
+    return [move for move, total in zip(plan, fed, strict=True) if move[0] != "trim" or total <= WINDOW]
 
 
 def _each_move(effort: Effort, kinds: Sequence[str]) -> list[Plan]:

@@ -86,7 +86,7 @@ def recompute_answer(loaded: Any, case: dict[str, Any], oracle: Function) -> dic
     for _ in range(case["generate"]):
         logits.append(oracle(loaded, prompt + tokens)[-1])
         tokens.append(int(logits[-1].argmax()))
-    return {"tokens": tokens, "logits": logits}
+    return {"prompt": prompt, "tokens": tokens, "logits": logits}
 
 
 def put_first(chunks: list[list[int]], tokens: list[int]) -> list[list[int]]:
@@ -99,7 +99,7 @@ def some_columns(results: list[Any]) -> list[Any]:
 
 
 def last_reused(answers: list[dict[str, Any]]) -> int:
-    return answers[-1]["reused"]
+    return answers[-1]["reused"] if answers else 0
 
 
 def counts_reused(answers: list[dict[str, Any]]) -> list[int]:

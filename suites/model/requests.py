@@ -14,7 +14,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Effort, FirstFailing, Generated, Given, Options, Source, unique
+from llm_conformance.harness.api import Effort, FirstFailing, Generated, Given, Settings, Source, unique
 from llm_conformance.suites.model.histories import NEAR_ALLOCATION, ORDINARY_IDS, tokens
 
 Case = dict[str, Any]
@@ -39,10 +39,10 @@ class Cases(Source):
     # Where earlier shrinks led. The sources of one claim share it, since they often meet one fault.
     ends: list[tuple[Case, Case]]
 
-    def batches(self, options: Options) -> Iterator[list[Any]]:
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
         return self.source.batches(options)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Options) -> Any:
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         def candidates(case: Case) -> Iterator[Case]:
             known = [end for start, end in self.ends if start == case]
             if case in known:

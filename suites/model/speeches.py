@@ -40,7 +40,7 @@ def _case(rows: Sequence[tuple[list[int], int, list[list[int]]]], traits: Traits
     return {"rows": speeches, "options": {}}
 
 
-def speeches(traits: Traits, effort: Effort) -> list[Source]:
+def speeches(traits: Traits, effort: Effort, most_rows: int) -> list[Source]:
     both, runs = [[STOP], [OTHER_STOP]], [[A, A, B], [A, B, C, A], [B, C]]
     fixed = [
         # At the first token, in the middle, at the limit and never. After its stop a row would go on.
@@ -53,11 +53,11 @@ def speeches(traits: Traits, effort: Effort) -> list[Source]:
         fixed.append([([A, A, A, B, C], 6, runs), ([A, B, C, C], 6, runs), ([A, B, A, C], 5, runs)])
     token = st.sampled_from([A, B, C, STOP, OTHER_STOP])
     stops = st.lists(st.lists(token, min_size=1, max_size=3), min_size=1, max_size=2)
-    rows = st.lists(
-        st.tuples(st.lists(token, min_size=1, max_size=6), st.integers(1, 6), stops), min_size=1, max_size=4
-    )
-    shapes = rows.map(lambda drawn: _case(drawn, traits))
-    cases = [_case(each, traits) for each in fixed]
+    row = st.tuples(st.lists(token, min_size=1, max_size=6), st.integers(1, 6), stops)
+    shapes = st.lists(row, min_size=1, max_size=most_rows).map(lambda drawn: _case(drawn, traits))
+    cases = [
+        _case(rows[at : at + most_rows], traits) for rows in fixed for at in range(0, len(rows), most_rows)
+    ]
     return under_each(
         traits["options"], cases, shapes, 8, lambda case: smaller(case, traits["per_row"]), effort
     )

@@ -8,10 +8,12 @@ import numpy as np
 
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.harness.api import Check, Failure, Pipeline, Source
+from llm_conformance.suites.model.answers import shown_error
 from llm_conformance.suites.model.controls import Cache
 from llm_conformance.suites.model.generation_controls import called
 from llm_conformance.suites.model.requests import Case
 from llm_conformance.suites.model.stepwise import as_uncached, step_errors, steps_report, with_uncached
+from llm_conformance.suites.model.ties import excuse_tie
 
 
 def has_option(options: Case, name: str) -> bool:
@@ -27,7 +29,7 @@ def claim_steps(
     sources: Iterable[Source],
     answers: Callable[[Case], list[list[Any]]],
     asked: Callable[[Case], str],
-) -> None:
+) -> bool:
     """`answers` gives the prompt and the length of each answer to a case, and `asked` words the case."""
 
     def expected(case: Case) -> Case:
@@ -41,7 +43,7 @@ def claim_steps(
             "tolerance": tolerance,
         }
 
-    check.that(
+    return check.that(
         label,
         operation.then(with_uncached, oracle=cache.twin.operation(Twin.uncached).function),
         expected,
@@ -50,7 +52,7 @@ def claim_steps(
         show=_show,
         printed=steps_report,
         explain=partial(_explain, asked),
-        grade=partial(cache.grade_generation, check),
+        excuse=partial(excuse_tie, cache),
     )
 
 
@@ -58,25 +60,29 @@ def _show(failure: Failure) -> tuple[Case, Case]:
     right, tolerance = failure.expected["answers"], failure.expected["tolerance"]
     if [each["prompt"] for each in failure.actual] != [prompt for prompt, _ in right]:
         return {"prompts": [prompt for prompt, _ in right]}, {
-            "prompts": [each["prompt"] for each in failure.actual]
+            "prompts": [each["prompt"] for each in failure.actual],
+            "e": "NaN",
         }
     for index, (answer, (_, count)) in enumerate(zip(failure.actual, right, strict=True)):
-        sizes = {key: len(answer.get(key, [])) for key in ("tokens", "logits", "logprobs")}
-        if sizes["tokens"] != count or set(sizes.values()) - {0, count}:
-            return {"count": count}, {
-                "answer": index,
-                "counts": {k: v for k, v in sizes.items() if v or k == "tokens"},
-            }
+        sizes = {key: len(answer[key]) for key in ("tokens", "logits", "logprobs") if key in answer}
+        if set(sizes.values()) != {count}:
+            return {"count": count}, {"answer": index, "counts": sizes, "e": "NaN"}
     errors = [step_errors(each, failure.expected["options"]) for each in failure.actual]
     index = next((at for at, each in enumerate(errors) if max(each) > tolerance), 0)
     step = next((at for at, e in enumerate(errors[index]) if e > tolerance), 0)
     answer, e = failure.actual[index], errors[index][step]
-    return {"likeliest": int(np.argmax(answer["uncached"][step])), "e": f"<= {tolerance:g}"}, {
-        "answer": index,
-        "step": step,
-        "tokens": answer["tokens"],
-        "e": float(f"{e:.2g}") if np.isfinite(e) else "NaN",
-    }
+    shown = {"answer": index, "step": step, "tokens": answer["tokens"], "e": shown_error(e)}
+    without_logprobs = [{k: v for k, v in each.items() if k != "logprobs"} for each in failure.actual]
+    if as_uncached(without_logprobs, failure.expected):  # so nothing else is wrong
+        shown["wrong_logprobs"] = sorted(
+            {
+                round(logprob, 3)
+                for each, sizes in zip(failure.actual, errors, strict=True)
+                for logprob, size in zip(each.get("logprobs", []), sizes, strict=False)
+                if size > tolerance
+            }
+        )
+    return {"likeliest": int(np.argmax(answer["uncached"][step])), "e": f"<= {tolerance:g}"}, shown
 
 
 def _explain(asked: Callable[[Case], str], failure: Failure) -> str:

@@ -37,7 +37,7 @@ def step_errors(answer: Any, options: dict[str, Any]) -> list[float]:
         gaps = [0.0 if "num_beams" in options else max(least - right[token], 0.0)]
         for row in filter(len, answer["logits"][step : step + 1]):
             gaps.append(np.abs(log_softmax(row)[live] - right[live]).max())
-        gaps += [abs(p - right[token]) for p in answer.get("logprobs", [])[step : step + 1] if p is not None]
+        gaps += [abs(p - right[token]) for p in answer.get("logprobs", [])[step : step + 1]]
         total += right[token]
         if "score" in answer and step == len(answer["tokens"]) - 1:
             gaps.append(abs(answer["score"] - total) / (step + 1))
@@ -49,9 +49,10 @@ def as_uncached(actual: list[Any], expected: dict[str, Any]) -> bool:
     """Rounding in a quantized cache may send a few steps to other experts, so there the median counts."""
     shapes = [[each["prompt"], len(each["tokens"])] for each in actual]
     reported = [
-        len(each.get(key, [])) in (0, len(each["tokens"]))
+        len(each[key]) == len(each["tokens"])
         for each in actual
         for key in ("logits", "logprobs")
+        if key in each
     ]
     worst: Any = np.median if expected["quantized"] else np.max
     return (

@@ -3,16 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from hypothesis import strategies as st
-
-from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
+from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Source, rule
 from llm_conformance.suites.model import diagnosis
-from llm_conformance.suites.model.classes import judged_classes, leave_out
+from llm_conformance.suites.model.classes import excuse_history, judged_classes, without_refused
 from llm_conformance.suites.model.controls import (
+    CAUSAL,
     HEAD,
     PROBE,
     TAIL,
@@ -22,17 +20,10 @@ from llm_conformance.suites.model.controls import (
     cache_classes,
     declared_classes,
 )
-from llm_conformance.suites.model.histories import (
-    Cases,
-    extends,
-    histories,
-    history_of,
-    one_pass,
-    rollbacks,
-    splits,
-)
+from llm_conformance.suites.model.histories import histories, one_pass, rollbacks, splits
 from llm_conformance.suites.model.measure import near
 from llm_conformance.suites.model.recompute import pass_by_pass, put_first, recompute_history
+from llm_conformance.suites.model.ties import excuse_tie
 
 QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logits are over 3 apart
 
@@ -83,17 +74,18 @@ def test_history(twin: Loaded, model: Model, check: Check) -> None:
     records its passes can undo them, past a window too.
     """
     if not twin.operations(Twin.history):
-        raise Unsupported(f"{twin.runtime.adapter.name} cannot trim, fork or save a cache")
+        raise Unsupported(f"{twin.runtime.name} cannot trim, fork or save a cache")
     for cache, examples in judged_classes(twin, model, check, examples=24):
         if cache.crashes:
             check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
-        elif examples and cache.steps and (steps := _steps_taken(cache, check)):
-            cases = histories(check.effort, examples, cache.max_tokens, steps)
+            continue
+        if examples and (cache := without_refused(cache, check, ("trim", "reset"))).steps:
+            cases = histories(check.effort, examples, cache.max_tokens, cache.steps, cache.trims_past_window)
             _claim(
                 check, "history", cache, cache.operation(Twin.history), cache.oracle(recompute_history), cases
             )
         for operation in cache.twin.operations(Twin.rollback) if cache.name == "default" else []:
-            if not cache.crashes and not cache.is_known_broken(check):
+            if not cache.blocks_generation(check):
                 cases = rollbacks(examples // 3, cache.max_tokens)
                 _claim(
                     check, "rollback", cache, cache.trimmed(operation), cache.oracle(recompute_history), cases
@@ -101,11 +93,12 @@ def test_history(twin: Loaded, model: Model, check: Check) -> None:
 
 
 def _claim_causal(check: Check, cache: Cache) -> None:
-    check.that(
+    check.control(
         "causal",
         cache.oracle(),
         cache.oracle(pass_by_pass),
-        Cases([extends(len(HEAD), len(TAIL))], st.nothing(), 0, len(PROBE), only_chunks=True),
+        [HEAD, TAIL],
+        capability=CAUSAL,
         relation=cache.relation,
         show=partial(diagnosis.show, cache),
         explain=diagnosis.explain_not_causal,
@@ -121,7 +114,7 @@ def _claim(
         oracle,
         cases,
         relation=cache.relation,
-        grade=partial(cache.grade, note=check.note),
+        excuse=partial(excuse_history, cache, oracle) if label == "history" else partial(excuse_tie, cache),
         show=partial(diagnosis.show, cache),
         explain=partial(diagnosis.explain_one_pass if label == "one pass" else diagnosis.explain, cache),
     )
@@ -144,25 +137,3 @@ def _control_quantization(check: Check, cache: Cache) -> None:
         show=show,
         explain=partial(diagnosis.explain_one_pass, cache),
     )
-
-
-def _steps_taken(cache: Cache, check: Check) -> list[str]:
-    """A refusal ends a history, which then passes. So it must be one that the runtime is known for."""
-    steps = list(cache.steps)
-    trials = [
-        ("trim", 3, "to be trimmed"),
-        ("trim", 2 * WINDOW, "to be trimmed past a window"),
-        ("reset", 3, "to be reset"),
-    ]
-    for step, held, words in trials:
-        if step not in steps:
-            continue
-        outcome = cache.operation(Twin.history)(history_of([*extends(held), (step, 2), *extends(1)]))
-        if not isinstance(outcome, Raised) and len(outcome) == 1:
-            try:
-                cache.twin.runtime.release.decline(f"the {cache.name} cache refuses {words}")
-            except (Unsupported, CannotJudge) as reason:
-                leave_out(check, f"The {cache.name} cache refuses {words}", reason)
-            if held < WINDOW:
-                steps.remove(step)
-    return steps

@@ -1,7 +1,7 @@
 """Rows that share a cache get what they would get alone."""
 
 from functools import partial
-from math import isfinite
+from math import inf
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
@@ -9,11 +9,11 @@ from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Loaded, rule
-from llm_conformance.suites.model import requests
+from llm_conformance.suites.model import diagnosis, requests
 from llm_conformance.suites.model.batch_histories import batch_histories, plan_of
-from llm_conformance.suites.model.classes import judged_classes
+from llm_conformance.suites.model.classes import excuse_history, judged_classes, without_refused
 from llm_conformance.suites.model.controls import Cache, cache_classes
-from llm_conformance.suites.model.generation_controls import known_to_spoil
+from llm_conformance.suites.model.generation_controls import blocks_batches
 from llm_conformance.suites.model.generations import arrivals
 from llm_conformance.suites.model.measure import error
 from llm_conformance.suites.model.recompute import recompute_batch
@@ -26,44 +26,45 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
     does a running batch that rows join and leave.
     """
     if not twin.operations(Twin.batch_history) + twin.operations(Twin.continuous):
-        raise Unsupported(f"{twin.runtime.adapter.name} has no calls that rearrange the rows of a cache")
+        raise Unsupported(f"{twin.runtime.name} has no calls that rearrange the rows of a cache")
     default = cache_classes(twin, model)[0]
-    if default.is_known_broken(check) or known_to_spoil(default, [3, 3, 3], "any batch", check):
+    if default.blocks_generation(check) or blocks_batches(default, [3, 3, 3], check):
         return
     for cache, examples in judged_classes(twin, model, check, examples=12):
-        if examples and cache.batch_steps and not cache.crashes:
+        if cache.batch_steps and cache.crashes:
+            check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
+        elif cache.batch_steps and examples:
+            cache, oracle = without_refused(cache, check, ("trim",)), cache.oracle(recompute_batch)
             check.that(
                 "rows",
                 cache.operation(Twin.batch_history),
-                cache.oracle(recompute_batch),
+                oracle,
                 *batch_histories(check.effort, examples, cache.max_tokens, cache.batch_steps),
                 relation=cache.relation,
-                grade=partial(cache.grade_generation, check),
+                excuse=partial(excuse_history, cache, oracle),
                 show=partial(_show, cache),
                 explain=partial(_explain, cache),
             )
-    if not known_to_spoil(default, [WINDOW + 5, 1, 4], "padding", check):
+    if not blocks_batches(default, [WINDOW + 5, 1, 4], check):
         for operation in default.twin.operations(Twin.continuous):
             sources = arrivals(operation.traits["options"], operation.traits["arrivals"], check.effort)
             claim_steps(check, "running batch", operation, default, sources, _answers, _asked)
 
 
 def _show(cache: Cache, failure: Failure) -> tuple[Any, Any]:
-    pairs = zip(failure.actual, failure.expected, strict=False)
-    errors = [error(got, right) if got.shape == right.shape else float("inf") for got, right in pairs]
-    shown = [float(f"{e:.2g}") if isfinite(e) else None for e in errors]
-    worst = None if None in shown else max(e or 0.0 for e in shown)
-    return {"error_at_most": cache.tolerance}, {"error": worst, "error_by_pass": shown}
+    errors = list(map(error, failure.actual, failure.expected))
+    if len(failure.actual) != len(failure.expected):
+        errors.append(inf)
+    return diagnosis.show_errors(cache, "error_by_pass", errors)
 
 
 def _explain(cache: Cache, failure: Failure) -> str:
     story = ", then ".join(_told(step, size) for step, size in plan_of(failure.input))
     if failure.raised:
         return f"With the {cache.name} cache, {story}. That fails: {failure.raised}"
-    size = failure.shown[1]["error"]
     return (
         f"With the {cache.name} cache, {story}. A row then gets other logits than it does alone "
-        f"({'NaN, or rows missing' if size is None else f'e = {size:g}'})."
+        f"({diagnosis.size_of(failure)})."
     )
 
 

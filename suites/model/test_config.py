@@ -1,10 +1,11 @@
 """A runtime reads a model's config as it is written."""
 
+from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.roles import ModelConfig
 from llm_conformance.fixtures.formats.config import only_in_rope_parameters, stated
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.settings import wrong_setting
-from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Runtime, plain_summary, rule
+from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Runtime, plain_summary, rule
 from llm_conformance.suites.shared.relations import same_setting
 
 SETTINGS = (
@@ -12,6 +13,7 @@ SETTINGS = (
     *("sliding_window", "sliding_window_pattern", "layer_types"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
+NOT_HELD = NotJudged("setting-not-held", "the config or the runtime has no such setting")
 
 
 @rule("agreement.config", {"settings": "text"}, reports_loading=ModelConfig)
@@ -24,7 +26,11 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
         return
     read, values = runtime.open(model, ModelConfig).operation(ModelConfig.read), stated(model.config)
     names = [name for name in values if name in SETTINGS or name.startswith("rope_scaling.")]
-    held = [name for name in names if values[name] is not None and read(name) is not None]
+    names = [name for name in names if values[name] is not None]
+    held = [name for name in names if read(name) is not None]
+    if dropped := [name for name in names if name not in held]:
+        with check.part(f"The runtime holds no value for {', '.join(dropped)}"):
+            raise Lacks("all-config-settings")
 
     def explain(f: Failure) -> str:
         if f.raised:
@@ -37,7 +43,7 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
     check.that(
         "settings",
         read,
-        lambda name: values[name] if name in held else NO_CLAIM,
+        lambda name: values[name] if name in held else NOT_HELD,
         Given(held),
         relation=same_setting,
         explain=explain,

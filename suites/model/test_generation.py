@@ -1,6 +1,5 @@
 """What a runtime computes from a checkpoint, and what its generation makes of particular ids."""
 
-import json
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import islice
@@ -18,9 +17,19 @@ from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, WINDOW, numpy_twin, read_twin_config
 from llm_conformance.fixtures.twins.reference import Reference, lacks
 from llm_conformance.fixtures.weights import read_weights
-from llm_conformance.harness.api import Check, Failure, Generated, Given, Loaded, Runtime, Sweep, rule
-from llm_conformance.suites.model.answers import next_token_error, same_next_token, show_next_token
-from llm_conformance.suites.model.controls import BROKEN_CACHE, PROBE, cache_classes, config_of
+from llm_conformance.harness.api import (
+    Check,
+    ClaimOptions,
+    Failure,
+    Generated,
+    Given,
+    Loaded,
+    Runtime,
+    Sweep,
+    rule,
+)
+from llm_conformance.suites.model.answers import same_next_token, show_next_token
+from llm_conformance.suites.model.controls import PROBE, cache_classes, config_of
 from llm_conformance.suites.model.histories import ORDINARY_IDS, tokens
 from llm_conformance.suites.model.measure import TOLERANCE
 
@@ -36,14 +45,12 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     """One checkpoint gives the same distribution in every runtime. It is that of a float64 pass in numpy."""
     if check.options.real_weights or model.model_type not in MODEL_TYPES:
         raise Unsupported(f"runtimes share a checkpoint only for the twins of {', '.join(MODEL_TYPES)}")
-    if (
-        only_in_rope_parameters(model.config)
-        and _misreads_rope(runtime, model)
-        and check.is_listed("agreement.config")
-    ):
-        raise Unsupported("the runtime passes over rope_parameters (see agreement.config)")
-    twin = runtime.open(model, Twin)
-    reference = _reference(twin, model, check)
+    if _misreads_rope(runtime, model):
+        check.blocked_by("agreement.config", "the runtime does not read rope_parameters")
+        return
+    twin, folder = runtime.open(model, Twin), numpy_twin(model).path
+    if lack := lacks(read_twin_config(folder)):
+        raise Unsupported(f"the reference pass has no {lack}")
     # The reference stands outside the runtime, so in float32 it needs none of the controls.
     exact = (check.options.dtype, check.options.device) == ("float32", "cpu")
     tolerance = TOLERANCE if exact else cache_classes(twin, model)[0].tolerance
@@ -52,7 +59,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     check.that(
         "next token",
         twin.operations(Twin.uncached),
-        reference,
+        _next_logits(folder),
         LENGTHS,
         PROMPTS,
         relation=partial(same_next_token, tolerance=tolerance),
@@ -62,7 +69,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
 
 
 def _misreads_rope(runtime: Runtime, model: Model) -> bool:
-    if ModelConfig not in runtime.providers:
+    if not (only_in_rope_parameters(model.config) and runtime.provides(ModelConfig)):
         return False
     read = runtime.open(model, ModelConfig).operation(ModelConfig.read)
     return any(
@@ -70,34 +77,16 @@ def _misreads_rope(runtime: Runtime, model: Model) -> bool:
     )
 
 
-def _reference(twin: Loaded, model: Model, check: Check) -> Callable[[list[int]], Any]:
-    """The pass that the config asks for or, if that is nearer, the one that the adapter declares."""
-    folder = numpy_twin(model).path
-    config = read_twin_config(folder)
-    if lack := lacks(config):
-        raise Unsupported(f"the reference pass has no {lack}")
-    readings = [config, *(operation(config) for operation in twin.operations(Twin.config_as_read))]
-    logits = twin.operation(Twin.uncached)(PROBE)
-    if isinstance(logits, Raised):
-        return _next_logits(folder, json.dumps(config))
-    nearest = min(
-        readings, key=lambda each: next_token_error(logits, _next_logits(folder, json.dumps(each))(PROBE))
-    )
-    if changed := [key for key in config if nearest[key] != config[key]]:
-        check.note(f"This runtime has its own reading of {', '.join(changed)}, and was held to that.")
-    return _next_logits(folder, json.dumps(nearest))
-
-
-@lru_cache(maxsize=16)  # runtimes that read a config alike share the answers
-def _next_logits(folder: Path, config: str) -> Callable[[list[int]], Any]:
-    reference = Reference(folder, json.loads(config))
+@lru_cache(maxsize=16)  # runtimes share the answers
+def _next_logits(folder: Path) -> Callable[[list[int]], Any]:
+    reference = Reference(folder)
     return lambda prompt: reference.logits(prompt)[-1:].round(5).tolist()
 
 
 @rule("pad.no_collision", {"ordinary prompt": "prompt", "generation": "prompt"})
 def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """With its default options, generation takes no id of ordinary text for padding."""
-    if Twin not in runtime.providers:
+    if not runtime.provides(Twin):
         return
     twin = runtime.open(model, Twin)
     if not twin.operations(Twin.next_logits):
@@ -109,11 +98,10 @@ def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
     )
     for operation in cache.twin.operations(Twin.next_logits):
         right = not isinstance(plain := operation(PROBE), Raised) and relation(plain, uncached(PROBE))
-        if not right and cache.is_broken():
-            check.blocked_by("cache.prefix", BROKEN_CACHE)
+        if not right and cache.blocks_generation(check):
             continue
-        details = {"relation": relation, "show": show_next_token, "explain": _explain_ordinary}
-        if not check.control("ordinary prompt", operation, uncached, PROBE, **details):
+        options: ClaimOptions = {"relation": relation, "show": show_next_token, "explain": _explain_ordinary}
+        if not check.control("ordinary prompt", operation, uncached, PROBE, **options):
             continue
         # A fallback is a small number, which the twin has too. The pad that its own config names is
         # not one, and the model's is judged under `files`.
@@ -156,8 +144,8 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
     ids = [id for id in vocabulary.added if head_rows <= id < embedding_rows]
     if not ids:
         raise Unsupported("every token of this model has a head row")
-    if ShortHead not in runtime.providers:
-        raise Unsupported(f"{runtime.adapter.name} runs no model with more embedding rows than head rows")
+    if not runtime.provides(ShortHead):
+        raise Unsupported(f"{runtime.name} runs no model with more embedding rows than head rows")
     loaded = runtime.open(model, ShortHead, embedding_rows=embedding_rows, head_rows=head_rows)
     word = PROBE[0]
     try:
@@ -165,7 +153,7 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
             for options in operation.traits["options"]:
                 if set(options) & set(operation.traits["effects"]):
                     ordinary = {"prompt": [word, PROBE[1], word], "options": options}
-                    details = {"relation": any_changed, "explain": _explain_no_penalty}
+                    details: ClaimOptions = {"relation": any_changed, "explain": _explain_no_penalty}
                     check.control("penalty applies", operation, lambda _: "some ids", ordinary, **details)
             # The word comes again, so that whatever looks for repeats finds the id after it.
             cases = [

@@ -7,9 +7,9 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Effort, Failure, Loaded, Pipeline, Source, Status, rule
+from llm_conformance.harness.api import Check, Effort, Failure, Loaded, NotJudged, Pipeline, Source, rule
 from llm_conformance.suites.model import answers, requests
-from llm_conformance.suites.model.controls import BROKEN_CACHE, Cache, NotCausal, default_cache
+from llm_conformance.suites.model.controls import Cache, default_cache
 from llm_conformance.suites.model.generation_controls import (
     accepted,
     called,
@@ -20,6 +20,9 @@ from llm_conformance.suites.model.generation_controls import (
 )
 from llm_conformance.suites.model.measure import TOLERANCE
 from llm_conformance.suites.model.recompute import without_options
+from llm_conformance.suites.model.ties import excuse_tie
+
+TOKENS_TIE = NotJudged("token-tie", "the two best tokens tie, so the runs may go on differently")
 
 
 @rule("cache.reuse", dict.fromkeys(["one prompt", "hit", "option applies", "reuse"], "session"))
@@ -28,15 +31,14 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
     and a hit is proved.
     """
     cache = default_cache(twin, model, Twin.reuse, "reuses no prefix of its own accord")
-    if cache.is_broken():
-        check.blocked_by("cache.prefix", f"{BROKEN_CACHE}, so its reuse cannot be judged")
+    if cache.blocks_generation(check):
         return
     for operation in cache.twin.operations(Twin.reuse):
         cold = operation.using(cold=True)
         if has_oracle(cold, requests.one_request(), cache, check) and is_hit(operation, check):
             choices = {
                 "options": accepted(operation, requests.one_request, check),
-                "sampling": _sampling(operation, cache),
+                "sampling": _sampling(operation, cache, check),
             }
             have_effects(operation, choices, cache, check)
             sources = requests.sessions(choices, check.effort)
@@ -50,13 +52,9 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
     """A padded row gives the logits of the same prompt alone. That holds for any batch size, and in every
     call that prefills.
     """
-    try:
-        cache = default_cache(twin, model, Twin.batch, "takes no batches")
-        if broken := cache.is_broken():
-            check.blocked_by("cache.prefix", f"only padding was varied, since {BROKEN_CACHE}")
-    except NotCausal:  # a row is held against itself alone, for which that does not matter
-        cache, broken = Cache(twin, model, "default"), True
-        check.blocked_by("cache.prefix", "only padding was varied, since the uncached pass is not causal")
+    cache = default_cache(twin, model, Twin.batch, "takes no batches")
+    if broken := cache.blocks_generation(check):
+        check.note("Only the padding was varied, since the cache is wrong.")
     for operation in cache.twin.operations(Twin.batch):
         alone, pads = operation.using(alone=True), operation.traits["pads_only"]
         right = not broken and generates(alone, requests.one_row(), cache, check)
@@ -88,35 +86,40 @@ def _claim(
         relation=partial(answers.same_answers, tolerance=cache.tolerance),
         show=partial(answers.show, tolerance=cache.tolerance),
         explain=explain,
-        grade=partial(_grade, cache, check),
+        excuse=partial(_excuse, cache),
         oracle_input=oracle_input,
     )
 
 
-def _grade(cache: Cache, check: Check, failure: Failure) -> Status:
-    if not failure.raised and answers.first_wrong(failure, cache.tolerance) is None:
-        return Status.PASS
-    return cache.grade_generation(check, failure)
+def _excuse(cache: Cache, failure: Failure) -> NotJudged | None:
+    if not failure.raised and answers.is_tie(failure.actual, failure.expected, cache.tolerance):
+        return TOKENS_TIE
+    return excuse_tie(cache, failure)
 
 
 def _padding_to_blame(cache: Cache, failure: Failure) -> bool:
     """Whether some wrong row is right when alone, as the uncached pass tells."""
-    for prompt, padded, alone in zip(failure.input["prompts"], failure.actual, failure.expected, strict=True):
+    for prompt, padded, alone in zip(
+        failure.input["prompts"], failure.actual, failure.expected, strict=False
+    ):
         if (step := answers.wrong_step(padded, alone, cache.tolerance)) is not None:
             if step >= len(alone["tokens"]):  # nothing was generated here
                 return True
             right = cache.twin.operation(Twin.uncached)(prompt + alone["tokens"][:step])
             if isinstance(right, Raised) or answers.same_next_token(
-                [answers.logits_of(alone)[step]], right, cache.tolerance
+                [alone["logits"][step]], right, cache.tolerance
             ):
                 return True
     return False
 
 
-def _sampling(operation: Pipeline, cache: Cache) -> dict[str, Any]:
+def _sampling(operation: Pipeline, cache: Cache, check: Check) -> dict[str, Any]:
     # Some runtimes report logits from before the penalty, where a tie after it cannot be seen. Such
     # ties are rare enough only at float32's noise.
-    return dict(operation.traits["sampling"]) if cache.tolerance <= TOLERANCE else {}
+    if operation.traits["sampling"] and cache.tolerance > TOLERANCE:
+        check.skip(f"penalties are left out, since noise of e = {cache.tolerance:g} could hide a tie")
+        return {}
+    return dict(operation.traits["sampling"])
 
 
 def _how(failure: Failure) -> str:
@@ -146,6 +149,6 @@ def _explain_batch(cache: Cache, failure: Failure) -> str:
         )
     row = failure.shown[1]["answer"]
     what = f"treats row {row} unlike that prompt alone: {_how(failure)}"
-    if not _padding_to_blame(cache, failure):
+    if failure.shown[1].get("e") != "NaN" and not _padding_to_blame(cache, failure):
         what += ". Padding may not be the cause: alone, it already differs from the uncached pass"
     return f"Among rows of {lengths} tokens, {called(failure)} {what}."

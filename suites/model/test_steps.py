@@ -1,21 +1,24 @@
 """What a runtime generates, step by step."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, rule
 from llm_conformance.suites.model import answers
+from llm_conformance.suites.model.classes import capability
 from llm_conformance.suites.model.controls import Cache, default_cache
-from llm_conformance.suites.model.generation_controls import called
-from llm_conformance.suites.model.generations import generation, generations
+from llm_conformance.suites.model.generation_controls import OTHER_OPTION, called
+from llm_conformance.suites.model.generations import generation, generations, only
 from llm_conformance.suites.model.measure import TOLERANCE
 from llm_conformance.suites.model.recompute import without_options
 from llm_conformance.suites.model.requests import Case
 from llm_conformance.suites.model.step_claims import claim_steps, has_option
 from llm_conformance.suites.model.stepwise import beam_scores, same_scores, search_beams
+from llm_conformance.suites.model.ties import excuse_tie
 
 
 @rule("generate.steps", dict.fromkeys(["steps", "beams", "option applies"], "batch"))
@@ -25,14 +28,22 @@ def test_steps(twin: Loaded, model: Model, check: Check) -> None:
     errs, and on a cache that is quantized on the way.
     """
     cache = default_cache(twin, model, Twin.steps, "does not generate")
-    if cache.is_known_broken(check):
+    if cache.blocks_generation(check):
         return
     for operation in cache.twin.operations(Twin.steps):
-        settings = operation.traits["options"]
-        claim_steps(check, "steps", operation, cache, generations(settings, check.effort), _answers, _asked)
-        if not check.triage.new:  # or it would tell of the same fault
-            _claim_effects(check, operation, cache)
-            _claim_beams(check, operation, cache)
+        _claim_all(check, operation, cache)
+
+
+def _claim_all(check: Check, operation: Pipeline, cache: Cache) -> None:
+    sources = generations(operation.traits["options"], check.effort)
+    held = claim_steps(check, "steps", operation, cache, sources, _answers, _asked)
+
+    def steps_hold(case: Case) -> bool:
+        """An input whose single steps are wrong is reported as that, and not again under another claim."""
+        return held or claim_steps(check, "steps", operation, cache, [only(case)], _answers, _asked)
+
+    _claim_effects(check, operation, cache, steps_hold)
+    _claim_beams(check, operation, cache, steps_hold)
 
 
 def _answers(case: Case) -> list[list[Any]]:
@@ -46,36 +57,49 @@ def _asked(case: Case) -> str:
     )
 
 
-def _claim_effects(check: Check, operation: Pipeline, cache: Cache) -> None:
+def _claim_effects(
+    check: Check, operation: Pipeline, cache: Cache, steps_hold: Callable[[Case], bool]
+) -> None:
     """An option that is ignored would pass."""
+
+    def excuse(options: Case, failure: Failure) -> NotJudged | None:
+        """The ledger takes options out of an input, and a stored case may be about another."""
+        return None if failure.input["options"] == options else OTHER_OPTION
+
     for name in operation.traits["effects"]:
         options = next(each for each in operation.traits["options"] if has_option(each, name))
         case = generation(1, 3, WINDOW - 3) | {"options": options}
+        if not steps_hold(case):
+            continue
         check.control(
             "option applies",
             operation,
             operation.after(without_options),
             case,
+            capability=capability(name, "option"),
             relation=partial(answers.differ, tolerance=cache.tolerance),
-            void=lambda failure, case=case: bool(failure.raised) or failure.input != case,
+            excuse=partial(excuse, options),
             show=lambda _: ("other logits or passes", "the same"),
             explain=lambda failure: f"{called(failure)} does just what it does with no options.",
         )
 
 
-def _claim_beams(check: Check, operation: Pipeline, cache: Cache) -> None:
+def _claim_beams(check: Check, operation: Pipeline, cache: Cache, steps_hold: Callable[[Case], bool]) -> None:
     """Each beam may be right in itself, and yet not be one of the best."""
-    settings = [each for each in operation.traits["options"] if list(each) == ["num_beams"]]
-    if settings and cache.tolerance <= TOLERANCE and not check.triage.known:  # noise could reorder beams
-        check.that(
-            "beams",
-            operation.then(beam_scores),
-            Pipeline(cache.twin).then(search_beams, oracle=cache.twin.operation(Twin.uncached).function),
-            Given([generation(2, 3, 4) | {"options": each} for each in settings]),
-            relation=partial(same_scores, tolerance=cache.tolerance),
-            grade=partial(cache.grade_generation, check),
-            explain=_explain_beams,
-        )
+    for options in [each for each in operation.traits["options"] if list(each) == ["num_beams"]]:
+        case = generation(2, 3, 4) | {"options": options}
+        if cache.tolerance > TOLERANCE:
+            check.skip(f"beam search is left out, since noise of e = {cache.tolerance:g} could reorder beams")
+        elif steps_hold(case):
+            check.that(
+                "beams",
+                operation.then(beam_scores),
+                Pipeline(cache.twin).then(search_beams, oracle=cache.twin.operation(Twin.uncached).function),
+                Given([case]),
+                relation=partial(same_scores, tolerance=cache.tolerance),
+                excuse=partial(excuse_tie, cache),
+                explain=_explain_beams,
+            )
 
 
 def _explain_beams(failure: Failure) -> str:

@@ -9,7 +9,7 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Failure, Loaded, Runtime, rule
 from llm_conformance.suites.model import speeches
 from llm_conformance.suites.model.controls import default_cache
-from llm_conformance.suites.model.generation_controls import called, known_to_spoil
+from llm_conformance.suites.model.generation_controls import blocks_batches, called
 from llm_conformance.suites.model.requests import Case
 
 
@@ -19,17 +19,16 @@ def test_stop_tokens(twin: Loaded, model: Model, check: Check) -> None:
     so while others go on.
     """
     cache = default_cache(twin, model, Twin.stops, "cannot be made to say given ids; see serve.stop")
-    if cache.is_known_broken(check):
+    if cache.blocks_generation(check):
         return
-    no_batches = known_to_spoil(cache, [3, 3, 3], "any batch", check)
+    most_rows = 1 if blocks_batches(cache, [3, 3, 3], check) else 4
     for operation in cache.twin.operations(Twin.stops):
         check.that(
             "stop tokens",
             operation,
             partial(_endings, drops_stop=operation.traits["drops_stop"]),
-            *speeches.speeches(operation.traits, check.effort),
+            *speeches.speeches(operation.traits, check.effort, most_rows),
             relation=end_as,
-            void=lambda failure: no_batches and bool(failure.raised),
             explain=partial(_explain, str),
         )
 
@@ -37,7 +36,7 @@ def test_stop_tokens(twin: Loaded, model: Model, check: Check) -> None:
 @rule("generate.stop", {"stop strings": "speeches"})
 def test_stop_strings(runtime: Runtime, model: Model, check: Check) -> None:
     """A stop string may lie inside a token, span several, or be a character of several bytes."""
-    if Twin not in runtime.providers or Tokenizer not in runtime.providers or model.architecture:
+    if not (runtime.provides(Twin) and runtime.provides(Tokenizer)) or model.architecture:
         return
     for operation in runtime.open(model, Tokenizer).operations(Tokenizer.stop_strings):
         vocabulary = vocabulary_of(model)

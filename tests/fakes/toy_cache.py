@@ -1,6 +1,7 @@
 """A two-layer decoder with a KV cache, in numpy. The ARCH of `tiny:ARCH` names its flaws, joined by "+"."""
 
 import copy
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,23 +16,23 @@ def identify(program):
     return "1.0", ""
 
 
-ADAPTER = Adapter("toy-cache", "", requirements=("numpy",), identify=identify)
+GAPS = Path(__file__).with_name("toy_cache_gaps.toml")
+ADAPTER = Adapter("toy-cache", "", requirements=("numpy",), identify=identify, gaps=GAPS)
 
 
 @provides(roles.Twin)
-def twin(model, context, seed=0, scale=1, dtype=None):
-    flaws = model.architecture.split("+")
-    return Load(
-        load, {"flaws": flaws, "seed": seed, "scale": scale, "dtype": dtype or context.dtype}, memoize=True
-    )
+def twin(model, context, seed=0, scale=1, dtype=None, select_all=False):
+    arguments = {"seed": seed, "scale": scale, "dtype": dtype or context.dtype, "select_all": select_all}
+    return Load(load, {"flaws": model.architecture.split("+"), **arguments}, memoize=True)
 
 
-def load(flaws, seed, scale, dtype):
+def load(flaws, seed, scale, dtype, select_all):
     draw = np.random.default_rng(seed).standard_normal
     return SimpleNamespace(
         flaws=flaws,
         seed=seed,
         scale=scale,
+        select_all=select_all,
         noise={"float32": 0, "float16": 2e-3, "bfloat16": 5e-2}[dtype],
         embedding=draw((VOCABULARY, WIDTH)),
         layers=draw((LAYERS, 3, WIDTH, WIDTH)) / WIDTH**0.5,
@@ -58,13 +59,19 @@ def visible(model, held, count, with_cache):
         or ("non_causal_mask" in flaws and held)
     ):
         mask[:] = True
-    if "ignores_prefix" in flaws:
+    if "ignores_prefix" in flaws or ("ignores_prefix_when_small" in flaws and model.scale == 1):
         mask = keys == queries
     if "window" in flaws:
         mask &= queries - keys < 8
     if "window_only_in_cache" in flaws:
         mask &= keys > held - 8
-    if held and ("dropped_entry" in flaws or ("tie" in flaws and model.seed == 0)):
+    # A fault in how keys are selected, or a tie among them, which only one set of weights has.
+    selects_wrongly = not model.select_all and (
+        "selects_wrongly" in flaws or ("tie" in flaws and model.seed == 0)
+    )
+    if held and (
+        "dropped_entry" in flaws or selects_wrongly or ("under_one_seed" in flaws and model.seed == 0)
+    ):
         mask[:, held // 2] = False
     if held >= 256 and "lost_on_growth" in flaws:
         mask[:, 255] = False
@@ -123,7 +130,8 @@ def cached(model, chunks, cache):
     if cache == "small" and "quantizing_raises" in model.flaws:
         raise ValueError("shapes differ")
     sign = -1 if cache == "small" and "quantizing_garbles" in model.flaws else 1
-    return [sign * forward(model, chunk, state) for chunk in chunks]
+    passes = [sign * forward(model, chunk, state) for chunk in chunks]
+    return passes[:1] if "returns_one_pass" in model.flaws else passes
 
 
 @operation(roles.Twin.history)
@@ -133,7 +141,7 @@ def history(model, steps, cache):
         if step == "extend":
             results.append(forward(model, value, state))
         elif step == "trim":
-            if "refuses_trim" in flaws:
+            if "refuses_trim" in flaws or ("refuses_late_trim" in flaws and state.position > 8):
                 break
             state.entries[:] = [entries[:-value] for entries in state.entries]
             state.position -= 0 if "trim_keeps_position" in flaws else value
@@ -145,6 +153,8 @@ def history(model, steps, cache):
             state = copy.deepcopy(saved)
             state.position *= "load_forgets_position" not in flaws
         elif step == "fork":
+            if "stops_at_fork" in flaws:
+                break
             others.append(state)
             state = copy.copy(state) if "fork_shares_entries" in flaws else copy.deepcopy(state)
         else:
@@ -182,7 +192,7 @@ def batch_history(model, steps, cache):
                 row.position = max(each.position for each in rows)
         elif step == "extract":
             row = rows[value[0]] if "extract_does_not_copy" in flaws else copy.deepcopy(rows[value[0]])
-            results.append(forward(model, value[1], row))
+            results += [] if "extract_returns_nothing" in flaws else [forward(model, value[1], row)]
         elif step == "trim":
             for row in rows:
                 row.entries, row.position = [each[:-value] for each in row.entries], row.position - value

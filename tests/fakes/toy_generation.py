@@ -126,23 +126,23 @@ def log_softmax(row):
 
 @operation(roles.Twin.steps, options=[{"num_beams": 2}, {"draft": 1}], effects=["draft"])
 def decode(model, batch):
-    flaw, options, answers = model.flaw, batch["options"], []
+    flaws, options, answers = model.flaw.split(" + "), batch["options"], []
     width = options.get("num_beams", 1)
     for prompt in batch["prompts"]:
         beams = [{"prompt": prompt, "tokens": [], "logits": [], "logprobs": [], "score": 0.0}]
-        for step in range(batch["generate"] - (flaw == "ends a token early" and batch["generate"] > 1)):
+        for step in range(batch["generate"] - ("ends a token early" in flaws and batch["generate"] > 1)):
             longer = []
             for beam in beams:
-                past = (beams[0] if flaw == "beams share a cache" else beam)["tokens"]
-                kept = flaw == "rejected drafts stay" and "draft" in options and step > 1
+                past = (beams[0] if "beams share a cache" in flaws else beam)["tokens"]
+                kept = "rejected drafts stay" in flaws and "draft" in options and step > 1
                 logits = model.logits(prompt + [9] * kept + past)[-1]
-                row = logits if flaw == "logprobs are logits" else log_softmax(logits)
-                best = np.argsort(row)[::-1][flaw == "takes the second best" and width == 1 :]
-                for id in best[: 1 if flaw == "beams never branch" and step else width]:
+                row = logits if "logprobs are logits" in flaws else log_softmax(logits)
+                best = np.argsort(row)[::-1]["takes the second best" in flaws and width == 1 :]
+                for id in best[: 1 if "beams never branch" in flaws and step else width]:
                     more = {"tokens": [int(id)], "logits": [logits], "logprobs": [row[id]], "score": row[id]}
                     longer.append(beam | {key: beam[key] + value for key, value in more.items()})
             beams = sorted(longer, key=lambda beam: -beam["score"])[:width]
-        answers += [beam | {"passes": "draft" in options and flaw != "never drafts"} for beam in beams]
+        answers += [beam | {"passes": "draft" in options and "never drafts" not in flaws} for beam in beams]
     return answers
 
 

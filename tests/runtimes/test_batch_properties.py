@@ -16,9 +16,9 @@ from llm_conformance.suites.model import batch_histories, speeches
 def judge(monkeypatch):
     monkeypatch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
 
-    def judge(property, flaw="", effort=Effort.QUICK):
+    def judge(property, flaw="", effort=Effort.QUICK, **options):
         monkeypatch.setattr(toy_generation, "FLAW", flaw)
-        with support.session("toy_generation", effort=effort) as session:
+        with support.session("toy_generation", effort=effort, **options) as session:
             return support.judge(session, "tiny:llama", "toy-generation", property)
 
     return judge
@@ -69,6 +69,27 @@ def test_a_fault_of_rows_shrinks_to_the_steps_that_it_needs(judge_rows, flaw, st
 def test_a_fault_of_a_step(judge, flaw, claim, options):
     finding = judge("generate.steps", flaw).findings[0]
     assert (finding.status, finding.claim, finding.input["options"]) == ("fail", claim, options)
+
+
+LEDGER = """
+[[known]]
+id = "toy"
+runtime = "toy-generation"
+versions = ""
+property = "generate.steps"
+claim = "steps"
+input = { prompts = [[8]], generate = 3, options = { draft = 1 } }
+signature = { name = "with_options", any_of = ["draft"] }
+reason = "Rejected drafts stay in the cache."
+"""
+
+
+@pytest.mark.parametrize(("flaws", "new"), [("", []), (" + beams never branch", ["beams"])])
+def test_beam_search_is_judged_beside_a_known_fault(judge, tmp_path, flaws, new):
+    (tmp_path / "known.toml").write_text(LEDGER)
+    result = judge("generate.steps", "rejected drafts stay" + flaws, known=(tmp_path / "known.toml",))
+    assert [finding.claim for finding in result.findings if finding.status == "fail"] == new
+    assert [finding.claim for finding in result.findings if finding.status == "known"] == ["steps"]
 
 
 def test_a_fault_of_a_later_step_is_placed(judge):

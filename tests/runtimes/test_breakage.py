@@ -43,6 +43,24 @@ PLANTED = {
             "tiny:llama",
             ["cache.history"],
         ),
+        "rows are not selected": (
+            "cache_utils.py",
+            "DynamicLayer.batch_select_indices = lambda *_: None",
+            "tiny:llama",
+            ["cache.batch"],
+        ),
+        "a model loses paged attention": (
+            "models/llama/modeling_llama.py",
+            "LlamaPreTrainedModel._supports_attention_backend = False",
+            "tiny:llama",
+            ["cache.batch"],
+        ),
+        "beam search keeps the wrong rows": (
+            "cache_utils.py",
+            "Cache.reorder_cache = lambda *_: None",
+            "tiny:llama",
+            ["generate.steps"],
+        ),
         "a given cache is ignored": (
             "generation/utils.py",
             "_generate = GenerationMixin.generate\n"
@@ -96,6 +114,8 @@ PLANTED = {
         ),
     },
 }
+# The rest run at night.
+SAMPLE = ("rows are not selected", "a model loses paged attention", "a plain cache refuses to be trimmed")
 
 
 def private_copy(folder, runtime, file=None, code=""):
@@ -125,9 +145,13 @@ def check(folder, runtime, python, models, properties):
     return done, json.loads((folder / "out/results.json").read_bytes())["results"]
 
 
-@pytest.mark.nightly
 @pytest.mark.parametrize(
-    ("runtime", "name"), [(runtime, name) for runtime in PLANTED for name in PLANTED[runtime]]
+    ("runtime", "name"),
+    [
+        pytest.param(runtime, name, marks=() if name in SAMPLE else pytest.mark.nightly)
+        for runtime in PLANTED
+        for name in PLANTED[runtime]
+    ],
 )
 def test_a_broken_copy_is_red(tmp_path, runtime, name):
     file, code, model, properties = PLANTED[runtime][name]

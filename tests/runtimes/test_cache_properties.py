@@ -95,9 +95,30 @@ def test_nan_fails(judge):
 
 def test_a_refused_trim_is_no_fault_and_hides_none(judge):
     result = judge("refuses_trim", HISTORY)
-    assert result.status == "pass"
-    assert any(note.startswith("The default cache refuses to be trimmed") for note in result.notes)
+    assert (result.status, result.outcomes.left_out) == ("pass", ["default-cache-trim"])
     assert judge("refuses_trim+fork_shares_entries", HISTORY).status == "fail"
+
+
+def test_a_history_that_ends_at_a_refused_trim_is_not_judged(judge):
+    result = judge("refuses_late_trim", HISTORY)
+    assert result.status == "pass"
+    assert 0 < result.outcomes.not_judged["trim-refused"] < result.cases / 4
+    assert judge("refuses_late_trim+trim_keeps_position", HISTORY).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("flaws", "property"),
+    [
+        ("returns_one_pass", PREFIX),
+        ("stops_at_fork", HISTORY),
+        ("stops_at_fork+refuses_late_trim", HISTORY),
+        ("extract_returns_nothing", "cache.batch"),
+    ],
+)
+def test_missing_passes_fail(judge, flaws, property):
+    result = judge(flaws, property)
+    assert result.status == "fail"
+    assert [finding.actual["error"] for finding in result.findings] == [None] * len(result.findings)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +133,7 @@ def test_a_failed_control_is_an_error(flaw, reason, dtype):
 
 def test_a_pass_that_sees_ahead_is_a_finding(judge):
     [finding] = judge("bidirectional", PREFIX).findings
-    assert (finding.claim, sizes(finding)) == ("causal", [1, 1])
+    assert (finding.status, finding.claim) == ("fail", "causal")
 
 
 def test_without_an_uncached_pass_splits_are_held_against_one_pass(judge):
@@ -127,9 +148,10 @@ def test_a_rollback_that_is_wrong_only_past_the_window(judge):
     assert (finding.claim, sum(sizes(finding)[:2])) == ("rollback", 9)
 
 
-def test_a_control_that_fails_only_in_a_narrow_twin_is_run_on_a_wider_one(judge):
-    assert judge("bidirectional_when_small", PREFIX).status == "pass"
-    assert judge("bidirectional_when_small+dropped_entry", PREFIX).status == "fail"
+def test_only_a_twin_with_no_power_is_replaced_by_a_wider_one(judge):
+    assert judge("ignores_prefix_when_small", PREFIX).status == "pass"
+    assert judge("ignores_prefix_when_small+dropped_entry", PREFIX).status == "fail"
+    assert [finding.claim for finding in judge("bidirectional_when_small", PREFIX).findings] == ["causal"]
 
 
 @pytest.mark.parametrize(
@@ -144,13 +166,13 @@ GAPS = """
 architectures = ["refuses_trim", "refuses_trim+window", "bidirectional", "bidirectional+window"]
 
 [[gap]]
-shows = "^the default cache refuses to be trimmed"
+id = "default-cache-trim"
 on = ["refuses_trim+window"]
 refusal = true
 reason = "it has a window"
 
 [[gap]]
-shows = "^the uncached pass is not causal"
+id = "causal-attention"
 on = ["bidirectional+window"]
 reason = "it is an encoder"
 """
@@ -173,18 +195,21 @@ def test_only_a_listed_gap_is_excused(tmp_path, monkeypatch, model_type, status)
     assert judge_with(model_type, HISTORY).status == status
 
 
-def test_a_difference_that_goes_with_the_weight_seed_is_no_finding(judge):
+def test_a_tie_is_not_judged(judge):
     result = judge("tie", PREFIX)
-    assert (result.status, result.findings) == ("pass", [])
-    assert any("other weights" in note for note in result.notes)
+    assert (result.status, result.findings) == ("error", [])  # nearly every case of this twin has one
+    assert list(result.outcomes.not_judged) == ["top-k-tie"]
 
 
-def test_a_crash_is_a_finding_unless_a_larger_twin_is_right(judge):
-    [finding] = judge("crash", PREFIX).findings
-    assert (finding.kind, sizes(finding)) == ("raises ValueError", [1, 1])
-    result = judge("crash_when_small", PREFIX)
-    assert (result.status, result.findings) == ("pass", [])
-    assert any("larger twin" in note for note in result.notes)
+@pytest.mark.parametrize("flaw", ["under_one_seed", "selects_wrongly"])
+def test_a_fault_that_is_only_half_like_a_tie_fails(judge, flaw):
+    assert judge(flaw, PREFIX).status == "fail"
+
+
+@pytest.mark.parametrize("flaw", ["crash", "crash_when_small"])
+def test_a_crash_is_a_finding_whatever_a_larger_twin_does(judge, flaw):
+    [finding] = judge(flaw, PREFIX).findings
+    assert (finding.status, finding.kind, sizes(finding)) == ("fail", "raises ValueError", [1, 1])
 
 
 def test_a_wrong_uncached_pass_is_one_finding_and_the_cache_is_still_judged(judge):

@@ -13,6 +13,7 @@ from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.suites.model.controls import PROBE, cache_classes
 from llm_conformance.suites.model.histories import LONGEST, extends, history_of, plan_of, split
 from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.ties import TIE, excuse_tie
 
 PREFIX, HISTORY = "cache.prefix", "cache.history"
 
@@ -96,7 +97,7 @@ def test_a_model_with_nothing_to_judge_is_unsupported(session, architecture, rea
         ("recurrent_gemma", "cache.reuse", "returns no cache"),
     ],
 )
-def test_a_gap_that_quotes_a_control_still_matches_its_words(session, architecture, property, reason):
+def test_a_failed_control_is_no_finding_where_it_is_a_declared_gap(session, architecture, property, reason):
     result = support.judge(session, f"tiny:{architecture}", "transformers", property)
     assert result.status != "fail" and reason in f"{result.reason} {result.notes}"
 
@@ -112,7 +113,7 @@ def test_a_tie_among_repeated_tokens_raises_no_alarm(session):
     way, oracle = cache.operation(Twin.cached), cache.oracle()
     failure = Failure(Claim("split", way, oracle, cache.relation), chunks, oracle(chunks), way(chunks))
     assert not cache.holds(chunks)
-    assert cache.grade(failure) == "pass"
+    assert excuse_tie(cache, failure) == TIE
 
 
 def test_a_fault_behind_a_wrong_count_of_positions_would_be_seen(session):
@@ -139,6 +140,16 @@ def test_no_case_overfills_a_cache_with_max_kv_size(session):
     [limited] = [c for c in cache_classes(twin, session.model("tiny:qwen2")) if c.name == "max_kv_size"]
     assert limited.holds(split(limited.max_tokens - 2, 1, 1))
     assert not limited.holds(split(limited.max_tokens, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ignored"),
+    [("qwen2", []), ("llama", ["max_kv_size"]), ("longcat_flash", ["kv_bits", "max_kv_size"])],
+)
+def test_an_option_that_mlx_lm_ignores_is_a_finding(session, architecture, ignored):
+    findings = support.judge(session, f"tiny:{architecture}", "mlx-lm", "generate.steps").findings
+    options = [next(iter(each.input["options"])) for each in findings if each.claim == "option applies"]
+    assert sorted(options) == ignored
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "torchtune"])

@@ -7,7 +7,6 @@ import pytest
 import support
 from fakes import toy_generation
 
-from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.ledger.signatures.generation import InBatch, WholePromptCached, WithOptions
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.suites.model import answers, requests
@@ -92,7 +91,7 @@ def test_an_oracle_that_raises_is_a_finding_of_its_own(judge):
 def test_a_refused_option_is_no_fault(judge):
     result = judge("cache.reuse", "refuses drafts")
     assert result.status == "pass"
-    assert any("refuses draft" in note for note in result.notes)
+    assert "refuses draft" in result.reason
 
 
 def test_padding_that_is_seen(judge):
@@ -141,19 +140,19 @@ def test_no_input_only_ids_is_no_pass(judge):
     assert judge("weights.input_only_ids", "wraps", "llama32").status == "unsupported"
 
 
-@pytest.mark.parametrize(("runner_up", "wrong"), [(2.9999, None), (2.5, (0, 0))])
-def test_runs_may_part_at_a_tie(runner_up, wrong):
+@pytest.mark.parametrize(("runner_up", "tie"), [(2.9999, True), (2.5, False)])
+def test_runs_may_part_at_a_tie(runner_up, tie):
     row = np.array([3, runner_up, 0, -1])
     cold = [{"tokens": [0, 0], "logits": [row, row]}]
     warm = [{"tokens": [1, 3], "logits": [row, -row]}]
-    assert answers.first_wrong(Failure(None, None, cold, warm), 1e-3) == wrong
+    assert answers.is_tie(warm, cold, 1e-3) == tie
 
 
 @pytest.mark.parametrize("logits", [[np.nan, 1, 0], [3, 1, 0.1]])
 def test_right_tokens_do_not_excuse_wrong_logits(logits):
     cold, warm = ([{"tokens": [0], "logits": [row]}] for row in ([3, 1, 0], logits))
     assert not answers.same_answers(warm, cold, 1e-3)
-    assert answers.first_wrong(Failure(None, None, cold, warm), 1e-3) == (0, 0)
+    assert not answers.is_tie(warm, cold, 1e-3)
 
 
 def test_sessions_and_their_shrinks_never_hold_an_empty_prompt():

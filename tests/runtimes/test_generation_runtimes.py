@@ -22,21 +22,19 @@ def test_the_twins_logits_agree_with_no_allowance(session, runtime):
     for model in "llama32", "tiny:phi3":
         result = support.judge(session, model, runtime, "agreement.logits")
         assert result.status == "pass", result.reason
-        assert not any("own reading" in note for note in result.notes)
 
 
-def test_longrope_differs_across_runtimes_by_design(session, runtime):
+def test_a_runtime_that_ignores_longropes_short_factors_fails(session, runtime):
     support.shared("models/microsoft")
     result = support.judge(session, "phi3", runtime, "agreement.logits")
-    assert result.status == "pass", result.reason
-    assert any("own reading" in note for note in result.notes) == (runtime in ("mlx-lm", "torchtune"))
+    assert result.status == ("fail" if runtime in ("mlx-lm", "torchtune") else "pass"), result.reason
 
 
-def test_a_window_that_a_runtime_omits_is_no_fault(session, runtime, tmp_path):
+def test_a_runtime_that_ignores_the_window_fails(session, runtime, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "phi3", "sliding_window": 2047}')
     result = support.judge(session, tmp_path, runtime, "agreement.logits")
-    assert result.status == "pass", result.reason
-    assert any("own reading" in note for note in result.notes) == (runtime != "transformers")
+    assert result.status == ("pass" if runtime == "transformers" else "fail"), result.reason
+    assert all(len(finding.input) > 8 for finding in result.findings)
 
 
 def test_padded_rows_are_healthy(session, runtime):

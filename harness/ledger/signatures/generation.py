@@ -2,12 +2,27 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
+from llm_conformance.fixtures.twins.reference import Reference
 from llm_conformance.harness.inputs import GROUPS
 from llm_conformance.harness.ledger.signatures import Signature
+
+IGNORABLE = (
+    "sliding_window",
+    "rope_scaling",
+    "short_factor",
+    "partial_rotary_factor",
+    "attention_bias",
+    "mlp_bias",
+)
+SLACK = 0.03  # in deviations of the logits: the noise of float16
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,7 @@ class InBatch(Signature):
     raises: str = ""  # a pattern for the exception, if one counts
     wrong: bool = True  # whether a wrong result counts
     spares_longest: bool = False  # only rows that hold padding are wrong
+    on_left: bool = False  # the padding is: in generation, or in a forward pass with `padding_side`
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -109,6 +125,8 @@ class InBatch(Signature):
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if isinstance(actual, str):
             shown = bool(self.raises and re.search(self.raises, actual))
+        elif self.on_left and "tokens" not in actual and "padding_side" not in input["options"]:
+            shown = False
         else:
             shown = self.wrong and not (
                 self.spares_longest and _longest_is_wrong(input, actual, self.padded_by)
@@ -119,9 +137,49 @@ class InBatch(Signature):
         if self.rows == "several":
             options = {k: v for k, v in input["options"].items() if k != "num_return_sequences"}
             return input | {"prompts": input["prompts"][:1], "options": options}
+        if self.on_left and "padding_side" in input["options"]:
+            return input | {"options": {k: v for k, v in input["options"].items() if k != "padding_side"}}
         shortest = min(map(len, input["prompts"]))
         options = {name: value for name, value in input["options"].items() if name not in self.padded_by}
         return input | {"prompts": [row[:shortest] for row in input["prompts"]], "options": options}
+
+
+@dataclass(frozen=True)
+class IgnoresSettings(Signature):
+    """The next token's logits are those of the reference pass without these settings of the config."""
+
+    name = "ignores_settings"
+    kinds = ("prompt",)
+    raw = True
+    settings: Sequence[str]
+    model: Model | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not set(self.settings) <= set(IGNORABLE):
+            raise ValueError(f"settings must be among {', '.join(IGNORABLE)}")
+
+    def for_model(self, model: Model) -> Self:
+        return replace(self, model=model)
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if not (isinstance(actual, dict) and isinstance(actual["e"], float)):
+            return False
+        predicted, right = (
+            row - np.logaddexp.reduce(row) for row in (self._logits(input), np.array(expected[-1]))
+        )
+        size = np.abs(predicted - right).max() / right.std()
+        off_the_best = np.abs(np.sort(predicted)[:-4:-1] - predicted[actual["likeliest"]]).max() / right.std()
+        # An error is shown with two digits.
+        return bool(off_the_best <= SLACK and abs(actual["e"] - size) <= 0.05 * size + min(size, SLACK))
+
+    def _logits(self, prompt: list[int]) -> Any:
+        assert self.model
+        folder = numpy_twin(self.model).path
+        stated = read_twin_config(folder)
+        config = {"rope_scaling": None} | {k: v for k, v in stated.items() if k not in self.settings}
+        if "short_factor" in self.settings and "long_factor" in (scaling := config["rope_scaling"] or {}):
+            config["rope_scaling"] = scaling | {"short_factor": scaling["long_factor"]}
+        return Reference(folder, config).logits(prompt)[-1]
 
 
 def _longest_is_wrong(batch: Any, actual: dict[str, Any], padded_by: Sequence[str]) -> bool:

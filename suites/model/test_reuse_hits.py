@@ -2,15 +2,16 @@
 
 from functools import partial
 
-from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.errors import DeclaredAbsent
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Check, Failure, Loaded, Status, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, NotJudged, Status, rule
 from llm_conformance.suites.model import requests
+from llm_conformance.suites.model.classes import without_refused
 from llm_conformance.suites.model.controls import Cache, default_cache
 from llm_conformance.suites.model.generation_controls import called
-from llm_conformance.suites.model.histories import extends, history_of
+from llm_conformance.suites.model.histories import split
 from llm_conformance.suites.model.recompute import counts_reused
 from llm_conformance.suites.shared.relations import each_at_least
 
@@ -21,9 +22,9 @@ def test_hit(twin: Loaded, model: Model, check: Check) -> None:
     option. Tokens are counted, and nothing is timed. To recompute is a `warn` where the runtime documents it.
     """
     cache = default_cache(twin, model, Twin.reuse, "reuses no prefix of its own accord")
-    if cache.is_known_broken(check):
+    if cache.blocks_generation(check):
         return
-    goes_back = _goes_back(cache)
+    goes_back = _goes_back(cache, check)
     for operation in cache.twin.operations(Twin.reuse):
         traits = operation.traits
         documented = "" if goes_back else traits["recomputes"]
@@ -33,25 +34,30 @@ def test_hit(twin: Loaded, model: Model, check: Check) -> None:
             partial(_reusable, goes_back),
             *requests.conversations({"options": dict(traits["options"]), "sampling": traits["sampling"]}),
             relation=each_at_least,
-            # An option that raises is for cache.reuse to report.
-            void=lambda failure: bool(
-                failure.raised and failure.input["options"] | failure.input["sampling"]
-            ),
-            grade=partial(_grade, documented),
+            excuse=partial(_leave_to_reuse, check),
+            warn=partial(_is_documented, documented),
             explain=partial(_explain, documented),
         )
 
 
-def _goes_back(cache: Cache) -> bool:
-    """Whether it can be trimmed. That it cannot must be known of the tested release, where that is listed."""
-    release = cache.twin.runtime.release
-    if release.gap("the server recomputed every prompt"):
+def _goes_back(cache: Cache, check: Check) -> bool:
+    """Whether it can be trimmed past a window. A server that cannot recomputes the prompt instead."""
+    try:
+        cache.operation(Twin.cached)(split(3, WINDOW + 1))
+    except DeclaredAbsent as absent:
+        if absent.capability != "short-prompt-reuse":
+            raise
         return False
-    steps = history_of([*extends(2 * WINDOW), ("trim", 2), *extends(1)])
-    passes = cache.operation(Twin.history)(steps) if cache.twin.operations(Twin.history) else []
-    words = [f"the {cache.name} cache refuses to be trimmed{more}" for more in ("", " past a window")]
-    refused = not isinstance(passes, Raised) and len(passes) == 1
-    return not (refused and (any(map(release.gap, words)) or not release.lists_gaps))
+    return (
+        not cache.twin.operations(Twin.history) or without_refused(cache, check, ("trim",)).trims_past_window
+    )
+
+
+def _leave_to_reuse(check: Check, failure: Failure) -> NotJudged | None:
+    if not (failure.raised and failure.input["options"] | failure.input["sampling"]):
+        return None
+    check.blocked_by("cache.reuse", "an option makes requests fail")
+    return NotJudged("option-fails", "requests fail under this option, which cache.reuse reports")
 
 
 def _reusable(goes_back: bool, session: requests.Case) -> list[int]:
@@ -77,16 +83,17 @@ def _missed(failure: Failure) -> list[int]:
     ]
 
 
-def _grade(documented: str, failure: Failure) -> Status:
-    if failure.raised or not documented:
-        return Status.FAIL
-    went_back = [failure.input["requests"][at].get("drop", 0) > 0 for at in _missed(failure)]
-    return Status.WARN if all(went_back) else Status.FAIL
+def _is_documented(documented: str, failure: Failure) -> bool:
+    if failure.raised or not documented or len(failure.actual) != len(failure.expected):
+        return False
+    return all(failure.input["requests"][at].get("drop", 0) > 0 for at in _missed(failure))
 
 
 def _explain(documented: str, failure: Failure) -> str:
     if failure.raised:
         return f"On related requests, {called(failure)} fails: {failure.raised}"
+    if len(failure.actual) != len(failure.expected):
+        return f"Of {len(failure.expected)} requests, {called(failure)} answers {len(failure.actual)}."
     at = _missed(failure)[0]
     before, length = requests.prompt_lengths(failure.input)[at - 1 : at + 1]
     request, generate = failure.input["requests"][at], failure.input["generate"]
