@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from llm_conformance.adapters.protocol import Adapter
 
 
@@ -9,4 +11,6 @@ def identify(program: str) -> tuple[str, str]:
     return "1", ""
 
 
-ADAPTER = Adapter("files", "it is part of llm-conformance", identify=identify)
+ADAPTER = Adapter(
+    "files", "it is part of llm-conformance", identify=identify, gaps=Path(__file__).with_name("gaps.toml")
+)

@@ -36,7 +36,7 @@ def row_bytes(tensor: dict[str, Any], ids: Any, length: int) -> Any:
 def float_rows(folder: Path, ids: Any, name: str) -> Any:
     tensor = folder_tensors(folder)[name]
     if tensor["dtype"] not in NUMPY_TYPES:
-        raise NotImplementedError(f"{name} is packed as {tensor['dtype']}, in a way that we do not read")
+        raise NotImplementedError(f"packed-safetensors: {name} is stored as {tensor['dtype']}")
     length = math.prod(tensor["shape"][1:]) * int(NUMPY_TYPES[tensor["dtype"]][2])
     values = row_bytes(tensor, ids, length).view(NUMPY_TYPES[tensor["dtype"]])
     return (values.astype("u4") << 16).view("f4") if tensor["dtype"] == "BF16" else values.astype("f4")
@@ -89,7 +89,7 @@ def gguf_rows(file: Path, ids: Any, name: str) -> Any:
 
     tensor = gguf_tensors(file)[name]
     if tensor["dtype"] not in gguf.GGML_QUANT_SIZES:
-        raise NotImplementedError(f"{name} has a type that this release of the gguf package does not know")
+        raise NotImplementedError(f"gguf-dequantization: {name} has the unknown type {tensor['dtype']}")
     kind = gguf.GGMLQuantizationType(tensor["dtype"])
     values, size = gguf.GGML_QUANT_SIZES[kind]
     stored = row_bytes(tensor, ids, tensor["shape"][-1] // values * size)
@@ -97,7 +97,7 @@ def gguf_rows(file: Path, ids: Any, name: str) -> Any:
         with numpy.errstate(invalid="ignore"):
             return gguf.dequantize(stored, kind).astype("f4")
     except NotImplementedError:
-        raise NotImplementedError(f"the gguf package cannot read {name}, which is {kind.name}") from None
+        raise NotImplementedError(f"gguf-dequantization: {name} is {kind.name}") from None
 
 
 @operation(roles.Files.not_finite)

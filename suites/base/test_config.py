@@ -180,7 +180,7 @@ def _claim_value(pair: Comparison, name: str, ours: dict[str, Any], theirs: dict
         expected,
         [name],
         explain,
-        not DECISIVE.fullmatch(name),
+        warn=not DECISIVE.fullmatch(name),
         relation=is_.same_value,
         fix=fixes.fix(files, lambda _: _restored(pair, name, ours, theirs), UNCHANGED),
     )

@@ -73,7 +73,7 @@ def test_eos(pair: Comparison) -> None:
         allowed,
         [place],
         explain,
-        is_rescued,
+        warn=is_rescued,
         relation=one_of,
         fix=fix,
     )
@@ -225,7 +225,7 @@ def test_added(pair: Comparison) -> None:
         and not token.reserved
         and (id in in_use or token.text in files.vocabulary.ids)
     ]
-    held = claim(
+    claim(
         pair.check,
         f"added tokens{' of the GGUF' * files.gguf}",
         files.token_id,
@@ -242,8 +242,10 @@ def test_added(pair: Comparison) -> None:
             and f.expected not in files.stops
         ),
     )
-    controls = [text for text in named if text in base.vocabulary.controls]
-    if not held or not (files.gguf or files.has_json):
+    controls = [
+        text for text in named if files.vocabulary.ids.get(text, -1) == base.vocabulary.controls.get(text)
+    ]
+    if not (files.gguf or files.has_json):
         return
     is_special: Pipeline = (
         files.token_id.then(files.operation(Files.token_type))

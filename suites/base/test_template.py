@@ -8,13 +8,22 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
-from llm_conformance.harness.api import Failure, Pipeline, Status, Sweep, is_within
+from llm_conformance.harness.api import Failure, Pipeline, Sweep, is_within
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes
 from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import CALLS, MARKER, PLAIN_CHATS, QUESTION, TOOLS, claim
+from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn
+from llm_conformance.suites.shared.files.model_files import (
+    CALLS,
+    FOLLOW_UP,
+    MARKER,
+    PLAIN_CHATS,
+    QUESTION,
+    TOOLS,
+    claim,
+)
 from llm_conformance.suites.shared.files.stored import is_adapter
-from llm_conformance.suites.shared.template import EXCHANGE
+from llm_conformance.suites.shared.template import EXCHANGE, is_refusal
 
 RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "Result"}
 UNCHANGED = "the model was tuned with its base's template"
@@ -28,7 +37,9 @@ def test_prompts(pair: Comparison) -> None:
     if is_adapter(files) and not (files.model.tokenizer_config or files.model.templates):
         raise Unsupported("the adapter has no tokenizer, and so is used with its base's")
     if not base.model.templates:
-        _claim_first_template(pair)
+        if not files.model.templates:
+            raise Unsupported("neither the model nor its base has a chat template")
+        _claim_new_template(pair, [QUESTION])
         return
     if not files.model.templates:
         place = "tokenizer.chat_template" if files.gguf else "chat_template.jinja"
@@ -47,10 +58,14 @@ def test_prompts(pair: Comparison) -> None:
         )
         return
 
+    if files.renders and _is_another_format(pair):
+        _claim_new_template(pair, [chat for chat in PLAIN_CHATS if isinstance(base.chat()(chat), str)])
+        return
+
     ours, theirs = partial(files.chat_at, files.template_place), base.chat
-    new = files.renders and _is_another_format(pair)
-    if new:
-        _say_new(pair)
+    restore = fixes.fix(files, lambda _: _restored(pair), UNCHANGED)
+    if files.renders and files.model.chat_template != base.model.chat_template:
+        claim_no_user_turn(files, pair.check, restore)
     claims: dict[str, tuple[Pipeline, Pipeline, list[Any]]] = {
         "prompts": (ours(), theirs(), PLAIN_CHATS),
         "finished chats": (ours(False), theirs(False), [EXCHANGE]),
@@ -62,14 +77,15 @@ def test_prompts(pair: Comparison) -> None:
         ),
     }
     for label, (chat, expected, chats) in claims.items():
+        warn = partial(_may_be_meant, pair) if label == "prompts" else lambda _: True
         held = pair.check.that(
             f"{label} by {files.template_place}",
             chat,
             expected,
             Sweep([each for each in chats if isinstance(expected(each), str)].copy),
-            grade=(lambda _: Status.PASS) if new else partial(_grade, pair, label == "prompts"),
+            warn=warn,
             explain=partial(_explain, pair),
-            fix=fixes.fix(files, lambda f: _restored(pair) * (f.status is Status.FAIL), UNCHANGED),
+            fix=lambda f: None if warn(f) else restore(f),  # noqa: B023 (the loop ends at a failure)
         )
         if not held:
             return
@@ -89,55 +105,73 @@ def _restored(pair: Comparison) -> list[fixes.Edit]:
     )
 
 
-def _claim_first_template(pair: Comparison) -> None:
-    """With no prompt to hold it against, it must still write the question."""
-    files = pair.files
-    if not files.model.templates:
-        raise Unsupported("neither the model nor its base has a chat template")
-    _say_new(pair)
-    claim(
-        pair.check,
+def _claim_new_template(pair: Comparison, chats: list[Any]) -> None:
+    """There is no prompt to compare with, but it must write each chat's last message, and then no other."""
+    files, chat = pair.files, pair.files.chat()
+    pair.say(f"a new chat template, which makes {files.first_prompt[-200:]!r} of a question.")
+    pair.check.that(
         f"a new template in {files.template_place}",
-        files.chat(),
-        "Question",
-        [QUESTION],
-        lambda _: (
-            f"The base has no template, and {files.where(files.template_place)} leaves out the message."
-        ),
+        chat,
+        lambda messages: messages[-1]["content"],
+        # A format may have no place for a system message or a second turn, and say so.
+        Sweep([each for each in chats if not is_refusal(chat(each))].copy),
         relation=is_.contains,
+        explain=lambda f: (
+            f"{files.where(files.template_place)} is a new template, and "
+            + (f"fails on this chat ({f.raised})." if f.raised else "leaves out the last message.")
+        ),
     )
-
-
-def _say_new(pair: Comparison) -> None:
-    if pair.files.renders:
-        pair.say(f"a new chat template, which makes {pair.files.first_prompt[-200:]!r} of a question.")
+    claim_no_user_turn(files, pair.check)
 
 
 def _is_another_format(pair: Comparison) -> bool:
+    """By how turns are written. A default system prompt or a generation prompt makes no other format."""
     if pair.files.model.chat_template == pair.base.model.chat_template:
         return False
-    prompts = [" ".join(side.sample_prompts)[:4000] for side in (pair.files, pair.base)]
-    ours, theirs = (set(MARKER.findall(prompt)) for prompt in prompts)
+    for chat in (FOLLOW_UP, QUESTION):
+        prompts = [side.chat(prompt=False)(chat) for side in (pair.files, pair.base)]
+        if all(isinstance(each, str) and "Question" in each for each in prompts):
+            break
+    else:
+        return False
+    turns = [re.sub(f"(?s)^((?:{MARKER.pattern})?).*?(?=Question)", r"\1", each)[:4000] for each in prompts]
+    ours, theirs = (set(MARKER.findall(each)) for each in turns)
     if ours or theirs:
         return 2 * len(ours & theirs) < len(ours | theirs)
-    return difflib.SequenceMatcher(None, prompts[0], prompts[1], autojunk=False).ratio() < 0.9
+    return difflib.SequenceMatcher(None, turns[0], turns[1], autojunk=False).ratio() < 0.9
 
 
-def _grade(pair: Comparison, plain: bool, failure: Failure) -> Status:
-    """Other words, such as another default system prompt, may be meant. Lost whitespace or tokens are not."""
+def _may_be_meant(pair: Comparison, failure: Failure) -> bool:
+    """Other words, such as another default system prompt, may be meant. Other whitespace or tokens are not.
+
+    The text between each two messages is compared by itself, so new words excuse nothing elsewhere.
+    """
     ours, theirs = failure.actual, failure.expected
     if failure.raised or pair.files.model.chat_template == pair.base.model.chat_template:
-        return Status.FAIL if plain else Status.WARN
-    loses_message = any(each["content"] in theirs and each["content"] not in ours for each in failure.input)
-    marks = [
-        token.text
-        for token in pair.base.vocabulary.added.values()
-        if token.special and token.text in ours + theirs
-    ]
-    words = [re.sub("|".join([*map(re.escape, marks), r"\s", "\ufeff"]), "", each) for each in (ours, theirs)]
-    same_words = words[0] == words[1] and (is_within(ours, theirs) or is_within(theirs, ours))
-    unopened = theirs.startswith(ours) and "think" not in theirs.removeprefix(ours)
-    return Status.FAIL if plain and (same_words or unopened or loses_message) else Status.WARN
+        return False
+    contents, bos = [message["content"] for message in failure.input], pair.base.model.token("bos")
+    if any(each in theirs and each not in ours for each in contents):
+        return False
+    if bos and any(ours.startswith(bos * n) != theirs.startswith(bos * n) for n in (1, 2)):
+        return False
+    specials = [token.text for token in pair.base.vocabulary.added.values() if token.special]
+    not_words = "|".join([*(re.escape(text) for text in specials if text in ours + theirs), r"\s", "\ufeff"])
+
+    def differs_but_not_in_words(first: str, second: str) -> bool:
+        if first == second or re.sub(not_words, "", first) != re.sub(not_words, "", second):
+            return False
+        other_spaces = re.findall(r"\s", first) != re.findall(r"\s", second)
+        return other_spaces or is_within(first, second) or is_within(second, first)
+
+    our_parts, their_parts = (re.split("|".join(contents), each) for each in (ours, theirs))
+    if len(our_parts) != len(their_parts):
+        our_parts, their_parts = [ours], [theirs]
+    lost_end = (
+        their_parts[-1].removeprefix(our_parts[-1]) if their_parts[-1].startswith(our_parts[-1]) else ""
+    )
+    if lost_end and "think" not in lost_end:  # the generation prompt, or its end
+        return False
+    return not any(map(differs_but_not_in_words, our_parts, their_parts))
 
 
 def _explain(pair: Comparison, failure: Failure) -> str:

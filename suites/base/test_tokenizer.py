@@ -7,7 +7,7 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.conversions.from_gguf import pre_tokenizer_of
 from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file
-from llm_conformance.harness.api import Effort, Failure, Pipeline, Source, Status, Sweep, cut
+from llm_conformance.harness.api import Effort, Failure, NotJudged, Pipeline, Source, Sweep, cut
 from llm_conformance.suites.base.comparison import Comparison, base_rule, has_tokenizer
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
@@ -119,9 +119,10 @@ def _claim_ids(pair: Comparison, label: str, encode: Pipeline, expected: Pipelin
         )
         pair.say(f"new tokens, such as {names}." if names else "some added tokens are gone.")
 
-    def grade(f: Failure) -> Status:
-        meant = isinstance(f.actual, list) and not new.isdisjoint(f.actual)
-        return Status.PASS if meant or any(text in f.input for text in changed) else Status.FAIL
+    def excuse(f: Failure) -> NotJudged | None:
+        if f.raised or (new.isdisjoint(f.actual) and not any(text in f.input for text in changed)):
+            return None
+        return NotJudged("changed-token", "the text holds a token that the base does not have under that id")
 
     def explain(f: Failure) -> str:
         if f.raised:
@@ -133,7 +134,7 @@ def _claim_ids(pair: Comparison, label: str, encode: Pipeline, expected: Pipelin
         )
 
     sources = _ascii(pair.base, check.effort) if ascii_only else _everything(pair)
-    return check.that(label, encode, expected, *sources, grade=grade, explain=explain, stop_at_first=True)
+    return check.that(label, encode, expected, *sources, excuse=excuse, explain=explain, stop_at_first=True)
 
 
 def _cause(pair: Comparison) -> str:

@@ -86,7 +86,13 @@ def _claim_moved(pair: Comparison, rows: UsedRows, name: str, base_name: str, id
         return f.input not in rows.vital or idle[f.input] == "as random as a new row"
 
     if not claim(
-        pair.check, f"moved rows of {name}", moved, True, Sweep(lambda: list(idle)), explain, is_uncertain
+        pair.check,
+        f"moved rows of {name}",
+        moved,
+        True,
+        Sweep(lambda: list(idle)),
+        explain,
+        warn=is_uncertain,
     ):
         return
     if idle and pair.has_tokenizer:

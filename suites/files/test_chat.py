@@ -1,12 +1,11 @@
 """A model's chat template, on its own and against its other copies."""
 
-import functools
-
-from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import TEMPLATE_PLACES
-from llm_conformance.harness.api import Check, Failure, Given, Status, Sweep, same
+from llm_conformance.harness.api import Check, Failure, Given, Sweep, same
 from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn
 from llm_conformance.suites.shared.files.model_files import (
     FOLLOW_UP,
     PLAIN_CHATS,
@@ -73,8 +72,8 @@ def test_renders(files: ModelFiles, check: Check) -> None:
     fails = isinstance(files.first_prompt, Raised) and not is_endless(files.first_prompt)
     needs_tools = fails and isinstance(pipeline.using(tools=TOOLS)(QUESTION), str)
 
-    def grade(f: Failure) -> Status:
-        return Status.WARN if needs_tools or (is_refusal(f.actual) and len(f.input) > 1) else Status.FAIL
+    def warn(f: Failure) -> bool:
+        return needs_tools or (is_refusal(f.actual) and len(f.input) > 1)
 
     def explain(f: Failure) -> str:
         chat = (
@@ -91,7 +90,7 @@ def test_renders(files: ModelFiles, check: Check) -> None:
             return (
                 f"{template} fails on a chat that has no tools ({f.raised}). Save it under the name tool_use."
             )
-        if f.status is Status.WARN:
+        if warn(f):
             return f"{template} refuses {chat} ({f.actual.message}), so the model serves single turns only."
         if f.raised:
             return (
@@ -108,8 +107,9 @@ def test_renders(files: ModelFiles, check: Check) -> None:
             continue  # many templates have no place for a system message, and say so
         for text in ("Answer", "Sequel") if chat == FOLLOW_UP else (chat[-1]["content"],):
             label, wanted = f"{text} in {files.template_place}", lambda _, text=text: text
-            details = {"relation": is_.contains, "explain": explain, "grade": grade}
-            if not check.that(label, pipeline, wanted, Given([chat]), **details):
+            if not check.that(
+                label, pipeline, wanted, Given([chat]), relation=is_.contains, explain=explain, warn=warn
+            ):
                 return
 
 
@@ -139,6 +139,7 @@ def test_prefix(files: ModelFiles, check: Check) -> None:
     chats = [each for each in CHATS if len(each) > 2 and "Answer" in str(chat(each))]
     if not chats:
         return
+    claim_no_user_turn(files, check)
     held = claim(
         check,
         f"generation prompt of {place}",
@@ -225,7 +226,7 @@ def test_copies(files: ModelFiles, check: Check) -> None:
         )
 
     if files.gguf and files.model.templates and not files.renders:
-        return  # see chat.prefix
+        raise Unsupported("the GGUF's chat template does not render; see chat.prefix")
     for copy in ["tokenizer.chat_template"] if files.source else list(files.model.templates)[1:]:
 
         def explain(f: Failure, copy: str = copy) -> str:
@@ -240,17 +241,18 @@ def test_copies(files: ModelFiles, check: Check) -> None:
                 "trained on. Make both the one that was used in training."
             )
 
-        details = {
-            "relation": same if files.source else is_.same_if_both,
-            "explain": explain,
-            "grade": functools.partial(_grade, files, copy),
-        }
+        def warn(f: Failure, copy: str = copy) -> bool:
+            """A processor's template is for other messages, and a bare vocabulary serves no chats."""
+            bare = files.gguf and f.actual is None and not files.weights.tensors
+            return bare or copy.startswith("chat_template.json")
+
+        label, saved, relation = (
+            f"prompts by {copy}",
+            files.chat_at(copy),
+            same if files.source else is_.same_if_both,
+        )
         for each in chats:
-            if not check.that(f"prompts by {copy}", files.chat_at(copy), chat, Given([each]), **details):
+            if not check.that(
+                label, saved, chat, Given([each]), relation=relation, explain=explain, warn=warn
+            ):
                 break
-
-
-def _grade(files: ModelFiles, copy: str, failure: Failure) -> Status:
-    """A processor's template is for other messages, and a bare vocabulary serves no chats."""
-    bare = files.gguf and failure.actual is None and not files.weights.tensors
-    return Status.WARN if bare or copy.startswith("chat_template.json") else Status.FAIL

@@ -128,7 +128,7 @@ def test_spellings(files: ModelFiles, check: Check) -> None:
 
     if files.model.config:
         read, fix = files.operation(Files.respelled), fixes.fix(files, respelled)
-        claim(check, "RoPE's spelling", read, {}, ["config.json"], explain, True, fix=fix)
+        claim(check, "RoPE's spelling", read, {}, ["config.json"], explain, warn=True, fix=fix)
     claim(
         check,
         "tokenizer's class",

@@ -1,5 +1,6 @@
 """How a model's files begin a prompt and end an answer."""
 
+from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.harness.api import Check, Failure, Sweep
@@ -164,7 +165,7 @@ def test_turn_end(files: ModelFiles, check: Check) -> None:
     files.chat()  # says why, if there is no template that works
     ends, stops, places = files.turn_ends, files.stops, files.stop_places
     if "Answer" not in str(files.chat()(FOLLOW_UP)):
-        return  # chat.prefix reports a template that loses messages
+        raise Unsupported("the chat template does not write an earlier answer; see chat.prefix")
     closing = files.added_ids(str(files.chat(prompt=False)(FOLLOW_UP[:2])).rpartition("Answer")[2])
     if not closing and not set(ends) & set(stops):
         _claim_some_end(files, check)
@@ -192,13 +193,22 @@ def test_turn_end(files: ModelFiles, check: Check) -> None:
             ends,
             [places],
             explain,
-            rescued,
+            warn=rescued,
             relation=is_.shares_one,
             fix=fixes.stopping_on(files, places, ends),
         )
     elif named := files.model.token_places("eos"):
         texts = list(map(files.vocabulary.show, ends))
-        claim(check, "end of turn", files.ids_at, texts, [named[:1]], explain, True, relation=is_.shares_one)
+        claim(
+            check,
+            "end of turn",
+            files.ids_at,
+            texts,
+            [named[:1]],
+            explain,
+            warn=True,
+            relation=is_.shares_one,
+        )
 
 
 @file_rule("special.stop")

@@ -125,7 +125,7 @@ def test_token_map(files: ModelFiles, check: Check) -> None:
                 config,
                 [place],
                 explain,
-                harmless,
+                warn=harmless,
                 relation=is_.same_if_both,
             )
 
@@ -348,6 +348,6 @@ def test_gguf_types(files: ModelFiles, check: Check) -> None:
         ["CONTROL", "USER_DEFINED", "UNKNOWN"],
         Sweep(lambda: sorted(ids, key=lambda id: (files.vocabulary.show(id) in STOPS_BY_NAME, id))),
         explain,
-        rescued,
+        warn=rescued,
         relation=one_of,
     )

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from llm_conformance.adapters.roles import Files
+from llm_conformance.fixtures.conversions.pre_tokenizer_names import KNOWN_NAMES, pre_tokenizer_name
 from llm_conformance.fixtures.families import PRE_TOKENIZERS
 from llm_conformance.fixtures.formats import tables
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
@@ -18,7 +19,7 @@ from llm_conformance.suites.shared.files.model_files import (
     file_rule,
 )
 from llm_conformance.suites.shared.files.steps import or_default
-from llm_conformance.suites.shared.relations import at_least
+from llm_conformance.suites.shared.relations import at_least, one_of
 
 PATTERNS = {name: list(known.patterns) for name, known in PRE_TOKENIZERS.items() if known.patterns}
 PRE = "tokenizer.ggml.pre"
@@ -270,7 +271,7 @@ def test_splitting(files: ModelFiles, check: Check) -> None:
         return
     name = (files.model.setting(PRE) or "default") if files.gguf else None
     if files.gguf and name not in PATTERNS:
-        check.skip(f"we do not know how llama.cpp's pre-tokenizer {name} splits text; its own cells judge it")
+        _claim_name(files, check)
         return
     split = (
         files.operation(Files.split).using(patterns=PATTERNS) if files.gguf else files.operation(Files.split)
@@ -308,6 +309,36 @@ def test_splitting(files: ModelFiles, check: Check) -> None:
         # A vocabulary that was extended or taken over may hold some tokens that nothing produces.
         warn=lambda f: not files.gguf and f.actual["share"] < 0.05,
     )
+
+
+def _claim_name(files: ModelFiles, check: Check) -> None:
+    """Of a pre-tokenizer whose patterns we do not have."""
+    source = files.source
+    wanted = pre_tokenizer_name(source.model) if source and source.has_json else None
+    advice = f"Set it to {wanted}." if wanted else "Convert again with the converter of a llama.cpp release."
+
+    def explain(f: Failure) -> str:
+        said = f"{files.where(PRE)} is {f.actual}"
+        if f.actual in KNOWN_NAMES:
+            return f"{said}, and the converter names the source's {wanted}. Text will get other ids. {advice}"
+        return (
+            f"{said}, which is not among llama.cpp's pre-tokenizers, so it refuses the file with "
+            f'"unknown pre-tokenizer type". Only a fork or a newer release may know it. {advice}'
+        )
+
+    names = [wanted] if wanted else sorted(KNOWN_NAMES)
+    shown = wanted or "a name that llama.cpp knows"
+    if claim(
+        check,
+        "pre-tokenizer's name",
+        files.setting,
+        names,
+        [PRE],
+        explain,
+        relation=one_of,
+        show=lambda f: (shown, f.actual),
+    ):
+        check.skip(f"we do not know how llama.cpp's pre-tokenizer {files.model.setting(PRE)} splits text")
 
 
 def _claim_as_source(source: ModelFiles, check: Check, split: Pipeline, said: str) -> None:

@@ -53,7 +53,7 @@ def test_tokens_have_rows(files: ModelFiles, check: Check) -> None:
             files.row_count,
             source,
             explain,
-            for_a_relative,
+            warn=for_a_relative,
             relation=is_.has_row,
         )
     else:

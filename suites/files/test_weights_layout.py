@@ -2,6 +2,7 @@
 
 import re
 
+from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.formats.safetensors_file import INDEX
@@ -10,7 +11,7 @@ from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.files.steps import instead, layer_numbers, or_default, rows_in
-from llm_conformance.suites.shared.files.stored import is_adapter, require_weights
+from llm_conformance.suites.shared.files.stored import NARROWEST_MODEL, is_adapter, require_weights
 
 # What a training wrapper puts into the names of tensors, and the way out of it.
 WRAPPERS = {
@@ -21,6 +22,7 @@ WRAPPERS = {
 }
 # A GGUF's keys, and those of config.json that converters copy into them.
 CONVERTED_SIZES = {
+    "embedding_length": "hidden_size",
     "block_count": "num_hidden_layers",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
@@ -83,6 +85,7 @@ def _claim_tensors(files: ModelFiles, check: Check, prefix: str) -> None:
 
 
 def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
+    """Returns whether the tensors have names and shapes that can be compared with the config."""
     claim(
         check,
         "no stale shards",
@@ -96,7 +99,7 @@ def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
         ),
         warn=lambda f: not any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name) for name in f.actual),
     )
-    held = claim(
+    claim(
         check,
         "index",
         files.operation(Files.unindexed),
@@ -110,7 +113,7 @@ def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
         # An index that is merely out of date does no harm to loaders that read whole files.
         warn=lambda f: all(name in files.weights.tensors or re.search(HEAD, name) for name in f.actual),
     )
-    held &= claim(
+    held = claim(
         check,
         "names",
         files.operation(Files.names),
@@ -136,7 +139,7 @@ def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
         ),
         relation=is_.is_matrix,
     )
-    return held & claim(
+    claim(
         check,
         "quantization",
         files.operation(Files.packing),
@@ -155,6 +158,7 @@ def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
             f.actual["declared"] and not re.search("load_in_|gptq|awq|group_size", str(files.model.config))
         ),
     )
+    return held
 
 
 def _claim_layers(files: ModelFiles, check: Check) -> bool:
@@ -198,12 +202,11 @@ def test_conversion(files: ModelFiles, check: Check) -> None:
     if not (source and files.weights.tensors and source.model.config):
         return
     config = source.model.text_config
-    if (
-        not implied_layer(config)
-        or files.model.setting(files.arch("embedding_length")) != config["hidden_size"]
-    ):
-        check.note(f"{files.model.name}: of the GGUF, only the tokenizer is held against the source.")
-        return
+    if not implied_layer(config):
+        raise Unsupported("we do not know how this architecture's sizes are converted to a GGUF's")
+    width = files.model.setting(files.arch("embedding_length"))
+    if type(width) is int and width < NARROWEST_MODEL <= config["hidden_size"]:
+        raise Unsupported("this GGUF's weights are a dummy that lets its tokenizer load")
     for key, original in CONVERTED_SIZES.items():
         places = source.config_places(original) or source.config_places(f"rope_parameters.{original}")
         default = {"rope.freq_base": 10000.0, "attention.head_count_kv": config["num_attention_heads"]}.get(

@@ -8,7 +8,7 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Check, Effort, Failure, Sweep
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.files.stored import is_adapter, reader, require_weights
+from llm_conformance.suites.shared.files.stored import NARROWEST_MODEL, is_adapter, reader, require_weights
 from llm_conformance.suites.shared.files.used_rows import claim_trained, ordinary_rows, rows_in_use
 
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -16,7 +16,6 @@ VALUES_PER_SPAN = 1 << 19
 WHOLE_SPANS = 128  # a matrix of floats up to this size is read whole
 SAMPLED_SPANS = 32
 OTHER_TENSORS = 400
-NARROWEST_MODEL = 256
 
 
 @file_rule("weights.trained", tokenizer=False)

@@ -147,6 +147,13 @@ def no_longer_special(model, base):
     added(model, "<|stop|>", special=False)
 
 
+@fault("special", "fail", "<|stop|> is special in the base")
+def no_longer_special_beside_a_token_that_is_no_longer_used(model, base):
+    base.template("{{ m.content }}", "{{ m.content }}{{ '<|image|>' if m.image }}")
+    added(model, "<|image|>", content="<|other|>")
+    added(model, "<|stop|>", special=False)
+
+
 @fault("special", "fail", f"<|turn|> is {TURN} in the base")
 def added_token_renamed(model, base):
     added(model, "<|turn|>", content="<|other|>")
@@ -175,6 +182,48 @@ def bos_lost_from_template(model, base):
 @fault("template", "warn", "Unless the model was tuned on this prompt")
 def default_system_prompt(model, base):
     model.template("{{ bos_token }}", "{{ bos_token }}<|turn|>system\nBe brief.<|stop|>")
+
+
+def rewrite_template(model, *changes):
+    template = TEMPLATE
+    for old, new in changes:
+        assert old in template
+        template = template.replace(old, new)
+    model.set("tokenizer_config.json", chat_template=template)
+
+
+EXTRA_LINE_BREAK = ("<|stop|>", "<|stop|>\n")
+USERS_TURN = ("assistant\n", "assistant\n<|stop|><|turn|>user\n")
+
+
+@fault("template", "fail", "opens a user's turn")
+def generation_prompt_opens_a_users_turn(model, base):
+    rewrite_template(model, EXTRA_LINE_BREAK, USERS_TURN)
+
+
+@fault("template", "fail", "opens a user's turn")
+def new_format_opens_a_users_turn(model, base):
+    turns = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|eos|>{% endfor %}"
+    model.set(
+        "tokenizer_config.json", chat_template=turns + "{{ '<|assistant|><|user|>' * add_generation_prompt }}"
+    )
+
+
+@fault("template", "fail", "goes on with")
+def line_break_added_beside_a_system_prompt_with_markers(model, base):
+    system = "{{ bos_token }}<|turn|>system\nUse <think></think><answer></answer>.<|stop|>"
+    rewrite_template(model, EXTRA_LINE_BREAK, ("{{ bos_token }}", system))
+
+
+@fault("template", "fail", "goes on with '<|bos|>")
+def bos_replaced_by_a_system_prompt(model, base):
+    model.template("{{ bos_token }}", "<|turn|>system\nBe brief.<|stop|>")
+
+
+@fault("template", "fail", "fails on this chat")
+def new_format_crashes_on_a_second_turn(model, base):
+    turns = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ 1 / (3 - loop.index) }}{% endfor %}"
+    model.set("tokenizer_config.json", chat_template=turns)
 
 
 @fault("template", "warn", "look_up")

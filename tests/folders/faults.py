@@ -242,6 +242,12 @@ TOKENIZER_FAULTS = {
         "add_generation_prompt",
         template("add_generation_prompt", "false"),
     ),
+    "generation prompt opens a user's turn": (
+        "chat.prefix",
+        "fail",
+        "opens a user's turn",
+        template("assistant\n", "assistant\n<|turn|>user\n"),
+    ),
     "earlier turns rewritten": (
         "chat.prefix",
         "warn",

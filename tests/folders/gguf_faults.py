@@ -37,6 +37,7 @@ GGUF_FAULTS = {
     "GPT-2's splitting": ("agreement.encode", "fail", "pre in model.gguf is gpt-2", metadata(pre="gpt-2")),
     "default splitting": ("agreement.encode", "fail", "is default", metadata(pre="default")),
     "no splitting": ("agreement.encode", "fail", "is absent", metadata(pre=None)),
+    "unknown splitting": ("agreement.encode", "fail", "unknown pre-tokenizer type", metadata(pre="my-bpe")),
     "no merges": ("agreement.encode", "fail", "merges", metadata(merges=None)),
     "a token twice": ("agreement.encode", "fail", "at both 0 and 9", metadata(tokens=replaced(9, "!"))),
     "BOS is text": ("special.ids", "fail", 'the text "," (11)', metadata(bos_token_id=11)),
@@ -69,6 +70,13 @@ GGUF_FAULTS = {
 # These show only against the source.
 CONVERSION_FAULTS = {
     "digits split": ("agreement.encode", "fail", "Set it to llama-bpe", metadata(pre="qwen2")),
+    "another listed splitting": ("agreement.encode", "fail", "Set it to llama-bpe", metadata(pre="falcon")),
+    "another model's width": (
+        "weights.shapes",
+        "fail",
+        "is 512",
+        {"values": {"llama.embedding_length": 512}},
+    ),
     "another token": ("agreement.encode", "fail", "token at 300", metadata(tokens=replaced(300, "zzz"))),
     "merges cut short": (
         "agreement.encode",

@@ -25,6 +25,7 @@ from folders.writer import (
     random,
 )
 
+INDEX, SHARD = "model.safetensors.index.json", "model-00001-of-00002.safetensors"
 WEIGHT_FAULTS = {
     "token added without a resize": (
         "weights.shapes",
@@ -104,6 +105,18 @@ WEIGHT_FAULTS = {
         setting("config.json", num_hidden_layers=3),
     ),
     "tensor missing": ("weights.shapes", "fail", "is not stored", store(DOWN, None)),
+    "wrong shapes beside an outdated index": (
+        "weights.shapes",
+        "fail",
+        "implies",
+        steps(
+            lambda m: m.shard(),
+            lambda m: m.edit(
+                INDEX, lambda index: index["weight_map"].update({"other.lm_head.weight": SHARD})
+            ),
+            setting("config.json", intermediate_size=48),
+        ),
+    ),
     "another model's config": (
         "weights.shapes",
         "fail",

@@ -1,7 +1,6 @@
 """`--base` reports what was lost, and says what was meant."""
 
 import dataclasses
-import json
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ from folders.base_faults import BASE_CONVERSION_FAULTS, BASE_FAULTS, MEANT, neve
 from folders.writer import Folder
 
 from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.rules import select
 from llm_conformance.harness.run import session as session_module
 
@@ -112,7 +112,7 @@ def test_a_case_is_replayed_against_its_base(model, tmp_path):
     flags = ["--runtime", "files", "--property", "base.config", "--out", out]
     assert support.command("check", model.path, "--base", base.path, *flags).returncode == 1
     [case] = out.glob("repro/*/case.json")
-    assert json.loads(case.read_text())["base"] == str(base.path)
+    assert read_case(case).base == str(base.path)
     assert "still failing" in support.command("replay", case).stdout
     model.set("config.json", rope_theta=5e5)
     assert "fixed" in support.command("replay", case).stdout

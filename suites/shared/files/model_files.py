@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Files
@@ -17,7 +17,17 @@ from llm_conformance.fixtures.tokenizer_files import rank_file
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.fixtures.weights import Weights, read_weights
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline, Runtime, Source, Status, rule
+from llm_conformance.harness.api import (
+    Check,
+    ClaimOptions,
+    Failure,
+    Given,
+    Loaded,
+    Pipeline,
+    Runtime,
+    Source,
+    rule,
+)
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.steps import instead, plus, rows_in
 from llm_conformance.suites.shared.relations import as_ranges
@@ -258,6 +268,23 @@ class ModelFiles:
         ids = [id for rest in rests for id in reversed(self.added_ids(rest))]
         return [id for id in dict.fromkeys(ids) if self.vocabulary.added[id].special or id in self.stops]
 
+    @cached_property
+    def user_header(self) -> str | None:
+        """The text with which the template opens a user's turn, as far as it differs from an assistant's."""
+        found = re.search("(?s)Question(.*)Answer(.*)Sequel", str(self.chat()(FOLLOW_UP)))
+        if not found:
+            return None
+        before_answer, before_user = (
+            re.findall(rf"{MARKER.pattern}|\w+|\S", each) for each in found.groups()
+        )
+        own = [index for index, piece in enumerate(before_user) if piece not in before_answer]
+        if not own:
+            return None
+        # A role's name is taken with the marker that precedes it in every header.
+        last = own[-1]
+        is_name = before_user[last].isalpha() and last > 0 and last - 1 not in own
+        return "".join(before_user[last - 1 if is_name else last :])
+
     def _run_after_answer(self, prompt: Any) -> list[int]:
         if not isinstance(prompt, str) or "Answer" not in prompt:
             return []
@@ -311,22 +338,22 @@ def claim(
     pipeline: Pipeline,
     expected: Any,
     inputs: Source | Iterable[Any],
-    explain: Callable[[Failure], str],
-    warn: bool | Callable[[Failure], Any] = False,
-    **details: Any,
+    describe: Callable[[Failure], str],
+    **options: Unpack[ClaimOptions],
 ) -> bool:
     """`Check.that`, where `expected` may be a constant, and a file that cannot be read is no finding."""
 
-    def grade(failure: Failure) -> Status:
+    def require_readable(failure: Failure) -> None:
         if failure.raised:
             raise ModelError(unreadable(failure.raised))
-        return Status.WARN if (warn(failure) if callable(warn) else warn) else Status.FAIL
 
+    options |= {"explain": describe, "excuse": require_readable}
+    if words := NEGATIONS.get(options.get("relation")):
+        options["show"] = lambda f: (f"{words} {json.dumps(f.expected, ensure_ascii=False)}", f.actual)
     source = inputs if isinstance(inputs, Source) else Given(list(inputs))
-    if words := NEGATIONS.get(details.get("relation")):
-        details["show"] = lambda f: (f"{words} {json.dumps(f.expected, ensure_ascii=False)}", f.actual)
-    wanted = expected if callable(expected) else lambda _: expected
-    return check.that(label, pipeline, wanted, source, explain=explain, grade=grade, **details)
+    return check.that(
+        label, pipeline, expected if callable(expected) else lambda _: expected, source, **options
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -343,9 +370,8 @@ def judge_each(each: list[ModelFiles], check: Check, judge: Callable[[ModelFiles
     errors = []
     for files in each:
         try:
-            judge(files)
-        except Unsupported as reason:
-            check.skip(str(reason))
+            with check.part():
+                judge(files)
         except ModelError as error:
             errors.append(error)
     if errors:

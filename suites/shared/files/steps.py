@@ -22,6 +22,10 @@ def after_answer(prompt: str) -> str:
     return prompt.rpartition("Answer")[2]
 
 
+def after_question(prompt: str) -> str:
+    return prompt.rpartition("Question")[2]
+
+
 def rows_in(shape: list[int] | None) -> int | None:
     return shape[0] if shape else None
 

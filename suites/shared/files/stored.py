@@ -6,6 +6,8 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.weights import Weights
 from llm_conformance.suites.shared.files.model_files import ModelFiles
 
+NARROWEST_MODEL = 256  # the hidden size below which a GGUF's weights may be a stand-in
+
 
 def require_weights(files: ModelFiles) -> Weights:
     if not files.model.weights_fetched:

@@ -98,6 +98,6 @@ def claim_trained(files: ModelFiles, check: Check, of: UsedRows) -> None:
         return f.actual == "as random as a new row" or (f.actual != "near zero" and f.input not in vital)
 
     ids = [id for id in of.in_order if 0 <= id < rows]
-    claim(check, f"used rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, uncertain)
+    claim(check, f"used rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, warn=uncertain)
     ids = sorted(id for id in spare if id < rows)[-256:]
-    claim(check, f"other rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, True)
+    claim(check, f"other rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, warn=True)
