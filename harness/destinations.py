@@ -48,7 +48,7 @@ def require_outside_models(flag: str, path: Path, models: Models) -> None:
         raise UsageError(f"{flag} never writes into a model's folder, such as {folder}. Give another.")
 
 
-def output_folder(given: str | Path | None, models: Models) -> Path:
+def output_folder(given: str | os.PathLike[str] | None, models: Models) -> Path:
     """From inside a model's folder, the default is in the cache."""
     if given is not None:
         require_outside_models("--out", Path(given), models)

@@ -10,7 +10,7 @@ from pathlib import Path
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file, read_json, write_atomically
 from llm_conformance.reports.redaction import public_name
-from llm_conformance.reports.results import Result, Run, Status, worst
+from llm_conformance.reports.results import Outcomes, Result, Run, Status, worst
 from llm_conformance.reports.text import shortened
 
 RESULTS = "results.json"
@@ -70,7 +70,7 @@ def merge(runs: Iterable[Run]) -> Run:
 def shard_problems(runs: Iterable[Run]) -> Iterator[str]:
     """A sentence for each shard that is missing, or is there twice, of the sharded runs among these."""
     counts: dict[tuple[str, str, int], Counter[int]] = defaultdict(Counter)
-    runtimes = defaultdict(set)
+    runtimes: dict[tuple[str, str, int], set[str]] = defaultdict(set)
     for run in runs:
         if found := re.fullmatch(r"(\d{1,6})/([1-9]\d{0,5})", str(run.settings.get("shard"))):
             system = str(run.settings.get("platform", "")).partition("-")[0]
@@ -94,6 +94,8 @@ def _combined(first: Result, second: Result) -> Result:
     """One cell that two jobs ran, say on two platforms. A pass in one never hides a failure in the other."""
     status = worst([first.status, second.status])
     seen = [(f.status, f.claim, f.ways, f.input) for f in first.findings]
+    failing = {id for finding in first.findings + second.findings for id in finding.failing}
+    counts = [each.outcomes for each in (first, second) if each.outcomes]
     return replace(
         first if first.status is status else second,
         cases=first.cases + second.cases,
@@ -102,6 +104,8 @@ def _combined(first: Result, second: Result) -> Result:
         + [f for f in second.findings if (f.status, f.claim, f.ways, f.input) not in seen],
         notes=list(dict.fromkeys(first.notes + second.notes)),
         stale=list(dict.fromkeys(first.stale + second.stale)),
+        held_inputs=[id for id in dict.fromkeys(first.held_inputs + second.held_inputs) if id not in failing],
+        outcomes=sum(counts, Outcomes()) if counts else None,
     )
 
 

@@ -47,6 +47,7 @@ def _key_remover(key: str, label: str) -> Callable[[str], str]:
     forms = [plain_key]
     if size == KEY_FRAGMENT:  # the key as it is differs where it holds something that looks encoded
         forms += [key.replace("\\", ""), os.fsencode(key).hex(), *_in_base64(os.fsencode(key))]
+        forms.append(re.sub(r"\d+", "d+", plain_key))  # as the pattern of a suggested ledger entry has it
     fragments = {form[start : start + size] for form in forms for start in range(len(form) - size + 1)}
     finder = re.compile(f"(?=(?:{'|'.join(map(re.escape, fragments))}))")
 

@@ -14,12 +14,12 @@ import pytest
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.privacy import keys_in_use, path_labels
+from llm_conformance.harness.privacy import path_labels
 from llm_conformance.harness.rules import properties, rule_text, select
 from llm_conformance.harness.run.verdict import unread_models, verdict, withhold_fixed
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import publish, save
-from llm_conformance.reports.redaction import without_keys, without_paths
+from llm_conformance.reports.redaction import without_paths
 from llm_conformance.reports.results import Result, Run
 
 SAVE_EVERY_SECONDS = 3
@@ -82,8 +82,7 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._session and (data := getattr(report, "conformance", None)):
-            result = Result.from_json(json.loads(data))
-            self.run.results.append(without_keys(result, keys_in_use(self.options)))
+            self.run.results.append(Result.from_json(json.loads(data)))
             self.on_result(self.run.results[-1], self._session.testscollected)
             if time.monotonic() - self._saved > SAVE_EVERY_SECONDS or len(self.run.results) == 1:
                 with contextlib.suppress(UsageError):  # if it lasts, the end of the run says so

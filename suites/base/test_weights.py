@@ -1,6 +1,8 @@
 """The names and shapes of a model's tensors against its base's."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
@@ -56,7 +58,7 @@ def test_tensors(pair: Comparison) -> None:
 
     packed_base = any(name.endswith(PACKING) for name in base.weights.tensors)
     others = [name for name in names if name not in matrices]
-    groups = {
+    groups: dict[str, tuple[list[str], Callable[[Any, Any], bool]]] = {
         "tensors": ([name for name in others if not (is_packed(name) or packed_base)], is_.same_sizes),
         "quantized tensors": ([name for name in others if is_mlx(name) and not packed_base], is_.same_rows),
         "packed tensors": (

@@ -109,6 +109,7 @@ def test_no_report_holds_a_path_and_baselines_and_replays_still_find_the_model(t
     assert support.command("replay", bundle).returncode == 1
     elsewhere = support.command("replay", bundle, env={"LLM_CONFORMANCE_CACHE": str(tmp_path / "cache")})
     assert elsewhere.returncode == 2 and "--model" in elsewhere.stdout
+    assert support.command(*arguments, "--baseline", out, "--out", tmp_path / "next").returncode == 0
 
 
 def test_results_that_hold_paths_still_pair_with_new_ones(model, tmp_path):

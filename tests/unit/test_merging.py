@@ -3,11 +3,12 @@
 import shutil
 
 import pytest
-from report_support import result
+from report_support import finding, result
 
 from llm_conformance.harness.cli import main
+from llm_conformance.reports.merge import merge
 from llm_conformance.reports.publish import save
-from llm_conformance.reports.results import Run
+from llm_conformance.reports.results import Outcomes, Run
 
 
 def job(folder, status="pass", **settings):
@@ -55,3 +56,13 @@ def test_a_report_does_not_overwrite_one_of_its_inputs(inputs, tmp_path, capsys)
 def test_a_diff_whose_old_side_holds_the_new_one_is_refused(tmp_path):
     job(tmp_path / "old")
     assert main(["diff", str(tmp_path), job(tmp_path / "latest", "fail")]) == 2
+
+
+def test_a_cell_of_several_jobs_adds_up_their_cases():
+    cells = [
+        result("pass", outcomes=Outcomes(2, 0, {"why": 1}), held_inputs=["a", "b"]),
+        result("fail", outcomes=Outcomes(1, 1), held_inputs=["c"], findings=[finding(failing={"b": 1.0})]),
+        result("pass"),
+    ]
+    [cell] = merge(Run([each]) for each in cells).results
+    assert (cell.outcomes, cell.held_inputs) == (Outcomes(3, 1, {"why": 1}), ["a", "c"])

@@ -19,6 +19,7 @@ ENCODINGS = {
     "URL": lambda text: quote(text, safe=""),
     "repr": lambda text: repr(text.encode())[2:-1],
     "regular expression": re.escape,
+    "ledger entry": lambda text: re.sub(r"\d+", r"\\d+", re.escape(text.partition("%")[0])),
     "HTML": html.escape,
 }
 
