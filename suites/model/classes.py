@@ -7,7 +7,7 @@ from llm_conformance.adapters.errors import Lacks, Raised
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Check, Effort, Failure, Loaded, NotJudged, Pipeline
+from llm_conformance.harness.api import Check, Effort, Failure, Loaded, NotJudged
 from llm_conformance.suites.model.controls import PROBE, Cache, cache_classes, related
 from llm_conformance.suites.model.histories import extends, history_of
 from llm_conformance.suites.model.ties import excuse_tie
@@ -66,11 +66,19 @@ def without_refused(cache: Cache, check: Check, steps: tuple[str, ...]) -> Cache
     )
 
 
-def excuse_history(cache: Cache, oracle: Pipeline, failure: Failure) -> NotJudged | None:
-    """A history may end at a trim, if the class is declared to refuse late ones and is right until then."""
+def until_refusal(cache: Cache, failure: Failure) -> Failure:
+    """Without the end of a history that stopped at a trim, if the class is declared to refuse late ones."""
     if failure.raised or cache.trims_past_window or len(failure.actual) >= len(failure.expected):
-        return excuse_tie(cache, failure)
-    before_trims = [failure.input[:at] for at, (step, _) in enumerate(failure.input) if step == "trim"]
-    if any(related(cache.relation, failure.actual, oracle(steps)) for steps in before_trims):
+        return failure
+    for at in [at for at, step in enumerate(failure.input) if step[0] == "trim"]:
+        expected = failure.claim.expected(failure.input[:at])
+        if not isinstance(expected, Raised) and len(expected) == len(failure.actual):
+            return replace(failure, input=failure.input[:at], expected=expected)
+    return failure
+
+
+def excuse_history(cache: Cache, failure: Failure) -> NotJudged | None:
+    taken = until_refusal(cache, failure)
+    if related(cache.relation, taken.actual, taken.expected):
         return TRIM_REFUSED
-    return None
+    return excuse_tie(cache, taken)

@@ -8,7 +8,12 @@ from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Source, rule
 from llm_conformance.suites.model import diagnosis
-from llm_conformance.suites.model.classes import excuse_history, judged_classes, without_refused
+from llm_conformance.suites.model.classes import (
+    excuse_history,
+    judged_classes,
+    until_refusal,
+    without_refused,
+)
 from llm_conformance.suites.model.controls import (
     CAUSAL,
     HEAD,
@@ -23,7 +28,6 @@ from llm_conformance.suites.model.controls import (
 from llm_conformance.suites.model.histories import histories, one_pass, rollbacks, splits
 from llm_conformance.suites.model.measure import near
 from llm_conformance.suites.model.recompute import pass_by_pass, put_first, recompute_history
-from llm_conformance.suites.model.ties import excuse_tie
 
 QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logits are over 3 apart
 
@@ -86,6 +90,7 @@ def test_history(twin: Loaded, model: Model, check: Check) -> None:
             )
         for operation in cache.twin.operations(Twin.rollback) if cache.name == "default" else []:
             if not cache.blocks_generation(check):
+                cache = replace(cache, trims_past_window=True)  # that is what it records its passes for
                 cases = rollbacks(examples // 3, cache.max_tokens)
                 _claim(
                     check, "rollback", cache, cache.trimmed(operation), cache.oracle(recompute_history), cases
@@ -114,8 +119,8 @@ def _claim(
         oracle,
         cases,
         relation=cache.relation,
-        excuse=partial(excuse_history, cache, oracle) if label == "history" else partial(excuse_tie, cache),
-        show=partial(diagnosis.show, cache),
+        excuse=partial(excuse_history, cache),
+        show=lambda failure: diagnosis.show(cache, until_refusal(cache, failure)),
         explain=partial(diagnosis.explain_one_pass if label == "one pass" else diagnosis.explain, cache),
     )
 

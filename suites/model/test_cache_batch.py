@@ -11,7 +11,12 @@ from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Loaded, rule
 from llm_conformance.suites.model import diagnosis, requests
 from llm_conformance.suites.model.batch_histories import batch_histories, plan_of
-from llm_conformance.suites.model.classes import excuse_history, judged_classes, without_refused
+from llm_conformance.suites.model.classes import (
+    excuse_history,
+    judged_classes,
+    until_refusal,
+    without_refused,
+)
 from llm_conformance.suites.model.controls import Cache, cache_classes
 from llm_conformance.suites.model.generation_controls import blocks_batches
 from llm_conformance.suites.model.generations import arrivals
@@ -34,14 +39,14 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
         if cache.batch_steps and cache.crashes:
             check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
         elif cache.batch_steps and examples:
-            cache, oracle = without_refused(cache, check, ("trim",)), cache.oracle(recompute_batch)
+            cache = without_refused(cache, check, ("trim",))
             check.that(
                 "rows",
                 cache.operation(Twin.batch_history),
-                oracle,
+                cache.oracle(recompute_batch),
                 *batch_histories(check.effort, examples, cache.max_tokens, cache.batch_steps),
                 relation=cache.relation,
-                excuse=partial(excuse_history, cache, oracle),
+                excuse=partial(excuse_history, cache),
                 show=partial(_show, cache),
                 explain=partial(_explain, cache),
             )
@@ -52,6 +57,7 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
 
 
 def _show(cache: Cache, failure: Failure) -> tuple[Any, Any]:
+    failure = until_refusal(cache, failure)
     errors = list(map(error, failure.actual, failure.expected))
     if len(failure.actual) != len(failure.expected):
         errors.append(inf)
