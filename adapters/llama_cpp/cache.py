@@ -50,7 +50,7 @@ def history(twin: dict[str, Any], steps: History, cache: str, must_hit: bool = F
             post(port, f"/slots/0?action={'save' if step == 'save' else 'restore'}", {"filename": "slot"})
             held = saved = held if step == "save" else saved
     if must_hit and not any(map(reused, replies)):
-        raise NotImplementedError("the server recomputed every prompt")
+        raise NotImplementedError("short-prompt-reuse: the server recomputed every prompt")
     return [np.array(logprobs(reply), np.float32) for reply in replies]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.mlx_lm.tokenizer import load
 from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.shared.launcher import NAME
@@ -24,7 +24,7 @@ def server_of(model: Model, context: Context, parsing: Sample | None = None) -> 
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
     if parsing and not (call_format(model).mlx_lm or context.call(has_parser, folder=scripted_folder(model))):
-        raise Unsupported("mlx-lm has no parser for this template's tool calls")
+        raise Lacks("tool-call-parser")
     return launched(scripted_folder(model), ["-m", "mlx_lm", "server", "--model", NAME, *LOOPBACK])
 
 

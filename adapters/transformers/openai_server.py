@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import Missing, Unsupported
+from llm_conformance.adapters.errors import Lacks, Missing
 from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.shared.launcher import NAME
 from llm_conformance.adapters.shared.served import LOOPBACK, launched
@@ -24,7 +24,7 @@ NEEDS = ("accelerate", "fastapi", "openai", "pydantic", "uvicorn")  # of its `se
 
 def absent() -> list[str]:
     if importlib.util.find_spec("transformers.cli") is None:
-        raise NotImplementedError("`transformers serve` is judged from release 5 on")
+        raise NotImplementedError("openai-server: `transformers serve` is judged from release 5 on")
     return [name for name in NEEDS if importlib.util.find_spec(name) is None]
 
 
@@ -50,6 +50,6 @@ def server_of(model: Model, context: Context, parsing: Sample | None = None) -> 
         raise Missing(f"`transformers serve` needs {', '.join(lacking)}: pip install 'transformers[serving]'")
     spelled = parsing["text"] if parsing and "response_template" not in model.tokenizer_config else None
     if spelled and not context.call(has_parser, folder=scripted_folder(model), answer=spelled):
-        raise Unsupported("`transformers serve` has no response_template for this template's tool calls")
+        raise Lacks("tool-call-parser")
     command = ["-m", "transformers.cli.transformers", "serve", NAME, *LOOPBACK, "--device", "cpu"]
     return replace(launched(scripted_folder(model), command), requirements=NEEDS)

@@ -37,6 +37,7 @@ ADAPTER = Adapter(
         "vLLM's model worker was a stand-in, which runs the model in transformers on the CPU and picks "
         "greedily. Its routes, templates, tokenizer, scheduler, prefix cache and stop rules were its own.",
     ),
+    gaps=Path(__file__).with_name("gaps.toml"),
     on_demand=True,
     # What only its own worker needs: GPU kernels, and codecs that are built for one torch.
     without=(

@@ -8,7 +8,7 @@ import shlex
 from functools import partial
 from typing import TYPE_CHECKING
 
-from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.errors import Lacks
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -27,11 +27,11 @@ def parser_flags(model: Model, context: Context, sample: Sample) -> tuple[list[s
     tools, reasoning = known.vllm, known.vllm_reasoning
     reading = partial(context.call, parsers_that_read, folder=scripted_folder(model), sample=sample)
     if tools and not sample["has_tokens"] and not reading(names=[tools]):
-        raise Unsupported(f"vLLM's parser {tools} needs tokens for its markers, which this vocabulary lacks")
+        raise Lacks("markers-as-text", f"its parser {tools} needs a token for each marker")
     if not tools:
         usual = [each.vllm for each in reversed(FORMATS)]
         if not (fitting := reading()):
-            raise Unsupported("none of vLLM's tool parsers reads a call as this template spells it")
+            raise Lacks("tool-call-parser")
         tools, *rest = sorted(fitting, key=lambda name: (*usual, name).index(name))
         reasoning = "qwen3" * ("</think>" in model.tool_template and "<think>" in model.tool_template)
         others = f" The plainest call also survives {', '.join(rest)}." * bool(rest)

@@ -10,24 +10,25 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
+    ClaimOptions,
     Failure,
     Generated,
     Loaded,
+    NotJudged,
     Runtime,
-    Status,
     Sweep,
     kind_of_change,
     named,
     plain_summary,
     rule,
 )
+from llm_conformance.suites.shared.prompts import REASONING_KEYS, parting
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server.answers import nearest
 from llm_conformance.suites.shared.server.readings import continued_prompt_of, prompt_of
 from llm_conformance.suites.shared.server.routes import Route, routes_of
-from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling
+from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling, with_added_bos
 from llm_conformance.suites.shared.template import (
     EXCHANGE,
     chat_operations,
@@ -36,11 +37,11 @@ from llm_conformance.suites.shared.template import (
     with_or_without,
 )
 from llm_conformance.suites.shared.text import texts
-from llm_conformance.suites.tools.dialect import REASONING_KEYS
-from llm_conformance.suites.tools.prompts import parting
 
 END = "EndOfPrefill"
 CONTENTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
+NO_PREFILL = NotJudged("no-prefill", "the chat does not end with an assistant's text")
+NOT_KEPT = NotJudged("chat-not-rendered", "the model's template refuses the chat, or drops a message")
 TRIMMED = (
     "The whitespace at the end of a prefill is lost, since the chat template trims each message. The model "
     "goes on from another text than it was given."
@@ -73,13 +74,13 @@ class Continued:
     def __call__(self, messages: Messages) -> Any:
         *earlier, last = messages
         if not (earlier and last["role"] == "assistant" and last["content"].strip()):
-            return NO_CLAIM
+            return NO_PREFILL
         sound, marked = [], last | {"content": last["content"] + END}
         for finished, prompt in self._renderers:
             whole, before = finished([*earlier, marked]), prompt(earlier)
             kept = all(each["content"].strip() in str(whole) for each in messages)
             if isinstance(whole, Raised) or isinstance(before, Raised) or END not in whole or not kept:
-                return NO_CLAIM
+                return NOT_KEPT
             sound += [whole.rpartition(END)[0], before + last["content"]]
             # A runtime may close an empty block of reasoning first.
             if END in (thought := str(finished([*earlier, marked | dict.fromkeys(REASONING_KEYS, "")]))):
@@ -91,7 +92,7 @@ class Continued:
         finished, _ = self._renderers[0]
         return finished([EXCHANGE[0], EXCHANGE[1] | {"content": "Answer "}]) == finished(EXCHANGE)
 
-    def details(self, spell: Any = str) -> dict[str, Any]:
+    def options(self, spell: Any = str) -> ClaimOptions:
         """`spell` gives the text of a prompt."""
 
         def is_trimmed(failure: Failure) -> bool:
@@ -110,7 +111,7 @@ class Continued:
             "relation": one_of,
             "show": lambda f: (nearest(f.expected, f.actual), f.actual),
             "kind": lambda f: kind_of_change(*map(spell, f.shown)),
-            "grade": lambda f: Status.WARN if is_trimmed(f) else Status.FAIL,
+            "warn": is_trimmed,
             "explain": explain,
         }
 
@@ -130,9 +131,9 @@ def test_prefill(
             messages: Messages, continued: Any = continued, omits: bool = operation.traits["omits_bos"]
         ) -> Any:
             sound = continued(messages)
-            return with_or_without(marks, sound) if omits and sound is not NO_CLAIM else sound
+            return with_or_without(marks, sound) if omits and not isinstance(sound, NotJudged) else sound
 
-        check.that("continued prompt", operation, expected, *_sources(vocabulary), **continued.details())
+        check.that("continued prompt", operation, expected, *_sources(vocabulary), **continued.options())
 
 
 class _SpelledPrefill(Spelling):
@@ -144,35 +145,38 @@ class _SpelledPrefill(Spelling):
         return super().request(input) | {"continue_final_message": True, "add_generation_prompt": False}
 
     def _prompts(self, input: Any) -> list[list[int]]:
-        prompts = [] if (sound := self._continued(input)) is NO_CLAIM else list(map(self._encode, sound))
-        return [] if NO_CLAIM in prompts else prompts
+        sound = self._continued(input)
+        return [] if isinstance(sound, NotJudged) else with_added_bos(self._model, self._encoded(sound))
 
 
 @rule("chat.prefill", {"continued ids": "messages"}, opens=Server)
 def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A server that continues such a message at all does so too."""
-    if Server not in runtime.providers or Tokenizer in runtime.providers:  # whose own call is judged
+    if not runtime.provides(Server) or runtime.provides(Tokenizer):  # whose own call is judged
         return
+
+    def decoded(ids: Any) -> str:
+        return ids if isinstance(ids, str) else vocabulary.spell(ids).decode(errors="replace")
+
     continued = Continued(files, model, sets_thinking=True)
     routes = [each for each in routes_of(runtime.open(model, Server), files, model, check) if each.chat]
     for route in routes[:1]:
         plain, spelling = Spelling(route, files, model), _SpelledPrefill(route, files, model, continued)
         if not plain.is_readable(check):
             continue
-        got = spelling.reading(continued_prompt_of)(EXCHANGE)
-        text = vocabulary.spell(got).decode(errors="replace") if isinstance(got, list) else ""
-        ended = vocabulary.added_in(text.rpartition(EXCHANGE[1]["content"])[2])
-        if ended or (isinstance(got, Raised) and got.message.startswith("HTTP 4")):
-            check.skip("it takes a last answer for a finished turn, or refuses to continue it")
-        elif (right := plain.prompts(PLAIN_CHAT)) is not NO_CLAIM and plain.reading(prompt_of)(
-            PLAIN_CHAT
-        ) not in right:
-            check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")
-        else:
-            details = continued.details(
-                lambda ids: ids if isinstance(ids, str) else vocabulary.spell(ids).decode(errors="replace")
-            )
+        echo = spelling.reading(continued_prompt_of)
+        if isinstance(got := echo(EXCHANGE), Raised):
+            continues = not got.message.startswith("HTTP 4")
+        else:  # A turn that was ended has special tokens after it. One that was dropped is a finding.
+            _, found, after = decoded(got).rpartition(EXCHANGE[1]["content"])
+            continues = not (found and vocabulary.added_in(after))
+        right = plain.prompts(PLAIN_CHAT)
+        if not continues:
+            check.lacks("prefill")
+        elif isinstance(right, NotJudged) or plain.reading(prompt_of)(PLAIN_CHAT) in with_added_bos(
+            model, right
+        ):
             chats = Sweep(lambda: _chats(CONTENTS[: check.effort.pick(2, 3, len(CONTENTS))]))
-            check.that(
-                "continued ids", spelling.reading(continued_prompt_of), spelling.prompts, chats, **details
-            )
+            check.that("continued ids", echo, spelling.prompts, chats, **continued.options(decoded))
+        else:
+            check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")

@@ -7,10 +7,16 @@ from typing import Any
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Loaded, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, rule
 from llm_conformance.suites.serve import scripts
 from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.answers import (
+    UNSCRIPTABLE,
+    Answers,
+    answers_of,
+    explaining,
+    nearest,
+)
 from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 
@@ -44,8 +50,8 @@ def _judge(server: Loaded, routes: list[Route], answers: Answers, check: Check) 
     def sound(requests: list[dict[str, Any]]) -> Any:
         """What becomes of a leading space is for serve.text to judge."""
         rests = [each["script"] | {"ids": each["script"]["ids"][said(each) :]} for each in _awaited(requests)]
-        if NO_CLAIM in (endings := list(map(answers.endings, rests))):
-            return NO_CLAIM
+        if UNSCRIPTABLE in (endings := list(map(answers.endings, rests))):
+            return UNSCRIPTABLE
         return [[*each, *([text.removeprefix(" "), why] for text, why in each)] for each in endings]
 
     in_turn = server.operation(Server.in_turn)

@@ -11,7 +11,7 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, rule
 from llm_conformance.suites.serve.scripts import common_words
 from llm_conformance.suites.shared.relations import each_at_least
 from llm_conformance.suites.shared.server import readings
@@ -38,7 +38,8 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
         operation = operation.then(readings.cached_counts)
         counts = operation({"turns": TURNS[:2], "fields": {"top_p": 1}})
         if not isinstance(counts, Raised) and counts[-1] is None:
-            server.runtime.release.decline("the server does not report cached_tokens")
+            check.lacks("cached-token-count")
+            continue
         settings = [{}, *FIELDS[: check.effort.pick(1, 4, 4) * route.thorough]]
         check.that(
             "cached tokens",
@@ -47,7 +48,7 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
             Given([{"turns": TURNS, "fields": fields} for fields in settings]),
             relation=each_at_least,
             # What someone else's server documents, we cannot know.
-            grade=lambda f: Status.WARN if server.runtime.adapter.url and not f.raised else Status.FAIL,
+            warn=lambda f: server.runtime.by_url and not f.raised,
             explain=partial(_explain, route),
         )
 

@@ -11,12 +11,12 @@ from llm_conformance.harness.api import (
     Generated,
     Given,
     Loaded,
-    Status,
     Sweep,
     kind_of_change,
     named,
     rule,
 )
+from llm_conformance.suites.shared.prompts import common_length
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import readings
 from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
@@ -89,7 +89,7 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
             relation=one_of,
             show=lambda f: (nearest(f.expected, f.actual), f.actual),
             kind=partial(_kind, vocabulary),
-            grade=lambda f: Status.WARN if adds_bos(f) else Status.FAIL,
+            warn=adds_bos,
             explain=explaining(
                 lambda _: "The model is made to spell its prompt.", partial(_parting, answers_of(model))
             ),
@@ -114,9 +114,6 @@ def _parting(answers: Answers, failure: Failure) -> str:
     right, got = failure.shown
     if isinstance(got, str):
         return f"The answer is no spelling, so the prompt or the answer was changed on its way: {got[:80]!r}"
-    at = next(
-        (at for at, pair in enumerate(zip(right, got, strict=False)) if pair[0] != pair[1]),
-        min(len(right), len(got)),
-    )
+    at = common_length(right, got)
     has, should = (answers.spelled(ids[at : at + 6]) or "nothing" for ids in (got, right))
     return f"From token {at} on it has {has}, where the model's own files give {should}."

@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Status, kind_of_change, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, kind_of_change, rule
 from llm_conformance.suites.serve import scripts
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import readings
 from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
-from llm_conformance.suites.shared.server.routes import routes_of
+from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 
 @rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"))
@@ -36,8 +36,8 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
                 relation=one_of,
                 show=lambda f: (nearest(f.expected, f.actual), f.actual),
                 kind=_kind,
-                grade=lambda f: Status.WARN if _lost_in_gguf(answers, f) else Status.FAIL,
-                explain=explaining(answers.asked, partial(_wrong, answers)),
+                warn=partial(_lost_in_gguf, answers, route),
+                explain=explaining(answers.asked, partial(_wrong, answers, route)),
             )
 
 
@@ -46,15 +46,21 @@ def _kind(failure: Failure) -> str:
     return "differs" if text == right else kind_of_change(right, text)
 
 
-def _lost_in_gguf(answers: Answers, failure: Failure) -> bool:
-    stops = [id for id in failure.input["ids"] if id in answers.stops]
-    return bool(stops) and not answers.is_conveyed(stops[0]) and not failure.raised
+def _lost_in_gguf(answers: Answers, route: Route, failure: Failure) -> bool:
+    """Whether the answer ran past a stop token that the server's GGUF could not tell it of."""
+    ids = failure.input["ids"]
+    at = next((at for at, id in enumerate(ids) if id in answers.stops), None)
+    if failure.raised or at is None or not route.reads_gguf or answers.is_conveyed(ids[at]):
+        return False
+    before, after = (answers.vocabulary.text(part) or "" for part in (ids[:at], ids[at + 1 : -1]))
+    return bool(after) and failure.actual[0].startswith(before) and after in failure.actual[0]
 
 
-def _wrong(answers: Answers, failure: Failure) -> str:
+def _wrong(answers: Answers, route: Route, failure: Failure) -> str:
     (right, right_reason), (text, reason) = failure.shown
-    why = " The model's config stops on that token, and a GGUF has no place to say so."
-    return (
+    summary = (
         f"The answer is {text!r} with finish_reason {reason}, and should be {right!r} with {right_reason}."
-        + why * _lost_in_gguf(answers, failure)
     )
+    if _lost_in_gguf(answers, route, failure):
+        summary += " The model's config stops on that token, and a GGUF has no place to say so."
+    return summary

@@ -5,11 +5,11 @@ from typing import Any
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
     Failure,
     Given,
     Loaded,
+    NotJudged,
     Pipeline,
     kind_of_change,
     rule,
@@ -20,6 +20,9 @@ from llm_conformance.suites.shared.server.answers import Answers, answers_of, ex
 from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 CLAIMS = ("text", "stray bytes", "added tokens", "leading whitespace", "streamed as whole", "well formed")
+FOR_THE_PARSER = NotJudged(
+    "format-marker", "a marker of the chat's format is for the server's parser to read"
+)
 
 
 @rule("serve.text", dict.fromkeys(CLAIMS, "ids"))
@@ -42,10 +45,9 @@ def _judge(route: Route, answers: Answers, check: Check) -> None:
         return f"The model says {answers.spelled(lead + failure.input)}, and ends its turn."
 
     def texts(ids: list[int]) -> Any:
-        """In a chat, the tokens of the template's own format are for its parser to read."""
         added = [vocabulary.added[id] for id in ids if id in vocabulary.added]
         if route.chat and any(route.opening or not token.special for token in added):
-            return NO_CLAIM
+            return FOR_THE_PARSER
         return answers.texts(first + ids)
 
     def claim(label: str, expected: Any, *sources: Any, lead: list[int] = first) -> None:
@@ -65,8 +67,8 @@ def _judge(route: Route, answers: Answers, check: Check) -> None:
 
     def leading(ids: list[int]) -> Any:
         """A chat's parser may strip the content. A completion goes on its prompt, and needs its space."""
-        if (sound := answers.texts(ids)) is NO_CLAIM:
-            return NO_CLAIM
+        if isinstance(sound := answers.texts(ids), NotJudged):
+            return sound
         [text, *_] = sound["texts"]
         trimmed = (
             [text.removeprefix(" "), text.lstrip()]
@@ -94,7 +96,7 @@ def _judge(route: Route, answers: Answers, check: Check) -> None:
         "streamed as whole",
         streamed,
         whole,
-        Given([ids for ids in added if texts(ids) is not NO_CLAIM][: effort.scale(1)]),
+        Given([ids for ids in added if not isinstance(texts(ids), NotJudged)][: effort.scale(1)]),
         explain=explaining(said, lambda f: f"Streamed it is {f.actual!r}, and whole {f.expected!r}."),
     )
     check.that(

@@ -4,20 +4,29 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import NO_CLAIM, Check, Given, Loaded, Pipeline, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, rule
 from llm_conformance.suites.serve import scripts
 from llm_conformance.suites.shared.server import readings
 from llm_conformance.suites.shared.server.answers import answers_of, explaining
 from llm_conformance.suites.shared.server.routes import Route, routes_of
-from llm_conformance.suites.shared.server.spelling import Spelling
+from llm_conformance.suites.shared.server.spelling import UNREADABLE_ECHO, Spelling
 
 COUNTED = {"stream_options": {"include_usage": True}}
+OTHER_ENDING = NotJudged("other-ending", "the answer ends in the wrong place (see serve.stop)")
 
 
 def _counting(route: Route, prepare: Any, reading: Any = readings.counts_of) -> list[Pipeline]:
     """Only a stream may ask for its counts."""
     whole, streamed = route.whole_and_streamed(prepare, reading)
     return [whole, streamed.given(lambda input: prepare(input) | COUNTED)]
+
+
+def _has_other_ending(failure: Failure) -> NotJudged | None:
+    """Then the right count is not known. The counts must still add up."""
+    if failure.raised:
+        return None
+    text, counts = failure.actual
+    return OTHER_ENDING if text not in failure.expected["texts"] and readings.adds_up(counts) else None
 
 
 @rule("serve.usage", {"completion tokens": "script"})
@@ -35,8 +44,8 @@ def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -
 
     def counts(script: dict[str, Any], route: Route) -> Any:
         """The stop token, or those of a stop string, may be counted or not."""
-        if (endings := answers.endings(script)) is NO_CLAIM:
-            return NO_CLAIM
+        if isinstance(endings := answers.endings(script), NotJudged):
+            return endings
         lengths = range(1, script["max_tokens"] + 1)
         made = next(n for n in lengths if answers.endings(script | {"max_tokens": n})[0] == endings[0])
         shown = next(
@@ -54,6 +63,7 @@ def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -
             partial(counts, route=route),
             Given(inputs),
             relation=readings.counts_completion,
+            excuse=_has_other_ending,
             show=lambda f: (f.expected["counts"], f.actual[1]),
             explain=explaining(
                 answers.asked,
@@ -78,6 +88,7 @@ def test_prompt_count(server: Loaded, files: Loaded, model: Model, check: Check)
             spelling.reading(readings.prompt_length),
             Given([[{"role": "user", "content": text}] if route.chat else text]),
             relation=readings.counts_prompt,
+            excuse=lambda f: UNREADABLE_ECHO if f.expected is None and not f.raised else None,
             explain=explaining(
                 lambda _: "A prompt is sent again, after the model has spelled it.",
                 lambda f: f"It has {f.expected} tokens, and prompt_tokens is {f.actual['prompt_tokens']}.",

@@ -6,29 +6,39 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Server
-from llm_conformance.adapters.values import Body, Sample
-from llm_conformance.fixtures.model import Model
+from llm_conformance.adapters.values import Body, Reply
 from llm_conformance.fixtures.scripted.words import SPANS
-from llm_conformance.harness.api import NO_CLAIM, Failure, Loaded, Pipeline, Runtime
+from llm_conformance.harness.api import Failure, Loaded, NotJudged, Pipeline, Runtime
 from llm_conformance.suites.shared.server.readings import prompt_of
+from llm_conformance.suites.shared.server.routes import is_fatal, require_driven
 from llm_conformance.suites.tools.dialect import body_of
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.readings import message_of
 from llm_conformance.suites.tools.speech import Script, Speech
 
 SHOW_IDS = ({"return_token_ids": True}, {"logprobs": True})  # vLLM heeds the first, llama-server the second
+NO_SCRIPT = NotJudged("not-in-format", "the template cannot write that answer without ambiguity")
+NO_REASONING = NotJudged("reasoning-not-parsed", "the server does not parse the plainest reasoning")
+NO_BURSTS = NotJudged("stream-interval", "the server cannot give its parser several tokens at once")
+CONSTRAINED = NotJudged("output-constrained", "the server's grammar forced the model off its script")
 
 
-def parsing_server(runtime: Runtime, model: Model, sample: Sample) -> Loaded:
+def parsing_server(runtime: Runtime, files: Loaded, speech: Speech) -> Loaded:
     """A provider that takes no `parsing` has a server that finds its parser by itself."""
-    return runtime.open(model, Server, **({"parsing": sample} if "parsing" in runtime.takes(Server) else {}))
+    model, sample = speech.answers.model, speech.sample()
+    server = runtime.open(
+        model, Server, **({"parsing": sample} if "parsing" in runtime.takes(Server) else {})
+    )
+    if runtime.by_url:
+        require_driven(server, files, model)
+    return server
 
 
 class Asking:
     def __init__(self, server: Loaded, speech: Speech) -> None:
         self.speech, self.chat = speech, server.operation(Server.chat)
         self.thinks = True  # false once the server is seen not to parse reasoning
-        self.steered: dict[str, bool] = {}  # by answer, of those that did not come back
+        self.constrained: dict[str, bool] = {}  # by answer, of those that did not come back
 
     def script(self, answer: Json) -> Script:
         script = self.speech.script(answer)
@@ -36,10 +46,11 @@ class Asking:
         return script
 
     def message(self, answer: Json) -> Any:
-        script = self.speech.script(answer)
-        if script is None or (script.message["reasoning"] and not self.thinks):
-            return NO_CLAIM
-        return script.message if "burst" not in answer or self.bursts else NO_CLAIM
+        if (script := self.speech.script(answer)) is None:
+            return NO_SCRIPT
+        if script.message["reasoning"] and not self.thinks:
+            return NO_REASONING
+        return NO_BURSTS if "burst" in answer and not self.bursts else script.message
 
     def whole_and_streamed(self, reading: Any, **more: Any) -> list[Pipeline]:
         def request(answer: Json) -> Body:
@@ -53,30 +64,45 @@ class Asking:
             self.chat.using(stream=True).given(streamed).then(reading),
         ]
 
-    def was_steered(self, failure: Failure) -> bool:
-        """Whether the model said something else, as a server's grammar can force it to."""
-        if (key := json.dumps(failure.input)) not in self.steered:
-            script = self.script(failure.input)
-            self.steered[key] = not (failure.raised and failure.raised.type in Raised.FATAL) and self._strays(
-                script
-            )
-        return self.steered[key]
+    def excuse(self, failure: Failure) -> NotJudged | None:
+        """A server's grammar can force the model to say something else, and then nothing is known."""
+        if is_fatal(failure.actual):
+            return None
+        if (key := json.dumps(failure.input)) not in self.constrained:
+            self.constrained[key] = self._is_constrained(self.script(failure.input))
+        return CONSTRAINED if self.constrained[key] else None
 
-    def _strays(self, script: Script) -> bool:
-        reply = self.chat(script.request | self._showing)
-        if isinstance(reply, Raised):
-            # If all but the stop token is parsed, a grammar has kept the model from ending there.
-            limit = {"max_tokens": min(len(script.ids) - 1, script.request["max_tokens"])}
-            early = self.chat(script.request | self._showing | limit) if self._showing else reply
-            return not isinstance(early, Raised) and bool(early["calls"])
-        ids = script.ids[: script.request["max_tokens"]]
-        if reply["ids"]:  # log probabilities leave out a token that ends within a character
-            spell = self.speech.answers.vocabulary.text
-            whole = [id for at, id in enumerate(ids) if spell(ids[: at + 1]) is not None]
-            return reply["ids"] not in (ids[: len(reply["ids"])], whole[: len(reply["ids"])])
-        # The stop token may not be counted, and a marker before it may be one too.
-        count = (reply["usage"] or {}).get("completion_tokens")
-        return isinstance(count, int) and not len(ids) - 2 <= count <= len(ids)
+    def _is_constrained(self, script: Script) -> bool:
+        """The model says its stop token at a fixed position. So only the server can end an answer early."""
+        request = script.request | self._showing
+        if isinstance(reply := self.chat(request), Raised):
+            # The parser may refuse what the grammar led to. An answer that is cut off can still show the ids.
+            limits = [n for n in (len(script.ids), len(script.ids) - 1) if n < request["max_tokens"]]
+            shorter = (self.chat(request | {"max_tokens": n}) for n in limits if self._showing)
+            return any(not isinstance(each, Raised) and self._has_other_ids(each, script) for each in shorter)
+        if 0 < len(reply["calls"]) < len(script.message["calls"]) and reply["finish_reason"] != "length":
+            return False  # whether its parser or its grammar allowed no further call, that one is lost
+        if reply["ids"]:
+            return self._has_other_ids(reply, script)
+        return _count_of(reply) > len(script.ids) and self._counts_truly
+
+    def _has_other_ids(self, reply: Reply, script: Script) -> bool:
+        answers = self.speech.answers
+        said = [id for id in reply["ids"] or [] if id not in answers.stops]
+        # Log probabilities leave out a token that ends within a character.
+        whole = [
+            id
+            for at, id in enumerate(script.ids)
+            if answers.vocabulary.text(script.ids[: at + 1]) is not None
+        ]
+        return said not in (script.ids[: len(said)], whole[: len(said)])
+
+    @cached_property
+    def _counts_truly(self) -> bool:
+        """The stop token may not be counted, and a marker before it may be one too."""
+        if (script := self._plain) is None or isinstance(reply := self.chat(script.request), Raised):
+            return False
+        return len(script.ids) - 2 <= _count_of(reply) <= len(script.ids)
 
     @property
     def _plain(self) -> Script | None:
@@ -104,7 +130,7 @@ class Asking:
 
     def comes_back(self, answer: Json) -> bool:
         whole, _ = self.whole_and_streamed(message_of)
-        return self.message(answer) is not NO_CLAIM and whole(answer) == self.message(answer)
+        return not isinstance(message := self.message(answer), NotJudged) and whole(answer) == message
 
     def tail(self, setting: Json) -> list[int] | None:
         """The ids behind a user's message, as the model spells them. Some parsers let no spelling through."""
@@ -115,3 +141,8 @@ class Asking:
         return next(
             (ids[at:] for at in ends if answers.vocabulary.spell(ids[:at]).endswith(b"Question")), None
         )
+
+
+def _count_of(reply: Reply) -> int:
+    count = reply["usage"].get("completion_tokens") if isinstance(reply["usage"], dict) else None
+    return count if isinstance(count, int) else 0

@@ -13,6 +13,7 @@ from llm_conformance.adapters.values import Conversation
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Loaded, Pipeline
 from llm_conformance.suites.shared.files.model_files import ModelFiles
+from llm_conformance.suites.shared.prompts import REASONING_KEYS
 from llm_conformance.suites.shared.template import RENDER_SECONDS, is_endless
 from llm_conformance.suites.tools.messages import (
     PLAIN_CALL,
@@ -36,7 +37,6 @@ NO_SWITCHES = (
     "template",
     "marks",
 )
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # that a message may have
 ONE_CALL: Json = {"turns": [{"calls": [PLAIN_CALL]}]}
 THOUGHT: Json = {"reasoning": "Thought", "calls": [PLAIN_CALL]}
 

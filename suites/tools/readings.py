@@ -52,6 +52,10 @@ def prompt_tokens(reply: Any) -> Any:
     return (reply["usage"] or {}).get("prompt_tokens")
 
 
+def has_length(actual: Any, expected: dict[str, Any]) -> bool:
+    return actual in expected["lengths"]
+
+
 def amiss(prompt: str, wanted: dict[str, str]) -> dict[str, int]:
     """How often each thing is in the prompt, where that is not once. `wanted` has a pattern for each."""
     counts = {what: len(re.findall(pattern, prompt, re.DOTALL)) for what, pattern in wanted.items()}
@@ -65,11 +69,6 @@ def has_each_once(actual: str, expected: dict[str, str]) -> bool:
 def from_result(prompt: str) -> str:
     """Less its whitespace."""
     return "".join("".join(prompt.rpartition("Result")[1:]).split())
-
-
-def common_length(one: Any, other: Any) -> int:
-    shorter = min(len(one), len(other))
-    return next((at for at in range(shorter) if one[at] != other[at]), shorter)
 
 
 def flaws_of_calls(reply: Any) -> list[str]:

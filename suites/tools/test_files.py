@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.adapters.values import Conversation
-from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Status, Sweep
+from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Sweep
 from llm_conformance.suites.shared.files.model_files import ModelFiles, file_rule
+from llm_conformance.suites.shared.prompts import common_length
 from llm_conformance.suites.shared.relations import starts_with
-from llm_conformance.suites.shared.template import is_refusal
+from llm_conformance.suites.shared.template import NOT_RENDERED, is_refusal
 from llm_conformance.suites.tools import readings
 from llm_conformance.suites.tools.conversations import conversations
 from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect, answered, dialect_in
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json, calls_in, tools_for
+from llm_conformance.suites.tools.prompts import NO_SCHEMA
 from llm_conformance.suites.tools.tracing import Traced
 
 # For each aspect of a Traced: its claim, and why a loss matters.
@@ -40,6 +42,7 @@ OTHER_FORMS = {
     ),
 }
 BY_DESIGN = ("descriptions", "results unchanged", "content", "reasoning")
+NOTHING_TO_FIND = NotJudged("nothing-to-find", "the conversation has nothing of what the claim looks for")
 
 
 @file_rule("tools.prompt", tokenizer=False)
@@ -85,10 +88,19 @@ def _claim(
         return {**whole, "messages": dialect.request({"turns": []})["messages"]} if asks else whole
 
     def wanted(conversation: Json) -> Any:
-        found = traced(conversation).wanted.get(aspect)
-        if found and other == "parts":  # and not within Python's spelling of the list
+        if not (found := traced(conversation).wanted.get(aspect)):
+            return NOTHING_TO_FIND
+        if other == "parts":  # and not within Python's spelling of the list
             return {what: f"(?<!'){pattern}|(?<='){pattern}(?!')" for what, pattern in found.items()}
-        return found if found and tools_for(calls_in(conversation)) else NO_CLAIM
+        return found if tools_for(calls_in(conversation)) else NO_SCHEMA
+
+    def excuse(failure: Failure) -> NotJudged | None:
+        """It may refuse what its format has no place for, though a refusal of the plainest call is reported.
+
+        Any other exception is for the first claims.
+        """
+        refused = is_refusal(failure.actual) and (bool(other) or failure.input != ONE_CALL)
+        return NOT_RENDERED if refused or (failure.raised and aspect in BY_DESIGN) else None
 
     def explain(failure: Failure) -> str:
         if failure.raised:
@@ -109,9 +121,8 @@ def _claim(
         *sources,
         relation=readings.has_each_once,
         show=lambda f: ([f"{what}, once" for what in readings.amiss(f.actual, f.expected)], f.actual),
-        # It may refuse what its format has no place for. Any other exception is for the first claims.
-        void=lambda f: is_refusal(f.actual) or (bool(f.raised) and aspect in BY_DESIGN),
-        grade=lambda _: Status.WARN if warn or other or aspect in BY_DESIGN else Status.FAIL,
+        excuse=excuse,
+        warn=lambda f: warn or other or aspect in BY_DESIGN or is_refusal(f.actual),
         explain=explain,
     )
 
@@ -141,8 +152,8 @@ def test_turn_opens(files: ModelFiles, check: Check) -> None:
         """Less what the model says itself after a user's message too, such as an empty block of thoughts."""
         asked, called = around(conversation | {"turns": []}, "Question"), around(conversation, "Result")
         if not (asked and called):
-            return NO_CLAIM
-        own = asked[1][readings.common_length(*asked) :]
+            return NOT_RENDERED
+        own = asked[1][common_length(*asked) :]
         return readings.from_result("Result" + called[1].removesuffix(own))
 
     check.that(
@@ -166,7 +177,8 @@ def test_prefix(files: ModelFiles, check: Check) -> None:
 
     def claim(later: str, turn: Json, settings: list[Any], request: Callable[[Json], Conversation]) -> None:
         def earlier(conversation: Json) -> Any:
-            return dialect.render(request(conversation | {"turns": []})) or NO_CLAIM
+            prompt = dialect.render(request(conversation | {"turns": []}))
+            return prompt if prompt and dialect.render(request(conversation)) is not None else NOT_RENDERED
 
         check.that(
             f"prefix of the {later} in {dialect.place}",
@@ -174,8 +186,7 @@ def test_prefix(files: ModelFiles, check: Check) -> None:
             earlier,
             Sweep(lambda: [{"turns": [turn], "switches": each} for each in settings]),
             relation=starts_with,
-            void=lambda f: bool(f.raised),
-            grade=lambda _: Status.WARN,
+            warn=True,
             explain=lambda f: (
                 f"With {files.where(dialect.place)}"
                 + "".join(f" and {name}={on}" for name, on in f.input["switches"].items())

@@ -11,8 +11,8 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
-    NO_CLAIM,
     Check,
+    ClaimOptions,
     Effort,
     Failure,
     Generated,
@@ -20,14 +20,13 @@ from llm_conformance.harness.api import (
     Loaded,
     Runtime,
     Source,
-    Status,
     Sweep,
     rule,
 )
 from llm_conformance.suites.shared.server.answers import answers_of, explaining
 from llm_conformance.suites.shared.server.routes import require_driven
 from llm_conformance.suites.tools import conversations, readings
-from llm_conformance.suites.tools.asking import Asking, parsing_server
+from llm_conformance.suites.tools.asking import NO_SCRIPT, Asking, parsing_server
 from llm_conformance.suites.tools.conversations import NAMES, call, saying
 from llm_conformance.suites.tools.dialect import THOUGHT, dialect_of
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json
@@ -53,25 +52,28 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
     however it is cut into tokens. With `tool_choice` "none" there is no call, and an answer that is cut off
     invents none.
     """
-    if Server not in runtime.providers:
-        raise Unsupported(f"{runtime.adapter.name} has no server side")
-    dialect, answers = dialect_of(files, model), answers_of(model)
-    speech = Speech(dialect, answers, dialect.settings)
-    server = parsing_server(runtime, model, speech.sample())
+    if not runtime.provides(Server):
+        raise Unsupported(f"{runtime.name} has no server side")
+    dialect = dialect_of(files, model)
+    speech = Speech(dialect, answers_of(model), dialect.settings)
+    server = parsing_server(runtime, files, speech)
     if not (speech := _as_usable(speech, server, files, check)).settings:
-        return
+        return  # each has a finding, or is blocked
     asking = Asking(server, speech)
     whole, _ = asking.whole_and_streamed(readings.message_of)
-    details = _details(asking) | {"relation": readings.same_calls}
-    if check.control("plain call", whole, asking.message, ONE, **details):
+    options = _options(asking)
+    if check.control("plain call", whole, asking.message, ONE, **options | {"relation": readings.same_calls}):
         if (script := speech.script(THOUGHT)) and script.message["reasoning"]:
-            details = _details(asking) | {"grade": _grade_reasoning}
-            asking.thinks = check.control("plain reasoning", whole, asking.message, THOUGHT, **details)
+            asking.thinks = check.control(
+                "plain reasoning",
+                whole,
+                asking.message,
+                THOUGHT,
+                **options | {"warn": _keeps_reasoning_as_content},
+            )
         _judge(asking, check)
-    elif asking.message(ONE) is NO_CLAIM:
-        check.skip("the template spells a call only under a switch that the server does not take")
-    elif any(asking.steered.values()):
-        check.skip("the model cannot be made to say the plainest call as the template spells it")
+    elif asking.constrained.get(json.dumps(ONE)):
+        check.lacks("template-call-format")
     else:
         check.skip("no other answer is judged, since the plainest call does not come back")
 
@@ -92,48 +94,54 @@ def _as_usable(speech: Speech, server: Loaded, files: Loaded, check: Check) -> S
             require_driven(server, files, speech.answers.model)
         if (theirs := asking.tail(setting)) is not None and theirs != tail:
             measured = replace(speech, settings=[setting], after=len(theirs))
-            if not setting and Asking(server, measured).comes_back(answer):
+            is_usable = not setting and Asking(server, measured).comes_back(answer)
+            if not is_usable or len(speech.settings) > 1:
+                named = "".join(f" with {name}={on}" for name, on in setting.items())
+                check.blocked_by("tools.prompt", f"its generation prompt{named} differs from the template's")
+            if is_usable:
                 return measured
-            named = "".join(f" with {name}={on}" for name, on in setting.items())
-            check.skip(f"its prompt{named} ends otherwise than the template's")
             continue
-        details = _details(asking) | {"grade": partial(_grade_plain, asking.script(answer).text.strip())}
-        usable += [setting] * check.control("plain answer", whole, asking.message, answer, **details)
+        options = _options(asking) | {
+            "warn": partial(_misplaces_reasoning, asking.script(answer).text.strip())
+        }
+        del options["excuse"]  # no grammar may forbid a plain answer
+        if check.control("plain answer", whole, asking.message, answer, **options):
+            usable.append(setting)
     return replace(speech, settings=usable)
 
 
-def _grade_plain(said: str, failure: Failure) -> Status:
+def _misplaces_reasoning(said: str, failure: Failure) -> bool:
     """A server may have no parser for reasoning, or one for models that always think first."""
     if failure.raised:
-        return Status.FAIL
+        return False
     plain, content, reasoning = PLAIN["content"], failure.actual["content"], failure.actual["reasoning"]
     unparsed = content != plain and said.startswith(content) and content.endswith(plain)
-    return Status.WARN if unparsed or (reasoning == plain and said.startswith(plain)) else Status.FAIL
+    return unparsed or (reasoning == plain and said.startswith(plain))
 
 
-def _grade_reasoning(failure: Failure) -> Status:
-    kept = (
+def _keeps_reasoning_as_content(failure: Failure) -> bool:
+    return (
         not failure.raised
         and not failure.actual["reasoning"]
         and THOUGHT["reasoning"] in failure.actual["content"]
     )
-    return Status.WARN if kept else Status.FAIL
 
 
 def _judge(asking: Asking, check: Check) -> None:
-    details, messages = _details(asking), asking.whole_and_streamed(readings.message_of)
+    options, messages = _options(asking), asking.whole_and_streamed(readings.message_of)
+    if not asking.bursts:
+        check.lacks("stream-interval")
     sources = _answers(asking, check.effort)
-    check.that("message", messages[0], asking.message, *sources[:2], **details)
-    check.that("message", messages[1], asking.message, *sources, **details)
-    _note_share(asking, sources, check)
+    check.that("message", messages[0], asking.message, *sources[:2], **options)
+    check.that("message", messages[1], asking.message, *sources, **options)
 
     two = TWO if len((asking.speech.script(TWO) or asking.script(ONE)).message["calls"]) > 1 else ONE
     check.that(
         "well formed",
         asking.whole_and_streamed(readings.flaws_of_calls),
-        lambda answer: [] if asking.speech.script(answer) else NO_CLAIM,
+        lambda answer: [] if asking.speech.script(answer) else NO_SCRIPT,
         Given([two]),
-        void=asking.was_steered,
+        excuse=lambda f: asking.excuse(f) if f.raised else None,
         explain=_explaining(
             asking, lambda f: f"The answer departs from the protocol: {'; '.join(f.actual)}."
         ),
@@ -141,7 +149,7 @@ def _judge(asking: Asking, check: Check) -> None:
     check.that(
         "tool_choice none",
         asking.whole_and_streamed(readings.message_of, tool_choice="none"),
-        lambda answer: "no call" if asking.speech.script(answer) else NO_CLAIM,
+        lambda answer: "no call" if asking.speech.script(answer) else NO_SCRIPT,
         Given([ONE]),
         relation=readings.has_no_call,
         explain=_explaining(
@@ -154,7 +162,7 @@ def _judge(asking: Asking, check: Check) -> None:
         asking.message,
         Sweep(lambda: _cuts(asking, two, check)),
         relation=readings.invents_no_call,
-        void=asking.was_steered,
+        excuse=asking.excuse,
         explain=_explaining(
             asking,
             lambda f: (
@@ -179,7 +187,7 @@ def _answers(asking: Asking, effort: Effort) -> list[Source]:
         *(rich | {"burst": n} for n in (2, 5, 64) if asking.bursts),
     ]
     if effort is Effort.QUICK:
-        fixed, cut = fixed[2::3], cut[1:3]
+        fixed, cut = [TWO, *fixed[2::3]], cut[1:3]
     more = {"piece": st.integers(2, 5)} | ({"burst": st.integers(2, 12)} if asking.bursts else {})
     drawn = st.builds(dict.__or__, conversations.turns(dialect), st.fixed_dictionaries({}, optional=more))
     return [
@@ -198,14 +206,7 @@ def _cuts(asking: Asking, answer: Json, check: Check) -> list[Json]:
     return [answer | {"cut": at} for at in check.effort.pick(some[::2], some, list(range(1, len(ids))))]
 
 
-def _note_share(asking: Asking, sources: list[Source], check: Check) -> None:
-    answers = [each for source in sources for batch in source.batches(check.options) for each in batch]
-    said = [json.dumps(each) for each in answers if asking.message(each) is not NO_CLAIM]
-    followed = sum(not asking.steered.get(each) for each in said)
-    check.note(f"{asking.speech.answers.model.name}: {followed} of {len(said)} scripts were followed.")
-
-
-def _details(asking: Asking) -> dict[str, Any]:
+def _options(asking: Asking) -> ClaimOptions:
     def wrong(failure: Failure) -> str:
         field = _differing(failure)[0]
         got, right = _json(failure.actual[field]), _json(failure.expected[field])
@@ -213,7 +214,7 @@ def _details(asking: Asking) -> dict[str, Any]:
 
     return {
         "relation": readings.same_json,
-        "void": asking.was_steered,
+        "excuse": asking.excuse,
         "kind": lambda f: f"changes {_differing(f)[0]}",
         "explain": _explaining(asking, wrong),
     }

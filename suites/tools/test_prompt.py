@@ -8,20 +8,14 @@ from llm_conformance.adapters.values import Conversation
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, kind_of_change, plain_summary, rule
+from llm_conformance.harness.api import Check, Loaded, NotJudged, kind_of_change, plain_summary, rule
+from llm_conformance.suites.shared.prompts import most_alike, parting
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import with_or_without
+from llm_conformance.suites.shared.template import NOT_RENDERED, with_or_without
 from llm_conformance.suites.tools.conversations import conversations
 from llm_conformance.suites.tools.dialect import dialect_of
 from llm_conformance.suites.tools.messages import Json
-from llm_conformance.suites.tools.prompts import (
-    ASKED,
-    most_alike,
-    parting,
-    sound_prompts,
-    stepwise,
-    stepwise_claims,
-)
+from llm_conformance.suites.tools.prompts import ASKED, sound_prompts, stepwise, stepwise_claims
 
 
 @rule("tools.prompt", stepwise_claims("prompt"))
@@ -35,7 +29,7 @@ def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             conversation: Json, wire: bool = wire, omits: bool = operation.traits["omits_bos"]
         ) -> Any:
             sound = sound_prompts(dialect, wire, conversation)
-            return with_or_without(marks, sound) if omits and sound is not NO_CLAIM else sound
+            return with_or_without(marks, sound) if omits and not isinstance(sound, NotJudged) else sound
 
         stepwise(
             check,
@@ -65,13 +59,20 @@ def test_own_format(tokenizer: Loaded, files: Loaded, model: Model, check: Check
         return {**dialect.request({"system": "Rules", "turns": turns}), "tools": []}
 
     for operation in tokenizer.operations(Tokenizer.conversation, own_format=True):
-        if operation(request(ASKED)) != dialect.render(request(ASKED)):
+        own = operation(request(ASKED))
+        # A fine-tune may have another format than its base. No format raises, or loses a message.
+        if (
+            isinstance(own, str)
+            and "Rules" in own
+            and "Question" in own
+            and own != dialect.render(request(ASKED))
+        ):
             check.skip("it formats chats by its own code, and the model's template has another format")
             continue
         check.that(
             "prompt by its own code",
             operation.given(request),
-            lambda conversation: dialect.render(request(conversation)) or NO_CLAIM,
+            lambda conversation: dialect.render(request(conversation)) or NOT_RENDERED,
             *conversations(dialect),
             explain=lambda f: plain_summary(f) if f.raised else parting([f.expected], f.actual),
         )

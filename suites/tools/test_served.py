@@ -4,79 +4,73 @@ import json
 from functools import partial
 from typing import Any
 
-from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.adapters.errors import Lacks, Raised
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body, Conversation
-from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.words import SPANS, span_for, words_of
-from llm_conformance.harness.api import NO_CLAIM, Check, Failure, Given, Loaded, Runtime, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Runtime, plain_summary, rule
+from llm_conformance.suites.shared.prompts import most_alike, parting
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server.answers import answers_of, explaining
 from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import require_driven
+from llm_conformance.suites.shared.server.routes import is_fatal, require_driven
+from llm_conformance.suites.shared.server.spelling import NO_ECHO, NO_PROMPT, UNREADABLE_ECHO, with_added_bos
 from llm_conformance.suites.shared.template import EXCHANGE
 from llm_conformance.suites.tools import readings
 from llm_conformance.suites.tools.asking import parsing_server
 from llm_conformance.suites.tools.conversations import call, conversations
 from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect, body_of, dialect_of
 from llm_conformance.suites.tools.messages import Json
-from llm_conformance.suites.tools.prompts import (
-    ASKED,
-    most_alike,
-    parting,
-    sound_prompts,
-    stepwise,
-    stepwise_claims,
-)
+from llm_conformance.suites.tools.prompts import ASKED, sound_prompts, stepwise, stepwise_claims
 from llm_conformance.suites.tools.speech import Speech
 
 SPELLED: Json = {"turns": [{"calls": [call(word='é "a"', count=1) | {"result": '{"n": 1}'}]}]}
 LONGEST_SPELLED = 384
+SAME_TEXT = "It is the same text in other tokens."
+OTHER_LENGTH = NotJudged("other-length", "the prompt has another length, which the claim on lengths reports")
 
 
 @rule("tools.prompt", stepwise_claims("prompt's length") | {"prompt's ids": "conversation"}, opens=Server)
 def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """Through a server, the model gets as many tokens as that prompt has, and spells back its ids."""
-    if Server not in runtime.providers:
+    if not runtime.provides(Server):
         return
     dialect = dialect_of(files, model)
-    try:
-        server = parsing_server(runtime, model, Speech(dialect, answers_of(model), dialect.settings).sample())
-    except Unsupported as reason:  # without a parser, a server takes no tools
-        check.skip(str(reason))
-        return
+    # Without a parser, a server takes no tools.
+    server = parsing_server(runtime, files, Speech(dialect, answers_of(model), dialect.settings))
     served = _Served(server, dialect, model)
     if isinstance(served.counting(ASKED), Raised):
-        require_driven(server, files, model)
-        if isinstance(server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1}), Raised):
-            check.skip(
-                "its parser refuses every answer outside the chat's format, so no prompt can be counted"
-            )
-            return
-
-    if check.is_listed("serve.prompt") and not served.agrees_without_tools():
-        check.skip("its prompt of a plain chat is not the template's (see serve.prompt)")
+        route = require_driven(server, files, model)
+        plain = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
+        if route and route.opening and isinstance(plain, Raised) and not is_fatal(plain):
+            raise Lacks("unformatted-answers")
+    if not (served.has_length(ASKED) or served.agrees_without_tools() or served.has_same_text(ASKED)):
+        check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")
         return
 
     def explain(failure: Failure) -> str:
         counts = f"It has {failure.actual} tokens, and the model's own template gives {failure.shown[0]}."
         return f"{counts} {served.parting(failure.input)}".strip()
 
-    details = {
-        "relation": one_of,
-        "explain": explaining(lambda _: "A conversation with tools is sent.", explain),
-    }
-    sources = conversations(dialect, examples=4, calls=30)
+    def excuse(failure: Failure) -> NotJudged | None:
+        if is_fatal(failure.actual):
+            return None
+        if not isinstance(failure.actual, list):  # a parser may let no echo through
+            return UNREADABLE_ECHO
+        return None if served.has_length(failure.input) else OTHER_LENGTH
+
     if stepwise(
         check,
         "prompt's length",
         served.counting,
         served.lengths,
-        sources,
-        show=lambda f: (f.expected[0], f.actual),
-        **details,
+        conversations(dialect, examples=4, calls=30),
+        is_harmless=served.has_same_text,
+        relation=readings.has_length,
+        show=lambda f: (f.expected["lengths"][0], f.actual),
+        explain=explaining(lambda _: "A conversation with tools is sent.", explain),
     ):
         check.that(
             "prompt's ids",
@@ -85,18 +79,16 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
             Given(check.effort.pick([], [SPELLED], [SPELLED, ONE_CALL | {"system": "Rules"}])),
             relation=one_of,
             show=lambda f: (most_alike(f.expected, f.actual), f.actual),
-            # A parser may let no spelling through, and another length is for the claim before.
-            void=lambda f: (
-                not isinstance(f.actual, list) or served.counting(f.input) not in served.lengths(f.input)
-            ),
-            explain=lambda f: served.parting(f.input),
+            excuse=excuse,
+            explain=lambda f: plain_summary(f) if f.raised else served.parting(f.input),
         )
 
 
 class _Served:
     def __init__(self, server: Loaded, dialect: Dialect, model: Model) -> None:
-        self._dialect, self._oracle, self._words = dialect, oracle_of(model), words_of(model)
-        self._bos = declared_ids(model, "bos")
+        self._dialect, self._model = dialect, model
+        self._oracle, self._words = oracle_of(model), words_of(model)
+        self._partings: dict[str, str] = {}
         self._counts: dict[str, int] = {}
         self._chat = chat = server.operation(Server.chat)
         self.counting = chat.given(lambda each: body_of(self._request(each), max_tokens=1)).then(
@@ -108,11 +100,11 @@ class _Served:
         return self._dialect.request(conversation, self._dialect.wire_form)
 
     def _ids(self, conversation: Json, change: Any = None) -> list[list[int]]:
-        """A server may add BOS to a prompt that has none, of which serve.prompt warns."""
         texts = sound_prompts(self._dialect, True, conversation, change)
-        found = [] if texts is NO_CLAIM else [self._oracle.encode(text, parse=True) for text in texts]
-        sound = [ids for ids in found if ids]
-        return sound + [[bos, *ids] for ids in sound for bos in self._bos if bos != ids[0]]
+        found = (
+            [] if isinstance(texts, NotJudged) else [self._oracle.encode(text, parse=True) for text in texts]
+        )
+        return with_added_bos(self._model, [ids for ids in found if ids])
 
     def agrees_without_tools(self) -> bool:
         request: Conversation = {**self._request(ASKED), "tools": []}
@@ -121,7 +113,17 @@ class _Served:
         return not sound or self._chat.then(readings.prompt_tokens)(body) in map(len, sound)
 
     def lengths(self, conversation: Json) -> Any:
-        return list(dict.fromkeys(map(len, self._ids(conversation)))) or NO_CLAIM
+        """With the prompts' texts, by which the ledger tells one wrong length from another."""
+        if isinstance(prompts := sound_prompts(self._dialect, True, conversation), NotJudged):
+            return prompts
+        lengths = list(dict.fromkeys(map(len, self._ids(conversation))))
+        return {"lengths": lengths, "prompts": prompts} if lengths else NO_PROMPT
+
+    def has_length(self, conversation: Json) -> bool:
+        return self.counting(conversation) in map(len, self._ids(conversation))
+
+    def has_same_text(self, conversation: Json) -> bool:
+        return self.parting(conversation) == SAME_TEXT
 
     def _span(self, conversation: Json) -> int:
         """With room for the selector, so that the server's prompt is spelled from its beginning."""
@@ -142,12 +144,17 @@ class _Served:
     def spellings(self, conversation: Json, longest: int = LONGEST_SPELLED) -> Any:
         span = self._span(conversation)
         sound = self._ids(conversation, partial(self._selecting, span=span))
-        return sound if sound and span <= longest and all(map(self._words.can_spell, sound)) else NO_CLAIM
+        return sound if sound and span <= longest and all(map(self._words.can_spell, sound)) else NO_ECHO
 
     def parting(self, conversation: Json) -> str:
         """Where the prompt that the model spells parts from the right one. Nothing, if it spells none."""
+        if (key := json.dumps(conversation)) not in self._partings:  # an echo takes seconds
+            self._partings[key] = self._parting(conversation)
+        return self._partings[key]
+
+    def _parting(self, conversation: Json) -> str:
         sound, spell = self.spellings(conversation, max(SPANS) - 1), self._oracle.vocabulary.spell
-        if sound is NO_CLAIM or not isinstance(got := self.spelling(conversation), list):
+        if isinstance(sound, NotJudged) or not isinstance(got := self.spelling(conversation), list):
             return ""
         *texts, text = (spell(ids).decode(errors="replace") for ids in [*sound, got])
-        return "It is the same text in other tokens." if text in texts else parting(texts, text)
+        return SAME_TEXT if text in texts else parting(texts, text)

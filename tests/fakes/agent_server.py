@@ -86,6 +86,26 @@ def streams_every_call_as_the_first(body, forward):
     return rewritten(forward(body), r'"index": \d', '"index": 0')
 
 
+@breaks("tools.parse", "message")
+def keeps_the_first_call(body, forward):
+    """It counts only the tokens of that call, as if the model had stopped there."""
+    if body.get("stream"):
+        status, kind, content = forward(body)
+        later = rb'(?m)^data: .*"tool_calls": \[\{.*"index": [1-9].*\n\n'
+        return status, kind, re.sub(later, b"", content)
+    answer = json.loads(forward(body)[2])
+    calls = answer["choices"][0]["message"]["tool_calls"]
+    answer["usage"]["completion_tokens"] //= max(len(calls), 1)
+    del calls[1:]
+    return as_json(answer)
+
+
+@breaks("tools.parse", "message")
+def changes_a_number_and_miscounts(body, forward):
+    """A count that is always too high is no sign of a grammar."""
+    return rewritten(rewritten(forward(body), "-12", "12"), r'(?<="completion_tokens": )\d+', "999")
+
+
 @breaks("tools.parse", "plain call")
 def parses_no_call(body, forward):
     return forward(body | {"tool_choice": "none"})
@@ -125,6 +145,18 @@ def trims_a_prefill(body, forward):
         return forward(body)
     *earlier, last = body["messages"]
     return forward(body | {"messages": [*earlier, last | {"content": last["content"].rstrip()}]})
+
+
+@breaks("chat.prefill", "continued ids")
+def drops_a_prefill(body, forward):
+    if not body.get("continue_final_message"):
+        return forward(body)
+    return forward(body | {"messages": body["messages"][:-1], "continue_final_message": False})
+
+
+@breaks("tools.prompt", "prompt's length with tools")
+def fails_on_every_chat(body, forward):
+    return as_json({"error": "broken"}, 500) if "messages" in body else forward(body)
 
 
 def repeats_a_prefill(body, forward):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import threading
 
 import pytest
 import support
@@ -14,6 +15,7 @@ pytest.importorskip("transformers")
 from fakes.openai_server import Healthy, as_json, listening
 from fakes.proxies import FAULTS, proxy
 
+from llm_conformance.adapters import url as url_adapter
 from llm_conformance.harness.rules import select
 from llm_conformance.harness.run import session as session_module
 
@@ -70,8 +72,59 @@ def test_a_server_whose_cache_misses_under_one_field_is_warned_of(judge, healthy
     assert (finding.status, finding.input["fields"]) == ("warn", {"seed": 1})
 
 
+@pytest.mark.parametrize(("field", "status"), [("prompt", 404), ("prompt", 405), ("messages", 404)])
+def test_a_server_may_lack_one_route(judge, healthy, field, status):
+    def lacks_it(body, forward):
+        return as_json({}, status) if field in body else forward(body)
+
+    [result] = judge(proxy(healthy, lacks_it), "serve.usage")
+    lacking = "completions-route" if field == "prompt" else "chat-route"
+    assert (result.status, result.outcomes.left_out) == ("pass", [lacking])
+
+
+def test_one_503_from_a_gateway_is_no_finding(judge, healthy):
+    numbers = itertools.count()
+    flaky = proxy(healthy, lambda body, forward: as_json({}, 503) if next(numbers) == 5 else forward(body))
+    assert judge(flaky, "serve.usage")[0].status == "pass"
+
+
+def test_a_server_that_never_answers_ends_every_cell_after_one_wait(judge, monkeypatch):
+    monkeypatch.setattr(url_adapter, "PROBE_SECONDS", 0.2)
+    paths, over = [], threading.Event()
+    results = judge(lambda path, *_: paths.append(path) or as_json(over.wait(5)), *select(["serve"]))
+    over.set()
+    assert {(each.status, "no answer within 0.2 s" in each.reason) for each in results} == {("error", True)}
+    assert len(paths) == 3
+
+
+@pytest.mark.parametrize(("name", "status"), [("scripted", "fail"), ("model.gguf", "warn")])
+def test_a_stop_id_that_is_passed_over_is_a_warning_only_with_a_gguf(
+    tmp_path, scripted, monkeypatch, name, status
+):
+    """The server has the original files, and the model under test stops on one more token."""
+    monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
+    monkeypatch.setenv(url_adapter.SERVED_MODEL, name)
+    for file in scripted.iterdir():
+        if file.name not in ("generation_config.json", "model.gguf"):
+            (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [128009, 128010]}))
+    with listening(Healthy(scripted)) as url, support.session(urls={"url": url}) as session:
+        result = support.judge(session, tmp_path, "url", "serve.stop")
+    assert {(each.claim, each.status, "GGUF" in each.summary) for each in result.findings} == {
+        ("stop tokens", status, status == "warn")
+    }
+
+
+def test_a_prompt_count_with_no_readable_echo_is_not_judged(judge, healthy):
+    def garbles_echoes(body, forward):
+        return saying("Hello") if "Count 12" in str(body) and body["max_tokens"] > 1 else forward(body)
+
+    [result] = judge(proxy(healthy, garbles_echoes), "serve.usage")
+    assert result.outcomes.not_judged == {"echo-unreadable": 4}
+
+
 def saying(text):
-    return as_json({"choices": [{"text": text, "finish_reason": "length"}]})
+    return as_json({"choices": [{"text": text, "message": {"content": text}, "finish_reason": "length"}]})
 
 
 def with_short_context(body, forward):

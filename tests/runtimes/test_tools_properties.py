@@ -1,7 +1,6 @@
 """The properties on tools fail behind a faulty proxy, and are quiet behind a faithful one."""
 
-import re
-
+import psutil
 import pytest
 import support
 
@@ -40,16 +39,10 @@ def judge():
             yield judge
 
 
-def share(result):
-    [counts] = re.findall(r"(\d+) of (\d+) scripts were followed", " ".join(result.notes))
-    return tuple(map(int, counts))
-
-
 def test_a_faithful_proxy_is_quiet(judge):
     results = [judge(each) for each in ("tools.parse", "tools.prompt", "chat.prefill")]
     assert [(each.status, each.findings) for each in results] == [("pass", [])] * 3
-    followed, said = share(results[0])
-    assert followed == said > 20
+    assert results[0].cases > 40 and "output-constrained" not in results[0].outcomes.not_judged
 
 
 @pytest.mark.parametrize(("property", "claim", "fault"), FAULTS.values(), ids=FAULTS)
@@ -65,8 +58,30 @@ def test_a_prefill_may_come_back_before_the_answer(judge):
 
 def test_a_script_that_was_not_followed_is_counted_and_is_no_finding(judge):
     result = judge("tools.parse", steers)
-    followed, said = share(result)
-    assert result.status == "pass" and 0 < followed < said
+    assert result.status == "pass" and 0 < result.outcomes.not_judged["output-constrained"] < result.cases
+
+
+def test_llama_server_parses_calls_and_a_call_that_its_grammar_forbids_is_a_finding(monkeypatch):
+    """Without parallel_tool_calls, its grammar ends the answer after the first call."""
+    monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
+    with support.session() as session:
+        result = support.judge(session, "agent", "llama.cpp", "tools.parse")
+        assert (result.status, result.outcomes.held > 10) == ("known", True), result.reason
+        [port] = [each.laddr.port for each in llama_server().net_connections() if each.status == "LISTEN"]
+        single = proxy(
+            f"http://127.0.0.1:{port}", lambda body, forward: forward(body | {"parallel_tool_calls": False})
+        )
+        with listening(single) as url, support.session(urls={"url": url}) as remote:
+            result = support.judge(remote, "agent", "url", "tools.parse")
+    assert [len(each.input["calls"]) for each in result.findings if each.kind == "changes calls"] == [2]
+
+
+def llama_server():
+    children = psutil.Process().children(recursive=True)
+    [server] = [
+        each for each in children if each.name() == "llama-server" and "scripted.gguf" in each.cmdline()
+    ]
+    return server
 
 
 @pytest.mark.nightly

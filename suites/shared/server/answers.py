@@ -15,8 +15,10 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.words import encoder_of, words_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import NO_CLAIM, Failure, plain_summary
+from llm_conformance.harness.api import Failure, NotJudged, plain_summary
 from llm_conformance.suites.shared.text.expected import optional_oracle
+
+UNSCRIPTABLE = NotJudged("unscriptable", "the scripted model cannot be made to say that answer")
 
 
 class Answers:
@@ -59,7 +61,7 @@ class Answers:
         """A special token may be shown, skipped or end the answer. Stray bytes may go, or become U+FFFD."""
         vocabulary, oracle = self.vocabulary, optional_oracle(self.model)
         if not self.can_say(ids) or set(ids) & set(self.stops):
-            return NO_CLAIM
+            return UNSCRIPTABLE
         plain = [id for id in ids if id in vocabulary.pieces or not _may_be_skipped(vocabulary, id)]
         forms = [ids, plain, list(takewhile(plain.__contains__, ids))]
         texts = [vocabulary.spell(form).decode(errors="replace") for form in forms]
@@ -85,7 +87,7 @@ class Answers:
                     cut.decode(errors=errors) for cut in cuts or [said] for errors in ("ignore", "replace")
                 ]
                 return [[text, reason] for text in dict.fromkeys(forms) for reason in reasons]
-        return NO_CLAIM
+        return UNSCRIPTABLE
 
     def encode(self, text: str) -> list[int]:
         """As it is cut in the middle of an answer."""

@@ -72,14 +72,16 @@ def each_one_of(actual: list[Any], expected: list[list[Any]]) -> bool:
 
 
 def counts_prompt(actual: dict[str, Any], expected: int | None) -> bool:
-    return expected is None or actual["prompt_tokens"] == expected
+    return expected is not None and actual["prompt_tokens"] == expected
+
+
+def adds_up(counts: dict[str, Any]) -> bool:
+    prompt, completion, total = counts.values()
+    return isinstance(prompt, int) and isinstance(completion, int) and total == prompt + completion
 
 
 def counts_completion(actual: list[Any], expected: dict[str, Any]) -> bool:
-    """An answer that ends in the wrong place is for serve.stop. Its counts must still add up."""
-    text, (prompt, completion, total) = actual[0], actual[1].values()
-    adds_up = isinstance(prompt, int) and isinstance(completion, int) and total == prompt + completion
-    return adds_up and (completion in expected["counts"] or text not in expected["texts"])
+    return adds_up(actual[1]) and actual[1]["completion_tokens"] in expected["counts"]
 
 
 def cached_counts(replies: list[Any]) -> list[int | None]:

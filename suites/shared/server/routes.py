@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
+from llm_conformance.adapters.errors import CannotJudge, Lacks, Raised, Unsupported
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.formats.messages import in_parts
@@ -19,6 +19,7 @@ from llm_conformance.suites.shared.template import EXCHANGE, renderer, takes_par
 
 ROOM = 80  # the most tokens that a chat's messages add to the template's own
 PLAIN_WORDS, RULER = 8, 64
+NO_SUCH_ROUTE = "HTTP (404|405|501) from "
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,12 @@ class Route:
     @cached_property
     def operation(self) -> Pipeline:
         return self.server.operation(Server.chat if self.chat else Server.completions)
+
+    @property
+    def reads_gguf(self) -> bool:
+        """Whether the server was given a GGUF. For someone else's, the name of its model must tell."""
+        model = self.server.load.arguments.get("model")
+        return str(getattr(model, "path", model)).endswith(".gguf")
 
     def request(self, prompt: Any, max_tokens: int) -> Body:
         """`prompt` is a text, or for a chat its messages."""
@@ -70,33 +77,43 @@ def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list
     servers = [server]
     found: list[Route] = []
     if "imported" in server.variants:
-        try:
+        with check.part():
             servers.append(server.variant(imported=True))
-        except (Unsupported, CannotJudge) as error:
-            _tell(check, error)
     for each in servers:
-        if each not in _PROVED:
-            _PROVED[each] = _both_proved(each, files, model)
-        for outcome in _PROVED[each]:
-            if isinstance(outcome, Route):
+        for outcome in _both_proved(each, files, model):
+            with check.part():
+                if isinstance(outcome, Exception):
+                    raise outcome
                 # Routes share most of their code, and each token costs a server 10 to 20 ms.
                 found.append(replace(outcome, thorough=not found or check.effort is Effort.NIGHTLY))
-            else:
-                _tell(check, outcome)
     return found
 
 
-def require_driven(server: Loaded, files: Loaded, model: Model) -> None:
-    """Raises CannotJudge, with the likely cause, unless some route follows a plain script."""
-    if server not in _PROVED:
-        _PROVED[server] = _both_proved(server, files, model)
-    errors = [each for each in _PROVED[server] if isinstance(each, Exception)]
-    if len(errors) == len(_PROVED[server]):
-        raise next((each for each in errors if isinstance(each, CannotJudge)), errors[0])
+def require_driven(server: Loaded, files: Loaded, model: Model) -> Route | None:
+    """The chat route, or None if only the other follows a plain script.
+
+    Raises CannotJudge, with the likely cause, if neither does or the server has no chat route.
+    """
+    chat, completions = _both_proved(server, files, model)
+    if isinstance(chat, Route):
+        return chat
+    if isinstance(completions, Route) and not isinstance(chat, Lacks):
+        return None
+    raise next((each for each in (chat, completions) if isinstance(each, CannotJudge)), chat)
 
 
 def _both_proved(server: Loaded, files: Loaded, model: Model) -> list[Route | Exception]:
-    """Where one route follows the script, the model is right. A failure of the other is then a finding."""
+    """The chat route and the completions route, or why each cannot be used."""
+    if server not in _PROVED:
+        _PROVED[server] = _prove_both(server, files, model)
+    return _PROVED[server]
+
+
+def _prove_both(server: Loaded, files: Loaded, model: Model) -> list[Route | Exception]:
+    """Where one route follows the script, the address and the model are right.
+
+    A failure of the other is then a finding, and a 404 means that the server does not have that route.
+    """
     outcomes: list[Route | Exception] = []
     for chat in (True, False):
         try:
@@ -109,11 +126,12 @@ def _both_proved(server: Loaded, files: Loaded, model: Model) -> list[Route | Ex
         one_works = not isinstance(
             server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1}), Raised
         )
-    return [each.route if one_works and isinstance(each, _Fails) else each for each in outcomes]
-
-
-def _tell(check: Check, error: Exception) -> None:
-    (check.skipped if isinstance(error, Unsupported) else check.errors).append(str(error))
+    for at, capability in enumerate(("chat-route", "completions-route") if one_works else ()):
+        if isinstance(outcome := outcomes[at], _Fails):
+            outcomes[at] = outcome.route
+        elif isinstance(outcome, CannotJudge) and re.search(NO_SUCH_ROUTE, str(outcome)):
+            outcomes[at] = Lacks(capability)
+    return outcomes
 
 
 def _candidates(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Route]:
@@ -146,7 +164,7 @@ def _proved(candidates: list[Route]) -> Route:
     replies: dict[Route, Any] = {}
     for route in _with_measured_after(candidates):
         replies[route] = reply = route.operation(route.saying(script))
-        if isinstance(reply, Raised) and reply.type in Raised.FATAL:
+        if is_fatal(reply):
             break
         if _text(reply).strip() == right:
             return route
@@ -154,7 +172,8 @@ def _proved(candidates: list[Route]) -> Route:
         if " ".join(right.split()[2:-2]) in _text(reply):
             return route
     reply, request = replies[first], first.saying(script)
-    name, path = first.server.runtime.release.name, "chat/completions" if first.chat else "completions"
+    runtime, path = first.server.runtime, "chat/completions" if first.chat else "completions"
+    name = f"The server at {runtime.path}" if runtime.by_url else runtime.name
     got = f"It gave {reply}" if isinstance(reply, Raised) else f"It said {_text(reply)[:60]!r}"
     what = (
         f"{name} does not follow a plain script through /{path}. {got}, and the script was {right[:60]!r}. "
@@ -176,6 +195,11 @@ def _with_measured_after(candidates: list[Route]) -> Iterator[Route]:
         yield from (
             replace(each, after=after, surplus=surplus) for each in candidates if after != first.after
         )
+
+
+def is_fatal(output: Any) -> bool:
+    """A crash or a hang, which nothing excuses."""
+    return isinstance(output, Raised) and output.type in Raised.FATAL
 
 
 def _text(reply: Any, *fields: str) -> str:

@@ -6,18 +6,22 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body
+from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.words import SPANS, span_for
-from llm_conformance.harness.api import NO_CLAIM, Check, Loaded, Pipeline
+from llm_conformance.harness.api import Check, Loaded, NotJudged, Pipeline
 from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import Route
+from llm_conformance.suites.shared.server.routes import Route, is_fatal
 from llm_conformance.suites.shared.template import renderer, unasked_variables
 from llm_conformance.suites.shared.text.expected import declared_frame, ids_of
 
 SECOND_PART = "More"
 PLAIN_CHAT = [{"role": "user", "content": "One"}]
+NO_PROMPT = NotJudged("no-expected-prompt", "the model's files do not determine the prompt's ids")
+NO_ECHO = NotJudged("prompt-not-echoable", "the scripted model cannot echo that prompt")
+UNREADABLE_ECHO = NotJudged("echo-unreadable", "the model's echo of its prompt could not be decoded")
 
 
 class Spelling:
@@ -32,12 +36,13 @@ class Spelling:
 
     def is_readable(self, check: Check) -> bool:
         """A spelling has no opening, and a parser that waits for one may keep the words or refuse them."""
-        if self.route.opening and not isinstance(self.reading(prompt_of)(PLAIN_CHAT), list):
-            check.skip(
-                "its parser takes only answers in the chat's format, in which no prompt can be spelled"
-            )
-            return False
-        return True
+        if not self.route.opening:
+            return True
+        echo = self.reading(prompt_of)(PLAIN_CHAT)
+        if isinstance(echo, list) or is_fatal(echo):
+            return True
+        check.lacks("unformatted-answers")
+        return False
 
     def reading(self, step: Callable[..., Any]) -> Pipeline:
         words = list(self.route.words.spelling.values())
@@ -54,13 +59,13 @@ class Spelling:
     def prompts(self, input: Any) -> Any:
         """The ids of each sound prompt."""
         if not self._prompts(input):
-            return NO_CLAIM
+            return NO_PROMPT
         input, span = self._with_selector(input)
         prompts, words = self._prompts(input), self.route.words
         selectors = [words.selectors[id] for id in (prompts or [[]])[0] if id in words.selectors]
         as_meant = selectors == [words.selector(span)] * (span != SPANS[0])
         fits = prompts and max(map(len, prompts)) < span <= self.route.longest
-        return prompts if fits and as_meant and all(map(words.can_spell, prompts)) else NO_CLAIM
+        return prompts if fits and as_meant and all(map(words.can_spell, prompts)) else NO_ECHO
 
     def _with_selector(self, input: Any) -> tuple[Any, int]:
         """A longer prompt names its span inside its last text, whose edges stay as they are."""
@@ -84,8 +89,10 @@ class Spelling:
 
     def _prompts(self, input: Any) -> list[list[int]]:
         if not self.route.chat:
-            ids = self._encode(input) if input else NO_CLAIM
-            return [] if ids is NO_CLAIM else [before + ids + after for before, after in _frames(self._model)]
+            ids = self._encode(input) if input else NO_PROMPT
+            if isinstance(ids, NotJudged):
+                return []
+            return [before + ids + after for before, after in _frames(self._model)]
         # The protocol does not say what stands between two parts.
         joints = [joint + SECOND_PART for joint in ("", "\n", " ")] if self._parts > 1 else [""]
         chats = [[*input[:-1], input[-1] | {"content": input[-1]["content"] + joint}] for joint in joints]
@@ -95,12 +102,21 @@ class Spelling:
             input[0]["role"] == "system" and self._drops_system()
         ):
             return []
-        prompts = [self._encode(text) for text in dict.fromkeys(texts)]
-        return [] if NO_CLAIM in prompts else prompts
+        return self._encoded(list(dict.fromkeys(texts)))
+
+    def _encoded(self, texts: list[Any]) -> list[list[int]]:
+        """Nothing, unless the ids of each text are known."""
+        prompts = list(map(self._encode, texts))
+        return [] if any(isinstance(each, NotJudged) for each in prompts) else prompts
 
     def _drops_system(self) -> bool:
         chat = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "Question"}]
         return "Rules" not in str(self._renderers[0](chat))
+
+
+def with_added_bos(model: Model, prompts: list[list[int]]) -> list[list[int]]:
+    """A server may add BOS to a prompt that has none, of which serve.prompt warns."""
+    return prompts + [[bos, *ids] for ids in prompts for bos in declared_ids(model, "bos") if bos != ids[0]]
 
 
 @cache

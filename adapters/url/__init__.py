@@ -33,6 +33,7 @@ ADAPTER = Adapter(
     identify=identify,
     borrows=(client,),
     url=Url("--url", KEY),
+    gaps=Path(__file__).with_name("gaps.toml"),
     on_demand=True,
 )
 
