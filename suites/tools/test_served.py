@@ -41,12 +41,12 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
     # Without a parser, a server takes no tools.
     server = parsing_server(runtime, files, Speech(dialect, answers_of(model), dialect.settings))
     served = _Served(server, dialect, model)
-    if isinstance(served.counting(ASKED), Raised):
+    if isinstance(count := served.counting(ASKED), Raised):
         route = require_driven(server, files, model)
         plain = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
         if route and route.opening and isinstance(plain, Raised) and not is_fatal(plain):
             raise Lacks("unformatted-answers")
-    if not (served.has_length(ASKED) or served.agrees_without_tools() or served.has_same_text(ASKED)):
+    if isinstance(count, int) and served.has_another_template():
         check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")
         return
 
@@ -106,7 +106,11 @@ class _Served:
         )
         return with_added_bos(self._model, [ids for ids in found if ids])
 
-    def agrees_without_tools(self) -> bool:
+    def has_another_template(self) -> bool:
+        """Whether even a chat without tools is wrong, and by more than its tokenization."""
+        return not (self.has_length(ASKED) or self._agrees_without_tools() or self.has_same_text(ASKED))
+
+    def _agrees_without_tools(self) -> bool:
         request: Conversation = {**self._request(ASKED), "tools": []}
         body = {name: value for name, value in body_of(request, max_tokens=1).items() if name != "tools"}
         sound = self._ids(ASKED, lambda each: each | {"tools": []})

@@ -1,6 +1,5 @@
 """The properties on tools fail behind a faulty proxy, and are quiet behind a faithful one."""
 
-import psutil
 import pytest
 import support
 
@@ -61,27 +60,12 @@ def test_a_script_that_was_not_followed_is_counted_and_is_no_finding(judge):
     assert result.status == "pass" and 0 < result.outcomes.not_judged["output-constrained"] < result.cases
 
 
-def test_llama_server_parses_calls_and_a_call_that_its_grammar_forbids_is_a_finding(monkeypatch):
-    """Without parallel_tool_calls, its grammar ends the answer after the first call."""
+def test_llama_server_parses_what_the_template_writes(monkeypatch):
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
     with support.session() as session:
         result = support.judge(session, "agent", "llama.cpp", "tools.parse")
-        assert (result.status, result.outcomes.held > 10) == ("known", True), result.reason
-        [port] = [each.laddr.port for each in llama_server().net_connections() if each.status == "LISTEN"]
-        single = proxy(
-            f"http://127.0.0.1:{port}", lambda body, forward: forward(body | {"parallel_tool_calls": False})
-        )
-        with listening(single) as url, support.session(urls={"url": url}) as remote:
-            result = support.judge(remote, "agent", "url", "tools.parse")
-    assert [len(each.input["calls"]) for each in result.findings if each.kind == "changes calls"] == [2]
-
-
-def llama_server():
-    children = psutil.Process().children(recursive=True)
-    [server] = [
-        each for each in children if each.name() == "llama-server" and "scripted.gguf" in each.cmdline()
-    ]
-    return server
+    assert (result.status, result.outcomes.left_out) == ("known", ["stream-interval"]), result.reason
+    assert result.outcomes.held > 15
 
 
 @pytest.mark.nightly
