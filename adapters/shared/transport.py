@@ -104,7 +104,7 @@ def fetch(
 def generates(server: dict[str, Any]) -> bool:
     """Whether it gives one token through either route. Raises TimeoutError if it answers on neither."""
     seconds, timeouts = server["probe_seconds"], 0
-    prompts = {
+    prompts: dict[str, Any] = {
         "/completions": {"prompt": "a"},
         "/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
     }
