@@ -27,7 +27,7 @@ ENCODED = re.compile(
 )
 CHARACTER = re.compile(rf"{ENCODED.pattern}|(?s:.)")
 
-PATH_START, PATH_END = r"(?<![\w.~-])", r"(?![\w-]|\.\w)"
+PATH_START, PATH_END = r"(?:(?<![\w.~-])|(?<=\\[nt]))", r"(?![\w-]|\.\w)"
 ANY_PATH = re.compile(rf"{PATH_START}(?<!:/)(?:/[\w.@+=~-]*[\w]){{2,}}")
 # These say nothing about the user, and a model's text may well hold them.
 SYSTEM_FOLDERS = ("bin", "dev", "etc", "lib", "proc", "sys", "usr")

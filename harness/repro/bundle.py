@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import shlex
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -84,12 +85,18 @@ def _shell_files(case: Case, origins: Origins) -> dict[str, bytes]:
     }
     first = pipeline.steps[0]
     written = load.shell(arguments, first.function, pipeline.prepared(case.failure.input), **first.options)
+    if path := script.served_path(case):  # as a JSON string, within the shell's single quotes
+        default = re.sub(r"[^\w.-]", "_", Path(path).name)
+        quoted, variable = shlex.quote(json.dumps(path))[1:-1], f'"${{{script.SERVED_MODEL}:-{default}}}"'
+        written = {name: text.replace(quoted, f"\"'{variable}'\"") for name, text in written.items()}
     return {name: text.encode() for name, text in written.items()}
 
 
 def _try_out(case: Case, origins: Origins, files: dict[str, bytes]) -> Outcome:
     environment = case.runtime.environment
     environ = {script.program_variable(case): str(environment.program)} if environment.program else {}
+    if path := script.served_path(case):
+        environ[script.SERVED_MODEL] = path
     arguments = [str(asset.path) for asset in origins.arguments]
     return run_script(files, environment.python, arguments, environ, LOAD_SECONDS + script.patience(case))
 

@@ -49,6 +49,8 @@ def sheet(case: Case, origins: Origins, versions: dict[str, str], outcome: Outco
     how = [f"uv run {origins.usage}    (or python, where the packages are installed)"]
     if runtime.adapter.program:
         how.append(f"{runtime.adapter.program} comes from PATH, or from ${script.program_variable(case)}")
+    if script.served_path(case):
+        how.append(f"set ${script.SERVED_MODEL} to the path by which the server knows its model")
     if loaded.load.shell:
         how.append("request.sh has the request as curl, and any serve.sh starts the server for it")
     rows = {

@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -23,9 +24,11 @@ from llm_conformance.harness.repro.origins import Origins
 from llm_conformance.harness.workers.handles import Step
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.reports.merge import MADE
+from llm_conformance.reports.redaction import public_name
 from llm_conformance.reports.text import first_sentence, printable
 
 NAME = "repro.py"
+SERVED_MODEL = "LLM_CONFORMANCE_SERVED_MODEL"
 LONGEST_PRINTED = 500
 MAIN = "# The script begins here.\n"  # parts the definitions from the rest, until both are laid out
 LONGEST_LOAD = 12  # lines, above which it goes into a file of its own
@@ -65,6 +68,12 @@ def origins_of(case: Case) -> Origins:
 def program_variable(case: Case) -> str:
     """The environment variable that names the runtime's program, such as LLAMA_SERVER."""
     return re.sub(r"\W", "_", case.runtime.adapter.program).upper()
+
+
+def served_path(case: Case) -> str | None:
+    """Someone else's server may know its model by a path of the user's. Scripts read it from SERVED_MODEL."""
+    values = case.failure.claim.pipeline.loaded.load.arguments.values() if case.runtime.adapter.url else []
+    return next((each for each in values if isinstance(each, str) and public_name(each) != each), None)
 
 
 def patience(case: Case) -> float:
@@ -145,6 +154,8 @@ class _Writer:
             self.draft.aliases[program] = f'os.environ.get("{program_variable(case)}", {name})'
         if (url := case.runtime.adapter.url) and (key := os.environ.get(url.key_variable)):
             self.draft.aliases[key] = f"os.environ[{literal(url.key_variable)}]"
+        if path := served_path(case):
+            self.draft.aliases[path] = f'os.environ.get("{SERVED_MODEL}", {literal(Path(path).name)})'
 
     def source(self) -> str:
         pipeline, *oracle = pipelines = pipelines_of(self.case)
