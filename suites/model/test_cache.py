@@ -28,6 +28,7 @@ from llm_conformance.suites.model.controls import (
 from llm_conformance.suites.model.histories import histories, one_pass, rollbacks, splits
 from llm_conformance.suites.model.measure import near
 from llm_conformance.suites.model.recompute import pass_by_pass, put_first, recompute_history
+from llm_conformance.suites.model.ties import excuse_tie
 
 QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logits are over 3 apart
 
@@ -139,6 +140,7 @@ def _control_quantization(check: Check, cache: Cache) -> None:
         oracle.after(put_first, tokens=list(cache.holds_first)) if cache.holds_first else oracle,
         [PROBE],
         relation=partial(near, tolerance=QUANTIZATION),
+        excuse=partial(excuse_tie, cache),
         show=show,
         explain=partial(diagnosis.explain_one_pass, cache),
     )

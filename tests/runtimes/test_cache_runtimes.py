@@ -116,6 +116,10 @@ def test_a_tie_among_repeated_tokens_raises_no_alarm(session):
     assert excuse_tie(cache, failure) == TIE
 
 
+def test_ties_leave_most_generations_judged(session):
+    assert support.judge(session, "tiny:doge", "transformers", "generate.steps").status == "pass"
+
+
 def test_a_fault_behind_a_wrong_count_of_positions_would_be_seen(session):
     twin_of(session, "tiny:phi3", "transformers")  # skips if the runtime is missing
     twin = session.runtime("transformers").open(session.model("tiny:bamba"), "twin")
