@@ -71,7 +71,6 @@ class Adapter:
     identify: Callable[[str], tuple[str, ...]] | None = None
     borrows: tuple[ModuleType, ...] = ()  # other modules whose operations are its own too
     environ: Mapping[str, str] = field(default_factory=dict)
-    preload: tuple[str, ...] = ()  # TRANSITIONAL
     limits: tuple[Limit, ...] = ()
     notes: tuple[str, ...] = ()  # anything stood in for, which reports must mention
     # A TOML file of all that the tested release refuses or lacks. With one, whatever else it declines is red.

@@ -2,7 +2,6 @@
 
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import (
-    NO_CLAIM,
     ClaimOptions,
     Failure,
     a_result,
@@ -12,7 +11,7 @@ from llm_conformance.harness.claim import (
     returns,
     same,
 )
-from llm_conformance.harness.options import Effort, Options  # TRANSITIONAL: Options
+from llm_conformance.harness.options import Effort
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.rules import rule
 from llm_conformance.harness.search.disk_cache import disk_cached, named
@@ -32,7 +31,6 @@ from llm_conformance.harness.workers.pipeline import RuntimeView as Runtime
 from llm_conformance.reports.results import Status
 
 __all__ = [
-    "NO_CLAIM",
     "Check",
     "ClaimOptions",
     "Effort",
@@ -42,7 +40,6 @@ __all__ = [
     "Given",
     "Loaded",
     "NotJudged",
-    "Options",
     "Pipeline",
     "Runtime",
     "Sequences",

@@ -65,7 +65,5 @@ class Check(Protocol):
     def part(self, name: str = "") -> AbstractContextManager[None]:
         """Records an Unsupported, Lacks or CannotJudge from the block, and goes on after it."""
 
-    def __getattr__(self, name: str) -> Any: ...  # TRANSITIONAL
-
     def note(self, text: str) -> None:
         """Tell the reader something about how the cell was judged."""

@@ -14,8 +14,6 @@ from llm_conformance.reports.faults import size_of
 from llm_conformance.reports.parting import is_ids, parting, spelled
 from llm_conformance.reports.results import Status
 
-NO_CLAIM: Any = NotJudged("no-claim", "the claim says nothing about this input")  # TRANSITIONAL
-
 
 def same(actual: Any, expected: Any) -> bool:
     return actual == expected
@@ -57,9 +55,6 @@ class ClaimOptions(TypedDict, total=False):
     # The edits that correct a fault of the files, where it has one right answer.
     fix: Callable[["Failure"], dict[str, Any] | None] | None
 
-    grade: Any  # TRANSITIONAL
-    void: Any  # TRANSITIONAL
-
 
 @dataclass(frozen=True)
 class Claim:
@@ -80,8 +75,6 @@ class Claim:
     kind: Callable[["Failure"], str] | None = None
     fix: Callable[["Failure"], dict[str, Any] | None] | None = None
     serves: "Claim | None" = None  # the claim whose oracle this one is about
-    grade: Any = None  # TRANSITIONAL
-    void: Any = None  # TRANSITIONAL
 
     def holds(self, input: Any, actual: Any, expected: Any) -> bool:
         if isinstance(actual, Raised):
@@ -98,14 +91,7 @@ class Claim:
         """Where the oracle is the runtime too, its failing is a fault like any other."""
         assert isinstance(self.expected, Pipeline)
         return Claim(
-            self.label,
-            self.expected,
-            a_result,
-            returns,
-            warn=self.warn,
-            excuse=self.excuse,
-            serves=self,
-            grade=self.grade,
+            self.label, self.expected, a_result, returns, warn=self.warn, excuse=self.excuse, serves=self
         )
 
 
@@ -124,8 +110,6 @@ class Failure:
 
     @cached_property
     def status(self) -> Status:
-        if self.claim.grade:  # TRANSITIONAL
-            return self.claim.grade(self)
         warn = self.claim.warn
         return Status.WARN if (warn(self) if callable(warn) else warn) else Status.FAIL
 

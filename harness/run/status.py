@@ -36,7 +36,7 @@ def conclude(result: Result, check: CellCheck) -> None:
 
     # Cases that the oracle has no answer for are normal, and only counted. The rest make a cell partial.
     omitted = [*check.left_out, *(each for each in tally.not_judged if each.cause != "oracle")]
-    reasons = errors or [each.text for each in omitted] + check.skipped
+    reasons = errors or [each.text for each in omitted]
     if not reasons and not tally.judged:
         reasons = [f"nothing of this property applies to {result.runtime} with this model"]
     result.reason = "; ".join(dict.fromkeys(reasons))

@@ -62,7 +62,6 @@ class CellCheck:
         self.notes: list[str] = []
         self.errors: list[str] = []
         self.retried: list[Pin] = []  # the remembered inputs that were judged again
-        self.skipped: list[str] = []  # TRANSITIONAL
         self._claims: list[Claim] = []
         self._release = release
         self._listed = listed
@@ -108,10 +107,6 @@ class CellCheck:
         elif isinstance(outcome, Failure):
             if capability and not outcome.raised and self._release().declared(capability):
                 self.lacks(capability)
-            elif (
-                claim.explain and not outcome.raised and (why := self._release().gap(claim.explain(outcome)))
-            ):
-                self.skip(why)  # TRANSITIONAL
             else:
                 self.report(outcome)
         return outcome == HELD
@@ -146,9 +141,6 @@ class CellCheck:
 
     def note(self, text: str) -> None:
         self.notes.append(text)
-
-    def is_listed(self, property: str) -> bool:  # TRANSITIONAL
-        return self._listed.has(property)
 
     def report(self, failure: Failure) -> None:
         """A failure that no search found."""

@@ -60,11 +60,6 @@ class Triage:
         entries = self._listed.reading(claim.label)
         return [each for each in entries if each not in self._withdrawn and each.covers(claim.pipeline.name)]
 
-    def looks_known(self, failure: Failure) -> bool:  # TRANSITIONAL
-        """By its signature alone, so this may be asked while the failure is graded."""
-        entries = self._entries(failure.claim)
-        return any(e.matches(failure) and failure.size <= (e.max_error or USUAL_ERROR) for e in entries)
-
     def _matches(self, entry: Entry, failure: Failure) -> bool:
         stated = None if self._options.real_weights else entry.max_error  # a twin's
         most = stated or math.inf

@@ -6,14 +6,13 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Raised
-from llm_conformance.harness.claim import NO_CLAIM, Claim, Failure, Outcome, a_result
+from llm_conformance.harness.claim import Claim, Failure, Outcome, a_result
 from llm_conformance.harness.outcomes import HELD, NotJudged
 from llm_conformance.harness.search.disk_cache import disk_cached
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Source, Sweep, chunks
 from llm_conformance.harness.settings import Settings
 from llm_conformance.harness.workers.pipeline import Pipeline
-from llm_conformance.reports.results import Status
 
 # A restart costs seconds and a hang the whole timeout, so a cell may lose only so many workers.
 RESTARTS = 12
@@ -121,10 +120,7 @@ class Trials:
         answers = partial(
             disk_cached, self._options.effort, expected, inputs, lambda: list(map(expected, inputs))
         )
-        return [  # TRANSITIONAL
-            NO_CLAIM if isinstance(each, NotJudged) and each == NO_CLAIM else each
-            for each in self._run_cache.once((key, expected), answers)
-        ]
+        return self._run_cache.once((key, expected), answers)
 
     def _outputs(self, pipeline: Pipeline, inputs: list[Any]) -> list[Any]:
         """Shrinking, or taking a known trigger out, often leads to an input that was run before."""
@@ -159,12 +155,7 @@ NO_ANSWER = (NotJudged, Raised)  # from an oracle
 
 
 def _unless_excused(failure: Failure) -> Outcome:
-    claim = failure.claim
-    if claim.void and claim.void(failure):  # TRANSITIONAL
-        return replace(NO_CLAIM, cause="runtime")
-    if claim.grade and failure.status is Status.PASS:  # TRANSITIONAL
-        return HELD
-    excuse = claim.excuse(failure) if claim.excuse else None
+    excuse = failure.claim.excuse(failure) if failure.claim.excuse else None
     return replace(excuse, cause="runtime") if excuse else failure
 
 

@@ -123,14 +123,3 @@ class Release:
         if self.old or self.gaps is None:
             raise DeclaredAbsent(OLD_RELEASE if self.old else REFUSED, message)
         raise CannotJudge(f"In {self.name}, {message}. That is no known gap of the tested release.")
-
-    # TRANSITIONAL
-    @property
-    def lists_gaps(self) -> bool:
-        return self.gaps is not None
-
-    def gap(self, what: str) -> str | None:
-        return next((g.reason for g in self.gaps or [] if g.shows and re.search(g.shows, what)), None)
-
-    def decline(self, what: str) -> NoReturn:
-        self._raise_declined(what)

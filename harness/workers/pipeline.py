@@ -52,8 +52,6 @@ class RuntimeView(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def __getattr__(self, name: str) -> Any: ...  # TRANSITIONAL
-
 
 @dataclass(eq=False, kw_only=True)
 class Loaded(Handle):

@@ -27,9 +27,6 @@ class Runtime(Supervisor):
     def providers(self) -> dict[type[Kind], Function]:
         return {function.provides: function for function in self._marked("provides")}
 
-    def __getattr__(self, name: str) -> Any:  # TRANSITIONAL
-        raise AttributeError(name)
-
     @property
     def name(self) -> str:
         return self.adapter.name

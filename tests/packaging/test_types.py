@@ -1,4 +1,4 @@
-"""mypy holds an adapter's operations, and a suite's calls, to adapters/roles.py."""
+"""mypy checks the operations of an adapter and the claims of a property, which sees no ledger or version."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from support import ROOT
 SOURCE = """\
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.roles import Tokenizer
+from llm_conformance.harness.api import Check, Loaded, Runtime
 
 @operation(Tokenizer.encode, parses=True)
 def right(loaded: object, text: str) -> list[int]: return []
@@ -21,6 +22,17 @@ def input(loaded: object, text: str) -> str: return ""
 operation(Tokenizer.encdoe)  # wrong
 operation(Tokenizer.encode, parse=True)  # wrong
 operation(Tokenizer.encode, adds="BOS")  # wrong
+
+def a_property(check: Check, runtime: Runtime, tokenizer: Loaded) -> None:
+    check.that("right", tokenizer.operations(Tokenizer.encode), str, warn=True)
+    check.that("label", [], str, warns=True)  # wrong
+    check.that("label", [], str, excuse=lambda _: True)  # wrong
+    check.triage  # wrong
+    check.options.no_known  # wrong
+    check.options.baseline  # wrong
+    runtime.version  # wrong
+    runtime.gaps  # wrong
+    tokenizer.runtime.release  # wrong
 """
 
 

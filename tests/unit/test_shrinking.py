@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SEEDED
 
-from llm_conformance.harness.api import Effort, Generated, Options, Sequences, cut
+from llm_conformance.harness.api import Effort, Generated, Sequences, cut
+from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.drawing import draw
 from llm_conformance.suites.model import histories, requests
 

@@ -9,7 +9,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import NO_CLAIM, NotJudged, named
+from llm_conformance.harness.api import NotJudged, named
 from llm_conformance.suites.shared.text.texts import names
 
 Expected = Callable[[Any], Any]
@@ -33,8 +33,8 @@ def settled(vocabulary: Vocabulary, text: str, parses: bool | None) -> bool:
     return all(token.text in (names(vocabulary) if parses else vocabulary.controls) for token in found)
 
 
-def _or_no_claim(value: Any) -> Any:
-    return NO_CLAIM if value is None else value
+def _or_not_judged(value: Any) -> Any:
+    return NO_ORACLE if value is None else value
 
 
 @named
@@ -43,10 +43,12 @@ def ids_of(oracle: Oracle, parses: bool | None = None) -> Expected:
     lacking = set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.spelling == "byte-level" else set()
 
     def expected(text: str) -> Any:
-        # Runtimes differ on whether the neighbours of a byte that has no token may merge.
-        if not settled(vocabulary, text, parses) or (lacking and not lacking.isdisjoint(text.encode())):
-            return NO_CLAIM
-        return _or_no_claim(oracle.encode(text, parse=bool(parses)))
+        if not settled(vocabulary, text, parses):
+            return DISPUTED_TOKEN
+        # Runtimes differ on whether the neighbours of such a byte may merge.
+        if lacking and not lacking.isdisjoint(text.encode()):
+            return NotJudged("byte-without-token", "the text has a byte for which there is no token")
+        return _or_not_judged(oracle.encode(text, parse=bool(parses)))
 
     return expected
 
@@ -54,7 +56,7 @@ def ids_of(oracle: Oracle, parses: bool | None = None) -> Expected:
 @cache
 def text_of(oracle: Oracle, skip: bool = False) -> Expected:
     def expected(ids: list[int]) -> Any:
-        return NO_CLAIM if oracle.vocabulary.text(ids) is None else _or_no_claim(oracle.decode(ids, skip))
+        return NO_ORACLE if oracle.vocabulary.text(ids) is None else _or_not_judged(oracle.decode(ids, skip))
 
     return expected
 
@@ -81,15 +83,15 @@ def restored(model: Model, parses: bool | None = None, framed: bool = False) -> 
 
     def expected(text: str) -> Any:
         if not settled(vocabulary, text, parses):
-            return NO_CLAIM
+            return DISPUTED_TOKEN
         if not vocabulary.losses:
             return f"{vocabulary.text(before)}{text}{vocabulary.text(after)}"
         if oracle:
             ids = oracle.encode(text, parse=bool(parses))
             if ids is None or vocabulary.unknown_id in ids:  # each runtime shows an unknown in its own way
-                return NO_CLAIM
-            return _or_no_claim(oracle.decode(before + ids + after))
-        return text if not framed and _surely_kept(vocabulary, text) else NO_CLAIM
+                return NO_ORACLE
+            return _or_not_judged(oracle.decode(before + ids + after))
+        return text if not framed and _surely_kept(vocabulary, text) else NO_ORACLE
 
     return expected
 
