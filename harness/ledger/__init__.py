@@ -22,8 +22,9 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.inputs import flaw_in
-from llm_conformance.harness.ledger.signatures import Signature, signatures
-from llm_conformance.harness.rules import input_kind, properties
+from llm_conformance.harness.ledger.encoding import ENCODING, TOKENIZING, Encoder
+from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signatures
+from llm_conformance.harness.rules import input_kind, properties, suite_of
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import breach_of, read_small
@@ -65,13 +66,16 @@ class Entry:
         )
 
     def is_about(self, model: Model) -> bool:
-        return model.model_type in (self.model_type or [model.model_type]) and has_facts(model, self.only_on)
+        of_its_type = not self.model_type or model.model_type in self.model_type
+        return of_its_type and has_facts(model, self.only_on)
 
     def covers(self, pipeline: str) -> bool:
         return re.search(self.ways, pipeline) is not None
 
     def matches(self, failure: Failure) -> bool:
         expected, actual = failure.shown
+        if failure.raised:
+            actual = ExceptionText(actual)
         return self.signature.matches(
             failure.input, failure.expected if self.signature.raw else expected, actual
         )
@@ -84,11 +88,22 @@ class Listed:
         self._runtime, self._model, self._property = runtime, model, property
         self._ledger = [entry for entry in ledger if entry.runtime == runtime.adapter.name]
         self._entries = [replace(e, signature=e.signature.for_model(model)) for e in self._of(property)]
+        if property in TOKENIZING or suite_of(property) in TOKENIZING:
+            self._entries += self._of_encoding()
         self.pinned = [e for e in self._entries if e.property == property and has_facts(model, e.pinned_on)]
 
     def _of(self, property: str) -> list[Entry]:
         own = [entry for entry in self._ledger if property in (entry.property, *entry.also)]
         return [entry for entry in own if entry.applies(self._runtime, self._model)]
+
+    def _of_encoding(self) -> list[Entry]:
+        """The faults of the runtime's `encode`, as this property meets them."""
+        encoder, named = Encoder(self._runtime, self._model), self._of(self._property)
+        return [
+            replace(entry, signature=encoder.add(entry.signature, entry.ways), ways="", claims=[])
+            for entry in self._of(ENCODING)
+            if entry not in named
+        ]
 
     def has(self, property: str, claim: str | None = None) -> bool:
         """Whether it lists a fault of another property, for the same model and runtime."""
@@ -154,11 +169,11 @@ def _read(file: Path) -> list[dict[str, Any]]:
 
 def _symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each entry, followed by a copy of it for each of its `symptom` tables, whose keys take precedence."""
-    return [
-        {key: value for key, value in table.items() if key != "symptom"} | symptom
-        for table in tables
-        for symptom in [{}, *table.get("symptom", [])]
-    ]
+    expanded = []
+    for table in tables:
+        first = {key: value for key, value in table.items() if key != "symptom"}
+        expanded += [first, *(first | symptom for symptom in table.get("symptom", []))]
+    return expanded
 
 
 def breach_in(content: dict[str, Any]) -> str | None:

@@ -13,11 +13,13 @@ from typing import Any
 import regex
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from llm_conformance.fixtures.errors import ModelError, Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.inputs import GROUPS
 from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures.text import Shaped
 from llm_conformance.harness.rules import input_kind
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.parting import is_ids, middles
@@ -82,10 +84,10 @@ def _signature(failures: list[Failure], kind: str | None, model: Model) -> Table
         matched = [signature.matches(each.input, *each.shown) for each in failures]
         return matched[0], sum(matched)
 
-    return max(_candidates(failures), key=fits)
+    return max(_candidates(failures, model), key=fits)
 
 
-def _candidates(failures: list[Failure]) -> Iterator[Table]:
+def _candidates(failures: list[Failure], model: Model) -> Iterator[Table]:
     """Those that can take their trigger out come first, since the search then goes on behind them."""
     first = failures[0]
     input, actual = first.input, first.shown[1]
@@ -95,7 +97,7 @@ def _candidates(failures: list[Failure]) -> Iterator[Table]:
         else ""
     )
     if first.claim.pipeline.loaded.kind.has_vocabulary:
-        yield from _of_texts(failures, {"actual": error} if error else {})
+        yield from _of_texts(failures, {"actual": error} if error else _shape(failures, model))
     outcome = {"raises": error, "wrong": False} if error else {"wrong": True}
     if isinstance(input, dict):
         if options := [name for group in GROUPS for name in input.get(group, ())]:
@@ -114,9 +116,19 @@ def _candidates(failures: list[Failure]) -> Iterator[Table]:
         yield {"name": "shows", "actual": error}
 
 
+def _shape(failures: list[Failure], model: Model) -> Table:
+    """How all the outputs are wrong. Without that, an entry would also take a crash on its trigger."""
+    shapes: list[Table] = [{"differs_in": ""}, {"only": "drops"}, {"only": "adds"}, {"differs_in": "(?s).+"}]
+    with contextlib.suppress(Unsupported, ModelError):  # the model has no vocabulary
+        for shape in shapes:
+            if all(Shaped(model=model, **shape).fits(*each.shown) for each in failures if not each.raised):
+                return shape
+    return {}
+
+
 def _of_texts(failures: list[Failure], shows: Table) -> Iterator[Table]:
     input, (expected, actual) = failures[0].input, failures[0].shown
-    if not shows and isinstance(expected, str) and isinstance(actual, str):
+    if not failures[0].raised and isinstance(expected, str) and isinstance(actual, str):
         start, lost, gained = middles(expected, actual)
         if 0 < len(lost) <= LONGEST_PATTERN and "\\" not in gained:
             before, after = _escaped(expected[:start][-1:]), _escaped(expected[start + len(lost) :][:1])

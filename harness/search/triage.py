@@ -69,7 +69,8 @@ class Triage:
 
     def _triggers(self, entry: Entry, failure: Failure) -> bool:
         """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
-        return entry.signature.without(failure.input) != failure.input and self._matches(entry, failure)
+        settled = entry.signature.exact or entry.signature.without(failure.input) != failure.input
+        return settled and self._matches(entry, failure)
 
     def take(self, failures: list[Failure], source: Source) -> bool:
         """Sort one batch of one claim's failures. Returns whether any is a new FAIL."""

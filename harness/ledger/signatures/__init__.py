@@ -11,17 +11,23 @@ from typing import Any, ClassVar, Self
 from llm_conformance.fixtures.model import Model
 
 
+class ExceptionText(str):
+    """An exception as "Type: message", which must not be taken for a text that the runtime returned."""
+
+
 class Signature(ABC):
     name: ClassVar[str]
     kinds: ClassVar[tuple[str, ...] | None] = None  # those of inputs.schema.json that it is for; None: all
     raw: ClassVar[bool] = False  # `expected` is what the oracle gave, and not what reports show of it
+    # It recognises its fault on an input of any size, so a failure that it rejects must not shrink into it.
+    exact: ClassVar[bool] = False
 
     def reads(self, kind: str | None) -> bool:
         return self.kinds is None or kind in self.kinds
 
     @abstractmethod
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        """Whether this failure is the known fault. An exception arrives as "Type: message"."""
+        """Whether this failure is the known fault. An exception arrives as an ExceptionText."""
 
     def without(self, input: Any) -> Any:
         """The input with the fault's trigger taken out. What still fails then is another fault.

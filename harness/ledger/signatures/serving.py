@@ -1,9 +1,13 @@
 """Signatures of faults in servers. docs/ledger.md describes each."""
 
 import re
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
+
+import regex
 
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.claim import is_within
@@ -72,9 +76,10 @@ class StopStartLost(OnStops):
     name = "stop_start_lost"
 
     def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
-        """A server may hold whole tokens back, for as long as each ends in the start of the stop string."""
+        """A server may hold whole tokens back, for as long as each ends in the start of some stop string."""
         texts = [self.said(script | {"max_tokens": count}) for count in range(script["max_tokens"] + 1)]
-        sent = [text for text in texts if right.startswith(text) and not _ends_in_start(text, stop)][-1]
+        held = [text for text in texts for each in _stops(script) if _ends_in_start(text, each)]
+        sent = [text for text in texts if right.startswith(text) and text not in held][-1]
         lost = right[len(got) :].rstrip("\ufffd")
         return (
             right != got
@@ -122,17 +127,62 @@ class WholeAnswerResent(Signature):
 
 @dataclass(frozen=True)
 class OtherFrame(OnTokens, Signature):
+    """The prompt holds the messages, in another chat template than the model's."""
+
     name = "other_frame"
     kinds = ("messages", "text")
+    exact = True
+    # The templates that it may be in. Each has a pattern for the `turn` of any role, or for those of one role
+    # under its name, and one for the `end`. {} stands for a message, and a space for any whitespace.
+    frames: Sequence[Mapping[str, str]] = ()
+
+    def __post_init__(self) -> None:
+        for frame in self.frames:
+            _prompt_pattern(frame, [(role, "a") for role in ("system", "assistant", "user")])
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if not (isinstance(expected, list) and isinstance(actual, list)):
+        if not (isinstance(expected, list) and isinstance(actual, list)) or actual == expected[1:]:
             return False
         right, got = (self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual))
-        texts = [input] if isinstance(input, str) else [message["content"] for message in input]
+        turns = [("user", input)] if isinstance(input, str) else [(m["role"], m["content"]) for m in input]
+        if right == got:
+            return False
+        if self.frames:
+            return any(self._is_in(frame, turns, right, got) for frame in self.frames)
         bare = not self.vocabulary.added.keys() & actual[1:]
-        texts = texts[-1:] if bare else texts
-        return right != got and actual != expected[1:] and is_within("".join("".join(texts).split()), got)
+        return is_within(
+            "".join(word for _, text in turns[-1 if bare else 0 :] for word in text.split()), got
+        )
+
+    def _is_in(self, frame: Mapping[str, str], turns: list[tuple[str, str]], right: str, got: str) -> bool:
+        assert self.model
+        got = got.removeprefix(self.model.token("bos") or "")
+        found = _prompt_pattern(frame, turns).fullmatch(_as_decoded(got))
+        if not found or found["last"] is None:
+            return False
+        # A claim may add words to the last message. The expected prompt then has them too.
+        no_markers = len(self.vocabulary.added_in(found["last"])) <= len(
+            self.vocabulary.added_in(turns[-1][1])
+        )
+        return no_markers and found["last"].strip() in _as_decoded(right)
+
+
+def _prompt_pattern(frame: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
+    """Matches these messages in that template. The group `last` has the last, with any words around it."""
+    parts = []
+    for index, (role, text) in enumerate(turns, start=1):
+        message = regex.escape(_as_decoded(text).strip())
+        if index == len(turns):
+            message = f"(?P<last>.*?{message}.*?)"
+        turn = frame.get(role, frame.get("turn", "")).replace(" ", r"\s*").replace("{role}", role)
+        turn = turn.replace("{}", rf"\s*{message}\s*")
+        parts.append(f"(?:{turn})" if message else f"(?:{turn})?")  # an empty message may be left out
+    return regex.compile(r"\s*".join(["(?s)", *parts, frame.get("end", "").replace(" ", r"\s*"), ""]))
+
+
+def _as_decoded(text: str) -> str:
+    """Without the differences that a tokenizer's normalizer or its space mark make."""
+    return unicodedata.normalize("NFC", text).replace("▁", " ")
 
 
 @dataclass(frozen=True)
@@ -155,7 +205,10 @@ class HeldBack(OnTokens, Signature):
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(expected, str) and isinstance(actual, str)) or self.without(input) == input:
             return False
-        kept = self.vocabulary.spell(self.without(input)).decode(errors="ignore")
+        # A claim may have the model say something before its input.
+        said = self.vocabulary.spell(input).decode(errors="replace")
+        lead = expected.removesuffix(said) if expected.endswith(said) else ""
+        kept = lead + self.vocabulary.spell(self.without(input)).decode(errors="ignore")
         return is_within(kept, actual) and is_within(actual.replace("\ufffd", ""), expected)
 
     def without(self, input: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 import regex
 
+from llm_conformance.fixtures.assembled import tokenizer_json
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.formats.tables import splitter_of
 from llm_conformance.fixtures.model import Model
@@ -17,28 +18,9 @@ from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.claim import is_within
 from llm_conformance.harness.ledger.signatures import Signature
+from llm_conformance.reports.parting import is_ids
 
 TEXTUAL = ("text", "texts", "ids", "id lists", "prompt", "messages", "run", "files")
-
-
-@dataclass(frozen=True)
-class Shows(Signature):
-    """Each given pattern is found in its part of the finding. A part that is not text is read as JSON."""
-
-    name = "shows"
-    input: str = ""
-    expected: str = ""
-    actual: str = ""
-    swaps: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        regex.compile(self.input), regex.compile(self.expected), regex.compile(self.actual)
-        if not (self.input or self.expected or self.actual):
-            raise ValueError("it needs a pattern for input, expected or actual")
-
-    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        found = _found(self.input, input) and _found(self.expected, expected) and _found(self.actual, actual)
-        return found and (not self.swaps or _swapped(expected, actual, *self.swaps))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +39,13 @@ class OnTokens:
 
     def compile(self, pattern: str) -> Any:
         """A pattern in which @special and the like stand for those tokens of the model."""
-        if not regex.search("@(special|stripping|pad|config_pad)", pattern):
+        if not regex.search("@(added|special|stripping|pad|config_pad)", pattern):
             return regex.compile(pattern)
         assert self.model
         added = self.vocabulary.added
         pads, ends = declared_ids(self.model, "pad"), self.model.text_config.get("eos_token_id")
         groups: dict[str, Any] = {
+            "added": list(added),
             "special": [id for id, token in added.items() if token.special],
             "stripping": [id for id, token in added.items() if token.strips],
             "pad": pads or declared_ids(self.model, "eos"),
@@ -98,7 +81,8 @@ class Shaped(OnTokens):
     """Keys that say how the output differs from the expected one. An exception fits none of them."""
 
     differs_in: str | None = None  # both spell one text, once this pattern is deleted from each
-    only: Literal["", "adds", "drops"] = ""  # the one text is the other with characters left out
+    # The one text is the other with characters left out. What it "repeats" is in the expected text too.
+    only: Literal["", "adds", "repeats", "drops"] = ""
     swaps: Sequence[int] = ()  # the one id stands in the place of the other
 
     @cached_property
@@ -113,17 +97,41 @@ class Shaped(OnTokens):
         right, wrong = (self._spelled(each) for each in (expected, actual))
         if right is None or wrong is None or type(expected) is not type(actual):
             return False
-        if self.only and not is_within(*((right, wrong) if self.only == "adds" else (wrong, right))):
+        if self.only and not is_within(*((wrong, right) if self.only == "drops" else (right, wrong))):
+            return False
+        if self.only == "repeats" and not set(wrong) <= set(right):
             return False
         return self.differs_in is None or self._differs_in.sub("", right) == self._differs_in.sub("", wrong)
 
     def _spelled(self, value: Any) -> str | None:
-        if isinstance(value, list) and all(type(id) is int for id in value):
+        if is_ids(value):
             value = self.vocabulary.spell(value).decode(errors="replace")
+        elif isinstance(value, list) and len(value) == 2:  # a server's text and finish_reason
+            value = value[0]
         if not isinstance(value, str):
             return None
         # Runtimes differ in how many U+FFFD stand for bad bytes, and in the dummy space.
         return value.replace("\ufffd", "").lstrip(" " * self.vocabulary.dummy_space)
+
+
+@dataclass(frozen=True)
+class Shows(Shaped, Signature):
+    """Each given pattern is found in its part of the finding. A part that is not text is read as JSON."""
+
+    name = "shows"
+    input: str = ""
+    expected: str = ""
+    actual: str = ""
+
+    def __post_init__(self) -> None:
+        for pattern in (self.input, self.expected, self.actual, self.differs_in or ""):
+            regex.compile(pattern)
+        if not (self.input or self.expected or self.actual):
+            raise ValueError("it needs a pattern for input, expected or actual")
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        found = _found(self.input, input) and _found(self.expected, expected) and _found(self.actual, actual)
+        return found and self.fits(expected, actual)
 
 
 @dataclass(frozen=True)
@@ -134,6 +142,7 @@ class TextTrigger(Shaped, Signature):
     kinds = TEXTUAL
     pattern: str
     actual: str = ""
+    keeps_rest: bool = False  # of a list of ids, the output still has the ordinary tokens outside the pattern
 
     def __post_init__(self) -> None:
         regex.compile(self.pattern), regex.compile(self.actual), regex.compile(self.differs_in or "")
@@ -143,7 +152,12 @@ class TextTrigger(Shaped, Signature):
         return self.compile(self.pattern)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self.without(input) != input and _found(self.actual, actual) and self.fits(expected, actual)
+        rest = self.without(input)
+        if self.keeps_rest and is_ids(rest):
+            kept = self.vocabulary.spell(id for id in rest if id not in self.vocabulary.added)
+            if not is_within(kept.decode(errors="ignore").strip(), self._spelled(actual) or ""):
+                return False
+        return rest != input and _found(self.actual, actual) and self.fits(expected, actual)
 
     def without(self, input: Any) -> Any:
         return self.cut_out(input, self._trigger)
@@ -216,9 +230,7 @@ class NotNormalized(OnTokens, Signature):
     kinds = TEXTUAL
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if not all(
-            isinstance(ids, list) and all(type(id) is int for id in ids) for ids in (expected, actual)
-        ):
+        if not (is_ids(expected) and is_ids(actual)):
             return False
         right, wrong = (self.vocabulary.text(ids) for ids in (expected, actual))
         return wrong is not None and wrong != right and self._normalized(wrong) == right
@@ -255,8 +267,63 @@ class NewerLetters(OnTokens, Signature):
         return _walk(input, lambda text: regex.sub(r"(?![\0-\x7f])[\p{L}\p{N}]", keep_if_known, text), list)
 
 
+class ByMerges(OnTokens):
+    """For signatures that tokenize as a runtime does which takes only the vocabulary and the merges."""
+
+    @cached_property
+    def _by_merges(self) -> Any:
+        import tokenizers
+
+        file = self.model and tokenizer_json(self.model)
+        assert file
+        model = tokenizers.Tokenizer.from_file(str(file.path)).model
+        model.ignore_merges = False
+        return model
+
+
 @dataclass(frozen=True)
-class WholePieces(OnTokens, Signature):
+class Gpt2PreTokenizer(ByMerges, Signature):
+    """The ids are those that GPT-2's pre-tokenizer gives in place of the model's own."""
+
+    name = "gpt2_pre_tokenizer"
+    kinds = ("text", "messages")
+    exact = True
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        return is_ids(expected) and actual == self._retokenized(expected)
+
+    def without(self, input: Any) -> Any:
+        return _walk(input, self._without_differences, list)
+
+    def _retokenized(self, ids: list[int]) -> list[int]:
+        from tokenizers.pre_tokenizers import ByteLevel
+
+        vocabulary, splitter, result = self.vocabulary, ByteLevel(add_prefix_space=False), list[int]()
+        matched_first = vocabulary.added.keys() | vocabulary.matched_spaces
+        for is_added, run in itertools.groupby(ids, matched_first.__contains__):
+            if is_added:
+                result += run
+            else:
+                words = splitter.pre_tokenize_str(vocabulary.spell(run).decode(errors="replace"))
+                result += [token.id for word, _ in words for token in self._by_merges.tokenize(word)]
+        return result
+
+    def _without_differences(self, text: str) -> str:
+        """Keeps the tokens that both pre-tokenizers give at the same place."""
+
+        def placed(ids: list[int]) -> list[tuple[int, int]]:
+            ends = itertools.accumulate(len(self.vocabulary.spell([id])) for id in ids)
+            return list(zip(ends, ids, strict=True))
+
+        assert self.model
+        ids = oracle_of(self.model).encode(text) or []
+        theirs = set(placed(self._retokenized(ids)))
+        kept = [id for end, id in placed(ids) if (end, id) in theirs]
+        return text if kept == ids else self.vocabulary.spell(kept).decode(errors="ignore")
+
+
+@dataclass(frozen=True)
+class WholePieces(ByMerges, Signature):
     """The text is cut otherwise at a token that no merges lead to, and that the oracle takes whole."""
 
     name = "whole_pieces"
@@ -268,16 +335,6 @@ class WholePieces(OnTokens, Signature):
 
     def without(self, input: Any) -> Any:
         return _walk(input, self._without_whole, list)
-
-    @cached_property
-    def _by_merges(self) -> Any:
-        import tokenizers
-
-        file = self.model and self.model.file("tokenizer.json")
-        assert file
-        model = tokenizers.Tokenizer.from_file(str(file.path)).model
-        model.ignore_merges = False
-        return model
 
     def _merged(self, id: int) -> list[int]:
         if id not in self.vocabulary.pieces:

@@ -1,0 +1,96 @@
+"""A listed fault of a runtime's `encode` explains the same symptom in its other calls, and nothing else."""
+
+import pytest
+from fakes.models import write_model
+from folders.quirks import like_llama_2, only_sentencepiece
+from support import judge, session
+
+from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.families import TOKENIZER_CLASS_IGNORED
+from llm_conformance.fixtures.oracle import oracle_of
+from llm_conformance.harness.ledger import Listed, read_ledger
+from llm_conformance.harness.ledger.signatures import signatures
+
+# In a chat, this trigger is half in a message and half in the template.
+FAULT = "misses special after newline"
+ENTRY = """
+[[known]]
+id = "misses-special"
+runtime = "fake"
+versions = ">=1"
+property = "agreement.encode"
+claim = "special tokens"
+input = "\\n<|end|>"
+signature = { name = "text", pattern = '\\n<\\|', differs_in = '' }
+reason = "After a line break, no special token is parsed."
+"""
+
+
+def chat_findings(tmp_path, *faults, ledger=ENTRY):
+    (tmp_path / "known.toml").write_text(ledger)
+    with session("tokenizer", known=(tmp_path / "known.toml",)) as fake:
+        return judge(fake, write_model(tmp_path / "model", *faults), "fake", "chat.agrees").findings
+
+
+def test_it_explains_a_chats_ids(tmp_path):
+    assert [finding.known["id"] for finding in chat_findings(tmp_path, FAULT)] == ["misses-special"]
+
+
+@pytest.mark.parametrize("other", ["drops system", "forgets old turns"])
+def test_a_fault_of_the_chat_itself_still_fails(tmp_path, other):
+    assert {finding.status for finding in chat_findings(tmp_path, FAULT, other)} >= {"fail"}
+
+
+@pytest.mark.parametrize("ledger", [ENTRY.replace("'\\n<", "'\\t<"), ENTRY + "ways = '^encode_unparsed'"])
+def test_an_entry_for_another_fault_or_another_call_explains_nothing(tmp_path, ledger):
+    assert {finding.status for finding in chat_findings(tmp_path, FAULT, ledger=ledger)} == {"fail"}
+
+
+@pytest.mark.parametrize(("faults", "explained"), [([FAULT], True), ([], False)])
+def test_it_explains_only_the_count_of_tokens_that_encode_gives(tmp_path, faults, explained):
+    (tmp_path / "known.toml").write_text(ENTRY)
+    prompt = "<|turn|>user\nOne\n<|end|>"
+    with session("tokenizer") as fake:
+        runtime, model = fake.runtime("fake"), fake.model(str(write_model(tmp_path / "model", *faults)))
+        listed = Listed(read_ledger([tmp_path / "known.toml"]), runtime, model, "tools.prompt")
+        [entry] = listed.reading("prompt's length")
+        right, wrong = (len(oracle_of(model).encode(prompt, parse)) for parse in (True, False))
+        expected = {"lengths": [right], "prompts": [prompt]}
+        taken = [count for count in range(100) if entry.signature.matches({"turns": []}, expected, count)]
+    assert taken == ([wrong] if explained else [])
+
+
+def test_transformers_legacy_flag_explains_the_space_after_a_templates_own_token(tmp_path):
+    """As in TinyLlama, whose template has text right after </s>."""
+    try:
+        like_llama_2(tmp_path / "model", legacy=False)
+    except Unreachable as reason:
+        pytest.skip(str(reason))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    with session() as quick:
+        result = judge(quick, tmp_path / "model", "transformers", "chat.agrees")
+    assert result.status == "known", result.findings
+    assert "transformers-follows-legacy-flag" in [finding.known["id"] for finding in result.findings]
+
+
+def test_the_model_types_whose_tokenizer_class_is_ignored_are_those_of_transformers():
+    auto = pytest.importorskip("transformers.models.auto.tokenization_auto")
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
+    generic = ("TokenizersBackend", "MistralCommonBackend")
+    ignored = {name for name, used in auto.TOKENIZER_MAPPING_NAMES.items() if used in generic}
+    assert ignored & CAUSAL.keys() <= TOKENIZER_CLASS_IGNORED <= ignored
+
+
+def test_tokens_that_different_stop_strings_held_back_are_one_fault(tmp_path):
+    """Which words a script has depends on the vocabulary. Here each ends in the start of a stop string."""
+    only_sentencepiece(tmp_path / "model", "mistral")
+    with session() as quick:
+        model = quick.model(str(tmp_path / "model"))
+    signature = signatures()["stop_start_lost"]().for_model(model)
+    script = {"ids": oracle_of(model).encode("An item https"), "stop": [" https#", "ms#"], "max_tokens": 3}
+    right = [[" An item https", "length"]]
+    assert signature.matches(script, right, [" An", "length"])
+    assert not signature.matches(script | {"stop": [" https#"]}, right, [" An", "length"])
+    assert not signature.matches(script, right, ["", "length"])

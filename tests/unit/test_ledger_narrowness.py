@@ -1,0 +1,145 @@
+"""Each built-in entry on texts, servers and tools takes its own fault, and no other in the same cell.
+
+No runtime is run. pinned_failures.json has what each pinned input gave on the real one: for a new entry,
+copy `claim`, `input`, `expected` and `actual` (or `raised`) from its finding in results.json.
+test_numerical_ledger.py does the same for the entries on logits.
+"""
+
+import json
+import re
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+from fakes.models import write_model
+from folders.quirks import quirks
+from folders.templates import on_qwen3
+from support import TESTS, shared
+
+from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.ledger import BUILT_IN, read_ledger
+from llm_conformance.reports.parting import is_ids
+
+FILES = [file for file in BUILT_IN if file.stem in ("tokenizers", "families", "servers", "tools")]
+PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
+OWN_IDS = {entry.id for entry in read_ledger(FILES)} | PINNED.keys()
+ENTRIES = [pytest.param(e, id=f"{e.id}-{e.runtime}") for e in read_ledger(BUILT_IN) if e.id in OWN_IDS]
+EXCEPTIONS = [
+    "crash: the process ended with SIGSEGV",
+    "hang: no answer within 60 s",
+    "KeyError: 'content'",
+    "IndexError: tuple index out of range",
+    'ServerError: HTTP 400 from /chat/completions: {"error": "invalid request"}',
+    "ServerError: the stream has an error event",
+]
+
+
+@pytest.fixture(scope="module")
+def model_named(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    quirks(root / "quirks")
+    write_model(root / "plain")
+
+    @cache
+    def model_named(name):
+        if name.startswith("templates/"):
+            on_qwen3(root / name, name.removeprefix("templates/"))
+        try:
+            if (root / name).exists():
+                return resolve(str(root / name))
+            return resolve(str(shared(f"models/{name}")) if "/" in name else name)
+        except Unreachable as reason:
+            pytest.skip(str(reason))
+
+    return model_named
+
+
+def pinned_failure(entry):
+    [pinned] = [
+        each for each in PINNED[entry.id] if (each["claim"], each["input"]) == (entry.claim, entry.input)
+    ]
+    return pinned
+
+
+def matches(entry, model, case):
+    expected, raised = case.get("expected"), case.get("raised")
+    shown = expected, raised or case["actual"]
+    failure = SimpleNamespace(input=case["input"], expected=expected, shown=shown, raised=raised)
+    return replace(entry, signature=entry.signature.for_model(model)).matches(failure)
+
+
+def word_id(model):
+    return next(id for id, text in vocabulary_of(model).words.items() if text == "z")
+
+
+def damaged(output, model, is_cut=False):
+    """The output with a second fault on top: text that is lost, added or replaced, or another length."""
+    if isinstance(output, str):
+        without_a_letter = re.sub("[A-Za-z]", "", output, count=1)
+        return [
+            without_a_letter,
+            "" if without_a_letter != output else output,
+            f"{output} z",
+            f"z{output}",
+            "z",
+        ]
+    if type(output) is int:
+        return [output // 2, output - 15, output + 15, output * 2 + 1]
+    if output and is_ids(output):
+        texts, z = vocabulary_of(model).words, word_id(model)
+        words = [id for id in output if re.search("[A-Za-z]", texts.get(id, ""))]
+        return [[id for id in output if id not in words[:1]], [] if words else output, [*output, z], [z]]
+    if isinstance(output, dict) and "calls" in output:
+        calls = output["calls"]
+        return [
+            output | {"content": "z"},
+            output | {"reasoning": "z"},
+            output | {"calls": [] if calls else [{"name": "z", "arguments": {}}]},
+            *(output | {"calls": [call | {"arguments": {"word": "z"}}]} for call in calls if not is_cut),
+        ]
+    if isinstance(output, list) and len(output) == 2:  # a server's text and finish_reason
+        return [[text, output[1]] for text in damaged(output[0], model)]
+    return [[*output, "z"]] if isinstance(output, list) else []
+
+
+def other_faults(pinned, model):
+    """Failures on the pinned input, which therefore still holds the entry's trigger."""
+    own_type = pinned.get("raised", "").partition(":")[0]
+    for exception in EXCEPTIONS:
+        if not (own_type == "crash" and exception.startswith("crash")):  # a crash has no message of its own
+            yield pinned | {"raised": exception}
+    if "raised" in pinned:
+        yield pinned | {"raised": f"{own_type}: z" if own_type != "crash" else "hang: z"}
+        for output in ("", "z", [], [word_id(model)]):
+            yield pinned | {"raised": None, "expected": "a", "actual": output}
+        return
+    for output in damaged(pinned["actual"], model, is_cut=pinned["claim"] == "cut off"):
+        if output not in (pinned["actual"], pinned["expected"]):
+            yield pinned | {"actual": output}
+    # The input has more text, away from the trigger, and that is lost too.
+    input, expected = pinned["input"], pinned["expected"]
+    if all(isinstance(each, str) or (each and is_ids(each)) for each in (input, expected)):
+        longer = [
+            f"z{each}" if isinstance(each, str) else [word_id(model), *each] for each in (input, expected)
+        ]
+        yield pinned | {"input": longer[0], "expected": longer[1]}
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_an_entry_takes_its_own_fault_and_no_other(entry, model_named):
+    pinned = pinned_failure(entry)
+    model = model_named(pinned["model"])
+    assert entry.is_about(model)
+    assert matches(entry, model, pinned)
+    taken = [other for other in other_faults(pinned, model) if matches(entry, model, other)]
+    assert [other.get("raised") or other["actual"] for other in taken] == []
+
+
+@pytest.mark.parametrize(
+    "entry", [each for each in ENTRIES if each.values[0].only_on or each.values[0].model_type]
+)
+def test_an_entry_about_some_models_leaves_out_one_without_the_cause(entry, model_named):
+    assert not all(entry.is_about(model_named(name)) for name in ("plain", "quirks/sentencepiece_mistral"))
