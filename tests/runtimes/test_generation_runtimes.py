@@ -3,6 +3,8 @@
 import pytest
 import support
 
+from llm_conformance.adapters.mlx_lm.stopping import forcing_row
+
 
 @pytest.fixture(scope="module")
 def session():
@@ -59,3 +61,18 @@ def test_the_search_finds_what_is_wrong_with_reuse(session, runtime):
 def test_llama_cpp_recomputes_what_has_left_the_window(session, property):
     result = support.judge(session, "tiny:gemma2", "llama.cpp", property)
     assert result.status == "pass", result.reason
+
+
+def test_forced_tokens_do_not_depend_on_what_a_logits_processor_is_given():
+    """mlx-lm 0.31.3 gives it the prompt's last token alone."""
+    mx = pytest.importorskip("mlx.core")
+    force = forcing_row({"prompt": [81, 8, 119], "says": [45, 82], "limit": 3, "stops": []})
+    seen = [119]
+    for _ in range(3):
+        seen.append(force(mx.array(seen), mx.zeros((1, 128))).argmax().item())
+    assert seen == [119, 45, 82, 82]
+
+
+@pytest.mark.nightly
+def test_generation_stops_rightly_in_mlx_lm_0_31_3(session):
+    assert support.judge(session, "tiny:llama", "mlx-lm==0.31.3", "generate.stop").status == "pass"
