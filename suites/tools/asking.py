@@ -76,15 +76,28 @@ class Asking:
         """The model says its stop token at a fixed position. So only the server can end an answer early."""
         request = script.request | self._showing
         if isinstance(reply := self.chat(request), Raised):
-            # The parser may refuse what the grammar led to. An answer that is cut off can still show the ids.
-            limits = [n for n in (len(script.ids), len(script.ids) - 1) if n < request["max_tokens"]]
-            shorter = (self.chat(request | {"max_tokens": n}) for n in limits if self._showing)
-            return any(not isinstance(each, Raised) and self._has_other_ids(each, script) for each in shorter)
+            return bool(self._showing) and self._fails_after_leaving(script, reply)
         if 0 < len(reply["calls"]) < len(script.message["calls"]) and reply["finish_reason"] != "length":
             return False  # whether its parser or its grammar allowed no further call, that one is lost
         if reply["ids"]:
             return self._has_other_ids(reply, script)
         return _count_of(reply) > len(script.ids) and self._counts_truly
+
+    def _fails_after_leaving(self, script: Script, error: Raised) -> bool:
+        """The parser may refuse what the grammar led to. An answer that is cut off can still show the ids."""
+        if script.request["max_tokens"] <= len(script.ids):
+            return False
+        at_stop, before_stop = (
+            self.chat(script.request | self._showing | {"max_tokens": len(script.ids) - less})
+            for less in (0, 1)
+        )
+        if any(
+            not isinstance(each, Raised) and self._has_other_ids(each, script)
+            for each in (at_stop, before_stop)
+        ):
+            return True
+        # Had the model been allowed its stop token, room for further tokens would not change the error.
+        return not isinstance(before_stop, Raised) and at_stop != error
 
     def _has_other_ids(self, reply: Reply, script: Script) -> bool:
         answers = self.speech.answers

@@ -20,6 +20,7 @@ class Agent(Healthy):
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         if not body.get("stream"):
             choice = {"index": 0, "message": message, "finish_reason": reason}
+            choice |= {"token_ids": ids} if body.get("with_ids") else {}
             return as_json({"choices": [choice], "usage": usage})
         choices = [{"delta": each} for each in deltas(message)] + [{"delta": {}, "finish_reason": reason}]
         return as_events([*(json.dumps({"choices": [each | {"index": 0}]}) for each in choices), "[DONE]"])
@@ -104,6 +105,14 @@ def keeps_the_first_call(body, forward):
 def changes_a_number_and_miscounts(body, forward):
     """A count that is always too high is no sign of a grammar."""
     return rewritten(rewritten(forward(body), "-12", "12"), r'(?<="completion_tokens": )\d+', "999")
+
+
+@breaks("tools.parse", "message")
+def fails_once_a_call_with_a_number_ends(body, forward):
+    """It shows the model's ids, and parses the same answer if that is cut off before its stop token."""
+    answer = forward(body | {"with_ids": "return_token_ids" in body})
+    ended = b'"finish_reason": "tool_calls"' in answer[2] and b"-12" in answer[2]
+    return as_json({"error": "cannot parse"}, 500) if ended else answer
 
 
 @breaks("tools.parse", "plain call")
