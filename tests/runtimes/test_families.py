@@ -14,6 +14,7 @@ from llm_conformance.fixtures.families import PROBE, TOKENIZERS
 from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, write_ranks
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 
 QWEN2, QWEN3 = "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-0.6B"
@@ -167,3 +168,13 @@ def test_no_token_of_the_template_is_proposed_as_the_pad(search, model, spare):
     model.set("tokenizer_config.json", pad_token="<|stop|>", added_tokens_decoder=...)
     [finding] = judge(search, model.path, "files", "pad.no_collision").findings
     assert finding.summary.endswith("Add a token for it, and resize the embeddings.")
+
+
+@pytest.mark.parametrize("model_type", ["granite", "llama"])
+def test_the_scripted_model_gets_the_tokenizer_class_that_its_model_gets(model, model_type):
+    """Otherwise a server would show a fault of GPT2Tokenizer that it does not have on Granite or OLMo 2."""
+    auto = pytest.importorskip("transformers").AutoTokenizer
+    model.set("config.json", model_type=model_type)
+    model.set("tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    scripted = scripted_folder(resolve(str(model.path)))
+    assert type(auto.from_pretrained(scripted.path)) is type(auto.from_pretrained(model.path))
