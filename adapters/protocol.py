@@ -102,6 +102,7 @@ class Context:
     # Calls a plain function in this runtime's worker: call(function, **arguments).
     call: Function
     url: str | None = None
+    timeout: float = 120  # the seconds after which a call is a hang
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 KEY = "LLM_CONFORMANCE_API_KEY"
 SERVED_MODEL = "LLM_CONFORMANCE_SERVED_MODEL"
-PROBE_SECONDS = 15  # for the list of models, and for the first token from each route
+PROBE_SHARE = 1 / 8  # of --timeout: for the list of models, and for the first token from each route
 
 
 def identify(url: str) -> tuple[str, ...]:
@@ -40,7 +40,7 @@ ADAPTER = Adapter(
 
 @provides(roles.Server)
 def server_of(model: Model, context: Context) -> Load:
-    server = {"url": context.url, "key_variable": KEY, "probe_seconds": PROBE_SECONDS}
+    server = {"url": context.url, "key_variable": KEY, "probe_seconds": PROBE_SHARE * context.timeout}
     name = os.environ.get(SERVED_MODEL) or context.call(served_name, server=server, given=model.name)
     return Load(connect, server | {"model": name}, (NOTE,), memoize=True, shell=request_sh)
 

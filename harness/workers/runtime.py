@@ -73,6 +73,7 @@ class Runtime(Supervisor):
             options.dtype,
             self.call,
             found.url,
+            options.timeout,
         )
         load = self.providers[kind](model, context, **parameters)
         for other in self._opened.values() if kind.is_server else []:
