@@ -105,10 +105,6 @@ class Listed:
             if entry not in named
         ]
 
-    def has(self, property: str, claim: str | None = None) -> bool:
-        """Whether it lists a fault of another property, for the same model and runtime."""
-        return any(claim in (None, entry.claim) for entry in self._of(property))
-
     def reading(self, claim: str) -> list[Entry]:
         kind = input_kind(self._property, claim, self._runtime.adapter.name)
         return [e for e in self._entries if e.signature.reads(kind) and claim in (e.claims or [claim])]

@@ -1,5 +1,7 @@
 """A listed fault of a runtime's `encode` explains the same symptom in its other calls, and nothing else."""
 
+import json
+
 import pytest
 from fakes.models import write_model
 from folders.quirks import like_llama_2, only_sentencepiece
@@ -72,6 +74,16 @@ def test_transformers_legacy_flag_explains_the_space_after_a_templates_own_token
         result = judge(quick, tmp_path / "model", "transformers", "chat.agrees")
     assert result.status == "known", result.findings
     assert "transformers-follows-legacy-flag" in [finding.known["id"] for finding in result.findings]
+
+
+def test_a_sentencepiece_file_that_is_not_legacy_loses_its_leading_space_in_any_class(tmp_path):
+    """As in Mistral 7B. The long runs are explained by the entry of agreement.encode."""
+    only_sentencepiece(tmp_path / "model", "mistral")
+    file = tmp_path / "model/tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"legacy": False}))
+    with session() as quick:
+        result = judge(quick, tmp_path / "model", "transformers", "roundtrip.long_runs")
+    assert result.status == "known", result.findings
 
 
 def test_the_model_types_whose_tokenizer_class_is_ignored_are_those_of_transformers():
