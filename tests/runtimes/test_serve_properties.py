@@ -89,7 +89,7 @@ def test_one_503_from_a_gateway_is_no_finding(judge, healthy):
 
 
 def test_a_server_that_never_answers_ends_every_cell_after_one_wait(judge, monkeypatch):
-    monkeypatch.setattr(url_adapter, "PROBE_SHARE", 0.002)
+    monkeypatch.setattr(url_adapter, "PROBE_SHARE", 1 / 600)
     paths, over = [], threading.Event()
     results = judge(lambda path, *_: paths.append(path) or as_json(over.wait(5)), *select(["serve"]))
     over.set()
