@@ -18,6 +18,7 @@ from folders.templates import on_qwen3
 from support import TESTS, shared
 
 from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.ledger import BUILT_IN, read_ledger
@@ -143,3 +144,31 @@ def test_an_entry_takes_its_own_fault_and_no_other(entry, model_named):
 )
 def test_an_entry_about_some_models_leaves_out_one_without_the_cause(entry, model_named):
     assert not all(entry.is_about(model_named(name)) for name in ("plain", "quirks/sentencepiece_mistral"))
+
+
+CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_taken"),
+    [
+        (CHATML, True),
+        (CHATML.replace("Rules", "Rule"), False),
+        (CHATML.replace("One", "One One"), False),
+        (CHATML.replace("system", "user"), False),
+        (CHATML.replace("<|im_end|>", "", 1), False),
+        (CHATML.removesuffix("<|im_start|>assistant\n"), False),
+        (CHATML[CHATML.index("<|im_start|>user") :], False),
+        (f"<|im_start|>{CHATML}<|im_end|>", False),
+    ],
+)
+def test_ollamas_template_is_one_of_its_own_with_the_very_messages(prompt, is_taken, model_named):
+    [entry] = [each for each in read_ledger(FILES) if each.id == "ollama-replaces-the-template"]
+    encode = oracle_of(model := model_named("smollm2")).encode
+    messages = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "One"}]
+    case = {
+        "input": messages,
+        "expected": encode(CHATML.replace("Rules", "Today. Rules")),
+        "actual": encode(prompt),
+    }
+    assert matches(entry, model, case) == is_taken

@@ -156,15 +156,17 @@ class OtherFrame(OnTokens, Signature):
 
     def _is_in(self, frame: Mapping[str, str], turns: list[tuple[str, str]], right: str, got: str) -> bool:
         assert self.model
-        got = got.removeprefix(self.model.token("bos") or "")
-        found = _prompt_pattern(frame, turns).fullmatch(_as_decoded(got))
-        if not found or found["last"] is None:
-            return False
+        pattern, got = _prompt_pattern(frame, turns), _as_decoded(got)
+        # A template may begin with BOS's own token, or come after it.
+        readings = map(pattern.fullmatch, (got, got.removeprefix(self.model.token("bos") or "")))
+        markers = self.vocabulary.added_in(turns[-1][1])
         # A claim may add words to the last message. The expected prompt then has them too.
-        no_markers = len(self.vocabulary.added_in(found["last"])) <= len(
-            self.vocabulary.added_in(turns[-1][1])
+        return any(
+            len(self.vocabulary.added_in(last)) <= len(markers)
+            and "".join(last.split()) in "".join(_as_decoded(right).split())
+            for found in readings
+            if found and (last := found["last"]) is not None
         )
-        return no_markers and found["last"].strip() in _as_decoded(right)
 
 
 def _prompt_pattern(frame: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
