@@ -59,9 +59,9 @@ def model_named(tmp_path_factory):
 
 
 def pinned_failure(entry):
-    [pinned] = [
-        each for each in PINNED[entry.id] if (each["claim"], each["input"]) == (entry.claim, entry.input)
-    ]
+    """Two symptoms on one input are told apart by the `way` of each."""
+    own = [each for each in PINNED[entry.id] if (each["claim"], each["input"]) == (entry.claim, entry.input)]
+    [pinned] = [each for each in own if "way" not in each or entry.covers(each["way"])]
     return pinned
 
 
