@@ -267,6 +267,21 @@ class NewerLetters(OnTokens, Signature):
         return _walk(input, lambda text: regex.sub(r"(?![\0-\x7f])[\p{L}\p{N}]", keep_if_known, text), list)
 
 
+@dataclass(frozen=True)
+class PartialCharacters(OnTokens, Signature):
+    """The ids are the expected ones, but for those whose tokens hold only a part of some character."""
+
+    name = "partial_characters"
+    kinds = ("text",)
+    exact = True
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if not (is_ids(expected) and is_ids(actual) and len(expected) == len(actual)):
+            return False
+        pairs = zip(expected, actual, strict=True)
+        return all(right == wrong or self.vocabulary.text([right]) is None for right, wrong in pairs)
+
+
 class ByMerges(OnTokens):
     """For signatures that tokenize as a runtime does which takes only the vocabulary and the merges."""
 
