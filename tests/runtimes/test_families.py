@@ -16,6 +16,7 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.suites.shared.server.answers import answers_of
 
 QWEN2, QWEN3 = "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-0.6B"
 GEMMA, GPT_OSS, DEEPSEEK = "google/gemma-3-4b-it", "openai/gpt-oss-20b", "deepseek-ai/DeepSeek-V3"
@@ -178,3 +179,11 @@ def test_the_scripted_model_gets_the_tokenizer_class_that_its_model_gets(model, 
     model.set("tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     scripted = scripted_folder(resolve(str(model.path)))
     assert type(auto.from_pretrained(scripted.path)) is type(auto.from_pretrained(model.path))
+
+
+def test_a_stray_byte_may_void_its_run_of_bytes_and_no_more_without_a_tokenizer_json(tmp_path):
+    only_sentencepiece(tmp_path / "model", "mistral")
+    (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 2}')
+    answers = answers_of(resolve(str(tmp_path / "model")))
+    texts = answers.texts([answers.first, *answers.in_bytes(b"\n\xaa"), answers.first])["texts"]
+    assert {text.replace("\ufffd", "").strip() for text in texts} == {"A\nA", "AA"}

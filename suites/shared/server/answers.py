@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from difflib import SequenceMatcher
 from functools import cache, cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
@@ -68,6 +68,8 @@ class Answers:
         broken = any(vocabulary.text(form) is None for form in forms)
         if broken and oracle:  # to SentencePiece's decoder, one stray byte spoils its whole run of bytes
             texts += [text for form in forms if (text := oracle.decode(form)) is not None]
+        if broken and vocabulary.spelling == "sentencepiece" and not self.model.file("tokenizer.json"):
+            texts += [_without_broken_runs(vocabulary, form) for form in forms]
         spaced = vocabulary.trims and not all(id in vocabulary.pieces for id in ids)  # a dummy space or none
         return {"texts": list(dict.fromkeys(texts)), "ignored": "\ufffd" * broken + " " * spaced}
 
@@ -114,6 +116,13 @@ class Answers:
 
 
 answers_of = cache(Answers)
+
+
+def _without_broken_runs(vocabulary: Vocabulary, ids: list[int]) -> str:
+    """In a converted SentencePiece file, one stray byte voids its whole run of byte tokens."""
+    first = vocabulary.byte_ids.get(0, 0)  # the 256 byte tokens are consecutive
+    runs = groupby(ids, range(first, first + 256).__contains__)
+    return "".join("\ufffd" if (text := vocabulary.text(run)) is None else text for _, run in runs)
 
 
 def _may_be_skipped(vocabulary: Vocabulary, id: int) -> bool:
