@@ -16,6 +16,7 @@ from fakes.models import write_model
 from folders.quirks import quirks
 from folders.templates import on_qwen3
 from support import TESTS, shared
+from unit import test_numerical_ledger
 
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
@@ -24,10 +25,14 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.ledger import BUILT_IN, read_ledger
 from llm_conformance.reports.parting import is_ids
 
-FILES = [file for file in BUILT_IN if file.stem in ("tokenizers", "families", "servers", "tools")]
 PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
-OWN_IDS = {entry.id for entry in read_ledger(FILES)} | PINNED.keys()
-ENTRIES = [pytest.param(e, id=f"{e.id}-{e.runtime}") for e in read_ledger(BUILT_IN) if e.id in OWN_IDS]
+# Every entry that the other file does not test.
+TESTED_THERE = {(entry.id, entry.property, entry.claim) for entry in test_numerical_ledger.ENTRIES}
+ENTRIES = [
+    pytest.param(entry, id=f"{entry.id}-{entry.runtime}")
+    for entry in read_ledger(BUILT_IN)
+    if (entry.id, entry.property, entry.claim) not in TESTED_THERE
+]
 EXCEPTIONS = [
     "crash: the process ended with SIGSEGV",
     "hang: no answer within 60 s",
@@ -163,7 +168,7 @@ CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n
     ],
 )
 def test_ollamas_template_is_one_of_its_own_with_the_very_messages(prompt, is_taken, model_named):
-    [entry] = [each for each in read_ledger(FILES) if each.id == "ollama-replaces-the-template"]
+    [entry] = [each for each in read_ledger(BUILT_IN) if each.id == "ollama-replaces-the-template"]
     encode = oracle_of(model := model_named("smollm2")).encode
     messages = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "One"}]
     case = {
