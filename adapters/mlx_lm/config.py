@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.shared.configs import config_folder
 from llm_conformance.fixtures.formats.config import stated
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def config_of(model: Model, context: Context) -> Load:
     folder = config_folder(model)
     if not context.call(has_architecture, model_type=model.model_type):
-        raise Unsupported(f"mlx-lm {context.version} does not have the architecture {model.model_type}")
+        raise Lacks("architecture", f"it has no module for {model.model_type}")
     return Load(load_arguments, {"folder": folder}, theirs=True)
 
 
