@@ -98,7 +98,8 @@ def have_effects(operation: Pipeline, choices: requests.Choices, cache: Cache, c
                     requests.repetitive(**{group: beside | {name: named[name][0]}}),
                     capability=capability(name, "option"),
                     relation=partial(answers.differ, tolerance=cache.tolerance),
-                    show=lambda _: ("other logits or passes", "the same"),
+                    kind=ignored_options,
+                    show=show_no_effect,
                     excuse=partial(excuse, name),
                     explain=partial(explain, name),
                 )
@@ -117,6 +118,16 @@ def blocks_batches(cache: Cache, lengths: list[int], check: Check) -> bool:
             check.blocked_by("pad.batch", f"a batch of {lengths} tokens is already wrong for this model")
             return True
     return False
+
+
+def ignored_options(failure: Failure) -> str:
+    """The kind of a failed control, so that each option which is ignored is a finding of its own."""
+    return "ignores " + " with ".join(failure.input["options"] | failure.input.get("sampling", {}))
+
+
+def show_no_effect(_: Failure) -> tuple[Any, Any]:
+    """Not as two texts, which reports would compare character by character."""
+    return {"logits or passes": "different"}, "the same"
 
 
 def called(failure: Failure) -> str:

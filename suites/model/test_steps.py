@@ -11,7 +11,12 @@ from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged
 from llm_conformance.suites.model import answers
 from llm_conformance.suites.model.classes import capability
 from llm_conformance.suites.model.controls import Cache, default_cache
-from llm_conformance.suites.model.generation_controls import OTHER_OPTION, called
+from llm_conformance.suites.model.generation_controls import (
+    OTHER_OPTION,
+    called,
+    ignored_options,
+    show_no_effect,
+)
 from llm_conformance.suites.model.generations import generation, generations, only
 from llm_conformance.suites.model.measure import TOLERANCE
 from llm_conformance.suites.model.recompute import without_options
@@ -79,7 +84,8 @@ def _claim_effects(
             capability=capability(name, "option"),
             relation=partial(answers.differ, tolerance=cache.tolerance),
             excuse=partial(excuse, options),
-            show=lambda _: ("other logits or passes", "the same"),
+            kind=ignored_options,
+            show=show_no_effect,
             explain=lambda failure: f"{called(failure)} does just what it does with no options.",
         )
 

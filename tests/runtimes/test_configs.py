@@ -37,10 +37,11 @@ def test_a_theta_that_is_passed_over_is_found(search, model, runtime):
     assert (finding.input, finding.expected, finding.actual) == ("rope_theta", 500000, 10000)
 
 
-@pytest.mark.parametrize(("runtime", "status"), [("transformers", "pass"), ("mlx-lm", "fail")])
-def test_the_twin_shows_what_it_does_to_the_logits(search, model, runtime, status):
+@pytest.mark.parametrize(("runtime", "status"), [("transformers", "pass"), ("mlx-lm", "error")])
+def test_logits_are_blocked_by_a_misread_rope_that_is_not_known(search, model, runtime, status):
     model.set("config.json", **NEW_SPELLING)
-    assert judge(search, model.path, runtime, "agreement.logits").status == status
+    result = judge(search, model.path, runtime, "agreement.logits")
+    assert (result.status, "see agreement.config" in result.reason) == (status, status == "error")
 
 
 def test_the_twin_is_spelled_as_the_model_is(model):
@@ -66,8 +67,7 @@ def test_a_config_that_does_not_load_is_a_finding(search, model):
 def test_an_architecture_that_the_runtime_lacks_is_no_fault(search, model, runtime):
     model.set("config.json", model_type="unheard_of", architectures=["UnheardOfForCausalLM"])
     result = judge(search, model.path, runtime, "agreement.config")
-    assert result.status == "unsupported"
-    assert "does not have the architecture" in result.reason
+    assert (result.status, result.outcomes.left_out) == ("unsupported", ["architecture"])
 
 
 @pytest.mark.parametrize(
