@@ -39,7 +39,15 @@ class EncodingFault(Signature):
     encoder: "Encoder"
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return self in self.encoder.faults_behind(input, expected, actual)
+        if self in self.encoder.faults_behind(input, expected, actual):
+            return True
+        # SentencePiece decodes its space mark as a space, so a prompt that held one cannot be recovered from
+        # its ids and given to `encode`. The entry's own signature then decides.
+        if not (isinstance(input, str | list) and "▁" in str(input) and isinstance(expected, list)):
+            return False
+        return self in self.encoder.faults and any(
+            self.signature.matches(input, ids, actual) for ids in filter(is_ids, [expected, *expected])
+        )
 
     def without(self, input: Any) -> Any:
         has_text = isinstance(input, str | list)

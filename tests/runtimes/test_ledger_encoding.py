@@ -106,3 +106,10 @@ def test_tokens_that_different_stop_strings_held_back_are_one_fault(tmp_path):
     assert signature.matches(script, right, [" An", "length"])
     assert not signature.matches(script | {"stop": [" https#"]}, right, [" An", "length"])
     assert not signature.matches(script, right, ["", "length"])
+
+
+def test_a_chat_that_holds_the_space_mark_is_explained_too():
+    """Its text cannot be recovered from the ids. llama.cpp has a listed fault on every Phi-3 prompt."""
+    with session() as real:
+        result = judge(real, "phi3", "llama.cpp", "chat.agrees")
+    assert [each.known and each.known["id"] for each in result.findings] == ["llama-cpp-ignores-rstrip"]
