@@ -118,9 +118,16 @@ class Triage:
         return None
 
     def _fault_like(self, small: Failure) -> Fault:
+        """Each claim has its own findings, since a ledger entry names its claims. Reports join them."""
         symptom = symptom_of(self._cell, finding_of(small, self._cell))
-        alike = (fault for other, fault in self._symptoms if symptom.same_fault(other))
-        fault = next((each for each in alike if each.example.status is small.status), None)
+        alike = (
+            fault
+            for other, fault in self._symptoms
+            if symptom.same_fault(other)
+            and fault.example.status is small.status
+            and (fault.example.claim.label == small.claim.label or fault.example.input == small.input)
+        )
+        fault = next(alike, None)
         if fault is None:
             self.new.append(fault := Fault(small))
         self._symptoms.append((symptom, fault))

@@ -168,7 +168,7 @@ def test_no_token_of_the_template_is_proposed_as_the_pad(search, model, spare):
     model.template("{{ m.content }}", "{{ '<|' + 'tool' + '|>' if m.role == 'x' }}{{ m.content }}")
     model.set("tokenizer_config.json", pad_token="<|stop|>", added_tokens_decoder=...)
     [finding] = judge(search, model.path, "files", "pad.no_collision").findings
-    assert finding.summary.endswith("Add a token for it, and resize the embeddings.")
+    assert finding.summary.endswith("Add one for it, and resize the embeddings.")
 
 
 @pytest.mark.parametrize("model_type", ["granite", "llama"])

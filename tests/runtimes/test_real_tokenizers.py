@@ -132,7 +132,7 @@ def test_ids_are_not_claimed_around_a_byte_that_has_no_token(search):
         expected = ids_of(oracle_of(search.model("smollm2")))
     except Unreachable as reason:
         pytest.skip(str(reason))
-    assert (expected(" \x04'"), expected(" '")) == (..., [637])
+    assert (expected(" \x04'").reason, expected(" '")) == ("byte-without-token", [637])
 
 
 def test_generated_texts_vary_and_have_no_lone_surrogate(search):
