@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from llm_conformance.reports.faults import Symptom, symptom_of
-from llm_conformance.reports.results import FILES, Finding, Result, Status
+from llm_conformance.reports.results import FILES, Finding, Result, Severity, Status
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Cause:
-    sightings: list[Sighting]  # the plainest first
+    sightings: list[Sighting]  # the most severe first, and among those the one with the shortest input
 
     @property
     def result(self) -> Result:
@@ -38,6 +38,10 @@ class Cause:
     @property
     def finding(self) -> Finding:
         return self.sightings[0].finding
+
+    @property
+    def severity(self) -> Severity:
+        return self.finding.severity
 
     @property
     def properties(self) -> list[str]:
@@ -54,7 +58,7 @@ def cell_anchor(result: Result) -> str:
 
 
 def causes(results: list[Result]) -> list[Cause]:
-    """New faults first, then warnings, then known faults."""
+    """New faults first, then warnings, then known faults. Each group is sorted by severity."""
     groups: list[list[Sighting]] = []
     for sighting in _sightings(results):
         first, *others = [group for group in groups if any(map(sighting.same_fault, group))] or [[]]
@@ -64,12 +68,14 @@ def causes(results: list[Result]) -> list[Cause]:
             groups.remove(other)
             first += other
         first.append(sighting)
-    found = [Cause(sorted(members, key=_plainness)) for members in groups]
-    return sorted(found, key=lambda each: [Status.FAIL, Status.WARN, Status.KNOWN].index(each.finding.status))
+    found = [Cause(sorted(members, key=_best_example_first)) for members in groups]
+    statuses = [Status.FAIL, Status.WARN, Status.KNOWN]
+    return sorted(found, key=lambda each: (statuses.index(each.finding.status), each.severity.rank))
 
 
-def _plainness(sighting: Sighting) -> tuple[bool, int]:
-    return sighting.finding.reproduced is False, len(json.dumps(sighting.finding.input))
+def _best_example_first(sighting: Sighting) -> tuple[int, bool, int]:
+    finding = sighting.finding
+    return finding.severity.rank, finding.reproduced is False, len(json.dumps(finding.input))
 
 
 def _sightings(results: list[Result]) -> Iterator[Sighting]:

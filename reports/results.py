@@ -30,6 +30,18 @@ class Status(StrEnum):
         return self not in (Status.ERROR, Status.MISSING, Status.UNSUPPORTED)
 
 
+class Severity(StrEnum):
+    """From the worst to the mildest. `severity.py` derives it from a finding."""
+
+    HIGH = "high"
+    MEDIUM = "medium"
+    LOW = "low"
+
+    @property
+    def rank(self) -> int:
+        return list(Severity).index(self)
+
+
 @dataclass
 class Finding:
     summary: str
@@ -38,6 +50,7 @@ class Finding:
     actual: Any
     repro: str | None = None  # the bundle's folder, relative to the folder of results.json
     status: Status = Status.FAIL  # fail, known or warn
+    severity: Severity = Severity.MEDIUM
     kind: str = ""
     claim: str = ""  # which part of the property
     ways: list[str] = field(default_factory=list)  # the calls that show it; the repro makes the first
@@ -107,7 +120,13 @@ class Result:
         status = Status(data["status"])
         usual = status if status in (Status.KNOWN, Status.WARN) else Status.FAIL
         findings = [
-            _build(Finding, found, status=Status(found.get("status", usual))) for found in data["findings"]
+            _build(
+                Finding,
+                found,
+                status=Status(found.get("status", usual)),
+                severity=Severity(found.get("severity", Severity.MEDIUM)),
+            )
+            for found in data["findings"]
         ]
         outcomes = _build(Outcomes, data["outcomes"]) if data.get("outcomes") else None
         return _build(cls, data, status=status, findings=findings, outcomes=outcomes)

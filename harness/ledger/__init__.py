@@ -48,6 +48,7 @@ class Entry:
     upstream: str | None = None
     stance: str | None = None  # what upstream takes it for: a "bug", "intended" or "documented"
     basis: str | None = None  # where upstream shows that
+    severity: str | None = None  # overrides the severity that is derived from the finding
     also: list[str] = field(default_factory=list)  # other properties that meet the same fault
     claims: list[str] = field(default_factory=list)  # the only claims that do, if not all
     model_type: list[str] = field(default_factory=list)
