@@ -1,14 +1,24 @@
 """Answers and whole conversations with tools and thinking, fixed and drawn."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from llm_conformance.harness.api import Generated, Sweep
+from llm_conformance.harness.api import FirstFailing, Generated, Settings, Source, Sweep
 from llm_conformance.suites.tools.dialect import Dialect
-from llm_conformance.suites.tools.messages import CHOICES, ENUM, OPTIONAL, PLAIN_CALL, Json
+from llm_conformance.suites.tools.messages import (
+    CHOICES,
+    ENUM,
+    OPTIONAL,
+    PLAIN_CALL,
+    Json,
+    calls_in,
+    tools_for,
+)
 from llm_conformance.suites.tools.shrinking import shrinker
 
 NAMES = ["look_up", "look_up_all", "get-time", "Run2"]  # one begins another
@@ -110,5 +120,25 @@ def conversations(dialect: Dialect, examples: int = 100, calls: int = 200) -> tu
             "parts": st.just(True),
             "switches": st.sampled_from(dialect.settings),
         },
-    )
+    ).filter(lambda conversation: bool(tools_for(calls_in(conversation))))
     return Sweep(members.copy, shrinker=shrinker(calls)), Generated(drawn, examples, shrinker=shrinker(calls))
+
+
+def conversations_where(dialect: Dialect, applies: Callable[[Json], bool]) -> tuple[Sweep, Source]:
+    """The conversations that one claim is about, such as those with parallel calls."""
+    fixed, generated = conversations(dialect)
+    members = [conversation for conversation in fixed.members() if applies(conversation)]
+    return Sweep(members.copy, shrinker=fixed.shrinker), _Filtered(generated, applies)
+
+
+@dataclass(frozen=True, eq=False)
+class _Filtered(Source):
+    source: Source
+    applies: Callable[[Json], bool]
+
+    def batches(self, options: Settings) -> Iterator[list[Any]]:
+        for batch in self.source.batches(options):
+            yield [conversation for conversation in batch if self.applies(conversation)]
+
+    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+        return self.source.shrink(value, first_failing, options)

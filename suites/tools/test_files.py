@@ -13,7 +13,7 @@ from llm_conformance.suites.shared.prompts import common_length
 from llm_conformance.suites.shared.relations import starts_with
 from llm_conformance.suites.shared.template import NOT_RENDERED, is_refusal
 from llm_conformance.suites.tools import readings
-from llm_conformance.suites.tools.conversations import conversations
+from llm_conformance.suites.tools.conversations import conversations_where
 from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect, answered, dialect_in
 from llm_conformance.suites.tools.messages import PLAIN_CALL, Json, calls_in, tools_for
 from llm_conformance.suites.tools.prompts import NO_SCHEMA
@@ -52,26 +52,27 @@ def test_nothing_lost(files: ModelFiles, check: Check) -> None:
     dialect.require_tools()
     claim = partial(_claim, dialect, check)
     # A template that never looks at tools, or at calls, leaves those to the caller.
-    if claim("tools", Given([ONE_CALL]), warn=not dialect.lists_tools):
-        claim("tools", *conversations(dialect))
-        claim("descriptions", *conversations(dialect))
-    if dialect.spells_calls and not claim("results", *conversations(dialect)):
+    if claim("tools", ONE_CALL, warn=not dialect.lists_tools):
+        claim("tools")
+        claim("descriptions")
+    if dialect.spells_calls and not claim("results"):
         return  # calls are looked for before their results
-    if not claim("calls", Given([ONE_CALL]), warn="tool_calls" not in dialect.source):
+    if not claim("calls", ONE_CALL, warn="tool_calls" not in dialect.source):
         return
-    claim("calls", *conversations(dialect))
-    claim("later calls", *conversations(dialect), warn=_call_ends_turn(dialect))
-    claim("results unchanged", *conversations(dialect))
-    claim("results", Given([ONE_CALL | {"parts": True}]), other="parts")
+    claim("calls")
+    claim("later calls", warn=_call_ends_turn(dialect))
+    claim("results unchanged")
+    claim("results", ONE_CALL | {"parts": True}, other="parts")
     if dialect.form.text_arguments:
-        claim("calls", Given([ONE_CALL]), other="object")
+        claim("calls", ONE_CALL, other="object")
     for aspect in ["content", "reasoning"][: 1 + bool(dialect.form.reasoning)]:
-        claim(aspect, *conversations(dialect))
+        claim(aspect)
 
 
 def _claim(
-    dialect: Dialect, check: Check, aspect: str, *sources: Any, warn: bool = False, other: str = ""
+    dialect: Dialect, check: Check, aspect: str, only: Json | None = None, warn: bool = False, other: str = ""
 ) -> bool:
+    """States the claim on the conversation `only`, or else on every conversation that has this aspect."""
     label, why = OTHER_FORMS.get(other) or ASPECTS[aspect]
     template = dialect.files.where(dialect.place)
     form = replace(dialect.form, text_arguments=False) if other == "object" else dialect.form
@@ -114,6 +115,10 @@ def _claim(
             how = f"changes {what}: with {marks[0]} put in to find it, the prompt has {there[0]!r}"
         return f"{template} {how}. {why}"
 
+    def applies(conversation: Json) -> bool:
+        return bool(traced(conversation).wanted.get(aspect))
+
+    sources = [Given([only])] if only else conversations_where(dialect, applies)
     return check.that(
         f"{label} in {dialect.place}",
         dialect.rendering().given(request),

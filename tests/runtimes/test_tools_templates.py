@@ -3,6 +3,9 @@
 import pytest
 from folders.templates import AGENT, PUBLISHED, only_template
 from support import judge, shared
+from support import session as new_session
+
+from llm_conformance.harness.options import Effort
 
 ARGUMENTS = "tool_call.arguments | tojson"
 TEXT = 'text(turn.content) ~ "<|eot_id|>"'
@@ -94,3 +97,11 @@ def test_a_published_template_gets_at_most_a_warning(session, tmp_path, name):
     assert result.status in ("pass", "warn") and result.cases > 50
     assert name not in WARNS or ("warn", WARNS[name]) in found(result)
     assert name not in ("Qwen3", "Hermes-3") or ("warn", "results unchanged") not in found(result)
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3.1", "Llama-3.2", "gpt-oss"])
+def test_most_cases_are_judged_at_default_effort_on_a_template_that_refuses_some(tmp_path, name):
+    model = only_template(tmp_path, shared(f"templates/{name}.jinja").read_text())
+    with new_session(effort=Effort.DEFAULT) as session:
+        result = judge(session, model, "files", "tools.prompt")
+    assert result.status == "warn" and 2 * sum(result.outcomes.not_judged.values()) < result.cases
