@@ -11,7 +11,7 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.outcomes import Held, NotJudged
 from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.reports.faults import size_of
-from llm_conformance.reports.parting import is_ids, parting, spelled
+from llm_conformance.reports.parting import is_ids, nested_difference, parting, spelled
 from llm_conformance.reports.results import Status
 
 
@@ -38,9 +38,9 @@ class ClaimOptions(TypedDict, total=False):
     allows: Callable[[Any, Any, Any], bool]
     # Whether a failure is only a warning: allowed, but hazardous.
     warn: bool | Callable[["Failure"], Any]
-    # Why a mismatch proves nothing, if it does not. For what is too costly to find out for every input.
+    # Returns a reason if a mismatch proves nothing. For checks that are too costly to make on every input.
     excuse: Callable[["Failure"], NotJudged | None]
-    # Removes from an input what makes no difference to an `expected` pipeline, which then runs less often.
+    # Strips the parts of an input that an `expected` pipeline ignores, so that its results can be reused.
     oracle_input: Callable[[Any], Any] | None
     stop_at_first: bool  # for claims that are costly once they fail
 
@@ -48,11 +48,11 @@ class ClaimOptions(TypedDict, total=False):
     explain: Callable[["Failure"], str]
     # (expected, actual) as small JSON values, for outputs that are not. Never called on an exception.
     show: Callable[["Failure"], tuple[Any, Any]]
-    # What a repro script prints of (actual, expected), where the two cannot be read side by side.
+    # What a repro script prints for (actual, expected), if the raw values are not readable.
     printed: Callable[[Any, Any], str]
     # Names the symptom of a wrong output that is not a text, in a few words. Never called on an exception.
     kind: Callable[["Failure"], str]
-    # The edits that correct a fault of the files, where it has one right answer.
+    # The edits that correct a fault in the model's files, if there is exactly one right correction.
     fix: Callable[["Failure"], dict[str, Any] | None] | None
 
 
@@ -74,7 +74,7 @@ class Claim:
     printed: Callable[[Any, Any], str] | None = None
     kind: Callable[["Failure"], str] | None = None
     fix: Callable[["Failure"], dict[str, Any] | None] | None = None
-    serves: "Claim | None" = None  # the claim whose oracle this one is about
+    serves: "Claim | None" = None  # for an `oracle_runs` claim: the claim that it was derived from
 
     def holds(self, input: Any, actual: Any, expected: Any) -> bool:
         if isinstance(actual, Raised):
@@ -88,7 +88,7 @@ class Claim:
 
     @cached_property
     def oracle_runs(self) -> "Claim":
-        """Where the oracle is the runtime too, its failing is a fault like any other."""
+        """If the runtime also computes the expected value: the claim that doing so does not raise."""
         assert isinstance(self.expected, Pipeline)
         return Claim(
             self.label, self.expected, a_result, returns, warn=self.warn, excuse=self.excuse, serves=self
@@ -148,12 +148,13 @@ def kind_of_change(expected: str, actual: str) -> str:
 
 
 def is_within(part: str, whole: str) -> bool:
+    """Whether `part` is a subsequence of `whole`."""
     rest = iter(whole)
     return all(character in rest for character in part)
 
 
 def pieces_of(failure: Failure, values: list[Any]) -> dict[str, str]:
-    """The text of each id in those of the values that are id lists."""
+    """The text of each token id, for the values that are id lists."""
     loaded = failure.claim.pipeline.loaded
     ids = [id for value in values if is_ids(value) for id in value] if loaded.kind.has_vocabulary else []
     try:
@@ -163,18 +164,25 @@ def pieces_of(failure: Failure, values: list[Any]) -> dict[str, str]:
 
 
 def plain_summary(failure: Failure) -> str:
-    """What was called, on what, what came back, and what was right."""
+    """The default summary: the call, its input, and how its result differs from the expected one."""
     input, (expected, actual) = failure.input, failure.shown
     pieces = pieces_of(failure, [input, expected, actual])
-    call, on = failure.claim.pipeline.call, f" on {spelled(input, pieces)}" * (input is not None)
-    call += "," * (", then " in call)
-    right = spelled(expected, pieces)
+    call = failure.claim.pipeline.call
+    if ", then " in call:
+        call += ","
+    on_input = "" if input is None else f" on {spelled(input, pieces)}"
     if raised := failure.raised:
-        what = {"crash": "kills the process", "hang": "does not return"}.get(raised.type, failure.kind)
-        should = f" It should give {right}." * (expected not in (None, a_result(input)))
+        verb = {"crash": "kills the process", "hang": "does not return"}.get(raised.type, failure.kind)
         message = raised.message.partition("\n")[0][:200].rstrip(".")
-        return f"{call} {what}{on}{f': {message}' * bool(message)}.{should}"
-    if parts := parting(expected, actual, pieces):
-        what = "gives other ids than it should" if failure.kind == "differs" else failure.kind
-        return f"{call} {what}{on}. {parts}"
-    return f"{call} gives {spelled(actual, pieces)}{on}, and should give {right}."
+        summary = f"{call} {verb}{on_input}: {message}." if message else f"{call} {verb}{on_input}."
+        if expected not in (None, a_result(input)):
+            summary += f" It should return {spelled(expected, pieces)}."
+        return summary
+    if difference := parting(expected, actual, pieces):
+        verb = "returns the wrong ids" if failure.kind == "differs" else failure.kind
+        return f"{call} {verb}{on_input}. {difference}"
+    if not is_ids(expected) and (difference := nested_difference(expected, actual)):
+        return f"{call} returns a wrong result{on_input}. {difference}"
+    return (
+        f"{call} returns {spelled(actual, pieces)}{on_input}, but should return {spelled(expected, pieces)}."
+    )

@@ -16,19 +16,19 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
 COMMANDS = {
-    "check": "judge models on the installed runtimes",
+    "check": "test models on the installed runtimes",
     "list": "show the models, runtimes and properties",
     "install": "install a release of a runtime in an environment of its own",
-    "scripted": "write a model's scripted model, to judge a server by --url",
-    "replay": "run a stored case again",
+    "scripted": "write the scripted test model that a server must load to be tested with --url",
+    "replay": "run a saved failing case again",
     "report": "merge result files into a page, Markdown and JUnit",
     "diff": "compare two result files",
-    "bisect": "find the release in which a stored case changed",
+    "bisect": "find the release that broke or fixed a saved case",
 }
 
 
 class _Output(io.TextIOWrapper):
-    """A reader that has left, as `head` does, changes neither the results nor the exit status."""
+    """Ignores a closed pipe, as after `| head`, so that it changes neither results nor exit status."""
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError):
@@ -41,12 +41,12 @@ class _Output(io.TextIOWrapper):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a CI job that is cancelled gets it
+    if argv is None:  # run as a program, so we may change process-wide state
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job gets SIGTERM
         # Hypothesis would keep its tables in the current folder, which may be a model's.
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_folder() / "hypothesis"))
         for name in ("stdout", "stderr"):
-            if stream := getattr(sys, name):  # what its encoding lacks is written as an escape
+            if stream := getattr(sys, name):  # characters that the encoding lacks become escapes
                 setattr(
                     sys,
                     name,

@@ -31,7 +31,7 @@ COMMAND = [
 
 @dataclass(frozen=True)
 class Report:
-    exit_code: int  # that of the command: 0 is green, 1 a failure, and 2 could not be judged
+    exit_code: int  # the command's: 0 passed, 1 failed, 2 could not be judged
     results: list[Result]  # one for each model, runtime and property
     text: str  # what the command prints
     out: Path  # where results.json, report.html and the repro bundles are
@@ -68,7 +68,7 @@ def check(
     out: PathLike | None = None,
     flags: Sequence[str] = (),
 ) -> Report:
-    """Judge a model. `flags` are any further ones of the command. Raises UsageError on a wrong argument."""
+    """Judge a model. `flags` are further command-line flags. Raises UsageError on a bad argument."""
     single = {"base": base, "gguf": gguf, "effort": effort, "seed": seed, "baseline": baseline, "fix": fix}
     arguments = [f"--{name}={value}" for name, value in single.items() if value is not None]
     for name, values in {"runtime": runtimes, "property": properties, "known": known}.items():
@@ -84,9 +84,9 @@ def check(
             env=os.environ | {"PYTHONIOENCODING": "utf-8"},
             check=False,
         )
-        if not done.stdout.strip():  # it never came to a report
+        if not done.stdout.strip():  # it ended before it printed a report
             last_line = done.stderr.strip().rpartition("\n")[2]
-            raise UsageError(last_line or f"The run ended with {done.returncode}.")
+            raise UsageError(last_line or f"The run exited with status {done.returncode}.")
         [run] = read_runs([folder / RESULTS]).values()
     return Report(done.returncode, run.results, done.stdout, folder)
 

@@ -41,7 +41,7 @@ class Options:
     urls: Mapping[str, str] = field(default_factory=dict)
     gguf: Path | None = None
     base: str | None = None
-    revision: str | None = None  # of a hub model, as a stored case names it
+    revision: str | None = None  # a hub model's commit, from a stored case
     effort: Effort = Effort.DEFAULT
     seed: int = 0
     known: tuple[Path, ...] = ()
@@ -52,7 +52,7 @@ class Options:
     timeout: float = 120
     out: Path = DEFAULT_OUT
     strict: bool = False
-    shard: tuple[int, int] = (1, 1)  # which, and of how many
+    shard: tuple[int, int] = (1, 1)  # (this shard, number of shards)
     baseline: Path | None = None
     fix: Path | None = None
 
@@ -63,18 +63,18 @@ def _repeatable(metavar: str, help: str) -> dict[str, Any]:
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "--runtime": _repeatable(
-        "NAME[==VERSION]", "a runtime to judge; default: all that are installed, but those on demand"
+        "NAME[==VERSION]", "a runtime to judge; default: all that are installed, except Ollama and vLLM"
     ),
     "--property": _repeatable("ID", "a property or a suite; default: all"),
-    "--gguf": {"metavar": "FILE", "help": "your own conversion of the model, held against it"},
-    "--base": {"metavar": "MODEL", "help": "the model that it was made from, to see what changed"},
-    "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "the size of the search"},
+    "--gguf": {"metavar": "FILE", "help": "your own GGUF conversion, to compare with the model"},
+    "--base": {"metavar": "MODEL", "help": "the model that it was fine-tuned from, to check what changed"},
+    "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "how many inputs to try"},
     "--seed": {"type": int, "metavar": "N", "help": "default: 0, and a fresh one at nightly effort"},
     "--known": _repeatable("FILE", "a ledger of known failures to add"),
-    "--no-known": {"action": "store_true", "help": "use no ledger and no pinned inputs"},
-    "--baseline": {"metavar": "FILE", "help": "an earlier results.json: only findings that it lacks fail"},
+    "--no-known": {"action": "store_true", "help": "report known faults as new ones"},
+    "--baseline": {"metavar": "FILE", "help": "an earlier results.json: fail only on new or worse faults"},
     "--fix": {"metavar": "DIR", "help": "write corrected copies of the model's small files there"},
-    "--real-weights": {"action": "store_true", "help": "run the real checkpoint instead of its twin"},
+    "--real-weights": {"action": "store_true", "help": "run the real checkpoint instead of a tiny stand-in"},
     "--device": {"default": Options.device, "help": "cpu (default), cuda or mps"},
     "--dtype": {"choices": ["float32", "float16", "bfloat16"], "default": Options.dtype},
     "--timeout": {
@@ -83,13 +83,16 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
         "metavar": "SECONDS",
         "help": "a call that takes longer is a hang (default: %(default)s)",
     },
-    "--shard": {"default": "1/1", "metavar": "I/N", "help": "judge only the Ith of N like parts of the run"},
-    "--out": {"metavar": "DIR", "help": f"default: {DEFAULT_OUT}, or the cache from inside a model's folder"},
+    "--shard": {"default": "1/1", "metavar": "I/N", "help": "judge only the Ith of N equal parts of the run"},
+    "--out": {
+        "metavar": "DIR",
+        "help": f"default: {DEFAULT_OUT}, or the cache folder if run inside a model's folder",
+    },
 }
 
 
 def places() -> dict[str, dict[str, Any]]:
-    """The options that say where runtimes are, as their adapters ask."""
+    """The options that give a runtime's interpreter, binary or URL. The adapters declare them."""
     found = {"--python": _repeatable("NAME=PATH", "run this runtime under this interpreter")}
     for adapter in _adapters():
         if adapter.program:
@@ -121,7 +124,8 @@ def as_flags(parsed: argparse.Namespace) -> list[str]:
     for flag in ARGUMENTS | places():
         value = _value(parsed, flag)
         if isinstance(value, bool):
-            flags += [flag] * value
+            if value:
+                flags.append(flag)
         elif value is not None:
             flags += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
     return flags
@@ -130,12 +134,12 @@ def as_flags(parsed: argparse.Namespace) -> list[str]:
 def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
     effort = Effort(parsed.effort)
     if parsed.gguf and len(parsed.model) != 1:
-        raise UsageError("--gguf is the conversion of one model: name exactly one.")
+        raise UsageError("--gguf needs exactly one model to compare the GGUF file with.")
     if parsed.fix and len(set(parsed.model)) != 1:
-        raise UsageError("--fix corrects the files of one model: name exactly one.")
+        raise UsageError("--fix works on one model at a time: name exactly one.")
     if parsed.known and parsed.no_known:
-        raise UsageError("--known adds a ledger and --no-known uses none: give one of them.")
-    if not parsed.timeout > 0:  # nor NaN
+        raise UsageError("--known and --no-known cannot be used together.")
+    if not parsed.timeout > 0:  # this also rejects NaN
         raise UsageError("--timeout must be more than 0 seconds.")
     for runtime in parsed.runtime:
         check_runtime_name(runtime.partition("==")[0])
@@ -197,9 +201,9 @@ def read_places(parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def _address(url: Url, given: str) -> str:
-    """It is written into reports and scripts, so it may hold no user, password or query."""
+    """Validates a server's URL. It goes into reports and scripts, so it may have no credentials or query."""
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./%~+-]*)?", given):
-        key = f" A key goes in ${url.key_variable}." * bool(url.key_variable)
+        key = f" Put the API key in ${url.key_variable}." if url.key_variable else ""
         raise UsageError(f"{url.option} takes http(s)://HOST:PORT/PATH, with no password or query.{key}")
     return given
 

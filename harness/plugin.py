@@ -73,7 +73,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(partial(gc.set_threshold, *gc.get_threshold()))
-    gc.set_threshold(50_000)  # a sweep makes millions of lists, and none is in a cycle
+    gc.set_threshold(50_000)  # a sweep allocates millions of lists, none of them in a reference cycle
     for kind, names in {"profile": PROFILES, "suite": suites(), "runtime": installed_adapters()}.items():
         for name in names:
             config.addinivalue_line("markers", f"{marker_of(name)}: the {kind} {name}")
@@ -100,10 +100,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _runs_suites(config: pytest.Config) -> bool:
-    """As opposed to listing them, or running this project's own tests."""
+    """False if pytest only lists the suites, or runs this project's own tests."""
     if any(getattr(config.option, name, False) for name in ("help", "collectonly", "markers", "version")):
         return False
-    paths = [(config.invocation_params.dir / each.partition("::")[0]).resolve() for each in config.args]
+    paths = [(config.invocation_params.dir / arg.partition("::")[0]).resolve() for arg in config.args]
     return any(SUITES_FOLDER.is_relative_to(path) or path.is_relative_to(SUITES_FOLDER) for path in paths)
 
 
@@ -183,15 +183,17 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
             session.exitstatus = recorder.status = recorder.status or 2
 
 
-def summary(recorder: Recorder, colour: bool) -> str:
-    text = terminal.render(recorder.run, recorder.options.out, recorder.reason, colour)
-    return text + "".join(f"\n{printable(line)}" for line in recorder.fixes) + "\n" * bool(recorder.fixes)
+def summary(recorder: Recorder, colour: bool, verbose: bool) -> str:
+    text = terminal.render(recorder.run, recorder.options.out, recorder.reason, colour, verbose)
+    if recorder.fixes:
+        text += "\n" + "".join(f"{printable(line)}\n" for line in recorder.fixes)
+    return text
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     recorder = config.pluginmanager.get_plugin(RECORDER)
     if recorder and recorder.run.results:
         terminalreporter.section("conformance")
-        text = summary(recorder, terminalreporter.hasmarkup)
+        text = summary(recorder, terminalreporter.hasmarkup, config.get_verbosity() > 0)
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # or pytest escapes the line breaks too
         terminalreporter.write(text.encode(encoding, "backslashreplace").decode(encoding))

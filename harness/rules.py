@@ -17,13 +17,14 @@ from llm_conformance.adapters.registry import FILES
 from llm_conformance.adapters.roles import KINDS, Kind
 from llm_conformance.reports.errors import UsageError
 
-GIVEN = ("check", "model", "runtime", "vocabulary", "oracle", "files")  # any other parameter is loaded
-LOADING = "loading"  # the claim, in any property, of a model that a runtime cannot load
+# The parameters that the harness passes to a rule. Any other one names something that the runtime loads.
+HARNESS_PARAMETERS = ("check", "model", "runtime", "vocabulary", "oracle", "files")
+LOADING = "loading"  # the claim label of the finding that a runtime cannot load a model
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One function of a property. A property has several where its sides need different things."""
+    """One function of a property. A property has several if its parts need different parameters."""
 
     id: str
     function: Function
@@ -38,7 +39,7 @@ class Rule:
 
     @property
     def loads(self) -> list[tuple[type[Kind], dict[str, Any]]]:
-        return [to_load(name) for name in self.needs if name not in GIVEN]
+        return [to_load(name) for name in self.needs if name not in HARNESS_PARAMETERS]
 
     @property
     def kinds(self) -> list[type[Kind]]:
@@ -75,7 +76,7 @@ def rule(
     the parameters that it can ask for. `inputs` gives, for the label of each claim on a runtime, the kind
     in inputs.schema.json that a stored case or a ledger entry must have.
 
-    What a runtime cannot load is one finding, in the property that `reports_loading` of that kind.
+    A failure to load a kind is reported once, by the property that names the kind in `reports_loading`.
     A rule that calls `runtime.open` itself names the kind that it `opens`.
     """
 
@@ -87,7 +88,7 @@ def rule(
 
 
 def catalogue() -> ModuleType:
-    """The package of suites, which says in which order they come."""
+    """The `suites` package, which defines the order of the suites."""
     return importlib.import_module("llm_conformance.suites")
 
 
@@ -97,19 +98,21 @@ def suites_folder() -> Path:
 
 @cache
 def properties() -> dict[str, list[Rule]]:
-    """From every test_*.py of that package, at any depth."""
+    """The rules of each property, collected from every test_*.py under `suites`."""
     files = [file.relative_to(suites_folder()).with_suffix("") for file in suites_folder().rglob("test_*.py")]
-    files.sort(key=lambda file: (_place(file.parts[0], catalogue().FOLDERS), file.parts))
+    files.sort(key=lambda file: (_sort_index(file.parts[0], catalogue().FOLDERS), file.parts))
     modules = [importlib.import_module(".".join([catalogue().__name__, *file.parts])) for file in files]
     marks = [getattr(value, "rule", None) for module in modules for value in vars(module).values()]
     rules = [mark for mark in marks if isinstance(mark, Rule)]
     by_id: dict[str, list[Rule]] = {}
-    for each in sorted(rules, key=lambda each: (_place(suite_of(each.id), catalogue().SUITES), each.files)):
+    for each in sorted(
+        rules, key=lambda each: (_sort_index(suite_of(each.id), catalogue().SUITES), each.files)
+    ):
         by_id.setdefault(each.id, []).append(each)
     return by_id
 
 
-def _place(name: str, order: tuple[str, ...]) -> int:
+def _sort_index(name: str, order: tuple[str, ...]) -> int:
     return (*order, name).index(name)
 
 
@@ -118,7 +121,7 @@ def suites() -> list[str]:
 
 
 def input_kind(id: str, claim: str, runtime: str) -> str | None:
-    """None if the property has no such claim."""
+    """The claim's kind of input in inputs.schema.json, or None if the property has no such claim."""
     if runtime == FILES:
         return "files"
     kinds = {label: kind for each in properties()[id] for label, kind in each.inputs.items()}
@@ -130,7 +133,7 @@ def suite_of(id: str) -> str:
 
 
 def rule_text(id: str, files: bool | None = None) -> str:
-    """What holds of the files, or of runtimes, or by default of both."""
+    """The property's description: for the model's files, for runtimes, or by default for both."""
     return " ".join(dict.fromkeys(each.text for each in properties()[id] if files in (None, each.files)))
 
 
@@ -148,7 +151,11 @@ def select(names: Iterable[str]) -> list[str]:
     return [id for id in properties() if not names or id in names or suite_of(id) in names]
 
 
+def effect_of(id: str, claim: str) -> str:
+    """Why a wrong result of this property and claim matters."""
+    return _effects().get(f"{id}: {claim}") or _effects().get(id, "")
+
+
 @cache
-def effect_of(id: str) -> str:
-    """Why a runtime's fault in this property matters."""
-    return tomllib.loads((suites_folder() / "effects.toml").read_text(encoding="utf-8")).get(id, "")
+def _effects() -> dict[str, str]:
+    return tomllib.loads((suites_folder() / "effects.toml").read_text(encoding="utf-8"))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from llm_conformance.reports.faults import is_new
-from llm_conformance.reports.results import NO_FIX, Finding, Result, Run, Status
+from llm_conformance.reports.results import NO_FIX, Finding, Result, Run, Severity, Status, by_severity
 
 FAILING = (Status.FAIL, Status.KNOWN)
 
@@ -15,6 +15,7 @@ class Change:
     old: Result | None
     new: Result | None
     detail: str = ""
+    severity: Severity | None = None  # of the fault that appeared or was fixed
 
     @property
     def cell(self) -> Result:
@@ -23,14 +24,16 @@ class Change:
         return cell
 
     @property
-    def move(self) -> str:
+    def transition(self) -> str:
+        """As in "pass -> fail". The versions are named if they differ."""
+
         def show(result: Result | None) -> str:
             if result is None:
                 return "absent"
-            return f"{result.status} in {result.runtime_version}" if moved else result.status
+            return f"{result.status} in {result.runtime_version}" if was_upgraded else result.status
 
         versions = {result.runtime_version for result in (self.old, self.new) if result}
-        moved = len(versions - {None}) > 1
+        was_upgraded = len(versions - {None}) > 1
         return f"{show(self.old)} -> {show(self.new)}"
 
 
@@ -53,15 +56,24 @@ def compare(old_run: Run, new_run: Run) -> Changes:
     for old, new in _pairs(old_run, new_run):
         if old and old.status.judged and not (new and new.status.judged):
             changes.no_longer_judged.append(Change(old, new, new.reason if new else ""))
-        if new and (appeared := _appeared(old, new)) is not None:
-            changes.newly_failing.append(Change(old, new, appeared))
-        if old and new and new.status.judged and (gone := _gone(old, new)) is not None:
-            changes.fixed.append(Change(old, new, gone))
+        if new and (appeared := _new_faults(old, new)) is not None:
+            changes.newly_failing.append(_change(old, new, appeared))
+        if old and new and new.status.judged and (fixed := _fixed_faults(old, new)) is not None:
+            changes.fixed.append(_change(old, new, fixed))
+    for section in (changes.newly_failing, changes.fixed):
+        section.sort(key=lambda change: (change.severity or Severity.LOW).rank)
     return changes
 
 
+def _change(old: Result | None, new: Result, findings: list[Finding]) -> Change:
+    if not findings:
+        return Change(old, new)
+    worst = by_severity(findings)[0]
+    return Change(old, new, worst.summary, worst.severity)
+
+
 def _pairs(old_run: Run, new_run: Run) -> Iterator[tuple[Result | None, Result | None]]:
-    """Equal versions of a runtime pair first, and then those that are left: an upgrade is no new cell."""
+    """Pairs equal versions of a runtime first and then the rest, so that an upgrade is not a new cell."""
     cells: dict[Hashable, tuple[list[Result], list[Result]]] = defaultdict(lambda: ([], []))
     for side, run in enumerate([old_run, new_run]):
         for result in run.results:
@@ -75,29 +87,24 @@ def _pairs(old_run: Run, new_run: Run) -> Iterator[tuple[Result | None, Result |
         yield from ((old, None) for old in left)
 
 
-def _appeared(old: Result | None, new: Result) -> str | None:
-    """The summary of a fault that the cell did not have. One that only entered the ledger is not new."""
+def _new_faults(old: Result | None, new: Result) -> list[Finding] | None:
+    """None unless the cell is newly failing. A fault that was merely added to the ledger is not new."""
     failures = [finding for finding in new.findings if finding.status is Status.FAIL]
     if new.status is Status.FAIL and not (old and old.status is Status.FAIL):
-        return _summary(failures)
+        return failures
     if new.status is Status.KNOWN and old and old.status.judged and old.status not in FAILING:
-        return _summary(_faults(new))
-    unmatched = [finding for finding in failures if is_new(new, finding, [old] if old else [])]
-    return _summary(unmatched) if unmatched else None
+        return _faults(new)
+    return [finding for finding in failures if is_new(new, finding, [old] if old else [])] or None
 
 
-def _gone(old: Result, new: Result) -> str | None:
+def _fixed_faults(old: Result, new: Result) -> list[Finding] | None:
+    """None unless something in the cell was fixed."""
     if old.status not in FAILING or any(note.startswith(NO_FIX) for note in new.notes):
         return None
     if new.status not in FAILING:
-        return _summary(_faults(old))
-    stale = [finding for finding in _faults(old) if finding.known and finding.known["id"] in new.stale]
-    return _summary(stale) if stale else None
+        return _faults(old)
+    return [finding for finding in _faults(old) if finding.known and finding.known["id"] in new.stale] or None
 
 
 def _faults(result: Result) -> list[Finding]:
     return [finding for finding in result.findings if finding.status in FAILING]
-
-
-def _summary(findings: list[Finding]) -> str:
-    return findings[0].summary if findings else ""

@@ -1,18 +1,20 @@
-"""What a run judged, what it could not, and why. Every view shows this."""
+"""What a run judged, what it could not judge, and why."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from llm_conformance.reports.results import Result, Run, Status, runtime_label
+from llm_conformance.reports.text import counted
 
-MOST_NAMES = 12
-CONFIGS = "agreement.config"  # any config.json can pass it, so alone it makes no run green
+MAX_NAMES_LISTED = 12
+CONFIG_PROPERTY = "agreement.config"  # any config.json can pass it, so it cannot make a run pass alone
 
 
 @dataclass(frozen=True)
 class Omission:
-    """Cells that were not judged, or not wholly, for one reason."""
+    """Cells that were not judged, or only partly judged, for the same reason."""
 
     label: str  # their status, or "in part"
     reason: str
@@ -29,15 +31,15 @@ class Omission:
 
 
 def judged_nothing(results: list[Result]) -> str | None:
-    """Says so, if that is how it is."""
-    judged = {result.property for result in results if result.status.judged}
-    if judged == {CONFIGS} and any(result.property != CONFIGS for result in results):
-        return f"Nothing was judged but {CONFIGS}."
-    return None if judged else "Nothing was judged."
+    """A message if the run judged nothing of substance, and otherwise None."""
+    properties = {result.property for result in results if result.status.judged}
+    if properties == {CONFIG_PROPERTY} and any(result.property != CONFIG_PROPERTY for result in results):
+        return f"Nothing was judged but {CONFIG_PROPERTY}."
+    return None if properties else "Nothing was judged."
 
 
 def alerts(run: Run) -> Iterator[str]:
-    """Why a run with no failure is no green one."""
+    """Reasons why a run does not pass even if it has no failure."""
     if run.partial:
         yield "The run was cut short: these results are partial."
     if nothing := judged_nothing(run.results):
@@ -54,27 +56,35 @@ def judged(results: list[Result]) -> str:
     return f"Judged {sum(result.status.judged for result in results)} of {len(results)} cells: {each}."
 
 
+def summary_line(results: list[Result]) -> str:
+    cells = [result for result in results if result.status.judged]
+    line = f"Judged {len(cells):,} of {counted(len(results), 'cell')}"
+    if partly := sum(bool(result.reason) for result in cells):
+        line += f" ({partly:,} only in part)"
+    line += f" on {counted(sum(result.cases for result in results), 'case')}"
+    if skipped := sum(sum(result.outcomes.not_judged.values()) for result in results if result.outcomes):
+        line += f"; {skipped:,} more had no verdict"
+    return f"{line}."
+
+
 def omissions(results: list[Result]) -> list[Omission]:
-    """From the harmless to the worst, and within each kind from the fewest cells to the most."""
+    """Sorted from harmless to serious, and then by the number of cells."""
     groups = defaultdict(list)
     for result in results:
         if result.reason or not result.status.judged:
-            # Runtimes that lack the same thing share a line.
-            reason = result.reason if result.status is not Status.UNSUPPORTED else _of_any_runtime(result)
-            groups["in part" if result.status.judged else result.status.value, reason].append(result)
+            label = "in part" if result.status.judged else result.status.value
+            reason = result.reason
+            if result.status is Status.UNSUPPORTED:  # runtimes that lack the same thing share one line
+                name = re.escape(result.runtime)
+                reason = re.sub(rf"(^|; |applies? to ){name}(?= )", r"\1the runtime", reason)
+            groups[label, reason].append(result)
     order = ["unsupported", "in part", "missing", "error"]
     found = [Omission(label, reason, cells) for (label, reason), cells in groups.items()]
-    return sorted(found, key=lambda each: (order.index(each.label), len(each.cells)))
-
-
-def _of_any_runtime(result: Result) -> str:
-    reason = result.reason.replace(f"applies to {result.runtime} ", "applies to the runtime ")
-    return reason.replace(f"{result.runtime} has no ", "the runtime has no ").replace(
-        f"{result.runtime} runs no ", "the runtime runs no "
-    )
+    return sorted(found, key=lambda omission: (order.index(omission.label), len(omission.cells)))
 
 
 def _names(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
-    more = len(distinct) - MOST_NAMES
-    return ", ".join(distinct[:MOST_NAMES]) + f" and {more} more" * (more > 0)
+    listed = ", ".join(distinct[:MAX_NAMES_LISTED])
+    more = len(distinct) - MAX_NAMES_LISTED
+    return f"{listed} and {more} more" if more > 0 else listed

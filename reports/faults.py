@@ -13,10 +13,12 @@ from typing import Any
 from llm_conformance.reports.marks import is_single_value, marks_of
 from llm_conformance.reports.results import FILES, Finding, Result, Status
 
-# A fault with more marks than this has further ones, which another seed would meet.
-MOST_TELLING_MARKS = 8
-# By what factor a size may grow: on one input, and between the largest of two searches.
-GROWTH_ON_ONE_INPUT, GROWTH_OVERALL = 2, 4
+# If a fault changes more kinds of character than this, another seed would show still others, so a baseline
+# matches it by its claim and kind alone.
+MAX_DISTINGUISHING_MARKS = 8
+# The factor by which an error may grow before the fault counts as worse: on the same input, and overall.
+MAX_GROWTH_ON_SAME_INPUT = 2
+MAX_GROWTH_OVERALL = 4
 CACHE_PROPERTIES = ("cache.prefix", "cache.history")  # both feed one cache class, through different calls
 
 
@@ -37,11 +39,11 @@ class Symptom:
     entry: str | None  # the ledger entry that matched it
     check: tuple[str, str]  # the claim, and the kind of failure
     calls: frozenset[str]
-    marks: frozenset[Hashable]  # empty for wrong logits and counts
+    marks: frozenset[Hashable]  # see marks.py; empty for wrong logits and counts
     links: frozenset[Hashable]  # what else ties it to another failure: its input, its cache class, its fix
 
     def same_fault(self, other: "Symptom") -> bool:
-        """Of two failures of one runtime."""
+        """Both must come from the same runtime."""
         if self.entry or other.entry:
             return self.entry == other.entry
         if self.links & other.links:
@@ -55,7 +57,7 @@ class Symptom:
 
 def symptom_of(result: Result, finding: Finding) -> Symptom:
     marks = set(finding.marks)
-    if result.outcomes is None and not _is_exception(finding):  # an earlier release wrote it
+    if result.outcomes is None and not finding.is_exception:  # an earlier release wrote it
         marks.update(marks_of(result, finding))
     links: set[Hashable] = set()
     if result.runtime == FILES:  # each model has its own files, and many claims have the same input
@@ -104,23 +106,19 @@ def is_new(result: Result, finding: Finding, earlier: Iterable[Result]) -> bool:
     return not (alike and symptom.calls <= calls)
 
 
-def _is_exception(finding: Finding) -> bool:
-    return finding.kind.startswith(("raises", "crash", "hang"))
-
-
 def _has_further_marks(result: Result, finding: Finding) -> bool:
-    """Whether it may do more harm than is stored. The first release stored no marks."""
+    """Whether the stored marks may be incomplete. The first release stored none."""
     if finding.marks:
-        return len(finding.marks) > MOST_TELLING_MARKS
-    return _is_exception(finding) or not (result.runtime == FILES or is_single_value(finding))
+        return len(finding.marks) > MAX_DISTINGUISHING_MARKS
+    return finding.is_exception or not (result.runtime == FILES or is_single_value(finding))
 
 
 def _has_grown(finding: Finding, earlier: list[Finding]) -> bool:
     sizes = {input: float(size) for each in earlier for input, size in each.failing.items()}
     for input, size in finding.failing.items():
-        if 0 < GROWTH_ON_ONE_INPUT * sizes.get(input, math.inf) < float(size):
+        if 0 < MAX_GROWTH_ON_SAME_INPUT * sizes.get(input, math.inf) < float(size):
             return True
-    return 0 < GROWTH_OVERALL * _largest(earlier) < _largest([finding])
+    return 0 < MAX_GROWTH_OVERALL * _largest(earlier) < _largest([finding])
 
 
 def _largest(findings: list[Finding]) -> float:

@@ -14,10 +14,12 @@ from typing import IO, Any
 from llm_conformance.reports.errors import UsageError
 
 FORMAT = 1
-DEEPEST = 64  # of lists and objects inside each other. A parser takes more levels than the views can
-LARGEST = {"case": 16 << 20, "ledger": 16 << 20, "results": 512 << 20}
+MAX_NESTING = (
+    64  # levels of nested lists and objects; the JSON parser accepts more than the reports can render
+)
+MAX_FILE_BYTES = {"case": 16 << 20, "ledger": 16 << 20, "results": 512 << 20}
 # zipfile passes on the errors of each decompressor, and has others for a password or an unknown method.
-DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+PARSE_ERRORS = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 @cache
@@ -26,8 +28,8 @@ def schema(kind: str) -> dict[str, Any]:
 
 
 def breach_of(rules: dict[str, Any], value: Any) -> str | None:
-    """Where and how a value departs from a JSON schema."""
-    import jsonschema  # here, since `list` would spend a tenth of its time on it
+    """Where and how a value violates a JSON schema, or None if it is valid."""
+    import jsonschema  # imported here, or it would take a tenth of the time of `list`
 
     problem = jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(rules).iter_errors(value))
     return problem and f"at {problem.json_path}, {problem.message[-200:]}"
@@ -41,16 +43,18 @@ def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
     except RecursionError as error:
-        raise UsageError(f"{file} is no {kind} file: it is nested more than {DEEPEST} deep") from error
-    except DAMAGE as error:
-        raise UsageError(f"{file} is damaged, or is no {kind} file: {error}") from error
+        raise UsageError(
+            f"{file} is not a valid {kind} file: it has more than {MAX_NESTING} levels of nesting."
+        ) from error
+    except PARSE_ERRORS as error:
+        raise UsageError(f"{file} is damaged, or is not a {kind} file: {error}") from error
     found = data.get("format") if isinstance(data, dict) else None
     if isinstance(found, int) and found > FORMAT:
         raise UsageError(
             f"{file} has format {found}, and this release reads {FORMAT}: upgrade llm-conformance."
         )
     if breach := breach_of(schema(kind), data):
-        raise UsageError(f"{file} is no {kind} file: {breach}")
+        raise UsageError(f"{file} is not a valid {kind} file: {breach}")
     return data
 
 
@@ -60,9 +64,9 @@ def read_small(file: Path, kind: str) -> bytes:
 
 
 def _read(stream: IO[bytes], size: int, kind: str) -> bytes:
-    if size > LARGEST[kind]:
-        raise ValueError(f"it has {size >> 20:,} MB, and the limit is {LARGEST[kind] >> 20} MB")
-    return stream.read(size or LARGEST["case"])  # a pipe has no size
+    if size > MAX_FILE_BYTES[kind]:
+        raise ValueError(f"it has {size >> 20:,} MB, and the limit is {MAX_FILE_BYTES[kind] >> 20} MB")
+    return stream.read(size or MAX_FILE_BYTES["case"])  # a pipe has no size
 
 
 def _from_zip(file: Path, member: str, kind: str) -> bytes:
@@ -71,7 +75,7 @@ def _from_zip(file: Path, member: str, kind: str) -> bytes:
             if entry.filename.rpartition("/")[2] == member:
                 with archive.open(entry) as stream:
                     return _read(stream, entry.file_size, kind)
-    raise ValueError(f"it holds no {member}")
+    raise ValueError(f"the zip contains no {member}")
 
 
 def to_json(value: Any) -> bytes:
@@ -80,7 +84,7 @@ def to_json(value: Any) -> bytes:
 
 def _finite(value: Any, depth: int = 0) -> Any:
     """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
-    if depth > DEEPEST:
+    if depth > MAX_NESTING:
         raise RecursionError
     if isinstance(value, dict):
         return {key: _finite(each, depth + 1) for key, each in value.items()}
@@ -103,7 +107,7 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 
 def write_atomically(file: Path, content: bytes, durable: bool = False) -> None:
-    """A reader, or the run after a kill, finds the old content or the new. `durable` covers a power cut."""
+    """A reader sees the old content or the new, even after a kill. `durable` also survives a power cut."""
     scratch = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}.tmp")
     file.parent.mkdir(parents=True, exist_ok=True)
     try:

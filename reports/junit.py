@@ -4,8 +4,9 @@ from collections import defaultdict
 from xml.etree import ElementTree
 
 from llm_conformance.reports.coverage import alerts
-from llm_conformance.reports.results import Result, Run, Status, runtime_label
-from llm_conformance.reports.text import printable, quoted
+from llm_conformance.reports.evidence import evidence_of
+from llm_conformance.reports.results import Result, Run, Status, by_severity, runtime_label
+from llm_conformance.reports.text import printable
 
 NAME = "llm-conformance"
 TAGS = {
@@ -21,7 +22,7 @@ def junit(run: Run) -> bytes:
     groups = defaultdict(list)
     for result in run.results:
         groups[f"{result.model} on {runtime_label(result)}"].append(result)
-    if reason := next(alerts(run), None):  # a reader of JUnit alone must not take this for a green run
+    if reason := next(alerts(run), None):  # the JUnit file alone must not look like a passing run
         groups[NAME].append(Result("", "", None, "whole run", Status.ERROR, reason=reason))
     root = ElementTree.Element("testsuites", name=NAME)
     _count(root, [result for results in groups.values() for result in results])
@@ -47,13 +48,13 @@ def _case(suite: str, result: Result) -> ElementTree.Element:
         "testcase", classname=printable(suite), name=printable(result.property), time=f"{result.seconds:.3f}"
     )
     lines = [f"The ledger entry {entry} no longer fails." for entry in result.stale]
-    for finding in result.findings:
-        lines.append(f"{finding.status}: {finding.summary}")
-        lines += [f"  {name}: {quoted(getattr(finding, name))}" for name in ("input", "expected", "actual")]
-        lines += [f"  repro: {finding.repro}"] * bool(finding.repro)
+    for finding in by_severity(result.findings):
+        lines.append(f"{finding.status} ({finding.severity}): {finding.summary}")
+        lines += [f"  {name}: {value}" for name, value in evidence_of(finding).items()]
+        if finding.repro:
+            lines.append(f"  repro: {finding.repro}")
     if tag := TAGS.get(result.status):
-        own = [finding.summary for finding in result.findings if finding.status is result.status]
-        message = printable(own[0] if own else result.reason)
+        message = printable(result.main_finding.summary if result.main_finding else result.reason)
         outcome = ElementTree.SubElement(case, tag, type=result.status.value, message=message)
         outcome.text = printable("\n".join(lines))
     elif lines:

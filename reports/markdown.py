@@ -6,28 +6,31 @@ from collections.abc import Iterator
 
 from llm_conformance.reports import coverage
 from llm_conformance.reports.causes import Cause, causes
+from llm_conformance.reports.comparison import compare_runtimes
+from llm_conformance.reports.evidence import evidence_of
 from llm_conformance.reports.results import (
     Result,
     Run,
+    Severity,
     Status,
     runtime_label,
     stance_of,
     totals,
     worst,
 )
-from llm_conformance.reports.text import printable, quoted, shortened, web_link
+from llm_conformance.reports.text import printable, shortened, web_link
 
 TITLE = "# llm-conformance"
-MOST_MATRICES = 6  # more models than this become the rows of one table
-MOST_OTHERS = 10
-MOST_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
+MAX_MATRICES = 6  # with more models than this, the tiny ones are the rows of a single table
+MAX_OTHER_CELLS = 10
+MAX_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
 
 
 def code(text: str, in_table: bool = False) -> str:
-    """Inside a code span nothing is markup, a link or a mention."""
+    """The text as a code span, in which nothing is read as markup, a link or a mention."""
     text = printable(text).replace("\n", "\\n")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    padding = " " * (len(fence) > 1 or not text)
+    padding = " " if len(fence) > 1 or not text else ""
     # A table is split into cells before code spans are read, at any bar that has no backslash.
     text = text.replace("\\", "\\\\").replace("|", "\\|") if in_table and "|" in text else text
     return f"{fence}{padding}{text}{padding}{fence}"
@@ -36,28 +39,43 @@ def code(text: str, in_table: bool = False) -> str:
 def markdown(run: Run) -> str:
     cases = sum(result.cases for result in run.results)
     blocks = [TITLE, f"{totals(run.results)}; {cases:,} cases."]
-    blocks += ["**Partial: the run was cut short.**"] * run.partial
+    if run.partial:
+        blocks.append("**Partial: the run was cut short.**")
     if nothing := coverage.judged_nothing(run.results):
         blocks.append(f"**{nothing}**")
     blocks += [f"**No tokenizer property was judged for** {code(model)}" for model in run.unread]
-    blocks += [code(coverage.judged(run.results))]
-    # Those that need someone to act come first, so that they survive the cut below.
-    blocks += [*_findings(run, Status.FAIL), *_remarks(run), *_matrices(run)]
-    blocks += [*_findings(run, Status.WARN), *_findings(run, Status.KNOWN)]
+    blocks.append(coverage.summary_line(run.results))
+    faults = causes(run.results)
+    # Sections that need action come first, so that they survive the truncation below.
+    blocks += [*_faults(faults, Status.FAIL), *_remarks(run), *_comparison(run, faults), *_matrices(run)]
+    blocks += [*_faults(faults, Status.WARN), *_faults(faults, Status.KNOWN)]
     blocks += _omissions(run, "## Unsupported, or judged in part", ("unsupported", "in part"))
     size = 0
     for index, block in enumerate(blocks):
-        if (size := size + len(block.encode()) + 2) > MOST_BYTES:
+        if (size := size + len(block.encode()) + 2) > MAX_BYTES:
             blocks[index:] = ["The rest is too long for a summary: see report.html."]
             break
     return "\n\n".join(blocks) + "\n"
+
+
+def _comparison(run: Run, faults: list[Cause]) -> Iterator[str]:
+    rows = [["Runtime", "Cells judged", "High", "Medium", "Low"], ["---"] * 5]
+    for runtime in compare_runtimes(run.results, faults):
+        counts = [str(runtime.count(severity)) for severity in Severity]
+        rows.append([code(runtime.label, in_table=True), f"{runtime.judged}/{len(runtime.cells)}", *counts])
+    yield "## Faults by runtime"
+    yield _join_rows(rows)
+
+
+def _join_rows(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _matrices(run: Run) -> Iterator[str]:
     by_model = defaultdict(list)
     for result in run.results:
         by_model[result.model].append(result)
-    twins = [m for m in by_model if m.startswith("tiny:")] if len(by_model) > MOST_MATRICES else []
+    twins = [m for m in by_model if m.startswith("tiny:")] if len(by_model) > MAX_MATRICES else []
     yield "## Matrix"
     for model, results in by_model.items():
         if model not in twins:
@@ -76,7 +94,7 @@ def _table(title: str, results: list[Result], row_field: str) -> str:
     rows = [[title, *[code(column, in_table=True) for column in columns]], ["---"] * (len(columns) + 1)]
     for name, row in cells.items():
         rows.append([code(name, in_table=True), *[_status(row[column]) for column in columns]])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return _join_rows(rows)
 
 
 def _status(statuses: list[Status]) -> str:
@@ -88,28 +106,29 @@ def _status(statuses: list[Status]) -> str:
     return "-" if status is Status.UNSUPPORTED else status
 
 
-def _findings(run: Run, status: Status) -> Iterator[str]:
-    found = [each for each in causes(run.results) if each.finding.status is status]
-    if found:
-        yield {Status.FAIL: "## New failures", Status.WARN: "## Warnings", Status.KNOWN: "## Known failures"}[
-            status
-        ]
-    yield from map(_cause, found)
+def _faults(faults: list[Cause], status: Status) -> Iterator[str]:
+    titles = {Status.FAIL: "## New failures", Status.WARN: "## Warnings", Status.KNOWN: "## Known failures"}
+    if matching := [fault for fault in faults if fault.finding.status is status]:
+        yield titles[status]
+        yield from map(_fault, matching)
 
 
 def where(result: Result) -> str:
     return f"{code(result.property)} on {code(runtime_label(result))}, {code(result.model)}"
 
 
-def _cause(cause: Cause) -> str:
+def _fault(cause: Cause) -> str:
     result, finding, known = cause.result, cause.finding, cause.finding.known or {}
     note = " ".join(filter(None, [finding.words, *finding.narrowed, finding.effect]))
-    lines = [f"- {where(result)}: {code(shortened(note, 1000))}"]
-    others = dict.fromkeys(where(each.result) for each in cause.sightings if each.result is not result)
-    lines += [f"  - also: {each}" for each in list(others)[:MOST_OTHERS]]
-    lines += [f"  - and in {len(others) - MOST_OTHERS} more cells"] * (len(others) > MOST_OTHERS)
-    values = {"input": finding.input, "expected": finding.expected, "actual": finding.actual}
-    lines += [f"  - {name}: {code(quoted(value))}" for name, value in values.items()]
+    lines = [f"- **{cause.severity.upper()}** {where(result)}: {code(shortened(note, 1000))}"]
+    cells = (sighting.result for sighting in cause.sightings)
+    others = list(dict.fromkeys(where(cell) for cell in cells if cell is not result))
+    lines += [f"  - also: {other}" for other in others[:MAX_OTHER_CELLS]]
+    if len(others) > MAX_OTHER_CELLS:
+        lines.append(f"  - and in {len(others) - MAX_OTHER_CELLS} more cells")
+    if known:
+        lines.append(f"  - example: {code(shortened(finding.summary, 1000))}")
+    lines += [f"  - {name}: {code(value)}" for name, value in evidence_of(finding).items()]
     if stance := stance_of(finding):
         lines.append(f"  - stance: {code(stance)}")
     if link := web_link(known.get("upstream")):

@@ -1,4 +1,4 @@
-"""Describes the harm that one failure does, without the input that a seed happened to lead to."""
+"""Marks are short descriptions of a failure's symptom, such as "loses digit", that hold under any seed."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from llm_conformance.reports.parting import comparable, is_ids, middles
 from llm_conformance.reports.results import FILES, Finding, Result
 
 CATEGORIES = {"L": "letter", "M": "mark", "N": "digit", "P": "punctuation", "S": "symbol", "Z": "space"}
-LONGEST_VALUE = 100
+MAX_VALUE_LENGTH = 100
 
 
 def marks_of_exception(type: str, message: str, place: str) -> list[str]:
@@ -20,13 +20,13 @@ def marks_of_exception(type: str, message: str, place: str) -> list[str]:
 
 
 def marks_of(result: Result, finding: Finding) -> list[str]:
-    """Of a wrong value. Empty where only the claim and the kind tell faults apart, as with wrong logits."""
+    """The marks of a wrong value. Empty if only the claim and kind identify the fault, as for logits."""
     expected, actual = finding.expected, finding.actual
     if result.runtime == FILES or is_single_value(finding):
         # A measure of the weights differs at each checkpoint, so its value does not identify a fault.
         if "weights" in result.property and not (is_ids(actual) or isinstance(actual, str | int)):
             return [f"{_brief(finding.input)} is wrong"]
-        if isinstance(expected, str) and isinstance(actual, str) and len(actual) > LONGEST_VALUE:
+        if isinstance(expected, str) and isinstance(actual, str) and len(actual) > MAX_VALUE_LENGTH:
             actual = middles(expected, actual)[1:]  # the rest of a prompt may hold today's date
         return [f"{_brief(finding.input)} is {_brief(actual)}"]
     if not comparable(expected, actual):
@@ -45,19 +45,19 @@ def marks_of(result: Result, finding: Finding) -> list[str]:
 
 
 def is_single_value(finding: Finding) -> bool:
-    """Such as the id of a token, or a setting."""
+    """Whether the finding is about one number, such as a token's id or a config value."""
     return isinstance(finding.input, str | int) and isinstance(finding.actual, int | float | None)
 
 
 def _brief(value: Any) -> str:
     text = json.dumps(value, default=str)
-    if len(text) <= LONGEST_VALUE:
+    if len(text) <= MAX_VALUE_LENGTH:
         return text
-    return f"{text[:LONGEST_VALUE]}... ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
+    return f"{text[:MAX_VALUE_LENGTH]}... ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
 
 
 def _name(character: str) -> str:
-    """Runtimes mishandle single ASCII signs and spaces, and other characters by class."""
+    """Names ASCII punctuation and spaces singly and other characters by class, as faults affect them."""
     single = character.isascii() and not character.isalnum()
     return json.dumps(character) if single else _class_of(character)
 

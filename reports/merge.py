@@ -11,6 +11,7 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file, read_json, write_atomically
 from llm_conformance.reports.redaction import public_name
 from llm_conformance.reports.results import Outcomes, Result, Run, Status, worst
+from llm_conformance.reports.severity import severity_of
 from llm_conformance.reports.text import shortened
 
 RESULTS = "results.json"
@@ -20,7 +21,7 @@ MADE = "made"  # the folder of a bundle that its make_model.py fills
 def read_runs(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run]:
     """Each path is a result file, a folder that holds one, or a folder of such folders.
 
-    The search of a folder leaves out an earlier merge in the folder `skip`, where this one is to go.
+    `skip` is the output folder: an earlier merged report in it is not read as an input.
     """
     files: dict[Path, Path] = {}
     for path in paths:
@@ -37,9 +38,14 @@ def read_runs(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run
 
 
 def _read_run(file: Path) -> Run:
-    run = Run.from_json(read_json(file, "results"))
-    for result in run.results:  # earlier releases wrote absolute paths
+    """Also migrates the files of earlier releases, which had absolute paths and no severities."""
+    data = read_json(file, "results")
+    run = Run.from_json(data)
+    for result, stored_result in zip(run.results, data["results"], strict=True):
         result.model = public_name(result.model)
+        for finding, stored_finding in zip(result.findings, stored_result["findings"], strict=True):
+            if "severity" not in stored_finding:
+                finding.severity = severity_of(result, finding)
     return run
 
 
@@ -54,7 +60,7 @@ def merge(runs: Iterable[Run]) -> Run:
         for result in run.results:
             key = (result.model, result.runtime, result.runtime_version, result.property)
             cells[key] = _combined(cells[key], result) if key in cells else result
-    # That one job lacked a runtime or a model is no news if another job had it.
+    # A cell that is missing in one job is dropped if another job ran it.
     present = {(r.model, r.runtime, r.property) for r in cells.values() if r.status is not Status.MISSING}
     results = [
         r
@@ -68,22 +74,21 @@ def merge(runs: Iterable[Run]) -> Run:
 
 
 def shard_problems(runs: Iterable[Run]) -> Iterator[str]:
-    """A sentence for each shard that is missing, or is there twice, of the sharded runs among these."""
+    """A sentence for each sharded run that has a missing or a repeated shard."""
     counts: dict[tuple[str, str, int], Counter[int]] = defaultdict(Counter)
     runtimes: dict[tuple[str, str, int], set[str]] = defaultdict(set)
     for run in runs:
         if found := re.fullmatch(r"(\d{1,6})/([1-9]\d{0,5})", str(run.settings.get("shard"))):
             system = str(run.settings.get("platform", "")).partition("-")[0]
-            whole = str(run.settings.get("shard_of", "")), system, int(found[2])
-            counts[whole][int(found[1])] += 1
-            runtimes[whole] |= {result.runtime for result in run.results}
-    for whole, count in counts.items():
-        digest, system, total = whole
-        # Files of earlier releases do not say which run they are a part of, so theirs may be several.
+            run_key = str(run.settings.get("shard_of", "")), system, int(found[2])
+            counts[run_key][int(found[1])] += 1
+            runtimes[run_key] |= {result.runtime for result in run.results}
+    for run_key, count in counts.items():
+        digest, system, total = run_key
+        # Files of earlier releases do not say which run they belong to, so they may be several whole runs.
         allowed = 1 if digest else max(1, min(count[number] for number in range(1, total + 1)))
-        of_run = (
-            f"of {total} of the run of {', '.join(sorted(runtimes[whole]))} on {system or 'one platform'}"
-        )
+        names = ", ".join(sorted(runtimes[run_key]))
+        of_run = f"of {total} of the run of {names} on {system or 'one platform'}"
         if missing := [str(number) for number in range(1, total + 1) if not count[number]]:
             yield f"Missing: shard {shortened(', '.join(missing))} {of_run}."
         if repeated := [str(number) for number in sorted(count) if count[number] > allowed]:
@@ -91,11 +96,11 @@ def shard_problems(runs: Iterable[Run]) -> Iterator[str]:
 
 
 def _combined(first: Result, second: Result) -> Result:
-    """One cell that two jobs ran, say on two platforms. A pass in one never hides a failure in the other."""
+    """Merges a cell that two jobs ran, for example on two platforms. A pass never hides a failure."""
     status = worst([first.status, second.status])
     seen = [(f.status, f.claim, f.ways, f.input) for f in first.findings]
     failing = {id for finding in first.findings + second.findings for id in finding.failing}
-    counts = [each.outcomes for each in (first, second) if each.outcomes]
+    counts = [result.outcomes for result in (first, second) if result.outcomes]
     return replace(
         first if first.status is status else second,
         cases=first.cases + second.cases,
@@ -122,9 +127,9 @@ def gather_bundles(run: Run, root: Path, out: Path) -> None:
     for finding in [finding for result in run.results for finding in result.findings if finding.repro]:
         folder = bundle_folder(root, finding.repro)
         if folder is None:
-            finding.repro, finding.repro_note = None, "Its bundle was not beside the result file."
+            finding.repro, finding.repro_note = None, "The repro folder was not found next to results.json."
         elif root.resolve() != out.resolve():
             for file in [*folder.rglob("*"), folder.with_name(f"{folder.name}.zip")]:
-                # What make_model.py made there since may hold a licensed vocabulary.
+                # A model that make_model.py has built there may hold a licensed vocabulary.
                 if file.is_file() and not file.is_symlink() and folder / MADE not in file.parents:
                     write_atomically(out / file.relative_to(root), file.read_bytes())

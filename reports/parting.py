@@ -1,4 +1,4 @@
-"""Where two texts or id lists part, with their tokens spelled out."""
+"""Describes where an expected and an actual value differ."""
 
 import json
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from typing import Any
 
 from llm_conformance.reports.text import shortened
 
-MOST_IDS = 6
-MOST_CHARACTERS = 40
+MAX_IDS_SHOWN = 6
+MAX_CHARACTERS_SHOWN = 40
 
 
 def is_ids(value: Any) -> bool:
@@ -17,44 +17,79 @@ def is_ids(value: Any) -> bool:
 
 
 def comparable(expected: Any, actual: Any) -> bool:
+    """Whether both are texts, or both are id lists."""
     return (is_ids(expected) and is_ids(actual)) or (isinstance(expected, str) and isinstance(actual, str))
 
 
-def shared(one: Any, other: Any) -> int:
-    """How many items both begin with."""
-    return sum(1 for _ in takewhile(bool, map(eq, one, other)))
+def shared(first: Any, second: Any) -> int:
+    """The length of the common prefix."""
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
 
 
 def middles(expected: Any, actual: Any) -> tuple[int, Any, Any]:
-    """How much both begin with, and each without what both begin and end with."""
+    """The length of the common prefix, and both values without their common prefix and suffix."""
     start = shared(expected, actual)
     end = shared(expected[start:][::-1], actual[start:][::-1])
     return start, expected[start : len(expected) - end], actual[start : len(actual) - end]
 
 
 def spelled(value: Any, pieces: Mapping[str, str]) -> str:
-    """A value in a few words. Ids are followed by their tokens."""
+    """A short form of a value for use in a sentence. Token ids are followed by their text."""
     ids = [value] if type(value) is int else value
-    if not (ids and is_ids(ids) and all(str(id) in pieces for id in ids[:MOST_IDS])):
-        return shortened(json.dumps(value, ensure_ascii=False, default=str), 3 * MOST_CHARACTERS)
-    more = ", ..." * (len(ids) > MOST_IDS)
-    numbers = ", ".join(map(str, ids[:MOST_IDS])) + more
-    tokens = " ".join(json.dumps(pieces[str(id)], ensure_ascii=False) for id in ids[:MOST_IDS])
-    return f"{numbers if type(value) is int else f'[{numbers}]'} ({tokens})"
+    if not (ids and is_ids(ids) and all(str(id) in pieces for id in ids[:MAX_IDS_SHOWN])):
+        return shortened(json.dumps(value, ensure_ascii=False, default=str), 3 * MAX_CHARACTERS_SHOWN)
+    numbers = ", ".join(map(str, ids[:MAX_IDS_SHOWN]))
+    if len(ids) > MAX_IDS_SHOWN:
+        numbers += ", ..."
+    tokens = " ".join(json.dumps(pieces[str(id)], ensure_ascii=False) for id in ids[:MAX_IDS_SHOWN])
+    return f"{numbers} ({tokens})" if type(value) is int else f"[{numbers}] ({tokens})"
 
 
 def is_long(value: Any) -> bool:
-    return len(value) > (MOST_CHARACTERS if isinstance(value, str) else MOST_IDS)
+    return len(value) > (MAX_CHARACTERS_SHOWN if isinstance(value, str) else MAX_IDS_SHOWN)
 
 
 def parting(expected: Any, actual: Any, pieces: Mapping[str, str]) -> str:
-    """Empty unless they are two texts or id lists, and too long to take in at a glance."""
+    """A sentence on the first difference between two texts or id lists. Empty if both are short."""
     if not (comparable(expected, actual) and expected != actual and any(map(is_long, (expected, actual)))):
         return ""
-    start, *parts = middles(expected, actual)
-    text = isinstance(expected, str)
-    right, wrong = (spelled(each[:MOST_CHARACTERS], pieces) if each else "nothing" for each in parts)
-    before = expected[max(start - (12 if text else 2), 0) : start]
-    after = f", after {spelled(before, pieces)}" * bool(before)
-    unit = "character" if text else "token"
-    return f"They part at {unit} {start}{after}: {wrong} stands where {right} belongs."
+    start, expected_part, actual_part = middles(expected, actual)
+    unit, whole, context_length = (
+        ("character", "text", 12) if isinstance(expected, str) else ("token", "ids", 2)
+    )
+    where = f"First difference at {unit} {start}"
+    if context := expected[max(start - context_length, 0) : start]:
+        where += f", after {spelled(context, pieces)}"
+    wanted, got = (spelled(part[:MAX_CHARACTERS_SHOWN], pieces) for part in (expected_part, actual_part))
+    if start == len(actual):
+        return f"{where}: expected {wanted}, got the end of the {whole}."
+    if not actual_part:
+        return f"{where}: {wanted} is missing."
+    if not expected_part:
+        return f"{where}: got an extra {got}."
+    return f"{where}: expected {wanted}, got {got}."
+
+
+def nested_difference(expected: Any, actual: Any, path: str = "") -> str:
+    """A sentence on the first item in which two dicts or lists differ. Empty if they cannot be paired."""
+    if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
+        items = [(f"{path}[{json.dumps(key)}]", expected[key], actual[key]) for key in expected]
+    elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        items = [(f"{path}[{index}]", item, actual[index]) for index, item in enumerate(expected)]
+    elif path:
+        return f"Item {path} of the result is {spelled(actual, {})}, and should be {spelled(expected, {})}."
+    else:
+        return ""
+    return next((nested_difference(wanted, got, at) for at, wanted, got in items if wanted != got), "")
+
+
+def readable_values(expected: Any, actual: Any, pieces: Mapping[str, str]) -> dict[str, Any]:
+    """Both values by name if a reader can compare them unaided: two different texts, or two lists of tokens.
+
+    Other values, such as counts, bounds and logit errors, make sense only in the words of the summary.
+    """
+    if not comparable(expected, actual) or expected == actual:
+        return {}
+    if is_ids(expected) and not all(str(id) in pieces for id in expected + actual):
+        return {}
+    return {"expected": expected, "actual": actual}

@@ -14,7 +14,7 @@ from llm_conformance.reports.text import printable
 
 
 class Progress(AbstractContextManager["Progress"]):
-    """A bar on a terminal, and in a log a line for each model on each runtime."""
+    """Draws a bar on a terminal. In a log, it prints one line for each model and runtime."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True)
@@ -34,7 +34,7 @@ class Progress(AbstractContextManager["Progress"]):
         self._bar.start()
 
     def expect(self, runtimes: Iterable[str]) -> None:
-        """Give the runtime of each cell."""
+        """`runtimes` has one name for each planned cell."""
         self._left = Counter(runtimes)
 
     def advance(self, result: Result, total: int) -> None:
@@ -42,7 +42,7 @@ class Progress(AbstractContextManager["Progress"]):
         self._failing += result.status is Status.FAIL
         doing = printable(f"{result.model} on {result.runtime}")
         left = ", ".join(f"{runtime} {count}" for runtime, count in self._left.items()) or "nothing"
-        state = f"{self._failing} failing; " * bool(self._failing) + f"left: {left}"
+        state = f"{self._failing} failing; left: {left}" if self._failing else f"left: {left}"
         self._bar.update(
             self._task, advance=1, total=total, description=f"{doing}: {result.property}\n{state}"
         )

@@ -15,8 +15,8 @@ from llm_conformance.reports.page import page
 from llm_conformance.reports.results import Run
 
 PAGE = "report.html"
-# How each of our files begins. A file of that name which begins otherwise is someone else's.
-BEGINNINGS = {
+# How each of our files begins. A file of the same name that begins differently is not ours.
+FILE_HEADERS = {
     RESULTS: rf'\{{\s*"format":\s*{FORMAT},\s*"(partial|results)"',
     PAGE: r'<!doctype html>\s*<html lang="en" data-generator="llm-conformance">',
     "summary.md": rf"{markdown.TITLE}\n\n(\d+ \w+|no results)[^\n]* cases\.",
@@ -27,7 +27,7 @@ BEGINNINGS = {
 def check_out(out: Path) -> None:
     """Raises UsageError unless a run can write here without replacing a file that is not ours."""
     with _writing(out):
-        for name, beginning in BEGINNINGS.items():
+        for name, beginning in FILE_HEADERS.items():
             if (out / name).exists():
                 with (out / name).open(encoding="utf-8", errors="replace") as stream:
                     start = stream.read(400)
@@ -46,8 +46,8 @@ def save(run: Run, out: Path) -> None:
         # `partial` comes first, where a person who opens the file sees it.
         content = {"format": FORMAT, "partial": run.partial, **asdict(run)}
         write_atomically(out / RESULTS, to_json(content), durable=True)
-        if run.partial:  # should this run be killed, the views of the one before must not pass for its own
-            for name in BEGINNINGS.keys() - {RESULTS}:
+        if run.partial:  # if this run is killed, the previous reports must not be mistaken for its own
+            for name in FILE_HEADERS.keys() - {RESULTS}:
                 (out / name).unlink(missing_ok=True)
 
 

@@ -34,7 +34,7 @@ SYSTEM_FOLDERS = ("bin", "dev", "etc", "lib", "proc", "sys", "usr")
 
 
 def without_keys(value: T, keys: Mapping[str, str]) -> T:
-    """`keys` has each key under the environment variable that holds it, whose name takes its place."""
+    """Replaces each API key with the name of its environment variable. `keys` maps the names to the keys."""
     for variable, key in keys.items():
         value = _map_texts(value, _key_remover(key, f"${variable}"))
     return value
@@ -45,7 +45,7 @@ def _key_remover(key: str, label: str) -> Callable[[str], str]:
     plain_key = _decoded(key)
     size = min(KEY_FRAGMENT, len(plain_key))
     forms = [plain_key]
-    if size == KEY_FRAGMENT:  # the key as it is differs where it holds something that looks encoded
+    if size == KEY_FRAGMENT:  # the raw key differs from `plain_key` if a part of it looks encoded
         forms += [key.replace("\\", ""), os.fsencode(key).hex(), *_in_base64(os.fsencode(key))]
         forms.append(re.sub(r"\d+", "d+", plain_key))  # as the pattern of a suggested ledger entry has it
     fragments = {form[start : start + size] for form in forms for start in range(len(form) - size + 1)}
@@ -69,7 +69,7 @@ def _key_remover(key: str, label: str) -> Callable[[str], str]:
                 text = text[: spans[start][0]] + label + text[spans[end - 1][1] :]
         return text
 
-    # What is shorter still is a placeholder for a server that wants no key.
+    # A shorter key is only a placeholder, for a server that needs none.
     return remove if size >= 4 else str
 
 
@@ -85,7 +85,7 @@ def _decoded(text: str) -> str:
 
 
 def _in_base64(key: bytes) -> list[str]:
-    """What precedes the key decides which of three forms it takes."""
+    """A key has three base64 forms, depending on how many bytes precede it."""
     return [base64.b64encode(key[start:]).decode().rstrip("=") for start in range(3)]
 
 
@@ -103,7 +103,7 @@ def public_name(name: str) -> str:
 
 
 def without_paths(value: T, labels: Mapping[str, str]) -> T:
-    """`labels` say what to call the paths that are known. Any other of this machine gets its public name."""
+    """Replaces each path in `labels` with its label, and any other local path with its public name."""
     longest_first = sorted(labels, key=len, reverse=True)
     known = re.compile(f"{PATH_START}(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'}){PATH_END}")
 
@@ -111,14 +111,16 @@ def without_paths(value: T, labels: Mapping[str, str]) -> T:
         if "/" not in text:
             return text
         text = known.sub(lambda found: labels[found[0]], text)
-        return ANY_PATH.sub(lambda found: public_name(found[0]) if _is_users(found[0]) else found[0], text)
+        return ANY_PATH.sub(
+            lambda found: public_name(found[0]) if _is_local_path(found[0]) else found[0], text
+        )
 
     # An input was generated, so it holds no path of the user's, and it must replay as it is.
     return _map_texts(value, remove, keep="input")
 
 
-def _is_users(path: str) -> bool:
-    """As opposed to a route such as /v1/chat/completions."""
+def _is_local_path(path: str) -> bool:
+    """Whether this is a file path of the user's, and not a route such as /v1/chat/completions."""
     _, top, second, *_ = path.split("/")
     return top in ("home", "Users") or (top not in SYSTEM_FOLDERS and is_folder(f"/{top}/{second}"))
 

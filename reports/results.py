@@ -1,5 +1,6 @@
 """The content of results.json."""
 
+import builtins
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -9,7 +10,7 @@ from typing import Any
 from llm_conformance.reports.text import first_sentence
 
 FILES = "files"  # the runtime of the cells that judge a model's files alone
-# How the note begins that stands in the place of `fixed` while the runtime is red.
+# The start of the note that replaces the status `fixed` while the runtime has other failures. It is stored.
 NO_FIX = "No fix is claimed"
 
 
@@ -51,10 +52,10 @@ class Finding:
     repro: str | None = None  # the bundle's folder, relative to the folder of results.json
     status: Status = Status.FAIL  # fail, known or warn
     severity: Severity = Severity.MEDIUM
-    kind: str = ""
-    claim: str = ""  # which part of the property
-    ways: list[str] = field(default_factory=list)  # the calls that show it; the repro makes the first
-    count: int = 1  # how many inputs failed in this manner
+    kind: str = ""  # the symptom, such as "drops text", "raises KeyError" or "crash"
+    claim: str = ""  # the label of the property's check that failed
+    ways: list[str] = field(default_factory=list)  # the pipelines that fail; the repro runs the first
+    count: int = 1  # how many inputs failed in the same way
     known: dict[str, Any] | None = None  # the ledger entry's id, reason, upstream, stance and basis
     pieces: dict[str, str] = field(default_factory=dict)  # the text of each token id above
     reproduced: bool | None = None  # whether repro.py showed the fault; None: it was not run
@@ -62,22 +63,27 @@ class Finding:
     repro_note: str = ""  # why there is no bundle, or why its script did not reproduce
     call: str = ""  # the runtime's own function or route
     effect: str = ""  # why it matters, unless the summary says so
-    narrowed: list[str] = field(default_factory=list)  # what experiments showed of its cause
-    marks: list[str] = field(default_factory=list)  # what it does, in terms that hold under any seed
+    narrowed: list[str] = field(default_factory=list)  # what experiments showed about its cause
+    marks: list[str] = field(default_factory=list)  # its symptom, in terms that do not depend on the seed
     # The size of the failure on each of a sample of the cases, by their ids. Infinity is "inf" once stored.
     failing: dict[str, float | str] = field(default_factory=dict)
     in_baseline: bool = False
-    entry: str = ""  # a ledger entry for it, as TOML
+    entry: str = ""  # a suggested ledger entry for it, as TOML
     fix: dict[str, Any] | None = None  # the `edits` that --fix makes, and what that `assumes`
 
     @property
     def words(self) -> str:
-        """The ledger's, which name the cause, or else its own."""
+        """The ledger entry's description, which names the cause, or else the summary."""
         return self.known["reason"] if self.known else self.summary
 
     @property
     def headline(self) -> str:
         return first_sentence(self.words)
+
+    @property
+    def is_exception(self) -> bool:
+        """Whether the call raised, crashed or hung. `actual` is then the error message."""
+        return self.kind.startswith(("raises", "crash", "hang"))
 
 
 @dataclass
@@ -111,19 +117,25 @@ class Result:
     notes: list[str] = field(default_factory=list)  # stand-ins and documented limits
     stale: list[str] = field(default_factory=list)  # ledger entries whose pinned input passed
     model_revision: str | None = None  # the commit of a hub model
-    # Where a finding is in no ledger: the ids of those cases of the same sample that held.
+    # The ids of the sampled cases that held. Stored only if the cell has a finding that is in no ledger.
     held_inputs: list[str] = field(default_factory=list)
     outcomes: Outcomes | None = None  # None: nothing ran, or the file is from a release that did not count
+
+    @builtins.property  # the field `property` hides the decorator
+    def main_finding(self) -> Finding | None:
+        """The most severe of the findings that give the cell its status."""
+        findings = [finding for finding in self.findings if finding.status is self.status]
+        return next(iter(by_severity(findings)), None)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Result":
         status = Status(data["status"])
-        usual = status if status in (Status.KNOWN, Status.WARN) else Status.FAIL
+        default_status = status if status in (Status.KNOWN, Status.WARN) else Status.FAIL
         findings = [
             _build(
                 Finding,
                 found,
-                status=Status(found.get("status", usual)),
+                status=Status(found.get("status", default_status)),
                 severity=Severity(found.get("severity", Severity.MEDIUM)),
             )
             for found in data["findings"]
@@ -145,8 +157,12 @@ class Run:
         return _build(cls, data, results=[Result.from_json(each) for each in data["results"]])
 
 
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity.rank)
+
+
 def runtime_label(result: Result) -> str:
-    """With its version, which the model's own files do not have."""
+    """The runtime's name and version. The pseudo-runtime `files` has no version."""
     return (
         result.runtime
         if result.runtime == FILES
@@ -155,7 +171,7 @@ def runtime_label(result: Result) -> str:
 
 
 def stance_of(finding: Finding) -> str:
-    """What upstream takes a known fault for, and where it shows that."""
+    """Whether upstream regards a known fault as a bug or as intended, with the evidence for that."""
     known = finding.known or {}
     return ": ".join(filter(None, [known.get("stance"), known.get("basis")]))
 
@@ -169,6 +185,7 @@ def totals(results: list[Result]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in Status if counts[status]) or "no results"
 
 
-def _build(kind: Any, data: dict[str, Any], **parsed: Any) -> Any:
-    """Keys that a later release has added are left out."""
-    return kind(**{each.name: data[each.name] for each in fields(kind) if each.name in data} | parsed)
+def _build(cls: Any, data: dict[str, Any], **parsed: Any) -> Any:
+    """Builds a dataclass from JSON, ignoring keys that a later release has added."""
+    names = [declared.name for declared in fields(cls)]
+    return cls(**{name: data[name] for name in names if name in data} | parsed)

@@ -1,206 +1,223 @@
-"""A run as the terminal shows it: what is new, a line for each known fault, then the matrix."""
+"""The terminal report: new faults, a table by runtime, and one line on coverage. `-v` adds the details."""
 
-import json
 import os
 import shlex
 import shutil
 import textwrap
-from collections import Counter, defaultdict
 from io import StringIO
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from llm_conformance.reports import coverage
 from llm_conformance.reports.causes import Cause, causes
-from llm_conformance.reports.parting import parting
-from llm_conformance.reports.results import FILES, Finding, Result, Run, Status, runtime_label
-from llm_conformance.reports.text import printable, shortened
+from llm_conformance.reports.comparison import RuntimeSummary, compare_runtimes
+from llm_conformance.reports.evidence import evidence_of
+from llm_conformance.reports.results import FILES, Result, Run, Severity, Status, runtime_label, totals
+from llm_conformance.reports.terminal_matrix import STATUS_STYLES, print_matrices
+from llm_conformance.reports.text import counted, printable, shortened
 
-STYLES = {
-    Status.FAIL: "bold red",
-    Status.ERROR: "bold magenta",
-    Status.KNOWN: "yellow",
-    Status.FIXED: "bold cyan",
-    Status.WARN: "yellow",
-    Status.PASS: "green",
-    Status.MISSING: "dim",
-    Status.UNSUPPORTED: "dim",
-}
-MOST_MATRICES = 6  # more models than this become the rows of one table
-LONGEST_VALUE = 300
-MOST_ENTRIES = 6
+SEVERITY_STYLES = {Severity.HIGH: "bold red", Severity.MEDIUM: "yellow", Severity.LOW: "dim"}
+# These two keep a passing run on one screen.
+MAX_WARNING_LINES = 14
+MAX_FAULT_LINES_IN_TABLE = 18
+MAX_LEDGER_ENTRIES = 6
 
 
 def headline(result: Result) -> str:
     """One line on why a cell did not pass."""
-    own = [finding.summary for finding in result.findings if finding.status is result.status]
-    detail = own[0] if own else result.reason or ", ".join(result.stale)
+    finding = result.main_finding
+    detail = finding.summary if finding else result.reason or ", ".join(result.stale)
     return printable(f"{result.status}: {detail}").partition("\n")[0]
 
 
-def render(run: Run, out: Path, verdict: str, colour: bool) -> str:
-    text = StringIO()
+def render(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = False) -> str:
+    """`verdict` is the reason for a failing exit status, where the counts do not show it."""
+    output = StringIO()
     width = shutil.get_terminal_size((140, 0)).columns
     console = Console(
-        file=text, force_terminal=colour, width=width, highlight=False, markup=False, emoji=False
+        file=output, force_terminal=colour, width=width, highlight=False, markup=False, emoji=False
     )
-    found = causes(run.results)
-    accepted = [each for each in found if each.finding.status is Status.KNOWN or each.finding.in_baseline]
-    for cause in found:
-        if cause not in accepted:
-            _print_cause(console, cause, out)
-    if accepted:
-        console.print("\nKnown, with the details and the scripts in the page:")
-    for cause in accepted:
-        _print_known(console, cause)
-    by_model = defaultdict(list)
-    for result in run.results:
-        by_model[result.model].append(result)
-    # A model that could not be had gets its one message, not a matrix full of it.
-    shown = {model: cells for model, cells in by_model.items() if any(r.runtime_version for r in cells)}
-    if len(shown) > MOST_MATRICES:
-        _print_matrix(console, "", [cell for cells in shown.values() for cell in cells], "model")
-    else:
-        for model, cells in shown.items():
-            _print_matrix(console, model, cells, "property")
-    _print_remarks(console, run.results)
-    counts = Counter(result.status for result in run.results)
-    totals = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    faults = causes(run.results)
+    unlisted = [f for f in faults if f.finding.status is not Status.KNOWN and not f.finding.in_baseline]
+    new = [fault for fault in unlisted if fault.finding.status is Status.FAIL]
+    warnings = [fault for fault in unlisted if fault.finding.status is Status.WARN]
+    if not verbose:
+        warnings = _warnings_that_fit(warnings, width)
+
+    for fault in new + warnings:
+        _print_fault(console, fault, out, verbose)
+    if new:
+        _print_next_steps(console, new, verbose)
+    _print_runtime_table(console, compare_runtimes(run.results, faults), new + warnings, verbose)
+    if verbose:
+        print_matrices(console, run.results)
+    # When a run fails because it judged too little, the reader needs the reasons without asking.
+    has_error = any(result.status is Status.ERROR for result in run.results)
+    judged_too_little = bool(verdict) and not (new or has_error or run.partial or run.settings.get("strict"))
+    _print_remarks(console, run.results, all_reasons=verbose or judged_too_little, notes=verbose)
     if run.results:
-        cases = sum(result.cases for result in run.results)
-        console.print(printable(f"\n{coverage.judged(run.results)}"), soft_wrap=True)
-        others = sum(sum(each.outcomes.not_judged.values()) for each in run.results if each.outcomes)
-        counted = f"{cases:,} cases and {others:,} not judged" if others else f"{cases:,} cases"
-        console.print(f"{totals}; {counted}, seed {run.settings.get('seed')}.", style="bold")
-        console.print(
-            printable(f"Results: {_short(out / 'report.html')}, and results.json beside it"), soft_wrap=True
-        )
-    if new := sum(each.finding.status is Status.FAIL for each in found):
-        console.print(f"{new} new fault{'s' * (new > 1)}, at the top.", style="bold red")
+        _print_totals(console, run, out, verbose)
+    if new:
+        console.print(f"{counted(len(new), 'new fault')}, described at the top.", style="bold red")
     if verdict:
         console.print(printable(verdict), style="bold red", soft_wrap=True)
-    return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
+    return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 
-def _print_matrix(console: Console, title: str, results: list[Result], row_field: str) -> None:
-    """A cell shows the worst status of the results that fall in it."""
-    cells: dict[tuple[str, tuple[str, str]], Status] = {}
-    for result in sorted(results, key=lambda result: list(Status).index(result.status)):
-        column = (result.runtime, result.runtime_version or "")
-        cells.setdefault((getattr(result, row_field), column), result.status)
-    rows = list(dict.fromkeys(getattr(result, row_field) for result in results))
-    columns = list(dict.fromkeys((result.runtime, result.runtime_version or "") for result in results))
-    room = console.width - max(map(len, [title[:30], *rows]))
-    while columns:  # as many columns at a time as fit
-        count = 1
-        while count < len(columns) and sum(max(*map(len, c), 7) + 2 for c in columns[: count + 1]) <= room:
-            count += 1
-        table = Table(box=None, pad_edge=False)
-        table.add_column(Text(printable(title), overflow="fold"), max_width=max(30, *map(len, rows)))
-        for name, version in columns[:count]:
-            table.add_column(Text(printable(f"{name}\n{version}")))
-        for row in rows:
-            table.add_row(Text(printable(row)), *[_status(cells.get((row, c))) for c in columns[:count]])
-        console.print()
-        console.print(table)
-        columns = columns[count:]
+def _description(fault: Cause) -> str:
+    finding = fault.finding
+    return printable(" ".join(filter(None, [finding.summary, *finding.narrowed, finding.effect])))
 
 
-def _status(status: Status | None) -> Text:
-    if status is None:
-        return Text("")
-    return Text("-" if status is Status.UNSUPPORTED else status, STYLES[status])
+def _warnings_that_fit(warnings: list[Cause], width: int) -> list[Cause]:
+    """The others get at most one line, in the table."""
+    lines = 0
+    for index, warning in enumerate(warnings):
+        paragraphs = _description(warning).split("\n")
+        lines += 2 + sum(len(textwrap.wrap(text, max(width - 4, 1))) or 1 for text in paragraphs)
+        if lines > MAX_WARNING_LINES:
+            return warnings[:index]
+    return warnings
 
 
-def _print_cause(console: Console, cause: Cause, out: Path) -> None:
-    result, finding = cause.result, cause.finding
+def _print_fault(console: Console, fault: Cause, out: Path, verbose: bool) -> None:
+    result, finding = fault.result, fault.finding
+    is_warning = finding.status is Status.WARN
     where = f"  {result.property}  {runtime_label(result)}  {result.model}"
+    if is_warning:
+        where += "  (warning)"
     console.print()
     console.print(
-        Text.assemble((finding.status.upper(), STYLES[finding.status]), printable(where)), soft_wrap=True
-    )
-    note = " ".join(filter(None, [finding.summary, *finding.narrowed, finding.effect]))
-    console.print(Padding(Text(printable(note)), (0, 2)))
-    parts = parting(finding.expected, finding.actual, finding.pieces) * (
-        not finding.kind.startswith("raises")
-    )
-    others = [f"{each.result.property} of {each.result.model}" for each in cause.sightings[1:]]
-    others = [each.removesuffix(f" of {result.model}") for each in dict.fromkeys(others)]
-    rows = {
-        "call": finding.call * (finding.call not in note),
-        "input": _value(finding.input, finding)
-        + (f"  (one of {finding.count:,})" if finding.count > 1 else ""),
-        "expected": _value(finding.expected, finding),
-        "actual": _value(finding.actual, finding),
-        "parting": parts * (parts not in note),
-        "also in": shortened(", ".join(each for each in others if each != result.property), LONGEST_VALUE),
-        "fix": "--fix DIR writes the corrected file." * bool(finding.fix),
-        "repro": finding.repro
-        and shlex.join([_short(out / finding.repro / "repro.py"), *finding.repro_arguments]),
-        "note": finding.repro_note,
-    }
-    for name, value in rows.items():
-        if value:
-            console.print(Text.assemble((f"  {name:9}", "dim"), printable(value)), soft_wrap=True)
-    if entries := list(dict.fromkeys(each.finding.entry for each in cause.sightings if each.finding.entry)):
-        advice = (
-            "If it is not yours to mend"
-            if result.runtime == FILES
-            else "Run the script, and report it upstream. Till it is mended"
-        )
-        console.print(
-            f"  {advice}, accept it with --baseline, or with this in a ledger for --known:", soft_wrap=True
-        )
-        console.print(
-            textwrap.indent(printable("\n".join(entries[:MOST_ENTRIES]).rstrip()), "    "),
-            style="dim",
-            soft_wrap=True,
-        )
-
-        if entries[MOST_ENTRIES:]:
-            console.print(
-                f"  results.json has {len(entries) - MOST_ENTRIES} more entries, for its other cells."
-            )
-
-
-def _print_known(console: Console, cause: Cause) -> None:
-    known = cause.finding.known or {}
-    where = f"{cause.result.runtime}  {', '.join(cause.properties)}"
-    said = f"  {where}: {shortened(cause.finding.headline, 160)} [{known.get('id', 'in the baseline')}]"
-    link = f" {known['upstream']}" if known.get("upstream") else ""
-    console.print(
-        Text.assemble(("KNOWN", STYLES[Status.KNOWN]), printable(said + link).replace("\n", " ")),
+        Text.assemble((fault.severity.upper(), SEVERITY_STYLES[fault.severity]), printable(where)),
         soft_wrap=True,
     )
+    console.print(Padding(Text(_description(fault)), (0, 2)))
+    if is_warning and not verbose:
+        return
+    for name, value in _detail_rows(fault, out):
+        console.print(Text.assemble((f"  {name:11}", "dim"), printable(value)), soft_wrap=True)
+    if verbose:
+        _print_ledger_entries(console, fault)
 
 
-def _value(value: Any, finding: Finding) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    if isinstance(value, list) and value and all(str(id) in finding.pieces for id in value):
-        text += "  " + " ".join(json.dumps(finding.pieces[str(id)], ensure_ascii=False) for id in value)
-    return text if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + " ..."
+def _detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
+    result, finding = fault.result, fault.finding
+    rows = list(evidence_of(finding).items())
+    if finding.call not in finding.summary:
+        rows.insert(0, ("call", finding.call))
+    if finding.count > 1:
+        rows.append(("failed on", f"{finding.count:,} inputs"))
+    other_cells = dict.fromkeys(
+        cell.property if cell.model == result.model else f"{cell.property} of {cell.model}"
+        for cell in (sighting.result for sighting in fault.sightings)
+        if cell is not result
+    )
+    rows.append(("also in", shortened(", ".join(other_cells))))
+    if finding.fix:
+        rows.append(("fix", "Add --fix DIR to get a corrected copy of the file."))
+    if finding.repro:
+        script = _relative_if_inside(out / finding.repro / "repro.py")
+        rows.append(("repro", shlex.join([script, *finding.repro_arguments])))
+    rows += [("note", note) for note in [finding.repro_note, *result.notes]]
+    return [(name, value) for name, value in rows if value]
 
 
-def _print_remarks(console: Console, results: list[Result]) -> None:
-    """Stand-ins, stale ledger entries, and what was not judged: each said once."""
-    remarks = dict.fromkeys(("note", note) for result in results for note in result.notes)
-    for result in results:
-        for entry in result.stale:
-            remarks["fixed", f"The ledger entry {entry} no longer fails on {result.runtime_version}."] = None
-    several = len({result.model for result in results}) > 1
-    for each in coverage.omissions(results):
-        where = each.where + f", for {each.models}" * several
-        remarks["-" if each.label == Status.UNSUPPORTED else each.label, f"{each.reason}  [{where}]"] = None
+def _print_ledger_entries(console: Console, fault: Cause) -> None:
+    entries = list(dict.fromkeys(filter(None, (sighting.finding.entry for sighting in fault.sightings))))
+    if not entries:
+        return
+    console.print("  To accept this fault, save this in a file and pass it to --known:", soft_wrap=True)
+    text = printable("\n".join(entries[:MAX_LEDGER_ENTRIES]).rstrip())
+    console.print(textwrap.indent(text, "    "), style="dim", soft_wrap=True)
+    if len(entries) > MAX_LEDGER_ENTRIES:
+        console.print(f"  results.json has the entries for {len(entries) - MAX_LEDGER_ENTRIES} more cells.")
+
+
+def _print_next_steps(console: Console, new: list[Cause], verbose: bool) -> None:
+    steps = []
+    if any(fault.result.runtime == FILES for fault in new):
+        steps.append("Correct the model's files as described above.")
+    if any(fault.result.runtime != FILES for fault in new):
+        steps.append("Run a runtime fault's repro script, and attach it to a report to that runtime.")
+    entries = "the ledger entries above" if verbose else "the ledger entries that -v prints"
+    steps.append(f"To accept faults for now, pass a copy of results.json to --baseline, or use {entries}.")
     console.print()
-    for label, remark in remarks:
-        style = STYLES[Status(label)] if label in list(Status) else "dim"
-        console.print(Text.assemble((f"{label:8}", style), printable(remark)), soft_wrap=True)
+    console.print(Text.assemble(("What to do: ", "bold"), " ".join(steps)))
 
 
-def _short(path: Path) -> str:
+def _print_runtime_table(
+    console: Console, runtimes: list[RuntimeSummary], described: list[Cause], verbose: bool
+) -> None:
+    """Each runtime's row is followed by its worst faults, except those that are `described` above."""
+    runtimes = [runtime for runtime in runtimes if runtime.judged or runtime.faults]
+    if not runtimes:
+        return
+    width = max(len("Runtime"), *(len(printable(runtime.label)) for runtime in runtimes))
+    console.print()
+    console.print(f"{'Runtime':{width}}  Cells judged  High  Medium  Low", style="bold", soft_wrap=True)
+    with_faults = sum(bool(runtime.faults) for runtime in runtimes)
+    limit = None if verbose else max(1, MAX_FAULT_LINES_IN_TABLE // max(1, with_faults))
+    for runtime in runtimes:
+        row = Text(f"{printable(runtime.label):{width}}  {f'{runtime.judged}/{len(runtime.cells)}':>12}")
+        for severity in Severity:
+            count = runtime.count(severity)
+            row.append(f"  {count or '-':>{len(severity)}}", SEVERITY_STYLES[severity] if count else "dim")
+        console.print(row, soft_wrap=True)
+        for fault in [fault for fault in runtime.faults if fault not in described][:limit]:
+            _print_fault_line(console, fault, verbose)
+
+
+def _print_fault_line(console: Console, fault: Cause, verbose: bool) -> None:
+    finding, known = fault.finding, fault.finding.known or {}
+    properties = ", ".join(fault.properties) if verbose else fault.result.property
+    if finding.in_baseline:
+        properties += " (in the baseline)"
+    elif finding.status is Status.WARN:
+        properties += " (warning)"
+    text = f"{properties}: {finding.headline}"
+    if verbose and known:
+        text += f" [{known['id']}] {known.get('upstream') or ''}"
+    line = Text.assemble(
+        (f"  {fault.severity:7}", SEVERITY_STYLES[fault.severity]), printable(text).replace("\n", " ")
+    )
+    if not verbose:
+        line.truncate(console.width, overflow="ellipsis")
+    console.print(line, soft_wrap=True)
+
+
+def _print_remarks(console: Console, results: list[Result], all_reasons: bool, notes: bool) -> None:
+    """Errors, missing runtimes and stale ledger entries are always shown. Each remark is printed once."""
+    remarks = [("note", note) for result in results for note in result.notes] if notes else []
+    has_several_models = len({result.model for result in results}) > 1
+    for omission in coverage.omissions(results):
+        if all_reasons or omission.label in (Status.ERROR, Status.MISSING):
+            where = f"{omission.where}, for {omission.models}" if has_several_models else omission.where
+            remarks.append((omission.label, f"{omission.reason}  [{where}]"))
+    remarks += [
+        (Status.FIXED, f"The known fault {entry} no longer occurs in {runtime_label(result)}.")
+        for result in results
+        for entry in result.stale
+    ]
+    if remarks:
+        console.print()
+    width = max((len(label) for label, _ in remarks), default=0)
+    for label, remark in dict.fromkeys(remarks):
+        style = STATUS_STYLES.get(label, "dim")
+        console.print(Text.assemble((f"{label:{width}}  ", style), printable(remark)), soft_wrap=True)
+
+
+def _print_totals(console: Console, run: Run, out: Path, verbose: bool) -> None:
+    console.print()
+    console.print(coverage.summary_line(run.results), soft_wrap=True)
+    console.print(printable(f"{totals(run.results)}; seed {run.settings.get('seed')}."), style="bold")
+    console.print(printable(f"Full report: {_relative_if_inside(out / 'report.html')}"), soft_wrap=True)
+    if not verbose:
+        console.print("-v shows every fault and cell, what was not tested, and any stand-in models.")
+
+
+def _relative_if_inside(path: Path) -> str:
+    """The path relative to the current folder, if it is inside that."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,4 +1,4 @@
-"""Makes a model's text safe to show."""
+"""Text helpers for reports, including those that make a model's or a server's text safe to show."""
 
 import json
 import re
@@ -10,19 +10,24 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def shortened(text: str, longest: int = 300) -> str:
-    return text if len(text) <= longest else text[:longest] + " ..."
+def shortened(text: str, max_length: int = 300) -> str:
+    return text if len(text) <= max_length else text[:max_length] + " ..."
 
 
-def quoted(value: Any, longest: int = 300) -> str:
+def quoted(value: Any, max_length: int = 300) -> str:
     """A value as one printable line of JSON."""
-    return printable(shortened(json.dumps(value, ensure_ascii=False), longest))
+    return printable(shortened(json.dumps(value, ensure_ascii=False), max_length))
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 cell" and "1,200 cells"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def web_link(address: str | None) -> str | None:
-    """A ledger or a result file can come from anyone, and must not link to `javascript:`."""
-    plain = address and address.isprintable() and not set(address) & set(' <>"`|')
-    return address if address and plain and address.startswith(("https://", "http://")) else None
+    """The address if it is a plain http(s) URL. A ledger from someone else must not link to `javascript:`."""
+    is_plain = address and address.isprintable() and not set(address) & set(' <>"`|')
+    return address if address and is_plain and address.startswith(("https://", "http://")) else None
 
 
 def first_sentence(text: str) -> str:

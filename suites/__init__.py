@@ -1,6 +1,6 @@
 """The properties. The harness finds their rules in every test_*.py below here."""
 
-# The order of reports, and of the sentences of a property's rule. Any other comes last.
+# The order of suites in reports, and of the folders whose rules describe a property. Others come last.
 SUITES = (
     *("roundtrip", "agreement", "special", "pad", "chat", "weights"),
     *("cache", "generate", "serve", "tools", "base"),
@@ -9,7 +9,7 @@ FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "files", "base")
 
 
 def judges_tokenizer(property: str, files: bool) -> bool:
-    """A whole run is not green unless such a cell was judged."""
+    """Whether this property reads the tokenizer. A full run passes only if one such cell was judged."""
     if files and property == "special.ids":
         return False  # it can compare two configs without a tokenizer
     return property.startswith(

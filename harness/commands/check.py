@@ -9,7 +9,7 @@ from unittest import mock
 
 from llm_conformance.harness import options
 
-MANY = 16  # each process may come to hold a gigabyte
+MAX_PROCESSES = 16  # each can grow to a gigabyte
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", nargs="+", metavar="MODEL", help="a profile, a folder, a hub id, a .gguf file or tiny:ARCH"
     )
     options.add_arguments(parser.add_argument)
-    parser.add_argument("--strict", action="store_true", help="warn, known and fixed fail too")
+    parser.add_argument(
+        "--strict", action="store_true", help="also fail on the statuses warn, known and fixed"
+    )
+    parser.add_argument(
+        "--verbose", "-v", action="store_true", help="also print the matrix, all reasons and ledger entries"
+    )
     parser.add_argument(
         "--jobs",
         "-j",
@@ -34,12 +39,14 @@ def _jobs(value: str) -> str:
 
 
 def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
-    """A process takes all of one model in one runtime, so more than there are such pairs would be idle."""
+    """One process judges all cells of a model and runtime, so more processes than such pairs would idle."""
     jobs = arguments.jobs or ("1" if arguments.real_weights else "auto")  # two checkpoints may not fit
     runtimes = (
-        1 if getattr(arguments, "url", None) and not arguments.runtime else len(arguments.runtime) or MANY
+        1
+        if getattr(arguments, "url", None) and not arguments.runtime
+        else len(arguments.runtime) or MAX_PROCESSES
     )
-    pairs = MANY if "tiny:all" in arguments.model else len(arguments.model) * runtimes
+    pairs = MAX_PROCESSES if "tiny:all" in arguments.model else len(arguments.model) * runtimes
     if jobs == "1" or pairs == 1:
         return []
     count = ["logical", f"--maxprocesses={pairs}"] if jobs == "auto" else [jobs]
@@ -49,7 +56,7 @@ def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(KeyboardInterrupt):
         return _run(arguments)
-    # Interrupted before the run had replaced the last report, which must not pass for its own.
+    # Interrupted before the previous report was replaced. It must not be mistaken for this run's.
     from llm_conformance.reports.publish import publish
     from llm_conformance.reports.results import Run
 
@@ -73,7 +80,7 @@ def _run(arguments: argparse.Namespace) -> int:
             self.recorder.on_plan = progress.expect
 
     folder = str(plugin.SUITES_FOLDER)
-    # Nothing of the folder we are run in, or of the user's own pytest set-up, may take part.
+    # These flags keep out the current folder and the user's own pytest configuration.
     flags = [
         folder,
         f"--rootdir={folder}",
@@ -93,7 +100,8 @@ def _run(arguments: argparse.Namespace) -> int:
         plugin.__name__,
     ]
     flags += [f"--model={model}" for model in arguments.model] + options.as_flags(arguments)
-    flags += ["--strict"] * arguments.strict
+    if arguments.strict:
+        flags.append("--strict")
     flags += _xdist_flags(arguments)
     watcher = Watcher()
     environ = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTHONSAFEPATH": "1"}
@@ -104,9 +112,9 @@ def _run(arguments: argparse.Namespace) -> int:
             raise KeyboardInterrupt
         if recorder is None or status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
             return 2
-        print(plugin.summary(recorder, sys.stdout.isatty()), end="")
+        print(plugin.summary(recorder, sys.stdout.isatty(), arguments.verbose), end="")
     except KeyboardInterrupt:
         if watcher.recorder is None:
             raise
-        return 2  # what it has saved stays
+        return 2  # the partial results are already saved
     return recorder.status

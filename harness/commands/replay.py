@@ -1,7 +1,6 @@
 """`llm-conformance replay`: run a stored case on whatever is installed."""
 
 import argparse
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +9,20 @@ from llm_conformance.harness import options
 from llm_conformance.harness.privacy import keys_in_use
 from llm_conformance.harness.repro.stored import StoredCase, read_case
 from llm_conformance.harness.run.replay import Verdict, replay
+from llm_conformance.reports.evidence import evidence_of
 from llm_conformance.reports.redaction import without_keys
-from llm_conformance.reports.text import printable, shortened
+from llm_conformance.reports.text import printable, quoted
 
 EXIT = {Verdict.FIXED: 0, Verdict.FAILING: 1, Verdict.COULD_NOT_RUN: 2}
 
 
 def add_case_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("case", metavar="CASE", type=Path, help="a bundle: its folder, zip or case.json")
+    parser.add_argument("case", metavar="CASE", type=Path, help="a repro folder, its zip or its case.json")
     parser.add_argument("--model", help="the model, if it is no longer where the case says")
-    parser.add_argument("--gguf", metavar="FILE", help="likewise for the GGUF that was held against it")
-    parser.add_argument("--base", metavar="MODEL", help="likewise for the model that it was made from")
+    parser.add_argument(
+        "--gguf", metavar="FILE", help="the GGUF that it was compared with, if that has moved"
+    )
+    parser.add_argument("--base", metavar="MODEL", help="its base model, if that has moved")
     options.add_arguments(parser.add_argument, options.places())
 
 
@@ -45,13 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
     done = without_keys(replay(case, runtime, places), keys_in_use(places))
     where = " ".join(filter(None, [done.result.runtime, done.result.runtime_version]))
     lines = [f"{done.verdict}: {case.property} on {where}, {case.model} (found on {case.runtime_version})"]
-    values = {"input": case.input}
     if done.finding:
         lines.append(f"  {done.finding.summary}")
-        values |= {"expected": done.finding.expected, "actual": done.finding.actual}
-    lines += [
-        f"  {name:9}{shortened(json.dumps(value, ensure_ascii=False))}" for name, value in values.items()
-    ]
+    values = evidence_of(done.finding) if done.finding else {"input": quoted(case.input)}
+    lines += [f"  {name:11}{value}" for name, value in values.items()]
     if done.reason:
         lines.append(f"  {done.reason}")
         if not (case.model in PROFILES or case.model.startswith("tiny:") or done.result.runtime_version):

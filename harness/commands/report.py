@@ -1,10 +1,12 @@
-"""`llm-conformance report`: merge result files, and draw every view from them."""
+"""`llm-conformance report`: merge result files, and write every report from them."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.privacy import path_labels
+from llm_conformance.reports import terminal
 from llm_conformance.reports.coverage import judged_nothing
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file
@@ -12,7 +14,7 @@ from llm_conformance.reports.merge import RESULTS, gather_bundles, merge, read_r
 from llm_conformance.reports.publish import PAGE, check_out, publish
 from llm_conformance.reports.redaction import without_paths
 from llm_conformance.reports.results import Run, Status, totals
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,11 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="exit 1 on a new failure or a stale ledger entry, 2 if a job erred or is missing",
+        help="exit 1 on a new failure or a stale ledger entry, 2 if a job had an error or is missing",
     )
     parser.add_argument(
         "--expect", type=int, default=1, metavar="N", help="with --check, fewer result files than this exit 2"
     )
+    parser.add_argument("--verbose", "-v", action="store_true", help="also print the full terminal report")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,15 +43,17 @@ def run(arguments: argparse.Namespace) -> int:
         )
     check_out(out)
     try:
-        for file, each in runs.items():
-            gather_bundles(each, file.parent, out)
+        for file, job in runs.items():
+            gather_bundles(job, file.parent, out)
     except OSError as error:
-        raise UsageError(f"Cannot copy the bundles to {out}: {error}") from error
+        raise UsageError(f"Cannot copy the repro folders to {out}: {error}") from error
     merged = merge(runs.values())
     if not in_place:
         merged.settings["merged_files"] = len(runs)
     publish(without_paths(merged, path_labels(Options())), out)
-    print(f"{totals(merged.results)}, from {len(runs)} result file{'s' * (len(runs) > 1)}.")
+    if arguments.verbose:
+        print(terminal.render(merged, out, "", sys.stdout.isatty(), verbose=True), end="")
+    print(f"{totals(merged.results)}, from {counted(len(runs), 'result file')}.")
     problems = _problems(runs, arguments.expect)
     for _, problem in problems:
         print(printable(problem))
@@ -57,22 +62,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
-    """Each with its exit status. They are sought file by file, so that no job hides behind another."""
+    """(exit status, message) pairs. Each file is checked alone, so that one job cannot hide another."""
     problems = [(2, problem) for problem in shard_problems(runs.values())]
     if len(runs) < expected:
         problems.append((2, f"Expected {expected} result files."))
-    for file, each in runs.items():
-        original = next(other for other in runs if runs[other] == each)
-        statuses = [result.status for result in each.results]
-        stale = sorted({entry for result in each.results for entry in result.stale})
+    for file, job in runs.items():
+        original = next(other for other in runs if runs[other] == job)
+        statuses = [result.status for result in job.results]
+        stale = sorted({entry for result in job.results for entry in result.stale})
         found = [
             (Status.FAIL in statuses, 1, "has new failures"),
             (stale or Status.FIXED in statuses, 1, f"has stale ledger entries: {', '.join(stale)}"),
             (Status.ERROR in statuses, 2, "has cells that could not be judged"),
-            (each.unread, 2, f"judged no tokenizer property for {', '.join(each.unread)}"),
-            (original != file and "started" in each.settings, 2, f"is a copy of {original}"),
-            (each.partial, 2, "is partial: its run was cut short"),
-            (judged_nothing(each.results), 2, "judged nothing"),
+            (job.unread, 2, f"judged no tokenizer property for {', '.join(job.unread)}"),
+            (original != file and "started" in job.settings, 2, f"is a copy of {original}"),
+            (job.partial, 2, "is partial: its run was cut short"),
+            (judged_nothing(job.results), 2, "judged nothing"),
         ]
         problems += [(status, f"{file} {what}.") for holds, status, what in found if holds]
     return problems

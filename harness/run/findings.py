@@ -1,6 +1,5 @@
-"""Words a cell's faults as findings."""
+"""Turns the faults of a cell into findings: their wording, severity and baseline data."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from llm_conformance.harness.claim import Claim, Failure, plain_summary
 from llm_conformance.harness.ledger.suggestion import suggested_entry
 from llm_conformance.harness.outcomes import HELD
 from llm_conformance.harness.rules import LOADING, effect_of
-from llm_conformance.harness.run.narrowing import count_other_calls, narrowed
+from llm_conformance.harness.run.narrowing import count_other_calls, experiment_notes
 from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.evidence import case_id, finding_of
 from llm_conformance.harness.search.triage import Fault
@@ -18,52 +17,64 @@ from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.faults import is_new
-from llm_conformance.reports.results import Finding, Result, Status
+from llm_conformance.reports.results import Finding, Result, Severity, Status
+from llm_conformance.reports.severity import Harm, harm_of, severity_of
 from llm_conformance.reports.text import shortened
 
-MOST_MARKS, MOST_FOR_AN_ENTRY = 40, 200
-LONGEST_SUMMARY, LONGEST_OUTPUT = 2000, 4000  # the latter beyond the length of what was expected
-MEASURE = "Here e is the largest difference in a logit, in standard deviations of the right logits."
-UNLOADED = "Nothing can be run with this model until it loads."
+MAX_STORED_MARKS = 40
+MAX_FAILURES_EXAMINED = 200  # for a fault's severity, and for its suggested ledger entry
+MAX_SUMMARY_LENGTH = 2000
+MAX_EXTRA_OUTPUT_LENGTH = 4000  # beyond the length of the expected output
+LOGIT_ERROR_DEFINITION = (
+    "Logit error is the largest difference in any logit, in standard deviations of the expected logits."
+)
+EFFECT_OF_LOAD_FAILURE = "This runtime cannot use the model in this way until it loads."
+EFFECT_BY_HARM = {
+    Harm.CRASH: "The process dies, along with any other work that it was doing.",
+    Harm.HANG: "The runtime stops responding, so callers wait until they time out.",
+    Harm.ERROR: "The caller gets an error instead of a result.",
+    Harm.COSMETIC: "Only whitespace at the start or end of the text differs.",
+}
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Of one cell."""
+    """Builds the findings of one cell."""
 
     check: CellCheck
     model: Model
     runtime: Runtime
     cell: Result
-    baseline: list[Result]  # its cells of this model and runtime
+    baseline: list[Result]  # the baseline's cells of this model and runtime
 
     def all(self) -> list[tuple[Finding, Failure]]:
         faults = [*self.check.triage.new, *self.check.triage.known.values()]
         return [(self._finding(fault), fault.example) for fault in faults]
 
     def held_inputs(self) -> list[str]:
-        """They let a later run tell that a fault has spread, so a cell without a new one needs none."""
+        """Ids of the sampled cases that held, by which a later run can tell that a new fault has spread."""
         sample = self.check.sample if self.check.triage.new else []
         held = {case_id(claim, trial.input) for claim, trial in sample if trial.outcome == HELD}
         failed = {case_id(claim, trial.input) for claim, trial in sample if trial.outcome != HELD}
-        return sorted(held - failed)  # a server may answer one request in two ways
+        return sorted(held - failed)  # a server may answer the same request differently twice
 
     def _finding(self, fault: Fault) -> Finding:
-        files, failure = self.runtime.name == FILES, fault.example
-        if not (fault.entry or files):
+        is_about_files, failure = self.runtime.name == FILES, fault.example
+        if not (fault.entry or is_about_files):
             count_other_calls(fault, self.check)
         claim, finding = failure.claim, finding_of(failure, self.cell)
+        finding.severity = self._severity(fault)
         finding.summary = claim.explain(failure) if claim.explain else plain_summary(failure)
-        finding.summary = shortened(finding.summary, LONGEST_SUMMARY)
-        finding.actual = _abridged(finding.actual, LONGEST_OUTPUT + len(str(finding.expected)))
-        if re.search(r"\be = \d", finding.summary):
-            finding.summary += f" {MEASURE}"
+        finding.summary = shortened(finding.summary, MAX_SUMMARY_LENGTH)
+        if "logit error" in finding.summary.lower():
+            finding.summary += f" {LOGIT_ERROR_DEFINITION}"
         finding.ways = list(dict.fromkeys([*finding.ways, *fault.counts]))
         finding.count = max(fault.counts.values())
         finding.fix = claim.fix(failure) if claim.fix else None
-        if not files:
+        if not is_about_files:
             finding.call = claim.pipeline.call
-            finding.effect = UNLOADED if claim.label == LOADING else effect_of(self.cell.property)
+            finding.effect = self._effect(finding)
+        finding.actual = _truncated(finding.actual, MAX_EXTRA_OUTPUT_LENGTH + len(str(finding.expected)))
         if fault.entry:
             keys = ("id", "reason", "upstream", "stance", "basis")
             finding.status, finding.known = Status.KNOWN, {key: getattr(fault.entry, key) for key in keys}
@@ -71,9 +82,25 @@ class Findings:
             self._describe_unlisted(finding, fault)
         return finding
 
+    def _severity(self, fault: Fault) -> Severity:
+        """The worst over its failing inputs: the smallest one may be unusual while others are ordinary."""
+        if fault.entry and fault.entry.severity:
+            return Severity(fault.entry.severity)
+        step = 1 + len(fault.failures) // MAX_FAILURES_EXAMINED
+        failures = [fault.example, *fault.examples, *fault.failures[::step]]
+        severities = [severity_of(self.cell, finding_of(failure, self.cell)) for failure in failures]
+        return min(severities, key=lambda severity: severity.rank)
+
+    def _effect(self, finding: Finding) -> str:
+        """Why this very finding matters."""
+        if finding.claim == LOADING:
+            return EFFECT_OF_LOAD_FAILURE
+        return EFFECT_BY_HARM.get(harm_of(self.cell, finding)) or effect_of(self.cell.property, finding.claim)
+
     def _describe_unlisted(self, finding: Finding, fault: Fault) -> None:
-        marks = (mark for each in fault.examples for mark in finding_of(each, self.cell).marks)
-        finding.marks = list(dict.fromkeys(marks))[:MOST_MARKS]
+        """Adds what a finding needs if no ledger entry matches it."""
+        marks = (mark for example in fault.examples for mark in finding_of(example, self.cell).marks)
+        finding.marks = list(dict.fromkeys(marks))[:MAX_STORED_MARKS]
         sampled = {id(trial.outcome) for _, trial in self.check.sample}
         finding.failing = {case_id(f.claim, f.input): f.size for f in fault.failures if id(f) in sampled}
         finding.in_baseline = not is_new(self.cell, finding, self.baseline)
@@ -83,28 +110,28 @@ class Findings:
             finding.status = Status.KNOWN
             return
         if self.runtime.name != FILES:
-            finding.narrowed = narrowed(fault.example, fault, self.check, self.model)
+            finding.narrowed = experiment_notes(fault, self.check, self.model)
         if not is_new(self.cell, replace(finding, failing={}), self.baseline):
             finding.narrowed.append(
                 "The baseline has this fault too, but on fewer inputs or with a smaller error."
             )
         failures = list(fault.examples)
         if fault.example.claim.pipeline.loaded.kind.has_vocabulary:
-            failures += fault.failures[:MOST_FOR_AN_ENTRY]
+            failures += fault.failures[:MAX_FAILURES_EXAMINED]
         finding.entry = suggested_entry(finding, failures, self.cell.property, self.runtime, self.model)
 
 
-def _abridged(value: Any, longest: int) -> Any:
+def _truncated(value: Any, max_length: int) -> Any:
     """A broken runtime can return megabytes, which no report should hold."""
     if isinstance(value, dict):
-        return {key: _abridged(each, longest) for key, each in value.items()}
+        return {key: _truncated(item, max_length) for key, item in value.items()}
     if isinstance(value, list):
-        return [_abridged(each, longest) for each in value[:longest]]
-    return shortened(value, longest) if isinstance(value, str) else value
+        return [_truncated(item, max_length) for item in value[:max_length]]
+    return shortened(value, max_length) if isinstance(value, str) else value
 
 
 def load_failure(failed: LoadFailed) -> Failure:
-    """A load that failed, as the failure of a claim whose pipeline has no steps."""
+    """Represents a failed load as the failure of a claim whose pipeline has no steps."""
     assert isinstance(failed.handle, Loaded)
     claim = Claim(LOADING, Pipeline(failed.handle), lambda name: name, explain=lambda _: f"{failed}")
     kind = failed.handle.kind.name

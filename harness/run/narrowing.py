@@ -1,4 +1,4 @@
-"""Narrows a new fault's cause, by a few cheap experiments on its smallest input."""
+"""Narrows down the cause of a new fault, with a few cheap experiments on its smallest input."""
 
 import contextlib
 import json
@@ -8,96 +8,103 @@ from typing import Any
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.claim import Claim, Failure
+from llm_conformance.harness.claim import Claim, Failure, Outcome
 from llm_conformance.harness.inputs import GROUPS
 from llm_conformance.harness.outcomes import HELD
 from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.triage import Fault
 from llm_conformance.reports.parting import is_ids, middles
 
-MOST_CALLS, MOST_NAMED = 12, 4
-SHORTEST_QUOTE = 6  # of a template
+MAX_CALLS_TRIED = 12
+MAX_CALLS_NAMED = 4
+MIN_TEMPLATE_MATCH_LENGTH = 6  # shorter text could be on a line of the template by chance
 
 
-def narrowed(failure: Failure, fault: Fault, check: CellCheck, model: Model) -> list[str]:
-    said = []
-    right = [claim.pipeline.call for claim, verdict in _other_calls(failure, fault, check) if verdict == HELD]
-    if right := [each for each in dict.fromkeys(right) if each != failure.claim.pipeline.call]:
-        said.append(f"The same input comes out right through {'; '.join(right[:MOST_NAMED])}.")
+def experiment_notes(fault: Fault, check: CellCheck, model: Model) -> list[str]:
+    """One sentence for each experiment that says something about the cause."""
+    failure, notes = fault.example, []
+    passing = [claim.pipeline.call for claim, outcome in _try_other_calls(fault, check) if outcome == HELD]
+    if passing := [call for call in dict.fromkeys(passing) if call != failure.claim.pipeline.call]:
+        notes.append(f"The same input gives the right result with {'; '.join(passing[:MAX_CALLS_NAMED])}.")
     with contextlib.suppress(Unsupported, CannotJudge, ModelError):
-        if not _is_costly(failure):
-            said += _options(failure, check)
+        if not _needs_restart(failure):
+            notes += _try_without_each_option(failure, check)
         if not failure.raised:
-            said += _tokenizer_step(failure, model)
-            said += _template_line(failure, model)
-    return said
+            notes += _try_without_each_tokenizer_step(failure, model)
+            notes += _find_template_line(failure, model)
+    return notes
 
 
 def count_other_calls(fault: Fault, check: CellCheck) -> None:
-    """Adds those that fail alike on its smallest input, which the search may not have given them."""
-    for _, verdict in _other_calls(fault.example, fault, check):
-        if isinstance(verdict, Failure) and verdict.kind == fault.example.kind:
-            fault.count(verdict)
+    """Adds the calls that fail the same way on the fault's smallest input. The search may miss them."""
+    for _, outcome in _try_other_calls(fault, check):
+        if isinstance(outcome, Failure) and outcome.kind == fault.example.kind:
+            fault.count(outcome)
 
 
-def _other_calls(failure: Failure, fault: Fault, check: CellCheck) -> Iterator[tuple[Claim, Any]]:
-    """The verdicts on its input of calls not known to have the fault, such as another cache class's."""
-    others = [each for each in check.siblings(failure) if each.pipeline.name not in fault.counts]
-    for claim in [] if _is_costly(failure) else others[:MOST_CALLS]:
+def _try_other_calls(fault: Fault, check: CellCheck) -> Iterator[tuple[Claim, Outcome]]:
+    """Runs the input through calls that are not known to have the fault, such as another cache class."""
+    failure = fault.example
+    if _needs_restart(failure):
+        return
+    others = [claim for claim in check.siblings(failure) if claim.pipeline.name not in fault.counts]
+    for claim in others[:MAX_CALLS_TRIED]:
         with contextlib.suppress(Unsupported, CannotJudge, ModelError):
             yield claim, check.trials.judge(claim, [failure.input])[0]
 
 
-def _options(failure: Failure, check: CellCheck) -> Iterator[str]:
+def _try_without_each_option(failure: Failure, check: CellCheck) -> Iterator[str]:
     input = failure.input if isinstance(failure.input, dict) else {}
     for group in GROUPS:
         for name, value in (input.get(group) or {}).items():
-            without = input | {group: {key: each for key, each in input[group].items() if key != name}}
+            without = input | {group: {key: kept for key, kept in input[group].items() if key != name}}
             if check.trials.judge(failure.claim, [without]) == [HELD]:
-                yield f"It goes away without {name}={value}."
+                yield f"The fault goes away without {name}={value}."
 
 
-def _is_costly(failure: Failure) -> bool:
-    """Each experiment would take a restart."""
+def _needs_restart(failure: Failure) -> bool:
+    """Whether each experiment would restart the runtime or load the model again."""
     return failure.kind in ("crash", "hang") or not failure.claim.pipeline.steps
 
 
-def _tokenizer_step(failure: Failure, model: Model) -> Iterator[str]:
+def _try_without_each_tokenizer_step(failure: Failure, model: Model) -> Iterator[str]:
     """Leaves out each step of the model's tokenizer in turn, to see whether that gives the runtime's ids."""
     text, (expected, actual) = failure.input, failure.shown
-    file = model.file("tokenizer.json")
-    if not (file and isinstance(text, str) and is_ids(expected) and is_ids(actual)):
+    if not (model.file("tokenizer.json") and isinstance(text, str) and is_ids(expected) and is_ids(actual)):
         return
     from tokenizers import Tokenizer
 
-    layout = model.json("tokenizer.json")
-    frame = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
-    tokenizer = Tokenizer.from_str(json.dumps(layout | {"truncation": None, "padding": None}))
+    content = model.json("tokenizer.json")
+    empty_tokenizer = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+    tokenizer = Tokenizer.from_str(json.dumps(content | {"truncation": None, "padding": None}))
 
     def encode() -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False).ids
 
     if encode() != expected:
         return
-    for part, key in (("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers")):
-        whole: dict[str, Any] = layout.get(part) or {}
-        steps = whole.get(key, [whole] * bool(whole))
-        for left_out in [*steps, None] if steps else []:  # the last round puts all of them back
+    for stage, key in (("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers")):
+        definition: dict[str, Any] = content.get(stage) or {}
+        if not definition:
+            continue
+        steps = definition.get(key, [definition])
+        for left_out in [*steps, None]:  # the last round puts all of them back
             rest = {"type": "Sequence", key: [step for step in steps if step is not left_out]}
-            setattr(tokenizer, part, getattr(Tokenizer.from_str(json.dumps(frame | {part: rest})), part))
+            rebuilt = Tokenizer.from_str(json.dumps(empty_tokenizer | {stage: rest}))
+            setattr(tokenizer, stage, getattr(rebuilt, stage))
             if left_out and encode() == actual:
-                yield f"tokenizer.json gives these very ids without its {part} step {left_out['type']}."
+                yield f"tokenizer.json gives the same wrong ids without its {stage} step {left_out['type']}."
     if getattr(tokenizer.model, "ignore_merges", False):
         tokenizer.model.ignore_merges = False
         if encode() == actual:
-            yield "tokenizer.json gives these very ids without its ignore_merges."
+            yield "tokenizer.json gives the same wrong ids without its ignore_merges setting."
 
 
-def _template_line(failure: Failure, model: Model) -> Iterator[str]:
-    """Of a prompt that lacks something which only one line of the template writes."""
+def _find_template_line(failure: Failure, model: Model) -> Iterator[str]:
+    """If a prompt lacks text that exactly one line of the chat template renders, names that line."""
     expected, actual = failure.shown
     if isinstance(failure.input, list | dict) and isinstance(expected, str) and isinstance(actual, str):
-        lost = middles(expected, actual)[1].strip().partition("\n")[0][:30]
-        lines = [n for n, line in enumerate((model.chat_template or "").split("\n"), 1) if lost in line]
-        if len(lost) >= SHORTEST_QUOTE and len(lines) == 1:
-            yield f"What is lost is written by line {lines[0]} of the chat template."
+        missing = middles(expected, actual)[1].strip().partition("\n")[0][:30]
+        lines = [n for n, line in enumerate((model.chat_template or "").split("\n"), 1) if missing in line]
+        if len(missing) >= MIN_TEMPLATE_MATCH_LENGTH and len(lines) == 1:
+            yield f"The missing text comes from line {lines[0]} of the chat template."

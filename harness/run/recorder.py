@@ -56,18 +56,18 @@ class Recorder:
             },
             partial=True,
         )
-        self.fixes: list[str] = []  # what --fix has to say
+        self.fixes: list[str] = []  # the lines that --fix prints
         self._session: pytest.Session | None = None
         self._saved = time.monotonic()
         self._begun = False
 
     def begin(self) -> None:
-        """However early this run ends, the report of the last one must not pass for its own."""
+        """Replaces the previous report at once, so that it is never mistaken for this run's."""
         save(self._public_run(), self.options.out)
         self._begun = True
 
     def _public_run(self) -> Run:
-        """For the files, which are passed on. The terminal shows the paths."""
+        """The run without local paths, for the report files that users share. The terminal keeps them."""
         return without_paths(self.run, path_labels(self.options))
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -85,7 +85,7 @@ class Recorder:
             self.run.results.append(Result.from_json(json.loads(data)))
             self.on_result(self.run.results[-1], self._session.testscollected)
             if time.monotonic() - self._saved > SAVE_EVERY_SECONDS or len(self.run.results) == 1:
-                with contextlib.suppress(UsageError):  # if it lasts, the end of the run says so
+                with contextlib.suppress(UsageError):  # a lasting error is reported at the end
                     save(self._public_run(), self.options.out)
                 self._saved = time.monotonic()
 

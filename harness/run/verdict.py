@@ -10,17 +10,17 @@ from llm_conformance.reports.results import NO_FIX, Result, Status, runtime_labe
 
 
 def fails(result: Result, strict: bool) -> bool:
-    news = result.stale or not all(finding.in_baseline for finding in result.findings)
+    has_unaccepted = result.stale or not all(finding.in_baseline for finding in result.findings)
     return result.status is Status.FAIL or bool(
-        strict and news and result.status in (Status.WARN, Status.KNOWN, Status.FIXED)
+        strict and has_unaccepted and result.status in (Status.WARN, Status.KNOWN, Status.FIXED)
     )
 
 
 def withhold_fixed(results: list[Result]) -> None:
-    """A pinned input also passes when its whole feature is lost, so a red runtime has fixed nothing."""
-    red = {_where(result) for result in results if result.status in (Status.FAIL, Status.ERROR)}
+    """A ledger entry's input also passes if the whole feature breaks, so a failing runtime fixed nothing."""
+    failing = {_where(result) for result in results if result.status in (Status.FAIL, Status.ERROR)}
     for result in results:
-        if result.stale and _where(result) in red:
+        if result.stale and _where(result) in failing:
             result.notes.append(
                 f"{NO_FIX} for {', '.join(result.stale)}: its input passes, "
                 f"but {result.runtime} has other failures."
@@ -35,7 +35,7 @@ def _where(result: Result) -> tuple[str, str, str | None]:
 
 
 def unread_models(results: list[Result]) -> list[str]:
-    """Those that met every runtime and property, and whose tokenizer none of that judged."""
+    """The models that were run on every runtime and property, yet had no tokenizer property judged."""
     by_model = defaultdict(list)
     for result in results:
         by_model[result.model].append(result)
@@ -58,22 +58,23 @@ def verdict(results: list[Result], options: Options) -> tuple[int, str]:
     """The exit status, and the reason for it where the counts alone would not show it."""
     if any(fails(result, options.strict) for result in results):
         strict_only = all(result.status is not Status.FAIL for result in results)
-        return 1, "With --strict, warn, known and fixed fail too." if strict_only else ""
+        return 1, "The run fails because --strict also counts warn, known and fixed." if strict_only else ""
     if any(result.status is Status.ERROR for result in results):
         return 2, "Some cells could not be judged."
     if nothing := judged_nothing(results):
         return 2, nothing
     if unread := unread_models(results):
-        return 2, f"No tokenizer property was judged for {', '.join(unread)}. To go without, give --property."
+        advice = "To run only the other properties, select them with --property."
+        return 2, f"No tokenizer property was judged for {', '.join(unread)}. {advice}"
     for model in options.models:
         own = [result for result in results if result.model == model]
         if own and all(result.status is Status.MISSING for result in own):
-            return 2, f"{model} was asked for and is missing."
+            return 2, f"The model {model} was requested, but is not available."
     for name, own in _asked_for(results, options):
         if all(result.status is Status.MISSING for result in own):
-            return 2, f"{name} was asked for and is missing."
+            return 2, f"{name} was requested, but is missing."
         if judged_nothing(own):
-            return 2, f"{name} was asked for, and judged nothing."
+            return 2, f"{name} was requested, but it judged nothing: none of its checks apply."
     return 0, ""
 
 

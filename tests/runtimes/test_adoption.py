@@ -101,8 +101,8 @@ def test_a_baseline_that_is_bad_or_would_be_overwritten_is_refused(check, tmp_pa
 
 @pytest.mark.parametrize("fault", ["eats tabs", "cleans up", "undecodable id"])
 def test_the_printed_entries_cover_their_fault_and_no_other(check, tmp_path, fault):
-    printed = check([fault]).stdout
-    assert printed.count("FAIL ") == 1, printed  # one cause, though two properties show it
+    printed = check([fault], "-v").stdout
+    assert "1 new fault," in printed, printed  # one cause, though two properties show it
     entries = re.findall(r"^ +\[\[known\]\]\n(?: +\w+ = .*\n)+", printed, re.M)
     (tmp_path / "known.toml").write_text("".join(entries))
     done = check([fault], "--known", tmp_path / "known.toml", "--seed=7")

@@ -15,7 +15,7 @@ from fakes.models import write_model
 from support import ROOT, command, judge, session, with_fake_runtime
 
 from llm_conformance.reports.merge import merge, read_runs
-from llm_conformance.reports.publish import BEGINNINGS
+from llm_conformance.reports.publish import FILE_HEADERS
 
 
 @pytest.fixture
@@ -33,13 +33,20 @@ def results(out):
 
 
 def test_a_failure_exits_1_and_shows_the_matrix_and_the_finding(check, tmp_path):
-    done = check("--runtime=fake", "--property=special.ids", "--property=chat", faults=["second id"])
+    done = check("--runtime=fake", "--property=special.ids", "--property=chat", "-v", faults=["second id"])
     assert done.returncode == 1
     rows = [line.split() for line in done.stdout.splitlines()]
     assert ["special.ids", "fail"] in rows and ["chat.agrees", "pass"] in rows
-    assert ["input", '"<|end|>"'] in rows and ["expected", "3"] in rows and ["actual", "4"] in rows
+    assert ["input", '"<|end|>"'] in rows and ["HIGH", "special.ids", "fake"] in [row[:3] for row in rows]
     [finding] = results(tmp_path / "out")[0]["findings"]
     assert (tmp_path / "out" / finding["repro"] / "repro.py").is_file()
+
+
+def test_report_prints_the_details_of_a_finished_run(check, tmp_path):
+    done = check("--runtime=fake", "--property=special.ids", faults=["second id"])
+    assert "[[known]]" not in done.stdout
+    again = command("report", "out", "--out=out", "-v", cwd=tmp_path)
+    assert (again.returncode, "[[known]]" in again.stdout) == (0, True), again.stdout + again.stderr
 
 
 def test_a_warning_fails_only_when_strict(check):
@@ -133,6 +140,12 @@ def test_markers_choose_cells(tmp_path):
     }
 
 
+def test_pytest_prints_the_matrix_only_when_verbose(tmp_path):
+    for flags, has_matrix in [([], False), (["-v"], True)]:
+        done = pytest_run("-m", "llama32 and llama_models and pad", f"--out={tmp_path}", *flags)
+        assert (["pad.no_collision", "pass"] in map(str.split, done.stdout.splitlines())) == has_matrix
+
+
 def test_pytest_is_not_green_when_nothing_was_judged(tmp_path):
     assert pytest_run("-m", "llama32 and tiktoken and cache", f"--out={tmp_path}").returncode == 2
 
@@ -160,7 +173,7 @@ def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
     done = command("check", "llama32", "--runtime=llama-models", "--property=special.ids", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert read(tmp_path).results[0].status.judged
-    assert all((tmp_path / name).stat().st_size for name in BEGINNINGS)
+    assert all((tmp_path / name).stat().st_size for name in FILE_HEADERS)
 
 
 def test_an_interrupted_run_keeps_what_it_had(tmp_path):

@@ -150,7 +150,7 @@ def test_deep_nesting_is_refused(tmp_path, name, run):
         text.replace('"expected": ', f'"deep": {"[" * 900}{"]" * 900}, "expected": ', 1)
     )
     done = command(run, name, cwd=tmp_path)
-    assert (done.returncode, "nested more than 64 deep" in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, "more than 64 levels" in done.stderr) == (2, True), done.stderr
 
 
 @pytest.mark.parametrize(

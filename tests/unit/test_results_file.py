@@ -15,7 +15,7 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import schema
 from llm_conformance.reports.junit import junit
 from llm_conformance.reports.merge import merge, read_runs
-from llm_conformance.reports.publish import BEGINNINGS, publish, save
+from llm_conformance.reports.publish import FILE_HEADERS, publish, save
 from llm_conformance.reports.results import Finding, Result, Run, Status
 from llm_conformance.reports.text import printable
 
@@ -41,7 +41,7 @@ def test_the_schema_describes_every_field():
 def test_a_run_reads_back_as_it_was(tmp_path):
     publish(hostile_run(), tmp_path)
     assert read(tmp_path) == hostile_run()
-    assert {file.name for file in tmp_path.iterdir()} == BEGINNINGS.keys()
+    assert {file.name for file in tmp_path.iterdir()} == FILE_HEADERS.keys()
     publish(Run(), tmp_path)  # our own files are ours to replace, whatever they hold
     publish(Run(), tmp_path)
 
@@ -73,7 +73,7 @@ def test_a_partial_run_says_so_in_every_view(tmp_path):
         assert "cut short" in (tmp_path / name).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", BEGINNINGS)
+@pytest.mark.parametrize("name", FILE_HEADERS)
 def test_a_file_of_someone_elses_is_not_overwritten(name, tmp_path):
     (tmp_path / name).write_text('{"accuracy": 0.9}')
     with pytest.raises(UsageError, match=name):
@@ -87,8 +87,8 @@ def test_a_file_of_someone_elses_is_not_overwritten(name, tmp_path):
         (b"", "damaged"),
         (b'{"format": 1, "results": [{"mod', "damaged"),
         (b"\xff\x00\xfe", "damaged"),
-        (b"[" * 100_000, "nested"),
-        (b"[]", "no results file"),
+        (b"[" * 100_000, "nesting"),
+        (b"[]", "not a valid results file"),
         (b'{"format": 1, "results": [{"model": "m"}]}', "$.results[0]"),
         (b'{"format": 2, "cells": []}', "upgrade"),
     ],
@@ -111,7 +111,8 @@ def test_a_file_with_only_the_promised_keys_and_some_later_ones_is_read(encoding
     cell |= {"cases": 1, "seconds": 0, "findings": [found], "later": 0}
     text = json.dumps({"format": 1, "results": [cell], "later": 0}, ensure_ascii=False)
     (tmp_path / "results.json").write_text(text, encoding=encoding)
-    assert read(tmp_path).results[0].findings == [Finding("é", 1, 2, 3, status=Status.KNOWN)]
+    [found] = read(tmp_path).results[0].findings
+    assert found == Finding("é", 1, 2, 3, status=Status.KNOWN, severity=found.severity)
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "out")]) == 0
 
 
@@ -130,7 +131,7 @@ def test_report_merges_jobs_with_their_bundles(tmp_path):
         assert cells == [("r", "1", "fail", 2), ("s", "1", "pass", 1), ("r", "2", "pass", 1)]
     assert [each.repro for each in results[0].findings] == ["repro/x", None, None]
     copied = {str(file.relative_to(out)) for file in out.rglob("*") if file.is_file()}
-    assert copied == {*BEGINNINGS, "repro/x/repro.py", "repro/x.zip"}
+    assert copied == {*FILE_HEADERS, "repro/x/repro.py", "repro/x.zip"}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,7 @@ def test_hostile_text_stays_text_in_markdown():
     assert {part.type for part in parts} <= {"text", "code_inline", "strong_open", "strong_close"}
     assert not any("script" in part.content or "@" in part.content for part in parts if part.type == "text")
     assert any(printable(HOSTILE).replace("\n", "\\n") in part.content for part in parts)
-    assert sum(block.type == "th_open" for block in blocks) == 3
+    assert sum(block.type == "th_open" for block in blocks) == 5 + 3  # the comparison, and the matrix
 
 
 def test_markdown_stays_within_the_size_of_a_job_summary():

@@ -1,9 +1,10 @@
-"""Findings say where values part, and one fault is told once."""
+"""Findings say where values differ, and each fault is reported once."""
 
+import pytest
 from report_support import finding, result
 
 from llm_conformance.reports.causes import causes
-from llm_conformance.reports.parting import parting, spelled
+from llm_conformance.reports.parting import nested_difference, parting, spelled
 from llm_conformance.reports.results import Status
 
 
@@ -11,18 +12,34 @@ def failing(property="p", model="m", runtime="r", **fields):
     return result("fail", model=model, runtime=runtime, property=property, findings=[finding(**fields)])
 
 
-def test_long_id_lists_part_at_a_token_that_is_spelled_out():
-    right, pieces = list(range(40)), {str(id): f"<{id}>" for id in range(99)}
-    said = parting(right, [*right[:30], 77, *right[31:]], pieces)
-    assert "token 30" in said and '[77] ("<77>") stands where [30] ("<30>") belongs' in said
+def test_long_id_lists_name_the_first_different_token():
+    expected, pieces = list(range(40)), {str(id): f"<{id}>" for id in range(99)}
+    sentence = parting(expected, [*expected[:30], 77, *expected[31:]], pieces)
+    assert "token 30" in sentence and 'expected [30] ("<30>"), got [77] ("<77>")' in sentence
     assert spelled([1, 100], pieces) == "[1, 100]"
 
 
-def test_long_texts_part_at_a_character_and_short_ones_speak_for_themselves():
-    assert 'character 200, after "aaaaaaaaaaaa": nothing stands where "!"' in parting(
-        "a" * 200 + "!", "a" * 200, {}
-    )
+@pytest.mark.parametrize(
+    ("expected", "actual", "ending"),
+    [
+        ("!", "", 'expected "!", got the end of the text.'),
+        ("!b", "b", '"!" is missing.'),
+        ("b", "!b", 'got an extra "!".'),
+        ("!b", "?b", 'expected "!", got "?".'),
+    ],
+)
+def test_long_texts_name_the_first_different_character(expected, actual, ending):
+    sentence = parting("a" * 200 + expected, "a" * 200 + actual, {})
+    assert sentence == f'First difference at character 200, after "aaaaaaaaaaaa": {ending}'
+
+
+def test_short_texts_need_no_sentence():
     assert parting("a!", "a", {}) == ""
+
+
+def test_nested_values_name_the_item_that_differs():
+    sentence = nested_difference({"ids": [[1], [2, 3]]}, {"ids": [[1], [2, 4]]})
+    assert sentence == 'Item ["ids"][1][1] of the result is 4, and should be 3.'
 
 
 def test_one_change_is_one_cause_across_properties_and_models():
