@@ -1,4 +1,4 @@
 """Workers, the search, the ledger, the pytest plugin and the command line."""
 
-# The packages whose code decides a verdict. A worker can call plain functions of any of them.
+# The packages whose code decides the results. A worker can call any top-level function in them.
 PACKAGES = [f"llm_conformance.{name}" for name in ("fixtures", "adapters", "harness", "suites")]

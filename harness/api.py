@@ -1,4 +1,4 @@
-"""All that a suite may import of the harness."""
+"""The only part of the harness that a suite may import."""
 
 from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import (

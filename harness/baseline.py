@@ -1,4 +1,4 @@
-"""An earlier run, whose findings are accepted. docs/ci.md says when two findings are the same."""
+"""An earlier run whose findings are accepted. docs/ci.md defines when two findings are the same."""
 
 from pathlib import Path
 
@@ -11,13 +11,17 @@ class Baseline:
     def __init__(self, results: list[Result], models: tuple[str, ...] = ()) -> None:
         self._results = results
         names = {result.model for result in results}
-        # One model against one model is the next checkpoint, whatever its folder is called.
-        self._renamed = {models[0]: names.pop()} if len(names) == len(models) == 1 else {}
+        # When each run has exactly one model, the new one is taken to be the next checkpoint of the old one,
+        # even if its folder has another name.
+        self._baseline_names = {models[0]: names.pop()} if len(names) == len(models) == 1 else {}
 
-    def of(self, model: str, runtime: str) -> list[Result]:
-        """Its cells with findings."""
-        place = Path(public_name(self._renamed.get(model, model))), runtime
-        return [r for r in self._results if r.findings and (Path(r.model), r.runtime) == place]
+    def results_with_findings(self, model: str, runtime: str) -> list[Result]:
+        model_path = Path(public_name(self._baseline_names.get(model, model)))
+        return [
+            result
+            for result in self._results
+            if result.findings and Path(result.model) == model_path and result.runtime == runtime
+        ]
 
 
 def read_baseline(file: Path | None, models: tuple[str, ...]) -> Baseline:

@@ -1,4 +1,4 @@
-"""Names the runtime's own function or route that an operation calls."""
+"""Finds the name of the runtime's function or HTTP route that an adapter's operation calls."""
 
 import ast
 import inspect
@@ -7,18 +7,17 @@ import textwrap
 from functools import cache
 from typing import Any
 
-ROUTE = re.compile(r"/[a-z][\w/-]+")
+HTTP_ROUTE = re.compile(r"/[a-z][\w/-]+")
 
 
 @cache
-def call_in(function: Any) -> str | None:
-    """What the operation says it `calls`, or else the one call or route that its source has."""
+def runtime_call_of(function: Any) -> str | None:
+    """The operation's declared `calls`, or else the single call or HTTP route in its source code."""
     if not hasattr(function, "operation"):
         return None
-    if said := function.operation.calls or getattr(
-        getattr(function.operation.replaces, "operation", None), "calls", ""
-    ):
-        return str(said)
+    replaced = getattr(function.operation.replaces, "operation", None)
+    if declared := function.operation.calls or getattr(replaced, "calls", ""):
+        return str(declared)
     try:
         [tree] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     except (OSError, SyntaxError):
@@ -26,23 +25,28 @@ def call_in(function: Any) -> str | None:
     if not isinstance(tree, ast.FunctionDef):
         return None
     nodes = [node for statement in tree.body for node in ast.walk(statement)]
-    if routes := [n.value for n in nodes if isinstance(n, ast.Constant) and ROUTE.fullmatch(str(n.value))]:
-        return f"POST {routes[0]!s}"
+    constants = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    if routes := list(filter(HTTP_ROUTE.fullmatch, constants)):
+        return f"POST {routes[0]}"
     loaded = tree.args.args[0].arg
-    calls = [node for node in nodes if isinstance(node, ast.Call) and _root(node.func) == loaded]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _root_variable(node.func) == loaded]
     if len(calls) == 1:
-        return _written(calls[0])
+        return _format_call(calls[0])
     value = getattr(tree.body[-1], "value", None)
-    return ast.unparse(value) if isinstance(value, ast.Attribute) and _root(value) == loaded else None
+    if isinstance(value, ast.Attribute) and _root_variable(value) == loaded:
+        return ast.unparse(value)
+    return None
 
 
-def _root(node: ast.expr) -> str | None:
-    return _root(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+def _root_variable(node: ast.expr) -> str | None:
+    """`a` for the expression `a.b.c`."""
+    return _root_variable(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
 
 
-def _written(call: ast.Call) -> str:
-    """With the arguments that say something to one who has not the operation before them."""
-    plain = [ast.unparse(each) for each in call.args[:1] if isinstance(each, ast.Name)]
-    plain += [ast.unparse(each) for each in call.keywords if isinstance(each.value, ast.Constant)]
-    more = len(plain) < len(call.args) + len(call.keywords)
-    return f"{ast.unparse(call.func)}({', '.join(plain + ['...'] * more)})"
+def _format_call(call: ast.Call) -> str:
+    """Shows only the arguments that make sense without the operation's source, and `...` for the rest."""
+    shown = [ast.unparse(argument) for argument in call.args[:1] if isinstance(argument, ast.Name)]
+    shown += [ast.unparse(keyword) for keyword in call.keywords if isinstance(keyword.value, ast.Constant)]
+    if len(shown) < len(call.args) + len(call.keywords):
+        shown.append("...")
+    return f"{ast.unparse(call.func)}({', '.join(shown)})"

@@ -1,7 +1,7 @@
-"""What a property states its claims to.
+"""The interface through which a property states its claims. `search/check.py` implements it.
 
-It offers no view of the ledger, the baseline, a runtime's gaps or its version, so none of those can change
-what is checked. `search/check.py` implements it.
+It gives no access to the ledger, the baseline, a runtime's declared gaps or its version, so none of those can
+change what is checked.
 """
 
 from collections.abc import Callable, Iterable
@@ -30,9 +30,9 @@ class Check(Protocol):
         *sources: Source,
         **options: Unpack[ClaimOptions],
     ) -> bool:
-        """Claim that each pipeline gives `expected(x)` for every x of the sources. Returns whether it held.
+        """Claim that each pipeline returns `expected(x)` for every input x. Returns whether the claim held.
 
-        Where the right answer is not known, `expected` returns a NotJudged.
+        `expected` returns a NotJudged for an input whose correct output is unknown.
         """
 
     def control(
@@ -45,25 +45,28 @@ class Check(Protocol):
         capability: str | None = None,
         **options: Unpack[ClaimOptions],
     ) -> bool:
-        """A claim on one input that other claims rely on. It alone does not make a cell pass.
+        """Check a precondition of other claims on one input. Passing it does not by itself pass the cell.
 
-        Its failure is a finding, unless the runtime is declared to lack the `capability` that it tests.
+        A failure is a finding, unless the runtime is declared to lack the given `capability`.
         """
 
     def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
-        """A fault that another property reports keeps a part of this one from being judged.
+        """Record that a fault reported by another property prevents checking a part of this one.
 
-        The harness judges that property too. This cell is an `error` unless that one is `known`.
+        The harness then runs that property too. This cell is an `error` unless that one's status is `known`.
         """
 
     def lacks(self, capability: str) -> None:
-        """The runtime turned out to lack this. The cell is an `error` unless its gaps.toml declares that."""
+        """Record a missing capability. The cell is an `error` unless the runtime's gaps.toml declares it."""
 
     def skip(self, reason: str) -> None:
-        """A part of the property does not apply to this model. If no part does, the cell is `unsupported`."""
+        """Record that a part of the property does not apply.
+
+        If no part applies, the cell is `unsupported`.
+        """
 
     def part(self, name: str = "") -> AbstractContextManager[None]:
-        """Records an Unsupported, Lacks or CannotJudge from the block, and goes on after it."""
+        """Catch and record an Unsupported, Lacks or CannotJudge, and continue after the `with` block."""
 
     def note(self, text: str) -> None:
-        """Tell the reader something about how the cell was judged."""
+        """Add a note to the report about how this cell was checked."""

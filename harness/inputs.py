@@ -1,4 +1,4 @@
-"""Checks an input that we did not generate: that of a stored case, a ledger entry or an earlier night."""
+"""Validates inputs that this run did not generate: from a case.json, a ledger or an earlier nightly run."""
 
 import json
 from collections.abc import Iterable
@@ -10,62 +10,73 @@ from typing import Any
 from llm_conformance.adapters.protocol import marked
 from llm_conformance.reports.formats import breach_of
 
-GROUPS = ("options", "sampling")  # the keys of an input whose content is passed on to a runtime
+GROUPS = ("options", "sampling")  # the keys of an input that hold keyword arguments for the runtime
+
+MAX_BATCH_ROWS = 64
 
 
 @cache
-def _kinds() -> dict[str, Any]:
+def _input_schemas() -> dict[str, Any]:
     return json.loads(Path(__file__).with_name("inputs.schema.json").read_bytes())["$defs"]
 
 
 def flaw_in(input: Any, kind: str, adapter: ModuleType | None) -> str | None:
-    """What keeps this from being an input of that kind, for that runtime if it is installed."""
-    if breach := breach_of({"$defs": _kinds(), **_kinds()[kind]}, input):
-        return breach
+    """Why `input` is not a valid input of this kind, or None.
+
+    With an adapter, its options are checked too.
+    """
+    if schema_error := breach_of({"$defs": _input_schemas(), **_input_schemas()[kind]}, input):
+        return schema_error
     if kind == "session":
         for index, request in enumerate(input["requests"]):
             if request.get("after", -1) >= index or not ("after" in request or request["add"]):
-                return f"request {index} neither follows an earlier one nor has a prompt of its own"
+                return f"request {index} has no prompt and does not continue an earlier request"
     if kind == "history":
         steps = [step for step, _ in input]
         for step, needed in {"load": "save", "switch": "fork"}.items():
             if step in steps and needed not in steps[: steps.index(step)]:
-                return f"it has a {step} before any {needed}"
-    if kind == "batch history" and (flaw := _flaw_in_rows(input)):
-        return flaw
-    return foreign_option(input, marked(adapter, "operation")) if adapter else None
+                return f"the cache history has a {step!r} step before any {needed!r} step"
+    if kind == "batch history" and (error := _batch_history_error(input)):
+        return error
+    return undeclared_option_error(input, marked(adapter, "operation")) if adapter else None
 
 
-def _flaw_in_rows(steps: list[Any]) -> str | None:
+def _batch_history_error(steps: list[Any]) -> str | None:
     rows = 0
     for index, (step, value) in enumerate(steps):
-        named = {"select": value, "reorder": value, "extract": value[:1] if step == "extract" else []}.get(
-            step, []
-        )
-        uneven = step == "extend" and (rows not in (0, len(value)) or len(set(map(len, value))) > 1)
-        if uneven or max(named, default=-1) >= rows or rows > 64:
-            return f"step {index} does not fit a batch of {rows} rows"
-        if step in ("extend", "select", "reorder", "merge"):
-            rows = len(value) + rows * (step == "merge")
-        rows *= value if step == "repeat" else 1
+        row_indices = []
+        if step in ("select", "reorder"):
+            row_indices = value
+        elif step == "extract":
+            row_indices = value[:1]
+        ragged = step == "extend" and (rows not in (0, len(value)) or len(set(map(len, value))) > 1)
+        if ragged or max(row_indices, default=-1) >= rows or rows > MAX_BATCH_ROWS:
+            return f"step {index} ({step!r}) does not fit a batch of {rows} rows"
+        if step in ("extend", "select", "reorder"):
+            rows = len(value)
+        elif step == "merge":
+            rows += len(value)
+        elif step == "repeat":
+            rows *= value
     return None
 
 
-def foreign_option(input: Any, functions: Iterable[Any]) -> str | None:
-    """Names an option of the input that none of these operations declares with that very value."""
+def undeclared_option_error(input: Any, functions: Iterable[Any]) -> str | None:
+    """A message about the first option of `input` whose name and value no operation declares, or None."""
     operations = [function.operation for function in functions if hasattr(function, "operation")]
     for group in GROUPS if isinstance(input, dict) else ():
-        declared = [pair for each in operations for pair in _pairs(each.traits.get(group, {}))]
+        declared = [
+            pair for operation in operations for pair in _option_pairs(operation.traits.get(group, {}))
+        ]
         for pair in input.get(group, {}).items():
             if json.dumps(pair) not in map(json.dumps, declared):
-                return (
-                    f"llm-conformance gives this runtime no such option as {json.dumps(dict([pair]))[:200]}"
-                )
+                option = json.dumps(dict([pair]))[:200]
+                return f"the option {option} is not one that llm-conformance passes to this runtime"
     return None
 
 
-def _pairs(trait: Any) -> list[tuple[str, Any]]:
-    """A trait lists the values of each option, or whole sets of options."""
+def _option_pairs(trait: Any) -> list[tuple[str, Any]]:
+    """The (name, value) pairs of a trait, which maps each option to its values or lists sets of options."""
     if isinstance(trait, dict):
         return [(name, value) for name, values in trait.items() for value in values]
     return [pair for options in trait for pair in options.items()]

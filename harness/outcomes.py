@@ -1,4 +1,4 @@
-"""How a case ends: it holds, it fails (see `claim.Failure`), or it is not judged."""
+"""The outcomes of a case: it holds, it fails (see `claim.Failure`), or it is not judged."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,12 +11,12 @@ class Held:
 
 @dataclass(frozen=True)
 class NotJudged:
-    """Nothing is known about the claim on this input. That never counts towards a pass."""
+    """The claim could not be checked on this input. This never counts towards a pass."""
 
-    reason: str  # an id in kebab case, under which results.json counts these
-    text: str  # the same as a sentence, for reports
-    # "oracle": the right answer is not known. "capability": the runtime is declared to lack `reason`.
-    # "runtime": something that the runtime did is in the way. The harness sets this.
+    reason: str  # a kebab-case id, under which results.json counts these cases
+    text: str  # the reason in words, for reports
+    # "oracle": the correct output is unknown. "capability": the runtime is declared to lack `reason`.
+    # "runtime": the runtime's own behaviour prevented the check. Only the harness sets this field.
     cause: Literal["oracle", "capability", "runtime"] = "oracle"
 
 

@@ -1,4 +1,4 @@
-"""Which keys and paths a run must keep out of its reports. reports/redaction.py removes them."""
+"""Lists the API keys and local paths that reports must not contain. reports/redaction.py removes them."""
 
 import contextlib
 import os
@@ -14,42 +14,43 @@ from llm_conformance.harness.options import Options
 from llm_conformance.reports.formats import is_folder, write_atomically
 from llm_conformance.reports.redaction import public_name
 
-PUBLIC_NAME = re.compile(r"\.\.\./(?P<digest>[0-9a-f]{8})/(?P<name>[^/]+)")
+ANONYMIZED_PATH = re.compile(r"\.\.\./(?P<digest>[0-9a-f]{8})/(?P<name>[^/]+)")
 
 
-def keys_of(adapters: Iterable[Adapter]) -> dict[str, str]:
-    """Each key that is set, under the environment variable that holds it."""
+def api_keys_of(adapters: Iterable[Adapter]) -> dict[str, str]:
+    """Maps the environment variable of each API key that is set to its value."""
     variables = [adapter.url.key_variable for adapter in adapters if adapter.url]
     return {variable: key for variable in variables if (key := os.environ.get(variable, "").strip())}
 
 
 def keys_in_use(options: Options) -> dict[str, str]:
-    return keys_of(installed_adapters()[name].ADAPTER for name in options.urls)
+    return api_keys_of(installed_adapters()[name].ADAPTER for name in options.urls)
 
 
 def path_labels(options: Options) -> dict[str, str]:
-    """What reports call the folders of this machine, and the paths that the user gave."""
+    """Maps local folders, and the paths that the user passed, to the labels that replace them in reports."""
     labels = {Path.cwd(): ".", Path(sys.prefix): "PREFIX", cache_folder().absolute(): "CACHE"}
     for name in filter(None, [*options.models, options.base, options.gguf]):
         if Path(name).is_absolute() or is_folder(name) or str(name).endswith(".gguf"):
             labels[Path(name).absolute()] = labels[Path(os.path.realpath(name))] = public_name(str(name))
-    # A top-level folder such as /models may be a server's route too, and says nothing about the user.
+    # A top-level folder such as /models may also be a server's route, and reveals nothing about the user.
     texts = {str(path): label for path, label in labels.items() if len(path.parts) > 2}
     return texts if Path.home() == Path("/") else texts | {str(Path.home()): "~"}
 
 
-def remembered_name(name: str | Path) -> str:
-    """The public name, which `local_name` can turn back on this machine until the cache is deleted."""
+def anonymize_path(name: str | Path) -> str:
+    """Returns the path's public name, and saves in the cache folder what `restore_path` needs."""
     public = public_name(str(name))
-    if Path(name).is_absolute() and (found := PUBLIC_NAME.fullmatch(public)):
+    if Path(name).is_absolute() and (match := ANONYMIZED_PATH.fullmatch(public)):
         with contextlib.suppress(OSError):  # a replay then needs --model
-            write_atomically(cache_folder() / "paths" / found["digest"], os.fsencode(Path(name).parent))
+            write_atomically(cache_folder() / "paths" / match["digest"], os.fsencode(Path(name).parent))
     return public
 
 
-def local_name(name: str) -> str:
-    if found := PUBLIC_NAME.fullmatch(name):
+def restore_path(name: str) -> str:
+    """The original of a path that was anonymized on this machine. Any other name is returned unchanged."""
+    if match := ANONYMIZED_PATH.fullmatch(name):
         with contextlib.suppress(OSError):
-            parent = (cache_folder() / "paths" / found["digest"]).read_bytes()
-            return str(Path(os.fsdecode(parent), found["name"]))
+            parent = (cache_folder() / "paths" / match["digest"]).read_bytes()
+            return str(Path(os.fsdecode(parent), match["name"]))
     return name

@@ -1,4 +1,4 @@
-"""Helpers that tests share."""
+"""Helpers shared by the tests."""
 
 import importlib.util
 import os
@@ -25,14 +25,17 @@ SEEDED = settings(
 
 
 def shared(relative):
-    """A path in ../shared, which holds published files that are not ours to ship."""
+    """A path in ../shared, which holds published model files that we may not redistribute.
+
+    Skips if absent.
+    """
     if not (SHARED / relative).exists():
         pytest.skip(f"../shared/{relative} is absent")
     return SHARED / relative
 
 
 def session(*fakes, **options):
-    """A session over the real adapters, and over the named modules of tests/fakes."""
+    """A Session with the real adapters and the named modules of tests/fakes."""
     modules = [importlib.import_module(f"fakes.{name}") for name in fakes]
     adapters = installed_adapters() | {module.ADAPTER.name: module for module in modules}
     if "out" not in options:
@@ -41,7 +44,7 @@ def session(*fakes, **options):
 
 
 def judge(session, model, runtime, property):
-    """The cell's result. A test of a real runtime is skipped where that is not installed."""
+    """The cell's result. Skips the test if the runtime is not installed."""
     result = session.judge(Cell(str(model), runtime, property))
     if result.status == "missing":
         pytest.skip(result.reason)
@@ -65,9 +68,9 @@ def wait_for(condition):
 
 
 def with_fake_runtime(folder, module="tokenizer"):
-    """The environment in which a command finds that module of tests/fakes through an entry point."""
-    record = folder / "site" / "fake-1.0.dist-info"
-    record.mkdir(parents=True, exist_ok=True)
-    (record / "METADATA").write_text("Name: fake\nVersion: 1.0\n")
-    (record / "entry_points.txt").write_text(f"[llm_conformance.adapters]\nfake = fakes.{module}\n")
-    return {"PYTHONPATH": os.pathsep.join([str(record.parent), str(TESTS)])}
+    """Environment variables under which a command discovers this module of tests/fakes as an adapter."""
+    dist_info = folder / "site" / "fake-1.0.dist-info"
+    dist_info.mkdir(parents=True, exist_ok=True)
+    (dist_info / "METADATA").write_text("Name: fake\nVersion: 1.0\n")
+    (dist_info / "entry_points.txt").write_text(f"[llm_conformance.adapters]\nfake = fakes.{module}\n")
+    return {"PYTHONPATH": os.pathsep.join([str(dist_info.parent), str(TESTS)])}

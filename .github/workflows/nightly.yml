@@ -110,7 +110,7 @@ jobs:
           path: before
           key: results-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: results-
-      - name: Compare with the night before
+      - name: Compare with the previous night
         if: hashFiles('before/results.json')
         run: llm-conformance diff before site --markdown >> "$GITHUB_STEP_SUMMARY" || [ $? = 1 ]
       - name: Summarise
@@ -126,6 +126,6 @@ jobs:
           path: site
       - id: publish
         uses: actions/deploy-pages@v5
-      - name: Verdict
+      - name: Fail on new faults or missing jobs
         if: ${{ !cancelled() }}
         run: llm-conformance report jobs --out site --check --expect ${{ needs.plan.outputs.count }}

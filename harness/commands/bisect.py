@@ -1,4 +1,4 @@
-"""`llm-conformance bisect`: the release in which a stored case began or ceased to fail."""
+"""`llm-conformance bisect`: find the release that introduced or fixed the failure of a stored case."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -13,15 +13,22 @@ from llm_conformance.harness.run.replay import Replay, Verdict, replay
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
-WORDS = {Verdict.FAILING: "fails", Verdict.FIXED: "passes", Verdict.COULD_NOT_RUN: "skipped"}
+VERDICT_WORDS = {Verdict.FAILING: "fails", Verdict.FIXED: "passes", Verdict.COULD_NOT_RUN: "skipped"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_case_arguments(parser)
     parser.add_argument(
-        "--good", required=True, metavar="VERSION", help="a release on which the case passes, older or newer"
+        "--good",
+        required=True,
+        metavar="VERSION",
+        help="a release on which the case passes; it may be older or newer than --bad",
     )
-    parser.add_argument("--bad", metavar="VERSION", help="one on which it fails; default: the case's own")
+    parser.add_argument(
+        "--bad",
+        metavar="VERSION",
+        help="a release on which the case fails; default: the release that it was found on",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,44 +36,61 @@ def run(arguments: argparse.Namespace) -> int:
     check_runtime_name(case.runtime)
     adapter = installed_adapters()[case.runtime].ADAPTER
     if adapter.name in {*places.pythons, *places.programs, *places.urls}:
-        raise UsageError(f"bisect installs each release of {adapter.name} itself, so it cannot be given one.")
-    bad, good = (releases.find(adapter, v) for v in (arguments.bad or case.runtime_version, arguments.good))
+        raise UsageError(
+            f"bisect installs each release of {adapter.name} itself. "
+            "Remove the option that gives its interpreter, program or URL."
+        )
+    bad, good = (
+        releases.find_published(adapter, version)
+        for version in (arguments.bad or case.runtime_version, arguments.good)
+    )
     if bad == good:
-        raise UsageError(f"--good and --bad are both {good}.")
+        raise UsageError(f"--good and --bad are both {good}. Pass two different releases.")
 
     @cache
     def replay_on(version: str) -> Replay:
-        done = replay(case, f"{adapter.name}=={version}", places)
-        why = f": {done.reason}" if done.reason else ""
-        print(printable(f"{adapter.name} {version} {WORDS[done.verdict]}{why}"), flush=True)
-        return done
+        outcome = replay(case, f"{adapter.name}=={version}", places)
+        reason = f": {outcome.reason}" if outcome.reason else ""
+        print(printable(f"{adapter.name} {version} {VERDICT_WORDS[outcome.verdict]}{reason}"), flush=True)
+        return outcome
 
-    for flag, version, wanted in [("--bad", bad, Verdict.FAILING), ("--good", good, Verdict.FIXED)]:
+    for flag, version, expected in [("--bad", bad, Verdict.FAILING), ("--good", good, Verdict.FIXED)]:
         if (verdict := replay_on(version).verdict) is Verdict.COULD_NOT_RUN:
-            raise CannotJudge(f"The case cannot be run on {version}: give another {flag}.")
-        if verdict is not wanted:
-            raise UsageError(f"The case {WORDS[verdict]} on {version}, which was given as {flag}.")
+            raise CannotJudge(f"The case cannot be run on {version}. Pass a different release as {flag}.")
+        if verdict is not expected:
+            raise UsageError(
+                f"The case {VERDICT_WORDS[verdict]} on {version}, so that release cannot be used as {flag}."
+            )
 
-    order = partial(releases.order, adapter)
+    order = partial(releases.sort_key, adapter)
     old, new = sorted([bad, good], key=order)
-    between = [each for each in releases.published(adapter) if order(old) < order(each) < order(new)]
-    before, *skipped, after = narrow([old, *between, new], lambda version: replay_on(version).verdict)
+    between = [
+        version
+        for version in releases.published_versions(adapter)
+        if order(old) < order(version) < order(new)
+    ]
+    before, *skipped, after = bisect_versions(
+        [old, *between, new], lambda version: replay_on(version).verdict
+    )
     change = "Fixed" if old == bad else "Broken"
     print(f"\n{change} in {adapter.name} {after}.", end=" ")
-    print(f"The case {WORDS[replay_on(before).verdict]} on {before}.")
+    print(f"The case {VERDICT_WORDS[replay_on(before).verdict]} on {before}.")
     if skipped:
-        print(f"It may have changed earlier, in a release that could not be run: {', '.join(skipped)}.")
+        print(f"The change may be in an earlier release that could not be run: {', '.join(skipped)}.")
     return 0
 
 
-def narrow(versions: Sequence[str], verdict_on: Callable[[str], Verdict]) -> Sequence[str]:
-    """The stretch whose ends differ as the ends of `versions` do, with nothing inside that can be run."""
+def bisect_versions(versions: Sequence[str], verdict_on: Callable[[str], Verdict]) -> Sequence[str]:
+    """Narrows `versions` to the two between which the verdict changes.
+
+    Any versions that remain between those two could not be run.
+    """
     first, skipped = verdict_on(versions[0]), set()
-    while inside := [version for version in versions[1:-1] if version not in skipped]:
-        middle = inside[len(inside) // 2]
-        verdict, place = verdict_on(middle), versions.index(middle)
+    while untried := [version for version in versions[1:-1] if version not in skipped]:
+        middle = untried[len(untried) // 2]
+        verdict, index = verdict_on(middle), versions.index(middle)
         if verdict is Verdict.COULD_NOT_RUN:
             skipped.add(middle)
         else:
-            versions = versions[place:] if verdict is first else versions[: place + 1]
+            versions = versions[index:] if verdict is first else versions[: index + 1]
     return versions

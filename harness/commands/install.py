@@ -1,4 +1,4 @@
-"""`llm-conformance install`: a release of a runtime, in an environment of its own."""
+"""`llm-conformance install`: install a release of a runtime in its own environment."""
 
 import argparse
 
@@ -12,18 +12,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runtime",
         nargs="+",
         metavar="NAME[==VERSION]",
-        help="VERSION is a release, `latest`, or `tested`, which is the default",
+        help="VERSION is a version number, `latest`, or `tested` (the default: the one that CI uses)",
     )
-    parser.epilog = "Prints the path of each interpreter, or of the runtime's program."
+    parser.epilog = (
+        "Prints the path of each environment's Python interpreter, or of the runtime's executable."
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    asked = [spec.partition("==") for spec in arguments.runtime]
-    for name, _, _ in asked:
+    requested = [spec.partition("==") for spec in arguments.runtime]
+    for name, _, _ in requested:
         check_runtime_name(name)
-    for name, _, version in asked:
+    for name, _, version in requested:
         adapter = installed_adapters()[name].ADAPTER
-        entry = releases.provision(adapter, version or releases.TESTED)
+        entry = releases.ensure_installed(adapter, version or releases.TESTED)
         entry.make_default()
         environment = environment_of(adapter, entry)
         print(environment.program or environment.python)

@@ -1,4 +1,4 @@
-"""`llm-conformance list`: what can be checked, with what, and for which properties."""
+"""`llm-conformance list`: list the available models, runtimes and properties."""
 
 import argparse
 import shutil
@@ -11,7 +11,7 @@ from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
-from llm_conformance.harness.environments import locate, releases, store, versions_in
+from llm_conformance.harness.environments import installed_versions, locate, releases, store
 from llm_conformance.harness.rules import properties, rule_text, summary
 
 Rows = Iterator[tuple[str, str]]
@@ -19,39 +19,39 @@ Rows = Iterator[tuple[str, str]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_arguments(parser.add_argument, options.places())
-    parser.add_argument("--rules", action="store_true", help="give each property's whole rule")
+    parser.add_argument("--rules", action="store_true", help="print the full description of each property")
 
 
 def run(arguments: argparse.Namespace) -> int:
     places = options.Options(**options.read_places(arguments))
     adapters = [module.ADAPTER for module in installed_adapters().values()]
     sections = {
-        "Models": dict(_models()),
-        "Runtimes": {adapter.name: _state(adapter, places) for adapter in adapters},
+        "Models": dict(_model_rows()),
+        "Runtimes": {adapter.name: _installation_status(adapter, places) for adapter in adapters},
     }
-    tables = [_table(title, list(rows.items())) for title, rows in sections.items()]
-    if rows := list(_environments()):
-        tables.append(_table(f"Releases in {store.root()}", rows))
+    tables = [_format_table(title, list(rows.items())) for title, rows in sections.items()]
+    if rows := list(_installed_release_rows()):
+        tables.append(_format_table(f"Releases in {store.root()}", rows))
     rules = [(id, rule_text(id) if arguments.rules else summary(id)) for id in properties()]
-    tables.append(_table("Properties", rules, wrap=arguments.rules))
+    tables.append(_format_table("Properties", rules, wrap=arguments.rules))
     print("\n\n".join(tables))
     return 0
 
 
-def _models() -> Rows:
+def _model_rows() -> Rows:
     for name, profile in PROFILES.items():
         yield name, profile["description"]
-    yield "tiny:ARCH", "A tiny model of that model_type, with seeded weights; tiny:all is every one"
+    yield "tiny:ARCH", "A tiny model of that model_type with random weights; tiny:all selects every type"
     yield "PATH, ORG/NAME", "A model folder, a .gguf file, or a hub id"
 
 
-def _state(adapter: Adapter, places: options.Options) -> str:
+def _installation_status(adapter: Adapter, places: options.Options) -> str:
     if adapter.url:
-        return places.urls.get(adapter.name, f"a server: give {adapter.url.option}")
+        return places.urls.get(adapter.name, f"a running server: pass its address with {adapter.url.option}")
     if not releases.has_releases(adapter):
         return "built in"
     try:
-        versions = versions_in(adapter, locate(adapter, None, places))
+        versions = installed_versions(adapter, locate(adapter, None, places))
     except Missing:
         versions = []
     if not versions:
@@ -60,12 +60,12 @@ def _state(adapter: Adapter, places: options.Options) -> str:
     return shown if tested in (None, *versions) else f"{shown} (the tested release is {tested})"
 
 
-def _environments() -> Rows:
-    for entry in store.entries():
+def _installed_release_rows() -> Rows:
+    for entry in store.list_installed():
         yield f"{entry.runtime}=={entry.version}", f"{entry.size / 1e6:5,.0f} MB  {entry.folder.name}"
 
 
-def _table(title: str, rows: list[tuple[str, str]], wrap: bool = True) -> str:
+def _format_table(title: str, rows: list[tuple[str, str]], wrap: bool = True) -> str:
     indent = max(len(name) for name, _ in rows) + 4
     width = max(shutil.get_terminal_size((110, 0)).columns, indent + 40) if wrap else sys.maxsize
     lines = [

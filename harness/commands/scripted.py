@@ -1,4 +1,4 @@
-"""`llm-conformance scripted`: write a model's scripted model, for a server that the user starts."""
+"""`llm-conformance scripted`: write the tiny test model to load into a server that you start yourself."""
 
 import argparse
 import filecmp
@@ -18,30 +18,34 @@ from llm_conformance.reports.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a profile, a folder, a hub id or a .gguf file")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--gguf", type=Path, metavar="FILE", help="take the GGUF's tokenizer from this one")
+    parser.add_argument(
+        "--gguf", type=Path, metavar="FILE", help="use this GGUF's tokenizer in the GGUF that is written"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     model, out = resolve(arguments.model, arguments.gguf), arguments.out
     require_outside_models("scripted", out, [arguments.model])
     files: dict[str, Path] = {}
-    lacks = []
+    unsupported_reasons = []
     for build in (scripted_folder, scripted_gguf):
         try:
             path = build(model).path
             files |= _files_in(path) if path.is_dir() else {path.name: path}
         except Unsupported as reason:
-            lacks.append(str(reason))
+            unsupported_reasons.append(str(reason))
     if not files:
-        raise UsageError(f"{model.name} can have no scripted model: {lacks[0]}.")
+        raise UsageError(f"Cannot build a test model from {model.name}: {unsupported_reasons[0]}.")
     try:
-        _copy(files, out)
+        _copy_files(files, out)
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error.strerror or error}.") from error
-    for why in lacks:
-        print(printable(f"llm-conformance: warning: {why}."), file=sys.stderr)
+    for message in unsupported_reasons:
+        print(printable(f"llm-conformance: warning: {message}."), file=sys.stderr)
     check = f"llm-conformance check {shlex.quote(str(out))} --url http://127.0.0.1:PORT/v1"
-    print(printable(f"Wrote {', '.join(files)} to {out}.\nServe it, and run: {check}"))
+    print(
+        printable(f"Wrote {', '.join(files)} to {out}.\nLoad this model into your server, then run: {check}")
+    )
     return 0
 
 
@@ -49,12 +53,12 @@ def _files_in(folder: Path) -> dict[str, Path]:
     return {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if not file.is_dir()}
 
 
-def _copy(files: dict[str, Path], out: Path) -> None:
+def _copy_files(files: dict[str, Path], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    for name, there in _files_in(out).items():
-        ours = name in files and filecmp.cmp(there, files[name], shallow=False)
-        if not (ours or name.startswith(".")):
-            raise UsageError(f"{out} already holds another {name}. Give a new or empty folder.")
+    for name, existing in _files_in(out).items():
+        identical = name in files and filecmp.cmp(existing, files[name], shallow=False)
+        if not (identical or name.startswith(".")):
+            raise UsageError(f"{out} already holds another {name}. Pass a new or empty folder as --out.")
     for name, file in files.items():
         (out / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, out / name)

@@ -1,4 +1,4 @@
-"""Installs a release of a program from conda-forge."""
+"""Installs a release of an executable, such as llama-server, from conda-forge."""
 
 import json
 import shutil
@@ -9,12 +9,12 @@ from pathlib import Path
 from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.harness.environments.store import NotInstallable, run_installer
 
-CHANNEL = ["--override-channels", "--channel", "conda-forge"]
-# On Linux the solver would prefer a CUDA build of gigabytes. On a Mac its choice has Metal.
-BUILD = "cpu" if sys.platform == "linux" else ""
+CHANNEL_FLAGS = ["--override-channels", "--channel", "conda-forge"]
+# On Linux the solver would otherwise pick a CUDA build of several gigabytes. On a Mac it picks Metal.
+BUILD_PREFIX = "cpu" if sys.platform == "linux" else ""
 
 
-def _installer(package: str) -> str:
+def _find_installer(package: str) -> str:
     for name in ("micromamba", "mamba", "conda"):
         if program := shutil.which(name):
             return program
@@ -22,15 +22,20 @@ def _installer(package: str) -> str:
 
 
 @cache
-def versions(package: str) -> list[str]:
+def available_versions(package: str) -> list[str]:
     try:
-        answer = json.loads(run_installer([_installer(package), "search", *CHANNEL, "--json", package]))
+        listing = json.loads(
+            run_installer([_find_installer(package), "search", *CHANNEL_FLAGS, "--json", package])
+        )
     except (NotInstallable, ValueError) as error:
         raise CannotJudge(f"Cannot list the releases of {package} on conda-forge. {error}") from None
-    builds = answer["result"]["pkgs"] if "result" in answer else answer[package]  # mamba's form, or conda's
-    return list({build["version"] for build in builds if build["build"].startswith(BUILD)})
+    # mamba and conda structure the listing differently.
+    builds = listing["result"]["pkgs"] if "result" in listing else listing[package]
+    return list({build["version"] for build in builds if build["build"].startswith(BUILD_PREFIX)})
 
 
 def install(package: str, version: str, folder: Path) -> None:
-    wanted = f"{package} =={version} {BUILD}*"
-    run_installer([_installer(package), "create", "--yes", "--quiet", "--prefix", folder, *CHANNEL, wanted])
+    spec = f"{package} =={version} {BUILD_PREFIX}*"
+    run_installer(
+        [_find_installer(package), "create", "--yes", "--quiet", "--prefix", folder, *CHANNEL_FLAGS, spec]
+    )

@@ -1,4 +1,4 @@
-"""Installs a release from PyPI with uv, beside the dependencies of its day."""
+"""Installs a release from PyPI with uv, along with the dependency versions that were current then."""
 
 import os
 import sys
@@ -15,71 +15,74 @@ from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments import sharing
 from llm_conformance.harness.environments.store import run_installer
 
-# Projects that release together do not upload in order.
-GRACE = timedelta(days=2)
-# GPU kernels, built for one torch. Nothing that we call needs them.
-KERNELS = ("flash-attn", "flash-linear-attention", "torchvision", "triton", "xformers")
-# What only old releases need, and do not declare.
-UNDECLARED = {"llama-models": ["blobfile"]}
+# Projects that release together may upload a dependency shortly after the package that needs it.
+UPLOAD_GRACE_PERIOD = timedelta(days=2)
+# These are built for one particular torch version, and nothing that we call needs them.
+GPU_KERNEL_PACKAGES = ("flash-attn", "flash-linear-attention", "torchvision", "triton", "xformers")
+# Dependencies that old releases need but do not declare.
+UNDECLARED_DEPENDENCIES = {"llama-models": ["blobfile"]}
 
 
 @dataclass(frozen=True)
-class Release:
+class PypiRelease:
     uploaded: datetime
     yanked: bool
 
 
-def releases(distribution: str) -> dict[str, Release]:
+def releases(distribution: str) -> dict[str, PypiRelease]:
     """The releases that have a wheel, on the index that uv uses."""
-    return _releases(os.environ.get("UV_DEFAULT_INDEX") or "https://pypi.org/simple", distribution)
+    return _fetch_releases(os.environ.get("UV_DEFAULT_INDEX") or "https://pypi.org/simple", distribution)
 
 
 @cache
-def _releases(index: str, distribution: str) -> dict[str, Release]:
+def _fetch_releases(index: str, distribution: str) -> dict[str, PypiRelease]:
     import requests
 
     address = f"{index.rstrip('/')}/{canonicalize_name(distribution)}/"
     try:
-        answer = requests.get(address, headers={"Accept": "application/vnd.pypi.simple.v1+json"}, timeout=60)
-        answer.raise_for_status()
-        files = sorted(answer.json()["files"], key=lambda file: file["upload-time"])
+        response = requests.get(
+            address, headers={"Accept": "application/vnd.pypi.simple.v1+json"}, timeout=60
+        )
+        response.raise_for_status()
+        files = sorted(response.json()["files"], key=lambda file: file["upload-time"])
     except (requests.RequestException, KeyError) as error:
-        # Not the error's own text, which can hold the password of a private index.
+        # The error's message is left out, because it can contain the password of a private index.
         raise CannotJudge(
             f"Cannot list the releases of {distribution} ({type(error).__name__}). "
-            "The package index must be reachable, and give upload times as PyPI does."
+            "The package index must be reachable, and must report upload times as PyPI does."
         ) from None
-    found: dict[str, Release] = {}
+    by_version: dict[str, PypiRelease] = {}
     for file in files:
         try:
             version = str(parse_wheel_filename(file["filename"])[1])
         except InvalidWheelFilename:
             continue
-        found.setdefault(
-            version, Release(datetime.fromisoformat(file["upload-time"]), bool(file.get("yanked")))
+        by_version.setdefault(
+            version, PypiRelease(datetime.fromisoformat(file["upload-time"]), bool(file.get("yanked")))
         )
-    return found
+    return by_version
 
 
 def install(adapter: Adapter, version: str, folder: Path) -> None:
-    """Leaves requirements.txt in the folder: the exact versions that it holds."""
+    """Also writes requirements.txt into the folder, with the exact versions that were installed."""
     from uv import find_uv_bin
 
-    own, *others = adapter.requirements
-    day = min(releases(own)[version].uploaded + GRACE, datetime.now(UTC))
+    package, *others = adapter.requirements
+    cutoff = min(releases(package)[version].uploaded + UPLOAD_GRACE_PERIOD, datetime.now(UTC))
     python = folder / "bin" / "python"
     uv = [find_uv_bin(), "--no-config", "--quiet", "--color=never"]
     run_installer([*uv, "venv", "--python", sys.executable, folder])
 
     files = {
         "requirements.in": [
-            f"{own}[{','.join(adapter.extras)}]=={version}",
+            f"{package}[{','.join(adapter.extras)}]=={version}",
             *others,
-            *UNDECLARED.get(own, []),
+            *UNDECLARED_DEPENDENCIES.get(package, []),
         ],
-        # A requirement that is overridden by one that never applies is dropped, wherever it stands.
+        # Overriding a requirement with a marker that is never true removes it from the whole tree.
         "left-out.txt": [
-            f"{name}; sys_platform == 'never'" for name in (*sharing.SHARED, *KERNELS, *adapter.without)
+            f"{name}; sys_platform == 'never'"
+            for name in (*sharing.SHARED_PACKAGES, *GPU_KERNEL_PACKAGES, *adapter.without)
         ],
         # A dependency that is built from source must not fetch torch to do so.
         "build-constraints.txt": ["torch<0"],
@@ -87,9 +90,9 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
     for name, lines in files.items():
         (folder / name).write_text("\n".join(lines) + "\n")
     run = partial(run_installer, cwd=folder)
-    flags = ["--python", str(python), "--only-binary", own, "--build-constraints=build-constraints.txt"]
-    flags += [f"--exclude-newer={day.isoformat()}"]
-    flags += [f"--exclude-newer-package={own}={datetime.now(UTC).isoformat()}"]  # wheels can come later
+    flags = ["--python", str(python), "--only-binary", package, "--build-constraints=build-constraints.txt"]
+    flags += [f"--exclude-newer={cutoff.isoformat()}"]
+    flags += [f"--exclude-newer-package={package}={datetime.now(UTC).isoformat()}"]  # for late wheels
     run(
         [
             *uv,
@@ -102,9 +105,9 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
             *flags,
         ]
     )
-    # Where Python may not cache bytecode, every worker would compile the runtime again.
-    flags += ["--compile-bytecode"] * sys.dont_write_bytecode
+    if sys.dont_write_bytecode:  # otherwise every worker would compile the runtime again
+        flags.append("--compile-bytecode")
     run([*uv, "pip", "sync", "requirements.txt", *flags])
 
     site_packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
-    sharing.share(adapter, folder, Path(site_packages))
+    sharing.link_shared_packages(adapter, folder, Path(site_packages))

@@ -1,4 +1,4 @@
-"""Which releases a runtime has, and getting one: from PyPI, or a program from conda-forge."""
+"""Lists, compares and installs the releases of a runtime, from PyPI or conda-forge."""
 
 import bisect
 import re
@@ -22,126 +22,130 @@ def has_releases(adapter: Adapter) -> bool:
 
 def tested(adapter: Adapter) -> str | None:
     """The release that the adapter and the ledger are tested against."""
-    return _pins().get(adapter.requirements[0] if adapter.requirements else adapter.name)
+    return _tested_versions().get(adapter.requirements[0] if adapter.requirements else adapter.name)
 
 
 @cache
-def _pins() -> dict[str, str]:
+def _tested_versions() -> dict[str, str]:
     constraints = Path(__file__).with_name("tested.txt").read_text(encoding="utf-8")
     return dict(re.findall(r"^(?:# )?([\w.-]+)==(\S+)$", constraints, re.MULTILINE))
 
 
-def parse(version: str) -> Version | None:
+def parse_version(version: str) -> Version | None:
     try:
         return Version(version.removeprefix("b"))  # llama.cpp's tags are b9222 and the like
     except InvalidVersion:
         return None
 
 
-def same(asked: str, present: str) -> bool:
-    """As pip reads `==`: 0.17 is 0.17.0, and 0.3.2+cu128 is a build of 0.3.2."""
-    wanted = parse(asked)
-    return wanted is not None and wanted in (parse(present), parse(present.partition("+")[0]))
+def same(requested: str, installed: str) -> bool:
+    """Compares as pip's `==` does: 0.17 matches 0.17.0, and 0.3.2 matches 0.3.2+cu128."""
+    parsed = parse_version(requested)
+    return parsed is not None and parsed in (
+        parse_version(installed),
+        parse_version(installed.partition("+")[0]),
+    )
 
 
-def _counts_builds(adapter: Adapter) -> bool:
-    """As llama.cpp does, which later took up semantic versions beside its build numbers."""
+def _uses_build_numbers(adapter: Adapter) -> bool:
+    """True for llama.cpp, whose later releases have a semantic version as well as a build number."""
     return bool(adapter.program) and (tested(adapter) or "").isdecimal()
 
 
-def order(adapter: Adapter, version: str) -> Version:
-    """The key that sorts releases. Where builds are counted, a semantic version comes after them."""
-    parsed = parse(version) or Version("0")
-    if not _counts_builds(adapter):
+def sort_key(adapter: Adapter, version: str) -> Version:
+    """The key that sorts releases from old to new. Semantic versions sort after all build numbers."""
+    parsed = parse_version(version) or Version("0")
+    if not _uses_build_numbers(adapter):
         return parsed
     if len(parsed.release) > 1:
         return Version(f"1!{parsed}")
-    return parsed if parsed.major > 1 else Version(tested(adapter) or "")  # built with no git history
+    return parsed if parsed.major > 1 else Version(tested(adapter) or "")  # built without git history
 
 
-def is_old(adapter: Adapter, version: str) -> bool:
-    """Whether it comes before the tested release. A development build of that release does not."""
+def is_older_than_tested(adapter: Adapter, version: str) -> bool:
+    """A development build of the tested release does not count as older."""
     pinned = tested(adapter)
-    known = pinned is not None and parse(version) is not None
-    return known and Version(order(adapter, version).base_version) < Version(pinned or "")
+    known = pinned is not None and parse_version(version) is not None
+    return known and Version(sort_key(adapter, version).base_version) < Version(pinned or "")
 
 
 def within(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
-    """Whether a release is in a range. Each bound is held against the release's number of its own kind."""
-    if not _counts_builds(adapter):
+    """Whether a release, given by all of its version numbers, is within the bounds.
+
+    If it has both a build number and a semantic version, each bound is compared with the one of its type.
+    """
+    if not _uses_build_numbers(adapter):
         return not bounds or bounds.contains(versions[0], prereleases=True)
-    numbers = {number.epoch: number for number in (order(adapter, each) for each in versions)}
+    by_epoch = {key.epoch: key for key in (sort_key(adapter, version) for version in versions)}
 
-    def holds(bound: Specifier) -> bool:
-        semantic = "." in bound.version
-        number = numbers.get(semantic) or numbers[not semantic]
-        return Specifier(f"{bound.operator}{'1!' * semantic}{bound.version}").contains(
-            number, prereleases=True
-        )
+    def is_satisfied(bound: Specifier) -> bool:
+        epoch = 1 if "." in bound.version else 0  # as in `sort_key`: 1 for a semantic version
+        version = by_epoch.get(epoch) or by_epoch[1 - epoch]
+        return Specifier(f"{bound.operator}{epoch}!{bound.version}").contains(version, prereleases=True)
 
-    return all(holds(Specifier(str(bound))) for bound in bounds)
+    return all(is_satisfied(Specifier(str(bound))) for bound in bounds)
 
 
-def published(adapter: Adapter, every: bool = False) -> list[str]:
-    """From old to new. With `every`, also pre-releases and those that were withdrawn."""
+def published_versions(adapter: Adapter, include_all: bool = False) -> list[str]:
+    """From old to new. `include_all` adds pre-releases and yanked releases."""
     if adapter.program:
-        versions = conda.versions(adapter.name)
+        versions = conda.available_versions(adapter.name)
     elif adapter.requirements:
         found = pypi.releases(adapter.requirements[0])
-        versions = [version for version, release in found.items() if every or not release.yanked]
+        versions = [version for version, release in found.items() if include_all or not release.yanked]
     else:
         raise CannotJudge(f"{adapter.name} has no releases to install: {adapter.install}")
-    wanted = (each for each in versions if every or not Version(each).is_prerelease)
-    return sorted(wanted, key=partial(order, adapter))
+    selected = (version for version in versions if include_all or not Version(version).is_prerelease)
+    return sorted(selected, key=partial(sort_key, adapter))
 
 
-def latest(adapter: Adapter) -> str:
-    if versions := published(adapter):
+def latest_version(adapter: Adapter) -> str:
+    if versions := published_versions(adapter):
         return versions[-1]
-    raise CannotJudge(f"{adapter.name} has no release for this machine.")
+    raise CannotJudge(f"{adapter.name} has no release for this platform.")
 
 
-def meant_by(adapter: Adapter, version: str) -> str:
-    """The version that `latest` or `tested` stands for. Any other stands for itself."""
+def resolve_version_alias(adapter: Adapter, version: str) -> str:
+    """The version that `latest` or `tested` refers to. Any other version is returned unchanged."""
     if version == TESTED:
-        return tested(adapter) or latest(adapter)
-    return latest(adapter) if version == LATEST else version
+        return tested(adapter) or latest_version(adapter)
+    return latest_version(adapter) if version == LATEST else version
 
 
-def find(adapter: Adapter, version: str) -> str:
-    """The version as its index spells it."""
-    version = meant_by(adapter, version)
-    for each in published(adapter, every=True):
-        if same(version, each):
-            return each
-    versions, key = published(adapter), partial(order, adapter)
-    place = bisect.bisect(versions, key(version), key=key) if parse(version) else len(versions)
-    where = "conda-forge" if adapter.program else "the package index"
-    nearest = ", ".join(versions[max(0, place - 3) : place + 3]) or "none"
-    raise CannotJudge(f"There is no {adapter.name} {version} on {where}. The nearest releases: {nearest}.")
+def find_published(adapter: Adapter, version: str) -> str:
+    """The matching version, written as the package index writes it. Raises CannotJudge if there is none."""
+    version = resolve_version_alias(adapter, version)
+    for candidate in published_versions(adapter, include_all=True):
+        if same(version, candidate):
+            return candidate
+    versions, key = published_versions(adapter), partial(sort_key, adapter)
+    index = bisect.bisect(versions, key(version), key=key) if parse_version(version) else len(versions)
+    registry = "conda-forge" if adapter.program else "the package index"
+    nearest = ", ".join(versions[max(0, index - 3) : index + 3]) or "none"
+    raise CannotJudge(f"There is no {adapter.name} {version} on {registry}. The nearest releases: {nearest}.")
 
 
-def provisioned(adapter: Adapter) -> list[store.Entry]:
+def installed_releases(adapter: Adapter) -> list[store.InstalledRelease]:
     """The installed releases that this environment can use, from old to new."""
-    own = [entry for entry in store.entries() if entry.runtime == adapter.name]
-    usable = [entry for entry in own if entry.host == _host(adapter)]
-    return sorted(usable, key=lambda entry: order(adapter, entry.version))
+    of_runtime = [entry for entry in store.list_installed() if entry.runtime == adapter.name]
+    usable = [entry for entry in of_runtime if entry.host == _host_fingerprint(adapter)]
+    return sorted(usable, key=lambda entry: sort_key(adapter, entry.version))
 
 
-def provision(adapter: Adapter, version: str) -> store.Entry:
-    """Needs the network only for a release that is not there yet, and for `latest`."""
-    version = meant_by(adapter, version)
-    for entry in provisioned(adapter):
+def ensure_installed(adapter: Adapter, version: str) -> store.InstalledRelease:
+    """Uses the network only to install a missing release, or to look up `latest`."""
+    version = resolve_version_alias(adapter, version)
+    for entry in installed_releases(adapter):
         if same(version, entry.version):
             return entry
-    version = find(adapter, version)
+    version = find_published(adapter, version)
     if adapter.program:
         install = partial(conda.install, adapter.name, version)
     else:
-        sharing.require(adapter)
+        sharing.require_shared_packages(adapter)
         install = partial(pypi.install, adapter, version)
-    return store.ensure(adapter.name, version, _host(adapter), install)
+    return store.install_once(adapter.name, version, _host_fingerprint(adapter), install)
 
 
-def _host(adapter: Adapter) -> str:
+def _host_fingerprint(adapter: Adapter) -> str:
     return "" if adapter.program else sharing.fingerprint(adapter)

@@ -1,7 +1,7 @@
-"""Lends this environment's torch and mlx to the environments of other releases.
+"""Shares this environment's torch and mlx with the environments of other releases, through symlinks.
 
-torch is gigabytes, built for one accelerator, and old mlx has no Linux wheel. Nothing is lent but
-these two and what they need, and it all comes last on the path, so it cannot shadow a release.
+torch takes gigabytes and is built for one accelerator, and old mlx has no Linux wheel. Only these two and
+their dependencies are shared. They come last on sys.path, so they cannot shadow a release's own packages.
 """
 
 import hashlib
@@ -17,66 +17,77 @@ from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments.store import NotInstallable
 
-SHARED = ("torch", "mlx")
+SHARED_PACKAGES = ("torch", "mlx")
 
 
-def _names(adapter: Adapter) -> list[str]:
-    return [name for name in adapter.requirements[1:] if name in SHARED]
+def _shared_requirements(adapter: Adapter) -> list[str]:
+    return [name for name in adapter.requirements[1:] if name in SHARED_PACKAGES]
 
 
-def _installed(name: str) -> metadata.Distribution | None:
+def _find_distribution(name: str) -> metadata.Distribution | None:
     return next(iter(metadata.distributions(name=name)), None)
 
 
-def require(adapter: Adapter) -> None:
-    for name in _names(adapter):
-        if not _installed(name):
+def require_shared_packages(adapter: Adapter) -> None:
+    for name in _shared_requirements(adapter):
+        if not _find_distribution(name):
             raise Missing(
-                f"Every release of {adapter.name} runs on this environment's {name}, "
+                f"Every release of {adapter.name} uses this environment's {name}, "
                 f"which is not installed: {adapter.install}"
             )
 
 
 def fingerprint(adapter: Adapter) -> str:
-    """Changes with the interpreter, and with the place or version of what is lent."""
-    lent = [(str(each.locate_file("")), each.version) for each in map(_installed, _names(adapter)) if each]
-    return hashlib.sha256(repr([str(Path(sys.executable).resolve()), lent]).encode()).hexdigest()[:8]
+    """A hash of the interpreter's path, and of the location and version of each shared package."""
+    shared = [
+        (str(package.locate_file("")), package.version)
+        for package in map(_find_distribution, _shared_requirements(adapter))
+        if package
+    ]
+    return hashlib.sha256(repr([str(Path(sys.executable).resolve()), shared]).encode()).hexdigest()[:8]
 
 
-def share(adapter: Adapter, folder: Path, site_packages: Path) -> None:
-    _check_new_enough(adapter, site_packages)
-    own = {canonicalize_name(each.name) for each in metadata.distributions(path=[str(site_packages)])}
+def link_shared_packages(adapter: Adapter, folder: Path, site_packages: Path) -> None:
+    _require_minimum_versions(adapter, site_packages)
+    already_installed = {
+        canonicalize_name(package.name) for package in metadata.distributions(path=[str(site_packages)])
+    }
     links = folder / "shared"
     links.mkdir()
-    for name, distribution in _with_dependencies(_names(adapter)).items():
-        tops = {file.parts[0] for file in distribution.files or []} - {"..", "__pycache__"}
-        for top in tops if name not in own else ():
-            if not (links / top).is_symlink():  # mlx and its backend share a folder
-                (links / top).symlink_to(str(distribution.locate_file(top)))
+    for name, distribution in _with_dependencies(_shared_requirements(adapter)).items():
+        if name in already_installed:
+            continue
+        for top_name in {file.parts[0] for file in distribution.files or []} - {"..", "__pycache__"}:
+            if not (links / top_name).is_symlink():  # mlx and its backend share a folder
+                (links / top_name).symlink_to(str(distribution.locate_file(top_name)))
     (site_packages / "shared.pth").write_text(f"{links}\n")
 
 
 def _with_dependencies(names: list[str]) -> dict[str, metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
-    waiting = list(names)
-    while waiting:
-        name = canonicalize_name(waiting.pop())
-        if name not in found and (distribution := _installed(name)):
+    pending = list(names)
+    while pending:
+        name = canonicalize_name(pending.pop())
+        if name not in found and (distribution := _find_distribution(name)):
             found[name] = distribution
-            for needed in map(Requirement, distribution.requires or []):
+            for requirement in map(Requirement, distribution.requires or []):
                 # mlx's backends are extras, such as mlx-cpu, and so are some of torch's CUDA libraries.
-                backend = needed.name.startswith((f"{name}-", "nvidia-"))
-                if backend or not needed.marker or needed.marker.evaluate({"extra": ""}):
-                    waiting.append(needed.name)
+                backend = requirement.name.startswith((f"{name}-", "nvidia-"))
+                if backend or not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+                    pending.append(requirement.name)
     return found
 
 
-def _check_new_enough(adapter: Adapter, site_packages: Path) -> None:
-    """An old release is tried on a newer torch or mlx whatever it declares, but not the other way round."""
+def _require_minimum_versions(adapter: Adapter, site_packages: Path) -> None:
+    """Enforces a release's lower bounds on torch and mlx. Its upper bounds are deliberately ignored."""
     [release] = metadata.distributions(name=adapter.requirements[0], path=[str(site_packages)])
-    for needed in map(Requirement, release.requires or []):
-        if needed.name in _names(adapter) and "extra" not in str(needed.marker):
-            have = metadata.version(needed.name)
-            floor = SpecifierSet(",".join(str(each) for each in needed.specifier if ">" in each.operator))
-            if not floor.contains(have, prereleases=True):
-                raise NotInstallable(f"It needs {needed.name}{floor}, and this environment has {have}.")
+    for requirement in map(Requirement, release.requires or []):
+        if requirement.name in _shared_requirements(adapter) and "extra" not in str(requirement.marker):
+            installed = metadata.version(requirement.name)
+            minimum = SpecifierSet(
+                ",".join(str(bound) for bound in requirement.specifier if ">" in bound.operator)
+            )
+            if not minimum.contains(installed, prereleases=True):
+                raise NotInstallable(
+                    f"This release needs {requirement.name}{minimum}, and this environment has {installed}."
+                )

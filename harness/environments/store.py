@@ -1,4 +1,4 @@
-"""The folders that hold installed releases."""
+"""The folders, inside the cache folder, that hold installed releases."""
 
 import json
 import os
@@ -15,85 +15,89 @@ from packaging.version import Version
 from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.fixtures.assets import cache_folder, writing_to_cache
 
-RECORD = "environment.json"  # written last: a folder without it is an interrupted install
-DEFAULT = "default"  # left by `install`: a run may take this release without being asked for it
+RECORD_FILE = "environment.json"  # written last, so a folder without it is an interrupted install
+DEFAULT_MARKER = "default"  # written by `install`: runs that name no version may use this release
 
 
 class NotInstallable(CannotJudge):
-    """The release exists, and its installer failed."""
+    """The release exists, but installing it failed."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class InstalledRelease:
     folder: Path
     runtime: str
     version: str
-    host: str  # stands for all that it borrows from the environment that made it
-    size: int  # bytes, without what it borrows
+    host: str  # fingerprint of the interpreter and packages that it shares with the main environment
+    size: int  # in bytes, not counting shared packages
 
     @property
     def is_default(self) -> bool:
-        return (self.folder / DEFAULT).exists()
+        return (self.folder / DEFAULT_MARKER).exists()
 
     def make_default(self) -> None:
         with writing_to_cache():
-            (self.folder / DEFAULT).touch()
+            (self.folder / DEFAULT_MARKER).touch()
 
 
 def root() -> Path:
     return cache_folder().absolute() / "environments"
 
 
-def entries() -> list[Entry]:
-    """Every finished install, by runtime and then from old to new."""
-    found = [_read(record.parent) for record in root().glob(f"*/{RECORD}")]
+def list_installed() -> list[InstalledRelease]:
+    """Every completed install, sorted by runtime and then from old to new."""
+    found = [_read_record(record.parent) for record in root().glob(f"*/{RECORD_FILE}")]
     return sorted(found, key=lambda entry: (entry.runtime, Version(entry.version)))
 
 
-def _read(folder: Path) -> Entry:
-    record = json.loads((folder / RECORD).read_bytes())
-    return Entry(folder, record["runtime"], record["version"], record["host"], record["size"])
+def _read_record(folder: Path) -> InstalledRelease:
+    record = json.loads((folder / RECORD_FILE).read_bytes())
+    return InstalledRelease(folder, record["runtime"], record["version"], record["host"], record["size"])
 
 
-def ensure(runtime: str, version: str, host: str, install: Callable[[Path], None]) -> Entry:
-    """Call `install(folder)` unless an earlier call finished. Runs that ask at once take turns.
+def install_once(runtime: str, version: str, host: str, install: Callable[[Path], None]) -> InstalledRelease:
+    """Call `install(folder)` unless an earlier call completed. A file lock serializes concurrent runs.
 
-    Environments cannot be moved, so one is built in its place and not renamed into it.
+    A virtual environment cannot be moved, so it is built in place instead of being renamed when complete.
     """
     folder = root() / "-".join(filter(None, [runtime, version, host]))
     with writing_to_cache():
         root().mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            if not (folder / RECORD).exists():
+            if not (folder / RECORD_FILE).exists():
                 print(f"Installing {runtime} {version} in {folder}", file=sys.stderr, flush=True)
-                _build(folder, install, {"format": 1, "runtime": runtime, "version": version, "host": host})
-    return _read(folder)
+                _install_and_record(
+                    folder, install, {"format": 1, "runtime": runtime, "version": version, "host": host}
+                )
+    return _read_record(folder)
 
 
-def _build(folder: Path, install: Callable[[Path], None], record: dict[str, object]) -> None:
+def _install_and_record(folder: Path, install: Callable[[Path], None], record: dict[str, object]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         install(folder)
-        draft = folder / f"{RECORD}.part"
-        draft.write_text(json.dumps(record | {"size": _size(folder)}))
-        draft.rename(folder / RECORD)
+        temporary = folder / f"{RECORD_FILE}.part"
+        temporary.write_text(json.dumps(record | {"size": _folder_size(folder)}))
+        temporary.rename(folder / RECORD_FILE)
     except NotInstallable as error:
-        raise NotInstallable(f"{record['runtime']} {record['version']} does not install. {error}") from None
+        raise NotInstallable(
+            f"{record['runtime']} {record['version']} could not be installed. {error}"
+        ) from None
     finally:
-        if not (folder / RECORD).exists():
+        if not (folder / RECORD_FILE).exists():
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _size(folder: Path) -> int:
+def _folder_size(folder: Path) -> int:
     return sum(os.lstat(f"{top}/{name}").st_size for top, _, names in os.walk(folder) for name in names)
 
 
 def run_installer(command: Sequence[str | Path], cwd: Path | None = None) -> str:
-    """What the command printed. Raises NotInstallable with the end of its complaint."""
-    done = subprocess.run(
+    """Returns the command's stdout. If it fails, raises NotInstallable with the end of its error output."""
+    process = subprocess.run(
         command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
-    if done.returncode:
-        complaint = " ".join((done.stderr or done.stdout).split())[-600:]
-        raise NotInstallable(f"{Path(command[0]).name} says: {complaint}")
-    return done.stdout
+    if process.returncode:
+        error_output = " ".join((process.stderr or process.stdout).split())[-600:]
+        raise NotInstallable(f"{Path(command[0]).name} failed: {error_output}")
+    return process.stdout

@@ -30,7 +30,7 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import breach_of, read_small
 
 BUILT_IN = sorted(Path(__file__).with_name("known").rglob("*.toml"))
-SAME_SIZE = 0.1  # an error is stored with two digits
+PINNED_ERROR_TOLERANCE = 0.1  # relative; a pinned_error is stored with two significant digits
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +41,24 @@ class Entry:
     runtime: str
     versions: SpecifierSet
     property: str
-    claim: str  # the claim that the pinned input is for
+    claim: str  # the claim that `input`, the entry's example of the fault, belongs to
     input: Any
     signature: Signature
     reason: str
     upstream: str | None = None
-    stance: str | None = None  # what upstream takes it for: a "bug", "intended" or "documented"
-    basis: str | None = None  # where upstream shows that
+    stance: str | None = None  # how upstream regards it: as a "bug", "intended" or "documented"
+    basis: str | None = None  # the upstream source for the stance
     severity: str | None = None  # overrides the severity that is derived from the finding
-    also: list[str] = field(default_factory=list)  # other properties that meet the same fault
-    claims: list[str] = field(default_factory=list)  # the only claims that do, if not all
+    also: list[str] = field(default_factory=list)  # other properties that the same fault makes fail
+    claims: list[str] = field(default_factory=list)  # if not empty, the entry applies only to these claims
     model_type: list[str] = field(default_factory=list)
-    ways: str = ""  # a pattern for the calls that have the fault, such as those of one cache class
+    ways: str = ""  # a regex for the names of the affected pipelines, such as those of one cache class
     only_on: Facts = field(default_factory=dict)  # facts of the models that have the fault
-    # Facts of the models on which the pinned input fails. On others its passing proves nothing.
+    # Facts of the models on which `input` fails. On other models, a pass does not mean that it is fixed.
     pinned_on: Facts = field(default_factory=dict)
-    max_error: float | None = None  # the fault is never larger
-    pinned_error: dict[str, float] = field(default_factory=dict)  # in the tested release, by twin
+    max_error: float | None = None  # a larger logit error than this is a different fault
+    # The logit error of `input` in the tested release, by model name.
+    pinned_error: dict[str, float] = field(default_factory=dict)
 
     def applies(self, runtime: Runtime, model: Model) -> bool:
         return (
@@ -67,8 +68,8 @@ class Entry:
         )
 
     def is_about(self, model: Model) -> bool:
-        of_its_type = not self.model_type or model.model_type in self.model_type
-        return of_its_type and has_facts(model, self.only_on)
+        type_matches = not self.model_type or model.model_type in self.model_type
+        return type_matches and has_facts(model, self.only_on)
 
     def covers(self, pipeline: str) -> bool:
         return re.search(self.ways, pipeline) is not None
@@ -83,47 +84,60 @@ class Entry:
 
 
 class Listed:
-    """What a ledger lists for one cell."""
+    """The ledger entries that apply to one cell."""
 
     def __init__(self, ledger: list[Entry], runtime: Runtime, model: Model, property: str) -> None:
         self._runtime, self._model, self._property = runtime, model, property
         self._ledger = [entry for entry in ledger if entry.runtime == runtime.adapter.name]
-        self._entries = [replace(e, signature=e.signature.for_model(model)) for e in self._of(property)]
+        self._entries = [
+            replace(entry, signature=entry.signature.for_model(model))
+            for entry in self._entries_for(property)
+        ]
         if property in TOKENIZING or suite_of(property) in TOKENIZING:
-            self._entries += self._of_encoding()
-        self.pinned = [e for e in self._entries if e.property == property and has_facts(model, e.pinned_on)]
+            self._entries += self._encoding_entries()
+        self.pinned = [
+            entry
+            for entry in self._entries
+            if entry.property == property and has_facts(model, entry.pinned_on)
+        ]
 
-    def _of(self, property: str) -> list[Entry]:
-        own = [entry for entry in self._ledger if property in (entry.property, *entry.also)]
-        return [entry for entry in own if entry.applies(self._runtime, self._model)]
+    def _entries_for(self, property: str) -> list[Entry]:
+        of_property = [entry for entry in self._ledger if property in (entry.property, *entry.also)]
+        return [entry for entry in of_property if entry.applies(self._runtime, self._model)]
 
-    def _of_encoding(self) -> list[Entry]:
-        """The faults of the runtime's `encode`, as this property meets them."""
-        encoder, named = Encoder(self._runtime, self._model), self._of(self._property)
+    def _encoding_entries(self) -> list[Entry]:
+        """The known faults of the runtime's `encode`, adapted to match the failures of this property."""
+        encoder, direct = Encoder(self._runtime, self._model), self._entries_for(self._property)
         return [
             replace(entry, signature=encoder.add(entry.signature, entry.ways), ways="", claims=[])
-            for entry in self._of(ENCODING)
-            if entry not in named
+            for entry in self._entries_for(ENCODING)
+            if entry not in direct
         ]
 
     def reading(self, claim: str) -> list[Entry]:
+        """The entries that apply to this claim, and whose signature accepts its type of input."""
         kind = input_kind(self._property, claim, self._runtime.adapter.name)
-        return [e for e in self._entries if e.signature.reads(kind) and claim in (e.claims or [claim])]
+        return [
+            entry
+            for entry in self._entries
+            if entry.signature.reads(kind) and claim in (entry.claims or [claim])
+        ]
 
-    def change_in(self, entry: Entry, pinned: Failure) -> str | None:
-        """Says so if the pinned input fails by another amount than it does in the tested release."""
+    def error_mismatch_note(self, entry: Entry, pinned: Failure) -> str | None:
+        """A note if the entry's input fails with a different logit error than in the tested release."""
         runtime, options = self._runtime, self._runtime.options
         comparable = (options.real_weights, options.device, options.dtype) == (False, "cpu", "float32")
-        known = entry.pinned_error.get(self._model.name)
+        recorded = entry.pinned_error.get(self._model.name)
         if not (
-            known and comparable and releases.same(releases.tested(runtime.adapter) or "", runtime.version)
+            recorded and comparable and releases.same(releases.tested(runtime.adapter) or "", runtime.version)
         ):
             return None
-        if math.isclose(size := pinned.size, known, rel_tol=SAME_SIZE):
+        if math.isclose(size := pinned.size, recorded, rel_tol=PINNED_ERROR_TOLERANCE):
             return None
+        observed = f"fails with {pinned.raised}" if pinned.raised else f"has a logit error of {size:g}"
         return (
-            f"The ledger entry {entry.id} was not applied to {self._model.name}: its input has e = {known:g} "
-            f"in the tested release, and here {pinned.raised or f'e = {size:g}'}."
+            f"The ledger entry {entry.id} was not applied to {self._model.name}: its input has a logit "
+            f"error of {recorded:g} in the tested release, but here it {observed}."
         )
 
 
@@ -132,40 +146,43 @@ def read_ledger(
     adapters: Mapping[str, ModuleType] | None = None,
     warn: Callable[[str], None] = lambda _: None,
 ) -> list[Entry]:
-    """Raises UsageError on a file that is wrong. An entry that can never apply is only warned of."""
+    """Raises UsageError for an invalid file. An entry that can never apply only causes a warning."""
     entries, ids = [], Counter[str]()
     for file in files:
-        tables = _read(file)
+        tables = _read_tables(file)
         ids.update(table["id"] for table in tables)
-        for table in _symptoms(tables):
+        for table in _expand_symptoms(tables):
             try:
-                entries.append(entry := _entry(table))
-                doubts = _doubts(entry, adapters or installed_adapters(), validate=file not in BUILT_IN)
+                entries.append(entry := _parse_entry(table))
+                warnings = _entry_warnings(
+                    entry, adapters or installed_adapters(), validate=file not in BUILT_IN
+                )
             except (TypeError, ValueError, re.error, regex.error) as error:
                 raise UsageError(
-                    f"The ledger {file} is wrong in the entry {table['id']!r}: {error}"
+                    f"The ledger {file} has an invalid entry {table['id']!r}: {error}"
                 ) from error
-            for doubt in doubts:
-                warn(f"In the ledger {file}, the entry {entry.id!r} {doubt}")
+            for warning in warnings:
+                warn(f"In the ledger {file}, the entry {entry.id!r} {warning}")
     for name, count in ids.items():
         if count > 1:
-            raise UsageError(f"Two ledger entries have the id {name!r}.")
+            raise UsageError(f"Two ledger entries have the id {name!r}. Each id must be unique.")
     return entries
 
 
-def _read(file: Path) -> list[dict[str, Any]]:
+def _read_tables(file: Path) -> list[dict[str, Any]]:
     try:
         content = tomllib.loads(read_small(file, "ledger").decode("utf-8-sig"))
         require_shallow(content)
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read the ledger {file}: {error}") from error
-    if file not in BUILT_IN and (breach := breach_in(content)):  # a test checks the built-in ones
-        raise UsageError(f"The ledger {file} is wrong {breach}")
+    # A test validates the built-in files, so runs need not.
+    if file not in BUILT_IN and (schema_error := ledger_schema_error(content)):
+        raise UsageError(f"The ledger {file} is invalid {schema_error}")
     return content.get("known", [])
 
 
-def _symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each entry, followed by a copy of it for each of its `symptom` tables, whose keys take precedence."""
+def _expand_symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each entry, followed by one copy per `symptom` table, with that table's keys overriding the entry's."""
     expanded = []
     for table in tables:
         first = {key: value for key, value in table.items() if key != "symptom"}
@@ -173,46 +190,58 @@ def _symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return expanded
 
 
-def breach_in(content: dict[str, Any]) -> str | None:
-    """Where a ledger departs from the schema, if it does."""
+def ledger_schema_error(content: dict[str, Any]) -> str | None:
+    """Where and how a ledger violates ledger.schema.json, or None."""
     schema = json.loads(Path(__file__).with_name("ledger.schema.json").read_bytes())
-    return breach_of(schema, content) or breach_of(schema, {"known": _symptoms(content.get("known", []))})
+    if error := breach_of(schema, content):
+        return error
+    return breach_of(schema, {"known": _expand_symptoms(content.get("known", []))})
 
 
-def _entry(table: dict[str, Any]) -> Entry:
-    parameters, named = dict(table["signature"]), signatures()
-    if (name := parameters.pop("name")) not in named:
-        raise ValueError(f"there is no signature {name!r}; choose from {', '.join(sorted(named))}")
+def _parse_entry(table: dict[str, Any]) -> Entry:
+    parameters, signature_classes = dict(table["signature"]), signatures()
+    if (name := parameters.pop("name")) not in signature_classes:
+        raise ValueError(
+            f"there is no signature {name!r}; choose from {', '.join(sorted(signature_classes))}"
+        )
     re.compile(table.get("ways", ""))
     for key in ("only_on", "pinned_on"):
         require_known_facts(table.get(key, {}))
     return Entry(
-        **{**table, "versions": SpecifierSet(table["versions"]), "signature": named[name](**parameters)}
+        **{
+            **table,
+            "versions": SpecifierSet(table["versions"]),
+            "signature": signature_classes[name](**parameters),
+        }
     )
 
 
-def _doubts(entry: Entry, adapters: Mapping[str, ModuleType], validate: bool) -> list[str]:
-    """Raises ValueError on an input that must not be run."""
-    doubts = [_unknown("runtime", entry.runtime, adapters)] * (entry.runtime not in adapters)
-    doubts += [
-        _unknown("property", id, properties())
+def _entry_warnings(entry: Entry, adapters: Mapping[str, ModuleType], validate: bool) -> list[str]:
+    """The reasons why the entry can never apply. Raises ValueError if its input is not safe to run."""
+    warnings = []
+    if entry.runtime not in adapters:
+        warnings.append(_unknown_name_warning("runtime", entry.runtime, adapters))
+    warnings += [
+        _unknown_name_warning("property", id, properties())
         for id in (entry.property, *entry.also)
         if id not in properties()
     ]
     if entry.property not in properties():
-        return doubts
+        return warnings
     if (kind := input_kind(entry.property, entry.claim, entry.runtime)) is None:
-        labels = [label for each in properties()[entry.property] for label in each.inputs]
-        return [*doubts, _unknown("claim", entry.claim, labels)]
-    if validate and (flaw := flaw_in(entry.input, kind, adapters.get(entry.runtime))):
-        raise ValueError(f"its input is not one of the claim {entry.claim!r}: {flaw}")
+        labels = [label for rule in properties()[entry.property] for label in rule.inputs]
+        return [*warnings, _unknown_name_warning("claim", entry.claim, labels)]
+    if validate and (input_error := flaw_in(entry.input, kind, adapters.get(entry.runtime))):
+        raise ValueError(f"its input is not valid for the claim {entry.claim!r}: {input_error}")
     if not entry.signature.reads(kind):
-        doubts.append(f"has the signature {entry.signature.name}, which never matches an input like its own.")
-    return doubts
+        warnings.append(
+            f"has the signature {entry.signature.name}, which cannot match this claim's type of input."
+        )
+    return warnings
 
 
-def _unknown(what: str, name: str, known: Iterable[str]) -> str:
+def _unknown_name_warning(what: str, name: str, known: Iterable[str]) -> str:
     nearest = "".join(
-        f" The nearest is {each!r}." for each in difflib.get_close_matches(name, list(known), 1, 0)
+        f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1, 0)
     )
     return f"names the {what} {name!r}, which this installation does not have.{nearest}"

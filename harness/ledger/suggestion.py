@@ -1,4 +1,4 @@
-"""Writes the ledger entry for a new fault, as narrow as its failures allow."""
+"""Suggests a ledger entry for a new fault, matching as little beyond its failures as possible."""
 
 import contextlib
 import hashlib
@@ -25,167 +25,194 @@ from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.parting import is_ids, middles
 from llm_conformance.reports.results import Finding
 
-Table = dict[str, Any]
-MOST_RANGES = 12
-LONGEST_PATTERN = 120
-OF_TEXTS = ("rewrites", "text", "ids")  # signatures of a fault that any claim may meet
-HEADROOM = 4  # an error differs so much from input to input
+TomlTable = dict[str, Any]
+MAX_ID_RANGES = 12
+MAX_PATTERN_LENGTH = 120
+# These faults can show up in any claim, so their entries name none.
+TEXT_SIGNATURES = ("rewrites", "text", "ids")
+MAX_ERROR_MARGIN = 4  # the factor by which a fault's logit error can vary between inputs
 
 
-class NotToml(Exception):
+class NotRepresentableInToml(Exception):
     """TOML has no null, and no lone surrogate."""
 
 
 def suggested_entry(
     finding: Finding, failures: list[Failure], property: str, runtime: Runtime, model: Model
 ) -> str:
-    """`failures` begin with the finding's own. Empty if a ledger cannot hold its input."""
+    """The entry as TOML, or "" if TOML cannot represent it. `failures[0]` is the finding's own failure."""
     first, name = failures[0], runtime.adapter.name
     digest = hashlib.sha256(
         json.dumps([finding.claim, finding.ways, finding.input, model.model_type]).encode()
     ).hexdigest()[:6]
-    size = max(each.size for each in failures)
-    signature = _signature(failures, input_kind(property, first.claim.label, name), model)
+    size = max(failure.size for failure in failures)
+    signature = _best_signature(failures, input_kind(property, first.claim.label, name), model)
     table = {
         "id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()),
         "runtime": name,
-        "versions": _versions(runtime),
+        "versions": _version_range(runtime),
         "property": property,
         "claim": finding.claim,
-        **({} if signature["name"] in OF_TEXTS else {"claims": [finding.claim]}),
+        **({} if signature["name"] in TEXT_SIGNATURES else {"claims": [finding.claim]}),
         **({"model_type": [model.model_type]} if model.model_type else {}),
-        "ways": f"^({'|'.join(map(_escaped, finding.ways))})$",
+        "ways": f"^({'|'.join(map(_escape, finding.ways))})$",
         "input": finding.input,
         "signature": signature,
-        **({"max_error": float(f"{HEADROOM * size:.2g}")} if 0 < size < math.inf else {}),
+        **({"max_error": float(f"{MAX_ERROR_MARGIN * size:.2g}")} if 0 < size < math.inf else {}),
         "reason": finding.headline,
     }
     try:
-        return "[[known]]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
-    except NotToml:
+        return "[[known]]\n" + "".join(f"{key} = {_to_toml(value)}\n" for key, value in table.items())
+    except NotRepresentableInToml:
         return ""
 
 
-def _versions(runtime: Runtime) -> str:
+def _version_range(runtime: Runtime) -> str:
     with contextlib.suppress(InvalidSpecifier):
         if releases.within(runtime.adapter, runtime.versions, SpecifierSet(f">={runtime.version}")):
             return f">={runtime.version}"
     return ""
 
 
-def _signature(failures: list[Failure], kind: str | None, model: Model) -> Table:
-    """The narrowest that fits the first failure, of those that fit the most."""
+def _best_signature(failures: list[Failure], kind: str | None, model: Model) -> TomlTable:
+    """The narrowest signature among those that match the first failure and as many others as possible."""
 
-    def fits(table: Table) -> tuple[bool, int]:
+    def score(table: TomlTable) -> tuple[bool, int]:
         signature = signatures()[table["name"]](**{k: v for k, v in table.items() if k != "name"})
         if not signature.reads(kind):
             return False, 0
         signature = signature.for_model(model)
-        matched = [signature.matches(each.input, *each.shown) for each in failures]
+        matched = [signature.matches(failure.input, *failure.shown) for failure in failures]
         return matched[0], sum(matched)
 
-    return max(_candidates(failures, model), key=fits)
+    return max(_candidate_signatures(failures, model), key=score)
 
 
-def _candidates(failures: list[Failure], model: Model) -> Iterator[Table]:
-    """Those that can take their trigger out come first, since the search then goes on behind them."""
+def _candidate_signatures(failures: list[Failure], model: Model) -> Iterator[TomlTable]:
+    """Signatures that can remove their trigger come first, since they let the search find further faults."""
     first = failures[0]
     input, actual = first.input, first.shown[1]
-    error = (
-        "^" + re.sub(r"\d+", r"\\d+", _escaped(actual.partition("\n")[0].partition("/")[0][:60]))
-        if first.raised
-        else ""
-    )
+    error = ""
+    if first.raised:
+        message_start = actual.partition("\n")[0].partition("/")[0][:60]
+        error = "^" + re.sub(r"\d+", r"\\d+", _escape(message_start))
     if first.claim.pipeline.loaded.kind.has_vocabulary:
-        yield from _of_texts(failures, {"actual": error} if error else _shape(failures, model))
+        constraint = {"actual": error} if error else _difference_constraint(failures, model)
+        yield from _text_signatures(failures, constraint)
     outcome = {"raises": error, "wrong": False} if error else {"wrong": True}
     if isinstance(input, dict):
         if options := [name for group in GROUPS for name in input.get(group, ())]:
             yield {"name": "with_options", "any_of": options[:1], "all_of": options[1:], **outcome}
         if len(input.get("prompts", ())) > 1:
             yield from ({"name": "in_batch", "rows": rows, **outcome} for rows in ("padded", "several"))
-    elif isinstance(input, list) and input and all(isinstance(each, list) and each for each in input):
-        for step in [each[0] for each in input if isinstance(each[0], str) and each[0] != "extend"][-1:]:
-            yield {"name": "after_step", "step": step, **outcome}
-            yield {"name": "in_rows", "any_of": [step], **outcome}
+    elif isinstance(input, list) and input and all(isinstance(step, list) and step for step in input):
+        if actions := [step[0] for step in input if isinstance(step[0], str) and step[0] != "extend"]:
+            yield {"name": "after_step", "step": actions[-1], **outcome}
+            yield {"name": "in_rows", "any_of": [actions[-1]], **outcome}
         for tokens in ("one", "several", "any"):
             yield {"name": "warm_feed", "tokens": tokens, **({"raises": error} if error else {})}
-    exact = {"actual": error or _whole(actual)} if not first.size else {}
-    yield {"name": "shows", "input": _whole(input), **exact}
+    exact = {"actual": error or _exact_pattern(actual)} if not first.size else {}
+    yield {"name": "shows", "input": _exact_pattern(input), **exact}
     if error:
         yield {"name": "shows", "actual": error}
 
 
-def _shape(failures: list[Failure], model: Model) -> Table:
-    """How all the outputs are wrong. Without that, an entry would also take a crash on its trigger."""
-    shapes: list[Table] = [{"differs_in": ""}, {"only": "drops"}, {"only": "adds"}, {"differs_in": "(?s).+"}]
+def _difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
+    """Signature keys that describe how all the outputs differ from the expected ones.
+
+    Without them, the entry would also match a crash on the same trigger.
+    """
+    shapes: list[TomlTable] = [
+        {"differs_in": ""},
+        {"only": "drops"},
+        {"only": "adds"},
+        {"differs_in": "(?s).+"},
+    ]
     with contextlib.suppress(Unsupported, ModelError):  # the model has no vocabulary
         for shape in shapes:
-            if all(Shaped(model=model, **shape).fits(*each.shown) for each in failures if not each.raised):
+            if all(
+                Shaped(model=model, **shape).fits(*failure.shown)
+                for failure in failures
+                if not failure.raised
+            ):
                 return shape
     return {}
 
 
-def _of_texts(failures: list[Failure], shows: Table) -> Iterator[Table]:
+def _text_signatures(failures: list[Failure], constraint: TomlTable) -> Iterator[TomlTable]:
     input, (expected, actual) = failures[0].input, failures[0].shown
     if not failures[0].raised and isinstance(expected, str) and isinstance(actual, str):
-        start, lost, gained = middles(expected, actual)
-        if 0 < len(lost) <= LONGEST_PATTERN and "\\" not in gained:
-            before, after = _escaped(expected[:start][-1:]), _escaped(expected[start + len(lost) :][:1])
-            beside = f"(?<={before})" * bool(before) + _escaped(lost) + f"(?={after})" * bool(after)
-            for pattern in (beside, _escaped(lost), _like(lost)):
-                yield {"name": "rewrites", "pattern": pattern, "to": gained}
-    for text in _texts(input)[:4]:
+        start, removed, inserted = middles(expected, actual)
+        if 0 < len(removed) <= MAX_PATTERN_LENGTH and "\\" not in inserted:
+            before, after = _escape(expected[:start][-1:]), _escape(expected[start + len(removed) :][:1])
+            lookbehind = f"(?<={before})" if before else ""
+            lookahead = f"(?={after})" if after else ""
+            in_context = lookbehind + _escape(removed) + lookahead
+            for pattern in (in_context, _escape(removed), _loose_pattern(removed)):
+                yield {"name": "rewrites", "pattern": pattern, "to": inserted}
+    for text in _texts_in(input)[:4]:
         yield from (
-            {"name": "text", "pattern": each, **shows}
-            for each in (_escaped(text), *_odd_ones(text), _like(text))
+            {"name": "text", "pattern": pattern, **constraint}
+            for pattern in (_escape(text), *_unusual_character_patterns(text), _loose_pattern(text))
         )
-    singles = sorted({f.input[0] for f in failures if is_ids(f.input) and len(f.input) == 1})
-    runs = [[id for _, id in run] for _, run in groupby(enumerate(singles), lambda pair: pair[1] - pair[0])]
-    if 0 < len(runs) <= MOST_RANGES:
-        yield {"name": "ids", "ranges": [[run[0], run[-1]] for run in runs], **shows}
+    single_ids = sorted(
+        {failure.input[0] for failure in failures if is_ids(failure.input) and len(failure.input) == 1}
+    )
+    id_ranges = [
+        [id for _, id in run] for _, run in groupby(enumerate(single_ids), lambda pair: pair[1] - pair[0])
+    ]
+    if 0 < len(id_ranges) <= MAX_ID_RANGES:
+        yield {"name": "ids", "ranges": [[run[0], run[-1]] for run in id_ranges], **constraint}
     for which in ("no token", "part of a character"):
-        yield {"name": "ids", "which": which, **shows}
-    yield {"name": "text", "pattern": "@special", **shows}
+        yield {"name": "ids", "which": which, **constraint}
+    yield {"name": "text", "pattern": "@special", **constraint}
 
 
-def _like(text: str) -> str:
-    """With a little between its characters. Without the atomic groups, a near miss takes exponential time."""
-    return "(?s)" + _escaped(text[0]) + "".join(f"(?>.{{0,40}}?{_escaped(each)})" for each in text[1:])
+def _loose_pattern(text: str) -> str:
+    """A regex for the text's characters in order, with up to 40 others between any two.
+
+    Without the atomic groups, a near miss would take exponential time.
+    """
+    return "(?s)" + _escape(text[0]) + "".join(f"(?>.{{0,40}}?{_escape(char)})" for char in text[1:])
 
 
-def _odd_ones(text: str) -> list[str]:
-    """Each character that is no letter or digit of ASCII, and then all of its category."""
-    odd = [each for each in dict.fromkeys(text) if not (each.isascii() and each.isalnum())][:4]
-    return [*map(_escaped, odd), *(rf"\p{{{unicodedata.category(each)}}}" for each in odd)]
+def _unusual_character_patterns(text: str) -> list[str]:
+    """Regexes for the first few characters other than ASCII letters and digits, then for their categories."""
+    unusual = [char for char in dict.fromkeys(text) if not (char.isascii() and char.isalnum())][:4]
+    return [*map(_escape, unusual), *(rf"\p{{{unicodedata.category(char)}}}" for char in unusual)]
 
 
-def _texts(input: Any) -> list[str]:
-    """A text, or the contents of messages."""
+def _texts_in(input: Any) -> list[str]:
+    """The short texts in an input, which is a text or a list of texts or messages."""
     if isinstance(input, list):
         return [
-            text for each in input for text in _texts(each.get("content") if isinstance(each, dict) else each)
+            text
+            for item in input
+            for text in _texts_in(item.get("content") if isinstance(item, dict) else item)
         ]
-    return [input] if isinstance(input, str) and 0 < len(input) <= LONGEST_PATTERN else []
+    return [input] if isinstance(input, str) and 0 < len(input) <= MAX_PATTERN_LENGTH else []
 
 
-def _whole(value: Any) -> str:
+def _exact_pattern(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, default=str)
-    return f"^{_escaped(text[:LONGEST_PATTERN])}" + "$" * (len(text) <= LONGEST_PATTERN)
+    if len(text) > MAX_PATTERN_LENGTH:
+        return f"^{_escape(text[:MAX_PATTERN_LENGTH])}"
+    return f"^{_escape(text)}$"
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return regex.escape(text, literal_spaces=True).replace("@", "[@]")
 
 
-def _toml(value: Any) -> str:
-    """On one line, and in ASCII, so that no terminal or editor alters it."""
+def _to_toml(value: Any) -> str:
+    """The value on one line and in ASCII, so that no terminal or editor alters it."""
     if isinstance(value, dict):
-        keys = [key if re.fullmatch(r"[a-z_]+", key) else _toml(key) for key in value]
-        return "{ " + ", ".join(f"{k} = {_toml(v)}" for k, v in zip(keys, value.values(), strict=True)) + " }"
+        keys = [key if re.fullmatch(r"[a-z_]+", key) else _to_toml(key) for key in value]
+        pairs = [f"{key} = {_to_toml(item)}" for key, item in zip(keys, value.values(), strict=True)]
+        return "{ " + ", ".join(pairs) + " }"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
+        return f"[{', '.join(map(_to_toml, value))}]"
     if value is None or (isinstance(value, str) and re.search("[\ud800-\udfff]", value)):
-        raise NotToml
-    written = json.dumps(value, ensure_ascii=False)
-    return re.sub(r"[^ -~]", lambda each: f"\\U{ord(each[0]):08x}".replace("U0000", "u"), written)
+        raise NotRepresentableInToml
+    encoded = json.dumps(value, ensure_ascii=False)
+    return re.sub(r"[^ -~]", lambda match: f"\\U{ord(match[0]):08x}".replace("U0000", "u"), encoded)

@@ -1,5 +1,5 @@
-"""Assembles a finding's scripts from the source that the worker ran. docs/repros.md shows the result."""
+"""Assembles a finding's repro scripts from the source code that the worker ran. See docs/repros.md."""
 
 
-class NoScript(Exception):
-    """A finding cannot be put into a script. The message says why."""
+class ScriptError(Exception):
+    """A repro script cannot be generated for a finding. The message says why."""

@@ -1,4 +1,4 @@
-"""All that is known of a finding, from which its repro bundle is written."""
+"""Everything that is needed to write the repro bundle of a finding."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,10 @@ from llm_conformance.reports.results import Finding
 
 
 @dataclass(frozen=True)
-class Case:
+class ReproCase:
     model: Model
     runtime: Runtime
     property: str
     rule: str
     finding: Finding
-    failure: Failure  # its claim holds the pipeline, and through that the Load
+    failure: Failure  # its claim has the pipeline, which has the Load

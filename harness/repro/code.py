@@ -1,4 +1,4 @@
-"""Edits Python source in place. Unparsing a tree would lose the comments and the line breaks."""
+"""Edits Python source as text, because unparsing an AST would lose comments and line breaks."""
 
 import ast
 import itertools
@@ -8,48 +8,52 @@ from collections.abc import Iterable, Iterator, Mapping
 Edit = tuple[int, int, str]  # start, end, replacement; offsets count bytes, as ast's columns do
 
 
-class Code:
+class SourceCode:
     def __init__(self, text: str) -> None:
         self.text = text
         self.tree = ast.parse(text)
         self._bytes = text.encode()
-        self._starts = [0, *itertools.accumulate(map(len, self._bytes.splitlines(keepends=True)))]
+        self._line_offsets = [0, *itertools.accumulate(map(len, self._bytes.splitlines(keepends=True)))]
 
     def span(self, node: ast.stmt | ast.expr) -> tuple[int, int]:
         assert node.end_lineno and node.end_col_offset is not None
-        return self.line(node.lineno) + node.col_offset, self.line(node.end_lineno) + node.end_col_offset
+        start = self.line_start(node.lineno) + node.col_offset
+        return start, self.line_start(node.end_lineno) + node.end_col_offset
 
-    def line(self, number: int) -> int:
-        """The offset at which a line starts."""
-        return self._starts[number - 1]
+    def line_start(self, number: int) -> int:
+        return self._line_offsets[number - 1]
 
-    def lines(self, node: ast.stmt) -> tuple[int, int]:
+    def line_span(self, node: ast.stmt) -> tuple[int, int]:
         """The span of a statement's whole lines, with its decorators."""
         assert node.end_lineno
-        first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
-        return self.line(first), self.line(node.end_lineno + 1)
+        first = min(child.lineno for child in [node, *getattr(node, "decorator_list", [])])
+        return self.line_start(first), self.line_start(node.end_lineno + 1)
 
-    def block(self, body: list[ast.stmt]) -> tuple[int, int]:
-        """The span of these statements' lines, with the comments just above them."""
+    def block_span(self, body: list[ast.stmt]) -> tuple[int, int]:
+        """The span of these statements' lines, including the comments directly above them."""
         first = body[0].lineno
-        while first > 1 and self.between(self.line(first - 1), self.line(first)).lstrip().startswith("#"):
+        while first > 1 and self._is_comment_line(first - 1):
             first -= 1
-        return self.line(first), self.lines(body[-1])[1]
+        return self.line_start(first), self.line_span(body[-1])[1]
 
-    def between(self, start: int, end: int) -> str:
+    def _is_comment_line(self, number: int) -> bool:
+        line = self.text_between(self.line_start(number), self.line_start(number + 1))
+        return line.lstrip().startswith("#")
+
+    def text_between(self, start: int, end: int) -> str:
         return self._bytes[start:end].decode()
 
-    def of(self, node: ast.stmt | ast.expr) -> str:
-        return self.between(*self.span(node))
+    def source_of(self, node: ast.stmt | ast.expr) -> str:
+        return self.text_between(*self.span(node))
 
-    def edited(self, edits: Iterable[Edit]) -> str:
+    def with_edits(self, edits: Iterable[Edit]) -> str:
         result = self._bytes
         for start, end, replacement in sorted(edits, reverse=True):
             result = result[:start] + replacement.encode() + result[end:]
         return result.decode()
 
 
-def parses(text: str) -> bool:
+def is_valid_python(text: str) -> bool:
     try:
         ast.parse(text)
     except SyntaxError:
@@ -58,31 +62,32 @@ def parses(text: str) -> bool:
 
 
 def rename(text: str, names: Mapping[str, str]) -> str:
-    """Put an expression in place of each of these names, which may be dotted: `module.function`."""
+    """Replace each of these names with an expression. A name may be dotted, as in `module.function`."""
     names = {old: new for old, new in names.items() if old != new}
     if not names:
         return text
-    code = Code(text)
+    code = SourceCode(text)
 
     class Renamer(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:
-            name = dotted(node)
+            name = dotted_name(node)
             return ast.parse(names[name], mode="eval").body if name in names else self.generic_visit(node)
 
     def edits(node: ast.AST) -> Iterator[Edit]:
-        if isinstance(node, ast.expr) and (name := dotted(node)) in names:
+        if isinstance(node, ast.expr) and (name := dotted_name(node)) in names:
             yield *code.span(node), names[name]
-        elif isinstance(node, ast.JoinedStr):  # before Python 3.12, positions inside one are not exact
-            if any(dotted(part) in names for part in ast.walk(node)):
+        elif isinstance(node, ast.JoinedStr):  # before Python 3.12, positions in f-strings are inexact
+            if any(dotted_name(part) in names for part in ast.walk(node)):
                 yield *code.span(node), ast.unparse(Renamer().visit(node))
         else:
             for child in ast.iter_child_nodes(node):
                 yield from edits(child)
 
-    return code.edited(list(edits(code.tree)))
+    return code.with_edits(list(edits(code.tree)))
 
 
-def dotted(node: ast.AST) -> str:
+def dotted_name(node: ast.AST) -> str:
+    """`a` for a name, `a.b` for an attribute of a name, and an empty string for any other node."""
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
         return f"{node.value.id}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
@@ -93,33 +98,41 @@ def globals_used(text: str) -> list[str]:
     tables, names = [symtable.symtable(text, "script", "exec")], []
     for table in tables:
         tables += table.get_children()
-        names += [s.get_name() for s in table.get_symbols() if s.is_referenced() and s.is_global()]
+        names += [
+            symbol.get_name()
+            for symbol in table.get_symbols()
+            if symbol.is_referenced() and symbol.is_global()
+        ]
     return list(dict.fromkeys(names))
 
 
 def names_bound(node: ast.AST) -> list[str]:
-    """Each name that is given a value anywhere in here, as often as it is."""
+    """The names that are bound anywhere within the node, once for each binding."""
     names = []
-    for each in ast.walk(node):
-        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load):
-            names.append(each.id)
-        elif isinstance(each, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler) and each.name:
-            names.append(each.name)
-        elif isinstance(each, ast.arg):
-            names.append(each.arg)
-        elif isinstance(each, ast.alias):
-            names.append((each.asname or each.name).partition(".")[0])
+    for child in ast.walk(node):
+        if isinstance(child, ast.Name) and not isinstance(child.ctx, ast.Load):
+            names.append(child.id)
+        elif isinstance(child, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler) and child.name:
+            names.append(child.name)
+        elif isinstance(child, ast.arg):
+            names.append(child.arg)
+        elif isinstance(child, ast.alias):
+            names.append((child.asname or child.name).partition(".")[0])
     return names
 
 
+def body_without_docstring(function: ast.FunctionDef) -> list[ast.stmt]:
+    return function.body if ast.get_docstring(function) is None else function.body[1:]
+
+
 def single_imports(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
-    """An import as statements of one name each, with the name that each binds."""
+    """Splits an import into one statement per name. Maps each statement to the name that it binds."""
     start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
     return {f"{start}import {ast.unparse(alias)}": names_bound(alias)[0] for alias in node.names}
 
 
-def defined(node: ast.stmt) -> list[str]:
-    """The names that a definition or an assignment gives to its module."""
+def names_defined(node: ast.stmt) -> list[str]:
+    """The module-level names that a definition or an assignment creates."""
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
     targets = [node.target] if isinstance(node, ast.AnnAssign) else getattr(node, "targets", [])

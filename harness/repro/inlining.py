@@ -1,4 +1,4 @@
-"""Puts the bodies of a script's functions where they are called, so that it reads from top to bottom."""
+"""Inlines a script's functions at their call sites, so that it reads from top to bottom."""
 
 import ast
 import builtins
@@ -8,165 +8,196 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
 from llm_conformance.harness.repro.code import (
-    Code,
-    defined,
-    dotted,
+    SourceCode,
+    body_without_docstring,
+    dotted_name,
     globals_used,
+    is_valid_python,
     names_bound,
-    parses,
+    names_defined,
     rename,
 )
-from llm_conformance.harness.repro.folding import folded, statements
+from llm_conformance.harness.repro.folding import fold_constants
 
-ATOMS = (ast.Name, ast.Constant, ast.Call, ast.Attribute, ast.Subscript, ast.List, ast.Dict, ast.ListComp)
-# What binds a name that `rename` does not reach, or works only in a function.
-BINDERS = (ast.arg, ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.alias)
-NEEDS_FUNCTION = (ast.Yield, ast.YieldFrom, ast.Nonlocal, ast.Global)
-DEFERRED = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.JoinedStr)
+# Expressions that never need parentheses.
+ATOMIC_NODES = (
+    ast.Name,
+    ast.Constant,
+    ast.Call,
+    ast.Attribute,
+    ast.Subscript,
+    ast.List,
+    ast.Dict,
+    ast.ListComp,
+)
+# Nodes that bind a name which `rename` cannot change.
+UNRENAMABLE_BINDINGS = (ast.arg, ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.alias)
+FUNCTION_ONLY_NODES = (ast.Yield, ast.YieldFrom, ast.Nonlocal, ast.Global)
+NESTED_SCOPE_NODES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.JoinedStr)
 
 
-def inlined(
-    definitions: str, main: str, wanted: Callable[[str], bool], inputs: Collection[str] = ()
+def inline_calls(
+    definitions: str, main: str, may_inline: Callable[[str], bool], inputs: Collection[str] = ()
 ) -> tuple[str, str]:
-    """A function stays if its name is not `wanted`, or if it is long and called twice.
+    """Returns the remaining definitions and the new main code.
 
-    The branches go that the variables in `inputs` rule out.
+    A function is inlined if `may_inline` accepts its name, and it is used only once or is a one-liner.
+    Branches that the values of the `inputs` variables rule out are removed.
     """
-    main = folded(main, inputs) if inputs else main
-    definitions = needed(definitions, globals_used(main))
-    library, code = Code(definitions), Code(main)
-    functions = {node.name: node for node in library.tree.body if isinstance(node, ast.FunctionDef)}
-    uses = Counter(_names(library.tree) + _names(code.tree))
-    for statement, call in _calls(code.tree.body):
-        function = functions.get(dotted(call.func))
-        if function and wanted(function.name) and (uses[function.name] == 1 or _is_line(function)):
-            changed = _Site(library, function, code, statement, call).spliced()
-            if changed and parses(changed):
-                return inlined(definitions, changed, wanted, inputs)
+    main = fold_constants(main, inputs) if inputs else main
+    definitions = reachable_definitions(definitions, globals_used(main))
+    definitions_code, code = SourceCode(definitions), SourceCode(main)
+    functions = {node.name: node for node in definitions_code.tree.body if isinstance(node, ast.FunctionDef)}
+    uses = Counter(_names_in(definitions_code.tree) + _names_in(code.tree))
+    for statement, call in _inlinable_calls(code.tree.body):
+        function = functions.get(dotted_name(call.func))
+        if function and may_inline(function.name) and (uses[function.name] == 1 or _is_one_liner(function)):
+            changed = _CallSite(definitions_code, function, code, statement, call).inline()
+            if changed and is_valid_python(changed):
+                return inline_calls(definitions, changed, may_inline, inputs)
     return definitions, main
 
 
-def needed(definitions: str, names: list[str]) -> str:
-    """The definitions that those names lead to."""
-    code, kept = Code(definitions), []
+def reachable_definitions(definitions: str, names: list[str]) -> str:
+    """The definitions of these names, and of everything that they use."""
+    code, kept = SourceCode(definitions), []
     for name in (names := list(names)):
         for node in code.tree.body:
-            if node not in kept and name in defined(node):
+            if node not in kept and name in names_defined(node):
                 kept.append(node)
-                names += globals_used(code.between(*code.lines(node)))
-    return "\n\n".join(code.between(*code.lines(node)) for node in code.tree.body if node in kept)
+                names += globals_used(code.text_between(*code.line_span(node)))
+    return "\n\n".join(code.text_between(*code.line_span(node)) for node in code.tree.body if node in kept)
 
 
-def _names(tree: ast.AST) -> list[str]:
+def _names_in(tree: ast.AST) -> list[str]:
     return [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
 
 
-def _is_line(function: ast.FunctionDef) -> bool:
-    first = statements(function)[0]
+def _is_one_liner(function: ast.FunctionDef) -> bool:
+    first = body_without_docstring(function)[0]
     return (
         isinstance(first, ast.Return)
         and first.lineno == first.end_lineno
-        and function.name not in _names(first)
+        and function.name not in _names_in(first)
     )
 
 
-def _calls(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, ast.Call]]:
-    """Those that run once, and in the order of the script."""
+def _inlinable_calls(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, ast.Call]]:
+    """The calls outside loops, `if` statements and nested scopes, in order, each with its statement."""
 
-    def within(node: ast.AST) -> Iterator[ast.Call]:
-        if not isinstance(node, DEFERRED):
-            yield from [node] if isinstance(node, ast.Call) else []
+    def calls_in(node: ast.AST) -> Iterator[ast.Call]:
+        if not isinstance(node, NESTED_SCOPE_NODES):
+            if isinstance(node, ast.Call):
+                yield node
             for child in ast.iter_child_nodes(node):
-                yield from within(child)
+                yield from calls_in(child)
 
     for statement in body:
         if isinstance(statement, ast.With):
-            yield from _calls(statement.body)
+            yield from _inlinable_calls(statement.body)
         elif isinstance(statement, ast.Assign | ast.Expr):
-            yield from ((statement, call) for call in within(statement))
+            yield from ((statement, call) for call in calls_in(statement))
 
 
-class _Site:
-    """One call of one function."""
+class _CallSite:
+    """One call of a function in the main code."""
 
     def __init__(
-        self, library: Code, function: ast.FunctionDef, main: Code, statement: ast.stmt, call: ast.Call
+        self,
+        definitions_code: SourceCode,
+        function: ast.FunctionDef,
+        main: SourceCode,
+        statement: ast.stmt,
+        call: ast.Call,
     ) -> None:
-        self.library, self.function = library, function
+        self.definitions_code, self.function = definitions_code, function
         self.main, self.statement, self.call = main, statement, call
-        self.whole = getattr(statement, "value", None) is call
-        self.bound = {name for node in statements(function) for name in names_bound(node)}
+        # True for `f()` and `x = f()`; false if the call is a part of a larger expression.
+        self.is_statement_value = getattr(statement, "value", None) is call
+        self.local_names = {name for node in body_without_docstring(function) for name in names_bound(node)}
 
-    def spliced(self) -> str | None:
-        """The script with the body in place of the call, if that means the same."""
-        nodes = [node for each in statements(self.function) for node in ast.walk(each)]
-        arguments = self._arguments()
+    def inline(self) -> str | None:
+        """The main code with the call replaced by the function's body, or None if that is not safe."""
+        nodes = [node for statement in body_without_docstring(self.function) for node in ast.walk(statement)]
+        arguments = self._argument_sources()
         if (
             arguments is None
             or self.function.decorator_list
-            or any(isinstance(n, NEEDS_FUNCTION) for n in nodes)
+            or any(isinstance(node, FUNCTION_ONLY_NODES) for node in nodes)
         ):
             return None
-        names, before = self._renaming(arguments, nodes)
-        fixed = {name for node in nodes if isinstance(node, BINDERS) for name in names_bound(node)[:1]}
-        if any(names.get(name, name) != name for name in fixed):
+        names, assignments = self._substitutions(arguments, nodes)
+        unrenamable = {
+            name for node in nodes if isinstance(node, UNRENAMABLE_BINDINGS) for name in names_bound(node)[:1]
+        }
+        if any(names.get(name, name) != name for name in unrenamable):
             return None
-        body = self.library.between(*self.library.block(statements(self.function)))
+        body_span = self.definitions_code.block_span(body_without_docstring(self.function))
+        body = self.definitions_code.text_between(*body_span)
         try:
-            code = Code(folded(rename(f"def _():\n{body}", names)))
-        except (SyntaxError, ValueError):  # a value that cannot stand there, as in an f-string
+            code = SourceCode(fold_constants(rename(f"def _():\n{body}", names)))
+        except (SyntaxError, ValueError):  # the argument is not valid there, for example in an f-string
             return None
-        return self._placed(code, before)
+        return self._insert_body(code, assignments)
 
-    def _arguments(self) -> dict[str, str] | None:
-        """The source of each parameter's value."""
-        takes, call = self.function.args, self.call
-        if takes.vararg or takes.kwonlyargs or takes.posonlyargs:
+    def _argument_sources(self) -> dict[str, str] | None:
+        """The source code of each parameter's value, or None if the signature or the call is too complex."""
+        parameters, call = self.function.args, self.call
+        if parameters.vararg or parameters.kwonlyargs or parameters.posonlyargs:
             return None
-        if any(isinstance(each, ast.Starred) for each in call.args) or not all(k.arg for k in call.keywords):
+        has_starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+        if has_starred or any(keyword.arg is None for keyword in call.keywords):
             return None
-        names = [each.arg for each in takes.args]
-        given = dict(zip(names[::-1], map(ast.unparse, takes.defaults[::-1]), strict=False))
-        given |= zip(names, map(self.main.of, call.args), strict=False)
-        keywords = {str(each.arg): self.main.of(each.value) for each in call.keywords}
-        given |= {name: value for name, value in keywords.items() if name in names}
-        if takes.kwarg:
+        names = [argument.arg for argument in parameters.args]
+        sources = dict(zip(names[::-1], map(ast.unparse, parameters.defaults[::-1]), strict=False))
+        sources |= zip(names, map(self.main.source_of, call.args), strict=False)
+        keywords = {str(argument.arg): self.main.source_of(argument.value) for argument in call.keywords}
+        sources |= {name: value for name, value in keywords.items() if name in names}
+        if parameters.kwarg:
             rest = [f'"{name}": {value}' for name, value in keywords.items() if name not in names]
-            given[takes.kwarg.arg] = "{" + ", ".join(rest) + "}"
-            names.append(takes.kwarg.arg)
-        return {name: given[name] for name in names}
+            sources[parameters.kwarg.arg] = "{" + ", ".join(rest) + "}"
+            names.append(parameters.kwarg.arg)
+        return {name: sources[name] for name in names}
 
-    def _renaming(self, arguments: dict[str, str], nodes: list[ast.AST]) -> tuple[dict[str, str], list[str]]:
-        """What stands for each parameter and local name, and the assignments that this needs."""
-        taken = Counter(_names(self.main.tree) + names_bound(self.main.tree) + list(vars(builtins)))
-        taken.update(globals_used(self.library.text))
-        for target in getattr(self.statement, "targets", []) if self.whole else []:
+    def _substitutions(
+        self, arguments: dict[str, str], nodes: list[ast.AST]
+    ) -> tuple[dict[str, str], list[str]]:
+        """The replacement for each parameter and local name, and the assignments to put before the body."""
+        taken = Counter(_names_in(self.main.tree) + names_bound(self.main.tree) + list(vars(builtins)))
+        taken.update(globals_used(self.definitions_code.text))
+        for target in getattr(self.statement, "targets", []) if self.is_statement_value else []:
             earlier = {
-                n.id for n in ast.walk(self.main.tree) if isinstance(n, ast.Name) and n.lineno < target.lineno
+                node.id
+                for node in ast.walk(self.main.tree)
+                if isinstance(node, ast.Name) and node.lineno < target.lineno
             }
-            if isinstance(target, ast.Name) and target.id not in {*earlier, *_names(self.call)}:
-                del taken[target.id]  # which gets its value only here
-        loads = Counter(node.id for node in nodes if isinstance(node, ast.Name))
-        late = {name for node in nodes if isinstance(node, DEFERRED) for name in _names(node)}
+            if isinstance(target, ast.Name) and target.id not in {*earlier, *_names_in(self.call)}:
+                del taken[target.id]  # first assigned here, so the body may use this name
+        use_counts = Counter(node.id for node in nodes if isinstance(node, ast.Name))
+        nested_names = {
+            name for node in nodes if isinstance(node, NESTED_SCOPE_NODES) for name in _names_in(node)
+        }
         imported = {name for node in nodes if isinstance(node, ast.alias) for name in names_bound(node)}
 
-        def fresh(name: str) -> str:
+        def unique_name(name: str) -> str:
             numbered = (f"{name}_{number}" for number in itertools.count(2))
-            free = (each for each in numbered if each not in taken and each not in loads)
+            free = (
+                candidate for candidate in numbered if candidate not in taken and candidate not in use_counts
+            )
             return name if name not in taken or name in {"_", *imported} else next(free)
 
-        names, before = {name: fresh(name) for name in self.bound}, []
+        names, assignments = {name: unique_name(name) for name in self.local_names}, []
         for name, value in arguments.items():
             tree = ast.parse(f"({value})", mode="eval").body
-            once = _is_line(self.function) and loads[name] == 1 and name not in late
-            if name not in self.bound and (once or isinstance(tree, ast.Name | ast.Constant)):
-                names[name] = value if isinstance(tree, ATOMS) else f"({value})"
+            used_once = _is_one_liner(self.function) and use_counts[name] == 1 and name not in nested_names
+            if name not in self.local_names and (used_once or isinstance(tree, ast.Name | ast.Constant)):
+                names[name] = value if isinstance(tree, ATOMIC_NODES) else f"({value})"
             else:
-                names[name] = fresh(name)
-                before.append(f"{names[name]} = {value if parses(value) else f'({value})'}\n")
-        return names, before
+                names[name] = unique_name(name)
+                assignments.append(f"{names[name]} = {value if is_valid_python(value) else f'({value})'}\n")
+        return names, assignments
 
-    def _placed(self, code: Code, before: list[str]) -> str | None:
+    def _insert_body(self, code: SourceCode, assignments: list[str]) -> str | None:
         [function] = code.tree.body
         assert isinstance(function, ast.FunctionDef)
         last = function.body[-1]
@@ -174,18 +205,19 @@ class _Site:
         if returns not in ([], [last]):
             return None
         value = returns[0].value if returns else None
-        result = code.of(value).replace("\n    ", "\n") if value else "None"
-        if not (parses(result) and (self.whole or isinstance(value, ATOMS))):
+        result = code.source_of(value).replace("\n    ", "\n") if value else "None"
+        if not (is_valid_python(result) and (self.is_statement_value or isinstance(value, ATOMIC_NODES))):
             result = f"({result})"
-        end = code.lines(last)[0 if returns else 1]
-        lines = "".join(before) + textwrap.dedent(code.between(code.line(2), end))
-        if not self.whole and (before or function.body != [last] or not returns):
+        last_start, last_end = code.line_span(last)
+        end = last_start if returns else last_end
+        lines = "".join(assignments) + textwrap.dedent(code.text_between(code.line_start(2), end))
+        if not self.is_statement_value and (assignments or function.body != [last] or not returns):
             return None
         main, statement = self.main, self.statement
         indent = " " * statement.col_offset
-        start, stop = main.lines(statement)
-        targets = [main.of(each) for each in getattr(statement, "targets", [])]
-        if self.whole and (targets == [result] or not (targets or value)):
-            return main.edited([(start, stop, textwrap.indent(lines, indent))])
+        start, stop = main.line_span(statement)
+        targets = [main.source_of(target) for target in getattr(statement, "targets", [])]
+        if self.is_statement_value and (targets == [result] or not (targets or value)):
+            return main.with_edits([(start, stop, textwrap.indent(lines, indent))])
         call = (*main.span(self.call), result.replace("\n", f"\n{indent}"))
-        return main.edited([(start, start, textwrap.indent(lines, indent)), call])
+        return main.with_edits([(start, start, textwrap.indent(lines, indent)), call])

@@ -1,33 +1,33 @@
-"""Writes make_model.py, which builds the files that a bundle may not hold."""
+"""Writes make_model.py, which builds the model files that cannot be distributed in a bundle."""
 
 from llm_conformance.harness.repro import imports, pins
-from llm_conformance.harness.repro.draft import Draft
-from llm_conformance.harness.repro.origins import Origins
+from llm_conformance.harness.repro.draft import ScriptDraft
+from llm_conformance.harness.repro.origins import AssetOrigins
 from llm_conformance.reports.merge import MADE
 
-NAME = "make_model.py"
-# Packages that a library imports only when it is asked for this.
-IMPLIED = {"sentencepiece_model_pb2": "protobuf"}
+FILE_NAME = "make_model.py"
+# Packages that are imported indirectly, keyed by a name whose presence in a script shows that.
+IMPLIED_REQUIREMENTS = {"sentencepiece_model_pb2": "protobuf"}
 
 
-def make_model(origins: Origins, weights: bool) -> dict[str, bytes]:
-    """The script and its data files."""
-    draft = Draft(origins, weights, prefix="model-")
-    finished = draft.name("finished")
+def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
+    """Returns the script and its data files, by file name."""
+    draft = ScriptDraft(origins, weights, prefix="model-")
+    finished = draft.new_variable("finished")
     draft.setup += [f'{finished} = HERE / "{MADE}" / "finished"', f"{finished}.unlink(missing_ok=True)"]
-    for asset in origins.made:
+    for asset in origins.built_by_script:
         draft.setup.append("")
         out = draft.argument("out", asset)
         call = draft.call(asset.function, [out], asset.arguments)
         draft.setup += [f"{out}.mkdir(parents=True, exist_ok=True)", call]
     source = imports.hoist_imports(draft.source([f"{finished}.touch()"]))
     standard, others, body = imports.split_imports(source)
-    needs = [
-        *draft.needs,
+    requirements = [
+        *draft.extra_requirements,
         *imports.imported_packages(source),
-        *[v for k, v in IMPLIED.items() if k in source],
+        *[package for marker, package in IMPLIED_REQUIREMENTS.items() if marker in source],
     ]
-    head = pins.header(None, pins.versions(None, needs))
+    head = pins.pep723_header(None, pins.installed_package_versions(None, requirements))
     head += f'"""Builds the model files that repro.py loads, in the folder "{MADE}"."""'
     sections = [head, "\n".join(standard), "\n".join(others), "\n" + body.lstrip("\n")]
-    return {NAME: "\n\n".join(filter(None, sections)).encode(), **draft.data}
+    return {FILE_NAME: "\n\n".join(filter(None, sections)).encode(), **draft.data}

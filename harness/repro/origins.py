@@ -1,4 +1,4 @@
-"""How a bundle's scripts get each file again: from an argument, the hub, a package, or the bundle."""
+"""Where a bundle's scripts get each file: from an argument, the hub, a package, or the bundle itself."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,33 +8,39 @@ from llm_conformance.fixtures.assets import Asset, Built, Packaged, Part, Theirs
 from llm_conformance.reports.merge import MADE
 
 
-class Origins:
+class AssetOrigins:
     def __init__(self, values: Iterable[Any]) -> None:
         """`values` are all the arguments of the script's calls."""
-        self.direct = _distinct(_whole(value) for value in values if isinstance(value, Asset))
-        self.every = _distinct(each for asset in self.direct for each in _with_ingredients(asset))
-        built = [asset for asset in self.every if isinstance(asset, Built)]
-        self.riding = [asset for asset in built if asset.rides_along]
-        self.made = [asset for asset in built if not asset.rides_along]
-        theirs = [asset for asset in self.every if isinstance(asset, Theirs)]
-        # Positional arguments: first those that only the reader can supply, then those with a default.
-        self.required: list[Asset] = [asset for asset in theirs if not asset.hub_id]
-        self.arguments: list[Asset] = [*self.required, *[asset for asset in theirs if asset.hub_id]]
+        self.direct = _unique_assets(_containing_asset(value) for value in values if isinstance(value, Asset))
+        self.all_assets = _unique_assets(
+            source for asset in self.direct for source in _with_build_inputs(asset)
+        )
+        built = [asset for asset in self.all_assets if isinstance(asset, Built)]
+        self.bundled = [asset for asset in built if asset.rides_along]
+        self.built_by_script = [asset for asset in built if not asset.rides_along]
+        user_files = [asset for asset in self.all_assets if isinstance(asset, Theirs)]
+        # The script's positional arguments: first the required ones, then those that have a default.
+        self.required: list[Asset] = [asset for asset in user_files if not asset.hub_id]
+        self.arguments: list[Asset] = [*self.required, *[asset for asset in user_files if asset.hub_id]]
         self.arguments += [asset for asset in self.direct if isinstance(asset, Packaged)]
 
     @property
-    def made_from_arguments(self) -> bool:
-        return any(isinstance(each, Theirs) for asset in self.made for each in _with_ingredients(asset))
+    def builds_from_user_files(self) -> bool:
+        return any(
+            isinstance(source, Theirs)
+            for asset in self.built_by_script
+            for source in _with_build_inputs(asset)
+        )
 
     def folder(self, asset: Built) -> str:
-        """Where a built folder is, within the bundle."""
-        peers = self.riding if asset.rides_along else self.made
+        """The path of a built folder within the bundle."""
+        peers = self.bundled if asset.rides_along else self.built_by_script
         number = [peer.digest for peer in peers].index(asset.digest) + 1
         name = "model" if number == 1 else f"model-{number}"
         return name if asset.rides_along else f"{MADE}/{name}"
 
     def label(self, asset: Asset) -> str:
-        """An asset's name for a reader, with nothing of this machine in it."""
+        """A name for the asset that contains no local path."""
         if isinstance(asset, Built):
             return self.folder(asset)
         if isinstance(asset, Part):
@@ -55,35 +61,36 @@ class Origins:
     @property
     def usage(self) -> str:
         names = [
-            self.placeholder(a) if a in self.required else f"[{self.placeholder(a)}]" for a in self.arguments
+            self.placeholder(asset) if asset in self.required else f"[{self.placeholder(asset)}]"
+            for asset in self.arguments
         ]
         return " ".join(["repro.py", *names])
 
-    def riding_files(self) -> dict[str, Path]:
+    def bundled_files(self) -> dict[str, Path]:
         return {
             f"{self.folder(asset)}/{file.relative_to(asset.path)}": file
-            for asset in self.riding
+            for asset in self.bundled
             for file in sorted(asset.path.rglob("*"))
             if file.is_file()
         }
 
 
-def identity(asset: Asset) -> Any:
+def asset_key(asset: Asset) -> Any:
     return asset.digest if isinstance(asset, Built) else asset
 
 
-def _distinct(assets: Iterable[Asset]) -> list[Asset]:
-    return list({identity(asset): asset for asset in assets}.values())
+def _unique_assets(assets: Iterable[Asset]) -> list[Asset]:
+    return list({asset_key(asset): asset for asset in assets}.values())
 
 
-def _whole(asset: Asset) -> Asset:
-    return _whole(asset.whole) if isinstance(asset, Part) else asset
+def _containing_asset(asset: Asset) -> Asset:
+    return _containing_asset(asset.whole) if isinstance(asset, Part) else asset
 
 
-def _with_ingredients(asset: Asset) -> Iterator[Asset]:
-    """An asset, after all that is needed to make it."""
+def _with_build_inputs(asset: Asset) -> Iterator[Asset]:
+    """Yields everything that is needed to build the asset, and then the asset."""
     if isinstance(asset, Built) and not asset.rides_along:
         for value in asset.arguments.values():
             if isinstance(value, Asset):
-                yield from _with_ingredients(_whole(value))
+                yield from _with_build_inputs(_containing_asset(value))
     yield asset

@@ -1,4 +1,4 @@
-"""Runs a bundle's script as its reader would: from a copy, in a process of its own."""
+"""Runs a bundle's script as a user would: from a copy of the bundle, in a separate process."""
 
 import atexit
 import contextlib
@@ -17,39 +17,48 @@ from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness.repro import make_model, script
 from llm_conformance.reports.merge import MADE
 
-# However the harness ends, its end of the pipe closes, and the script dies with any server of its own.
-WITH_LIFELINE = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
-UNCAUGHT = re.compile(r'repro\.py", line \d+, in <module>\n(?:[ \t].*\n)*(?:[\w<>]+\.)*(\w.*)')
-WORDS = 4  # of an exception's type and message, which tell it from another
-SIGNS_IN_OUTPUT = {"crash": rf"{script.ENDED} -?[1-9]", "hang": r"Timeout \(\d+:"}
-SIGNS_IN_EXCEPTION = {"crash": r"^(Connection|RemoteDisconnected|BrokenPipe)", "hang": r"^(Timeout|timeout)"}
+# When the harness exits for any reason, its end of the pipe closes, and this kills the script along with any
+# server that it started.
+KILL_ON_PARENT_EXIT = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
+UNCAUGHT_EXCEPTION = re.compile(r'repro\.py", line \d+, in <module>\n(?:[ \t].*\n)*(?:[\w<>]+\.)*(\w.*)')
+COMPARED_WORDS = 4  # two exceptions count as the same if this many leading words agree
+FATAL_OUTPUT_PATTERNS = {"crash": rf"{script.CHILD_EXIT_MESSAGE} -?[1-9]", "hang": r"Timeout \(\d+:"}
+FATAL_EXCEPTION_PATTERNS = {
+    "crash": r"^(Connection|RemoteDisconnected|BrokenPipe)",
+    "hang": r"^(Timeout|timeout)",
+}
 
 
 @dataclass(frozen=True)
-class Outcome:
-    status: int | None  # None: it took too long
+class ScriptRun:
+    status: int | None  # the exit status, or None after a timeout
     output: str
 
     @property
-    def uncaught(self) -> str | None:
-        """The exception that ended the script, without its module. A server's log may hold others."""
-        found = UNCAUGHT.findall(self.output)
+    def uncaught_exception(self) -> str | None:
+        """The exception that ended the script, without its module. Those in a server's log are ignored."""
+        found = UNCAUGHT_EXCEPTION.findall(self.output)
         return found[-1] if found else None
 
-    def shows(self, raised: Raised | None) -> bool:
-        """Whether it ended on the fault: this exception, or else a wrong value. Any crash exits 1 too."""
+    def reproduces(self, raised: Raised | None) -> bool:
+        """Whether the script failed with this exception, or with a wrong value if `raised` is None.
+
+        Exit status 1 is not enough, since any other exception gives it too.
+        """
         if self.status != 1:
             return False
         if raised is None:
-            return self.uncaught is None and "actual:" in self.output
+            return self.uncaught_exception is None and "actual:" in self.output
         if raised.type in Raised.FATAL:
-            signs = SIGNS_IN_EXCEPTION if self.uncaught else SIGNS_IN_OUTPUT
-            return re.search(signs[raised.type], self.uncaught or self.output) is not None
-        return _words(self.uncaught or "")[:WORDS] == _words(str(raised).partition("\n")[0])[:WORDS]
+            patterns = FATAL_EXCEPTION_PATTERNS if self.uncaught_exception else FATAL_OUTPUT_PATTERNS
+            return re.search(patterns[raised.type], self.uncaught_exception or self.output) is not None
+        original_words = _stable_words(str(raised).partition("\n")[0])
+        script_words = _stable_words(self.uncaught_exception or "")
+        return script_words[:COMPARED_WORDS] == original_words[:COMPARED_WORDS]
 
 
-def _words(message: str) -> list[str]:
-    """Paths, addresses and sizes differ from run to run, and a script may have escaped the message."""
+def _stable_words(message: str) -> list[str]:
+    """The message's words without paths and numbers, which vary between runs. Escaped as a script would."""
     escaped = message.encode("unicode_escape").decode()
     return re.findall(r"\b[A-Za-z]+\b", re.sub(r"\S*/\S*", "", escaped))
 
@@ -60,40 +69,40 @@ def run_script(
     arguments: Sequence[str],
     environ: Mapping[str, str],
     seconds: float,
-) -> Outcome:
-    # A copy, so that what make_model.py builds never lands in a folder that may be published.
+) -> ScriptRun:
+    # Run a copy, so that the files which make_model.py builds never end up in a published folder.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _unpack(files, folder)
-        if make_model.NAME in files and not arguments:
-            # Its packages are ours, which the runtime's interpreter may lack.
-            recipe = tuple(item for item in files.items() if item[0] != script.NAME)
-            if (made := _made(recipe, seconds)).is_dir():
-                (folder / MADE).symlink_to(made)
-        return _run([str(python), script.NAME, *arguments], folder, environ, seconds)
+        _write_files(files, folder)
+        if make_model.FILE_NAME in files and not arguments:
+            # make_model.py needs our packages, which the runtime's interpreter may lack.
+            builder_files = tuple(item for item in files.items() if item[0] != script.FILE_NAME)
+            if (built := _build_model_once(builder_files, seconds)).is_dir():
+                (folder / MADE).symlink_to(built)
+        return _run_process([str(python), script.FILE_NAME, *arguments], folder, environ, seconds)
 
 
 @cache
-def _made(files: tuple[tuple[str, bytes], ...], seconds: float) -> Path:
-    """The many bundles of one model share one run of their make_model.py."""
+def _build_model_once(files: tuple[tuple[str, bytes], ...], seconds: float) -> Path:
+    """All bundles with the same make_model.py share one run of it."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    _unpack(dict(files), folder)
-    _run([sys.executable, make_model.NAME], folder, {}, seconds)
+    _write_files(dict(files), folder)
+    _run_process([sys.executable, make_model.FILE_NAME], folder, {}, seconds)
     return folder / MADE
 
 
-def _unpack(files: Mapping[str, bytes], folder: Path) -> None:
+def _write_files(files: Mapping[str, bytes], folder: Path) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
-def _run(command: list[str], folder: Path, environ: Mapping[str, str], seconds: float) -> Outcome:
+def _run_process(command: list[str], folder: Path, environ: Mapping[str, str], seconds: float) -> ScriptRun:
     inherited = {name: value for name, value in os.environ.items() if name not in ("UV", "PYTHONSAFEPATH")}
     with tempfile.TemporaryFile() as log:
         with subprocess.Popen(
-            ["/bin/sh", "-c", WITH_LIFELINE, "sh", *command],
+            ["/bin/sh", "-c", KILL_ON_PARENT_EXIT, "sh", *command],
             cwd=folder,
             env=inherited | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **environ},
             stdin=subprocess.PIPE,
@@ -105,4 +114,4 @@ def _run(command: list[str], folder: Path, environ: Mapping[str, str], seconds: 
                 process.wait(seconds)
             status = process.returncode
         log.seek(0)
-        return Outcome(status, log.read().decode(errors="replace").replace(str(folder.resolve()), "."))
+        return ScriptRun(status, log.read().decode(errors="replace").replace(str(folder.resolve()), "."))

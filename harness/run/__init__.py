@@ -1,1 +1,1 @@
-"""From options to results: which cells a run has, judging them, and its exit status."""
+"""Turns options into results: plans a run's cells, judges them, and decides the exit status."""

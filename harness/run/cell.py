@@ -1,4 +1,4 @@
-"""One model, one runtime and one property."""
+"""A cell of the result matrix: one property, for one model in one runtime."""
 
 from dataclasses import dataclass
 
@@ -18,4 +18,4 @@ class Cell:
         return self.runtime.partition("==")[0]
 
     def rules(self) -> list[Rule]:
-        return [each for each in properties()[self.property] if each.files == (self.runtime_name() == FILES)]
+        return [rule for rule in properties()[self.property] if rule.files == (self.runtime_name() == FILES)]

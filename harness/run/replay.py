@@ -28,7 +28,7 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Replay:
     verdict: Verdict
-    result: Result  # has the runtime's version
+    result: Result  # includes the runtime's version
     finding: Finding | None = None  # how it fails now
     reason: str = ""  # why it could not run
 
@@ -36,7 +36,7 @@ class Replay:
 def replay(
     case: StoredCase, runtime: str, places: Options, adapters: Mapping[str, ModuleType] | None = None
 ) -> Replay:
-    """Judge the case's one input on `runtime`, which is NAME or NAME==VERSION, with no ledger."""
+    """Run the case's input on `runtime`, which is NAME or NAME==VERSION, ignoring the ledger."""
     cell = Cell(case.model, runtime, case.property)
     if (adapter := (adapters or installed_adapters()).get(cell.runtime_name())) is None:
         raise UsageError(f"There is no runtime {cell.runtime_name()!r} in this installation.")
@@ -44,21 +44,24 @@ def replay(
         raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
     if (kind := input_kind(case.property, case.claim, cell.runtime_name())) is None:
         raise UsageError(f"The property {case.property} has no claim {case.claim!r} in this release.")
-    if flaw := flaw_in(case.input, kind, adapter):
-        raise UsageError(f"The case is refused. Its input is not one of the claim {case.claim!r}: {flaw}")
+    if input_error := flaw_in(case.input, kind, adapter):
+        raise UsageError(
+            f"The case was not run, because its input is not valid for the claim {case.claim!r}: "
+            f"{input_error}"
+        )
     with Session(case.options(places), adapters) as session:
         result = session.judge(cell, only=Pin(case.claim, case.input, case.way))
         failures = [finding for finding in result.findings if finding.status is Status.FAIL]
-        if own := [finding for finding in failures if finding.claim == case.claim]:
-            return Replay(Verdict.FAILING, result, own[0])
+        if same_claim := [finding for finding in failures if finding.claim == case.claim]:
+            return Replay(Verdict.FAILING, result, same_claim[0])
         if failures:
             return Replay(Verdict.COULD_NOT_RUN, result, reason=failures[0].summary)
-        if result.status.judged or (case.claim == LOADING and _loads(session, cell, case, result)):
+        if result.status.judged or (case.claim == LOADING and _model_loads(session, cell, case, result)):
             return Replay(Verdict.FIXED, result)
     return Replay(Verdict.COULD_NOT_RUN, result, reason=result.reason)
 
 
-def _loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:
+def _model_loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:
     if result.status is not Status.UNSUPPORTED:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Judges cells. Holds what they share: models, workers, generated inputs and the ledger."""
+"""Judges cells, and owns what they share: models, workers, generated inputs and the ledger."""
 
 import contextlib
 import errno
@@ -26,20 +26,20 @@ from llm_conformance.harness.ledger import BUILT_IN, Listed, read_ledger
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.repro.bundle import write_bundle
-from llm_conformance.harness.repro.case import Case
+from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.rules import LOADING, input_kind, properties, rule_text, to_load
 from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
 from llm_conformance.harness.run.findings import Findings, load_failure
-from llm_conformance.harness.run.status import conclude
+from llm_conformance.harness.run.status import set_status_and_counts
 from llm_conformance.harness.run.verdict import withhold_fixed
-from llm_conformance.harness.search.check import Block, CellCheck, Pin
+from llm_conformance.harness.search.check import Blocker, CellCheck, Pin
 from llm_conformance.harness.search.database import FailureDatabase
-from llm_conformance.harness.search.run_cache import RunCache, out_of_room, require_room
+from llm_conformance.harness.search.run_cache import RunCache, require_temp_space, temp_folder_full_error
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.results import Outcomes, Result, Status
 
-BLOCKED_BY = "blocked-by-"  # and a property, as a reason id
+BLOCKED_BY_PREFIX = "blocked-by-"  # followed by a property id, this is a reason id
 
 
 class Session(AbstractContextManager["Session"]):
@@ -52,7 +52,7 @@ class Session(AbstractContextManager["Session"]):
         self._baseline = read_baseline(options.baseline, options.models)
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
-        self._judged: dict[Cell, Result] = {}  # for the cells that these block
+        self._results: dict[Cell, Result] = {}  # kept for looking up the status of a blocking cell
         self.run_cache = RunCache()
 
     def __exit__(self, *_: object) -> None:
@@ -83,36 +83,41 @@ class Session(AbstractContextManager["Session"]):
         return self._runtimes[spec]
 
     def keep_only(self, *specs: str) -> None:
-        """End the workers of all other runtimes."""
+        """Stop the workers of all runtimes except these."""
         for spec, runtime in self._runtimes.items():
             if spec not in specs:
                 runtime.close()
 
     def architectures(self, spec: str) -> list[str]:
-        """The model types that a runtime implements, or just "all" for a cell that says why not."""
+        """The model types that a runtime implements.
+
+        On failure ["all"], whose cells then report the error.
+        """
         runtime = self.runtime(spec)
         try:
-            return _architectures(runtime)
+            return _list_architectures(runtime)
         except (Missing, CannotJudge, Unsupported):
             return ["all"]
 
     def judge(self, cell: Cell, only: Pin | None = None, bundles: bool = True) -> Result:
-        """With `only`, judge that one input, and write no bundle."""
+        """With `only`, run just that stored input, and write no bundle."""
         started = time.monotonic()
-        self._judged[cell] = result = Result(
+        self._results[cell] = result = Result(
             cell.model, cell.runtime_name(), None, cell.property, Status.ERROR
         )
         try:
             model, runtime = self.model(cell.model), self.runtime(cell.runtime)
-            require_room()
+            require_temp_space()
             result.runtime_version, result.model_revision = runtime.version, model.revision
             if cell.model == EVERY_ARCHITECTURE:
-                raise CannotJudge(f"{result.runtime} did not list its architectures: {_why_none(runtime)}")
+                raise CannotJudge(
+                    f"{result.runtime} could not list its architectures: {_listing_error(runtime)}"
+                )
             self._judge(cell, model, runtime, only, bundles and not only, result)
         except (Missing, Unreachable) as reason:
             result.status, result.reason = Status.MISSING, str(reason)
         except Exception as error:
-            result.status, result.reason = Status.ERROR, _explain(error)
+            result.status, result.reason = Status.ERROR, _error_reason(error)
         return replace(result, seconds=round(time.monotonic() - started, 3))
 
     def _judge(
@@ -122,26 +127,30 @@ class Session(AbstractContextManager["Session"]):
         if self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles:
             folder = working_folder([*self.options.models, self.options.base])
             database = FailureDatabase(folder, cell.model, result.runtime, cell.property)
-        remembered = [pin for pin in (database.recall() if database else []) if _is_sound(pin, cell, runtime)]
+        earlier_failures = [
+            pin for pin in (database.load_inputs() if database else []) if _is_valid_input(pin, cell, runtime)
+        ]
         result.outcomes = Outcomes()
         listed = Listed(self._ledger, runtime, model, cell.property)
         check = CellCheck(
-            result, self.options, self.run_cache, lambda: runtime.release, listed, remembered, only
+            result, self.options, self.run_cache, lambda: runtime.release, listed, earlier_failures, only
         )
-        self._state_claims(cell, model, runtime, check)
+        self._run_rules(cell, model, runtime, check)
 
-        findings = Findings(check, model, runtime, result, self._baseline.of(cell.model, result.runtime))
+        findings = Findings(
+            check, model, runtime, result, self._baseline.results_with_findings(cell.model, result.runtime)
+        )
         found, result.held_inputs = findings.all(), findings.held_inputs()
         rule = rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
             if finding.status is not Status.WARN and bundles:
-                case = Case(model, runtime, cell.property, rule, finding, failure)
+                case = ReproCase(model, runtime, cell.property, rule, finding, failure)
                 finding.repro = write_bundle(case, self.options.out)
         result.findings = [finding for finding, _ in found]
-        for block in dict.fromkeys(check.blocks):
-            reason = f"{block.reason} (see {block.property})"
-            if not only and self._is_known(block, cell):
-                check.left_out.append(NotJudged(BLOCKED_BY + block.property, reason))
+        for blocker in dict.fromkeys(check.blockers):
+            reason = f"{blocker.reason} (see {blocker.property})"
+            if not only and self._blocker_is_known(blocker, cell):
+                check.left_out.append(NotJudged(BLOCKED_BY_PREFIX + blocker.property, reason))
             else:
                 check.errors.append(reason)
         if database:
@@ -150,29 +159,29 @@ class Session(AbstractContextManager["Session"]):
                 for finding, failure in found
                 if finding.status is Status.FAIL
             ]
-            # After an error, an input that failed again may have no finding.
+            # After an error, an input may have failed again without producing a finding, so keep them all.
             database.update(failing, retried=[] if check.errors else check.retried)
 
-        conclude(result, check)
+        set_status_and_counts(result, check)
         if result.cases:
             limits = [f"{limit.description} ({limit.source})" for limit in runtime.adapter.limits]
             result.notes = list(dict.fromkeys([*model.notes, *runtime.adapter.notes, *check.notes, *limits]))
         withhold_fixed([result])
 
-    def _is_known(self, block: Block, blocked: Cell) -> bool:
-        """Whether the property that is in the way has only known faults, or is blocked by those itself."""
-        cell = replace(blocked, property=block.property)
-        result = self._judged.get(cell) or self.judge(cell, bundles=False)
+    def _blocker_is_known(self, blocker: Blocker, blocked: Cell) -> bool:
+        """Whether the blocking property has only known faults, or is itself blocked by known faults."""
+        cell = replace(blocked, property=blocker.property)
+        result = self._results.get(cell) or self.judge(cell, bundles=False)
         if result.status in (Status.FAIL, Status.ERROR) or not result.outcomes:
             return False
-        known = [each.claim for each in result.findings if each.status is Status.KNOWN]
-        if block.claim:
-            return block.claim in known
-        return bool(known) or any(each.startswith(BLOCKED_BY) for each in result.outcomes.left_out)
+        known = [finding.claim for finding in result.findings if finding.status is Status.KNOWN]
+        if blocker.claim:
+            return blocker.claim in known
+        return bool(known) or any(reason.startswith(BLOCKED_BY_PREFIX) for reason in result.outcomes.left_out)
 
-    def _state_claims(self, cell: Cell, model: Model, runtime: Runtime, check: CellCheck) -> None:
-        """Run each function of the property."""
-        given: dict[str, Any] = {
+    def _run_rules(self, cell: Cell, model: Model, runtime: Runtime, check: CellCheck) -> None:
+        """Call each of the property's functions with the arguments that it names."""
+        providers: dict[str, Any] = {
             "check": lambda: check,
             "model": lambda: model,
             "runtime": lambda: runtime,
@@ -181,65 +190,70 @@ class Session(AbstractContextManager["Session"]):
             "files": lambda: self.runtime(FILES).open(model, Files),
         }
 
-        def argument(name: str) -> Any:
-            if name in given:
-                return given[name]()
+        def argument_for(name: str) -> Any:
+            if name in providers:
+                return providers[name]()
             kind, parameters = to_load(name)
             return runtime.open(model, kind, **parameters)
 
         for rule in cell.rules():
             try:
                 with check.part():
-                    rule.function(*map(argument, rule.needs))
-            except Missing:  # a part of the runtime, such as an extra
+                    rule.function(*map(argument_for, rule.needs))
+            except Missing:  # a part of the runtime is not installed, such as an extra
                 raise
             except LoadFailed as failed:
-                home = _reports_loading(failed, cell, model, runtime)
-                if cell.property == home:
-                    check.report(load_failure(failed))
+                reporter = _property_reporting_load_failure(failed, cell, model, runtime)
+                if cell.property == reporter:
+                    check.report_failure(load_failure(failed))
                 else:
-                    check.blocked_by(home, str(failed), LOADING)
+                    check.blocked_by(reporter, str(failed), LOADING)
             except Exception as error:
-                check.errors.append(_explain(error, model))
+                check.errors.append(_error_reason(error, model))
 
 
-def _reports_loading(failed: LoadFailed, cell: Cell, model: Model, runtime: Runtime) -> str:
-    """Where only a variant does not load, that is for the property which asks for it."""
+def _property_reporting_load_failure(failed: LoadFailed, cell: Cell, model: Model, runtime: Runtime) -> str:
+    """A load failure is reported by one fixed property.
+
+    If only a variant fails, the cell itself reports it.
+    """
     try:
         runtime.open(model, failed.handle.kind)
     except LoadFailed:
-        rules = (each for rules in properties().values() for each in rules)
-        return next((each.id for each in rules if each.reports_loading is failed.handle.kind), cell.property)
+        rules = (rule for rules in properties().values() for rule in rules)
+        return next((rule.id for rule in rules if rule.reports_loading is failed.handle.kind), cell.property)
     return cell.property
 
 
-def _architectures(runtime: Runtime) -> list[str]:
-    """With those of the tested release, so that one which has gone is missed."""
-    own = runtime.call(runtime.providers[Architectures])
-    return list(dict.fromkeys(own + runtime.gaps.architectures * (not runtime.environment.old)))
+def _list_architectures(runtime: Runtime) -> list[str]:
+    """Includes the tested release's architectures, so that a newer release cannot drop one unnoticed."""
+    names = runtime.call(runtime.providers[Architectures])
+    if not runtime.environment.old:
+        names = names + runtime.gaps.architectures
+    return list(dict.fromkeys(names))
 
 
-def _why_none(runtime: Runtime) -> str:
+def _listing_error(runtime: Runtime) -> str:
     try:
-        _architectures(runtime)
+        _list_architectures(runtime)
     except (CannotJudge, Unsupported) as error:
         return str(error)
-    return "it failed once, and then did not"
+    return "the first attempt failed, but a second one succeeded"
 
 
-def _is_sound(pin: Pin, cell: Cell, runtime: Runtime) -> bool:
+def _is_valid_input(pin: Pin, cell: Cell, runtime: Runtime) -> bool:
     kind = input_kind(cell.property, pin.claim, cell.runtime_name())
     return kind is not None and not flaw_in(pin.input, kind, runtime.module)
 
 
-def _explain(error: Exception, model: Model | None = None) -> str:
+def _error_reason(error: Exception, model: Model | None = None) -> str:
     if isinstance(error, CannotJudge | ModelError | Missing):
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return str(out_of_room())
+        return str(temp_folder_full_error())
     with contextlib.suppress(ModelError):
         if model and isinstance(error, TypeError) and (wrong := wrong_setting(model)):
-            return f"This was not judged, since {wrong}."
+            return f"This property could not be checked, because {wrong}."
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
-    return f"A bug in llm-conformance: {type(error).__name__}: {error} (in {frame.name}, {place})"
+    location = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
+    return f"A bug in llm-conformance: {type(error).__name__}: {error} (in {frame.name}, {location})"

@@ -1,4 +1,4 @@
-"""Gives a cell its status, from the outcomes of its cases."""
+"""Derives a cell's status from the outcomes of its cases."""
 
 from collections import Counter
 
@@ -6,25 +6,25 @@ from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.tally import Tally
 from llm_conformance.reports.results import Outcomes, Result, Status, worst
 
-MOST_REASONS = 3
+MAX_REASONS_SHOWN = 3
 
 
-def conclude(result: Result, check: CellCheck) -> None:
-    """Fills in the counts, the status and its reason. `result` already has its findings."""
+def set_status_and_counts(result: Result, check: CellCheck) -> None:
+    """Fills in the counts, the status and the reason for it. `result` must already have its findings."""
     tally = check.tally
-    by_id = Counter[str]()
+    counts_by_reason = Counter[str]()
     for outcome, count in tally.not_judged.items():
-        by_id[outcome.reason] += count
-    left_out = list(dict.fromkeys(each.reason for each in check.left_out))
-    result.outcomes = Outcomes(tally.held, tally.failed, dict(by_id), left_out)
+        counts_by_reason[outcome.reason] += count
+    left_out = list(dict.fromkeys(outcome.reason for outcome in check.left_out))
+    result.outcomes = Outcomes(tally.held, tally.failed, dict(counts_by_reason), left_out)
     result.cases = tally.judged
     result.stale = [entry.id for entry in check.stale]
 
     errors = list(check.errors)
-    if check.trials.unreachable:
-        errors.append(check.trials.unreachable)
+    if check.trials.unreachable_reason:
+        errors.append(check.trials.unreachable_reason)
     elif tally.not_judged.total() > tally.judged:
-        errors.append(f"Most cases were not judged. {_not_judged(tally)}")
+        errors.append(f"Most inputs could not be checked. {_describe_unjudged(tally)}")
 
     statuses = [finding.status for finding in result.findings]
     statuses.append(Status.PASS if tally.judged else Status.UNSUPPORTED)
@@ -34,15 +34,18 @@ def conclude(result: Result, check: CellCheck) -> None:
         statuses.append(Status.FIXED)
     result.status = worst(statuses)
 
-    # Cases that the oracle has no answer for are normal, and only counted. The rest make a cell partial.
-    omitted = [*check.left_out, *(each for each in tally.not_judged if each.cause != "oracle")]
-    reasons = errors or [each.text for each in omitted]
+    # It is normal for the oracle to have no answer for some cases, so those are only counted. Any other
+    # omission is named in the reason, which marks the cell as partly checked.
+    omitted = [*check.left_out, *(outcome for outcome in tally.not_judged if outcome.cause != "oracle")]
+    reasons = errors or [outcome.text for outcome in omitted]
     if not reasons and not tally.judged:
-        reasons = [f"nothing of this property applies to {result.runtime} with this model"]
+        reasons = [f"{result.runtime} has nothing that this property can check for this model"]
     result.reason = "; ".join(dict.fromkeys(reasons))
 
 
-def _not_judged(tally: Tally) -> str:
+def _describe_unjudged(tally: Tally) -> str:
     count = tally.not_judged.total()
-    reasons = "; ".join(f"{each.text} ({n:,})" for each, n in tally.not_judged.most_common(MOST_REASONS))
-    return f"{count:,} of {count + tally.judged:,} cases have no verdict: {reasons}."
+    reasons = "; ".join(
+        f"{outcome.text} ({cases:,})" for outcome, cases in tally.not_judged.most_common(MAX_REASONS_SHOWN)
+    )
+    return f"{count:,} of {count + tally.judged:,} inputs were skipped: {reasons}."

@@ -1,1 +1,1 @@
-"""Puts inputs to a claim, and turns those that fail into a few small ones."""
+"""Runs a claim on many inputs, and reduces those that fail to a few small examples."""

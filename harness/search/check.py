@@ -1,4 +1,4 @@
-"""The Check of one cell: runs its claims, counts their outcomes, and hands their failures to triage."""
+"""Implements Check for one cell: runs its claims, counts the outcomes, and passes failures to triage."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Unpack
 
 from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Lacks, Unsupported
 from llm_conformance.harness.claim import Claim, ClaimOptions, Failure
-from llm_conformance.harness.inputs import foreign_option
+from llm_conformance.harness.inputs import undeclared_option_error
 from llm_conformance.harness.ledger import Entry, Listed
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.outcomes import HELD, NotJudged
@@ -20,7 +20,7 @@ from llm_conformance.harness.workers.gaps import Release
 from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.reports.results import Result
 
-NOT_APPLICABLE = "not-applicable"  # the reason id of a part that the model or the adapter has no use for
+NOT_APPLICABLE = "not-applicable"  # the reason id of a check that does not apply to this model or adapter
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,12 @@ class Pin:
 
     claim: str
     input: Any
-    pipeline: str | None = None  # its name. None: every one of the claim
+    pipeline: str | None = None  # the pipeline's name; None means every pipeline of the claim
 
 
-class Block(NamedTuple):
+class Blocker(NamedTuple):
+    """A fault in another property that prevents checking a part of this one."""
+
     property: str
     reason: str
     claim: str | None
@@ -48,26 +50,30 @@ class CellCheck:
         run_cache: RunCache,
         release: Callable[[], Release],
         listed: Listed,
-        remembered: list[Pin],
+        earlier_failures: list[Pin],
         only: Pin | None = None,
     ) -> None:
-        """Pinned and `remembered` inputs run before the search. With `only`, nothing else runs."""
+        """The ledger's inputs and `earlier_failures` run before the search.
+
+        With `only`, nothing else runs.
+        """
         self.options = options
         self.trials = Trials(options, run_cache)
         self.triage = Triage(listed, self.trials, options, cell)
         self.tally = Tally()
-        self.sample: list[tuple[Claim, Trial]] = []  # for a later run to compare with
-        self.left_out: list[NotJudged] = []  # whole claims or sources, whose cases are not counted
-        self.blocks: list[Block] = []
+        self.sample: list[tuple[Claim, Trial]] = []  # stored for a later run to compare with
+        # Claims or sources that were skipped entirely; their cases are not counted.
+        self.left_out: list[NotJudged] = []
+        self.blockers: list[Blocker] = []
         self.notes: list[str] = []
         self.errors: list[str] = []
-        self.retried: list[Pin] = []  # the remembered inputs that were judged again
+        self.retried: list[Pin] = []  # the earlier failures that were run again
         self._claims: list[Claim] = []
         self._release = release
         self._listed = listed
-        self._remembered = remembered
+        self._earlier_failures = earlier_failures
         self._only = only
-        self._pin_failed: dict[Entry, bool] = {}
+        self._entry_input_failed: dict[Entry, bool] = {}
 
     @property
     def effort(self) -> Effort:
@@ -84,7 +90,7 @@ class CellCheck:
         held = True
         for pipeline in [pipelines] if isinstance(pipelines, Pipeline) else pipelines:
             claim = Claim(label, pipeline, expected, **options)
-            self._try_stored(claim)
+            self._run_stored_inputs(claim)
             held &= self._search(claim, [] if self._only else sources)
         return held
 
@@ -99,20 +105,20 @@ class CellCheck:
         **options: Unpack[ClaimOptions],
     ) -> bool:
         claim = Claim(label, pipeline, expected, **options)
-        self._try_stored(claim)
+        self._run_stored_inputs(claim)
         [outcome] = self.trials.judge(claim, [input])
         self.sample.append((claim, Trial(input, outcome)))
         if isinstance(outcome, NotJudged):
             self.left_out.append(outcome)
         elif isinstance(outcome, Failure):
-            if capability and not outcome.raised and self._release().declared(capability):
+            if capability and not outcome.raised and self._release().declared_gap(capability):
                 self.lacks(capability)
             else:
-                self.report(outcome)
+                self.report_failure(outcome)
         return outcome == HELD
 
     def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
-        self.blocks.append(Block(property, reason, claim))
+        self.blockers.append(Blocker(property, reason, claim))
 
     def lacks(self, capability: str) -> None:
         with self.part():
@@ -127,7 +133,7 @@ class CellCheck:
             yield
         except (Unsupported, CannotJudge) as raised:
             error = (
-                self._release().lacking(raised.capability, raised.detail)
+                self._release().missing_capability_error(raised.capability, raised.detail)
                 if isinstance(raised, Lacks)
                 else raised
             )
@@ -142,18 +148,27 @@ class CellCheck:
     def note(self, text: str) -> None:
         self.notes.append(text)
 
-    def report(self, failure: Failure) -> None:
-        """A failure that no search found."""
+    def report_failure(self, failure: Failure) -> None:
+        """Record a failure that was found outside a search."""
         self.tally.count(failure)
-        self.triage.take([failure], Given([]))
+        self.triage.add_failures([failure], Given([]))
 
     def siblings(self, failure: Failure) -> list[Claim]:
-        """The same claim, as it was stated of the pipelines that take this failure's input."""
-        return [c for c in self._claims if c.label == failure.claim.label and _takes(c, failure.input)]
+        """The claims with this failure's label whose pipelines accept its input."""
+        return [
+            claim
+            for claim in self._claims
+            if claim.label == failure.claim.label and _accepts_input(claim, failure.input)
+        ]
 
     @property
     def stale(self) -> list[Entry]:
-        return [e for e, failed in self._pin_failed.items() if not failed and e not in self.triage.known]
+        """The ledger entries whose input now passes, and that matched no other failure."""
+        return [
+            entry
+            for entry, failed in self._entry_input_failed.items()
+            if not failed and entry not in self.triage.known
+        ]
 
     def _search(self, claim: Claim, sources: Iterable[Source]) -> bool:
         failed_before = self.tally.failed
@@ -163,10 +178,11 @@ class CellCheck:
                 for trial in trials:
                     tally.count(trial.outcome, trial.cases)
                 self.sample += [(claim, trial) for trial in trials if trial.sampled]
-                is_new = self.triage.take(failures_in(trial.outcome for trial in trials), source)
+                is_new = self.triage.add_failures(failures_in(trial.outcome for trial in trials), source)
                 if stop := is_new and claim.stop_at_first:
                     break
-            # A source that has no oracle for this model, or needs an absent capability, is left out whole.
+            # Skip a source entirely if the oracle has no answer for any of its inputs, or if it needs a
+            # capability that is declared absent.
             if not tally.judged and all(reason.cause != "runtime" for reason in tally.not_judged):
                 self.left_out += tally.not_judged
             else:
@@ -175,36 +191,36 @@ class CellCheck:
                 break
         return self.tally.failed == failed_before
 
-    def _try_stored(self, claim: Claim) -> None:
-        """Runs the inputs of ledger entries and of earlier nights, or the one that is replayed."""
+    def _run_stored_inputs(self, claim: Claim) -> None:
+        """Runs the inputs of ledger entries and of earlier nightly failures, or the input being replayed."""
         self._claims.append(claim)
         self.notes += claim.pipeline.loaded.load.notes
         for entry in [] if self._only else self._listed.pinned:
-            own = entry.claim == claim.label and entry.covers(claim.pipeline.name)
-            if own and _takes(claim, entry.input) and entry not in self.triage.known:
-                self._try_pinned(claim, entry)
-        for pin in [self._only] if self._only else self._remembered:
-            own = pin.claim == claim.label and pin.pipeline in (None, claim.pipeline.name)
-            if own and _takes(claim, pin.input):
+            same_claim = entry.claim == claim.label and entry.covers(claim.pipeline.name)
+            if same_claim and _accepts_input(claim, entry.input) and entry not in self.triage.known:
+                self._run_entry_input(claim, entry)
+        for pin in [self._only] if self._only else self._earlier_failures:
+            same_claim = pin.claim == claim.label and pin.pipeline in (None, claim.pipeline.name)
+            if same_claim and _accepts_input(claim, pin.input):
                 before = self.tally.judged
                 self._search(claim, [Given([pin.input])])
                 if self.tally.judged > before:
                     self.retried.append(pin)
 
-    def _try_pinned(self, claim: Claim, entry: Entry) -> None:
+    def _run_entry_input(self, claim: Claim, entry: Entry) -> None:
         [outcome] = self.trials.judge(claim, [entry.input])
         if isinstance(outcome, Failure):
-            self._pin_failed[entry] = True
-            # On a seeded twin a fault has one size. With another, something else has gone wrong too.
-            if change := self._listed.change_in(entry, outcome):
-                self.triage.withdraw(entry)
-                self.note(change)
-            self.report(outcome)
+            self._entry_input_failed[entry] = True
+            # A twin is seeded, so a fault always gives the same error. Another value means a second fault.
+            if mismatch := self._listed.error_mismatch_note(entry, outcome):
+                self.triage.exclude_entry(entry)
+                self.note(mismatch)
+            self.report_failure(outcome)
         elif outcome == HELD:
-            self._pin_failed.setdefault(entry, False)
+            self._entry_input_failed.setdefault(entry, False)
             self.tally.count(outcome)
 
 
-def _takes(claim: Claim, input: Any) -> bool:
-    """The options of a stored input may be those of another operation."""
-    return not foreign_option(input, claim.pipeline.functions)
+def _accepts_input(claim: Claim, input: Any) -> bool:
+    """False if the input has options that belong to a different operation."""
+    return not undeclared_option_error(input, claim.pipeline.functions)

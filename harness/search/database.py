@@ -1,6 +1,6 @@
-"""Failures of earlier nightly runs, stored in a Hypothesis database and tried first the next night.
+"""Stores the failing inputs of a nightly run in a Hypothesis database, to try them first the next night.
 
-Inputs are stored, not choices or seeds, so that they outlive changes to the strategies.
+It stores inputs instead of Hypothesis's choices or seeds, so they remain valid when a strategy changes.
 """
 
 import json
@@ -17,17 +17,17 @@ class FailureDatabase:
         self._database = DirectoryBasedExampleDatabase(folder / ".hypothesis/examples")
         self._key = json.dumps(["llm-conformance", *cell]).encode()
 
-    def recall(self) -> list[Pin]:
+    def load_inputs(self) -> list[Pin]:
         return [Pin(*json.loads(stored).values()) for stored in sorted(self._database.fetch(self._key))]
 
     def update(self, failing: list[Pin], retried: list[Pin]) -> None:
-        """An input is forgotten only once it was judged again, and is not among the failing ones."""
-        kept = set(map(_stored, failing))
-        for value in kept:
+        """An input is deleted only after it has been run again and no longer fails."""
+        still_failing = set(map(_serialize, failing))
+        for value in still_failing:
             self._database.save(self._key, value)
-        for value in set(map(_stored, retried)) - kept:
+        for value in set(map(_serialize, retried)) - still_failing:
             self._database.delete(self._key, value)
 
 
-def _stored(pin: Pin) -> bytes:
+def _serialize(pin: Pin) -> bytes:
     return json.dumps(asdict(pin)).encode()

@@ -1,6 +1,6 @@
-"""Caches drawn inputs and the oracle's answers in the cache folder, for other processes and later runs.
+"""Caches generated inputs and the oracle's outputs on disk, for other processes and later runs.
 
-A file's name is a hash of all that decides its content, so none is ever stale.
+A file's name is a hash of everything that determines its content, so a file is never stale.
 """
 
 import contextlib
@@ -21,42 +21,48 @@ from llm_conformance.reports.formats import write_atomically
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NAMES: dict[Any, Any] = {}
+_CACHE_KEYS: dict[Any, Any] = {}
 
 
 def named(function: Callable[P, T]) -> Callable[P, T]:
-    """`functools.cache`, for a function of plain values and of objects that have a `digest`.
+    """Like `functools.cache`, but also gives the result a key that is the same in every run.
 
-    What it returns is known by that call in every run, which lets `disk_cached` store work done with it.
+    The key is the function's name and arguments, which must be JSON values or objects with a `digest`.
+    `disk_cached` uses it to store work that depends on the result.
     """
 
     @functools.cache
-    def naming(*arguments: Any, **keywords: Any) -> T:
+    def call_and_register(*arguments: Any, **keywords: Any) -> T:
         value = function(*arguments, **keywords)
-        given = [getattr(each, "digest", each) for each in (*arguments, *keywords.values())]
-        _NAMES[value] = [function.__name__, given, list(keywords)]
+        identifiers = [getattr(argument, "digest", argument) for argument in (*arguments, *keywords.values())]
+        _CACHE_KEYS[value] = [function.__name__, identifiers, list(keywords)]
         return value
 
-    return cast(Callable[P, T], functools.wraps(function)(naming))
+    return cast(Callable[P, T], functools.wraps(function)(call_and_register))
 
 
 def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], list[Any]]) -> list[Any]:
-    """`compute()`, which depends only on `owner` and `details`. It is stored if `owner` is `named`."""
-    if owner not in _NAMES or effort is Effort.NIGHTLY:  # whose seed does not come again
+    """Returns `compute()`, which must depend only on `owner` and `details`.
+
+    The result is cached on disk if `owner` was returned by a `named` function.
+    """
+    if owner not in _CACHE_KEYS or effort is Effort.NIGHTLY:  # nightly seeds are never reused
         return compute()
-    key = hashlib.sha256(json.dumps([_code(), _NAMES[owner], details]).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([_code_fingerprint(), _CACHE_KEYS[owner], details]).encode()).hexdigest()
     file = cache_folder() / "inputs" / f"{key[:32]}.json"
     with contextlib.suppress(OSError, ValueError):
-        return [box[0] if len(box) == 1 else NotJudged(*box) for box in json.loads(file.read_bytes())]
+        return [
+            record[0] if len(record) == 1 else NotJudged(*record) for record in json.loads(file.read_bytes())
+        ]
     values = compute()
-    boxed = [[value.reason, value.text] if isinstance(value, NotJudged) else [value] for value in values]
-    with contextlib.suppress(OSError):  # a cache that is full or read-only then costs only time
-        write_atomically(file, json.dumps(boxed, separators=(",", ":")).encode())
+    records = [[value.reason, value.text] if isinstance(value, NotJudged) else [value] for value in values]
+    with contextlib.suppress(OSError):  # a full or read-only cache only costs time
+        write_atomically(file, json.dumps(records, separators=(",", ":")).encode())
     return values
 
 
 @functools.cache
-def _code() -> list[str]:
+def _code_fingerprint() -> list[str]:
     return [
         *map(source_digest, PACKAGES),
         sys.version,

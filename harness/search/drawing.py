@@ -1,8 +1,9 @@
-"""Draws and shrinks values of a Hypothesis strategy.
+"""Generates and shrinks values of a Hypothesis strategy.
 
-Values come from `fuzz_one_input`, which builds one from the bytes that it is given. Hypothesis's own
-generation would not do: it mixes in literals from whatever local modules are loaded, so a seed would mean
-other inputs in each process, and a bug's input in a test file could pass for a discovery.
+Values come from `fuzz_one_input`, which builds a value from the bytes that it is given. Hypothesis's normal
+generation is unsuitable, because it mixes in literals from whichever local modules are loaded. One seed would
+then give different inputs in each process, and a bug's input copied from a test file could look like a
+discovery.
 """
 
 import contextlib
@@ -18,42 +19,51 @@ from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import HypothesisException
 from hypothesis.strategies import SearchStrategy
 
-BYTES_PER_VALUE = 8192  # the most that Hypothesis spends on one
-TRIES_PER_VALUE = 10  # a strategy may reject what it draws, or have few values
+BYTES_PER_VALUE = 8192  # the most that Hypothesis uses for one value
+ATTEMPTS_PER_VALUE = 10  # a strategy may reject a value, or have few distinct ones
 
 
 def draw(strategy: SearchStrategy[Any], count: int, seed: str) -> list[Any]:
-    """`count` different values, or all that turn up. They are as JSON gives them back."""
-    drawn: dict[str, Any] = {}
-    fuzz = _test(strategy, lambda key: drawn.setdefault(key, json.loads(key))).hypothesis.fuzz_one_input
-    for source in islice(_random_bytes(seed), TRIES_PER_VALUE * count):
-        fuzz(source)
-        if len(drawn) == count:
+    """Up to `count` distinct values, each after a round trip through JSON."""
+    values: dict[str, Any] = {}
+    fuzz = _make_test(strategy, lambda key: values.setdefault(key, json.loads(key))).hypothesis.fuzz_one_input
+    for buffer in islice(_random_bytes(seed), ATTEMPTS_PER_VALUE * count):
+        fuzz(buffer)
+        if len(values) == count:
             break
-    return list(drawn.values())
+    return list(values.values())
 
 
 def shrink(
-    strategy: SearchStrategy[Any], count: int, seed: str, value: Any, fails: Callable[[Any], bool], calls: int
+    strategy: SearchStrategy[Any],
+    count: int,
+    seed: str,
+    value: Any,
+    fails: Callable[[Any], bool],
+    max_calls: int,
 ) -> Any:
-    """Shrink one of the values of `draw`, and ask `fails` at most `calls` times. Any other stays as it is."""
+    """Shrink a value from `draw`, calling `fails` at most `max_calls` times.
+
+    A value that `draw` does not produce for this seed and count is returned unchanged.
+    """
     target, verdicts, smallest = json.dumps(value), dict[str, bool](), value
 
     def check(key: str) -> None:
         nonlocal smallest
         if key == target:
             verdicts[key] = True
-        elif key not in verdicts and 0 < len(verdicts) <= calls:
+        elif key not in verdicts and 0 < len(verdicts) <= max_calls:
             verdicts[key] = fails(json.loads(key))
         if verdicts.get(key):
             smallest = json.loads(key)
             raise _StillFails
 
-    test = _test(strategy, check)
-    # The same bytes give `value` again. Its failure goes into the database, from which the test shrinks it.
+    test = _make_test(strategy, check)
+    # The same bytes generate `value` again. Its failure is saved in the database, and running the test then
+    # shrinks it.
     with contextlib.suppress(_StillFails):
-        for source in islice(_random_bytes(seed), TRIES_PER_VALUE * count):
-            test.hypothesis.fuzz_one_input(source)
+        for buffer in islice(_random_bytes(seed), ATTEMPTS_PER_VALUE * count):
+            test.hypothesis.fuzz_one_input(buffer)
         return value
     with contextlib.suppress(_StillFails, HypothesisException):
         test()
@@ -70,10 +80,10 @@ def _random_bytes(seed: str) -> Iterator[bytes]:
         yield generator.randbytes(BYTES_PER_VALUE)
 
 
-def _test(strategy: SearchStrategy[Any], check: Callable[[str], object]) -> Any:
-    """A Hypothesis test that gives `check` each value's JSON."""
+def _make_test(strategy: SearchStrategy[Any], check: Callable[[str], object]) -> Any:
+    """A Hypothesis test that calls `check` with each value as JSON."""
 
-    @hypothesis.settings(  # outermost, since `seed` takes the database away
+    @hypothesis.settings(  # outermost, because `seed` resets the database
         database=InMemoryExampleDatabase(),
         deadline=None,
         derandomize=False,

@@ -1,4 +1,4 @@
-"""A failure as the plain data that results.json stores and compares."""
+"""Converts a failure to the plain data that results.json stores and compares."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from llm_conformance.reports.results import Finding, Result
 
 
 def finding_of(failure: Failure, cell: Result) -> Finding:
-    """With what the failure itself shows, and no wording yet."""
+    """A Finding with the failure's data. Its summary is still empty."""
     expected, actual = failure.shown
     finding = Finding(
         summary="",
@@ -31,6 +31,6 @@ def finding_of(failure: Failure, cell: Result) -> Finding:
 
 
 def case_id(claim: Claim, input: Any) -> str:
-    """The same in every run that gives this input to this claim and call."""
+    """An id that is the same in every run with this claim, pipeline and input."""
     case = json.dumps([claim.label, claim.stated.pipeline.name, input])
     return hashlib.sha256(case.encode()).hexdigest()[:12]

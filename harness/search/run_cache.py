@@ -1,4 +1,4 @@
-"""Holds a run's inputs and the oracle's answers in a temporary file for all runtimes."""
+"""Keeps a run's inputs and the oracle's outputs in a temporary file, to reuse them for every runtime."""
 
 import contextlib
 import pickle
@@ -14,16 +14,16 @@ T = TypeVar("T")
 LEAST_ROOM = 32 << 20
 
 
-def require_room() -> None:
-    """Runtimes save caches and tokenizers there too, and a full disk must not pass for their fault."""
+def require_temp_space() -> None:
+    """Runtimes also write to the temporary folder, and a full disk must not be reported as their fault."""
     if shutil.disk_usage(tempfile.gettempdir()).free < LEAST_ROOM:
-        raise out_of_room()
+        raise temp_folder_full_error()
 
 
-def out_of_room() -> CannotJudge:
+def temp_folder_full_error() -> CannotJudge:
     return CannotJudge(
-        f"The temporary folder {tempfile.gettempdir()} is full or nearly so. "
-        "Make room there, or set TMPDIR to another folder."
+        f"The temporary folder {tempfile.gettempdir()} is full or nearly full. "
+        "Free some space there, or set TMPDIR to another folder."
     )
 
 
@@ -44,12 +44,12 @@ class RunCache:
         pickle.dump(value, self._file)
         self._offsets[key] = offset
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def get_or_compute(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key in self:
             return self[key]
         self[key] = value = compute()
         return value
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # what is still unwritten is of no more use
+        with contextlib.suppress(OSError):  # unflushed data is no longer needed
             self._file.close()

@@ -1,4 +1,4 @@
-"""Where a claim's inputs come from, and how each sort is made smaller. Inputs are JSON values."""
+"""The sources of a claim's inputs, and how each type shrinks a failing one. Inputs are JSON values."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,9 +17,9 @@ FirstFailing = Callable[[list[Any]], Any]
 
 
 class Source(ABC):
-    """Sources are told apart by identity. Return the same object, and runtimes share its inputs."""
+    """Sources are compared by identity, so runtimes share generated inputs only if they use one object."""
 
-    reports: ClassVar[int] = 1  # how many failures of one kind are shrunk and reported
+    max_reported: ClassVar[int] = 1  # how many failures of one kind are shrunk and reported
 
     @abstractmethod
     def batches(self, options: Settings) -> Iterator[list[Any]]: ...
@@ -30,10 +30,10 @@ class Source(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Given(Source):
-    """A few inputs, each judged and reported as it is."""
+    """A short list of inputs, which are reported without shrinking."""
 
     inputs: Sequence[Any]
-    reports = 10
+    max_reported = 10
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
         yield list(self.inputs)
@@ -43,7 +43,8 @@ class Given(Source):
 class Sweep(Source):
     """Every member of a finite domain, smallest first.
 
-    With `pack`, that many texts or id lists are joined into one input, and tried alone only if it fails.
+    With `pack`, that many texts or id lists are concatenated into one input, and are run separately only if
+    that input fails.
     """
 
     members: Callable[[], Iterable[Any]]
@@ -64,13 +65,13 @@ class Sequences(Source):
 
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
-    reports = 3
-    ROUND = 2000  # how many are held at a time
+    max_reported = 3
+    BATCH_SIZE = 2000  # limits how many inputs are in memory at a time
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
         total = options.effort.scale(self.examples)
-        for start in range(0, total, self.ROUND):
-            yield _drawn(self, min(self.ROUND, total - start), f"{options.seed}:{start}", options)
+        for start in range(0, total, self.BATCH_SIZE):
+            yield _generate(self, min(self.BATCH_SIZE, total - start), f"{options.seed}:{start}", options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         return cut(value, first_failing)
@@ -78,15 +79,15 @@ class Sequences(Source):
 
 @dataclass(frozen=True, eq=False)
 class Generated(Source):
-    """Structured inputs, such as chats, which Hypothesis draws and shrinks."""
+    """Structured inputs, such as chats, which Hypothesis generates and shrinks."""
 
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
     shrink_calls: int = 150
-    shrinker: Callable[[Any, FirstFailing], Any] | None = None  # in place of Hypothesis's
+    shrinker: Callable[[Any, FirstFailing], Any] | None = None  # replaces Hypothesis's shrinker
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
-        yield _drawn(self, options.effort.scale(self.examples), str(options.seed), options)
+        yield _generate(self, options.effort.scale(self.examples), str(options.seed), options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         if self.shrinker:
@@ -99,17 +100,17 @@ class Generated(Source):
         return drawing.shrink(self.strategy, count, str(options.seed), value, fails, self.shrink_calls)
 
 
-def _drawn(source: Sequences | Generated, count: int, seed: str, options: Settings) -> list[Any]:
+def _generate(source: Sequences | Generated, count: int, seed: str, options: Settings) -> list[Any]:
     return disk_cached(
         options.effort, source, [count, seed], lambda: drawing.draw(source.strategy, count, seed)
     )
 
 
 def cut(value: Any, first_failing: FirstFailing) -> Any:
-    """Shrink a text or an id list by deleting stretches of it, then by plainer characters.
+    """Shrink a text or an id list by deleting slices of it, then by substituting simpler characters.
 
-    Hypothesis's shrinker ends on longer texts, after five times the calls (benchmarks/shrinkers.py). It
-    tries one candidate per call, and cannot cut inside the fragments that a strategy glued together.
+    Hypothesis's shrinker ends with longer texts after five times as many calls (benchmarks/shrinkers.py). It
+    tries one candidate per call, and cannot delete inside the fragments that a strategy concatenated.
     """
     width = len(value)
     while width:
@@ -120,10 +121,11 @@ def cut(value: Any, first_failing: FirstFailing) -> Any:
         else:
             value, width = smaller, min(max(width, 4), len(smaller))
     if isinstance(value, str) and len(value) <= 40:
-        plain = "a0 "
+        simplest = "a0 "  # in order of preference; a character is replaced only by an earlier one
         for index, character in enumerate(value):
             candidates = [
-                value[:index] + other + value[index + 1 :] for other in plain.partition(character)[0]
+                value[:index] + replacement + value[index + 1 :]
+                for replacement in simplest.partition(character)[0]
             ]
             value = first_failing(candidates) or value
     return value

@@ -1,4 +1,4 @@
-"""Counts how the cases of a claim or of a cell ended."""
+"""Counts the outcomes of the cases of a claim or a cell."""
 
 from collections import Counter
 from dataclasses import dataclass, field

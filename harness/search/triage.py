@@ -1,4 +1,4 @@
-"""Turns a cell's failing inputs into findings: shrinks them, and sets apart what the ledger knows."""
+"""Groups a cell's failing inputs into faults: shrinks them, and separates known faults from new ones."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llm_conformance.harness.claim import Claim, Failure
-from llm_conformance.harness.inputs import foreign_option
+from llm_conformance.harness.inputs import undeclared_option_error
 from llm_conformance.harness.ledger import Entry, Listed
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.evidence import finding_of
@@ -16,11 +16,12 @@ from llm_conformance.harness.search.trial import Trials
 from llm_conformance.reports.faults import Symptom, symptom_of
 from llm_conformance.reports.results import Result, Status
 
-CRASHES_PER_SHRINK = 4
-MOST_EXAMPLES = 2000
-# An entry that states no size takes errors up to this, or up to so many times that of its first match.
-# Unrelated logits are some 5 deviations apart.
-USUAL_ERROR, MOST_GROWTH = 20, 10
+MAX_CRASHES_PER_SHRINK = 4
+MAX_EXAMPLES = 2000
+# An entry without `max_error` covers logit errors up to the larger of USUAL_ERROR and MAX_ERROR_GROWTH
+# times the error of its first match. Unrelated logits differ by about 5 standard deviations.
+USUAL_ERROR = 20
+MAX_ERROR_GROWTH = 10
 
 
 @dataclass
@@ -30,8 +31,8 @@ class Fault:
     example: Failure
     entry: Entry | None = None
     counts: dict[str, int] = field(default_factory=dict)  # failing inputs, by pipeline
-    examples: list[Failure] = field(default_factory=list)  # of a new fault: those that are minimal
-    failures: list[Failure] = field(default_factory=list)  # and all of them, as they were found
+    examples: list[Failure] = field(default_factory=list)  # for a new fault: its shrunk failures
+    failures: list[Failure] = field(default_factory=list)  # for a new fault: all failures, before shrinking
 
     def count(self, failure: Failure) -> None:
         name = failure.claim.pipeline.name
@@ -44,38 +45,45 @@ class Triage:
     def __init__(self, listed: Listed, trials: Trials, options: Options, cell: Result) -> None:
         self._cell = cell
         self._listed = listed
-        self._withdrawn: set[Entry] = set()
+        self._excluded: set[Entry] = set()
         self._trials = trials
         self._options = options
         self.known: dict[Entry, Fault] = {}
         self.new: list[Fault] = []
-        self._symptoms: list[tuple[Symptom, Fault]] = []  # of each minimal failure of a new fault
+        self._symptoms: list[tuple[Symptom, Fault]] = []  # one for each shrunk failure of a new fault
         self._shrunk: dict[Hashable, list[Fault]] = defaultdict(list)
 
-    def withdraw(self, entry: Entry) -> None:
-        self._withdrawn.add(entry)
+    def exclude_entry(self, entry: Entry) -> None:
+        self._excluded.add(entry)
 
     def _entries(self, claim: Claim) -> list[Entry]:
-        """Those whose signature is written for this claim's inputs, and that cover its calls."""
+        """The ledger entries that apply to this claim's type of input and to its pipeline."""
         entries = self._listed.reading(claim.label)
-        return [each for each in entries if each not in self._withdrawn and each.covers(claim.pipeline.name)]
+        return [
+            entry for entry in entries if entry not in self._excluded and entry.covers(claim.pipeline.name)
+        ]
 
     def _matches(self, entry: Entry, failure: Failure) -> bool:
-        stated = None if self._options.real_weights else entry.max_error  # a twin's
-        most = stated or math.inf
-        if not stated and entry in self.known and (first := self.known[entry].example.size):
-            most = max(USUAL_ERROR, MOST_GROWTH * first)
-        return failure.status is Status.FAIL and entry.matches(failure) and failure.size <= most
+        # An entry's max_error was measured on a twin, so it does not apply to real weights.
+        stated_limit = None if self._options.real_weights else entry.max_error
+        limit = stated_limit or math.inf
+        if not stated_limit and entry in self.known and (first_error := self.known[entry].example.size):
+            limit = max(USUAL_ERROR, MAX_ERROR_GROWTH * first_error)
+        return failure.status is Status.FAIL and entry.matches(failure) and failure.size <= limit
 
-    def _triggers(self, entry: Entry, failure: Failure) -> bool:
-        """Had the failure being shrunk been just this fault, taking the trigger out would have settled it."""
-        settled = entry.signature.exact or entry.signature.without(failure.input) != failure.input
-        return settled and self._matches(entry, failure)
+    def _matches_conclusively(self, entry: Entry, failure: Failure) -> bool:
+        """Whether the entry matches, with a signature that is exact or can remove its trigger from the input.
 
-    def take(self, failures: list[Failure], source: Source) -> bool:
-        """Sort one batch of one claim's failures. Returns whether any is a new FAIL."""
-        failed = False
-        pending = self._without_known(failures)
+        Such a signature would already have explained a failure that had no other cause. So a failure that is
+        still being shrunk must not be reduced to this one.
+        """
+        conclusive = entry.signature.exact or entry.signature.without(failure.input) != failure.input
+        return conclusive and self._matches(entry, failure)
+
+    def add_failures(self, failures: list[Failure], source: Source) -> bool:
+        """Classify one batch of one claim's failures. Returns whether any of them is a new FAIL."""
+        has_new_failure = False
+        pending = self._remove_known_faults(failures)
         if not isinstance(source, Sweep | Given):
             pending.sort(key=lambda failure: len(repr(failure.input)))
         pending.reverse()
@@ -84,104 +92,112 @@ class Triage:
             shrunk = self._shrunk[
                 failure.claim.label, failure.claim.pipeline, source, failure.kind, failure.status
             ]
-            if len(shrunk) >= source.reports:
+            if len(shrunk) >= source.max_reported:
                 shrunk[0].count(failure)
-                if isinstance(source, Sweep | Given) and len(shrunk[0].examples) < MOST_EXAMPLES:
+                if isinstance(source, Sweep | Given) and len(shrunk[0].examples) < MAX_EXAMPLES:
                     shrunk[0].examples.append(failure)
                 continue
-            small = self._as_pinned(failure) or self._shrink(failure, source)
-            entry = next((each for each in self._entries(small.claim) if self._matches(each, small)), None)
+            minimal = self._failure_on_entry_input(failure) or self._shrink(failure, source)
+            matching = (entry for entry in self._entries(minimal.claim) if self._matches(entry, minimal))
+            entry = next(matching, None)
             if entry is None:
-                fault = self._fault_like(small)
+                fault = self._find_or_add_fault(minimal)
                 fault.count(failure)
-                fault.examples.append(small)
+                fault.examples.append(minimal)
                 shrunk.append(fault)
-                failed |= failure.status is Status.FAIL
+                has_new_failure |= failure.status is Status.FAIL
             elif entry in self.known:
                 self.known[entry].count(failure)
             else:
-                self.known[entry] = Fault(small, entry)
-                # The failure goes back in: it may hold a second fault besides the one it shrank to.
-                pending = self._without_known([*pending, failure])
+                self.known[entry] = Fault(minimal, entry)
+                # Queue the failure again: it may contain a second fault besides the one it shrank to.
+                pending = self._remove_known_faults([*pending, failure])
                 self.known[entry].counts.setdefault(failure.claim.pipeline.name, 1)
-        return failed
+        return has_new_failure
 
-    def _as_pinned(self, failure: Failure) -> Failure | None:
-        """Where calls are slow, what looks like a listed fault is tried on that entry's own input."""
+    def _failure_on_entry_input(self, failure: Failure) -> Failure | None:
+        """Avoids shrinking where calls are slow: if a ledger entry matches, run that entry's own input."""
         claim = failure.claim
         for entry in self._entries(claim) if claim.pipeline.loaded.load.memoize else []:
-            fits = entry.claim == claim.label and not foreign_option(entry.input, claim.pipeline.functions)
-            if fits and entry not in self.known and self._triggers(entry, failure):
+            if entry.claim != claim.label or undeclared_option_error(entry.input, claim.pipeline.functions):
+                continue
+            if entry not in self.known and self._matches_conclusively(entry, failure):
                 for pinned in self._trials.failures(claim, [entry.input]):
                     if self._matches(entry, pinned):
                         return pinned
         return None
 
-    def _fault_like(self, small: Failure) -> Fault:
-        """Each claim has its own findings, since a ledger entry names its claims. Reports join them."""
-        symptom = symptom_of(self._cell, finding_of(small, self._cell))
-        alike = (
+    def _find_or_add_fault(self, minimal: Failure) -> Fault:
+        """Faults of different claims stay separate, since an entry names its claims. Reports merge them."""
+        symptom = symptom_of(self._cell, finding_of(minimal, self._cell))
+        matching = (
             fault
             for other, fault in self._symptoms
             if symptom.same_fault(other)
-            and fault.example.status is small.status
-            and (fault.example.claim.label == small.claim.label or fault.example.input == small.input)
+            and fault.example.status is minimal.status
+            and (fault.example.claim.label == minimal.claim.label or fault.example.input == minimal.input)
         )
-        fault = next(alike, None)
+        fault = next(matching, None)
         if fault is None:
-            self.new.append(fault := Fault(small))
+            self.new.append(fault := Fault(minimal))
         self._symptoms.append((symptom, fault))
         return fault
 
-    def _without_known(self, failures: list[Failure]) -> list[Failure]:
-        """Take each known trigger out and run again. What still fails is returned, in that form."""
-        rest: list[Failure] = []
+    def _remove_known_faults(self, failures: list[Failure]) -> list[Failure]:
+        """Remove each known fault's trigger and run the input again. Returns the failures that remain."""
+        unexplained: list[Failure] = []
         while failures:
             cleaned = []
             for failure in failures:
-                fault, input = self._explain(failure)
+                fault, input = self._match_known_fault(failure)
                 if fault is None:
-                    rest.append(failure)
-                elif input == failure.input:
-                    fault.count(failure)
-                else:
-                    fault.count(failure)
+                    unexplained.append(failure)
+                    continue
+                fault.count(failure)
+                if input != failure.input:
                     cleaned.append(input)
             failures = self._trials.failures(failures[0].claim.stated, unique(cleaned)) if cleaned else []
-        return rest
+        return unexplained
 
-    def _explain(self, failure: Failure) -> tuple[Fault | None, Any]:
-        """A fault already met that may be behind this failure, and the input without its trigger."""
+    def _match_known_fault(self, failure: Failure) -> tuple[Fault | None, Any]:
+        """A known fault, already seen in this cell, that may cause this failure; and the input without it."""
         input = failure.input
         cleaned = {entry: entry.signature.without(input) for entry in self._entries(failure.claim)}
-        met = [entry for entry in self.known if entry in cleaned and failure.status is Status.FAIL]
-        for entry in met:
+        seen = [entry for entry in self.known if entry in cleaned and failure.status is Status.FAIL]
+        for entry in seen:
             if self._matches(entry, failure):
                 return self.known[entry], cleaned[entry]
-        # Two faults at once fit neither signature. With one trigger out, the other's must fit.
-        if sum(each != input for each in cleaned.values()) > 1:
-            for entry in met:
-                if cleaned[entry] != input and _exception(failure) == _exception(self.known[entry].example):
+        # An input that triggers two faults matches neither signature. Once one trigger is removed, the other
+        # signature must match.
+        if sum(variant != input for variant in cleaned.values()) > 1:
+            for entry in seen:
+                same_exception = _exception_type(failure) == _exception_type(self.known[entry].example)
+                if cleaned[entry] != input and same_exception:
                     return self.known[entry], cleaned[entry]
         return None, input
 
     def _shrink(self, failure: Failure, source: Source) -> Failure:
-        smallest, limit = failure, self._trials.restarts + CRASHES_PER_SHRINK
-        # Deleting can create a known trigger, and the new fault must not shrink into the old one.
+        smallest, max_restarts = failure, self._trials.restarts + MAX_CRASHES_PER_SHRINK
+        # Deleting text can create a known fault's trigger, and a new fault must not shrink into that one.
         entries = self._entries(failure.claim)
-        absent = [entry for entry in entries if entry.signature.without(failure.input) == failure.input]
+        untriggered = [entry for entry in entries if entry.signature.without(failure.input) == failure.input]
 
         def first_failing(candidates: list[Any]) -> Any:
             nonlocal smallest
-            candidates = [c for c in candidates if all(entry.signature.without(c) == c for entry in absent)]
-            # One at a time where each failure costs a restart.
-            for batch in [[each] for each in candidates] if failure.kind == "crash" else [candidates]:
-                if self._trials.restarts >= limit:
+            candidates = [
+                candidate
+                for candidate in candidates
+                if all(entry.signature.without(candidate) == candidate for entry in untriggered)
+            ]
+            # Try candidates one at a time if each failure costs a worker restart.
+            batches = [[candidate] for candidate in candidates] if failure.kind == "crash" else [candidates]
+            for batch in batches:
+                if self._trials.restarts >= max_restarts:
                     break
                 for found in self._trials.failures(failure.claim, batch):
-                    alike = (found.kind, found.status) == (failure.kind, failure.status)
-                    if alike and not any(
-                        self._triggers(each, found) for each in entries if each in self.known
+                    same_kind = (found.kind, found.status) == (failure.kind, failure.status)
+                    if same_kind and not any(
+                        self._matches_conclusively(entry, found) for entry in entries if entry in self.known
                     ):
                         smallest = found
                         return found.input
@@ -195,5 +211,5 @@ class Triage:
         return next(iter(self._trials.failures(failure.claim, [value])), smallest)
 
 
-def _exception(failure: Failure) -> str | None:
+def _exception_type(failure: Failure) -> str | None:
     return failure.raised.type if failure.raised else None

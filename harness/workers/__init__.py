@@ -1,1 +1,1 @@
-"""Runs a runtime in a process of its own, and makes calls there."""
+"""Runs each runtime in its own worker process, and calls functions there."""

@@ -1,4 +1,4 @@
-"""The capabilities that a runtime is declared to lack, and what follows when it refuses something.
+"""The capabilities that a runtime is declared to lack, and how to classify an exception that it raises.
 
 docs/adapters.md describes the gaps.toml files.
 """
@@ -18,7 +18,7 @@ from llm_conformance.adapters.errors import BadAdapter, CannotJudge, DeclaredAbs
 from llm_conformance.fixtures.facts import Facts, has_facts, require_known_facts
 from llm_conformance.fixtures.model import Model
 
-# The reason ids of what no gaps.toml names.
+# The reason ids of refusals that no gaps.toml declares.
 OLD_RELEASE, REFUSED = "old-release", "refused"
 
 
@@ -26,13 +26,13 @@ OLD_RELEASE, REFUSED = "old-release", "refused"
 class Gap:
     reason: str
     id: str = REFUSED  # the capability
-    shows: str = ""  # a pattern for the exception with which the runtime refuses, as "Type: message"
+    shows: str = ""  # a regex for the exception that the runtime raises, as "Type: message"
     # A model has the gap if it has one of these types, or matches `config` or `only_on`.
     on: list[str] | Literal["all"] | None = None
     config: str = ""
     only_on: Facts = field(default_factory=dict)
     versions: str = ""
-    # The runtime says so itself, so it counts for old releases and new model types as well.
+    # The runtime itself reports the refusal, so the gap also applies to old releases and new model types.
     refusal: bool = False
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class Gap:
         require_known_facts(self.only_on)
 
     @property
-    def on_every_model(self) -> bool:
+    def applies_to_all_models(self) -> bool:
         return self.on == "all" or not (self.on is not None or self.config or self.only_on)
 
 
@@ -52,8 +52,8 @@ class Gaps:
     gaps: list[Gap]
 
     def applies(self, gap: Gap, model: Model | None, old: bool) -> bool:
-        if gap.on_every_model or model is None:
-            return gap.on_every_model
+        if gap.applies_to_all_models or model is None:
+            return gap.applies_to_all_models
         untested = old or (bool(self.architectures) and model.model_type not in self.architectures)
         return bool(
             model.model_type in (gap.on or [])
@@ -74,52 +74,60 @@ def read_gaps(file: Path | None) -> Gaps:
 
 @dataclass(frozen=True)
 class Release:
-    """A runtime as it is installed, with the model that is being judged."""
+    """An installed release of a runtime, with the gaps that apply to the current model."""
 
-    name: str  # with its version or its address
-    old: bool  # it comes before the tested release
-    gaps: Sequence[Gap] | None  # those of this version and model. None: its adapter has no gaps.toml
+    name: str  # includes the version, and the URL if there is one
+    old: bool  # older than the tested release
+    gaps: Sequence[Gap] | None  # None if the adapter has no gaps.toml
 
-    def declared(self, capability: str) -> DeclaredAbsent | None:
+    def declared_gap(self, capability: str) -> DeclaredAbsent | None:
         return next(
             (DeclaredAbsent(gap.id, gap.reason) for gap in self.gaps or [] if gap.id == capability), None
         )
 
-    def lacking(self, capability: str, detail: str = "") -> DeclaredAbsent | CannotJudge:
-        """What it means that the runtime was found to lack a capability."""
-        if declared := self.declared(capability):
-            return declared
-        what = f"{self.name} lacks the capability {capability}"
+    def missing_capability_error(self, capability: str, detail: str = "") -> DeclaredAbsent | CannotJudge:
+        """The exception to raise when the runtime turns out to lack a capability."""
+        if gap := self.declared_gap(capability):
+            return gap
+        message = f"{self.name} lacks the capability {capability}"
         if detail:
-            what += f" ({detail})"
+            message += f" ({detail})"
         if self.old or self.gaps is None:
-            return DeclaredAbsent(capability, what)
-        return CannotJudge(f"{what}. Its gaps.toml does not declare that for this model and version.")
+            return DeclaredAbsent(capability, message)
+        return CannotJudge(
+            f"{message}. This is unexpected: its gaps.toml does not declare that for this model and version."
+        )
 
     def raise_unless_finding(self, raised: Raised) -> None:
-        """Raises DeclaredAbsent on a known refusal, and CannotJudge on a fault that is not the call's."""
-        if raised.blame == "access":
-            raise CannotJudge(f"{self.name} cannot be judged: {raised}")
-        if raised.blame == "unsupported":
-            self._raise_declined(raised.message)
-        self.raise_if_listed(str(raised))
-        if raised.blame == "installation":
-            raise CannotJudge(f"{self.name} cannot import what it needs: {raised}")
-        if raised.blame == "adapter" and self.old:
-            raise DeclaredAbsent(OLD_RELEASE, f"{self.name} lacks this API ({raised})")
-        if raised.blame == "adapter":
-            raise CannotJudge(f"The adapter does not fit {self.name}: {raised}")
+        """Returns only if the exception is the runtime's fault.
 
-    def raise_if_listed(self, exception: str) -> None:
+        Raises DeclaredAbsent for a declared refusal, and CannotJudge for a problem in the adapter or the
+        set-up.
+        """
+        if raised.blame == "access":
+            raise CannotJudge(f"{self.name} could not be tested: {raised}")
+        if raised.blame == "unsupported":
+            self._raise_not_implemented(raised.message)
+        self.raise_if_declared_gap(str(raised))
+        if raised.blame == "installation":
+            raise CannotJudge(f"{self.name} cannot import one of its dependencies: {raised}")
+        if raised.blame == "adapter" and self.old:
+            raise DeclaredAbsent(OLD_RELEASE, f"{self.name} is too old to have the API under test ({raised})")
+        if raised.blame == "adapter":
+            raise CannotJudge(f"llm-conformance's adapter does not match the API of {self.name}: {raised}")
+
+    def raise_if_declared_gap(self, exception: str) -> None:
         for gap in self.gaps or []:
             if gap.shows and re.search(gap.shows, exception):
                 raise DeclaredAbsent(gap.id, gap.reason)
 
-    def _raise_declined(self, message: str) -> NoReturn:
-        """An adapter's NotImplementedError begins with a capability's id, or is a plain sentence."""
-        self.raise_if_listed(message)
-        if named := re.fullmatch(r"([\w.-]+)(?:: (.*))?", message, re.DOTALL):
-            raise self.lacking(named[1], named[2] or "")
+    def _raise_not_implemented(self, message: str) -> NoReturn:
+        """Handles an adapter's NotImplementedError, whose message is "CAPABILITY[: detail]" or a sentence."""
+        self.raise_if_declared_gap(message)
+        if match := re.fullmatch(r"([\w.-]+)(?:: (.*))?", message, re.DOTALL):
+            raise self.missing_capability_error(match[1], match[2] or "")
         if self.old or self.gaps is None:
             raise DeclaredAbsent(OLD_RELEASE if self.old else REFUSED, message)
-        raise CannotJudge(f"In {self.name}, {message}. That is no known gap of the tested release.")
+        raise CannotJudge(
+            f"In {self.name}, {message}. This is unexpected: its gaps.toml does not declare that limitation."
+        )

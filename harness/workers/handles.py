@@ -1,4 +1,4 @@
-"""Names for what a worker holds and calls."""
+"""The harness's references to the objects that a worker has loaded and the functions that it calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,14 +7,21 @@ from typing import Any
 from llm_conformance.adapters.protocol import Function, Load
 from llm_conformance.adapters.roles import Kind
 
+# What messages call the kinds whose own names would mean nothing to a user.
+KIND_NOUNS = {"twin": "model", "short_head": "model", "config": "config.json"}
+
+
+def kind_noun(kind: type[Kind]) -> str:
+    return KIND_NOUNS.get(kind.name, kind.name)
+
 
 @dataclass(eq=False)
 class Handle:
-    """Stands for something that the worker loads when it is first used, and again after a restart."""
+    """Refers to an object that the worker loads on first use, and loads again after a restart."""
 
     kind: type[Kind]
     load: Load
-    functions: list[Any] = field(default_factory=list)  # the operations that it offers
+    functions: list[Any] = field(default_factory=list)  # the operations that the loaded object supports
 
 
 @dataclass(frozen=True)
@@ -24,14 +31,16 @@ class Step:
 
     @property
     def takes_loaded(self) -> bool:
-        """True of operations, and of plain functions whose first parameter is named `loaded`."""
+        """True for operations, and for other functions whose first parameter is named `loaded`."""
         return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("loaded",)
 
     @property
-    def settings(self) -> list[str]:
-        """Its options that are short values."""
-        plain = {name: value for name, value in self.options.items() if isinstance(value, str | int | float)}
-        return [f"{name}={value}" for name, value in plain.items() if len(str(value)) < 40]
+    def short_options(self) -> list[str]:
+        """The options that have short scalar values, each as "name=value"."""
+        scalars = {
+            name: value for name, value in self.options.items() if isinstance(value, str | int | float)
+        }
+        return [f"{name}={value}" for name, value in scalars.items() if len(str(value)) < 40]
 
     def __str__(self) -> str:
         options = [
@@ -42,5 +51,5 @@ class Step:
         return self.function.__name__ + (f"({', '.join(options)})" if options else "")
 
 
-def name_of(steps: Sequence[Step]) -> str:
+def steps_name(steps: Sequence[Step]) -> str:
     return " > ".join(str(step) for step in steps if step.takes_loaded) or "load"

@@ -1,4 +1,4 @@
-"""What a property holds of a runtime: something that it has loaded, and pipelines of operations on that."""
+"""A property's view of a runtime: the objects that it has loaded, and pipelines of operations on them."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Kind, Role, Traits
 from llm_conformance.adapters.validation import all_traits
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.calls import call_in
+from llm_conformance.harness.calls import runtime_call_of
 from llm_conformance.harness.settings import Settings
-from llm_conformance.harness.workers.handles import Handle, Step, name_of
+from llm_conformance.harness.workers.handles import Handle, Step, kind_noun, steps_name
 
 
 class RuntimeView(Protocol):
@@ -26,7 +26,7 @@ class RuntimeView(Protocol):
 
     @property
     def by_url(self) -> bool:
-        """Whether it is a server that someone else runs."""
+        """Whether it is an external server, which the user started and gave by URL."""
 
     @property
     def options(self) -> Settings: ...
@@ -37,10 +37,10 @@ class RuntimeView(Protocol):
     def provides(self, kind: type[Kind]) -> bool: ...
 
     def takes(self, kind: type[Kind]) -> Collection[str]:
-        """The parameters of its provider of that kind."""
+        """The parameters that the adapter accepts when it loads this kind."""
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> "Loaded":
-        """The model's tokenizer, twin or the like, loaded once. Raises Unsupported or LoadFailed."""
+        """Loads the model's tokenizer, twin or other kind, once. Raises Unsupported or LoadFailed."""
 
     def run(
         self, handle: Handle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
@@ -55,11 +55,11 @@ class RuntimeView(Protocol):
 
 @dataclass(eq=False, kw_only=True)
 class Loaded(Handle):
-    """A model's tokenizer, twin or the like, in a runtime's worker."""
+    """A model's tokenizer, twin or other kind, loaded in a runtime's worker."""
 
     runtime: RuntimeView
     model: Model
-    variant: Callable[..., "Loaded"]  # the same model's, with these parameters given to the provider
+    variant: Callable[..., "Loaded"]  # loads the same model and kind, with these parameters for the provider
     variants: Collection[str] = ()  # the parameters that the provider takes
 
     def operations(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> list["Pipeline"]:
@@ -72,10 +72,15 @@ class Loaded(Handle):
         ]
 
     def operation(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> "Pipeline":
-        """The first of `operations`, which is the runtime's main one."""
+        """The first matching operation, which is the runtime's main one.
+
+        Raises Unsupported if none matches.
+        """
         for pipeline in self.operations(role, **traits):
             return pipeline
-        raise Unsupported(f"{self.runtime.name} has no {role.name} operation for this {self.kind.name}")
+        raise Unsupported(
+            f"{self.runtime.name} has no {role.name} operation to test for this {kind_noun(self.kind)}"
+        )
 
     def limit(self, name: str) -> Any:
         return self.runtime.limit(name)
@@ -83,7 +88,7 @@ class Loaded(Handle):
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """Calls that a worker makes one after another on an input, and that a repro script can show."""
+    """A sequence of calls that a worker makes on an input, and that a repro script can repeat."""
 
     loaded: Loaded
     steps: tuple[Step, ...] = ()
@@ -91,28 +96,30 @@ class Pipeline:
     prepare: Callable[[Any], Any] | None = None
 
     def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":
-        """Pass the output on to another pipeline, or to a plain function of ours."""
+        """Append another pipeline, or a top-level function, which receives this pipeline's output."""
         steps = following.steps if isinstance(following, Pipeline) else (Step(following, options),)
         return replace(self, steps=self.steps + steps)
 
     def after(self, function: Function, **options: Any) -> "Pipeline":
+        """Prepend a function, whose output becomes this pipeline's input."""
         return replace(self, steps=(Step(function, options), *self.steps))
 
     def given(self, prepare: Callable[[Any], Any]) -> "Pipeline":
-        """Have the harness turn each input into the first step's. A script then holds only the latter."""
+        """Convert each input in the harness first. A repro script then contains only the converted input."""
         return replace(self, prepare=prepare)
 
     def using(self, **options: Any) -> "Pipeline":
-        """Give keyword arguments to the last step."""
+        """Add keyword arguments to the last step."""
         last = self.steps[-1]
         return replace(self, steps=(*self.steps[:-1], Step(last.function, last.options | options)))
 
     def within(self, seconds: float) -> "Pipeline":
+        """Set the timeout for one input."""
         return replace(self, seconds=seconds)
 
     @property
     def traits(self) -> Traits:
-        """Those of the pipeline's last operation."""
+        """The traits of the pipeline's last operation."""
         return self.function.operation.traits
 
     @property
@@ -126,45 +133,49 @@ class Pipeline:
 
     @property
     def name(self) -> str:
-        """As findings, stored cases and the ledger's `ways` have it."""
-        return " > ".join(filter(None, [self.loaded.load.variant, name_of(self.steps)]))
+        """The name that findings, stored cases and the ledger's `ways` use for this pipeline."""
+        return " > ".join(filter(None, [self.loaded.load.variant, steps_name(self.steps)]))
 
     @property
     def call(self) -> str:
-        """Its calls in the runtime's own words, as far as the adapter's source shows them."""
-        calls = []
-        for step in [each for each in self.steps if each.takes_loaded]:
-            given = [each for each in step.options.values() if hasattr(each, "operation")]
-            own = " and ".join(dict.fromkeys(filter(None, map(call_in, given or [step.function]))))
-            calls.append(
-                own + f" with {', '.join(step.settings)}" * bool(step.settings) if own else str(step)
-            )
+        """Describes the pipeline by the runtime's own function names, where the adapter's source has them."""
+        calls = [_describe_step(step) for step in self.steps if step.takes_loaded]
+        description = ", then ".join(calls) or f"loading the {kind_noun(self.loaded.kind)}"
         variant = self.loaded.load.variant
-        return (", then ".join(calls) or f"loading the {self.loaded.kind.name}") + f" ({variant})" * bool(
-            variant
-        )
+        return f"{description} ({variant})" if variant else description
 
     def __call__(self, value: Any = None) -> Any:
-        """The output for one input, which is a Raised if the runtime failed. Judges nothing."""
+        """The output for one input, or a Raised if the runtime failed. No outcome is recorded."""
         [output] = self.run([value])
         if isinstance(output, Raised):
             self.raise_unless_finding(output)
         return output
 
     def run(self, inputs: list[Any]) -> list[Any]:
-        """The output for each input, up to and including the first that kills the worker."""
+        """The output for each input.
+
+        The list ends early, with a Raised, at an input that kills the worker.
+        """
         return self.loaded.runtime.run(
-            self.loaded, self.steps, list(map(self.prepared, inputs)), self.seconds
+            self.loaded, self.steps, list(map(self.prepare_input, inputs)), self.seconds
         )
 
-    def prepared(self, input: Any) -> Any:
+    def prepare_input(self, input: Any) -> Any:
         return self.prepare(input) if self.prepare else input
 
     def raise_unless_finding(self, raised: Raised) -> None:
-        """Raises Unsupported on a refusal that is documented, and CannotJudge on a fault of ours."""
+        """Raises Unsupported for a documented refusal, and CannotJudge if the runtime is not at fault."""
         for step in self.steps:
             for function in (step.function, *step.options.values()):
                 traits = function.operation.traits if hasattr(function, "operation") else {}
                 if raised.message in traits.get("refusals", ()):
                     raise DeclaredAbsent("documented-refusal", raised.message)
         self.loaded.runtime.raise_unless_finding(raised)
+
+
+def _describe_step(step: Step) -> str:
+    operations = [value for value in step.options.values() if hasattr(value, "operation")]
+    calls = " and ".join(dict.fromkeys(filter(None, map(runtime_call_of, operations or [step.function]))))
+    if not calls:
+        return str(step)
+    return f"{calls} with {', '.join(step.short_options)}" if step.short_options else calls

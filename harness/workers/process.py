@@ -1,4 +1,4 @@
-"""The harness's side of a worker process: start it, ask it, notice its death, end it."""
+"""The harness's side of a worker process: starts it, sends it requests, and detects crashes and hangs."""
 
 import contextlib
 import importlib
@@ -19,32 +19,32 @@ from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness import PACKAGES
 from llm_conformance.harness.workers import wire
 
-WORKER = Path(__file__).with_name("worker.py")
-# A model is untrusted data, and a worker has no business on the network.
-ENVIRON = {
+WORKER_SCRIPT = Path(__file__).with_name("worker.py")
+# A model is untrusted data, and a worker does not need the network.
+WORKER_ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "USE_HUB_KERNELS": "NO",
     "TOKENIZERS_PARALLELISM": "false",
     "TQDM_DISABLE": "1",
 }
-# On a twin, threads cost more than they give, and other runtimes need the other cores.
-ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-LOST_SERVER = 86  # the status with which a worker ends when its runtime's server is gone
-# People, schedulers and the kernel's out-of-memory killer end a process with these. A fault seldom does.
-SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# On a tiny model, threads cost more time than they save, and other runtimes need the cores.
+SINGLE_THREAD_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+SERVER_LOST_EXIT_CODE = 86  # the worker exits with this when its runtime's server has died
+# Users, schedulers and the kernel's out-of-memory killer send these signals. A bug rarely causes them.
+EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-class Died(Exception):
-    """The worker crashed or stalled on the input at `index`, and is gone."""
+class WorkerDied(Exception):
+    """The worker crashed or hung on the input at `index`, and is no longer running."""
 
-    def __init__(self, outcome: Raised, index: int, doubtful: bool) -> None:
+    def __init__(self, outcome: Raised, index: int, maybe_killed_externally: bool) -> None:
         super().__init__(str(outcome))
-        self.doubtful = doubtful  # it, or its server, may have been killed from outside
+        self.maybe_killed_externally = maybe_killed_externally  # true of the worker or of its server
         self.outcome = outcome
         self.index = index
 
 
-class Process:
+class WorkerProcess:
     def __init__(self, adapter: ModuleType, python: Path, all_cores: bool = False) -> None:
         self.name: str = adapter.ADAPTER.name
         self._redact = adapter.ADAPTER.redact
@@ -54,10 +54,10 @@ class Process:
         packages = {name: str(importlib.import_module(name).__file__) for name in names}
         self._resources = contextlib.ExitStack()
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        lifeline, held = os.pipe()
-        self._resources.callback(os.close, held)
+        lifeline, lifeline_writer = os.pipe()
+        self._resources.callback(os.close, lifeline_writer)
         with tempfile.TemporaryFile() as progress, os.fdopen(lifeline):
-            os.write(progress.fileno(), bytes(8))  # a hole would end in SIGBUS once the disk is full
+            os.write(progress.fileno(), bytes(8))  # writing to a sparse mapping raises SIGBUS on a full disk
             self._progress = self._resources.enter_context(mmap.mmap(progress.fileno(), 8))
             setup = {
                 "adapter": adapter.__name__,
@@ -66,15 +66,16 @@ class Process:
                 "lifeline": lifeline,
                 "progress": progress.fileno(),
                 "tag": wire.TAG,
-                "lost_server": LOST_SERVER,
+                "lost_server": SERVER_LOST_EXIT_CODE,
             }
+            defaults = {} if all_cores else SINGLE_THREAD_ENVIRONMENT
             self._process = subprocess.Popen(
-                [python, WORKER, json.dumps(setup)],
+                [python, WORKER_SCRIPT, json.dumps(setup)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 pass_fds=[lifeline, progress.fileno()],
-                env=({} if all_cores else ONE_CORE) | os.environ | ENVIRON | dict(adapter.ADAPTER.environ),
+                env=defaults | os.environ | WORKER_ENVIRONMENT | dict(adapter.ADAPTER.environ),
                 start_new_session=True,
             )
         self._received = bytearray()
@@ -83,53 +84,58 @@ class Process:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, method: str, patience: float, **arguments: Any) -> Any:
-        """`patience` is how many seconds the worker may spend on one input."""
+    def request(self, method: str, timeout: float, **arguments: Any) -> Any:
+        """Call a method of the worker. `timeout` is the time allowed for each input, in seconds."""
         assert self._process.stdin
         struct.pack_into("q", self._progress, 0, 0)
-        with contextlib.suppress(BrokenPipeError):  # the read finds out why
+        with contextlib.suppress(BrokenPipeError):  # reading the reply reports the cause
             self._process.stdin.write(wire.dumps([method, arguments]))
             self._process.stdin.flush()
-        return wire.loads(self._read(patience))
+        return wire.loads(self._read_reply(timeout))
 
-    def _read(self, patience: float) -> bytearray:
+    def _read_reply(self, timeout: float) -> bytearray:
         assert self._process.stdout
-        index, since = self._index(), time.monotonic()
+        index, last_progress = self._current_input_index(), time.monotonic()
         while (end := self._received.find(b"\n", max(0, len(self._received) - (1 << 20)))) < 0:
-            if select.select([self._process.stdout], [], [], min(patience, 0.5))[0]:
+            if select.select([self._process.stdout], [], [], min(timeout, 0.5))[0]:
                 data = os.read(self._process.stdout.fileno(), 1 << 20)
                 if not data:
-                    raise self._died(Raised("crash", self._last_words()))
+                    raise self._close_after_death(Raised("crash", self._describe_exit()))
                 self._received += data
             elif self._process.poll() is not None:  # a child of the worker may keep the pipe open
-                raise self._died(Raised("crash", self._last_words()))
-            elif self._index() != index:
-                index, since = self._index(), time.monotonic()
-            elif time.monotonic() - since > patience:
-                raise self._died(Raised("hang", f"no answer within {patience:g} s"))
+                raise self._close_after_death(Raised("crash", self._describe_exit()))
+            elif self._current_input_index() != index:
+                index, last_progress = self._current_input_index(), time.monotonic()
+            elif time.monotonic() - last_progress > timeout:
+                raise self._close_after_death(Raised("hang", f"no answer within {timeout:g} s"))
         line, self._received = self._received[:end], self._received[end + 1 :]
         return line
 
-    def _index(self) -> int:
+    def _current_input_index(self) -> int:
         return struct.unpack_from("q", self._progress)[0]
 
-    def _last_words(self) -> str:
+    def _describe_exit(self) -> str:
+        """Ledger signatures match this text, so its wording must not change."""
         code = self._process.wait()
-        if code == LOST_SERVER:
-            return f"the server went away{self.printed()}"
+        if code == SERVER_LOST_EXIT_CODE:
+            return f"the server went away{self.log_suffix()}"
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return f"the process {how}{self.printed()}"
+        return f"the process {how}{self.log_suffix()}"
 
-    def printed(self) -> str:
-        """The end of the worker's log, as the end of a sentence."""
+    def log_suffix(self) -> str:
+        """The last lines of the worker's log, as a clause to append to an error message."""
         size = os.fstat(self._log.fileno()).st_size
         end = os.pread(self._log.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
         lines = self._redact(end)[-600:].strip().splitlines()
         return f", after printing: {' / '.join(lines[-3:])}" if lines else ""
 
-    def _died(self, outcome: Raised) -> Died:
+    def _close_after_death(self, outcome: Raised) -> WorkerDied:
         code = self._process.poll() or 0
-        died = Died(outcome, self._index(), doubtful=code == LOST_SERVER or -code in SENT_SIGNALS)
+        died = WorkerDied(
+            outcome,
+            self._current_input_index(),
+            maybe_killed_externally=code == SERVER_LOST_EXIT_CODE or -code in EXTERNAL_SIGNALS,
+        )
         self.close()
         return died
 

@@ -1,4 +1,4 @@
-"""A runtime, as properties see it: what it loads of a model."""
+"""A runtime as properties see it: it loads a model's tokenizer, twin or other kind."""
 
 import inspect
 from collections.abc import Collection
@@ -12,8 +12,19 @@ from llm_conformance.adapters.roles import Kind
 from llm_conformance.adapters.validation import kind_named
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.options import Options
+from llm_conformance.harness.workers.handles import kind_noun
 from llm_conformance.harness.workers.pipeline import Loaded
 from llm_conformance.harness.workers.supervisor import LoadFailed, Supervisor
+
+# What an adapter does when it provides each kind. It completes the message "its adapter does not ...".
+KIND_TASKS = {
+    "config": "read config.json",
+    "twin": "run a model's forward pass directly",
+    "short_head": "run a model with fewer output rows than embedding rows",
+    "server": "start an OpenAI-compatible server",
+    "architectures": "list the architectures that it supports",
+    "files": "inspect a model's files",
+}
 
 
 class Runtime(Supervisor):
@@ -25,7 +36,7 @@ class Runtime(Supervisor):
 
     @cached_property
     def providers(self) -> dict[type[Kind], Function]:
-        return {function.provides: function for function in self._marked("provides")}
+        return {function.provides: function for function in self._adapter_functions("provides")}
 
     @property
     def name(self) -> str:
@@ -42,12 +53,12 @@ class Runtime(Supervisor):
         return kind in self.providers
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> Loaded:
-        self._turn_to(model)
-        key = _key(kind := kind_named(kind), parameters)
+        self._switch_model(model)
+        key = _cache_key(kind := kind_named(kind), parameters)
         if key not in self._opened:
             try:
-                opened = self._provide(model, kind, parameters)
-                self._number(opened)
+                opened = self._create_handle(model, kind, parameters)
+                self._ensure_loaded(opened)
                 self._opened[key] = opened
             except (Unsupported, CannotJudge, LoadFailed) as error:
                 self._opened[key] = error
@@ -58,21 +69,25 @@ class Runtime(Supervisor):
     def takes(self, kind: type[Kind]) -> Collection[str]:
         return inspect.signature(self.providers[kind]).parameters.keys() if kind in self.providers else ()
 
-    def _provide(self, model: Model, kind: type[Kind], parameters: dict[str, Any]) -> Loaded:
+    def _create_handle(self, model: Model, kind: type[Kind], parameters: dict[str, Any]) -> Loaded:
         if kind not in self.providers:
-            raise Unsupported(f"{self.adapter.name} has no {kind.name} side")
-        taken = self.takes(kind)
-        for name in parameters.keys() - set(taken):
-            raise Unsupported(f"{self.adapter.name} has no {name} {kind.name}")
-        options, found = self.options, self.environment
+            task = KIND_TASKS.get(kind.name, f"load a {kind.name}")
+            raise Unsupported(f"{self.name} is skipped for this check, because its adapter does not {task}")
+        accepted = self.takes(kind)
+        for name in parameters.keys() - set(accepted):
+            raise Unsupported(
+                f"{self.name} is skipped for this check, because its adapter cannot load the "
+                f"{kind_noun(kind)} with the option {name!r}"
+            )
+        options, environment = self.options, self.environment
         context = Context(
             self.version,
-            found.program,
+            environment.program,
             options.real_weights,
             options.device,
             options.dtype,
             self.call,
-            found.url,
+            environment.url,
             options.timeout,
         )
         load = self.providers[kind](model, context, **parameters)
@@ -80,10 +95,10 @@ class Runtime(Supervisor):
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other
         return Loaded(
-            kind, load, runtime=self, model=model, variant=partial(self.open, model, kind), variants=taken
+            kind, load, runtime=self, model=model, variant=partial(self.open, model, kind), variants=accepted
         )
 
-    def _turn_to(self, model: Model) -> None:
+    def _switch_model(self, model: Model) -> None:
         if model is self._model:
             return
         self._unload()
@@ -91,5 +106,5 @@ class Runtime(Supervisor):
         self._opened.clear()
 
 
-def _key(kind: type[Kind], parameters: dict[str, Any]) -> str:
+def _cache_key(kind: type[Kind], parameters: dict[str, Any]) -> str:
     return repr((kind.name, sorted(parameters.items())))

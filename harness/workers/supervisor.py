@@ -1,4 +1,4 @@
-"""Keeps one runtime's worker going: starts it, has it load and run, and starts it again after a crash."""
+"""Manages one runtime's worker: starts it, has it load models and run inputs, and restarts it on a crash."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -17,18 +17,18 @@ from llm_conformance.harness import environments
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.workers.gaps import Release, read_gaps
-from llm_conformance.harness.workers.handles import Handle, Step, name_of
-from llm_conformance.harness.workers.process import Died, Process
+from llm_conformance.harness.workers.handles import Handle, Step, kind_noun, steps_name
+from llm_conformance.harness.workers.process import WorkerDied, WorkerProcess
 
-LOAD_SECONDS = 600
-CONFIRMATIONS = 2  # how often a death that may have come from outside must recur to be the runtime's
+LOAD_TIMEOUT_SECONDS = 600
+CRASH_RETRIES = 2  # a crash that may be an external kill must recur this often to count as a finding
 
 
 class LoadFailed(Exception):
     """The runtime cannot load the user's own files."""
 
     def __init__(self, runtime: str, handle: Handle, raised: Raised) -> None:
-        super().__init__(f"{runtime} cannot load this model's {handle.kind.name}: {raised}")
+        super().__init__(f"{runtime} cannot load the {kind_noun(handle.kind)}: {raised}")
         self.handle = handle
         self.raised = raised
 
@@ -40,44 +40,46 @@ class Supervisor:
         self.requested = requested
         self.options = options
         self.gaps = read_gaps(self.adapter.gaps)
-        self._process: Process | None = None
-        self._model: Model | None = None  # the one that is being judged
-        self._release: Release | None = None  # for that model
-        self._held: dict[Handle, int] = {}  # what the present worker has loaded, and under which number
-        self._deadly: set[tuple[Handle, str]] = set()  # the calls that were confirmed to kill it
+        self._process: WorkerProcess | None = None
+        self._model: Model | None = None  # the model under test
+        self._release: Release | None = None  # with the gaps for that model
+        self._handle_ids: dict[Handle, int] = {}  # what the current worker has loaded
+        self._confirmed_crashes: set[tuple[Handle, str]] = set()  # pipelines known to crash the worker
 
     @cached_property
-    def _located(self) -> environments.Environment:
+    def _environment(self) -> environments.Environment:
         return environments.locate(self.adapter, self.requested, self.options)
 
     @cached_property
-    def _found(self) -> tuple[environments.Environment, list[str], str] | Exception:
+    def _identity_or_error(self) -> tuple[environments.Environment, list[str], str] | Exception:
         try:
-            environment = self._located
-            identity = self._ask("identify", program=str(environment.program or environment.url or ""))
+            environment = self._environment
+            identity = self._request("identify", program=str(environment.program or environment.url or ""))
         except (Missing, CannotJudge) as error:
             return error
-        except (Died, OSError) as error:
-            return CannotJudge(f"The worker of {self.adapter.name} did not start: {error}")
+        except (WorkerDied, OSError) as error:
+            return CannotJudge(f"The worker process for {self.adapter.name} did not start: {error}")
         if isinstance(identity, Raised):
-            return CannotJudge(f"Cannot tell the version of {self.adapter.name}{self._at}: {identity}")
+            return CannotJudge(
+                f"Cannot determine the version of {self.adapter.name}{self._url_suffix}: {identity}"
+            )
         if identity is None:
             return Missing(f"{self.adapter.name} is not installed: {self.adapter.install}")
-        version, path, *others = identity
-        if environment.version not in (None, version, *others):
+        version, path, *other_versions = identity
+        if environment.version not in (None, version, *other_versions):
             return CannotJudge(
-                f"Asked for {self.adapter.name} {environment.version}, but {path} is {version}."
+                f"{self.adapter.name} {environment.version} was requested, but {path} has {version}."
             )
-        return environment, [version, *others], path
+        return environment, [version, *other_versions], path
 
-    def _require(self) -> tuple[environments.Environment, list[str], str]:
-        if isinstance(self._found, Exception):
-            raise self._found
-        return self._found
+    def _identity(self) -> tuple[environments.Environment, list[str], str]:
+        if isinstance(self._identity_or_error, Exception):
+            raise self._identity_or_error
+        return self._identity_or_error
 
     @property
     def environment(self) -> environments.Environment:
-        return self._require()[0]
+        return self._identity()[0]
 
     @property
     def version(self) -> str:
@@ -86,20 +88,20 @@ class Supervisor:
 
     @property
     def versions(self) -> list[str]:
-        """Every number that this release goes by."""
-        return self._require()[1]
+        """Every version number of this release. llama.cpp can have a build number and a semantic version."""
+        return self._identity()[1]
 
     @property
     def path(self) -> str:
-        return self._require()[2]
+        return self._identity()[2]
 
     @property
-    def _at(self) -> str:
-        return f" at {self._located.url}" if self._located.url else ""
+    def _url_suffix(self) -> str:
+        return f" at {self._environment.url}" if self._environment.url else ""
 
     @property
     def release(self) -> Release:
-        """Tells a finding from a refusal, and from a fault of ours."""
+        """Decides whether an exception is a finding, a declared refusal or a problem of our own."""
         if self._release is None:
             old = self.environment.old
             gaps = [
@@ -108,43 +110,59 @@ class Supervisor:
                 if self.gaps.applies(gap, self._model, old)
                 and releases.within(self.adapter, self.versions, SpecifierSet(gap.versions))
             ]
-            name = f"{self.adapter.name} {self.version}{self._at}"
+            name = f"{self.adapter.name} {self.version}{self._url_suffix}"
             self._release = Release(name, old, gaps if self.adapter.gaps else None)
         return self._release
 
     def raise_unless_finding(self, raised: Raised) -> None:
         self.release.raise_unless_finding(raised)
 
-    def _marked(self, mark: str) -> list[Any]:
-        """In a build that is not old, a call that has gone is a fault, which `legacy` must not paper over."""
-        current = self.adapter.gaps and not self._located.old
-        return [f for f in marked(self.module, mark) if not (current and is_legacy(f.__module__))]
+    def _adapter_functions(self, decorator: str) -> list[Any]:
+        """The adapter's functions with this decorator.
 
-    def _number(self, handle: Handle) -> int:
-        """Loads it, unless the present worker has."""
-        if self._process and not self._process.alive:  # it died while nothing was asked of it
+        Its `legacy` fallbacks are left out for current releases, where they would hide a removed API.
+        """
+        is_current = self.adapter.gaps and not self._environment.old
+        return [
+            function
+            for function in marked(self.module, decorator)
+            if not (is_current and is_legacy(function.__module__))
+        ]
+
+    def _ensure_loaded(self, handle: Handle) -> int:
+        """Loads the handle's object unless the current worker already has. Returns its id in the worker."""
+        if self._process and not self._process.alive:  # it died while idle
             self.close()
-        if handle not in self._held:
-            offered = self._load(handle)
-            if isinstance(offered, Raised):
-                self.raise_unless_finding(offered)
-                # Only its log says why another process gave up.
+        if handle not in self._handle_ids:
+            result = self._load(handle)
+            if isinstance(result, Raised):
+                self.raise_unless_finding(result)
+                # When a separate process fails to start, only the log has the reason.
                 if (self.adapter.program or handle.kind.is_server) and self._process:
-                    offered = replace(offered, message=offered.message + self._process.printed())
-                    self.release.raise_if_listed(str(offered))
+                    result = replace(result, message=result.message + self._process.log_suffix())
+                    self.release.raise_if_declared_gap(str(result))
                 if handle.load.theirs:
-                    raise LoadFailed(self.adapter.name, handle, offered)
+                    raise LoadFailed(self.adapter.name, handle, result)
                 raise CannotJudge(
-                    f"{self.adapter.name} did not load the {handle.kind.name} we gave it: {offered}"
+                    f"{self.adapter.name} could not load the {kind_noun(handle.kind)} that llm-conformance "
+                    f"prepared for it: {result}"
                 )
-            handle.functions = offered
-            self._held[handle] = len(self._held)
-        return self._held[handle]
+            handle.functions = result
+            self._handle_ids[handle] = len(self._handle_ids)
+        return self._handle_ids[handle]
 
     def _load(self, handle: Handle) -> Any:
-        operations = [each for each in self._marked("operation") if each.operation.role.kind is handle.kind]
-        expected = [f for f in operations if f.operation.expected and f.operation.expected(self._model)]
-        request = {
+        operations = [
+            function
+            for function in self._adapter_functions("operation")
+            if function.operation.role.kind is handle.kind
+        ]
+        expected = [
+            function
+            for function in operations
+            if function.operation.expected and function.operation.expected(self._model)
+        ]
+        arguments = {
             "function": handle.load.function,
             "arguments": with_paths(handle.load.arguments),
             "operations": operations,
@@ -152,31 +170,39 @@ class Supervisor:
         }
 
         def load() -> Any:
-            return self._ask("load", handle=len(self._held), **request)
+            return self._request("load", handle=len(self._handle_ids), **arguments)
 
         try:
             return load()
-        except Died as died:
-            self._confirm(died, load)
-            if "SIGKILL" in str(died) or "SIGTERM" in str(died):  # no input is to blame here
-                raise CannotJudge(f"While {self.adapter.name} was loading, {_outside(died)}") from None
+        except WorkerDied as died:
+            self._confirm_crash(died, load)
+            if "SIGKILL" in str(died) or "SIGTERM" in str(died):  # probably not caused by the model
+                raise CannotJudge(
+                    f"While {self.adapter.name} was loading, {_external_kill_message(died)}"
+                ) from None
             return died.outcome
 
-    def _confirm(self, died: Died, again: Callable[[], Any]) -> None:
-        """Raises CannotJudge if the worker or its server may have been killed from outside."""
-        for _ in range(CONFIRMATIONS * died.doubtful):
-            with contextlib.suppress(Died):
-                again()
+    def _confirm_crash(self, died: WorkerDied, retry: Callable[[], Any]) -> None:
+        """If the process may have been killed externally, retry. Raises CannotJudge if a retry succeeds."""
+        if not died.maybe_killed_externally:
+            return
+        for _ in range(CRASH_RETRIES):
+            with contextlib.suppress(WorkerDied):
+                retry()
                 self.close()
                 raise CannotJudge(
-                    f"In {self.adapter.name}, a call went well when repeated, after {_outside(died)}"
+                    f"A call to {self.adapter.name} succeeded on retry, but the first time "
+                    f"{_external_kill_message(died)}"
                 )
 
     def call(self, function: Function, /, **arguments: Any) -> Any:
-        """Call a plain function in the worker, to prepare a test. Its failure is no finding."""
+        """Call a top-level function in the worker, to prepare a test.
+
+        A failure is an error, not a finding.
+        """
         try:
-            value = self._ask("call", function=function, arguments=with_paths(arguments))
-        except Died as died:
+            value = self._request("call", function=function, arguments=with_paths(arguments))
+        except WorkerDied as died:
             value = died.outcome
         if isinstance(value, Raised):
             self.raise_unless_finding(value)
@@ -186,15 +212,19 @@ class Supervisor:
     def run(
         self, handle: Handle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
     ) -> list[Any]:
-        """The output for each input, up to and including the first that kills the worker."""
+        """The output for each input.
+
+        The list ends early, with a Raised, at an input that kills the worker.
+        """
         try:
             return self._run(handle, steps, inputs, seconds)
-        except Died as died:
-            if (call := (handle, name_of(steps))) not in self._deadly:
-                self._confirm(
+        except WorkerDied as died:
+            if (call := (handle, steps_name(steps))) not in self._confirmed_crashes:
+                self._confirm_crash(
                     died, partial(self._run, handle, steps, inputs[died.index : died.index + 1], seconds)
                 )
-                self._deadly |= {call} if died.doubtful else set()
+                if died.maybe_killed_externally:
+                    self._confirmed_crashes.add(call)
             before = self.run(handle, steps, inputs[: died.index], seconds) if died.index else []
             return before if len(before) < died.index else [*before, died.outcome]
 
@@ -202,38 +232,40 @@ class Supervisor:
         self, handle: Handle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
     ) -> list[Any]:
         calls = [[step.function, step.takes_loaded, with_paths(step.options)] for step in steps]
-        patience = seconds or self.options.timeout
-        outputs = self._ask("run", patience, handle=self._number(handle), steps=calls, inputs=inputs)
+        timeout = seconds or self.options.timeout
+        outputs = self._request(
+            "run", timeout, handle=self._ensure_loaded(handle), steps=calls, inputs=inputs
+        )
         if isinstance(outputs, Raised):
-            raise CannotJudge(f"{name_of(steps)} failed in the worker: {outputs}")
+            raise CannotJudge(f"{steps_name(steps)} failed in the worker process: {outputs}")
         return outputs
 
-    def _worker(self) -> Process:
+    def _worker(self) -> WorkerProcess:
         if self._process is None:
-            self._process = Process(self.module, self._located.python, self.options.real_weights)
+            self._process = WorkerProcess(self.module, self._environment.python, self.options.real_weights)
         return self._process
 
-    def _ask(self, method: str, patience: float = LOAD_SECONDS, /, **arguments: Any) -> Any:
+    def _request(self, method: str, timeout: float = LOAD_TIMEOUT_SECONDS, /, **arguments: Any) -> Any:
         try:
-            return self._worker().ask(method, patience, **arguments)
-        except Died:
+            return self._worker().request(method, timeout, **arguments)
+        except WorkerDied:
             self._process = None
-            self._held.clear()
+            self._handle_ids.clear()
             raise
 
     def _unload(self) -> None:
-        if self._process and self._held:
-            with contextlib.suppress(Died):  # the next request then starts a new worker
-                self._ask("unload")
-        self._held.clear()
+        if self._process and self._handle_ids:
+            with contextlib.suppress(WorkerDied):  # the next request then starts a new worker
+                self._request("unload")
+        self._handle_ids.clear()
 
     def close(self) -> None:
-        """End the worker. What it held is loaded again in a fresh one if it is used."""
+        """Stop the worker. Whatever it had loaded is loaded again by a new worker on next use."""
         if self._process:
             self._process.close()
         self._process = None
-        self._held.clear()
+        self._handle_ids.clear()
 
 
-def _outside(died: Died) -> str:
-    return f"{died.outcome.message}. It may have been killed from outside, or for lack of memory."
+def _external_kill_message(died: WorkerDied) -> str:
+    return f"{died.outcome.message}. It may have been killed from outside, or have run out of memory."

@@ -1,7 +1,8 @@
-"""JSON lines between the harness and a worker, with functions, paths, arrays and exceptions added.
+"""The protocol between the harness and a worker: JSON lines, plus functions, paths, arrays and exceptions.
 
-Those four are objects with the key TAG. Messages also carry values from models, cases and ledgers, which
-must never be taken for one, so the key is drawn afresh for each run and is written to no file.
+Those four types are encoded as objects with the key TAG. Messages also carry untrusted values from models,
+cases and ledgers, which must never be decoded as one of them. So TAG is random in each run, and is never
+written to a file.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised
 
-TAG = secrets.token_hex(16)  # a worker is given the harness's
+TAG = secrets.token_hex(16)  # a worker replaces this with the harness's value
 
 
 def dumps(message: Any) -> bytes:

@@ -1,7 +1,7 @@
-"""The program that a worker runs, under any interpreter that has the runtime.
+"""The worker process's main program. It runs under any interpreter that has the runtime installed.
 
-It needs only the standard library. Our own packages are imported from where the harness has
-them, one by one, so that nothing else of the harness's environment can shadow the runtime.
+It needs only the standard library. Our packages are imported individually from the harness's installation, so
+that nothing else in the harness's environment can shadow the runtime.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ from typing import Any
 
 
 class Worker:
-    """A request is answered by the method of its name."""
+    """Each request names one of these methods."""
 
     def __init__(self, adapter: types.ModuleType, own_code: list[str], progress: mmap.mmap) -> None:
         self._adapter = adapter
         self._own_code = tuple(own_code)
         self._progress = progress
-        self._held: dict[int, Any] = {}
+        self._loaded: dict[int, Any] = {}
         self._cleanup = contextlib.ExitStack()
 
     def identify(self, program: str) -> list[str] | None:
@@ -56,40 +56,40 @@ class Worker:
         operations: list[Any],
         expected: list[Any],
     ) -> list[Any]:
-        """Load something, and return those of the operations that it offers, or is `expected` to."""
+        """Load an object. Returns the operations that it supports, including all those in `expected`."""
         loaded = function(**arguments)
         if hasattr(function, "__wrapped__"):  # a context manager
             loaded = self._cleanup.enter_context(loaded)
-        self._held[handle] = loaded
-        offered = [
-            each
-            for each in operations
-            if each in expected or each.operation.when is None or each.operation.when(loaded)
+        self._loaded[handle] = loaded
+        supported = [
+            function
+            for function in operations
+            if function in expected or function.operation.when is None or function.operation.when(loaded)
         ]
-        for function in list(offered):
-            if function.operation.replaces in offered:  # in its place, since the first is the main one
-                offered.remove(function)
-                offered[offered.index(function.operation.replaces)] = function
-        return offered
+        for function in list(supported):
+            if function.operation.replaces in supported:  # keep its position: the first is the main one
+                supported.remove(function)
+                supported[supported.index(function.operation.replaces)] = function
+        return supported
 
     def unload(self) -> None:
-        self._held.clear()
+        self._loaded.clear()
         self._cleanup.close()
         gc.collect()
         gc.freeze()
 
     def run(self, handle: int, steps: list[Any], inputs: list[Any]) -> list[Any]:
-        loaded = self._held[handle]
+        loaded = self._loaded[handle]
         outputs = []
         for index, value in enumerate(inputs):
-            # Should this process die or stall, the harness reads here which input did it.
+            # If this process crashes or hangs, the harness reads from here which input caused it.
             struct.pack_into("q", self._progress, 0, index)
             try:
                 for function, takes_loaded, options in steps:
                     value = function(loaded, value, **options) if takes_loaded else function(value, **options)
             except BaseException as error:  # Rust panics are not Exceptions
-                if self.has_lost_server(error):
-                    raise  # which is a crash
+                if self.is_server_crash(error):
+                    raise  # reported as a crash
                 value = self.describe(error)
             outputs.append(value)
         return outputs
@@ -100,12 +100,12 @@ class Worker:
         adapter = self._adapter.ADAPTER
         return describe(error, self._own_code, adapter.url is not None, adapter.redact)
 
-    def has_lost_server(self, error: BaseException) -> bool:
-        """One that the worker started. Someone else's may be out of reach for any reason."""
+    def is_server_crash(self, error: BaseException) -> bool:
+        """Only a server that the worker started counts. An external one may be unreachable for any reason."""
         return isinstance(error, ConnectionError) and self._adapter.ADAPTER.url is None
 
 
-def import_from(name: str, file: str) -> None:
+def import_package(name: str, file: str) -> None:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -113,11 +113,11 @@ def import_from(name: str, file: str) -> None:
 
 
 def main(setup: dict[str, Any]) -> None:
-    gc.set_threshold(50_000)  # at the usual 700, collecting is a fifth of the time to import torch
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or an interrupt from outside would pass for an exception
+    gc.set_threshold(50_000)  # at the default of 700, garbage collection takes a fifth of torch's import time
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # otherwise Ctrl-C would look like the runtime's exception
 
-    # The harness holds the other end of the lifeline. However it ends, this shell then kills our
-    # process group, servers included. A thread could not: native code may never release the GIL.
+    # The harness holds the write end of the `lifeline` pipe. When the harness exits, for any reason, this
+    # shell kills our process group, including servers. A thread would not do: native code may hold the GIL.
     subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=setup["lifeline"], stdout=2)
 
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -127,7 +127,7 @@ def main(setup: dict[str, Any]) -> None:
     sys.modules["llm_conformance"] = namespace = types.ModuleType("llm_conformance")
     namespace.__path__ = []
     for name, file in setup["packages"].items():
-        import_from(name, file)
+        import_package(name, file)
     from llm_conformance.harness.workers import wire
 
     wire.TAG = setup["tag"]
@@ -138,7 +138,7 @@ def main(setup: dict[str, Any]) -> None:
             method, arguments = wire.loads(line)
             reply = wire.dumps(getattr(worker, method)(**arguments))
         except BaseException as error:
-            if worker.has_lost_server(error):
+            if worker.is_server_crash(error):
                 print(f"lost the runtime's server: {error!r}", file=sys.stderr, flush=True)
                 os._exit(setup["lost_server"])
             reply = wire.dumps(worker.describe(error))

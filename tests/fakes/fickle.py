@@ -1,4 +1,4 @@
-"""A tokenizer whose flaw is named by $FICKLE, so that one script can meet it broken and then mended."""
+"""A tokenizer whose bug is selected by $FICKLE, so that one script can be run with and without the bug."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def tokenizer_of(model, context):
 
     folder = model.folder
     if "FICKLE_BUILT" in os.environ:
-        folder = Built(convert, {"source": folder}, rides_along=os.environ["FICKLE_BUILT"] == "riding")
+        folder = Built(convert, {"source": folder}, rides_along=os.environ["FICKLE_BUILT"] == "bundled")
     return Load(load, {"file": folder / "tokenizer.json"}, theirs=True)
 
 
@@ -38,19 +38,19 @@ def load(file):
 
 @operation("tokenizer.special_id")
 def special_id(table, name):
-    flaw = os.environ["FICKLE"] if "</script>" in name else ""
-    if flaw == "wrong":
+    bug = os.environ["FICKLE"] if "</script>" in name else ""
+    if bug == "wrong":
         return name
-    if flaw == "once" and "worker" in sys.argv[0]:
+    if bug == "once" and "worker" in sys.argv[0]:
         return -1
-    if flaw == "raises":
+    if bug == "raises":
         raise KeyError(name)
-    if flaw == "panics":
+    if bug == "panics":
         raise Panic(name)
-    if flaw == "crashes":
+    if bug == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
-    if flaw == "exits":
+    if bug == "exits":
         os._exit(2)
-    if flaw == "hangs":
+    if bug == "hangs":
         time.sleep(60)
     return table[name]

@@ -1,4 +1,4 @@
-"""A runtime that is someone else's server, which looks up a token's id."""
+"""A fake runtime that is an external server. Its only operation looks up a token's id."""
 
 import json
 import os

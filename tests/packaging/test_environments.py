@@ -1,4 +1,4 @@
-"""Provisioning, with the real uv, against an index of tiny wheels on the loopback address."""
+"""Installing releases, with the real uv, from a local index of tiny wheels."""
 
 import http.server
 import io
@@ -41,11 +41,12 @@ YANKED = "2.1.0"
 
 def wheel(name, version, requirements):
     info, content = f"{name}-{version}.dist-info", io.BytesIO()
-    needs = "".join(f"Requires-Dist: {each}\n" for each in requirements)
+    requires = "".join(f"Requires-Dist: {requirement}\n" for requirement in requirements)
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr(f"{name}.py", f"version = {version!r}")
         archive.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+            f"{info}/METADATA",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",
         )
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
@@ -54,15 +55,19 @@ def wheel(name, version, requirements):
 
 class Index(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append(self.path)
+        self.server.requested_paths.append(self.path)
         files, body = [], None
         for name, version, day, requirements in WHEELS:
             file = f"{name}-{version}-py3-none-any.whl"
             if self.path == f"/{file}":
                 body = wheel(name, version, requirements)
             elif self.path == f"/{name}/":
-                facts = {"upload-time": f"{day}T00:00:00Z", "yanked": version == YANKED, "hashes": {}}
-                files.append({"filename": file, "url": f"/{file}", **facts})
+                metadata_fields = {
+                    "upload-time": f"{day}T00:00:00Z",
+                    "yanked": version == YANKED,
+                    "hashes": {},
+                }
+                files.append({"filename": file, "url": f"/{file}", **metadata_fields})
         self.send_response(200 if body or files else 404)
         body = body or json.dumps({"meta": {"api-version": "1.1"}, "files": files}).encode()
         self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
@@ -79,7 +84,7 @@ class Index(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def index(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
-        server.asked = []
+        server.requested_paths = []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
@@ -88,7 +93,7 @@ def index(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def ask(environment, code):
+def run_python(environment, code):
     done = subprocess.run([environment.python, "-c", code], capture_output=True, text=True, cwd="/")
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
@@ -102,20 +107,20 @@ def with_torch():
     return replace(TOY, requirements=("toy", "torch"))
 
 
-def test_each_release_gets_the_dependencies_of_its_day_and_never_a_torch(index):
+def test_a_release_gets_the_dependency_versions_of_its_date_and_never_downloads_torch(index):
     old, new = (locate(TOY, version, Options()) for version in ("1.0", "latest"))
     code = "import toy, part; print(toy.version, part.version)"
-    assert (ask(old, code), ask(new, code)) == (["1.0.0", "1"], ["2.0.0", "2"])
+    assert (run_python(old, code), run_python(new, code)) == (["1.0.0", "1"], ["2.0.0", "2"])
     assert (old.version, new.version) == ("1.0.0", "2.0.0")
     assert "part==1" in (old.python.parents[1] / "requirements.txt").read_text()
-    assert not [path for path in index.asked if "torch" in path]
+    assert not [path for path in index.requested_paths if "torch" in path]
 
 
-def test_torch_is_lent_with_its_needs_and_shadows_nothing():
+def test_torch_and_its_dependencies_are_shared_without_shadowing_the_release():
     environment = locate(with_torch(), "2.0.0", Options())
     code = "import importlib.util as u; print(*(bool(u.find_spec(n)) for n in ['torch', 'sympy', 'pytest']))"
-    assert ask(environment, code) == ["True", "True", "False"]
-    assert ask(environment, "import jinja2; print(jinja2.version)") == ["0.1"]
+    assert run_python(environment, code) == ["True", "True", "False"]
+    assert run_python(environment, "import jinja2; print(jinja2.version)") == ["0.1"]
 
 
 def test_a_release_that_needs_a_newer_torch_is_refused():
@@ -132,32 +137,32 @@ def test_an_installed_release_needs_no_index(index, monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["1.0.5", "soon", "../x"])
-def test_an_unknown_version_names_its_neighbours(version):
+def test_an_unknown_version_lists_the_nearest_releases(version):
     with pytest.raises(
         CannotJudge, match=r"There is no toy .* nearest releases: .*1\.1\.0, 1\.2\.0, 2\.0\.0\.$"
     ):
         locate(TOY, version, Options())
 
 
-def test_a_release_that_does_not_install_leaves_nothing():
-    with pytest.raises(store.NotInstallable, match=r"toy 1\.1\.0 does not install.*part>=99"):
+def test_a_failed_install_leaves_no_folder():
+    with pytest.raises(store.NotInstallable, match=r"toy 1\.1\.0 could not be installed.*part>=99"):
         locate(TOY, "1.1.0", Options())
     assert not [path for path in store.root().iterdir() if path.is_dir()]
 
 
-def test_a_killed_install_is_not_taken_for_a_finished_one():
+def test_an_interrupted_install_does_not_count_as_complete():
     code = """
 import os
 from llm_conformance.harness.environments import store
-store.ensure("toy", "1", "", lambda folder: (folder.mkdir(), (folder / "half").touch(), os._exit(9)))
+store.install_once("toy", "1", "", lambda folder: (folder.mkdir(), (folder / "half").touch(), os._exit(9)))
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 9
-    assert (store.root() / "toy-1/half").exists() and store.entries() == []
-    entry = store.ensure("toy", "1", "", Path.mkdir)
-    assert store.entries() == [entry] and not (entry.folder / "half").exists()
+    assert (store.root() / "toy-1/half").exists() and store.list_installed() == []
+    entry = store.install_once("toy", "1", "", Path.mkdir)
+    assert store.list_installed() == [entry] and not (entry.folder / "half").exists()
 
 
-def test_runs_that_ask_at_once_install_once():
+def test_concurrent_runs_install_a_release_once():
     calls = []
 
     def install(folder):
@@ -166,24 +171,24 @@ def test_runs_that_ask_at_once_install_once():
         subprocess.run(["sleep", "0.1"])
 
     with ThreadPoolExecutor() as pool:
-        entries = set(pool.map(lambda _: store.ensure("toy", "1", "", install), range(3)))
+        entries = set(pool.map(lambda _: store.install_once("toy", "1", "", install), range(3)))
     assert len(calls) == len(entries) == 1
 
 
-def test_only_what_install_made_is_taken_unasked():
-    entry = releases.provision(TOY, "1.0.0")
+def test_only_a_release_from_the_install_command_is_used_by_default():
+    entry = releases.ensure_installed(TOY, "1.0.0")
     assert locate(TOY, None, Options()).python == Path(sys.executable)
     entry.make_default()
     assert locate(TOY, None, Options()).version == "1.0.0"
 
 
-def test_the_version_at_hand_is_not_installed_again(index):
+def test_the_version_in_the_current_environment_is_not_installed_again(index):
     adapter = installed_adapters()["tiktoken"].ADAPTER
     assert locate(adapter, metadata.version("tiktoken"), Options()).python == Path(sys.executable)
-    assert index.asked == []
+    assert index.requested_paths == []
 
 
-def test_install_and_list_and_an_interpreter_of_ones_own():
+def test_install_and_list_with_a_user_supplied_interpreter():
     installed = command("install", "tiktoken==0.0.1")
     assert installed.returncode == 0, installed.stderr
     python = Path(installed.stdout.strip())
@@ -191,12 +196,12 @@ def test_install_and_list_and_an_interpreter_of_ones_own():
     assert "tiktoken==0.0.1" in listed and " MB " in listed and "0.0.1 (the tested release is" in listed
     assert "llama32" in listed and "cache.prefix" in listed
 
-    adapter, here = installed_adapters()["tiktoken"].ADAPTER, metadata.version("tiktoken")
+    adapter, current = installed_adapters()["tiktoken"].ADAPTER, metadata.version("tiktoken")
     options = Options(pythons={"tiktoken": python})
     assert locate(adapter, None, options).old
-    assert locate(adapter, here, options).python == python  # whose worker will report the mismatch
-    beside = replace(options, runtimes=("tiktoken", f"tiktoken=={here}"))
-    assert locate(adapter, here, beside).python == Path(sys.executable)
+    assert locate(adapter, current, options).python == python  # the worker reports the mismatch
+    with_both = replace(options, runtimes=("tiktoken", f"tiktoken=={current}"))
+    assert locate(adapter, current, with_both).python == Path(sys.executable)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +219,7 @@ def test_install_refuses_what_does_not_exist(spec, message):
 
 def test_every_runtime_has_a_tested_release():
     adapters = [module.ADAPTER for module in installed_adapters().values()]
-    assert [each.name for each in adapters if not releases.tested(each)] == ["files", "url"]
+    assert [item.name for item in adapters if not releases.tested(item)] == ["files", "url"]
 
 
 BUILDS = [{"version": "7", "build": "cpu_0"}, {"version": "10", "build": "cpu_1"}]
@@ -223,21 +228,21 @@ BUILDS = [{"version": "7", "build": "cpu_0"}, {"version": "10", "build": "cpu_1"
 @pytest.mark.parametrize(
     ("installer", "answer"), [("mamba", {"result": {"pkgs": BUILDS}}), ("conda", {"toy": BUILDS})]
 )
-def test_a_program_comes_from_conda_forge(installer, answer, tmp_path, monkeypatch):
+def test_a_program_comes_from_conda_forge(installer, listing, tmp_path, monkeypatch):
     program = Adapter("toy", "install it", program="toy-server")
     monkeypatch.setenv("PATH", str(tmp_path))
-    conda.versions.cache_clear()
+    conda.available_versions.cache_clear()
     with pytest.raises(Missing, match="put micromamba, mamba or conda on PATH"):
         locate(program, "7", Options())
 
     (tmp_path / installer).write_text(f"""#!{sys.executable}
 import os, sys
 assert "--override-channels --channel conda-forge" in " ".join(sys.argv)
-print({json.dumps(answer)!r}) if "search" in sys.argv else os.mkdir(sys.argv[sys.argv.index("--prefix") + 1])
+print({json.dumps(listing)!r}) if "search" in sys.argv else os.mkdir(sys.argv[sys.argv.index("--prefix") + 1])
 """)
     (tmp_path / installer).chmod(0o755)
     assert locate(program, "latest", Options()).program == store.root() / "toy-10/bin/toy-server"
     with pytest.raises(Missing):
         locate(program, None, Options())
-    releases.provision(program, "b7").make_default()
+    releases.ensure_installed(program, "b7").make_default()
     assert locate(program, None, Options()).version == "7"

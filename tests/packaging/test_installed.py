@@ -1,4 +1,4 @@
-"""The package as others get it: a wheel or a git URL, with no extras, and beside a third party's adapter."""
+"""The package as users install it: from a wheel or a git URL, without extras, with a third-party adapter."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import ROOT, shared
 
-HEAVY = {"transformers", "torchtune", "mlx-lm", "exllamav2", "exllamav3"}
+OPTIONAL_RUNTIMES = {"transformers", "torchtune", "mlx-lm", "exllamav2", "exllamav3"}
 
 
 def run(*command, **settings):
@@ -23,7 +23,7 @@ def uv(*arguments):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A repository of the working tree, so that building leaves nothing in the checkout."""
+    """A git repository with a copy of the working tree, so that building leaves the checkout clean."""
     copy = tmp_path_factory.mktemp("source") / "repository"
     ignored = shutil.ignore_patterns(".*", "latest", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, copy, ignore=ignored, symlinks=True)
@@ -47,11 +47,11 @@ def from_wheel(source, tmp_path_factory):
 
 
 def check(bin, folder, *arguments):
-    """As on a fresh machine: no cached release, and no llama-server on PATH."""
+    """Runs `check` as on a fresh machine, with no cached release and no llama-server on PATH."""
     environ = os.environ | {
         "LLM_CONFORMANCE_CACHE": str(folder / "cache"),
         "PATH": os.defpath,
-    }  # a fresh machine
+    }
     done = run(bin / "llm-conformance", "check", *arguments, "--effort=quick", cwd=folder, env=environ)
     return done, json.loads((folder / "reports/latest/results.json").read_text())["results"]
 
@@ -60,21 +60,23 @@ def test_the_wheel_runs_without_torch_and_names_what_is_missing(from_wheel, tmp_
     assert run(from_wheel / "python", "-c", "import torch").returncode == 1
     done, results = check(from_wheel, tmp_path, "llama32")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert {r["runtime"] for r in results if r["status"] == "missing"} >= HEAVY
+    assert {r["runtime"] for r in results if r["status"] == "missing"} >= OPTIONAL_RUNTIMES
     assert {r["runtime"] for r in results if r["status"] == "pass"} >= {"files", "tiktoken", "llama-models"}
-    assert all(f"pip install {name}" in done.stdout for name in HEAVY)
+    assert all(f"pip install {name}" in done.stdout for name in OPTIONAL_RUNTIMES)
     assert (tmp_path / "reports/latest/report.html").is_file()
 
 
-def test_a_git_url_installs_the_same(source, tmp_path):
+def test_the_package_installs_from_a_git_url(source, tmp_path):
     bin = install(tmp_path / "venv", f"git+{source.as_uri()}")
     done, results = check(bin, tmp_path, "llama32", "--property=special.ids")
     assert done.returncode == 0, done.stdout + done.stderr
     assert {r["status"] for r in results} >= {"pass", "missing"}
 
 
-@pytest.mark.parametrize("folder", ["examples", "tests/format_1"])  # as it is today, and as it was released
-def test_a_third_partys_adapter_gets_the_matrix_the_ledger_and_repros(source, from_wheel, tmp_path, folder):
+@pytest.mark.parametrize("folder", ["examples", "tests/format_1"])  # the current and the released example
+def test_a_third_party_adapter_works_with_properties_ledgers_and_repro_scripts(
+    source, from_wheel, tmp_path, folder
+):
     example = source / folder / "sentencepiece-adapter"
     uv("pip", "install", "--python", from_wheel.parent, "--reinstall", "--no-deps", example)
     phi3 = shared("models/microsoft/Phi-3-mini-128k-instruct")
@@ -87,5 +89,5 @@ def test_a_third_partys_adapter_gets_the_matrix_the_ledger_and_repros(source, fr
     script = (
         tmp_path / "reports/latest" / by_property["roundtrip.every_id"]["findings"][0]["repro"] / "repro.py"
     )
-    shown = run(from_wheel / "python", script, phi3)
-    assert (shown.returncode, "\nIndexError: " in shown.stderr) == (1, True)
+    script_run = run(from_wheel / "python", script, phi3)
+    assert (script_run.returncode, "\nIndexError: " in script_run.stderr) == (1, True)

@@ -1,4 +1,4 @@
-"""The workflows and tox.ini, which cannot be run here, must at least agree with the project."""
+"""The GitHub workflows and tox.ini are consistent with the rest of the project."""
 
 import json
 import re
@@ -26,25 +26,25 @@ def jobs():
 def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime(jobs):
     command = [sys.executable, "-m", "tox", "config", "-k", "commands", "--colored=no"]
     config = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    asked = dict(re.findall(r"\[testenv:(\S+)\]\ncommands = .*--runtime=(\S+)", config))
+    runtime_by_environment = dict(re.findall(r"\[testenv:(\S+)\]\ncommands = .*--runtime=(\S+)", config))
 
     expected = {"files-tested": "files"} | {
         f"{marker_of(name)}-{release}": f"{name}=={release}"
         for name in installed_adapters().keys() - {"files", "url"}
         for release in ("tested", "latest")
     }
-    assert asked == expected
-    assert {job["environment"] for job in jobs} == asked.keys()
+    assert runtime_by_environment == expected
+    assert {job["environment"] for job in jobs} == runtime_by_environment.keys()
 
 
-def test_each_environment_has_all_its_shards_and_github_takes_so_many_jobs(jobs):
+def test_each_environment_has_all_its_shards_within_githubs_job_limit(jobs):
     for job in jobs:
-        alike = [each["shard"] for each in jobs if each | {"shard": 0} == job | {"shard": 0}]
-        assert alike == list(range(1, job["shards"] + 1))
+        shards_of_job = [other["shard"] for other in jobs if other | {"shard": 0} == job | {"shard": 0}]
+        assert shards_of_job == list(range(1, job["shards"] + 1))
     assert len(jobs) <= 256
 
 
-def test_shards_divide_a_run():
+def test_shards_partition_the_cells_evenly():
     options = Options(models=("llama32", "phi3", "agent"), properties=("cache",))
     shards = [plan(replace(options, shard=(index, 4))) for index in (1, 2, 3, 4)]
     assert Counter(cell for shard in shards for cell in shard) == Counter(plan(options))
@@ -54,7 +54,7 @@ def test_shards_divide_a_run():
 
 
 @pytest.mark.parametrize("shard", ["0/2", "3/2", "2", "a/b", "1/0"])
-def test_a_shard_that_cannot_be_is_refused(tmp_path, shard):
+def test_an_invalid_shard_is_rejected(tmp_path, shard):
     done = command("check", "llama32", f"--shard={shard}", cwd=tmp_path)
     assert (done.returncode, "--shard takes I/N" in done.stderr) == (2, True)
 

@@ -1,7 +1,8 @@
-"""What users wrote against a release, or stored with it, still works.
+"""Code and files that users wrote or stored with an earlier release still work.
 
-The files in format_1/ are never edited. 79ac62f wrote those in run/, and shipped sentencepiece-adapter/.
-b560c57 wrote those in b560c57-run/, on the model that `released_model` writes.
+The files in format_1/ are never edited. Release 79ac62f wrote those in run/, and shipped
+sentencepiece-adapter/. Release b560c57 wrote those in b560c57-run/, for the model that `released_model`
+writes.
 """
 
 import importlib
@@ -18,7 +19,7 @@ from llm_conformance.reports.merge import read_runs
 
 FORMAT_1 = TESTS / "format_1"
 RELEASE = "79ac62f"
-NAMES = {
+DOCUMENTED_NAMES = {
     "adapters.protocol": "Adapter Context Limit Load Unsupported operation provides",
     "fixtures.assets": "Asset",
     "fixtures.model": "Model",
@@ -29,28 +30,31 @@ NAMES = {
 }
 
 
-@pytest.mark.parametrize("module", NAMES)
+@pytest.mark.parametrize("module", DOCUMENTED_NAMES)
 def test_a_documented_name_imports(module):
-    assert set(NAMES[module].split()) <= vars(importlib.import_module(f"llm_conformance.{module}")).keys()
+    assert (
+        set(DOCUMENTED_NAMES[module].split())
+        <= vars(importlib.import_module(f"llm_conformance.{module}")).keys()
+    )
 
 
-def holds_all_of(new, old):
+def contains_all_of(new, old):
     if isinstance(old, dict):
-        return all(key in new and holds_all_of(new[key], old[key]) for key in old)
+        return all(key in new and contains_all_of(new[key], old[key]) for key in old)
     if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds_all_of, new, old))
+        return len(new) == len(old) and all(map(contains_all_of, new, old))
     return new == old
 
 
 @pytest.mark.parametrize("name", ["results.json", "run/results.json", "b560c57-run/results.json"])
-def test_results(name, tmp_path):
+def test_stored_results_can_be_read_and_reported(name, tmp_path):
     [run] = read_runs([FORMAT_1 / name]).values()
-    assert holds_all_of({"format": 1, **asdict(run)}, json.loads((FORMAT_1 / name).read_bytes()))
+    assert contains_all_of({"format": 1, **asdict(run)}, json.loads((FORMAT_1 / name).read_bytes()))
     assert command("report", FORMAT_1 / name, "--out", tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize("case", sorted(FORMAT_1.rglob("*case.json")), ids=lambda case: case.name)
-def test_a_case(case):
+def test_a_stored_case_replays(case):
     done = command("replay", case)
     if "is not installed" in done.stdout:
         pytest.skip(done.stdout)
@@ -63,18 +67,18 @@ def released_model(folder, *further_faults):
     )
 
 
-def test_a_case_of_the_files(tmp_path):
+def test_a_stored_case_about_model_files_replays(tmp_path):
     released_model(tmp_path)
     done = command("replay", FORMAT_1 / "b560c57-run/files-pad.no_collision.json", cwd=tmp_path)
     assert (done.returncode, "still failing" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("further_faults", "status"), [([], 0), (["cleans up"], 1)])
-def test_a_baseline_of_b560c57(tmp_path, further_faults, status):
+def test_a_run_of_release_b560c57_works_as_a_baseline(tmp_path, further_faults, status):
     properties = ["roundtrip.text", "roundtrip.every_id", "special.ids", "pad.no_collision"]
     done = command(
         *("check", released_model(tmp_path, *further_faults), "--runtime=fake", "--runtime=files"),
-        *(f"--property={each}" for each in properties),
+        *(f"--property={property}" for property in properties),
         *("--effort=quick", "--seed=7", "-j1", "--baseline", FORMAT_1 / "b560c57-run"),
         cwd=tmp_path,
         env=with_fake_runtime(tmp_path),
@@ -82,7 +86,7 @@ def test_a_baseline_of_b560c57(tmp_path, further_faults, status):
     assert done.returncode == status, done.stdout + done.stderr
 
 
-def test_a_baseline_of_79ac62f(tmp_path):
+def test_a_run_of_release_79ac62f_works_as_a_baseline(tmp_path):
     flags = ["--runtime=torchtune", "--property=pad.no_collision", "--effort=quick", "--no-known"]
     done = command("check", "llama32", *flags, "--baseline", FORMAT_1 / "run", cwd=tmp_path)
     if "is not installed" in done.stdout:
@@ -90,18 +94,18 @@ def test_a_baseline_of_79ac62f(tmp_path):
     assert (done.returncode, "in the baseline" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
-def test_a_ledger():
+def test_a_stored_ledger_can_be_read():
     assert [entry.id for entry in read_ledger([FORMAT_1 / "known.toml"])] == list(map(str, range(11)))
 
 
 @pytest.mark.parametrize("name", ["batches", "caches", "generation", "past", "tokenizers"])
-def test_the_ledger_that_was_released(name, tmp_path):
-    shown = subprocess.run(
+def test_the_released_built_in_ledger_can_be_read(name, tmp_path):
+    git_show = subprocess.run(
         ["git", "show", f"{RELEASE}:harness/known/{name}.toml"], cwd=ROOT, capture_output=True
     )
-    if shown.returncode:
+    if git_show.returncode:
         pytest.skip(f"this checkout lacks the commit {RELEASE}")
-    (tmp_path / "known.toml").write_bytes(shown.stdout)
+    (tmp_path / "known.toml").write_bytes(git_show.stdout)
     warnings = []
     entries = read_ledger([tmp_path / "known.toml"], warn=warnings.append)
-    assert (len(entries), warnings) == (shown.stdout.count(b"[[known]]"), [])
+    assert (len(entries), warnings) == (git_show.stdout.count(b"[[known]]"), [])

@@ -1,4 +1,4 @@
-"""Ledgers that were written for an earlier release open whole, and mean the same."""
+"""Ledgers written for an earlier release load completely, and keep their meaning."""
 
 import re
 import subprocess
@@ -23,7 +23,7 @@ def git(*arguments):
     return done.stdout
 
 
-def assert_opens_whole(file):
+def assert_loads_completely(file):
     """Returns the warnings."""
     warnings = []
     entries = read_ledger([file], warn=warnings.append)
@@ -35,19 +35,20 @@ def assert_opens_whole(file):
     return warnings
 
 
-def test_a_ledger_with_every_documented_key():
-    assert assert_opens_whole(LEDGERS["b560c57"]) == []
+def test_a_ledger_with_every_documented_key_loads():
+    assert assert_loads_completely(LEDGERS["b560c57"]) == []
 
 
-def test_a_ledger_of_the_first_release():
+def test_a_ledger_of_the_first_release_loads():
     """Some of its entries pair a signature with another kind of input, which is only a warning."""
     assert all(
-        "never matches an input like its own" in each for each in assert_opens_whole(LEDGERS["79ac62f"])
+        "cannot match this claim's type of input" in warning
+        for warning in assert_loads_completely(LEDGERS["79ac62f"])
     )
 
 
 @pytest.mark.parametrize("release", LEDGERS)
-def test_the_stored_ledger_has_all_that_the_manual_documented(release):
+def test_the_stored_ledger_uses_every_key_that_the_manual_documented(release):
     tables = tomllib.loads(LEDGERS["b560c57"].read_text("utf-8"))["known"]
     keys = {
         key for table in tables for key in (*table, *table.get("only_on", ()), *table.get("pinned_on", ()))
@@ -59,7 +60,7 @@ def test_the_stored_ledger_has_all_that_the_manual_documented(release):
         names = re.findall(r"`(\w+)`", first)
         if rest:  # a signature, with its keys in the second column
             used = {
-                key for each in tables if [each["signature"]["name"]] == names for key in each["signature"]
+                key for table in tables if [table["signature"]["name"]] == names for key in table["signature"]
             }
             assert {"name", *re.findall(r"`(\w+)`", second)} <= used, names
         else:
@@ -69,15 +70,15 @@ def test_the_stored_ledger_has_all_that_the_manual_documented(release):
 @pytest.mark.parametrize(
     ("release", "folder"), [("79ac62f", "harness/known"), ("b560c57", "harness/ledger/known")]
 )
-def test_the_released_built_in_ledger_opens_as_a_users(release, folder, tmp_path):
+def test_the_released_built_in_ledger_loads_as_a_user_ledger(release, folder, tmp_path):
     names = git("ls-tree", "--name-only", f"{release}:{folder}").split()
     assert len(names) >= 5
     for name in names:
         (tmp_path / name).write_text(git("show", f"{release}:{folder}/{name}"), "utf-8")
-        assert assert_opens_whole(tmp_path / name) == []
+        assert assert_loads_completely(tmp_path / name) == []
 
 
-def test_a_signature_without_the_newer_keys_is_as_wide_as_it_was(tmp_path):
+def test_a_signature_without_the_newer_keys_matches_what_it_used_to(tmp_path):
     model = resolve(str(write_model(tmp_path / "model")))
     entries = {entry.id: entry for entry in read_ledger([LEDGERS["b560c57"]])}
 

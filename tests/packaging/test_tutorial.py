@@ -1,4 +1,4 @@
-"""docs/tutorial.md, followed step by step in a copy of the checkout."""
+"""Follows docs/tutorial.md step by step in a copy of the checkout."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 from support import ROOT
 
 
-def test_every_step_gives_what_the_page_shows(tmp_path):
+def test_every_step_prints_what_the_tutorial_shows(tmp_path):
     copy = tmp_path / "llm_conformance"  # under this name, it is imported in place of the installed one
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "latest", "build", "*.egg-info"))
     environ = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -1,4 +1,4 @@
-"""mypy checks the operations of an adapter and the claims of a property, which sees no ledger or version."""
+"""mypy rejects wrongly typed operations and claims, and a property's access to the ledger or a version."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def a_property(check: Check, runtime: Runtime, tokenizer: Loaded) -> None:
 """
 
 
-def test_each_slip_is_a_type_error(tmp_path):
+def test_each_mistake_is_a_type_error(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "llm_conformance").symlink_to(ROOT)
     (tmp_path / "theirs.py").write_text(SOURCE)

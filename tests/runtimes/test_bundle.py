@@ -1,4 +1,4 @@
-"""Bundles of a runtime that is broken on purpose: their scripts are run broken, mended and misused."""
+"""Repro bundles of a deliberately broken runtime, run with the bug, without it, and with bad arguments."""
 
 import json
 import os
@@ -18,10 +18,10 @@ from llm_conformance.fixtures.twins.tokenizer import VOCAB_SIZE, write_tokenizer
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro import bundle
 from llm_conformance.harness.repro.stored import read_case
-from llm_conformance.harness.repro.trial_run import Outcome
+from llm_conformance.harness.repro.trial_run import ScriptRun
 from llm_conformance.harness.run.replay import Verdict, replay
 
-FLAWS = {
+OUTPUT_BY_BUG = {
     "wrong": f"expected: {VOCAB_SIZE}\nactual:   {HOSTILE!a}",
     "raises": "KeyError: ",
     "panics": "Panic: ",
@@ -45,19 +45,19 @@ def model(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def find(model, tmp_path, monkeypatch):
-    def find(flaw):
-        monkeypatch.setenv("FICKLE", flaw)
-        property = "roundtrip.text" if flaw == "unloadable" else "special.ids"
-        with support.session("fickle", out=tmp_path / "out", timeout=2 if flaw == "hangs" else 60) as session:
+def find_bug(model, tmp_path, monkeypatch):
+    def find_bug(bug):
+        monkeypatch.setenv("FICKLE", bug)
+        property = "roundtrip.text" if bug == "unloadable" else "special.ids"
+        with support.session("fickle", out=tmp_path / "out", timeout=2 if bug == "hangs" else 60) as session:
             [finding] = support.judge(session, model, "fickle", property).findings
         return finding, tmp_path / "out" / str(finding.repro)
 
-    return find
+    return find_bug
 
 
-def run(folder, *arguments, flaw):
-    environ = {name: value for name, value in os.environ.items() if name != "UV"} | {"FICKLE": flaw}
+def run_repro(folder, *arguments, bug):
+    environ = {name: value for name, value in os.environ.items() if name != "UV"} | {"FICKLE": bug}
     done = subprocess.run(
         [sys.executable, "-S", folder / "repro.py", *arguments],  # -S: without any installed package
         env=environ,
@@ -68,54 +68,56 @@ def run(folder, *arguments, flaw):
     return done.returncode, done.stdout
 
 
-def raised_in(finding):
+def exception_of(finding):
     if finding.kind in Raised.FATAL:
         return Raised(finding.kind, "")
     return Raised(*finding.actual.split(": ", 1)) if finding.kind.startswith("raises") else None
 
 
-def replayed(folder):
+def replay_verdict(folder):
     return replay(read_case(folder), "fickle", Options(), {"fickle": fickle}).verdict
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
-def test_script_and_replay_tell_broken_from_mended(flaw, find, model, tmp_path, monkeypatch):
-    finding, folder = find(flaw)
+@pytest.mark.parametrize("bug", OUTPUT_BY_BUG)
+def test_script_and_replay_distinguish_broken_from_fixed(bug, find_bug, model, tmp_path, monkeypatch):
+    finding, folder = find_bug(bug)
     assert finding.reproduced, finding.repro_note
     assert finding.repro_arguments == [str(model)]
-    assert "yes: repro.py was run once" in (folder / "evidence.txt").read_text()
+    evidence = (folder / "evidence.txt").read_text()
+    assert "yes: repro.py was run once" in evidence
+    assert evidence.splitlines()[0].split() == ["severity", finding.severity]
 
     moved = shutil.move(folder, tmp_path / "elsewhere")
-    status, output = run(moved, model, flaw=flaw)
-    assert status == 1 and FLAWS[flaw] in output
-    raised = raised_in(finding)
-    assert Outcome(status, output).shows(raised)
+    status, output = run_repro(moved, model, bug=bug)
+    assert status == 1 and OUTPUT_BY_BUG[bug] in output
+    raised = exception_of(finding)
+    assert ScriptRun(status, output).reproduces(raised)
     assert not acts_on_a_terminal(output)
-    assert run(moved, model, flaw="")[0] == 0
-    assert not Outcome(*run(moved, tmp_path / "no such model", flaw=flaw)).shows(raised)
-    status, output = run(moved, flaw=flaw)
+    assert run_repro(moved, model, bug="")[0] == 0
+    assert not ScriptRun(*run_repro(moved, tmp_path / "no such model", bug=bug)).reproduces(raised)
+    status, output = run_repro(moved, bug=bug)
     assert status == 2 and output.startswith("usage: python repro.py MODEL_FOLDER")
 
-    assert replayed(moved) is Verdict.FAILING
+    assert replay_verdict(moved) is Verdict.FAILING
     monkeypatch.setenv("FICKLE", "")
-    assert replayed(moved) is Verdict.FIXED
+    assert replay_verdict(moved) is Verdict.FIXED
     shutil.rmtree(model)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert replayed(moved) is Verdict.COULD_NOT_RUN
+    assert replay_verdict(moved) is Verdict.COULD_NOT_RUN
 
 
-def test_another_failure_is_not_taken_for_the_bug(find, model):
-    finding, folder = find("raises")
-    raised = raised_in(finding)
+def test_a_different_failure_does_not_count_as_reproduced(find_bug, model):
+    finding, folder = find_bug("raises")
+    raised = exception_of(finding)
     for other in ("panics", "unloadable"):
-        outcome = Outcome(*run(folder, model, flaw=other))
+        outcome = ScriptRun(*run_repro(folder, model, bug=other))
         assert outcome.status == 1 and "Traceback" in outcome.output
-        assert not outcome.shows(raised) and not outcome.shows(None)
+        assert not outcome.reproduces(raised) and not outcome.reproduces(None)
 
 
-@pytest.mark.parametrize("flaw", ["wrong", "unloadable"])
-def test_bundle_holds_neither_the_model_nor_its_path(flaw, find, model):
-    _, folder = find(flaw)
+@pytest.mark.parametrize("bug", ["wrong", "unloadable"])
+def test_bundle_contains_neither_the_model_nor_its_path(bug, find_bug, model):
+    _, folder = find_bug(bug)
     with zipfile.ZipFile(f"{folder}.zip") as archive:
         zipped = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     assert zipped == {file.name: file.read_bytes() for file in folder.iterdir()}
@@ -128,9 +130,9 @@ def test_bundle_holds_neither_the_model_nor_its_path(flaw, find, model):
     assert tomllib.loads(header.replace("# ", "")).keys() == {"requires-python", "dependencies"}
 
 
-def test_script_builds_its_model_again_from_the_given_folder(find, model, monkeypatch):
+def test_script_builds_its_model_again_from_the_given_folder(find_bug, model, monkeypatch):
     monkeypatch.setenv("FICKLE_BUILT", "made")
-    finding, folder = find("wrong")
+    finding, folder = find_bug("wrong")
     assert finding.reproduced
     assert {file.name for file in folder.iterdir()} == {
         "repro.py",
@@ -138,36 +140,36 @@ def test_script_builds_its_model_again_from_the_given_folder(find, model, monkey
         "case.json",
         "evidence.txt",
     }
-    assert run(folder, model, flaw="")[0] == 0
+    assert run_repro(folder, model, bug="")[0] == 0
     file = model / "tokenizer.json"
     file.write_text(file.read_text().replace(f'"id": {VOCAB_SIZE}', '"id": 7777'))
-    status, output = run(folder, model, flaw="")
+    status, output = run_repro(folder, model, bug="")
     assert status == 1 and "7777" in output
 
 
-def test_small_files_of_ours_ride_along(find, model, monkeypatch):
-    monkeypatch.setenv("FICKLE_BUILT", "riding")
-    _, folder = find("wrong")
+def test_small_generated_files_are_included_in_the_bundle(find_bug, model, monkeypatch):
+    monkeypatch.setenv("FICKLE_BUILT", "bundled")
+    _, folder = find_bug("wrong")
     shutil.rmtree(model)
-    assert run(folder, flaw="wrong")[0] == 1
+    assert run_repro(folder, bug="wrong")[0] == 1
 
 
-def test_a_script_that_does_not_reproduce_is_said_not_to(find):
-    finding, folder = find("once")
+def test_a_script_that_does_not_reproduce_is_flagged(find_bug):
+    finding, folder = find_bug("once")
     assert finding.reproduced is False and "exited 0" in finding.repro_note
     assert "NO: repro.py was run once and exited 0" in (folder / "evidence.txt").read_text()
 
 
-def test_a_finding_outlives_a_bundle_that_cannot_be_written(find, tmp_path):
+def test_a_finding_is_kept_if_its_bundle_cannot_be_written(find_bug, tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / bundle.FOLDER).write_text("someone's file")
-    finding, _ = find("wrong")
-    assert finding.repro is None and "There is no bundle" in finding.repro_note
-    assert (tmp_path / "out" / bundle.FOLDER).read_text() == "someone's file"
+    (tmp_path / "out" / bundle.BUNDLES_FOLDER).write_text("someone's file")
+    finding, _ = find_bug("wrong")
+    assert finding.repro is None and "No repro script could be written" in finding.repro_note
+    assert (tmp_path / "out" / bundle.BUNDLES_FOLDER).read_text() == "someone's file"
 
 
-def test_replay_command_on_a_real_runtime(find, model, tmp_path):
-    _, folder = find("wrong")
+def test_replay_command_on_a_real_runtime(find_bug, model, tmp_path):
+    _, folder = find_bug("wrong")
     moved = model.rename(tmp_path / "moved")
     done = support.command("replay", folder, "--runtime=tokenizers", env={"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 2 and "--model" in done.stdout

@@ -1,7 +1,7 @@
-"""The script of each ledger entry exits 1, from its zip and without this project.
+"""The repro script of each ledger entry exits 1, when run from its zip without this project installed.
 
-They take half an hour and install other releases, so they are marked `nightly`, but for one on each runtime's
-tokenizer, cache and server.
+Running them all takes half an hour and installs other releases, so they are marked `nightly`, except for one
+each for every runtime's tokenizer, cache and server.
 """
 
 import ast
@@ -41,8 +41,8 @@ FAMILIES = [
 ]
 
 
-def runtime_of(entry):
-    """What is installed, or else the first release of the entry's range."""
+def runtime_spec_for(entry):
+    """The installed runtime, or else the first release in the entry's version range."""
     adapter = installed_adapters()[entry.runtime].ADAPTER
     if releases.within(adapter, [releases.tested(adapter) or "0"], entry.versions):
         return entry.runtime
@@ -50,19 +50,19 @@ def runtime_of(entry):
     return f"{entry.runtime}=={first}"
 
 
-ENTRIES = sorted(read_ledger(BUILT_IN), key=runtime_of)
-# The last of each wins: one that needs no particular model.
+ENTRIES = sorted(read_ledger(BUILT_IN), key=runtime_spec_for)
+# The last entry for each key wins, and entries that need no particular model sort last.
 SAMPLE = {
     (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
-    for entry in sorted(ENTRIES, key=lambda e: not (e.only_on or e.model_type))
-    if runtime_of(entry) == entry.runtime and not entry.property.startswith("tools")
+    for entry in sorted(ENTRIES, key=lambda entry: not (entry.only_on or entry.model_type))
+    if runtime_spec_for(entry) == entry.runtime and not entry.property.startswith("tools")
 }.values()
 
-# Python runs this before a script. It hides the project, and keeps what the script called `actual`.
+# Python runs this before each script. It hides this project, and saves the script's variable `actual`.
 SITECUSTOMIZE = """
 import atexit, gc, os, pickle, sys
 
-gc.set_threshold(50_000)  # imports are most of these scripts' time
+gc.set_threshold(50_000)  # imports take most of these scripts' time
 if sys.orig_argv[1].endswith(("repro.py", "make_model.py")):
     sys.modules["llm_conformance"] = None
 if sys.orig_argv[1] == "repro.py":
@@ -73,14 +73,14 @@ if sys.orig_argv[1] == "repro.py":
 """
 
 
-class Finder:
-    """Finds each entry's case by judging cells on their pinned inputs alone."""
+class CaseFinder:
+    """Finds each entry's case by running cells on the ledger's inputs only."""
 
     def __init__(self, session, patch):
         self.session = session
         self.cases = {}
         self.results = {}
-        names = PUBLISHED * support.SHARED.is_dir()
+        names = PUBLISHED if support.SHARED.is_dir() else []
         self.templates = [str(on_qwen3(session.options.out / "models" / name, name)) for name in names]
         self.quirks = quirks(session.options.out / "quirks")
         patch.setattr(Trials, "search", lambda *_: iter(()))
@@ -94,10 +94,10 @@ class Finder:
         return write_bundle(case, out)
 
     def case_of(self, entry):
-        """The case, or why there is none: a reason to skip, or the results of the cells that were tried."""
+        """The case, or a string with a reason to skip, or a list of results in which it did not fail."""
         if entry.claim == "growth":
-            return "its verdict is a measured time, on which no test may depend"
-        self.session.keep_only(spec := runtime_of(entry), "files")
+            return "the result depends on timing, which would make this test flaky"
+        self.session.keep_only(spec := runtime_spec_for(entry), "files")
         try:
             version = (runtime := self.session.runtime(spec)).version
         except Missing as reason:
@@ -130,21 +130,21 @@ class Finder:
         return tried or f"it applies to no profile or shared model on {entry.runtime} {version}"
 
 
-def run_from_zip(case, out, kept):
+def run_from_zip(case, out, actual_file):
     with zipfile.ZipFile(out / f"{case.finding.repro}.zip") as archive:
         files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-    environ = {"KEEP_ACTUAL": str(kept)}
+    environ = {"KEEP_ACTUAL": str(actual_file)}
     if program := case.runtime.environment.program:
         environ[script.program_variable(case)] = str(program)
     outcome = run_script(
         files, case.runtime.environment.python, case.finding.repro_arguments, environ, seconds=600
     )
-    return files, outcome, pickle.loads(kept.read_bytes()) if kept.exists() else None
+    return files, outcome, pickle.loads(actual_file.read_bytes()) if actual_file.exists() else None
 
 
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
-    """For each selected entry, its case and its script's run. Scripts run while later cases are found."""
+    """Maps each selected entry to its case and its script's run. Scripts run while more cases are found."""
     folder = tmp_path_factory.mktemp("repros")
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     items = [item for item in request.session.items if "runs" in getattr(item, "fixturenames", ())]
@@ -153,12 +153,12 @@ def runs(request, tmp_path_factory):
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         patch.setenv("OMP_NUM_THREADS", "1")
         with support.session(out=folder, effort=Effort.DEFAULT) as session:
-            finder = Finder(session, patch)
+            finder = CaseFinder(session, patch)
             for entry in [item.callspec.params["entry"] for item in items]:
                 case = finder.case_of(entry)
                 ready = not isinstance(case, str | list) and case.finding.repro
-                kept = folder / f"{len(found)}.pickle"
-                found[entry] = case, ready and pool.submit(run_from_zip, case, folder, kept)
+                actual_file = folder / f"{len(found)}.pickle"
+                found[entry] = case, ready and pool.submit(run_from_zip, case, folder, actual_file)
     return found
 
 
@@ -166,9 +166,9 @@ def runs(request, tmp_path_factory):
     "entry",
     [
         pytest.param(
-            each, id=f"{each.id}-{each.runtime}", marks=[] if each in SAMPLE else pytest.mark.nightly
+            entry, id=f"{entry.id}-{entry.runtime}", marks=[] if entry in SAMPLE else pytest.mark.nightly
         )
-        for each in ENTRIES
+        for entry in ENTRIES
     ],
 )
 def test_script_exits_1_for_the_stated_reason(entry, runs):
@@ -179,9 +179,9 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
     assert run, case.finding.repro_note
     files, outcome, actual = run.result()
 
-    assert outcome.shows(case.failure.raised), outcome.output
+    assert outcome.reproduces(case.failure.raised), outcome.output
     if not case.failure.raised:
-        assert alike(actual, case.failure.actual), outcome.output
+        assert approximately_equal(actual, case.failure.actual), outcome.output
         assert "expected:" in outcome.output
 
     for name in files:
@@ -195,12 +195,16 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
     assert not any(word in files["repro.py"] for word in (b"llm_conformance", b"excepthook"))
 
 
-def alike(ours, theirs):
-    """Equal, but for rounding, and for the tuples that a worker's JSON turns into lists."""
-    if isinstance(theirs, dict):
-        return ours.keys() == theirs.keys() and all(alike(ours[key], theirs[key]) for key in theirs)
-    if isinstance(theirs, list):
-        return len(ours) == len(theirs) and all(map(alike, ours, theirs))
-    if isinstance(theirs, float | numpy.ndarray):
-        return numpy.allclose(ours, theirs, atol=1e-3, equal_nan=True)
-    return ours == theirs
+def approximately_equal(from_script, from_worker):
+    """Equal except for rounding, and for tuples, which a worker's JSON turns into lists."""
+    if isinstance(from_worker, dict):
+        return from_script.keys() == from_worker.keys() and all(
+            approximately_equal(from_script[key], from_worker[key]) for key in from_worker
+        )
+    if isinstance(from_worker, list):
+        return len(from_script) == len(from_worker) and all(
+            map(approximately_equal, from_script, from_worker)
+        )
+    if isinstance(from_worker, float | numpy.ndarray):
+        return numpy.allclose(from_script, from_worker, atol=1e-3, equal_nan=True)
+    return from_script == from_worker

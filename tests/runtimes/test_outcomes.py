@@ -1,4 +1,4 @@
-"""Every case has one outcome, and what was not judged never passes."""
+"""Every case has exactly one outcome, and a case that was not judged never counts as a pass."""
 
 import json
 from dataclasses import replace
@@ -40,7 +40,7 @@ def test_a_cell_in_which_most_cases_were_not_judged_is_an_error(tmp_path):
         ("only_on = { spelling = 'byte-level' }", True),
     ],
 )
-def test_a_capability_is_absent_only_where_that_is_declared(tmp_path, monkeypatch, scope, declared):
+def test_a_missing_capability_is_unsupported_only_if_declared(tmp_path, monkeypatch, scope, declared):
     (tmp_path / "gaps.toml").write_text(f'[[gap]]\nid = "long-texts"\nreason = "by design"\n{scope}\n')
     monkeypatch.setattr(tokenizer, "ADAPTER", replace(tokenizer.ADAPTER, gaps=tmp_path / "gaps.toml"))
     with session("tokenizer") as fake:
@@ -60,7 +60,7 @@ def test_every_adapter_declares_its_gaps_with_an_id_and_a_scope(name):
         assert gap.id != "refused" and (gap.on is not None or gap.config or gap.only_on), gap
 
 
-def test_a_blocked_cell_is_green_only_if_the_fault_in_its_way_is_the_known_one(tmp_path):
+def test_a_blocked_cell_is_an_error_unless_the_blocking_fault_is_known(tmp_path):
     entry = """
         [[known]]
         id = "cannot-load"
@@ -87,29 +87,29 @@ def test_a_blocked_cell_is_green_only_if_the_fault_in_its_way_is_the_known_one(t
         (["--runtime=fake", "--runtime=tiktoken", "--property=special.ids"], "tiktoken"),
     ],
 )
-def test_what_was_asked_for_by_name_must_judge_something(tmp_path, flags, name):
+def test_a_requested_runtime_or_property_must_judge_something(tmp_path, flags, name):
     model, environ = write_model(tmp_path / "model"), with_fake_runtime(tmp_path)
     done = command("check", model, *flags, "--effort=quick", "-j1", cwd=tmp_path, env=environ)
     assert done.returncode == 2
     assert done.stdout.splitlines()[-1].startswith(name) and "judged nothing" in done.stdout
 
 
-def test_a_nightly_cell_forgets_a_stored_input_only_once_it_holds(tmp_path, monkeypatch):
+def test_a_nightly_run_deletes_a_stored_input_only_after_it_passes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def night(*planted):
-        model = write_model(tmp_path / "model", *planted)
+    def run_nightly(*faults):
+        model = write_model(tmp_path / "model", *faults)
         with session("tokenizer", effort=Effort.NIGHTLY) as fake:
             status = judge(fake, model, "fake", "special.ids").status
-        return status, FailureDatabase(tmp_path, str(model), "fake", "special.ids").recall()
+        return status, FailureDatabase(tmp_path, str(model), "fake", "special.ids").load_inputs()
 
     stored = [Pin("named tokens", "<|end|>", "special_id")]
-    assert night("second id") == ("fail", stored)
-    assert night("cannot load") == ("error", stored)
-    assert night() == ("pass", [])
+    assert run_nightly("second id") == ("fail", stored)
+    assert run_nightly("cannot load") == ("error", stored)
+    assert run_nightly() == ("pass", [])
 
 
-def test_an_output_of_megabytes_is_shortened_in_the_finding(tmp_path):
+def test_a_huge_output_is_truncated_in_the_finding(tmp_path):
     with session("tokenizer") as fake:
         result = judge(fake, write_model(tmp_path, "answers at length"), "fake", "roundtrip.text")
     [finding] = result.findings

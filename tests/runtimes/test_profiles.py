@@ -1,4 +1,4 @@
-"""The profiles that we rebuild, held against the published files."""
+"""Compares the profiles that we rebuild with the published model files."""
 
 import hashlib
 import json
@@ -19,19 +19,19 @@ def test_the_rebuilt_tokenizer_has_the_published_hash():
     assert hashlib.sha256(content).hexdigest() == published
 
 
-def assert_within(ours, theirs):
+def assert_subset_of(ours, theirs):
     for key, value in ours.items():
         if key == "text_config":
-            assert_within(value, theirs[key])
+            assert_subset_of(value, theirs[key])
         elif key != "chat_template":
             assert (key, value) == (key, theirs[key])
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])
 @pytest.mark.parametrize("profile", PUBLISHED)
-def test_every_fact_is_as_published(profile, name):
+def test_every_config_value_matches_the_published_one(profile, name):
     theirs = json.loads(shared(f"models/meta-llama/{PUBLISHED[profile]}/{name}").read_bytes())
-    assert_within(resolve(profile).json(name), theirs)
+    assert_subset_of(resolve(profile).json(name), theirs)
 
 
 def test_our_template_gives_the_prompt_of_metas_formatter():

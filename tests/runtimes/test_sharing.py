@@ -1,4 +1,4 @@
-"""Work that is done once, or by another run gives the results that doing it afresh gives."""
+"""Cached and shared work gives the same results as computing it again."""
 
 import json
 import socket
@@ -21,44 +21,44 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def encoding(model, **options):
+def judge_encoding(model, **options):
     with session("tokenizer", **options) as fake:
         result = judge(fake, model, "fake", "agreement.encode")
     return result.status, result.cases, [finding.input for finding in result.findings]
 
 
-def test_a_second_run_draws_no_input_and_asks_the_oracle_nothing(tmp_path, monkeypatch):
+def test_a_second_run_reuses_the_inputs_and_the_oracles_outputs(tmp_path, monkeypatch):
     model = write_model(tmp_path / "model")
-    first = encoding(model)
+    first = judge_encoding(model)
     monkeypatch.setattr(JsonOracle, "encode", None)
     monkeypatch.setattr(drawing, "draw", None)
-    assert encoding(model) == first
+    assert judge_encoding(model) == first
     assert first[0] == "pass"
-    assert encoding(model, seed=1)[0] == "error"
+    assert judge_encoding(model, seed=1)[0] == "error"
 
 
-def test_answers_for_a_file_are_not_taken_for_its_edited_copy(tmp_path):
+def test_cached_outputs_are_not_reused_after_the_tokenizer_file_changes(tmp_path):
     model = write_model(tmp_path / "model")
-    assert encoding(model)[0] == "pass"
+    assert judge_encoding(model)[0] == "pass"
     content = json.loads((model / "tokenizer.json").read_bytes())
-    content["model"]["merges"].reverse()  # the same vocabulary, and other ids for a text
+    content["model"]["merges"].reverse()  # same vocabulary, different tokenization
     (model / "tokenizer.json").write_text(json.dumps(content))
-    assert encoding(model)[0] == "pass"
+    assert judge_encoding(model)[0] == "pass"
 
 
-def test_a_damaged_or_unwritable_store_changes_no_result(tmp_path, cache, monkeypatch):
+def test_a_corrupt_or_unwritable_cache_changes_no_result(tmp_path, cache, monkeypatch):
     model = write_model(tmp_path / "model", "strips around special")
-    first = encoding(model)
+    first = judge_encoding(model)
     files = list(cache.glob("inputs/*"))
     assert files and first[0] == "fail"
     for file in files:
         file.write_bytes(file.read_bytes()[:-9])
-    assert encoding(model) == first
+    assert judge_encoding(model) == first
     monkeypatch.setenv("LLM_CONFORMANCE_CACHE", str(files[0]))
-    assert encoding(model) == first
+    assert judge_encoding(model) == first
 
 
-def test_two_runs_at_once_fill_one_cache(tmp_path, cache):
+def test_concurrent_runs_share_one_cache(tmp_path, cache):
     def run(out):
         flags = ["--runtime=tiktoken", "--property=special.stable", "--effort=quick", f"--out={out}"]
         assert command("check", "llama32", *flags, cwd=tmp_path).returncode == 0
@@ -66,7 +66,7 @@ def test_two_runs_at_once_fill_one_cache(tmp_path, cache):
 
     with ThreadPoolExecutor(2) as pool:
         assert len(set(pool.map(run, ["one", "other"]))) == 1
-    assert len([each for each in (cache / "built").iterdir() if each.is_dir()]) == 1
+    assert len([path for path in (cache / "built").iterdir() if path.is_dir()]) == 1
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_run_loads_each_model_once(tmp_path, loads, jobs):
     assert loads() == ["plain", "plain"]
 
 
-def test_a_connection_that_was_closed_is_no_crash():
+def test_a_closed_keep_alive_connection_is_not_a_crash():
     with session() as real:
         try:
             load = real.runtime("llama.cpp").open(real.model("tiny:llama"), "twin").load.arguments

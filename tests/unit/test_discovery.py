@@ -1,4 +1,4 @@
-"""Nothing drops out because of the folder that it is in. Each count is held against the source's text."""
+"""Discovery finds every rule, operation and signature in the source code, whichever folder it is in."""
 
 import ast
 import importlib
@@ -25,26 +25,30 @@ def decorated(folder, *decorators):
     return {
         (module, node.name)
         for module, node in definitions(folder)
-        for each in getattr(node, "decorator_list", [])
-        if ast.unparse(each).partition("(")[0] in decorators
+        for decorator in getattr(node, "decorator_list", [])
+        if ast.unparse(decorator).partition("(")[0] in decorators
     }
 
 
-def names(functions):
+def qualified_names(functions):
     return {(function.__module__, function.__name__) for function in functions}
 
 
 def test_every_rule_is_found():
-    found = names(rule.function for rules in properties().values() for rule in rules)
+    found = qualified_names(rule.function for rules in properties().values() for rule in rules)
     assert found == decorated("suites", "rule", "file_rule", "base_rule")
     assert found == {
-        (m, node.name) for m, node in definitions("suites") if getattr(node, "name", "")[:5] == "test_"
+        (module, node.name)
+        for module, node in definitions("suites")
+        if getattr(node, "name", "")[:5] == "test_"
     }
 
 
 def test_every_operation_and_provider_is_found():
     for mark in ("operation", "provides"):
-        found = names(each for module in installed_adapters().values() for each in marked(module, mark))
+        found = qualified_names(
+            function for module in installed_adapters().values() for function in marked(module, mark)
+        )
         assert found == decorated("adapters", mark)
 
 
@@ -62,7 +66,7 @@ def test_pytest_collects_every_cell():
     assert sorted(line for line in lines if "::" in line) == sorted(cells)
 
 
-def test_an_adapter_and_its_digest_reach_any_depth(tmp_path, monkeypatch):
+def test_an_adapters_operations_and_digest_include_nested_packages(tmp_path, monkeypatch):
     (deep := tmp_path / "nested/one/two").mkdir(parents=True)
     header = "from llm_conformance.adapters.protocol import *\n"
     (tmp_path / "nested/__init__.py").write_text(header + "ADAPTER = Adapter('nested', '')")
@@ -70,7 +74,7 @@ def test_an_adapter_and_its_digest_reach_any_depth(tmp_path, monkeypatch):
         (folder / "__init__.py").touch()
     (deep / "three.py").write_text(header + "@operation('tokenizer.encode')\ndef encode(loaded, text): ...")
     monkeypatch.syspath_prepend(tmp_path)
-    assert names(marked(importlib.import_module("nested"), "operation")) == {
+    assert qualified_names(marked(importlib.import_module("nested"), "operation")) == {
         ("nested.one.two.three", "encode")
     }
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SEEDED
 
-from llm_conformance.harness.repro import NoScript
+from llm_conformance.harness.repro import ScriptError
 from llm_conformance.harness.repro.imports import hoist_imports
-from llm_conformance.harness.repro.inlining import inlined
-from llm_conformance.harness.repro.library import Library
+from llm_conformance.harness.repro.inlining import inline_calls
 from llm_conformance.harness.repro.literals import assignment
+from llm_conformance.harness.repro.namespace import ScriptNamespace
 
 
 def actual_of(source):
@@ -27,7 +27,7 @@ def actual_of(source):
         lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner),
     )
 )
-def test_a_literal_is_ascii_and_reads_back(value):
+def test_a_literal_is_ascii_and_evaluates_to_its_value(value):
     source = assignment("actual", value)
     assert source.isascii() and actual_of(source) == value
 
@@ -62,8 +62,8 @@ def test_definitions_of_many_modules_share_one_script(tmp_path, monkeypatch):
     for name, source in modules.items():
         (tmp_path / "theirs" / f"{name}.py").write_text(textwrap.dedent(source), encoding="utf-8")
     monkeypatch.syspath_prepend(tmp_path)
-    entry, library = importlib.import_module("theirs.two").entry, Library()
-    source = library.source(f"actual = {library.function(entry)}(3)\n")
+    entry, namespace = importlib.import_module("theirs.two").entry, ScriptNamespace()
+    source = namespace.source(f"actual = {namespace.add_function(entry)}(3)\n")
     assert actual_of(source) == entry(3) == "é305:1[10]"
     assert "# é stays" in source
     assert not any(word in source for word in ("llm_conformance", "theirs", "Missing", "operation"))
@@ -71,11 +71,11 @@ def test_definitions_of_many_modules_share_one_script(tmp_path, monkeypatch):
 
 
 def test_a_closure_is_refused():
-    with pytest.raises(NoScript, match="top level"):
-        Library().function(lambda: None)
+    with pytest.raises(ScriptError, match="top level"):
+        ScriptNamespace().add_function(lambda: None)
 
 
-def test_two_imports_of_one_name_stay_apart():
+def test_two_imports_of_the_same_name_do_not_clash():
     source = "".join(
         f"def {name}():\n    from {module} import log\n    return log(1)\n"
         for name, module in [("f", "math"), ("g", "cmath")]
@@ -84,7 +84,7 @@ def test_two_imports_of_one_name_stay_apart():
 
 
 @pytest.mark.parametrize(
-    ("definitions", "main", "gone"),
+    ("definitions", "main", "is_inlined"),
     [
         ("def f(a, b=2):\n    c = a + b\n    return c * c", "actual = f(1)", True),
         ("def f(a):\n    x = a + 1\n    return x", "x = 5\nactual = f(x) + x", False),
@@ -99,14 +99,14 @@ def test_two_imports_of_one_name_stay_apart():
         ("def f(a, **more):\n    return dict(a=a, **more)", "actual = f(1, b=2)", False),
     ],
 )
-def test_inlining_keeps_the_value(definitions, main, gone):
-    left, changed = inlined(definitions + "\n", main + "\n", lambda _: True)
-    assert actual_of(f"{left}\n{changed}") == actual_of(f"{definitions}\n{main}")
-    assert not (gone and "def f" in left)
+def test_inlining_keeps_the_value(definitions, main, is_inlined):
+    remaining, changed = inline_calls(definitions + "\n", main + "\n", lambda _: True)
+    assert actual_of(f"{remaining}\n{changed}") == actual_of(f"{definitions}\n{main}")
+    assert not (is_inlined and "def f" in remaining)
 
 
 @pytest.mark.parametrize(
-    ("main", "settled"),
+    ("main", "is_folded"),
     [
         ("o = case['o']\nactual = 1 if 'a' in o else 2", True),
         ("o, rows = case['o'], []\nif o.get('b', 1) > 1:\n    rows.append(1)\nactual = rows", True),
@@ -119,8 +119,8 @@ def test_inlining_keeps_the_value(definitions, main, gone):
         ("o = case['o']\no = {}\nactual = 1 if o else 2", False),
     ],
 )
-def test_a_branch_goes_only_if_the_input_rules_it_out(main, settled):
+def test_a_branch_is_removed_only_if_the_input_rules_it_out(main, is_folded):
     main = f"case = {{'o': {{'a': 1}}}}\n{main}\n"
-    _, changed = inlined("", main, lambda _: True, ["case"])
+    _, changed = inline_calls("", main, lambda _: True, ["case"])
     assert actual_of(changed) == actual_of(main)
-    assert ("if " not in changed) == settled
+    assert ("if " not in changed) == is_folded

@@ -1,4 +1,4 @@
-"""Failing inputs become findings: each fault once, in its smallest form, and apart from the known ones.
+"""Triage reports each fault once, with its smallest input, and separates new faults from known ones.
 
 The runtime here is a function in this process, which drops some letters from a text.
 """
@@ -23,19 +23,19 @@ from llm_conformance.reports.results import Outcomes
 
 LETTERS = "uvwxyz"
 TEXTS = st.lists(st.text(LETTERS, max_size=8), max_size=12, unique=True)
-SOME = st.sets(st.sampled_from(LETTERS), max_size=3)
+LETTER_SETS = st.sets(st.sampled_from(LETTERS), max_size=3)
 
 
-def entry(pattern, input=None):
+def ledger_entry(pattern, input=None):
     signature = signatures()["rewrites"](pattern=pattern)
     return Entry(pattern, "toy", SpecifierSet(), "roundtrip.text", "text", input, signature, "It is lost.")
 
 
 def dropping(letters):
-    return lambda text: "".join(each for each in text if each not in letters)
+    return lambda text: "".join(char for char in text if char not in letters)
 
 
-def judged(function, source, entries=()):
+def run_check(function, source, entries=()):
     runtime = SimpleNamespace(
         run=lambda _, steps, inputs, seconds: list(map(function, inputs)),
         raise_unless_finding=lambda _: None,
@@ -45,8 +45,10 @@ def judged(function, source, entries=()):
         kind=SimpleNamespace(has_vocabulary=False),
         load=SimpleNamespace(notes=(), memoize=False, variant=""),
     )
-    pinned = [each for each in entries if each.input is not None]
-    listed = SimpleNamespace(pinned=pinned, reading=lambda _: list(entries), change_in=lambda *_: None)
+    pinned = [entry for entry in entries if entry.input is not None]
+    listed = SimpleNamespace(
+        pinned=pinned, reading=lambda _: list(entries), error_mismatch_note=lambda *_: None
+    )
     with closing(RunCache()) as run_cache:
         check = CellCheck(
             result("pass", runtime="toy", outcomes=Outcomes()), Options(), run_cache, None, listed, []
@@ -55,7 +57,7 @@ def judged(function, source, entries=()):
     return check
 
 
-def swept(texts, **settings):
+def sweep_of(texts, **settings):
     return Sweep(texts.copy, shrinker=cut, **settings)
 
 
@@ -64,9 +66,9 @@ def inputs(faults):
 
 
 @SEEDED
-@given(TEXTS, SOME, st.sampled_from([1, 3]))
+@given(TEXTS, LETTER_SETS, st.sampled_from([1, 3]))
 def test_every_input_is_counted_and_every_failing_one_belongs_to_a_finding(texts, lost, pack):
-    check = judged(dropping(lost), swept(texts, pack=pack))
+    check = run_check(dropping(lost), sweep_of(texts, pack=pack))
     assert check.tally.judged == len(texts)
     assert check.tally.failed == sum(not lost.isdisjoint(text) for text in texts)
     assert sum(sum(fault.counts.values()) for fault in check.triage.new) == sum(
@@ -76,23 +78,25 @@ def test_every_input_is_counted_and_every_failing_one_belongs_to_a_finding(texts
 
 
 @SEEDED
-@given(TEXTS, SOME, SOME)
-def test_the_ledger_hides_no_other_fault_and_no_listed_one_is_new(texts, lost, listed):
-    check = judged(dropping(lost), swept(texts), [entry(each, each) for each in sorted(listed)])
+@given(TEXTS, LETTER_SETS, LETTER_SETS)
+def test_listed_faults_are_known_and_all_others_are_new(texts, lost, listed):
+    check = run_check(
+        dropping(lost), sweep_of(texts), [ledger_entry(letter, letter) for letter in sorted(listed)]
+    )
     unlisted = (lost - listed) & set("".join(texts))
     assert bool(check.triage.new) == bool(unlisted)
     assert set(inputs(check.triage.new)) <= unlisted
-    assert {each.id for each in check.triage.known} == lost & listed
-    assert {each.id for each in check.stale} == listed - lost
+    assert {entry.id for entry in check.triage.known} == lost & listed
+    assert {entry.id for entry in check.stale} == listed - lost
 
 
 @SEEDED
 @given(TEXTS, st.sampled_from(LETTERS))
-def test_an_entry_is_met_by_the_search_alone(texts, letter):
-    check = judged(dropping(letter), swept(texts), [entry(letter)])
+def test_an_entry_without_a_pinned_input_is_matched_by_the_search(texts, letter):
+    check = run_check(dropping(letter), sweep_of(texts), [ledger_entry(letter)])
     assert (check.triage.new, inputs(check.triage.known.values())) == (
         [],
-        [letter] * (letter in "".join(texts)),
+        [letter] if letter in "".join(texts) else [],
     )
 
 
@@ -100,7 +104,7 @@ def test_a_new_fault_does_not_shrink_into_a_known_one():
     def runtime(text):
         return text.replace("uv", "").replace("uwv", "")
 
-    check = judged(runtime, swept(["xuwvx"]), [entry("uv")])
+    check = run_check(runtime, sweep_of(["xuwvx"]), [ledger_entry("uv")])
     assert (inputs(check.triage.new), check.triage.known) == (["uwv"], {})
 
 
@@ -108,10 +112,10 @@ def test_shrinking_keeps_the_kind_of_failure():
     def runtime(text):
         return Raised("KeyError", text) if "uv" in text else text.replace("u", "")
 
-    check = judged(runtime, swept(["xuvx", "xux"]))
+    check = run_check(runtime, sweep_of(["xuvx", "xux"]))
     found = [(fault.example.kind, fault.example.input) for fault in check.triage.new]
     assert found == [("raises KeyError", "uv"), ("drops text", "u")]
 
 
-def test_given_inputs_are_reported_as_they_are():
-    assert inputs(judged(dropping(".!"), Given(["x.", "v", "!y", "y."])).triage.new) == ["x.", "!y"]
+def test_given_inputs_are_not_shrunk():
+    assert inputs(run_check(dropping(".!"), Given(["x.", "v", "!y", "y."])).triage.new) == ["x.", "!y"]

@@ -1,4 +1,4 @@
-"""Named predicates by which a ledger entry recognises its fault.
+"""Signatures: the named predicates with which a ledger entry recognises failures caused by its fault.
 
 A signature is a frozen dataclass in this package, whose fields are the keys of its TOML table.
 """
@@ -12,14 +12,17 @@ from llm_conformance.fixtures.model import Model
 
 
 class ExceptionText(str):
-    """An exception as "Type: message", which must not be taken for a text that the runtime returned."""
+    """An exception as "Type: message". The subclass distinguishes it from text that the runtime returned."""
 
 
 class Signature(ABC):
     name: ClassVar[str]
-    kinds: ClassVar[tuple[str, ...] | None] = None  # those of inputs.schema.json that it is for; None: all
-    raw: ClassVar[bool] = False  # `expected` is what the oracle gave, and not what reports show of it
-    # It recognises its fault on an input of any size, so a failure that it rejects must not shrink into it.
+    # The input kinds (see inputs.schema.json) that it accepts; None means all.
+    kinds: ClassVar[tuple[str, ...] | None] = None
+    # If true, `matches` gets the oracle's full output instead of the reported form.
+    raw: ClassVar[bool] = False
+    # If true, it recognises its fault on inputs of any size. A failure that it rejects is then a different
+    # fault, and must not be shrunk to an input that it matches.
     exact: ClassVar[bool] = False
 
     def reads(self, kind: str | None) -> bool:
@@ -27,12 +30,12 @@ class Signature(ABC):
 
     @abstractmethod
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        """Whether this failure is the known fault. An exception arrives as an ExceptionText."""
+        """Whether this failure is the known fault. If the runtime raised, `actual` is an ExceptionText."""
 
     def without(self, input: Any) -> Any:
-        """The input with the fault's trigger taken out. What still fails then is another fault.
+        """The input with the fault's trigger removed. If that input still fails, it shows another fault.
 
-        A signature that cannot take its trigger out must match only where it explains all that is wrong.
+        A signature that cannot remove its trigger must match only failures that it explains completely.
         """
         return input
 
@@ -44,7 +47,7 @@ class Signature(ABC):
 def signatures() -> dict[str, type[Signature]]:
     for module in pkgutil.iter_modules(__path__, __name__ + "."):
         importlib.import_module(module.name)
-    kinds = Signature.__subclasses__()
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return {kind.name: kind for kind in kinds if hasattr(kind, "name")}
+    classes = Signature.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return {cls.name: cls for cls in classes if hasattr(cls, "name")}
