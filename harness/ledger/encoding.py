@@ -1,8 +1,8 @@
-"""Recognises a listed fault of a runtime's tokenizer in every other call that tokenizes a text.
+"""Recognises a known fault of a runtime's `encode` when it shows up in another call that tokenizes text.
 
-A server's prompt, a chat's ids and a count of tokens all go wrong where `encode` does. Such a failure is
-that known fault if the runtime's own `encode` gives the same wrong result on the same text, and if listed
-faults explain all that `encode` gets wrong there.
+A fault in `encode` also affects a server's prompt, a chat's ids and token counts. Such a failure is
+attributed to the known fault if `encode` gives the same wrong result on the same text, and known faults
+explain everything that `encode` gets wrong on that text.
 """
 
 import re
@@ -23,26 +23,26 @@ from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.parting import is_ids
 
-ENCODING = "agreement.encode"  # the property whose entries are faults of `encode`
-# Suites and properties with claims that tokenize a text on the way to their result.
+ENCODING = "agreement.encode"  # the property whose ledger entries are faults of `encode`
+# Suites and properties whose results depend on tokenizing a text.
 TOKENIZING = ("chat", "serve", "tools", "roundtrip.long_runs")
 
 
 @dataclass(frozen=True, eq=False)
 class EncodingFault(Signature):
-    """Stands for the signature of a fault of `encode`, in a property that its entry does not name."""
+    """Wraps the signature of an `encode` fault, for use in a property that its ledger entry does not list."""
 
     kinds = ("text", "messages", "conversation", "run")
     raw = exact = True
     signature: Signature
-    ways: str
+    ways: str  # the entry's regex for pipeline names
     encoder: "Encoder"
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if self in self.encoder.faults_behind(input, expected, actual):
+        if self in self.encoder.faults_explaining(input, expected, actual):
             return True
-        # SentencePiece decodes its space mark as a space, so a prompt that held one cannot be recovered from
-        # its ids and given to `encode`. The entry's own signature then decides.
+        # SentencePiece decodes U+2581 as a space, so a prompt that contained it cannot be recovered from its
+        # ids and passed to `encode`. Fall back to the entry's own signature.
         if not (isinstance(input, str | list) and "▁" in str(input) and isinstance(expected, list)):
             return False
         return self in self.encoder.faults and any(
@@ -55,29 +55,31 @@ class EncodingFault(Signature):
 
 
 class Encoder:
-    """A runtime's `encode` on one model. It is not loaded until some failure is asked about."""
+    """A runtime's `encode` for one model. It is loaded only when a failure needs explaining."""
 
     def __init__(self, runtime: Runtime, model: Model) -> None:
         self._runtime, self._model = runtime, model
-        self._listed: list[EncodingFault] = []
+        self._ledger_faults: list[EncodingFault] = []
         self._encoded: dict[str, tuple[Any, Any]] = {}
 
     def add(self, signature: Signature, ways: str) -> EncodingFault:
-        self._listed.append(EncodingFault(signature.for_model(self._model), ways, self))
-        return self._listed[-1]
+        self._ledger_faults.append(EncodingFault(signature.for_model(self._model), ways, self))
+        return self._ledger_faults[-1]
 
     @cached_property
     def faults(self) -> list[EncodingFault]:
-        """Those of the main `encode`, and not of some other way to tokenize."""
+        """The known faults of the runtime's main `encode`, as opposed to its other encoding calls."""
         try:
-            return [fault for fault in self._listed if re.search(fault.ways, self._encode.name)]
+            return [fault for fault in self._ledger_faults if re.search(fault.ways, self._encode.name)]
         except (Unsupported, CannotJudge, LoadFailed):
             return []
 
-    def faults_behind(self, input: Any, expected: Any, actual: Any) -> set[EncodingFault]:
-        """The listed faults that together explain a failure. Empty if anything else is wrong too."""
-        for text in self._texts_that_fail_alike(input, expected, actual) if self.faults else []:
-            if found := self._faults_in(text, self.faults):
+    def faults_explaining(self, input: Any, expected: Any, actual: Any) -> set[EncodingFault]:
+        """The known faults that together explain a failure. Empty if anything else is also wrong."""
+        if not self.faults:
+            return set()
+        for text in self._texts_with_same_failure(input, expected, actual):
+            if found := self._faults_on_text(text, self.faults):
                 return found
         return set()
 
@@ -85,42 +87,52 @@ class Encoder:
     def _encode(self) -> Pipeline:
         return self._runtime.open(self._model, Tokenizer).operation(Tokenizer.encode, adds=False, parses=True)
 
-    def _both(self, text: str) -> tuple[Any, Any]:
-        """The oracle's ids and the runtime's."""
+    def _expected_and_actual_ids(self, text: str) -> tuple[Any, Any]:
         if text not in self._encoded:
             self._encoded[text] = oracle_of(self._model).encode(text), self._encode(text)
         return self._encoded[text]
 
-    def _texts_that_fail_alike(self, input: Any, expected: Any, actual: Any) -> Iterator[str]:
-        """The texts that the failing call may have tokenized, and on which `encode` gives its result."""
+    def _texts_with_same_failure(self, input: Any, expected: Any, actual: Any) -> Iterator[str]:
+        """The texts that the failing call may have tokenized, and on which `encode` gives the same result."""
         if isinstance(expected, dict) and "prompts" in expected and isinstance(actual, int):
             for text in expected["prompts"]:
-                right, got = self._both(text)
-                if right and is_ids(got) and actual - len(got) + len(right) in expected["lengths"]:
+                expected_ids, actual_ids = self._expected_and_actual_ids(text)
+                if (
+                    expected_ids
+                    and is_ids(actual_ids)
+                    and actual - len(actual_ids) + len(expected_ids) in expected["lengths"]
+                ):
                     yield text
         elif isinstance(expected, dict) and "sha256" in expected and isinstance(actual, dict):
-            right, got = self._both(text := input["pattern"] * input["times"])
-            if right and is_ids(got) and (len(right), len(got)) == (expected["length"], actual["length"]):
+            text = input["pattern"] * input["times"]
+            expected_ids, actual_ids = self._expected_and_actual_ids(text)
+            if (
+                expected_ids
+                and is_ids(actual_ids)
+                and (len(expected_ids), len(actual_ids)) == (expected["length"], actual["length"])
+            ):
                 yield text
         else:
-            yield from (
-                text for text, _, got in self._prompts(expected, actual) if self._both(text)[1] == got
-            )
+            for text, actual_ids in self._recover_prompts(expected, actual):
+                if self._expected_and_actual_ids(text)[1] == actual_ids:
+                    yield text
 
-    def _prompts(self, expected: Any, actual: Any) -> Iterator[tuple[str, list[int], list[int]]]:
-        """Each text that has the expected ids, with those and the actual ones. A BOS may be no part of it."""
+    def _recover_prompts(self, expected: Any, actual: Any) -> Iterator[tuple[str, list[int]]]:
+        """Each text that encodes to the expected ids, paired with the actual ids. A BOS may be skipped."""
         if not (isinstance(expected, list) and is_ids(actual)):
             return
         for ids, start in product(filter(is_ids, [expected, *expected]), (0, 1)):
-            right, got = ids[start:], actual[start:]
+            expected_ids, actual_ids = ids[start:], actual[start:]
             if ids[:start] == actual[:start]:
-                # What the oracle normalizes or strips is left only in the actual ids.
-                for text in dict.fromkeys([*self._decodings(right), *self._decodings(got)]):
-                    if oracle_of(self._model).encode(text) == right:
-                        yield text, right, got
+                # Text that the oracle normalizes or strips survives only in the actual ids.
+                for text in dict.fromkeys(
+                    [*self._possible_source_texts(expected_ids), *self._possible_source_texts(actual_ids)]
+                ):
+                    if oracle_of(self._model).encode(text) == expected_ids:
+                        yield text, actual_ids
 
-    def _decodings(self, ids: list[int]) -> list[str]:
-        """A space at the start, or after an added token, may have been put there by the tokenizer."""
+    def _possible_source_texts(self, ids: list[int]) -> list[str]:
+        """A space at the start or after an added token may have been inserted by the tokenizer."""
         vocabulary = vocabulary_of(self._model)
         text = vocabulary.spell(ids).decode(errors="replace")
         if not vocabulary.dummy_space:
@@ -128,19 +140,22 @@ class Encoder:
         without_any = re.sub(rf"(\A|{vocabulary.added_pattern.pattern}) ", r"\1", text)
         return [without_any, text.removeprefix(" "), text]
 
-    def _faults_in(self, text: str, candidates: list[EncodingFault]) -> set[EncodingFault] | None:
-        """The listed faults of `encode` on this text, or None if it has another there too."""
-        right, got = self._both(text)
-        if right == got:
+    def _faults_on_text(self, text: str, candidates: list[EncodingFault]) -> set[EncodingFault] | None:
+        """The known faults of `encode` on this text, or None if it also has an unknown one."""
+        expected_ids, actual_ids = self._expected_and_actual_ids(text)
+        if expected_ids == actual_ids:
             return set()
-        for fault in candidates if is_ids(right) and is_ids(got) else []:
-            matches, cleaned = fault.signature.matches(text, right, got), fault.signature.without(text)
+        if not (is_ids(expected_ids) and is_ids(actual_ids)):
+            return None
+        for fault in candidates:
+            matches = fault.signature.matches(text, expected_ids, actual_ids)
+            cleaned = fault.signature.without(text)
             if matches and (fault.signature.exact or cleaned == text):
                 return {fault}
-            others = [each for each in candidates if each is not fault]
-            rest = None if cleaned == text else self._faults_in(cleaned, others)
-            if matches and rest is not None:
-                return rest | {fault}
-            if rest:  # two faults at once fit neither signature, until the trigger of one is taken out
-                return rest
+            others = [other for other in candidates if other is not fault]
+            other_faults = None if cleaned == text else self._faults_on_text(cleaned, others)
+            if matches and other_faults is not None:
+                return other_faults | {fault}
+            if other_faults:  # two faults together match neither signature until one trigger is removed
+                return other_faults
         return None

@@ -1,1 +1,1 @@
-"""Properties of the prompts that a runtime makes of a conversation."""
+"""Properties of the prompts that a runtime builds from chat messages."""

@@ -1,4 +1,4 @@
-"""The prompts that a runtime makes of a conversation."""
+"""The prompt that a runtime builds from chat messages must match the model's chat template."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,57 +29,64 @@ from llm_conformance.suites.shared.template import (
 )
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import NO_ORACLE, ids_of, optional_oracle
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
 
-BOS_ADDED = (
-    "The chat template has no BOS, and this path adds one, so the prompt depends on the runtime. "
-    "If the model was tuned with a BOS, begin the template with {{ bos_token }}."
+BOS_ADDED_SUMMARY = (
+    "The runtime adds a BOS token that the chat template does not have, so the prompt differs between "
+    "runtimes. If the model was trained with a BOS, begin the template with {{ bos_token }}."
 )
 
 
 def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[[Messages], Any]:
-    """A runtime that sets the template's variables unasked is held to the setting that it chose."""
-    plain = renderer(files, model)
-    if not (operation.traits["sets_thinking"] and (unasked := unasked_variables(model)[1:])):
-        return plain
-    first = operation(EXCHANGE[:1])
-    spelled = vocabulary_of(model).text(first) if isinstance(first, list) else first
-    each = [*(renderer(files, model, **variables) for variables in unasked), plain]
+    """If the runtime sets template variables such as enable_thinking itself, render with the same values."""
+    default = renderer(files, model)
+    if not (operation.traits["sets_thinking"] and (variable_sets := unasked_variables(model)[1:])):
+        return default
+    output = operation(EXCHANGE[:1])
+    runtime_prompt = vocabulary_of(model).text(output) if isinstance(output, list) else output
+    candidates = [*(renderer(files, model, **variables) for variables in variable_sets), default]
     bos = model.token("bos") or ""
 
-    def bare(prompt: Any) -> list[str]:
+    def words_after_bos(prompt: Any) -> list[str]:
         return str(prompt).removeprefix(bos).split()
 
-    fitting = (one for one in each if bare(one(EXCHANGE[:1])) == bare(spelled))
-    return next(fitting, each[0])
+    for render in candidates:
+        if words_after_bos(render(EXCHANGE[:1])) == words_after_bos(runtime_prompt):
+            return render
+    return candidates[0]
 
 
 @rule("chat.agrees", {"prompt text": "messages", "prompt ids": "messages"})
 def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """The same messages give the same prompt, wherever the model's template is applied. That holds as text
-    and as ids.
+    """A runtime builds the same prompt from chat messages as the model's template does. This is checked on
+    both the prompt's text and its ids.
     """
     render, oracle = renderer(files, model), optional_oracle(model)
     sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
 
-    # A runtime may rescue a system message that the template would drop, by moving it into a user's turn.
-    knows_system = "Rules" in str(render([{"role": "system", "content": "Rules"}, *EXCHANGE[:1]]))
+    # If the template drops system messages, a runtime may move them into a user turn, so skip those chats.
+    keeps_system_message = "Rules" in str(render([{"role": "system", "content": "Rules"}, *EXCHANGE[:1]]))
 
-    def text(messages: Messages, render: Any, less: str = "") -> Any:
+    def expected_prompt(messages: Messages, render: Any, omitted_prefix: str = "") -> Any:
         prompt = render(messages)
-        if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not knows_system):
+        if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not keeps_system_message):
             return NOT_RENDERED
-        return prompt.removeprefix(less)
+        return prompt.removeprefix(omitted_prefix)
 
-    def ids(messages: Messages, render: Any) -> Any:
-        if isinstance(prompt := text(messages, render), NotJudged):
+    def expected_prompt_ids(messages: Messages, render: Any) -> Any:
+        if isinstance(prompt := expected_prompt(messages, render), NotJudged):
             return prompt
         return ids_of(oracle, True)(prompt) if oracle else NO_ORACLE
 
     for operation in chat_operations(tokenizer, Tokenizer.render, files, model):
-        # A runtime that adds BOS when it tokenizes may leave the template's own out of the text.
+        # A runtime that adds BOS when it tokenizes may omit the template's BOS from the text.
         bos = model.token("bos") or ""
         omitted = operation.traits["omits_bos"] and not str(operation(EXCHANGE[:1])).startswith(bos)
-        expected = partial(text, render=_renderer_for(operation, files, model), less=bos if omitted else "")
+        expected = partial(
+            expected_prompt,
+            render=_renderer_for(operation, files, model),
+            omitted_prefix=bos if omitted else "",
+        )
         check.that("prompt text", operation, expected, *sources)
 
     def adds_bos(failure: Failure) -> bool:
@@ -90,11 +97,21 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
         check.that(
             "prompt ids",
             operation,
-            partial(ids, render=_renderer_for(operation, files, model)),
+            partial(expected_prompt_ids, render=_renderer_for(operation, files, model)),
             *sources,
             warn=adds_bos,
-            explain=lambda failure: BOS_ADDED if adds_bos(failure) else plain_summary(failure),
+            explain=lambda failure: BOS_ADDED_SUMMARY if adds_bos(failure) else plain_summary(failure),
         )
+
+
+def _describe_broken_prefix(vocabulary: Vocabulary, failure: Failure) -> str:
+    earlier, later = failure.expected, failure.actual
+    index = next(index for index, id in enumerate(earlier) if later[index : index + 1] != [id])
+    return (
+        "The prompt of one turn is not a prefix of the next turn's prompt. First difference at token "
+        f"{index}: the earlier prompt has {list_tokens(vocabulary, earlier[index : index + 3])}, and the "
+        f"later one has {list_tokens(vocabulary, later[index : index + 3])}."
+    )
 
 
 @rule("chat.prefix", {"next turn": "messages"})
@@ -104,14 +121,14 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
     oracle = optional_oracle(model)
 
     def template_keeps_prefix(messages: Messages, render: Any) -> bool:
-        """Where it does not, that is the template's doing, and the files runtime says so."""
+        """If not, the template is at fault rather than the runtime, and the file checks report it."""
         earlier, later = render(messages[:-2]), render(messages)
         if not (isinstance(earlier, str) and isinstance(later, str) and later.startswith(earlier)):
             return False
-        ids = [oracle and oracle.encode(prompt) for prompt in (later, earlier)]
-        # An answer that begins with a word cannot merge with the header, however text is split.
+        later_ids, earlier_ids = (oracle and oracle.encode(prompt) for prompt in (later, earlier))
+        # An answer that begins with a letter cannot merge with the header, whatever the pre-tokenizer.
         return messages[-2]["content"][:1].isalpha() and (
-            not (ids[0] and ids[1]) or starts_with(ids[0], ids[1])
+            not (later_ids and earlier_ids) or starts_with(later_ids, earlier_ids)
         )
 
     for operation in chat_operations(tokenizer, Tokenizer.chat, files, model):
@@ -119,12 +136,24 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
 
         def earlier_prompt(messages: Messages, operation: Any = operation, render: Any = render) -> Any:
             if len(messages) < 3 or not template_keeps_prefix(messages, render):
-                return NotJudged("template-breaks-prefix", "the template itself does not keep the prefix")
+                return NotJudged(
+                    "template-breaks-prefix",
+                    "the chat template itself does not keep the earlier prompt as a prefix",
+                )
             ids = operation(messages[:-2])
-            return ids if isinstance(ids, list) else []  # the whole chat must then at least not fail too
+            return ids if isinstance(ids, list) else []  # on an error, only check that the full chat works
 
-        plain = [chat for chat in sweeps.plain_chats().members() if len(chat) >= 3]
-        system = all(template_keeps_prefix(chat, render) for chat in plain if chat[0]["role"] == "system")
-        plain = [chat for chat in plain if system or chat[0]["role"] != "system"]
-        sources = [Sweep(plain.copy), texts.follow_ups(vocabulary, system)]
-        check.that("next turn", operation, earlier_prompt, *sources, relation=starts_with)
+        simple_chats = [chat for chat in sweeps.plain_chats().members() if len(chat) >= 3]
+        with_system = all(
+            template_keeps_prefix(chat, render) for chat in simple_chats if chat[0]["role"] == "system"
+        )
+        simple_chats = [chat for chat in simple_chats if with_system or chat[0]["role"] != "system"]
+        sources = [Sweep(simple_chats.copy), texts.multi_turn_chats(vocabulary, with_system)]
+        check.that(
+            "next turn",
+            operation,
+            earlier_prompt,
+            *sources,
+            relation=starts_with,
+            explain=explain_wrong_output(partial(_describe_broken_prefix, vocabulary)),
+        )

@@ -1,4 +1,4 @@
-"""The Jinja conventions that templates are written for, whichever of them the model's own template uses."""
+"""The Jinja features that chat templates rely on, whether or not this model's template uses them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Given, Loaded, rule
 from llm_conformance.suites.shared.template import EXCHANGE, NOT_RENDERED, given_template, is_refusal
 
-EVERY_CONVENTION = """\
+JINJA_FEATURES_TEMPLATE = """\
 {% set state = namespace(count=0) %}
 {% if messages[-1].role == "system" %}{{ raise_exception("No system message at the end") }}{% endif %}
 {% for message in messages %}
@@ -29,15 +29,18 @@ CHATS = [
 
 @rule("chat.agrees", {"template engine": "messages"})
 def test_engine(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -> None:
-    """Whitespace control, loop controls, `tojson` and `raise_exception` do what templates expect."""
+    """Jinja whitespace control, loop controls, `tojson` and `raise_exception` behave as chat templates
+    expect.
+    """
 
     def expected(messages: Messages) -> Any:
-        prompt = given_template(files, model, EVERY_CONVENTION, prompt=False)(messages)
+        prompt = given_template(files, model, JINJA_FEATURES_TEMPLATE, prompt=False)(messages)
         if is_refusal(prompt):
             return {"refused": prompt.message}
         return prompt if isinstance(prompt, str) else NOT_RENDERED
 
     operations = [
-        each.using(template=EVERY_CONVENTION) for each in tokenizer.operations(Tokenizer.render_given)
+        operation.using(template=JINJA_FEATURES_TEMPLATE)
+        for operation in tokenizer.operations(Tokenizer.render_given)
     ]
     check.that("template engine", operations, expected, Given(CHATS))

@@ -1,4 +1,4 @@
-"""Which of a chat's tokens are trained on."""
+"""Masks that select which tokens of a chat are trained on."""
 
 import re
 from functools import partial
@@ -21,7 +21,6 @@ from llm_conformance.harness.api import (
     Pipeline,
     Sweep,
     named,
-    plain_summary,
     rule,
 )
 from llm_conformance.suites.shared import steps
@@ -36,12 +35,13 @@ from llm_conformance.suites.shared.template import (
 )
 from llm_conformance.suites.shared.text import sweeps, texts, trainers
 from llm_conformance.suites.shared.text.expected import NO_ORACLE
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 
-MOST_LIMITS = 64
-MARKS = "\ufdd0\ufdd1"  # noncharacters
-BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-# For a model whose own template marks no answers. It judges the runtime all the same.
-STAND_IN = (
+MAX_TRUNCATION_LENGTHS = 64
+BLOCK_MARKS = "\ufdd0\ufdd1"  # Unicode noncharacters, rendered at the start and end of each generation block
+GENERATION_BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+# Used to test the runtime when the model's own template has no generation blocks.
+FALLBACK_TEMPLATE = (
     "{% for each in messages %}{{ each.role ~ eos_token }}{% if each.role == 'assistant' %}"
     "{% generation %}{{ each.content ~ eos_token }}{% endgeneration %}"
     "{% else %}{{ each.content ~ eos_token }}{% endif %}{% endfor %}"
@@ -49,87 +49,103 @@ STAND_IN = (
 
 
 @named
-def _chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
-    def turns(content: str) -> Messages:
-        return [each | {"content": content} for each in EXCHANGE * 2]
+def _chats_ending_in_answer(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+    def chat_with_content(content: str) -> Messages:
+        return [message | {"content": content} for message in EXCHANGE * 2]
 
-    members = [EXCHANGE, FOLLOW_UP, *map(turns, ["Same", "é語😀", "😀 a", " a ", "a\n", ""])]
+    members = [EXCHANGE, FOLLOW_UP, *map(chat_with_content, ["Same", "é語😀", "😀 a", " a ", "a\n", ""])]
     return Sweep(members.copy), Generated(
         texts.chats(vocabulary).strategy.map(lambda chat: [*chat, EXCHANGE[1]]), 60
     )
 
 
-def _tokens_before(oracle: Oracle, ids: list[int], start: str) -> int | None:
-    """How many of a text's ids make up its start."""
-    if (own := oracle.encode(start)) is not None and ids[: len(own)] == own:
-        return len(own)
-    return next((n for n in range(len(ids) + 1) if oracle.vocabulary.spell(ids[:n]) == start.encode()), None)
+def _prefix_token_count(oracle: Oracle, ids: list[int], prefix: str) -> int | None:
+    """How many of a text's ids encode `prefix`. None if a token spans the end of the prefix."""
+    if (prefix_ids := oracle.encode(prefix)) is not None and ids[: len(prefix_ids)] == prefix_ids:
+        return len(prefix_ids)
+    return next(
+        (count for count in range(len(ids) + 1) if oracle.vocabulary.spell(ids[:count]) == prefix.encode()),
+        None,
+    )
 
 
 @rule("chat.mask", {"assistant mask": "messages"})
 def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: Oracle, check: Check) -> None:
-    """An assistant mask covers the tokens that the template's {% generation %} blocks write, and no other."""
-    own = BLOCK.search(model.chat_template or "")
-    if not (tokenizer.operations(Tokenizer.mask, own_format=False) and (own or model.token("eos"))):
+    """An assistant mask covers exactly the tokens that the template's {% generation %} blocks produce."""
+    has_blocks = GENERATION_BLOCK.search(model.chat_template or "")
+    if not (tokenizer.operations(Tokenizer.mask, own_format=False) and (has_blocks or model.token("eos"))):
         return
-    if own:
+    if has_blocks:
         operations = chat_operations(tokenizer, Tokenizer.mask, files, model, own_format=False)
-        render = renderer(files, model, prompt=False, marks=MARKS)
+        render = renderer(files, model, prompt=False, marks=BLOCK_MARKS)
     else:
         check.note(
-            f"{model.name}: no chat template of its own marks answers, so masks were made with one of ours."
+            f"{model.name}: its chat template has no {{% generation %}} blocks, so assistant masks were "
+            "tested with a substitute template."
         )
         operations = [
-            each.using(template=STAND_IN) for each in tokenizer.operations(Tokenizer.mask, own_format=False)
+            operation.using(template=FALLBACK_TEMPLATE)
+            for operation in tokenizer.operations(Tokenizer.mask, own_format=False)
         ]
-        render = given_template(files, model, STAND_IN, prompt=False).using(marks=MARKS)
+        render = given_template(files, model, FALLBACK_TEMPLATE, prompt=False).using(marks=BLOCK_MARKS)
 
     def expected(messages: Messages) -> Any:
-        if not isinstance(marked := render(messages), str) or set(MARKS) & set(str(messages)):
+        if not isinstance(marked := render(messages), str) or set(BLOCK_MARKS) & set(str(messages)):
             return NOT_RENDERED
-        parts = re.split(f"[{MARKS}]", marked)
+        parts = re.split(f"[{BLOCK_MARKS}]", marked)
         if (ids := oracle.encode("".join(parts))) is None:
             return NO_ORACLE
-        found = [_tokens_before(oracle, ids, "".join(parts[:count])) for count in range(1, len(parts))]
-        if len(edges := [each for each in found if each is not None]) < len(found):
-            return NotJudged("token-across-block-edge", "a token lies across the edge of a generation block")
-        return {"ids": ids, "mask": [sum(edge <= at for edge in edges) % 2 for at in range(len(ids))]}
+        found = [_prefix_token_count(oracle, ids, "".join(parts[:count])) for count in range(1, len(parts))]
+        if len(edges := [edge for edge in found if edge is not None]) < len(found):
+            return NotJudged("token-across-block-edge", "a token spans the edge of a generation block")
+        return {"ids": ids, "mask": [sum(edge <= index for edge in edges) % 2 for index in range(len(ids))]}
 
-    def other_ids(failure: Failure) -> NotJudged | None:
-        """That is for agreement.encode. A prompt that changes when a mask is asked for is a fault here."""
-        text = re.sub(f"[{MARKS}]", "", str(render(failure.input)))
+    def excuse_different_ids(failure: Failure) -> NotJudged | None:
+        """agreement.encode reports wrong ids. A prompt that changes when a mask is requested fails here."""
+        text = re.sub(f"[{BLOCK_MARKS}]", "", str(render(failure.input)))
         ids = tokenizer.operation(Tokenizer.encode, adds=False)(text)
         if not failure.raised and failure.actual["ids"] == ids != failure.expected["ids"]:
             return NotJudged("other-ids", "the prompt is tokenized differently; see agreement.encode")
         return None
 
+    def masked_text(output: dict[str, list[int]]) -> str:
+        ids = [id for id, included in zip(output["ids"], output["mask"], strict=False) if included]
+        return oracle.vocabulary.spell(ids).decode(errors="replace")
+
     def explain(failure: Failure) -> str:
-        if failure.raised:
-            return plain_summary(failure)
         if failure.actual["ids"] != failure.expected["ids"]:
-            return "When a mask is asked for, the ids are not those of the template's prompt."
-        got, right = (
-            oracle.vocabulary.spell([id for id, on in zip(each["ids"], each["mask"], strict=False) if on])
-            for each in (failure.actual, failure.expected)
+            return "Requesting an assistant mask gives different prompt ids than the chat template does."
+        return (
+            f"The assistant mask covers the wrong tokens. It covers {masked_text(failure.actual)!r}, but the "
+            f"template's generation blocks contain {masked_text(failure.expected)!r}."
         )
-        return f"The mask covers {got.decode(errors='replace')!r}, and the answers are {right.decode()!r}."
 
     check.that(
         "assistant mask",
         operations,
         expected,
-        *_chats(oracle.vocabulary),
-        excuse=other_ids,
-        explain=explain,
+        *_chats_ending_in_answer(oracle.vocabulary),
+        excuse=excuse_different_ids,
+        explain=explain_wrong_output(explain),
     )
+
+
+def _describe_loss_mask(failure: Failure) -> str:
+    if len(failure.actual) != len(failure.expected):
+        return "The tokenized chat is missing a message, or its loss mask is not the same length as its ids."
+    index = next(index for index, values in enumerate(failure.expected) if failure.actual[index] != values)
+    role = failure.input[index]["role"]
+    if role == "assistant":
+        return f"The loss mask leaves out tokens of message {index + 1} (assistant) or its end token."
+    return f"The loss mask trains on message {index + 1} ({role}), but should cover only assistant messages."
 
 
 @rule("chat.mask", {"loss mask": "messages"})
 def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
-    """A loss mask covers each answer and the token that ends it, and nothing of any other message."""
+    """A loss mask covers each assistant message and its end token, and no part of any other message."""
     operations = tokenizer.operations(Tokenizer.mask, own_format=True)
     words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
-    # One token each, and too rare to be in a format's own text. Two stand at the edges of each message.
+    # Each message starts and ends with a one-token word that is too rare to occur in a format's own text.
     if not operations or len(found := list(islice(words, 14))) < 14:
         return
     pairs = list(zip(found[::2], found[1::2], strict=False))
@@ -138,88 +154,100 @@ def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> N
             {"role": role, "content": f"Say{first}{middle}{last}"}
             for role, ((first, _), (last, _)) in zip([*roles, "assistant"], pairs, strict=False)
         ]
-        for roles in sweeps.chat_roles()
+        for roles in sweeps.role_sequences()
         for middle in ("", " é語😀\n\n.")
     ]
     check.that(
         "loss mask",
         [
-            each.then(steps.masks_within, edges=[[first, last] for (_, first), (_, last) in pairs])
-            for each in operations
+            operation.then(
+                steps.mask_values_per_message, edges=[[first, last] for (_, first), (_, last) in pairs]
+            )
+            for operation in operations
         ],
         lambda messages: (
-            [[int(each["role"] == "assistant")] for each in messages]
+            [[int(message["role"] == "assistant")] for message in messages]
             if messages in chats
-            else NotJudged("chat-of-another-model", "a stored chat has the words of another vocabulary")
+            else NotJudged(
+                "chat-of-another-model", "the stored chat was built for another model's vocabulary"
+            )
         ),
         Sweep(chats.copy),
-        explain=lambda f: (
-            plain_summary(f)
-            if f.raised
-            else f"Over each message and its end token, the loss mask has the values {f.actual}, where 1 is "
-            f"trained on. They should be {f.expected}."
-        ),
+        explain=explain_wrong_output(_describe_loss_mask),
     )
 
 
 @rule("chat.mask", {"truncated chat": "limited chat"})
 def test_truncated(tokenizer: Loaded, model: Model, check: Check) -> None:
-    """A chat that is cut to a limit keeps its first tokens, each with its place in the mask."""
+    """Truncating a chat keeps its first tokens, with the same mask values."""
     chat = [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
     for operation in tokenizer.operations(Tokenizer.truncated):
         own_format = operation.traits["own_format"]
-        options = {} if own_format or BLOCK.search(model.chat_template or "") else {"template": STAND_IN}
-        whole = tokenizer.operation(Tokenizer.mask, own_format=own_format)
+        options = (
+            {}
+            if own_format or GENERATION_BLOCK.search(model.chat_template or "")
+            else {"template": FALLBACK_TEMPLATE}
+        )
+        full_mask = tokenizer.operation(Tokenizer.mask, own_format=own_format)
         if options and not model.token("eos"):
             continue
-        if not isinstance(out := whole.using(**options)(chat), dict):
-            check.skip("no chat was truncated, since the whole one fails")
+        if not isinstance(out := full_mask.using(**options)(chat), dict):
+            check.skip("truncation is not tested, since the untruncated chat already fails")
             continue
         limits = range(2, len(out["ids"]) + 2)
         check.that(
             "truncated chat",
             operation.using(**options),
-            Pipeline(tokenizer).then(trainers.cut_by_hand, whole=whole.function, **options),
+            Pipeline(tokenizer).then(trainers.cut_by_hand, whole=full_mask.function, **options),
             Given(
-                [{"messages": chat, "limit": limit} for limit in limits[:: 1 + len(limits) // MOST_LIMITS]]
+                [
+                    {"messages": chat, "limit": limit}
+                    for limit in limits[:: 1 + len(limits) // MAX_TRUNCATION_LENGTHS]
+                ]
             ),
-            relation=partial(trainers.is_cut_alike, closes=own_format),
-            explain=lambda f: (
-                plain_summary(f)
-                if f.raised
-                else f"Cut to {f.input['limit']} tokens, a chat has other ids or another mask than before."
+            relation=partial(trainers.is_same_truncation, may_append_end=own_format),
+            explain=explain_wrong_output(
+                lambda failure: (
+                    f"A chat truncated to {failure.input['limit']} tokens has different ids or mask values "
+                    "than the start of the full chat."
+                )
             ),
         )
 
 
 @file_rule("chat.mask")
 def test_blocks(files: ModelFiles, check: Check) -> None:
-    """The template's blocks hold each answer with the token that ends it, and no user's message."""
-    if not BLOCK.search(files.model.chat_template or ""):
+    """The template's {% generation %} blocks contain each assistant message with its end token, and no user
+    message.
+    """
+    if not GENERATION_BLOCK.search(files.model.chat_template or ""):
         raise Unsupported("the chat template has no {% generation %} block")
     where, chat = files.where(files.template_place), [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
-    blocks = files.chat(prompt=False).using(marks=MARKS).then(steps.blocks_in, marks=MARKS)
+    blocks = (
+        files.chat(prompt=False).using(marks=BLOCK_MARKS).then(steps.text_between_marks, marks=BLOCK_MARKS)
+    )
     if not isinstance(blocks(chat), str):
-        raise Unsupported("the chat template refuses a second turn; see chat.prefix")
+        raise Unsupported("the chat template raises an error on a second turn; see chat.prefix")
 
-    def saying(fault: str) -> Any:
+    def with_advice(fault: str) -> Any:
         return lambda _: (
-            f"{fault} Put an answer and its end token within {{% generation %}}, and no other turn."
+            f"{fault} Wrap each assistant message and its end token, and nothing else, in {{% generation %}}."
         )
 
     ends = [files.vocabulary.show(id) for id in files.turn_ends[:1]]
-    ends = [each for each in ends if each in str(files.chat(prompt=False)(chat)).rpartition("Reply")[2]]
-    wanted = [("an earlier answer", "Answer", True), ("the last answer", "Reply", False)]
-    for what, text, warn in wanted + [("the end token", each, False) for each in ends]:
+    ends = [token for token in ends if token in str(files.chat(prompt=False)(chat)).rpartition("Reply")[2]]
+    required = [("an earlier answer", "Answer", True), ("the last answer", "Reply", False)]
+    required += [("the end token", token, False) for token in ends]
+    for what, text, warn in required:
         claim(
             check,
             f"{what} in a block of {files.template_place}",
             blocks,
             text,
             [chat],
-            saying(f"No block of {where} holds {what}, so that is not trained on."),
+            with_advice(f"No generation block in {where} contains {what}, so it is not trained on."),
             relation=is_.contains,
-            warn=warn,  # some train on the last turn alone
+            warn=warn,  # some models are deliberately trained on the last turn only
         )
     for text in ("Question", "Sequel"):
         claim(
@@ -228,6 +256,6 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
             blocks,
             text,
             [chat],
-            saying(f"A block of {where} holds a user's message, so that is trained on."),
+            with_advice(f"A generation block in {where} contains a user message, so it is trained on."),
             relation=is_.lacks,
         )

@@ -1,4 +1,4 @@
-"""The prompts of runtimes that format chats by their own code, and not by the model's template."""
+"""Runtimes that format chats with their own code instead of the model's chat template."""
 
 import re
 from itertools import islice
@@ -8,59 +8,87 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Loaded, Sweep, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, Sweep, rule
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.template import NOT_RENDERED, renderer
 from llm_conformance.suites.shared.text import sweeps
 from llm_conformance.suites.shared.text.expected import optional_oracle
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
 
 
-def _chats(vocabulary: Vocabulary) -> tuple[list[Messages], dict[str, int]]:
-    """Each message ends in a word of one token, too rare to be in a format's own text. Returns those too."""
+def _chats_with_marker_words(vocabulary: Vocabulary) -> tuple[list[Messages], dict[str, int]]:
+    """Chats in which each message ends with a rare one-token word, and the ids of those words.
+
+    The words are too rare to occur in a chat format's own text.
+    """
     words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
-    rare = dict(reversed(list(islice(words, 6))))
+    marker_words = dict(reversed(list(islice(words, 6))))
     chats = [
-        [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, rare, strict=False)]
-        for roles in sweeps.chat_roles()
+        [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, marker_words, strict=False)]
+        for roles in sweeps.role_sequences()
     ]
-    return chats, rare
+    return chats, marker_words
 
 
 @rule("chat.agrees", {"messages kept": "messages"})
 def test_own_format(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
-    """A runtime that formats chats by its own code keeps every message, in order."""
-    chats, rare = _chats(vocabulary)
+    """A runtime that formats chats with its own code keeps every message, in order."""
+    chats, marker_words = _chats_with_marker_words(vocabulary)
     check.that(
         "messages kept",
         [
-            operation.then(steps.keep, among=list(rare.values()))
+            operation.then(steps.keep_only_ids, among=list(marker_words.values()))
             for operation in tokenizer.operations(Tokenizer.chat, own_format=True)
         ],
-        lambda messages: [rare[message["content"].removeprefix("Say")] for message in messages],
+        lambda messages: [marker_words[message["content"].removeprefix("Say")] for message in messages],
         Sweep(lambda: chats),
+        explain=explain_wrong_output(
+            lambda failure: (
+                "The runtime's chat format drops, repeats or reorders messages. The messages end with "
+                f"{list_tokens(vocabulary, failure.expected)}, but of those words the prompt has "
+                f"{list_tokens(vocabulary, failure.actual)}."
+            )
+        ),
     )
 
 
 @rule("chat.agrees", {"turn markers": "messages"})
 def test_markers(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -> None:
-    """Where its format is the template's, it puts the same special tokens between the messages."""
+    """If that code implements the template's format, it puts the same special tokens between messages."""
     operations = tokenizer.operations(Tokenizer.chat, own_format=True)
     if not (operations and model.chat_template and (oracle := optional_oracle(model))):
         return
-    chats, rare = _chats(oracle.vocabulary)
-    render, special = renderer(files, model), [id for id, t in oracle.vocabulary.added.items() if t.special]
-    among = {"among": special, "words": list(rare.values())}
+    chats, marker_words = _chats_with_marker_words(oracle.vocabulary)
+    render, special = (
+        renderer(files, model),
+        [id for id, token in oracle.vocabulary.added.items() if token.special],
+    )
+    among = {"among": special, "words": list(marker_words.values())}
 
     def expected(messages: Messages) -> Any:
         ids = oracle.encode(prompt) if isinstance(prompt := render(messages), str) else None
-        whole = ids and len(steps.keep(ids, among["words"])) == len(messages)
-        return steps.keep_between(ids, **among) if ids and whole else NOT_RENDERED
+        has_every_message = ids and len(steps.keep_only_ids(ids, among["words"])) == len(messages)
+        return steps.keep_ids_between_words(ids, **among) if ids and has_every_message else NOT_RENDERED
+
+    def explain(failure: Failure) -> str:
+        expected_markers, actual_markers = (
+            list_tokens(oracle.vocabulary, steps.keep_only_ids(ids, special))
+            for ids in (failure.expected, failure.actual)
+        )
+        return (
+            "The runtime's chat format puts different special tokens between messages than the model's chat "
+            f"template. Expected {expected_markers}, got {actual_markers}."
+        )
 
     chats = [chat for chat in chats if len(chat) > 1 and isinstance(expected(chat), list)]
-    for operation in (each.then(steps.keep_between, **among) for each in operations if chats):
-        own = operation(chats[-1])
-        # A fine-tune may have another format than its base, whose code this is.
-        if isinstance(own, list) and len({*own} & {*expected(chats[-1])} & {*special}) <= 1:
-            check.skip("the runtime's own chat format has other turn markers than the model's template")
+    if not chats:
+        return
+    for pipeline in (operation.then(steps.keep_ids_between_words, **among) for operation in operations):
+        runtime_ids = pipeline(chats[-1])
+        # The runtime's code is for the base model, and a fine-tune may use a different format.
+        if isinstance(runtime_ids, list) and len({*runtime_ids} & {*expected(chats[-1])} & {*special}) <= 1:
+            check.skip("the runtime's built-in chat format is not the one in the model's chat template")
         else:
-            check.that("turn markers", operation, expected, Sweep(chats.copy))
+            check.that(
+                "turn markers", pipeline, expected, Sweep(chats.copy), explain=explain_wrong_output(explain)
+            )

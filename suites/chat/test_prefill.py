@@ -1,4 +1,4 @@
-"""A last message of the assistant's that the model is to go on with."""
+"""Prefill: the chat ends with a partial assistant message, which the model should continue."""
 
 from functools import cached_property
 from typing import Any
@@ -38,79 +38,90 @@ from llm_conformance.suites.shared.template import (
 )
 from llm_conformance.suites.shared.text import texts
 
-END = "EndOfPrefill"
-CONTENTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
-NO_PREFILL = NotJudged("no-prefill", "the chat does not end with an assistant's text")
-NOT_KEPT = NotJudged("chat-not-rendered", "the model's template refuses the chat, or drops a message")
-TRIMMED = (
-    "The whitespace at the end of a prefill is lost, since the chat template trims each message. The model "
-    "goes on from another text than it was given."
+END_MARKER = "EndOfPrefill"
+PREFILL_TEXTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
+NO_PREFILL = NotJudged("no-prefill", "the chat does not end with a non-empty assistant message")
+CHAT_NOT_RENDERED = NotJudged("chat-not-rendered", "the chat template rejects the chat or drops a message")
+TRIMMED_SUMMARY = (
+    "Trailing whitespace in a prefilled assistant message is lost, because the chat template trims each "
+    "message. The model continues from different text than it was given."
 )
 
 
-def _chats(contents: list[str]) -> list[Messages]:
-    chats = [[EXCHANGE[0], {"role": "assistant", "content": each}] for each in contents]
+def _prefill_chats(contents: list[str]) -> list[Messages]:
+    chats = [[EXCHANGE[0], {"role": "assistant", "content": content}] for content in contents]
     return [*chats, [*EXCHANGE, *EXCHANGE]]
 
 
 @named
-def _sources(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
-    """A drawn chat's last question becomes the answer to another."""
-    drawn = texts.chats(vocabulary).strategy.map(
+def _prefill_sources(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+    """The last user message of each generated chat is turned into the assistant's prefill."""
+    generated = texts.chats(vocabulary).strategy.map(
         lambda chat: [*chat[:-1], EXCHANGE[0], chat[-1] | {"role": "assistant"}]
     )
-    return Sweep(lambda: _chats(CONTENTS)), Generated(drawn, 40)
+    return Sweep(lambda: _prefill_chats(PREFILL_TEXTS)), Generated(generated, 40)
 
 
-class Continued:
-    """The sound prompts: the template's text up to the message's end, or its prompt and then the message."""
+class ValidPrefillPrompts:
+    """The prompts that are correct for a chat with a prefill.
+
+    Either the rendered chat is truncated after the last message's text, or that text is appended to the
+    generation prompt.
+    """
 
     def __init__(self, files: Loaded, model: Model, sets_thinking: bool) -> None:
         settings = unasked_variables(model) if sets_thinking else [{}]
         self._renderers = [
-            [renderer(files, model, prompt, **each) for prompt in (False, True)] for each in settings
+            [renderer(files, model, prompt, **variables) for prompt in (False, True)]
+            for variables in settings
         ]
 
     def __call__(self, messages: Messages) -> Any:
         *earlier, last = messages
         if not (earlier and last["role"] == "assistant" and last["content"].strip()):
             return NO_PREFILL
-        sound, marked = [], last | {"content": last["content"] + END}
-        for finished, prompt in self._renderers:
-            whole, before = finished([*earlier, marked]), prompt(earlier)
-            kept = all(each["content"].strip() in str(whole) for each in messages)
-            if isinstance(whole, Raised) or isinstance(before, Raised) or END not in whole or not kept:
-                return NOT_KEPT
-            sound += [whole.rpartition(END)[0], before + last["content"]]
-            # A runtime may close an empty block of reasoning first.
-            if END in (thought := str(finished([*earlier, marked | dict.fromkeys(REASONING_KEYS, "")]))):
-                sound.append(thought.rpartition(END)[0])
-        return list(dict.fromkeys(sound))
+        prompts, marked = [], last | {"content": last["content"] + END_MARKER}
+        for render_finished, render_prompt in self._renderers:
+            whole, before = render_finished([*earlier, marked]), render_prompt(earlier)
+            kept = all(message["content"].strip() in str(whole) for message in messages)
+            if isinstance(whole, Raised) or isinstance(before, Raised) or END_MARKER not in whole or not kept:
+                return CHAT_NOT_RENDERED
+            prompts += [whole.rpartition(END_MARKER)[0], before + last["content"]]
+            # A runtime may emit an empty reasoning block first.
+            if END_MARKER in (
+                with_reasoning := str(render_finished([*earlier, marked | dict.fromkeys(REASONING_KEYS, "")]))
+            ):
+                prompts.append(with_reasoning.rpartition(END_MARKER)[0])
+        return list(dict.fromkeys(prompts))
 
     @cached_property
-    def trims(self) -> bool:
-        finished, _ = self._renderers[0]
-        return finished([EXCHANGE[0], EXCHANGE[1] | {"content": "Answer "}]) == finished(EXCHANGE)
+    def trims_messages(self) -> bool:
+        render_finished, _ = self._renderers[0]
+        return render_finished([EXCHANGE[0], EXCHANGE[1] | {"content": "Answer "}]) == render_finished(
+            EXCHANGE
+        )
 
-    def options(self, spell: Any = str) -> ClaimOptions:
-        """`spell` gives the text of a prompt."""
+    def claim_options(self, to_text: Any = str) -> ClaimOptions:
+        """`to_text` converts a prompt, which may be a list of ids, to text."""
 
         def is_trimmed(failure: Failure) -> bool:
             return (
                 not failure.raised
-                and self.trims
-                and spell(failure.actual) in [spell(each).rstrip() for each in failure.expected]
+                and self.trims_messages
+                and to_text(failure.actual) in [to_text(prompt).rstrip() for prompt in failure.expected]
             )
 
         def explain(failure: Failure) -> str:
-            if failure.raised or is_trimmed(failure):
-                return plain_summary(failure) if failure.raised else TRIMMED
-            return parting(list(map(spell, failure.expected)), spell(failure.actual))
+            if failure.raised:
+                return plain_summary(failure)
+            if is_trimmed(failure):
+                return TRIMMED_SUMMARY
+            return parting(list(map(to_text, failure.expected)), to_text(failure.actual))
 
         return {
             "relation": one_of,
-            "show": lambda f: (nearest(f.expected, f.actual), f.actual),
-            "kind": lambda f: kind_of_change(*map(spell, f.shown)),
+            "show": lambda failure: (nearest(failure.expected, failure.actual), failure.actual),
+            "kind": lambda failure: kind_of_change(*map(to_text, failure.shown)),
             "warn": is_trimmed,
             "explain": explain,
         }
@@ -120,63 +131,82 @@ class Continued:
 def test_prefill(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """A last message of the assistant's is continued exactly: the prompt ends with its text, whitespace
-    included.
-    """
-    marks = list(map(vocabulary.show, declared_ids(model, "bos")))
+    """A final assistant message is continued exactly: the prompt ends with its text, including whitespace."""
+    bos_texts = list(map(vocabulary.show, declared_ids(model, "bos")))
     for operation in chat_operations(tokenizer, Tokenizer.prefill, files, model):
-        continued = Continued(files, model, operation.traits["sets_thinking"])
+        valid_prompts = ValidPrefillPrompts(files, model, operation.traits["sets_thinking"])
 
         def expected(
-            messages: Messages, continued: Any = continued, omits: bool = operation.traits["omits_bos"]
+            messages: Messages,
+            valid_prompts: Any = valid_prompts,
+            omits_bos: bool = operation.traits["omits_bos"],
         ) -> Any:
-            sound = continued(messages)
-            return with_or_without(marks, sound) if omits and not isinstance(sound, NotJudged) else sound
+            prompts = valid_prompts(messages)
+            return (
+                with_or_without(bos_texts, prompts)
+                if omits_bos and not isinstance(prompts, NotJudged)
+                else prompts
+            )
 
-        check.that("continued prompt", operation, expected, *_sources(vocabulary), **continued.options())
+        check.that(
+            "continued prompt",
+            operation,
+            expected,
+            *_prefill_sources(vocabulary),
+            **valid_prompts.claim_options(),
+        )
 
 
-class _SpelledPrefill(Spelling):
-    def __init__(self, route: Route, files: Loaded, model: Model, continued: Continued) -> None:
-        super().__init__(route, files, model, spare=12)  # enough to show a turn that was ended
-        self._continued = continued
+class _PrefillEcho(Spelling):
+    def __init__(self, route: Route, files: Loaded, model: Model, valid_prompts: ValidPrefillPrompts) -> None:
+        super().__init__(route, files, model, spare=12)  # enough extra tokens to reveal a closed turn
+        self._valid_prompts = valid_prompts
 
     def request(self, input: Any) -> Body:
         return super().request(input) | {"continue_final_message": True, "add_generation_prompt": False}
 
     def _prompts(self, input: Any) -> list[list[int]]:
-        sound = self._continued(input)
-        return [] if isinstance(sound, NotJudged) else with_added_bos(self._model, self._encoded(sound))
+        prompts = self._valid_prompts(input)
+        return [] if isinstance(prompts, NotJudged) else with_added_bos(self._model, self._encoded(prompts))
 
 
 @rule("chat.prefill", {"continued ids": "messages"}, opens=Server)
 def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """A server that continues such a message at all does so too."""
-    if not runtime.provides(Server) or runtime.provides(Tokenizer):  # whose own call is judged
+    """The same holds for a server that supports prefill."""
+    if not runtime.provides(Server) or runtime.provides(Tokenizer):  # test_prefill covers a tokenizer
         return
 
-    def decoded(ids: Any) -> str:
+    def decode(ids: Any) -> str:
         return ids if isinstance(ids, str) else vocabulary.spell(ids).decode(errors="replace")
 
-    continued = Continued(files, model, sets_thinking=True)
-    routes = [each for each in routes_of(runtime.open(model, Server), files, model, check) if each.chat]
+    valid_prompts = ValidPrefillPrompts(files, model, sets_thinking=True)
+    routes = [route for route in routes_of(runtime.open(model, Server), files, model, check) if route.chat]
     for route in routes[:1]:
-        plain, spelling = Spelling(route, files, model), _SpelledPrefill(route, files, model, continued)
-        if not plain.is_readable(check):
+        chat_echo, prefill_echo = (
+            Spelling(route, files, model),
+            _PrefillEcho(route, files, model, valid_prompts),
+        )
+        if not chat_echo.is_readable(check):
             continue
-        echo = spelling.reading(continued_prompt_of)
-        if isinstance(got := echo(EXCHANGE), Raised):
-            continues = not got.message.startswith("HTTP 4")
-        else:  # A turn that was ended has special tokens after it. One that was dropped is a finding.
-            _, found, after = decoded(got).rpartition(EXCHANGE[1]["content"])
+        echo = prefill_echo.reading(continued_prompt_of)
+        if isinstance(output := echo(EXCHANGE), Raised):
+            continues = not output.message.startswith("HTTP 4")
+        else:  # special tokens after the message mean that the turn was closed; a dropped one is a finding
+            _, found, after = decode(output).rpartition(EXCHANGE[1]["content"])
             continues = not (found and vocabulary.added_in(after))
-        right = plain.prompts(PLAIN_CHAT)
+        expected_prompts = chat_echo.prompts(PLAIN_CHAT)
         if not continues:
             check.lacks("prefill")
-        elif isinstance(right, NotJudged) or plain.reading(prompt_of)(PLAIN_CHAT) in with_added_bos(
-            model, right
+        elif isinstance(expected_prompts, NotJudged) or (
+            chat_echo.reading(prompt_of)(PLAIN_CHAT) in with_added_bos(model, expected_prompts)
         ):
-            chats = Sweep(lambda: _chats(CONTENTS[: check.effort.pick(2, 3, len(CONTENTS))]))
-            check.that("continued ids", echo, spelling.prompts, chats, **continued.options(decoded))
+            chats = Sweep(
+                lambda: _prefill_chats(PREFILL_TEXTS[: check.effort.pick(2, 3, len(PREFILL_TEXTS))])
+            )
+            check.that(
+                "continued ids", echo, prefill_echo.prompts, chats, **valid_prompts.claim_options(decode)
+            )
         else:
-            check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")
+            check.blocked_by(
+                "serve.prompt", "the server's prompt already differs from the template's without a prefill"
+            )

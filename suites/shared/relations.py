@@ -1,16 +1,16 @@
-"""Relations between what a tokenizer gave and what was expected. Repro scripts show them."""
+"""Functions that compare a runtime's result with the expected one. Repro scripts include their source."""
 
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 
-def same_text(actual: str, expected: str | None) -> bool:
-    """Runtimes differ in how many U+FFFD stand for bad bytes. With None, any text will do."""
+def same_text_ignoring_fffd(actual: str, expected: str | None) -> bool:
+    """Runtimes differ in how many U+FFFD they give for invalid bytes. None accepts any text."""
     return expected is None or actual.replace("\ufffd", "") == expected.replace("\ufffd", "")
 
 
-def below(actual: float, expected: float) -> bool:
+def is_below(actual: float, expected: float) -> bool:
     return actual < expected
 
 
@@ -41,11 +41,14 @@ def each_at_least(actual: list[int], expected: list[int]) -> bool:
 
 
 def same_setting(actual: Any, expected: Any) -> bool:
-    """An id may stand alone or in a list. Releases have their own names for the types of layer."""
+    """A single id equals a list of that id. Lists of layer types are compared by their pattern, since
+    releases name the types differently.
+    """
 
-    def plain(value: Any) -> list[Any]:
-        members = value if isinstance(value, list) else [value]
-        named = len(members) > 1 and isinstance(members[0], str)
-        return [(members.index(each), "sliding" in each) for each in members] if named else members
+    def canonical(value: Any) -> list[Any]:
+        items = value if isinstance(value, list) else [value]
+        if len(items) > 1 and isinstance(items[0], str):
+            return [(items.index(layer_type), "sliding" in layer_type) for layer_type in items]
+        return items
 
-    return plain(actual) == plain(expected)
+    return canonical(actual) == canonical(expected)

@@ -1,4 +1,7 @@
-"""Plain functions that properties put before and after a runtime's calls. Repro scripts show them."""
+"""Functions that properties run before or after a runtime's calls. Repro scripts include their source.
+
+The names and parameters of the functions that take `loaded` are part of stored pipeline names.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,17 @@ from typing import Any
 Call = Callable[[Any, Any], Any]
 
 
-def keep(ids: list[int], among: list[int]) -> list[int]:
+def keep_only_ids(ids: list[int], among: list[int]) -> list[int]:
     return [id for id in ids if id in among]
 
 
-def keep_between(ids: list[int], among: list[int], words: list[int]) -> list[int]:
-    """The words, and those ids `among` the given that stand between the first word and the last."""
-    places = [at for at, id in enumerate(ids) if id in words]
-    return keep(ids[places[0] : places[-1] + 1], among + words) if places else []
+def keep_ids_between_words(ids: list[int], among: list[int], words: list[int]) -> list[int]:
+    """From the first of `words` to the last, keep only `words` and the ids in `among`."""
+    positions = [index for index, id in enumerate(ids) if id in words]
+    return keep_only_ids(ids[positions[0] : positions[-1] + 1], among + words) if positions else []
 
 
-def surround(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+def add_bos_eos(ids: list[int], before: list[int], after: list[int]) -> list[int]:
     return before + ids + after
 
 
@@ -29,7 +32,7 @@ def count_leading(ids: list[int], id: int) -> int:
 
 
 def one_by_one(loaded: Any, inputs: list[Any], call: Call) -> list[Any]:
-    return [call(loaded, each) for each in inputs]
+    return [call(loaded, input) for input in inputs]
 
 
 def fingerprint(value: list[int] | str) -> dict[str, Any]:
@@ -37,17 +40,20 @@ def fingerprint(value: list[int] | str) -> dict[str, Any]:
 
 
 def encode_run(loaded: Any, run: dict[str, Any], encode: Call, decode: Call | None = None) -> Any:
-    """The fingerprint of a long text's ids, or with `decode` of the text that they give back."""
+    """The fingerprint of a repeated pattern's ids or, with `decode`, of the text that they decode to."""
     ids = encode(loaded, run["pattern"] * run["times"])
     return fingerprint(decode(loaded, ids) if decode else ids)
 
 
 def slowdown(loaded: Any, run: dict[str, Any], encode: Call, limit: float, clock: str) -> float:
-    """How many times as long 8 times the text takes. A breach counts only if every attempt shows it."""
+    """How many times longer it takes to encode 8 times as much text.
+
+    Returns the best of up to three attempts, so that timing noise does not exceed `limit`.
+    """
     now, ratios = getattr(time, clock), [float("inf")]
     while len(ratios) <= 3 and min(ratios) >= limit:
-        # Eight short texts, so that both sides last about as long, and a busy machine slows them alike.
-        # No text comes twice, which a runtime could answer from a cache.
+        # Time eight short texts against one long one, so that a busy machine slows both sides equally.
+        # No text is repeated, because a runtime could cache it.
         lengths = [run["times"] + 8 * len(ratios) + index for index in range(8)]
         started = now()
         for length in lengths:
@@ -55,18 +61,18 @@ def slowdown(loaded: Any, run: dict[str, Any], encode: Call, limit: float, clock
         halfway = now()
         encode(loaded, run["pattern"] * sum(lengths))
         ratios.append(8 * (now() - halfway) / (halfway - started))
-        if now() - halfway > 5:  # too long to be chance, and further attempts would pass for a hang
+        if now() - halfway > 5:  # too slow to be noise, and more attempts would look like a hang
             break
     return round(min(ratios), 1)
 
 
-def masks_within(masked: dict[str, list[int]], edges: list[list[int]]) -> list[list[int]]:
-    """For each message, the mask's values from its first id to the token after its last, which ends it."""
+def mask_values_per_message(masked: dict[str, list[int]], edges: list[list[int]]) -> list[list[int]]:
+    """For each message, the distinct mask values from its first id through its end-of-turn token."""
     ids, mask = masked["ids"], masked["mask"]
     spans = [(ids.index(first), ids.index(last) + 2) for first, last in edges if first in ids and last in ids]
     return [sorted(set(mask[start:end])) for start, end in spans] if len(ids) == len(mask) else []
 
 
-def blocks_in(text: str, marks: str) -> str:
-    """What stands between the two marks, each time."""
+def text_between_marks(text: str, marks: str) -> str:
+    """All text between the opening mark `marks[0]` and the closing mark `marks[1]`, joined."""
     return "".join(part.partition(marks[1])[0] for part in text.split(marks[0])[1:])

@@ -1,4 +1,4 @@
-"""A runtime tokenizes as the model's own file does."""
+"""A runtime must tokenize the same way as the model's own tokenizer file."""
 
 from functools import partial
 from typing import Any
@@ -13,16 +13,16 @@ from llm_conformance.harness.api import Check, Given, Loaded, Pipeline, Source, 
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.template import chat_operations, renderer
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import ids_of, text_of
-from llm_conformance.suites.tokenizer.allowances import decoding
+from llm_conformance.suites.shared.text.expected import expected_text, ids_of
+from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
 
 
 @rule("agreement.encode", {"ordinary text": "text", "special tokens": "text", "batches": "texts"})
 def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check) -> None:
-    """A runtime gives the ids that the model's own tokenizer file gives. It does so for generated text, for
-    every vocabulary entry, across Unicode, and in batches as alone.
+    """A runtime gives the same ids as the model's own tokenizer file. This is checked on generated text, on
+    every vocabulary entry and across Unicode. A batch gives the same ids as its texts do one at a time.
     """
-    oracle = oracle.apart_from(tokenizer.runtime.path)
+    oracle = oracle.independent_of(tokenizer.runtime.path)
     main, *others = tokenizer.operations(Tokenizer.encode, adds=False)
     swept = [
         sweeps.seams(vocabulary, check.effort),
@@ -33,35 +33,42 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
     check.that("ordinary text", others, ids_of(oracle), generated)
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
-        named = [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)]
-        check.that("special tokens", operation, ids_of(oracle, operation.traits["parses"]), *named)
+        with_added_tokens = [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)]
+        check.that(
+            "special tokens", operation, ids_of(oracle, operation.traits["parses"]), *with_added_tokens
+        )
 
     for batch in tokenizer.operations(Tokenizer.encode_batch):
         single = next(iter(tokenizer.operations(Tokenizer.encode, adds=False, parses=True)), main)
-        alone = Pipeline(tokenizer).then(steps.one_by_one, call=single.function)
-        check.that("batches", batch, alone, texts.batches_of_texts(vocabulary))
+        one_at_a_time = Pipeline(tokenizer).then(steps.one_by_one, call=single.function)
+        check.that("batches", batch, one_at_a_time, texts.batches_of_texts(vocabulary))
 
 
 @rule("agreement.decode", {"ordinary ids": "ids", "special ids": "ids", "batches": "id lists"})
 def test_decode(
     tokenizer: Loaded, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """A runtime gives the text that the model's own tokenizer file gives. It does so for all ids that form
-    valid UTF-8, in batches as alone.
+    """A runtime decodes ids to the same text as the model's own tokenizer file. This is checked on ids that
+    form valid UTF-8. A batch gives the same text as its rows do one at a time.
     """
-    oracle = oracle.apart_from(tokenizer.runtime.path)
-    allowed = decoding(model, trims=vocabulary.trims)
-    ordinary = [sweeps.id_seams(vocabulary), texts.id_lists(vocabulary)]
-    check.that("ordinary ids", tokenizer.operations(Tokenizer.decode), text_of(oracle), *ordinary, **allowed)
+    oracle = oracle.independent_of(tokenizer.runtime.path)
+    allowed = decoded_text_options(model, may_drop_space=vocabulary.trims)
+    ordinary = [sweeps.boundary_id_lists(vocabulary), texts.id_lists(vocabulary)]
+    check.that(
+        "ordinary ids", tokenizer.operations(Tokenizer.decode), expected_text(oracle), *ordinary, **allowed
+    )
 
     decode = tokenizer.operation(Tokenizer.decode, skips=False)
-    named = [sweeps.id_neighbours(vocabulary), texts.id_lists_with_names(vocabulary)]
-    check.that("special ids", decode, text_of(oracle), *named, **allowed)
+    with_added_tokens = [
+        sweeps.added_token_id_contexts(vocabulary),
+        texts.id_lists_with_added_tokens(vocabulary),
+    ]
+    check.that("special ids", decode, expected_text(oracle), *with_added_tokens, **allowed)
 
     for batch in tokenizer.operations(Tokenizer.decode_batch):
         single = tokenizer.operation(Tokenizer.decode, skips=batch.traits["skips"])
-        alone = Pipeline(tokenizer).then(steps.one_by_one, call=single.function)
-        check.that("batches", batch, alone, texts.batches_of_id_lists(vocabulary))
+        one_at_a_time = Pipeline(tokenizer).then(steps.one_by_one, call=single.function)
+        check.that("batches", batch, one_at_a_time, texts.batches_of_id_lists(vocabulary))
 
 
 @rule(
@@ -76,26 +83,27 @@ def test_decode(
 def test_save_load(
     reloaded: Loaded, tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """A tokenizer that was used, saved and loaded again behaves as it did."""
+    """A tokenizer behaves the same after it has been used, saved and loaded again."""
     inputs: dict[Role[Any, Any], list[Source]] = {
-        Tokenizer.encode: [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)],
-        Tokenizer.decode: [texts.id_lists_with_names(vocabulary)],
-        Tokenizer.chat: [Sweep(partial(_accepted_chats, files, model))],
+        Tokenizer.encode: [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)],
+        Tokenizer.decode: [texts.id_lists_with_added_tokens(vocabulary)],
+        Tokenizer.chat: [Sweep(partial(_chats_the_template_accepts, files, model))],
         Tokenizer.pad_id: [Given(["pad"])],
     }
     for role, sources in inputs.items():
-        chats = role is Tokenizer.chat
-        for operation in (
-            chat_operations(tokenizer, role, files, model) if chats else tokenizer.operations(role)
-        ):
+        if role is Tokenizer.chat:
+            operations = chat_operations(tokenizer, role, files, model)
+        else:
+            operations = tokenizer.operations(role)
+        for operation in operations:
             if not operation.traits.get("refuses_special"):
                 check.that(
                     f"{role.name} after reloading", Pipeline(reloaded, operation.steps), operation, *sources
                 )
 
 
-def _accepted_chats(files: Loaded, model: Model) -> list[Messages]:
-    """Where the template refuses a chat, a runtime must too."""
+def _chats_the_template_accepts(files: Loaded, model: Model) -> list[Messages]:
+    """Leaves out chats on which the template raises, since a runtime must then raise too."""
     try:
         render = renderer(files, model)
     except Unsupported:

@@ -1,4 +1,4 @@
-"""Padding, truncation and offsets, as trainers use them."""
+"""Padding, truncation and offsets, as training code uses them."""
 
 from itertools import accumulate, product
 from typing import Any
@@ -22,11 +22,12 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.shared.text import texts, trainers
 from llm_conformance.suites.shared.text.expected import ids_of
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 
 SIDES = ("left", "right")
 
 
-def _layouts() -> list[dict[str, Any]]:
+def _padding_settings() -> list[dict[str, Any]]:
     lengths: list[dict[str, Any]] = [
         {},
         {"multiple": 8},
@@ -34,32 +35,47 @@ def _layouts() -> list[dict[str, Any]]:
         *({"length": 4, "truncate": side} for side in SIDES),
     ]
     return [
-        {"special": special, "side": side, **more}
-        for special, side, more in product((False, True), SIDES, lengths)
+        {"special": special, "side": side, **length_settings}
+        for special, side, length_settings in product((False, True), SIDES, lengths)
     ]
 
 
 @named
-def _batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
-    plain = {"texts": ["One", "One two three four five 語 six seven", ""]}
-    drawn = st.builds(
-        lambda some, layout: {"texts": some} | layout,
+def _padded_batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+    example = {"texts": ["One", "One two three four five 語 six seven", ""]}
+    generated = st.builds(
+        lambda batch_texts, settings: {"texts": batch_texts} | settings,
         texts.batches_of_texts(vocabulary).strategy,
-        st.sampled_from(_layouts()),
+        st.sampled_from(_padding_settings()),
     )
-    return Sweep(lambda: [plain | layout for layout in _layouts()]), Generated(drawn, 60)
+    return Sweep(lambda: [example | settings for settings in _padding_settings()]), Generated(generated, 60)
+
+
+def _describe_padding_difference(failure: Failure) -> str:
+    if len(failure.actual) != len(failure.expected):
+        return f"Padding a batch of {len(failure.expected)} texts gives {len(failure.actual)} rows."
+    parts = {"ids": "ids", "mask": "attention mask", "special": "special tokens mask"}
+    rows = zip(failure.input["texts"], failure.actual, failure.expected, strict=True)
+    for text, actual, expected in rows:
+        for key, part in parts.items():
+            if actual.get(key) != expected.get(key):
+                return (
+                    f"Padding or truncating a batch gives the wrong {part} for the text {text!r}. "
+                    f"Expected {expected.get(key)}, got {actual.get(key)}."
+                )
+    return plain_summary(failure)
 
 
 @rule("agreement.encode", {"padded batches": "padding"})
 def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
-    """Padding and truncation, on either side, keep each row's ids and its special tokens, and the attention
-    mask covers just those. A mask of the special tokens marks all that the text did not give.
+    """Padding and truncation, on either side, keep each row's ids and its BOS and EOS. The attention mask
+    covers exactly those ids. The special tokens mask marks every id that did not come from the text.
     """
     for operation in tokenizer.operations(Tokenizer.encode_padded):
-        own = [each("pad") for each in tokenizer.operations(Tokenizer.pad_id)]
-        pad = next((id for id in [*own, *vocabulary.added] if isinstance(id, int)), None)
+        runtime_pads = [pad_id("pad") for pad_id in tokenizer.operations(Tokenizer.pad_id)]
+        pad = next((id for id in [*runtime_pads, *vocabulary.added] if isinstance(id, int)), None)
         if pad is None:
-            check.skip("the vocabulary has no token to pad with")
+            check.skip("padding is not tested, since the vocabulary has no token to pad with")
             continue
         calls = {
             "bare": tokenizer.operation(Tokenizer.encode, adds=False).function,
@@ -67,24 +83,32 @@ def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> Non
         }
         marks = {"marks_special": True} if operation.traits["marks_special"] else {}
         by_hand = Pipeline(tokenizer).then(trainers.pad_one_by_one, pad=pad, **calls, **marks)
-        check.that("padded batches", operation.using(pad=pad), by_hand, *_batches(vocabulary))
+        check.that(
+            "padded batches",
+            operation.using(pad=pad),
+            by_hand,
+            *_padded_batches(vocabulary),
+            explain=explain_wrong_output(_describe_padding_difference),
+        )
 
 
 @named
-def _spans(oracle: Oracle) -> Any:
+def _expected_offsets(oracle: Oracle) -> Any:
     def expected(text: str) -> Any:
-        """From the bytes of each token. One that holds a part of a character spans all of that character."""
+        """Computed from each token's bytes. A token with part of a character spans the whole character."""
         if isinstance(ids := ids_of(oracle)(text), NotJudged):
             return ids
         pieces = [oracle.vocabulary.pieces.get(id, b"") for id in ids]
-        if (spelled := b"".join(pieces)) not in (text.encode(), b" " + text.encode()):
-            return NotJudged("text-is-normalized", "the tokens do not hold the very bytes of the text")
-        character = [at for at, each in enumerate(text) for _ in each.encode()]
-        ends = list(accumulate(map(len, pieces), initial=len(character) - len(spelled)))
+        if (joined := b"".join(pieces)) not in (text.encode(), b" " + text.encode()):
+            return NotJudged(
+                "text-is-normalized", "the tokenizer normalizes this text, so offsets are ambiguous"
+            )
+        character_of_byte = [index for index, char in enumerate(text) for _ in char.encode()]
+        ends = list(accumulate(map(len, pieces), initial=len(character_of_byte) - len(joined)))
         rows = []
-        for at, id in enumerate(ids):
-            held = character[max(0, ends[at]) : ends[at + 1]]
-            start, end = (held[0], held[-1] + 1) if held else (0, 0)
+        for index, id in enumerate(ids):
+            characters = character_of_byte[max(0, ends[index]) : ends[index + 1]]
+            start, end = (characters[0], characters[-1] + 1) if characters else (0, 0)
             piece = text[start:end]
             rows.append([id, [start, end], [end - len(piece.lstrip()), start + len(piece.rstrip())]])
         return rows
@@ -92,32 +116,35 @@ def _spans(oracle: Oracle) -> Any:
     return expected
 
 
-def _other_ids(failure: Failure) -> NotJudged | None:
+def _excuse_different_ids(failure: Failure) -> NotJudged | None:
     if not failure.raised and [row[0] for row in failure.actual] != [row[0] for row in failure.expected]:
-        return NotJudged("other-ids", "the ids differ, which the claim on ordinary text reports")
+        return NotJudged("other-ids", "the ids already differ, which is reported separately")
     return None
 
 
 @rule("agreement.encode", {"offsets": "text"})
 def test_offsets(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check) -> None:
-    """A token's offsets are those of the characters that it holds."""
+    """A token's offsets point to the characters that it was made from."""
 
     def explain(failure: Failure) -> str:
-        if failure.raised:
-            return plain_summary(failure)
-        pairs = zip(failure.actual, failure.expected, strict=True)
-        (id, *got), (_, right, _) = next(
-            (one, other) for one, other in pairs if not trainers.spans_fit([one], [other])
+        rows = zip(failure.actual, failure.expected, strict=True)
+        (id, *actual_span), (_, expected_span, _) = next(
+            (actual, expected)
+            for actual, expected in rows
+            if not trainers.offsets_match([actual], [expected])
         )
-        return f"The token {vocabulary.show(id)!r} has the offsets {got}, and its characters are at {right}."
+        return (
+            f"The offsets of the token {vocabulary.show(id)!r} are wrong: it is at characters "
+            f"{expected_span} of the text, but the runtime reports {actual_span}."
+        )
 
     check.that(
         "offsets",
         tokenizer.operations(Tokenizer.offsets),
-        _spans(oracle),
+        _expected_offsets(oracle),
         texts.texts(vocabulary, 300),
-        relation=trainers.spans_fit,
-        excuse=_other_ids,
-        show=lambda f: ([[id, *whole] for id, whole, _ in f.expected], f.actual),
-        explain=explain,
+        relation=trainers.offsets_match,
+        excuse=_excuse_different_ids,
+        show=lambda failure: ([[id, *span] for id, span, _ in failure.expected], failure.actual),
+        explain=explain_wrong_output(explain),
     )

@@ -1,4 +1,4 @@
-"""The pad token, as a runtime's tokenizer ends up with it."""
+"""The pad token that a runtime's tokenizer actually uses."""
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Tokenizer
@@ -11,41 +11,43 @@ from llm_conformance.suites.shared.relations import as_ranges, in_ranges
 
 @rule("pad.no_collision", {"effective pad": "name"})
 def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """The pad is in range, and is never an id of ordinary text. It is the one that the tokenizer uses, after
-    the runtime's own fallback.
+    """The pad id is within the vocabulary, and is never the id of ordinary text. This is checked on the id
+    that the tokenizer actually uses, after the runtime's own fallback.
     """
     operation = tokenizer.operation(Tokenizer.pad_id)
-    named = operation.traits["reads_config"] and model.token("pad")
-    if (pad := operation("pad")) in (None, -1) and not named:  # -1 is the usual way to say so
-        raise Unsupported("the runtime has no pad for this model, and falls back on none")
+    declared_name = operation.traits["reads_config"] and model.token("pad")
+    if (pad := operation("pad")) in (None, -1) and not declared_name:  # -1 also means no pad
+        raise Unsupported("the model has no pad token, and the runtime does not substitute one")
 
-    free = [id for id in range(vocabulary.rows) if id not in vocabulary.pieces]
+    non_text_ids = [id for id in range(vocabulary.rows) if id not in vocabulary.pieces]
     declared = declared_ids(model, "pad")
     if name := model.token("pad"):
         declared += [lookup(name) for lookup in tokenizer.operations(Tokenizer.special_id)]
-    if pad is not None and pad in declared and pad not in free:
-        raise Unsupported("the runtime takes the pad that the model's files name; see the files runtime")
-    stops = [id for id in declared_ids(model, "eos") if id not in declared]
+    if pad is not None and pad in declared and pad not in non_text_ids:
+        raise Unsupported("the unsuitable pad token comes from the model's files; see the file checks")
+    eos_ids = [id for id in declared_ids(model, "eos") if id not in declared]
 
     def explain(failure: Failure) -> str:
         if failure.raised:
             return plain_summary(failure)
         if failure.actual is None:
-            return f"The model's files name {named} as the pad, and the runtime has none."
-        falls_back = f"The runtime falls back on id {failure.actual} as its pad"
-        shown = vocabulary.show(failure.actual)
-        if failure.actual in stops:
-            return f"{falls_back}, which is the end token {shown}. Whatever strips pads loses it too."
+            return (
+                f"The model's files set the pad token to {declared_name}, but the runtime has no pad token."
+            )
+        fallback = f"The runtime falls back to id {failure.actual} as the pad token"
+        token = vocabulary.show(failure.actual)
+        if failure.actual in eos_ids:
+            return f"{fallback}, which is the EOS token {token}. Code that removes padding also removes EOS."
         if failure.actual in vocabulary.pieces:
-            return f"{falls_back}, which is the text {shown!r}. That text will be masked or dropped."
-        return f"{falls_back}, for which the model has no row."
+            return f"{fallback}, which is the ordinary text {token!r}. That text will be masked or dropped."
+        return f"{fallback}, which is outside the model's vocabulary."
 
     check.that(
         "effective pad",
         operation,
-        lambda _: as_ranges(id for id in free if id not in stops),
+        lambda _: as_ranges(id for id in non_text_ids if id not in eos_ids),
         Given(["pad"]),
         relation=in_ranges,
-        warn=lambda failure: failure.actual in stops,
+        warn=lambda failure: failure.actual in eos_ids,
         explain=explain,
     )

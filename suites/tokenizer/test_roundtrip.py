@@ -1,4 +1,4 @@
-"""What goes into a tokenizer comes out again, and whatever a model emits can be decoded."""
+"""Text must survive encoding and decoding, and every id that a model can generate must decode."""
 
 import re
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import (
     Check,
     Effort,
+    Failure,
     Given,
     Loaded,
     NotJudged,
@@ -25,13 +26,21 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.shared import steps
-from llm_conformance.suites.shared.relations import below, same_text
+from llm_conformance.suites.shared.relations import is_below, same_text_ignoring_fffd
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import ids_of, optional_oracle, restored, spelled
-from llm_conformance.suites.tokenizer.allowances import decoding
+from llm_conformance.suites.shared.text.expected import (
+    expected_joined_tokens,
+    expected_roundtrip,
+    ids_of,
+    optional_oracle,
+)
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output
+from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
 
-MOST_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
-SPLIT = NotJudged("split-on-purpose", "the runtime documents that it splits so long a text")
+MAX_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
+SPLIT_ON_PURPOSE = NotJudged(
+    "split-on-purpose", "the runtime documents that it splits text of this length into chunks"
+)
 
 
 @rule(
@@ -40,42 +49,46 @@ SPLIT = NotJudged("split-on-purpose", "the runtime documents that it splits so l
     reports_loading=Tokenizer,
 )
 def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Decoding a text's ids gives the text back, up to what the model's files lose. That holds beside special
-    tokens too, and with the runtime's default flags.
+    """Decoding a text's ids gives the text back, apart from changes that the model's files require. This also
+    holds next to special tokens, and with the runtime's default flags.
     """
-    allowed = decoding(model, also=lambda text, actual: actual == text)
+    allowed = decoded_text_options(model, also_allow=lambda text, actual: actual == text)
     encode, decode = (
         tokenizer.operation(Tokenizer.encode, adds=False),
         tokenizer.operation(Tokenizer.decode, skips=False),
     )
     ordinary = [sweeps.seams(vocabulary, check.effort), texts.texts(vocabulary)]
-    check.that("ordinary text", encode.then(decode), restored(model), *ordinary, **allowed)
+    check.that("ordinary text", encode.then(decode), expected_roundtrip(model), *ordinary, **allowed)
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
-        named = [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)]
+        with_added_tokens = [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)]
         check.that(
             "special tokens",
             operation.then(decode),
-            restored(model, operation.traits["parses"]),
-            *named,
+            expected_roundtrip(model, operation.traits["parses"]),
+            *with_added_tokens,
             **allowed,
         )
 
     encode_default = tokenizer.operation(Tokenizer.encode, default=True)
     decode_default = tokenizer.operation(Tokenizer.decode, default=True)
     if encode_default.traits["adds"] not in (False, "declared") and not decode_default.traits["skips"]:
-        encode_default = encode  # a frame of the runtime's own choice is for special.bos to judge
+        encode_default = encode  # special.bos checks the BOS and EOS that a runtime adds by its own choice
     by_default = encode_default.then(decode_default)
     if by_default.name != encode.then(decode).name:
-        framed = bool(encode_default.traits["adds"]) and not decode_default.traits["skips"]
-        check.that("default flags", by_default, restored(model, None, framed), *ordinary, **allowed)
+        with_bos_eos = bool(encode_default.traits["adds"]) and not decode_default.traits["skips"]
+        check.that(
+            "default flags", by_default, expected_roundtrip(model, None, with_bos_eos), *ordinary, **allowed
+        )
 
 
 @rule("roundtrip.text", {"declared loss": "text"})
 def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """A loss that the files ask for is a warning, given once, on the library that defines them."""
+    """If the model's files themselves change text, that is reported once, as a warning on the library that
+    defines their format.
+    """
     oracle = optional_oracle(model)
-    if not (oracle and vocabulary.losses and str(oracle.library) == tokenizer.runtime.path):
+    if not (oracle and vocabulary.reasons_text_changes and str(oracle.library) == tokenizer.runtime.path):
         return
     probes = chain(sweeps.seams(vocabulary, check.effort).members(), sweeps.unicode(Effort.QUICK).members())
     lossy = (
@@ -90,58 +103,73 @@ def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, 
         lambda text: text,
         Sweep(lambda: example, shrinker=cut),
         warn=lambda failure: not failure.raised,
-        explain=lambda _: f"This tokenizer loses text by its own files: {'; '.join(vocabulary.losses)}.",
+        explain=lambda _: (
+            "Encoding and then decoding changes some text, because of how the model's tokenizer file is "
+            f"configured: {'; '.join(vocabulary.reasons_text_changes)}."
+        ),
     )
 
 
 @rule("roundtrip.every_id", {"single ids": "ids", "any ids": "ids"})
 def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Every id that the model can emit decodes, without a crash and without invented text."""
+    """Every id that the model can generate decodes without an error and without extra text."""
 
-    def has_own_name(ids: list[int], actual: str) -> bool:
-        """An added token may decode to nothing, and a reserved one to the runtime's own name for the slot."""
+    def is_allowed_placeholder(ids: list[int], actual: str) -> bool:
+        """An added token may decode to nothing, and a reserved one to the runtime's own name for it."""
         token = vocabulary.added.get(ids[0]) if len(ids) == 1 else None
-        own_name = re.fullmatch(r"<\|\w+\|>", actual)
+        looks_like_placeholder = re.fullmatch(r"<\|\w+\|>", actual)
         if token is None and tokenizer.limit(NAMES_SPARE_ROWS) and len(ids) == 1:
-            return bool(own_name) and ids[0] not in vocabulary.pieces
-        return token is not None and (not actual or bool(token.reserved and own_name))
+            return bool(looks_like_placeholder) and ids[0] not in vocabulary.pieces
+        return token is not None and (not actual or bool(token.reserved and looks_like_placeholder))
 
-    allowed = decoding(model, trims=vocabulary.trims, also=has_own_name)
+    allowed = decoded_text_options(model, may_drop_space=vocabulary.trims, also_allow=is_allowed_placeholder)
     for operation in tokenizer.operations(Tokenizer.decode):
-        alone = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
-        ids = [sweeps.odd_ids(vocabulary), sweeps.whole_ids(vocabulary, alone)]
-        check.that("single ids", operation, spelled(vocabulary), *ids, **allowed | {"relation": same_text})
+        unpacked = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
+        ids = [sweeps.unusual_ids(vocabulary), sweeps.valid_utf8_ids(vocabulary, unpacked)]
+        check.that(
+            "single ids",
+            operation,
+            expected_joined_tokens(vocabulary),
+            *ids,
+            **allowed | {"relation": same_text_ignoring_fffd},
+        )
     mixed = tokenizer.operation(Tokenizer.decode, skips=False)
-    check.that("any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text)
+    check.that(
+        "any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text_ignoring_fffd
+    )
 
 
 @rule("roundtrip.stream", {"streaming": "ids"})
 def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Streamed pieces join to the text of the whole, in each of a runtime's decoders."""
+    """Each of a runtime's streaming decoders produces the same text as decoding all ids at once."""
     tokenizer.operation(Tokenizer.stream)
-    allowed = decoding(model, trims=vocabulary.trims or bool(tokenizer.limit(STREAM_TRIMS)))
+    allowed = decoded_text_options(
+        model, may_drop_space=vocabulary.trims or bool(tokenizer.limit(STREAM_TRIMS))
+    )
     for operation in tokenizer.operations(Tokenizer.stream):
         sources: list[Source] = [
-            sweeps.odd_ids(vocabulary),
-            sweeps.id_seams(vocabulary),
-            sweeps.id_neighbours(vocabulary),
+            sweeps.unusual_ids(vocabulary),
+            sweeps.boundary_id_lists(vocabulary),
+            sweeps.added_token_id_contexts(vocabulary),
         ]
         sources += [
             texts.id_lists(vocabulary),
-            texts.id_lists_with_names(vocabulary),
+            texts.id_lists_with_added_tokens(vocabulary),
             texts.any_id_lists(vocabulary),
         ]
         if check.effort.pick(False, not operation.traits["slow"], True):
-            sources.append(sweeps.whole_ids(vocabulary, False))
-        expected = _streamed(vocabulary, operation.traits["never_flushes"])
-        check.that("streaming", operation, expected, *sources, **allowed | {"relation": same_text})
+            sources.append(sweeps.valid_utf8_ids(vocabulary, False))
+        expected = _expected_streamed_text(vocabulary, operation.traits["never_flushes"])
+        check.that(
+            "streaming", operation, expected, *sources, **allowed | {"relation": same_text_ignoring_fffd}
+        )
 
 
 @cache
-def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int]], str | None]:
+def _expected_streamed_text(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int]], str | None]:
     def expected(ids: list[int]) -> str | None:
-        text = spelled(vocabulary)(ids)
-        # A decoder with no call for the end of the text must hold back what may be half a character.
+        text = expected_joined_tokens(vocabulary)(ids)
+        # A decoder with no final flush must hold back what could be an incomplete character.
         return None if never_flushes and text and text.endswith("\ufffd") else text
 
     return expected
@@ -149,65 +177,107 @@ def _streamed(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int
 
 @rule("roundtrip.long_runs", dict.fromkeys(["growth", "long ids", "long text"], "run"))
 def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Long and repetitive texts give the right ids, in about linear time. Up to a megabyte is encoded or
-    meets a documented refusal, and 8 times the input costs under 25 times the time.
+    """Long, repetitive texts give the right ids in roughly linear time. Up to a megabyte is either encoded or
+    rejected with a documented error, and 8 times the input takes less than 25 times as long.
     """
     encode, decode = (
         tokenizer.operation(Tokenizer.encode, adds=False),
         tokenizer.operation(Tokenizer.decode, skips=False),
     )
     clock = "perf_counter" if encode.traits["remote"] else "process_time"
-    timed = Pipeline(tokenizer).then(steps.slowdown, encode=encode.function, limit=MOST_SLOWDOWN, clock=clock)
-    # One of each class, and one that most vocabularies can spell only in bytes.
+    timed = Pipeline(tokenizer).then(steps.slowdown, encode=encode.function, limit=MAX_SLOWDOWN, clock=clock)
+    # One character of each class, and one that most vocabularies can encode only as bytes.
     runs = [Given([{"pattern": pattern, "times": 8000}]) for pattern in "a !語😀"]
-    linear = check.that("growth", timed, lambda _: MOST_SLOWDOWN, *runs, relation=below, stop_at_first=True)
+    linear = check.that(
+        "growth",
+        timed,
+        lambda _: MAX_SLOWDOWN,
+        *runs,
+        relation=is_below,
+        stop_at_first=True,
+        explain=explain_wrong_output(_describe_slowdown),
+    )
     if not linear:
-        check.note("Time grows faster than the input here, so the longest texts were not tried.")
+        check.note("Encoding time is not linear in the input, so the longest texts were not tried.")
     long_runs = sweeps.long_runs(check.effort if linear else Effort.QUICK)
 
-    def split_on_purpose(run: dict[str, Any]) -> bool:
+    def is_split_on_purpose(run: dict[str, Any]) -> bool:
         limit, length = tokenizer.limit(SPLITS), len(run["pattern"]) * run["times"]
-        unbroken = len({character.isspace() for character in run["pattern"]}) == 1
-        return bool(limit) and length > limit["run" if unbroken else "text"]
+        is_single_run = len({character.isspace() for character in run["pattern"]}) == 1
+        return bool(limit) and length > limit["run" if is_single_run else "text"]
 
-    def keeps_dummy_space(run: dict[str, Any], actual: Any, _: Any) -> bool:
+    def keeps_prefix_space(run: dict[str, Any], actual: Any, _: Any) -> bool:
         return vocabulary.dummy_space and actual == steps.fingerprint(" " + run["pattern"] * run["times"])
 
-    # Where the ids are not known, the text must at least come back.
+    # If the right ids are not known, the text must at least survive the round trip.
     oracle = optional_oracle(model)
-    by_ids = [run for run in long_runs.members() if oracle and not split_on_purpose(run)]
+    by_ids = [run for run in long_runs.members() if oracle and not is_split_on_purpose(run)]
     by_text = [run for run in long_runs.members() if run not in by_ids]
     pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)
     if oracle:
-        right_ids = _fingerprinted(ids_of(oracle), check.effort)
+        expected_ids_fingerprint = _expected_fingerprint(ids_of(oracle), check.effort)
         check.that(
             "long ids",
             pipeline,
-            lambda run: SPLIT if split_on_purpose(run) else right_ids(run),
+            lambda run: SPLIT_ON_PURPOSE if is_split_on_purpose(run) else expected_ids_fingerprint(run),
             replace(long_runs, members=by_ids.copy),
+            explain=explain_wrong_output(_describe_long_ids),
             stop_at_first=True,
         )
     if tokenizer.limit(SPLITS) or not oracle:
         check.that(
             "long text",
             pipeline.using(decode=decode.function),
-            _fingerprinted(restored(model), check.effort),
+            _expected_fingerprint(expected_roundtrip(model), check.effort),
             replace(long_runs, members=by_text.copy),
-            allows=keeps_dummy_space,
+            explain=explain_wrong_output(_describe_long_text),
+            allows=keeps_prefix_space,
             stop_at_first=True,
         )
 
 
+def _describe_slowdown(failure: Failure) -> str:
+    return (
+        f"Encoding time is not linear on a long run of {failure.input['pattern']!r}. Text that is 8 times "
+        f"longer takes {failure.actual:.0f} times as long, and the limit is {MAX_SLOWDOWN}."
+    )
+
+
+def _describe_long_ids(failure: Failure) -> str:
+    return (
+        f"{_describe_run(failure.input)} is encoded to different ids than the model's tokenizer file gives. "
+        f"{_describe_lengths(failure, 'tokens')}"
+    )
+
+
+def _describe_long_text(failure: Failure) -> str:
+    return (
+        f"{_describe_run(failure.input)} is changed by encoding and decoding it. "
+        f"{_describe_lengths(failure, 'characters')}"
+    )
+
+
+def _describe_run(run: dict[str, Any]) -> str:
+    return f"The text {run['pattern']!r} repeated {run['times']:,} times"
+
+
+def _describe_lengths(failure: Failure, unit: str) -> str:
+    expected, actual = failure.expected["length"], failure.actual["length"]
+    if expected == actual:
+        return f"The number of {unit} is correct, but some of them differ."
+    return f"Expected {expected:,} {unit}, got {actual:,}."
+
+
 @cache
-def _fingerprinted(expected: Callable[[str], Any], effort: Effort) -> Callable[[dict[str, Any]], Any]:
+def _expected_fingerprint(expected: Callable[[str], Any], effort: Effort) -> Callable[[dict[str, Any]], Any]:
     def fingerprint(text: str) -> Any:
         value = expected(text)
         return value if isinstance(value, NotJudged) else steps.fingerprint(value)
 
     @cache
-    def of(pattern: str, times: int) -> Any:
-        return disk_cached(effort, expected, ["run", pattern, times], lambda: [fingerprint(pattern * times)])[
-            0
-        ]
+    def cached_fingerprint(pattern: str, times: int) -> Any:
+        key = ["run", pattern, times]
+        [value] = disk_cached(effort, expected, key, lambda: [fingerprint(pattern * times)])
+        return value
 
-    return lambda run: of(run["pattern"], run["times"])
+    return lambda run: cached_fingerprint(run["pattern"], run["times"])

@@ -1,4 +1,4 @@
-"""Special tokens: their ids, their stability in text, BOS and EOS, and stopping."""
+"""Special tokens: their ids, how they are parsed in text, BOS and EOS, and stop tokens."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -19,7 +19,6 @@ from llm_conformance.harness.api import (
     Pipeline,
     Sweep,
     cut,
-    plain_summary,
     rule,
 )
 from llm_conformance.suites.shared import steps
@@ -29,140 +28,185 @@ from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
     DISPUTED_TOKEN,
     declared_frame,
+    expected_text,
+    has_one_correct_encoding,
     optional_oracle,
-    settled,
-    text_of,
 )
-from llm_conformance.suites.tokenizer.allowances import decoding
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
+from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
 
-OTHER_MODEL = NotJudged("token-of-another-model", "a stored input names a token of another model")
+TOKEN_OF_ANOTHER_MODEL = NotJudged(
+    "token-of-another-model", "the stored input refers to a token of another model"
+)
+
+
+def _describe_wrong_id(failure: Failure) -> str:
+    start = f"The special token {failure.input} has id {failure.expected} in the model's files"
+    if failure.actual is None:
+        return f"{start}, but this runtime has no id for it."
+    return f"{start}, but id {failure.actual} in this runtime."
 
 
 @rule("special.ids", {"named tokens": "text"})
 def test_ids(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
-    """Each named control token has the id that the model's tokenizer file gives it."""
+    """Each named special token has the id that the model's tokenizer file gives it."""
     check.that(
         "named tokens",
         tokenizer.operation(Tokenizer.special_id),
-        lambda name: vocabulary.controls.get(name, OTHER_MODEL),
+        lambda name: vocabulary.controls.get(name, TOKEN_OF_ANOTHER_MODEL),
         Given(list(vocabulary.controls)),
-        explain=lambda f: (
-            f"{f.input} is {f.expected} in the model's files, and {f.actual} in this runtime. "
-            "The model will be given a token that it was not trained on."
-        ),
+        explain=explain_wrong_output(_describe_wrong_id),
     )
 
 
 @rule("special.stable", {"parsing on": "text", "parsing off": "text"})
 def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """A special token is one id in any context, and plain text with parsing off."""
+    """A special token's text encodes to its single id in any context, and to ordinary tokens when special
+    token parsing is off.
+    """
     controls, oracle = list(vocabulary.controls.values()), optional_oracle(model)
 
-    def specials_in(text: str) -> Any:
-        if not settled(vocabulary, text, True):
+    def expected_special_ids(text: str) -> Any:
+        if not has_one_correct_encoding(vocabulary, text, True):
             return DISPUTED_TOKEN
-        # The oracle knows the flags, such as single_word, by which a file limits where a token matches.
+        # The oracle applies flags such as single_word, which restrict where a token matches.
         ids = oracle and oracle.encode(text)
-        return steps.keep(
+        return steps.keep_only_ids(
             ids or [vocabulary.ids[token.text] for token in vocabulary.added_in(text)], controls
         )
 
-    sources = [sweeps.neighbours(vocabulary), texts.texts_with_names(vocabulary)]
-    for operation in (
-        tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False) if controls else []
-    ):
-        pipeline = operation.then(steps.keep, among=controls)
+    def explain_with_parsing(state: str) -> Callable[[Failure], str]:
+        return explain_wrong_output(
+            lambda failure: (
+                f"With special token parsing {state}, {failure.input!r} is encoded with the wrong special "
+                f"tokens. Expected {list_tokens(vocabulary, failure.expected)}, "
+                f"got {list_tokens(vocabulary, failure.actual)}."
+            )
+        )
+
+    sources = [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)]
+    if not controls:
+        return
+    for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
+        pipeline = operation.then(steps.keep_only_ids, among=controls)
         if operation.traits["parses"]:
-            check.that("parsing on", pipeline, specials_in, *sources)
+            check.that(
+                "parsing on", pipeline, expected_special_ids, *sources, explain=explain_with_parsing("on")
+            )
         else:
-            # In a few vocabularies the pieces of a token's name merge into the token itself.
-            check.that("parsing off", pipeline, lambda text: _unparsed(oracle, text, controls), *sources)
+            check.that(
+                "parsing off",
+                pipeline,
+                lambda text: _special_ids_without_parsing(oracle, text, controls),
+                *sources,
+                explain=explain_with_parsing("off"),
+            )
 
 
-def _unparsed(oracle: Oracle | None, text: str, controls: list[int]) -> list[int]:
-    return steps.keep((oracle and oracle.encode(text, parse=False)) or [], controls)
+def _special_ids_without_parsing(oracle: Oracle | None, text: str, controls: list[int]) -> list[int]:
+    """Usually none, but in a few vocabularies the merges turn a special token's text into that token."""
+    return steps.keep_only_ids((oracle and oracle.encode(text, parse=False)) or [], controls)
 
 
 @rule("special.stable", {"skipping": "ids"})
 def test_skipping(
     tokenizer: Loaded, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """Skipping removes the special tokens and nothing else."""
+    """Decoding with special tokens skipped removes those tokens and nothing else."""
     operations = tokenizer.operations(Tokenizer.decode, skips=True)
     operations = [operation for operation in operations if not operation.traits["ends_at_eos"]] or operations
-    encoded = [ids for text in texts.near_misses(vocabulary) if (ids := oracle.encode(text))]
+    encoded = [ids for text in texts.special_token_lookalikes(vocabulary) if (ids := oracle.encode(text))]
     lookalikes = Sweep(lambda: encoded, shrinker=cut)
-    sources = [sweeps.id_neighbours(vocabulary), texts.id_lists_with_names(vocabulary), lookalikes]
-    allowed = decoding(model, trims=vocabulary.trims)
-    check.that("skipping", operations, text_of(oracle, skip=True), *sources, **allowed)
+    sources = [
+        sweeps.added_token_id_contexts(vocabulary),
+        texts.id_lists_with_added_tokens(vocabulary),
+        lookalikes,
+    ]
+    allowed = decoded_text_options(model, may_drop_space=vocabulary.trims)
+    check.that("skipping", operations, expected_text(oracle, skip=True), *sources, **allowed)
 
 
 @rule("special.bos", {"raw text": "text"})
 def test_bos(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """Each text gets BOS and EOS exactly once, as the files declare or the caller asks."""
+    """Each text gets BOS and EOS exactly once, as the model's files declare or the caller requests."""
     sources = [
         Sweep(lambda: ["", "a", " ", "\n"]),
         texts.texts(vocabulary, 200),
-        texts.texts_with_names(vocabulary),
+        texts.texts_with_added_tokens(vocabulary),
     ]
     for operation in tokenizer.operations(Tokenizer.encode):
         if operation.traits["adds"]:
-            bare = tokenizer.operation(Tokenizer.encode, adds=False, parses=operation.traits["parses"])
+            without_bos_eos = tokenizer.operation(
+                Tokenizer.encode, adds=False, parses=operation.traits["parses"]
+            )
             before, after = (
                 declared_frame(model)
                 if operation.traits["adds"] == "declared"
-                else _asked_for(operation, model)
+                else _requested_bos_eos(operation, model)
             )
-            check.that("raw text", operation, bare.then(steps.surround, before=before, after=after), *sources)
+            check.that(
+                "raw text",
+                operation,
+                without_bos_eos.then(steps.add_bos_eos, before=before, after=after),
+                *sources,
+            )
 
 
-def _asked_for(operation: Pipeline, model: Model) -> tuple[list[int], list[int]]:
-    """The frame of a call that asks for BOS or EOS. Where the files name several, the runtime may pick."""
-    used, sides = operation("a"), []
-    for role in ("bos", "eos"):
-        ids = declared_ids(model, role) if operation.traits["adds"] in (role, "both") else []
-        if operation.traits["adds"] in (role, "both") and not ids:
-            raise Unsupported(f"the model has no {role.upper()} token to ask for")
-        sides.append(([id for id in ids if isinstance(used, list) and id in used] or ids)[:1])
-    return sides[0], sides[1]
+def _requested_bos_eos(operation: Pipeline, model: Model) -> tuple[list[int], list[int]]:
+    """The ids that a call adds when asked for BOS or EOS. If the files name several, any one is valid."""
+    encoded = operation("a")
+
+    def requested(role: str) -> list[int]:
+        if operation.traits["adds"] not in (role, "both"):
+            return []
+        if not (declared := declared_ids(model, role)):
+            raise Unsupported(f"the model has no {role.upper()} token to add")
+        used = [id for id in declared if isinstance(encoded, list) and id in encoded]
+        return (used or declared)[:1]
+
+    return requested("bos"), requested("eos")
 
 
 @rule("special.bos", {"chat": "messages"})
 def test_chat_bos(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
-    """On the runtime's own chat path, a prompt begins with the template's one BOS, and never with two."""
+    """When the runtime applies the chat template, the prompt begins with the template's single BOS, and never
+    with two.
+    """
     operations, render = chat_operations(tokenizer, Tokenizer.chat, files, model), renderer(files, model)
     name = model.token("bos") or ""
-    opening = str(render(EXCHANGE[:1]))
-    if name not in vocabulary.ids or opening.startswith(name * 2):
+    first_prompt = str(render(EXCHANGE[:1]))
+    if name not in vocabulary.ids or first_prompt.startswith(name * 2):
         return
-    counts = [1] if opening.startswith(name) else [0, 1]
+    counts = [1] if first_prompt.startswith(name) else [0, 1]
     check.that(
         "chat",
         [operation.then(steps.count_leading, id=vocabulary.ids[name]) for operation in operations],
         lambda messages: counts if isinstance(render(messages), str) else NOT_RENDERED,
         sweeps.plain_chats(),
         relation=one_of,
-        explain=lambda f: f"The chat prompt should begin with one {name}, and begins with {f.actual}.",
+        explain=explain_wrong_output(
+            lambda failure: f"The chat prompt begins with {failure.actual} {name} tokens instead of one."
+        ),
     )
 
 
 @rule("special.stop", {"end of turn": "id"})
 def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """The token that ends an assistant's turn is among those on which the runtime stops."""
+    """The runtime stops generating on the token that ends an assistant turn."""
     stops_on, end = tokenizer.operation(Tokenizer.stops_on), turn_end(files, model, vocabulary)
     if end not in _stop_ids(model) and stops_on(end) is False:
-        raise Unsupported("the model's own config does not stop on the end of a turn; see the files runtime")
+        raise Unsupported("the model's own config does not stop at the end of a turn; see the file checks")
     check.that(
         "end of turn",
         stops_on,
-        lambda id: id == end or OTHER_MODEL,
+        lambda id: id == end or TOKEN_OF_ANOTHER_MODEL,
         Given([end]),
-        explain=_on_a_wrong_answer(
+        explain=explain_wrong_output(
             lambda _: (
-                f"Assistant turns end with {vocabulary.show(end)} ({end}), and the model's files stop on it, "
-                "but this runtime does not. The model will run on past its answer."
+                f"The runtime does not stop on {vocabulary.show(end)} ({end}), which ends assistant turns. "
+                "The model will keep generating after its answer."
             )
         ),
     )
@@ -175,17 +219,20 @@ def test_declared_stops(tokenizer: Loaded, model: Model, vocabulary: Vocabulary,
     check.that(
         "declared stops",
         tokenizer.operations(Tokenizer.stops_on, reads_config=True),
-        lambda id: id in declared or OTHER_MODEL,
+        lambda id: id in declared or TOKEN_OF_ANOTHER_MODEL,
         Given(declared),
-        explain=_on_a_wrong_answer(
-            lambda id: f"The model's config stops on {vocabulary.show(id)} ({id}), but this runtime does not."
+        explain=explain_wrong_output(
+            lambda failure: (
+                f"The runtime does not stop on {vocabulary.show(failure.input)} ({failure.input}), "
+                "although the model's config lists it in eos_token_id."
+            )
         ),
     )
 
 
 @rule("special.stop", {"ordinary text": "id"})
-def test_goes_on(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """It does not stop on a word."""
+def test_no_stop_on_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+    """A runtime does not stop on an ordinary word."""
     words = (
         id for id, text in vocabulary.words.items() if text.isascii() and text.isalpha() and len(text) > 2
     )
@@ -196,12 +243,13 @@ def test_goes_on(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check:
                 operation,
                 lambda _: False,
                 word,
-                explain=_on_a_wrong_answer(lambda id: f"Generation stops on {vocabulary.show(id)!r} ({id})."),
+                explain=explain_wrong_output(
+                    lambda failure: (
+                        f"The runtime stops on the ordinary word {vocabulary.show(failure.input)!r} "
+                        f"({failure.input})."
+                    )
+                ),
             )
-
-
-def _on_a_wrong_answer(say: Callable[[int], str]) -> Callable[[Failure], str]:
-    return lambda failure: plain_summary(failure) if failure.raised else say(failure.input)
 
 
 def _stop_ids(model: Model) -> list[int]:

@@ -1,4 +1,4 @@
-"""A small byte-level model for the fake tokenizer."""
+"""A small byte-level tokenizer and model folder for the fake runtimes."""
 
 import json
 import string
@@ -13,6 +13,7 @@ TEMPLATE = (
 
 
 def write_model(folder, *planted, **tokenizer_config):
+    """`planted` names the faults that a fake runtime should show on this model."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -25,6 +26,6 @@ def write_model(folder, *planted, **tokenizer_config):
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"model_type": "fake", "vocab_size": 364, "eos_token_id": [1, 3], "planted": planted}
     (folder / "config.json").write_text(json.dumps(config))
-    named = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(named | tokenizer_config))
+    defaults = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | tokenizer_config))
     return folder

@@ -1,4 +1,4 @@
-"""A healthy tokenizer, with the faults that the model's config.json lists under "planted"."""
+"""A correct tokenizer adapter, except for the faults that the model's config.json lists under "planted"."""
 
 import ctypes
 import json
@@ -33,9 +33,9 @@ def load(folder, reloaded):
 
     config = json.loads((folder / "config.json").read_text())
     faults = config["planted"]
-    if taken := os.environ.get("FAKE_TAKES"):  # a folder, in whose place a file then stands
-        shutil.rmtree(taken)
-        Path(taken).touch()
+    if folder_to_replace := os.environ.get("FAKE_TAKES"):  # a folder that the load replaces with a file
+        shutil.rmtree(folder_to_replace)
+        Path(folder_to_replace).touch()
     if "FAKE_LOADS" in os.environ:
         with open(os.environ["FAKE_LOADS"], "a") as log:  # noqa: PTH123
             print("reloaded" if reloaded else "plain", file=log)
@@ -45,7 +45,7 @@ def load(folder, reloaded):
     return SimpleNamespace(inner=inner, faults=faults, reloaded=reloaded, id=inner.token_to_id)
 
 
-def misbehave(faults, text):
+def trigger_planted_faults(faults, text):
     if "prints" in faults:
         print('{"not": "a reply"}', flush=True)
         os.write(1, b"\xff\n")
@@ -83,7 +83,7 @@ def misbehave(faults, text):
 
 @operation(roles.Tokenizer.encode, parses=True, default=True)
 def encode(fake, text):
-    misbehave(fake.faults, text)
+    trigger_planted_faults(fake.faults, text)
     if "folds a rare letter" in fake.faults:
         text = text.replace("\u01fb", "A")
     if "strips around special" in fake.faults:
@@ -107,8 +107,9 @@ def encode_unparsed(fake, text):
 
 @operation(roles.Tokenizer.encode, parses=True, adds="declared")
 def encode_with_bos(fake, text):
-    skipped = "no bos on empty text" in fake.faults and not text
-    return [fake.id("<|bos|>")] * (not skipped) + encode(fake, text)
+    if "no bos on empty text" in fake.faults and not text:
+        return encode(fake, text)
+    return [fake.id("<|bos|>"), *encode(fake, text)]
 
 
 @operation(roles.Tokenizer.encode_batch)
@@ -150,7 +151,9 @@ def stream(fake, ids):
 
 @operation(roles.Tokenizer.special_id)
 def special_id(fake, name):
-    return fake.id(name) + ("second id" in fake.faults and name == "<|end|>")
+    if "second id" in fake.faults and name == "<|end|>":
+        return fake.id(name) + 1
+    return fake.id(name)
 
 
 @operation(roles.Tokenizer.pad_id, reads_config=True)
@@ -168,7 +171,7 @@ def pad_id(fake, _):
 def stops_on(fake, id):
     ignored = {"runs past the turn": "<|end|>", "stops on one id": "<|eos|>"}
     stops = {fake.id("<|end|>"), fake.id("<|eos|>")} - {
-        fake.id(ignored.get(each, "")) for each in fake.faults
+        fake.id(ignored.get(fault, "")) for fault in fake.faults
     }
     return id in stops or "stops on all" in fake.faults
 
@@ -180,4 +183,5 @@ def chat(fake, messages):
     if "forgets old turns" in fake.faults:
         messages = messages[-1:]
     turns = "".join(f"<|turn|>{message['role']}\n{message['content']}<|end|>" for message in messages)
-    return encode(fake, "<|bos|>" * (1 + ("two bos in chat" in fake.faults)) + turns + "<|turn|>assistant\n")
+    bos = "<|bos|><|bos|>" if "two bos in chat" in fake.faults else "<|bos|>"
+    return encode(fake, bos + turns + "<|turn|>assistant\n")

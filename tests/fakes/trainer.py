@@ -1,4 +1,4 @@
-"""transformers' tokenizer as trainers and agents call it, with the faults that config.json has planted."""
+"""transformers' tokenizer as training code calls it, plus the faults under "planted" in config.json."""
 
 import json
 
@@ -56,7 +56,7 @@ def collated(tokenizer, batch, pad):
 def offsets(tokenizer, text):
     rows = training.offset_mapping(tokenizer, text)
     if "counts bytes" in tokenizer.faults:
-        return [[id, *(len(text[:at].encode()) for at in span)] for id, *span in rows]
+        return [[id, *(len(text[:index].encode()) for index in span)] for id, *span in rows]
     return rows
 
 
@@ -81,7 +81,9 @@ def mask(tokenizer, messages, template=None):
     out = training.assistant_mask(tokenizer, messages, template)
     if "misses the end" in tokenizer.faults:
         return out | {
-            "mask": [on and then for on, then in zip(out["mask"], [*out["mask"][1:], 0], strict=True)]
+            "mask": [
+                flag and next_flag for flag, next_flag in zip(out["mask"], [*out["mask"][1:], 0], strict=True)
+            ]
         }
     return out
 
@@ -96,16 +98,18 @@ def truncated(tokenizer, chat, template=None):
 @operation(roles.Tokenizer.mask, own_format=True)
 def loss_mask(tokenizer, messages, template=None):
     ids, mask = [], []
-    for at, message in enumerate(messages):
+    for index, message in enumerate(messages):
         turn = real.encode(tokenizer, message["content"] + tokenizer.eos_token)
-        trained = message["role"] == "assistant" or ("trains on later users" in tokenizer.faults and at > 1)
+        trained = message["role"] == "assistant" or (
+            "trains on later users" in tokenizer.faults and index > 1
+        )
         ids, mask = ids + turn, mask + [int(trained)] * len(turn)
     return {"ids": ids, "mask": mask}
 
 
 @operation(roles.Tokenizer.chat, own_format=True)
 def own_format(tokenizer, messages):
-    """Llama 3's."""
+    """Llama 3's chat format."""
     body = "<|begin_of_text|>{}" if "begins each message" in tokenizer.faults else "{}"
     turn = "<|start_header_id|>{role}<|end_header_id|>\n\n" + body.format("{content}") + "<|eot_id|>"
-    return real.encode(tokenizer, "".join(turn.format(**each) for each in messages))
+    return real.encode(tokenizer, "".join(turn.format(**message) for message in messages))

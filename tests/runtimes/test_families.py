@@ -1,4 +1,4 @@
-"""Each format of tokenizer is an oracle and becomes a GGUF. Families' faults are told from their quirks."""
+"""Each tokenizer format works as an oracle and converts to GGUF. Family quirks are not reported."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from support import judge, session, shared
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
 from llm_conformance.fixtures.errors import Unsupported
-from llm_conformance.fixtures.families import PROBE, TOKENIZERS
+from llm_conformance.fixtures.families import CONVERTER_PROBE_TEXT, TOKENIZERS
 from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, write_ranks
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
@@ -30,7 +30,7 @@ def search():
         yield running
 
 
-def published(search, name):
+def published_model(search, name):
     return search.model(str(shared(f"models/{name}")))
 
 
@@ -49,50 +49,53 @@ def folder_with(tmp_path, file):
         (GPT_OSS, "tokenizers", "gpt-4o"),
     ],
 )
-def test_the_oracle_gives_the_ids_whose_hash_upstream_lists(search, name, library, pre):
-    model = published(search, name)
+def test_oracle_ids_match_the_hash_in_llama_cpps_converter(search, name, library, pre):
+    model = published_model(search, name)
     assert (oracle_of(model).library.name, pre_tokenizer_name(model)) == (library, pre)
 
 
-def test_llama_4s_rank_file_is_what_metas_tokenizer_makes_of_it(tmp_path):
-    from llama_models.llama4.tokenizer import Tokenizer as Metas
+def test_llama_4_rank_file_encodes_like_metas_tokenizer(tmp_path):
+    from llama_models.llama4.tokenizer import Tokenizer as MetaTokenizer
 
-    model, text = folder_with(tmp_path, TOKENIZERS["llama4"].file), f"<|header_start|>{PROBE}<|eot|>"
+    model, text = (
+        folder_with(tmp_path, TOKENIZERS["llama4"].file),
+        f"<|header_start|>{CONVERTER_PROBE_TEXT}<|eot|>",
+    )
     oracle, expected = (
         oracle_of(model),
-        Metas.get_instance().encode(text, bos=False, eos=False, allowed_special="all"),
+        MetaTokenizer.get_instance().encode(text, bos=False, eos=False, allowed_special="all"),
     )
-    assert oracle.encode(text) == oracle.apart_from(str(oracle.library)).encode(text) == expected
+    assert oracle.encode(text) == oracle.independent_of(str(oracle.library)).encode(text) == expected
     assert pre_tokenizer_name(model) == "llama4"
     with session() as quick:
         assert judge(quick, tmp_path, "llama-models", "special.ids").status == "pass"
 
 
-def test_a_rank_file_of_no_known_family_settles_no_ids_and_is_still_judged(search, tmp_path):
+def test_unknown_rank_file_has_no_oracle_but_is_still_round_tripped(search, tmp_path):
     ranks = {piece: rank for piece, rank in read_ranks(META_RANKS.path).items() if rank < 2000}
     write_ranks(tmp_path / "own.tiktoken", ranks | {b"\xff\xfe": 2000})
-    with pytest.raises(Unsupported, match="does not say how text is split"):
+    with pytest.raises(Unsupported, match="contains no pre-tokenizer pattern"):
         oracle_of(resolve(str(tmp_path)))
     result = judge(search, tmp_path, "tiktoken", "roundtrip.text")
     assert result.status == "pass"
     assert any("pattern is not known" in note for note in result.notes)
 
 
-def test_sentencepieces_types_of_piece_are_kept(tmp_path):
+def test_sentencepiece_piece_types_decide_which_tokens_are_special(tmp_path):
     vocabulary = vocabulary_of(folder_with(tmp_path, MISTRAL_V3))
     specials = [vocabulary.added[vocabulary.ids[text]].special for text in ("[INST]", "[REFERENCE_DOC_0]")]
     assert specials == [True, False]
 
 
-def test_a_class_without_a_known_fault_does_not_make_its_entry_stale(tmp_path):
-    """For this model type, AutoTokenizer passes over the LlamaTokenizer that the files name."""
+def test_ledger_entry_for_an_ignored_tokenizer_class_is_not_stale(tmp_path):
+    """For this model type, AutoTokenizer ignores the LlamaTokenizer that the files name."""
     only_sentencepiece(tmp_path / "model", "mistral")
     with session() as quick:
         assert judge(quick, tmp_path / "model", "transformers", "agreement.encode").status == "pass"
 
 
 def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
-    model, text = published(search, GEMMA), "def f():\n    return  12345 \t猫"
+    model, text = published_model(search, GEMMA), "def f():\n    return  12345 \t猫"
     assert vocabulary_of(model).words[138] == "  "
     assert judge(search, model.name, "llama.cpp", "agreement.decode").status == "pass"
     encode = search.runtime("llama.cpp").open(model, Tokenizer).operation(Tokenizer.encode)
@@ -100,7 +103,7 @@ def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
 
 
 @pytest.mark.parametrize(
-    ("name", "runtime", "property", "is_it"),
+    ("name", "runtime", "property", "is_expected_finding"),
     [
         (QWEN3, "llama.cpp", "agreement.encode", lambda f: (f.expected, f.actual) == ([1953], [64, 53839])),
         (DEEPSEEK, "llama.cpp", "agreement.encode", lambda f: "~" in f.input),
@@ -109,22 +112,22 @@ def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
         (DEEPSEEK, "files", "special.bos", lambda f: "add_bos_token" in f.summary),
     ],
 )
-def test_the_search_finds_a_familys_fault(search, name, runtime, property, is_it):
-    result = judge(search, published(search, name).name, runtime, property)
+def test_the_search_finds_a_family_specific_fault(search, name, runtime, property, is_expected_finding):
+    result = judge(search, published_model(search, name).name, runtime, property)
     assert result.status == "fail", result.reason
-    assert any(map(is_it, result.findings)), result.findings
+    assert any(map(is_expected_finding, result.findings)), result.findings
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "tiktoken"])
-def test_tekken_is_judged(search, runtime):
-    result = judge(search, published(search, NEMO).name, runtime, "special.stable")
+def test_tekken_tokenizer_is_checked(search, runtime):
+    result = judge(search, published_model(search, NEMO).name, runtime, "special.stable")
     assert result.status == "pass", (result.reason, result.findings)
 
 
-def test_a_tokenizer_json_that_departs_from_tekken_is_found(search, tmp_path):
+def test_tokenizer_json_that_disagrees_with_tekken_json_is_reported(search, tmp_path):
     from llm_conformance.fixtures.assembled import tokenizer_json
 
-    model = published(search, NEMO)
+    model = published_model(search, NEMO)
     content = json.loads(tokenizer_json(model).path.read_bytes())
     content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = TOKENIZERS["llama3"].pattern
     (tmp_path / "tokenizer.json").write_text(json.dumps(content))
@@ -134,7 +137,7 @@ def test_a_tokenizer_json_that_departs_from_tekken_is_found(search, tmp_path):
 
 
 @pytest.mark.parametrize("runtime", ["files", "transformers", "llama.cpp"])
-def test_a_template_that_takes_only_parts_is_given_parts(search, model, runtime):
+def test_template_that_requires_content_parts_receives_them(search, model, runtime):
     model.template("{{ m.content }}", "{{ m.content[0]['text'] + '' }}")
     model.set("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     result = judge(search, model.path, runtime, "chat.prefix")
@@ -142,27 +145,27 @@ def test_a_template_that_takes_only_parts_is_given_parts(search, model, runtime)
 
 
 @pytest.mark.parametrize("runtime", ["llama.cpp", "mlx-lm"])
-def test_a_runtime_is_held_to_its_own_setting_of_thinking(search, model, runtime):
+def test_a_runtime_may_set_enable_thinking_itself(search, model, runtime):
     switch = "{% if enable_thinking is defined %}{{ 'Think' if enable_thinking else 'Answer' }}: {% endif %}"
     model.template("<|turn|>assistant\n", "<|turn|>assistant\n" + switch)
     result = judge(search, model.path, runtime, "chat.agrees")
     assert result.status == "pass", (result.reason, result.findings)
 
 
-def test_a_tool_calls_own_end_must_stop(search, model):
+def test_token_that_ends_a_tool_call_must_be_a_stop_token(search, model):
     call = "{{ m.tool_calls[0].function.arguments | tojson }}<|image|>"
     model.template("<|stop|>", "{% if m.tool_calls %}" + call + "{% else %}<|stop|>{% endif %}")
     [finding] = judge(search, model.path, "files", "special.stop").findings
     assert "calls a tool ends with <|image|>" in finding.summary
 
 
-@pytest.mark.parametrize("spare", ["</think>", "<|tool|>"])
-def test_no_token_of_the_template_is_proposed_as_the_pad(search, model, spare):
+@pytest.mark.parametrize("spare_token", ["</think>", "<|tool|>"])
+def test_a_token_used_by_the_template_is_never_suggested_as_the_pad(search, model, spare_token):
     def leave_one_spare(content):
         tokens = content["added_tokens"]
         for token in tokens[4:]:
             token["special"] = False
-        tokens[-1].update(content=spare, special=True)
+        tokens[-1].update(content=spare_token, special=True)
 
     model.edit("tokenizer.json", leave_one_spare)
     model.template("{{ m.content }}", "{{ '<|' + 'tool' + '|>' if m.role == 'x' }}{{ m.content }}")
@@ -172,7 +175,7 @@ def test_no_token_of_the_template_is_proposed_as_the_pad(search, model, spare):
 
 
 @pytest.mark.parametrize("model_type", ["granite", "llama"])
-def test_the_scripted_model_gets_the_tokenizer_class_that_its_model_gets(model, model_type):
+def test_scripted_model_loads_with_the_original_models_tokenizer_class(model, model_type):
     """Otherwise a server would show a fault of GPT2Tokenizer that it does not have on Granite or OLMo 2."""
     auto = pytest.importorskip("transformers").AutoTokenizer
     model.set("config.json", model_type=model_type)
@@ -181,7 +184,7 @@ def test_the_scripted_model_gets_the_tokenizer_class_that_its_model_gets(model, 
     assert type(auto.from_pretrained(scripted.path)) is type(auto.from_pretrained(model.path))
 
 
-def test_a_stray_byte_may_void_its_run_of_bytes_and_no_more_without_a_tokenizer_json(tmp_path):
+def test_without_tokenizer_json_an_invalid_byte_may_only_erase_its_own_byte_run(tmp_path):
     only_sentencepiece(tmp_path / "model", "mistral")
     (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 2}')
     answers = answers_of(resolve(str(tmp_path / "model")))

@@ -1,4 +1,4 @@
-"""A listed fault of a runtime's `encode` explains the same symptom in its other calls, and nothing else."""
+"""A known fault of a runtime's `encode` explains the same symptom in its other calls, and nothing else."""
 
 import json
 
@@ -13,7 +13,7 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.ledger import Listed, read_ledger
 from llm_conformance.harness.ledger.signatures import signatures
 
-# In a chat, this trigger is half in a message and half in the template.
+# In a chat, this trigger spans the end of a message and the template's text after it.
 FAULT = "misses special after newline"
 ENTRY = """
 [[known]]
@@ -34,12 +34,12 @@ def chat_findings(tmp_path, *faults, ledger=ENTRY):
         return judge(fake, write_model(tmp_path / "model", *faults), "fake", "chat.agrees").findings
 
 
-def test_it_explains_a_chats_ids(tmp_path):
+def test_known_encode_fault_explains_wrong_chat_ids(tmp_path):
     assert [finding.known["id"] for finding in chat_findings(tmp_path, FAULT)] == ["misses-special"]
 
 
 @pytest.mark.parametrize("other", ["drops system", "forgets old turns"])
-def test_a_fault_of_the_chat_itself_still_fails(tmp_path, other):
+def test_a_separate_chat_fault_is_still_reported(tmp_path, other):
     assert {finding.status for finding in chat_findings(tmp_path, FAULT, other)} >= {"fail"}
 
 
@@ -49,7 +49,7 @@ def test_an_entry_for_another_fault_or_another_call_explains_nothing(tmp_path, l
 
 
 @pytest.mark.parametrize(("faults", "explained"), [([FAULT], True), ([], False)])
-def test_it_explains_only_the_count_of_tokens_that_encode_gives(tmp_path, faults, explained):
+def test_known_encode_fault_explains_only_the_token_count_that_encode_gives(tmp_path, faults, explained):
     (tmp_path / "known.toml").write_text(ENTRY)
     prompt = "<|turn|>user\nOne\n<|end|>"
     with session("tokenizer") as fake:
@@ -58,8 +58,10 @@ def test_it_explains_only_the_count_of_tokens_that_encode_gives(tmp_path, faults
         [entry] = listed.reading("prompt's length")
         right, wrong = (len(oracle_of(model).encode(prompt, parse)) for parse in (True, False))
         expected = {"lengths": [right], "prompts": [prompt]}
-        taken = [count for count in range(100) if entry.signature.matches({"turns": []}, expected, count)]
-    assert taken == ([wrong] if explained else [])
+        matched_counts = [
+            count for count in range(100) if entry.signature.matches({"turns": []}, expected, count)
+        ]
+    assert matched_counts == ([wrong] if explained else [])
 
 
 def test_transformers_legacy_flag_explains_the_space_after_a_templates_own_token(tmp_path):
@@ -76,7 +78,7 @@ def test_transformers_legacy_flag_explains_the_space_after_a_templates_own_token
     assert "transformers-follows-legacy-flag" in [finding.known["id"] for finding in result.findings]
 
 
-def test_a_sentencepiece_file_that_is_not_legacy_loses_its_leading_space_in_any_class(tmp_path):
+def test_non_legacy_sentencepiece_fault_also_explains_long_runs(tmp_path):
     """As in Mistral 7B. The long runs are explained by the entry of agreement.encode."""
     only_sentencepiece(tmp_path / "model", "mistral")
     file = tmp_path / "model/tokenizer_config.json"
@@ -86,7 +88,7 @@ def test_a_sentencepiece_file_that_is_not_legacy_loses_its_leading_space_in_any_
     assert result.status == "known", result.findings
 
 
-def test_the_model_types_whose_tokenizer_class_is_ignored_are_those_of_transformers():
+def test_list_of_ignored_tokenizer_classes_matches_transformers():
     auto = pytest.importorskip("transformers.models.auto.tokenization_auto")
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
@@ -95,8 +97,8 @@ def test_the_model_types_whose_tokenizer_class_is_ignored_are_those_of_transform
     assert ignored & CAUSAL.keys() <= TOKENIZER_CLASS_IGNORED <= ignored
 
 
-def test_tokens_that_different_stop_strings_held_back_are_one_fault(tmp_path):
-    """Which words a script has depends on the vocabulary. Here each ends in the start of a stop string."""
+def test_tokens_held_back_for_different_stop_strings_are_one_fault(tmp_path):
+    """The scripted words depend on the vocabulary. Here, each ends with the start of a stop string."""
     only_sentencepiece(tmp_path / "model", "mistral")
     with session() as quick:
         model = quick.model(str(tmp_path / "model"))
@@ -108,8 +110,10 @@ def test_tokens_that_different_stop_strings_held_back_are_one_fault(tmp_path):
     assert not signature.matches(script, right, ["", "length"])
 
 
-def test_a_chat_that_holds_the_space_mark_is_explained_too():
-    """Its text cannot be recovered from the ids. llama.cpp has a listed fault on every Phi-3 prompt."""
+def test_known_encode_fault_explains_a_chat_containing_u2581():
+    """Its text cannot be recovered from the ids. llama.cpp has a known fault on every Phi-3 prompt."""
     with session() as real:
         result = judge(real, "phi3", "llama.cpp", "chat.agrees")
-    assert [each.known and each.known["id"] for each in result.findings] == ["llama-cpp-ignores-rstrip"]
+    assert [finding.known and finding.known["id"] for finding in result.findings] == [
+        "llama-cpp-ignores-rstrip"
+    ]

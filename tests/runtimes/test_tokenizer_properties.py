@@ -1,4 +1,4 @@
-"""Each tokenizer property passes on a healthy adapter, and fails on adapters that are broken for it."""
+"""Each tokenizer property passes on a correct adapter, and fails on one with a matching planted fault."""
 
 import pytest
 from fakes.models import write_model
@@ -55,12 +55,28 @@ def test_a_finding_has_the_smallest_input(fake, tmp_path, property, fault, small
     assert result.findings[0].input == smallest
 
 
+@pytest.mark.parametrize(
+    ("property", "fault", "words"),
+    [
+        ("roundtrip.long_runs", "quadratic", "Encoding time is not linear on a long run of"),
+        ("roundtrip.long_runs", "cuts long text", "times is encoded to different ids"),
+        ("special.ids", "second id", "<|end|> has id 3 in the model's files, but id 4"),
+        ("special.stable", "always parses", "Expected none, got '<|bos|>'."),
+        ("special.bos", "two bos in chat", "begins with 2 <|bos|> tokens"),
+        ("chat.prefix", "forgets old turns", "is not a prefix of the next turn's prompt"),
+    ],
+)
+def test_a_summary_says_what_differs(fake, tmp_path, property, fault, words):
+    result = judge(fake, write_model(tmp_path, fault), "fake", property)
+    assert words in result.findings[0].summary
+
+
 def test_a_long_run_is_shrunk_to_the_length_where_it_breaks(fake, tmp_path):
     [finding] = judge(fake, write_model(tmp_path, "cuts long text"), "fake", "roundtrip.long_runs").findings
     assert 4000 < finding.input["times"] < 4050
 
 
-def test_a_clean_up_that_the_files_ask_for_is_a_warning(fake, tmp_path):
+def test_clean_up_tokenization_spaces_is_only_a_warning(fake, tmp_path):
     model = write_model(tmp_path, "cleans up", clean_up_tokenization_spaces=True)
     result = judge(fake, model, "fake", "roundtrip.text")
     assert (result.status, result.findings[0].input) == ("warn", " .")
@@ -70,7 +86,7 @@ def test_a_fallback_to_eos_as_the_pad_is_a_warning(fake, tmp_path):
     assert judge(fake, write_model(tmp_path, "pad is eos"), "fake", "pad.no_collision").status == "warn"
 
 
-def test_a_bad_pad_of_the_files_is_not_charged_to_the_runtime(fake, tmp_path):
+def test_a_bad_pad_in_the_files_is_not_blamed_on_the_runtime(fake, tmp_path):
     model = write_model(tmp_path, "pad is text", pad_token="!")
     assert judge(fake, model, "fake", "pad.no_collision").status == "unsupported"
     assert judge(fake, model, "files", "pad.no_collision").status == "fail"
@@ -82,7 +98,7 @@ def test_a_model_that_does_not_load_is_one_finding(fake, tmp_path):
     assert "not to my taste" in result.reason and "see roundtrip.text" in result.reason
 
 
-def test_a_pad_that_the_files_name_may_not_go_missing(fake, tmp_path):
+def test_a_runtime_must_keep_the_pad_that_the_files_declare(fake, tmp_path):
     assert (
         judge(fake, write_model(tmp_path / "a", "no pad"), "fake", "pad.no_collision").status == "unsupported"
     )

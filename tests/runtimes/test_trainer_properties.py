@@ -1,4 +1,4 @@
-"""Padding, offsets, prefills, masks and tool prompts pass on a healthy adapter, and fail on broken ones."""
+"""Padding, offsets, prefills, masks and tool prompts pass on a correct adapter, and fail on broken ones."""
 
 import json
 
@@ -34,25 +34,25 @@ def fake():
         yield running
 
 
-def test_a_healthy_adapter_is_quiet(fake, tmp_path):
+def test_a_correct_adapter_has_no_findings(fake, tmp_path):
     model = write_model(tmp_path, chat_template=TEMPLATE)
     results = [judge(fake, model, "fake", id) for id in {id for id, _ in PLANTED.values()}]
-    assert [(each.status, each.findings) for each in results] == [("pass", [])] * 5
+    assert [(result.status, result.findings) for result in results] == [("pass", [])] * 5
 
 
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_fails(fake, tmp_path, fault):
     property, claim = PLANTED[fault]
     result = judge(fake, write_model(tmp_path, fault, chat_template=TEMPLATE), "fake", property)
-    assert (result.status, {each.claim for each in result.findings}) == ("fail", {claim})
+    assert (result.status, {finding.claim for finding in result.findings}) == ("fail", {claim})
 
 
-def test_masks_are_judged_where_the_template_marks_no_answers(fake, tmp_path):
+def test_masks_are_checked_even_if_the_template_has_no_generation_blocks(fake, tmp_path):
     assert judge(fake, write_model(tmp_path, "misses the end"), "fake", "chat.mask").status == "fail"
 
 
-def as_llama32(fake, folder, *planted):
-    """Its words mark the messages."""
+def use_llama32_tokenizer(fake, folder, *planted):
+    """These checks mark each message with a rare word, which needs a real vocabulary."""
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         if file := fake.model("llama32").file(name):
             (folder / name).symlink_to(file.path)
@@ -61,14 +61,14 @@ def as_llama32(fake, folder, *planted):
 
 
 @pytest.mark.parametrize(("planted", "claims"), [([], []), (["begins each message"], ["turn markers"])])
-def test_a_format_of_its_own_has_the_templates_markers(fake, tmp_path, planted, claims):
-    result = judge(fake, as_llama32(fake, tmp_path, *planted), "fake", "chat.agrees")
-    assert result.cases and [each.claim for each in result.findings] == claims
+def test_a_built_in_chat_format_must_use_the_templates_special_tokens(fake, tmp_path, planted, claims):
+    result = judge(fake, use_llama32_tokenizer(fake, tmp_path, *planted), "fake", "chat.agrees")
+    assert result.cases and [finding.claim for finding in result.findings] == claims
 
 
-def test_a_loss_mask_over_a_user_fails(fake, tmp_path):
-    as_llama32(fake, tmp_path, "trains on later users")
-    assert [each.claim for each in judge(fake, tmp_path, "fake", "chat.mask").findings] == ["loss mask"]
+def test_a_loss_mask_that_covers_a_user_message_fails(fake, tmp_path):
+    use_llama32_tokenizer(fake, tmp_path, "trains on later users")
+    assert [finding.claim for finding in judge(fake, tmp_path, "fake", "chat.mask").findings] == ["loss mask"]
     assert judge(fake, "llama32", "torchtune", "chat.mask").status == "pass"
 
 
@@ -84,6 +84,6 @@ def test_a_loss_mask_over_a_user_fails(fake, tmp_path):
         ),
     ],
 )
-def test_a_templates_own_blocks(fake, tmp_path, old, new, status):
+def test_generation_blocks_of_the_models_template_are_checked(fake, tmp_path, old, new, status):
     model = write_model(tmp_path, chat_template=TEMPLATE.replace(old, new))
     assert judge(fake, model, "files", "chat.mask").status == status

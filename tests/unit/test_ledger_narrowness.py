@@ -1,7 +1,7 @@
-"""Each built-in entry on texts, servers and tools takes its own fault, and no other in the same cell.
+"""Each built-in ledger entry for texts, servers and tools matches its own fault and no other.
 
-No runtime is run. pinned_failures.json has what each pinned input gave on the real one: for a new entry,
-copy `claim`, `input`, `expected` and `actual` (or `raised`) from its finding in results.json.
+No runtime is run. pinned_failures.json records what the real runtime returned for each entry's input. For a
+new entry, copy `claim`, `input`, `expected` and `actual` (or `raised`) from its finding in results.json.
 test_numerical_ledger.py does the same for the entries on logits.
 """
 
@@ -26,12 +26,12 @@ from llm_conformance.harness.ledger import BUILT_IN, read_ledger
 from llm_conformance.reports.parting import is_ids
 
 PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
-# Every entry that the other file does not test.
-TESTED_THERE = {(entry.id, entry.property, entry.claim) for entry in test_numerical_ledger.ENTRIES}
+# ENTRIES has every entry that test_numerical_ledger.py does not test.
+NUMERICAL_ENTRIES = {(entry.id, entry.property, entry.claim) for entry in test_numerical_ledger.ENTRIES}
 ENTRIES = [
     pytest.param(entry, id=f"{entry.id}-{entry.runtime}")
     for entry in read_ledger(BUILT_IN)
-    if (entry.id, entry.property, entry.claim) not in TESTED_THERE
+    if (entry.id, entry.property, entry.claim) not in NUMERICAL_ENTRIES
 ]
 EXCEPTIONS = [
     "crash: the process ended with SIGSEGV",
@@ -64,9 +64,11 @@ def model_named(tmp_path_factory):
 
 
 def pinned_failure(entry):
-    """Two symptoms on one input are told apart by the `way` of each."""
-    own = [each for each in PINNED[entry.id] if (each["claim"], each["input"]) == (entry.claim, entry.input)]
-    [pinned] = [each for each in own if "way" not in each or entry.covers(each["way"])]
+    """The recorded failure for an entry. If two share an input, their pipeline name (`way`) decides."""
+    candidates = [
+        case for case in PINNED[entry.id] if (case["claim"], case["input"]) == (entry.claim, entry.input)
+    ]
+    [pinned] = [case for case in candidates if "way" not in case or entry.covers(case["way"])]
     return pinned
 
 
@@ -77,12 +79,12 @@ def matches(entry, model, case):
     return replace(entry, signature=entry.signature.for_model(model)).matches(failure)
 
 
-def word_id(model):
+def id_of_letter_z(model):
     return next(id for id, text in vocabulary_of(model).words.items() if text == "z")
 
 
-def damaged(output, model, is_cut=False):
-    """The output with a second fault on top: text that is lost, added or replaced, or another length."""
+def with_second_fault(output, model, is_truncated=False):
+    """Variants of the output with text dropped, added or replaced, or with a different count."""
     if isinstance(output, str):
         without_a_letter = re.sub("[A-Za-z]", "", output, count=1)
         return [
@@ -95,7 +97,7 @@ def damaged(output, model, is_cut=False):
     if type(output) is int:
         return [output // 2, output - 15, output + 15, output * 2 + 1]
     if output and is_ids(output):
-        texts, z = vocabulary_of(model).words, word_id(model)
+        texts, z = vocabulary_of(model).words, id_of_letter_z(model)
         words = [id for id in output if re.search("[A-Za-z]", texts.get(id, ""))]
         return [[id for id in output if id not in words[:1]], [] if words else output, [*output, z], [z]]
     if isinstance(output, dict) and "calls" in output:
@@ -104,50 +106,55 @@ def damaged(output, model, is_cut=False):
             output | {"content": "z"},
             output | {"reasoning": "z"},
             output | {"calls": [] if calls else [{"name": "z", "arguments": {}}]},
-            *(output | {"calls": [call | {"arguments": {"word": "z"}}]} for call in calls if not is_cut),
+            *(
+                output | {"calls": [call | {"arguments": {"word": "z"}}]}
+                for call in calls
+                if not is_truncated
+            ),
         ]
     if isinstance(output, list) and len(output) == 2:  # a server's text and finish_reason
-        return [[text, output[1]] for text in damaged(output[0], model)]
+        return [[text, output[1]] for text in with_second_fault(output[0], model)]
     return [[*output, "z"]] if isinstance(output, list) else []
 
 
 def other_faults(pinned, model):
-    """Failures on the pinned input, which therefore still holds the entry's trigger."""
+    """Different failures on the entry's own input, which therefore still contains the trigger."""
     own_type = pinned.get("raised", "").partition(":")[0]
     for exception in EXCEPTIONS:
         if not (own_type == "crash" and exception.startswith("crash")):  # a crash has no message of its own
             yield pinned | {"raised": exception}
     if "raised" in pinned:
         yield pinned | {"raised": f"{own_type}: z" if own_type != "crash" else "hang: z"}
-        for output in ("", "z", [], [word_id(model)]):
+        for output in ("", "z", [], [id_of_letter_z(model)]):
             yield pinned | {"raised": None, "expected": "a", "actual": output}
         return
-    for output in damaged(pinned["actual"], model, is_cut=pinned["claim"] == "cut off"):
+    for output in with_second_fault(pinned["actual"], model, is_truncated=pinned["claim"] == "cut off"):
         if output not in (pinned["actual"], pinned["expected"]):
             yield pinned | {"actual": output}
-    # The input has more text, away from the trigger, and that is lost too.
+    # The input has more text, away from the trigger, and that text is lost too.
     input, expected = pinned["input"], pinned["expected"]
-    if all(isinstance(each, str) or (each and is_ids(each)) for each in (input, expected)):
+    if all(isinstance(value, str) or (value and is_ids(value)) for value in (input, expected)):
         longer = [
-            f"z{each}" if isinstance(each, str) else [word_id(model), *each] for each in (input, expected)
+            f"z{value}" if isinstance(value, str) else [id_of_letter_z(model), *value]
+            for value in (input, expected)
         ]
         yield pinned | {"input": longer[0], "expected": longer[1]}
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_an_entry_takes_its_own_fault_and_no_other(entry, model_named):
+def test_an_entry_matches_its_own_fault_and_no_other(entry, model_named):
     pinned = pinned_failure(entry)
     model = model_named(pinned["model"])
     assert entry.is_about(model)
     assert matches(entry, model, pinned)
-    taken = [other for other in other_faults(pinned, model) if matches(entry, model, other)]
-    assert [other.get("raised") or other["actual"] for other in taken] == []
+    matched = [other for other in other_faults(pinned, model) if matches(entry, model, other)]
+    assert [other.get("raised") or other["actual"] for other in matched] == []
 
 
 @pytest.mark.parametrize(
-    "entry", [each for each in ENTRIES if each.values[0].only_on or each.values[0].model_type]
+    "entry", [entry for entry in ENTRIES if entry.values[0].only_on or entry.values[0].model_type]
 )
-def test_an_entry_about_some_models_leaves_out_one_without_the_cause(entry, model_named):
+def test_a_model_specific_entry_excludes_an_unaffected_model(entry, model_named):
     assert not all(entry.is_about(model_named(name)) for name in ("plain", "quirks/sentencepiece_mistral"))
 
 
@@ -155,7 +162,7 @@ CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n
 
 
 @pytest.mark.parametrize(
-    ("prompt", "is_taken"),
+    ("prompt", "should_match"),
     [
         (CHATML, True),
         (CHATML.replace("Rules", "Rule"), False),
@@ -167,8 +174,10 @@ CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n
         (f"<|im_start|>{CHATML}<|im_end|>", False),
     ],
 )
-def test_ollamas_template_is_one_of_its_own_with_the_very_messages(prompt, is_taken, model_named):
-    [entry] = [each for each in read_ledger(BUILT_IN) if each.id == "ollama-replaces-the-template"]
+def test_ollama_template_entry_requires_a_builtin_format_with_unchanged_messages(
+    prompt, should_match, model_named
+):
+    [entry] = [entry for entry in read_ledger(BUILT_IN) if entry.id == "ollama-replaces-the-template"]
     encode = oracle_of(model := model_named("smollm2")).encode
     messages = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "One"}]
     case = {
@@ -176,4 +185,4 @@ def test_ollamas_template_is_one_of_its_own_with_the_very_messages(prompt, is_ta
         "expected": encode(CHATML.replace("Rules", "Today. Rules")),
         "actual": encode(prompt),
     }
-    assert matches(entry, model, case) == is_taken
+    assert matches(entry, model, case) == should_match

@@ -1,1 +1,1 @@
-"""Texts and chats to give a tokenizer, and the results that are expected of it."""
+"""Test inputs for tokenizers (texts, id lists and chats), and the expected results."""

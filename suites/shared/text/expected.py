@@ -1,4 +1,4 @@
-"""What a tokenizer should give. Each function is cached, so that its answers are shared by all runtimes."""
+"""The results that a tokenizer should give. Each function is cached, so all runtimes share its results."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,8 +13,10 @@ from llm_conformance.harness.api import NotJudged, named
 from llm_conformance.suites.shared.text.texts import names
 
 Expected = Callable[[Any], Any]
-NO_ORACLE = NotJudged("no-oracle", "the model's tokenizer file does not determine the answer")
-DISPUTED_TOKEN = NotJudged("disputed-token", "the text has an added token that runtimes may match or not")
+NO_ORACLE = NotJudged("no-oracle", "the model's tokenizer file does not determine the correct result")
+DISPUTED_TOKEN = NotJudged(
+    "disputed-token", "runtimes may legitimately differ on an added token in this text"
+)
 
 
 def optional_oracle(model: Model) -> Oracle | None:
@@ -24,80 +26,89 @@ def optional_oracle(model: Model) -> Oracle | None:
         return None
 
 
-def settled(vocabulary: Vocabulary, text: str, parses: bool | None) -> bool:
-    """Whether runtimes owe one answer on this text. With `parses` None, only ordinary text counts."""
+def has_one_correct_encoding(vocabulary: Vocabulary, text: str, parses: bool | None) -> bool:
+    """Whether all runtimes must give the same ids for this text.
+
+    `parses` says whether special tokens are parsed. If it is None, only text without added tokens qualifies.
+    """
     found = vocabulary.added_in(text)
     if parses is None:
         return not found
-    # With parsing off, runtimes differ on whether an added token that is not special is still matched.
+    # With parsing off, runtimes differ on whether non-special added tokens are still matched.
     return all(token.text in (names(vocabulary) if parses else vocabulary.controls) for token in found)
 
 
-def _or_not_judged(value: Any) -> Any:
+def _none_as_not_judged(value: Any) -> Any:
     return NO_ORACLE if value is None else value
 
 
 @named
 def ids_of(oracle: Oracle, parses: bool | None = None) -> Expected:
     vocabulary = oracle.vocabulary
-    lacking = set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.spelling == "byte-level" else set()
+    missing_bytes = (
+        set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.spelling == "byte-level" else set()
+    )
 
     def expected(text: str) -> Any:
-        if not settled(vocabulary, text, parses):
+        if not has_one_correct_encoding(vocabulary, text, parses):
             return DISPUTED_TOKEN
-        # Runtimes differ on whether the neighbours of such a byte may merge.
-        if lacking and not lacking.isdisjoint(text.encode()):
-            return NotJudged("byte-without-token", "the text has a byte for which there is no token")
-        return _or_not_judged(oracle.encode(text, parse=bool(parses)))
+        # When a byte with no token is dropped, runtimes differ on whether its neighbours can merge.
+        if missing_bytes and not missing_bytes.isdisjoint(text.encode()):
+            return NotJudged("byte-without-token", "the text contains a byte that has no token")
+        return _none_as_not_judged(oracle.encode(text, parse=bool(parses)))
 
     return expected
 
 
 @cache
-def text_of(oracle: Oracle, skip: bool = False) -> Expected:
+def expected_text(oracle: Oracle, skip: bool = False) -> Expected:
     def expected(ids: list[int]) -> Any:
-        return NO_ORACLE if oracle.vocabulary.text(ids) is None else _or_not_judged(oracle.decode(ids, skip))
+        return (
+            NO_ORACLE
+            if oracle.vocabulary.text(ids) is None
+            else _none_as_not_judged(oracle.decode(ids, skip))
+        )
 
     return expected
 
 
 @cache
-def spelled(vocabulary: Vocabulary) -> Expected:
-    """The text that some ids spell. It needs no oracle, and is None where any text will do."""
+def expected_joined_tokens(vocabulary: Vocabulary) -> Expected:
+    """Expects the tokens' bytes, joined. This needs no oracle. None means that any text is accepted."""
 
     def expected(ids: list[int]) -> str | None:
         if vocabulary.spelling == "other" or vocabulary.unknown_id in ids:
             return None
         if vocabulary.spelling == "sentencepiece" and len(ids) > 1:
-            return vocabulary.text(ids)  # one bad byte may spoil its whole run of byte tokens
+            return vocabulary.text(ids)  # one invalid byte may invalidate its whole run of byte tokens
         return vocabulary.spell(ids).decode(errors="replace")
 
     return expected
 
 
 @cache
-def restored(model: Model, parses: bool | None = None, framed: bool = False) -> Expected:
-    """A text as it should come back: itself, less what the model's files lose. `framed` adds BOS and EOS."""
+def expected_roundtrip(model: Model, parses: bool | None = None, with_bos_eos: bool = False) -> Expected:
+    """Expects decode(encode(text)) to be the text, apart from changes that the model's files require."""
     vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
-    before, after = declared_frame(model) if framed else ([], [])
+    before, after = declared_frame(model) if with_bos_eos else ([], [])
 
     def expected(text: str) -> Any:
-        if not settled(vocabulary, text, parses):
+        if not has_one_correct_encoding(vocabulary, text, parses):
             return DISPUTED_TOKEN
-        if not vocabulary.losses:
+        if not vocabulary.reasons_text_changes:
             return f"{vocabulary.text(before)}{text}{vocabulary.text(after)}"
         if oracle:
             ids = oracle.encode(text, parse=bool(parses))
-            if ids is None or vocabulary.unknown_id in ids:  # each runtime shows an unknown in its own way
+            if ids is None or vocabulary.unknown_id in ids:  # runtimes decode the unknown token differently
                 return NO_ORACLE
-            return _or_not_judged(oracle.decode(before + ids + after))
-        return text if not framed and _surely_kept(vocabulary, text) else NO_ORACLE
+            return _none_as_not_judged(oracle.decode(before + ids + after))
+        return text if not with_bos_eos and _certainly_roundtrips(vocabulary, text) else NO_ORACLE
 
     return expected
 
 
-def _surely_kept(vocabulary: Vocabulary, text: str) -> bool:
-    """Without an oracle, claim only the texts that none of the declared losses can touch."""
+def _certainly_roundtrips(vocabulary: Vocabulary, text: str) -> bool:
+    """Whether nothing in `reasons_text_changes` can affect this text. Used when there is no oracle."""
     if vocabulary.normalizes or vocabulary.spelling == "other" or vocabulary.added_in(text) or "▁" in text:
         return False
     return all(byte in vocabulary.byte_ids for byte in text.encode())
@@ -105,22 +116,29 @@ def _surely_kept(vocabulary: Vocabulary, text: str) -> bool:
 
 @cache
 def declared_frame(model: Model) -> tuple[list[int], list[int]]:
-    """The ids that the files put around each text. Raises Unsupported where they do not settle it."""
+    """The ids added before and after each text. Raises Unsupported if the files are silent or disagree."""
     vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
-    frame = oracle.frame() if oracle else None
-    adds = {
+    from_oracle = oracle.added_bos_eos() if oracle else None
+    add_flags = {
         role: model.setting(f"tokenizer.ggml.add_{role}_token")
         if model.lone_gguf
         else model.tokenizer_config.get(f"add_{role}_token")
         for role in ("bos", "eos")
     }
-    if frame is None and adds["bos"] is None:
+    if from_oracle is None and add_flags["bos"] is None:
         raise Unsupported("the model's files do not say whether BOS is added")
     sides = []
-    for side, (role, wanted) in enumerate(adds.items()):
+    for side, (role, declared) in enumerate(add_flags.items()):
         id = vocabulary.ids.get(model.token(role) or "")
-        ids = frame[side] if frame else [id] if wanted and id is not None else []
-        if wanted is not None and wanted != bool(ids):
-            raise Unsupported(f"the model's files disagree on adding {role.upper()}; see the files runtime")
+        if from_oracle:
+            ids = from_oracle[side]
+        elif declared and id is not None:
+            ids = [id]
+        else:
+            ids = []
+        if declared is not None and declared != bool(ids):
+            raise Unsupported(
+                f"the model's files disagree on whether {role.upper()} is added; see the file checks"
+            )
         sides.append(ids)
     return sides[0], sides[1]

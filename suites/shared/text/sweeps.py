@@ -1,4 +1,4 @@
-"""The finite domains of a tokenizer. A sweep does not depend on the seed."""
+"""Exhaustive tokenizer inputs, for domains that are finite. They do not depend on the seed."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,40 +7,51 @@ from typing import Any
 
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Effort, FirstFailing, Sweep, cut
-from llm_conformance.suites.shared.text.texts import IN_BAND, SPACES, names, near_misses
+from llm_conformance.suites.shared.text.texts import IN_BAND, SPACES, names, special_token_lookalikes
 
-# One character of each class that pre-tokenizers tell apart.
-CLASSES = [*"aA1 \n\r\t.'語\u0301", "'s"]
+# One character of each class that pre-tokenizers distinguish.
+CHARACTER_CLASSES = [*"aA1 \n\r\t.'語\u0301", "'s"]
 
 
 @cache
 def unicode(effort: Effort) -> Sweep:
-    """Every scalar value, assigned or not: no table at hand says what a runtime takes for a letter."""
+    """A probe for each code point, even unassigned ones, since runtimes use different Unicode versions."""
 
     def probes() -> Iterator[str]:
         points = effort.pick(range(0, 0x20000, 13), range(0x20000), range(0x110000))
-        # Alone, a character has the same bytes in any class. Digits and a contraction show its class.
-        return (f"1{c}23 {c}'s\n" for c in map(chr, points) if not "\ud800" <= c <= "\udfff")
+        # A character alone encodes the same way in any class. Adjacent digits and 's reveal its class.
+        return (
+            f"1{character}23 {character}'s\n"
+            for character in map(chr, points)
+            if not "\ud800" <= character <= "\udfff"
+        )
 
     return Sweep(probes, pack=64, shrinker=cut)
 
 
 @cache
 def seams(vocabulary: Vocabulary, effort: Effort) -> Sweep:
-    """Every short text over the character classes, and each odd fragment at the start, middle and end."""
+    """Every short string of character classes, and each unusual fragment at the start, middle and end."""
 
     def members() -> Iterator[str]:
         for length in range(effort.pick(2, 3, 4) + 1):
-            yield from map("".join, itertools.product(CLASSES, repeat=length))
-        for odd in [*SPACES, *IN_BAND, *near_misses(vocabulary)]:
-            yield from (odd, f"a{odd}", f"{odd}a", f"a{odd}a", f"{odd}{odd}1", f" {odd} ")
+            yield from map("".join, itertools.product(CHARACTER_CLASSES, repeat=length))
+        for fragment in [*SPACES, *IN_BAND, *special_token_lookalikes(vocabulary)]:
+            yield from (
+                fragment,
+                f"a{fragment}",
+                f"{fragment}a",
+                f"a{fragment}a",
+                f"{fragment}{fragment}1",
+                f" {fragment} ",
+            )
 
     return Sweep(members, shrinker=cut)
 
 
 @cache
 def neighbours(vocabulary: Vocabulary) -> Sweep:
-    """Each added token between every pair of neighbours."""
+    """Each added token, with every combination of text before and after it."""
 
     def members() -> Iterator[str]:
         for name in names(vocabulary)[:40]:
@@ -53,46 +64,54 @@ def neighbours(vocabulary: Vocabulary) -> Sweep:
 
 @cache
 def entries(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
-    """The text of every vocabulary entry. Nightly each goes alone, unless a call is a `remote` request."""
+    """The text of every vocabulary entry.
+
+    Entries are packed 64 to a call, except in nightly runs where a call is not a `remote` request.
+    """
     words = list(vocabulary.words.values())[:: effort.pick(13, 1, 1)]
     if effort is Effort.NIGHTLY and not remote:
         return [Sweep(lambda: words, shrinker=cut)]
-    # A digit keeps packed words apart, but for those that it would itself change.
-    alone = {word: None for word in words if word[-1:].isspace() or word[:1].isdigit() or word[-1:].isdigit()}
+    # A digit separates packed entries. Entries that the digit could merge with are encoded alone.
+    unpacked = {
+        word: None for word in words if word[-1:].isspace() or word[:1].isdigit() or word[-1:].isdigit()
+    }
     return [
-        Sweep(lambda: alone, shrinker=cut),
-        Sweep(lambda: (f"{word}7" for word in words if word not in alone), pack=64, shrinker=cut),
+        Sweep(lambda: unpacked, shrinker=cut),
+        Sweep(lambda: (f"{word}7" for word in words if word not in unpacked), pack=64, shrinker=cut),
     ]
 
 
 @cache
-def whole_ids(vocabulary: Vocabulary, alone: bool) -> Sweep:
-    """Every id that is text by itself."""
-    return Sweep(lambda: ([id] for id in vocabulary.words), pack=1 if alone else 64, shrinker=cut)
+def valid_utf8_ids(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
+    """Every id whose token is valid UTF-8 by itself."""
+    return Sweep(lambda: ([id] for id in vocabulary.words), pack=1 if unpacked else 64, shrinker=cut)
 
 
 @cache
-def odd_ids(vocabulary: Vocabulary) -> Sweep:
-    """Every other id that the model can emit, and the single bytes, each alone."""
-    single = set(vocabulary.byte_ids.values())
+def unusual_ids(vocabulary: Vocabulary) -> Sweep:
+    """Single bytes, partial characters, added tokens and ids with no token, each decoded alone."""
+    byte_ids = set(vocabulary.byte_ids.values())
     return Sweep(
-        lambda: ([id] for id in range(vocabulary.rows) if id in single or id not in vocabulary.words)
+        lambda: ([id] for id in range(vocabulary.rows) if id in byte_ids or id not in vocabulary.words)
     )
 
 
 @cache
-def id_seams(vocabulary: Vocabulary) -> Sweep:
-    """Every short list of the tokens at which decoders flush, hold back or trim."""
+def boundary_id_lists(vocabulary: Vocabulary) -> Sweep:
+    """Every short list of the tokens at which streaming decoders flush, buffer or strip text."""
     ids = {text: id for id, text in vocabulary.words.items()}
-    few = [ids[text] for text in ("a", " a", " ", "  ", "\n", " .", "語") if text in ids]
+    boundary_ids = [ids[text] for text in ("a", " a", " ", "  ", "\n", " .", "語") if text in ids]
     return Sweep(
-        lambda: (list(each) for size in (2, 3) for each in itertools.product(few, repeat=size)), shrinker=cut
+        lambda: (
+            list(ids_tuple) for size in (2, 3) for ids_tuple in itertools.product(boundary_ids, repeat=size)
+        ),
+        shrinker=cut,
     )
 
 
 @cache
-def id_neighbours(vocabulary: Vocabulary) -> Sweep:
-    """Each added token's id, alone and around the ids of a word, a space and a line break."""
+def added_token_id_contexts(vocabulary: Vocabulary) -> Sweep:
+    """Each added token's id, alone and next to the ids of a word, a space and a newline."""
     ids = {text: id for id, text in vocabulary.words.items()}
     around = [[], *([ids[text]] for text in ("a", " a", " ", "\n") if text in ids)]
     return Sweep(
@@ -105,7 +124,7 @@ def id_neighbours(vocabulary: Vocabulary) -> Sweep:
     )
 
 
-def chat_roles() -> list[list[str]]:
+def role_sequences() -> list[list[str]]:
     return [
         [*system, *["user", "assistant"] * exchanges, "user"]
         for exchanges, system in itertools.product(range(3), [[], ["system"]])
@@ -114,10 +133,10 @@ def chat_roles() -> list[list[str]]:
 
 @cache
 def plain_chats() -> Sweep:
-    """One to three turns, with and without a system message, then messages with odd edges."""
+    """Chats of one to three turns, with and without a system message, then unusual message contents."""
 
     def members() -> Iterator[list[dict[str, str]]]:
-        for roles in chat_roles():
+        for roles in role_sequences():
             yield [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
         pairs = map("".join, itertools.product("a1 \n.", repeat=2))
         for content in ["", *pairs, *(f"{edge}a{edge}" for edge in SPACES + IN_BAND)]:
@@ -128,7 +147,7 @@ def plain_chats() -> Sweep:
 
 @cache
 def long_runs(effort: Effort) -> Sweep:
-    """Repeated patterns, just longer than the sizes at which runtimes cut text into chunks."""
+    """Repeated patterns, just longer than the sizes at which runtimes split text into chunks."""
     runs = [*"a \n1!é語😀", "\r\n", "ab "]
     lines = ["a" + "".join(gap) for size in (2, 3) for gap in itertools.product(" \n", repeat=size)]
     prose = "It's 1234 m,  or so.\n\n"
@@ -146,11 +165,11 @@ def long_runs(effort: Effort) -> Sweep:
         for size in patterns
         for pattern in patterns[size]
     ]
-    return Sweep(lambda: members, batch=1, shrinker=_fewer_times)
+    return Sweep(lambda: members, batch=1, shrinker=_shrink_repeat_count)
 
 
-def _fewer_times(run: dict[str, Any], first_failing: FirstFailing) -> dict[str, Any]:
-    """Bisect the length to within a hundredth. Each step can take a second, and no strategy drew the run."""
+def _shrink_repeat_count(run: dict[str, Any], first_failing: FirstFailing) -> dict[str, Any]:
+    """Bisect the length to within 1%, since each step can take a second."""
     passing = 0
     while run["times"] - passing > 1 + run["times"] // 100:
         middle = (passing + run["times"]) // 2

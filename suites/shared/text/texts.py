@@ -1,4 +1,7 @@
-"""Texts and id lists that know the model. Uniform random text meets none of a tokenizer's seams."""
+"""Hypothesis strategies for texts, id lists and chats, built from the model's own vocabulary.
+
+Uniformly random text would rarely hit the boundaries at which tokenizers go wrong.
+"""
 
 import itertools
 import re
@@ -24,21 +27,21 @@ DIGITS = [*"0123456789", "٣", "३", "３", "²", "½", "Ⅷ"]
 LETTERS = [*"aAzZéÉßİıſKǅΩяאعकก한あア語", "ﬁ", "Ａ", "𝐀", "𠀀"]
 MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"]
 EMOJI = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
-# Characters and spellings that tokenizers use for their own ends, and a text may hold all the same.
+# Characters and strings that tokenizers use internally, but that can also occur in ordinary text.
 IN_BAND = [*"\x00\x01\x7f\x80\ufffd\uffff\ue000▁ĠĊĀ", "##", "</w>", "<0x41>", "<0x", "\\n", "%s", "{{"]
-# Most of Unicode is unassigned, so a uniform character would seldom be one that a tokenizer knows.
+# Most of Unicode is unassigned, so a uniformly random character would rarely be in a vocabulary.
 CHARACTERS = st.sampled_from([0x7F, 0xFF, 0xFF, 0xFFFF, 0x10FFFF]).flatmap(
     lambda last: st.characters(codec="utf-8", max_codepoint=last)
 )
 
 
-def _runs(alphabet: list[str], longest: int) -> SearchStrategy[str]:
-    return st.lists(st.sampled_from(alphabet), min_size=1, max_size=longest).map("".join)
+def _strings_of(alphabet: list[str], max_length: int) -> SearchStrategy[str]:
+    return st.lists(st.sampled_from(alphabet), min_size=1, max_size=max_length).map("".join)
 
 
 @cache
-def near_misses(vocabulary: Vocabulary) -> list[str]:
-    """Texts that resemble the model's special tokens and are none."""
+def special_token_lookalikes(vocabulary: Vocabulary) -> list[str]:
+    """Texts that resemble the model's special tokens but are ordinary text."""
     found = []
     for name in list(vocabulary.controls)[:8]:
         found += [name[:-1], name[1:], name.swapcase(), f"{name[0]} {name[1:]}", name[: len(name) // 2]]
@@ -50,47 +53,47 @@ def near_misses(vocabulary: Vocabulary) -> list[str]:
 
 @cache
 def names(vocabulary: Vocabulary) -> list[str]:
-    """The added tokens on whose meaning all of the model's files agree, special or not."""
-    plain = [
+    """The texts of the added tokens, special or not, except reserved ones and those the files disagree on."""
+    non_special = [
         token.text
         for token in vocabulary.added.values()
         if not (token.special or token.disputed or token.reserved)
     ]
-    return [*vocabulary.controls, *plain]
+    return [*vocabulary.controls, *non_special]
 
 
 @cache
-def fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
+def text_fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
     words = st.sampled_from(list(vocabulary.words.values()))
     return st.one_of(
         st.sampled_from(LETTERS),
         words,
         st.builds(lambda left, right: left[len(left) // 2 :] + right[: len(right) // 2 + 1], words, words),
-        _runs(SPACES[:4], 4),
+        _strings_of(SPACES[:4], 4),
         st.builds(str.__mul__, st.sampled_from(SPACES), st.sampled_from([1, 1, 2, 3, 8, 17])),
-        _runs(DIGITS, 7),
+        _strings_of(DIGITS, 7),
         st.sampled_from(CONTRACTIONS),
-        st.builds(str.__add__, st.sampled_from(["", " "]), _runs(PUNCTUATION, 3)),
+        st.builds(str.__add__, st.sampled_from(["", " "]), _strings_of(PUNCTUATION, 3)),
         st.sampled_from(MARKS + EMOJI),
         st.sampled_from(IN_BAND),
-        st.sampled_from(near_misses(vocabulary) or [""]),
+        st.sampled_from(special_token_lookalikes(vocabulary) or [""]),
         CHARACTERS,
     )
 
 
-def _glued(parts: SearchStrategy[str], most: int = 10) -> SearchStrategy[str]:
-    return st.lists(parts, max_size=most).map("".join)
+def _concatenated(parts: SearchStrategy[str], max_parts: int = 10) -> SearchStrategy[str]:
+    return st.lists(parts, max_size=max_parts).map("".join)
 
 
 @named
 def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
-    return Sequences(_glued(fragments(vocabulary)), examples)
+    return Sequences(_concatenated(text_fragments(vocabulary)), examples)
 
 
 @named
-def texts_with_names(vocabulary: Vocabulary) -> Sequences:
-    """Added tokens, with anything around and between them."""
-    context = _glued(fragments(vocabulary), 2)
+def texts_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
+    """Added tokens, with arbitrary text around and between them."""
+    context = _concatenated(text_fragments(vocabulary), 2)
     token = st.builds(str.__add__, st.sampled_from(names(vocabulary) or [""]), context)
     return Sequences(
         st.builds(str.__add__, context, st.lists(token, min_size=1, max_size=3).map("".join)), 400
@@ -99,60 +102,64 @@ def texts_with_names(vocabulary: Vocabulary) -> Sequences:
 
 @named
 def batches_of_texts(vocabulary: Vocabulary) -> Generated:
-    text = _glued(fragments(vocabulary) | st.sampled_from(names(vocabulary) or [""]), 5)
+    text = _concatenated(text_fragments(vocabulary) | st.sampled_from(names(vocabulary) or [""]), 5)
     return Generated(st.lists(text, min_size=1, max_size=4), 80)
 
 
-def _id_fragments(vocabulary: Vocabulary, *more: SearchStrategy[list[int]]) -> SearchStrategy[list[int]]:
-    """Lists of whole words, of tokens that are only space or punctuation, and of characters as bytes."""
+def _id_lists_from_fragments(
+    vocabulary: Vocabulary, *extra_fragments: SearchStrategy[list[int]]
+) -> SearchStrategy[list[int]]:
+    """Id lists made of ordinary tokens, whitespace and punctuation tokens, and characters as byte tokens."""
     ids = {text: id for id, text in vocabulary.words.items()}
-    seams = [
+    boundary_ids = [
         ids[text]
         for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *CONTRACTIONS])
         if (text := "".join(pair)) in ids
     ]
     characters = st.sampled_from(LETTERS + EMOJI + SPACES + IN_BAND) | CHARACTERS
     parts = st.one_of(
-        _single(list(vocabulary.words)),
-        _single(seams),
+        _one_id_from(list(vocabulary.words)),
+        _one_id_from(boundary_ids),
         characters.map(lambda text: [vocabulary.byte_ids.get(byte) for byte in text.encode()]).map(
             lambda found: [] if None in found else found
         ),
-        *more,
+        *extra_fragments,
     )
     return st.lists(parts, max_size=8).map(lambda lists: [id for part in lists for id in part])
 
 
-def _single(ids: list[int]) -> SearchStrategy[list[int]]:
+def _one_id_from(ids: list[int]) -> SearchStrategy[list[int]]:
     return st.sampled_from(ids).map(lambda id: [id]) if ids else st.just([])
 
 
 @named
 def id_lists(vocabulary: Vocabulary) -> Sequences:
-    """Ordinary ids that spell valid UTF-8, in splits that no encoder would choose."""
-    return Sequences(_id_fragments(vocabulary), 600)
+    """Ordinary ids that decode to valid UTF-8, including sequences that no encoder would produce."""
+    return Sequences(_id_lists_from_fragments(vocabulary), 600)
 
 
 @named
-def id_lists_with_names(vocabulary: Vocabulary) -> Sequences:
-    token = _single([vocabulary.ids[name] for name in names(vocabulary)])
-    return Sequences(_id_fragments(vocabulary, token, token.map(list)), 300)
+def id_lists_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
+    token = _one_id_from([vocabulary.ids[name] for name in names(vocabulary)])
+    return Sequences(_id_lists_from_fragments(vocabulary, token, token.map(list)), 300)
 
 
 @named
 def any_id_lists(vocabulary: Vocabulary) -> Sequences:
-    """Whatever a model can emit: stray bytes, halves of characters, ids that are no token."""
-    broken = _single([id for id in vocabulary.pieces if id not in vocabulary.words])
+    """Anything a model can generate, including invalid UTF-8 and ids that have no token."""
+    partial_character = _one_id_from([id for id in vocabulary.pieces if id not in vocabulary.words])
     anything = st.integers(0, vocabulary.rows - 1).map(lambda id: [id])
-    return Sequences(_id_fragments(vocabulary, broken, broken.map(list), anything), 400)
+    return Sequences(
+        _id_lists_from_fragments(vocabulary, partial_character, partial_character.map(list), anything), 400
+    )
 
 
 @named
 def batches_of_id_lists(vocabulary: Vocabulary) -> Generated:
-    return Generated(st.lists(id_lists_with_names(vocabulary).strategy, min_size=1, max_size=4), 60)
+    return Generated(st.lists(id_lists_with_added_tokens(vocabulary).strategy, min_size=1, max_size=4), 60)
 
 
-def _chat(system: str | None, exchanges: list[tuple[str, str]], last: str) -> list[dict[str, str]]:
+def _build_chat(system: str | None, exchanges: list[tuple[str, str]], last: str) -> list[dict[str, str]]:
     turns = [] if system is None else [("system", system)]
     for question, answer in exchanges:
         turns += [("user", question), ("assistant", answer)]
@@ -161,17 +168,17 @@ def _chat(system: str | None, exchanges: list[tuple[str, str]], last: str) -> li
 
 @named
 def chats(vocabulary: Vocabulary) -> Generated:
-    """Conversations that end with the user's turn, since a server takes a last answer as a prefill."""
-    content = _glued(fragments(vocabulary), 3)
+    """Chats that end with a user message, since servers treat a final assistant message as a prefill."""
+    content = _concatenated(text_fragments(vocabulary), 3)
     exchanges = st.lists(st.tuples(content, content), max_size=3)
-    return Generated(st.builds(_chat, st.none() | content, exchanges, content), 80)
+    return Generated(st.builds(_build_chat, st.none() | content, exchanges, content), 80)
 
 
 @named
-def follow_ups(vocabulary: Vocabulary, with_system: bool) -> Generated:
-    """Conversations with at least one answer. Each answer begins with a letter."""
-    content = _glued(fragments(vocabulary), 3)
+def multi_turn_chats(vocabulary: Vocabulary, with_system: bool) -> Generated:
+    """Chats with at least one assistant message. Each assistant message begins with a letter."""
+    content = _concatenated(text_fragments(vocabulary), 3)
     answer = st.builds(str.__add__, st.sampled_from(LETTERS[:4]), content)
     exchanges = st.lists(st.tuples(content, answer), min_size=1, max_size=3)
     system = st.none() | content if with_system else st.none()
-    return Generated(st.builds(_chat, system, exchanges, content), 40)
+    return Generated(st.builds(_build_chat, system, exchanges, content), 40)

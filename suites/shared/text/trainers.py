@@ -1,4 +1,7 @@
-"""What padding, truncation and offsets should give. Workers and scripts run these."""
+"""Reference results for padding, truncation and offsets. These run in workers and in repro scripts.
+
+The names and parameters of the functions that take `loaded` are part of stored pipeline names.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,13 @@ from typing import Any
 def pad_one_by_one(
     loaded: Any, batch: dict[str, Any], bare: Any, framed: Any, pad: int, marks_special: bool = False
 ) -> list[Any]:
-    """From each text's own ids. Truncation takes from the text, and leaves the tokens around it."""
-    letter, whole = bare(loaded, "a"), (framed if batch["special"] else bare)(loaded, "a")
-    start = next(at for at in range(len(whole)) if whole[at : at + len(letter)] == letter)
-    before, after = whole[:start], whole[start + len(letter) :]
+    """Encode each text alone, then truncate and pad it by hand. Truncation keeps BOS and EOS.
+
+    `bare` encodes without special tokens, and `framed` encodes with them.
+    """
+    letter, encoded = bare(loaded, "a"), (framed if batch["special"] else bare)(loaded, "a")
+    start = next(index for index in range(len(encoded)) if encoded[index : index + len(letter)] == letter)
+    before, after = encoded[:start], encoded[start + len(letter) :]
     rows = [bare(loaded, text) for text in batch["texts"]]
     if "truncate" in batch:
         room = batch["length"] - len(before + after)
@@ -20,8 +26,8 @@ def pad_one_by_one(
     width += -width % batch.get("multiple", 1)
 
     def padded(row: list[int], value: int) -> list[int]:
-        filling = [value] * (width - len(row))
-        return filling + row if batch["side"] == "left" else row + filling
+        padding = [value] * (width - len(row))
+        return padding + row if batch["side"] == "left" else row + padding
 
     results = []
     for row in rows:
@@ -33,21 +39,25 @@ def pad_one_by_one(
 
 
 def cut_by_hand(loaded: Any, chat: dict[str, Any], whole: Any, **options: Any) -> dict[str, Any]:
+    """Truncate the result of `whole`, which encodes the complete chat."""
     out = whole(loaded, chat["messages"], **options)
     return {"ids": out["ids"][: chat["limit"]], "mask": out["mask"][: chat["limit"]], "end": out["ids"][-1]}
 
 
-def is_cut_alike(actual: dict[str, Any], expected: dict[str, Any], closes: bool) -> bool:
-    """A format that `closes` may end on the whole chat's last token instead, and leave that untrained."""
-    (*ids, last), (*mask, trained) = expected["ids"], expected["mask"]
-    ends, flags = ([last, expected["end"]], [trained, 0]) if closes else ([last], [trained])
-    return actual["ids"] in [[*ids, id] for id in ends] and actual["mask"] in [[*mask, on] for on in flags]
+def is_same_truncation(actual: dict[str, Any], expected: dict[str, Any], may_append_end: bool) -> bool:
+    """With `may_append_end`, the last id may instead be the chat's end token, masked out of the loss."""
+    (*ids, last_id), (*mask, last_flag) = expected["ids"], expected["mask"]
+    valid_ids, valid_masks = [[*ids, last_id]], [[*mask, last_flag]]
+    if may_append_end:
+        valid_ids.append([*ids, expected["end"]])
+        valid_masks.append([*mask, 0])
+    return actual["ids"] in valid_ids and actual["mask"] in valid_masks
 
 
-def spans_fit(actual: list[list[Any]], expected: list[list[Any]]) -> bool:
-    """Each expected row has the id, and two spans: a token's may leave out the whitespace at its edges."""
+def offsets_match(actual: list[list[Any]], expected: list[list[Any]]) -> bool:
+    """Each expected row is [id, full span, span without outer whitespace]. Anything in between is valid."""
     return len(actual) == len(expected) and all(
-        whole[0] <= start <= core[0] and (end is None or core[1] <= end <= whole[1])
-        for (_, start, end), (_, whole, core) in ((actual[at], row) for at, row in enumerate(expected))
-        if whole[0] < whole[1]  # a dummy space stands nowhere
+        full[0] <= start <= stripped[0] and (end is None or stripped[1] <= end <= full[1])
+        for (_, start, end), (_, full, stripped) in zip(actual, expected)  # noqa: B905 (Python 3.9)
+        if full[0] < full[1]  # a prefix space has no position in the text
     )

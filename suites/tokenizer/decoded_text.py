@@ -1,0 +1,67 @@
+"""Differences in decoded text that are allowed, because the model's files ask for them."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.api import ClaimOptions, Failure, plain_summary
+
+_SPACES_REMOVED_BY_CLEANUP = re.compile(r" +(?=[.?!,']|n't)|(?<=') +")
+
+
+def decoded_text_options(
+    model: Model, *, may_drop_space: bool = False, also_allow: Callable[[Any, str], bool] | None = None
+) -> ClaimOptions:
+    """The options for a claim that compares decoded text.
+
+    With `may_drop_space`, a leading space may be missing. `also_allow(input, actual)` accepts other
+    differences.
+    """
+    vocabulary = vocabulary_of(model)
+    cleans_up = model.tokenizer_config.get("clean_up_tokenization_spaces")
+
+    def matches(actual: str, expected: str) -> bool:
+        return (
+            re.fullmatch(_pattern_with_optional_spaces(vocabulary, expected, may_drop_space), actual)
+            is not None
+        )
+
+    def allows(input: Any, actual: str, expected: str) -> bool:
+        return matches(actual, expected) or bool(also_allow and also_allow(input, actual))
+
+    def is_cleaned_up(failure: Failure) -> bool:
+        actual, expected = failure.actual, failure.expected
+        if failure.raised or not cleans_up:
+            return False
+        return len(actual) < len(expected) and matches(_clean_up_spaces(actual), _clean_up_spaces(expected))
+
+    def explain(failure: Failure) -> str:
+        if not is_cleaned_up(failure):
+            return plain_summary(failure)
+        return (
+            "Decoding removes spaces before punctuation, because clean_up_tokenization_spaces is true in "
+            "tokenizer_config.json. That alters code and exact quotations. Set it to false."
+        )
+
+    return {"allows": allows, "warn": is_cleaned_up, "explain": explain}
+
+
+def _clean_up_spaces(text: str) -> str:
+    return _SPACES_REMOVED_BY_CLEANUP.sub("", text)
+
+
+def _pattern_with_optional_spaces(vocabulary: Vocabulary, text: str, may_drop_space: bool) -> str:
+    """A regex for the text in which a prefix space is optional, at the start and after each added token."""
+    pattern = ""
+    if may_drop_space and text.startswith(" "):
+        pattern, text = " ?", text[1:]
+    if not vocabulary.dummy_space:
+        return pattern + re.escape(text)
+    first, *rest = re.split(f"({vocabulary.added_pattern.pattern}) ?", text)
+    pattern += " ?" + re.escape(first)
+    for token, following_text in zip(rest[::2], rest[1::2], strict=True):
+        pattern += re.escape(token) + " ?" + re.escape(following_text)
+    return pattern
