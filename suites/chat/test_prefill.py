@@ -160,13 +160,13 @@ def test_prefill(
 class _PrefillEcho(Spelling):
     def __init__(self, route: Route, files: Loaded, model: Model, valid_prompts: ValidPrefillPrompts) -> None:
         super().__init__(route, files, model, spare=12)  # enough extra tokens to reveal a closed turn
-        self._valid_prompts = valid_prompts
+        self._prefill_prompts = valid_prompts
 
     def request(self, input: Any) -> Body:
         return super().request(input) | {"continue_final_message": True, "add_generation_prompt": False}
 
     def _prompts(self, input: Any) -> list[list[int]]:
-        prompts = self._valid_prompts(input)
+        prompts = self._prefill_prompts(input)
         return [] if isinstance(prompts, NotJudged) else with_added_bos(self._model, self._encoded(prompts))
 
 
