@@ -1,15 +1,16 @@
-"""What is a finding, what is a refusal, and what is our own fault. Messages are shown as they are.
+"""Exceptions that separate a runtime's bug from a refusal, and from a problem on our side.
 
-| In the harness | Means | The cell is |
+| In the harness | Meaning | Cell status |
 |---|---|---|
 | A `Raised` output | The runtime raised, crashed or hung on an input | `fail`, or `known` |
 | `Unsupported` | The model's files or the adapter's declarations rule the check out | `unsupported` |
-| `Lacks` | The runtime turned out to lack a capability | `unsupported` if that is declared, or `error` |
-| `Missing`, `Unreachable` | The runtime or the model is not here | `missing` |
-| `CannotJudge`, `ModelError`, any other exception | The fault is ours, the set-up's or a file's | `error` |
+| `Lacks` | The runtime turned out to lack a capability | `unsupported` if declared, otherwise `error` |
+| `Missing`, `Unreachable` | The runtime or the model is not available | `missing` |
+| `CannotJudge`, `ModelError`, any other exception | A problem in our code, the setup or a file | `error` |
 
-In the worker, `describe` says whose fault an exception is. harness/workers/gaps.py decides what follows.
-Workers import this module, so it needs the standard library alone.
+Their messages are shown to users unchanged. In the worker, `describe` assigns the blame for an exception,
+and harness/workers/gaps.py then decides the outcome.
+Workers import this module, so it may use only the standard library.
 """
 
 from __future__ import annotations
@@ -32,9 +33,9 @@ __all__ = [
     "describe",
 ]
 
-LONGEST_MESSAGE = 1000
-# A server answers with these whatever the input: the address, the key, the quota or a gateway is at fault.
-NO_ACCESS = (401, 403, 404, 407, 408, 429, 502, 503, 504)
+MAX_MESSAGE_LENGTH = 1000
+# HTTP statuses that do not depend on the input: the cause is the address, the API key, a quota or a gateway.
+ACCESS_ERROR_STATUSES = (401, 403, 404, 407, 408, 429, 502, 503, 504)
 
 
 class Missing(Exception):
@@ -42,11 +43,11 @@ class Missing(Exception):
 
 
 class CannotJudge(Exception):
-    """A fault that is not the runtime's, and must never become a finding. A worker may raise it too."""
+    """A problem that is not the runtime's fault, so it must never become a finding. Workers may raise it."""
 
 
 class Lacks(CannotJudge):
-    """The runtime was found to lack a capability. The harness looks up whether that is declared."""
+    """The runtime turned out to lack a capability. The harness checks whether its gaps.toml declares that."""
 
     def __init__(self, capability: str, detail: str = "") -> None:
         super().__init__(f"the runtime lacks the capability {capability}")
@@ -62,25 +63,24 @@ class DeclaredAbsent(Unsupported):
 
 
 class BadAdapter(CannotJudge):
-    """An adapter declares something that roles.py does not have."""
+    """An adapter declares a kind, role, trait or parameter that roles.py does not define."""
 
 
 @dataclass(frozen=True)
 class Raised:
-    """What a call gave instead of a value."""
+    """The exception, crash or hang that a call produced in place of a return value."""
 
-    type: str  # an exception's class, or one of FATAL
+    type: str  # the exception's class name, or one of FATAL
     message: str
     blame: Literal[
         "runtime",
-        "unsupported",  # the adapter declined, with NotImplementedError, which a repro script has too
-        "adapter",  # our call does not fit this release
-        "installation",  # the runtime cannot import what it needs
-        "access",  # someone else's server cannot be reached, or will not serve us
+        "unsupported",  # the adapter raised NotImplementedError (a builtin, so it works in repro scripts)
+        "adapter",  # the adapter's call does not match this release's API
+        "installation",  # the runtime cannot import a dependency
+        "access",  # an external server is unreachable, or rejects our requests
     ] = "runtime"
-    place: str = field(
-        default="", compare=False
-    )  # the runtime's function that raised it, such as "core.py: decode"
+    # The runtime's function that raised the exception, such as "core.py: decode".
+    place: str = field(default="", compare=False)
 
     FATAL = ("crash", "hang")
 
@@ -91,29 +91,32 @@ class Raised:
 def describe(
     error: BaseException, own_code: tuple[str, ...], by_url: bool, redact: Callable[[str], str] = str
 ) -> Raised:
-    """`own_code` has the folders of this project and of the adapter."""
+    """Summarize an exception, and assign the blame for it.
+
+    `own_code` lists the folders of this project and of the adapter.
+    """
     frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     origin = [
         code
         for code in frames
         if code.co_name not in ("__getattr__", "__getattribute__") and "importlib" not in code.co_filename
     ][-1]
-    ours = origin.co_filename.startswith(own_code)
-    what = type(error).__name__, redact(str(error)).strip()[:LONGEST_MESSAGE]
-    if isinstance(error, CannotJudge) or (by_url and _denies_access(error)):
-        return Raised(*what, "access")
-    if ours and isinstance(error, NotImplementedError):
-        return Raised(*what, "unsupported")
-    if ours and isinstance(error, (ImportError, AttributeError, NameError, TypeError)):
-        return Raised(*what, "adapter")
-    place = "" if ours else f"{origin.co_filename.rpartition('/')[2]}: {origin.co_name}"
-    return Raised(*what, "installation" if isinstance(error, ImportError) else "runtime", place)
+    raised_in_our_code = origin.co_filename.startswith(own_code)
+    type_and_message = type(error).__name__, redact(str(error)).strip()[:MAX_MESSAGE_LENGTH]
+    if isinstance(error, CannotJudge) or (by_url and _is_access_error(error)):
+        return Raised(*type_and_message, "access")
+    if raised_in_our_code and isinstance(error, NotImplementedError):
+        return Raised(*type_and_message, "unsupported")
+    if raised_in_our_code and isinstance(error, (ImportError, AttributeError, NameError, TypeError)):
+        return Raised(*type_and_message, "adapter")
+    place = "" if raised_in_our_code else f"{origin.co_filename.rpartition('/')[2]}: {origin.co_name}"
+    return Raised(*type_and_message, "installation" if isinstance(error, ImportError) else "runtime", place)
 
 
-def _denies_access(error: BaseException) -> bool:
-    """urllib's errors have a `code`, and those of httpx and requests a `response`."""
+def _is_access_error(error: BaseException) -> bool:
+    """urllib's errors have a `code`, while httpx's and requests' have a `response`."""
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
     if isinstance(status, int):
-        return status in NO_ACCESS
+        return status in ACCESS_ERROR_STATUSES
     cause = error.__cause__ or error.__context__
-    return isinstance(error, OSError) or (cause is not None and _denies_access(cause))
+    return isinstance(error, OSError) or (cause is not None and _is_access_error(cause))

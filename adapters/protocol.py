@@ -1,4 +1,7 @@
-"""What an adapter declares. Workers import this module, so it needs the standard library alone."""
+"""The classes and decorators with which an adapter declares a runtime.
+
+Workers import this module, so it may use only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,10 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 Loaded = TypeVar("Loaded")
 
-# The limits that properties read.
-SPLITS = "splits"  # {"run": n, "text": n}: the lengths past which it cuts a text before it encodes
-NAMES_SPARE_ROWS = "names_spare_rows"  # True: an id that is no token decodes to a reserved token's name
-STREAM_TRIMS = "stream_trims"  # True: its streams drop a leading space
+# Names of the limits that properties read, each with the meaning of its value.
+SPLITS = "splits"  # {"run": n, "text": n}: longer runs and texts are split into pieces before encoding
+NAMES_SPARE_ROWS = "names_spare_rows"  # True: an id that has no token decodes to a reserved token's name
+STREAM_TRIMS = "stream_trims"  # True: streamed decoding drops a leading space
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Limit:
 
 @dataclass(frozen=True)
 class Url:
-    """A server that someone else runs."""
+    """An external server, given by its URL."""
 
-    option: str  # the one that gives its address, such as "--my-server-url"
-    # The environment variable that holds its key. Operations read that themselves, and so do repro scripts.
+    option: str  # the command-line option that gives its address, such as "--my-server-url"
+    # The environment variable that holds its API key. Operations and repro scripts read it themselves.
     key_variable: str = ""
 
     def redact(self, text: str) -> str:
@@ -55,35 +58,35 @@ class Url:
 
 @dataclass(frozen=True)
 class Adapter:
-    """A runtime. An adapter's module holds one, named ADAPTER.
+    """A runtime. Each adapter module defines one, named ADAPTER.
 
-    It needs an interpreter that has its `module`, or a `program`, or a `url`. Users say where each is
-    with `--python NAME=PATH`, with the option that has the program's name, and with the URL's option.
+    The runtime is a Python `module`, a `program` or a `url`. Users give its location with `--python
+    NAME=PATH`, with the option named after the program, or with the URL's option.
     """
 
     name: str
     install: str  # the command that installs it
     module: str = ""  # its import name, if it is a Python package
-    program: str = ""  # its executable, if it is not
-    requirements: tuple[str, ...] = ()  # the distributions that its scripts need; its own comes first
-    # Runs in the worker in place of the look-up of `module`: program or URL -> (version, path), and after
-    # those any other number that the same release goes by.
+    program: str = ""  # its executable, if it is not a Python package
+    requirements: tuple[str, ...] = ()  # the distributions that repro scripts need, the runtime's own first
+    # Runs in the worker, in place of looking up `module`. Given the program or URL, it returns the version,
+    # the path, and then any other version numbers of the same release.
     identify: Callable[[str], tuple[str, ...]] | None = None
-    borrows: tuple[ModuleType, ...] = ()  # other modules whose operations are its own too
+    borrows: tuple[ModuleType, ...] = ()  # shared modules whose operations this adapter also offers
     environ: Mapping[str, str] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
-    notes: tuple[str, ...] = ()  # anything stood in for, which reports must mention
-    # A TOML file of all that the tested release refuses or lacks. With one, whatever else it declines is red.
+    notes: tuple[str, ...] = ()  # anything that is mocked or replaced, which reports must mention
+    # A TOML file of everything that the tested release refuses or lacks. Any other refusal fails the run.
     gaps: Path | None = None
     url: Url | None = None
-    # It joins a run only if --runtime or its URL's option names it, and only for the kinds that it provides.
+    # If true, it runs only when --runtime or its URL option selects it, and only for the kinds it provides.
     on_demand: bool = False
-    # For an environment of one release: its distribution's extras, and requirements that it can lack.
+    # When a specific release is installed: the extras to install, and the requirements that may be left out.
     extras: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
 
     def redact(self, text: str) -> str:
-        """The text without the server's key."""
+        """Remove the server's API key from the text."""
         return self.url.redact(text) if self.url else text
 
     def limit(self, name: str) -> Any:
@@ -102,36 +105,36 @@ class Context:
     # Calls a plain function in this runtime's worker: call(function, **arguments).
     call: Function
     url: str | None = None
-    timeout: float = 120  # the seconds after which a call is a hang
+    timeout: float = 120  # seconds after which a call counts as a hang
 
 
 @dataclass(frozen=True)
 class Load:
-    """What a worker does to load: `function(**arguments)`, where an Asset arrives as its Path.
+    """How a worker loads something: it calls `function(**arguments)`, with each Asset replaced by its Path.
 
-    A function that owns a process is a `contextlib.contextmanager`.
+    A function that starts a process must be a `contextlib.contextmanager`.
     """
 
     function: Function
     arguments: Mapping[str, Any]
-    notes: tuple[str, ...] = ()  # what stands in for the real thing
+    notes: tuple[str, ...] = ()  # for reports: what was used in place of the real model or files
     theirs: bool = False  # the files are the user's own, so a failure to load them is a finding
-    # Its calls are slow, and one input always gives one output. The harness then reuses recent outputs, and
-    # tries a ledger entry's own input before it shrinks.
+    # Calls are slow and deterministic. The harness then reuses recent outputs, and tries a ledger entry's
+    # stored input before it shrinks a failure.
     memoize: bool = False
-    variant: str = ""  # goes before the names of its calls, where one property judges several of a kind
-    requirements: tuple[str, ...] = ()  # what its scripts need besides the adapter's
-    # More files for a bundle, by name: shell(arguments, operation, input, **the operation's options).
-    # In these arguments an Asset is its path within the bundle.
+    variant: str = ""  # prefix for its pipelines' names, when a property tests several loads of one kind
+    requirements: tuple[str, ...] = ()  # distributions that repro scripts need, besides the adapter's
+    # Returns extra files for a repro bundle, by name. It is called as shell(arguments, operation, input,
+    # **operation_options), and each Asset in `arguments` is replaced by its path within the bundle.
     shell: Callable[..., Mapping[str, str]] | None = None
 
 
 @dataclass(frozen=True)
 class Operation(Generic[Input, Output]):
-    """What `operation` says of a function. As a decorator, it holds the function to the role's types."""
+    """The metadata that `operation` attaches to a function. As a decorator, it checks the signature."""
 
     role: Role[Input, Output]
-    traits: Traits  # all of the role's, declared or not
+    traits: Traits  # every trait of the role, with defaults for those not declared
     when: Callable[[Any], Any] | None
     replaces: Function | None
     expected: Callable[[Any], Any] | None
@@ -146,12 +149,12 @@ class Operation(Generic[Input, Output]):
 
 
 def provides(kind: type[Kind] | str) -> Callable[[F], F]:
-    """Mark `function(model, context, **parameters) -> Load`. It runs in the harness."""
-    known = validation.kind_named(kind)
+    """Mark `function(model, context, **parameters) -> Load` as a kind's provider. It runs in the harness."""
+    kind_class = validation.kind_named(kind)
 
     def mark(function: F) -> F:
-        validation.check_provider(function, known)
-        function.provides = known  # type: ignore[attr-defined]
+        validation.check_provider(function, kind_class)
+        function.provides = kind_class  # type: ignore[attr-defined]
         return function
 
     return mark
@@ -166,32 +169,38 @@ def operation(
     calls: str = "",
     **traits: Unpack[Traits],
 ) -> Operation[Input, Output]:
-    """Mark `function(loaded, input)` as filling a role: `roles.Tokenizer.encode`, or "tokenizer.encode".
+    """Mark `function(loaded, input)` as implementing a role: `roles.Tokenizer.encode`, or "tokenizer.encode".
 
-    It is offered only if `when(loaded)` is true in the worker, and then hides the one it `replaces`.
-    Where `expected(model)` is true in the harness, only an old release is asked `when`: a build that has
-    lost the feature then fails, where it would else go unjudged.
-    `calls` names the runtime's function or route in findings, where the body is more than one such call.
+    The operation is offered only if `when(loaded)` is true in the worker, and it then hides the operation
+    that it `replaces`. If `expected(model)` is true in the harness, `when` is consulted only for old
+    releases, so a current build that has lost the feature fails instead of being skipped.
+
+    `calls` names the runtime's function or route in findings. Set it if the body is more than a single call.
     """
-    known = validation.role_named(role)
-    return Operation(known, validation.all_traits(known, traits), when, replaces, expected, calls)
+    resolved_role = validation.role_named(role)
+    return Operation(
+        resolved_role, validation.all_traits(resolved_role, traits), when, replaces, expected, calls
+    )
 
 
 def marked(adapter: ModuleType, mark: str) -> list[Any]:
-    """The functions with this mark in an adapter's module or package, at any depth, in order of definition.
+    """The functions in an adapter's module or package that have the attribute `mark`, in definition order.
 
-    Those of a module named `legacy` come last, so that its providers override the others.
+    Modules named `legacy` come last, so that their providers override the others.
     """
-    parts = sorted(_submodules(adapter), key=lambda module: is_legacy(module.__name__))
-    modules = [*adapter.ADAPTER.borrows, adapter, *parts]
+    submodules = sorted(_submodules(adapter), key=lambda module: is_legacy(module.__name__))
+    modules = [*adapter.ADAPTER.borrows, adapter, *submodules]
     values = (value for module in modules for value in vars(module).values())
     return list(dict.fromkeys(value for value in values if callable(value) and hasattr(value, mark)))
 
 
 def _submodules(package: ModuleType) -> list[ModuleType]:
-    found = pkgutil.iter_modules(getattr(package, "__path__", []), package.__name__ + ".")
-    modules = [importlib.import_module(each.name) for each in found]
-    return [each for module in modules for each in (module, *_submodules(module))]
+    """Import and return every module below a package, at any depth."""
+    modules = []
+    for module_info in pkgutil.iter_modules(getattr(package, "__path__", []), package.__name__ + "."):
+        module = importlib.import_module(module_info.name)
+        modules += [module, *_submodules(module)]
+    return modules
 
 
 def is_legacy(module: str) -> bool:

@@ -1,4 +1,4 @@
-"""Holds an adapter against roles.py as it is imported. A typo would else pass for a lack of the runtime."""
+"""Checks an adapter against roles.py on import, so that a typo is not mistaken for a missing feature."""
 
 from __future__ import annotations
 
@@ -16,57 +16,73 @@ TRAIT_TYPES = get_type_hints(Traits)
 def kind_named(kind: type[Kind] | str) -> type[Kind]:
     name = kind if isinstance(kind, str) else kind.name
     if name not in KINDS:
-        raise BadAdapter(f"There is no kind {name!r} to provide.{_choices(name, KINDS)}")
+        raise BadAdapter(f"@provides was given the unknown kind {name!r}.{_suggestion(name, KINDS)}")
     return KINDS[name]
 
 
 def role_named(role: Role[Any, Any] | str) -> Role[Any, Any]:
     if (known := ROLES.get(str(role))) is None:
-        raise BadAdapter(f"There is no role {role!r}.{_choices(str(role), ROLES)}")
+        raise BadAdapter(f"@operation was given the unknown role {role!r}.{_suggestion(str(role), ROLES)}")
     return known
 
 
 def all_traits(role: Role[Any, Any], given: Mapping[str, Any]) -> Traits:
-    """The given traits, and the role's others as false or empty."""
+    """Validate the given traits, and fill in the role's other traits as false or empty."""
     for name, value in given.items():
         if name not in role.traits:
-            raise BadAdapter(f"The role {role} has no trait {name!r}.{_choices(name, role.traits)}")
-        if not _is_of(value, TRAIT_TYPES[name]):
-            wanted = inspect.formatannotation(TRAIT_TYPES[name])
-            raise BadAdapter(f"The trait {name} of {role} should be a {wanted}, and is {value!r}.")
-    empty: list[Any] = [False, {}, ""]
-    unset = {name: next(each for each in empty if _is_of(each, TRAIT_TYPES[name])) for name in role.traits}
-    return cast(Traits, {**unset, **given})
+            raise BadAdapter(f"The role {role} has no trait {name!r}.{_suggestion(name, role.traits)}")
+        if not _has_type(value, TRAIT_TYPES[name]):
+            type_name = inspect.formatannotation(TRAIT_TYPES[name])
+            raise BadAdapter(f"The trait {name} of {role} must have the type {type_name}, but is {value!r}.")
+    defaults = {name: _empty_value(TRAIT_TYPES[name]) for name in role.traits}
+    return cast(Traits, {**defaults, **given})
 
 
-def _is_of(value: Any, wanted: Any) -> bool:
-    if get_origin(wanted) is Literal:
-        return value in get_args(wanted)
-    return isinstance(value, get_origin(wanted) or wanted) and isinstance(value, str) == (wanted is str)
+def _empty_value(trait_type: Any) -> Any:
+    candidates: list[Any] = [False, {}, ""]
+    return next(value for value in candidates if _has_type(value, trait_type))
+
+
+def _has_type(value: Any, trait_type: Any) -> bool:
+    if get_origin(trait_type) is Literal:
+        return value in get_args(trait_type)
+    # A string is technically a Collection[str], but it is never what a collection trait means.
+    return isinstance(value, get_origin(trait_type) or trait_type) and isinstance(value, str) == (
+        trait_type is str
+    )
 
 
 def check_operation(function: Callable[..., Any], role: Role[Any, Any], replaces: Any) -> None:
     try:
         inspect.signature(function).bind_partial("loaded", "input", **dict.fromkeys(role.takes))
     except TypeError:
-        wanted = ", ".join(["loaded", "input", *role.takes])
-        raise BadAdapter(f"As {role}, {function.__name__} must take ({wanted}).") from None
+        parameters = ", ".join(["loaded", "input", *role.takes])
+        raise BadAdapter(
+            f"To implement {role}, {function.__name__} must take ({parameters}) as parameters."
+        ) from None
     if replaces and getattr(getattr(replaces, "operation", None), "role", None) is not role:
-        raise BadAdapter(f"{function.__name__} replaces {replaces.__name__}, which is no {role} operation.")
+        raise BadAdapter(
+            f"{function.__name__} replaces {replaces.__name__}, which is not a {role} operation."
+        )
 
 
 def check_provider(function: Callable[..., Any], kind: type[Kind]) -> None:
-    """It may have parameters of its own, if they have defaults and look like none of the kind's."""
-    for each in list(inspect.signature(function).parameters.values())[2:]:
-        needed = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        if each.name not in kind.parameters and (needed or _nearest(each.name, kind.parameters)):
-            hint = _choices(each.name, kind.parameters)
-            raise BadAdapter(f"A provider of a {kind.name} is given no {each.name!r}.{hint}")
+    """A provider may have extra parameters if they are optional, and do not look like typos of the kind's."""
+    for parameter in list(inspect.signature(function).parameters.values())[2:]:
+        if parameter.name in kind.parameters:
+            continue
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        required = parameter.default is parameter.empty and not variadic
+        if required or _closest_match(parameter.name, kind.parameters):
+            hint = _suggestion(parameter.name, kind.parameters)
+            raise BadAdapter(f"A {kind.name} provider is never passed a parameter {parameter.name!r}.{hint}")
 
 
-def _nearest(name: str, known: Iterable[str]) -> list[str]:
-    return difflib.get_close_matches(name, list(known), 1, 0.75)
+def _closest_match(name: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
+    return matches[0] if matches else None
 
 
-def _choices(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {each!r}?" for each in _nearest(name, known)) or " See docs/adapters.md."
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    match = _closest_match(name, known)
+    return f" Did you mean {match!r}?" if match else " See docs/adapters.md."

@@ -1,4 +1,4 @@
-"""The shapes of what operations take and return. They are for annotations: on the wire all is JSON."""
+"""Types of the inputs and outputs of operations. They are only annotations: values travel as JSON."""
 
 from __future__ import annotations
 
@@ -10,149 +10,173 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
 
-    Logits = NDArray[numpy.floating[Any]]  # a row for each token, or for the last one alone
-    # Logits or log probabilities, a row for each token. A row is empty where the runtime reports none.
+    Logits = NDArray[numpy.floating[Any]]  # one row per token, or only the last token's row
+    # Logits or log probabilities, one row per token. A row is empty if the runtime does not report it.
     Rows = Logits | list[Any]
 
 Messages = list[dict[str, str]]
-# [step, value] pairs: ["extend", ids], ["trim", count], and "reset", "fork", "switch", "save" and "load"
-# with null. A fork goes on with the copy, and a switch turns to the cache that has waited longest.
+# A sequence of operations on one cache, as [step, value] pairs:
+#   ["extend", ids], ["trim", count], ["reset", null], ["save", null], ["load", null]
+#   ["fork", null]      copy the cache, and continue with the copy
+#   ["switch", null]    continue with the forked cache that has waited longest
 History = list[list[Any]]
-# The same for a cache of several rows: ["extend", ids for each row], ["merge", chunks for each new row],
-# ["select" or "reorder", rows], ["repeat", times], ["trim", count] and ["extract", [row, ids]]. A merge warms
-# a cache for each new row, and adds them to the batch. An extracted row is fed alone, and stays in the batch.
+# A sequence of operations on a batched cache:
+#   ["extend", ids per row], ["select", rows], ["reorder", rows], ["repeat", times], ["trim", count]
+#   ["merge", chunks per new row]    prefill a cache for each new row, and add these to the batch
+#   ["extract", [row, ids]]          feed ids to a copy of one row; the row also stays in the batch
 BatchHistory = list[list[Any]]
 
 
 class CacheClass(TypedDict):
+    """A kind of KV cache that a runtime has."""
+
     name: str
-    steps: NotRequired[list[str]]  # those of a History that it takes, besides "extend"
-    batch_steps: NotRequired[list[str]]  # those of a BatchHistory, likewise
-    offered: NotRequired[bool]  # false: the runtime has the class, but not for this model
-    tolerance: NotRequired[float]
+    steps: NotRequired[list[str]]  # the History steps that it supports, besides "extend"
+    batch_steps: NotRequired[list[str]]  # the BatchHistory steps that it supports, besides "extend"
+    offered: NotRequired[bool]  # false if the runtime has this class, but not for this model
+    tolerance: NotRequired[float]  # the largest logit error that is not a fault
     max_tokens: NotRequired[int]
     quantized: NotRequired[bool]
-    holds_first: NotRequired[list[int]]  # the tokens that a fresh one is given before any input
+    holds_first: NotRequired[list[int]]  # warm-up tokens that a new cache is fed before any input
 
 
-class Request(TypedDict):
-    """A prompt: that of the request `after` with its completion, less `drop` tokens, and then `add`."""
+class SessionRequest(TypedDict):
+    """One prompt in a Session. It may continue an earlier request."""
 
-    after: NotRequired[int]
-    drop: NotRequired[int]
-    add: list[int]
+    after: NotRequired[int]  # start from the prompt and completion of the request with this index
+    drop: NotRequired[int]  # remove this many tokens from the end
+    add: list[int]  # then append these tokens
 
 
 class Session(TypedDict):
-    requests: list[Request]
-    generate: int  # tokens for each request
-    options: dict[str, Any]  # must change nothing, so the cold run has none
-    sampling: dict[str, Any]  # changes what is generated, so the cold run has it too
+    """Consecutive generation requests, which may reuse each other's cache."""
+
+    requests: list[SessionRequest]
+    generate: int  # new tokens per request
+    options: dict[str, Any]  # must not change the output, so the uncached run omits them
+    sampling: dict[str, Any]  # changes the output, so the uncached run uses it too
 
 
 class Batch(TypedDict):
     prompts: list[list[int]]
-    generate: int
+    generate: int  # new tokens per prompt
     options: dict[str, Any]
 
 
-class Arrival(TypedDict):
-    """A request to a running batch."""
-
+class ContinuousBatchRequest(TypedDict):
     prompt: list[int]
-    generate: int
-    joins: NotRequired[int]  # after so many steps of the batch
-    cached: NotRequired[int]  # it brings a cache of so many of its prompt's tokens
-    leaves: NotRequired[int]  # it is cancelled once it has so many tokens
-    withdrawn: NotRequired[int]  # no answer: it is cancelled while it waits (1) or is prefilled (2)
+    generate: int  # new tokens
+    joins: NotRequired[int]  # the batch step at which it is submitted
+    cached: NotRequired[int]  # it comes with a cache of this many of its prompt's tokens
+    leaves: NotRequired[int]  # it is cancelled after generating this many tokens
+    withdrawn: NotRequired[int]  # it is cancelled before any output: while queued (1) or during prefill (2)
 
 
 class Arrivals(TypedDict):
-    rows: list[Arrival]
+    """The requests that join and leave a continuous batch."""
+
+    rows: list[ContinuousBatchRequest]
     options: dict[str, Any]
 
 
-class Speech(TypedDict):
-    """A row that is made to say these ids, and then the last of them again and again."""
+class ForcedRow(TypedDict):
+    """A batch row whose generated ids are forced, to test where generation stops."""
 
-    prompt: list[int]  # no two rows' begin alike
-    says: list[int]
-    limit: int
-    stops: list[list[int]]  # runs of ids. Where the runtime has only stop tokens, each run is one
+    prompt: list[int]  # its first id is unique in the batch, and identifies the row
+    says: list[int]  # the ids to force; the last one then repeats forever
+    limit: int  # maximum number of new tokens
+    stops: list[list[int]]  # stop sequences; each is a single id if the runtime has only stop tokens
 
 
 class Speeches(TypedDict):
-    rows: list[Speech]
+    """A batch of rows whose generated ids are forced."""
+
+    rows: list[ForcedRow]
     stop_strings: NotRequired[list[str]]
     options: dict[str, Any]
 
 
 class Ending(TypedDict):
+    """What a forced row generated before it was stopped."""
+
     tokens: list[int]  # without padding
     finish_reason: NotRequired[str]
 
 
 class Penalty(TypedDict):
+    """A prompt, with generation options such as a repetition penalty."""
+
     prompt: list[int]
     options: dict[str, Any]
 
 
-# A request of the OpenAI protocol, without its `model`. Among several, one with `hangs_up` is not waited for.
+# An OpenAI-protocol request body, without `model`. In a list of requests, the client disconnects early from
+# any that has the extra key `hangs_up`.
 Body = dict[str, Any]
 
 
 class Padding(TypedDict):
+    """Texts to encode as a padded batch."""
+
     texts: list[str]
-    special: bool  # whether special tokens are added, as by default
-    side: str  # of the padding: "left" or "right"
-    length: NotRequired[int]  # to pad to, in place of the longest row's
-    multiple: NotRequired[int]  # the padded length is rounded up to one of this
-    truncate: NotRequired[str]  # the side on which rows are cut to `length`
+    special: bool  # add_special_tokens
+    side: str  # padding side: "left" or "right"
+    length: NotRequired[int]  # pad to this length instead of the longest row's
+    multiple: NotRequired[int]  # pad_to_multiple_of
+    truncate: NotRequired[str]  # the side on which rows are truncated to `length`
 
 
 class Masked(TypedDict):
+    """Token ids with an attention mask or a loss mask."""
+
     ids: list[int]
     mask: list[int]
-    special: NotRequired[list[int]]  # in a padded row: 1 for each token that the text did not give
+    special: NotRequired[list[int]]  # special_tokens_mask: 1 for padding and added special tokens
 
 
 class LimitedChat(TypedDict):
     messages: Messages
-    limit: int  # of tokens
+    limit: int  # maximum number of tokens
 
 
 class Conversation(TypedDict):
+    """A chat with tools."""
+
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
-    switches: dict[str, Any]  # variables of the template, such as enable_thinking
+    switches: dict[str, Any]  # template variables, such as enable_thinking
 
 
 class Sample(TypedDict):
-    """An answer with one call, by which a provider can tell whether a parser fits the template."""
+    """An example of model output with one tool call. Providers use it to choose a tool-call parser."""
 
     tools: list[dict[str, Any]]
-    text: str
-    call: dict[str, Any]  # its name and arguments
-    has_tokens: bool  # the marker that opens a call is a token, as in the format's own models
+    text: str  # as the chat template renders it
+    call: dict[str, Any]  # the call's name and arguments
+    has_tokens: bool  # the marker that opens a call is a single token, as in models trained on this format
 
 
 class Reply(TypedDict):
+    """A server's parsed response."""
+
     text: str
     reasoning: str
-    calls: list[dict[str, Any]]  # each with its id, type, name and arguments, as the server gave them
-    ids: list[int] | None  # those that the model emitted, where the server shows them
-    events: int
+    calls: list[dict[str, Any]]  # tool calls, each with the id, type, name and arguments that the server sent
+    ids: list[int] | None  # the generated ids, if the server reports them
+    events: int  # number of streamed events
     finish_reason: Any
     usage: Any
-    flaws: list[str]  # where it departs from the protocol, and can still be read
+    flaws: list[str]  # protocol violations that did not prevent parsing
 
 
 class Answer(TypedDict):
-    tokens: list[int]  # by greedy choice, unless an option says otherwise
+    """The result of generating from one prompt."""
+
+    tokens: list[int]  # greedy, unless an option turns sampling on
     logits: Rows
-    prompt: NotRequired[list[int]]  # in all roles but `batch`
-    logprobs: NotRequired[list[float]]  # those that it reports for the tokens
-    barred: NotRequired[list[int]]  # ids that it was told never to choose
-    score: NotRequired[float]  # of a beam: the sum of those
-    reused: NotRequired[int]  # in a Session: how many of the prompt's tokens came from the cache
-    passes: NotRequired[Any]  # any record of the work that was done, such as the size of each forward pass
+    prompt: NotRequired[list[int]]  # present in every role except `batch`
+    logprobs: NotRequired[list[float]]  # the log probability that the runtime reports for each token
+    barred: NotRequired[list[int]]  # ids that the runtime was told never to generate
+    score: NotRequired[float]  # in beam search: the sum of `logprobs`
+    reused: NotRequired[int]  # in a Session: how many prompt tokens came from the cache
+    passes: NotRequired[Any]  # any record of the work done, such as the size of each forward pass

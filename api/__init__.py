@@ -9,7 +9,7 @@ __all__ = ["Finding", "Report", "Result", "Status", "UsageError", "check"]
 
 
 def __getattr__(name: str) -> Any:
-    """Every process of ours imports this package, and few need these."""
+    """Import the harness lazily: every worker process imports this package, and few need the harness."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from llm_conformance.harness import library

@@ -1,8 +1,8 @@
-"""The margin between noise and the weakest planted bug, measured in transformers.
+"""Measures the margin between numerical noise and the weakest injected cache bug, in transformers.
 
     python benchmarks/cache_margin.py [--real-weights] [--device cuda] [MODEL]
 
-Noise is the largest error of a healthy cache. Each bug's figure is its smallest error.
+Noise is the largest logit error of a correct cache. Each bug's figure is its smallest error over all trials.
 """
 
 import argparse
@@ -19,54 +19,63 @@ from llm_conformance.fixtures.twins.checkpoint import numpy_twin
 from llm_conformance.suites.model.histories import extends, history_of
 from llm_conformance.suites.model.measure import error
 
-BUGS = ("position off by 1", "stale token", "non-causal mask", "dropped entry")
+INJECTED_BUGS = ("position off by 1", "stale token", "non-causal mask", "dropped entry")
 TRIALS = 10
-HELD, NEW = 11, 9  # the split that even the quick effort tries
+CACHED_LENGTH, NEW_LENGTH = 11, 9  # the split that even the quick effort tries
 
 
-def with_bug(model: Any, head: list[int], tail: list[int], bug: str) -> Any:
-    """The logits of `tail`, fed onto a cache of `head` with one thing wrong."""
+def logits_with_bug(model: Any, prefix: list[int], new_ids: list[int], bug: str) -> Any:
+    """The logits of `new_ids`, fed onto a cache of `prefix` with one bug injected."""
     cache = DynamicCache(config=model.config)
     if bug == "stale token":
-        head = [*head[:-1], head[0]]
+        prefix = [*prefix[:-1], prefix[0]]
     with torch.device(model.device):
-        model(torch.tensor([head]), cache=cache, use_cache=True)
-        positions = torch.arange(HELD, HELD + NEW)[None] + (bug == "position off by 1")
-        visible = torch.ones(NEW, HELD + NEW, dtype=torch.bool)
+        model(torch.tensor([prefix]), cache=cache, use_cache=True)
+        positions = torch.arange(CACHED_LENGTH, CACHED_LENGTH + NEW_LENGTH)[None]
+        if bug == "position off by 1":
+            positions += 1
+        visible = torch.ones(NEW_LENGTH, CACHED_LENGTH + NEW_LENGTH, dtype=torch.bool)
         if bug != "non-causal mask":
-            visible = visible.tril(HELD)
+            visible = visible.tril(CACHED_LENGTH)
         if bug == "dropped entry":
-            visible[:, HELD // 2] = False
+            visible[:, CACHED_LENGTH // 2] = False
         output = model(
-            torch.tensor([tail]), cache=cache, position_ids=positions, attention_mask=visible[None, None]
+            torch.tensor([new_ids]), cache=cache, position_ids=positions, attention_mask=visible[None, None]
         )
     return output.logits[0].float().cpu().numpy()
 
 
-def trial(model: Any, start: int) -> list[float]:
-    head, tail = (chunk for _, chunk in history_of(extends(HELD, NEW), start))
-    reference = uncached(model, head + tail)
-    healthy = [[head, tail], [head, *([token] for token in tail)]]
-    noise = max(error(np.concatenate(cached(model, chunks, "default")), reference) for chunks in healthy)
-    return [noise, *(error(with_bug(model, head, tail, bug), reference[HELD:]) for bug in BUGS)]
+def run_trial(model: Any, start: int) -> list[float]:
+    """The noise of a correct cache, followed by the error of each injected bug."""
+    prefix, new_ids = (chunk for _, chunk in history_of(extends(CACHED_LENGTH, NEW_LENGTH), start))
+    reference = uncached(model, prefix + new_ids)
+    chunkings = [[prefix, new_ids], [prefix, *([token] for token in new_ids)]]
+    noise = max(error(np.concatenate(cached(model, chunks, "default")), reference) for chunks in chunkings)
+    return [
+        noise,
+        *(
+            error(logits_with_bug(model, prefix, new_ids, bug), reference[CACHED_LENGTH:])
+            for bug in INJECTED_BUGS
+        ),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="llama32", help="a model of the type llama")
+    parser.add_argument("model", nargs="?", default="llama32", help="a model whose model_type is llama")
     parser.add_argument("--real-weights", action="store_true")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     model = resolve(options.model, real_weights=options.real_weights)
 
-    print(f"| Type | Noise | {' | '.join(BUGS)} | Margin |")
+    print(f"| Type | Noise | {' | '.join(INJECTED_BUGS)} | Margin |")
     for dtype in ("float32", "float16", "bfloat16"):
         if options.real_weights:
             models = [load_model(str(model.folder.path), options.device, dtype)] * TRIALS
         else:
             folders = [numpy_twin(model, seed).path for seed in range(TRIALS)]
             models = [load_model(str(folder), options.device, dtype) for folder in folders]
-        rows = [trial(loaded, start=11 * index) for index, loaded in enumerate(models)]
+        rows = [run_trial(loaded, start=11 * index) for index, loaded in enumerate(models)]
         noise, bugs = np.max(rows, axis=0)[0], np.min(rows, axis=0)[1:]
         figures = " | ".join(f"{figure:.2g}" for figure in (noise, *bugs))
         print(f"| {dtype} | {figures} | {bugs.min() / noise:.2g} |", flush=True)

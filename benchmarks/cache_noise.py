@@ -1,4 +1,4 @@
-"""The noise of every cache class in every installed runtime, and the alarms that healthy caches raise.
+"""Measures the numerical noise of each cache class in each runtime, and counts false alarms over many seeds.
 
 python benchmarks/cache_noise.py [--seeds 20] [--runtime NAME]... [MODEL]...
 """
@@ -18,7 +18,7 @@ from llm_conformance.suites.model.histories import splits
 from llm_conformance.suites.model.measure import error
 
 RUNTIMES = ["transformers", "mlx-lm", "torchtune", "llama.cpp"]
-EXAMPLES = 100
+EXAMPLE_COUNT = 100
 
 
 def print_noise(session: Session, name: str, runtime: str) -> None:
@@ -29,7 +29,7 @@ def print_noise(session: Session, name: str, runtime: str) -> None:
                 continue
         except Unsupported:
             continue
-        source = splits(Effort.DEFAULT, EXAMPLES, cache.max_tokens)
+        source = splits(Effort.DEFAULT, EXAMPLE_COUNT, cache.max_tokens)
         cases = [case for batch in source.batches(session.options) for case in batch]
         noise = max(
             max(map(error, cache.operation(Twin.cached)(case), cache.oracle()(case))) for case in cases
@@ -37,7 +37,7 @@ def print_noise(session: Session, name: str, runtime: str) -> None:
         print(f"| {name} | {runtime} | {cache.name} | {noise:.1g} | {cache.tolerance:g} |", flush=True)
 
 
-def count_alarms(session: Session, name: str, runtime: str, seeds: int) -> Counter[str]:
+def count_statuses(session: Session, name: str, runtime: str, seeds: int) -> Counter[str]:
     statuses: Counter[str] = Counter()
     for seed in range(seeds):
         session.options = Options(seed=seed, no_known=True, out=session.options.out)
@@ -63,7 +63,7 @@ def main() -> None:
                 except (Missing, Unsupported) as reason:
                     print(f"{name} in {runtime}: {reason}")
                     continue
-                print(f"{options.seeds} seeds: {dict(count_alarms(session, name, runtime, options.seeds))}")
+                print(f"{options.seeds} seeds: {dict(count_statuses(session, name, runtime, options.seeds))}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The errors that each ledger entry takes, from which its `max_error` and `pinned_error` are set.
+"""Prints the logit errors that each ledger entry matches, for setting its `max_error` and `pinned_error`.
 
 python benchmarks/ledger_sizes.py --runtime NAME [--effort quick] [--property ID]... MODEL...
 """
@@ -16,22 +16,22 @@ from llm_conformance.harness.rules import select
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
 
-NUMERICAL = ["cache", "generate", "pad.batch", "agreement.logits"]
+NUMERICAL_PROPERTIES = ["cache", "generate", "pad.batch", "agreement.logits"]
 
 
-def measure(session: Session, cell: Cell) -> None:
-    sizes: dict[Entry, list[float]] = defaultdict(list)
-    pinned: dict[Entry, float] = {}
+def print_matched_errors(session: Session, cell: Cell) -> None:
+    errors_by_entry: dict[Entry, list[float]] = defaultdict(list)
+    pinned_errors: dict[Entry, float] = {}
     matches = Entry.matches
 
-    def recording(entry: Entry, failure: Failure) -> bool:
+    def match_and_record(entry: Entry, failure: Failure) -> bool:
         if matched := matches(entry, failure):
-            sizes[entry].append(failure.size)
+            errors_by_entry[entry].append(failure.size)
             if failure.input == entry.input:
-                pinned.setdefault(entry, failure.size)
+                pinned_errors.setdefault(entry, failure.size)
         return matched
 
-    with mock.patch.object(Entry, "matches", recording):
+    with mock.patch.object(Entry, "matches", match_and_record):
         result = session.judge(cell, bundles=False)
     print(
         f"{cell.model} {cell.property}: {result.status} in {result.seconds:.1f} s. {result.reason}",
@@ -40,8 +40,12 @@ def measure(session: Session, cell: Cell) -> None:
     for finding in result.findings:
         if not finding.known:
             print(f"    {finding.status}: {finding.summary}")
-    for entry in [each for each in sizes if max(sizes[each])]:
-        print(f"    {entry.id} ({entry.property}): largest {max(sizes[entry]):g}, pinned {pinned.get(entry)}")
+    for entry, errors in errors_by_entry.items():
+        if max(errors):
+            print(
+                f"    {entry.id} ({entry.property}): largest error {max(errors):g}, "
+                f"error on its stored input {pinned_errors.get(entry)}"
+            )
 
 
 def main() -> None:
@@ -50,14 +54,14 @@ def main() -> None:
     parser.add_argument("--runtime", required=True)
     parser.add_argument("--property", action="append")
     parser.add_argument("--effort", type=Effort, default=Effort.DEFAULT)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as out,
-        Session(Options(effort=given.effort, out=Path(out))) as session,
+        Session(Options(effort=arguments.effort, out=Path(out))) as session,
     ):
-        for model in given.models:
-            for property in select(given.property or NUMERICAL):
-                measure(session, Cell(model, given.runtime, property))
+        for model in arguments.models:
+            for property in select(arguments.property or NUMERICAL_PROPERTIES):
+                print_matched_errors(session, Cell(model, arguments.runtime, property))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Do several seeds give the same statuses? `python benchmarks/seeds.py llama32 phi3`
+"""Checks that several seeds give the same statuses.
 
-Runs the tokenizer properties at default effort. Sweeps do not depend on the seed, so to save time
-all but that of chats are left out.
+    python benchmarks/seeds.py llama32 phi3
+
+Runs the tokenizer properties at default effort. Sweeps do not depend on the seed, so to save time only the
+sweep over chats is run.
 """
 
 import sys
@@ -25,28 +27,30 @@ PROPERTIES = (
 )
 
 
-def chats_only(sweep: Sweep, options: Options) -> list[list[object]]:
+def chat_sweep_only(sweep: Sweep, options: Options) -> list[list[object]]:
     return [list(sweep.members())] if sweep is plain_chats() else []
 
 
 def main(models: list[str]) -> int:
     statuses = defaultdict(list)
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", chats_only):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", chat_sweep_only):
         options = Options(models=tuple(models), properties=PROPERTIES, out=Path(out))
-        spools = {seed: RunCache() for seed in SEEDS}
+        run_caches = {seed: RunCache() for seed in SEEDS}
         with Session(options) as session:
             for cell in plan(options):
                 session.keep_only(cell.runtime, "files")
                 for seed in SEEDS:  # in one session, so that each runtime loads each model once
-                    session.options, session.run_cache = replace(options, seed=seed), spools[seed]
+                    session.options, session.run_cache = replace(options, seed=seed), run_caches[seed]
                     result = session.judge(cell)
                     statuses[cell].append(result.status)
                     for finding in result.findings:
                         if finding.status == "fail":
                             print(f"seed {seed}: {cell}: {finding.input!a} gives {finding.actual!a}")
-    unstable = {cell: seen for cell, seen in statuses.items() if len(set(seen)) > 1}
-    for cell, seen in unstable.items():
-        print(cell, *seen)
+    unstable = {
+        cell: seed_statuses for cell, seed_statuses in statuses.items() if len(set(seed_statuses)) > 1
+    }
+    for cell, seed_statuses in unstable.items():
+        print(cell, *seed_statuses)
     print(f"{len(statuses)} cells, {len(unstable)} of which depend on the seed")
     return 1 if unstable else 0
 

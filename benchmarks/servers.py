@@ -1,8 +1,8 @@
-"""Times the scripted model's build and a suite on servers, and asks whether seeds give the same statuses.
+"""Times building the scripted model and running a server suite, and checks that the seeds agree.
 
     python benchmarks/servers.py MODEL [RUNTIME...] [--suite tools] [--seeds N]
 
-Each server is started and proved before the clock runs. A restart after a fault that kills it is counted.
+Each server is started and verified before timing begins. Restarts after a crash are included in the time.
 """
 
 import argparse
@@ -22,11 +22,11 @@ from llm_conformance.harness.search.check import Pin
 from llm_conformance.harness.search.run_cache import RunCache
 
 SERVERS = ("llama.cpp", "mlx-lm", "transformers", "ollama", "vllm")
-FIRST = {"serve": "serve.usage", "tools": "tools.parse"}  # the property by which a server is started
+STARTUP_PROPERTY = {"serve": "serve.usage", "tools": "tools.parse"}  # run first, to start the server
 
 
-def build(model: str, folder: Path) -> float:
-    """With an empty cache, so that a profile's own files are rebuilt too."""
+def time_scripted_build(model: str, folder: Path) -> float:
+    """Uses an empty cache, so that the time includes rebuilding the profile's own files."""
     command = [
         Path(sys.executable).with_name("llm-conformance"),
         "scripted",
@@ -39,10 +39,11 @@ def build(model: str, folder: Path) -> float:
     return time.monotonic() - started
 
 
-def judge(model: str, runtime: str, suite: str, seeds: int, out: Path) -> bool:
+def run_suite_with_seeds(model: str, runtime: str, suite: str, seeds: int, out: Path) -> bool:
+    """Print the time for each seed, and return whether all seeds gave the same statuses."""
     options, seconds, statuses = Options((model,), (runtime,), (suite,), out=out), [], []
     with Session(options) as session:
-        start = session.judge(Cell(model, runtime, FIRST[suite]), Pin("", None)).seconds
+        start = session.judge(Cell(model, runtime, STARTUP_PROPERTY[suite]), Pin("", None)).seconds
         for seed in range(seeds):
             session.options, session.run_cache = replace(options, seed=seed), RunCache()
             results = [session.judge(cell) for cell in plan(options)]
@@ -52,7 +53,7 @@ def judge(model: str, runtime: str, suite: str, seeds: int, out: Path) -> bool:
                 print(f"  seed {seed}: {finding.ways} {finding.input!a} gives {finding.actual!a}")
             for note in (note for result in results for note in result.notes if "were followed" in note):
                 print(f"  seed {seed}: {note}")
-    times = " ".join(f"{each:4.0f}" for each in seconds)
+    times = " ".join(f"{total:4.0f}" for total in seconds)
     print(f"{runtime:14}start {start:3.0f} s   by seed {times} s   {' | '.join(set(statuses))}", flush=True)
     return len(set(statuses)) == 1
 
@@ -61,17 +62,18 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("runtimes", nargs="*", default=SERVERS)
-    parser.add_argument("--suite", choices=FIRST, default="serve")
+    parser.add_argument("--suite", choices=STARTUP_PROPERTY, default="serve")
     parser.add_argument("--seeds", type=int, default=5)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if given.suite == "serve":
-            print(
-                f"The scripted {given.model} builds in {build(given.model, Path(scratch)):.1f} s", flush=True
-            )
+        if arguments.suite == "serve":
+            seconds = time_scripted_build(arguments.model, Path(scratch))
+            print(f"The scripted {arguments.model} builds in {seconds:.1f} s", flush=True)
         stable = [
-            judge(given.model, each, given.suite, given.seeds, Path(scratch, "out"))
-            for each in given.runtimes
+            run_suite_with_seeds(
+                arguments.model, runtime, arguments.suite, arguments.seeds, Path(scratch, "out")
+            )
+            for runtime in arguments.runtimes
         ]
     return 0 if all(stable) else 1
 

@@ -1,6 +1,7 @@
-"""Times `check llama32` beside the first release's, and beside what the runtimes take to import and load.
+"""Times `check llama32`, and compares it with the first release and with the runtimes' loading time.
 
-Run it on a quiet machine, from a clone that has that commit. With `scaling`, it times a larger search.
+Run it on an idle machine, from a clone that has the first release's commit. With the argument `scaling`, it
+times a search with ten times as many examples.
 """
 
 import contextlib
@@ -29,19 +30,21 @@ from llm_conformance.harness.run.session import Session
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = Path(sys.executable).with_name("llm-conformance")
-RELEASE = "79ac62f"
-AIMS = {"default": 1.25, "the release's properties": 0.75, "quick": 0.5}
+FIRST_RELEASE = "79ac62f"
+TARGET_RATIOS = {"default": 1.25, "the first release's properties": 0.75, "quick": 0.5}
 
 
-def measure(label: str, command: Sequence[Any], **environ: str) -> float:
-    """Print the wall time, and the peak of the memory that the command's processes hold together."""
+def measure_command(label: str, command: Sequence[Any], **environ: str) -> float:
+    """Print the command's wall time, and the peak total memory of its processes."""
     started, peak = time.monotonic(), 0
     with psutil.Popen(
         command, env=os.environ | environ, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as run:
         while run.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
+                peak = max(
+                    peak, sum(process.memory_info().rss for process in [run, *run.children(recursive=True)])
+                )
             with contextlib.suppress(psutil.TimeoutExpired):
                 run.wait(0.25)
     seconds = time.monotonic() - started
@@ -50,16 +53,16 @@ def measure(label: str, command: Sequence[Any], **environ: str) -> float:
 
 
 def unpack_release(folder: Path) -> None:
-    """So that with this folder on PYTHONPATH, the command is the release's."""
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    """Unpack the first release, so that the command runs it when `folder` is on PYTHONPATH."""
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
     (folder / "tree").mkdir(parents=True)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder / "tree", check=True)
     for package in ("adapters", "fixtures", "harness", "reports", "suites"):
         shutil.copytree(folder / "tree" / package, folder / "llm_conformance" / package)
 
 
-def loading() -> float:
-    """Each runtime imports and loads its tokenizer and twin, and starts its server, one after another."""
+def time_runtime_loading() -> float:
+    """The time for all runtimes in turn to import, load a tokenizer and a twin, and start a server."""
     started = time.monotonic()
     with Session(Options()) as session:
         for name in usual_runtimes():
@@ -70,11 +73,11 @@ def loading() -> float:
     return time.monotonic() - started
 
 
-def results(out: Path) -> list[dict[str, Any]]:
+def read_results(out: Path) -> list[dict[str, Any]]:
     return json.loads((out / "results.json").read_bytes())["results"]
 
 
-def print_where_time_goes(cells: list[dict[str, Any]]) -> None:
+def print_slowest(cells: list[dict[str, Any]]) -> None:
     for field in ("runtime", "property"):
         seconds = Counter[str]()
         for cell in cells:
@@ -82,10 +85,10 @@ def print_where_time_goes(cells: list[dict[str, Any]]) -> None:
         print("  " + ", ".join(f"{name} {spent:.0f} s" for name, spent in seconds.most_common(10)))
 
 
-def scaled(factor: int, out: Path) -> None:
-    """Properties that search, on one runtime, with `factor` times the generated examples."""
+def run_scaled_search(factor: int, out: Path) -> None:
+    """Run the search-based properties on one runtime, with `factor` times as many generated examples."""
     properties = ("roundtrip.text", "agreement.decode", "special.stable", "chat", "cache")
-    seed = random.randrange(1 << 31)  # one whose inputs are not in the cache
+    seed = random.randrange(1 << 31)  # a new seed, so that its inputs are not cached
     options = Options(("llama32",), ("transformers",), properties, seed=seed, out=out)
     with (
         mock.patch.object(Effort, "scale", lambda _, examples: factor * examples),
@@ -95,33 +98,38 @@ def scaled(factor: int, out: Path) -> None:
             session.judge(cell)
 
 
-def compare(folder: Path) -> None:
+def compare_with_first_release(folder: Path) -> None:
     unpack_release(release := folder / "release")
     check = [COMMAND, "check", "llama32", f"--out={folder / 'out'}"]
-    # These draw the inputs and build the files that the timed runs find in the cache.
-    few = ["--runtime=tokenizers", "--runtime=llama.cpp"]
-    measure("a first run, to fill the caches", check)
-    for flags, path in ((few, release), ([*few, "--effort=quick"], "")):
+    # Warm-up runs: they generate the inputs and build the files that the timed runs then find in the cache.
+    two_runtimes = ["--runtime=tokenizers", "--runtime=llama.cpp"]
+    measure_command("a first run, to fill the caches", check)
+    for flags, path in ((two_runtimes, release), ([*two_runtimes, "--effort=quick"], "")):
         subprocess.run(check + flags, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True)
-    before = measure(RELEASE, check, PYTHONPATH=str(release))
-    old = [f"--property={id}" for id in dict.fromkeys(cell["property"] for cell in results(folder / "out"))]
-    for (name, aim), flags in zip(AIMS.items(), ([], old, ["--effort=quick"]), strict=True):
-        print(f"  {measure(name, check + flags) / before:.2f} times the release, and the aim is {aim}")
-        print_where_time_goes(results(folder / "out"))
-    print(f"{'importing and loading, on one core':44}{loading():7.1f} s")
+    release_seconds = measure_command(FIRST_RELEASE, check, PYTHONPATH=str(release))
+    old_properties = [
+        f"--property={id}" for id in dict.fromkeys(cell["property"] for cell in read_results(folder / "out"))
+    ]
+    for (name, target), flags in zip(
+        TARGET_RATIOS.items(), ([], old_properties, ["--effort=quick"]), strict=True
+    ):
+        ratio = measure_command(name, check + flags) / release_seconds
+        print(f"  {ratio:.2f} times the first release's time (target: {target})")
+        print_slowest(read_results(folder / "out"))
+    print(f"{'importing and time_runtime_loading, on one core':44}{time_runtime_loading():7.1f} s")
     for argument in ("--help", "list"):
-        measure(f"llm-conformance {argument}", [COMMAND, argument])
+        measure_command(f"llm-conformance {argument}", [COMMAND, argument])
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         match sys.argv[1:]:
             case ["scaled", factor]:
-                scaled(int(factor), Path(scratch))
+                run_scaled_search(int(factor), Path(scratch))
             case ["scaling"]:
                 for factor in ("1", "10"):
-                    measure(
+                    measure_command(
                         f"generated examples times {factor}", [sys.executable, __file__, "scaled", factor]
                     )
             case _:
-                compare(Path(scratch))
+                compare_with_first_release(Path(scratch))

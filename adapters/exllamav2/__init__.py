@@ -25,21 +25,21 @@ ADAPTER = Adapter(
     requirements=("exllamav2", "torch", "tokenizers"),
     borrows=(exllama,),
     gaps=Path(__file__).with_name("gaps.toml"),
-    notes=(exllama.ON_A_CPU,),
+    notes=(exllama.MOCKED_CUDA_NOTE,),
 )
 
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    return Load(load, {"folder": _folder(model, context)}, theirs=True)
+    return Load(load_tokenizer, {"folder": _supported_folder(model, context)}, theirs=True)
 
 
 @provides(roles.ModelConfig)
 def config_of(model: Model, context: Context) -> Load:
-    return Load(load_config, {"folder": _folder(model, context)}, theirs=True)
+    return Load(load_config, {"folder": _supported_folder(model, context)}, theirs=True)
 
 
-def _folder(model: Model, context: Context) -> Asset:
+def _supported_folder(model: Model, context: Context) -> Asset:
     folder, name = exllama.model_folder(model), model.config["architectures"][0]
     if not context.call(has_architecture, name=name):
         raise Lacks("architecture", name)
@@ -47,7 +47,7 @@ def _folder(model: Model, context: Context) -> Asset:
 
 
 def has_architecture(name: str) -> bool:
-    """It has no list of them, and takes any other for Llama's."""
+    """ExLlamaV2 has no list of architectures, and treats an unknown one as Llama."""
     import_without_cuda("exllamav2")
     from exllamav2.architecture import ExLlamaV2ArchParams
 
@@ -64,7 +64,7 @@ def load_config(folder: Path) -> ExLlamaV2Config:
     return config
 
 
-def load(folder: Path) -> ExLlamaV2Tokenizer:
+def load_tokenizer(folder: Path) -> ExLlamaV2Tokenizer:
     config = load_config(folder)
     from exllamav2.tokenizer.tokenizer import ExLlamaV2Tokenizer
 

@@ -26,16 +26,16 @@ ADAPTER = Adapter(
     requirements=("exllamav3", "torch", "tokenizers", "transformers"),
     borrows=(exllama,),
     gaps=Path(__file__).with_name("gaps.toml"),
-    notes=(exllama.ON_A_CPU,),
+    notes=(exllama.MOCKED_CUDA_NOTE,),
 )
 
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    return Load(load, {"folder": exllama.model_folder(model)}, theirs=True)
+    return Load(load_tokenizer, {"folder": exllama.model_folder(model)}, theirs=True)
 
 
-def load(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path) -> Tokenizer:
     import_without_cuda("exllamav3", "model")
     from exllamav3.model.config import Config
     from exllamav3.tokenizer import Tokenizer
@@ -46,12 +46,15 @@ def load(folder: Path) -> Tokenizer:
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
-    """One that it can apply without the model's own code, about which transformers would ask."""
-    config, jinja = tokenizer.tokenizer_config_dict, Path(tokenizer.config.directory, "chat_template.jinja")
-    return ("chat_template" in config or jinja.exists()) and "auto_map" not in config
+    """Whether a chat template can be applied without remote code, for which transformers would prompt."""
+    config, template_file = (
+        tokenizer.tokenizer_config_dict,
+        Path(tokenizer.config.directory, "chat_template.jinja"),
+    )
+    return ("chat_template" in config or template_file.exists()) and "auto_map" not in config
 
 
-def saves_template(model: Model) -> bool:
+def files_have_template(model: Model) -> bool:
     return bool(model.tokenizer_config.get("chat_template")) and "auto_map" not in model.tokenizer_config
 
 
@@ -60,6 +63,6 @@ def stops_on(tokenizer: Tokenizer, id: int) -> bool:
     return id in tokenizer.config.eos_token_id_list
 
 
-@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
+@operation(roles.Tokenizer.chat, when=has_template, expected=files_have_template)
 def hf_chat_template(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     return tokenizer.hf_chat_template(messages)[0].tolist()

@@ -1,11 +1,11 @@
-"""Generation in llama-server. Each input gets a fresh server, since not all that it keeps can be erased."""
+"""Generation in llama-server. Each input gets a new server, since some server state cannot be erased."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.llama_cpp.model import complete, logprobs, reused
+from llm_conformance.adapters.llama_cpp.model import count_cached_tokens, logprob_rows, request_completion
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.adapters.shared.sessions import next_prompt
 from llm_conformance.fixtures.twins.tokenizer import EOS
@@ -18,11 +18,16 @@ if TYPE_CHECKING:
     )
 
 
-def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
-    flags = [str(word) for pair in options.items() for word in pair if word is not True]
-    drafts = {"itself": twin["gguf"], "rounded": twin["gguf"].with_name("rounded.gguf")}
-    flags = [str(drafts.get(word, word)) for word in flags] + twin["drafting"] * ("--model-draft" in options)
-    return twin["start"](*twin["exact"], *flags)
+def start_server_with_options(twin: dict[str, Any], options: dict[str, Any]) -> Any:
+    draft_models = {"itself": twin["gguf"], "rounded": twin["gguf"].with_name("rounded.gguf")}
+    flags = []
+    for flag, value in options.items():
+        flags.append(flag)
+        if value is not True:
+            flags.append(str(draft_models.get(str(value), value)))
+    if "--model-draft" in options:
+        flags += twin["draft_flags"]
+    return twin["start"](*twin["float32_flags"], *flags)
 
 
 @operation(
@@ -31,21 +36,27 @@ def start_with(twin: dict[str, Any], options: dict[str, Any]) -> Any:
     options={"--ubatch-size": [3, 1], "--parallel": [1, 2], "--model-draft": ["rounded", "itself"]},
     sampling={"repeat_penalty": [1.5]},
     effects=["--model-draft"],
-    recomputes="its README offers --swa-full for that, and its log says when it starts again",
+    recomputes="its README offers --swa-full to avoid this, and it logs when it reprocesses a prompt",
 )
 def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> list[Answer]:
     answers: list[Answer] = []
-    with start_with(twin, {} if cold else session["options"]) as port:
+    with start_server_with_options(twin, {} if cold else session["options"]) as port:
         for request in session["requests"]:
             prompt = next_prompt(answers, request)
-            reply = complete(port, prompt, session["generate"], cache_prompt=not cold, **session["sampling"])
-            answer: Answer = {"tokens": reply["tokens"], "logits": logprobs(reply), "reused": reused(reply)}
-            drafted = [reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")]
-            answers.append({"prompt": prompt, "passes": drafted, **answer})
+            reply = request_completion(
+                port, prompt, session["generate"], cache_prompt=not cold, **session["sampling"]
+            )
+            answer: Answer = {
+                "tokens": reply["tokens"],
+                "logits": logprob_rows(reply),
+                "reused": count_cached_tokens(reply),
+            }
+            draft_counts = [reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")]
+            answers.append({"prompt": prompt, "passes": draft_counts, **answer})
     return answers
 
 
-# Nothing is padded here: the prompts of all slots share one batch, and a mask keeps them apart.
+# There is no padding here: the prompts of all slots share one batch, and a mask separates them.
 @operation(
     roles.Twin.batch,
     calls="POST /completion on parallel slots",
@@ -54,12 +65,14 @@ def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> 
 def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> list[Answer]:
     prompts, count = batch["prompts"], batch["generate"]
     if alone:
-        replies = [complete(twin["ports"]["cold"], row, count, cache_prompt=False) for row in prompts]
+        replies = [
+            request_completion(twin["ports"]["uncached"], row, count, cache_prompt=False) for row in prompts
+        ]
     else:
-        with start_with(twin, batch["options"]) as port:
-            replies = complete(port, prompts, count, cache_prompt=False)
+        with start_server_with_options(twin, batch["options"]) as port:
+            replies = request_completion(port, prompts, count, cache_prompt=False)
         replies = replies if len(prompts) > 1 else [replies]
-    return [{"tokens": reply["tokens"], "logits": logprobs(reply)} for reply in replies]
+    return [{"tokens": reply["tokens"], "logits": logprob_rows(reply)} for reply in replies]
 
 
 @operation(
@@ -72,12 +85,12 @@ def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> l
 def completion(twin: dict[str, Any], batch: Batch) -> list[Answer]:
     flags, answers = dict(batch["options"]), list[Any]()
     sampling = {"top_k": flags.pop("top_k"), "temperature": 1, "seed": 0} if "top_k" in flags else {}
-    with start_with(twin, flags) as port:
+    with start_server_with_options(twin, flags) as port:
         for prompt in batch["prompts"]:
-            reply = complete(port, prompt, batch["generate"], cache_prompt=False, **sampling)
+            reply = request_completion(port, prompt, batch["generate"], cache_prompt=False, **sampling)
             answer = {
                 "tokens": reply["tokens"],
-                "logits": logprobs(reply),
+                "logits": logprob_rows(reply),
                 "logprobs": [step["logprob"] for step in reply["completion_probabilities"]],
                 "barred": [EOS],
             }

@@ -1,7 +1,7 @@
-"""llama-server's native routes.
+"""Starts llama-server, and calls its native endpoints.
 
-They do not go through the shared transport: a sweep sends thousands of small requests, which are faster on
-one kept connection, and ledgers know a refusal of these routes as a RuntimeError.
+These calls bypass the shared HTTP transport for two reasons. A sweep sends thousands of small requests, which
+is faster on one persistent connection. And ledger entries match errors from these endpoints as RuntimeError.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from typing import Any
 
 from llm_conformance.adapters.shared.launcher import LOG, NAME, inherited_environ, started
 
-# With `-ngl 0` in place of `--device none` it would still hand large batches to a GPU.
+# `-ngl 0` is not enough: without `--device none`, large batches are still offloaded to a GPU.
 COMMAND = [
     *("-m", f"{NAME}.gguf", "--host", "127.0.0.1", "--port", "$PORT", "--device", "none"),
     *("--log-verbosity", "1", "--log-file", LOG),
 ]
 
 
-def output_of(program: Path | str, flag: str) -> str:
-    done = subprocess.run(
+def program_output(program: Path | str, flag: str) -> str:
+    result = subprocess.run(
         [program, flag], env=inherited_environ(), capture_output=True, errors="replace", timeout=60
     )
-    return done.stderr + done.stdout
+    return result.stderr + result.stdout
 
 
 @contextlib.contextmanager
@@ -38,21 +38,22 @@ def serve(program: Path, gguf: Path, flags: Sequence[str] = ()) -> Iterator[int]
         yield server["port"]
 
 
+# One persistent connection per (host, port).
 CONNECTION = functools.lru_cache(4)(http.client.HTTPConnection)
 
 
-def post(port: int, path: str, body: Any, again: bool = True) -> Any:
+def post(port: int, path: str, body: Any, retry: bool = True) -> Any:
     connection = CONNECTION("127.0.0.1", port)
     try:
         connection.request("POST", path, json.dumps(body).encode())
         response = connection.getresponse()
-    except ConnectionError:  # The server closes a connection that lies idle.
+    except ConnectionError:  # The server closes idle connections.
         connection.close()
-        if again:
-            return post(port, path, body, again=False)
+        if retry:
+            return post(port, path, body, retry=False)
         raise
-    answer = response.read().decode()
+    text = response.read().decode()
     if response.status != 200:
-        connection.close()  # old builds leave a refused request unread, and take it for the next
-        raise RuntimeError(f"HTTP {response.status}: {answer}")
-    return json.loads(answer)
+        connection.close()  # old builds leave a rejected request's body unread, which corrupts the next
+        raise RuntimeError(f"HTTP {response.status}: {text}")
+    return json.loads(text)

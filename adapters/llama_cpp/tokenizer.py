@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from llm_conformance.fixtures.model import Model
 
-FLAGS = ["-c", "512", "-np", "1", "-t", "1", "--no-warmup"]
+TOKENIZER_SERVER_FLAGS = ["-c", "512", "-np", "1", "-t", "1", "--no-warmup"]
 
 
 @provides(roles.Tokenizer)
@@ -29,30 +29,33 @@ def tokenizer_of(model: Model, context: Context) -> Load:
     from llm_conformance.fixtures.conversions.gguf_tokenizer import tokenizer_gguf
 
     if model.gguf:
-        gguf, source = grafted_gguf(model), "your GGUF's metadata, copied as it is onto a dummy layer"
+        gguf, source = (
+            grafted_gguf(model),
+            "your GGUF's metadata, copied unchanged into a model with one dummy layer",
+        )
     else:
-        gguf, source = tokenizer_gguf(model), "a GGUF that we wrote"
+        gguf, source = tokenizer_gguf(model), "a GGUF that llm-conformance wrote"
     template = (model.conversion or model).chat_template
-    # The server renders the template as it starts, so with one that loops it would never answer.
-    other_template = (
-        ["--chat-template", "chatml"] if template and context.call(loops, template=template) else []
-    )
-    arguments = {"program": context.program, "gguf": gguf, "flags": FLAGS + other_template}
+    flags = list(TOKENIZER_SERVER_FLAGS)
+    # The server renders the template at startup, so a template that never finishes would hang it.
+    if template and context.call(template_hangs, template=template):
+        flags += ["--chat-template", "chatml"]
+    arguments = {"program": context.program, "gguf": gguf, "flags": flags}
     note = f"{model.name}: llama.cpp reads the tokenizer from {source}."
     return Load(serve, arguments, notes=(note,), theirs=True)
 
 
-def loops(template: str) -> bool:
-    """Whether rendering takes over two seconds of CPU time, in a process that may be killed for it."""
+def template_hangs(template: str) -> bool:
+    """Whether rendering takes over two seconds of CPU time, measured in a child process."""
 
-    def attempt() -> None:
+    def render_sample_chats() -> None:
         signal.setitimer(signal.ITIMER_PROF, 2)
-        for speakers in (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
-            messages = [{"role": role, "content": "a"} for role in speakers]
+        for chat_roles in (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
+            messages = [{"role": role, "content": "a"} for role in chat_roles]
             with contextlib.suppress(Exception):
                 chat.render(Path(), messages, template, {"bos_token": "", "eos_token": ""}, True)
 
-    child = multiprocessing.get_context("fork").Process(target=attempt)
+    child = multiprocessing.get_context("fork").Process(target=render_sample_chats)
     child.start()
     child.join()
     return child.exitcode == -signal.SIGPROF
@@ -109,6 +112,6 @@ def apply_template_with_tools(port: int, chat: Conversation) -> str:
 
 @operation(roles.Tokenizer.prefill, omits_bos=True, sets_thinking=True)
 def apply_template_with_prefill(port: int, messages: Messages) -> str:
-    """It refuses a prefill unless thinking is off."""
+    """The server rejects a prefill unless thinking is disabled."""
     request = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
     return post(port, "/apply-template", request)["prompt"]

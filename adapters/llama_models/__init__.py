@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Adapter, Context, Load, operation, provides
-from llm_conformance.adapters.shared.stock_tokens import llama3_limits, stock_ranks
+from llm_conformance.adapters.shared.builtin_tokens import llama3_limits, standard_rank_file
 
 if TYPE_CHECKING:
     from llama_models.llama3.tokenizer import Tokenizer
@@ -30,11 +30,11 @@ ADAPTER = Adapter(
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    if ranks := stock_ranks(model, "llama3"):
-        return Load(load, {"ranks": ranks})
-    if ranks := stock_ranks(model, "llama4"):
+    if ranks := standard_rank_file(model, "llama3"):
+        return Load(load_llama3, {"ranks": ranks})
+    if ranks := standard_rank_file(model, "llama4"):
         return Load(load_llama4, {"ranks": ranks})
-    raise Unsupported("llama-models serves only the vocabularies of Llama 3 and 4")
+    raise Unsupported("llama-models supports only the Llama 3 and Llama 4 vocabularies")
 
 
 def load_llama4(ranks: Path) -> Tokenizer:
@@ -43,7 +43,7 @@ def load_llama4(ranks: Path) -> Tokenizer:
     return Tokenizer(ranks)
 
 
-def load(ranks: Path) -> Tokenizer:
+def load_llama3(ranks: Path) -> Tokenizer:
     from llama_models.llama3.tokenizer import Tokenizer
 
     return Tokenizer(ranks)

@@ -1,4 +1,4 @@
-"""Releases of llama-models whose tokenizer takes its path as text."""
+"""Old releases of llama-models, whose tokenizer takes its path as a str."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llm_conformance.adapters import llama_models as todays
+from llm_conformance.adapters import llama_models as current
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, provides
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-def takes_text() -> bool:
+def takes_str_path() -> bool:
     from llama_models.llama3.tokenizer import Tokenizer
 
     return inspect.signature(Tokenizer).parameters["model_path"].annotation is str
@@ -25,13 +25,13 @@ def takes_text() -> bool:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    plain = todays.tokenizer_of(model, context)
-    return (
-        replace(plain, function=load) if plain.function is todays.load and context.call(takes_text) else plain
-    )
+    load = current.tokenizer_of(model, context)
+    if load.function is current.load_llama3 and context.call(takes_str_path):
+        return replace(load, function=load_llama3)
+    return load
 
 
-def load(ranks: Path) -> Tokenizer:
+def load_llama3(ranks: Path) -> Tokenizer:
     from llama_models.llama3.tokenizer import Tokenizer
 
     return Tokenizer(str(ranks))

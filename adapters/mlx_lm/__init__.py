@@ -13,5 +13,12 @@ ADAPTER = Adapter(
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
     borrows=(client,),
     gaps=Path(__file__).with_name("gaps.toml"),
-    limits=(Limit(STREAM_TRIMS, True, "mlx-lm's streams drop a leading space", "mlx_lm/tokenizer_utils.py"),),
+    limits=(
+        Limit(
+            STREAM_TRIMS,
+            True,
+            "mlx-lm's streaming detokenizers drop a leading space",
+            "mlx_lm/tokenizer_utils.py",
+        ),
+    ),
 )

@@ -1,11 +1,11 @@
-"""Feed tokens through the caches of mlx-lm."""
+"""Feeds tokens through mlx-lm's caches."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm.model import forward, forward_rows
+from llm_conformance.adapters.mlx_lm.model import forward, forward_batch
 from llm_conformance.adapters.protocol import operation
 
 if TYPE_CHECKING:
@@ -18,43 +18,55 @@ if TYPE_CHECKING:
         Logits,
     )
 
-STEPS = ["trim", "fork", "save", "load"]
-BATCH_STEPS = ["merge", "select", "extract", "trim"]
+SUPPORTED_STEPS = ["trim", "fork", "save", "load"]
+SUPPORTED_BATCH_STEPS = ["merge", "select", "extract", "trim"]
 
 
 @operation(roles.Twin.caches)
 def caches(model: Module, _: None) -> list[CacheClass]:
-    """The default is plain, rotating, chunked or recurrent, layer by layer.
+    """The default cache is a KV, rotating, chunked or recurrent cache, depending on the layer.
 
-    Where mlx-lm ignores `max_kv_size` or `kv_bits` it makes the default cache. generate.steps reports that.
+    If mlx-lm ignores `max_kv_size` or `kv_bits`, it makes the default cache. generate.steps reports that.
     """
-    classes: list[CacheClass] = [{"name": "default", "steps": STEPS, "batch_steps": BATCH_STEPS}]
+    classes: list[CacheClass] = [
+        {"name": "default", "steps": SUPPORTED_STEPS, "batch_steps": SUPPORTED_BATCH_STEPS}
+    ]
     if not hasattr(model, "make_cache"):
-        # Once this one is full it forgets tokens, as it is meant to.
-        classes.append({"name": "max_kv_size", "steps": STEPS, "batch_steps": BATCH_STEPS, "max_tokens": 40})
-    if any(hasattr(layer, "to_quantized") for layer in new_cache(model, "default")):
-        classes.append({"name": "8-bit", "steps": STEPS, "quantized": True, "tolerance": 2e-2})
+        # This cache drops tokens by design once it is full, so inputs must fit.
+        classes.append(
+            {
+                "name": "max_kv_size",
+                "steps": SUPPORTED_STEPS,
+                "batch_steps": SUPPORTED_BATCH_STEPS,
+                "max_tokens": 40,
+            }
+        )
+    if any(hasattr(layer, "to_quantized") for layer in make_cache_of_kind(model, "default")):
+        classes.append({"name": "8-bit", "steps": SUPPORTED_STEPS, "quantized": True, "tolerance": 2e-2})
     return classes
 
 
-def new_cache(model: Module, kind: str) -> Any:
+def make_cache_of_kind(model: Module, kind: str) -> Any:
     from mlx_lm.models.cache import make_prompt_cache
 
     cache = make_prompt_cache(model, max_kv_size=40 if kind == "max_kv_size" else None)
     if kind == "8-bit":
-        return [c.to_quantized(group_size=32, bits=8) if hasattr(c, "to_quantized") else c for c in cache]
+        return [
+            layer.to_quantized(group_size=32, bits=8) if hasattr(layer, "to_quantized") else layer
+            for layer in cache
+        ]
     return cache
 
 
 @operation(roles.Twin.cached, calls="model(ids, cache=cache)")
 def cached(model: Module, chunks: list[list[int]], cache: str) -> list[Logits]:
-    state = new_cache(model, cache)
-    return [forward(model, chunk, state) for chunk in chunks]
+    kv_cache = make_cache_of_kind(model, cache)
+    return [forward(model, chunk, kv_cache) for chunk in chunks]
 
 
 @operation(roles.Twin.one_pass, calls="model(ids, cache=cache)")
 def one_pass(model: Module, tokens: list[int], cache: str) -> Logits:
-    return forward(model, tokens, new_cache(model, cache))
+    return forward(model, tokens, make_cache_of_kind(model, cache))
 
 
 @operation(roles.Twin.history, calls="model(ids, cache=cache)")
@@ -64,25 +76,25 @@ def history(model: Module, steps: History, cache: str) -> list[Logits]:
 
     from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache, trim_prompt_cache
 
-    state, others, results, saves = new_cache(model, cache), [], [], 0
+    kv_cache, forks, results, save_count = make_cache_of_kind(model, cache), [], [], 0
     with tempfile.TemporaryDirectory() as folder:
         for step, value in steps:
             if step == "extend":
-                results.append(forward(model, value, state))
+                results.append(forward(model, value, kv_cache))
             elif step == "save":
-                saves += 1  # Loading is lazy, so a file is never written twice.
-                save_prompt_cache(f"{folder}/{saves}.safetensors", state)
+                save_count += 1  # Loading is lazy, so never overwrite a saved file.
+                save_prompt_cache(f"{folder}/{save_count}.safetensors", kv_cache)
             elif step == "load":
-                state = load_prompt_cache(f"{folder}/{saves}.safetensors")
+                kv_cache = load_prompt_cache(f"{folder}/{save_count}.safetensors")
             elif step in ("fork", "switch"):
-                others.append(state)
-                state = copy.deepcopy(state) if step == "fork" else others.pop(0)
-            elif trim_prompt_cache(state, value) != value:
-                break  # refused
+                forks.append(kv_cache)
+                kv_cache = copy.deepcopy(kv_cache) if step == "fork" else forks.pop(0)
+            elif trim_prompt_cache(kv_cache, value) != value:
+                break  # the cache cannot be trimmed
     return results
 
 
-def merged(caches: list[Any]) -> list[Any]:
+def merge_caches(caches: list[Any]) -> list[Any]:
     if not all(hasattr(layer, "merge") for layer in caches[0]):
         raise NotImplementedError("cache-merge")
     return [layers[0].merge(list(layers)) for layers in zip(*caches, strict=True)]
@@ -96,22 +108,22 @@ def batch_history(model: Module, steps: BatchHistory, cache: str) -> list[Logits
     results: list[Logits] = []
     for step, value in steps:
         if step == "extend":
-            batch = batch or merged([new_cache(model, cache) for _ in value])
-            results += list(forward_rows(model, value, batch))
+            batch = batch or merge_caches([make_cache_of_kind(model, cache) for _ in value])
+            results += list(forward_batch(model, value, batch))
         elif step == "merge":
-            warm = [new_cache(model, cache) for _ in value]
-            for state, chunks in zip(warm, value, strict=True):
+            row_caches = [make_cache_of_kind(model, cache) for _ in value]
+            for kv_cache, chunks in zip(row_caches, value, strict=True):
                 for chunk in chunks:
-                    forward(model, chunk, state)
-            joining = merged(warm)
-            for layer, more in zip(batch, joining, strict=False):
-                layer.extend(more)
-            batch = batch or joining
+                    forward(model, chunk, kv_cache)
+            new_rows = merge_caches(row_caches)
+            for layer, new_layer in zip(batch, new_rows, strict=False):
+                layer.extend(new_layer)
+            batch = batch or new_rows
         elif step == "select":
             for layer in batch:
                 layer.filter(value)
         elif step == "extract":
             results.append(forward(model, value[1], [layer.extract(value[0]) for layer in batch]))
         elif trim_prompt_cache(batch, value) != value:
-            break  # refused
+            break  # the cache cannot be trimmed
     return results

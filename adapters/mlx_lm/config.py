@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def config_of(model: Model, context: Context) -> Load:
     folder = config_folder(model)
     if not context.call(has_architecture, model_type=model.model_type):
-        raise Lacks("architecture", f"it has no module for {model.model_type}")
-    return Load(load_arguments, {"folder": folder}, theirs=True)
+        raise Lacks("architecture", f"mlx_lm.models has no module for {model.model_type}")
+    return Load(load_model_args, {"folder": folder}, theirs=True)
 
 
 def has_architecture(model_type: str) -> bool:
@@ -33,8 +33,8 @@ def has_architecture(model_type: str) -> bool:
     )
 
 
-def load_arguments(folder: Path) -> dict[str, Any]:
-    """Those with which the language model is built. Its arrays are lazy, so that allocates nothing."""
+def load_model_args(folder: Path) -> dict[str, Any]:
+    """The ModelArgs of the language model. Its arrays are lazy, so building it allocates nothing."""
     from mlx_lm.utils import _get_classes, load_config
 
     config = load_config(folder)
@@ -45,8 +45,8 @@ def load_arguments(folder: Path) -> dict[str, Any]:
 
 @operation(roles.ModelConfig.read, calls="ModelArgs.from_dict")
 def read_argument(arguments: dict[str, Any], name: str) -> Any:
-    scales = "rope_scaling" in arguments or "rope_parameters" in arguments
-    # Its stop ids are those of generation_config.json, which special.stop judges.
-    if name == "eos_token_id" or (name.startswith("rope_scaling.") and not scales):
+    has_rope_scaling = "rope_scaling" in arguments or "rope_parameters" in arguments
+    # mlx-lm takes its stop ids from generation_config.json, and special.stop checks those.
+    if name == "eos_token_id" or (name.startswith("rope_scaling.") and not has_rope_scaling):
         return None
     return stated(arguments | {"text_config": None}).get(name)

@@ -1,11 +1,11 @@
-"""The ways in which mlx-lm decodes: step by step, with a draft, and in a running batch."""
+"""mlx-lm's decoding modes: step by step, speculative, and continuous batching."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm.model import forward, letters_of
+from llm_conformance.adapters.mlx_lm.model import forward, one_character_tokenizer
 from llm_conformance.adapters.protocol import operation
 
 if TYPE_CHECKING:
@@ -14,18 +14,18 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Answer, Arrivals, Batch
 
 
-def erring_draft(model: Module) -> Any:
-    """The same weights, but each fourth pass prefers the least likely token."""
+def inaccurate_draft_model(model: Module) -> Any:
+    """A draft model with the same weights, which negates its logits on every fourth forward pass."""
     import copy
     import itertools
 
     signs, draft = itertools.cycle([1, 1, 1, -1]), copy.copy(model)
-    call = {"__call__": lambda _, *ids, **cache: model(*ids, **cache) * next(signs)}
-    draft.__class__ = type("Erring", (type(model),), call)
+    methods = {"__call__": lambda _, *ids, **cache: model(*ids, **cache) * next(signs)}
+    draft.__class__ = type("InaccurateDraft", (type(model),), methods)
     return draft
 
 
-def arguments_for(options: dict[str, Any]) -> dict[str, Any]:
+def generation_arguments(options: dict[str, Any]) -> dict[str, Any]:
     from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
     arguments = dict(options)
@@ -39,8 +39,11 @@ def arguments_for(options: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def answer_of(prompt: list[int], responses: list[Any]) -> Answer:
-    tokens, rows = [each.token for each in responses], [each.logprobs.tolist() for each in responses]
+def answer_from_responses(prompt: list[int], responses: list[Any]) -> Answer:
+    tokens, rows = (
+        [response.token for response in responses],
+        [response.logprobs.tolist() for response in responses],
+    )
     logprobs = [row[token] for row, token in zip(rows, tokens, strict=True)]
     return {"prompt": prompt, "tokens": tokens, "logits": rows, "logprobs": logprobs}
 
@@ -52,7 +55,7 @@ def answer_of(prompt: list[int], responses: list[Any]) -> Answer:
         {"prefill_step_size": 3},
         {"draft_model": "erring"},
         {"kv_bits": 8, "quantized_kv_start": 6},
-        {"max_kv_size": 512},  # more than any case fills
+        {"max_kv_size": 512},  # larger than any test input
         {"top_k": 4},
         {"repetition_penalty": 1.5, "prefill_step_size": 3},
         {"draft_model": "erring", "num_draft_tokens": 4, "prefill_step_size": 3},
@@ -68,21 +71,21 @@ def stream_generate(model: Module, batch: Batch) -> list[Answer]:
     import mlx.core as mx
     import mlx_lm
 
-    answers, tokenizer = [], letters_of(model)
+    answers, tokenizer = [], one_character_tokenizer(model)
     mx.random.seed(0)
     for prompt in batch["prompts"]:
-        options: dict[str, Any] = arguments_for(batch["options"]) | {"max_tokens": batch["generate"]}
+        options: dict[str, Any] = generation_arguments(batch["options"]) | {"max_tokens": batch["generate"]}
         if "draft_model" in batch["options"]:
-            options["draft_model"] = erring_draft(model)
+            options["draft_model"] = inaccurate_draft_model(model)
         with patch.object(type(model), "__call__", autospec=True, side_effect=type(model).__call__) as spy:
             responses = list(mlx_lm.stream_generate(model, tokenizer, prompt, **options))
         cache = spy.call_args.kwargs["cache"]
         passes = {
-            "drafted": sum(getattr(each, "from_draft", 0) for each in responses),
+            "drafted": sum(getattr(response, "from_draft", 0) for response in responses),
             "bits": [getattr(layer, "bits", None) for layer in cache],
             "max_size": [getattr(layer, "max_size", None) for layer in cache],
         }
-        answers.append(answer_of(prompt, responses) | {"passes": passes})
+        answers.append(answer_from_responses(prompt, responses) | {"passes": passes})
     return answers
 
 
@@ -100,26 +103,33 @@ def running_batch(model: Module, case: Arrivals) -> list[Answer]:
     from mlx_lm.generate import BatchGenerator
     from mlx_lm.models.cache import make_prompt_cache
 
-    generator, rows = BatchGenerator(model, **arguments_for(case["options"])), case["rows"]
-    places: dict[int, int] = {}  # by uid
+    generator, rows = BatchGenerator(model, **generation_arguments(case["options"])), case["rows"]
+    index_by_uid: dict[int, int] = {}
     responses: list[list[Any]] = [[] for _ in rows]
-    for step in range(sum(len(row["prompt"]) + row["generate"] + row.get("joins", 0) + 2 for row in rows)):
-        for place, row in enumerate(rows):
+    max_steps = sum(len(row["prompt"]) + row["generate"] + row.get("joins", 0) + 2 for row in rows)
+    for step in range(max_steps):
+        for index, row in enumerate(rows):
             if row.get("joins", 0) == step:
-                held, cache = row["prompt"][: row.get("cached", 0)], make_prompt_cache(model)
-                if held:
-                    forward(model, held, cache)
-                rest = row["prompt"][len(held) :]
-                own = {"samplers": [lambda logprobs: logprobs.argmax(-1)]} if place % 2 else {}
-                [uid] = generator.insert([rest], [row["generate"]], caches=[cache], all_tokens=[held], **own)
-                places[uid] = place
-        for uid, place in places.items():
-            if rows[place].get("withdrawn") == step + 1 - rows[place].get("joins", 0):
+                prefix, cache = row["prompt"][: row.get("cached", 0)], make_prompt_cache(model)
+                if prefix:
+                    forward(model, prefix, cache)
+                rest = row["prompt"][len(prefix) :]
+                # Every other request brings its own greedy sampler.
+                sampler = {"samplers": [lambda logprobs: logprobs.argmax(-1)]} if index % 2 else {}
+                [uid] = generator.insert(
+                    [rest], [row["generate"]], caches=[cache], all_tokens=[prefix], **sampler
+                )
+                index_by_uid[uid] = index
+        for uid, index in index_by_uid.items():
+            if rows[index].get("withdrawn") == step + 1 - rows[index].get("joins", 0):
                 generator.remove([uid])
         for response in generator.next()[1]:
-            place = places[response.uid]
-            responses[place].append(response)
-            if len(responses[place]) == rows[place].get("leaves") and not response.finish_reason:
+            index = index_by_uid[response.uid]
+            responses[index].append(response)
+            if len(responses[index]) == rows[index].get("leaves") and not response.finish_reason:
                 generator.remove([response.uid])
-    answered = zip(rows, responses, strict=True)
-    return [answer_of(row["prompt"], each) for row, each in answered if each or "withdrawn" not in row]
+    return [
+        answer_from_responses(row["prompt"], row_responses)
+        for row, row_responses in zip(rows, responses, strict=True)
+        if row_responses or "withdrawn" not in row
+    ]

@@ -1,4 +1,4 @@
-"""Generation in mlx-lm: on a prompt cache, in batches, and under penalties."""
+"""Generation in mlx-lm: with a prompt cache, in batches, and with penalties."""
 
 from __future__ import annotations
 
@@ -20,10 +20,8 @@ if TYPE_CHECKING:
     )
     from llm_conformance.fixtures.model import Model
 
-CANNOT_TRIM = "can_trim_prompt_cache says that such a cache cannot be trimmed"
 
-
-def greedy(model: Module, prompt: list[int], count: int, **options: Any) -> Answer:
+def generate_greedy(model: Module, prompt: list[int], count: int, **options: Any) -> Answer:
     import mlx.core as mx
     from mlx_lm.generate import generate_step
 
@@ -33,37 +31,39 @@ def greedy(model: Module, prompt: list[int], count: int, **options: Any) -> Answ
 
 @operation(roles.Twin.next_logits, calls="generate_step")
 def generate_by_default(model: Module, prompt: list[int]) -> Rows:
-    return greedy(model, prompt, 1)["logits"]
+    return generate_greedy(model, prompt, 1)["logits"]
 
 
-# No penalties: `generate_step` is given only the new tokens, so it cannot know the earlier ones.
+# Penalties are not tested here: `generate_step` gets only the new tokens, so it cannot see the cached ones.
 @operation(
     roles.Twin.reuse,
     calls="generate_step(prompt_cache=cache)",
     options={"prefill_step_size": [3, 1]},
-    recomputes=CANNOT_TRIM,
+    recomputes="can_trim_prompt_cache reports that such a cache cannot be trimmed",
 )
 def prompt_cache(model: Module, session: Session, cold: bool = False) -> list[Answer]:
     """Keep one prompt cache, trimmed to the prefix that it shares with each prompt."""
     from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
     answers: list[Answer] = []
-    held: list[int] = []
+    cached_ids: list[int] = []
     cache = make_prompt_cache(model)
     for request in session["requests"]:
         prompt = next_prompt(answers, request)
-        shared = 0 if cold else reusable(held, prompt)
-        extra = len(held) - shared
-        if not shared or (extra and trim_prompt_cache(cache, extra) != extra):
-            cache, shared = make_prompt_cache(model), 0
+        prefix_length = 0 if cold else reusable(cached_ids, prompt)
+        to_trim = len(cached_ids) - prefix_length
+        if not prefix_length or (to_trim and trim_prompt_cache(cache, to_trim) != to_trim):
+            cache, prefix_length = make_prompt_cache(model), 0
         options = {} if cold else session["options"]
-        answer = greedy(model, prompt[shared:], session["generate"], prompt_cache=cache, **options)
-        answers.append({"prompt": prompt, "reused": shared, **answer})
-        held = prompt + answer["tokens"]
+        answer = generate_greedy(
+            model, prompt[prefix_length:], session["generate"], prompt_cache=cache, **options
+        )
+        answers.append({"prompt": prompt, "reused": prefix_length, **answer})
+        cached_ids = prompt + answer["tokens"]
     return answers
 
 
-# With a prefill batch smaller than the whole, rows join one that is already generating.
+# If prefill_batch_size is below the number of prompts, rows join a batch that is already generating.
 @operation(
     roles.Twin.batch,
     calls="BatchGenerator",
@@ -73,8 +73,11 @@ def batch_generator(model: Module, batch: Batch, alone: bool = False) -> list[An
     from mlx_lm.generate import BatchGenerator
 
     if alone:
-        size = batch["options"].get("prefill_step_size", 2048)
-        return [greedy(model, row, batch["generate"], prefill_step_size=size) for row in batch["prompts"]]
+        step_size = batch["options"].get("prefill_step_size", 2048)
+        return [
+            generate_greedy(model, row, batch["generate"], prefill_step_size=step_size)
+            for row in batch["prompts"]
+        ]
     generator = BatchGenerator(model, max_tokens=batch["generate"], **batch["options"])
     answers: dict[int, Any] = {
         uid: {"tokens": [], "logits": []} for uid in generator.insert(batch["prompts"])
@@ -87,15 +90,16 @@ def batch_generator(model: Module, batch: Batch, alone: bool = False) -> list[An
 
 
 @provides(roles.ShortHead)
-def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
-    note = "mlx-lm has no model with a short head, so its logits processors were called directly."
-    return Load(some_logits, {"head_rows": head_rows}, (note,))
+def short_head_of(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
+    note = "mlx-lm has no model whose head is smaller than its embedding, so only its logits processors ran."
+    return Load(random_logits, {"head_rows": head_rows}, (note,))
 
 
-def some_logits(head_rows: int) -> Any:
+def random_logits(head_rows: int) -> Any:
     import numpy as np
 
-    # A write past one row shows in the next. Over 32 MB get pages of their own, so the last spares the heap.
+    # An out-of-bounds write in one row shows up in the next row. An allocation over 32 MB gets its own
+    # memory pages, so a write past the last row does not corrupt the heap.
     return np.random.default_rng(0).standard_normal((80, head_rows), np.float32)
 
 

@@ -1,6 +1,6 @@
-"""Releases of mlx-lm whose calls differ from today's.
+"""Old releases of mlx-lm, whose API differs from the current one.
 
-A replacement has the name of what it replaces, so that a stored case finds its call in any release.
+Each replacement keeps the name of the operation that it replaces, so stored cases replay on any release.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm import cache as todays_cache
-from llm_conformance.adapters.mlx_lm import generation as todays_generation
-from llm_conformance.adapters.mlx_lm import tokenizer as todays_tokenizer
+from llm_conformance.adapters.mlx_lm import cache as current_cache
+from llm_conformance.adapters.mlx_lm import generation as current_generation
+from llm_conformance.adapters.mlx_lm import tokenizer as current_tokenizer
 from llm_conformance.adapters.mlx_lm.model import forward
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
@@ -31,14 +31,14 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-def lacks(module: str, name: str) -> bool:
+def mlx_lm_lacks(module: str, name: str) -> bool:
     try:
         return not hasattr(importlib.import_module(f"mlx_lm.{module}"), name)
     except ModuleNotFoundError:
         return True
 
 
-# Before 0.20.3, generation stops on the tokenizer's EOS alone.
+# Before 0.20.3, generation stops only on the tokenizer's EOS.
 
 
 def has_one_stop_token() -> bool:
@@ -49,11 +49,11 @@ def has_one_stop_token() -> bool:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    todays = todays_tokenizer.tokenizer_of(model, context)
-    return replace(todays, function=load) if context.call(has_one_stop_token) else todays
+    load = current_tokenizer.tokenizer_of(model, context)
+    return replace(load, function=load_tokenizer_wrapper) if context.call(has_one_stop_token) else load
 
 
-def load(folder: Path) -> TokenizerWrapper:
+def load_tokenizer_wrapper(folder: Path) -> TokenizerWrapper:
     from mlx_lm.utils import load_tokenizer
 
     return load_tokenizer(folder, {"trust_remote_code": False})
@@ -63,29 +63,33 @@ def load(folder: Path) -> TokenizerWrapper:
     roles.Tokenizer.stops_on,
     reads_config=True,
     when=lambda _: has_one_stop_token(),
-    replaces=todays_tokenizer.stops_on,
+    replaces=current_tokenizer.stops_on,
 )
 def stops_on(tokenizer: TokenizerWrapper, id: int) -> bool:
     return id == tokenizer.eos_token_id
 
 
-# Before 0.19.3 no cache is quantized. Before 0.19.1 the caller makes the cache, and can only extend it.
+# Before 0.19.3 there is no quantized cache. Before 0.19.1 the caller makes the cache, and can only extend it.
 
 
 def has_no_prompt_cache(_: object) -> bool:
-    return lacks("models.cache", "make_prompt_cache")
+    return mlx_lm_lacks("models.cache", "make_prompt_cache")
 
 
 @operation(
-    roles.Twin.caches, when=lambda _: lacks("models.cache", "QuantizedKVCache"), replaces=todays_cache.caches
+    roles.Twin.caches,
+    when=lambda _: mlx_lm_lacks("models.cache", "QuantizedKVCache"),
+    replaces=current_cache.caches,
 )
 def caches(model: Module, _: None) -> list[CacheClass]:
     if has_no_prompt_cache(model):
         return [{"name": "default"}]
-    return [each for each in todays_cache.caches(model, None) if not each.get("quantized")]
+    return [
+        cache_class for cache_class in current_cache.caches(model, None) if not cache_class.get("quantized")
+    ]
 
 
-def cache_per_layer(model: Module) -> Any:
+def make_layer_caches(model: Module) -> Any:
     from mlx_lm.models.base import KVCache
 
     if hasattr(model, "make_cache"):
@@ -95,18 +99,18 @@ def cache_per_layer(model: Module) -> Any:
     return [KVCache(model.head_dim, count) for count in per_layer]
 
 
-@operation(roles.Twin.cached, when=has_no_prompt_cache, replaces=todays_cache.cached)
+@operation(roles.Twin.cached, when=has_no_prompt_cache, replaces=current_cache.cached)
 def cached(model: Module, chunks: list[list[int]], cache: str) -> list[Logits]:
-    state = cache_per_layer(model)
-    return [forward(model, chunk, state) for chunk in chunks]
+    kv_cache = make_layer_caches(model)
+    return [forward(model, chunk, kv_cache) for chunk in chunks]
 
 
-@operation(roles.Twin.one_pass, when=has_no_prompt_cache, replaces=todays_cache.one_pass)
+@operation(roles.Twin.one_pass, when=has_no_prompt_cache, replaces=current_cache.one_pass)
 def one_pass(model: Module, tokens: list[int], cache: str) -> Logits:
-    return forward(model, tokens, cache_per_layer(model))
+    return forward(model, tokens, make_layer_caches(model))
 
 
-@operation(roles.Twin.history, when=has_no_prompt_cache, replaces=todays_cache.history)
+@operation(roles.Twin.history, when=has_no_prompt_cache, replaces=current_cache.history)
 def history(model: Module, steps: History, cache: str) -> list[Logits]:
     raise NotImplementedError("cache-history: this release cannot trim or save a cache")
 
@@ -116,8 +120,8 @@ def history(model: Module, steps: History, cache: str) -> list[Logits]:
 
 @operation(
     roles.Twin.next_logits,
-    when=lambda _: lacks("generate", "generate_step"),
-    replaces=todays_generation.generate_by_default,
+    when=lambda _: mlx_lm_lacks("generate", "generate_step"),
+    replaces=current_generation.generate_by_default,
 )
 def generate_by_default(model: Module, prompt: list[int]) -> Rows:
     import mlx.core as mx

@@ -1,4 +1,4 @@
-"""Load a model in mlx-lm, and run it without a cache."""
+"""Loads a model in mlx-lm, and runs it without a cache."""
 
 from __future__ import annotations
 
@@ -28,37 +28,37 @@ def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Modu
     return model
 
 
-def build(folder: str) -> Module:
+def build_model(folder: str) -> Module:
     import json
     from pathlib import Path
 
     from mlx_lm.utils import _get_classes
 
     config = json.loads(Path(folder, "config.json").read_text())
-    model_class, arguments = _get_classes(config)
-    return model_class(arguments.from_dict(config))
+    model_class, arguments_class = _get_classes(config)
+    return model_class(arguments_class.from_dict(config))
 
 
-def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Module:
+def load_random_model(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> Module:
     import mlx.core as mx
 
-    def draw(weight: Any) -> Any:
+    def randomize(weight: Any) -> Any:
         if not mx.issubdtype(weight.dtype, mx.floating):
             return weight
         noise = mx.random.normal(weight.shape)
-        if weight.ndim > 1:  # Smaller weights would hide a cache's faults.
+        if weight.ndim > 1:  # Smaller weights would hide cache bugs.
             return noise * weight.shape[-1] ** -0.5
-        return weight + 0.1 * noise  # Opens the gates that start at zero.
+        return weight + 0.1 * noise  # Gates that are initialized to zero would disable their branch.
 
     mx.set_default_device(mx.cpu if device == "cpu" else mx.gpu)
     mx.random.seed(seed)
-    model = build(folder).apply(draw)
+    model = build_model(folder).apply(randomize)
     model.set_dtype(getattr(mx, dtype))
     model.eval()
     return model
 
 
-def forward_rows(model: Module, rows: list[list[int]], cache: Any) -> Logits:
+def forward_batch(model: Module, rows: list[list[int]], cache: Any) -> Logits:
     import mlx.core as mx
     import numpy as np
 
@@ -68,18 +68,18 @@ def forward_rows(model: Module, rows: list[list[int]], cache: Any) -> Logits:
 
 
 def forward(model: Module, tokens: list[int], cache: Any) -> Logits:
-    return forward_rows(model, [tokens], cache)[0]
+    return forward_batch(model, [tokens], cache)[0]
 
 
-def letters_of(model: Module, stops: list[int] | None = None) -> Any:
-    """A tokenizer with one character for each of the model's ids."""
+def one_character_tokenizer(model: Module, stops: list[int] | None = None) -> Any:
+    """A tokenizer in which each of the model's ids is the single character chr(0x10000 + id)."""
     import mlx.core as mx
     import tokenizers
     import transformers
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-    letters = {chr(0x10000 + id): id for id in range(model(mx.array([[0]])).shape[-1])}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    vocab = {chr(0x10000 + id): id for id in range(model(mx.array([[0]])).shape[-1])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
     return TokenizerWrapper(
         transformers.PreTrainedTokenizerFast(tokenizer_object=backend), eos_token_ids=stops
     )

@@ -1,34 +1,38 @@
-"""Where mlx-lm ends rows that a logits processor makes say given ids."""
+"""Tests where mlx-lm stops generating, using a logits processor that forces given ids."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm.model import letters_of
+from llm_conformance.adapters.mlx_lm.model import one_character_tokenizer
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.speeches import forced_id, next_id
+from llm_conformance.adapters.shared.speeches import forced_id_at_step, next_id
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from mlx.nn import Module
 
-    from llm_conformance.adapters.values import Ending, Speech, Speeches
+    from llm_conformance.adapters.values import Ending, ForcedRow, Speeches
 
 
-def forcing(choose: Callable[[list[int]], int]) -> Any:
+def forcing_processor(choose_id: Callable[[list[int]], int]) -> Any:
     import mlx.core as mx
 
-    return lambda seen, logits: 100.0 * (mx.arange(logits.shape[-1]) == choose(seen.tolist()))[None]
+    def force(input_ids: Any, logits: Any) -> Any:
+        is_forced = mx.arange(logits.shape[-1]) == choose_id(input_ids.tolist())
+        return mx.where(is_forced, 100.0, 0.0)[None]
+
+    return force
 
 
-def forcing_row(row: Speech) -> Any:
-    """Counts its calls, since releases differ in how much of the prompt a logits processor is given."""
+def forcing_row(row: ForcedRow) -> Any:
+    """Force one row's ids. This counts its calls, since releases pass it different amounts of the prompt."""
     import itertools
 
     steps = itertools.count()
-    return forcing(lambda _: forced_id(row, next(steps)))
+    return forcing_processor(lambda _: forced_id_at_step(row, next(steps)))
 
 
 @operation(roles.Twin.stops, calls="stream_generate", per_row=True)
@@ -37,11 +41,11 @@ def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
 
     endings: list[Ending] = []
     for row in case["rows"]:
-        tokenizer = letters_of(model, stops=[id for [id] in row["stops"]])
+        tokenizer = one_character_tokenizer(model, stops=[id for [id] in row["stops"]])
         options = {"max_tokens": row["limit"], "logits_processors": [forcing_row(row)]}
         responses = list(stream_generate(model, tokenizer, row["prompt"], **options))
-        reasons = "".join(each.finish_reason or "" for each in responses)
-        endings.append({"tokens": [each.token for each in responses], "finish_reason": reasons})
+        reasons = "".join(response.finish_reason or "" for response in responses)
+        endings.append({"tokens": [response.token for response in responses], "finish_reason": reasons})
     return endings
 
 
@@ -75,10 +79,10 @@ def forced_batch_generate(model: Module, case: Speeches) -> list[Ending]:
     from mlx_lm import batch_generate
 
     rows = case["rows"]
-    tokenizer = letters_of(model, stops=[id for [id] in rows[0]["stops"]])
+    tokenizer = one_character_tokenizer(model, stops=[id for [id] in rows[0]["stops"]])
     options = {
         "max_tokens": rows[0]["limit"],
-        "logits_processors": [forcing(lambda seen: next_id(rows, seen))],
+        "logits_processors": [forcing_processor(lambda input_ids: next_id(rows, input_ids))],
     }
     response = batch_generate(model, tokenizer, [row["prompt"] for row in rows], **options)
-    return [{"tokens": [ord(each) - 0x10000 for each in text if each != " "]} for text in response.texts]
+    return [{"tokens": [ord(char) - 0x10000 for char in text if char != " "]} for text in response.texts]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
-# The wrapper hands these calls on, so the functions of the transformers adapter are the right ones.
+# The wrapper forwards these calls to AutoTokenizer, so the transformers adapter's operations apply.
 from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     batch_decode,
     batch_decode_skipping,
@@ -16,11 +16,11 @@ from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     decode_skipping,
     encode,
     encode_as_text,
+    files_have_template,
     has_template,
     is_mistral_common,
     pad_token_id,
     render_with_tools,
-    saves_template,
     token_to_id,
     tokenizer_folder,
 )
@@ -56,15 +56,16 @@ def encode_by_default(tokenizer: TokenizerWrapper, text: str) -> list[int]:
     roles.Tokenizer.encode, adds="declared", default=True, when=is_mistral_common, replaces=encode_by_default
 )
 def frame_as_text(tokenizer: TokenizerWrapper, text: str) -> list[int]:
+    """Adds BOS and EOS as the model's files declare, but treats special tokens in the text as plain text."""
     return tokenizer.encode(text)
 
 
 def has_own_detokenizer(tokenizer: TokenizerWrapper) -> bool:
-    """Without a tokenizer.json that it knows, its default is the naive one."""
+    """mlx-lm falls back to the naive detokenizer unless it recognizes the decoder in tokenizer.json."""
     return not type(tokenizer.detokenizer).__name__.startswith("Naive")
 
 
-def stream_through(detokenizer: Any, ids: list[int]) -> str:
+def stream_decode(detokenizer: Any, ids: list[int]) -> str:
     detokenizer.reset()
     text = ""
     for id in ids:
@@ -76,14 +77,14 @@ def stream_through(detokenizer: Any, ids: list[int]) -> str:
 
 @operation(roles.Tokenizer.stream, calls="tokenizer.detokenizer", when=has_own_detokenizer)
 def detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
-    return stream_through(tokenizer.detokenizer, ids)
+    return stream_decode(tokenizer.detokenizer, ids)
 
 
 @operation(roles.Tokenizer.stream, calls="NaiveStreamingDetokenizer", slow=True)
 def naive_detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer
 
-    return stream_through(NaiveStreamingDetokenizer(tokenizer), ids)
+    return stream_decode(NaiveStreamingDetokenizer(tokenizer), ids)
 
 
 @operation(roles.Tokenizer.stops_on, calls="tokenizer.eos_token_ids", reads_config=True)
@@ -91,7 +92,7 @@ def stops_on(tokenizer: TokenizerWrapper, id: int) -> bool:
     return id in tokenizer.eos_token_ids
 
 
-@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template, sets_thinking=True)
+@operation(roles.Tokenizer.chat, when=has_template, expected=files_have_template, sets_thinking=True)
 def apply_chat_template(tokenizer: TokenizerWrapper, messages: Messages) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 
@@ -99,29 +100,31 @@ def apply_chat_template(tokenizer: TokenizerWrapper, messages: Messages) -> list
 @operation(
     roles.Tokenizer.chat,
     when=lambda tokenizer: has_template(tokenizer) and hasattr(tokenizer, "eos_token_ids"),
-    expected=saves_template,
+    expected=files_have_template,
     sets_thinking=True,
 )
 def generate_from_text(tokenizer: TokenizerWrapper, messages: Messages) -> list[int]:
-    """The ids that `generate` feeds a model when it is given the rendered template."""
+    """The ids that `generate` passes to the model when it is given the rendered chat template as text."""
     import mlx.core as mx
     import mlx.nn as nn
     from mlx_lm import generate
 
-    fed, answer = [], min(tokenizer.eos_token_ids)
+    model_inputs, eos_id = [], min(tokenizer.eos_token_ids)
 
-    def listen(tokens: Any, **_: object) -> Any:
-        fed.append(tokens[0].tolist())
-        return (mx.arange(answer + 1) == answer).astype(mx.float32)[None, None]
+    def record_and_predict_eos(tokens: Any, **_: object) -> Any:
+        model_inputs.append(tokens[0].tolist())
+        return (mx.arange(eos_id + 1) == eos_id).astype(mx.float32)[None, None]
 
-    model = type("Listener", (nn.Module,), {"layers": [], "__call__": staticmethod(listen)})()
+    model = type(
+        "RecordingModel", (nn.Module,), {"layers": [], "__call__": staticmethod(record_and_predict_eos)}
+    )()
     generate(
         model, tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     )
-    return [id for call in fed[:-1] for id in call]  # the last call is given the answer
+    return [id for call in model_inputs[:-1] for id in call]  # the last call receives the generated EOS
 
 
-@operation(roles.Tokenizer.prefill, when=has_template, expected=saves_template, sets_thinking=True)
+@operation(roles.Tokenizer.prefill, when=has_template, expected=files_have_template, sets_thinking=True)
 def continue_final_message(tokenizer: TokenizerWrapper, messages: Messages) -> str:
-    """As `mlx_lm.generate --prefill-response` does."""
+    """The same call as in `mlx_lm.generate --prefill-response`."""
     return tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)

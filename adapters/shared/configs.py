@@ -1,4 +1,4 @@
-"""For runtimes that read config.json themselves."""
+"""Helpers for runtimes that read config.json themselves."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def config_folder(model: Model) -> Asset:
-    """The model's folder, if its config names an architecture, and no code of its own for it."""
+    """The model's folder, provided that its config has a model type and needs no custom code."""
     if model.folder is None or not re.fullmatch(r"[\w-]+", model.model_type or ""):
         raise Unsupported("the model has no config.json with a model_type")
     if "model_file" in model.config:
-        raise Unsupported("this checkpoint names code of its own, which is never run")
+        raise Unsupported("the model's config.json refers to custom code, which is never run")
     return model.folder

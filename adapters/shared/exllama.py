@@ -1,4 +1,4 @@
-"""What ExLlama v2 and v3 share: their tokenizers have one interface, and both need CUDA to be imported."""
+"""Shared by ExLlamaV2 and V3: their tokenizers have the same interface, and importing either needs CUDA."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.assets import Asset
     from llm_conformance.fixtures.model import Model
 
-ON_A_CPU = "ExLlama's real tokenizer runs on the CPU, with its compiled CUDA extension stood in for."
+MOCKED_CUDA_NOTE = "ExLlama's real tokenizer ran on the CPU, with its compiled CUDA extension mocked."
 
 
 def model_folder(model: Model) -> Asset:
@@ -29,17 +29,18 @@ def model_folder(model: Model) -> Asset:
     if model.config.get("is_encoder_decoder") or not model.config["architectures"][0].endswith(
         ("CausalLM", "LMHeadModel", "ConditionalGeneration")
     ):
-        raise Unsupported("ExLlama serves only decoders")
-    vocabulary_of(model)
+        raise Unsupported("ExLlama supports only decoder-only language models")
+    vocabulary_of(model)  # raises if the tokenizer file is unreadable, which is not the runtime's fault
     return model.folder
 
 
 def import_without_cuda(package: str, *subpackages: str) -> None:
-    """Skip the __init__ files, which compile the CUDA extension. No tokenizer code calls it."""
+    """Bypass the __init__ files, which compile the CUDA extension. The tokenizer never calls it."""
     spec: Any = importlib.util.find_spec(package) if package not in sys.modules else None
-    for parts in [[], *([name] for name in subpackages)] if spec else []:
-        module = sys.modules[".".join([package, *parts])] = types.ModuleType(package)
-        module.__path__ = ["/".join([*spec.submodule_search_locations, *parts])]
+    if spec:
+        for parts in [[], *([name] for name in subpackages)]:
+            module = sys.modules[".".join([package, *parts])] = types.ModuleType(package)
+            module.__path__ = ["/".join([*spec.submodule_search_locations, *parts])]
     sys.modules.setdefault(f"{package}.ext", mock.MagicMock())
 
 

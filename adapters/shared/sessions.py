@@ -1,4 +1,4 @@
-"""What the operations of `Twin.reuse` share."""
+"""Helpers for the operations of `Twin.reuse`."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
         Answer,
-        Request,
+        SessionRequest,
     )
 
 
-def next_prompt(answers: list[Answer], request: Request) -> list[int]:
-    """An earlier prompt with its completion, less the last `drop` tokens, then `add`. Never empty."""
-    held = [] if (at := request.get("after")) is None else answers[at]["prompt"] + answers[at]["tokens"]
-    return held[: -request.get("drop", 0) or None] + request["add"] or held[:1]
+def next_prompt(answers: list[Answer], request: SessionRequest) -> list[int]:
+    """An earlier prompt and its completion, minus the last `drop` tokens, plus `add`. Never empty."""
+    index = request.get("after")
+    earlier = [] if index is None else answers[index]["prompt"] + answers[index]["tokens"]
+    kept = earlier[: max(len(earlier) - request.get("drop", 0), 0)]
+    return (kept + request["add"]) or earlier[:1]
 
 
-def reusable(held: list[int], prompt: list[int]) -> int:
-    """How much of a prompt a cache holds. The last token is always run, to get its logits."""
-    return next(n for n in reversed(range(len(prompt))) if prompt[:n] == held[:n])
+def reusable(cached_ids: list[int], prompt: list[int]) -> int:
+    """How many leading prompt tokens can come from the cache. The last token always runs, for its logits."""
+    return next(length for length in reversed(range(len(prompt))) if prompt[:length] == cached_ids[:length])

@@ -1,29 +1,32 @@
-"""What the operations of `Twin.stops` share."""
+"""Helpers for the operations of `Twin.stops`, which force each row to generate given ids."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llm_conformance.adapters.values import Ending, Speech
+    from llm_conformance.adapters.values import Ending, ForcedRow
 
 
-def forced_id(row: Speech, step: int) -> int:
-    """The id that a row is to generate at this step."""
+def forced_id_at_step(row: ForcedRow, step: int) -> int:
+    """The next id in `row["says"]`. The last one repeats forever."""
     return row["says"][min(step, len(row["says"]) - 1)]
 
 
-def next_id(rows: list[Speech], seen: list[int]) -> int:
-    """The same for the row that holds these ids, which must begin with its whole prompt."""
-    [row] = [each for each in rows if each["prompt"][0] == seen[0]]
-    return forced_id(row, len(seen) - len(row["prompt"]))
+def next_id(rows: list[ForcedRow], input_ids: list[int]) -> int:
+    """The id to force after `input_ids`, which must start with the whole prompt of one of the rows."""
+    [row] = [candidate for candidate in rows if candidate["prompt"][0] == input_ids[0]]
+    return forced_id_at_step(row, len(input_ids) - len(row["prompt"]))
 
 
-def without_padding(rows: list[list[int]], pad: int) -> list[Ending]:
-    """A finished row is padded while others go on. Steps after the last has finished are kept."""
-    extra = min(len(row) - _length(row, pad) for row in rows)
-    return [{"tokens": row[: _length(row, pad) + extra]} for row in rows]
+def strip_padding(rows: list[list[int]], pad: int) -> list[Ending]:
+    """Remove the padding that finished rows get while other rows continue.
+
+    Steps taken after every row had finished are kept, since they show that generation ran too long.
+    """
+    extra_steps = min(len(row) - _unpadded_length(row, pad) for row in rows)
+    return [{"tokens": row[: _unpadded_length(row, pad) + extra_steps]} for row in rows]
 
 
-def _length(row: list[int], pad: int) -> int:
-    return max((at for at, id in enumerate(row, start=1) if id != pad), default=0)
+def _unpadded_length(row: list[int], pad: int) -> int:
+    return max((position for position, id in enumerate(row, start=1) if id != pad), default=0)

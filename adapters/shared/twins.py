@@ -1,4 +1,4 @@
-"""Chooses what stands in for a model's weights. Providers call this in the harness, never in a worker."""
+"""Chooses between real weights and a tiny test model. Runs in the harness, never in a worker."""
 
 import json
 import re
@@ -14,58 +14,61 @@ from llm_conformance.fixtures.settings import require_sound_config
 from llm_conformance.fixtures.twins import architectures
 from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, numpy_twin
 
-MOST_PARAMETERS = 20_000_000
-HUB_KERNEL = re.compile(r'_implementation\w*": ("[^"]*|\{[^}]*)/')  # a repository to fetch and run
-GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
-TWIN_NOTE = "A tiny twin stood in for the model: its config shrunk, with seeded weights."
+MAX_PARAMETERS = 20_000_000
+HUB_KERNEL_PATTERN = re.compile(r'_implementation\w*": ("[^"]*|\{[^}]*)/')  # remote code from the Hub
+GENERATIVE_CLASS_PATTERN = re.compile("CausalLM|LMHead|ConditionalGeneration")
+TWIN_NOTE = "A tiny twin stood in for the model: the same architecture, scaled down, with random weights."
 
 
 def has_checkpoint(model: Model, context: Context) -> bool:
-    """Whether the weights come from a file. Other twins draw theirs inside the runtime."""
+    """Whether the weights are loaded from a file. Otherwise the runtime initializes them randomly."""
     return context.real_weights or model.model_type in MODEL_TYPES
 
 
 def checkpoint(
     model: Model, context: Context, seed: int = 0, scale: int = 1
 ) -> tuple[Asset, tuple[str, ...]]:
-    """The folder with the real weights or the numpy twin's, and the notes that go with it."""
+    """The folder with the real weights or the numpy twin's weights, and the notes for the report."""
     if scale != 1 or (seed and context.real_weights):
-        raise Unsupported("this checkpoint comes in one size and with one set of weights")
+        raise Unsupported("this checkpoint cannot be rebuilt with another size or other random weights")
     if context.real_weights:
         if model.folder is None or not any(model.folder.path.glob("*.safetensors")):
             raise Unsupported(f"--real-weights needs *.safetensors files, and {model.name} has none")
-        if "model_file" in model.config or HUB_KERNEL.search(json.dumps(model.config)):
-            raise Unsupported("this checkpoint names code of its own, which is never run")
+        if "model_file" in model.config or HUB_KERNEL_PATTERN.search(json.dumps(model.config)):
+            raise Unsupported("the model's config.json refers to custom code, which is never run")
         return model.folder, ()
     return numpy_twin(model, seed), (TWIN_NOTE,)
 
 
 def given_config(model: Model) -> architectures.Config:
+    """The config from which the model's twin is made, before defaults are added and it is scaled down."""
     if not re.fullmatch(r"[\w-]*", model.model_type or ""):  # mlx-lm imports the module of that name
         raise Unsupported(f"{model.model_type!r} is not the name of a model type")
     if model.architecture:
         return architectures.starting_config(model.architecture)
     if not model.model_type:
-        raise Unsupported("a twin is made from config.json, and this model has none with a model_type")
-    # Shrinking makes a decoder of any type, and that would be another model than the user's.
+        raise Unsupported(
+            "the tiny test model needs a config.json with a model_type, and this model has none"
+        )
+    # Any model type can be scaled down into a decoder, but that would no longer be the user's model.
     classes = str(model.config.get("architectures") or "CausalLM")
-    if model.config.get("is_encoder_decoder") or not GENERATES.search(classes):
-        raise Unsupported("this is no decoder-only language model, so it has no cache of the kind judged")
+    if model.config.get("is_encoder_decoder") or not GENERATIVE_CLASS_PATTERN.search(classes):
+        raise Unsupported("the model is not a decoder-only language model, so cache tests do not apply")
     require_sound_config(model)
     return architectures.without_code(model.config)
 
 
-class Loaders(NamedTuple):
-    """The worker's functions of a runtime that reads config.json itself."""
+class TwinFunctions(NamedTuple):
+    """The worker-side functions that build a twin, in a runtime that reads config.json itself."""
 
     load_model: Function
-    load_seeded: Function
-    complete: Function
-    try_out: Function
+    load_random_model: Function
+    fill_config_defaults: Function
+    check_config_runs: Function
 
 
 def load_twin(
-    loaders: Loaders,
+    functions: TwinFunctions,
     model: Model,
     context: Context,
     seed: int,
@@ -76,24 +79,27 @@ def load_twin(
     placement = {"device": context.device, "dtype": dtype or context.dtype}
     if has_checkpoint(model, context):
         if select_all:
-            raise Unsupported("a checkpoint is run with its own config")
+            raise Unsupported("a checkpoint's config cannot be changed to select all experts or keys")
         folder, notes = checkpoint(model, context, seed, scale)
         arguments = {"folder": folder, **placement}
-        return Load(loaders.load_model, arguments, notes, theirs=context.real_weights, memoize=True)
+        return Load(functions.load_model, arguments, notes, theirs=context.real_weights, memoize=True)
     errors = []
-    for size in (scale, 2 * scale):  # the first may be too narrow for the architecture
+    for size in (scale, 2 * scale):  # the first size may be too narrow for the architecture
         try:
-            full = context.call(loaders.complete, given=given_config(model), stock=STOCK)
-            config = architectures.shrink(full, size, select_all)
+            full_config = context.call(
+                functions.fill_config_defaults, given=given_config(model), fallbacks=STOCK
+            )
+            config = architectures.shrink(full_config, size, select_all)
             folder = Built(write_config, {"config": config}, rides_along=True)
-            context.call(loaders.try_out, folder=folder, most_parameters=MOST_PARAMETERS)
+            context.call(functions.check_config_runs, folder=folder, max_parameters=MAX_PARAMETERS)
         except CannotJudge as error:
             errors.append(error)
         else:
             arguments = {"folder": folder, "seed": seed, **placement}
-            return Load(loaders.load_seeded, arguments, (TWIN_NOTE,), memoize=True)
+            return Load(functions.load_random_model, arguments, (TWIN_NOTE,), memoize=True)
     raise CannotJudge(
-        f"A tiny {model.model_type} does not run, by the runtime's fault or our shrinker's: {errors[0]}"
+        f"A tiny {model.model_type} test model does not run. The cause is either a bug in the runtime, "
+        f"or the way that llm-conformance scaled down its config: {errors[0]}"
     )
 
 

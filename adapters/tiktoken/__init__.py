@@ -30,12 +30,12 @@ ADAPTER = Adapter(
     "pip install tiktoken",
     module="tiktoken",
     requirements=("tiktoken",),
-    environ={"TIKTOKEN_CACHE_DIR": ""},  # it caches a file by its path, whatever the content
+    environ={"TIKTOKEN_CACHE_DIR": ""},  # its cache is keyed by path, so it could return a stale file
     limits=(
         Limit(
             NAMES_SPARE_ROWS,
             True,
-            "tiktoken was given a reserved token for each spare row",
+            "tiktoken was given a reserved token for each embedding row that has no token",
             "tiktoken/core.py",
         ),
     ),
@@ -47,15 +47,24 @@ ADAPTER = Adapter(
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    # The special ids are ours to give, so this adapter has no `special_id` operation.
-    vocabulary, (ranks, pattern, notes) = vocabulary_of(model), ranks_and_pattern(model)
-    named = {token.text: id for id, token in vocabulary.added.items() if not token.reserved}
-    arguments = {"ranks": ranks, "pattern": pattern, "named": named, "rows": vocabulary.rows}
-    return Load(load_pickled_copy if reloaded else load, arguments, notes)
+    # We supply the special token ids ourselves, so this adapter has no `special_id` operation.
+    vocabulary = vocabulary_of(model)
+    ranks, pattern, notes = ranks_and_pattern(model)
+    special_tokens = {token.text: id for id, token in vocabulary.added.items() if not token.reserved}
+    arguments = {
+        "ranks": ranks,
+        "pattern": pattern,
+        "special_tokens": special_tokens,
+        "vocab_size": vocabulary.rows,
+    }
+    return Load(load_pickled_copy if reloaded else load_encoding, arguments, notes)
 
 
 def ranks_and_pattern(model: Model) -> tuple[Asset, str, tuple[str, ...]]:
-    """With notes on what stands in. A tokenizer.json that was converted from a rank file gives that back."""
+    """The rank file, the split pattern, and notes for the report.
+
+    A tokenizer.json that was converted from a rank file is converted back.
+    """
     from llm_conformance.fixtures.assets import Built
     from llm_conformance.fixtures.formats.ranks import write_json_ranks
     from llm_conformance.fixtures.ranked import family_of, ranked
@@ -65,28 +74,31 @@ def ranks_and_pattern(model: Model) -> tuple[Asset, str, tuple[str, ...]]:
     family = family_of(len(vocabulary.pieces))
     if family and (packaged := packaged_ranks(model)):
         return packaged, family.pattern, ()
-    if (own := ranked(model)) and not (file and own.guessed):
-        note = f"{model.name}: its pattern is not known, so tiktoken split text by Llama 3's."
-        return own.file, own.pattern, (note,) * own.guessed
+    if (rank_file := ranked(model)) and not (file and rank_file.guessed):
+        note = f"{model.name}: its split pattern is not known, so tiktoken was given Llama 3's pattern."
+        return rank_file.file, rank_file.pattern, (note,) if rank_file.guessed else ()
     if family and file and vocabulary.spelling == "byte-level":
         folder = Built(write_json_ranks, {"tokenizer": file, "count": family.ranks})
         return folder / "ranks.tiktoken", family.pattern, ()
-    raise Unsupported("tiktoken needs a rank file or tekken.json, and this vocabulary comes with neither")
+    raise Unsupported("tiktoken needs a rank file or tekken.json, and this model has neither")
 
 
-def load(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Encoding:
+def load_encoding(ranks: Path, pattern: str, special_tokens: dict[str, int], vocab_size: int) -> Encoding:
     from tiktoken import Encoding
     from tiktoken.load import load_tiktoken_bpe
 
     pieces = load_tiktoken_bpe(str(ranks))
-    reserved = {f"<|reserved_{id}|>": id for id in {*range(rows)} - {*pieces.values(), *named.values()}}
-    return Encoding("model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=named | reserved)
+    unused_ids = set(range(vocab_size)) - {*pieces.values(), *special_tokens.values()}
+    reserved = {f"<|reserved_{id}|>": id for id in unused_ids}
+    return Encoding(
+        "model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=special_tokens | reserved
+    )
 
 
-def load_pickled_copy(ranks: Path, pattern: str, named: dict[str, int], rows: int) -> Encoding:
-    used = load(ranks, pattern, named, rows)
-    used.decode(used.encode("Hello"))
-    return pickle.loads(pickle.dumps(used))
+def load_pickled_copy(ranks: Path, pattern: str, special_tokens: dict[str, int], vocab_size: int) -> Encoding:
+    encoding = load_encoding(ranks, pattern, special_tokens, vocab_size)
+    encoding.decode(encoding.encode("Hello"))
+    return pickle.loads(pickle.dumps(encoding))
 
 
 @operation(roles.Tokenizer.encode)
@@ -109,12 +121,12 @@ def encode_by_default(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode(text)
 
 
-def gives_arrays(encoding: Encoding) -> bool:
-    """tiktoken does not depend on numpy, so an environment of its own has none."""
+def can_encode_to_numpy(encoding: Encoding) -> bool:
+    """tiktoken does not depend on numpy, so an environment with only tiktoken lacks it."""
     return hasattr(encoding, "encode_to_numpy") and importlib.util.find_spec("numpy") is not None
 
 
-@operation(roles.Tokenizer.encode, parses=True, when=gives_arrays)
+@operation(roles.Tokenizer.encode, parses=True, when=can_encode_to_numpy)
 def encode_to_numpy(encoding: Encoding, text: str) -> list[int]:
     return encoding.encode_to_numpy(text, allowed_special="all").tolist()
 
@@ -141,4 +153,4 @@ def decode_batch(encoding: Encoding, rows: list[list[int]]) -> list[str]:
 )
 def decode_with_offsets(encoding: Encoding, text: str) -> list[list[int | None]]:
     ids = encoding.encode_ordinary(text)
-    return [[ids[at], start, None] for at, start in enumerate(encoding.decode_with_offsets(ids)[1])]
+    return [[ids[index], start, None] for index, start in enumerate(encoding.decode_with_offsets(ids)[1])]

@@ -1,4 +1,4 @@
-"""Releases of tiktoken that cannot read a local rank file without blobfile, which is an extra."""
+"""Old releases of tiktoken, which cannot read a local rank file without the optional blobfile package."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters import tiktoken as todays
+from llm_conformance.adapters import tiktoken as current
 from llm_conformance.adapters.protocol import Context, Load, provides
 
 if TYPE_CHECKING:
@@ -31,17 +31,22 @@ def reads_local_files() -> bool:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
-    plain = todays.tokenizer_of(model, context, reloaded)
+    load = current.tokenizer_of(model, context, reloaded)
     if context.call(reads_local_files):
-        return plain
-    return replace(plain, function=load, arguments={**plain.arguments, "pickled": reloaded})
+        return load
+    return replace(load, function=load_encoding, arguments={**load.arguments, "pickled": reloaded})
 
 
-def load(ranks: Path, pattern: str, named: dict[str, int], rows: int, pickled: bool) -> Encoding:
+def load_encoding(
+    ranks: Path, pattern: str, special_tokens: dict[str, int], vocab_size: int, pickled: bool
+) -> Encoding:
     from tiktoken import Encoding
 
     lines = map(bytes.split, ranks.read_bytes().splitlines())
     pieces = {base64.b64decode(piece): int(rank) for piece, rank in lines}
-    reserved = {f"<|reserved_{id}|>": id for id in {*range(rows)} - {*pieces.values(), *named.values()}}
-    encoding = Encoding("model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=named | reserved)
+    unused_ids = set(range(vocab_size)) - {*pieces.values(), *special_tokens.values()}
+    reserved = {f"<|reserved_{id}|>": id for id in unused_ids}
+    encoding = Encoding(
+        "model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=special_tokens | reserved
+    )
     return pickle.loads(pickle.dumps(encoding)) if pickled else encoding

@@ -29,13 +29,13 @@ ADAPTER = Adapter(
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    vocabulary_of(model)  # a file that is cut short is the user's to hear of, and no finding
+    vocabulary_of(model)  # raises if the file is unreadable, which is not the runtime's fault
     if (file := model.file("tokenizer.json")) is None:
         raise Unsupported("the model has no tokenizer.json")
-    return Load(load_saved_copy if reloaded else load, {"file": file}, theirs=True)
+    return Load(load_saved_copy if reloaded else load_tokenizer, {"file": file}, theirs=True)
 
 
-def load(file: Path) -> Tokenizer:
+def load_tokenizer(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(file))
@@ -47,11 +47,11 @@ def load(file: Path) -> Tokenizer:
 def load_saved_copy(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
-    used = load(file)
-    used.decode(used.encode("Hello").ids)
-    with tempfile.NamedTemporaryFile() as copy:
-        used.save(copy.name)
-        return Tokenizer.from_file(copy.name)
+    tokenizer = load_tokenizer(file)
+    tokenizer.decode(tokenizer.encode("Hello").ids)
+    with tempfile.NamedTemporaryFile() as saved:
+        tokenizer.save(saved.name)
+        return Tokenizer.from_file(saved.name)
 
 
 @operation(roles.Tokenizer.encode, parses=True)
@@ -78,13 +78,15 @@ def encode_batch(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
 
-def is_mutable(tokenizer: Tokenizer) -> bool:
-    """From release 1.0 on, what encodes is a compiled copy with other calls."""
+def has_pre_1_0_api(tokenizer: Tokenizer) -> bool:
+    """From release 1.0 on, encoding uses a compiled tokenizer, which has different methods."""
     return hasattr(tokenizer, "enable_padding")
 
 
 @operation(
-    roles.Tokenizer.encode_padded, calls="tokenizer.encode_batch with padding and truncation", when=is_mutable
+    roles.Tokenizer.encode_padded,
+    calls="tokenizer.encode_batch with padding and truncation",
+    when=has_pre_1_0_api,
 )
 def pad_and_truncate(tokenizer: Tokenizer, batch: Padding, pad: int) -> list[Masked]:
     length, multiple = batch.get("length"), batch.get("multiple")
@@ -99,10 +101,10 @@ def pad_and_truncate(tokenizer: Tokenizer, batch: Padding, pad: int) -> list[Mas
     return [{"ids": row.ids, "mask": row.attention_mask} for row in rows]
 
 
-@operation(roles.Tokenizer.offsets, when=is_mutable)
+@operation(roles.Tokenizer.offsets, when=has_pre_1_0_api)
 def offsets(tokenizer: Tokenizer, text: str) -> list[list[int]]:
     encoding = tokenizer.encode(text, add_special_tokens=False)
-    return [[encoding.ids[at], *span] for at, span in enumerate(encoding.offsets)]
+    return [[encoding.ids[index], *span] for index, span in enumerate(encoding.offsets)]
 
 
 @operation(roles.Tokenizer.decode)
@@ -120,7 +122,7 @@ def decode_batch(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     return tokenizer.decode_batch(rows, skip_special_tokens=False)
 
 
-@operation(roles.Tokenizer.decode_batch, skips=True, when=is_mutable)
+@operation(roles.Tokenizer.decode_batch, skips=True, when=has_pre_1_0_api)
 def decode_batch_by_default(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     return tokenizer.decode_batch(rows)
 

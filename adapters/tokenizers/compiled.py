@@ -1,6 +1,6 @@
 """tokenizers 1.0, in which a tokenizer is compiled before use.
 
-A replacement has the name of what it replaces, so that a stored case finds its call in any release.
+Each replacement keeps the name of the operation that it replaces, so stored cases replay on any release.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-def compiles(_: object = None) -> bool:
+def has_compile_method(_: object = None) -> bool:
     from tokenizers import Tokenizer
 
     return hasattr(Tokenizer, "compile")
@@ -28,11 +28,13 @@ def compiles(_: object = None) -> bool:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
-    plain = uncompiled.tokenizer_of(model, context, reloaded)
-    return replace(plain, function=load_saved_copy if reloaded else load) if context.call(compiles) else plain
+    load = uncompiled.tokenizer_of(model, context, reloaded)
+    if context.call(has_compile_method):
+        return replace(load, function=load_saved_copy if reloaded else load_tokenizer)
+    return load
 
 
-def read(file: Path) -> Tokenizer:
+def load_uncompiled(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(file))
@@ -40,17 +42,17 @@ def read(file: Path) -> Tokenizer:
     return tokenizer
 
 
-def load(file: Path) -> Tokenizer:
-    return read(file).compile()
+def load_tokenizer(file: Path) -> Tokenizer:
+    return load_uncompiled(file).compile()
 
 
 def load_saved_copy(file: Path) -> Tokenizer:
-    with tempfile.NamedTemporaryFile() as copy:
-        read(file).save(copy.name)
-        return load(Path(copy.name))
+    with tempfile.NamedTemporaryFile() as saved:
+        load_uncompiled(file).save(saved.name)
+        return load_tokenizer(Path(saved.name))
 
 
-@operation(roles.Tokenizer.encode, when=compiles, replaces=uncompiled.encode_unparsed)
+@operation(roles.Tokenizer.encode, when=has_compile_method, replaces=uncompiled.encode_unparsed)
 def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
 
@@ -58,14 +60,16 @@ def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
 @operation(
     roles.Tokenizer.decode_batch,
     calls="tokenizer.decode_batch",
-    when=compiles,
+    when=has_compile_method,
     replaces=uncompiled.decode_batch,
 )
 def decode_batch(tokenizer: Tokenizer, rows: list[list[int]]) -> list[str]:
     raise NotImplementedError("decode-batch")
 
 
-@operation(roles.Tokenizer.stream, never_flushes=True, when=compiles, replaces=uncompiled.decode_stream)
+@operation(
+    roles.Tokenizer.stream, never_flushes=True, when=has_compile_method, replaces=uncompiled.decode_stream
+)
 def decode_stream(tokenizer: Tokenizer, ids: list[int]) -> str:
     stream = tokenizer.decode_stream()
     return "".join(stream.step(id) or "" for id in ids)

@@ -1,4 +1,4 @@
-"""Feed tokens through torchtune's cache. It cannot be trimmed, forked or saved, so it has no histories."""
+"""Feeds tokens through torchtune's cache. It cannot be trimmed, forked or saved, so `history` is omitted."""
 
 from __future__ import annotations
 
@@ -28,20 +28,20 @@ def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> li
     import torch
 
     # Caches live in the model, so use a copy that shares its weights.
-    saved = model.state_dict()
+    state_dict = model.state_dict()
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    weight, room = model.tok_embeddings.weight, sum(map(len, chunks)) + 3
+    weight, max_length = model.tok_embeddings.weight, sum(map(len, chunks)) + 3
     with weight.device:
-        model.setup_caches(1, weight.dtype, decoder_max_seq_len=room)
-        causal = torch.ones(room, room, dtype=torch.bool).tril()
+        model.setup_caches(1, weight.dtype, decoder_max_seq_len=max_length)
+        causal_mask = torch.ones(max_length, max_length, dtype=torch.bool).tril()
 
-    def feed(tokens: list[int], start: int) -> Any:
+    def forward(tokens: list[int], start: int) -> Any:
         positions = torch.arange(start, start + len(tokens), device=weight.device)[None]
         ids = torch.tensor([tokens], device=weight.device)
-        return model(ids, mask=causal[positions], input_pos=positions)[0].float().cpu().numpy()
+        return model(ids, mask=causal_mask[positions], input_pos=positions)[0].float().cpu().numpy()
 
-    if cache == "after_reset":  # as a trainer does, which loads new weights between its generations
-        feed([9, 10, 11], 0)
-        model.load_state_dict(saved)
+    if cache == "after_reset":  # like a trainer that loads new weights between generations
+        forward([9, 10, 11], 0)
+        model.load_state_dict(state_dict)
         model.reset_caches()
-    return [feed(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]
+    return [forward(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]

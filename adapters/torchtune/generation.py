@@ -1,4 +1,4 @@
-"""Generation in torchtune, which pads on the left and knows padding by its id."""
+"""Generation in torchtune, which pads on the left and recognizes padding by its id."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.speeches import forced_id, without_padding
+from llm_conformance.adapters.shared.speeches import forced_id_at_step, strip_padding
 
 if TYPE_CHECKING:
     from torchtune.modules import TransformerDecoder
@@ -43,15 +43,15 @@ def run_generate(model: TransformerDecoder, batch: Batch, **options: Any) -> lis
     prompts = [torch.tensor(row, device=weight.device) for row in batch["prompts"]]
     ids = left_pad_sequence(prompts, batch_first=True, padding_value=pad_id)
     if batch["options"].get("kv_cache"):  # Caches live in the model, so use a copy that shares its weights.
-        model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        model = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
         with weight.device:
             model.setup_caches(len(ids), weight.dtype, decoder_max_seq_len=ids.shape[1] + count)
     torch.manual_seed(0)
     top_k = batch["options"].get("top_k", 1)
     tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, top_k=top_k, **options)
-    new = tokens[:, ids.shape[1] :].tolist()
-    rows = logits[:, -len(new[0]) :].float().cpu().numpy()
-    return [{"tokens": row, "logits": rows[index]} for index, row in enumerate(new)]
+    new_tokens = tokens[:, ids.shape[1] :].tolist()
+    new_logits = logits[:, -len(new_tokens[0]) :].float().cpu().numpy()
+    return [{"tokens": row, "logits": new_logits[index]} for index, row in enumerate(new_tokens)]
 
 
 @operation(roles.Twin.batch, calls="generation.generate", options={"kv_cache": [True]})
@@ -76,31 +76,33 @@ def plain_generate(model: TransformerDecoder, batch: Batch) -> list[Answer]:
 
 @operation(roles.Twin.stops, calls="generation.generate", options=[{"kv_cache": True}])
 def forced_generate(model: TransformerDecoder, case: Speeches) -> list[Ending]:
-    """It has no logits processors, so a hook makes the rows say their ids. It fills finished rows with 0."""
+    """torchtune has no logits processors, so a forward hook forces the ids. It pads finished rows with 0."""
     import itertools
 
     import torch
 
     rows, steps = case["rows"], itertools.count()
 
-    def force(_: Any, __: Any, logits: Any) -> Any:
+    def force_next_ids(_: Any, __: Any, logits: Any) -> Any:
         step = next(steps)
-        chosen = torch.tensor([forced_id(row, step) for row in rows])
-        return torch.nn.functional.one_hot(chosen, logits.shape[-1])[:, None].to(logits)
+        forced_ids = torch.tensor([forced_id_at_step(row, step) for row in rows])
+        return torch.nn.functional.one_hot(forced_ids, logits.shape[-1])[:, None].to(logits)
 
     prompts, stops = [row["prompt"] for row in rows], [id for [id] in rows[0]["stops"]]
     batch: Batch = {"prompts": prompts, "generate": rows[0]["limit"], "options": case["options"]}
-    with model.register_forward_hook(force):
-        return without_padding([each["tokens"] for each in run_generate(model, batch, stop_tokens=stops)], 0)
+    with model.register_forward_hook(force_next_ids):
+        return strip_padding(
+            [answer["tokens"] for answer in run_generate(model, batch, stop_tokens=stops)], 0
+        )
 
 
 @provides(roles.ShortHead)
-def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
-    note = "A tiny Llama decoder with the Vision model's FusionEmbedding and row counts stood in for it."
-    return Load(vision_twin, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
+def short_head_of(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
+    note = "A tiny Llama decoder stood in for the model, with its FusionEmbedding and its vocabulary sizes."
+    return Load(build_short_head_model, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
 
 
-def vision_twin(embedding_rows: int, head_rows: int) -> TransformerDecoder:
+def build_short_head_model(embedding_rows: int, head_rows: int) -> TransformerDecoder:
     import torch
     from torchtune.models.llama3 import llama3
     from torchtune.modules.model_fusion import FusionEmbedding
@@ -113,7 +115,7 @@ def vision_twin(embedding_rows: int, head_rows: int) -> TransformerDecoder:
 
 @operation(roles.ShortHead.changed_logits, calls="generation.generate", options=[{}, {"rng": 0}])
 def sampled_generate(model: TransformerDecoder, case: Penalty) -> list[int]:
-    """There are no penalties, so no logit may differ from the model's."""
+    """torchtune has no penalties, so `generate` must return the model's logits unchanged."""
     import torch
     from torchtune.generation import generate
 

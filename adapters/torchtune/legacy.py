@@ -1,6 +1,6 @@
-"""Releases of torchtune whose calls differ from today's.
+"""Old releases of torchtune, whose API differs from the current one.
 
-A replacement has the name of what it replaces, so that a stored case finds its call in any release.
+Each replacement keeps the name of the operation that it replaces, so stored cases replay on any release.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.torchtune import cache, generation, shrink
-from llm_conformance.adapters.torchtune.model import build
+from llm_conformance.adapters.torchtune import cache, generation, tiny_model
+from llm_conformance.adapters.torchtune.model import build_model
 
 if TYPE_CHECKING:
     from torchtune.modules import TransformerDecoder
@@ -28,22 +28,22 @@ if TYPE_CHECKING:
 # Before 0.6, Phi-3's converter takes no head counts, and splits the fused projection in three equal parts.
 
 
-def converts_phi3_in_thirds() -> bool:
+def has_old_phi3_converter() -> bool:
     from torchtune.models.phi3 import phi3_hf_to_tune
 
     return len(inspect.signature(phi3_hf_to_tune).parameters) == 1
 
 
 @provides(roles.Twin)
-def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    todays = shrink.twin(model, context, seed, scale, dtype)
-    if model.model_type != "phi3" or not context.call(converts_phi3_in_thirds):
-        return todays
-    settings = todays.arguments["settings"]
+def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+    load = tiny_model.twin_of(model, context, seed, scale, dtype)
+    if model.model_type != "phi3" or not context.call(has_old_phi3_converter):
+        return load
+    settings = load.arguments["settings"]
     if settings["num_heads"] != settings["num_kv_heads"]:
-        raise Unsupported("this release of torchtune cannot convert a Phi-3 with grouped heads")
-    arguments = {name: todays.arguments[name] for name in ("folder", "settings", "device", "dtype")}
-    return replace(todays, function=load_phi3_model, arguments=arguments)
+        raise Unsupported("this release of torchtune cannot convert a Phi-3 with grouped-query attention")
+    arguments = {name: load.arguments[name] for name in ("folder", "settings", "device", "dtype")}
+    return replace(load, function=load_phi3_model, arguments=arguments)
 
 
 def load_phi3_model(folder: str, settings: dict[str, Any], device: str, dtype: str) -> TransformerDecoder:
@@ -53,20 +53,20 @@ def load_phi3_model(folder: str, settings: dict[str, Any], device: str, dtype: s
     from safetensors.torch import load_file
     from torchtune.models.phi3 import phi3_hf_to_tune
 
-    model = build("phi3", settings)
+    model = build_model("phi3", settings)
     weights = {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
     model.load_state_dict(phi3_hf_to_tune(weights))
     return model.to(device, getattr(torch, dtype))
 
 
-# In 0.3.0 the decoder keeps its own mask, and `generate` returns no logits.
+# In 0.3.0 the decoder builds its own attention mask, and `generate` returns no logits.
 
 
-def keeps_its_mask(model: TransformerDecoder) -> bool:
+def builds_own_mask(model: TransformerDecoder) -> bool:
     return "decoder_max_seq_len" not in inspect.signature(model.setup_caches).parameters
 
 
-@operation(roles.Twin.cached, when=keeps_its_mask, replaces=cache.cached)
+@operation(roles.Twin.cached, when=builds_own_mask, replaces=cache.cached)
 def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> list[Logits]:
     import copy
 
@@ -78,24 +78,24 @@ def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> li
     with weight.device:
         model.setup_caches(1, weight.dtype)
 
-    def feed(tokens: list[int], start: int) -> Any:
+    def forward(tokens: list[int], start: int) -> Any:
         positions = torch.arange(start, start + len(tokens), device=weight.device)
         ids = torch.tensor([tokens], device=weight.device)
         return model(ids, input_pos=positions)[0].float().cpu().numpy()
 
     if cache == "after_reset":
-        feed([9, 10, 11], 0)
+        forward([9, 10, 11], 0)
         model.reset_caches()
-    return [feed(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]
+    return [forward(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]
 
 
-@operation(roles.Twin.next_logits, when=keeps_its_mask, replaces=generation.generate_by_default)
+@operation(roles.Twin.next_logits, when=builds_own_mask, replaces=generation.generate_by_default)
 def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
     raise NotImplementedError("generate-logits")
 
 
 @operation(
-    roles.ShortHead.changed_logits, when=keeps_its_mask, replaces=generation.sampled_generate, options=[{}]
+    roles.ShortHead.changed_logits, when=builds_own_mask, replaces=generation.sampled_generate, options=[{}]
 )
 def sampled_generate(model: TransformerDecoder, case: Penalty) -> list[int]:
     raise NotImplementedError("generate-logits")

@@ -1,4 +1,4 @@
-"""Load a model in torchtune, and run it without a cache."""
+"""Loads a model in torchtune, and runs it without a cache."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     )
 
 
-def build(family: str, settings: dict[str, Any]) -> TransformerDecoder:
+def build_model(family: str, settings: dict[str, Any]) -> TransformerDecoder:
     import importlib
 
     builder = getattr(importlib.import_module(f"torchtune.models.{family}"), family)
@@ -31,32 +31,34 @@ def load_model(
     import torch
     from safetensors.torch import load_file
 
-    model = build(family, settings)
+    model = build_model(family, settings)
     weights = {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
-    heads, kv_heads, width = (settings[key] for key in ("num_heads", "num_kv_heads", "embed_dim"))
-    head = [settings["head_dim"]] if "head_dim" in settings else []
-    weights = pkgutil.resolve_name(converter)(weights, heads, kv_heads, width, *head)
+    heads, kv_heads, embed_dim = (settings[key] for key in ("num_heads", "num_kv_heads", "embed_dim"))
+    head_dim_argument = [settings["head_dim"]] if "head_dim" in settings else []
+    weights = pkgutil.resolve_name(converter)(weights, heads, kv_heads, embed_dim, *head_dim_argument)
     weights.setdefault("output.weight", weights["tok_embeddings.weight"])  # a tied head is not stored
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
     return model.to(device, getattr(torch, dtype))
 
 
-def load_seeded(
+def load_random_model(
     family: str, settings: dict[str, Any], seed: int, device: str, dtype: str
 ) -> TransformerDecoder:
     import torch
 
     torch.manual_seed(seed)
-    model = build(family, settings)
+    model = build_model(family, settings)
     for weight in model.parameters():
-        if weight.ndim > 1:  # Smaller weights would hide a cache's faults.
+        if weight.ndim > 1:  # Smaller weights would hide cache bugs.
             weight.normal_(0, weight.shape[-1] ** -0.5)
     return model.to(device, getattr(torch, dtype))
 
 
 @operation(roles.Twin.uncached)
 def uncached(model: TransformerDecoder, tokens: list[int]) -> Logits:
-    """This model never has caches set up. With them merely disabled, a pass with no mask is not causal."""
+    """Caches are never set up on this model. If they were only disabled, an unmasked pass would not be
+    causal.
+    """
     import torch
 
     return model(torch.tensor([tokens], device=model.tok_embeddings.weight.device))[0].float().cpu().numpy()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.stock_tokens import require_stock_tokens, stock_ranks
+from llm_conformance.adapters.shared.builtin_tokens import require_standard_tokens, standard_rank_file
 
 if TYPE_CHECKING:
     from torchtune.modules.transforms.tokenizers import ModelTokenizer
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     )
     from llm_conformance.fixtures.model import Model
 
-REFUSALS = ["System prompts are not supported in MistralChatTemplate"]
+DOCUMENTED_REFUSALS = ["System prompts are not supported in MistralChatTemplate"]
 
 
 @provides(roles.Tokenizer)
@@ -30,22 +30,24 @@ def tokenizer_of(model: Model, context: Context) -> Load:
     from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    if ranks := stock_ranks(model, "llama3"):
+    if ranks := standard_rank_file(model, "llama3"):
         return Load(load_llama3, {"ranks": ranks})
     if model.model_type == "phi3" and (file := sentencepiece_file(model)):
-        require_stock_tokens(model, "phi3")
+        require_standard_tokens(model, "phi3")
         return Load(load_phi3, {"file": file}, theirs=True)
     vocabulary = vocabulary_of(model)
     if model.model_type in ("mistral", "mixtral") and (file := sentencepiece_file(model)):
         if max(vocabulary.size, vocabulary.rows) > len(sentencepiece_of(model)):
-            raise Unsupported("this runtime reads only tokenizer.model, and the model has further ids")
+            raise Unsupported(
+                "this runtime reads only tokenizer.model, but the model has token ids beyond it"
+            )
         return Load(load_mistral, {"file": file}, theirs=True)
     vocab, merges = model.file("vocab.json"), model.file("merges.txt")
     if vocab and merges and vocabulary.ids.get("<|im_end|>") == 151645:
-        require_stock_tokens(model, "qwen2")
+        require_standard_tokens(model, "qwen2")
         load = load_qwen2_5 if "<tool_call>" in vocabulary.ids else load_qwen2
         return Load(load, {"vocab": vocab, "merges": merges}, theirs=True)
-    raise Unsupported("torchtune is driven on the tokenizer files of Llama 3, Phi-3, Mistral and Qwen 2")
+    raise Unsupported("torchtune is tested only with the Llama 3, Phi-3, Mistral and Qwen 2 tokenizers")
 
 
 def load_llama3(ranks: Path) -> ModelTokenizer:
@@ -86,8 +88,8 @@ def is_not_qwen(tokenizer: ModelTokenizer) -> bool:
     return not is_qwen(tokenizer)
 
 
-def knows_special_tokens(tokenizer: ModelTokenizer) -> bool:
-    """Mistral's has no table of them, and its `decode` always leaves them out."""
+def has_special_token_table(tokenizer: ModelTokenizer) -> bool:
+    """Mistral's tokenizer has no such table, and its `decode` always skips special tokens."""
     return type(tokenizer).__name__ != "MistralTokenizer"
 
 
@@ -122,7 +124,7 @@ def encode_with_eos(tokenizer: ModelTokenizer, text: str) -> list[int]:
     return tokenizer.encode(text)
 
 
-@operation(roles.Tokenizer.decode, when=knows_special_tokens)
+@operation(roles.Tokenizer.decode, when=has_special_token_table)
 def decode(tokenizer: ModelTokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False)
 
@@ -152,10 +154,10 @@ def decode_with_special(tokenizer: ModelTokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids)
 
 
-@operation(roles.Tokenizer.special_id, calls="tokenizer.special_tokens", when=knows_special_tokens)
+@operation(roles.Tokenizer.special_id, calls="tokenizer.special_tokens", when=has_special_token_table)
 def special_id(tokenizer: ModelTokenizer, name: str) -> int | None:
     if name not in tokenizer.special_tokens:
-        raise NotImplementedError(f"special-token-lookup: {name} is not in the table")
+        raise NotImplementedError(f"special-token-lookup: {name} is not in tokenizer.special_tokens")
     return tokenizer.special_tokens[name]
 
 
@@ -169,7 +171,7 @@ def stops_on(tokenizer: ModelTokenizer, id: int) -> bool:
     return id in tokenizer.stop_tokens
 
 
-@operation(roles.Tokenizer.chat, own_format=True, refusals=REFUSALS)
+@operation(roles.Tokenizer.chat, own_format=True, refusals=DOCUMENTED_REFUSALS)
 def encode_messages(tokenizer: ModelTokenizer, messages: Messages) -> list[int]:
     from torchtune.data import Message
 
@@ -189,7 +191,7 @@ def encode_for_inference(tokenizer: ModelTokenizer, messages: Messages) -> list[
     return tokenizer({"messages": turns}, inference=True)["tokens"]
 
 
-@operation(roles.Tokenizer.mask, own_format=True, refusals=REFUSALS)
+@operation(roles.Tokenizer.mask, own_format=True, refusals=DOCUMENTED_REFUSALS)
 def loss_mask(tokenizer: ModelTokenizer, messages: Messages, template: None = None) -> Masked:
     from torchtune.data import Message
 
@@ -198,7 +200,9 @@ def loss_mask(tokenizer: ModelTokenizer, messages: Messages, template: None = No
     return {"ids": sample["tokens"], "mask": [int(not masked) for masked in sample["mask"]]}
 
 
-@operation(roles.Tokenizer.truncated, calls="tokenizer(sample)", own_format=True, refusals=REFUSALS)
+@operation(
+    roles.Tokenizer.truncated, calls="tokenizer(sample)", own_format=True, refusals=DOCUMENTED_REFUSALS
+)
 def with_max_seq_len(tokenizer: ModelTokenizer, chat: LimitedChat, template: None = None) -> Masked:
     import copy
 
@@ -211,15 +215,16 @@ def with_max_seq_len(tokenizer: ModelTokenizer, chat: LimitedChat, template: Non
     roles.Tokenizer.conversation,
     calls="tokenizer(sample)",
     own_format=True,
-    when=lambda each: hasattr(each, "tool_call_start_id"),
+    when=lambda tokenizer: hasattr(tokenizer, "tool_call_start_id"),
 )
 def encode_calls_and_results(tokenizer: ModelTokenizer, chat: Conversation) -> str:
     from torchtune.data import Message
 
-    turns = [
-        Message("assistant", json.dumps(each["tool_calls"][0]["function"], ensure_ascii=False), ipython=True)
-        if "tool_calls" in each
-        else Message(each["role"].replace("tool", "ipython"), each["content"])
-        for each in [*chat["messages"], {"role": "assistant", "content": ""}]
-    ]
+    turns = []
+    for message in [*chat["messages"], {"role": "assistant", "content": ""}]:
+        if "tool_calls" in message:
+            call = json.dumps(message["tool_calls"][0]["function"], ensure_ascii=False)
+            turns.append(Message("assistant", call, ipython=True))
+        else:
+            turns.append(Message(message["role"].replace("tool", "ipython"), message["content"]))
     return tokenizer.decode(tokenizer({"messages": turns}, inference=True)["tokens"])

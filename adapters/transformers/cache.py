@@ -1,4 +1,4 @@
-"""Feed tokens through the caches of transformers."""
+"""Feeds tokens through the cache classes of transformers."""
 
 from __future__ import annotations
 
@@ -17,109 +17,123 @@ if TYPE_CHECKING:
         Logits,
     )
 
-STEPS = ["trim", "fork", "reset"]  # It has no format for saving a cache.
-BATCH_STEPS = ["reorder", "select", "repeat", "trim"]  # Nor can it merge caches.
-# How cache_utils.py refuses to crop a window that is full, or a state that it did not record.
-CANNOT_GO_BACK = ("does not track past states", "beyond the recorded history", "more tokens than its")
-WARM_UP = list(range(20, 60))
+SUPPORTED_STEPS = ["trim", "fork", "reset"]  # transformers has no format for saving a cache.
+SUPPORTED_BATCH_STEPS = ["reorder", "select", "repeat", "trim"]  # It cannot merge caches either.
+# Parts of the errors with which cache_utils.py refuses to crop a full sliding window or a recurrent state.
+CROP_REFUSAL_MESSAGES = ("does not track past states", "beyond the recorded history", "more tokens than its")
+FP8_WARM_UP_IDS = list(range(20, 60))
 
 
 @operation(roles.Twin.caches)
 def caches(model: PreTrainedModel, _: None) -> list[CacheClass]:
-    """The default is dynamic, sliding, chunked or recurrent, layer by layer."""
-    # The other models build their masks from the input's length, which a static cache exceeds.
-    static = getattr(model, "_can_compile_fullgraph", False) or getattr(
+    """The default cache is dynamic, sliding, chunked or recurrent, depending on the layer."""
+    # Models without these flags size their masks by the input, and a static cache is longer than that.
+    supports_static = getattr(model, "_can_compile_fullgraph", False) or getattr(
         model, "_supports_static_cache", False
     )
     return [
-        {"name": "default", "steps": STEPS, "batch_steps": BATCH_STEPS},
-        # Its batch has one size for good.
-        {"name": "static", "steps": STEPS, "batch_steps": ["reorder", "trim"], "offered": static},
-        # The default again, with each pass told its positions, as in `generate`.
-        {"name": "positioned", "offered": counts_from_zero(model)},
+        {"name": "default", "steps": SUPPORTED_STEPS, "batch_steps": SUPPORTED_BATCH_STEPS},
+        # A static cache has a fixed batch size.
+        {
+            "name": "static",
+            "steps": SUPPORTED_STEPS,
+            "batch_steps": ["reorder", "trim"],
+            "offered": supports_static,
+        },
+        # The default cache, with explicit position_ids on each forward pass, as in `generate`.
+        {"name": "positioned", "offered": takes_zero_based_position_ids(model)},
         {
             "name": "fp8",
             "steps": ["fork"],
             "batch_steps": ["reorder", "select", "repeat"],
             "quantized": True,
             "tolerance": 5e-2,
-            "holds_first": WARM_UP,
+            "holds_first": FP8_WARM_UP_IDS,
         },
     ]
 
 
-def counts_from_zero(model: PreTrainedModel) -> bool:
-    """Whether the model takes position ids, and 0, 1, 2 are what it would assume."""
+def takes_zero_based_position_ids(model: PreTrainedModel) -> bool:
+    """Whether the model takes position ids, and its default positions are 0, 1, 2 and so on."""
     import torch
 
     if "position_ids" not in model.forward.__annotations__:
         return False
     ids, positions = (torch.tensor([row], device=model.device) for row in ([10, 11, 12], [0, 1, 2]))
     try:
-        told = model(ids, use_cache=False, position_ids=positions).logits
-    except Exception:  # it takes them in another shape, if gaps.toml lists it
+        logits_with_positions = model(ids, use_cache=False, position_ids=positions).logits
+    except Exception:  # it expects another shape; gaps.toml must list such models
         return False
-    return bool(torch.equal(told, model(ids, use_cache=False).logits))
+    return bool(torch.equal(logits_with_positions, model(ids, use_cache=False).logits))
 
 
-def new_cache(model: PreTrainedModel, kind: str, room: int, rows: int = 1) -> Any:
+def make_cache_of_kind(model: PreTrainedModel, kind: str, max_length: int, rows: int = 1) -> Any:
     import transformers
 
     if kind == "static":
-        return transformers.StaticCache(config=model.config, max_cache_len=room)
+        return transformers.StaticCache(config=model.config, max_cache_len=max_length)
     if kind == "fp8":
-        # The first pass sets the scale and reads unquantized values, so all runs share one.
-        return feed_rows(model, [WARM_UP] * rows, transformers.QuantizedCache("fp8", model.config))[1]
-    return None  # The model makes the one that suits its layers.
+        # The first pass sets the scale and reads unquantized values, so every run starts with the same one.
+        return forward_batch(
+            model, [FP8_WARM_UP_IDS] * rows, transformers.QuantizedCache("fp8", model.config)
+        )[1]
+    return None  # The model creates the cache that suits its layers.
 
 
-def feed_rows(model: PreTrainedModel, rows: list[list[int]], cache: Cache, **inputs: Any) -> Any:
+def forward_batch(model: PreTrainedModel, rows: list[list[int]], cache: Cache, **inputs: Any) -> Any:
     import torch
 
-    names = model.forward.__annotations__
-    name = next((n for n in ("cache", "cache_params", "state") if n in names), "past_key_values")
-    output = model(torch.tensor(rows, device=model.device), use_cache=True, **{name: cache}, **inputs)
-    if output.get(name) is None:
+    parameters = model.forward.__annotations__
+    cache_argument = next(
+        (name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values"
+    )
+    output = model(
+        torch.tensor(rows, device=model.device), use_cache=True, **{cache_argument: cache}, **inputs
+    )
+    if output.get(cache_argument) is None:
         raise NotImplementedError("cache-output")
-    return output.logits.float().cpu().numpy(), output[name]
+    return output.logits.float().cpu().numpy(), output[cache_argument]
 
 
-def feed(model: PreTrainedModel, tokens: list[int], cache: Cache, **inputs: Any) -> Any:
-    logits, cache = feed_rows(model, [tokens], cache, **inputs)
+def forward(model: PreTrainedModel, tokens: list[int], cache: Cache, **inputs: Any) -> Any:
+    logits, cache = forward_batch(model, [tokens], cache, **inputs)
     return logits[0], cache
 
 
-def positions(model: PreTrainedModel, earlier: list[Any], chunk: list[int]) -> Any:
+def position_ids_after(model: PreTrainedModel, earlier_chunks: list[Any], chunk: list[int]) -> Any:
     import torch
 
-    return torch.arange(len(chunk), device=model.device)[None] + sum(map(len, earlier))
+    return torch.arange(len(chunk), device=model.device)[None] + sum(map(len, earlier_chunks))
 
 
 @operation(roles.Twin.cached, calls="model(ids, past_key_values=cache)")
 def cached(model: PreTrainedModel, chunks: list[list[int]], cache: str) -> list[Logits]:
-    state = new_cache(model, cache, room=sum(map(len, chunks)) + 3)
+    kv_cache = make_cache_of_kind(model, cache, max_length=sum(map(len, chunks)) + 3)
     results: list[Any] = []
     for chunk in chunks:
         if cache == "positioned":
-            logits, state = feed(model, chunk, state, position_ids=positions(model, results, chunk))
+            logits, kv_cache = forward(
+                model, chunk, kv_cache, position_ids=position_ids_after(model, results, chunk)
+            )
         else:
-            logits, state = feed(model, chunk, state)
+            logits, kv_cache = forward(model, chunk, kv_cache)
         results.append(logits)
     return results
 
 
 @operation(roles.Twin.one_pass, calls="model(ids, past_key_values=cache)")
 def one_pass(model: PreTrainedModel, tokens: list[int], cache: str) -> Logits:
-    return feed(model, tokens, new_cache(model, cache, room=len(tokens) + 3))[0]
+    return forward(model, tokens, make_cache_of_kind(model, cache, max_length=len(tokens) + 3))[0]
 
 
-def trim(cache: Cache, count: int) -> bool:
+def try_crop(cache: Cache, count: int) -> bool:
+    """Remove the last `count` tokens from the cache. Returns False if the cache does not support that."""
     if not getattr(cache, "is_croppable", hasattr(cache, "crop")):
         return False
     try:
         cache.crop(-count)
     except (RuntimeError, ValueError) as error:
-        if any(words in str(error) for words in CANNOT_GO_BACK):
+        if any(message in str(error) for message in CROP_REFUSAL_MESSAGES):
             return False
         raise
     return True
@@ -129,45 +143,48 @@ def trim(cache: Cache, count: int) -> bool:
 def history(model: PreTrainedModel, steps: History, cache: str) -> list[Logits]:
     import copy
 
-    room = sum(len(value) for step, value in steps if step == "extend")
-    state, others, results = new_cache(model, cache, room), [], []
+    max_length = sum(len(value) for step, value in steps if step == "extend")
+    kv_cache, forks, results = make_cache_of_kind(model, cache, max_length), [], []
     for step, value in steps:
         if step == "extend":
-            logits, state = feed(model, value, state)
+            logits, kv_cache = forward(model, value, kv_cache)
             results.append(logits)
         elif step == "reset":
-            if not hasattr(state, "reset"):
+            if not hasattr(kv_cache, "reset"):
                 break
-            state.reset()
+            kv_cache.reset()
         elif step in ("fork", "switch"):
-            others.append(state)
-            state = copy.deepcopy(state) if step == "fork" else others.pop(0)
-        elif step == "trim" and not trim(state, value):
-            break  # refused
+            forks.append(kv_cache)
+            kv_cache = copy.deepcopy(kv_cache) if step == "fork" else forks.pop(0)
+        elif step == "trim" and not try_crop(kv_cache, value):
+            break  # the cache cannot be cropped
     return results
 
 
-def can_record(_: object) -> bool:
+def supports_past_recording(_: object) -> bool:
     import transformers
 
     return hasattr(transformers.Cache, "activate_past_recording")
 
 
 @operation(
-    roles.Twin.rollback, calls="model(ids, past_key_values=cache)", when=can_record, expected=lambda _: True
+    roles.Twin.rollback,
+    calls="model(ids, past_key_values=cache)",
+    when=supports_past_recording,
+    expected=lambda _: True,
 )
 def rollback(model: PreTrainedModel, steps: History) -> list[Logits]:
-    """As in assisted decoding: the cache records each pass, and is then cropped, if only by nothing."""
-    logits, cache = feed(model, steps[0][1], None)
+    """As in assisted decoding: the cache records each forward pass and is then cropped, even by 0 tokens."""
+    logits, cache = forward(model, steps[0][1], None)
     if not getattr(cache, "is_croppable", False):
         raise NotImplementedError("cache-rollback")
     results = [logits]
-    for (step, value), (following, count) in zip(steps[1:], [*steps[2:], ["", 0]], strict=False):
+    for (step, value), (next_step, count) in zip(steps[1:], [*steps[2:], ["", 0]], strict=False):
         if step == "extend":
             cache.activate_past_recording(recurrent_states_to_keep=len(value) - 1)
-            logits, cache = feed(model, value, cache)
+            logits, cache = forward(model, value, cache)
             results.append(logits)
-            cache.crop(-count if following == "trim" else 0)
+            cache.crop(-count if next_step == "trim" else 0)
     return results
 
 
@@ -175,20 +192,20 @@ def rollback(model: PreTrainedModel, steps: History) -> list[Logits]:
 def batch_history(model: PreTrainedModel, steps: BatchHistory, cache: str) -> list[Logits]:
     import torch
 
-    room = sum(len(value[0]) for step, value in steps if step == "extend")
-    state, results = new_cache(model, cache, room, rows=len(steps[0][1])), list[Any]()
+    max_length = sum(len(value[0]) for step, value in steps if step == "extend")
+    kv_cache, results = make_cache_of_kind(model, cache, max_length, rows=len(steps[0][1])), list[Any]()
     for step, value in steps:
         if step == "extend":
-            logits, state = feed_rows(model, value, state)
+            logits, kv_cache = forward_batch(model, value, kv_cache)
             results += list(logits)
-        elif not hasattr(state, "reorder_cache"):
+        elif not hasattr(kv_cache, "reorder_cache"):
             raise NotImplementedError("cache-row-methods")
         elif step == "reorder":
-            state.reorder_cache(torch.tensor(value, device=model.device))
+            kv_cache.reorder_cache(torch.tensor(value, device=model.device))
         elif step == "select":
-            state.batch_select_indices(torch.tensor(value, device=model.device))
+            kv_cache.batch_select_indices(torch.tensor(value, device=model.device))
         elif step == "repeat":
-            state.batch_repeat_interleave(value)
-        elif not trim(state, value):
-            break  # refused
+            kv_cache.batch_repeat_interleave(value)
+        elif not try_crop(kv_cache, value):
+            break  # the cache cannot be cropped
     return results

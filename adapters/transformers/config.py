@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def config_of(model: Model, context: Context) -> Load:
     folder = config_folder(model)
     if not context.call(has_architecture, model_type=model.model_type):
-        raise Lacks("architecture", f"it has no config class for {model.model_type}")
+        raise Lacks("architecture", f"there is no config class for {model.model_type}")
     return Load(load_config, {"folder": folder}, theirs=True)
 
 
@@ -41,7 +41,7 @@ def load_config(folder: Path) -> PretrainedConfig:
 def read_setting(config: PretrainedConfig, name: str) -> Any:
     import transformers
 
-    held = config.to_dict()
-    if int(transformers.__version__.partition(".")[0]) < 5:  # it keeps the key, and no model looks at it
-        held.get("text_config", held).pop("rope_parameters", None)
-    return stated(held).get(name)
+    settings = config.to_dict()
+    if int(transformers.__version__.partition(".")[0]) < 5:  # 4.x keeps this key, but never uses it
+        settings.get("text_config", settings).pop("rope_parameters", None)
+    return stated(settings).get(name)

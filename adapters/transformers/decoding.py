@@ -1,4 +1,4 @@
-"""The ways in which transformers decodes: greedy, sampled, in beams, assisted, and in a running batch."""
+"""The decoding modes of transformers: greedy, sampling, beam search, assisted, and continuous batching."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.transformers.generation import PLAIN
+from llm_conformance.adapters.transformers.generation import GENERATION_DEFAULTS
 from llm_conformance.adapters.transformers.model import with_eager_attention
 
 if TYPE_CHECKING:
@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 
     from llm_conformance.adapters.values import Answer, Arrivals, Batch
 
-# A model's own generation config may rule tokens out, which no uncached pass would show.
-UNBIASED = {"encoder_no_repeat_ngram_size": 0, "min_length": 0} | dict.fromkeys(
+# A model's own generation config may ban tokens, which the uncached reference would not reflect.
+NO_TOKEN_BANS = {"encoder_no_repeat_ngram_size": 0, "min_length": 0} | dict.fromkeys(
     ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"]
 )
-ENDLESS = {"eos_token_id": 10**7, "forced_eos_token_id": None, "pad_token_id": 0}
+NEVER_STOP = {"eos_token_id": 10**7, "forced_eos_token_id": None, "pad_token_id": 0}
 
 
-def erring_draft(model: PreTrainedModel) -> PreTrainedModel:
-    """The same weights, but each third pass prefers the least likely token."""
+def inaccurate_draft_model(model: PreTrainedModel) -> PreTrainedModel:
+    """A draft model with the same weights, which negates its logits on every third forward pass."""
     import copy
     import itertools
 
@@ -33,10 +33,12 @@ def erring_draft(model: PreTrainedModel) -> PreTrainedModel:
     return draft
 
 
-def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
-    arguments: dict[str, Any] = PLAIN | UNBIASED | {"do_sample": "top_k" in options} | options
+def generation_arguments(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
+    arguments: dict[str, Any] = (
+        GENERATION_DEFAULTS | NO_TOKEN_BANS | {"do_sample": "top_k" in options} | options
+    )
     if "assistant_model" in options:
-        arguments["assistant_model"] = erring_draft(model)
+        arguments["assistant_model"] = inaccurate_draft_model(model)
     if "streamer" in options:
         from unittest.mock import Mock
 
@@ -72,30 +74,30 @@ def arguments_for(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, 
 )
 def generate(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     if len(batch["prompts"]) > 1 and {"assistant_model", "prompt_lookup_num_tokens"} & set(batch["options"]):
-        # Assisted decoding takes one row at a time.
-        answers = [generate_together(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
+        # Assisted decoding supports only a batch size of 1.
+        answers = [generate_batch(model, batch | {"prompts": [row]})[0] for row in batch["prompts"]]
     else:
-        answers = generate_together(model, batch)
+        answers = generate_batch(model, batch)
     return answers
 
 
-def generate_together(model: PreTrainedModel, batch: Batch) -> list[Answer]:
+def generate_batch(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     import torch
 
-    options, passes = batch["options"], []
-    ids, beams = torch.tensor(batch["prompts"], device=model.device), options.get("num_beams", 1)
-    arguments = arguments_for(model, options)
-    arguments |= ENDLESS
+    options, pass_lengths = batch["options"], []
+    ids, num_beams = torch.tensor(batch["prompts"], device=model.device), options.get("num_beams", 1)
+    arguments = generation_arguments(model, options)
+    arguments |= NEVER_STOP
     if "attn_implementation" in options:
         model = with_eager_attention(model)
         del arguments["attn_implementation"]
     if "top_k" in options:
         arguments |= {"top_p": 1.0, "temperature": 1.0}
-    if beams > 1:
+    if num_beams > 1:
         arguments |= {"length_penalty": 1.0}
-    arguments.setdefault("num_return_sequences", beams)
+    arguments.setdefault("num_return_sequences", num_beams)
     torch.manual_seed(0)
-    with model.register_forward_hook(lambda _, __, output: passes.append(output.logits.shape[1])):
+    with model.register_forward_hook(lambda _, __, output: pass_lengths.append(output.logits.shape[1])):
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -115,29 +117,42 @@ def generate_together(model: PreTrainedModel, batch: Batch) -> list[Answer]:
     answers: list[Answer] = []
     for index, row in enumerate(sequences.tolist()):
         tokens = row[ids.shape[1] :]
-        # A beam's step was computed in the row of the beam that it came from.
-        rows = logits[output.beam_indices[index], range(len(tokens))] if beams > 1 else logits[index]
-        answers.append(
-            {"prompt": row[: ids.shape[1]], "tokens": tokens, "logits": rows.cpu().numpy(), "passes": passes}
+        # Each step's logits are in the row of the parent beam.
+        row_logits = (
+            logits[output.beam_indices[index], range(len(tokens))] if num_beams > 1 else logits[index]
         )
-    if beams > 1:
-        steps = model.compute_transition_scores(output.sequences, output.scores, output.beam_indices)
-        for answer, logprobs, mean in zip(answers, steps.tolist(), output.sequences_scores, strict=True):
-            answer.update({"logprobs": logprobs, "score": mean.item() * len(logprobs)})
+        answers.append(
+            {
+                "prompt": row[: ids.shape[1]],
+                "tokens": tokens,
+                "logits": row_logits.cpu().numpy(),
+                "passes": pass_lengths,
+            }
+        )
+    if num_beams > 1:
+        transition_scores = model.compute_transition_scores(
+            output.sequences, output.scores, output.beam_indices
+        )
+        for answer, logprobs, mean_logprob in zip(
+            answers, transition_scores.tolist(), output.sequences_scores, strict=True
+        ):
+            answer.update({"logprobs": logprobs, "score": mean_logprob.item() * len(logprobs)})
     elif not options:
-        steps = model.compute_transition_scores(output.sequences, output.scores, normalize_logits=True)
-        for answer, logprobs in zip(answers, steps.tolist(), strict=True):
+        transition_scores = model.compute_transition_scores(
+            output.sequences, output.scores, normalize_logits=True
+        )
+        for answer, logprobs in zip(answers, transition_scores.tolist(), strict=True):
             answer["logprobs"] = logprobs
     return answers
 
 
-def has_batching_config(_: object) -> bool:
+def has_continuous_batching_config(_: object) -> bool:
     import transformers
 
     return hasattr(getattr(transformers, "ContinuousBatchingConfig", None), "page_size")
 
 
-# With few requests to a batch, the next joins as one leaves. With few tokens, prompts are split.
+# A low max_requests_per_batch makes requests join as others finish. A low max_batch_tokens splits prompts.
 @operation(
     roles.Twin.continuous,
     options=[
@@ -146,7 +161,7 @@ def has_batching_config(_: object) -> bool:
         {"scheduler_type": "prefill_first", "max_requests_per_batch": 2, "max_batch_tokens": 6},
     ],
     arrivals=["joins"],
-    when=has_batching_config,
+    when=has_continuous_batching_config,
     expected=lambda _: True,
 )
 def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
@@ -158,29 +173,32 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
         raise NotImplementedError("paged-attention")
     sizes = {"page_size": 4, "num_blocks": 512, "max_batch_tokens": 64} | case["options"]
     config = ContinuousBatchingConfig(**sizes, return_logprobs=True, auto_switch_to_flash=False)
-    greedy, done = GenerationConfig(do_sample=False, eos_token_id=-1), dict[str, Any]()
-    running = model.continuous_batching_context_manager(
-        greedy, continuous_batching_config=config, warmup=False
+    generation_config, finished = GenerationConfig(do_sample=False, eos_token_id=-1), dict[str, Any]()
+    context_manager = model.continuous_batching_context_manager(
+        generation_config, continuous_batching_config=config, warmup=False
     )
-    with patch("gc.collect"), running as manager:  # collecting would take longer than the batch
-        for late in (False, True):  # it has no steps to count, so late rows come when the others are done
-            rows = {str(at): row for at, row in enumerate(case["rows"]) if bool(row.get("joins")) == late}
-            for name, row in rows.items():
-                manager.add_request(row["prompt"], name, max_new_tokens=row["generate"])
-            while rows.keys() - done.keys():
+    with patch("gc.collect"), context_manager as manager:  # gc.collect takes longer than the batch
+        # The manager cannot be stepped, so rows that join late are added when the others have finished.
+        for late in (False, True):
+            rows = {
+                str(index): row for index, row in enumerate(case["rows"]) if bool(row.get("joins")) == late
+            }
+            for request_id, row in rows.items():
+                manager.add_request(row["prompt"], request_id, max_new_tokens=row["generate"])
+            while rows.keys() - finished.keys():
                 if result := manager.get_result(timeout=0.1):
-                    done[result.request_id] = result
-                if (result and result.error) or not (result or manager.is_running()):
-                    raise RuntimeError(
-                        result.error if result else manager.background_thread_status.fatal_error
-                    )
-    results = [done[str(at)] for at in range(len(done))]
+                    finished[result.request_id] = result
+                    if result.error:
+                        raise RuntimeError(result.error)
+                elif not manager.is_running():
+                    raise RuntimeError(manager.background_thread_status.fatal_error)
+    results = [finished[str(index)] for index in range(len(finished))]
     return [
         {
-            "prompt": each.prompt_ids,
-            "tokens": each.generated_tokens,
-            "logits": [[] for _ in each.generated_tokens],
-            "logprobs": each.logprobs,
+            "prompt": result.prompt_ids,
+            "tokens": result.generated_tokens,
+            "logits": [[] for _ in result.generated_tokens],
+            "logprobs": result.logprobs,
         }
-        for each in results
+        for result in results
     ]

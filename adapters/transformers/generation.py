@@ -1,4 +1,4 @@
-"""Generation in transformers: on a warm cache, and in padded batches."""
+"""Generation in transformers: with a reused cache, and in padded batches."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.shared.sessions import next_prompt, reusable
-from llm_conformance.adapters.transformers.cache import trim
+from llm_conformance.adapters.transformers.cache import try_crop
 from llm_conformance.adapters.transformers.model import with_eager_attention
 
 if TYPE_CHECKING:
@@ -22,18 +22,23 @@ if TYPE_CHECKING:
     )
     from llm_conformance.fixtures.model import Model
 
-# In place of what a model's own config may ask for.
-PLAIN = {"use_cache": True, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+# These override a model's own generation config.
+GENERATION_DEFAULTS = {
+    "use_cache": True,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+}
 
 
-def pad_of(model: PreTrainedModel) -> int:
+def pad_id_of(model: PreTrainedModel) -> int:
     return getattr(model.config, "pad_token_id", None) or 0
 
 
-def greedy(
+def generate_greedy(
     model: PreTrainedModel, ids: list[list[int]], mask: list[list[int]], count: int, **options: Any
 ) -> tuple[list[Answer], Cache]:
-    """Exactly `count` tokens for each row. Returns an answer for each, and the cache."""
+    """Generate exactly `count` tokens per row. Returns each row's result, and the cache."""
     import torch
 
     inputs = {"attention_mask": torch.tensor(mask, device=model.device)}
@@ -43,10 +48,10 @@ def greedy(
         do_sample=False,
         eos_token_id=10**7,  # never generated
         forced_eos_token_id=None,
-        pad_token_id=pad_of(model),
+        pad_token_id=pad_id_of(model),
         output_scores=True,
         return_dict_in_generate=True,
-        **PLAIN | inputs | options,
+        **GENERATION_DEFAULTS | inputs | options,
     )
     logits = torch.stack(output.scores, dim=1).float().cpu().numpy()
     tokens = output.sequences[:, len(ids[0]) :].tolist()
@@ -63,7 +68,7 @@ def generate_by_default(model: PreTrainedModel, prompt: list[int]) -> Rows:
     return output.logits[0].float().cpu().numpy()
 
 
-def require_cache(model: PreTrainedModel) -> None:
+def require_cache_argument(model: PreTrainedModel) -> None:
     if not {"cache", "past_key_values"} & model.forward.__annotations__.keys():
         raise NotImplementedError("generate-with-cache")
 
@@ -74,42 +79,58 @@ def require_cache(model: PreTrainedModel) -> None:
     options={"prefill_chunk_size": [3, 1], "prompt_lookup_num_tokens": [3, 1], "assistant_model": ["itself"]},
     sampling={"repetition_penalty": [1.5]},
     effects=["prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_model", "repetition_penalty"],
-    recomputes="crop raises on a full window and on recurrent state, and says why",
+    recomputes="`crop` raises an explanatory error on a full sliding window or a recurrent state",
 )
 def warm_generate(model: PreTrainedModel, session: Session, cold: bool = False) -> list[Answer]:
-    """Hand each call of `generate` the last one's cache, cropped to the prefix that they share."""
-    require_cache(model)
+    """Pass each `generate` call the previous call's cache, cropped to the prefix that they share."""
+    require_cache_argument(model)
     answers: list[Answer] = []
-    held: list[int] = []
-    cache, fed = None, []
-    with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel())):
+    cached_ids: list[int] = []
+    cache, pass_lengths = None, []
+    with model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: pass_lengths.append(ids[0].numel())
+    ):
         for request in session["requests"]:
             prompt = next_prompt(answers, request)
             options = session["sampling"] | ({} if cold else session["options"])
-            options |= {"assistant_model": model} if "assistant_model" in options else {}
-            shared = 0 if cold else reusable(held, prompt)
-            if shared and (shared == len(held) or trim(cache, len(held) - shared)):
+            if "assistant_model" in options:
+                options["assistant_model"] = model
+            prefix_length = 0 if cold else reusable(cached_ids, prompt)
+            if prefix_length and (
+                prefix_length == len(cached_ids) or try_crop(cache, len(cached_ids) - prefix_length)
+            ):
                 options["past_key_values"] = cache
-            fed.clear()
-            [answer], cache = greedy(model, [prompt], [[1] * len(prompt)], session["generate"], **options)
-            held = prompt + answer["tokens"][:-1]
+            pass_lengths.clear()
+            [answer], cache = generate_greedy(
+                model, [prompt], [[1] * len(prompt)], session["generate"], **options
+            )
+            cached_ids = prompt + answer["tokens"][:-1]
             answers.append(
-                {"prompt": prompt, "passes": fed[:], "reused": max(len(held) - sum(fed), 0), **answer}
+                {
+                    "prompt": prompt,
+                    "passes": pass_lengths[:],
+                    "reused": max(len(cached_ids) - sum(pass_lengths), 0),
+                    **answer,
+                }
             )
     return answers
 
 
-def pad(model: PreTrainedModel, batch: Batch, left: bool = True) -> tuple[list[list[int]], list[list[int]]]:
-    """Ids and mask as a tokenizer pads them: to the longest row, or past it as `pad_to_multiple_of` does."""
-    step = batch["options"].get("pad_to_multiple_of", 1)
-    width = -(-max(map(len, batch["prompts"])) // step) * step
+def pad_batch(
+    model: PreTrainedModel, batch: Batch, left: bool = True
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Input ids and attention mask, padded as a tokenizer would, including `pad_to_multiple_of`."""
+    multiple = batch["options"].get("pad_to_multiple_of", 1)
+    width = max(map(len, batch["prompts"]))
+    width += -width % multiple
 
-    def padded(row: list[int], filler: int) -> list[int]:
-        return [filler] * (width - len(row)) + row if left else row + [filler] * (width - len(row))
+    def pad_row(row: list[int], value: int) -> list[int]:
+        padding = [value] * (width - len(row))
+        return padding + row if left else row + padding
 
-    return [padded(row, pad_of(model)) for row in batch["prompts"]], [
-        padded([1] * len(row), 0) for row in batch["prompts"]
-    ]
+    ids = [pad_row(row, pad_id_of(model)) for row in batch["prompts"]]
+    mask = [pad_row([1] * len(row), 0) for row in batch["prompts"]]
+    return ids, mask
 
 
 @operation(
@@ -119,7 +140,7 @@ def pad(model: PreTrainedModel, batch: Batch, left: bool = True) -> tuple[list[l
         "pad_to_multiple_of": [8, 3],
         "prefill_chunk_size": [3, 1],
         "cache_implementation": ["static"],
-        "attention_mask": [None],  # it is then inferred from the pad id
+        "attention_mask": [None],  # the mask is then inferred from the pad id
     },
     pads_only=["pad_to_multiple_of"],
 )
@@ -127,8 +148,11 @@ def left_padded_generate(model: PreTrainedModel, batch: Batch, alone: bool = Fal
     count = batch["generate"]
     options = {name: value for name, value in batch["options"].items() if name != "pad_to_multiple_of"}
     if alone:
-        return [greedy(model, [row], [[1] * len(row)], count, **options)[0][0] for row in batch["prompts"]]
-    return greedy(model, *pad(model, batch), count, **options)[0]
+        return [
+            generate_greedy(model, [row], [[1] * len(row)], count, **options)[0][0]
+            for row in batch["prompts"]
+        ]
+    return generate_greedy(model, *pad_batch(model, batch), count, **options)[0]
 
 
 @operation(
@@ -146,26 +170,29 @@ def padded_forward(model: PreTrainedModel, batch: Batch, alone: bool = False) ->
         return [
             padded_forward(model, batch | {"prompts": [row], "options": {}})[0] for row in batch["prompts"]
         ]
-    rows = pad(model, batch, left="padding_side" in batch["options"])
+    rows = pad_batch(model, batch, left="padding_side" in batch["options"])
     ids, mask = (torch.tensor(values, device=model.device) for values in rows)
     inputs = {"attention_mask": mask, "use_cache": False}
-    # Position ids are the caller's to give, but RoBERTa and its kin find their own from the pad id.
-    finds_own = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
-    if "position_ids" in model.forward.__annotations__ and not finds_own:
+    # The caller must pass position ids, except to RoBERTa-like models, which derive them from the pad id.
+    derives_positions = any(
+        hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
+    )
+    if "position_ids" in model.forward.__annotations__ and not derives_positions:
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     logits = model(ids, **inputs).logits.float()
     return [
-        {"tokens": [], "logits": row[real == 1].cpu().numpy()} for row, real in zip(logits, mask, strict=True)
+        {"tokens": [], "logits": row[row_mask == 1].cpu().numpy()}
+        for row, row_mask in zip(logits, mask, strict=True)
     ]
 
 
 @provides(roles.ShortHead)
-def short_head(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
-    note = "A tiny Mllama decoder stood in for the model, with its counts of embedding and head rows."
-    return Load(vision_twin, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
+def short_head_of(model: Model, context: Context, embedding_rows: int, head_rows: int) -> Load:
+    note = "A tiny Mllama decoder stood in for the model, with the same numbers of embedding and head rows."
+    return Load(build_short_head_model, {"embedding_rows": embedding_rows, "head_rows": head_rows}, (note,))
 
 
-def vision_twin(embedding_rows: int, head_rows: int) -> PreTrainedModel:
+def build_short_head_model(embedding_rows: int, head_rows: int) -> PreTrainedModel:
     import torch
     from transformers.models.mllama.modeling_mllama import MllamaForCausalLM, MllamaTextConfig
 
@@ -197,6 +224,8 @@ def vision_twin(embedding_rows: int, head_rows: int) -> PreTrainedModel:
 def penalised_generate(model: PreTrainedModel, case: Penalty) -> list[int]:
     import torch
 
-    wanted = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
-    output = model.generate(torch.tensor([case["prompt"]]), max_new_tokens=3, **wanted, **case["options"])
+    output_flags = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+    output = model.generate(
+        torch.tensor([case["prompt"]]), max_new_tokens=3, **output_flags, **case["options"]
+    )
     return (output.scores[0][0] != output.logits[0][0]).nonzero().flatten().tolist()

@@ -1,4 +1,4 @@
-"""Load a model in transformers, and run it without a cache."""
+"""Loads a model in transformers, and runs it without a cache."""
 
 from __future__ import annotations
 
@@ -19,36 +19,40 @@ def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> PreT
     import torch
     from transformers import AutoModelForCausalLM
 
-    # Old releases know only `torch_dtype`, and new ones still take it.
+    # Old releases accept only `torch_dtype`, and new ones still accept it.
     model = AutoModelForCausalLM.from_pretrained(
         folder, torch_dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
     )
-    return placed(model, device).requires_grad_(False)
+    return move_to_device(model, device).requires_grad_(False)
 
 
-def placed(model: PreTrainedModel, device: str) -> PreTrainedModel:
-    if device != "cpu":  # or with a static cache, `generate` compiles anew for each shape
+def move_to_device(model: PreTrainedModel, device: str) -> PreTrainedModel:
+    if device != "cpu":  # otherwise `generate` with a static cache recompiles for each shape
         model.generation_config.disable_compile = True
     return model.to(device).eval()
 
 
-def load_seeded(folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32") -> PreTrainedModel:
+def load_random_model(
+    folder: str, seed: int = 0, device: str = "cpu", dtype: str = "float32"
+) -> PreTrainedModel:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     model = AutoModelForCausalLM.from_config(config, torch_dtype=getattr(torch, dtype))
-    if dtype != "float32":  # in which other numbers would be drawn
-        model.load_state_dict(load_seeded(folder, seed).state_dict())
-        return placed(model, device).requires_grad_(False)
-    # A frozen table, such as that of sinusoidal positions, is no weight.
-    for weight in [each.requires_grad_(False) for each in model.parameters() if each.requires_grad]:
-        if weight.ndim > 1:  # The usual deviation of 0.02 would hide a cache's faults.
+    if dtype != "float32":  # cast the float32 weights, since another dtype gives other random numbers
+        model.load_state_dict(load_random_model(folder, seed).state_dict())
+        return move_to_device(model, device).requires_grad_(False)
+    # Leave frozen tables, such as sinusoidal position embeddings, unchanged.
+    for weight in [
+        parameter.requires_grad_(False) for parameter in model.parameters() if parameter.requires_grad
+    ]:
+        if weight.ndim > 1:  # The usual standard deviation of 0.02 would hide cache bugs.
             weight.normal_(0, weight.shape[-1] ** -0.5)
-        elif weight.is_floating_point():  # Opens the gates that start at zero.
+        elif weight.is_floating_point():  # Gates that are initialized to zero would disable their branch.
             weight.add_(0.1 * torch.randn_like(weight))
-    return placed(model, device)
+    return move_to_device(model, device)
 
 
 @operation(roles.Twin.uncached)
@@ -60,7 +64,7 @@ def uncached(model: PreTrainedModel, tokens: list[int]) -> Logits:
 
 
 def with_eager_attention(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy that shares its weights. Eager attention takes another kind of mask, from other code."""
+    """A copy that shares the weights. Eager attention builds its mask through a different code path."""
     import copy
 
     eager = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

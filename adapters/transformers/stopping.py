@@ -1,4 +1,4 @@
-"""Where `generate` ends rows that a logits processor makes say given ids."""
+"""Tests where `generate` stops, using a logits processor that forces given ids."""
 
 from __future__ import annotations
 
@@ -6,42 +6,44 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.speeches import next_id, without_padding
-from llm_conformance.adapters.transformers.decoding import arguments_for
+from llm_conformance.adapters.shared.speeches import next_id, strip_padding
+from llm_conformance.adapters.transformers.decoding import generation_arguments
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from llm_conformance.adapters.values import Ending, Speeches
 
-DRAFTS = {"assistant_model", "prompt_lookup_num_tokens"}
+ASSISTED_DECODING_OPTIONS = {"assistant_model", "prompt_lookup_num_tokens"}
 
 
-def say(model: PreTrainedModel, case: Speeches, **more: Any) -> list[Ending]:
+def generate_forced_ids(model: PreTrainedModel, case: Speeches, **extra_arguments: Any) -> list[Ending]:
     import torch
 
     rows = case["rows"]
-    if len(rows) > 1 and DRAFTS & set(case["options"]):  # one at a time
-        return [say(model, case | {"rows": [row]}, **more)[0] for row in rows]
+    if len(rows) > 1 and ASSISTED_DECODING_OPTIONS & set(case["options"]):  # these need a batch size of 1
+        return [generate_forced_ids(model, case | {"rows": [row]}, **extra_arguments)[0] for row in rows]
 
-    def force(ids: Any, scores: Any) -> Any:
-        chosen = torch.tensor([[next_id(rows, seen)] for seen in ids.tolist()], device=scores.device)
-        return torch.full_like(scores, -100).scatter(1, chosen, 0)
+    def force_next_ids(ids: Any, scores: Any) -> Any:
+        forced_ids = torch.tensor(
+            [[next_id(rows, row_ids)] for row_ids in ids.tolist()], device=scores.device
+        )
+        return torch.full_like(scores, -100).scatter(1, forced_ids, 0)
 
     stops = [id for [id] in rows[0]["stops"]]
-    pad = min(set(range(1, 999)).difference(stops, *(row["prompt"] + row["says"] for row in rows)))
+    pad_id = min(set(range(1, 999)).difference(stops, *(row["prompt"] + row["says"] for row in rows)))
     ids = torch.tensor([row["prompt"] for row in rows], device=model.device)
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=rows[0]["limit"],
         eos_token_id=stops,
-        pad_token_id=pad,
+        pad_token_id=pad_id,
         forced_eos_token_id=None,
-        logits_processor=[force],
-        **arguments_for(model, case["options"]) | more,
+        logits_processor=[force_next_ids],
+        **generation_arguments(model, case["options"]) | extra_arguments,
     )
-    return without_padding(output[:, ids.shape[1] :].tolist(), pad)
+    return strip_padding(output[:, ids.shape[1] :].tolist(), pad_id)
 
 
 @operation(
@@ -50,7 +52,7 @@ def say(model: PreTrainedModel, case: Speeches, **more: Any) -> list[Ending]:
     options=[{"num_beams": 2}, {"assistant_model": "erring"}, {"prompt_lookup_num_tokens": 3}, {"top_k": 4}],
 )
 def forced_generate(model: PreTrainedModel, case: Speeches) -> list[Ending]:
-    return say(model, case)
+    return generate_forced_ids(model, case)
 
 
 @operation(
@@ -63,4 +65,4 @@ def generate_until(tokenizer: PreTrainedTokenizerBase, case: Speeches) -> list[E
 
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).eval()
-    return say(model, case, stop_strings=case["stop_strings"], tokenizer=tokenizer)
+    return generate_forced_ids(model, case, stop_strings=case["stop_strings"], tokenizer=tokenizer)

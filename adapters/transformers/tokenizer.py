@@ -1,4 +1,4 @@
-"""AutoTokenizer, its streamers and its chat path."""
+"""AutoTokenizer, its streamers and its chat templates."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def tokenizer_folder(model: Model) -> Asset:
     if model.folder is None:
         raise Unsupported("this runtime needs the model's Hugging Face files")
     if "AutoTokenizer" in (model.tokenizer_config.get("auto_map") or {}):
-        raise Unsupported("the tokenizer needs the model's own code, which we never run")
+        raise Unsupported("the tokenizer needs the model's custom code, which is never run")
     if not (model.file("tokenizer.json") or model.tokenizer_config or model.config):
-        raise Unsupported("no file says which tokenizer class the model has")
-    vocabulary_of(model)
+        raise Unsupported("none of the model's files identifies its tokenizer class")
+    vocabulary_of(model)  # raises if the tokenizer file is unreadable, which is not the runtime's fault
     return model.folder
 
 
@@ -48,21 +48,23 @@ def load(folder: Path) -> PreTrainedTokenizerBase:
 
 
 def load_saved_copy(folder: Path) -> PreTrainedTokenizerBase:
-    used = load(folder)
-    used(["Hello", "Hello again, and again"], truncation=True, max_length=4, padding=bool(used.pad_token))
-    with tempfile.TemporaryDirectory() as copy:
-        used.save_pretrained(copy)
-        if is_mistral_common(used):  # which is chosen by the model's config alone
-            shutil.copy(folder / "config.json", copy)
-        return load(Path(copy))
+    tokenizer = load(folder)
+    tokenizer(
+        ["Hello", "Hello again, and again"], truncation=True, max_length=4, padding=bool(tokenizer.pad_token)
+    )
+    with tempfile.TemporaryDirectory() as saved_folder:
+        tokenizer.save_pretrained(saved_folder)
+        if is_mistral_common(tokenizer):  # AutoTokenizer chooses this class from config.json
+            shutil.copy(folder / "config.json", saved_folder)
+        return load(Path(saved_folder))
 
 
 def is_mistral_common(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """The class for tekken.json. It documents that it parses no special token, and it uses no template."""
+    """The class for tekken.json. As documented, it never parses special tokens and uses no chat template."""
     return type(getattr(tokenizer, "_tokenizer", None) or tokenizer).__name__.startswith("MistralCommon")
 
 
-def parses(tokenizer: PreTrainedTokenizerBase) -> bool:
+def parses_special_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
     return not is_mistral_common(tokenizer)
 
 
@@ -70,9 +72,9 @@ def has_template(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer.chat_template) and not is_mistral_common(tokenizer)
 
 
-def saves_template(model: Model) -> bool:
-    """In a place that a tokenizer reads. chat_template.json is a processor's."""
-    saved = any(not place.startswith("chat_template.json") for place in model.templates)
+def files_have_template(model: Model) -> bool:
+    """Whether a template is saved where a tokenizer reads it. Only processors read chat_template.json."""
+    saved = any(not location.startswith("chat_template.json") for location in model.templates)
     return saved and not model.file("tekken.json")
 
 
@@ -86,7 +88,7 @@ def tokenize_and_convert(tokenizer: PreTrainedTokenizerBase, text: str) -> list[
     return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
 
 
-@operation(roles.Tokenizer.encode, when=parses)
+@operation(roles.Tokenizer.encode, when=parses_special_tokens)
 def encode_unparsed(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
@@ -112,6 +114,7 @@ def tokenize_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]
     roles.Tokenizer.encode, adds="declared", default=True, when=is_mistral_common, replaces=encode_by_default
 )
 def frame_as_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Adds BOS and EOS as the model's files declare, but treats special tokens in the text as plain text."""
     return tokenizer.encode(text)
 
 
@@ -128,7 +131,7 @@ def encode_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[l
 def encode_padded_batch(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     batch = tokenizer(texts, add_special_tokens=False, padding=True, return_attention_mask=True)
     rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
-    return [[id for id, seen in zip(ids, mask, strict=True) if seen] for ids, mask in rows]
+    return [[id for id, attended in zip(ids, mask, strict=True) if attended] for ids, mask in rows]
 
 
 @operation(roles.Tokenizer.decode, default=True)
@@ -173,12 +176,14 @@ def pad_token_id(tokenizer: PreTrainedTokenizerBase, _: object) -> int | None:
     return tokenizer.pad_token_id
 
 
-def folder_of(tokenizer: PreTrainedTokenizerBase) -> Path:
+def folder_of_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Path:
     return tokenizer._tokenizer_path.parent if is_mistral_common(tokenizer) else Path(tokenizer.name_or_path)
 
 
 def has_config(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return any((folder_of(tokenizer) / name).exists() for name in ("generation_config.json", "config.json"))
+    return any(
+        (folder_of_tokenizer(tokenizer) / name).exists() for name in ("generation_config.json", "config.json")
+    )
 
 
 @operation(
@@ -187,7 +192,7 @@ def has_config(tokenizer: PreTrainedTokenizerBase) -> bool:
 def generation_stops_on(tokenizer: PreTrainedTokenizerBase, id: int) -> bool:
     from transformers import AutoConfig, GenerationConfig
 
-    folder = folder_of(tokenizer)
+    folder = folder_of_tokenizer(tokenizer)
     if (folder / "generation_config.json").exists():
         stops = GenerationConfig.from_pretrained(folder).eos_token_id
     else:
@@ -196,12 +201,12 @@ def generation_stops_on(tokenizer: PreTrainedTokenizerBase, id: int) -> bool:
     return id in (stops if isinstance(stops, list) else [stops])
 
 
-@operation(roles.Tokenizer.render, when=has_template, expected=saves_template)
+@operation(roles.Tokenizer.render, when=has_template, expected=files_have_template)
 def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
 
-@operation(roles.Tokenizer.render_given, when=parses)
+@operation(roles.Tokenizer.render_given, when=parses_special_tokens)
 def render_template(tokenizer: PreTrainedTokenizerBase, messages: Messages, template: str) -> Any:
     from jinja2 import TemplateError
 
@@ -211,18 +216,18 @@ def render_template(tokenizer: PreTrainedTokenizerBase, messages: Messages, temp
         return {"refused": str(error)}
 
 
-@operation(roles.Tokenizer.chat, when=has_template, expected=saves_template)
+@operation(roles.Tokenizer.chat, when=has_template, expected=files_have_template)
 def apply_chat_template(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
 
 
-@operation(roles.Tokenizer.conversation, when=has_template, expected=saves_template)
+@operation(roles.Tokenizer.conversation, when=has_template, expected=files_have_template)
 def render_with_tools(tokenizer: PreTrainedTokenizerBase, chat: Conversation) -> str:
     return tokenizer.apply_chat_template(
         chat["messages"], tools=chat["tools"], add_generation_prompt=True, tokenize=False, **chat["switches"]
     )
 
 
-@operation(roles.Tokenizer.prefill, when=has_template, expected=saves_template)
+@operation(roles.Tokenizer.prefill, when=has_template, expected=files_have_template)
 def continue_final_message(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
     return tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)

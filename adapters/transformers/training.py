@@ -1,4 +1,4 @@
-"""The tokenizer of transformers as trainers call it: for padded batches, offsets and masks."""
+"""The transformers tokenizer as trainers use it: padded batches, offsets and loss masks."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import LimitedChat, Masked, Messages, Padding
 
 
-def is_fast(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Only those have offsets."""
+def is_fast_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Only fast tokenizers return offsets."""
     return not is_mistral_common(tokenizer) and tokenizer.is_fast
 
 
-def with_sides(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, encode: Any) -> Any:
+def encode_with_padding_settings(
+    tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, encode: Any
+) -> Any:
+    """Call `encode` with the batch's padding options, and restore the tokenizer's settings afterwards."""
     settings = {"padding_side": batch["side"], "truncation_side": batch.get("truncate", "right")}
-    settings |= {} if tokenizer.pad_token else {"pad_token": tokenizer.convert_ids_to_tokens(pad)}
-    before = {name: getattr(tokenizer, name) for name in settings}
+    if not tokenizer.pad_token:
+        settings["pad_token"] = tokenizer.convert_ids_to_tokens(pad)
+    original = {name: getattr(tokenizer, name) for name in settings}
     try:
         for name, value in settings.items():
             setattr(tokenizer, name, value)
@@ -33,75 +37,90 @@ def with_sides(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, enc
             return_attention_mask=True,
         )
     finally:
-        for name, value in before.items():
+        for name, value in original.items():
             setattr(tokenizer, name, value)
 
 
-def rows_of(out: Any) -> list[Any]:
+def split_into_rows(encoded: Any) -> list[Any]:
     names = {"input_ids": "ids", "attention_mask": "mask", "special_tokens_mask": "special"}
-    return [{names[key]: out[key][at] for key in names if key in out} for at in range(len(out["input_ids"]))]
+    return [
+        {names[key]: encoded[key][index] for key in names if key in encoded}
+        for index in range(len(encoded["input_ids"]))
+    ]
 
 
 @operation(roles.Tokenizer.encode_padded)
 def pad_and_truncate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
     flags = {"add_special_tokens": batch["special"], "truncation": "truncate" in batch}
-    return rows_of(
-        with_sides(tokenizer, batch, pad, lambda **padding: tokenizer(batch["texts"], **flags, **padding))
+    return split_into_rows(
+        encode_with_padding_settings(
+            tokenizer, batch, pad, lambda **padding: tokenizer(batch["texts"], **flags, **padding)
+        )
     )
 
 
-def each_alone(tokenizer: PreTrainedTokenizerBase, batch: Padding, **flags: Any) -> list[Any]:
-    flags |= {"truncation": True, "max_length": batch["length"]} if "truncate" in batch else {}
+def encode_each_text(tokenizer: PreTrainedTokenizerBase, batch: Padding, **flags: Any) -> list[Any]:
+    if "truncate" in batch:
+        flags |= {"truncation": True, "max_length": batch["length"]}
     return [tokenizer(text, add_special_tokens=batch["special"], **flags) for text in batch["texts"]]
 
 
 @operation(roles.Tokenizer.encode_padded, calls="tokenizer.pad")
 def collate(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
-    """As a data collator does: each text is encoded alone, and `pad` then makes the batch."""
-    return rows_of(
-        with_sides(
-            tokenizer, batch, pad, lambda **sides: tokenizer.pad(each_alone(tokenizer, batch), **sides)
+    """Like a data collator: encode each text separately, then batch them with `tokenizer.pad`."""
+    return split_into_rows(
+        encode_with_padding_settings(
+            tokenizer,
+            batch,
+            pad,
+            lambda **padding: tokenizer.pad(encode_each_text(tokenizer, batch), **padding),
         )
     )
 
 
-@operation(roles.Tokenizer.encode_padded, calls="tokenizer.pad on arrays", marks_special=True, when=is_fast)
+@operation(
+    roles.Tokenizer.encode_padded, calls="tokenizer.pad on arrays", marks_special=True, when=is_fast_tokenizer
+)
 def collate_arrays(tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int) -> list[Masked]:
-    """From a dataset that holds arrays, with a mask of the special tokens and no attention mask."""
+    """Like a collator on a dataset of arrays, which has a special-tokens mask but no attention mask."""
     import numpy
 
     def encode(**padding: Any) -> Any:
-        rows = each_alone(tokenizer, batch, return_special_tokens_mask=True, return_attention_mask=False)
-        if "length" in batch and "truncate" not in batch:  # rows may stay uneven, which no array holds
+        rows = encode_each_text(
+            tokenizer, batch, return_special_tokens_mask=True, return_attention_mask=False
+        )
+        if "length" in batch and "truncate" not in batch:  # ragged rows do not fit an array
             return tokenizer.pad(rows, **padding)
         arrays = [{key: numpy.array(row[key], int) for key in row} for row in rows]
         return {key: array.tolist() for key, array in tokenizer.pad(arrays, **padding).items()}
 
-    return rows_of(with_sides(tokenizer, batch, pad, encode))
+    return split_into_rows(encode_with_padding_settings(tokenizer, batch, pad, encode))
 
 
-@operation(roles.Tokenizer.encode_batch, calls="tokenizer(text_target=texts)", when=is_fast)
+@operation(roles.Tokenizer.encode_batch, calls="tokenizer(text_target=texts)", when=is_fast_tokenizer)
 def encode_labels(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     return tokenizer(["a"] * len(texts), text_target=texts, add_special_tokens=False)["labels"]
 
 
-@operation(roles.Tokenizer.offsets, when=is_fast)
+@operation(roles.Tokenizer.offsets, when=is_fast_tokenizer)
 def offset_mapping(tokenizer: PreTrainedTokenizerBase, text: str) -> list[list[int]]:
-    out = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    return [[id, *out["offset_mapping"][at]] for at, id in enumerate(out["input_ids"])]
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    return [[id, *encoded["offset_mapping"][index]] for index, id in enumerate(encoded["input_ids"])]
 
 
-@operation(roles.Tokenizer.mask, when=is_fast)
+@operation(roles.Tokenizer.mask, when=is_fast_tokenizer)
 def assistant_mask(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, template: str | None = None
 ) -> Masked:
-    out = tokenizer.apply_chat_template(
+    encoded = tokenizer.apply_chat_template(
         messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
     )
-    return {"ids": out["input_ids"], "mask": out["assistant_masks"]}
+    return {"ids": encoded["input_ids"], "mask": encoded["assistant_masks"]}
 
 
-@operation(roles.Tokenizer.truncated, calls="tokenizer.apply_chat_template(truncation=True)", when=is_fast)
+@operation(
+    roles.Tokenizer.truncated, calls="tokenizer.apply_chat_template(truncation=True)", when=is_fast_tokenizer
+)
 def truncated_chat(
     tokenizer: PreTrainedTokenizerBase, chat: LimitedChat, template: str | None = None
 ) -> Masked:
@@ -109,7 +128,7 @@ def truncated_chat(
 
     tokenizer = copy.copy(tokenizer)
     tokenizer.truncation_side = "right"
-    out = tokenizer.apply_chat_template(
+    encoded = tokenizer.apply_chat_template(
         chat["messages"],
         chat_template=template,
         truncation=True,
@@ -117,4 +136,4 @@ def truncated_chat(
         return_dict=True,
         return_assistant_tokens_mask=True,
     )
-    return {"ids": out["input_ids"], "mask": out["assistant_masks"]}
+    return {"ids": encoded["input_ids"], "mask": encoded["assistant_masks"]}

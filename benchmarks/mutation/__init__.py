@@ -1,1 +1,1 @@
-"""The parts of mutants.py."""
+"""Helpers and data for mutants.py."""

@@ -1,4 +1,4 @@
-"""How llama-server is started and told apart."""
+"""Starting llama-server, and detecting its version."""
 
 import psutil
 import pytest
@@ -13,51 +13,53 @@ from llm_conformance.harness.options import Options
 from llm_conformance.suites.model import requests
 
 
-def twin_in(session):
+def start_twin(session):
     assert support.judge(session, "tiny:llama", "llama.cpp", "agreement.logits").status == "pass"
     return session.runtime("llama.cpp").open(session.model("tiny:llama"), "twin")
 
 
-def servers():
-    return [each for each in psutil.Process().children(recursive=True) if each.name() == "llama-server"]
+def running_servers():
+    return [
+        process for process in psutil.Process().children(recursive=True) if process.name() == "llama-server"
+    ]
 
 
-def test_the_callers_settings_do_not_reach_the_server(monkeypatch):
-    theirs = {"LLAMA_API_KEY": "secret", "LLAMA_ARG_API_PREFIX": "/v2", "LLAMA_ARG_CTX_SIZE": "x"}
-    for name, value in theirs.items():
+def test_llama_environment_variables_do_not_reach_the_server(monkeypatch):
+    variables = {"LLAMA_API_KEY": "secret", "LLAMA_ARG_API_PREFIX": "/v2", "LLAMA_ARG_CTX_SIZE": "x"}
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with support.session() as session:
-        twin_in(session)
-        [server] = servers()
-        assert not theirs.keys() & server.environ().keys()
+        start_twin(session)
+        [server] = running_servers()
+        assert not variables.keys() & server.environ().keys()
         assert "--device none" in " ".join(server.cmdline())
 
 
-def test_a_server_that_is_killed_from_outside_is_no_finding():
+def test_externally_killed_server_is_an_error_and_not_a_finding():
     with support.session() as session:
-        twin_in(session)
-        servers()[0].kill()
+        start_twin(session)
+        running_servers()[0].kill()
         result = support.judge(session, "tiny:llama", "llama.cpp", "cache.prefix")
     assert (result.status, result.findings, "killed from outside" in result.reason) == ("error", [], True)
 
 
 def test_drafts_are_both_accepted_and_rejected():
     with support.session() as session:
-        reuse = twin_in(session).operation(Twin.reuse)
+        reuse = start_twin(session).operation(Twin.reuse)
         draft = {"--model-draft": reuse.traits["options"]["--model-draft"][0]}
-        [fixed, _] = next(
+        [case, _] = next(
             requests.sessions({"options": {}}, session.options.effort)[0].batches(session.options)
         )
         drafted, accepted = map(
-            sum, zip(*(each["passes"] for each in reuse(fixed | {"options": draft})), strict=True)
+            sum, zip(*(answer["passes"] for answer in reuse(case | {"options": draft})), strict=True)
         )
     assert 0 < accepted < drafted
 
 
-def test_the_log_probability_of_a_drafted_token_is_judged():
+def test_log_probability_of_a_drafted_token_is_checked():
     with support.session(no_known=True) as session:
         result = support.judge(session, "tiny:llama", "llama.cpp", "generate.steps")
-    assert [list(each.input["options"]) for each in result.findings] == [["--model-draft"]]
+    assert [list(finding.input["options"]) for finding in result.findings] == [["--model-draft"]]
 
 
 def test_an_unknown_pre_tokenizer_fails_and_is_named(tmp_path):
@@ -72,7 +74,7 @@ def test_an_unknown_pre_tokenizer_fails_and_is_named(tmp_path):
     assert "unknown pre-tokenizer type: 'gpt-9'" in finding.summary
 
 
-def program_that_prints(folder, line):
+def write_fake_llama_server(folder, line):
     (folder / "llama-server").write_text(f"#!/bin/sh\necho '{line}' >&2\n")
     (folder / "llama-server").chmod(0o755)
     return folder / "llama-server"
@@ -87,12 +89,12 @@ def program_that_prints(folder, line):
         ("version: 0.3.0 (build 1, commit unknown)", ["0.3.0"], False),
     ],
 )
-def test_both_kinds_of_version_are_read(tmp_path, line, versions, old):
-    program = program_that_prints(tmp_path, line)
+def test_build_numbers_and_semantic_versions_are_parsed(tmp_path, line, versions, old):
+    program = write_fake_llama_server(tmp_path, line)
     first, _, *others = identify(str(program))
     assert [first, *others] == versions
-    for asked in versions:
-        environment = locate(ADAPTER, asked, Options(programs={"llama.cpp": program}))
+    for version in versions:
+        environment = locate(ADAPTER, version, Options(programs={"llama.cpp": program}))
         assert (environment.version, environment.old) == (first, old)
 
 
@@ -108,5 +110,5 @@ def test_both_kinds_of_version_are_read(tmp_path, line, versions, old):
         (["1"], ">=9222", True),
     ],
 )
-def test_a_ledgers_range_may_use_either(versions, bounds, holds):
+def test_version_range_may_use_build_numbers_or_semantic_versions(versions, bounds, holds):
     assert releases.within(ADAPTER, versions, SpecifierSet(bounds)) == holds

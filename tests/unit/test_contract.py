@@ -1,4 +1,4 @@
-"""An adapter is held to roles.py, and an exception is blamed on the right party."""
+"""Adapters are validated against roles.py, and each exception is blamed on the right party."""
 
 import urllib.error
 from dataclasses import replace
@@ -12,7 +12,7 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.workers.gaps import Gap, Release
 
 
-def plain(loaded, input): ...
+def undecorated(loaded, input): ...
 
 
 @pytest.mark.parametrize(
@@ -23,14 +23,17 @@ def plain(loaded, input): ...
         (lambda: operation(roles.Tokenizer.encode, skips=True), "has no trait 'skips'"),
         (lambda: operation(roles.Tokenizer.encode, adds="BOS"), "is 'BOS'"),
         (lambda: operation(roles.Tokenizer.encode, refusals="too long"), "is 'too long'"),
-        (lambda: operation(roles.Twin.cached)(plain), r"must take \(loaded, input, cache\)"),
+        (lambda: operation(roles.Twin.cached)(undecorated), r"must take \(loaded, input, cache\)"),
         (lambda: operation(roles.Tokenizer.encode)(lambda text: []), "must take"),
-        (lambda: operation(roles.Tokenizer.encode, replaces=plain)(plain), "no tokenizer.encode operation"),
+        (
+            lambda: operation(roles.Tokenizer.encode, replaces=undecorated)(undecorated),
+            "not a tokenizer.encode operation",
+        ),
         (lambda: provides("tokeniser"), "Did you mean 'tokenizer'"),
         (lambda: provides(roles.Tokenizer)(lambda model, context, reload=False: 0), "'reloaded'"),
     ],
 )
-def test_a_slip_is_an_error_that_names_it(declare, message):
+def test_invalid_declaration_raises_a_specific_error(declare, message):
     with pytest.raises(BadAdapter, match=message):
         declare()
 
@@ -39,23 +42,25 @@ def test_a_slip_is_an_error_that_names_it(declare, message):
     ("name", "role"),
     [("tokenizer.encode", roles.Tokenizer.encode), ("twin.next_logits", roles.Twin.next_logits)],
 )
-def test_a_string_names_a_role(name, role):
+def test_role_can_be_given_as_a_string(name, role):
     assert operation(name) == operation(role)
 
 
-def test_every_role_is_filled_by_an_adapter():
-    declared = [each.operation for m in installed_adapters().values() for each in marked(m, "operation")]
-    assert {each.role for each in declared} == set(roles.ROLES.values())
+def test_every_role_is_implemented_by_an_adapter():
+    adapters = installed_adapters().values()
+    implemented = {function.operation.role for module in adapters for function in marked(module, "operation")}
+    assert implemented == set(roles.ROLES.values())
 
 
-def described(error, ours=False, **settings):
+def raise_and_describe(error, in_our_code=False, **settings):
     try:
         raise error
     except Exception as caught:
-        return describe(caught, (__file__,) * ours, **{"by_url": False} | settings)
+        own_code = (__file__,) if in_our_code else ()
+        return describe(caught, own_code, **{"by_url": False} | settings)
 
 
-def http(status):
+def http_error(status):
     return urllib.error.HTTPError("http://127.0.0.1/", status, "", None, None)
 
 
@@ -65,43 +70,45 @@ def http(status):
         (KeyError(1), {}, "runtime"),
         (TypeError(), {}, "runtime"),
         (NotImplementedError(), {}, "runtime"),
-        (TypeError(), {"ours": True}, "adapter"),
-        (NotImplementedError(), {"ours": True}, "unsupported"),
+        (TypeError(), {"in_our_code": True}, "adapter"),
+        (NotImplementedError(), {"in_our_code": True}, "unsupported"),
         (ImportError(), {}, "installation"),
-        (ConnectionRefusedError(), {}, "runtime"),  # a server of our own has died
+        (ConnectionRefusedError(), {}, "runtime"),  # a server that we started has died
         (ConnectionRefusedError(), {"by_url": True}, "access"),
-        (http(401), {"by_url": True}, "access"),
-        (http(429), {"by_url": True}, "access"),
-        (http(500), {"by_url": True}, "runtime"),
+        (http_error(401), {"by_url": True}, "access"),
+        (http_error(429), {"by_url": True}, "access"),
+        (http_error(500), {"by_url": True}, "runtime"),
     ],
 )
-def test_whose_fault_an_exception_is(error, settings, blame):
-    assert described(error, **settings).blame == blame
+def test_exception_is_blamed_on_the_right_party(error, settings, blame):
+    assert raise_and_describe(error, **settings).blame == blame
 
 
-def test_a_key_is_taken_out_of_a_message(monkeypatch):
+def test_api_key_is_redacted_from_messages(monkeypatch):
     monkeypatch.setenv("KEY", "sesame")
-    assert described(ValueError("not sesame"), redact=Url("--url", "KEY").redact).message == "not $KEY"
+    assert (
+        raise_and_describe(ValueError("not sesame"), redact=Url("--url", "KEY").redact).message == "not $KEY"
+    )
 
 
-TESTED = Release("toy 1", old=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")])
+TESTED_RELEASE = Release("toy 1", old=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")])
 
 
 @pytest.mark.parametrize(
     ("release", "message", "blame", "outcome"),
     [
-        (TESTED, "gap", "runtime", Unsupported),
-        (TESTED, "gap", "access", CannotJudge),
-        (TESTED, "", "adapter", CannotJudge),
-        (TESTED, "", "installation", CannotJudge),
-        (TESTED, "", "unsupported", CannotJudge),
-        (TESTED, "trim: its state is recurrent", "unsupported", Unsupported),
-        (TESTED, "trim-past-window", "unsupported", CannotJudge),
-        (replace(TESTED, gaps=None), "", "unsupported", Unsupported),
-        (replace(TESTED, old=True), "", "adapter", Unsupported),
+        (TESTED_RELEASE, "gap", "runtime", Unsupported),
+        (TESTED_RELEASE, "gap", "access", CannotJudge),
+        (TESTED_RELEASE, "", "adapter", CannotJudge),
+        (TESTED_RELEASE, "", "installation", CannotJudge),
+        (TESTED_RELEASE, "", "unsupported", CannotJudge),
+        (TESTED_RELEASE, "trim: its state is recurrent", "unsupported", Unsupported),
+        (TESTED_RELEASE, "trim-past-window", "unsupported", CannotJudge),
+        (replace(TESTED_RELEASE, gaps=None), "", "unsupported", Unsupported),
+        (replace(TESTED_RELEASE, old=True), "", "adapter", Unsupported),
     ],
 )
-def test_what_is_no_finding(release, message, blame, outcome):
+def test_refusals_and_setup_errors_are_not_findings(release, message, blame, outcome):
     assert release.raise_unless_finding(Raised("Error", "", "runtime")) is None
     with pytest.raises(outcome):
         release.raise_unless_finding(Raised("Error", message, blame))

@@ -1,7 +1,7 @@
-"""What the shrinker needs to know from the release under test.
+"""Builds a tiny test model with the mlx-lm release under test.
 
-mlx-lm has few defaults of its own, since it reads published configs. So a model type starts
-from what transformers, which mlx-lm depends on, has for the same name.
+mlx-lm has few config defaults, since it expects published configs. So each model type starts from the
+defaults that transformers, a dependency of mlx-lm, has for the same type.
 """
 
 from __future__ import annotations
@@ -13,7 +13,13 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.mlx_lm.model import build, forward, load_model, load_seeded, uncached
+from llm_conformance.adapters.mlx_lm.model import (
+    build_model,
+    forward,
+    load_model,
+    load_random_model,
+    uncached,
+)
 from llm_conformance.adapters.protocol import Context, Load, provides
 
 if TYPE_CHECKING:
@@ -21,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @provides(roles.Twin)
-def twin(
+def twin_of(
     model: Model,
     context: Context,
     seed: int = 0,
@@ -29,10 +35,10 @@ def twin(
     dtype: str | None = None,
     select_all: bool = False,
 ) -> Load:
-    from llm_conformance.adapters.shared.twins import Loaders, load_twin
+    from llm_conformance.adapters.shared.twins import TwinFunctions, load_twin
 
-    loaders = Loaders(load_model, load_seeded, complete, try_out)
-    return load_twin(loaders, model, context, seed, scale, dtype, select_all)
+    functions = TwinFunctions(load_model, load_random_model, fill_config_defaults, check_config_runs)
+    return load_twin(functions, model, context, seed, scale, dtype, select_all)
 
 
 @provides(roles.Architectures)
@@ -44,32 +50,32 @@ def model_types() -> list[str]:
         try:
             if hasattr(importlib.import_module(f"mlx_lm.models.{module.name}"), "Model"):
                 found.append(module.name)
-        except (ImportError, SystemExit):  # Needs another package; it is reported when built.
+        except (ImportError, SystemExit):  # It needs another package, which is reported when it is built.
             found.append(module.name)
     return found
 
 
-def complete(given: dict[str, Any], stock: dict[str, Any]) -> Any:
-    """`given` with defaults filled in. `stock` has values for settings that have no default."""
+def fill_config_defaults(given: dict[str, Any], fallbacks: dict[str, Any]) -> Any:
+    """`given` with defaults filled in. `fallbacks` has values for the settings that have no default."""
     from mlx_lm.utils import _get_classes
 
     fields = dataclasses.fields(_get_classes(given)[1])
     names = {field.name for field in fields}
-    defaults = _published({"model_type": given["model_type"]})
+    defaults = _transformers_defaults({"model_type": given["model_type"]})
     config = {name: defaults[name] for name in names if defaults.get(name) is not None}
     for field in fields:
         if field.name not in config and field.default is not dataclasses.MISSING:
             config[field.name] = field.default
         elif field.name not in config and field.default_factory is dataclasses.MISSING:
-            config[field.name] = stock.get(field.name)
+            config[field.name] = fallbacks.get(field.name)
     config.update(given)
-    if "text_config" in given:  # The text model inside a model that also sees or hears.
-        config["text_config"] = {**_published(given["text_config"]), **given["text_config"]}
+    if "text_config" in given:  # The text model inside a multimodal model.
+        config["text_config"] = {**_transformers_defaults(given["text_config"]), **given["text_config"]}
     return json.loads(json.dumps(config, default=str))
 
 
-def _published(given: dict[str, Any]) -> dict[str, Any]:
-    """The defaults of transformers, with RoPE also spelled as in published configs."""
+def _transformers_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """The transformers defaults, with RoPE settings also under the keys that published configs use."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if given.get("model_type") not in CONFIG_MAPPING:
@@ -83,16 +89,16 @@ def _published(given: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(settings, default=str))
 
 
-def try_out(folder: str, most_parameters: int) -> None:
+def check_config_runs(folder: str, max_parameters: int) -> None:
     from mlx.utils import tree_flatten
 
-    # Arrays are lazy, so this allocates nothing: a size that the shrinker missed may be in the billions.
-    if sum(weight.size for _, weight in tree_flatten(build(folder).parameters())) > most_parameters:
-        raise NotImplementedError("tiny-twin: the shrinker cannot make this architecture small")
-    model = load_seeded(folder)
+    # If a size was not scaled down, there may be billions of parameters. Lazy arrays allocate nothing.
+    if sum(weight.size for _, weight in tree_flatten(build_model(folder).parameters())) > max_parameters:
+        raise NotImplementedError("tiny-twin: llm-conformance cannot scale this architecture down")
+    model = load_random_model(folder)
     try:
         uncached(model, [10, 11, 12])
-    except TypeError:  # some have run only with a cache, against which they can still be held
+    except TypeError:  # some models run only with a cache; a single pass on one is then the reference
         if not hasattr(model, "make_cache"):
             raise
         forward(model, [10, 11, 12], model.make_cache())

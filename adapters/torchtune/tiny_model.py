@@ -1,4 +1,4 @@
-"""Turn a config into a call of one of torchtune's model builders, which take no config file."""
+"""Translates a config into arguments for torchtune's model builders, which do not read config files."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Context, Load, provides
-from llm_conformance.adapters.torchtune.model import load_model, load_seeded
+from llm_conformance.adapters.torchtune.model import load_model, load_random_model
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
-CONTEXT = 1024
-# For each model type, the function that turns its checkpoints into torchtune's.
+MAX_SEQ_LEN = 1024
+# For each model type, the function that converts its Hugging Face weights to torchtune's format.
 CONVERTERS = {
     "llama": "torchtune.models.convert_weights:hf_to_tune",
     "mistral": "torchtune.models.convert_weights:hf_to_tune",
@@ -30,7 +30,7 @@ def model_types() -> list[str]:
 
 
 @provides(roles.Twin)
-def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
     from llm_conformance.adapters.shared import twins
     from llm_conformance.fixtures.families import STOCK
     from llm_conformance.fixtures.twins.architectures import shrink
@@ -40,33 +40,35 @@ def twin(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: s
         raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
     placement = {"device": context.device, "dtype": dtype or context.dtype}
     if not twins.has_checkpoint(model, context):
-        call = builder_call(shrink(STOCK | twins.given_config(model), scale))
-        context.call(require, family=call["family"])
-        return Load(load_seeded, {**call, "seed": seed, **placement}, (twins.TWIN_NOTE,), memoize=True)
+        builder = builder_arguments(shrink(STOCK | twins.given_config(model), scale))
+        context.call(require_builder, family=builder["family"])
+        return Load(
+            load_random_model, {**builder, "seed": seed, **placement}, (twins.TWIN_NOTE,), memoize=True
+        )
     folder, notes = twins.checkpoint(model, context, seed, scale)
     config = model.config if context.real_weights else read_twin_config(folder.path)
-    call = builder_call(config)
-    context.call(require, family=call["family"])
+    builder = builder_arguments(config)
+    context.call(require_builder, family=builder["family"])
     return Load(
         load_model,
-        {"folder": folder, **call, "converter": CONVERTERS[model.model_type], **placement},
+        {"folder": folder, **builder, "converter": CONVERTERS[model.model_type], **placement},
         notes,
         memoize=True,
     )
 
 
-def require(family: str) -> None:
+def require_builder(family: str) -> None:
     import importlib.util
 
     if importlib.util.find_spec(f"torchtune.models.{family}") is None:
-        raise NotImplementedError(f"architecture: there is no builder for {family}")
+        raise NotImplementedError(f"architecture: torchtune has no model builder for {family}")
 
 
-def builder_call(config: dict[str, Any]) -> dict[str, Any]:
+def builder_arguments(config: dict[str, Any]) -> dict[str, Any]:
     family, heads = config["model_type"], config["num_attention_heads"]
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     tied = config.get("tie_word_embeddings", False)
-    head = config.get("head_dim") or config["hidden_size"] // heads
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
     settings = {
         "vocab_size": config["vocab_size"],
         "num_layers": config["num_hidden_layers"],
@@ -74,14 +76,14 @@ def builder_call(config: dict[str, Any]) -> dict[str, Any]:
         "num_kv_heads": config.get("num_key_value_heads") or heads,
         "embed_dim": config["hidden_size"],
         "intermediate_dim": config["intermediate_size"],
-        "max_seq_len": CONTEXT,
+        "max_seq_len": MAX_SEQ_LEN,
         "norm_eps": config["rms_norm_eps"],
         "rope_base": rope.get("rope_theta") or config.get("rope_theta", 10000),
     }
     if family.startswith("gemma"):
-        settings["head_dim"] = head
-    elif head * heads != config["hidden_size"]:
-        raise Unsupported(f"torchtune's {family} has no head size apart from the hidden size")
+        settings["head_dim"] = head_dim
+    elif head_dim * heads != config["hidden_size"]:
+        raise Unsupported(f"torchtune's {family} builder requires head_dim to be hidden_size / num_heads")
     if family == "gemma2":
         settings["sliding_window_size"] = config["sliding_window"]
         settings["query_pre_attn_scalar"] = config["query_pre_attn_scalar"]

@@ -1,4 +1,4 @@
-"""What the shrinker needs to know from the release under test."""
+"""Builds a tiny test model with the transformers release under test."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, provides
-from llm_conformance.adapters.transformers.model import load_model, load_seeded, uncached
+from llm_conformance.adapters.transformers.model import load_model, load_random_model, uncached
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
 @provides(roles.Twin)
-def twin(
+def twin_of(
     model: Model,
     context: Context,
     seed: int = 0,
@@ -22,10 +22,10 @@ def twin(
     dtype: str | None = None,
     select_all: bool = False,
 ) -> Load:
-    from llm_conformance.adapters.shared.twins import Loaders, load_twin
+    from llm_conformance.adapters.shared.twins import TwinFunctions, load_twin
 
-    loaders = Loaders(load_model, load_seeded, complete, try_out)
-    return load_twin(loaders, model, context, seed, scale, dtype, select_all)
+    functions = TwinFunctions(load_model, load_random_model, fill_config_defaults, check_config_runs)
+    return load_twin(functions, model, context, seed, scale, dtype, select_all)
 
 
 @provides(roles.Architectures)
@@ -35,23 +35,23 @@ def model_types() -> list[str]:
     return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def complete(given: dict[str, Any], stock: dict[str, Any]) -> Any:
-    """`given` with every default filled in, as a decoder. transformers has them all, and needs no `stock`."""
+def fill_config_defaults(given: dict[str, Any], fallbacks: dict[str, Any]) -> Any:
+    """`given` as a decoder, with defaults filled in. transformers has them all, so `fallbacks` is unused."""
     from transformers import AutoConfig
 
     config = AutoConfig.for_model(**given).to_dict()
-    # BERT and BART and their kin are causal only when told so.
+    # BERT-like and BART-like models are causal only with these settings.
     config.update(model_type=given["model_type"], is_decoder=True, is_encoder_decoder=False)
     return json.loads(json.dumps(config, default=str))
 
 
-def try_out(folder: str, most_parameters: int) -> None:
+def check_config_runs(folder: str, max_parameters: int) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    with torch.device("meta"):  # a size that the shrinker missed may be in the billions
+    with torch.device("meta"):  # if a size was not scaled down, there may be billions of parameters
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    if sum(weight.numel() for weight in model.parameters()) > most_parameters:
-        raise NotImplementedError("tiny-twin: the shrinker cannot make this architecture small")
-    uncached(load_seeded(folder), [10, 11, 12])
+    if sum(weight.numel() for weight in model.parameters()) > max_parameters:
+        raise NotImplementedError("tiny-twin: llm-conformance cannot scale this architecture down")
+    uncached(load_random_model(folder), [10, 11, 12])
