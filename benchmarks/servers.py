@@ -51,8 +51,6 @@ def run_suite_with_seeds(model: str, runtime: str, suite: str, seeds: int, out: 
             statuses.append(" ".join(result.status for result in results))
             for finding in (f for result in results for f in result.findings if f.status == "fail"):
                 print(f"  seed {seed}: {finding.ways} {finding.input!a} gives {finding.actual!a}")
-            for note in (note for result in results for note in result.notes if "were followed" in note):
-                print(f"  seed {seed}: {note}")
     times = " ".join(f"{total:4.0f}" for total in seconds)
     print(f"{runtime:14}start {start:3.0f} s   by seed {times} s   {' | '.join(set(statuses))}", flush=True)
     return len(set(statuses)) == 1
