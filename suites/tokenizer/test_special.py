@@ -205,8 +205,8 @@ def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabu
         Given([end]),
         explain=explain_wrong_output(
             lambda _: (
-                f"The runtime does not stop on {vocabulary.show(end)} ({end}), which ends assistant turns. "
-                "The model will keep generating after its answer."
+                f"The runtime does not stop on {vocabulary.show(end)} ({end}), which ends "
+                "assistant turns. The model will keep generating after its answer."
             )
         ),
     )
