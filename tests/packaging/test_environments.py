@@ -226,7 +226,7 @@ BUILDS = [{"version": "7", "build": "cpu_0"}, {"version": "10", "build": "cpu_1"
 
 
 @pytest.mark.parametrize(
-    ("installer", "answer"), [("mamba", {"result": {"pkgs": BUILDS}}), ("conda", {"toy": BUILDS})]
+    ("installer", "listing"), [("mamba", {"result": {"pkgs": BUILDS}}), ("conda", {"toy": BUILDS})]
 )
 def test_a_program_comes_from_conda_forge(installer, listing, tmp_path, monkeypatch):
     program = Adapter("toy", "install it", program="toy-server")
