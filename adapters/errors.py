@@ -8,8 +8,8 @@
 | `Missing`, `Unreachable` | The runtime or the model is not available | `missing` |
 | `CannotJudge`, `ModelError`, any other exception | A problem in our code, the setup or a file | `error` |
 
-Their messages are shown to users unchanged. In the worker, `describe` assigns the blame for an exception,
-and harness/workers/gaps.py then decides the outcome.
+Their messages are shown to users unchanged. In the worker, `describe` assigns the blame for an
+exception, and harness/workers/gaps.py then decides the outcome.
 Workers import this module, so it may use only the standard library.
 """
 
