@@ -3,32 +3,50 @@
 import hashlib
 import json
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from llm_conformance.reports.faults import Symptom, symptom_of
 from llm_conformance.reports.results import FILES, Finding, Result, Severity, Status
 
+MAX_KEYS_IN_LINK = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Sighting:
+    """One finding, with the cell in which it was found."""
+
     result: Result
     finding: Finding
-    anchor: str  # the same in the next run's page
     symptom: Symptom
 
     def same_fault(self, other: "Sighting") -> bool:
-        return self._place == other._place and self.symptom.same_fault(other.symptom)
+        return self._scope == other._scope and self.symptom.same_fault(other.symptom)
 
     @property
-    def _place(self) -> Hashable:
+    def _scope(self) -> Hashable:
+        """Findings in different scopes are never grouped. Each model's files are a scope of their own."""
         model = self.result.model if self.result.runtime == FILES and not self.finding.known else None
         return self.result.runtime, self.result.runtime_version, self.finding.status, model
+
+    @property
+    def identity_keys(self) -> set[str]:
+        """Two findings of one runtime that share a key are the same fault, under any seed and version.
+
+        A fault with a ledger entry has only that key. Its symptom would also match the different, unlisted
+        faults of the same claim.
+        """
+        symptom, result = self.symptom, self.result
+        if symptom.entry:
+            return {url_safe(symptom.entry)}
+        traits = symptom.marks or symptom.calls
+        return {_short_hash([result.model, result.property, symptom.check, trait]) for trait in traits}
 
 
 @dataclass(frozen=True)
 class Cause:
+    """One fault, with all the findings that show it."""
+
     sightings: list[Sighting]  # the most severe first, and among those the one with the shortest input
 
     @property
@@ -45,32 +63,52 @@ class Cause:
 
     @property
     def properties(self) -> list[str]:
-        return list(dict.fromkeys(each.result.property for each in self.sightings))
+        return list(dict.fromkeys(sighting.result.property for sighting in self.sightings))
 
     @property
     def models(self) -> list[str]:
-        return list(dict.fromkeys(each.result.model for each in self.sightings))
+        return list(dict.fromkeys(sighting.result.model for sighting in self.sightings))
 
+    @property
+    def identity_keys(self) -> list[str]:
+        return sorted({key for sighting in self.sightings for key in sighting.identity_keys})
 
-def cell_anchor(result: Result) -> str:
-    """It has no version, so that a link outlasts an upgrade."""
-    return f"{re.sub(r'[^A-Za-z0-9.]', '-', f'{result.runtime}-{result.property}')}-{_digest(result.model)}"
+    @property
+    def anchor(self) -> str:
+        """The URL fragment of this fault: RUNTIME~KEY~KEY...
+
+        It has several keys because another seed may find only some of the fault's symptoms.
+        """
+        return "~".join([url_safe(self.result.runtime), *self.identity_keys[:MAX_KEYS_IN_LINK]])
 
 
 def causes(results: list[Result]) -> list[Cause]:
     """New faults first, then warnings, then known faults. Each group is sorted by severity."""
     groups: list[list[Sighting]] = []
-    for sighting in _sightings(results):
-        first, *others = [group for group in groups if any(map(sighting.same_fault, group))] or [[]]
-        if not first:
-            groups.append(first)
-        for other in others:
-            groups.remove(other)
-            first += other
-        first.append(sighting)
-    found = [Cause(sorted(members, key=_best_example_first)) for members in groups]
+    for result in results:
+        for finding in result.findings:
+            _add_to_groups(Sighting(result, finding, symptom_of(result, finding)), groups)
+    faults = [Cause(sorted(group, key=_best_example_first)) for group in groups]
     statuses = [Status.FAIL, Status.WARN, Status.KNOWN]
-    return sorted(found, key=lambda each: (statuses.index(each.finding.status), each.severity.rank))
+    return sorted(faults, key=lambda fault: (statuses.index(fault.finding.status), fault.severity.rank))
+
+
+def url_safe(name: str) -> str:
+    """The name itself if it can stand in a URL fragment as it is, and otherwise its hash."""
+    return name if re.fullmatch(r"[A-Za-z0-9._-]{1,200}", name) else _short_hash(name)
+
+
+def _add_to_groups(sighting: Sighting, groups: list[list[Sighting]]) -> None:
+    """A finding that matches several groups shows that they are one fault, so they are merged."""
+    matching = [group for group in groups if any(map(sighting.same_fault, group))]
+    if not matching:
+        groups.append([sighting])
+        return
+    first, *others = matching
+    for other in others:
+        groups.remove(other)
+        first.extend(other)
+    first.append(sighting)
 
 
 def _best_example_first(sighting: Sighting) -> tuple[int, bool, int]:
@@ -78,16 +116,5 @@ def _best_example_first(sighting: Sighting) -> tuple[int, bool, int]:
     return finding.severity.rank, finding.reproduced is False, len(json.dumps(finding.input))
 
 
-def _sightings(results: list[Result]) -> Iterator[Sighting]:
-    taken: Counter[str] = Counter()
-    for result in results:
-        for finding in result.findings:
-            anchor = f"{cell_anchor(result)}~{_digest(finding.claim, finding.kind)}"
-            taken[anchor] += 1
-            if taken[anchor] > 1:
-                anchor += f"-{taken[anchor]}"
-            yield Sighting(result, finding, anchor, symptom_of(result, finding))
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:6]
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]

@@ -1,50 +1,66 @@
-"""A run as one self-contained HTML page."""
+"""Renders a run as one self-contained HTML page."""
 
 import base64
 import hashlib
-import json
-import shlex
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
 
 from llm_conformance.reports import coverage, legend
-from llm_conformance.reports.causes import causes, cell_anchor
-from llm_conformance.reports.merge import MADE, bundle_folder
-from llm_conformance.reports.page import plot, tokens
-from llm_conformance.reports.results import Finding, Result, Run, Status, runtime_label, stance_of
-from llm_conformance.reports.text import printable, shortened, web_link
+from llm_conformance.reports.causes import causes, url_safe
+from llm_conformance.reports.page.areas import area_of
+from llm_conformance.reports.page.cards import Card, FaultCard, NoticeCard, fault_cards, notice_cards
+from llm_conformance.reports.page.matrix import UNTESTED, build_sections
+from llm_conformance.reports.page.next_steps import Explainer
+from llm_conformance.reports.page.overview import build_overview
+from llm_conformance.reports.page.tokens import escape_invisible
+from llm_conformance.reports.results import FILES, Result, Run, Status, runtime_label
+from llm_conformance.reports.text import counted, printable, shortened
 
 HERE = Path(__file__).parent
-# Each status has a sign and its word, so that none is told by colour alone.
-SIGNS = dict(zip(Status, "✕!◆↑△✓?–", strict=True))
-MOST_MATRICES = 6  # with more models than this, the tiny ones become the rows of one table
-LONGEST_FILE = 100_000
-NOT_NEEDED = ("repro.py", "evidence.txt", "case.json", "request.sh", "serve.sh", "__pycache__", MADE)
-
-
-@dataclass
-class Matrix:
-    title: str
-    # Each column is a runtime, or in a table of many models a property of a runtime.
-    groups: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    rows: dict[str, dict[tuple[str, str], Result]] = field(default_factory=lambda: defaultdict(dict))
-    of_models: bool = False
-
-    def add(self, result: Result) -> None:
-        runtime, column = runtime_label(result), result.property if self.of_models else ""
-        if column not in self.groups[runtime]:
-            self.groups[runtime].append(column)
-        self.rows[result.model if self.of_models else result.property][runtime, column] = result
+SCRIPTS = ("filters.js", "matrix.js", "page.js")  # joined into one script, in this order
+# A status is shown as a symbol and a word, so that nobody has to tell them apart by colour.
+STATUS_SYMBOLS = dict(zip(Status, "✕!◆↑△✓?–", strict=True))
 
 
 def page(run: Run, out: Path) -> str:
-    """`out` is where the run's bundles are."""
+    """`out` is the run's output folder, which holds its repro bundles."""
+    faults = causes(run.results)
+    cards, notices = fault_cards(faults, run, out), notice_cards(run.results)
+    explainer = Explainer(run)
+    script = "\n".join((HERE / name).read_text(encoding="utf-8") for name in SCRIPTS)
+    environment = _template_environment()
+    environment.globals |= {
+        "run": run,
+        "FILES": FILES,
+        "UNTESTED": UNTESTED,
+        "STATUS_SYMBOLS": STATUS_SYMBOLS,
+        "STATUS_MEANINGS": legend.STATUS_MEANINGS,
+        "SEVERITY_MEANINGS": legend.SEVERITY_MEANINGS,
+        "explain": explainer.explain,
+        "cards_of": _card_lookup(cards, notices),
+    }
+    return environment.get_template("page.jinja").render(
+        alerts=list(coverage.alerts(run)),
+        coverage_line=coverage.judged(run.results),
+        overview=build_overview(run.results, faults, cards),
+        cards=cards,
+        notices=notices,
+        sections=build_sections(run, explainer),
+        status_counts=Counter(cell.status for cell in run.results),
+        severity_counts=Counter(card.severity for card in cards),
+        runtime_choices=_runtime_choices(run.results),
+        notes=list(dict.fromkeys(note for cell in run.results for note in cell.notes)),
+        style=Markup((HERE / "page.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _template_environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(HERE),
         autoescape=True,
@@ -54,76 +70,35 @@ def page(run: Run, out: Path) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {
-        "visible": tokens.visible,
-        "shortened": shortened,
-        "web_link": web_link,
+        "area": area_of,
+        "escape_invisible": escape_invisible,
         "label": runtime_label,
+        "counted": counted,
+        "printable": printable,
+        "shortened": shortened,
+        "url_safe": url_safe,
     }
-    found = causes(run.results)
-    # A cell leads to the first of its findings, which is one of the worst.
-    anchors = {id(each.result): each.anchor for cause in reversed(found) for each in cause.sightings}
-    style, script = ((HERE / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
-    return environment.get_template("page.jinja").render(
-        run=run,
-        signs=SIGNS,
-        counts=Counter(result.status for result in run.results),
-        nothing=coverage.judged_nothing(run.results),
-        matrices=_matrices(run.results),
-        causes=found,
-        link_of=lambda result: anchors.get(id(result)),
-        remarks=[result for result in run.results if result.stale or result.status is Status.ERROR],
-        legend=legend,
-        cell_anchor=cell_anchor,
-        facts_of=lambda cause: _facts(cause.result, cause.finding, run),
-        notes=list(dict.fromkeys(note for result in run.results for note in result.notes)),
-        coverage=coverage.judged(run.results),
-        omissions=coverage.omissions(run.results)[::-1],
-        stance_of=stance_of,
-        rows_of=tokens.rows_of,
-        plot_of=plot.plot_of,
-        bundle_of=lambda finding: _bundle(finding, out),
-        style=Markup(style),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
+    environment.tests["result"] = lambda value: isinstance(value, Result)
+    return environment
 
 
-def _matrices(results: list[Result]) -> list[Matrix]:
-    many = len({result.model for result in results}) > MOST_MATRICES
-    by_model: dict[str, Matrix] = {}
-    twins = Matrix("Architectures", of_models=True)
-    for result in results:
-        if many and result.model.startswith("tiny:"):
-            twins.add(result)
-        else:
-            by_model.setdefault(result.model, Matrix(result.model)).add(result)
-    return [matrix for matrix in [*by_model.values(), twins] if matrix.rows]
+def _card_lookup(cards: list[FaultCard], notices: list[NoticeCard]) -> Callable[[Result], list[Card]]:
+    """The function returns a cell's cards: its faults, the most severe first, and then its notices."""
+    by_cell: dict[int, dict[str, Card]] = defaultdict(dict)
+    for card in sorted(cards, key=lambda card: card.severity.rank):
+        for occurrence in card.occurrences:
+            by_cell[id(occurrence.cell)][card.anchor] = card
+    for notice in notices:
+        by_cell[id(notice.cell)][notice.anchor] = notice
+    return lambda cell: list(by_cell[id(cell)].values())
 
 
-def _facts(result: Result, finding: Finding, run: Run) -> str:
-    """To paste into a report that a person writes."""
-    rows = {
-        "runtime": runtime_label(result),
-        "model": " at ".join(filter(None, [result.model, result.model_revision])),
-        **{name: run.settings.get(name) for name in ("platform", "python", "device", "dtype")},
-        "call": finding.call,
-        **{name: json.dumps(getattr(finding, name)) for name in ("input", "expected", "actual")},
-        "found by": f"llm-conformance {run.settings.get('llm_conformance', '')}, {result.property}",
-    }
-    return "".join(f"{name}: {shortened(str(value), 5000)}\n" for name, value in rows.items() if value)
-
-
-def _bundle(finding: Finding, out: Path) -> dict[str, Any] | None:
-    """The script is in the page itself, which may be sent on without the folders beside it."""
-    if (folder := bundle_folder(out, finding.repro)) is None:
-        return None
-    return {
-        "link": "./" + quote(str(finding.repro)),
-        "needs": sorted(
-            each.name + "/" * each.is_dir() for each in folder.iterdir() if each.name not in NOT_NEEDED
-        ),
-        "command": shlex.join(["python", f"{finding.repro}/repro.py", *finding.repro_arguments]),
-        "script": shortened(
-            (folder / "repro.py").read_text(encoding="utf-8", errors="replace"), LONGEST_FILE
-        ),
-    }
+def _runtime_choices(results: list[Result]) -> list[str]:
+    """Names without versions, so that a saved URL survives an upgrade. Several versions are also listed."""
+    labels: dict[str, dict[str, None]] = defaultdict(dict)
+    for cell in results:
+        labels[cell.runtime][runtime_label(cell)] = None
+    choices = []
+    for runtime, versions in labels.items():
+        choices += [runtime, *versions] if len(versions) > 1 else [runtime]
+    return choices

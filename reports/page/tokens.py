@@ -1,6 +1,5 @@
-"""Lines up expected and actual, token by token, with what cannot be seen made visible."""
+"""Aligns the expected and the actual output token by token, and makes invisible characters visible."""
 
-import json
 import re
 import unicodedata
 from dataclasses import dataclass, replace
@@ -11,11 +10,11 @@ from typing import Any
 from llm_conformance.reports.parting import shared
 from llm_conformance.reports.results import Finding
 
-SYMBOLS = {" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
-BLANK_LETTERS = "\u115f\u1160\u2800\u3164\uffa0"  # printable, and drawn as nothing
-MOST_COMPARED = 600  # the comparison is quadratic, and a shrunk input is far shorter
-CONTEXT = 40
-LONGEST_TOKEN = 400
+WHITESPACE_SYMBOLS = {" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
+BLANK_LETTERS = "\u115f\u1160\u2800\u3164\uffa0"  # Python calls them printable, but they have no glyph
+MAX_TOKENS_COMPARED = 600  # the comparison is quadratic, and a shrunk input is far shorter
+CONTEXT_TOKENS = 40  # equal tokens shown before and after the difference
+MAX_TOKEN_LENGTH = 400
 
 
 @dataclass(frozen=True)
@@ -23,75 +22,83 @@ class Token:
     text: str
     id: int | None = None
     changed: bool = False
-    gap: bool = False  # stands for tokens that are left out
+    is_ellipsis: bool = False  # a placeholder for tokens that are not shown
 
 
-def visible(text: str) -> list[tuple[bool, str]]:
-    """Stretches of the text, each with whether it stands for characters that would not show."""
-
-    def hidden(c: str) -> bool:
-        # A combining mark would hide on its neighbour, and the symbol for a space must not pass for one.
-        unseen = c in SYMBOLS or c in BLANK_LETTERS or c == SYMBOLS[" "]
-        return unseen or not c.isprintable() or unicodedata.category(c) in ("Mn", "Me")
-
-    return [
-        (stands_in, "".join(SYMBOLS.get(c) or ascii(c)[1:-1] if stands_in else c for c in run))
-        for stands_in, run in groupby(text, hidden)
-    ]
+def escape_invisible(text: str) -> list[tuple[bool, str]]:
+    """Splits the text into runs. Each comes with whether it was replaced by symbols or escapes."""
+    runs = []
+    for invisible, characters in groupby(text, _is_invisible):
+        if invisible:
+            runs.append((True, "".join(WHITESPACE_SYMBOLS.get(c) or ascii(c)[1:-1] for c in characters)))
+        else:
+            runs.append((False, "".join(characters)))
+    return runs
 
 
-def tokens_of(value: Any, pieces: dict[str, str]) -> list[Token] | None:
-    """A text's words and single other characters, or a list's ids. None for any other value."""
+def token_diff(finding: Finding) -> dict[str, list[Token]]:
+    """The rows "input", "expected" and "actual". Empty unless the outputs are unequal texts or ids."""
+    if finding.is_exception:
+        return {}
+    if type(finding.expected) is not type(finding.actual) or finding.expected == finding.actual:
+        return {}
+    expected = _split_into_tokens(finding.expected, finding.pieces)
+    actual = _split_into_tokens(finding.actual, finding.pieces)
+    if expected is None or actual is None:
+        return {}
+    rows = {}
+    if (input_tokens := _split_into_tokens(finding.input, finding.pieces)) is not None:
+        hidden_count = len(input_tokens) - MAX_TOKENS_COMPARED
+        rows["input"] = input_tokens[:MAX_TOKENS_COMPARED] + _ellipsis(hidden_count)
+    rows["expected"], rows["actual"] = _mark_differences(expected, actual)
+    return rows
+
+
+def _is_invisible(character: str) -> bool:
+    if character in WHITESPACE_SYMBOLS or character in BLANK_LETTERS or not character.isprintable():
+        return True
+    # A real "·" must not be taken for a space, and a combining mark would merge into its neighbour.
+    return character == WHITESPACE_SYMBOLS[" "] or unicodedata.category(character) in ("Mn", "Me")
+
+
+def _split_into_tokens(value: Any, pieces: dict[str, str]) -> list[Token] | None:
+    """A text's words and other single characters, or a list's token ids. None for any other value."""
     if isinstance(value, str):
         return [Token(text) for text in re.findall(r"<\|\w+\|>|[A-Za-z]{1,40}|.", value, re.DOTALL)]
-    if type(value) is int and str(value) in pieces:
-        value = [value]
-    if isinstance(value, list) and all(type(id) is int for id in value):
-        return [Token(pieces.get(str(id), "")[:LONGEST_TOKEN], id) for id in value]
-    return None
+    ids = [value] if type(value) is int else value
+    if not (isinstance(ids, list) and all(type(id) is int for id in ids)):
+        return None
+    if ids and not any(str(id) in pieces for id in ids):  # a shape or a mask, say
+        return None
+    return [Token(pieces.get(str(id), "")[:MAX_TOKEN_LENGTH], id) for id in ids]
 
 
-def rows_of(finding: Finding) -> dict[str, list[Token] | str]:
-    """Input, expected and actual: each as tokens, or where it has none as JSON."""
-    values = {"input": finding.input, "expected": finding.expected, "actual": finding.actual}
-    rows = {name: tokens_of(value, finding.pieces) for name, value in values.items()}
-    prose = finding.kind.startswith(("raises", "crash", "hang")) or isinstance(finding.actual, dict)
-    if not prose and type(finding.expected) is type(finding.actual):
-        if rows["expected"] is not None and rows["actual"] is not None:
-            rows["expected"], rows["actual"] = _compared(rows["expected"], rows["actual"])
-    else:
-        rows |= {name: None for name in ("expected", "actual") if isinstance(values[name], str)}
-    return {name: _as_text(values[name]) if row is None else _cut(row) for name, row in rows.items()}
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, dict):
-        value = {key: each for key, each in value.items() if key != "error_by_position"}  # that is plotted
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _compared(expected: list[Token], actual: list[Token]) -> tuple[list[Token], list[Token]]:
-    start = shared(expected, actual)
-    end = shared(expected[start:][::-1], actual[start:][::-1])
-    left, right = (row[start : len(row) - end][:MOST_COMPARED] for row in (expected, actual))
-    for tag, a, b, c, d in SequenceMatcher(None, left, right, autojunk=False).get_opcodes():
+def _mark_differences(expected: list[Token], actual: list[Token]) -> tuple[list[Token], list[Token]]:
+    """Marks the tokens that differ, and drops equal ones that are far from them."""
+    prefix_length = shared(expected, actual)
+    suffix_length = shared(expected[prefix_length:][::-1], actual[prefix_length:][::-1])
+    left, right = (
+        row[prefix_length : len(row) - suffix_length][:MAX_TOKENS_COMPARED] for row in (expected, actual)
+    )
+    for tag, i1, i2, j1, j2 in SequenceMatcher(None, left, right, autojunk=False).get_opcodes():
         if tag != "equal":
-            left[a:b] = [replace(token, changed=True) for token in left[a:b]]
-            right[c:d] = [replace(token, changed=True) for token in right[c:d]]
+            left[i1:i2] = [replace(token, changed=True) for token in left[i1:i2]]
+            right[j1:j2] = [replace(token, changed=True) for token in right[j1:j2]]
 
-    def framed(middle: list[Token], row: list[Token]) -> list[Token]:
-        before, after = row[:start], row[start + len(middle) :]
-        kept = CONTEXT if len(after) == end else 0  # what was not compared is not shown
-        return _gap(start - CONTEXT) + before[-CONTEXT:] + middle + after[:kept] + _gap(len(after) - kept)
+    def with_context(middle: list[Token], row: list[Token]) -> list[Token]:
+        before, after = row[:prefix_length], row[prefix_length + len(middle) :]
+        # If the middle was truncated, what follows was never compared and must not look equal.
+        shown_after = CONTEXT_TOKENS if len(after) == suffix_length else 0
+        return [
+            *_ellipsis(prefix_length - CONTEXT_TOKENS),
+            *before[-CONTEXT_TOKENS:],
+            *middle,
+            *after[:shown_after],
+            *_ellipsis(len(after) - shown_after),
+        ]
 
-    return framed(left, expected), framed(right, actual)
+    return with_context(left, expected), with_context(right, actual)
 
 
-def _cut(tokens: list[Token]) -> list[Token]:
-    if any(token.gap for token in tokens):
-        return tokens
-    return tokens[:MOST_COMPARED] + _gap(len(tokens) - MOST_COMPARED)
-
-
-def _gap(count: int) -> list[Token]:
-    return [Token(f"{count:,} more", gap=True)] if count > 0 else []
+def _ellipsis(hidden_count: int) -> list[Token]:
+    return [Token(f"{hidden_count:,} more", is_ellipsis=True)] if hidden_count > 0 else []
