@@ -1,4 +1,4 @@
-"""The controls that run before a cache is blamed. docs/caches.md gives the reason for each."""
+"""Sanity checks that run before a cache is tested: the uncached pass must be a usable reference."""
 
 import json
 import math
@@ -13,179 +13,221 @@ from llm_conformance.adapters.roles import Role, Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
 from llm_conformance.harness.api import Check, Loaded, Pipeline
-from llm_conformance.suites.model.histories import LONGEST, split
-from llm_conformance.suites.model.measure import TOLERANCE, agree, error
-from llm_conformance.suites.model.recompute import recompute, some_columns
+from llm_conformance.suites.model.histories import LONGEST, token_chunks
+from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE, error, logits_match
+from llm_conformance.suites.model.recompute import recompute, truncate_vocabulary
 
-HEAD, TAIL = split(11, 9)
-PROBE = HEAD + TAIL
-STALE = [*HEAD[:-1], HEAD[0]]
-[LONG_PROBE] = split(64)  # long enough for rounding to tip a choice among experts, if it can
-ABOVE_NOISE = 3  # a tolerance is at least this many times the measured noise
-BELOW_BUGS = 4  # and a bug must show at this many times the tolerance
-WEAKEST_BUG = {"twin": 0.66, "real": 0.09}  # of the four in benchmarks/cache_margin.py
-NOT_CAUSAL = 1e-2  # with real weights, or on an accelerator. A twin on a CPU has far less noise
-CAUSAL = "causal-attention"  # the capability that a model with no oracle lacks
-POSITIONS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
+PROBE_PREFIX, PROBE_SUFFIX = token_chunks(11, 9)
+PROBE = PROBE_PREFIX + PROBE_SUFFIX
+PREFIX_WITH_ONE_WRONG_TOKEN = [*PROBE_PREFIX[:-1], PROBE_PREFIX[0]]
+[LONG_PROBE_PROMPT] = token_chunks(64)  # long enough for rounding to change the routing to experts, if it can
+MIN_TOLERANCE_TO_NOISE_RATIO = 3
+MIN_BUG_TO_TOLERANCE_RATIO = 4
+# The smallest logit error of the four bugs that benchmarks/cache_margin.py injects, by kind of weights.
+SMALLEST_BUG_ERROR = {"twin": 0.66, "real": 0.09}
+# How much later tokens may change earlier logits with real weights or on an accelerator. A twin on a CPU has
+# far less noise.
+MAX_CAUSALITY_NOISE = 1e-2
+CAUSAL_CAPABILITY = "causal-attention"
+MAX_POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
 
 
 class NotCausal(Lacks):
     pass
 
 
-class NoUncachedPass(CannotJudge):
+class UncachedPassFailed(CannotJudge):
     pass
 
 
-class NoPower(CannotJudge):
-    """The twin's logits depend too little on its prefix to show a fault of a cache."""
+class InsensitiveToPrefix(CannotJudge):
+    """The twin's logits depend too little on earlier tokens to reveal a cache bug."""
 
 
-def measure_noise(twin: Loaded, exact: Loaded) -> float:
-    """The error between passes that use no cache. `exact` is the same twin in float32."""
+def measure_noise(twin: Loaded, float32_twin: Loaded) -> float:
+    """The logit error between passes that use no cache. Raises if a cache bug could not be detected."""
     options = twin.runtime.options
-    whole, head, stale = (_uncached(exact, tokens) for tokens in (PROBE, HEAD, STALE + TAIL))
+    whole, prefix, altered = (
+        _uncached_logits(float32_twin, tokens)
+        for tokens in (PROBE, PROBE_PREFIX, PREFIX_WITH_ONE_WRONG_TOKEN + PROBE_SUFFIX)
+    )
     if error(whole, whole):
-        raise CannotJudge("The uncached pass gives NaN or equal logits, so there is no oracle.")
-    noise = error(head, whole[: len(HEAD)]) if len(whole) == len(PROBE) else 0.0
-    if noise > (NOT_CAUSAL if options.real_weights or options.device != "cpu" else TOLERANCE / ABOVE_NOISE):
-        raise NotCausal(CAUSAL, f"the uncached pass is not causal: it sees later tokens, e = {noise:.2g}")
-    # What one wrong entry in the cache does to the tokens after it.
-    bug = error(stale[-len(TAIL) :], whole[-len(TAIL) :])
-    if bug < BELOW_BUGS * TOLERANCE:
-        raise NoPower(f"The check has no power: another token in the prefix gives only e = {bug:.2g}.")
-    if twin is not exact:
-        noise = max(noise, error(_uncached(twin, LONG_PROBE), _uncached(exact, LONG_PROBE)))
+        raise CannotJudge(
+            "A forward pass without a cache gives NaN or constant logits, so there is no reference to "
+            "compare the cache with."
+        )
+    noise = error(prefix, whole[: len(PROBE_PREFIX)]) if len(whole) == len(PROBE) else 0.0
+    if options.real_weights or options.device != "cpu":
+        max_noise = MAX_CAUSALITY_NOISE
+    else:
+        max_noise = FLOAT32_TOLERANCE / MIN_TOLERANCE_TO_NOISE_RATIO
+    if noise > max_noise:
+        raise NotCausal(
+            CAUSAL_CAPABILITY,
+            f"the forward pass is not causal: later tokens change earlier logits (logit error {noise:.2g})",
+        )
+    # The effect of one wrong cache entry on the tokens after it.
+    bug_error = error(altered[-len(PROBE_SUFFIX) :], whole[-len(PROBE_SUFFIX) :])
+    if bug_error < MIN_BUG_TO_TOLERANCE_RATIO * FLOAT32_TOLERANCE:
+        raise InsensitiveToPrefix(
+            "A cache bug could not be detected in this model, because changing an earlier token barely "
+            f"changes later logits (logit error {bug_error:.2g})."
+        )
+    if twin is not float32_twin:
+        rounded, exact = (_uncached_logits(loaded, LONG_PROBE_PROMPT) for loaded in (twin, float32_twin))
+        noise = max(noise, error(rounded, exact))
         if noise == math.inf:
-            raise CannotJudge(f"The uncached pass gives NaN in {options.dtype}, so there is no oracle.")
-    bug = min(bug, WEAKEST_BUG["real" if options.real_weights else "twin"])
-    if bug < BELOW_BUGS * ABOVE_NOISE * noise:
+            raise CannotJudge(
+                f"A forward pass without a cache gives NaN in {options.dtype}, so there is no reference to "
+                "compare the cache with. Try --dtype float32."
+            )
+    bug_error = min(bug_error, SMALLEST_BUG_ERROR["real" if options.real_weights else "twin"])
+    if bug_error < MIN_BUG_TO_TOLERANCE_RATIO * MIN_TOLERANCE_TO_NOISE_RATIO * noise:
         raise Unsupported(
-            f"cannot be judged: noise in {options.dtype} (e = {noise:.2g}) could hide a bug (e = {bug:.2g})"
+            f"rounding noise in {options.dtype} (logit error {noise:.2g}) could hide a cache bug "
+            f"(logit error {bug_error:.2g}), so the cache cannot be tested at this precision"
         )
     return noise
 
 
-def _uncached(twin: Loaded, tokens: list[int]) -> Any:
+def _uncached_logits(twin: Loaded, tokens: list[int]) -> Any:
     rows = twin.operation(Twin.uncached)(tokens)
     if isinstance(rows, Raised):
-        raise NoUncachedPass(f"The uncached pass fails, so there is no oracle: {rows}")
+        raise UncachedPassFailed(
+            "A forward pass without a cache fails, so there is no reference to compare the cache with: "
+            f"{rows}"
+        )
     return rows
 
 
-def _noise(twin: Loaded, **size: int) -> float:
-    chosen = twin.variant(**size)
-    is_exact = twin.runtime.options.dtype == "float32"
-    return measure_noise(chosen, chosen if is_exact else twin.variant(dtype="float32", **size))
+def _measure_noise_at_size(twin: Loaded, **size: int) -> float:
+    resized = twin.variant(**size)
+    is_float32 = twin.runtime.options.dtype == "float32"
+    return measure_noise(resized, resized if is_float32 else twin.variant(dtype="float32", **size))
 
 
-def config_of(twin: Loaded) -> dict[str, Any]:
+def read_loaded_config(twin: Loaded) -> dict[str, Any]:
     folder = twin.load.arguments.get("folder")
     return json.loads((folder.path / "config.json").read_bytes()) if folder else {}
 
 
 @dataclass(frozen=True)
-class Cache:
-    """A cache class of a twin, as its adapter declares it, and what it is held against."""
+class CacheUnderTest:
+    """One of a runtime's cache classes for a twin, and how its logits are compared."""
 
     twin: Loaded
     model: Model
+    # The adapter declares these fields under the same names.
     name: str
-    steps: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()  # the history steps that it supports besides "extend"
     batch_steps: tuple[str, ...] = ()
-    tolerance: float = TOLERANCE
+    tolerance: float = FLOAT32_TOLERANCE
     max_tokens: int = LONGEST
     quantized: bool = False
-    holds_first: Sequence[int] = ()  # the tokens that a fresh cache of this class is given before any case
-    offered: bool = True  # by the runtime, for this model
-    # Held against one pass on a fresh cache of this class, where the uncached pass differs from that.
-    against_itself: bool = False
-    crashes: bool = False  # even in one pass
-    trims_past_window: bool = True
-    twin_size: dict[str, int] = field(default_factory=dict)  # the provider's parameters, if it was widened
+    holds_first: Sequence[int] = ()  # the tokens that a new cache of this class is fed before any case
+    offered: bool = True  # false if the runtime has this class, but not for this model
+
+    # The reference is one pass on an empty cache of this class, because the uncached pass differs from that.
+    reference_uses_cache: bool = False
+    single_pass_fails: bool = False
+    can_trim_past_window: bool = True
+    twin_size: dict[str, int] = field(default_factory=dict)  # the provider's parameters, for a widened twin
 
     def operation(self, role: Role[Any, Any]) -> Pipeline:
-        return self.trimmed(self.twin.operation(role).using(cache=self.name))
+        return self.limit_vocabulary(self.twin.operation(role).using(cache=self.name))
 
     def oracle(self, function: Function = recompute) -> Pipeline:
-        role, options = (Twin.one_pass, {"cache": self.name}) if self.against_itself else (Twin.uncached, {})
-        oracle = self.twin.operation(role).steps[0].function
-        return self.trimmed(Pipeline(self.twin).then(function, oracle=oracle, **options))
+        if self.reference_uses_cache:
+            reference, options = self.twin.operation(Twin.one_pass), {"cache": self.name}
+        else:
+            reference, options = self.twin.operation(Twin.uncached), {}
+        oracle = reference.steps[0].function
+        return self.limit_vocabulary(Pipeline(self.twin).then(function, oracle=oracle, **options))
 
-    def trimmed(self, pipeline: Pipeline) -> Pipeline:
-        return pipeline.then(some_columns) if self.twin.runtime.options.real_weights else pipeline
+    def limit_vocabulary(self, pipeline: Pipeline) -> Pipeline:
+        return pipeline.then(truncate_vocabulary) if self.twin.runtime.options.real_weights else pipeline
 
     @property
     def relation(self) -> Function:
-        return partial(agree, tolerance=self.tolerance)
+        return partial(logits_match, tolerance=self.tolerance)
 
-    def holds(self, chunks: list[list[int]]) -> bool:
-        return related(self.relation, self.operation(Twin.cached)(chunks), self.oracle()(chunks))
+    def is_correct_on(self, chunks: list[list[int]]) -> bool:
+        return relation_holds(self.relation, self.operation(Twin.cached)(chunks), self.oracle()(chunks))
 
-    def blocks_generation(self, check: Check) -> bool:
-        """Whether it is wrong on a plain split, a fault that would come back under every option."""
+    def block_if_broken(self, check: Check) -> bool:
+        """Whether the cache is wrong on a simple split, in which case the property is recorded as blocked.
+
+        That fault would otherwise be reported again under every generation option.
+        """
         try:
-            if self.holds(split(3, WINDOW + 1, 1, 1)):
+            if self.is_correct_on(token_chunks(3, WINDOW + 1, 1, 1)):
                 return False
         except Unsupported:  # a model that returns no cache can still generate
             return False
-        check.blocked_by("cache.prefix", "the cache itself is wrong for this model")
+        check.blocked_by(
+            "cache.prefix", "the KV cache is already wrong for this model in plain forward passes"
+        )
         return True
 
 
-def related(relation: Function, actual: Any, expected: Any) -> bool:
+def relation_holds(relation: Function, actual: Any, expected: Any) -> bool:
     return not isinstance(actual, Raised) and not isinstance(expected, Raised) and relation(actual, expected)
 
 
-@lru_cache(maxsize=8)  # several properties ask, one after another
-def cache_classes(twin: Loaded, model: Model) -> list[Cache]:
-    """The classes that the adapter declares, the default first, with tolerances above the noise."""
+@lru_cache(maxsize=8)  # several properties call this in a row
+def cache_classes(twin: Loaded, model: Model) -> list[CacheUnderTest]:
+    """The adapter's cache classes, default first, with tolerances above the measured noise."""
     size: dict[str, int] = {}
     try:
-        noise = _noise(twin)
-    except NoPower as no_power:  # our twin may be too narrow
+        noise = _measure_noise_at_size(twin)
+    except InsensitiveToPrefix as insensitive:  # the twin may be too narrow
+        size = {"scale": 2}
         try:
-            noise = _noise(twin, **(size := {"scale": 2}))
-        except Unsupported:  # a checkpoint has one size
-            raise no_power from None
-    classes = declared_classes(twin.variant(**size), model, float(f"{ABOVE_NOISE * noise:.2g}"))
-    return [replace(cache, twin_size=size) for cache in classes]
+            noise = _measure_noise_at_size(twin, **size)
+        except Unsupported:  # a checkpoint cannot be widened
+            raise insensitive from None
+    min_tolerance = float(f"{MIN_TOLERANCE_TO_NOISE_RATIO * noise:.2g}")
+    caches = declared_cache_classes(twin.variant(**size), model, min_tolerance)
+    return [replace(cache, twin_size=size) for cache in caches]
 
 
-def default_cache(twin: Loaded, model: Model, role: Role[Any, Any], lack: str) -> Cache:
+def default_cache(twin: Loaded, model: Model, role: Role[Any, Any], missing_feature: str) -> CacheUnderTest:
+    """Raises Unsupported if the runtime has no operation for `role`. `missing_feature` follows its name."""
     if not twin.operations(role):
-        raise Unsupported(f"{twin.runtime.name} {lack}")
+        raise Unsupported(f"{twin.runtime.name} {missing_feature}")
     return cache_classes(twin, model)[0]
 
 
-def declared_classes(twin: Loaded, model: Model, floor: float = TOLERANCE) -> list[Cache]:
+def declared_cache_classes(
+    twin: Loaded, model: Model, min_tolerance: float = FLOAT32_TOLERANCE
+) -> list[CacheUnderTest]:
     if isinstance(declared := twin.operation(Twin.caches)(), Raised):
-        raise CannotJudge(f"{twin.runtime.name} fails when asked for its caches: {declared}")
-    room = min(_context(model), _positions(twin))
+        raise CannotJudge(f"Listing the cache classes of {twin.runtime.name} failed: {declared}")
+    max_length = min(_max_length_with_fixed_rope(model), _max_length_in_position_table(twin))
     return [
         replace(
             cache,
-            tolerance=max(cache.tolerance, floor),
-            max_tokens=min(cache.max_tokens, room - len(cache.holds_first)),
-            against_itself=cache.quantized,
+            tolerance=max(cache.tolerance, min_tolerance),
+            max_tokens=min(cache.max_tokens, max_length - len(cache.holds_first)),
+            reference_uses_cache=cache.quantized,
         )
-        for cache in (Cache(twin, model, **each) for each in declared)
+        for cache in (CacheUnderTest(twin, model, **fields) for fields in declared)
     ]
 
 
-def _context(model: Model) -> int:
-    """Past this length LongRoPE and dynamic RoPE change frequencies, and by design cached keys do not."""
+def _max_length_with_fixed_rope(model: Model) -> int:
+    """Past this length LongRoPE and dynamic RoPE change frequencies. By design, cached keys do not follow."""
     config = model.text_config
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     lengths = [config.get("max_position_embeddings")]
     if "long_factor" in rope:
-        lengths += [each.get("original_max_position_embeddings") for each in (config, rope)]
+        lengths += [settings.get("original_max_position_embeddings") for settings in (config, rope)]
     return min([LONGEST, *(length for length in lengths if isinstance(length, int) and length > 0)])
 
 
-def _positions(twin: Loaded) -> int:
-    """A table of positions ends, and RoBERTa's starts after its pad id."""
-    rows = (config_of(twin).get(key) for key in POSITIONS)
-    return min(
-        [LONGEST, *(count - FIRST_ORDINARY_ID for count in rows if isinstance(count, int) and count > 64)]
-    )
+def _max_length_in_position_table(twin: Loaded) -> int:
+    """Leaves a margin, because RoBERTa's positions start after its pad id."""
+    config = read_loaded_config(twin)
+    sizes = [config.get(key) for key in MAX_POSITION_KEYS]
+    lengths = [size - FIRST_ORDINARY_ID for size in sizes if isinstance(size, int) and size > 64]
+    return min([LONGEST, *lengths])

@@ -1,4 +1,7 @@
-"""The controls of cache.reuse and pad.batch. Broken generation agrees with itself too."""
+"""Sanity checks for the properties that compare two generation runs.
+
+Broken generation can agree with itself, so these checks compare it with something independent first.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,24 +10,37 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.harness.api import Check, Failure, NotJudged, Pipeline, a_result, returns
-from llm_conformance.suites.model import answers, requests
-from llm_conformance.suites.model.classes import capability
-from llm_conformance.suites.model.controls import Cache, related
-from llm_conformance.suites.model.recompute import last_reused, less_last_option, recompute_answer
+from llm_conformance.suites.model import outputs, requests
+from llm_conformance.suites.model.cache_selection import capability_id
+from llm_conformance.suites.model.controls import CacheUnderTest, relation_holds
+from llm_conformance.suites.model.recompute import last_reused_count, recompute_answer, without_last_option
+from llm_conformance.suites.model.wording import (
+    all_options,
+    describe_call,
+    describe_logit_error,
+    join_with_and,
+)
 from llm_conformance.suites.shared.relations import at_least
 
-OTHER_OPTION = NotJudged("other-option", "the input is about another option than this control's")
+DIFFERENT_OPTION = NotJudged("other-option", "the input does not use the generation option being checked")
 
 
-def generates(operation: Pipeline, case: requests.Case, cache: Cache | None, check: Check) -> bool:
-    """Whether one prompt, with nothing reused or padded, gets what uncached passes give.
+def check_single_prompt(
+    operation: Pipeline, case: requests.Case, cache: CacheUnderTest | None, check: Check
+) -> bool:
+    """Checks that generation for one prompt, with no cache reuse or padding, matches uncached passes.
 
-    Without a `cache` that is known to be right, it only has to get an answer.
+    If no `cache` is known to be correct, generation only has to return without an error.
     """
 
     def explain(failure: Failure) -> str:
-        what = f"fails: {failure.raised}" if failure.raised else "gives other logits than uncached passes."
-        return f"On a single prompt, with nothing reused or padded, {called(failure)} {what}"
+        call = describe_call(failure)
+        if failure.raised:
+            return f"{call} fails on a single prompt, with no cache reuse or padding: {failure.raised}"
+        return (
+            f"{call} gives different logits than uncached forward passes on a single prompt, with no cache "
+            f"reuse or padding ({describe_logit_error(failure.shown[1]['e'])})."
+        )
 
     if cache is None:
         return check.control("one prompt", operation, a_result, case, relation=returns, explain=explain)
@@ -35,102 +51,116 @@ def generates(operation: Pipeline, case: requests.Case, cache: Cache | None, che
             recompute_answer, oracle=operation.loaded.operation(Twin.uncached).function
         ),
         case,
-        relation=partial(answers.as_recomputed, tolerance=cache.tolerance),
-        show=partial(answers.show_recomputed, tolerance=cache.tolerance),
+        relation=partial(outputs.matches_uncached_greedy, tolerance=cache.tolerance),
+        show=partial(outputs.report_uncached_mismatch, tolerance=cache.tolerance),
         explain=explain,
     )
 
 
-def has_oracle(operation: Pipeline, case: requests.Case, cache: Cache | None, check: Check) -> bool:
-    """Generation that is wrong can still be held against itself. One that fails or is refused cannot."""
+def check_usable_as_reference(
+    operation: Pipeline, case: requests.Case, cache: CacheUnderTest | None, check: Check
+) -> bool:
+    """Wrong generation can still be compared with itself. Generation that fails or is refused cannot."""
     with check.part():
-        return generates(operation, case, cache, check) or not isinstance(operation(case), Raised)
+        return check_single_prompt(operation, case, cache, check) or not isinstance(operation(case), Raised)
     return False
 
 
-def is_hit(operation: Pipeline, check: Check) -> bool:
+def check_prefix_is_reused(operation: Pipeline, check: Check) -> bool:
     def explain(failure: Failure) -> str:
-        what = f"fails: {failure.raised}" if failure.raised else "reuses nothing."
-        return f"On a prompt that goes on from the last one and its completion, {called(failure)} {what}"
+        when = "when a prompt extends the previous prompt and its completion"
+        if failure.raised:
+            return f"{describe_call(failure)} fails {when}: {failure.raised}"
+        return f"{describe_call(failure)} reuses no cached tokens {when}."
 
     return check.control(
         "hit",
-        operation.then(last_reused),
+        operation.then(last_reused_count),
         lambda _: 1,
-        requests.continuation(),
+        requests.continuation_session(),
         capability="prefix-reuse",
         relation=at_least,
         explain=explain,
     )
 
 
-def accepted(operation: Pipeline, plainest: Callable[..., requests.Case], check: Check) -> dict[str, Any]:
-    """The operation's options, less those that the runtime is known to refuse for this model."""
+def accepted_options(
+    operation: Pipeline, make_simplest_case: Callable[..., requests.Case], check: Check
+) -> dict[str, Any]:
+    """The operation's options, except those that the runtime is known to refuse for this model."""
     options = {}
     for name, values in dict(operation.traits["options"]).items():
-        with check.part(f"{operation.name} refuses {name} for this model"):
-            operation(plainest(options={name: values[0]}))
+        with check.part(f"{operation.name} refuses the option {name} for this model"):
+            operation(make_simplest_case(options={name: values[0]}))
             options[name] = values
     return options
 
 
-def have_effects(operation: Pipeline, choices: requests.Choices, cache: Cache, check: Check) -> None:
-    """An option that is ignored would pass, and its faults in the ledger would look mended."""
+def check_options_take_effect(
+    operation: Pipeline, option_values: requests.OptionValues, cache: CacheUnderTest, check: Check
+) -> None:
+    """Without this check, an ignored option would pass, and its faults in the ledger would look fixed."""
 
-    def excuse(name: str, failure: Failure) -> NotJudged | None:
-        """The ledger takes options out of an input, and a stored case may be about another."""
-        last = list(failure.input["options"] | failure.input["sampling"])[-1:]
-        return None if last == [name] else OTHER_OPTION
+    def excuse_different_option(name: str, failure: Failure) -> NotJudged | None:
+        """Ledger matching removes options from an input, and a stored case may be about another option."""
+        return None if list(all_options(failure.input))[-1:] == [name] else DIFFERENT_OPTION
 
-    def explain(name: str, failure: Failure) -> str:
-        what = f"fails: {failure.raised}" if failure.raised else f"does just what it does without {name}."
-        return f"On a single request, {called(failure)} {what}"
-
-    for group, named in choices.items():
-        for name in [each for each in named if each in operation.traits["effects"]]:
-            # Other sampling options can send a request down another path.
-            others = {key: values[0] for key, values in named.items() if key != name and group == "sampling"}
-            for beside in [{}, others] if others else [{}]:
+    for group, options in option_values.items():
+        for name, values in options.items():
+            if name not in operation.traits["effects"]:
+                continue
+            combinations = [{name: values[0]}]
+            if group == "sampling" and len(options) > 1:  # other sampling options can change the code path
+                others = {other: options[other][0] for other in options if other != name}
+                combinations.append(others | {name: values[0]})
+            for combination in combinations:
                 check.control(
                     "option applies",
                     operation,
-                    operation.after(less_last_option),
-                    requests.repetitive(**{group: beside | {name: named[name][0]}}),
-                    capability=capability(name, "option"),
-                    relation=partial(answers.differ, tolerance=cache.tolerance),
-                    kind=ignored_options,
-                    show=show_no_effect,
-                    excuse=partial(excuse, name),
-                    explain=partial(explain, name),
+                    operation.after(without_last_option),
+                    requests.repeated_token_session(**{group: combination}),
+                    capability=capability_id(name, "option"),
+                    relation=partial(outputs.outputs_or_passes_differ, tolerance=cache.tolerance),
+                    kind=ignored_option_kind,
+                    show=report_no_effect,
+                    excuse=partial(excuse_different_option, name),
+                    explain=partial(explain_ignored_option, name),
                 )
 
 
-def blocks_batches(cache: Cache, lengths: list[int], check: Check) -> bool:
-    """Whether a plain batch of these lengths is wrong, a fault that would come back in every case."""
+def block_if_batching_broken(cache: CacheUnderTest, lengths: list[int], check: Check) -> bool:
+    """Whether a simple batch of these lengths is wrong, in which case the property is recorded as blocked.
+
+    That fault would otherwise be reported again in every case.
+    """
     for operation in cache.twin.operations(Twin.batch)[:1]:
-        case = requests.batch_of(lengths, 2)
+        case = requests.make_batch(lengths, 2)
         try:
             runs = operation(case), operation.using(alone=True)(case)
-        except Unsupported:  # the caller's own claims meet this refusal, and record it
+        except Unsupported:  # the caller's own claims will get the same refusal and record it
             return False
-        relations = (answers.same_answers, answers.is_tie)
-        if not any(related(partial(each, tolerance=cache.tolerance), *runs) for each in relations):
-            check.blocked_by("pad.batch", f"a batch of {lengths} tokens is already wrong for this model")
+        relations = (outputs.outputs_match, outputs.diverges_only_at_ties)
+        if not any(relation_holds(partial(match, tolerance=cache.tolerance), *runs) for match in relations):
+            prompts = f"prompts of {join_with_and(lengths)} tokens"
+            check.blocked_by("pad.batch", f"batched generation is already wrong for this model, on {prompts}")
             return True
     return False
 
 
-def ignored_options(failure: Failure) -> str:
-    """The kind of a failed control, so that each option which is ignored is a finding of its own."""
-    return "ignores " + " with ".join(failure.input["options"] | failure.input.get("sampling", {}))
+def ignored_option_kind(failure: Failure) -> str:
+    """The failure's kind names the options, so that each ignored option is a separate finding."""
+    return "ignores " + " with ".join(all_options(failure.input))
 
 
-def show_no_effect(_: Failure) -> tuple[Any, Any]:
-    """Not as two texts, which reports would compare character by character."""
+def report_no_effect(_: Failure) -> tuple[Any, Any]:
+    """The expected value is a dict, because reports would compare two strings character by character."""
     return {"logits or passes": "different"}, "the same"
 
 
-def called(failure: Failure) -> str:
-    options = failure.input["options"] | failure.input.get("sampling", {})
-    named = ", ".join(f"{name}={value}" for name, value in options.items())
-    return failure.claim.pipeline.call.partition(", then ")[0] + (f" with {named}" if named else "")
+def explain_ignored_option(name: str, failure: Failure) -> str:
+    if failure.raised:
+        return f"{describe_call(failure)} fails on a single request: {failure.raised}"
+    return (
+        f"{describe_call(failure)} silently ignores {name}. "
+        "The logits and the forward passes are the same with and without it."
+    )

@@ -1,7 +1,8 @@
-"""Inputs of the cache properties: splits of a prompt, and histories of a cache.
+"""Inputs of `cache.prefix` and `cache.history`.
 
-Both are drawn and shrunk as a plan, a list of (step, size). Tokens are dealt out afterwards and
-never shrunk, because a prompt of one repeated token hides nearly every fault of a cache.
+A split is a prompt divided into chunks. A history is a list of [step, value] operations on a cache. Both are
+generated and shrunk as a plan, a list of (step, size). Token ids are filled in afterwards and never shrunk,
+because a prompt of one repeated token hides nearly every cache bug.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,43 +16,43 @@ from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WIND
 from llm_conformance.harness.api import Effort, FirstFailing, Generated, Settings, Source, unique
 
 Plan = list[tuple[str, int]]
-Steps = list[list[Any]]
+History = list[list[Any]]
 
 ORDINARY_IDS = range(FIRST_ORDINARY_ID, 120)  # no twin has a special token among these
-ALLOCATION = 256  # caches commonly grow by this many entries
+CACHE_GROWTH_STEP = 256  # caches commonly allocate this many entries at a time
 SHRINK_CALLS = 150
-LONGEST = 2 * ALLOCATION + 64
+LONGEST = 2 * CACHE_GROWTH_STEP + 64
 
 
-def tokens(start: int = 0) -> Iterator[int]:
-    """Ids that differ from their neighbours, and from those at the same place in the next round."""
+def varied_token_ids(offset: int = 0) -> Iterator[int]:
+    """Endless ids. Neighbours differ, and each cycle through the vocabulary is shifted by one."""
     size = len(ORDINARY_IDS)
-    return (ORDINARY_IDS[(start + 37 * index + index // size) % size] for index in count())
+    return (ORDINARY_IDS[(offset + 37 * index + index // size) % size] for index in count())
 
 
-def history_of(plan: Plan, start: int = 0, most: int = LONGEST) -> Steps:
-    """The steps of a plan that can be taken, up to its last `extend`, with `most` tokens in all."""
-    supply = islice(tokens(start), most)
-    steps: Steps = []
-    held, saved, others = 0, None, list[int]()
+def history_of(plan: Plan, offset: int = 0, max_tokens: int = LONGEST) -> History:
+    """Fills in token ids. Skips impossible steps, and those after the last `extend`."""
+    ids = islice(varied_token_ids(offset), max_tokens)
+    steps: History = []
+    length, saved_length, fork_lengths = 0, None, list[int]()
     for step, size in plan:
         value: Any = None
-        if step == "extend" and (value := list(islice(supply, size))):
-            held += len(value)
-        elif step == "trim" and held:
-            value = min(size, held)
-            held -= value
-        elif step == "reset" and held:
-            held = 0
-        elif step == "save" and held:
-            saved = held
-        elif step == "load" and saved:
-            held = saved
-        elif step == "fork" and held:
-            others.append(held)
-        elif step == "switch" and others:
-            others.append(held)
-            held = others.pop(0)
+        if step == "extend" and (value := list(islice(ids, size))):
+            length += len(value)
+        elif step == "trim" and length:
+            value = min(size, length)
+            length -= value
+        elif step == "reset" and length:
+            length = 0
+        elif step == "save" and length:
+            saved_length = length
+        elif step == "load" and saved_length:
+            length = saved_length
+        elif step == "fork" and length:
+            fork_lengths.append(length)
+        elif step == "switch" and fork_lengths:
+            fork_lengths.append(length)
+            length = fork_lengths.pop(0)
         else:
             continue
         steps.append([step, value])
@@ -60,32 +61,33 @@ def history_of(plan: Plan, start: int = 0, most: int = LONGEST) -> Steps:
     return steps
 
 
-def is_history(case: Any) -> bool:
-    """Of a cache with one row, or a split."""
-    return (
-        isinstance(case, list) and not isinstance(case[0], int) and isinstance(as_steps(case)[0][1][0], int)
-    )
+def is_single_row_history(case: Any) -> bool:
+    """True for a split or a history of one sequence, and false for the history of a batch."""
+    if not isinstance(case, list) or isinstance(case[0], int):
+        return False
+    _, first_value = as_history(case)[0]
+    return isinstance(first_value[0], int)
 
 
-def as_steps(case: list[Any]) -> Steps:
-    """A split is a history in which every step extends."""
+def as_history(case: list[Any]) -> History:
+    """Turns a split into a history in which every step is an `extend`. A history is left as it is."""
     return [item if isinstance(item[0], str) else ["extend", item] for item in case]
 
 
 def plan_of(case: list[Any]) -> Plan:
-    return [(step, len(value) if step == "extend" else value or 0) for step, value in as_steps(case)]
+    return [(step, len(value) if step == "extend" else value or 0) for step, value in as_history(case)]
 
 
 def extends(*sizes: int) -> Plan:
     return [("extend", size) for size in sizes]
 
 
-def split(*sizes: int) -> list[list[int]]:
+def token_chunks(*sizes: int) -> list[list[int]]:
     return [chunk for _, chunk in history_of(extends(*sizes))]
 
 
-def _smaller(plan: Plan) -> Iterator[Plan]:
-    """Fewer steps first, then fewer tokens."""
+def _smaller_plans(plan: Plan) -> Iterator[Plan]:
+    """Yields plans with fewer steps first, then plans with fewer tokens."""
     for width in sorted({len(plan) // 2, 2, 1} - {0}, reverse=True):
         for index in range(len(plan) - width, -1, -width if width > 2 else -1):
             yield plan[:index] + plan[index + width :]
@@ -94,46 +96,46 @@ def _smaller(plan: Plan) -> Iterator[Plan]:
         if after and step == after[0][0] and size:
             yield [*before, (step, size + after[0][1]), *after[1:]]
     for index, (step, size) in enumerate(plan):
-        for less in sorted({1, 2, size // 2, size - size // 8, size - 1}):
-            if 0 < less < size:
-                yield [*plan[:index], (step, less), *plan[index + 1 :]]
-    # Faults at a window's edge need a number of tokens in all, which may as well come first.
+        for smaller in sorted({1, 2, size // 2, size - size // 8, size - 1}):
+            if 0 < smaller < size:
+                yield [*plan[:index], (step, smaller), *plan[index + 1 :]]
+    # A bug at the edge of a sliding window needs a total length, so move tokens into the first chunk.
     for index, (step, size) in enumerate(plan):
         if index and step == "extend" and size > 1:
             yield [("extend", plan[0][1] + size - 1), *plan[1:index], (step, 1), *plan[index + 1 :]]
 
 
 @dataclass(frozen=True, eq=False)
-class Cases(Source):
-    """Fixed plans, and then plans that Hypothesis draws.
+class HistoryCases(Source):
+    """Fixed plans, followed by plans that Hypothesis generates.
 
-    Its shrinker takes twice our forward passes and ends no smaller (benchmarks/shrinkers.py), and it cannot
-    start from a fixed plan, where most faults first show.
+    It has its own shrinker. Hypothesis's needs twice as many forward passes for a result that is no smaller
+    (benchmarks/shrinkers.py), and cannot start from a fixed plan, where most faults first appear.
     """
 
-    fixed: Sequence[Plan]
-    plans: st.SearchStrategy[Plan]
+    fixed_plans: Sequence[Plan]
+    plan_strategy: st.SearchStrategy[Plan]
     examples: int  # at default effort
-    most: int  # tokens in a case
-    only_chunks: bool = False
+    max_tokens: int
+    chunks_only: bool = False  # the cases are splits
 
-    def case(self, plan: Plan, start: int = 0) -> list[Any]:
-        steps = history_of(plan, start, self.most)
-        return [chunk for _, chunk in steps] if self.only_chunks else steps
+    def build_case(self, plan: Plan, offset: int = 0) -> list[Any]:
+        steps = history_of(plan, offset, self.max_tokens)
+        return [chunk for _, chunk in steps] if self.chunks_only else steps
 
     @property
     def strategy(self) -> st.SearchStrategy[list[Any]]:
-        return st.builds(self.case, self.plans, st.integers(0, len(ORDINARY_IDS) - 1))
+        return st.builds(self.build_case, self.plan_strategy, st.integers(0, len(ORDINARY_IDS) - 1))
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
-        yield unique(map(self.case, self.fixed))
+        yield unique(map(self.build_case, self.fixed_plans))
         if self.examples:
             yield from Generated(self.strategy, self.examples).batches(options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         tried: list[Any] = [value, []]
         while True:
-            for candidate in map(self.case, _smaller(plan_of(value))):
+            for candidate in map(self.build_case, _smaller_plans(plan_of(value))):
                 if candidate not in tried and len(tried) < SHRINK_CALLS:
                     tried.append(candidate)
                     if first_failing([candidate]) is not None:
@@ -143,99 +145,110 @@ class Cases(Source):
                 return value
 
 
-# Single steps and several tokens at once take different paths, and so do chunks longer than a window.
-SIZES = st.just(1) | st.integers(2, 4) | st.integers(2, 2 * WINDOW + 2)
-NEAR_ALLOCATION = st.integers(ALLOCATION - WINDOW, ALLOCATION + 2)
+# Single tokens, several tokens at once, and chunks longer than the window take different code paths.
+CHUNK_SIZES = st.just(1) | st.integers(2, 4) | st.integers(2, 2 * WINDOW + 2)
+SIZES_NEAR_GROWTH_STEP = st.integers(CACHE_GROWTH_STEP - WINDOW, CACHE_GROWTH_STEP + 2)
 
 
-def _extends(effort: Effort) -> st.SearchStrategy[Plan]:
-    chunk = st.builds(extends, SIZES)
+def _extend_strategy(effort: Effort) -> st.SearchStrategy[Plan]:
+    chunk = st.builds(extends, CHUNK_SIZES)
     single_steps = st.integers(2, WINDOW + 2).map(lambda steps: extends(*[1] * steps))
-    long = [st.builds(extends, NEAR_ALLOCATION)] if effort is Effort.NIGHTLY else []
+    long = [st.builds(extends, SIZES_NEAR_GROWTH_STEP)] if effort is Effort.NIGHTLY else []
     return st.sampled_from([chunk] * 9 + [single_steps] * 2 + long).flatmap(lambda strategy: strategy)
 
 
-def _joined(parts: Sequence[Plan]) -> Plan:
+def _join_plans(parts: Sequence[Plan]) -> Plan:
     return [step for part in parts for step in part]
 
 
-def one_pass(size: int) -> Cases:
-    return Cases([extends(size)], st.nothing(), 0, size, only_chunks=True)
+def single_pass_case(size: int) -> HistoryCases:
+    return HistoryCases([extends(size)], st.nothing(), 0, size, chunks_only=True)
 
 
-def splits(effort: Effort, examples: int, most: int) -> Cases:
+def splits(effort: Effort, examples: int, max_tokens: int) -> HistoryCases:
     fixed = [extends(WINDOW + 3, WINDOW + 1), extends(3, *[1] * (WINDOW + 4))]
     if effort is not Effort.QUICK:
-        fixed += [extends(1, 2, WINDOW - 3, 1, 2), extends(ALLOCATION - 1, 1, 1, 3)]
-    plans = st.lists(_extends(effort), min_size=2, max_size=5).map(_joined)
-    return Cases(fixed, plans, effort.pick(0, examples, examples), most, only_chunks=True)
+        fixed += [extends(1, 2, WINDOW - 3, 1, 2), extends(CACHE_GROWTH_STEP - 1, 1, 1, 3)]
+    plans = st.lists(_extend_strategy(effort), min_size=2, max_size=5).map(_join_plans)
+    return HistoryCases(fixed, plans, effort.pick(0, examples, examples), max_tokens, chunks_only=True)
 
 
 def histories(
-    effort: Effort, examples: int, most: int, kinds: Sequence[str], late_trims: bool = True
-) -> Cases:
-    """Each round is a few moves and then an extension, which is what shows their effect.
+    effort: Effort, examples: int, max_tokens: int, step_names: Sequence[str], trim_past_window: bool = True
+) -> HistoryCases:
+    """Each round of a history is a few cache operations and then an `extend`, which shows their effect.
 
-    A refused trim ends a history. So without `late_trims`, only the fixed cases trim past a window.
+    A refused trim ends a history, so without `trim_past_window` only the fixed cases trim a full window.
     """
-    extend = _extends(effort)
-    trim = SIZES.map(lambda size: [("trim", size)])
-    moves = {
+    extend = _extend_strategy(effort)
+    trim = CHUNK_SIZES.map(lambda size: [("trim", size)])
+    strategies = {
         "trim": [trim, trim, trim],
         "reset": [st.just([("reset", 0)])],
         "fork": [st.just([("fork", 0)]), st.just([("switch", 0)])],
         "save": [st.just([("save", 0)]), st.just([("load", 0)]), st.just([("save", 0), ("load", 0)])],
     }
-    move = st.sampled_from([each for kind in kinds for each in moves.get(kind, [])]).flatmap(
-        lambda each: each
-    )
-    round = st.tuples(st.lists(move, max_size=2).map(_joined), extend).map(_joined)
-    plans = st.tuples(extend, st.lists(round, min_size=1, max_size=4).map(_joined)).map(_joined)
-    return Cases(_each_move(effort, kinds), plans if late_trims else plans.map(_early_trims), examples, most)
+    supported = [strategy for name in step_names for strategy in strategies.get(name, [])]
+    operation = st.sampled_from(supported).flatmap(lambda strategy: strategy)
+    one_round = st.tuples(st.lists(operation, max_size=2).map(_join_plans), extend).map(_join_plans)
+    plans = st.tuples(extend, st.lists(one_round, min_size=1, max_size=4).map(_join_plans)).map(_join_plans)
+    if not trim_past_window:
+        plans = plans.map(_remove_trims_past_window)
+    return HistoryCases(_fixed_history_plans(effort, step_names), plans, examples, max_tokens)
 
 
-def _early_trims(plan: Plan) -> Plan:
-    fed = accumulate(size if step == "extend" else 0 for step, size in plan)
-    return [move for move, total in zip(plan, fed, strict=True) if move[0] != "trim" or total <= WINDOW]
+def _remove_trims_past_window(plan: Plan) -> Plan:
+    totals = accumulate(size if step == "extend" else 0 for step, size in plan)
+    return [item for item, total in zip(plan, totals, strict=True) if item[0] != "trim" or total <= WINDOW]
 
 
-def _each_move(effort: Effort, kinds: Sequence[str]) -> list[Plan]:
-    """Each move once inside the window and once past it, whatever the seed."""
-    cut = [("trim", 2)] if "trim" in kinds else []
+def _fixed_history_plans(effort: Effort, step_names: Sequence[str]) -> list[Plan]:
+    """Plans that use each step once inside the sliding window and once past it, under any seed."""
+    trim, fork, switch = ("trim", 2), ("fork", 0), ("switch", 0)
     uses = {
-        "trim": [*cut, *extends(1, 2), *cut, *extends(3)],
+        "trim": [trim, *extends(1, 2), trim, *extends(3)],
         "reset": [("reset", 0), *extends(2, 1)],
-        "fork": [("fork", 0), *extends(1), ("switch", 0), *extends(1), ("switch", 0), *extends(2)],
+        "fork": [fork, *extends(1), switch, *extends(1), switch, *extends(2)],
         "save": [("save", 0), *extends(1), ("load", 0), *extends(1, 2)],
     }
-    plans = [extends(first, 1) + uses[kind] for first in (3, WINDOW + 2) for kind in kinds if kind in uses]
-    if cut and "fork" in kinds:
-        plans.append([*extends(4), ("fork", 0), *cut, *extends(1), ("switch", 0), *extends(1)])
-    if cut and effort is not Effort.QUICK:
-        plans.append([*extends(ALLOCATION + 1), *cut, *extends(3)])
+    plans = [
+        extends(first, 1) + uses[name] for first in (3, WINDOW + 2) for name in step_names if name in uses
+    ]
+    if "trim" in step_names and "fork" in step_names:
+        plans.append([*extends(4), fork, trim, *extends(1), switch, *extends(1)])
+    if "trim" in step_names and effort is not Effort.QUICK:
+        plans.append([*extends(CACHE_GROWTH_STEP + 1), trim, *extends(3)])
     return plans
 
 
-class Rollbacks(Cases):
-    """Each trim undoes a part of the pass just before it, which is not the first."""
+class RollbackCases(HistoryCases):
+    """Histories in which each trim undoes part of the pass just before it, but never of the first pass."""
 
-    def case(self, plan: Plan, start: int = 0) -> list[Any]:
-        steps = history_of(plan, start, self.most)
-        return [
-            [step, min(value, len(steps[at - 1][1]) - 1) if step == "trim" else value]
-            for at, (step, value) in enumerate(steps)
-            if step == "extend" or (at > 1 and steps[at - 1][0] == "extend" and len(steps[at - 1][1]) > 1)
-        ]
+    def build_case(self, plan: Plan, offset: int = 0) -> list[Any]:
+        steps = history_of(plan, offset, self.max_tokens)
+        kept = []
+        for index, (step, value) in enumerate(steps):
+            previous_step, previous_value = steps[index - 1]
+            if step == "extend":
+                kept.append([step, value])
+            elif index > 1 and previous_step == "extend" and len(previous_value) > 1:
+                kept.append([step, min(value, len(previous_value) - 1)])
+        return kept
 
 
-def rollbacks(examples: int, most: int) -> Cases:
-    """Inside the window, across its edge and past it."""
-    undone = [*extends(4), ("trim", 3), *extends(1, 3), ("trim", 1), *extends(2)]
-    round = st.tuples(SIZES, st.integers(0, WINDOW + 2)).map(
-        lambda sizes: [("extend", sum(sizes)), *[("trim", sizes[1])] * bool(sizes[1])]
-    )
-    plans = st.tuples(
-        SIZES.map(extends), st.lists(round, min_size=1, max_size=4).map(_joined), SIZES.map(extends)
-    )
-    fixed = [extends(first) + undone for first in (2, WINDOW - 2, 2 * WINDOW + 1)]
-    return Rollbacks(fixed, plans.map(_joined), examples, most)
+def _extend_and_roll_back(sizes: tuple[int, int]) -> Plan:
+    kept, rolled_back = sizes
+    plan = extends(kept + rolled_back)
+    if rolled_back:
+        plan.append(("trim", rolled_back))
+    return plan
+
+
+def rollback_cases(examples: int, max_tokens: int) -> HistoryCases:
+    """The fixed cases roll back inside the sliding window, across its edge and past it."""
+    rollbacks = [*extends(4), ("trim", 3), *extends(1, 3), ("trim", 1), *extends(2)]
+    fixed = [extends(first) + rollbacks for first in (2, WINDOW - 2, 2 * WINDOW + 1)]
+    one_round = st.tuples(CHUNK_SIZES, st.integers(0, WINDOW + 2)).map(_extend_and_roll_back)
+    rounds = st.lists(one_round, min_size=1, max_size=4).map(_join_plans)
+    plans = st.tuples(CHUNK_SIZES.map(extends), rounds, CHUNK_SIZES.map(extends))
+    return RollbackCases(fixed, plans.map(_join_plans), examples, max_tokens)

@@ -1,7 +1,8 @@
-"""The oracle of the cache properties, which is the same runtime run from scratch, and steps around it.
+"""Computes the expected logits of the cache properties with the same runtime and no cache.
 
-These run in a worker and are shown in repro scripts. `oracle` is one of the adapter's operations.
-It gives a row of logits for every token, or for the last one alone.
+This code runs in a worker and is copied into repro scripts. `oracle` is one of the adapter's operations. It
+returns a row of logits for every token, or only for the last one. Results and ledger entries store the
+names of the pipeline steps that take `loaded`, so those must not be renamed.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ from llm_conformance.adapters.protocol import Function
 
 
 def recompute(loaded: Any, chunks: list[list[int]], oracle: Function, **options: Any) -> list[Any]:
+    """The logits of each chunk, from a pass over the whole prompt."""
     tokens = [token for chunk in chunks for token in chunk]
     whole, results, end = oracle(loaded, tokens, **options), [], 0
     for chunk in chunks:
@@ -20,66 +22,68 @@ def recompute(loaded: Any, chunks: list[list[int]], oracle: Function, **options:
 
 
 def recompute_history(loaded: Any, steps: list[Any], oracle: Function, **options: Any) -> list[Any]:
-    held: list[int] = []
-    others, asked = [], []
+    """The logits of each `extend`, from a pass over all tokens that the cache should hold by then."""
+    tokens: list[int] = []
+    forks, queries = [], []
     for step, value in steps:
         if step == "extend":
-            held = held + value
-            asked.append((held, len(value)))
+            tokens = tokens + value
+            queries.append((tokens, len(value)))
         elif step in ("trim", "reset"):
-            held = held[:-value] if value else []
+            tokens = tokens[:-value] if value else []
         elif step == "save":
-            saved = held
+            saved = tokens
         elif step == "load":
-            held = saved
+            tokens = saved
         else:
-            others.append(held)
-            held = others.pop(0) if step == "switch" else held
-    return last_rows(loaded, asked, oracle, **options)
+            forks.append(tokens)
+            tokens = forks.pop(0) if step == "switch" else tokens
+    return compute_last_logits(loaded, queries, oracle, **options)
 
 
 def recompute_batch(loaded: Any, steps: list[Any], oracle: Function, **options: Any) -> list[Any]:
+    """The logits of each row at each `extend` or `extract`, from a pass over that row alone."""
     rows: list[list[int]] = []
-    asked = []
+    queries = []
     for step, value in steps:
         if step == "extend":
-            rows = [held + more for held, more in zip(rows or [[]] * len(value), value, strict=True)]
-            asked += [(held, len(value[0])) for held in rows]
+            rows = [row + new for row, new in zip(rows or [[]] * len(value), value, strict=True)]
+            queries += [(row, len(value[0])) for row in rows]
         elif step == "extract":
-            asked.append((rows[value[0]] + value[1], len(value[1])))
+            queries.append((rows[value[0]] + value[1], len(value[1])))
         elif step == "merge":
             rows += [[token for chunk in chunks for token in chunk] for chunks in value]
         elif step == "trim":
-            rows = [held[:-value] for held in rows]
+            rows = [row[:-value] for row in rows]
+        elif step == "repeat":
+            rows = [row for row in rows for _ in range(value)]
         else:
-            rows = (
-                [rows[at // value] for at in range(value * len(rows))]
-                if step == "repeat"
-                else [rows[at] for at in value]
-            )
-    return last_rows(loaded, asked, oracle, **options)
+            rows = [rows[index] for index in value]
+    return compute_last_logits(loaded, queries, oracle, **options)
 
 
-def last_rows(loaded: Any, asked: list[Any], oracle: Function, **options: Any) -> list[Any]:
-    """For each (tokens, count), the last rows of a pass. A pass with all rows serves its prefixes too."""
+def compute_last_logits(loaded: Any, queries: list[Any], oracle: Function, **options: Any) -> list[Any]:
+    """For each (tokens, count), the last `count` rows of logits. A full pass also covers its prefixes."""
     passes: list[tuple[list[int], Any]] = []
     results = []
-    for held, count in reversed(asked):
-        found = [rows for tokens, rows in passes if tokens[: len(held)] == held and len(rows) == len(tokens)]
-        if not found:
-            passes.append((held, oracle(loaded, held, **options)))
-        results.append((found or [passes[-1][1]])[0][: len(held)][-count:])
+    for tokens, count in reversed(queries):
+        rows = next(
+            (out for ids, out in passes if ids[: len(tokens)] == tokens and len(out) == len(ids)), None
+        )
+        if rows is None:
+            rows = oracle(loaded, tokens, **options)
+            passes.append((tokens, rows))
+        results.append(rows[: len(tokens)][-count:])
     return results[::-1]
 
 
 def pass_by_pass(loaded: Any, chunks: list[list[int]], oracle: Function) -> list[Any]:
-    """Each chunk's rows, from a pass that ends with it."""
-    ends = range(1, len(chunks) + 1)
-    return [recompute(loaded, chunks[:end], oracle)[-1] for end in ends]
+    """The logits of each chunk, from a pass that ends with that chunk and so cannot see later tokens."""
+    return [recompute(loaded, chunks[:end], oracle)[-1] for end in range(1, len(chunks) + 1)]
 
 
 def recompute_answer(loaded: Any, case: dict[str, Any], oracle: Function) -> dict[str, Any]:
-    """Greedy generation for a batch's or a session's first prompt, with one whole pass for each token."""
+    """Greedy decoding of the case's first prompt, with a full uncached pass for each token."""
     prompt = case["prompts"][0] if "prompts" in case else case["requests"][0]["add"]
     tokens: list[int] = []
     logits = []
@@ -89,27 +93,27 @@ def recompute_answer(loaded: Any, case: dict[str, Any], oracle: Function) -> dic
     return {"prompt": prompt, "tokens": tokens, "logits": logits}
 
 
-def put_first(chunks: list[list[int]], tokens: list[int]) -> list[list[int]]:
+def prepend_chunk(chunks: list[list[int]], tokens: list[int]) -> list[list[int]]:
     return [tokens, *chunks]
 
 
-def some_columns(results: list[Any]) -> list[Any]:
-    """A real vocabulary's logits are too many to pass around, and a cache's fault shows in all of them."""
+def truncate_vocabulary(results: list[Any]) -> list[Any]:
+    """A real vocabulary has too many logits to transfer, and a cache bug affects all of them."""
     return [rows[:, :1024] for rows in results]
 
 
-def last_reused(answers: list[dict[str, Any]]) -> int:
-    return answers[-1]["reused"] if answers else 0
+def last_reused_count(outputs: list[dict[str, Any]]) -> int:
+    return outputs[-1]["reused"] if outputs else 0
 
 
-def counts_reused(answers: list[dict[str, Any]]) -> list[int]:
-    return [answer["reused"] for answer in answers]
+def reused_token_counts(outputs: list[dict[str, Any]]) -> list[int]:
+    return [output["reused"] for output in outputs]
 
 
 def without_options(case: dict[str, Any]) -> dict[str, Any]:
     return case | {"options": {}}
 
 
-def less_last_option(session: dict[str, Any]) -> dict[str, Any]:
+def without_last_option(session: dict[str, Any]) -> dict[str, Any]:
     group = "sampling" if session["sampling"] else "options"
     return session | {group: dict(list(session[group].items())[:-1])}

@@ -1,7 +1,7 @@
-"""Inputs of `cache.reuse` and `pad.batch`: sessions of related requests, and batches of prompts.
+"""Inputs of `cache.reuse`, `cache.hit` and `pad.batch`: sessions of related requests, and batches of prompts.
 
-Every option is tried on one fixed shape that holds each relation between prompts, so what that
-shape finds is found under any seed. Hypothesis then draws other shapes and mixes of options.
+Every option is tried on fixed cases that contain each way in which two prompts can overlap, so what those
+cases find is found under any seed. Hypothesis then generates other shapes and combinations of options.
 """
 
 import operator
@@ -15,53 +15,62 @@ from hypothesis import strategies as st
 
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Effort, FirstFailing, Generated, Given, Settings, Source, unique
-from llm_conformance.suites.model.histories import NEAR_ALLOCATION, ORDINARY_IDS, tokens
+from llm_conformance.suites.model.histories import ORDINARY_IDS, SIZES_NEAR_GROWTH_STEP, varied_token_ids
 
 Case = dict[str, Any]
 Request = dict[str, Any]
-Choices = Mapping[str, Mapping[str, Sequence[Any]]]  # for each group of options, the values of each
+# (after, drop, size): take the prompt and completion of request `after`, remove the last `drop` tokens, and
+# append `size` new ones. With None for `after`, the prompt is new.
+RequestPlan = tuple[int | None, int, int]
+# Maps a group ("options" or "sampling") to its options, and each option to the values to try.
+OptionValues = Mapping[str, Mapping[str, Sequence[Any]]]
 
 SHRINK_CALLS = 60
-GENERATE = 3  # enough for a draft to be made, checked and built on
+NEW_TOKENS = 3  # enough for speculative decoding to draft a token, verify it and continue from it
+
+TOKEN_OFFSETS = st.integers(0, len(ORDINARY_IDS) - 1)
+PROMPT_LENGTHS = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
 
 
 @dataclass(frozen=True, eq=False)
-class Cases(Source):
-    """Cases that shrink by shape and options. Tokens stay varied, since repeats hide faults.
+class GenerationCases(Source):
+    """Cases that shrink by shape and options. Token ids stay varied, since repeated ids hide faults.
 
-    Hypothesis's shrinker ends at about the same size after more generations (benchmarks/shrinkers.py),
-    and it cannot start from a fixed shape, as many of a claim's cases are.
+    Hypothesis's shrinker needs more generation calls to reach about the same size (benchmarks/shrinkers.py),
+    and it cannot start from a fixed case.
     """
 
     source: Source
-    smaller: Callable[[Case], Iterator[Case]]
-    choices: Choices
-    # Where earlier shrinks led. The sources of one claim share it, since they often meet one fault.
-    ends: list[tuple[Case, Case]]
+    smaller_cases: Callable[[Case], Iterator[Case]]
+    option_values: OptionValues
+    # Pairs of a case and what it shrank to. The sources of one claim share this list, since they often find
+    # the same fault.
+    shrink_results: list[tuple[Case, Case]]
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
         return self.source.batches(options)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
-        def candidates(case: Case) -> Iterator[Case]:
-            known = [end for start, end in self.ends if start == case]
-            if case in known:
+        def shrink_candidates(case: Case) -> Iterator[Case]:
+            earlier_results = [result for start, result in self.shrink_results if start == case]
+            if case in earlier_results:
                 return iter(())
-            return chain(known, _plainer_options(case, self.choices), self.smaller(case))
+            simpler = _cases_with_simpler_options(case, self.option_values)
+            return chain(earlier_results, simpler, self.smaller_cases(case))
 
-        path = smallest(value, candidates, first_failing, SHRINK_CALLS)
-        self.ends.extend((start, path[-1]) for start in path)
+        path = shrink_greedily(value, shrink_candidates, first_failing, SHRINK_CALLS)
+        self.shrink_results.extend((start, path[-1]) for start in path)
         return path[-1]
 
 
-def smallest(
-    value: Any, smaller: Callable[[Any], Iterable[Any]], first_failing: FirstFailing, calls: int
+def shrink_greedily(
+    value: Any, smaller_values: Callable[[Any], Iterable[Any]], first_failing: FirstFailing, max_calls: int
 ) -> list[Any]:
-    """The path from a failing value to one of which nothing smaller fails. Candidates are tried singly."""
+    """Tries candidates one at a time. Returns each failing value that it reached, with the smallest last."""
     tried, path = [value], [value]
     while True:
-        for candidate in smaller(path[-1]):
-            if candidate not in tried and len(tried) <= calls:
+        for candidate in smaller_values(path[-1]):
+            if candidate not in tried and len(tried) <= max_calls:
                 tried.append(candidate)
                 if first_failing([candidate]) is not None:
                     path.append(candidate)
@@ -70,54 +79,61 @@ def smallest(
             return path
 
 
-def sessions(choices: Choices, effort: Effort) -> list[Source]:
-    return _sources(_every_relation(), partial(_sessions, effort), _smaller_sessions, choices, effort, 8)
+def sessions(option_values: OptionValues, effort: Effort) -> list[Source]:
+    strategy = partial(_session_strategy, effort)
+    return _sources_with_options(_fixed_sessions(), strategy, _smaller_sessions, option_values, effort, 8)
 
 
-def batches(choices: Choices, effort: Effort) -> list[Source]:
-    def drawn(long: bool) -> st.SearchStrategy[Case]:
-        lengths = st.lists(LENGTHS, min_size=1, max_size=effort.pick(4, 5, 10))
-        if long:
-            lengths = st.tuples(NEAR_ALLOCATION, LENGTHS, LENGTHS).flatmap(st.permutations)
-        return st.builds(batch_of, lengths, st.integers(1, GENERATE + 1), STARTS)
+def batches(option_values: OptionValues, effort: Effort) -> list[Source]:
+    def batch_strategy(long_prompt: bool) -> st.SearchStrategy[Case]:
+        lengths = st.lists(PROMPT_LENGTHS, min_size=1, max_size=effort.pick(4, 5, 10))
+        if long_prompt:
+            lengths = st.tuples(SIZES_NEAR_GROWTH_STEP, PROMPT_LENGTHS, PROMPT_LENGTHS).flatmap(
+                st.permutations
+            )
+        return st.builds(make_batch, lengths, st.integers(1, NEW_TOKENS + 1), TOKEN_OFFSETS)
 
-    # Runtimes take short cuts when there is only one row, padded or not.
-    fixed = [batch_of([WINDOW + 5, 1, 4, WINDOW, 4], GENERATE), batch_of([3], 1)]
-    return _sources(fixed, drawn, _smaller_batches, choices, effort, 12)
+    # Runtimes take shortcuts on a batch of one row, padded or not.
+    fixed = [make_batch([WINDOW + 5, 1, 4, WINDOW, 4], NEW_TOKENS), make_batch([3], 1)]
+    return _sources_with_options(fixed, batch_strategy, _smaller_batches, option_values, effort, 12)
 
 
-def conversations(choices: Choices) -> list[Source]:
-    """What clients send, with each option alone. With one token to generate, no draft blurs the counts."""
+def conversation_sources(option_values: OptionValues) -> list[Source]:
+    """A typical client's conversation, with no option and with each option alone.
+
+    Each request generates one token, so that speculative decoding cannot change the counts of reused tokens.
+    """
     plan = [
         (None, 0, WINDOW + 4),
-        (0, 1, 0),  # the same prompt
-        (1, 1, 4),  # the next turn, whose history has another answer than the one generated
+        (0, 1, 0),  # the same prompt again
+        (1, 1, 4),  # the next turn, with a different reply in its history than the one generated
         (2, 0, 5),  # the next turn
         (3, 4, 2),  # that turn, edited
     ]
-    each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
-    ends: list[tuple[Case, Case]] = []
-    cases = [_dealt(plan, 1) | setting for setting in [{}, *each]]
-    return [Cases(Given([case]), _smaller_sessions, choices, ends) for case in cases]
+    shrink_results: list[tuple[Case, Case]] = []
+    cases = [_session_from_plan(plan, 1) | setting for setting in [{}, *_each_option_alone(option_values)]]
+    return [
+        GenerationCases(Given([case]), _smaller_sessions, option_values, shrink_results) for case in cases
+    ]
 
 
-def continuation(**groups: Any) -> Case:
-    """A prompt, then that prompt with its completion and more: what every cache can reuse."""
-    first, more = batch_of([4, 2], 1)["prompts"]
-    return _session([{"add": first}, {"after": 0, "add": more}], 2) | groups
+def continuation_session(**groups: Any) -> Case:
+    """A prompt, then that prompt with its completion and more tokens. Every cache can reuse this prefix."""
+    first, more = make_batch([4, 2], 1)["prompts"]
+    return _make_session([{"add": first}, {"after": 0, "add": more}], 2) | groups
 
 
-def one_request(**groups: Any) -> Case:
-    return _session(continuation()["requests"][:1], 2) | groups
+def single_request_session(**groups: Any) -> Case:
+    return _make_session(continuation_session()["requests"][:1], 2) | groups
 
 
-def repetitive(**groups: Any) -> Case:
-    """One request on which penalties, prompt lookup and chunks all have something to do."""
-    return _dealt([(None, 0, WINDOW - 2)], GENERATE) | groups
+def repeated_token_session(**groups: Any) -> Case:
+    """One request on which repetition penalties, prompt lookup and chunked prefill all have an effect."""
+    return _session_from_plan([(None, 0, WINDOW - 2)], NEW_TOKENS) | groups
 
 
-def one_row(**groups: Any) -> Case:
-    return batch_of([WINDOW + 3], 2) | groups
+def single_row_batch(**groups: Any) -> Case:
+    return make_batch([WINDOW + 3], 2) | groups
 
 
 def prompt_lengths(session: Case) -> list[int]:
@@ -128,144 +144,176 @@ def prompt_lengths(session: Case) -> list[int]:
     return lengths
 
 
-def _sources(
+def _sources_with_options(
     fixed: list[Case],
-    shapes: Callable[[bool], st.SearchStrategy[Case]],
-    smaller: Callable[[Case], Iterator[Case]],
-    choices: Choices,
+    case_strategy: Callable[[bool], st.SearchStrategy[Case]],
+    smaller_cases: Callable[[Case], Iterator[Case]],
+    option_values: OptionValues,
     effort: Effort,
     examples: int,
 ) -> list[Source]:
-    """A source for each setting, so that a fault under one option does not stand for another's.
+    """Each setting gets its own source, so that a fault under one option does not hide one under another.
 
-    `shapes` is told whether one prompt is long. That costs as much as tens of others, so few such are drawn.
+    The argument of `case_strategy` asks for one long prompt. Such a case costs as much as dozens of others,
+    so few are generated.
     """
-    each = [{group: {name: values[0]}} for group in choices for name, values in choices[group].items()]
-    together = [{"sampling": _all_on(choices)["sampling"]}] if "sampling" in choices else [_all_on(choices)]
-    settings = [{}, _all_on(choices)] if effort is Effort.QUICK else [{}, *each, *together]
-    sources: list[Source] = list(map(Given, unique([case | each for case in fixed] for each in settings)))
-    mixes = st.fixed_dictionaries({group: _some_of(named) for group, named in choices.items()})
-    for long, count in effort.pick([], [(False, examples)], [(False, examples), (True, 1)]):
-        sources.append(Generated(st.builds(operator.or_, shapes(long), mixes), count))
-    ends: list[tuple[Case, Case]] = []
-    return [Cases(source, smaller, choices, ends) for source in sources]
+    all_enabled = _enable_all_options(option_values)
+    if effort is Effort.QUICK:
+        settings = [{}, all_enabled]
+    else:
+        combined = {"sampling": all_enabled["sampling"]} if "sampling" in option_values else all_enabled
+        settings = [{}, *_each_option_alone(option_values), combined]
+    fixed_by_setting = unique([case | setting for case in fixed] for setting in settings)
+    sources: list[Source] = list(map(Given, fixed_by_setting))
+    combinations = st.fixed_dictionaries(
+        {group: _option_subset_strategy(options) for group, options in option_values.items()}
+    )
+    for long_prompt, count in effort.pick([], [(False, examples)], [(False, examples), (True, 1)]):
+        sources.append(Generated(st.builds(operator.or_, case_strategy(long_prompt), combinations), count))
+    shrink_results: list[tuple[Case, Case]] = []
+    return [GenerationCases(source, smaller_cases, option_values, shrink_results) for source in sources]
 
 
-def _some_of(named: Mapping[str, Sequence[Any]]) -> st.SearchStrategy[Case]:
-    return st.fixed_dictionaries({}, optional={name: st.sampled_from(named[name]) for name in named})
+def _option_subset_strategy(options: Mapping[str, Sequence[Any]]) -> st.SearchStrategy[Case]:
+    return st.fixed_dictionaries({}, optional={name: st.sampled_from(options[name]) for name in options})
 
 
-def _all_on(choices: Choices) -> Case:
-    return {group: {name: values[0] for name, values in named.items()} for group, named in choices.items()}
+def _each_option_alone(option_values: OptionValues) -> list[Case]:
+    return [
+        {group: {name: values[0]}}
+        for group, options in option_values.items()
+        for name, values in options.items()
+    ]
 
 
-def _plainer_options(case: Case, choices: Choices) -> Iterator[Case]:
-    for group in choices:
-        for name in case[group]:
+def _enable_all_options(option_values: OptionValues) -> Case:
+    return {
+        group: {name: values[0] for name, values in options.items()}
+        for group, options in option_values.items()
+    }
+
+
+def _cases_with_simpler_options(case: Case, option_values: OptionValues) -> Iterator[Case]:
+    """Yields the case with one option removed, or reset to its first listed value."""
+    for group in option_values:
+        for name, current in case[group].items():
             yield case | {group: {key: value for key, value in case[group].items() if key != name}}
-            yield case | {group: case[group] | {name: choices[group].get(name, [case[group][name]])[0]}}
+            first_value = option_values[group].get(name, [current])[0]
+            yield case | {group: case[group] | {name: first_value}}
 
 
-STARTS = st.integers(0, len(ORDINARY_IDS) - 1)
-LENGTHS = st.integers(1, 4) | st.integers(1, 2 * WINDOW + 2)
-
-
-def batch_of(lengths: Sequence[int], generate: int, start: int = 0) -> Case:
-    supply = tokens(start)
-    return {"prompts": [list(islice(supply, size)) for size in lengths], "generate": generate, "options": {}}
+def make_batch(lengths: Sequence[int], new_tokens: int, offset: int = 0) -> Case:
+    ids = varied_token_ids(offset)
+    return {"prompts": [list(islice(ids, size)) for size in lengths], "generate": new_tokens, "options": {}}
 
 
 def _smaller_batches(batch: Case) -> Iterator[Case]:
     lengths = [len(prompt) for prompt in batch["prompts"]]
     shapes = [lengths[:index] + lengths[index + 1 :] for index in reversed(range(len(lengths)))]
     for index, size in enumerate(lengths):
-        shapes += [[*lengths[:index], less, *lengths[index + 1 :]] for less in fewer(size) if less]
-    yield from (batch | {"generate": less} for less in range(1, batch["generate"]))
-    # The last shapes deal the same lengths again in one way, so that one fault ends as one input.
+        shapes += [
+            [*lengths[:index], shorter, *lengths[index + 1 :]] for shorter in smaller_sizes(size) if shorter
+        ]
+    yield from (batch | {"generate": count} for count in range(1, batch["generate"]))
+    # The last two shapes normalize the row order and the ids, so that one fault shrinks to one input.
     for shape in [*shapes, sorted(lengths), lengths]:
         if shape:
-            yield batch | {"prompts": batch_of(shape, 1)["prompts"]}
+            yield batch | {"prompts": make_batch(shape, 1)["prompts"]}
 
 
-def fewer(size: int) -> list[int]:
+def smaller_sizes(size: int) -> list[int]:
     return sorted({0, 1, size // 2, size - 1} & set(range(size)))
 
 
-def _session(requests: list[Request], generate: int) -> Case:
-    return {"requests": requests, "generate": generate, "options": {}, "sampling": {}}
+def _make_session(requests: list[Request], new_tokens: int) -> Case:
+    return {"requests": requests, "generate": new_tokens, "options": {}, "sampling": {}}
 
 
-def _dealt(plan: Sequence[tuple[int | None, int, int]], generate: int, start: int = 0) -> Case:
-    """The session for a plan of (after, drop, how many tokens to add).
-
-    Tokens come round again, which gives penalties and prompt lookup something to work on.
-    """
-    pool, dealt = list(islice(tokens(start), 5)), 0
+def _session_from_plan(plan: Sequence[RequestPlan], new_tokens: int, offset: int = 0) -> Case:
+    """The ids repeat after five tokens, so that repetition penalties and prompt lookup have an effect."""
+    pool, used = list(islice(varied_token_ids(offset), 5)), 0
     requests: list[Request] = []
     for after, drop, size in plan:
-        request: Request = {} if after is None else {"after": after} | ({"drop": drop} if drop else {})
-        requests.append(request | {"add": [pool[(dealt + index) % len(pool)] for index in range(size)]})
-        dealt += size
-    return _session(requests, generate)
+        request: Request = {}
+        if after is not None:
+            request["after"] = after
+            if drop:
+                request["drop"] = drop
+        request["add"] = [pool[(used + index) % len(pool)] for index in range(size)]
+        requests.append(request)
+        used += size
+    return _make_session(requests, new_tokens)
 
 
-def _every_relation() -> list[Case]:
+def _fixed_sessions() -> list[Case]:
     plan = [
         (None, 0, 3),
-        (0, GENERATE, 0),  # the same prompt
-        (1, GENERATE, 1),  # a longer one
-        (2, GENERATE + 2, 0),  # a shorter one
-        (3, 0, WINDOW - 2),  # the next turn of a chat, past the window
-        (4, GENERATE + 1, 2),  # one that diverges
-        (2, 1, 2),  # back to an earlier one
+        (0, NEW_TOKENS, 0),  # the same prompt
+        (1, NEW_TOKENS, 1),  # a longer prompt
+        (2, NEW_TOKENS + 2, 0),  # a shorter prompt
+        (3, 0, WINDOW - 2),  # the next turn of a chat, past the sliding window
+        (4, NEW_TOKENS + 1, 2),  # a prompt that diverges from the previous one
+        (2, 1, 2),  # a return to an earlier prompt
     ]
-    # A prompt with just its completion leaves nothing to run. It goes apart, lest a crash hide the rest.
-    return [_dealt(plan, GENERATE), _dealt([(None, 0, 2), (0, 0, 0)], 1)]
+    # An earlier prompt plus only its completion is fully cached, which leaves no token to run. That gets its
+    # own session, so that a crash there does not hide the other cases.
+    fully_cached = [(None, 0, 2), (0, 0, 0)]
+    return [_session_from_plan(plan, NEW_TOKENS), _session_from_plan(fully_cached, 1)]
 
 
-def _sessions(effort: Effort, long: bool) -> st.SearchStrategy[Case]:
+def _session_strategy(effort: Effort, long_prompt: bool) -> st.SearchStrategy[Case]:
     @st.composite
-    def session(draw: st.DrawFn) -> Case:
-        generate = draw(st.integers(1, GENERATE + 2))
-        plan: list[tuple[int | None, int, int]] = [(None, 0, draw(NEAR_ALLOCATION if long else LENGTHS))]
+    def draw_session(draw: st.DrawFn) -> Case:
+        new_tokens = draw(st.integers(1, NEW_TOKENS + 2))
+        first_length = draw(SIZES_NEAR_GROWTH_STEP if long_prompt else PROMPT_LENGTHS)
+        plan: list[RequestPlan] = [(None, 0, first_length)]
         for index in range(1, draw(st.integers(2, effort.pick(3, 5, 8)))):
             after = draw(st.just(index - 1) | st.integers(0, index - 1))
-            drop = draw(st.sampled_from([0, generate]) | st.integers(1, 2 * WINDOW))
-            plan.append((after, drop, draw(st.just(0) | LENGTHS)))
-            if not prompt_lengths(_dealt(plan, generate))[-1]:
+            drop = draw(st.sampled_from([0, new_tokens]) | st.integers(1, 2 * WINDOW))
+            plan.append((after, drop, draw(st.just(0) | PROMPT_LENGTHS)))
+            if not prompt_lengths(_session_from_plan(plan, new_tokens))[-1]:
                 plan[-1] = (None, 0, 1)
-        return _dealt(plan, generate, draw(STARTS))
+        return _session_from_plan(plan, new_tokens, draw(TOKEN_OFFSETS))
 
-    return session()
+    return draw_session()
 
 
 def _smaller_sessions(session: Case) -> Iterator[Case]:
-    generate, lengths = session["generate"], prompt_lengths(session)
-    plan = [(each.get("after"), each.get("drop", 0), len(each["add"])) for each in session["requests"]]
-    plans = []
-    for index in range(1, len(plan)):  # one request with the one that it follows, all else left out
-        if (after := plan[index][0]) is not None:
-            plans.append(([(None, 0, lengths[after]), (0, *plan[index][1:])], generate))
-    plans += [(_without(plan, index, lengths), generate) for index in reversed(range(len(plan)))]
-    for less in range(1, generate):
-        plans.append(([(after, max(drop - generate + less, 0), size) for after, drop, size in plan], less))
+    new_tokens, lengths = session["generate"], prompt_lengths(session)
+    plan = [
+        (request.get("after"), request.get("drop", 0), len(request["add"])) for request in session["requests"]
+    ]
+    candidates = []  # each is a plan and the number of tokens to generate
+    for after, drop, size in plan[1:]:  # keep only one request and the request that it follows
+        if after is not None:
+            candidates.append(([(None, 0, lengths[after]), (0, drop, size)], new_tokens))
+    candidates += [
+        (_remove_request(plan, index, lengths), new_tokens) for index in reversed(range(len(plan)))
+    ]
+    for count in range(1, new_tokens):
+        adjusted = [(after, max(drop - new_tokens + count, 0), size) for after, drop, size in plan]
+        candidates.append((adjusted, count))
     for index, (after, drop, size) in enumerate(plan):
-        steps = [(after, drop, less) for less in fewer(size)] + [(after, less, size) for less in fewer(drop)]
-        plans += [([*plan[:index], step, *plan[index + 1 :]], generate) for step in steps]
-    for each, count in [*plans, (plan, generate)]:
-        smaller = _dealt(each, count)
-        if each and all(prompt_lengths(smaller)):
-            yield session | {"requests": smaller["requests"], "generate": count}
+        variants = [(after, drop, smaller) for smaller in smaller_sizes(size)]
+        variants += [(after, smaller, size) for smaller in smaller_sizes(drop)]
+        candidates += [([*plan[:index], variant, *plan[index + 1 :]], new_tokens) for variant in variants]
+    for candidate, count in [*candidates, (plan, new_tokens)]:
+        rebuilt = _session_from_plan(candidate, count)
+        if candidate and all(prompt_lengths(rebuilt)):
+            yield session | {"requests": rebuilt["requests"], "generate": count}
 
 
-def _without(plan: list[Any], gone: int, lengths: list[int]) -> list[Any]:
-    """The plan less one request. Those that followed it follow its forerunner, or start afresh."""
-    rest = []
+def _remove_request(plan: list[Any], removed: int, lengths: list[int]) -> list[Any]:
+    """Requests that followed the removed one follow its predecessor instead, or become new prompts."""
+    remaining = []
     for index, (after, drop, size) in enumerate(plan):
-        if after == gone:
-            after, drop, size = (
-                (None, 0, lengths[index]) if plan[gone][0] is None else (plan[gone][0], drop, size)
-            )
-        if index != gone:
-            rest.append((after - 1 if after is not None and after > gone else after, drop, size))
-    return rest
+        if index == removed:
+            continue
+        if after == removed:
+            after = plan[removed][0]
+            if after is None:
+                drop, size = 0, lengths[index]
+        if after is not None and after > removed:
+            after -= 1
+        remaining.append((after, drop, size))
+    return remaining

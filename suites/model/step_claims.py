@@ -1,4 +1,4 @@
-"""The claim that generation gives, step by step, what an uncached pass gives, and its wording."""
+"""The claim that every generated step matches an uncached pass, and the summary of its failures."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,38 +8,48 @@ import numpy as np
 
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.harness.api import Check, Failure, Pipeline, Source
-from llm_conformance.suites.model.answers import shown_error
-from llm_conformance.suites.model.controls import Cache
-from llm_conformance.suites.model.generation_controls import called
+from llm_conformance.suites.model.controls import CacheUnderTest
+from llm_conformance.suites.model.measure import round_error_or_nan
 from llm_conformance.suites.model.requests import Case
-from llm_conformance.suites.model.stepwise import as_uncached, step_errors, steps_report, with_uncached
-from llm_conformance.suites.model.ties import excuse_tie
+from llm_conformance.suites.model.stepwise import (
+    format_step_errors,
+    step_errors,
+    steps_match_uncached,
+    with_uncached,
+)
+from llm_conformance.suites.model.ties import excuse_top_k_tie
+from llm_conformance.suites.model.wording import describe_call, describe_logit_error, join_with_and, pluralize
+
+OUTPUT_FIELD_NOUNS = {"tokens": "token", "logits": "logit row", "logprobs": "log probability value"}
 
 
 def has_option(options: Case, name: str) -> bool:
-    """A trait names an option alone, or with one value as in "cache=quantized"."""
+    """`name` is an option's name, or a name with a value as in "cache=quantized"."""
     return name in options or name in (f"{key}={value}" for key, value in options.items())
 
 
-def claim_steps(
+def check_steps_match_uncached(
     check: Check,
     label: str,
     operation: Pipeline,
-    cache: Cache,
+    cache: CacheUnderTest,
     sources: Iterable[Source],
-    answers: Callable[[Case], list[list[Any]]],
-    asked: Callable[[Case], str],
+    expected_shapes: Callable[[Case], list[list[Any]]],
+    describe_case: Callable[[Case], str],
 ) -> bool:
-    """`answers` gives the prompt and the length of each answer to a case, and `asked` words the case."""
+    """`expected_shapes` returns [prompt, number of tokens] for each output. `describe_case` is a sentence."""
 
     def expected(case: Case) -> Case:
-        quantizes = operation.traits.get("quantizes", {})
-        rounding = [error for name, error in quantizes.items() if has_option(case["options"], name)]
-        tolerance = max([2 * cache.tolerance, *rounding])  # a log probability is a gap between logits
+        quantizing_options = operation.traits.get("quantizes", {})
+        quantization_errors = [
+            size for name, size in quantizing_options.items() if has_option(case["options"], name)
+        ]
+        # A log probability is a difference between logits, so it has twice their noise.
+        tolerance = max([2 * cache.tolerance, *quantization_errors])
         return {
-            "answers": answers(case),
+            "answers": expected_shapes(case),
             "options": case["options"],
-            "quantized": bool(rounding),
+            "quantized": bool(quantization_errors),
             "tolerance": tolerance,
         }
 
@@ -48,55 +58,84 @@ def claim_steps(
         operation.then(with_uncached, oracle=cache.twin.operation(Twin.uncached).function),
         expected,
         *sources,
-        relation=as_uncached,
-        show=_show,
-        printed=steps_report,
-        explain=partial(_explain, asked),
-        excuse=partial(excuse_tie, cache),
+        relation=steps_match_uncached,
+        show=_report_step_mismatch,
+        printed=format_step_errors,
+        explain=partial(_explain_step_mismatch, describe_case),
+        excuse=partial(excuse_top_k_tie, cache),
     )
 
 
-def _show(failure: Failure) -> tuple[Case, Case]:
-    right, tolerance = failure.expected["answers"], failure.expected["tolerance"]
-    if [each["prompt"] for each in failure.actual] != [prompt for prompt, _ in right]:
-        return {"prompts": [prompt for prompt, _ in right]}, {
-            "prompts": [each["prompt"] for each in failure.actual],
-            "e": "NaN",
-        }
-    for index, (answer, (_, count)) in enumerate(zip(failure.actual, right, strict=True)):
-        sizes = {key: len(answer[key]) for key in ("tokens", "logits", "logprobs") if key in answer}
-        if set(sizes.values()) != {count}:
-            return {"count": count}, {"answer": index, "counts": sizes, "e": "NaN"}
-    errors = [step_errors(each, failure.expected["options"]) for each in failure.actual]
-    index = next((at for at, each in enumerate(errors) if max(each) > tolerance), 0)
-    step = next((at for at, e in enumerate(errors[index]) if e > tolerance), 0)
-    answer, e = failure.actual[index], errors[index][step]
-    shown = {"answer": index, "step": step, "tokens": answer["tokens"], "e": shown_error(e)}
-    without_logprobs = [{k: v for k, v in each.items() if k != "logprobs"} for each in failure.actual]
-    if as_uncached(without_logprobs, failure.expected):  # so nothing else is wrong
-        shown["wrong_logprobs"] = sorted(
+def _report_step_mismatch(failure: Failure) -> tuple[Case, Case]:
+    """In the stored values, `answer` is the index of the first wrong output and `e` is its logit error."""
+    shapes, tolerance = failure.expected["answers"], failure.expected["tolerance"]
+    prompts, expected_prompts = [output["prompt"] for output in failure.actual], [ids for ids, _ in shapes]
+    if prompts != expected_prompts:
+        return {"prompts": expected_prompts}, {"prompts": prompts, "e": "NaN"}
+    for index, (output, (_, count)) in enumerate(zip(failure.actual, shapes, strict=True)):
+        counts = {key: len(output[key]) for key in OUTPUT_FIELD_NOUNS if key in output}
+        if set(counts.values()) != {count}:
+            return {"count": count}, {"answer": index, "counts": counts, "e": "NaN"}
+    errors = [step_errors(output, failure.expected["options"]) for output in failure.actual]
+    index = next((index for index, sizes in enumerate(errors) if max(sizes) > tolerance), 0)
+    step = next((step for step, size in enumerate(errors[index]) if size > tolerance), 0)
+    wrong = failure.actual[index]
+    size = round_error_or_nan(errors[index][step])
+    actual = {"answer": index, "step": step, "tokens": wrong["tokens"], "e": size}
+    without_logprobs = [{k: v for k, v in output.items() if k != "logprobs"} for output in failure.actual]
+    if steps_match_uncached(without_logprobs, failure.expected):  # only the logprobs are wrong
+        actual["wrong_logprobs"] = sorted(
             {
                 round(logprob, 3)
-                for each, sizes in zip(failure.actual, errors, strict=True)
-                for logprob, size in zip(each.get("logprobs", []), sizes, strict=False)
+                for output, sizes in zip(failure.actual, errors, strict=True)
+                for logprob, size in zip(output.get("logprobs", []), sizes, strict=False)
                 if size > tolerance
             }
         )
-    return {"likeliest": int(np.argmax(answer["uncached"][step])), "e": f"<= {tolerance:g}"}, shown
+    return {"likeliest": int(np.argmax(wrong["uncached"][step])), "e": f"<= {tolerance:g}"}, actual
 
 
-def _explain(asked: Callable[[Case], str], failure: Failure) -> str:
+def _explain_step_mismatch(describe_case: Callable[[Case], str], failure: Failure) -> str:
+    call, case = describe_call(failure), describe_case(failure.input)
     expected, actual = failure.shown
     if failure.raised:
-        what = f"fails: {failure.raised}"
-    elif "prompts" in actual:
-        what = f"answers {actual['prompts']}, and should answer {expected['prompts']}."
-    elif "counts" in actual:
-        got = " and ".join(f"{count} {name}" for name, count in actual["counts"].items())
-        what = f"gives answer {actual['answer']} {got}, and should give {expected['count']}."
-    else:
-        what = (
-            f"parts from an uncached pass over the same tokens at step {actual['step']} of answer "
-            f"{actual['answer']} (e = {actual['e']}), in its token or in the probabilities that it reports."
+        return f"{call} fails: {str(failure.raised).rstrip('.')}. {case}"
+    if "prompts" in actual:
+        return (
+            f"{call} returns outputs for the prompts {actual['prompts']}, not {expected['prompts']}. {case}"
         )
-    return f"{asked(failure.input)}, {called(failure)} {what}"
+    if "counts" in actual:
+        counts = [pluralize(count, OUTPUT_FIELD_NOUNS[key]) for key, count in actual["counts"].items()]
+        return (
+            f"{call} returns {join_with_and(counts)} for a request that should generate "
+            f"{pluralize(expected['count'], 'token')}. {case}"
+        )
+    step = actual["step"]
+    where = f"generation step {step}"
+    if len(failure.actual) > 1:
+        where += f" of output {actual['answer']}"
+    return (
+        f"{call} {_describe_wrong_step(failure)} than an uncached forward pass over the same tokens "
+        f"({describe_logit_error(actual['e'])}). The first difference is at {where}. {case}"
+    )
+
+
+def _describe_wrong_step(failure: Failure) -> str:
+    """Finds which part of the output is wrong, by measuring the step again with parts of it left out."""
+    actual = failure.shown[1]
+    output = failure.actual[actual["answer"]]
+
+    def is_wrong(*keys: str) -> bool:
+        reduced = {
+            key: output[key] for key in ("prompt", "tokens", "uncached", "barred", *keys) if key in output
+        }
+        errors = step_errors({"logits": []} | reduced, failure.expected["options"])
+        return errors[actual["step"]] > failure.expected["tolerance"]
+
+    if is_wrong():
+        return "picks a less likely token"
+    if is_wrong("logits"):
+        return "gives different logits"
+    if is_wrong("logprobs"):
+        return "reports different log probabilities"
+    return "reports a different beam score"

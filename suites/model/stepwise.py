@@ -1,6 +1,6 @@
-"""Holds each generated step against one uncached pass over the same tokens. Repro scripts show these.
+"""Compares each generated step with an uncached pass over the same tokens. Repro scripts include this code.
 
-The oracle follows the tokens that the runtime chose, so a tie cannot part the two.
+The uncached pass is given the tokens that the runtime chose, so a tie cannot make the two diverge.
 """
 
 from typing import Any
@@ -10,72 +10,71 @@ import numpy as np
 from llm_conformance.adapters.protocol import Function
 
 
-def with_uncached(loaded: Any, answers: list[Any], oracle: Function) -> list[Any]:
-    """Give each answer the logits that its steps should have had."""
-    for answer in answers:
-        ids, first = answer["prompt"] + answer["tokens"][:-1], len(answer["prompt"])
+def with_uncached(loaded: Any, outputs: list[Any], oracle: Function) -> list[Any]:
+    """Adds the logits of an uncached pass to each output."""
+    for output in outputs:
+        ids, first = output["prompt"] + output["tokens"][:-1], len(output["prompt"])
         rows = oracle(loaded, ids)
         if len(rows) == len(ids):
-            answer["uncached"] = rows[first - 1 :]
-        else:  # a pass gives its last row alone
-            answer["uncached"] = [oracle(loaded, ids[:end])[-1] for end in range(first, len(ids) + 1)]
-    return answers
+            output["uncached"] = rows[first - 1 :]
+        else:  # this runtime returns only the last row
+            output["uncached"] = [oracle(loaded, ids[:end])[-1] for end in range(first, len(ids) + 1)]
+    return outputs
 
 
 def log_softmax(logits: Any) -> Any:
     return np.array(logits, float) - np.logaddexp.reduce(np.array(logits, float))
 
 
-def step_errors(answer: Any, options: dict[str, Any]) -> list[float]:
-    """For each step, in deviations of its logits: how far the choice and all that was reported are off."""
+def step_errors(output: Any, options: dict[str, Any]) -> list[float]:
+    """Each step's largest error in its token, logits, logprob or beam score, in standard deviations."""
     errors, total = [], 0.0
-    for step, token in enumerate(answer["tokens"]):
-        right, seen = np.array(answer["uncached"][step], float), answer["prompt"] + answer["tokens"][:step]
-        right[seen] /= options.get("repetition_penalty", 1) ** np.sign(right[seen])
-        right, live = log_softmax(right), right > -1e30
-        least = np.sort(np.delete(right, answer.get("barred", [])))[-options.get("top_k", 1)]
-        gaps = [0.0 if "num_beams" in options else max(least - right[token], 0.0)]
-        for row in filter(len, answer["logits"][step : step + 1]):
-            gaps.append(np.abs(log_softmax(row)[live] - right[live]).max())
-        gaps += [abs(p - right[token]) for p in answer.get("logprobs", [])[step : step + 1]]
-        total += right[token]
-        if "score" in answer and step == len(answer["tokens"]) - 1:
-            gaps.append(abs(answer["score"] - total) / (step + 1))
-        errors.append(float(np.nan_to_num(np.max(gaps) / right[live].std(), nan=np.inf, posinf=np.inf)))
+    for step, token in enumerate(output["tokens"]):
+        logits, seen = np.array(output["uncached"][step], float), output["prompt"] + output["tokens"][:step]
+        logits[seen] /= options.get("repetition_penalty", 1) ** np.sign(logits[seen])
+        logprobs, unmasked = log_softmax(logits), logits > -1e30
+        cutoff = np.sort(np.delete(logprobs, output.get("barred", [])))[-options.get("top_k", 1)]
+        gaps = [0.0 if "num_beams" in options else max(cutoff - logprobs[token], 0.0)]
+        for row in filter(len, output["logits"][step : step + 1]):
+            gaps.append(np.abs(log_softmax(row)[unmasked] - logprobs[unmasked]).max())
+        gaps += [abs(reported - logprobs[token]) for reported in output.get("logprobs", [])[step : step + 1]]
+        total += logprobs[token]
+        if "score" in output and step == len(output["tokens"]) - 1:
+            gaps.append(abs(output["score"] - total) / (step + 1))
+        errors.append(
+            float(np.nan_to_num(np.max(gaps) / logprobs[unmasked].std(), nan=np.inf, posinf=np.inf))
+        )
     return errors
 
 
-def as_uncached(actual: list[Any], expected: dict[str, Any]) -> bool:
-    """Rounding in a quantized cache may send a few steps to other experts, so there the median counts."""
-    shapes = [[each["prompt"], len(each["tokens"])] for each in actual]
-    reported = [
-        len(each[key]) == len(each["tokens"])
-        for each in actual
-        for key in ("logits", "logprobs")
-        if key in each
+def steps_match_uncached(actual: list[Any], expected: dict[str, Any]) -> bool:
+    """A quantized cache may route a few steps to other experts, so only its median step must match."""
+    shapes = [[out["prompt"], len(out["tokens"])] for out in actual]
+    complete = [
+        len(out[key]) == len(out["tokens"]) for out in actual for key in ("logits", "logprobs") if key in out
     ]
-    worst: Any = np.median if expected["quantized"] else np.max
+    combine: Any = np.median if expected["quantized"] else np.max
     return (
         shapes == expected["answers"]
-        and all(reported)
-        and all(worst(step_errors(each, expected["options"])) <= expected["tolerance"] for each in actual)
+        and all(complete)
+        and all(combine(step_errors(out, expected["options"])) <= expected["tolerance"] for out in actual)
     )
 
 
-def steps_report(actual: list[Any], expected: dict[str, Any]) -> str:
+def format_step_errors(actual: list[Any], expected: dict[str, Any]) -> str:
     lines = [f"expected: {count} tokens after {prompt}" for prompt, count in expected["answers"]]
-    for each in actual:
-        errors = np.round(step_errors(each, expected["options"]), 4)
-        lines.append(f"actual:   {each['tokens']} after {each['prompt']}, with errors {errors}")
-    return "\n".join([*lines, f"allowed:  {expected['tolerance']}"])
+    for output in actual:
+        errors = np.round(step_errors(output, expected["options"]), 4)
+        lines.append(f"actual:   {output['tokens']} after {output['prompt']}, with logit errors {errors}")
+    return "\n".join([*lines, f"largest logit error allowed: {expected['tolerance']}"])
 
 
-def beam_scores(answers: list[Any]) -> list[float]:
-    return [answer["score"] for answer in answers]
+def beam_scores(outputs: list[Any]) -> list[float]:
+    return [output["score"] for output in outputs]
 
 
 def search_beams(loaded: Any, batch: dict[str, Any], oracle: Function) -> list[float]:
-    """The scores with which beam search ends, best first. Beams that tie have the same."""
+    """The final scores of a simple beam search, best first. Unlike tokens, scores do not depend on ties."""
     scores, width = [], batch["options"].get("num_beams", 1)
     for prompt in batch["prompts"]:
         beams = [(0.0, prompt)]
@@ -87,5 +86,5 @@ def search_beams(loaded: Any, batch: dict[str, Any], oracle: Function) -> list[f
     return scores
 
 
-def same_scores(actual: list[float], expected: list[float], tolerance: float) -> bool:
+def beam_scores_match(actual: list[float], expected: list[float], tolerance: float) -> bool:
     return len(actual) == len(expected) and np.allclose(actual, expected, tolerance, tolerance)

@@ -1,4 +1,4 @@
-"""A cache changes how long a pass takes, never what it gives."""
+"""A KV cache may change how long a forward pass takes, but never its logits."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,30 +7,36 @@ from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Source, rule
-from llm_conformance.suites.model import diagnosis
-from llm_conformance.suites.model.classes import (
-    excuse_history,
-    judged_classes,
-    until_refusal,
-    without_refused,
+from llm_conformance.suites.model import cache_findings
+from llm_conformance.suites.model.cache_selection import (
+    caches_to_test,
+    excuse_refused_trim_or_tie,
+    truncate_at_refused_trim,
+    without_refused_steps,
 )
 from llm_conformance.suites.model.controls import (
-    CAUSAL,
-    HEAD,
+    CAUSAL_CAPABILITY,
     PROBE,
-    TAIL,
-    Cache,
+    PROBE_PREFIX,
+    PROBE_SUFFIX,
+    CacheUnderTest,
     NotCausal,
-    NoUncachedPass,
+    UncachedPassFailed,
     cache_classes,
-    declared_classes,
+    declared_cache_classes,
 )
-from llm_conformance.suites.model.histories import histories, one_pass, rollbacks, splits
-from llm_conformance.suites.model.measure import near
-from llm_conformance.suites.model.recompute import pass_by_pass, put_first, recompute_history
-from llm_conformance.suites.model.ties import excuse_tie
+from llm_conformance.suites.model.histories import (
+    histories,
+    rollback_cases,
+    single_pass_case,
+    splits,
+)
+from llm_conformance.suites.model.measure import median_row_matches
+from llm_conformance.suites.model.recompute import pass_by_pass, prepend_chunk, recompute_history
+from llm_conformance.suites.model.ties import excuse_top_k_tie
 
-QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logits are over 3 apart
+# Quantization gives a logit error of up to 0.09 at 8 bits and 0.66 in fp8. Unrelated logits give over 3.
+QUANTIZED_TOLERANCE = 1.0
 
 
 @rule(
@@ -39,108 +45,115 @@ QUANTIZATION = 1.0  # docs/caches.md has what rounding does, and unrelated logit
     reports_loading=Twin,
 )
 def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
-    """Any split of a prompt into chunks gives the logits of one uncached pass. That holds for single steps
-    too, and for every cache class.
+    """Feeding a prompt through the KV cache in chunks gives the same logits as one uncached pass. This is
+    checked for every cache class, and includes feeding one token at a time.
     """
     try:
         cache_classes(twin, model)
     except NotCausal:
-        _claim_causal(check, Cache(twin, model, "default"))
+        _check_causal_attention(check, CacheUnderTest(twin, model, "default"))
         raise
-    except NoUncachedPass:
+    except UncachedPassFailed:
         if twin.operations(Twin.one_pass):
-            cache = replace(declared_classes(twin, model)[0], against_itself=True)
+            cache = replace(declared_cache_classes(twin, model)[0], reference_uses_cache=True)
             if not isinstance(cache.oracle()([PROBE]), Raised):
                 cases = splits(check.effort, 24, cache.max_tokens)
-                _claim(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
+                _check_logits(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
         raise
-    for cache, examples in judged_classes(twin, model, check, examples=24):
-        direct = replace(cache, against_itself=False)
-        if cache.quantized:
-            _control_quantization(check, direct)
-        else:
-            _claim(
-                check,
-                "one pass",
-                direct,
-                direct.operation(Twin.cached),
-                direct.oracle(),
-                one_pass(len(PROBE)),
-            )
-        if examples and not cache.crashes:
+    for cache, examples in caches_to_test(twin, model, check, examples=24):
+        _check_single_pass(check, replace(cache, reference_uses_cache=False))
+        if examples and not cache.single_pass_fails:
             cases = splits(check.effort, examples, cache.max_tokens)
-            _claim(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
+            _check_logits(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
 
 
 @rule("cache.history", {"history": "history", "rollback": "history"})
 def test_history(twin: Loaded, model: Model, check: Check) -> None:
-    """After any history of steps, a cache gives the logits of one uncached pass. The steps are extend, trim,
-    fork, save and load, and the runtime may refuse one. A fork does not disturb its parent. A cache that
-    records its passes can undo them, past a window too.
+    """A KV cache that is extended, cropped, copied, saved or loaded still gives the logits of an uncached
+    pass. The runtime may refuse an operation. Changing a copy does not affect the original. A cache that
+    records its passes can roll them back, even past a sliding window.
     """
     if not twin.operations(Twin.history):
-        raise Unsupported(f"{twin.runtime.name} cannot trim, fork or save a cache")
-    for cache, examples in judged_classes(twin, model, check, examples=24):
-        if cache.crashes:
-            check.blocked_by("cache.prefix", f"one pass on a fresh {cache.name} cache fails")
+        raise Unsupported(f"{twin.runtime.name} has no API to crop, copy or save a KV cache")
+    for cache, examples in caches_to_test(twin, model, check, examples=24):
+        if cache.single_pass_fails:
+            check.blocked_by("cache.prefix", f"a single forward pass on an empty {cache.name} cache fails")
             continue
-        if examples and (cache := without_refused(cache, check, ("trim", "reset"))).steps:
-            cases = histories(check.effort, examples, cache.max_tokens, cache.steps, cache.trims_past_window)
-            _claim(
-                check, "history", cache, cache.operation(Twin.history), cache.oracle(recompute_history), cases
+        if examples and (cache := without_refused_steps(cache, check, ("trim", "reset"))).steps:
+            cases = histories(
+                check.effort, examples, cache.max_tokens, cache.steps, cache.can_trim_past_window
             )
-        for operation in cache.twin.operations(Twin.rollback) if cache.name == "default" else []:
-            if not cache.blocks_generation(check):
-                cache = replace(cache, trims_past_window=True)  # that is what it records its passes for
-                cases = rollbacks(examples // 3, cache.max_tokens)
-                _claim(
-                    check, "rollback", cache, cache.trimmed(operation), cache.oracle(recompute_history), cases
-                )
+            oracle = cache.oracle(recompute_history)
+            _check_logits(check, "history", cache, cache.operation(Twin.history), oracle, cases)
+        if cache.name != "default":
+            continue
+        for operation in cache.twin.operations(Twin.rollback):
+            if not cache.block_if_broken(check):
+                cache = replace(cache, can_trim_past_window=True)  # this is why it records its passes
+                cases = rollback_cases(examples // 3, cache.max_tokens)
+                oracle = cache.oracle(recompute_history)
+                _check_logits(check, "rollback", cache, cache.limit_vocabulary(operation), oracle, cases)
 
 
-def _claim_causal(check: Check, cache: Cache) -> None:
+def _check_causal_attention(check: Check, cache: CacheUnderTest) -> None:
     check.control(
         "causal",
         cache.oracle(),
         cache.oracle(pass_by_pass),
-        [HEAD, TAIL],
-        capability=CAUSAL,
+        [PROBE_PREFIX, PROBE_SUFFIX],
+        capability=CAUSAL_CAPABILITY,
         relation=cache.relation,
-        show=partial(diagnosis.show, cache),
-        explain=diagnosis.explain_not_causal,
+        show=partial(cache_findings.report_errors_by_position, cache),
+        explain=cache_findings.explain_not_causal,
     )
 
 
-def _claim(
-    check: Check, label: str, cache: Cache, operation: Pipeline, oracle: Pipeline, cases: Source
+def _check_logits(
+    check: Check, label: str, cache: CacheUnderTest, operation: Pipeline, oracle: Pipeline, cases: Source
 ) -> None:
+    def report_errors(failure: Failure) -> tuple[object, object]:
+        return cache_findings.report_errors_by_position(cache, truncate_at_refused_trim(cache, failure))
+
+    explain = (
+        cache_findings.explain_single_pass if label == "one pass" else cache_findings.explain_cache_mismatch
+    )
     check.that(
         label,
         operation,
         oracle,
         cases,
         relation=cache.relation,
-        excuse=partial(excuse_history, cache),
-        show=lambda failure: diagnosis.show(cache, until_refusal(cache, failure)),
-        explain=partial(diagnosis.explain_one_pass if label == "one pass" else diagnosis.explain, cache),
+        excuse=partial(excuse_refused_trim_or_tie, cache),
+        show=report_errors,
+        explain=partial(explain, cache),
     )
 
 
-def _control_quantization(check: Check, cache: Cache) -> None:
-    """Such a cache is held against itself, which one that stores nonsense would pass too."""
+def _check_single_pass(check: Check, cache: CacheUnderTest) -> None:
+    if cache.quantized:
+        _check_quantized_pass(check, cache)
+    else:
+        cases = single_pass_case(len(PROBE))
+        _check_logits(check, "one pass", cache, cache.operation(Twin.cached), cache.oracle(), cases)
 
-    def show(failure: Failure) -> tuple[object, object]:
-        last = replace(failure, expected=failure.expected[-1:])
-        return diagnosis.show(replace(cache, tolerance=QUANTIZATION), last)
+
+def _check_quantized_pass(check: Check, cache: CacheUnderTest) -> None:
+    """Other claims compare a quantized cache with itself, which would pass even if it stored garbage."""
+
+    def report_errors(failure: Failure) -> tuple[object, object]:
+        last_pass = replace(failure, expected=failure.expected[-1:])
+        return cache_findings.report_errors_by_position(
+            replace(cache, tolerance=QUANTIZED_TOLERANCE), last_pass
+        )
 
     oracle = cache.oracle()
     check.control(
         "quantized pass",
         cache.operation(Twin.cached),
-        oracle.after(put_first, tokens=list(cache.holds_first)) if cache.holds_first else oracle,
+        oracle.after(prepend_chunk, tokens=list(cache.holds_first)) if cache.holds_first else oracle,
         [PROBE],
-        relation=partial(near, tolerance=QUANTIZATION),
-        excuse=partial(excuse_tie, cache),
-        show=show,
-        explain=partial(diagnosis.explain_one_pass, cache),
+        relation=partial(median_row_matches, tolerance=QUANTIZED_TOLERANCE),
+        excuse=partial(excuse_top_k_tie, cache),
+        show=report_errors,
+        explain=partial(cache_findings.explain_single_pass, cache),
     )

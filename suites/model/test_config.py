@@ -1,4 +1,4 @@
-"""A runtime reads a model's config as it is written."""
+"""A runtime reads the values that a model's config.json states."""
 
 from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.roles import ModelConfig
@@ -8,43 +8,47 @@ from llm_conformance.fixtures.settings import wrong_setting
 from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Runtime, plain_summary, rule
 from llm_conformance.suites.shared.relations import same_setting
 
-SETTINGS = (
+CHECKED_CONFIG_KEYS = (
     *("rope_theta", "rope_local_base_freq", "partial_rotary_factor", "original_max_position_embeddings"),
     *("sliding_window", "sliding_window_pattern", "layer_types"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
-NOT_HELD = NotJudged("setting-not-held", "the config or the runtime has no such setting")
+SETTING_ABSENT = NotJudged("setting-not-held", "this setting is missing from config.json or from the runtime")
 
 
 @rule("agreement.config", {"settings": "text"}, reports_loading=ModelConfig)
 def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
-    """A runtime reads from the config the values that it states. They are those of RoPE, windows, layer
-    types and special ids.
+    """A runtime reads the values that config.json states for RoPE, sliding windows, layer types and special
+    token ids.
     """
-    if wrong := wrong_setting(model):
-        check.skip(f"{wrong}; see the files runtime")
+    if problem := wrong_setting(model):
+        check.skip(f"{problem}; see the results for the model's files")
         return
-    read, values = runtime.open(model, ModelConfig).operation(ModelConfig.read), stated(model.config)
-    names = [name for name in values if name in SETTINGS or name.startswith("rope_scaling.")]
+    read_setting = runtime.open(model, ModelConfig).operation(ModelConfig.read)
+    values = stated(model.config)
+    names = [name for name in values if name in CHECKED_CONFIG_KEYS or name.startswith("rope_scaling.")]
     names = [name for name in names if values[name] is not None]
-    held = [name for name in names if read(name) is not None]
-    if dropped := [name for name in names if name not in held]:
-        with check.part(f"The runtime holds no value for {', '.join(dropped)}"):
+    loaded_names = [name for name in names if read_setting(name) is not None]
+    if missing := [name for name in names if name not in loaded_names]:
+        with check.part(f"The runtime's loaded config has no value for {', '.join(missing)}"):
             raise Lacks("all-config-settings")
 
-    def explain(f: Failure) -> str:
-        if f.raised:
-            return plain_summary(f)
-        said = f"config.json gives {f.input} as {f.expected}, and this runtime reads {f.actual}."
-        if f.input in only_in_rope_parameters(model.config):
-            return f"{said} It does not look in rope_parameters. State the value under the older key too."
-        return f"{said} The model will not compute what it was trained to."
+    def explain(failure: Failure) -> str:
+        if failure.raised:
+            return plain_summary(failure)
+        name = failure.input
+        headline = f"config.json sets {name} to {failure.expected}, but the runtime uses {failure.actual}."
+        if name in only_in_rope_parameters(model.config):
+            return f"{headline} It does not read rope_parameters. Also set the value under its older key."
+        if name.endswith("_token_id"):
+            return f"{headline} It will use a different special token than the model expects."
+        return f"{headline} The model will run with a different setting than it was trained with."
 
     check.that(
         "settings",
-        read,
-        lambda name: values[name] if name in held else NOT_HELD,
-        Given(held),
+        read_setting,
+        lambda name: values[name] if name in loaded_names else SETTING_ABSENT,
+        Given(loaded_names),
         relation=same_setting,
         explain=explain,
     )

@@ -1,4 +1,4 @@
-"""What a runtime computes from a checkpoint, and what its generation makes of particular ids."""
+"""The logits that a runtime computes from a checkpoint, and how its generation treats particular ids."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -15,7 +15,7 @@ from llm_conformance.fixtures.formats.config import only_in_rope_parameters
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, WINDOW, numpy_twin, read_twin_config
-from llm_conformance.fixtures.twins.reference import Reference, lacks
+from llm_conformance.fixtures.twins.reference import ReferenceModel, unimplemented_feature
 from llm_conformance.fixtures.weights import read_weights
 from llm_conformance.harness.api import (
     Check,
@@ -28,124 +28,152 @@ from llm_conformance.harness.api import (
     Sweep,
     rule,
 )
-from llm_conformance.suites.model.answers import same_next_token, show_next_token
-from llm_conformance.suites.model.controls import PROBE, cache_classes, config_of
-from llm_conformance.suites.model.histories import ORDINARY_IDS, tokens
-from llm_conformance.suites.model.measure import TOLERANCE
+from llm_conformance.suites.model.controls import PROBE, cache_classes, read_loaded_config
+from llm_conformance.suites.model.histories import ORDINARY_IDS, varied_token_ids
+from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE
+from llm_conformance.suites.model.outputs import next_token_logits_match, report_next_token_mismatch
+from llm_conformance.suites.model.wording import describe_logit_error, format_options, pluralize
 
 # Runtimes round Gemma's embedding scale and its GELU differently.
 GEMMA_TOLERANCE = 5e-3
-# Each length up to twice the window, and some at which RoPE's slowest frequencies count.
-LENGTHS = Sweep(lambda: (list(islice(tokens(), size)) for size in (*range(1, 2 * WINDOW + 2), 50, 200)))
-PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 16)
+# Every length up to twice the sliding window, and two at which RoPE's lowest frequencies matter.
+PROMPTS_OF_EACH_LENGTH = Sweep(
+    lambda: (list(islice(varied_token_ids(), size)) for size in (*range(1, 2 * WINDOW + 2), 50, 200))
+)
+RANDOM_PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 16)
 
 
 @rule("agreement.logits", {"next token": "prompt"})
 def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
-    """One checkpoint gives the same distribution in every runtime. It is that of a float64 pass in numpy."""
+    """Every runtime computes the same next-token distribution from the same checkpoint. The reference is a
+    float64 forward pass in numpy.
+    """
     if check.options.real_weights or model.model_type not in MODEL_TYPES:
-        raise Unsupported(f"runtimes share a checkpoint only for the twins of {', '.join(MODEL_TYPES)}")
-    if _misreads_rope(runtime, model):
-        check.blocked_by("agreement.config", "the runtime does not read rope_parameters")
+        raise Unsupported(
+            f"reference logits exist only for tiny test models of the types {', '.join(MODEL_TYPES)}, "
+            "and not for real weights"
+        )
+    if _misreads_rope_parameters(runtime, model):
+        check.blocked_by("agreement.config", "the runtime does not read rope_parameters from config.json")
         return
     twin, folder = runtime.open(model, Twin), numpy_twin(model).path
-    if lack := lacks(read_twin_config(folder)):
-        raise Unsupported(f"the reference pass has no {lack}")
-    # The reference stands outside the runtime, so in float32 it needs none of the controls.
-    exact = (check.options.dtype, check.options.device) == ("float32", "cpu")
-    tolerance = TOLERANCE if exact else cache_classes(twin, model)[0].tolerance
+    if feature := unimplemented_feature(read_twin_config(folder)):
+        raise Unsupported(f"the numpy reference model does not implement {feature}")
+    # The reference is independent of the runtime, so in float32 on a CPU no noise has to be measured.
+    is_exact = (check.options.dtype, check.options.device) == ("float32", "cpu")
+    tolerance = FLOAT32_TOLERANCE if is_exact else cache_classes(twin, model)[0].tolerance
     if architecture(model.model_type).gemma_block:
         tolerance = max(tolerance, GEMMA_TOLERANCE)
     check.that(
         "next token",
         twin.operations(Twin.uncached),
-        _next_logits(folder),
-        LENGTHS,
-        PROMPTS,
-        relation=partial(same_next_token, tolerance=tolerance),
-        show=show_next_token,
-        explain=lambda failure: f"After {len(failure.input)} token(s) the logits are not the checkpoint's.",
+        _reference_next_logits(folder),
+        PROMPTS_OF_EACH_LENGTH,
+        RANDOM_PROMPTS,
+        relation=partial(next_token_logits_match, tolerance=tolerance),
+        show=report_next_token_mismatch,
+        explain=_explain_reference_mismatch,
     )
 
 
-def _misreads_rope(runtime: Runtime, model: Model) -> bool:
-    if not (only_in_rope_parameters(model.config) and runtime.provides(ModelConfig)):
+def _misreads_rope_parameters(runtime: Runtime, model: Model) -> bool:
+    settings = only_in_rope_parameters(model.config)
+    if not (settings and runtime.provides(ModelConfig)):
         return False
-    read = runtime.open(model, ModelConfig).operation(ModelConfig.read)
-    return any(
-        read(name) not in (None, value) for name, value in only_in_rope_parameters(model.config).items()
-    )
+    read_setting = runtime.open(model, ModelConfig).operation(ModelConfig.read)
+    return any(read_setting(name) not in (None, value) for name, value in settings.items())
 
 
-@lru_cache(maxsize=16)  # runtimes share the answers
-def _next_logits(folder: Path) -> Callable[[list[int]], Any]:
-    reference = Reference(folder)
+@lru_cache(maxsize=16)  # returning the same function lets all runtimes share its cached results
+def _reference_next_logits(folder: Path) -> Callable[[list[int]], Any]:
+    reference = ReferenceModel(folder)
     return lambda prompt: reference.logits(prompt)[-1:].round(5).tolist()
+
+
+def _explain_reference_mismatch(failure: Failure) -> str:
+    prompt = f"a prompt of {pluralize(len(failure.input), 'token')}"
+    if failure.raised:
+        return f"A forward pass on {prompt} fails: {failure.raised}"
+    return (
+        f"On {prompt}, the next-token logits differ from a float64 reference implementation of the same "
+        f"checkpoint ({describe_logit_error(failure.shown[1]['e'])})."
+    )
 
 
 @rule("pad.no_collision", {"ordinary prompt": "prompt", "generation": "prompt"})
 def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """With its default options, generation takes no id of ordinary text for padding."""
+    """With default options, generation does not mask an ordinary text token as padding."""
     if not runtime.provides(Twin):
         return
     twin = runtime.open(model, Twin)
     if not twin.operations(Twin.next_logits):
         return
     cache = cache_classes(twin, model)[0]
-    uncached, relation = (
-        cache.twin.operation(Twin.uncached),
-        partial(same_next_token, tolerance=cache.tolerance),
-    )
+    uncached = cache.twin.operation(Twin.uncached)
+    relation = partial(next_token_logits_match, tolerance=cache.tolerance)
     for operation in cache.twin.operations(Twin.next_logits):
-        right = not isinstance(plain := operation(PROBE), Raised) and relation(plain, uncached(PROBE))
-        if not right and cache.blocks_generation(check):
+        logits = operation(PROBE)
+        is_correct = not isinstance(logits, Raised) and relation(logits, uncached(PROBE))
+        if not is_correct and cache.block_if_broken(check):
             continue
-        options: ClaimOptions = {"relation": relation, "show": show_next_token, "explain": _explain_ordinary}
+        options: ClaimOptions = {
+            "relation": relation,
+            "show": report_next_token_mismatch,
+            "explain": _explain_default_generation,
+        }
         if not check.control("ordinary prompt", operation, uncached, PROBE, **options):
             continue
-        # A fallback is a small number, which the twin has too. The pad that its own config names is
-        # not one, and the model's is judged under `files`.
-        ids = [id for id in range(ORDINARY_IDS.stop) if id in vocabulary.pieces and id != _own_pad(twin)]
+        # A fallback pad id is a small number, so the twin has it too. The pad id in the twin's own config is
+        # not a fallback, and the real model's pad id is checked by the `files` runtime.
+        configured_pad = _configured_pad_id(twin)
+        ids = [id for id in range(ORDINARY_IDS.stop) if id in vocabulary.pieces and id != configured_pad]
         check.that(
             "generation",
             operation,
             uncached,
             Sweep(lambda ids=ids: ([id, PROBE[0]] for id in ids), pack=8),  # type: ignore[misc]
             relation=relation,
-            show=show_next_token,
-            explain=partial(_explain_masked, vocabulary),
+            show=report_next_token_mismatch,
+            explain=partial(_explain_masked_token, vocabulary),
         )
 
 
-def _own_pad(twin: Loaded) -> int | None:
-    config = config_of(twin)
+def _configured_pad_id(twin: Loaded) -> int | None:
+    config = read_loaded_config(twin)
     return (config | (config.get("text_config") or {})).get("pad_token_id")
 
 
-def _explain_ordinary(failure: Failure) -> str:
-    what = f"fails: {failure.raised}" if failure.raised else "gives other logits than the uncached pass."
-    return f"On an ordinary prompt, generation with default options {what}"
-
-
-def _explain_masked(vocabulary: Vocabulary, failure: Failure) -> str:
+def _explain_default_generation(failure: Failure) -> str:
     if failure.raised:
-        return _explain_ordinary(failure)
+        return f"Generation with default options fails on an ordinary prompt: {failure.raised}"
+    return (
+        "On an ordinary prompt, generation with default options gives different logits than an uncached "
+        f"forward pass ({describe_logit_error(failure.shown[1]['e'])})."
+    )
+
+
+def _explain_masked_token(vocabulary: Vocabulary, failure: Failure) -> str:
+    if failure.raised:
+        return _explain_default_generation(failure)
     id = failure.input[0]
     return (
-        f"With default options, generation does not see id {id}, which is the text {vocabulary.show(id)!r}. "
-        "It seems to be taken for padding: pass the model's pad id."
+        f"Generation with default options gives wrong logits when the prompt contains id {id}, the text "
+        f"{vocabulary.show(id)!r} ({describe_logit_error(failure.shown[1]['e'])}). "
+        "The id appears to be masked as padding. Pass the model's pad id explicitly."
     )
 
 
 @rule("weights.input_only_ids", {"penalty applies": "penalty", "penalties": "penalty"})
 def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """An id with an embedding row and no head row survives penalties and generation."""
-    embedding_rows, head_rows = _row_counts(model)
+    """Generation and its penalties handle a prompt id that has an embedding row but no lm_head row."""
+    embedding_rows, head_rows = _embedding_and_head_rows(model)
     ids = [id for id in vocabulary.added if head_rows <= id < embedding_rows]
     if not ids:
-        raise Unsupported("every token of this model has a head row")
+        raise Unsupported("this model has no input-only tokens: every token has a row in lm_head")
     if not runtime.provides(ShortHead):
-        raise Unsupported(f"{runtime.name} runs no model with more embedding rows than head rows")
+        raise Unsupported(
+            f"{runtime.name} is not tested on models with more embedding rows than lm_head rows"
+        )
     loaded = runtime.open(model, ShortHead, embedding_rows=embedding_rows, head_rows=head_rows)
     word = PROBE[0]
     try:
@@ -153,9 +181,12 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
             for options in operation.traits["options"]:
                 if set(options) & set(operation.traits["effects"]):
                     ordinary = {"prompt": [word, PROBE[1], word], "options": options}
-                    details: ClaimOptions = {"relation": any_changed, "explain": _explain_no_penalty}
+                    details: ClaimOptions = {
+                        "relation": any_logit_changed,
+                        "explain": _explain_ignored_penalty,
+                    }
                     check.control("penalty applies", operation, lambda _: "some ids", ordinary, **details)
-            # The word comes again, so that whatever looks for repeats finds the id after it.
+            # The word is repeated, so that n-gram penalties and prompt lookup find the id that follows it.
             cases = [
                 {"prompt": [word, id, word], "options": options}
                 for options in operation.traits["options"]
@@ -166,35 +197,38 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
                 operation,
                 lambda _: [word],
                 Given(cases),
-                relation=only_these,
-                explain=_explain_penalty,
+                relation=only_allowed_logits_changed,
+                explain=_explain_input_only_id,
             )
     finally:
-        runtime.close()  # an index past the end of the logits may have written into the heap
+        runtime.close()  # an index past the end of the logits may have corrupted the heap
 
 
-def only_these(changed: list[int], allowed: list[int]) -> bool:
+def only_allowed_logits_changed(changed: list[int], allowed: list[int]) -> bool:
     return set(changed) <= set(allowed)
 
 
-def any_changed(changed: list[int], _: object) -> bool:
+def any_logit_changed(changed: list[int], _: object) -> bool:
     return len(changed) > 0
 
 
-def _explain_no_penalty(failure: Failure) -> str:
-    what = f"fails: {failure.raised}" if failure.raised else "changes no logit."
-    return f"On a prompt of ordinary ids that repeat, {next(iter(failure.input['options']))} {what}"
+def _explain_ignored_penalty(failure: Failure) -> str:
+    options = format_options(failure.input["options"])
+    if failure.raised:
+        return f"Generation with {options} fails on a prompt with a repeated ordinary token: {failure.raised}"
+    return f"Generation ignores {options}: no logit changes, although the prompt repeats a token."
 
 
-def _explain_penalty(failure: Failure) -> str:
-    options = ", ".join(f"{name}={value}" for name, value in failure.input["options"].items())
-    what = f"fails: {failure.raised}" if failure.raised else "changes the logit of another token."
-    id = failure.input["prompt"][1]
-    return f"With {options or 'no options'}, a prompt that holds id {id}, which has no head row, {what}"
+def _explain_input_only_id(failure: Failure) -> str:
+    options = format_options(failure.input["options"]) or "default options"
+    when = f"when the prompt contains id {failure.input['prompt'][1]}, which has no row in lm_head"
+    if failure.raised:
+        return f"Generation with {options} fails {when}: {failure.raised}"
+    return f"Generation with {options} changes the logit of an unrelated token {when}."
 
 
-def _row_counts(model: Model) -> tuple[int, int]:
-    """The rows of the embedding and of the head: as stored, or else as the config implies."""
+def _embedding_and_head_rows(model: Model) -> tuple[int, int]:
+    """Uses the stored tensors if both exist, and otherwise the sizes that the config implies."""
     weights = read_weights(model)
     embedding, head = weights.rows(weights.embedding), weights.rows(weights.head)
     if embedding and head:

@@ -1,4 +1,4 @@
-"""A cache that is never hit is right, and of no use."""
+"""A prompt cache that is never hit gives correct output, but saves no time."""
 
 from functools import partial
 
@@ -8,103 +8,112 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Loaded, NotJudged, Status, rule
 from llm_conformance.suites.model import requests
-from llm_conformance.suites.model.classes import without_refused
-from llm_conformance.suites.model.controls import Cache, default_cache
-from llm_conformance.suites.model.generation_controls import called
-from llm_conformance.suites.model.histories import split
-from llm_conformance.suites.model.recompute import counts_reused
+from llm_conformance.suites.model.cache_selection import without_refused_steps
+from llm_conformance.suites.model.controls import CacheUnderTest, default_cache
+from llm_conformance.suites.model.histories import token_chunks
+from llm_conformance.suites.model.recompute import reused_token_counts
+from llm_conformance.suites.model.wording import all_options, describe_call, pluralize
 from llm_conformance.suites.shared.relations import each_at_least
 
 
 @rule("cache.hit", {"reused tokens": "session"})
 def test_hit(twin: Loaded, model: Model, check: Check) -> None:
-    """A repeated prompt, a growing conversation and an edited last turn reuse the cache, under any request
-    option. Tokens are counted, and nothing is timed. To recompute is a `warn` where the runtime documents it.
+    """A repeated prompt, a growing conversation and an edited last turn all reuse the prompt cache, under
+    every request option. Reused tokens are counted, and nothing is timed. Recomputing is only a `warn` if
+    the runtime documents it.
     """
-    cache = default_cache(twin, model, Twin.reuse, "reuses no prefix of its own accord")
-    if cache.blocks_generation(check):
+    cache = default_cache(twin, model, Twin.reuse, "does not reuse cached prompt prefixes between requests")
+    if cache.block_if_broken(check):
         return
-    goes_back = _goes_back(cache, check)
+    can_crop = _can_crop_past_window(cache, check)
     for operation in cache.twin.operations(Twin.reuse):
         traits = operation.traits
-        documented = "" if goes_back else traits["recomputes"]
+        documentation = "" if can_crop else traits["recomputes"]
+        option_values = {"options": dict(traits["options"]), "sampling": traits["sampling"]}
         check.that(
             "reused tokens",
-            operation.then(counts_reused),
-            partial(_reusable, goes_back),
-            *requests.conversations({"options": dict(traits["options"]), "sampling": traits["sampling"]}),
+            operation.then(reused_token_counts),
+            partial(_min_reused_counts, can_crop),
+            *requests.conversation_sources(option_values),
             relation=each_at_least,
-            excuse=partial(_leave_to_reuse, check),
-            warn=partial(_is_documented, documented),
-            explain=partial(_explain, documented),
+            excuse=partial(_excuse_failing_option, check),
+            warn=partial(_is_documented_cache_miss, documentation),
+            explain=partial(_explain_cache_miss, documentation),
         )
 
 
-def _goes_back(cache: Cache, check: Check) -> bool:
-    """Whether it can be trimmed past a window. A server that cannot recomputes the prompt instead."""
+def _can_crop_past_window(cache: CacheUnderTest, check: Check) -> bool:
+    """A server that cannot crop a full sliding window recomputes the prompt instead."""
     try:
-        cache.operation(Twin.cached)(split(3, WINDOW + 1))
+        cache.operation(Twin.cached)(token_chunks(3, WINDOW + 1))
     except DeclaredAbsent as absent:
         if absent.capability != "short-prompt-reuse":
             raise
         return False
-    return (
-        not cache.twin.operations(Twin.history) or without_refused(cache, check, ("trim",)).trims_past_window
-    )
+    if not cache.twin.operations(Twin.history):
+        return True
+    return without_refused_steps(cache, check, ("trim",)).can_trim_past_window
 
 
-def _leave_to_reuse(check: Check, failure: Failure) -> NotJudged | None:
-    if not (failure.raised and failure.input["options"] | failure.input["sampling"]):
+def _excuse_failing_option(check: Check, failure: Failure) -> NotJudged | None:
+    if not (failure.raised and all_options(failure.input)):
         return None
-    check.blocked_by("cache.reuse", "an option makes requests fail")
-    return NotJudged("option-fails", "requests fail under this option, which cache.reuse reports")
+    check.blocked_by("cache.reuse", "requests fail under one of the generation options")
+    return NotJudged("option-fails", "requests fail under this generation option, which cache.reuse reports")
 
 
-def _reusable(goes_back: bool, session: requests.Case) -> list[int]:
-    """What each request shares with the one before. The last token of each may have to be run again.
+def _min_reused_counts(can_crop: bool, session: requests.Case) -> list[int]:
+    """How many tokens each request must reuse: its common prefix with the previous request.
 
-    A cache that cannot go back can still be copied at the end of an earlier prompt.
+    The last token of either request may have to be run again. If the cache cannot be cropped, the runtime
+    can still keep a copy of it from the end of an earlier prompt.
     """
-    lengths, least, copies = requests.prompt_lengths(session), [0], list[int]()
+    lengths, minimums, snapshots = requests.prompt_lengths(session), [0], list[int]()
     for index, request in enumerate(session["requests"][1:], start=1):
-        held = lengths[index - 1] + session["generate"]
-        shared = max(held - request.get("drop", 0), 0) if request.get("after") == index - 1 else 0
-        copies = [length for length in [*copies, lengths[index - 1]] if length <= shared]
-        most = min(shared, held - 1, lengths[index] - 1)
-        least.append(most if goes_back or shared == held else min(most, max(copies, default=1) - 1))
-    return [count if count > 1 else 0 for count in least]  # a single token is not worth keeping
+        cached = lengths[index - 1] + session["generate"]
+        common = max(cached - request.get("drop", 0), 0) if request.get("after") == index - 1 else 0
+        snapshots = [length for length in [*snapshots, lengths[index - 1]] if length <= common]
+        reusable = min(common, cached - 1, lengths[index] - 1)
+        if not can_crop and common != cached:
+            reusable = min(reusable, max(snapshots, default=1) - 1)
+        minimums.append(reusable)
+    return [count if count > 1 else 0 for count in minimums]  # a single token is not worth caching
 
 
-def _missed(failure: Failure) -> list[int]:
-    return [
-        at
-        for at, (got, least) in enumerate(zip(failure.actual, failure.expected, strict=False))
-        if got < least
-    ]
+def _requests_with_cache_miss(failure: Failure) -> list[int]:
+    counts = zip(failure.actual, failure.expected, strict=False)
+    return [index for index, (reused, minimum) in enumerate(counts) if reused < minimum]
 
 
-def _is_documented(documented: str, failure: Failure) -> bool:
-    if failure.raised or not documented or len(failure.actual) != len(failure.expected):
+def _is_documented_cache_miss(documentation: str, failure: Failure) -> bool:
+    if failure.raised or not documentation or len(failure.actual) != len(failure.expected):
         return False
-    return all(failure.input["requests"][at].get("drop", 0) > 0 for at in _missed(failure))
-
-
-def _explain(documented: str, failure: Failure) -> str:
-    if failure.raised:
-        return f"On related requests, {called(failure)} fails: {failure.raised}"
-    if len(failure.actual) != len(failure.expected):
-        return f"Of {len(failure.expected)} requests, {called(failure)} answers {len(failure.actual)}."
-    at = _missed(failure)[0]
-    before, length = requests.prompt_lengths(failure.input)[at - 1 : at + 1]
-    request, generate = failure.input["requests"][at], failure.input["generate"]
-    if not request.get("drop"):
-        relation = "goes on from the last one and its completion"
-    elif request["drop"] > generate:
-        relation = f"is the last one, of {before}, with its end changed"
-    else:
-        relation = "goes on from the last one, with another answer" if request["add"] else "was just sent"
-    why = f" This model's cache cannot go back: {documented}." * (failure.status is Status.WARN)
-    return (
-        f"Of a prompt of {length} tokens that {relation}, {called(failure)} reuses {failure.actual[at]} "
-        f"where it could reuse {failure.expected[at]}, and computes the rest again.{why}"
+    return all(
+        failure.input["requests"][index].get("drop", 0) > 0 for index in _requests_with_cache_miss(failure)
     )
+
+
+def _explain_cache_miss(documentation: str, failure: Failure) -> str:
+    call = describe_call(failure)
+    if failure.raised:
+        return f"{call} fails on a sequence of requests that share a prefix: {failure.raised}"
+    if len(failure.actual) != len(failure.expected):
+        return f"{call} responds to {len(failure.actual)} of {pluralize(len(failure.expected), 'request')}."
+    index = _requests_with_cache_miss(failure)[0]
+    request = failure.input["requests"][index]
+    if not request.get("drop"):
+        when = "a prompt extends the previous prompt and its completion"
+    elif request["drop"] > failure.input["generate"]:
+        when = "the end of the previous prompt is edited"
+    elif request["add"]:
+        when = "a prompt extends the previous prompt with a different reply than the generated one"
+    else:
+        when = "the same prompt is sent twice"
+    length = requests.prompt_lengths(failure.input)[index]
+    summary = (
+        f"{call} recomputes cached tokens when {when}. It reused {failure.actual[index]} of the prompt's "
+        f"{length} tokens, and could have reused {failure.expected[index]}."
+    )
+    if failure.status is Status.WARN:
+        summary += f" This model's cache cannot be cropped, and the runtime documents that: {documentation}."
+    return summary

@@ -1,4 +1,4 @@
-"""What a runtime generates, step by step."""
+"""Checks each step of a runtime's generation loop."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,107 +7,135 @@ from typing import Any
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, rule
-from llm_conformance.suites.model import answers
-from llm_conformance.suites.model.classes import capability
-from llm_conformance.suites.model.controls import Cache, default_cache
-from llm_conformance.suites.model.generation_controls import (
-    OTHER_OPTION,
-    called,
-    ignored_options,
-    show_no_effect,
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, Source, rule
+from llm_conformance.suites.model import outputs
+from llm_conformance.suites.model.cache_selection import capability_id
+from llm_conformance.suites.model.controls import CacheUnderTest, default_cache
+from llm_conformance.suites.model.generation_cases import (
+    generation_sources,
+    make_generation_case,
+    single_generation_source,
 )
-from llm_conformance.suites.model.generations import generation, generations, only
-from llm_conformance.suites.model.measure import TOLERANCE
+from llm_conformance.suites.model.generation_controls import (
+    DIFFERENT_OPTION,
+    explain_ignored_option,
+    ignored_option_kind,
+    report_no_effect,
+)
+from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE
 from llm_conformance.suites.model.recompute import without_options
 from llm_conformance.suites.model.requests import Case
-from llm_conformance.suites.model.step_claims import claim_steps, has_option
-from llm_conformance.suites.model.stepwise import beam_scores, same_scores, search_beams
-from llm_conformance.suites.model.ties import excuse_tie
+from llm_conformance.suites.model.step_claims import check_steps_match_uncached, has_option
+from llm_conformance.suites.model.stepwise import beam_scores, beam_scores_match, search_beams
+from llm_conformance.suites.model.ties import excuse_top_k_tie
+from llm_conformance.suites.model.wording import describe_call, pluralize
 
 
 @rule("generate.steps", dict.fromkeys(["steps", "beams", "option applies"], "batch"))
 def test_steps(twin: Loaded, model: Model, check: Check) -> None:
-    """Every generated step matches an uncached pass over the same tokens. That holds for the token and for
-    the probabilities that come with it: greedy, sampled, in beams, with chunked prefill, with a draft that
-    errs, and on a cache that is quantized on the way.
+    """Every generated token and its reported probabilities match an uncached pass over the same tokens. This
+    covers greedy decoding, sampling, beam search, chunked prefill, speculative decoding with rejected drafts,
+    and a cache that is quantized during generation.
     """
-    cache = default_cache(twin, model, Twin.steps, "does not generate")
-    if cache.blocks_generation(check):
+    cache = default_cache(twin, model, Twin.steps, "has no generation API to test")
+    if cache.block_if_broken(check):
         return
     for operation in cache.twin.operations(Twin.steps):
-        _claim_all(check, operation, cache)
+        _check_generation_call(check, operation, cache)
 
 
-def _claim_all(check: Check, operation: Pipeline, cache: Cache) -> None:
-    sources = generations(operation.traits["options"], check.effort)
-    held = claim_steps(check, "steps", operation, cache, sources, _answers, _asked)
+def _check_generation_call(check: Check, operation: Pipeline, cache: CacheUnderTest) -> None:
+    def check_steps(sources: list[Source]) -> bool:
+        return check_steps_match_uncached(
+            check, "steps", operation, cache, sources, _expected_shapes, _describe_case
+        )
 
-    def steps_hold(case: Case) -> bool:
-        """An input whose single steps are wrong is reported as that, and not again under another claim."""
-        return held or claim_steps(check, "steps", operation, cache, [only(case)], _answers, _asked)
+    all_steps_match = check_steps(generation_sources(operation.traits["options"], check.effort))
 
-    _claim_effects(check, operation, cache, steps_hold)
-    _claim_beams(check, operation, cache, steps_hold)
+    def steps_match(case: Case) -> bool:
+        """An input with wrong steps is reported under the claim "steps", and not again under another."""
+        return all_steps_match or check_steps([single_generation_source(case)])
 
-
-def _answers(case: Case) -> list[list[Any]]:
-    each = case["options"].get("num_return_sequences", case["options"].get("num_beams", 1))
-    return [[prompt, case["generate"]] for prompt in case["prompts"] for _ in range(each)]
+    _check_options_take_effect(check, operation, cache, steps_match)
+    _check_beam_search(check, operation, cache, steps_match)
 
 
-def _asked(case: Case) -> str:
+def _expected_shapes(case: Case) -> list[list[Any]]:
+    per_prompt = case["options"].get("num_return_sequences", case["options"].get("num_beams", 1))
+    return [[prompt, case["generate"]] for prompt in case["prompts"] for _ in range(per_prompt)]
+
+
+def _describe_case(case: Case) -> str:
+    prompts = case["prompts"]
     return (
-        f"For {case['generate']} token(s) after {len(case['prompts'])} prompt(s) of {len(case['prompts'][0])}"
+        f"The request was for {pluralize(case['generate'], 'new token')} after "
+        f"{pluralize(len(prompts), 'prompt')} of {pluralize(len(prompts[0]), 'token')}."
     )
 
 
-def _claim_effects(
-    check: Check, operation: Pipeline, cache: Cache, steps_hold: Callable[[Case], bool]
+def _check_options_take_effect(
+    check: Check, operation: Pipeline, cache: CacheUnderTest, steps_match: Callable[[Case], bool]
 ) -> None:
-    """An option that is ignored would pass."""
+    """Without this check, an ignored option would pass."""
 
-    def excuse(options: Case, failure: Failure) -> NotJudged | None:
-        """The ledger takes options out of an input, and a stored case may be about another."""
-        return None if failure.input["options"] == options else OTHER_OPTION
+    def excuse_different_option(options: Case, failure: Failure) -> NotJudged | None:
+        """Ledger matching removes options from an input, and a stored case may be about another option."""
+        return None if failure.input["options"] == options else DIFFERENT_OPTION
 
     for name in operation.traits["effects"]:
-        options = next(each for each in operation.traits["options"] if has_option(each, name))
-        case = generation(1, 3, WINDOW - 3) | {"options": options}
-        if not steps_hold(case):
+        options = next(
+            option_set for option_set in operation.traits["options"] if has_option(option_set, name)
+        )
+        case = make_generation_case(1, 3, WINDOW - 3) | {"options": options}
+        if not steps_match(case):
             continue
         check.control(
             "option applies",
             operation,
             operation.after(without_options),
             case,
-            capability=capability(name, "option"),
-            relation=partial(answers.differ, tolerance=cache.tolerance),
-            excuse=partial(excuse, options),
-            kind=ignored_options,
-            show=show_no_effect,
-            explain=lambda failure: f"{called(failure)} does just what it does with no options.",
+            capability=capability_id(name, "option"),
+            relation=partial(outputs.outputs_or_passes_differ, tolerance=cache.tolerance),
+            excuse=partial(excuse_different_option, options),
+            kind=ignored_option_kind,
+            show=report_no_effect,
+            explain=partial(explain_ignored_option, name),
         )
 
 
-def _claim_beams(check: Check, operation: Pipeline, cache: Cache, steps_hold: Callable[[Case], bool]) -> None:
-    """Each beam may be right in itself, and yet not be one of the best."""
-    for options in [each for each in operation.traits["options"] if list(each) == ["num_beams"]]:
-        case = generation(2, 3, 4) | {"options": options}
-        if cache.tolerance > TOLERANCE:
-            check.skip(f"beam search is left out, since noise of e = {cache.tolerance:g} could reorder beams")
-        elif steps_hold(case):
+def _check_beam_search(
+    check: Check, operation: Pipeline, cache: CacheUnderTest, steps_match: Callable[[Case], bool]
+) -> None:
+    """Each beam can have correct logits and still not be one of the best beams."""
+    for options in operation.traits["options"]:
+        if list(options) != ["num_beams"]:
+            continue
+        case = make_generation_case(2, 3, 4) | {"options": options}
+        if cache.tolerance > FLOAT32_TOLERANCE:
+            check.skip(
+                "the choice of beams was not tested, because rounding noise (a logit error of up to "
+                f"{cache.tolerance:g}) could reorder them"
+            )
+        elif steps_match(case):
             check.that(
                 "beams",
                 operation.then(beam_scores),
                 Pipeline(cache.twin).then(search_beams, oracle=cache.twin.operation(Twin.uncached).function),
                 Given([case]),
-                relation=partial(same_scores, tolerance=cache.tolerance),
-                excuse=partial(excuse_tie, cache),
-                explain=_explain_beams,
+                relation=partial(beam_scores_match, tolerance=cache.tolerance),
+                excuse=partial(excuse_top_k_tie, cache),
+                explain=_explain_beam_mismatch,
             )
 
 
-def _explain_beams(failure: Failure) -> str:
-    what = f"fails: {failure.raised}" if failure.raised else "ends with other beams than a plain beam search."
-    return f"{_asked(failure.input)}, {called(failure)} {what}"
+def _explain_beam_mismatch(failure: Failure) -> str:
+    call, case = describe_call(failure), _describe_case(failure.input)
+    if failure.raised:
+        return f"{call} fails: {str(failure.raised).rstrip('.')}. {case}"
+    actual, expected = (
+        [round(float(score), 2) for score in run] for run in (failure.actual, failure.expected)
+    )
+    return (
+        f"{call} returns different beams than a reference beam search over uncached passes. "
+        f"Their scores are {actual}, and should be {expected}. {case}"
+    )

@@ -1,4 +1,4 @@
-"""Greedy generation on the twin's reference pass. A test sets FLAW before it opens a session."""
+"""Generation on the numpy reference model. A test sets FLAW to inject a bug, before it opens a session."""
 
 import json
 
@@ -27,11 +27,11 @@ def twin(model, context):
 
 
 def load(folder, flaw):
-    from llm_conformance.fixtures.twins.reference import Reference
+    from llm_conformance.fixtures.twins.reference import ReferenceModel
 
     config = json.loads((folder / "config.json").read_text())
     misread = {"no rope scaling": {"rope_scaling": None}, "window one too wide": {"sliding_window": 9}}
-    model = Reference(folder, config | misread.get(flaw, {}))
+    model = ReferenceModel(folder, config | misread.get(flaw, {}))
     model.flaw = flaw
     return model
 
@@ -46,9 +46,11 @@ def caches(model, _):
     return [{"name": "default"}]
 
 
-def greedy(model, seen, count, penalised=(), penalty=0):
-    """`seen` is what a flawed cache or mask lets the model see of the prompt."""
-    tokens, logits, seen = [], [], seen[::-1] if model.flaw == "reads backwards" else seen
+def greedy_decode(model, seen, count, penalised=(), penalty=0):
+    """`seen` is the prompt as the model sees it, which a buggy cache or mask may have changed."""
+    if model.flaw == "reverses the prompt":
+        seen = seen[::-1]
+    tokens, logits = [], []
     for _ in range(count):
         logits.append(model.logits(seen + tokens)[-1])
         logits[-1][[*penalised, *tokens]] -= penalty
@@ -65,7 +67,7 @@ def cached(model, chunks, cache):
 @operation(roles.Twin.next_logits)
 def generate(model, prompt):
     seen = [id for id in prompt if not (model.flaw == "pads with id 2" and id == 2)]
-    return greedy(model, seen, 1)["logits"]
+    return greedy_decode(model, seen, 1)["logits"]
 
 
 @operation(
@@ -76,7 +78,7 @@ def generate(model, prompt):
     refusals=["no drafts for this model"],
 )
 def serve(model, session, cold=False):
-    answers, held, flaw = [], [], "" if cold else model.flaw
+    outputs, cached_ids, flaw = [], [], "" if cold else model.flaw
     options = {} if cold else session["options"]
     if "draft" in options and flaw == "refuses drafts":
         raise ValueError("no drafts for this model")
@@ -84,40 +86,44 @@ def serve(model, session, cold=False):
         raise ValueError("shapes differ")
     if model.flaw == "always raises":
         raise ValueError("shapes differ")
-    penalty = session["sampling"].get("penalty", 0) * (model.flaw != "ignores penalties")
+    penalty = 0 if model.flaw == "ignores penalties" else session["sampling"].get("penalty", 0)
     for request in session["requests"]:
-        seen = prompt = next_prompt(answers, request)
-        shared = 0 if cold or flaw == "never reuses" else reusable(held, prompt)
+        seen = prompt = next_prompt(outputs, request)
+        shared = 0 if cold or flaw == "never reuses" else reusable(cached_ids, prompt)
         if flaw == "no reuse under a penalty" and penalty:
             shared = 0
-        if flaw == "reuses only whole answers" and shared < len(held) - 1:
+        if flaw == "reuses only whole completions" and shared < len(cached_ids) - 1:
             shared = 0
         if flaw == "never trims" and shared:
-            seen = held + prompt[shared:]
-        if flaw == "chunks restart" and "chunk" in options:
+            seen = cached_ids + prompt[shared:]
+        if flaw == "chunked prefill repeats the prefix" and "chunk" in options:
             seen = prompt[:shared] + prompt
-        if flaw == "dies on a full hit" and prompt == held:
+        if flaw == "raises on a fully cached prompt" and prompt == cached_ids:
             raise IndexError("nothing to run")
-        penalised = prompt[shared:] if flaw == "penalty forgets the cache" else prompt
-        answer = greedy(model, seen, session["generate"], penalised, penalty)
-        if flaw == "drafts go unchecked" and "draft" in options:
-            answer = {"tokens": [*answer["tokens"][:-1], prompt[-1]], "logits": [[]] * session["generate"]}
-        answers.append({"prompt": prompt, "reused": shared, **answer})
-        held = prompt + answer["tokens"]
-    return answers
+        penalised = prompt[shared:] if flaw == "penalty skips cached tokens" else prompt
+        output = greedy_decode(model, seen, session["generate"], penalised, penalty)
+        if flaw == "drafts are not verified" and "draft" in options:
+            output = {"tokens": [*output["tokens"][:-1], prompt[-1]], "logits": [[]] * session["generate"]}
+        outputs.append({"prompt": prompt, "reused": shared, **output})
+        cached_ids = prompt + output["tokens"]
+    return outputs
 
 
 @operation(roles.Twin.batch, options={"extra_padding": [2]})
 def batch(model, batch, alone=False):
     prompts = batch["prompts"]
     width = max(map(len, prompts)) + batch["options"].get("extra_padding", 0)
-    leaks = model.flaw == "sees padding" or (model.flaw == "no mask for one row" and len(prompts) == 1)
-    rows = [[0] * (width - len(row)) + row for row in prompts] if leaks and not alone else prompts
+    attends_to_padding = model.flaw == "attends to padding" or (
+        model.flaw == "no mask for one row" and len(prompts) == 1
+    )
+    rows = (
+        [[0] * (width - len(row)) + row for row in prompts] if attends_to_padding and not alone else prompts
+    )
     if model.flaw == "alone raises on one token" and alone and min(map(len, prompts)) == 1:
         raise IndexError("nothing to prefill")
     if model.flaw == "wrong on one token" and (alone or width == 1):
         rows = [row * 2 + [0] if len(row) == 1 else row for row in rows]
-    return [greedy(model, row, batch["generate"]) for row in rows]
+    return [greedy_decode(model, row, batch["generate"]) for row in rows]
 
 
 def log_softmax(row):
@@ -126,66 +132,73 @@ def log_softmax(row):
 
 @operation(roles.Twin.steps, options=[{"num_beams": 2}, {"draft": 1}], effects=["draft"])
 def decode(model, batch):
-    flaws, options, answers = model.flaw.split(" + "), batch["options"], []
-    width = options.get("num_beams", 1)
+    flaws, options, outputs = model.flaw.split(" + "), batch["options"], []
+    width, steps = options.get("num_beams", 1), batch["generate"]
+    if "ends a token early" in flaws and steps > 1:
+        steps -= 1
     for prompt in batch["prompts"]:
         beams = [{"prompt": prompt, "tokens": [], "logits": [], "logprobs": [], "score": 0.0}]
-        for step in range(batch["generate"] - ("ends a token early" in flaws and batch["generate"] > 1)):
+        for step in range(steps):
             longer = []
             for beam in beams:
                 past = (beams[0] if "beams share a cache" in flaws else beam)["tokens"]
-                kept = "rejected drafts stay" in flaws and "draft" in options and step > 1
-                logits = model.logits(prompt + [9] * kept + past)[-1]
+                if "rejected drafts stay" in flaws and "draft" in options and step > 1:
+                    past = [9, *past]
+                logits = model.logits(prompt + past)[-1]
                 row = logits if "logprobs are logits" in flaws else log_softmax(logits)
-                best = np.argsort(row)[::-1]["takes the second best" in flaws and width == 1 :]
+                best = np.argsort(row)[::-1]
+                if "takes the second best" in flaws and width == 1:
+                    best = best[1:]
                 for id in best[: 1 if "beams never branch" in flaws and step else width]:
                     more = {"tokens": [int(id)], "logits": [logits], "logprobs": [row[id]], "score": row[id]}
                     longer.append(beam | {key: beam[key] + value for key, value in more.items()})
             beams = sorted(longer, key=lambda beam: -beam["score"])[:width]
-        answers += [beam | {"passes": "draft" in options and "never drafts" not in flaws} for beam in beams]
-    return answers
+        outputs += [beam | {"passes": "draft" in options and "never drafts" not in flaws} for beam in beams]
+    return outputs
 
 
 @operation(roles.Twin.continuous, arrivals=["joins", "cached", "leaves"])
-def running(model, case):
-    answers = []
+def continuous_batch(model, case):
+    outputs = []
     for row in case["rows"]:
         seen = (
             row["prompt"][row.get("cached", 0) :]
-            if model.flaw == "a joining cache is lost"
+            if model.flaw == "loses the cache of a joining row"
             else row["prompt"]
         )
         count = (
-            row["generate"] if model.flaw == "a cancelled row goes on" else row.get("leaves", row["generate"])
+            row["generate"]
+            if model.flaw == "a cancelled row continues"
+            else row.get("leaves", row["generate"])
         )
-        answers.append({"prompt": row["prompt"], **greedy(model, seen, count)})
-    return answers
+        outputs.append({"prompt": row["prompt"], **greedy_decode(model, seen, count)})
+    return outputs
 
 
 @operation(roles.Twin.stops, per_row=True, stops_on_runs=True)
-def until(model, case):
-    flaw, rows, endings = model.flaw, case["rows"], []
+def generate_until_stop(model, case):
+    flaw, rows, completions = model.flaw, case["rows"], []
     for row in rows:
         limit = (rows[0] if flaw == "one limit for all" else row)["limit"]
         stops = row["stops"][: 1 if flaw == "only the first stop" else None]
-        seen, said = list(row["prompt"]), []
-        while len(said) < limit:
-            said.append(next_id(rows, seen))
-            seen.append(said[-1])
-            ends = any(said[-len(stop) :] == stop for stop in stops)
-            if ends and not (flaw == "finished rows go on" and len(rows) > 1):
+        seen, generated = list(row["prompt"]), []
+        while len(generated) < limit:
+            generated.append(next_id(rows, seen))
+            seen.append(generated[-1])
+            at_stop = any(generated[-len(stop) :] == stop for stop in stops)
+            if at_stop and not (flaw == "finished rows continue" and len(rows) > 1):
                 break
-        stopped = ends and flaw != "always says length"
-        endings.append({"tokens": said, "finish_reason": "stop" if stopped else "length"})
-    return endings
+        stopped = at_stop and flaw != "always reports length"
+        completions.append({"tokens": generated, "finish_reason": "stop" if stopped else "length"})
+    return completions
 
 
 @provides(roles.ShortHead)
 def short_head(model, context, embedding_rows, head_rows):
-    return Load(head, {"rows": head_rows, "flaw": FLAW})
+    return Load(load_head, {"rows": head_rows, "flaw": FLAW})
 
 
-def head(rows, flaw):
+def load_head(rows, flaw):
     return rows, flaw
 
 

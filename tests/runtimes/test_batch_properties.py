@@ -1,4 +1,4 @@
-"""cache.batch, cache.hit and the generate suite fail on a flawed toy runtime, and pass on the healthy one."""
+"""cache.batch, cache.hit and generate.* fail on a buggy toy runtime, and pass on a correct one."""
 
 from itertools import chain
 
@@ -7,9 +7,9 @@ import support
 from fakes import toy_generation
 
 from llm_conformance.harness.inputs import flaw_in
-from llm_conformance.harness.ledger.signatures.caches import InRows, SeveralAfterOne
+from llm_conformance.harness.ledger.signatures.caches import BatchHistoryHasStep, ChunkAfterSingleToken
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.suites.model import batch_histories, speeches
+from llm_conformance.suites.model import batch_histories, stop_cases
 
 
 @pytest.fixture
@@ -31,12 +31,12 @@ def judge_rows():
 
 
 @pytest.mark.parametrize("property", ["generate.steps", "generate.stop", "cache.batch", "cache.hit"])
-def test_a_healthy_runtime_passes(judge, property):
+def test_a_correct_runtime_passes(judge, property):
     result = judge(property, effort=Effort.DEFAULT)
     assert (result.status, result.findings) == ("pass", []), result.reason
 
 
-def test_healthy_rows_pass(judge_rows):
+def test_a_correct_batched_cache_passes(judge_rows):
     assert judge_rows("window").status == "pass"
 
 
@@ -50,25 +50,26 @@ def test_healthy_rows_pass(judge_rows):
         ("extract_does_not_copy", ["merge", "extract", "extend"]),
     ],
 )
-def test_a_fault_of_rows_shrinks_to_the_steps_that_it_needs(judge_rows, flaw, steps):
+def test_a_batched_cache_bug_shrinks_to_the_steps_that_trigger_it(judge_rows, flaw, steps):
     assert steps in [[step for step, _ in finding.input] for finding in judge_rows(flaw).findings]
 
 
 @pytest.mark.parametrize(
-    ("flaw", "claim", "options"),
+    ("flaw", "claim", "options", "summary"),
     [
-        ("ends a token early", "steps", {}),
-        ("logprobs are logits", "steps", {}),
-        ("takes the second best", "steps", {}),
-        ("rejected drafts stay", "steps", {"draft": 1}),
-        ("beams share a cache", "steps", {"num_beams": 2}),
-        ("beams never branch", "beams", {"num_beams": 2}),
-        ("never drafts", "option applies", {"draft": 1}),
+        ("ends a token early", "steps", {}, "for a request that should generate 2 tokens"),
+        ("logprobs are logits", "steps", {}, "reports different log probabilities"),
+        ("takes the second best", "steps", {}, "picks a less likely token"),
+        ("rejected drafts stay", "steps", {"draft": 1}, "(logit error "),
+        ("beams share a cache", "steps", {"num_beams": 2}, "gives different logits"),
+        ("beams never branch", "beams", {"num_beams": 2}, "returns different beams"),
+        ("never drafts", "option applies", {"draft": 1}, "silently ignores draft"),
     ],
 )
-def test_a_fault_of_a_step(judge, flaw, claim, options):
+def test_a_bug_in_a_generation_step_is_found_and_described(judge, flaw, claim, options, summary):
     finding = judge("generate.steps", flaw).findings[0]
     assert (finding.status, finding.claim, finding.input["options"]) == ("fail", claim, options)
+    assert summary in finding.summary
 
 
 LEDGER = """
@@ -85,65 +86,67 @@ reason = "Rejected drafts stay in the cache."
 
 
 @pytest.mark.parametrize(("flaws", "new"), [("", []), (" + beams never branch", ["beams"])])
-def test_beam_search_is_judged_beside_a_known_fault(judge, tmp_path, flaws, new):
+def test_beam_search_is_still_checked_when_another_fault_is_known(judge, tmp_path, flaws, new):
     (tmp_path / "known.toml").write_text(LEDGER)
     result = judge("generate.steps", "rejected drafts stay" + flaws, known=(tmp_path / "known.toml",))
     assert [finding.claim for finding in result.findings if finding.status == "fail"] == new
     assert [finding.claim for finding in result.findings if finding.status == "known"] == ["steps"]
 
 
-def test_a_fault_of_a_later_step_is_placed(judge):
+def test_the_finding_names_the_first_wrong_generation_step(judge):
     [finding] = judge("generate.steps", "rejected drafts stay").findings
     assert (finding.input["generate"], finding.actual["step"]) == (3, 2)
 
 
 @pytest.mark.parametrize(
-    ("flaw", "key"), [("a joining cache is lost", "cached"), ("a cancelled row goes on", "leaves")]
+    ("flaw", "key"), [("loses the cache of a joining row", "cached"), ("a cancelled row continues", "leaves")]
 )
-def test_a_fault_of_a_running_batch(judge, flaw, key):
+def test_a_continuous_batching_bug_shrinks_to_one_request(judge, flaw, key):
     [finding] = judge("cache.batch", flaw).findings
     assert [set(row) for row in finding.input["rows"]] == [{"prompt", "generate", key}]
 
 
 @pytest.mark.parametrize(
-    ("flaw", "rows"),
+    ("flaw", "rows", "summary"),
     [
-        ("only the first stop", 1),
-        ("always says length", 1),
-        ("one limit for all", 2),
-        ("finished rows go on", 2),
+        ("only the first stop", 1, "stops too late"),
+        ("always reports length", 1, "reports finish_reason 'length' instead of 'stop'"),
+        ("one limit for all", 2, "stops too "),
+        ("finished rows continue", 2, "stops too late"),
     ],
 )
-def test_a_fault_of_stopping(judge, flaw, rows):
+def test_a_stopping_bug_is_found_and_described(judge, flaw, rows, summary):
     findings = judge("generate.stop", flaw).findings
     assert {(finding.status, len(finding.input["rows"])) for finding in findings} == {("fail", rows)}
+    assert any(summary in finding.summary for finding in findings)
 
 
 @pytest.mark.parametrize(
     ("flaw", "sampling"),
-    [("never reuses", {}), ("reuses only whole answers", {}), ("no reuse under a penalty", {"penalty": 1})],
+    [
+        ("never reuses", {}),
+        ("reuses only whole completions", {}),
+        ("no reuse under a penalty", {"penalty": 1}),
+    ],
 )
-def test_a_cache_that_misses(judge, flaw, sampling):
+def test_a_cache_miss_is_found_and_shrinks_to_two_requests(judge, flaw, sampling):
     finding = judge("cache.hit", flaw).findings[0]
-    assert (finding.status, len(finding.input["requests"]), finding.input["sampling"]) == (
-        "fail",
-        2,
-        sampling,
-    )
+    assert finding.status == "fail"
+    assert (len(finding.input["requests"]), finding.input["sampling"]) == (2, sampling)
+    assert "recomputes cached tokens" in finding.summary
 
 
 def test_a_stop_string_ends_a_row_with_the_token_that_completes_it():
     row = {"says": list("a語b".encode()), "limit": 9, "stops": [[0]]}
-    assert speeches.ending(row, ["x", "語"]) == [list("a語".encode()), ["stop"]]
-    assert speeches.ending(row | {"limit": 3}, ["語"]) == [list("a語".encode())[:3], ["length"]]
+    assert stop_cases.expected_completion(row, ["x", "語"]) == (list("a語".encode()), ["stop"])
+    truncated = list("a語".encode())[:3]
+    assert stop_cases.expected_completion(row | {"limit": 3}, ["語"]) == (truncated, ["length"])
 
 
-def test_every_drawn_history_is_one_that_a_stored_case_may_hold():
-    kinds, options = (
-        ["merge", "select", "reorder", "repeat", "extract", "trim"],
-        Options(effort=Effort.NIGHTLY),
-    )
-    for source in batch_histories.batch_histories(options.effort, 10, 40, kinds):
+def test_every_generated_batch_history_is_a_valid_stored_input():
+    steps = ["merge", "select", "reorder", "repeat", "extract", "trim"]
+    options = Options(effort=Effort.NIGHTLY)
+    for source in batch_histories.batch_history_sources(options.effort, 10, 40, steps):
         for case in chain.from_iterable(source.batches(options)):
             assert flaw_in(case, "batch history", None) is None
 
@@ -151,19 +154,21 @@ def test_every_drawn_history_is_one_that_a_stored_case_may_hold():
 @pytest.mark.parametrize(
     "step", [["select", [2]], ["extend", [[1]]], ["extend", [[1], [2, 3]]], ["extract", [2, [1]]]]
 )
-def test_a_stored_history_must_fit_its_rows(step):
+def test_a_stored_history_must_match_the_number_of_rows(step):
     assert "2 rows" in flaw_in([["extend", [[1], [2]]], step], "batch history", None)
 
 
-def test_signatures_of_rows_take_out_their_trigger_alone():
+def test_batch_history_signatures_remove_only_their_trigger():
     one, two = ["extend", [[1], [2]]], ["extend", [[3, 4], [5, 6]]]
-    assert SeveralAfterOne().without([two, one]) == [two, one]
-    assert SeveralAfterOne().without([one, two]) == [one, ["extend", [[3], [5]]], ["extend", [[4], [6]]]]
-    selected = InRows(["select"], raises="IndexError")
+    assert ChunkAfterSingleToken().without([two, one]) == [two, one]
+    assert ChunkAfterSingleToken().without([one, two]) == [
+        one,
+        ["extend", [[3], [5]]],
+        ["extend", [[4], [6]]],
+    ]
+    selected = BatchHistoryHasStep(["select"], raises="IndexError")
     history = [one, ["select", [0, 1]], two]
     assert selected.without(history) == [one]
-    assert [selected.matches(history, {}, got) for got in ("IndexError: 0", "KeyError", {"error": 1})] == [
-        True,
-        False,
-        False,
-    ]
+    assert selected.matches(history, {}, "IndexError: 0")
+    assert not selected.matches(history, {}, "KeyError")
+    assert not selected.matches(history, {}, {"error": 1})

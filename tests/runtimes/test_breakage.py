@@ -1,4 +1,4 @@
-"""With one whole feature broken in a private copy of a real runtime, the run is red and nothing is fixed."""
+"""Breaks one feature in a copy of a real runtime. The run must fail, and report no known fault as fixed."""
 
 import importlib.util
 import json
@@ -10,18 +10,18 @@ from pathlib import Path
 import pytest
 from support import command
 
-# The file to which code is appended, the code, and the model and properties that must go red.
-PLANTED = {
+# For each bug: the file to append code to, that code, and the model and properties that must then fail.
+INJECTED_BUGS = {
     "transformers": {
         "generate raises": (
             "generation/utils.py",
-            "def _raise(*_, **__): raise ValueError('planted')\nGenerationMixin.generate = _raise",
+            "def _raise(*_, **__): raise ValueError('injected')\nGenerationMixin.generate = _raise",
             "llama32",
             ["cache.reuse", "pad.batch", "pad.no_collision"],
         ),
         "a cache class crashes": (
             "cache_utils.py",
-            "def _raise(*_, **__): raise RuntimeError('planted')\nStaticLayer.update = _raise",
+            "def _raise(*_, **__): raise RuntimeError('injected')\nStaticLayer.update = _raise",
             "tiny:llama",
             ["cache.prefix", "cache.history"],
         ),
@@ -37,7 +37,7 @@ PLANTED = {
             "tiny:qwen2",
             ["cache.prefix"],
         ),
-        "a plain cache refuses to be trimmed": (
+        "DynamicCache refuses to be cropped": (
             "cache_utils.py",
             "DynamicLayer.is_croppable = False",
             "tiny:llama",
@@ -78,7 +78,7 @@ PLANTED = {
     "mlx-lm": {
         "the server dies on every request": (
             "server.py",
-            "def _raise(*_, **__): raise ValueError('planted')\nResponseGenerator._tokenize = _raise",
+            "def _raise(*_, **__): raise ValueError('injected')\nResponseGenerator._tokenize = _raise",
             "tiny:llama",
             ["cache.reuse"],
         ),
@@ -88,13 +88,13 @@ PLANTED = {
             "tiny:llama",
             ["cache.reuse"],
         ),
-        "batches are gone": (
+        "BatchGenerator is removed": (
             "generate.py",
             "_Batch = BatchGenerator\ndel BatchGenerator",
             "tiny:llama",
             ["pad.batch"],
         ),
-        "a known fault's place has another": (
+        "a new bug hides behind a known fault": (
             "models/plamo3.py",
             "_make = Model.make_cache\n"
             "Model.make_cache = lambda self: [\n"
@@ -114,12 +114,16 @@ PLANTED = {
         ),
     },
 }
-# The rest run at night.
-SAMPLE = ("rows are not selected", "a model loses paged attention", "a plain cache refuses to be trimmed")
+# The other bugs are injected only in the nightly run.
+BUGS_IN_EVERY_RUN = (
+    "rows are not selected",
+    "a model loses paged attention",
+    "DynamicCache refuses to be cropped",
+)
 
 
-def private_copy(folder, runtime, file=None, code=""):
-    """An interpreter under which the runtime is a tree of links, but for the one file."""
+def python_with_patched_runtime(folder, runtime, file=None, code=""):
+    """Returns an interpreter that imports a symlinked copy of the runtime, with `code` appended to `file`."""
     spec = importlib.util.find_spec(runtime.replace("-", "_"))
     if spec is None:
         pytest.skip(f"{runtime} is not installed")
@@ -135,44 +139,46 @@ def private_copy(folder, runtime, file=None, code=""):
     return python
 
 
-def check(folder, runtime, python, models, properties):
+def run_check(folder, runtime, python, models, properties):
     flags = [
         f"--runtime={runtime}",
         f"--python={runtime}={python}",
         *(f"--property={id}" for id in properties),
     ]
-    done = command("check", *models, *flags, "--effort=quick", "--out=out", cwd=folder)
-    return done, json.loads((folder / "out/results.json").read_bytes())["results"]
+    process = command("check", *models, *flags, "--effort=quick", "--out=out", cwd=folder)
+    return process, json.loads((folder / "out/results.json").read_bytes())["results"]
 
 
 @pytest.mark.parametrize(
     ("runtime", "name"),
     [
-        pytest.param(runtime, name, marks=() if name in SAMPLE else pytest.mark.nightly)
-        for runtime in PLANTED
-        for name in PLANTED[runtime]
+        pytest.param(runtime, name, marks=() if name in BUGS_IN_EVERY_RUN else pytest.mark.nightly)
+        for runtime in INJECTED_BUGS
+        for name in INJECTED_BUGS[runtime]
     ],
 )
-def test_a_broken_copy_is_red(tmp_path, runtime, name):
-    file, code, model, properties = PLANTED[runtime][name]
-    done, results = check(tmp_path, runtime, private_copy(tmp_path, runtime, file, code), [model], properties)
-    assert done.returncode in (1, 2), done.stdout
-    assert {result["status"] for result in results} <= {"fail", "error"}, done.stdout
+def test_a_runtime_with_an_injected_bug_fails(tmp_path, runtime, name):
+    file, code, model, properties = INJECTED_BUGS[runtime][name]
+    process, results = run_check(
+        tmp_path, runtime, python_with_patched_runtime(tmp_path, runtime, file, code), [model], properties
+    )
+    assert process.returncode in (1, 2), process.stdout
+    assert {result["status"] for result in results} <= {"fail", "error"}, process.stdout
     assert not any(result["stale"] or "bug in llm-conformance" in result["reason"] for result in results)
     new = [finding for result in results for finding in result["findings"] if finding["status"] == "fail"]
-    assert [finding["summary"] for finding in new if not finding["reproduced"]] == [], done.stdout
+    assert [finding["summary"] for finding in new if not finding["reproduced"]] == [], process.stdout
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("runtime", PLANTED)
-def test_the_clean_copy_is_green(tmp_path, runtime):
-    models = {model for _, _, model, _ in PLANTED[runtime].values()}
-    properties = {id for *_, ids in PLANTED[runtime].values() for id in ids}
-    done, results = check(
-        tmp_path, runtime, private_copy(tmp_path, runtime), sorted(models), sorted(properties)
+@pytest.mark.parametrize("runtime", INJECTED_BUGS)
+def test_an_unmodified_copy_of_the_runtime_passes(tmp_path, runtime):
+    models = {model for _, _, model, _ in INJECTED_BUGS[runtime].values()}
+    properties = {id for *_, ids in INJECTED_BUGS[runtime].values() for id in ids}
+    process, results = run_check(
+        tmp_path, runtime, python_with_patched_runtime(tmp_path, runtime), sorted(models), sorted(properties)
     )
-    assert done.returncode == 0, done.stdout
+    assert process.returncode == 0, process.stdout
     judged = {
         (result["model"], result["property"]) for result in results if result["status"] in ("pass", "known")
     }
-    assert judged >= {(model, id) for _, _, model, ids in PLANTED[runtime].values() for id in ids}
+    assert judged >= {(model, id) for _, _, model, ids in INJECTED_BUGS[runtime].values() for id in ids}

@@ -1,4 +1,4 @@
-"""cache.prefix and cache.history, on a toy runtime with planted flaws."""
+"""Tests cache.prefix and cache.history on a toy runtime with injected bugs."""
 
 from dataclasses import replace
 
@@ -18,24 +18,24 @@ def judge():
         yield lambda flaws, property: support.judge(session, f"tiny:{flaws}", "toy-cache", property)
 
 
-def judge_with(flaws, property, **options):
+def judge_with_options(flaws, property, **options):
     with support.session("toy_cache", **options) as session:
         return support.judge(session, f"tiny:{flaws}", "toy-cache", property)
 
 
-def sizes(finding):
+def step_sizes(finding):
     return [size for _, size in plan_of(finding.input)]
 
 
 @pytest.mark.parametrize("property", [PREFIX, HISTORY])
 @pytest.mark.parametrize("variant", ["healthy", "window", "last_row_only"])
-def test_a_healthy_cache_passes(judge, variant, property):
+def test_a_correct_cache_passes(judge, variant, property):
     result = judge(variant, property)
     assert (result.status, result.reason) == ("pass", "")
     assert result.cases > 20
 
 
-PLANTED = {
+SHRUNK_SIZES_BY_BUG = {
     "position_off_by_one": [1, 1],
     "stale_token": [1, 1, 1],
     "non_causal_mask": [1, 2],
@@ -43,20 +43,20 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("flaw", PLANTED)
+@pytest.mark.parametrize("flaw", SHRUNK_SIZES_BY_BUG)
 @pytest.mark.parametrize("rows", ["", "+last_row_only"])
-def test_each_planted_bug_is_found_and_shrunk(judge, flaw, rows):
+def test_each_injected_bug_is_found_and_shrunk(judge, flaw, rows):
     result = judge(flaw + rows, PREFIX)
     [finding] = result.findings
     assert result.status == "fail"
-    assert sizes(finding) == PLANTED[flaw]
+    assert step_sizes(finding) == SHRUNK_SIZES_BY_BUG[flaw]
     tokens = [token for chunk in finding.input for token in chunk]
     assert len(set(tokens)) == len(tokens)
 
 
-@pytest.mark.parametrize("flaw", PLANTED)
-def test_quick_effort_finds_them_too(flaw):
-    assert judge_with(flaw, PREFIX, effort=Effort.QUICK).status == "fail"
+@pytest.mark.parametrize("flaw", SHRUNK_SIZES_BY_BUG)
+def test_quick_effort_finds_each_injected_bug(flaw):
+    assert judge_with_options(flaw, PREFIX, effort=Effort.QUICK).status == "fail"
 
 
 @pytest.mark.parametrize(
@@ -68,42 +68,42 @@ def test_quick_effort_finds_them_too(flaw):
         ("fork_shares_entries", ["extend", "fork", "trim", "switch", "extend"]),
     ],
 )
-def test_a_bug_of_histories_is_shrunk_to_the_fewest_steps(judge, flaw, steps):
+def test_a_bug_in_a_cache_operation_shrinks_to_the_fewest_steps(judge, flaw, steps):
     [finding] = judge(flaw, HISTORY).findings
     assert [step for step, _ in finding.input] == steps
     assert judge(flaw, PREFIX).status == "pass"
 
 
-def test_a_fault_where_the_cache_grows_is_found(judge):
-    [finding] = judge("lost_on_growth", PREFIX).findings
-    assert sizes(finding) == [256, 1]
+def test_a_bug_in_cache_reallocation_is_found(judge):
+    [finding] = judge("entry_lost_on_growth", PREFIX).findings
+    assert step_sizes(finding) == [256, 1]
 
 
-def test_the_finding_says_what_the_controls_showed(judge):
+def test_the_summary_says_where_and_for_which_chunk_sizes_logits_are_wrong(judge):
     [several] = judge("non_causal_mask", PREFIX).findings
-    assert "Single steps are right, several tokens at once are not" in several.summary
+    assert "Feeding one token at a time works, but feeding several at once does not" in several.summary
     [window] = judge("window_only_in_cache", PREFIX).findings
-    assert "from position 8, the size of a twin's windows" in window.summary
-    assert [e > 1e-3 for e in window.actual["error_by_position"]] == [False] * 8 + [True]
+    assert "at position 8, which is the sliding window size" in window.summary
+    assert [size > 1e-3 for size in window.actual["error_by_position"]] == [False] * 8 + [True]
 
 
-def test_nan_fails(judge):
+def test_nan_logits_fail(judge):
     [finding] = judge("nan", PREFIX).findings
     assert finding.actual["error"] is None
     assert "NaN" in finding.summary
 
 
-def test_a_refused_trim_is_no_fault_and_hides_none(judge):
+def test_a_declared_trim_refusal_passes_and_hides_no_other_bug(judge):
     result = judge("refuses_trim", HISTORY)
     assert (result.status, result.outcomes.left_out) == ("pass", ["default-cache-trim"])
     assert judge("refuses_trim+fork_shares_entries", HISTORY).status == "fail"
 
 
 def test_a_history_that_ends_at_a_refused_trim_is_not_judged(judge):
-    result = judge("refuses_late_trim", HISTORY)
+    result = judge("refuses_trim_past_window", HISTORY)
     assert result.status == "pass"
     assert 0 < result.outcomes.not_judged["trim-refused"] < result.cases / 4
-    assert judge("refuses_late_trim+trim_keeps_position", HISTORY).status == "fail"
+    assert judge("refuses_trim_past_window+trim_keeps_position", HISTORY).status == "fail"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_history_that_ends_at_a_refused_trim_is_not_judged(judge):
     [
         ("returns_one_pass", PREFIX),
         ("stops_at_fork", HISTORY),
-        ("stops_at_fork+refuses_late_trim", HISTORY),
+        ("stops_at_fork+refuses_trim_past_window", HISTORY),
         ("extract_returns_nothing", "cache.batch"),
     ],
 )
@@ -122,44 +122,45 @@ def test_missing_passes_fail(judge, flaws, property):
 
 
 @pytest.mark.parametrize(
-    ("flaw", "reason"), [("bidirectional", "not causal"), ("ignores_prefix", "no power")]
+    ("flaw", "reason"), [("bidirectional", "not causal"), ("ignores_prefix", "could not be detected")]
 )
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_failed_control_is_an_error(flaw, reason, dtype):
-    result = judge_with(flaw, HISTORY, dtype=dtype)
+def test_a_failed_sanity_check_is_an_error(flaw, reason, dtype):
+    result = judge_with_options(flaw, HISTORY, dtype=dtype)
     assert (result.status, result.cases) == ("error", 0)
     assert reason in result.reason
 
 
-def test_a_pass_that_sees_ahead_is_a_finding(judge):
+def test_non_causal_attention_is_a_finding(judge):
     [finding] = judge("bidirectional", PREFIX).findings
     assert (finding.status, finding.claim) == ("fail", "causal")
 
 
-def test_without_an_uncached_pass_splits_are_held_against_one_pass(judge):
+def test_without_an_uncached_pass_splits_are_compared_with_one_cached_pass(judge):
     assert judge("needs_a_cache", PREFIX).status == "error"
     [finding] = judge("needs_a_cache+dropped_entry", PREFIX).findings
-    assert sizes(finding) == [1, 1]
+    assert step_sizes(finding) == [1, 1]
 
 
-def test_a_rollback_that_is_wrong_only_past_the_window(judge):
-    assert judge("records", HISTORY).status == "pass"
-    [finding] = judge("records+undoes_too_little_past_window", HISTORY).findings
-    assert (finding.claim, sum(sizes(finding)[:2])) == ("rollback", 9)
+def test_a_rollback_that_is_wrong_only_past_the_window_is_found(judge):
+    assert judge("supports_rollback", HISTORY).status == "pass"
+    [finding] = judge("supports_rollback+short_rollback_past_window", HISTORY).findings
+    assert (finding.claim, sum(step_sizes(finding)[:2])) == ("rollback", 9)
 
 
-def test_only_a_twin_with_no_power_is_replaced_by_a_wider_one(judge):
-    assert judge("ignores_prefix_when_small", PREFIX).status == "pass"
-    assert judge("ignores_prefix_when_small+dropped_entry", PREFIX).status == "fail"
-    assert [finding.claim for finding in judge("bidirectional_when_small", PREFIX).findings] == ["causal"]
+def test_a_twin_is_widened_only_if_it_is_insensitive_to_its_prefix(judge):
+    assert judge("ignores_prefix_when_narrow", PREFIX).status == "pass"
+    assert judge("ignores_prefix_when_narrow+dropped_entry", PREFIX).status == "fail"
+    assert [finding.claim for finding in judge("bidirectional_when_narrow", PREFIX).findings] == ["causal"]
 
 
 @pytest.mark.parametrize(
     ("flaw", "prefix", "history"),
     [("", "pass", "pass"), ("quantizing_raises", "fail", "error"), ("quantizing_garbles", "fail", "pass")],
 )
-def test_a_class_besides_the_default_must_work_at_any_effort(flaw, prefix, history):
-    assert [judge_with(f"quantizes+{flaw}", each).status for each in (PREFIX, HISTORY)] == [prefix, history]
+def test_non_default_cache_classes_are_checked_at_any_effort(flaw, prefix, history):
+    assert judge_with_options(f"quantizes+{flaw}", PREFIX).status == prefix
+    assert judge_with_options(f"quantizes+{flaw}", HISTORY).status == history
 
 
 GAPS = """
@@ -182,52 +183,55 @@ reason = "it is an encoder"
     ("model_type", "status"),
     [
         ("refuses_trim+window", "pass"),
-        ("refuses_trim", "error"),  # the tested release trims it
-        ("refuses_trim+new", "pass"),  # a refusal in the runtime's own words, for a type that is new
+        ("refuses_trim", "error"),  # the tested release can trim this type
+        ("refuses_trim+new", "pass"),  # an explicit refusal is accepted for a type that gaps.toml lacks
         ("bidirectional+window", "unsupported"),
         ("bidirectional", "error"),
         ("bidirectional+new", "error"),
     ],
 )
-def test_only_a_listed_gap_is_excused(tmp_path, monkeypatch, model_type, status):
+def test_only_a_declared_gap_is_accepted(tmp_path, monkeypatch, model_type, status):
     (tmp_path / "gaps.toml").write_text(GAPS)
     monkeypatch.setattr(toy_cache, "ADAPTER", replace(toy_cache.ADAPTER, gaps=tmp_path / "gaps.toml"))
-    assert judge_with(model_type, HISTORY).status == status
+    assert judge_with_options(model_type, HISTORY).status == status
 
 
 def test_a_tie_is_not_judged(judge):
     result = judge("tie", PREFIX)
-    assert (result.status, result.findings) == ("error", [])  # nearly every case of this twin has one
+    assert (result.status, result.findings) == ("error", [])  # nearly every case of this twin has a tie
     assert list(result.outcomes.not_judged) == ["top-k-tie"]
 
 
-@pytest.mark.parametrize("flaw", ["under_one_seed", "selects_wrongly"])
-def test_a_fault_that_is_only_half_like_a_tie_fails(judge, flaw):
+@pytest.mark.parametrize("flaw", ["wrong_for_one_seed", "wrong_key_selection"])
+def test_a_bug_that_meets_only_one_condition_for_a_tie_fails(judge, flaw):
     assert judge(flaw, PREFIX).status == "fail"
 
 
-@pytest.mark.parametrize("flaw", ["crash", "crash_when_small"])
-def test_a_crash_is_a_finding_whatever_a_larger_twin_does(judge, flaw):
+@pytest.mark.parametrize("flaw", ["crash", "crash_when_narrow"])
+def test_an_exception_is_a_finding_even_if_a_wider_twin_works(judge, flaw):
     [finding] = judge(flaw, PREFIX).findings
-    assert (finding.status, finding.kind, sizes(finding)) == ("fail", "raises ValueError", [1, 1])
+    assert (finding.status, finding.kind, step_sizes(finding)) == ("fail", "raises ValueError", [1, 1])
 
 
 def test_a_wrong_uncached_pass_is_one_finding_and_the_cache_is_still_judged(judge):
-    [finding] = judge("other_model", PREFIX).findings
+    [finding] = judge("cached_pass_differs", PREFIX).findings
     assert finding.claim == "one pass"
-    assert judge("other_model", HISTORY).status == "pass"
-    both = judge("other_model+position_off_by_one", PREFIX)
+    assert judge("cached_pass_differs", HISTORY).status == "pass"
+    both = judge("cached_pass_differs+position_off_by_one", PREFIX)
     assert [finding.claim for finding in both.findings] == ["one pass", "split"]
 
 
 def test_the_tolerance_follows_measured_noise():
-    assert judge_with("healthy", PREFIX, dtype="float16").status == "pass"
-    assert judge_with("position_off_by_one", PREFIX, dtype="float16").status == "fail"
-    noisy = judge_with("position_off_by_one", PREFIX, dtype="bfloat16")
+    assert judge_with_options("healthy", PREFIX, dtype="float16").status == "pass"
+    assert judge_with_options("position_off_by_one", PREFIX, dtype="float16").status == "fail"
+    noisy = judge_with_options("position_off_by_one", PREFIX, dtype="bfloat16")
     assert noisy.status == "unsupported"
-    assert "cannot be judged" in noisy.reason
-    # Bugs are fainter under trained weights, so there the same noise can be too much.
-    assert "cannot be judged" in judge_with("healthy", PREFIX, dtype="float16", real_weights=True).reason
+    assert "could hide a cache bug" in noisy.reason
+    # Bugs cause smaller errors with trained weights, so the same noise can hide them there.
+    assert (
+        "could hide a cache bug"
+        in judge_with_options("healthy", PREFIX, dtype="float16", real_weights=True).reason
+    )
 
 
 LEDGER = """
@@ -240,7 +244,7 @@ also = ["cache.history"]
 claim = "split"
 input = [[8], [45, 82]]
 signature = { name = "warm_feed", tokens = "several" }
-reason = "The mask is left out."
+reason = "The causal mask is not applied."
 """
 
 
@@ -251,14 +255,14 @@ reason = "The mask is left out."
         ("non_causal_mask", HISTORY, "known"),
         ("non_causal_mask+window_only_in_cache", PREFIX, "fail"),
         ("non_causal_mask+trim_keeps_position", HISTORY, "fail"),
-        ("non_causal_mask+huge", PREFIX, "fail"),
+        ("non_causal_mask+huge_logits", PREFIX, "fail"),
         ("healthy", PREFIX, "fixed"),
         ("window_only_in_cache", PREFIX, "fail"),
     ],
 )
 def test_a_known_fault_hides_no_other(tmp_path, flaws, property, status):
     (tmp_path / "known.toml").write_text(LEDGER)
-    result = judge_with(flaws, property, known=(tmp_path / "known.toml",))
+    result = judge_with_options(flaws, property, known=(tmp_path / "known.toml",))
     assert (result.status, bool(result.stale)) == (status, status == "fixed")
 
 
@@ -270,7 +274,7 @@ def test_a_known_fault_hides_no_other(tmp_path, flaws, property, status):
         ("max_error = 0.01", "non_causal_mask", "fail"),
     ],
 )
-def test_an_entry_takes_no_error_larger_than_its_own(tmp_path, size, flaws, status):
+def test_a_ledger_entry_does_not_match_an_error_above_its_max_error(tmp_path, size, flaws, status):
     (tmp_path / "known.toml").write_text(LEDGER + size)
-    result = judge_with(flaws, PREFIX, known=(tmp_path / "known.toml",))
+    result = judge_with_options(flaws, PREFIX, known=(tmp_path / "known.toml",))
     assert {finding.status for finding in result.findings} == {status}

@@ -1,4 +1,4 @@
-"""Each runtime is asked what it read from a config, and twins keep the config's spelling."""
+"""Tests agreement.config on real runtimes, and that a twin uses the same RoPE keys as its model."""
 
 import json
 
@@ -12,7 +12,7 @@ from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_conf
 
 
 @pytest.fixture(scope="module")
-def search():
+def shared_session():
     with session(no_known=True) as running, pytest.MonkeyPatch.context() as patch:
         patch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
         yield running
@@ -25,26 +25,26 @@ def model(model):
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "exllamav2"])
-def test_the_older_spelling_is_read_everywhere(search, model, runtime):
-    result = judge(search, model.path, runtime, "agreement.config")
+def test_every_runtime_reads_the_legacy_rope_keys(shared_session, model, runtime):
+    result = judge(shared_session, model.path, runtime, "agreement.config")
     assert result.status == "pass", (result.reason, result.findings)
 
 
 @pytest.mark.parametrize("runtime", ["mlx-lm", "exllamav2"])
-def test_a_theta_that_is_passed_over_is_found(search, model, runtime):
+def test_an_ignored_rope_theta_is_found(shared_session, model, runtime):
     model.set("config.json", **NEW_SPELLING)
-    [finding] = judge(search, model.path, runtime, "agreement.config").findings
+    [finding] = judge(shared_session, model.path, runtime, "agreement.config").findings
     assert (finding.input, finding.expected, finding.actual) == ("rope_theta", 500000, 10000)
 
 
 @pytest.mark.parametrize(("runtime", "status"), [("transformers", "pass"), ("mlx-lm", "error")])
-def test_logits_are_blocked_by_a_misread_rope_that_is_not_known(search, model, runtime, status):
+def test_the_logits_check_is_blocked_by_misread_rope_settings(shared_session, model, runtime, status):
     model.set("config.json", **NEW_SPELLING)
-    result = judge(search, model.path, runtime, "agreement.logits")
+    result = judge(shared_session, model.path, runtime, "agreement.logits")
     assert (result.status, "see agreement.config" in result.reason) == (status, status == "error")
 
 
-def test_the_twin_is_spelled_as_the_model_is(model):
+def test_the_twin_uses_the_same_rope_keys_as_the_model(model):
     model.set("config.json", **NEW_SPELLING)
     folder = numpy_twin(resolve(str(model.path))).path
     written = json.loads((folder / "config.json").read_text())
@@ -56,22 +56,22 @@ def test_the_twin_is_spelled_as_the_model_is(model):
     )
 
 
-def test_a_config_that_does_not_load_is_a_finding(search, model):
+def test_a_config_that_does_not_load_is_a_finding(shared_session, model):
     model.set("config.json", model_type="qwen3", rms_norm_eps=...)
-    [finding] = judge(search, model.path, "mlx-lm", "agreement.config").findings
+    [finding] = judge(shared_session, model.path, "mlx-lm", "agreement.config").findings
     assert (finding.status, finding.claim) == ("fail", "loading")
     assert "rms_norm_eps" in finding.actual
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "exllamav2"])
-def test_an_architecture_that_the_runtime_lacks_is_no_fault(search, model, runtime):
+def test_an_architecture_that_the_runtime_lacks_is_unsupported(shared_session, model, runtime):
     model.set("config.json", model_type="unheard_of", architectures=["UnheardOfForCausalLM"])
-    result = judge(search, model.path, runtime, "agreement.config")
+    result = judge(shared_session, model.path, runtime, "agreement.config")
     assert (result.status, result.outcomes.left_out) == ("unsupported", ["architecture"])
 
 
 @pytest.mark.parametrize(
-    ("file", "values", "words"),
+    ("file", "values", "expected_text"),
     [
         ("config.json", NEW_SPELLING, 'Add, beside rope_parameters: "rope_theta": 500000.0'),
         (
@@ -83,8 +83,10 @@ def test_an_architecture_that_the_runtime_lacks_is_no_fault(search, model, runti
         ("tokenizer_config.json", {"extra_special_tokens": ["<|turn|>"]}, "additional_special_tokens"),
     ],
 )
-def test_files_warn_of_spellings_that_older_releases_miss(search, model, file, values, words):
+def test_config_keys_that_older_releases_ignore_are_warnings(
+    shared_session, model, file, values, expected_text
+):
     model.set(file, **values)
-    [finding] = judge(search, model.path, "files", "agreement.config").findings
+    [finding] = judge(shared_session, model.path, "files", "agreement.config").findings
     assert finding.status == "warn"
-    assert words in finding.summary
+    assert expected_text in finding.summary

@@ -1,4 +1,4 @@
-"""The generation properties on the real runtimes, with no ledger. Tests are in order of runtime."""
+"""Runs the generation properties on real runtimes, without the ledger. The tests are grouped by runtime."""
 
 import pytest
 import support
@@ -19,8 +19,8 @@ def runtime(request, session):
     return request.param
 
 
-def test_the_twins_logits_agree_with_no_allowance(session, runtime):
-    """This proves our own conversions: the GGUF, torchtune's weights and the reference pass."""
+def test_the_twins_logits_match_the_reference_model(session, runtime):
+    """Validates our own code: the GGUF, the conversion to torchtune's weights and the reference model."""
     for model in "llama32", "tiny:phi3":
         result = support.judge(session, model, runtime, "agreement.logits")
         assert result.status == "pass", result.reason
@@ -39,32 +39,32 @@ def test_a_runtime_that_ignores_the_window_fails(session, runtime, tmp_path):
     assert all(len(finding.input) > 8 for finding in result.findings)
 
 
-def test_padded_rows_are_healthy(session, runtime):
+def test_padded_batches_pass(session, runtime):
     result = support.judge(session, "tiny:phi3", runtime, "pad.batch")
     assert result.status == "pass", result.reason
 
 
-def test_the_search_finds_what_is_wrong_with_reuse(session, runtime):
+def test_the_real_prefix_reuse_faults_are_found(session, runtime):
     result = support.judge(session, "tiny:phi3", runtime, "cache.reuse")
-    found = " ".join(finding.summary for finding in result.findings)
-    status, sign = {
+    summaries = " ".join(finding.summary for finding in result.findings)
+    status, expected_text = {
         "llama.cpp": ("pass", ""),
-        "transformers": ("fail", "unlike a cold run"),
+        "transformers": ("fail", "than a run with an empty cache"),
         "mlx-lm": ("fail", "generation thread died"),
         "torchtune": ("unsupported", ""),
     }[runtime]
     assert result.status == status, result.reason
-    assert sign in found
+    assert expected_text in summaries
 
 
 @pytest.mark.parametrize("property", ["cache.prefix", "cache.history", "cache.reuse", "agreement.logits"])
-def test_llama_cpp_recomputes_what_has_left_the_window(session, property):
+def test_llama_cpp_recomputes_tokens_that_left_the_sliding_window(session, property):
     result = support.judge(session, "tiny:gemma2", "llama.cpp", property)
     assert result.status == "pass", result.reason
 
 
 def test_forced_tokens_do_not_depend_on_what_a_logits_processor_is_given():
-    """mlx-lm 0.31.3 gives it the prompt's last token alone."""
+    """mlx-lm 0.31.3 passes only the last token of the prompt to a logits processor."""
     mx = pytest.importorskip("mlx.core")
     force = forcing_row({"prompt": [81, 8, 119], "says": [45, 82], "limit": 3, "stops": []})
     seen = [119]
@@ -74,5 +74,5 @@ def test_forced_tokens_do_not_depend_on_what_a_logits_processor_is_given():
 
 
 @pytest.mark.nightly
-def test_generation_stops_rightly_in_mlx_lm_0_31_3(session):
+def test_generation_stops_correctly_in_mlx_lm_0_31_3(session):
     assert support.judge(session, "tiny:llama", "mlx-lm==0.31.3", "generate.stop").status == "pass"

@@ -1,71 +1,102 @@
-"""No relation of the numerical properties holds of an output that is empty or cut short."""
+"""No comparison of logits or generated tokens accepts an empty or truncated output."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 
-from llm_conformance.suites.model import answers, measure, stepwise
+from llm_conformance.suites.model import measure, outputs, stepwise
 
 ROWS = np.random.default_rng(0).standard_normal((3, 128))
 TOKENS = ROWS.argmax(axis=1).tolist()
-ANSWER = {"prompt": [8, 45], "tokens": TOKENS, "logits": ROWS}
-STEPS = ANSWER | {"uncached": ROWS, "logprobs": [stepwise.log_softmax(row).max() for row in ROWS]}
-WANTED = {"answers": [[[8, 45], 3]], "options": {}, "quantized": False, "tolerance": 1e-3}
+OUTPUT = {"prompt": [8, 45], "tokens": TOKENS, "logits": ROWS}
+STEPS = OUTPUT | {"uncached": ROWS, "logprobs": [stepwise.log_softmax(row).max() for row in ROWS]}
+EXPECTED_STEPS = {"answers": [[[8, 45], 3]], "options": {}, "quantized": False, "tolerance": 1e-3}
 FORWARD = {"tokens": [], "logits": ROWS}
 
 
-def within(relation):
+def with_tolerance(relation):
     return partial(relation, tolerance=1e-3)
 
 
-def cut(answer, *keys):
-    """The answer without its last step, and with none, in each of these lists and in all of them."""
+def truncated_outputs(output, *keys):
+    """Copies of the output in which one or all of these lists are empty, or lack their last item."""
     groups = [[key] for key in keys] + [keys]
-    return [[answer | {key: answer[key][:end] for key in group}] for group in groups for end in (0, -1)]
+    return [[output | {key: output[key][:end] for key in group}] for group in groups for end in (0, -1)]
 
 
-# The relation, an output of which it holds, what is expected, and shorter outputs.
+# Each value: the comparison, a complete output, the expected value, and truncated outputs.
 CASES = {
-    "agree": (
-        within(measure.agree),
+    "logits_match": (
+        with_tolerance(measure.logits_match),
         [ROWS, ROWS],
         [ROWS, ROWS],
         [[ROWS], [ROWS, ROWS[:1]], [ROWS, ROWS[:0]]],
     ),
-    "near": (within(measure.near), [ROWS], [ROWS], [[ROWS[:1]], [ROWS[:0]]]),
-    "same_answers": (within(answers.same_answers), [ANSWER], [ANSWER], cut(ANSWER, "tokens", "logits")),
-    "same_answers, of a forward pass": (
-        within(answers.same_answers),
-        [FORWARD],
-        [FORWARD],
-        [*cut(FORWARD, "logits"), [FORWARD | {"logits": ROWS[:, :0]}]],
+    "median_row_matches": (
+        with_tolerance(measure.median_row_matches),
+        [ROWS],
+        [ROWS],
+        [[ROWS[:1]], [ROWS[:0]]],
     ),
-    "as_recomputed": (within(answers.as_recomputed), [ANSWER], ANSWER, cut(ANSWER, "tokens", "logits")),
-    "same_next_token": (within(answers.same_next_token), ROWS, ROWS, [ROWS[:, :-1], ROWS[:, :0]]),
-    "as_uncached": (stepwise.as_uncached, [STEPS], WANTED, cut(STEPS, "tokens", "logits", "logprobs")),
-    "same_scores": (within(stepwise.same_scores), [-1.0, -2.0], [-1.0, -2.0], [[-1.0]]),
+    "outputs_match": (
+        with_tolerance(outputs.outputs_match),
+        [OUTPUT],
+        [OUTPUT],
+        truncated_outputs(OUTPUT, "tokens", "logits"),
+    ),
+    "outputs_match, on a forward pass": (
+        with_tolerance(outputs.outputs_match),
+        [FORWARD],
+        [FORWARD],
+        [*truncated_outputs(FORWARD, "logits"), [FORWARD | {"logits": ROWS[:, :0]}]],
+    ),
+    "matches_uncached_greedy": (
+        with_tolerance(outputs.matches_uncached_greedy),
+        [OUTPUT],
+        OUTPUT,
+        truncated_outputs(OUTPUT, "tokens", "logits"),
+    ),
+    "next_token_logits_match": (
+        with_tolerance(outputs.next_token_logits_match),
+        ROWS,
+        ROWS,
+        [ROWS[:, :-1], ROWS[:, :0]],
+    ),
+    "steps_match_uncached": (
+        stepwise.steps_match_uncached,
+        [STEPS],
+        EXPECTED_STEPS,
+        truncated_outputs(STEPS, "tokens", "logits", "logprobs"),
+    ),
+    "beam_scores_match": (with_tolerance(stepwise.beam_scores_match), [-1.0, -2.0], [-1.0, -2.0], [[-1.0]]),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_short_output_does_not_hold(name):
-    relation, whole, expected, shorter = CASES[name]
-    assert relation(whole, expected)
-    assert [at for at, output in enumerate([[], *shorter]) if relation(output, expected)] == []
+def test_a_truncated_output_does_not_match(name):
+    relation, complete, expected, truncated = CASES[name]
+    assert relation(complete, expected)
+    assert [index for index, output in enumerate([[], *truncated]) if relation(output, expected)] == []
 
 
-@pytest.mark.parametrize("nothing", [[], [{"tokens": [], "logits": []}]])
-def test_two_runs_that_both_return_nothing_do_not_agree(nothing):
-    assert not answers.same_answers(nothing, nothing, 1e-3)
-    assert not answers.is_tie(nothing, nothing, 1e-3)
+@pytest.mark.parametrize("empty", [[], [{"tokens": [], "logits": []}]])
+def test_two_empty_runs_do_not_match(empty):
+    assert not outputs.outputs_match(empty, empty, 1e-3)
+    assert not outputs.diverges_only_at_ties(empty, empty, 1e-3)
 
 
-def test_a_short_answer_is_no_tie():
-    assert not any(answers.is_tie(run, [ANSWER], 1e-3) for run in cut(ANSWER, "tokens", "logits"))
+def test_a_truncated_output_is_not_a_tie():
+    assert not any(
+        outputs.diverges_only_at_ties(run, [OUTPUT], 1e-3)
+        for run in truncated_outputs(OUTPUT, "tokens", "logits")
+    )
 
 
-def test_a_tie_excuses_only_the_tokens_that_tie():
+def test_only_a_tied_token_counts_as_a_tie():
     row = np.concatenate([[5.0, 5.0], ROWS[0, 2:]])
     first, second, third = ([{"tokens": [id], "logits": [row]}] for id in range(3))
-    assert (answers.is_tie(second, first, 1e-3), answers.is_tie(third, first, 1e-3)) == (True, False)
+    assert (
+        outputs.diverges_only_at_ties(second, first, 1e-3),
+        outputs.diverges_only_at_ties(third, first, 1e-3),
+    ) == (True, False)

@@ -1,4 +1,4 @@
-"""The twin keeps what matters of a model's config, and nothing else."""
+"""A twin keeps the config settings that affect the forward pass, and drops the rest."""
 
 import json
 
@@ -10,12 +10,12 @@ from llm_conformance.fixtures.twins import checkpoint as twin
 from llm_conformance.fixtures.twins import tokenizer as twin_tokenizer
 
 
-def published(name):
+def published_config(name):
     return json.loads(support.shared(f"models/{name}/config.json").read_text())
 
 
-def test_llama_keeps_its_scaling_grouping_and_tie():
-    config = published("meta-llama/Llama-3.2-1B-Instruct")
+def test_llama_keeps_its_rope_scaling_head_grouping_and_tied_embeddings():
+    config = published_config("meta-llama/Llama-3.2-1B-Instruct")
     small = twin.shrink(config)
     for key in "rope_scaling", "rope_theta", "tie_word_embeddings":
         assert small[key] == config[key]
@@ -23,14 +23,14 @@ def test_llama_keeps_its_scaling_grouping_and_tie():
 
 
 def test_phi3_keeps_longrope_and_loses_its_remote_code():
-    small = twin.shrink(published("microsoft/Phi-3-mini-128k-instruct"))
+    small = twin.shrink(published_config("microsoft/Phi-3-mini-128k-instruct"))
     assert len(small["rope_scaling"]["long_factor"]) == twin.HEAD_DIM // 2
     assert small["pad_token_id"] == small["eos_token_id"]
     assert small["sliding_window"] > small["max_position_embeddings"]
     assert "auto_map" not in small
 
 
-def test_a_window_that_slides_is_shrunk():
+def test_a_sliding_window_shorter_than_the_context_is_shrunk():
     assert twin.shrink({"model_type": "phi3", "sliding_window": 2047})["sliding_window"] == twin.WINDOW
 
 
@@ -52,12 +52,12 @@ def test_a_window_that_slides_is_shrunk():
         ),
     ],
 )
-def test_both_spellings_of_rope_give_one_twin(model_type, new, old):
+def test_rope_parameters_and_the_legacy_keys_give_the_same_twin(model_type, new, old):
     config = {"model_type": model_type}
     assert twin.shrink(config | {"rope_parameters": new}) == twin.shrink(config | old)
 
 
-def test_weights_follow_the_seed(tmp_path):
+def test_the_seed_determines_the_weights(tmp_path):
     def weights(seed):
         twin.write_twin(tmp_path, twin.default_config("phi3"), seed)
         return (tmp_path / "model.safetensors").read_bytes()
@@ -65,7 +65,7 @@ def test_weights_follow_the_seed(tmp_path):
     assert weights(0) == weights(0) != weights(1)
 
 
-def test_every_id_is_a_text_that_encodes_back_to_it(tmp_path):
+def test_every_id_survives_decoding_and_encoding(tmp_path):
     twin_tokenizer.write_tokenizer(tmp_path)
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     ids = list(range(twin_tokenizer.VOCAB_SIZE))

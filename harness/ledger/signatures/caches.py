@@ -1,4 +1,4 @@
-"""Signatures for faults of caches. An input is a list of chunks, or a history of [step, value] pairs."""
+"""Signatures of KV cache faults. An input is a list of chunks, or a history of [step, value] pairs."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 from llm_conformance.harness.ledger.signatures import Signature
 
 
-class OfCaches(Signature):
-    """Matches an input that holds the trigger: on wrong logits, or on an exception that shows `raises`."""
+class CacheSignature(Signature):
+    """Matches a failure whose input contains the trigger that `without` removes."""
 
     kinds: ClassVar[tuple[str, ...]] = ("chunks", "history")
-    raises: str
-    wrong: bool = False  # wrong logits count as well as that exception
+    raises: str  # a regex for the exception. If it is empty, the signature matches wrong logits instead
+    wrong: bool = False  # match wrong logits as well as that exception
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -28,8 +28,8 @@ class OfCaches(Signature):
 
 
 @dataclass(frozen=True)
-class WarmFeed(OfCaches):
-    """Tokens are fed to a cache that already holds some: `several` at once, or `one`, or `any` number."""
+class FeedsNonEmptyCache(CacheSignature):
+    """Tokens are fed to a cache that is not empty: "several" at once, "one", or "any" number."""
 
     name = "warm_feed"
     tokens: str
@@ -42,21 +42,24 @@ class WarmFeed(OfCaches):
 
     def without(self, input: Any) -> Any:
         steps = []
-        for (step, value), held in zip(_steps(input), _held_before(input), strict=True):
-            if step != "extend" or not held or self.tokens == ("one" if len(value) > 1 else "several"):
+        for (step, value), cached in zip(_as_history(input), _lengths_before_steps(input), strict=True):
+            if step != "extend" or not cached or not self._is_trigger(value):
                 steps.append([step, value])
             elif self.tokens == "several":
                 steps += [[step, [token]] for token in value]
             elif self.tokens == "one":
-                steps.append([step, [*value, value[0] ^ 1]])  # with a neighbour of that id
+                steps.append([step, [*value, value[0] ^ 1]])  # add an adjacent id, to make it two tokens
             else:
                 break
-        return _like(input, steps)
+        return _in_format_of(input, steps)
+
+    def _is_trigger(self, chunk: list[int]) -> bool:
+        return self.tokens in ("any", "several" if len(chunk) > 1 else "one")
 
 
 @dataclass(frozen=True)
-class PastPosition(OfCaches):
-    """The cache comes to hold more than `position` tokens, as it takes to fill a window of that size."""
+class CacheGrowsPastPosition(CacheSignature):
+    """The cache grows beyond `position` tokens, and so overflows a sliding window of that size."""
 
     name = "past_position"
     position: int
@@ -64,17 +67,18 @@ class PastPosition(OfCaches):
 
     def without(self, input: Any) -> Any:
         steps = []
-        for (step, value), held in zip(_steps(input), _held_before(input), strict=True):
-            if step == "extend" and held + len(value) > self.position:
-                steps += [[step, value[: self.position - held]]] * (held < self.position)
+        for (step, value), cached in zip(_as_history(input), _lengths_before_steps(input), strict=True):
+            if step == "extend" and cached + len(value) > self.position:
+                if cached < self.position:
+                    steps.append([step, value[: self.position - cached]])
                 break
             steps.append([step, value])
-        return _like(input, steps)
+        return _in_format_of(input, steps)
 
 
 @dataclass(frozen=True)
-class AfterStep(OfCaches):
-    """A history holds this step, such as a trim."""
+class HistoryHasStep(CacheSignature):
+    """The history contains this step, such as "trim"."""
 
     name = "after_step"
     step: str
@@ -82,13 +86,14 @@ class AfterStep(OfCaches):
     wrong: bool = False
 
     def without(self, input: Any) -> Any:
-        gone = {self.step, {"save": "load", "fork": "switch"}.get(self.step)}
-        return _like(input, [each for each in _steps(input) if each[0] not in gone])
+        dependent_step = {"save": "load", "fork": "switch"}.get(self.step)
+        steps = [item for item in _as_history(input) if item[0] not in (self.step, dependent_step)]
+        return _in_format_of(input, steps)
 
 
 @dataclass(frozen=True)
-class InRows(OfCaches):
-    """The history of a batch holds one of these steps."""
+class BatchHistoryHasStep(CacheSignature):
+    """The history of a batched cache contains one of these steps."""
 
     name = "in_rows"
     kinds = ("batch history",)
@@ -97,15 +102,15 @@ class InRows(OfCaches):
     wrong: bool = False
 
     def without(self, input: Any) -> Any:
-        steps = list(takewhile(lambda each: each[0] not in self.any_of, input))
+        steps = list(takewhile(lambda item: item[0] not in self.any_of, input))
         while steps and steps[-1][0] not in ("extend", "extract"):
             steps.pop()
         return steps or [["extend", [[8]]]]
 
 
 @dataclass(frozen=True)
-class SeveralAfterOne(OfCaches):
-    """The rows of a batch are fed several tokens, after a single step."""
+class ChunkAfterSingleToken(CacheSignature):
+    """A batched cache is fed several tokens at once, after it was fed a single token."""
 
     name = "several_after_one"
     kinds = ("batch history",)
@@ -114,32 +119,44 @@ class SeveralAfterOne(OfCaches):
     def without(self, input: Any) -> Any:
         steps: list[Any] = []
         for step, value in input:
-            if step == "extend" and any(each == step and len(rows[0]) == 1 for each, rows in steps):
+            if step == "extend" and any(earlier == "extend" and len(rows[0]) == 1 for earlier, rows in steps):
                 steps += [[step, [[token] for token in column]] for column in zip(*value, strict=True)]
             else:
                 steps.append([step, value])
         return steps
 
 
-def _steps(input: Any) -> list[Any]:
-    return input if isinstance(input[0][0], str) else [["extend", chunk] for chunk in input]
+def _is_history(input: Any) -> bool:
+    return isinstance(input[0][0], str)
 
 
-def _held_before(input: Any) -> Iterator[int]:
-    """How many tokens the cache holds before each step."""
-    held, saved, others = 0, 0, list[int]()
-    for step, value in _steps(input):
-        yield held
-        if step in ("extend", "trim", "reset"):
-            held = held + len(value) if step == "extend" else max(held - value, 0) if step == "trim" else 0
-        elif step in ("save", "load"):
-            held = saved = held if step == "save" else saved
+def _as_history(input: Any) -> list[Any]:
+    return input if _is_history(input) else [["extend", chunk] for chunk in input]
+
+
+def _lengths_before_steps(input: Any) -> Iterator[int]:
+    """Yields the number of tokens in the cache before each step."""
+    length, saved_length, fork_lengths = 0, 0, list[int]()
+    for step, value in _as_history(input):
+        yield length
+        if step == "extend":
+            length += len(value)
+        elif step == "trim":
+            length = max(length - value, 0)
+        elif step == "reset":
+            length = 0
+        elif step == "save":
+            saved_length = length
+        elif step == "load":
+            length = saved_length
         else:
-            others.append(held)
-            held = others.pop(0) if step == "switch" else held
+            fork_lengths.append(length)
+            if step == "switch":
+                length = fork_lengths.pop(0)
 
 
-def _like(input: Any, steps: list[Any]) -> Any:
+def _in_format_of(input: Any, steps: list[Any]) -> Any:
+    """Drops the steps after the last `extend`, and returns a list of chunks if `input` is one."""
     while len(steps) > 1 and steps[-1][0] != "extend":
         steps.pop()
-    return steps if isinstance(input[0][0], str) else [chunk for _, chunk in steps]
+    return steps if _is_history(input) else [chunk for _, chunk in steps]

@@ -1,4 +1,8 @@
-"""Signatures of faults in generation, whose inputs carry options."""
+"""Signatures of generation faults.
+
+In a failure's `actual` value, `answer` is the index of the first wrong output, `wrong` lists the indices of
+all wrong outputs, `e` is the logit error, and `likeliest` lists the most likely ids.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,11 +14,11 @@ import numpy as np
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
-from llm_conformance.fixtures.twins.reference import Reference
+from llm_conformance.fixtures.twins.reference import ReferenceModel
 from llm_conformance.harness.inputs import GROUPS
 from llm_conformance.harness.ledger.signatures import Signature
 
-IGNORABLE = (
+IGNORABLE_SETTINGS = (
     "sliding_window",
     "rope_scaling",
     "short_factor",
@@ -22,25 +26,25 @@ IGNORABLE = (
     "attention_bias",
     "mlp_bias",
 )
-SLACK = 0.03  # in deviations of the logits: the noise of float16
+FLOAT16_NOISE = 0.03  # in standard deviations of the logits
 
 
 @dataclass(frozen=True)
 class WithOptions(Signature):
-    """A fault that needs one of the options `any_of`, together with each of `all_of`.
+    """The fault needs one of the options in `any_of`, together with all of those in `all_of`.
 
-    One of `any_of` may have a value too, as in "prefill_chunk_size=1".
+    An item of `any_of` may include a value, as in "prefill_chunk_size=1".
     """
 
     name = "with_options"
     kinds = ("session", "batch", "penalty", "arrivals", "speeches")
     any_of: Sequence[str]
     all_of: Sequence[str] = ()
-    warm: bool = False  # the first request is answered rightly
-    raises: str = ""  # a pattern for the exception, if one counts
-    wrong: bool = True  # whether a wrong result counts
-    from_step: int | None = None  # the generated token at which an answer first goes wrong
-    spares_longest: bool = False  # of a batch, only rows that hold padding are wrong
+    warm: bool = False  # the fault needs a cache hit, so the first request must be correct
+    raises: str = ""  # a regex for the exception, if the fault can raise one
+    wrong: bool = True  # whether a wrong result matches
+    from_step: int | None = None  # the generation step at which the output must first be wrong
+    spares_longest: bool = False  # only the padded rows of a batch may be wrong
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -49,15 +53,18 @@ class WithOptions(Signature):
         if self.without(input) == input:
             return False
         if isinstance(actual, str):
-            cold = self.warm and len(input.get("requests", ())) == 1
-            return bool(self.raises and re.search(self.raises, actual)) and not cold
-        if not (self.wrong and isinstance(actual, dict)):  # a penalty's output is a list of ids
-            return self.wrong
-        return (
-            not (self.warm and not actual.get("answer"))
-            and self.from_step in (None, actual.get("step"))
-            and not (self.spares_longest and _longest_is_wrong(input, actual, ["pad_to_multiple_of"]))
-        )
+            if self.warm and len(input.get("requests", ())) == 1:
+                return False
+            return bool(self.raises and re.search(self.raises, actual))
+        if not self.wrong:
+            return False
+        if not isinstance(actual, dict):  # such as the list of ids whose logits a penalty changed
+            return True
+        if self.warm and not actual.get("answer"):
+            return False
+        if self.from_step not in (None, actual.get("step")):
+            return False
+        return not (self.spares_longest and _unpadded_row_is_wrong(input, actual, ["pad_to_multiple_of"]))
 
     def without(self, input: Any) -> Any:
         groups = [group for group in GROUPS if group in input]
@@ -71,10 +78,10 @@ class WithOptions(Signature):
 
 @dataclass(frozen=True)
 class WholePromptCached(Signature):
-    """An exception on a prompt that a server holds a cache for, with nothing more to run.
+    """A server raises because the whole prompt is cached, which leaves no token to run.
 
-    It keeps one for each prompt with its completion. Of a cache that cannot be trimmed, it also
-    keeps the state before the prompt's last token.
+    The server keeps a cache for each prompt plus its completion. If the cache cannot be trimmed, it also
+    keeps the state from before the prompt's last token.
     """
 
     name = "whole_prompt_cached"
@@ -88,34 +95,34 @@ class WholePromptCached(Signature):
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(actual, str) and re.search(self.raises, actual) and isinstance(expected, list)):
             return False
-        # By the cold run's answers, since what a request adds can happen to be what was generated.
+        # Use the prompts of the cold run, since the ids that a request adds may equal the generated ones.
         return any(
-            answer["prompt"] in (earlier["prompt"] + earlier["tokens"], earlier["prompt"][:-1])
-            for earlier, answer in combinations(expected, 2)
+            later["prompt"] in (earlier["prompt"] + earlier["tokens"], earlier["prompt"][:-1])
+            for earlier, later in combinations(expected, 2)
         )
 
     def without(self, input: Any) -> Any:
-        more = {"add": input["requests"][0]["add"][:1]}
-        held = (0, input["generate"] + 1)
-        requests = [
-            each | more if not each["add"] and each.get("drop", 0) in held else each
-            for each in input["requests"]
-        ]
+        one_more_token = {"add": input["requests"][0]["add"][:1]}
+        fully_cached_drops = (0, input["generate"] + 1)
+        requests = []
+        for request in input["requests"]:
+            is_fully_cached = not request["add"] and request.get("drop", 0) in fully_cached_drops
+            requests.append(request | one_more_token if is_fully_cached else request)
         return input | {"requests": requests}
 
 
 @dataclass(frozen=True)
 class InBatch(Signature):
-    """A fault of a batch whose rows are `several`, or `padded`."""
+    """The fault needs a batch with "several" rows, or with "padded" rows."""
 
     name = "in_batch"
     kinds = ("batch",)
     rows: str
-    padded_by: Sequence[str] = ("pad_to_multiple_of",)  # options that pad even rows of one length
-    raises: str = ""  # a pattern for the exception, if one counts
-    wrong: bool = True  # whether a wrong result counts
-    spares_longest: bool = False  # only rows that hold padding are wrong
-    on_left: bool = False  # the padding is: in generation, or in a forward pass with `padding_side`
+    padded_by: Sequence[str] = ("pad_to_multiple_of",)  # options that pad even rows of equal length
+    raises: str = ""  # a regex for the exception, if the fault can raise one
+    wrong: bool = True  # whether a wrong result matches
+    spares_longest: bool = False  # only padded rows may be wrong
+    on_left: bool = False  # needs left padding: generation, or a forward pass with `padding_side`
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -123,15 +130,15 @@ class InBatch(Signature):
             raise ValueError('rows must be "several" or "padded"')
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if self.without(input) == input:
+            return False
         if isinstance(actual, str):
-            shown = bool(self.raises and re.search(self.raises, actual))
-        elif self.on_left and "tokens" not in actual and "padding_side" not in input["options"]:
-            shown = False
-        else:
-            shown = self.wrong and not (
-                self.spares_longest and _longest_is_wrong(input, actual, self.padded_by)
-            )
-        return shown and self.without(input) != input
+            return bool(self.raises and re.search(self.raises, actual))
+        if self.on_left and "tokens" not in actual and "padding_side" not in input["options"]:
+            return False
+        return self.wrong and not (
+            self.spares_longest and _unpadded_row_is_wrong(input, actual, self.padded_by)
+        )
 
     def without(self, input: Any) -> Any:
         if self.rows == "several":
@@ -146,7 +153,7 @@ class InBatch(Signature):
 
 @dataclass(frozen=True)
 class IgnoresSettings(Signature):
-    """The next token's logits are those of the reference pass without these settings of the config."""
+    """The next-token logits are what the reference model gives if these config settings are removed."""
 
     name = "ignores_settings"
     kinds = ("prompt",)
@@ -155,8 +162,8 @@ class IgnoresSettings(Signature):
     model: Model | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not set(self.settings) <= set(IGNORABLE):
-            raise ValueError(f"settings must be among {', '.join(IGNORABLE)}")
+        if not set(self.settings) <= set(IGNORABLE_SETTINGS):
+            raise ValueError(f"each item of settings must be one of {', '.join(IGNORABLE_SETTINGS)}")
 
     def for_model(self, model: Model) -> Self:
         return replace(self, model=model)
@@ -164,25 +171,30 @@ class IgnoresSettings(Signature):
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(actual, dict) and isinstance(actual["e"], float)):
             return False
-        predicted, right = (
-            row - np.logaddexp.reduce(row) for row in (self._logits(input), np.array(expected[-1]))
+        predicted, correct = (
+            row - np.logaddexp.reduce(row)
+            for row in (self._logits_without_settings(input), np.array(expected[-1]))
         )
-        size = np.abs(predicted - right).max() / right.std()
-        off_the_best = np.abs(np.sort(predicted)[:-4:-1] - predicted[actual["likeliest"]]).max() / right.std()
-        # An error is shown with two digits.
-        return bool(off_the_best <= SLACK and abs(actual["e"] - size) <= 0.05 * size + min(size, SLACK))
+        predicted_error = np.abs(predicted - correct).max() / correct.std()
+        top_three = np.sort(predicted)[:-4:-1]
+        ranking_error = np.abs(top_three - predicted[actual["likeliest"]]).max() / correct.std()
+        # The reported error is rounded to two digits.
+        allowed_difference = 0.05 * predicted_error + min(predicted_error, FLOAT16_NOISE)
+        return bool(
+            ranking_error <= FLOAT16_NOISE and abs(actual["e"] - predicted_error) <= allowed_difference
+        )
 
-    def _logits(self, prompt: list[int]) -> Any:
+    def _logits_without_settings(self, prompt: list[int]) -> Any:
         assert self.model
         folder = numpy_twin(self.model).path
-        stated = read_twin_config(folder)
-        config = {"rope_scaling": None} | {k: v for k, v in stated.items() if k not in self.settings}
+        twin_config = read_twin_config(folder)
+        config = {"rope_scaling": None} | {k: v for k, v in twin_config.items() if k not in self.settings}
         if "short_factor" in self.settings and "long_factor" in (scaling := config["rope_scaling"] or {}):
             config["rope_scaling"] = scaling | {"short_factor": scaling["long_factor"]}
-        return Reference(folder, config).logits(prompt)[-1]
+        return ReferenceModel(folder, config).logits(prompt)[-1]
 
 
-def _longest_is_wrong(batch: Any, actual: dict[str, Any], padded_by: Sequence[str]) -> bool:
+def _unpadded_row_is_wrong(batch: Any, actual: dict[str, Any], padded_by: Sequence[str]) -> bool:
     lengths = [len(row) for row in batch.get("prompts", ())]
     if not lengths or any(name in batch["options"] for name in padded_by):
         return False
