@@ -86,7 +86,7 @@ def _explain_row_mismatch(cache: CacheUnderTest, failure: Failure) -> str:
         headline = f"The {cache.name} cache fails {when}: {str(failure.raised).rstrip('.')}."
     else:
         headline = (
-            f"The {cache.name} cache gives a row different logits {when} than the row gets alone "
+            f"The {cache.name} cache gives wrong logits {when}, compared with running each row alone "
             f"({cache_findings.describe_worst_error(failure)})."
         )
     return f"{headline} To reproduce: {steps}."

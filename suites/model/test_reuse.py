@@ -156,7 +156,7 @@ def _explain_reuse(cache: CacheUnderTest, failure: Failure) -> str:
         return f"Even on the first request, {call} {mismatch}. {where}"
     return (
         f"After {pluralize(len(earlier), 'earlier request')}, {call} {mismatch}. {where} "
-        f"The ids sent and generated before it were {join_with_and(earlier)}."
+        f"The previous prompt and its completion were {earlier[-1]}."
     )
 
 

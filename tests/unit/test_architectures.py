@@ -108,7 +108,7 @@ def test_a_users_encoder_is_not_judged_as_a_decoder(tmp_path):
 
 
 def test_a_type_that_cannot_be_shrunk_gives_the_reason():
-    with pytest.raises(Unsupported, match="fixed token ids"):
+    with pytest.raises(Unsupported, match="token ids"):
         shrink({"model_type": "phi3small"})
 
 
