@@ -1,4 +1,4 @@
-"""The stock llama-server, with the scripted model."""
+"""The unmodified llama-server, serving the scripted model."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context) -> Load:
+def provide_server(model: Model, context: Context) -> Load:
     from llm_conformance.fixtures.scripted.files import scripted_gguf
 
-    # Its threads spin while they wait, which on few cores takes the time from the client.
+    # llama-server's idle threads busy-wait, which starves the client on a machine with few cores.
     flags = ["--jinja", "--offline", "--threads", "1"]
     return launched(scripted_gguf(model), [*COMMAND, *flags], program=context.program)

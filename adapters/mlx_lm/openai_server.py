@@ -1,4 +1,4 @@
-"""The stock mlx_lm.server, with the scripted model."""
+"""The unmodified mlx_lm.server, serving the scripted model."""
 
 from __future__ import annotations
 
@@ -19,14 +19,15 @@ if TYPE_CHECKING:
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context, parsing: Sample | None = None) -> Load:
+def provide_server(model: Model, context: Context, parsing: Sample | None = None) -> Load:
     from llm_conformance.fixtures.call_formats import call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
-    if parsing and not (call_format(model).mlx_lm or context.call(has_parser, folder=scripted_folder(model))):
+    folder = scripted_folder(model)
+    if parsing and not (call_format(model).mlx_lm_has_parser or context.call(has_tool_parser, folder=folder)):
         raise Lacks("tool-call-parser")
-    return launched(scripted_folder(model), ["-m", "mlx_lm", "server", "--model", NAME, *LOOPBACK])
+    return launched(folder, ["-m", "mlx_lm", "server", "--model", NAME, *LOOPBACK])
 
 
-def has_parser(folder: Path) -> bool:
+def has_tool_parser(folder: Path) -> bool:
     return bool(getattr(load(folder), "has_tool_calling", False))

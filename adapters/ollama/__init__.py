@@ -1,4 +1,4 @@
-"""Ollama, through its OpenAI-protocol routes: with our GGUF, and with its own import of the folder."""
+"""Ollama's OpenAI-protocol endpoints, tested with our GGUF and with Ollama's own import of the folder."""
 
 from __future__ import annotations
 
@@ -24,25 +24,25 @@ ENVIRON = {
     "OLLAMA_HOST": "127.0.0.1:$PORT",
     "OLLAMA_MODELS": "$STATE/models",
     "OLLAMA_NO_CLOUD": "1",
-    "OLLAMA_NUM_PARALLEL": "4",  # by default it queues requests that come together
+    "OLLAMA_NUM_PARALLEL": "4",  # by default Ollama queues concurrent requests
     **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"),
 }
 
 
 def identify(program: str) -> tuple[str, ...]:
-    """It would ask a running server for that one's version first. Nothing can listen on port 0."""
+    # `ollama --version` first asks a running server for its version. Nothing can listen on port 0.
     environ = os.environ | {"OLLAMA_HOST": "127.0.0.1:0"}
     done = subprocess.run(
         [program, "--version"], env=environ, capture_output=True, errors="replace", timeout=60
     )
     for version in re.findall(r"version is (\d\S*)", done.stdout + done.stderr):
         return version, program
-    raise ValueError(f"{program} --version does not name a release of Ollama")
+    raise ValueError(f"{program} --version did not print an Ollama version")
 
 
 ADAPTER = Adapter(
     "ollama",
-    "llm-conformance install ollama  (or put ollama on PATH, or give --ollama)",
+    "llm-conformance install ollama  (or put ollama on PATH, or pass --ollama)",
     program="ollama",
     identify=identify,
     borrows=(client,),
@@ -52,14 +52,16 @@ ADAPTER = Adapter(
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context, imported: bool = False, parsing: Sample | None = None) -> Load:
+def provide_server(
+    model: Model, context: Context, imported: bool = False, parsing: Sample | None = None
+) -> Load:
     from llm_conformance.fixtures.call_formats import call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
 
     lines = [f"FROM ./{NAME}{'' if imported else '.gguf'}", "PARAMETER num_thread 1"]
     if parsing:
-        if not (names := call_format(model).ollama):
-            raise Unsupported("we know no RENDERER and PARSER of Ollama's for this template's tool calls")
+        if not (names := call_format(model).ollama_renderer_and_parser):
+            raise Unsupported("no Ollama RENDERER and PARSER are known for this template's tool-call format")
         lines += [f"{key} {name}" for key, name in zip(("RENDERER", "PARSER"), names, strict=True)]
     load = launched(
         scripted_folder(model) if imported else scripted_gguf(model),
@@ -69,4 +71,4 @@ def server_of(model: Model, context: Context, imported: bool = False, parsing: S
         side_files={"Modelfile": "\n".join(lines) + "\n"},
         then=["create", NAME],
     )
-    return replace(load, variant="imported" * imported)
+    return replace(load, variant="imported" if imported else "")

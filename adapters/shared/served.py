@@ -1,4 +1,4 @@
-"""What a server's adapter provides: the launch, and for bundles the same launch and request in the shell."""
+"""What a server adapter's provider returns: how to launch the server, and shell scripts for repro bundles."""
 
 from __future__ import annotations
 
@@ -10,23 +10,28 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters.protocol import Function, Load
 from llm_conformance.adapters.shared import client
-from llm_conformance.adapters.shared.launcher import NAME, PRIVATE, launch
+from llm_conformance.adapters.shared.launcher import ISOLATED_ENVIRON, NAME, launch
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Body
     from llm_conformance.fixtures.assets import Asset
 
 LOOPBACK = ("--host", "127.0.0.1", "--port", "$PORT")
-NOTE = "Servers ran the scripted model: the real tokenizer and template, on weights whose answer we choose."
+SCRIPTED_MODEL_NOTE = (
+    "Servers ran a tiny test model: the real tokenizer and chat template, "
+    "with weights whose output we control."
+)
 
 
 def launched(model: Asset, command: Sequence[str], *notes: str, **arguments: Any) -> Load:
-    """The further arguments are those of `started`."""
+    """A Load that starts a server. The keyword arguments are passed to `started`."""
     arguments = {"model": model, "command": list(command), **arguments}
-    return Load(launch, arguments, (NOTE, *notes), memoize=True, shell=_shell)
+    return Load(launch, arguments, (SCRIPTED_MODEL_NOTE, *notes), memoize=True, shell=_shell_scripts)
 
 
-def _shell(arguments: Mapping[str, Any], operation: Function, input: Any, **options: Any) -> dict[str, str]:
+def _shell_scripts(
+    arguments: Mapping[str, Any], operation: Function, input: Any, **options: Any
+) -> dict[str, str]:
     server = {"url": "http://127.0.0.1:${PORT:-8000}/v1", "model": NAME}
     return {"serve.sh": _serve_sh(**arguments), **request_sh(server, operation, input, **options)}
 
@@ -39,19 +44,24 @@ def _serve_sh(
     side_files: Mapping[str, str] | None = None,
     then: Sequence[str] = (),
 ) -> str:
-    """All of it is our own text, in which a $ is meant for the shell."""
+    """The arguments come from our own adapters, so any $ in them is meant for the shell to expand."""
     name = program.name if program else "python"
     lines = [
         "#!/bin/sh",
-        "# Starts the server. Run make_model.py first, with the arguments that repro.py takes.",
+        "# Starts the server. Run make_model.py first, with the same arguments as repro.py.",
         "PORT=${PORT:-8000} STATE=$(mktemp -d)",
         f'cp -R "$(dirname "$0")/{model}" "$STATE/{NAME}{Path(model).suffix}"',
         'cd "$STATE" || exit',
         *[f"printf %s {shlex.quote(text)} > {file}" for file, text in (side_files or {}).items()],
-        *[f'export {variable}="{value}"' for variable, value in {**PRIVATE, **(environ or {})}.items()],
-        *[f"(sleep 3; {shlex.join([name, *then])}) &"] * bool(then),
-        " ".join(["exec", name, *(f'"{each}"' if "$" in each else shlex.quote(each) for each in command)]),
+        *[
+            f'export {variable}="{value}"'
+            for variable, value in {**ISOLATED_ENVIRON, **(environ or {})}.items()
+        ],
     ]
+    if then:
+        lines.append(f"(sleep 3; {shlex.join([name, *then])}) &")
+    quoted = [f'"{argument}"' if "$" in argument else shlex.quote(argument) for argument in command]
+    lines.append(" ".join(["exec", name, *quoted]))
     return "\n".join(lines) + "\n"
 
 
@@ -61,13 +71,14 @@ def request_sh(server: Mapping[str, Any], operation: Function, input: Any, **opt
     concurrent = operation is client.at_once
     lines = [
         "#!/bin/sh",
-        "# It reads no .curlrc (-q) and uses no proxy, so requests go to this address alone.",
+        "# curl reads no .curlrc (-q) and uses no proxy, so requests go only to this address.",
     ]
     for request in requests:
-        url, body = server["url"].rstrip("/") + client.path_of(request), client.body_of(dict(server), request)
-        leaves = " --max-time 0.05" if request.get("hangs_up") else ""
+        url = server["url"].rstrip("/") + client.endpoint_path(request)
+        body = client.http_body(dict(server), request)
+        timeout = " --max-time 0.05" if request.get("hangs_up") else ""
         lines += [
-            f'curl -q --noproxy "*" -sS -N{leaves} "{url}" -H "Content-Type: application/json"{key} \\',
+            f'curl -q --noproxy "*" -sS -N{timeout} "{url}" -H "Content-Type: application/json"{key} \\',
             f"  -d {shlex.quote(json.dumps(body))}{' &' if concurrent else ''}",
         ]
     if concurrent:

@@ -1,4 +1,9 @@
-"""HTTP to an OpenAI-protocol server, within limits, and without letting its key out."""
+"""HTTP requests to an OpenAI-protocol server, with size and time limits, and with the API key redacted.
+
+A `server` is a dict with its `url`, its `model` name, and the `probe_seconds` allowed for a health check.
+It may also have `key_variable`, the environment variable that holds the API key. A server that we started has
+its `process` and a `restart` function. The functions here store what they learn in the same dict.
+"""
 
 from __future__ import annotations
 
@@ -13,140 +18,155 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-MOST_BYTES = 4 << 20  # of one response. How long that may take is the caller's matter: see --timeout.
-# A token's chunk has some 300 bytes, or 2,000 with its log probabilities. Anything longer is a runaway.
-BYTES_PER_TOKEN, BYTES_BESIDE_TOKENS = 4 << 10, 64 << 10
-GATEWAY_STATUSES = (408, 429, 502, 503, 504)  # from someone else's server, these say nothing of the request
+MAX_RESPONSE_BYTES = 4 << 20  # for a request without max_tokens. The caller limits the time: see --timeout.
+# A token's chunk has about 300 bytes, or 2,000 with log probabilities. Far more means runaway output.
+MAX_BYTES_PER_TOKEN, MAX_OVERHEAD_BYTES = 4 << 10, 64 << 10
+# A gateway in front of someone else's server returns these whatever the request is.
+GATEWAY_STATUSES = (408, 429, 502, 503, 504)
 RETRY_SECONDS = (0.25, 1, 4)
 
 
 class ServerError(Exception):
-    """An answer that cannot be read, or that reports an error. `code` is its HTTP status."""
+    """A response that reports an error or cannot be parsed. `code` is its HTTP status."""
 
     def __init__(self, message: str, code: int = 200) -> None:
         super().__init__(message)
         self.code = code
 
 
-def key_of(server: dict[str, Any]) -> str:
+def read_api_key(server: dict[str, Any]) -> str:
     key = os.environ.get(server.get("key_variable", ""), "").strip()
-    if not (key.isascii() and key.isprintable()):  # http.client would quote it in its refusal
-        raise PermissionError(f"${server['key_variable']} holds a character that no key has")
+    if not (key.isascii() and key.isprintable()):  # http.client would quote the key in its own error
+        raise PermissionError(f"the API key in ${server['key_variable']} must be printable ASCII")
     return key
 
 
-def without_key(server: dict[str, Any], text: str) -> str:
-    """A very short key is a placeholder, and may be part of a right answer."""
-    key = key_of(server)
-    # A server that echoes the key may escape any of its characters, as JSON or as a URL does.
+def redact_api_key(server: dict[str, Any], text: str) -> str:
+    """A very short key is left alone: it is a placeholder, and may occur in a correct response."""
+    key = read_api_key(server)
+    # A server that echoes the key may escape any of its characters, in JSON or URL style.
     pattern = "".join(rf"(?:\\{{0,7}}{re.escape(c)}|(?i:\\{{1,4}}u00{ord(c):x}|%{ord(c):x}))" for c in key)
     return re.sub(pattern, f"${server['key_variable']}", text) if len(key) >= 8 else text
 
 
 @contextlib.contextmanager
-def sent(
+def open_request(
     server: dict[str, Any], path: str, body: Any = None, seconds: float | None = None
 ) -> Iterator[http.client.HTTPConnection]:
-    """No redirect is followed and no proxy is used, so the key goes to this address alone."""
-    url, key = urlsplit(server["url"].rstrip("/") + path), key_of(server)
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    with contextlib.closing(kind(url.netloc, timeout=seconds or socket.getdefaulttimeout())) as connection:
+    """Sends a request and yields its connection.
+
+    No redirect is followed and no proxy is used, so the API key goes only to this address.
+    """
+    url, key = urlsplit(server["url"].rstrip("/") + path), read_api_key(server)
+    headers = {"Content-Type": "application/json"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    connection_class = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+    timeout = seconds or socket.getdefaulttimeout()
+    with contextlib.closing(connection_class(url.netloc, timeout=timeout)) as connection:
         connection.connect()
         try:
             connection.request("POST" if body else "GET", url.path, body and json.dumps(body), headers)
             yield connection
         except (ConnectionError, http.client.HTTPException) as error:
-            time.sleep(0.3)  # for a server that is dying to be dead
+            time.sleep(0.3)  # gives a crashing server time to exit
             if "process" in server and server["process"].poll() is not None:
                 raise ConnectionError(f"the server exited with status {server['process'].poll()}") from error
-            raise ServerError(f"the connection ended before the answer ({type(error).__name__})") from error
+            raise ServerError(
+                f"the connection closed before the response was complete ({type(error).__name__})"
+            ) from error
 
 
-def exchange(server: dict[str, Any], path: str, body: Any, seconds: float | None) -> tuple[int, str, bytes]:
-    """The status, the content type and the content of one response."""
-    most = (
-        BYTES_BESIDE_TOKENS + BYTES_PER_TOKEN * body["max_tokens"]
-        if "max_tokens" in (body or {})
-        else MOST_BYTES
-    )
+def fetch_once(server: dict[str, Any], path: str, body: Any, seconds: float | None) -> tuple[int, str, bytes]:
+    """Returns the status, content type and content of the response."""
+    max_bytes = MAX_RESPONSE_BYTES
+    if body and "max_tokens" in body:
+        max_bytes = MAX_OVERHEAD_BYTES + MAX_BYTES_PER_TOKEN * body["max_tokens"]
     content, start = b"", time.monotonic()
-    with sent(server, path, body, seconds) as connection, connection.getresponse() as response:
-        while len(content) <= most and (piece := response.read1(1 << 16)):
+    with open_request(server, path, body, seconds) as connection, connection.getresponse() as response:
+        while len(content) <= max_bytes and (piece := response.read1(1 << 16)):
             content += piece
             if seconds and time.monotonic() - start > seconds:  # keep-alives reset the socket's timeout
                 raise TimeoutError
-    if len(content) > most and response.status == 200:
-        raise ServerError(f"the answer is longer than {most:,} bytes, far more than the request allows")
+    if len(content) > max_bytes and response.status == 200:
+        raise ServerError(
+            f"the response is longer than {max_bytes:,} bytes, far more than the request allows"
+        )
     return response.status, response.getheader("Content-Type", ""), content
 
 
 def fetch(
     server: dict[str, Any], path: str, body: Any = None, seconds: float | None = None
 ) -> tuple[str, bytes]:
-    """The type and the content of a successful answer. A server that we started has no gateway before it."""
-    retried = () if "process" in server else GATEWAY_STATUSES
-    status, kind, content = exchange(server, path, body, seconds)
-    for pause in () if server.get("unavailable") else RETRY_SECONDS:  # one outage is waited for once
-        if status in retried:
-            time.sleep(pause)
-            status, kind, content = exchange(server, path, body, seconds)
-    server["unavailable"] = status in retried
+    """Returns the content type and content of a successful response. Gateway errors are retried."""
+    retried_statuses = () if "process" in server else GATEWAY_STATUSES  # our own servers have no gateway
+    status, content_type, content = fetch_once(server, path, body, seconds)
+    if not server.get("unavailable"):  # only the first request of an outage waits for it to end
+        for pause in RETRY_SECONDS:
+            if status in retried_statuses:
+                time.sleep(pause)
+                status, content_type, content = fetch_once(server, path, body, seconds)
+    server["unavailable"] = status in retried_statuses
     if status == 200:
-        return kind, content
-    said = " ".join(without_key(server, content.decode(errors="replace")).split())
-    message = f"HTTP {status} from {path}: {said[:300]}"
-    if status in retried:
-        raise ConnectionError(f"it is still unavailable after retries: {message}")
+        return content_type, content
+    error_text = " ".join(redact_api_key(server, content.decode(errors="replace")).split())
+    message = f"HTTP {status} from {path}: {error_text[:300]}"
+    if status in retried_statuses:
+        raise ConnectionError(f"the server is still unavailable after several retries: {message}")
     raise ServerError(message, status)
 
 
-def generates(server: dict[str, Any]) -> bool:
-    """Whether it gives one token through either route. Raises TimeoutError if it answers on neither."""
+def can_generate(server: dict[str, Any]) -> bool:
+    """Whether either endpoint generates one token. Raises TimeoutError if both time out."""
     seconds, timeouts = server["probe_seconds"], 0
     prompts: dict[str, Any] = {
         "/completions": {"prompt": "a"},
         "/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
     }
     for path, prompt in prompts.items():
+        body = {"model": server["model"], "max_tokens": 1, "temperature": 0, **prompt}
         try:
-            fetch(
-                server, path, {"model": server["model"], "max_tokens": 1, "temperature": 0, **prompt}, seconds
-            )
+            fetch(server, path, body, seconds)
             return True
         except (ServerError, ConnectionError):
             continue
         except (TimeoutError, socket.timeout):  # noqa: UP041 (two classes before Python 3.10)
             timeouts += 1
     if timeouts == len(prompts):
-        raise TimeoutError(f"a request for one token got no answer within {seconds:g} s, on either route")
+        raise TimeoutError(
+            f"a request for one token got no response within {seconds:g} s, "
+            "from either /completions or /chat/completions"
+        )
     return False
 
 
-def still_generates(server: dict[str, Any]) -> bool:
+def can_still_generate(server: dict[str, Any]) -> bool:
     with contextlib.suppress(TimeoutError):
-        return generates(server)
+        return can_generate(server)
     return False
 
 
 @contextlib.contextmanager
-def watched(server: dict[str, Any]) -> Iterator[None]:
-    """A request can break a server and leave its process running. That is no fault of the next request."""
+def health_checks(server: dict[str, Any]) -> Iterator[None]:
+    """Checks the server before a request, and again after an error.
+
+    A request can break a server without ending its process. The next request must not be blamed for that.
+    """
     if server.get("broken") and "restart" in server:
         server["restart"]()
-    elif server.get("broken") and not still_generates(server):
-        raise ConnectionError("it has not answered since a request broke it; start it again")
+    elif server.get("broken") and not can_still_generate(server):
+        raise ConnectionError("the server has not responded since an earlier request broke it; restart it")
     server["broken"] = False
-    if "generated" not in server and "silence" not in server:
+    if "worked_at_start" not in server and "timeout_at_start" not in server:
         try:
-            server["generated"] = generates(server)
+            server["worked_at_start"] = can_generate(server)
         except TimeoutError as error:
-            server["silence"] = str(error)  # so that a run waits for it only once
-    if "silence" in server:
-        raise TimeoutError(server["silence"])
+            server["timeout_at_start"] = str(error)  # so that a run waits for it only once
+    if "timeout_at_start" in server:
+        raise TimeoutError(server["timeout_at_start"])
     try:
         yield
     except ServerError as error:
-        server["broken"] = server["generated"] and not still_generates(server)
-        aftermath = ", and then it answers nothing" if server["broken"] else ""
+        server["broken"] = server["worked_at_start"] and not can_still_generate(server)
+        aftermath = ", and then it answers nothing" if server["broken"] else ""  # ledger entries match this
         raise ServerError(f"{error}{aftermath}", error.code) from None

@@ -1,4 +1,4 @@
-"""The stock `transformers serve`, with the scripted model."""
+"""The unmodified `transformers serve`, serving the scripted model."""
 
 from __future__ import annotations
 
@@ -19,17 +19,22 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Sample
     from llm_conformance.fixtures.model import Model
 
-NEEDS = ("accelerate", "fastapi", "openai", "pydantic", "uvicorn")  # of its `serving` extra
+SERVING_PACKAGES = ("accelerate", "fastapi", "openai", "pydantic", "uvicorn")  # transformers[serving]
 
 
-def absent() -> list[str]:
+def missing_serving_packages() -> list[str]:
     if importlib.util.find_spec("transformers.cli") is None:
-        raise NotImplementedError("openai-server: `transformers serve` is judged from release 5 on")
-    return [name for name in NEEDS if importlib.util.find_spec(name) is None]
+        raise NotImplementedError(
+            "openai-server: `transformers serve` is tested only in transformers 5 and later"
+        )
+    return [name for name in SERVING_PACKAGES if importlib.util.find_spec(name) is None]
 
 
-def has_parser(folder: Path, answer: str) -> bool:
-    """Without a `response_template` it goes by the model's type, whatever the chat template's format is."""
+def has_tool_parser(folder: Path, call_text: str) -> bool:
+    """Whether the server's parser recognizes `call_text` as a tool call.
+
+    Without a `response_template`, it picks a parser by model type, whatever format the chat template uses.
+    """
     from transformers import AutoConfig, AutoTokenizer
     from transformers.cli.serving.utils import get_response_template
 
@@ -37,19 +42,19 @@ def has_parser(folder: Path, answer: str) -> bool:
         AutoTokenizer.from_pretrained(folder), AutoConfig.from_pretrained(folder)
     )
     calls = template["fields"].get("tool_calls", {}) if template else {}
-    opening = re.search(calls.get("open_pattern") or re.escape(calls.get("open", "\0")), answer)
+    opening = re.search(calls.get("open_pattern") or re.escape(calls.get("open", "\0")), call_text)
     is_json = calls.get("content") == "json" and not calls.get("content_args")
-    return opening is not None and (not is_json or answer[opening.end() :].lstrip().startswith(("{", "[")))
+    return opening is not None and (not is_json or call_text[opening.end() :].lstrip().startswith(("{", "[")))
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context, parsing: Sample | None = None) -> Load:
+def provide_server(model: Model, context: Context, parsing: Sample | None = None) -> Load:
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
-    if lacking := context.call(absent):
-        raise Missing(f"`transformers serve` needs {', '.join(lacking)}: pip install 'transformers[serving]'")
-    spelled = parsing["text"] if parsing and "response_template" not in model.tokenizer_config else None
-    if spelled and not context.call(has_parser, folder=scripted_folder(model), answer=spelled):
+    if missing := context.call(missing_serving_packages):
+        raise Missing(f"`transformers serve` needs {', '.join(missing)}: pip install 'transformers[serving]'")
+    call_text = parsing["text"] if parsing and "response_template" not in model.tokenizer_config else None
+    if call_text and not context.call(has_tool_parser, folder=scripted_folder(model), call_text=call_text):
         raise Lacks("tool-call-parser")
     command = ["-m", "transformers.cli.transformers", "serve", NAME, *LOOPBACK, "--device", "cpu"]
-    return replace(launched(scripted_folder(model), command), requirements=NEEDS)
+    return replace(launched(scripted_folder(model), command), requirements=SERVING_PACKAGES)

@@ -1,4 +1,4 @@
-"""vLLM's server, from its makers' wheel. That has no CPU worker, so `stand_in/` holds one."""
+"""vLLM's server, from the official wheel. That wheel has no CPU worker, so `stand_in/` provides one."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Sample
     from llm_conformance.fixtures.model import Model
 
-# Its folder is no package, since every module of an adapter is imported, and these import vLLM.
-STAND_IN = Path(__file__).parent / "stand_in"
+# It is not a package, because every module of an adapter gets imported, and these modules import vLLM.
+CPU_WORKER_FOLDER = Path(__file__).parent / "stand_in"
 ENVIRON = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -29,17 +29,17 @@ ENVIRON = {
 
 ADAPTER = Adapter(
     "vllm",
-    "llm-conformance install vllm  (or give --runtime vllm==VERSION)",
+    "llm-conformance install vllm  (or pass --runtime vllm==VERSION)",
     module="vllm",
     requirements=("vllm", "torch", "transformers"),
     borrows=(client,),
     notes=(
-        "vLLM's model worker was a stand-in, which runs the model in transformers on the CPU and picks "
-        "greedily. Its routes, templates, tokenizer, scheduler, prefix cache and stop rules were its own.",
+        "vLLM's model worker was replaced by one that runs the model greedily in transformers on the CPU. "
+        "The endpoints, templates, tokenizer, scheduler, prefix cache and stop handling were vLLM's own.",
     ),
     gaps=Path(__file__).with_name("gaps.toml"),
     on_demand=True,
-    # What only its own worker needs: GPU kernels, and codecs that are built for one torch.
+    # Only vLLM's real worker needs these: GPU kernels, and codecs that are tied to one torch version.
     without=(
         *("fastsafetensors", "flashinfer-cubin", "flashinfer-python", "humming-kernels", "instanttensor"),
         *("nvidia-cudnn-frontend", "nvidia-cutlass-dsl", "nvtx", "pynvvideocodec", "quack-kernels"),
@@ -49,13 +49,15 @@ ADAPTER = Adapter(
 
 
 @provides(roles.Server)
-def server_of(model: Model, context: Context, parsing: Sample | None = None) -> Load:
+def provide_server(model: Model, context: Context, parsing: Sample | None = None) -> Load:
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
     worker = ["--worker-cls", "cpu_worker.Worker", "--no-async-scheduling", "--dtype", "float32"]
     command = ["-m", "without_triton", "serve", NAME, *LOOPBACK, *worker]
-    command.append("--enable-prompt-tokens-details")  # or it does not say what came from its cache
+    command.append("--enable-prompt-tokens-details")  # or it does not report cached_tokens
     command += ["--block-size", "16"]  # as on a GPU
-    side_files = {file.name: file.read_text(encoding="utf-8") for file in sorted(STAND_IN.glob("*.py"))}
+    side_files = {
+        file.name: file.read_text(encoding="utf-8") for file in sorted(CPU_WORKER_FOLDER.glob("*.py"))
+    }
     flags, notes = parser_flags(model, context, parsing) if parsing else ([], [])
     return launched(scripted_folder(model), command + flags, *notes, environ=ENVIRON, side_files=side_files)

@@ -1,4 +1,4 @@
-"""The `vllm` command. On x86 it asks for triton-cpu, for kernels that the stand-in worker does not run."""
+"""Runs the `vllm` command without triton-cpu. vLLM requires that on x86, for kernels that we never run."""
 
 from vllm.entrypoints.cli.main import main
 from vllm.platforms.cpu import CpuPlatform
