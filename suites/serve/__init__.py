@@ -1,1 +1,1 @@
-"""OpenAI-protocol servers, judged with the scripted model."""
+"""Properties of OpenAI-protocol servers, tested with the scripted model."""

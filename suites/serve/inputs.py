@@ -1,4 +1,4 @@
-"""What the scripted model is made to say. Requests are slow, so inputs are few and dense."""
+"""Outputs for the scripted model to generate. Requests are slow, so there are few, and each tests a lot."""
 
 import re
 from itertools import islice
@@ -8,66 +8,72 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.harness.api import Effort, Generated, Given, Sequences, Sweep, cut, named
-from llm_conformance.suites.shared.server.answers import Answers
+from llm_conformance.suites.shared.server.answers import ScriptedModel
 from llm_conformance.suites.shared.text import texts
 
-# What JSON and server-sent events give a meaning to, and what a clean-up of spaces would touch.
-FRAMING = ['"', "\\", "\\u0041", "\r\n", "\n\n", "data: [DONE]", "\n:", "\x00", "\u2028", " .", " 's", "  "]
-WIDTHS = "é語😀"  # characters of two, three and four bytes
+# Text that is special in JSON or in server-sent events, or that clean_up_tokenization_spaces would change.
+SYNTAX_TEXTS = [
+    *('"', "\\", "\\u0041", "\r\n", "\n\n", "data: [DONE]", "\n:", "\x00", "\u2028"),
+    *(" .", " 's", "  "),
+]
+TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER = "é", "語", "😀"
 
 
 @named
-def common_words(answers: Answers) -> tuple[int, ...]:
-    """Long enough to cut into, and none holds a part of another."""
-    words = {
+def common_word_ids(scripted: ScriptedModel) -> tuple[int, ...]:
+    """Single-token words that start differently, and are long enough to contain a stop string."""
+    ids_by_start = {
         text[1:3]: id
-        for id, text in islice(answers.vocabulary.words.items(), 20_000)
+        for id, text in islice(scripted.vocabulary.words.items(), 20_000)
         if re.fullmatch(" [a-z]{5,6}", text)
     }
-    return tuple(sorted(id for id in words.values() if answers.can_say([id]))[:32])
+    return tuple(sorted(id for id in ids_by_start.values() if scripted.can_generate([id]))[:32])
 
 
 @named
-def awkward_texts(answers: Answers, effort: Effort) -> Sweep:
-    more = effort.pick(
-        [], [], [*texts.SPACES, *texts.IN_BAND, *texts.MARKS, *texts.EMOJI, *texts.PUNCTUATION]
-    )
-    members = [*map(answers.encode, FRAMING + more), *(answers.in_bytes(each.encode()) for each in WIDTHS)]
+def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
+    nightly = [*texts.SPACES, *texts.IN_BAND, *texts.MARKS, *texts.EMOJI, *texts.PUNCTUATION]
+    members = [scripted.encode(text) for text in SYNTAX_TEXTS + effort.pick([], [], nightly)]
+    for character in (TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER):
+        members.append(scripted.in_bytes(character.encode()))
     return Sweep(lambda: members, pack=8, shrinker=cut)
 
 
 @named
-def last_characters(answers: Answers) -> Sweep:
-    """A server holds back what may be the start of a character or of a marker, and must let it go."""
-    odd = [each for each in texts.IN_BAND if len(each) == 1 and each > "\uf000"]
-    members = [answers.in_bytes(each.encode()) for each in [" ", "\n", "<", WIDTHS[-1], *odd]]
+def final_characters(scripted: ScriptedModel) -> Sweep:
+    """A server buffers what may be the start of a character or a marker, and must flush it at the end."""
+    unusual = [text for text in texts.IN_BAND if len(text) == 1 and text > "\uf000"]
+    characters = [" ", "\n", "<", FOUR_BYTE_CHARACTER, *unusual]
+    members = [scripted.in_bytes(character.encode()) for character in characters]
     return Sweep(lambda: members)
 
 
 @named
-def runs(answers: Answers, effort: Effort) -> Sweep:
+def repeated_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     lengths = effort.pick([36], [36], [36, 100])
-    return Sweep(lambda: [[common_words(answers)[0]] * length for length in lengths])
+    return Sweep(lambda: [[common_word_ids(scripted)[0]] * length for length in lengths])
 
 
 @named
-def stray_bytes(answers: Answers) -> Sweep:
-    """Each part of a character, at the end and before a word. Alone, and after sound bytes."""
-    whole, word = WIDTHS[1].encode(), [common_words(answers)[0]]
-    parts = [answers.in_bytes(part) for part in (whole[1:2], whole[:2])]
-    members = [part + rest for part in parts for rest in ([], word) if part]
-    members.append(answers.in_bytes(b"\n" + whole[1:2]) + word)
-    read = ((id, piece.decode(errors="surrogateescape")) for id, piece in answers.vocabulary.pieces.items())
-    unfinished = (id for id, text in read if re.fullmatch(r"\w+[\udcc2-\udcf4]", text))
-    return Sweep(lambda: [*members, *([id] for id in islice(unfinished, 1))])
+def invalid_utf8(scripted: ScriptedModel) -> Sweep:
+    """Fragments of a character: at the end, before a word, after a valid byte, and at the end of a token."""
+    character, word = THREE_BYTE_CHARACTER.encode(), [common_word_ids(scripted)[0]]
+    fragments = [scripted.in_bytes(fragment) for fragment in (character[1:2], character[:2])]
+    members = [fragment + rest for fragment in fragments for rest in ([], word) if fragment]
+    members.append(scripted.in_bytes(b"\n" + character[1:2]) + word)
+    tokens = (
+        (id, piece.decode(errors="surrogateescape")) for id, piece in scripted.vocabulary.pieces.items()
+    )
+    ending_mid_character = (id for id, text in tokens if re.fullmatch(r"\w+[\udcc2-\udcf4]", text))
+    return Sweep(lambda: [*members, *([id] for id in islice(ending_mid_character, 1))])
 
 
 @named
-def added_tokens(answers: Answers, effort: Effort) -> Sweep:
-    """Each between two words: those that have a name, one that is reserved, and an id that is no token."""
-    vocabulary, (before, after) = answers.vocabulary, common_words(answers)[:2]
+def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
+    """Named added tokens, one reserved token and one id without a token, each between two words."""
+    vocabulary, (before, after) = scripted.vocabulary, common_word_ids(scripted)[:2]
     ids = [vocabulary.ids[name] for name in texts.names(vocabulary)]
-    ids = [id for id in ids if id not in answers.stops]
+    ids = [id for id in ids if id not in scripted.stop_ids]
     ids = ids[:: max(1, len(ids) // effort.pick(2, 2, 64))]
     ids += [id for id, token in vocabulary.added.items() if token.reserved][-1:]
     ids += range(vocabulary.size, vocabulary.rows)[-1:]
@@ -75,124 +81,133 @@ def added_tokens(answers: Answers, effort: Effort) -> Sweep:
 
 
 @named
-def id_lists(answers: Answers, stray: bool) -> Sequences:
-    source = texts.any_id_lists if stray else texts.id_lists
-    return Sequences(source(answers.vocabulary).strategy, 3)
+def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
+    source = texts.any_id_lists if allow_invalid_utf8 else texts.id_lists
+    return Sequences(source(scripted.vocabulary).strategy, 3)
 
 
 @named
-def leading_whitespace(answers: Answers) -> Given:
-    word = common_words(answers)[0]
-    return Given([[word], [*answers.in_bytes(b"\n"), word]])
+def leading_whitespace(scripted: ScriptedModel) -> Given:
+    word = common_word_ids(scripted)[0]
+    return Given([[word], [*scripted.in_bytes(b"\n"), word]])
 
 
 @named
-def placed_stops(answers: Answers) -> Sweep:
-    """A stop string in each place that it can have. Lists are few: transformers takes seconds for each."""
-    a, b, c = ids = list(common_words(answers)[:3])
-    one, two, three = map(answers.vocabulary.show, ids)
-    several = [three, one + one + two, WIDTHS[0], "Say"]  # the last is in the prompt
-    inside, nearly = [two[2:-1], one[3:] + three[:3]], [two + "#", three[-2:] + "#"]
+def stop_string_positions(scripted: ScriptedModel) -> Sweep:
+    """A stop string in each possible position. transformers needs seconds per list, so lists are reused."""
+    a, b, c = ids = list(common_word_ids(scripted)[:3])
+    one, two, three = map(scripted.vocabulary.show, ids)
+    several = [three, one + one + two, TWO_BYTE_CHARACTER, "Say"]  # "Say" occurs only in the prompt
+    inside_tokens, near_misses = [two[2:-1], one[3:] + three[:3]], [two + "#", three[-2:] + "#"]
     cases: list[tuple[list[int], Any]] = [
-        (ids, two),  # one token, and given as a string
-        (ids, inside),
-        ([a, c, b], inside),
-        (ids, nearly),
+        (ids, two),  # exactly one token, and passed as a string instead of a list
+        (ids, inside_tokens),
+        ([a, c, b], inside_tokens),
+        (ids, near_misses),
         (ids, ["A"]),
-        ([a, a, a, b, c], several),  # it begins within a false start, and is listed after a later one
-        ([a, *answers.in_bytes(WIDTHS[0].encode()), b], several),
+        ([a, a, a, b, c], several),  # the match starts inside a partial match, and is not listed first
+        ([a, *scripted.in_bytes(TWO_BYTE_CHARACTER.encode()), b], several),
     ]
-    members = [answers.script([answers.first, *said], stop=stop) for said, stop in cases]
-    members.append(answers.script([answers.first, *ids], stop=nearly, max_tokens=3))
+    members = [scripted.script([scripted.first, *output], stop=stop) for output, stop in cases]
+    members.append(scripted.script([scripted.first, *ids], stop=near_misses, max_tokens=3))
     return Sweep(lambda: members)
 
 
 @named
-def limits(answers: Answers) -> Sweep:
-    """At the first token, around the stop token, and in the middle of a character."""
-    ids = [answers.first, *common_words(answers)[:2]]
-    members = [answers.script(ids, max_tokens=limit) for limit in (1, len(ids), len(ids) + 1)]
-    members.append(answers.script([*ids[:2], *answers.in_bytes(WIDTHS[0].encode())], max_tokens=3))
+def max_tokens_edge_cases(scripted: ScriptedModel) -> Sweep:
+    """The limit falls on the first token, just before and on the stop token, and inside a character."""
+    ids = [scripted.first, *common_word_ids(scripted)[:2]]
+    members = [scripted.script(ids, max_tokens=limit) for limit in (1, len(ids), len(ids) + 1)]
+    members.append(scripted.script([*ids[:2], *scripted.in_bytes(TWO_BYTE_CHARACTER.encode())], max_tokens=3))
     return Sweep(lambda: members)
 
 
-def _scripts(answers: Answers) -> SearchStrategy[dict[str, Any]]:
-    """Few different pieces, so that stop strings overlap them and each other."""
-    pieces = [[id] for id in common_words(answers)[:3]] + [
-        answers.encode(each) for each in ("\n", "#", WIDTHS[1])
-    ]
+def _script_strategy(scripted: ScriptedModel) -> SearchStrategy[dict[str, Any]]:
+    """Uses only a few different pieces of text, so that stop strings overlap the text and each other."""
+    pieces = [[id] for id in common_word_ids(scripted)[:3]]
+    pieces += [scripted.encode(text) for text in ("\n", "#", THREE_BYTE_CHARACTER)]
 
     @st.composite
-    def script(draw: st.DrawFn) -> dict[str, Any]:
-        parts = draw(st.lists(st.sampled_from(pieces), min_size=1, max_size=6))
-        ids = [id for part in parts for id in part]
-        text, strings = answers.vocabulary.text(ids) or "#", []
+    def scripts(draw: st.DrawFn) -> dict[str, Any]:
+        chosen = draw(st.lists(st.sampled_from(pieces), min_size=1, max_size=6))
+        ids = [id for piece in chosen for id in piece]
+        text, stop_strings = scripted.vocabulary.text(ids) or "#", []
         for _ in range(draw(st.integers(0, 3))):
             start = draw(st.integers(0, len(text) - 1))
-            strings.append(
-                text[start : start + draw(st.integers(1, 12))] + draw(st.sampled_from(["", "", "~"]))
-            )
-        left_out = sum(map(len, parts[len(parts) - draw(st.integers(0, len(parts))) :]))
-        limit = {"max_tokens": 1 + len(ids) - left_out} if draw(st.booleans()) else {}
-        return answers.script([answers.first, *ids], stop=strings, **limit)
+            excerpt = text[start : start + draw(st.integers(1, 12))]
+            stop_strings.append(excerpt + draw(st.sampled_from(["", "", "~"])))
+        pieces_kept = len(chosen) - draw(st.integers(0, len(chosen)))
+        limit = {"max_tokens": 1 + sum(map(len, chosen[:pieces_kept]))} if draw(st.booleans()) else {}
+        return scripted.script([scripted.first, *ids], stop=stop_strings, **limit)
 
-    return script()
-
-
-@named
-def any_stops(answers: Answers) -> Generated:
-    return Generated(_scripts(answers), 3, shrink_calls=40)
-
-
-def _request(script: dict[str, Any], chat: bool, stream: bool, **more: Any) -> dict[str, Any]:
-    return {"script": script, "chat": chat, "stream": stream, **more}
+    return scripts()
 
 
 @named
-def crowds(answers: Answers) -> Generated:
-    """The last request is waited for, whatever the others do."""
-    stops = st.sampled_from([[], ["A"], [answers.vocabulary.show(common_words(answers)[1])]])
-    script = st.builds(lambda drawn, stop: drawn | {"stop": stop}, _scripts(answers), stops)
+def random_stop_strings(scripted: ScriptedModel) -> Generated:
+    return Generated(_script_strategy(scripted), 3, shrink_calls=40)
+
+
+def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: Any) -> dict[str, Any]:
+    """One of several requests, as cases store it. There are two options.
+
+    `hangs_up`: the client disconnects early. `said`: this many of the script's tokens are appended to the
+    prompt, as if the request continued an earlier completion.
+    """
+    return {"script": script, "chat": chat, "stream": stream, **options}
+
+
+@named
+def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
+    """The last request is never cancelled, so that there is always a response to check."""
+    stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.show(common_word_ids(scripted)[1])]])
+    scripts = st.builds(lambda script, stop: script | {"stop": stop}, _script_strategy(scripted), stop_lists)
     flag = st.booleans()
-    any_one = st.builds(_request, script, flag, flag, hangs_up=st.sampled_from([False, False, True]))
-    last = st.builds(_request, script, flag, flag)
-    return Generated(
-        st.builds(lambda some, one: [*some, one], st.lists(any_one, min_size=1, max_size=5), last), 2, 20
+    may_hang_up = st.builds(
+        _request_case, scripts, flag, flag, hangs_up=st.sampled_from([False, False, True])
     )
+    waits = st.builds(_request_case, scripts, flag, flag)
+    groups = st.builds(
+        lambda others, last: [*others, last], st.lists(may_hang_up, min_size=1, max_size=5), waits
+    )
+    return Generated(groups, 2, shrink_calls=20)
 
 
 @named
-def plain_crowds(answers: Answers) -> Given:
-    """One prompt under different limits, beside others, with and without a client that leaves."""
-    words = list(common_words(answers))
-    ids, other = [answers.first, *words[:7]], [answers.first, *words[7:14]]
-    differing = [
-        answers.script(ids),
-        answers.script(ids, max_tokens=4),
-        answers.script(ids, stop=[answers.vocabulary.show(words[1])]),
-        answers.script(other),
+def concurrent_requests(scripted: ScriptedModel) -> Given:
+    """One prompt with different limits beside another prompt, with and without a client that disconnects."""
+    word_ids = list(common_word_ids(scripted))
+    ids, other_ids = [scripted.first, *word_ids[:7]], [scripted.first, *word_ids[7:14]]
+    scripts = [
+        scripted.script(ids),
+        scripted.script(ids, max_tokens=4),
+        scripted.script(ids, stop=[scripted.vocabulary.show(word_ids[1])]),
+        scripted.script(other_ids),
     ]
-    crowds = [[_request(each, stream, stream) for each in differing] for stream in (False, True)]
-    crowds[1].insert(0, _request(answers.script(other), True, True, hangs_up=True))
-    return Given(crowds)
+    completions = [_request_case(script, chat=False, stream=False) for script in scripts]
+    streamed_chats = [_request_case(script, chat=True, stream=True) for script in scripts]
+    cancelled = _request_case(scripted.script(other_ids), chat=True, stream=True, hangs_up=True)
+    return Given([completions, [cancelled, *streamed_chats]])
 
 
 @named
-def sessions(answers: Answers) -> Given:
-    """Prompts that repeat, share a prefix or go on with an earlier answer, and those after a hang-up."""
-    words = list(common_words(answers))
-    # They share more than the 16 tokens of a block of vLLM's cache.
-    ids, fork = [answers.first, *words[:17]], [answers.first, *words[:15], *words[20:22]]
-    short = answers.script(ids, max_tokens=4)
-    # Its first word cannot merge with the prompt's last.
-    open_ended = answers.script(words[:12], max_tokens=4)
+def sequential_requests(scripted: ScriptedModel) -> Given:
+    """Prompts that repeat, share a prefix, continue an earlier completion, or follow a cancelled request."""
+    word_ids = list(common_word_ids(scripted))
+    # These two share more than the 16 tokens of one block in vLLM's prefix cache.
+    short = scripted.script([scripted.first, *word_ids[:17]], max_tokens=4)
+    fork = scripted.script([scripted.first, *word_ids[:15], *word_ids[20:22]])
+    # It starts with a space, so its first token cannot merge with the prompt's last.
+    continued = scripted.script(word_ids[:12], max_tokens=4)
     return Given(
         [
-            [_request(script, True, False) for script in (short, answers.script(fork), short)],
-            *([_request(open_ended, False, False, said=n) for n in said] for said in ((0, 3, 0), (0, 4))),
+            [_request_case(script, chat=True, stream=False) for script in (short, fork, short)],
+            [_request_case(continued, chat=False, stream=False, said=count) for count in (0, 3, 0)],
+            [_request_case(continued, chat=False, stream=False, said=count) for count in (0, 4)],
             [
-                *(_request(answers.script(fork), True, stream, hangs_up=True) for stream in (True, False)),
-                _request(short, True, True),
+                _request_case(fork, chat=True, stream=True, hangs_up=True),
+                _request_case(fork, chat=True, stream=False, hangs_up=True),
+                _request_case(short, chat=True, stream=True),
             ],
         ]
     )

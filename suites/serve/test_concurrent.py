@@ -1,4 +1,4 @@
-"""Requests that meet in a server."""
+"""Requests must not affect each other."""
 
 from functools import partial
 from itertools import groupby
@@ -7,85 +7,116 @@ from typing import Any
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Loaded, rule
-from llm_conformance.suites.serve import scripts
+from llm_conformance.harness.api import Check, Failure, Loaded, Source, rule
+from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import readings
 from llm_conformance.suites.shared.server.answers import (
-    UNSCRIPTABLE,
-    Answers,
+    CANNOT_GENERATE,
+    ScriptedModel,
     answers_of,
-    explaining,
     nearest,
+    request_explainer,
 )
 from llm_conformance.suites.shared.server.routes import Route, routes_of
+
+RequestCase = dict[str, Any]  # see inputs.py
 
 
 @rule("serve.concurrent", {"sent together": "requests", "sent in turn": "requests"})
 def test_concurrent(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
-    """Requests that are sent together, repeated, or sent after one that was cancelled get the answers that
-    they get alone.
+    """A request gets the same response as when sent alone, even if it is concurrent with others, repeated, or
+    sent after a cancelled one.
     """
-    answers = answers_of(model)
-    for loaded, own in groupby(routes_of(server, files, model, check), lambda route: route.server):
-        _judge(loaded, list(own), answers, check)
+    scripted = answers_of(model)
+    for loaded, endpoints in groupby(
+        routes_of(server, files, model, check), lambda endpoint: endpoint.server
+    ):
+        _check_server(loaded, list(endpoints), scripted, check)
 
 
-def _judge(server: Loaded, routes: list[Route], answers: Answers, check: Check) -> None:
-    def route_of(request: dict[str, Any]) -> Route:
-        return next((each for each in routes if each.chat == request["chat"]), routes[0])
+def _check_server(server: Loaded, endpoints: list[Route], scripted: ScriptedModel, check: Check) -> None:
+    def endpoint_for(request: RequestCase) -> Route:
+        return next((endpoint for endpoint in endpoints if endpoint.chat == request["chat"]), endpoints[0])
 
-    def said(request: dict[str, Any]) -> int:
-        """A prompt can go on with its own answer only where nothing stands between the two."""
-        return request.get("said", 0) * (not route_of(request).chat and not route_of(request).after)
+    def continued_length(request: RequestCase) -> int:
+        """A prompt can include its own completion only if no template puts tokens between the two."""
+        endpoint = endpoint_for(request)
+        return 0 if endpoint.chat or endpoint.suffix_length else request.get("said", 0)
 
-    def body(request: dict[str, Any]) -> Body:
-        sent = route_of(request).saying(request["script"]) | {"stream": request["stream"]}
-        if said(request):
-            sent["prompt"] += answers.vocabulary.text(request["script"]["ids"][: said(request)]) or ""
-        return sent | ({"hangs_up": True} if request.get("hangs_up") else {})
+    def request_body(request: RequestCase) -> Body:
+        body = endpoint_for(request).script_request(request["script"]) | {"stream": request["stream"]}
+        if length := continued_length(request):
+            body["prompt"] += scripted.vocabulary.text(request["script"]["ids"][:length]) or ""
+        if request.get("hangs_up"):
+            body["hangs_up"] = True
+        return body
 
-    def bodies(requests: list[dict[str, Any]]) -> list[Body]:
-        return list(map(body, requests))
+    def request_bodies(requests: list[RequestCase]) -> list[Body]:
+        return list(map(request_body, requests))
 
-    def sound(requests: list[dict[str, Any]]) -> Any:
-        """What becomes of a leading space is for serve.text to judge."""
-        rests = [each["script"] | {"ids": each["script"]["ids"][said(each) :]} for each in _awaited(requests)]
-        if UNSCRIPTABLE in (endings := list(map(answers.endings, rests))):
-            return UNSCRIPTABLE
-        return [[*each, *([text.removeprefix(" "), why] for text, why in each)] for each in endings]
+    def valid_completions(requests: list[RequestCase]) -> Any:
+        """Accepts a lost leading space, which serve.text reports."""
+        expected = []
+        for request in _not_cancelled(requests):
+            remaining_ids = request["script"]["ids"][continued_length(request) :]
+            valid = scripted.valid_completions(request["script"] | {"ids": remaining_ids})
+            if valid == CANNOT_GENERATE:
+                return CANNOT_GENERATE
+            expected.append([*valid, *([text.removeprefix(" "), reason] for text, reason in valid)])
+        return expected
 
-    in_turn = server.operation(Server.in_turn)
+    sequential, concurrent = server.operation(Server.in_turn), server.operation(Server.at_once)
     check.that(
         "sent in turn",
-        in_turn.given(bodies).then(readings.endings_of),
-        sound,
-        scripts.sessions(answers),
-        relation=readings.each_one_of,
+        sequential.given(request_bodies).then(readings.texts_and_finish_reasons),
+        valid_completions,
+        inputs.sequential_requests(scripted),
+        relation=readings.all_valid,
         show=lambda f: (list(map(nearest, f.expected, f.actual)), f.actual),
-        explain=explaining(partial(_sent, "one after another"), partial(_wrong, "by its script")),
+        explain=request_explainer(partial(_describe_requests, "one after another"), _describe_sequential),
     )
-    # Against the server itself, so that what it does wrong to a lone request does not count here again.
+
+    sources: list[Source] = [inputs.concurrent_requests(scripted)]
+    if endpoints[0].gets_slow_inputs:
+        sources.append(inputs.random_concurrent_requests(scripted))
+    # The server is compared with itself, so that a fault on a single request is not reported again here.
+    alone = sequential.given(lambda requests: request_bodies(_not_cancelled(requests)))
     check.that(
         "sent together",
-        server.operation(Server.at_once).given(bodies).then(readings.endings_of, counts=True),
-        in_turn.given(lambda requests: bodies(_awaited(requests))).then(readings.endings_of, counts=True),
-        scripts.plain_crowds(answers),
-        *[scripts.crowds(answers)] * routes[0].thorough,
-        explain=explaining(partial(_sent, "together"), partial(_wrong, "alone")),
+        concurrent.given(request_bodies).then(readings.texts_finish_reasons_and_usage),
+        alone.then(readings.texts_finish_reasons_and_usage),
+        *sources,
+        explain=request_explainer(partial(_describe_requests, "concurrently"), _describe_concurrent),
     )
 
 
-def _awaited(requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _not_cancelled(requests: list[RequestCase]) -> list[RequestCase]:
     return [request for request in requests if not request.get("hangs_up")]
 
 
-def _sent(how: str, failure: Failure) -> str:
-    left = len(failure.input) - len(_awaited(failure.input))
+def _describe_requests(how: str, failure: Failure) -> str:
+    description = f"The test sent {len(failure.input)} requests {how}"
+    if cancelled := len(failure.input) - len(_not_cancelled(failure.input)):
+        description += f", and cancelled {cancelled} of them by disconnecting"
+    return f"{description}."
+
+
+def _describe_sequential(failure: Failure) -> str:
+    expected, actual = _format_first_difference(failure)
+    return f"One request in a series returned {actual}, expected {expected}."
+
+
+def _describe_concurrent(failure: Failure) -> str:
+    expected, actual = _format_first_difference(failure)
+    return f"Sent concurrently, a request returned {actual}, but sent alone it returned {expected}."
+
+
+def _format_first_difference(failure: Failure) -> tuple[str, str]:
+    """The first (expected, actual) responses that differ. Usage is shown only if nothing else differs."""
+    expected, actual = next(pair for pair in zip(*failure.shown, strict=True) if pair[0] != pair[1])
+    if expected[:2] == actual[:2]:
+        return f"usage {expected[2]}", f"usage {actual[2]}"
     return (
-        f"{len(failure.input)} requests are sent {how}{f', and the clients of {left} hang up' * bool(left)}."
+        f"{expected[0]!r} with finish_reason {expected[1]}",
+        f"{actual[0]!r} with finish_reason {actual[1]}",
     )
-
-
-def _wrong(oracle: str, failure: Failure) -> str:
-    right, got = next(pair for pair in zip(*failure.shown, strict=True) if pair[0] != pair[1])
-    return f"One gets {got}, and {oracle} {right}."

@@ -1,4 +1,4 @@
-"""How much of a prompt a server takes from its cache, by its own count."""
+"""How much of a prompt a server reports as coming from its prefix cache."""
 
 import json
 import zlib
@@ -12,79 +12,95 @@ from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, rule
-from llm_conformance.suites.serve.scripts import common_words
+from llm_conformance.suites.serve.inputs import common_word_ids
 from llm_conformance.suites.shared.relations import each_at_least
 from llm_conformance.suites.shared.server import readings
 from llm_conformance.suites.shared.server.answers import answers_of
 from llm_conformance.suites.shared.server.routes import Route, routes_of
 
-WORDS = 40  # in a long message, each one token
-BLOCK = 16  # a paged cache reuses whole blocks, and these are vLLM's
-FIELDS = [
+LONG_MESSAGE_TOKENS = 40
+CACHE_BLOCK_SIZE = 16  # a paged cache reuses only whole blocks. This is vLLM's size
+# Request fields that must not disable the cache.
+HARMLESS_FIELDS = [
     {"seed": 1},
     {"temperature": 0.7, "top_p": 0.9},
     {"frequency_penalty": 0.5},
     {"stream": True, "stream_options": {"include_usage": True}},
 ]
-TURNS = ["first", "repeated", "next turn", "edited"]
+# The requests of one case, by the names that cases store.
+TURN_DESCRIPTIONS = {
+    "first": "a repeated prompt",  # it can only hit the cache if a stored case lists it twice
+    "repeated": "a repeated prompt",
+    "next turn": "the next turn of a conversation",
+    "edited": "a conversation with an edited last message",
+}
 
 
 @rule("cache.hit", {"cached tokens": "turns"})
 def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """A server is judged by the `cached_tokens` that it reports."""
-    words = [vocabulary.words[id].strip() for id in common_words(answers_of(model))]
-    for route in routes_of(server, files, model, check):
-        operation = route.server.operation(Server.in_turn).given(partial(_requests, route, words))
-        operation = operation.then(readings.cached_counts)
-        counts = operation({"turns": TURNS[:2], "fields": {"top_p": 1}})
+    """For a server, this is checked with the `cached_tokens` that it reports."""
+    filler = [vocabulary.words[id].strip() for id in common_word_ids(answers_of(model))]
+    for endpoint in routes_of(server, files, model, check):
+        operation = endpoint.server.operation(Server.in_turn).given(partial(_requests_for, endpoint, filler))
+        operation = operation.then(readings.cached_token_counts)
+        counts = operation({"turns": ["first", "repeated"], "fields": {"top_p": 1}})
         if not isinstance(counts, Raised) and counts[-1] is None:
             check.lacks("cached-token-count")
             continue
-        settings = [{}, *FIELDS[: check.effort.pick(1, 4, 4) * route.thorough]]
+        field_sets: list[Any] = [{}]
+        if endpoint.gets_slow_inputs:
+            field_sets += HARMLESS_FIELDS[: check.effort.pick(1, 4, 4)]
         check.that(
             "cached tokens",
-            operation.then(readings.zero_for_none),
-            _reusable,
-            Given([{"turns": TURNS, "fields": fields} for fields in settings]),
+            operation.then(readings.missing_as_zero),
+            _min_cached_tokens,
+            Given([{"turns": list(TURN_DESCRIPTIONS), "fields": fields} for fields in field_sets]),
             relation=each_at_least,
-            # What someone else's server documents, we cannot know.
+            # We cannot know what caching a server behind --url promises.
             warn=lambda f: server.runtime.by_url and not f.raised,
-            explain=partial(_explain, route),
+            explain=partial(_explain, endpoint),
         )
 
 
-def _requests(route: Route, words: list[str], case: dict[str, Any]) -> list[dict[str, Any]]:
-    """No two cases begin alike, so that none is served from another's cache."""
-    start = zlib.crc32(json.dumps([route.chat, case]).encode())
-    own = [words[start // len(words) ** power % len(words)] for power in range(3)]
-    first, second = (" ".join([*own, *islice(cycle(words), at, at + WORDS - 3)]) for at in (0, 1))
-    later = {"next turn": ["Fine", f"{second} now"], "edited": ["Fine", f"{second} not yet"]}
+def _requests_for(endpoint: Route, filler: list[str], case: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each case starts with different words, so that it cannot hit the cache entry of another case."""
+    seed = zlib.crc32(json.dumps([endpoint.chat, case]).encode())
+    unique_start = [filler[seed // len(filler) ** power % len(filler)] for power in range(3)]
+    question, follow_up = (
+        " ".join([*unique_start, *islice(cycle(filler), offset, offset + LONG_MESSAGE_TOKENS - 3)])
+        for offset in (0, 1)
+    )
+    later_messages = {"next turn": ["Fine", f"{follow_up} now"], "edited": ["Fine", f"{follow_up} not yet"]}
     requests = []
     for turn in case["turns"]:
-        texts = [first, *later.get(turn, [])]
-        chat = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-        prompt = (in_parts(chat) if route.parts else chat) if route.chat else " ".join(texts)
-        requests.append(route.request(prompt, 1) | case["fields"])
+        contents = [question, *later_messages.get(turn, [])]
+        prompt: Any = " ".join(contents)
+        if endpoint.chat:
+            roles = cycle(("user", "assistant"))
+            chat = [
+                {"role": role, "content": content} for role, content in zip(roles, contents, strict=False)
+            ]
+            prompt = in_parts(chat) if endpoint.needs_content_parts else chat
+        requests.append(endpoint.request(prompt, 1) | case["fields"])
     return requests
 
 
-def _reusable(case: dict[str, Any]) -> list[int]:
-    """The words of the long messages that an earlier request had too."""
-    long = [1 + (turn in TURNS[2:]) for turn in case["turns"]]
-    shared = [min(count, max(long[:at], default=0)) for at, count in enumerate(long)]
-    return [max(count * WORDS - BLOCK, 0) for count in shared]
+def _min_cached_tokens(case: dict[str, Any]) -> list[int]:
+    """For each request: the tokens of the long messages that were sent before, minus one cache block."""
+    long_messages = [2 if turn in ("next turn", "edited") else 1 for turn in case["turns"]]
+    seen = [min(count, max(long_messages[:index], default=0)) for index, count in enumerate(long_messages)]
+    return [max(count * LONG_MESSAGE_TOKENS - CACHE_BLOCK_SIZE, 0) for count in seen]
 
 
-def _explain(route: Route, failure: Failure) -> str:
-    fields = failure.input["fields"]
-    where = f"/{'chat/' * route.chat}completions" + f", with {json.dumps(fields)}" * bool(fields)
+def _explain(endpoint: Route, failure: Failure) -> str:
+    target = endpoint.path
+    if fields := failure.input["fields"]:
+        target += f" with {json.dumps(fields)}"
     if failure.raised:
-        return f"A conversation through {where} fails: {failure.raised.message}"
+        return f"A series of requests to {target} failed: {failure.raised.message}"
     rows = zip(failure.input["turns"], failure.actual, failure.expected, strict=True)
-    turn, got, least = next(row for row in rows if row[1] < row[2])
-    what = {"next turn": "a conversation's next turn", "edited": "an edited last turn"}.get(
-        turn, "a repeated prompt"
-    )
+    turn, cached, minimum = next(row for row in rows if row[1] < row[2])
     return (
-        f"Through {where}, {what} has cached_tokens {got}, though {least + BLOCK} or more were sent before."
+        f"For {TURN_DESCRIPTIONS.get(turn, 'a repeated prompt')}, {target} reported cached_tokens {cached}, "
+        f"although at least {minimum + CACHE_BLOCK_SIZE} tokens of the prompt had been sent before."
     )

@@ -1,4 +1,4 @@
-"""The ids that reach the model through a server."""
+"""The token ids that reach the model through a server."""
 
 from functools import partial
 from typing import Any
@@ -16,16 +16,17 @@ from llm_conformance.harness.api import (
     named,
     rule,
 )
-from llm_conformance.suites.shared.prompts import common_length
+from llm_conformance.suites.shared.prompts import common_prefix_length
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.answers import ScriptedModel, answers_of, nearest, request_explainer
 from llm_conformance.suites.shared.server.routes import routes_of
 from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling
 from llm_conformance.suites.shared.text import texts
 
-# Each holds many things that a server or a conversion may lose, since spelling a prompt is slow.
-DENSE = [" Hi,\tit's $1234\n", "\ne\u0301\xa0語😀\r\n\\ ", 'a  7{{"b"}} <c>&\n\n\n']
+# Echoing a prompt is slow, so each text holds many things that a server or a conversion may get wrong.
+TRICKY_TEXTS = [" Hi,\tit's $1234\n", "\ne\u0301\xa0語😀\r\n\\ ", 'a  7{{"b"}} <c>&\n\n\n']
+ECHO_METHOD = "This was measured by making the tiny test model echo the prompt that it received."
 
 
 def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
@@ -33,87 +34,107 @@ def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
 
 
 @named
-def _chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+def _fixed_and_random_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     members = [
         _chat(("user", "One")),
         _chat(("system", " One\n"), ("user", "Two ")),
         _chat(("user", "One"), ("assistant", "\nTwo "), ("user", "Three")),
-        _chat(("system", "One"), ("user", DENSE[0])),  # no default system prompt is in the way
-        *(_chat(("user", text)) for text in DENSE[1:]),
+        _chat(("system", "One"), ("user", TRICKY_TEXTS[0])),  # replaces any default system prompt
+        *(_chat(("user", text)) for text in TRICKY_TEXTS[1:]),
     ]
-    return Sweep(lambda: members, shrinker=_shorter), Generated(texts.chats(vocabulary).strategy, 2, 30)
+    fixed = Sweep(lambda: members, shrinker=_shrink_last_message)
+    return fixed, Generated(texts.chats(vocabulary).strategy, 2, 30)
 
 
-def _shorter(chat: list[dict[str, str]], first_failing: Any) -> Any:
-    """Only the last content is cut, one candidate at a time."""
-
-    def with_last(text: str) -> list[dict[str, str]]:
+def _shrink_last_message(chat: list[dict[str, str]], first_failing: Any) -> Any:
+    def with_last_content(text: str) -> list[dict[str, str]]:
         return [*chat[:-1], chat[-1] | {"content": text}]
 
-    return with_last(
-        _halved(chat[-1]["content"], lambda texts: first_failing([with_last(texts[0])]) and texts[0])
-    )
+    def first_failing_text(candidates: list[str]) -> str | None:
+        [text] = candidates
+        return text if first_failing([with_last_content(text)]) else None
+
+    return with_last_content(_shrink_from_ends(chat[-1]["content"], first_failing_text))
 
 
-def _halved(text: str, first_failing: Any) -> str:
-    """Takes stretches off either end. `cut` would spell hundreds of prompts."""
+def _shrink_from_ends(text: str, first_failing: Any) -> str:
+    """Tries one candidate at a time. The general shrinker, `cut`, would echo hundreds of prompts."""
     width = len(text) // 2
     while width:
-        shorter = (text[width:], text[:-width])
-        found = next((each for each in shorter if each and first_failing([each])), None)
-        text, width = (found, min(width, len(found) // 2)) if found else (text, width // 2)
+        candidates = (text[width:], text[:-width])
+        if shorter := next(
+            (candidate for candidate in candidates if candidate and first_failing([candidate])), None
+        ):
+            text, width = shorter, min(width, len(shorter) // 2)
+        else:
+            width //= 2
     return text
 
 
 @named
-def _texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
-    return Sweep(lambda: DENSE[:1], shrinker=_halved), Generated(texts.texts(vocabulary).strategy, 2, 30)
+def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+    fixed = Sweep(lambda: TRICKY_TEXTS[:1], shrinker=_shrink_from_ends)
+    return fixed, Generated(texts.texts(vocabulary).strategy, 2, 30)
 
 
 @rule("serve.prompt", {"chat": "messages", "content in parts": "messages", "completion": "text"})
 def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """The ids that reach the model through a server are those of the model's own template and tokenizer."""
+    """A server gives the model the token ids that the model's own chat template and tokenizer produce."""
     bos = [vocabulary.ids.get(model.token("bos") or "")]
 
-    def adds_bos(failure: Failure) -> bool:
-        """To a chat whose template has none, as chat.agrees allows."""
-        sound = failure.expected if isinstance(failure.input, list) else []
-        return any(prompt[:1] != bos and failure.actual == bos + prompt for prompt in sound)
+    def only_adds_bos(failure: Failure) -> bool:
+        """Like chat.agrees, this only warns if BOS is added to a chat whose template has none."""
+        is_chat = isinstance(failure.input, list)
+        return is_chat and any(ids[:1] != bos and failure.actual == bos + ids for ids in failure.expected)
 
-    def claim(label: str, spelling: Spelling, *sources: Any) -> None:
+    def check_echo(label: str, echo: Spelling, *sources: Any) -> None:
         check.that(
             label,
-            spelling.reading(readings.prompt_of),
-            spelling.prompts,
+            echo.reading(readings.prompt_of),
+            echo.prompts,
             *sources,
             relation=one_of,
             show=lambda f: (nearest(f.expected, f.actual), f.actual),
-            kind=partial(_kind, vocabulary),
-            warn=adds_bos,
-            explain=explaining(
-                lambda _: "The model is made to spell its prompt.", partial(_parting, answers_of(model))
+            kind=partial(_failure_kind, vocabulary),
+            warn=only_adds_bos,
+            explain=request_explainer(
+                lambda _: ECHO_METHOD, partial(_describe_difference, answers_of(model))
             ),
         )
 
-    for route in routes_of(server, files, model, check):
-        if not route.chat:
-            claim("completion", Spelling(route, files, model), *_texts(vocabulary)[: 1 + route.thorough])
-        elif (spelling := Spelling(route, files, model)).is_readable(check):
-            claim("chat", spelling, *_chats(vocabulary)[: 1 + route.thorough])
-            claim("content in parts", Spelling(route, files, model, parts=2), Given([PLAIN_CHAT]))
+    for endpoint in routes_of(server, files, model, check):
+        echo = Spelling(endpoint, files, model)
+        source_count = 2 if endpoint.gets_slow_inputs else 1
+        if not endpoint.chat:
+            check_echo("completion", echo, *_fixed_and_random_texts(vocabulary)[:source_count])
+        elif echo.is_readable(check):
+            check_echo("chat", echo, *_fixed_and_random_chats(vocabulary)[:source_count])
+            check_echo(
+                "content in parts", Spelling(endpoint, files, model, two_parts=True), Given([PLAIN_CHAT])
+            )
 
 
-def _kind(vocabulary: Vocabulary, failure: Failure) -> str:
-    right, got = (vocabulary.text(each) if isinstance(each, list) else None for each in failure.shown)
-    if right is None or got is None:
+def _failure_kind(vocabulary: Vocabulary, failure: Failure) -> str:
+    expected, actual = (vocabulary.text(ids) if isinstance(ids, list) else None for ids in failure.shown)
+    if expected is None or actual is None:
         return "differs"
-    return "cuts text otherwise" if right == got else kind_of_change(right, got)
+    if expected == actual:
+        return "cuts text otherwise"  # the stored name for "same text, different tokenization"
+    return kind_of_change(expected, actual)
 
 
-def _parting(answers: Answers, failure: Failure) -> str:
-    right, got = failure.shown
-    if isinstance(got, str):
-        return f"The answer is no spelling, so the prompt or the answer was changed on its way: {got[:80]!r}"
-    at = common_length(right, got)
-    has, should = (answers.spelled(ids[at : at + 6]) or "nothing" for ids in (got, right))
-    return f"From token {at} on it has {has}, where the model's own files give {should}."
+def _describe_difference(scripted: ScriptedModel, failure: Failure) -> str:
+    expected, actual = failure.shown
+    if isinstance(actual, str):
+        return (
+            "The model's echo of its prompt could not be decoded, so the server changed the prompt or the "
+            f"output: {actual[:80]!r}."
+        )
+    start = common_prefix_length(expected, actual)
+    received, correct = (
+        scripted.format_tokens(ids[start : start + 6]) or "no more tokens" for ids in (actual, expected)
+    )
+    return (
+        f"The prompt that the model received differs at token {start}: it has {received}, "
+        f"where the model's own template and tokenizer give {correct}."
+    )

@@ -1,66 +1,80 @@
-"""Where a server ends an answer, and the reason that it gives."""
+"""Where a server stops generating, and the finish_reason that it reports."""
 
 from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, kind_of_change, rule
-from llm_conformance.suites.serve import scripts
+from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.answers import ScriptedModel, answers_of, nearest, request_explainer
 from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 
 @rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"))
 def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
-    """Stop tokens, stop strings and `max_tokens` end the answer at the right place, with the right
+    """Stop tokens, stop strings and `max_tokens` end the response at the right place, with the right
     `finish_reason`.
     """
-    answers = answers_of(model)
-    before, after = scripts.common_words(answers)[:2]
-    sources: dict[str, list[Any]] = {
-        "stop tokens": [
-            Given([answers.script([answers.first, before, id, after]) for id in answers.stops[:8]])
-        ],
-        "stop strings": [scripts.placed_stops(answers), scripts.any_stops(answers)],
-        "max_tokens": [scripts.limits(answers)],
+    scripted = answers_of(model)
+    before, after = inputs.common_word_ids(scripted)[:2]
+    stop_token_scripts = [
+        scripted.script([scripted.first, before, id, after]) for id in scripted.stop_ids[:8]
+    ]
+    sources_by_claim: dict[str, list[Any]] = {
+        "stop tokens": [Given(stop_token_scripts)],
+        "stop strings": [inputs.stop_string_positions(scripted), inputs.random_stop_strings(scripted)],
+        "max_tokens": [inputs.max_tokens_edge_cases(scripted)],
     }
-    for route in routes_of(server, files, model, check):
-        for label, inputs in sources.items():
+    for endpoint in routes_of(server, files, model, check):
+        for label, sources in sources_by_claim.items():
             check.that(
                 label,
-                route.whole_and_streamed(route.saying, readings.ending_of),
-                answers.endings,
-                *inputs[: None if route.thorough else 1],
+                endpoint.unstreamed_and_streamed(endpoint.script_request, readings.text_and_finish_reason),
+                scripted.valid_completions,
+                *(sources if endpoint.gets_slow_inputs else sources[:1]),
                 relation=one_of,
                 show=lambda f: (nearest(f.expected, f.actual), f.actual),
-                kind=_kind,
-                warn=partial(_lost_in_gguf, answers, route),
-                explain=explaining(answers.asked, partial(_wrong, answers, route)),
+                kind=_failure_kind,
+                warn=partial(_missed_stop_token_unknown_to_gguf, scripted, endpoint),
+                explain=request_explainer(
+                    scripted.describe_script, partial(_describe_difference, scripted, endpoint)
+                ),
             )
 
 
-def _kind(failure: Failure) -> str:
-    (right, _), (text, _) = failure.shown
-    return "differs" if text == right else kind_of_change(right, text)
+def _failure_kind(failure: Failure) -> str:
+    (expected, _), (actual, _) = failure.shown
+    return "differs" if actual == expected else kind_of_change(expected, actual)
 
 
-def _lost_in_gguf(answers: Answers, route: Route, failure: Failure) -> bool:
-    """Whether the answer ran past a stop token that the server's GGUF could not tell it of."""
+def _missed_stop_token_unknown_to_gguf(scripted: ScriptedModel, endpoint: Route, failure: Failure) -> bool:
+    """Whether generation ran past a stop token that the server's GGUF has no way to declare."""
     ids = failure.input["ids"]
-    at = next((at for at, id in enumerate(ids) if id in answers.stops), None)
-    if failure.raised or at is None or not route.reads_gguf or answers.is_conveyed(ids[at]):
+    position = next((index for index, id in enumerate(ids) if id in scripted.stop_ids), None)
+    if (
+        failure.raised
+        or position is None
+        or not endpoint.serves_gguf
+        or scripted.gguf_stops_on(ids[position])
+    ):
         return False
-    before, after = (answers.vocabulary.text(part) or "" for part in (ids[:at], ids[at + 1 : -1]))
-    return bool(after) and failure.actual[0].startswith(before) and after in failure.actual[0]
-
-
-def _wrong(answers: Answers, route: Route, failure: Failure) -> str:
-    (right, right_reason), (text, reason) = failure.shown
-    summary = (
-        f"The answer is {text!r} with finish_reason {reason}, and should be {right!r} with {right_reason}."
+    before, after = (
+        scripted.vocabulary.text(part) or "" for part in (ids[:position], ids[position + 1 : -1])
     )
-    if _lost_in_gguf(answers, route, failure):
-        summary += " The model's config stops on that token, and a GGUF has no place to say so."
+    text, _ = failure.actual
+    return bool(after) and text.startswith(before) and after in text
+
+
+def _describe_difference(scripted: ScriptedModel, endpoint: Route, failure: Failure) -> str:
+    (expected, expected_reason), (actual, reason) = failure.shown
+    if actual == expected:
+        summary = f"The response has the right text but finish_reason {reason}, expected {expected_reason}."
+    else:
+        summary = f"The server returned {actual!r}, but the response should be {expected!r}."
+        if reason != expected_reason:
+            summary += f" Its finish_reason is {reason}, expected {expected_reason}."
+    if _missed_stop_token_unknown_to_gguf(scripted, endpoint, failure):
+        summary += " The model's config lists a stop token at that point, but a GGUF has no field for it."
     return summary

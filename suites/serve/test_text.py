@@ -1,4 +1,4 @@
-"""The text of a server's answer."""
+"""The text of a server's response."""
 
 from functools import partial
 from typing import Any
@@ -11,98 +11,117 @@ from llm_conformance.harness.api import (
     Loaded,
     NotJudged,
     Pipeline,
+    Source,
     kind_of_change,
     rule,
 )
-from llm_conformance.suites.serve import scripts
+from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import Answers, answers_of, explaining, nearest
+from llm_conformance.suites.shared.server.answers import (
+    ScriptedModel,
+    answers_of,
+    describe_protocol_violations,
+    nearest,
+    request_explainer,
+)
 from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 CLAIMS = ("text", "stray bytes", "added tokens", "leading whitespace", "streamed as whole", "well formed")
-FOR_THE_PARSER = NotJudged(
-    "format-marker", "a marker of the chat's format is for the server's parser to read"
+HAS_FORMAT_MARKER = NotJudged(
+    "format-marker", "the output contains a chat-format marker, such as <think>, that the server may parse"
 )
 
 
 @rule("serve.text", dict.fromkeys(CLAIMS, "ids"))
 def test_text(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
-    """A server's answer is the decoding of the ids that the model emitted, whole and streamed alike. No list
-    of ids makes it fail, and its events are well formed.
+    """A server's response is the decoding of the ids that the model generated, whether streamed or not. No
+    list of ids makes the request fail, and the response follows the protocol.
     """
-    answers = answers_of(model)
-    for route in routes_of(server, files, model, check):
-        _judge(route, answers, check)
+    scripted = answers_of(model)
+    for endpoint in routes_of(server, files, model, check):
+        _check_endpoint(endpoint, scripted, check)
 
 
-def _judge(route: Route, answers: Answers, check: Check) -> None:
-    vocabulary, effort, first = answers.vocabulary, check.effort, [answers.first]
+def _check_endpoint(endpoint: Route, scripted: ScriptedModel, check: Check) -> None:
+    vocabulary, effort, usual_prefix = scripted.vocabulary, check.effort, [scripted.first]
 
-    def asking(reading: Any, lead: list[int] = first) -> list[Pipeline]:
-        return route.whole_and_streamed(lambda ids: route.saying(answers.script(lead + ids)), reading)
+    def pipelines(extract: Any, prefix: list[int] = usual_prefix) -> list[Pipeline]:
+        return endpoint.unstreamed_and_streamed(
+            lambda ids: endpoint.script_request(scripted.script(prefix + ids)), extract
+        )
 
-    def said(failure: Failure, lead: list[int] = first) -> str:
-        return f"The model says {answers.spelled(lead + failure.input)}, and ends its turn."
+    def describe_output(failure: Failure, prefix: list[int] = usual_prefix) -> str:
+        tokens = scripted.format_tokens(prefix + failure.input)
+        return f"The model was made to generate the tokens {tokens} and then a stop token."
 
-    def texts(ids: list[int]) -> Any:
+    def expected_texts(ids: list[int]) -> Any:
         added = [vocabulary.added[id] for id in ids if id in vocabulary.added]
-        if route.chat and any(route.opening or not token.special for token in added):
-            return FOR_THE_PARSER
-        return answers.texts(first + ids)
+        if endpoint.chat and any(endpoint.content_prefix_ids or not token.special for token in added):
+            return HAS_FORMAT_MARKER
+        return scripted.texts(usual_prefix + ids)
 
-    def claim(label: str, expected: Any, *sources: Any, lead: list[int] = first) -> None:
+    def expected_with_leading_whitespace(ids: list[int]) -> Any:
+        """A chat parser may strip the content. A completion continues its prompt, so it needs its space."""
+        if isinstance(valid := scripted.texts(ids), NotJudged):
+            return valid
+        text = valid["texts"][0]
+        accepted = [text]
+        if endpoint.chat:
+            accepted += [text.removeprefix(" "), text.lstrip()]
+        elif vocabulary.trims:
+            accepted.append(text.removeprefix(" "))
+        return valid | {"texts": accepted}
+
+    def check_text(label: str, expected: Any, *sources: Source, prefix: list[int] = usual_prefix) -> None:
         check.that(
             label,
-            asking(readings.text_of, lead),
+            pipelines(readings.response_text, prefix),
             expected,
             *sources,
-            relation=readings.one_of_texts,
+            relation=readings.is_valid_text,
             show=lambda f: (nearest(f.expected["texts"], f.actual), f.actual),
             kind=lambda f: kind_of_change(*f.shown),
-            explain=explaining(
-                partial(said, lead=lead),
-                lambda f: f"The answer is {f.actual!r}, and should be {f.shown[0]!r}.",
+            explain=request_explainer(
+                partial(describe_output, prefix=prefix),
+                lambda f: (
+                    f"The server returned {f.actual!r}, but the generated tokens decode to {f.shown[0]!r}."
+                ),
             ),
         )
 
-    def leading(ids: list[int]) -> Any:
-        """A chat's parser may strip the content. A completion goes on its prompt, and needs its space."""
-        if isinstance(sound := answers.texts(ids), NotJudged):
-            return sound
-        [text, *_] = sound["texts"]
-        trimmed = (
-            [text.removeprefix(" "), text.lstrip()]
-            if route.chat
-            else [text.removeprefix(" ")] * vocabulary.trims
-        )
-        return sound | {"texts": [text, *trimmed]}
-
-    plain = [scripts.awkward_texts(answers, effort), scripts.last_characters(answers)]
-    more = [scripts.runs(answers, effort), scripts.id_lists(answers, False)] * route.thorough
-    claim("text", texts, *plain, *more)
-    claim(
-        "stray bytes",
-        texts,
-        scripts.stray_bytes(answers),
-        *[scripts.id_lists(answers, True)] * route.thorough,
+    valid_utf8: list[Source] = [inputs.tricky_texts(scripted, effort), inputs.final_characters(scripted)]
+    invalid_utf8: list[Source] = [inputs.invalid_utf8(scripted)]
+    if endpoint.gets_slow_inputs:
+        valid_utf8.append(inputs.repeated_tokens(scripted, effort))
+        valid_utf8.append(inputs.random_id_lists(scripted, allow_invalid_utf8=False))
+        invalid_utf8.append(inputs.random_id_lists(scripted, allow_invalid_utf8=True))
+    added_tokens = inputs.added_tokens(scripted, effort)
+    check_text("text", expected_texts, *valid_utf8)
+    check_text("stray bytes", expected_texts, *invalid_utf8)
+    check_text("added tokens", expected_texts, added_tokens)
+    check_text(
+        "leading whitespace", expected_with_leading_whitespace, inputs.leading_whitespace(scripted), prefix=[]
     )
-    claim("added tokens", texts, scripts.added_tokens(answers, effort))
-    claim("leading whitespace", leading, scripts.leading_whitespace(answers), lead=[])
 
-    # Only an added token leaves a server a choice that shows, and it must make the same one in both.
-    whole, streamed = asking(readings.text_of)
-    word, *added = [scripts.common_words(answers)[:1], *scripts.added_tokens(answers, effort).members()]
+    # A server has a visible choice only for added tokens. It must choose the same whether it streams or not.
+    unstreamed, streamed = pipelines(readings.response_text)
+    comparable = [ids for ids in added_tokens.members() if not isinstance(expected_texts(ids), NotJudged)]
     check.that(
         "streamed as whole",
         streamed,
-        whole,
-        Given([ids for ids in added if not isinstance(texts(ids), NotJudged)][: effort.scale(1)]),
-        explain=explaining(said, lambda f: f"Streamed it is {f.actual!r}, and whole {f.expected!r}."),
+        unstreamed,
+        Given(comparable[: effort.scale(1)]),
+        explain=request_explainer(
+            describe_output,
+            lambda f: (
+                f"The server returned {f.actual!r} when streaming, but {f.expected!r} without streaming."
+            ),
+        ),
     )
     check.that(
         "well formed",
-        asking(readings.flaws_of),
+        pipelines(readings.protocol_violations),
         lambda _: [],
-        Given([list(word)]),
-        explain=explaining(said, lambda f: f"The answer departs from the protocol: {'; '.join(f.actual)}."),
+        Given([list(inputs.common_word_ids(scripted)[:1])]),
+        explain=request_explainer(describe_output, describe_protocol_violations),
     )

@@ -1,22 +1,24 @@
-"""Compares a prompt with those that the model's template allows."""
+"""Compares a prompt with the valid prompts that the model's template allows."""
 
 from typing import Any
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # that a message may have
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where a message may hold its reasoning
 
 
-def common_length(one: Any, other: Any) -> int:
+def common_prefix_length(one: Any, other: Any) -> int:
     shorter = min(len(one), len(other))
-    return next((at for at in range(shorter) if one[at] != other[at]), shorter)
+    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
 
 
-def most_alike(sound: list[Any], actual: Any) -> Any:
-    return max(sound, key=lambda each: common_length(each, actual))
+def with_longest_common_prefix(candidates: list[Any], actual: Any) -> Any:
+    return max(candidates, key=lambda candidate: common_prefix_length(candidate, actual))
 
 
-def parting(sound: list[str], got: str) -> str:
-    right = most_alike(sound, got)
-    at = max(0, common_length(right, got) - 20)
+def parting(valid_prompts: list[str], actual: str) -> str:
+    """A sentence that shows where a prompt first differs from the closest valid one."""
+    expected = with_longest_common_prefix(valid_prompts, actual)
+    start = max(0, common_prefix_length(expected, actual) - 20)
+    excerpt = slice(start, start + 70)
     return (
-        f"The prompt has {got[at : at + 70]!r}, where the model's own template gives {right[at : at + 70]!r}."
+        f"The prompt has {actual[excerpt]!r} where the model's chat template renders {expected[excerpt]!r}."
     )

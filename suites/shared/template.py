@@ -1,4 +1,4 @@
-"""What a model's chat template says, rendered by the `files` runtime."""
+"""Renders a model's own chat template, using the `files` runtime."""
 
 from collections.abc import Callable
 from datetime import date
@@ -14,37 +14,38 @@ from llm_conformance.harness.api import Loaded, NotJudged, Pipeline
 
 RENDER_SECONDS = 5
 EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
-NOT_RENDERED = NotJudged("chat-not-rendered", "the model's template does not render the chat")
-_BROKEN: dict[Model, Raised] = {}  # so that a template that loops is waited for once
-_PARTS: dict[Model, bool] = {}
+NOT_RENDERED = NotJudged("chat-not-rendered", "the model's chat template cannot render this conversation")
+_HANGING_TEMPLATES: dict[Model, Raised] = {}  # so that a run waits for an endless loop only once
+_NEEDS_CONTENT_PARTS: dict[Model, bool] = {}
 
 
 def is_refusal(outcome: Any) -> bool:
-    """Whether the template called raise_exception. Jinja's own errors are of narrower types."""
+    """Whether the template called raise_exception. Jinja's own errors are subclasses of TemplateError."""
     return isinstance(outcome, Raised) and outcome.type == "TemplateError"
 
 
 def is_endless(outcome: Any) -> bool:
+    """Whether rendering hung, crashed or ran out of memory."""
     return isinstance(outcome, Raised) and outcome.type in (*Raised.FATAL, "MemoryError")
 
 
 def needs_parts(render: Pipeline) -> bool:
-    """Whether the template takes a message's content only as a list of parts."""
-    plain = render(EXCHANGE[:1])
-    if "Question" in str(plain) or is_endless(plain):
+    """Whether the template accepts a message's content only as a list of parts."""
+    with_string = render(EXCHANGE[:1])
+    if "Question" in str(with_string) or is_endless(with_string):
         return False
-    in_parts = render.using(parts=True)(EXCHANGE[:1])
-    return isinstance(in_parts, str) and "Question" in in_parts
+    with_parts = render.using(parts=True)(EXCHANGE[:1])
+    return isinstance(with_parts, str) and "Question" in with_parts
 
 
-def _pipeline(files: Loaded, model: Model, prompt: bool) -> Pipeline:
+def _model_template_pipeline(files: Loaded, model: Model, prompt: bool) -> Pipeline:
     if not model.chat_template:
         raise Unsupported("the model has no chat template")
     return given_template(files, model, model.chat_template, prompt)
 
 
 def given_template(files: Loaded, model: Model, template: str, prompt: bool) -> Pipeline:
-    """From messages to text, with the model's tokens."""
+    """Renders messages with `template` and the model's special tokens. `prompt` is add_generation_prompt."""
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
     pipeline = files.operation(Files.render).using(template=template, tokens=tokens, prompt=prompt)
     return pipeline.within(RENDER_SECONDS)
@@ -53,69 +54,81 @@ def given_template(files: Loaded, model: Model, template: str, prompt: bool) -> 
 def chat_operations(
     tokenizer: Loaded, role: Role[Messages, Any], files: Loaded, model: Model, **traits: Unpack[Traits]
 ) -> list[Pipeline]:
-    """The runtime's operations, each given plain messages in the form that the template takes."""
+    """The runtime's operations for a role. Content is converted to parts first if the template needs that."""
     parts = takes_parts(files, model)
     return [
-        each.after(in_parts) if parts and not each.traits.get("own_format") else each
-        for each in tokenizer.operations(role, **traits)
+        operation.after(in_parts) if parts and not operation.traits.get("own_format") else operation
+        for operation in tokenizer.operations(role, **traits)
     ]
 
 
 def takes_parts(files: Loaded, model: Model) -> bool:
-    if model.chat_template and model not in _PARTS:
-        pipeline = _pipeline(files, model, True)
-        if is_endless(first := pipeline(EXCHANGE[:1])):
-            _BROKEN[model] = first
-        _PARTS[model] = model not in _BROKEN and needs_parts(pipeline)
-    return _PARTS.get(model, False)
+    """`needs_parts` for the model's own template, cached."""
+    if model.chat_template and model not in _NEEDS_CONTENT_PARTS:
+        pipeline = _model_template_pipeline(files, model, True)
+        if is_endless(outcome := pipeline(EXCHANGE[:1])):
+            _HANGING_TEMPLATES[model] = outcome
+        _NEEDS_CONTENT_PARTS[model] = model not in _HANGING_TEMPLATES and needs_parts(pipeline)
+    return _NEEDS_CONTENT_PARTS.get(model, False)
 
 
 def renderer(
     files: Loaded, model: Model, prompt: bool = True, **variables: Any
 ) -> Callable[[Messages], str | Raised]:
-    """From messages to text. It raises Unsupported once the model is seen to have no template that works."""
-    pipeline = _pipeline(files, model, prompt).using(
-        **variables, **({"parts": True} if takes_parts(files, model) else {})
-    )
+    """A function that renders messages to text. `prompt` is add_generation_prompt.
+
+    Raises Unsupported, now or on a later call, once the model turns out to have no working template.
+    """
+    if takes_parts(files, model):
+        variables["parts"] = True
+    pipeline = _model_template_pipeline(files, model, prompt).using(**variables)
 
     def render(messages: Messages) -> str | Raised:
-        outcome = _BROKEN.get(model) or pipeline(messages)
+        outcome = _HANGING_TEMPLATES.get(model) or pipeline(messages)
         if is_endless(outcome):
-            _BROKEN[model] = outcome
-            raise Unsupported(f"the chat template does not render ({outcome}); see the files runtime")
+            _HANGING_TEMPLATES[model] = outcome
+            raise _unusable_template(outcome)
         return outcome
 
-    if isinstance(first := render(EXCHANGE[:1]), Raised):
-        raise Unsupported(f"the chat template does not render ({first}); see the files runtime")
-    render([*EXCHANGE, EXCHANGE[0]])
+    if isinstance(outcome := render(EXCHANGE[:1]), Raised):
+        raise _unusable_template(outcome)
+    render([*EXCHANGE, EXCHANGE[0]])  # raises if the template hangs only on longer chats
     return render
 
 
+def _unusable_template(error: Raised) -> Unsupported:
+    return Unsupported(f"the chat template does not render ({error}); run with --runtime files for details")
+
+
 def turn_end(files: Loaded, model: Model, vocabulary: Vocabulary) -> int:
-    """The id that the template puts right after an assistant's answer."""
+    """The id of the special token that the template puts right after an assistant message."""
     text = renderer(files, model, prompt=False)(EXCHANGE)
     following = vocabulary.added_in(text.rpartition("Answer")[2]) if isinstance(text, str) else []
     if not following:
-        raise Unsupported("the chat template ends an assistant's turn with no special token")
+        raise Unsupported("the chat template does not end an assistant's turn with a special token")
     return vocabulary.ids[following[0].text]
 
 
-def with_or_without(starts: list[str], prompts: list[str]) -> list[str]:
-    """For a runtime that adds BOS itself. Whether it then stands once is for chat.agrees."""
-    return prompts + [
-        lead + each.removeprefix(bos) for each in prompts for bos in starts for lead in ("", bos)
+def with_or_without(bos_texts: list[str], rendered: list[str]) -> list[str]:
+    """Each prompt with and without BOS, for a runtime that adds BOS itself when it tokenizes.
+
+    chat.agrees checks that BOS then occurs exactly once.
+    """
+    return rendered + [
+        start + text.removeprefix(bos) for text in rendered for bos in bos_texts for start in ("", bos)
     ]
 
 
-def todays_date(template: str | None) -> dict[str, str]:
-    """llama.cpp gives a template this variable unasked, where Llama 3.1's would assume a day in 2024."""
+def date_variable(template: str | None) -> dict[str, str]:
+    """llama.cpp always passes today's date. Without it, Llama 3.1's template assumes a day in 2024."""
     return {"date_string": date.today().strftime("%d %b %Y")} if "date_string" in str(template) else {}
 
 
 def unasked_variables(model: Model) -> list[dict[str, Any]]:
-    """Each set that a runtime may give the template: none, thinking on or off, and the date."""
-    thinking = [
-        {"enable_thinking": on} for on in (True, False) if "enable_thinking" in str(model.chat_template)
-    ]
-    sets: list[dict[str, Any]] = [{}, *thinking]
-    return sets + [each | today for each in sets if (today := todays_date(model.chat_template))]
+    """Each set of variables that a runtime may pass by default: none, thinking on or off, and the date."""
+    variable_sets: list[dict[str, Any]] = [{}]
+    if "enable_thinking" in str(model.chat_template):
+        variable_sets += [{"enable_thinking": True}, {"enable_thinking": False}]
+    if today := date_variable(model.chat_template):
+        variable_sets += [variables | today for variables in variable_sets]
+    return variable_sets

@@ -1,1 +1,1 @@
-"""Drives a server that runs the scripted model."""
+"""Code for testing a server that runs the scripted model."""

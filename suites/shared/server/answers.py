@@ -1,4 +1,8 @@
-"""Every sound answer to a script. Where the protocol leaves a choice, each one is listed."""
+"""Builds scripts for the scripted model, and lists every valid response to one.
+
+A script is a dict with the `ids` that the model will generate, and the request's `stop` and `max_tokens`.
+Where the protocol leaves a server a choice, each possible response is valid.
+"""
 
 import json
 import re
@@ -12,141 +16,179 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.fixtures.conversions.gguf_tokenizer import LOOKS_SPECIAL
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.scripted.words import encoder_of, words_of
+from llm_conformance.fixtures.scripted.control_words import control_words_of, script_encoder
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Failure, NotJudged, plain_summary
 from llm_conformance.suites.shared.text.expected import optional_oracle
 
-UNSCRIPTABLE = NotJudged("unscriptable", "the scripted model cannot be made to say that answer")
+CANNOT_GENERATE = NotJudged("unscriptable", "the tiny test model cannot be made to generate this output")
+MAX_TOKENS_SHOWN = 12
 
 
-class Answers:
+class ScriptedModel:
     def __init__(self, model: Model) -> None:
-        self.model, self.vocabulary, self.words = model, vocabulary_of(model), words_of(model)
-        self.digest = f"{self.vocabulary.digest}{self.stops}{self.words.selectors}"
+        self.model, self.vocabulary, self.control_words = model, vocabulary_of(model), control_words_of(model)
+        self.digest = f"{self.vocabulary.digest}{self.stop_ids}{self.control_words.span_selectors}"
 
     @cached_property
-    def stops(self) -> list[int]:
-        """Those that the model's files name, and first those that a GGUF conveys too."""
+    def stop_ids(self) -> list[int]:
+        """The stop tokens in the model's files: first the EOS, then others that a GGUF also stops on."""
         model = self.model
-        named: Any
+        configured: Any
         if model.lone_gguf:
-            named = [model.setting(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+            configured = [model.setting(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
         else:
-            named = model.generation_config.get("eos_token_id", model.text_config.get("eos_token_id"))
-        ids = [id for id in (named if isinstance(named, list) else [named]) if isinstance(id, int)]
+            configured = model.generation_config.get("eos_token_id", model.text_config.get("eos_token_id"))
+        if not isinstance(configured, list):
+            configured = [configured]
+        ids = [id for id in configured if isinstance(id, int)]
         if not ids:
-            raise Unsupported("the model's files name no stop token; see the files runtime")
+            raise Unsupported("the model's files name no stop token; run with --runtime files for details")
         eos = self.vocabulary.ids.get(model.token("eos") or "")
-        return sorted(dict.fromkeys(ids), key=lambda id: (id != eos, not self.is_conveyed(id)))
+        return sorted(dict.fromkeys(ids), key=lambda id: (id != eos, not self.gguf_stops_on(id)))
 
-    def is_conveyed(self, stop: int) -> bool:
+    def gguf_stops_on(self, id: int) -> bool:
         """A GGUF has no list of stop tokens. It has the tokenizer's EOS, and llama.cpp knows some by name."""
-        return self.model.lone_gguf or self.vocabulary.show(stop) in (self.model.token("eos"), *STOPS_BY_NAME)
+        return self.model.lone_gguf or self.vocabulary.show(id) in (self.model.token("eos"), *STOPS_BY_NAME)
 
     @cached_property
     def first(self) -> int:
-        """Scripts begin with this letter, so that only one claim meets what is done to leading whitespace."""
-        return max(id for id, text in self.vocabulary.words.items() if text == "A")  # and not its byte
+        """The id of "A". Scripts start with it, so that only one claim depends on leading whitespace."""
+        return max(id for id, text in self.vocabulary.words.items() if text == "A")  # not the byte token
 
-    def can_say(self, ids: list[int]) -> bool:
-        return all(id < self.vocabulary.rows and id not in self.words.selectors for id in ids)
+    def can_generate(self, ids: list[int]) -> bool:
+        return all(id < self.vocabulary.rows and id not in self.control_words.span_selectors for id in ids)
 
     def script(self, ids: list[int], **limits: Any) -> dict[str, Any]:
-        """The model says the ids, and ends its turn with room to spare."""
-        return {"ids": [*ids, self.stops[0]], "stop": [], "max_tokens": len(ids) + 3} | limits
+        """The model generates the ids and then a stop token. By default it stays below max_tokens."""
+        return {"ids": [*ids, self.stop_ids[0]], "stop": [], "max_tokens": len(ids) + 3} | limits
 
     def texts(self, ids: list[int]) -> Any:
-        """A special token may be shown, skipped or end the answer. Stray bytes may go, or become U+FFFD."""
-        vocabulary, oracle = self.vocabulary, optional_oracle(self.model)
-        if not self.can_say(ids) or set(ids) & set(self.stops):
-            return UNSCRIPTABLE
-        plain = [id for id in ids if id in vocabulary.pieces or not _may_be_skipped(vocabulary, id)]
-        forms = [ids, plain, list(takewhile(plain.__contains__, ids))]
-        texts = [vocabulary.spell(form).decode(errors="replace") for form in forms]
-        broken = any(vocabulary.text(form) is None for form in forms)
-        if broken and oracle:  # to SentencePiece's decoder, one stray byte spoils its whole run of bytes
-            texts += [text for form in forms if (text := oracle.decode(form)) is not None]
-        if broken and vocabulary.spelling == "sentencepiece" and not self.model.file("tokenizer.json"):
-            texts += [_without_broken_runs(vocabulary, form) for form in forms]
-        spaced = vocabulary.trims and not all(id in vocabulary.pieces for id in ids)  # a dummy space or none
-        return {"texts": list(dict.fromkeys(texts)), "ignored": "\ufffd" * broken + " " * spaced}
+        """The valid decodings of the ids, with the characters that are `ignored` when comparing them.
 
-    def endings(self, script: dict[str, Any]) -> Any:
-        """Each [text, finish_reason]. Of two reasons to end that come with one token, either may be given."""
-        ids, limit = script["ids"], script["max_tokens"]
-        stops = [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
-        ends = limit <= len(ids) or set(ids) & set(self.stops)  # a stored script may be another model's
-        for count, id in enumerate(ids[:limit] if ends and self.can_say(ids) else [], start=1):
-            if id not in self.stops and id not in self.vocabulary.pieces:
+        A special token may be printed, be skipped or end the response. Invalid UTF-8 may be dropped or
+        become U+FFFD.
+        """
+        vocabulary, oracle = self.vocabulary, optional_oracle(self.model)
+        if not self.can_generate(ids) or set(ids) & set(self.stop_ids):
+            return CANNOT_GENERATE
+        printed = [id for id in ids if id in vocabulary.pieces or not _may_be_skipped(vocabulary, id)]
+        variants = [ids, printed, list(takewhile(printed.__contains__, ids))]
+        decodings = [vocabulary.spell(variant).decode(errors="replace") for variant in variants]
+        ignored = ""
+        if any(vocabulary.text(variant) is None for variant in variants):
+            ignored += "\ufffd"
+            if oracle:  # for SentencePiece's decoder, one invalid byte invalidates its whole run of bytes
+                decodings += [text for variant in variants if (text := oracle.decode(variant)) is not None]
+            if vocabulary.spelling == "sentencepiece" and not self.model.file("tokenizer.json"):
+                decodings += [_decode_dropping_invalid_runs(vocabulary, variant) for variant in variants]
+        if vocabulary.trims and not all(id in vocabulary.pieces for id in ids):
+            ignored += " "  # a dummy prefix space may or may not follow a special token
+        return {"texts": list(dict.fromkeys(decodings)), "ignored": ignored}
+
+    def valid_completions(self, script: dict[str, Any]) -> Any:
+        """Each valid [text, finish_reason]. If one token triggers both reasons, either may be reported."""
+        ids, max_tokens = script["ids"], script["max_tokens"]
+        stop_strings = [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
+        # A stored script may come from another model, and so lack this model's stop token.
+        terminates = max_tokens <= len(ids) or set(ids) & set(self.stop_ids)
+        if not (terminates and self.can_generate(ids)):
+            return CANNOT_GENERATE
+        for count, id in enumerate(ids[:max_tokens], start=1):
+            is_stop_token = id in self.stop_ids
+            if not is_stop_token and id not in self.vocabulary.pieces:
                 break
-            said = self.vocabulary.spell(ids[: count - (id in self.stops)])
-            cuts = [said[: said.index(stop)] for stop in map(str.encode, stops) if stop in said]
-            reasons = ["stop"] * bool(cuts or id in self.stops) + ["length"] * (count == limit)
+            output = self.vocabulary.spell(ids[: count - 1] if is_stop_token else ids[:count])
+            truncated = [
+                output[: output.index(stop)] for stop in map(str.encode, stop_strings) if stop in output
+            ]
+            reasons = []
+            if truncated or is_stop_token:
+                reasons.append("stop")
+            if count == max_tokens:
+                reasons.append("length")
             if reasons:
-                forms = [
-                    cut.decode(errors=errors) for cut in cuts or [said] for errors in ("ignore", "replace")
+                decodings = [
+                    content.decode(errors=errors)
+                    for content in truncated or [output]
+                    for errors in ("ignore", "replace")
                 ]
-                return [[text, reason] for text in dict.fromkeys(forms) for reason in reasons]
-        return UNSCRIPTABLE
+                return [[text, reason] for text in dict.fromkeys(decodings) for reason in reasons]
+        return CANNOT_GENERATE
 
     def encode(self, text: str) -> list[int]:
-        """As it is cut in the middle of an answer."""
-        ids = encoder_of(self.model)("A" + text)
-        whole = self.vocabulary.text(ids[1:]) == text and all(id in self.vocabulary.pieces for id in ids)
-        return ids[1:] if whole else self.in_bytes(text.encode())
+        """Tokenizes the text as it would be tokenized in the middle of a response."""
+        ids = script_encoder(self.model)("A" + text)
+        round_trips = self.vocabulary.text(ids[1:]) == text and all(
+            id in self.vocabulary.pieces for id in ids
+        )
+        return ids[1:] if round_trips else self.in_bytes(text.encode())
 
     def in_bytes(self, content: bytes) -> list[int]:
-        """Nothing, if the vocabulary lacks one of them."""
-        found = self.vocabulary.byte_ids
-        return [found[byte] for byte in content] if all(byte in found for byte in content) else []
+        """One token for each byte. Empty if the vocabulary lacks any of them."""
+        byte_ids = self.vocabulary.byte_ids
+        return [byte_ids[byte] for byte in content] if all(byte in byte_ids for byte in content) else []
 
-    def spelled(self, ids: list[int]) -> str:
-        shown = [repr(self.vocabulary.show(id)).replace("\\\\x", "\\x") for id in ids]
-        return " ".join(shown[:12]) + f" and {len(ids) - 12} more tokens" * (len(ids) > 12)
+    def format_tokens(self, ids: list[int]) -> str:
+        quoted = [repr(self.vocabulary.show(id)).replace("\\\\x", "\\x") for id in ids[:MAX_TOKENS_SHOWN]]
+        if len(ids) > MAX_TOKENS_SHOWN:
+            quoted.append(f"and {len(ids) - MAX_TOKENS_SHOWN} more")
+        return " ".join(quoted)
 
-    def asked(self, failure: Failure) -> str:
-        script = failure.input
-        limits = [f"stop {json.dumps(script['stop'], ensure_ascii=False)}"] * bool(script["stop"])
-        limits += [f"max_tokens {script['max_tokens']}"] * (script["max_tokens"] <= len(script["ids"]))
-        return (
-            f"The model says {self.spelled(script['ids'])}{', with ' * bool(limits)}{' and '.join(limits)}."
-        )
+    def describe_script(self, failure: Failure) -> str:
+        script, limits = failure.input, []
+        if script["stop"]:
+            limits.append(f"stop {json.dumps(script['stop'], ensure_ascii=False)}")
+        if script["max_tokens"] <= len(script["ids"]):
+            limits.append(f"max_tokens {script['max_tokens']}")
+        description = f"The model was made to generate the tokens {self.format_tokens(script['ids'])}."
+        return f"The request had {' and '.join(limits)}. {description}" if limits else description
 
 
-answers_of = cache(Answers)
+answers_of = cache(ScriptedModel)
 
 
-def _without_broken_runs(vocabulary: Vocabulary, ids: list[int]) -> str:
-    """In a converted SentencePiece file, one stray byte voids its whole run of byte tokens."""
-    first = vocabulary.byte_ids.get(0, 0)  # the 256 byte tokens are consecutive
-    runs = groupby(ids, range(first, first + 256).__contains__)
+def _decode_dropping_invalid_runs(vocabulary: Vocabulary, ids: list[int]) -> str:
+    """With a converted SentencePiece file, one invalid byte turns its whole run of bytes into U+FFFD."""
+    first_byte_id = vocabulary.byte_ids.get(0, 0)  # the 256 byte tokens are consecutive
+    runs = groupby(ids, range(first_byte_id, first_byte_id + 256).__contains__)
     return "".join("\ufffd" if (text := vocabulary.text(run)) is None else text for _, run in runs)
 
 
 def _may_be_skipped(vocabulary: Vocabulary, id: int) -> bool:
-    """Converters also take what only looks like a special token for one."""
+    """Converters also mark a token as special if it merely looks like one."""
     token = vocabulary.added.get(id)
     if token is None or token.special or token.disputed or token.reserved:
         return True
     return token.text.startswith("<|") or re.fullmatch(LOOKS_SPECIAL, token.text) is not None
 
 
-def nearest(sound: list[Any], actual: Any) -> Any:
-    """The one of several sound answers that a report holds against the wrong one."""
-    return max(sound, key=lambda each: SequenceMatcher(None, repr(each), repr(actual)).ratio())
+def nearest(valid_outputs: list[Any], actual: Any) -> Any:
+    """The valid output that is most similar to a wrong one, for a report to show beside it."""
+    return max(valid_outputs, key=lambda valid: SequenceMatcher(None, repr(valid), repr(actual)).ratio())
 
 
-def explaining(say: Callable[[Failure], str], wrong: Callable[[Failure], str]) -> Callable[[Failure], str]:
-    """`say` tells what was asked, and `wrong` what came of it where the server did answer."""
+def request_explainer(
+    describe_request: Callable[[Failure], str], describe_difference: Callable[[Failure], str]
+) -> Callable[[Failure], str]:
+    """An `explain` function that says what went wrong, and then what was sent.
+
+    `describe_difference` is called only if the server returned a response.
+    """
 
     def explain(failure: Failure) -> str:
         raised = failure.raised
-        if raised and raised.type in raised.FATAL:
-            came = plain_summary(failure)
+        if not raised:
+            problem = describe_difference(failure)
+        elif raised.type in raised.FATAL:
+            problem = plain_summary(failure)
         else:
-            came = f"The request fails: {raised.message.rstrip('.')}." if raised else wrong(failure)
-        return f"{say(failure).removesuffix('.')}: {re.sub('^[A-Z](?=[a-z ])', lambda c: c[0].lower(), came)}"
+            problem = f"A valid request failed: {raised.message.rstrip('.')}."
+        return f"{problem} {describe_request(failure)}"
 
     return explain
+
+
+def describe_protocol_violations(failure: Failure) -> str:
+    return f"The response violates the OpenAI protocol: {'; '.join(failure.actual)}."

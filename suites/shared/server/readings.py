@@ -1,95 +1,101 @@
-"""What a claim reads of a server's reply, and how it compares that. Workers and scripts run these."""
+"""Extracts values from a server's responses and compares them. Workers and repro scripts run this code."""
 
 from __future__ import annotations
 
 from typing import Any
 
 
-def text_of(reply: Any) -> str:
-    return reply["text"]
+def response_text(response: Any) -> str:
+    return response["text"]
 
 
-def ending_of(reply: Any) -> list[Any]:
-    return [reply["text"], reply["finish_reason"]]
+def text_and_finish_reason(response: Any) -> list[Any]:
+    return [response["text"], response["finish_reason"]]
 
 
-def flaws_of(reply: Any) -> list[str]:
-    return reply["flaws"]
+def protocol_violations(response: Any) -> list[str]:
+    return response["flaws"]
 
 
-def spelled_ids(reply: Any, words: list[str]) -> list[int | None]:
-    """The last ids of a prompt, from the scripted model's answer: all low halves, and then all high ones.
+def decode_echo(response: Any, echo_words: list[str]) -> list[int | None]:
+    """The last ids of the prompt, from the scripted model's echo: all low halves, then all high halves.
 
-    None stands for a place before the prompt began. An answer that is no spelling gives nothing.
+    None stands for a position before the start of the prompt. The list is empty if the output is not an echo.
     """
-    value, size = {word: half for half, word in enumerate(words)}, len(words)
-    halves = [value.get(word, -1) for word in f"{reply['reasoning']} {reply['text']}".split()]
+    value_of, size = {word: value for value, word in enumerate(echo_words)}, len(echo_words)
+    halves = [value_of.get(word, -1) for word in f"{response['reasoning']} {response['text']}".split()]
     if len(halves) % 2 or -1 in halves:
         return []
-    lows, highs = halves[: len(halves) // 2], [half % (size // 2) for half in halves[len(halves) // 2 :]]
-    return [None if high == size // 2 - 1 else high * size + lows[at] for at, high in enumerate(highs)]
+    middle, no_token = len(halves) // 2, size // 2 - 1
+    lows, highs = halves[:middle], [half % (size // 2) for half in halves[middle:]]
+    return [None if high == no_token else high * size + lows[index] for index, high in enumerate(highs)]
 
 
-def prompt_of(reply: Any, words: list[str]) -> Any:
-    """The ids that the model received, as far back as it spelled them."""
-    return [id for id in spelled_ids(reply, words) if id is not None] or reply["text"]
+def prompt_of(response: Any, echo_words: list[str]) -> Any:
+    """The prompt ids that the model echoed, or the response's text if that cannot be decoded as an echo."""
+    return [id for id in decode_echo(response, echo_words) if id is not None] or response["text"]
 
 
-def continued_prompt_of(reply: Any, words: list[str]) -> Any:
-    """A server may repeat a prefill before what the model said."""
-    said, known = f"{reply['reasoning']} {reply['text']}".split(), set(words)
-    start = next((at for at, word in enumerate(said) if word in known), 0)
-    return prompt_of(reply | {"reasoning": "", "text": " ".join(said[start:])}, words)
+def continued_prompt_of(response: Any, echo_words: list[str]) -> Any:
+    """Like `prompt_of`, but skips a prefill that the server repeats before the model's output."""
+    output, known = f"{response['reasoning']} {response['text']}".split(), set(echo_words)
+    start = next((index for index, word in enumerate(output) if word in known), 0)
+    return prompt_of(response | {"reasoning": "", "text": " ".join(output[start:])}, echo_words)
 
 
-def prompt_length(reply: Any, words: list[str]) -> int | None:
-    """None unless the model spelled its prompt from the beginning."""
-    ids = spelled_ids(reply, words)
+def echoed_prompt_length(response: Any, echo_words: list[str]) -> int | None:
+    """None unless the echo reaches back to the start of the prompt."""
+    ids = decode_echo(response, echo_words)
     return len(ids) - ids.count(None) if None in ids else None
 
 
-def counts_of(reply: Any) -> dict[str, Any]:
-    usage = reply["usage"] if isinstance(reply["usage"], dict) else {}
+def usage_counts(response: Any) -> dict[str, Any]:
+    usage = response["usage"] if isinstance(response["usage"], dict) else {}
     return {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
 
 
-def text_and_counts_of(reply: Any) -> list[Any]:
-    return [reply["text"], counts_of(reply)]
+def text_and_usage(response: Any) -> list[Any]:
+    return [response["text"], usage_counts(response)]
 
 
-def endings_of(replies: list[Any], counts: bool = False) -> list[Any]:
-    return [ending_of(reply) + [counts_of(reply)] * counts for reply in replies]
+def texts_and_finish_reasons(responses: list[Any]) -> list[Any]:
+    return [text_and_finish_reason(response) for response in responses]
 
 
-def one_of_texts(actual: str, expected: dict[str, Any]) -> bool:
-    """`ignored` has the characters in which sound answers to this script differ."""
+def texts_finish_reasons_and_usage(responses: list[Any]) -> list[Any]:
+    return [[*text_and_finish_reason(response), usage_counts(response)] for response in responses]
+
+
+def is_valid_text(actual: str, expected: dict[str, Any]) -> bool:
+    """Whether the text is one of the expected `texts`, apart from the `ignored` characters."""
     drop = str.maketrans("", "", expected["ignored"])
     return actual.translate(drop) in [text.translate(drop) for text in expected["texts"]]
 
 
-def each_one_of(actual: list[Any], expected: list[list[Any]]) -> bool:
-    return len(actual) == len(expected) and all(each in expected[at] for at, each in enumerate(actual))
+def all_valid(actual: list[Any], expected: list[list[Any]]) -> bool:
+    """`expected` lists the valid outputs for each request."""
+    return len(actual) == len(expected) and all(output in expected[i] for i, output in enumerate(actual))
 
 
-def counts_prompt(actual: dict[str, Any], expected: int | None) -> bool:
+def prompt_tokens_match(actual: dict[str, Any], expected: int | None) -> bool:
     return expected is not None and actual["prompt_tokens"] == expected
 
 
-def adds_up(counts: dict[str, Any]) -> bool:
-    prompt, completion, total = counts.values()
+def usage_adds_up(usage: dict[str, Any]) -> bool:
+    prompt, completion, total = usage.values()
     return isinstance(prompt, int) and isinstance(completion, int) and total == prompt + completion
 
 
-def counts_completion(actual: list[Any], expected: dict[str, Any]) -> bool:
-    return adds_up(actual[1]) and actual[1]["completion_tokens"] in expected["counts"]
+def completion_tokens_match(actual: list[Any], expected: dict[str, Any]) -> bool:
+    _, usage = actual
+    return usage_adds_up(usage) and usage["completion_tokens"] in expected["counts"]
 
 
-def cached_counts(replies: list[Any]) -> list[int | None]:
-    return [
-        ((each["usage"] or {}).get("prompt_tokens_details") or {}).get("cached_tokens") for each in replies
-    ]
+def cached_token_counts(responses: list[Any]) -> list[int | None]:
+    details = [(response["usage"] or {}).get("prompt_tokens_details") or {} for response in responses]
+    return [detail.get("cached_tokens") for detail in details]
 
 
-def zero_for_none(counts: list[int | None]) -> list[int]:
-    """A server may leave out a count that is 0."""
+def missing_as_zero(counts: list[int | None]) -> list[int]:
+    """A server may omit a count that is 0."""
     return [count or 0 for count in counts]

@@ -1,6 +1,5 @@
-"""A server's two routes, once it is proved that the scripted model can be driven through them."""
+"""A server's two endpoints, and the probe that shows that the scripted model works through them."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,214 +11,255 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.scripted.words import Words, encoder_of, span_for, words_of
+from llm_conformance.fixtures.scripted.control_words import (
+    ControlWords,
+    control_words_of,
+    script_encoder,
+    smallest_span,
+)
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
 from llm_conformance.suites.shared.template import EXCHANGE, renderer, takes_parts
 
-ROOM = 80  # the most tokens that a chat's messages add to the template's own
-PLAIN_WORDS, RULER = 8, 64
-NO_SUCH_ROUTE = "HTTP (404|405|501) from "
+MAX_MESSAGE_TOKENS = 80  # what a chat's messages may add to the template's own tokens
+PROBE_OUTPUT_LENGTH = 8
+MAX_MEASURED_SUFFIX_LENGTH = 64
+ENDPOINT_MISSING_PATTERN = "HTTP (404|405|501) from "
 
 
 @dataclass(frozen=True, eq=False)
 class Route:
     server: Loaded
-    words: Words
-    chat: bool
-    parts: bool = False  # the template takes content only as a list of parts
-    longest: int = ROOM  # of a prompt to spell, so that it fits into the context that was proved
-    after: int = 0  # how many tokens the server puts behind a message
-    surplus: int = 0  # how many of those the model's own template does not have
-    opening: Sequence[int] = ()  # what the model must say first, for the server to take the rest as content
-    thorough: bool = True  # it also gets the inputs that are slow, or that are drawn
+    control_words: ControlWords
+    chat: bool  # /chat/completions, as opposed to /completions
+    needs_content_parts: bool = False  # the template accepts content only as a list of parts
+    max_echo_span: int = MAX_MESSAGE_TOKENS  # a longer echo may not fit in the context that was probed
+    suffix_length: int = 0  # how many tokens the server adds after the last message
+    extra_suffix_length: int = 0  # how many more those are than in the model's own template
+    # What the model must generate first, for the server's parser to treat the rest as content.
+    content_prefix_ids: Sequence[int] = ()
+    gets_slow_inputs: bool = True  # including the randomly generated ones
 
     @cached_property
     def operation(self) -> Pipeline:
         return self.server.operation(Server.chat if self.chat else Server.completions)
 
     @property
-    def reads_gguf(self) -> bool:
-        """Whether the server was given a GGUF. For someone else's, the name of its model must tell."""
+    def path(self) -> str:
+        return "/chat/completions" if self.chat else "/completions"
+
+    @property
+    def serves_gguf(self) -> bool:
+        """For a server behind --url, this goes by the name of the served model."""
         model = self.server.load.arguments.get("model")
         return str(getattr(model, "path", model)).endswith(".gguf")
 
     def request(self, prompt: Any, max_tokens: int) -> Body:
-        """`prompt` is a text, or for a chat its messages."""
+        """`prompt` is a text. For the chat endpoint it may also be a list of messages."""
         if self.chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-            prompt = in_parts(prompt) if self.parts else prompt
+            if self.needs_content_parts:
+                prompt = in_parts(prompt)
         return {"messages" if self.chat else "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
 
-    def saying(self, script: dict[str, Any]) -> Body:
-        prompt = self.words.say([*self.opening, *script["ids"]], self.after)
-        stop = {"stop": script["stop"]} if script["stop"] else {}
-        return self.request(prompt, len(self.opening) + script["max_tokens"]) | stop
+    def script_request(self, script: dict[str, Any]) -> Body:
+        prompt = self.control_words.prompt_for([*self.content_prefix_ids, *script["ids"]], self.suffix_length)
+        request = self.request(prompt, len(self.content_prefix_ids) + script["max_tokens"])
+        if script["stop"]:
+            request["stop"] = script["stop"]
+        return request
 
-    def whole_and_streamed(self, prepare: Callable[[Any], Body], then: Callable[..., Any]) -> list[Pipeline]:
-        whole = self.operation.given(prepare)
-        return [whole.then(then), whole.using(stream=True).then(then)]
+    def unstreamed_and_streamed(
+        self, make_request: Callable[[Any], Body], extract: Callable[..., Any]
+    ) -> list[Pipeline]:
+        unstreamed = self.operation.given(make_request)
+        return [unstreamed.then(extract), unstreamed.using(stream=True).then(extract)]
 
 
-class _Fails(CannotJudge):
-    """The plain script gave an HTTP 500, or killed the server."""
+class _ProbeCrashed(CannotJudge):
+    """The probe request returned HTTP 500, or killed the server."""
 
-    def __init__(self, message: str, route: Route) -> None:
+    def __init__(self, message: str, endpoint: Route) -> None:
         super().__init__(message)
-        self.route = route
+        self.endpoint = endpoint
 
 
-_PROVED: dict[Loaded, list[Route | Exception]] = {}
+# Either a working endpoint, or the reason why it cannot be used.
+ProbeResult = Route | Exception
+_PROBE_RESULTS: dict[Loaded, list[ProbeResult]] = {}
 
 
 def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list[Route]:
-    """Those that follow a plain script, of the server and of its variant. `check` is told of the others."""
+    """The working endpoints of the server and its `imported` variant. Others are reported to `check`."""
     servers = [server]
-    found: list[Route] = []
+    endpoints: list[Route] = []
     if "imported" in server.variants:
         with check.part():
             servers.append(server.variant(imported=True))
-    for each in servers:
-        for outcome in _both_proved(each, files, model):
+    for loaded in servers:
+        for result in _probe_results(loaded, files, model):
             with check.part():
-                if isinstance(outcome, Exception):
-                    raise outcome
-                # Routes share most of their code, and each token costs a server 10 to 20 ms.
-                found.append(replace(outcome, thorough=not found or check.effort is Effort.NIGHTLY))
-    return found
+                if isinstance(result, Exception):
+                    raise result
+                # Endpoints share most of their code, and each token costs a server 10 to 20 ms.
+                gets_slow_inputs = not endpoints or check.effort is Effort.NIGHTLY
+                endpoints.append(replace(result, gets_slow_inputs=gets_slow_inputs))
+    return endpoints
 
 
-def require_driven(server: Loaded, files: Loaded, model: Model) -> Route | None:
-    """The chat route, or None if only the other follows a plain script.
+def require_scripted_model(server: Loaded, files: Loaded, model: Model) -> Route | None:
+    """Returns the chat endpoint, or None if the scripted model works only through /completions.
 
-    Raises CannotJudge, with the likely cause, if neither does or the server has no chat route.
+    Raises CannotJudge, with the likely cause, if it works through neither or there is no chat endpoint.
     """
-    chat, completions = _both_proved(server, files, model)
+    chat, completions = _probe_results(server, files, model)
     if isinstance(chat, Route):
         return chat
     if isinstance(completions, Route) and not isinstance(chat, Lacks):
         return None
-    raise next((each for each in (chat, completions) if isinstance(each, CannotJudge)), chat)
+    raise next((error for error in (chat, completions) if isinstance(error, CannotJudge)), chat)
 
 
-def _both_proved(server: Loaded, files: Loaded, model: Model) -> list[Route | Exception]:
-    """The chat route and the completions route, or why each cannot be used."""
-    if server not in _PROVED:
-        _PROVED[server] = _prove_both(server, files, model)
-    return _PROVED[server]
+def _probe_results(server: Loaded, files: Loaded, model: Model) -> list[ProbeResult]:
+    """The results for the chat endpoint and the completions endpoint. Each server is probed once."""
+    if server not in _PROBE_RESULTS:
+        _PROBE_RESULTS[server] = _probe_both_endpoints(server, files, model)
+    return _PROBE_RESULTS[server]
 
 
-def _prove_both(server: Loaded, files: Loaded, model: Model) -> list[Route | Exception]:
-    """Where one route follows the script, the address and the model are right.
+def _probe_both_endpoints(server: Loaded, files: Loaded, model: Model) -> list[ProbeResult]:
+    """If one endpoint works, the address and the model are right.
 
-    A failure of the other is then a finding, and a 404 means that the server does not have that route.
+    A crash of the other is then a finding, and a 404 means that the server does not have it.
     """
-    outcomes: list[Route | Exception] = []
+    results: list[ProbeResult] = []
     for chat in (True, False):
         try:
-            outcomes.append(_proved(list(_candidates(server, chat, files, model))))
+            results.append(_probe(list(_candidate_settings(server, chat, files, model))))
         except (Unsupported, CannotJudge) as error:
-            outcomes.append(error)
-    one_works = any(isinstance(each, Route) for each in outcomes)
-    if isinstance(outcomes[0], Unsupported) and isinstance(outcomes[1], _Fails):
-        # It may have a chat format where the model has no template. Any answer shows that the model runs.
-        one_works = not isinstance(
-            server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1}), Raised
-        )
-    for at, capability in enumerate(("chat-route", "completions-route") if one_works else ()):
-        if isinstance(outcome := outcomes[at], _Fails):
-            outcomes[at] = outcome.route
-        elif isinstance(outcome, CannotJudge) and re.search(NO_SUCH_ROUTE, str(outcome)):
-            outcomes[at] = Lacks(capability)
-    return outcomes
+            results.append(error)
+    one_works = any(isinstance(result, Route) for result in results)
+    if isinstance(results[0], Unsupported) and isinstance(results[1], _ProbeCrashed):
+        # The server may have a chat format although the model has no template.
+        # Any response then shows that the model runs.
+        response = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
+        one_works = not isinstance(response, Raised)
+    if not one_works:
+        return results
+    for index, capability in enumerate(("chat-route", "completions-route")):
+        result = results[index]
+        if isinstance(result, _ProbeCrashed):
+            results[index] = result.endpoint
+        elif isinstance(result, CannotJudge) and re.search(ENDPOINT_MISSING_PATTERN, str(result)):
+            results[index] = Lacks(capability)
+    return results
 
 
-def _candidates(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Route]:
-    """The route as the model's template has it, with each opening that a server's parser may wait for."""
-    route, encode = Route(server, words_of(model), chat), encoder_of(model)
+def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Route]:
+    """The endpoint as the model's template implies, and then with each content prefix a parser may need."""
+    endpoint, encode = Route(server, control_words_of(model), chat), script_encoder(model)
     if not chat:
-        yield route
+        yield endpoint
         return
-    last, word = next(iter(route.words.carriers.items()))
+    word_id, word = next(iter(endpoint.control_words.script_words.items()))
     question = [{"role": "user", "content": f"Say {word}"}]
     prompt = str(renderer(files, model)(question))
-    if last not in (ids := encode(prompt)):
-        raise Unsupported("the chat template does not hold the user's message; see the files runtime")
-    parts, longest = takes_parts(files, model), span_for(len(ids) + ROOM)
-    yield (route := replace(route, parts=parts, longest=longest, after=ids[::-1].index(last)))
-    turn = str(renderer(files, model, prompt=False)([*question, EXCHANGE[1]]))
-    openings = [turn.removeprefix(prompt).rpartition(EXCHANGE[1]["content"])[0]] * turn.startswith(prompt)
-    openings += [f"</{tag}>" for tag in re.findall(r"<(\w+)>\s*$", prompt)]  # it has begun to think
-    for opening in filter(vocabulary_of(model).added_in, openings):
-        yield replace(route, opening=encode(opening))
-
-
-def _proved(candidates: list[Route]) -> Route:
-    """A server whose answer is nearly right is judged: that is for a finding to tell."""
-    first = candidates[0]
-    plain = dict(list(first.words.carriers.items())[:PLAIN_WORDS])
-    # As long as the longest request that is to come, with its answer.
-    ids = [*plain, *[next(iter(plain))] * (first.longest * 3 // 2 - PLAIN_WORDS)]
-    script, right = {"ids": ids, "stop": [], "max_tokens": PLAIN_WORDS}, " ".join(plain.values())
-    replies: dict[Route, Any] = {}
-    for route in _with_measured_after(candidates):
-        replies[route] = reply = route.operation(route.saying(script))
-        if is_fatal(reply):
-            break
-        if _text(reply).strip() == right:
-            return route
-    for route, reply in replies.items():
-        if " ".join(right.split()[2:-2]) in _text(reply):
-            return route
-    reply, request = replies[first], first.saying(script)
-    runtime, path = first.server.runtime, "chat/completions" if first.chat else "completions"
-    name = f"The server at {runtime.path}" if runtime.by_url else runtime.name
-    got = f"It gave {reply}" if isinstance(reply, Raised) else f"It said {_text(reply)[:60]!r}"
-    what = (
-        f"{name} does not follow a plain script through /{path}. {got}, and the script was {right[:60]!r}. "
+    if word_id not in (ids := encode(prompt)):
+        raise Unsupported("the chat template drops the user's message; run with --runtime files for details")
+    endpoint = replace(
+        endpoint,
+        needs_content_parts=takes_parts(files, model),
+        max_echo_span=smallest_span(len(ids) + MAX_MESSAGE_TOKENS),
+        suffix_length=ids[::-1].index(word_id),
     )
-    if re.match("crash|.*: HTTP 500", str(reply)) and not _is_cramped(reply, len(ids)):
-        raise _Fails(what + "It probably could not load the model: see its log.", first)
-    raise CannotJudge(what + _likely_cause(reply, len(ids), lambda: first.operation(request)))
+    yield endpoint
+    answered = str(renderer(files, model, prompt=False)([*question, EXCHANGE[1]]))
+    prefixes = []
+    if answered.startswith(prompt):
+        prefixes.append(answered.removeprefix(prompt).rpartition(EXCHANGE[1]["content"])[0])
+    prefixes += [f"</{tag}>" for tag in re.findall(r"<(\w+)>\s*$", prompt)]  # closes an open <think>
+    for prefix in filter(vocabulary_of(model).added_in, prefixes):
+        yield replace(endpoint, content_prefix_ids=encode(prefix))
 
 
-def _with_measured_after(candidates: list[Route]) -> Iterator[Route]:
-    """A server may have a template of its own. Each token that it puts behind a script skips one id."""
+def _probe(candidates: list[Route]) -> Route:
+    """Returns the first candidate through which the model follows a simple script.
+
+    A nearly correct response is accepted too, so that a finding can report what is wrong with it.
+    """
+    default = candidates[0]
+    tokens = dict(list(default.control_words.script_words.items())[:PROBE_OUTPUT_LENGTH])
+    # Padded so that it needs as much context as the longest later request with its response.
+    ids = [*tokens, *[next(iter(tokens))] * (default.max_echo_span * 3 // 2 - PROBE_OUTPUT_LENGTH)]
+    script, expected = {"ids": ids, "stop": [], "max_tokens": PROBE_OUTPUT_LENGTH}, " ".join(tokens.values())
+    responses: dict[Route, Any] = {}
+    for endpoint in _then_with_measured_suffix(candidates):
+        responses[endpoint] = response = endpoint.operation(endpoint.script_request(script))
+        if is_crash_or_hang(response):
+            break
+        if _text_or_empty(response).strip() == expected:
+            return endpoint
+    for endpoint, response in responses.items():
+        if " ".join(expected.split()[2:-2]) in _text_or_empty(response):
+            return endpoint
+
+    response, request = responses[default], default.script_request(script)
+    runtime = default.server.runtime
+    name = f"The server at {runtime.path}" if runtime.by_url else runtime.name
+    problem = f"{name} failed a first simple request to {default.path} for the tiny test model"
+    if isinstance(response, Raised):
+        problem += f" ({response})."
+    else:
+        problem += f": it returned {_text_or_empty(response)[:60]!r}, expected {expected[:60]!r}."
+    if re.match("crash|.*: HTTP 500", str(response)) and not _context_is_too_short(response, len(ids)):
+        raise _ProbeCrashed(f"{problem} It probably could not load the model: see its log.", default)
+    cause = _likely_cause(response, len(ids), resend=lambda: default.operation(request))
+    raise CannotJudge(f"{problem} {cause}")
+
+
+def _then_with_measured_suffix(candidates: list[Route]) -> Iterator[Route]:
+    """Yields the candidates, and then copies with the suffix length that the server really uses.
+
+    A server may apply its own template. Each token that it adds after a script makes the model skip one id,
+    so the first token generated shows how many it adds.
+    """
     yield from candidates
-    first = candidates[0]
-    marks = dict(list(first.words.carriers.items())[:RULER])
-    reply = first.operation(first.request(first.words.say(list(marks)), 1))
-    with contextlib.suppress(ValueError):
-        after = list(marks.values()).index(_text(reply, "reasoning", "text").strip())
-        surplus = max(0, after - first.after)
-        yield from (
-            replace(each, after=after, surplus=surplus) for each in candidates if after != first.after
-        )
+    default = candidates[0]
+    ruler = dict(list(default.control_words.script_words.items())[:MAX_MEASURED_SUFFIX_LENGTH])
+    response = default.operation(default.request(default.control_words.prompt_for(list(ruler)), 1))
+    word = "" if isinstance(response, Raised) else (response["reasoning"] + response["text"]).strip()
+    if word not in ruler.values():
+        return
+    measured = list(ruler.values()).index(word)
+    if measured != default.suffix_length:
+        extra = max(0, measured - default.suffix_length)
+        for candidate in candidates:
+            yield replace(candidate, suffix_length=measured, extra_suffix_length=extra)
 
 
-def is_fatal(output: Any) -> bool:
-    """A crash or a hang, which nothing excuses."""
+def is_crash_or_hang(output: Any) -> bool:
     return isinstance(output, Raised) and output.type in Raised.FATAL
 
 
-def _text(reply: Any, *fields: str) -> str:
-    return "" if isinstance(reply, Raised) else "".join(reply[each] for each in fields or ["text"])
+def _text_or_empty(response: Any) -> str:
+    return "" if isinstance(response, Raised) else response["text"]
 
 
-def _is_cramped(reply: Any, span: int) -> bool:
-    if isinstance(reply, Raised):
-        return re.search("(?i)context|too long|max.{0,20}len", reply.message) is not None
-    counted = isinstance(reply["usage"], dict) and reply["usage"].get("prompt_tokens")
-    return isinstance(counted, int) and 0 < counted < 2 * span
+def _context_is_too_short(response: Any, span: int) -> bool:
+    if isinstance(response, Raised):
+        return re.search("(?i)context|too long|max.{0,20}len", response.message) is not None
+    prompt_tokens = isinstance(response["usage"], dict) and response["usage"].get("prompt_tokens")
+    return isinstance(prompt_tokens, int) and 0 < prompt_tokens < 2 * span
 
 
-def _likely_cause(reply: Any, span: int, again: Callable[[], Any]) -> str:
-    if _is_cramped(reply, span):
-        return f"Its context is probably too short: give each request {4 * span} tokens or more."
-    if isinstance(reply, Raised):
-        return "Check that the address ends in /v1, and that the scripted model is loaded."
-    if _text(again()) != _text(reply):
+def _likely_cause(response: Any, span: int, resend: Callable[[], Any]) -> str:
+    if _context_is_too_short(response, span):
+        return f"The server's context is probably too short: allow at least {4 * span} tokens per request."
+    if isinstance(response, Raised):
+        return "Check that the URL ends in /v1, and that the model from `llm-conformance scripted` is loaded."
+    if _text_or_empty(resend()) != _text_or_empty(response):
         return (
-            "Asked again, it said something else: it probably forces sampling, and must allow temperature 0."
+            "The same request returned different text the second time, so the server probably forces "
+            "sampling. It must allow temperature 0."
         )
-    return "It probably serves another model: serve what `llm-conformance scripted` writes for this one."
+    return "The server probably serves another model: serve the one that `llm-conformance scripted` writes."

@@ -1,4 +1,4 @@
-"""Has the scripted model spell the prompt that it received, and says what that prompt should be."""
+"""Makes the scripted model echo the prompt that it received, and computes what that prompt should be."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,119 +10,138 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.formats.messages import in_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.fixtures.scripted.words import SPANS, span_for
+from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN, SPANS, smallest_span
 from llm_conformance.harness.api import Check, Loaded, NotJudged, Pipeline
 from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import Route, is_fatal
+from llm_conformance.suites.shared.server.routes import Route, is_crash_or_hang
 from llm_conformance.suites.shared.template import renderer, unasked_variables
 from llm_conformance.suites.shared.text.expected import declared_frame, ids_of
 
-SECOND_PART = "More"
+SECOND_PART_TEXT = "More"
 PLAIN_CHAT = [{"role": "user", "content": "One"}]
-NO_PROMPT = NotJudged("no-expected-prompt", "the model's files do not determine the prompt's ids")
-NO_ECHO = NotJudged("prompt-not-echoable", "the scripted model cannot echo that prompt")
+NO_EXPECTED_PROMPT = NotJudged(
+    "no-expected-prompt", "the model's files do not determine which token ids this prompt should have"
+)
+CANNOT_ECHO = NotJudged("prompt-not-echoable", "the tiny test model cannot echo this prompt")
 UNREADABLE_ECHO = NotJudged("echo-unreadable", "the model's echo of its prompt could not be decoded")
 
 
 class Spelling:
-    """For one route. An input is a chat's messages, or a completion's text."""
+    """Echoes prompts through one endpoint. An input is a list of messages, or the text of a completion."""
 
-    def __init__(self, route: Route, files: Loaded, model: Model, parts: int = 0, spare: int = 3) -> None:
-        """The last content is sent in so many `parts`. `spare` tokens are spelled from before the prompt."""
-        self.route, self._model, self._parts, self._spare = route, model, parts, spare
+    def __init__(
+        self, endpoint: Route, files: Loaded, model: Model, two_parts: bool = False, spare: int = 3
+    ) -> None:
+        """With `two_parts`, the last message is sent as two content parts.
+
+        The echo is `spare` tokens longer than the expected prompt, to reveal tokens that the server adds.
+        """
+        self.endpoint, self._model, self._two_parts, self._margin = endpoint, model, two_parts, spare
         self._encode = ids_of(oracle_of(model), True)
-        unasked = unasked_variables(model) if route.chat else []
-        self._renderers = [renderer(files, model, **each) for each in unasked]
+        variable_sets = unasked_variables(model) if endpoint.chat else []
+        self._renderers = [renderer(files, model, **variables) for variables in variable_sets]
 
     def is_readable(self, check: Check) -> bool:
-        """A spelling has no opening, and a parser that waits for one may keep the words or refuse them."""
-        if not self.route.opening:
+        """An echo has no content prefix, so a parser that waits for one may withhold or reject it."""
+        if not self.endpoint.content_prefix_ids:
             return True
-        echo = self.reading(prompt_of)(PLAIN_CHAT)
-        if isinstance(echo, list) or is_fatal(echo):
+        echoed = self.reading(prompt_of)(PLAIN_CHAT)
+        if isinstance(echoed, list) or is_crash_or_hang(echoed):
             return True
         check.lacks("unformatted-answers")
         return False
 
-    def reading(self, step: Callable[..., Any]) -> Pipeline:
-        words = list(self.route.words.spelling.values())
-        return self.route.operation.given(self.request).then(step, words=words)
+    def reading(self, decode: Callable[..., Any]) -> Pipeline:
+        """A pipeline that sends an input, and applies `decode` to the echo."""
+        echo_words = list(self.endpoint.control_words.echo_words.values())
+        return self.endpoint.operation.given(self.request).then(decode, echo_words=echo_words)
 
     def request(self, input: Any) -> Body:
-        input, span = self._with_selector(input)
-        if self.route.chat and (self._parts or self.route.parts):
+        input, span = self._with_span_selector(input)
+        all_in_parts = self.endpoint.needs_content_parts
+        if self.endpoint.chat and (self._two_parts or all_in_parts):
             *earlier, last = in_parts(input)
-            last["content"] += [{"type": "text", "text": SECOND_PART}] * (self._parts > 1)
-            input = [*(earlier if self.route.parts else input[:-1]), last]
-        return self.route.request(input, 2 * span)
+            if self._two_parts:
+                last["content"] += [{"type": "text", "text": SECOND_PART_TEXT}]
+            input = [*(earlier if all_in_parts else input[:-1]), last]
+        return self.endpoint.request(input, 2 * span)
 
     def prompts(self, input: Any) -> Any:
-        """The ids of each sound prompt."""
+        """The ids of each valid prompt for the request that is sent for this input."""
         if not self._prompts(input):
-            return NO_PROMPT
-        input, span = self._with_selector(input)
-        prompts, words = self._prompts(input), self.route.words
-        selectors = [words.selectors[id] for id in (prompts or [[]])[0] if id in words.selectors]
-        as_meant = selectors == [words.selector(span)] * (span != SPANS[0])
-        fits = prompts and max(map(len, prompts)) < span <= self.route.longest
-        return prompts if fits and as_meant and all(map(words.can_spell, prompts)) else NO_ECHO
+            return NO_EXPECTED_PROMPT
+        input, span = self._with_span_selector(input)
+        valid, control_words = self._prompts(input), self.endpoint.control_words
+        if not valid:
+            return CANNOT_ECHO
+        selectors = [
+            control_words.span_selectors[id] for id in valid[0] if id in control_words.span_selectors
+        ]
+        intended = [] if span == DEFAULT_SPAN else [control_words.selector_for(span)]
+        fits = max(map(len, valid)) < span <= self.endpoint.max_echo_span
+        if fits and selectors == intended and all(map(control_words.can_echo, valid)):
+            return valid
+        return CANNOT_ECHO
 
-    def _with_selector(self, input: Any) -> tuple[Any, int]:
-        """A longer prompt names its span inside its last text, whose edges stay as they are."""
+    def _with_span_selector(self, input: Any) -> tuple[Any, int]:
+        """Returns the input and its span.
 
-        def needed(input: Any) -> int:
-            own = max(map(len, self._prompts(input)), default=0) + self._spare
-            # What a server's template adds behind a message, it may add before it too.
-            more = 2 * self.route.surplus * (len(input) if self.route.chat else 1)
-            return min(max(SPANS), max(own, min(own + more, self.route.longest)))
+        If the default span is too short, a selector is added to the last text, keeping its start and end.
+        """
 
-        def placed(span: int) -> Any:
-            text = input[-1]["content"] if self.route.chat else input
-            # The text stays whole, since a cut would make seams that the input does not show.
-            text = f"{text[:8]} a {self.route.words.selector(span)} {text}"
-            return [*input[:-1], input[-1] | {"content": text}] if self.route.chat else text
+        def tokens_needed(input: Any) -> int:
+            expected = max(map(len, self._prompts(input)), default=0) + self._margin
+            # A server's template that adds extra tokens after a message may add as many before it.
+            extra = 2 * self.endpoint.extra_suffix_length * (len(input) if self.endpoint.chat else 1)
+            return min(max(SPANS), max(expected, min(expected + extra, self.endpoint.max_echo_span)))
 
-        if needed(input) <= SPANS[0]:
-            return input, SPANS[0]
-        span = span_for(max(needed(placed(max(SPANS))), SPANS[0] + 1))
-        return placed(span), span
+        def with_selector(span: int) -> Any:
+            text = input[-1]["content"] if self.endpoint.chat else input
+            # The text stays whole: splitting it would create token boundaries that the input does not show.
+            text = f"{text[:8]} a {self.endpoint.control_words.selector_for(span)} {text}"
+            return [*input[:-1], input[-1] | {"content": text}] if self.endpoint.chat else text
+
+        if tokens_needed(input) <= DEFAULT_SPAN:
+            return input, DEFAULT_SPAN
+        span = smallest_span(max(tokens_needed(with_selector(max(SPANS))), DEFAULT_SPAN + 1))
+        return with_selector(span), span
 
     def _prompts(self, input: Any) -> list[list[int]]:
-        if not self.route.chat:
-            ids = self._encode(input) if input else NO_PROMPT
+        if not self.endpoint.chat:
+            ids = self._encode(input) if input else NO_EXPECTED_PROMPT
             if isinstance(ids, NotJudged):
                 return []
-            return [before + ids + after for before, after in _frames(self._model)]
-        # The protocol does not say what stands between two parts.
-        joints = [joint + SECOND_PART for joint in ("", "\n", " ")] if self._parts > 1 else [""]
-        chats = [[*input[:-1], input[-1] | {"content": input[-1]["content"] + joint}] for joint in joints]
-        texts = [render(chat) for render in self._renderers for chat in chats]
-        # A server may rescue a system message that the template would drop.
-        if not all(isinstance(text, str) for text in texts) or (
-            input[0]["role"] == "system" and self._drops_system()
-        ):
+            return [before + ids + after for before, after in _valid_bos_eos(self._model)]
+        # The protocol does not say how two content parts are joined.
+        endings = [joiner + SECOND_PART_TEXT for joiner in ("", "\n", " ")] if self._two_parts else [""]
+        chats = [[*input[:-1], input[-1] | {"content": input[-1]["content"] + ending}] for ending in endings]
+        rendered = [render(chat) for render in self._renderers for chat in chats]
+        if not all(isinstance(text, str) for text in rendered):
             return []
-        return self._encoded(list(dict.fromkeys(texts)))
+        if input[0]["role"] == "system" and self._template_drops_system_message():
+            return []  # a server may preserve the message in some other way
+        return self._encoded(list(dict.fromkeys(rendered)))
 
-    def _encoded(self, texts: list[Any]) -> list[list[int]]:
-        """Nothing, unless the ids of each text are known."""
-        prompts = list(map(self._encode, texts))
-        return [] if any(isinstance(each, NotJudged) for each in prompts) else prompts
+    def _encoded(self, rendered: list[Any]) -> list[list[int]]:
+        """The ids of each text. Empty if the oracle cannot encode one of them."""
+        id_lists = list(map(self._encode, rendered))
+        return [] if any(isinstance(ids, NotJudged) for ids in id_lists) else id_lists
 
-    def _drops_system(self) -> bool:
+    def _template_drops_system_message(self) -> bool:
         chat = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "Question"}]
         return "Rules" not in str(self._renderers[0](chat))
 
 
-def with_added_bos(model: Model, prompts: list[list[int]]) -> list[list[int]]:
-    """A server may add BOS to a prompt that has none, of which serve.prompt warns."""
-    return prompts + [[bos, *ids] for ids in prompts for bos in declared_ids(model, "bos") if bos != ids[0]]
+def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
+    """A server may add BOS to a prompt that has none. Only serve.prompt warns about that."""
+    return id_lists + [[bos, *ids] for ids in id_lists for bos in declared_ids(model, "bos") if bos != ids[0]]
 
 
 @cache
-def _frames(model: Model) -> list[tuple[list[int], list[int]]]:
+def _valid_bos_eos(model: Model) -> list[tuple[list[int], list[int]]]:
+    """Each valid pair of ids to add before and after a completion's prompt."""
     try:
         return [declared_frame(model)]
-    except Unsupported:  # the files do not settle it
+    except Unsupported:  # the model's files do not say
         bos = oracle_of(model).vocabulary.ids.get(model.token("bos") or "")
         return [([], [])] if bos is None else [([], []), ([bos], [])]
