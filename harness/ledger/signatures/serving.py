@@ -1,4 +1,4 @@
-"""Signatures of faults in servers. docs/ledger.md describes each."""
+"""Signatures of faults in servers. docs/ledger.md describes each one."""
 
 import re
 import unicodedata
@@ -14,102 +14,124 @@ from llm_conformance.harness.claim import is_within
 from llm_conformance.harness.ledger.signatures import Signature
 from llm_conformance.harness.ledger.signatures.text import OnTokens
 
+Script = dict[str, Any]  # the `ids` that the scripted model generates, with `stop` and `max_tokens`
+
 
 @dataclass(frozen=True)
-class OnStops(OnTokens, Signature):
-    """For a fault that some of a script's stop strings bring out."""
+class StopStringSignature(OnTokens, Signature):
+    """The base class for faults that one of a request's stop strings triggers."""
 
     kinds = ("script",)
     raw = True
 
-    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
+    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
         raise NotImplementedError
 
-    def triggers(self, script: dict[str, Any], stop: str) -> bool:
-        return stop in self.said(script)
+    def is_triggered_by(self, script: Script, stop: str) -> bool:
+        return stop in self.generated_text(script)
 
-    def said(self, script: dict[str, Any]) -> str:
-        ids = takewhile(self.vocabulary.pieces.__contains__, script["ids"][: script["max_tokens"]])
-        return self.vocabulary.spell(list(ids)).decode(errors="ignore")
+    def generated_text(self, script: Script, token_count: int | None = None) -> str:
+        """The text of the first tokens, by default up to max_tokens. It ends at the first special token."""
+        ids = script["ids"][: script["max_tokens"] if token_count is None else token_count]
+        ordinary_ids = list(takewhile(self.vocabulary.pieces.__contains__, ids))
+        return self.vocabulary.spell(ordinary_ids).decode(errors="ignore")
+
+    def text_after_each_token(self, script: Script) -> list[str]:
+        return [self.generated_text(script, count) for count in range(script["max_tokens"] + 1)]
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        endings = isinstance(actual, list) and isinstance(expected, list) and isinstance(actual[0], str)
-        return endings and any(
-            self.explains(input, stop, right, actual[0]) for stop in _stops(input) for right, _ in expected
+        if not (isinstance(actual, list) and isinstance(expected, list) and isinstance(actual[0], str)):
+            return False
+        return any(
+            self.explains_text(input, stop, text, actual[0])
+            for stop in _stop_strings(input)
+            for text, _ in expected
         )
 
     def without(self, input: Any) -> Any:
-        kept = [stop for stop in _stops(input) if not self.triggers(input, stop)]
-        return input if kept == _stops(input) else input | {"stop": kept}
+        harmless = [stop for stop in _stop_strings(input) if not self.is_triggered_by(input, stop)]
+        return input if harmless == _stop_strings(input) else input | {"stop": harmless}
 
 
-def _stops(script: dict[str, Any]) -> list[str]:
+def _stop_strings(script: Script) -> list[str]:
     return [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
 
 
-class StopKept(OnStops):
+class StopStringNotRemoved(StopStringSignature):
+    """The response runs to the end of the token in which the stop string ends."""
+
     name = "stop_kept"
 
-    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
-        """It ends with the token in which the stop string does."""
-        texts = (self.said(script | {"max_tokens": count}) for count in range(script["max_tokens"] + 1))
-        last = next((text for text in texts if text.startswith(right + stop)), None)
-        return got.rstrip("\ufffd") == last
+    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+        with_stop = (text for text in self.text_after_each_token(script) if text.startswith(expected + stop))
+        return actual.rstrip("\ufffd") == next(with_stop, None)
 
 
-class StopAsTokens(OnStops):
+class StopStringMatchedAsTokens(StopStringSignature):
+    """A stop string is missed unless the model generates exactly the tokens that it encodes to."""
+
     name = "stop_as_tokens"
 
-    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
-        within = is_within(got.rstrip("\ufffd"), self.said(script))
-        return within and got.startswith(right) and self.triggers(script, stop)
+    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+        only_generated_text = is_within(actual.rstrip("\ufffd"), self.generated_text(script))
+        return only_generated_text and actual.startswith(expected) and self.is_triggered_by(script, stop)
 
-    def triggers(self, script: dict[str, Any], stop: str) -> bool:
+    def is_triggered_by(self, script: Script, stop: str) -> bool:
         assert self.model
-        said, own = self.said(script), oracle_of(self.model).encode(stop) or []
-        starts = [at for at in range(len(script["ids"])) if script["ids"][at : at + len(own)] == own]
-        places = [len(self.said(script | {"max_tokens": at})) for at in starts]
-        return stop in said and said.index(stop) not in places
+        ids, text, stop_ids = (
+            script["ids"],
+            self.generated_text(script),
+            oracle_of(self.model).encode(stop) or [],
+        )
+        token_matches = [index for index in range(len(ids)) if ids[index : index + len(stop_ids)] == stop_ids]
+        offsets = [len(self.generated_text(script, index)) for index in token_matches]
+        return stop in text and text.index(stop) not in offsets
 
 
-class StopStartLost(OnStops):
+class PartialStopStringLost(StopStringSignature):
+    """Text that was buffered as the possible start of a stop string is never sent."""
+
     name = "stop_start_lost"
 
-    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
-        """A server may hold whole tokens back, for as long as each ends in the start of some stop string."""
-        texts = [self.said(script | {"max_tokens": count}) for count in range(script["max_tokens"] + 1)]
-        held = [text for text in texts for each in _stops(script) if _ends_in_start(text, each)]
-        sent = [text for text in texts if right.startswith(text) and text not in held][-1]
-        lost = right[len(got) :].rstrip("\ufffd")
-        return (
-            right != got
-            and right.startswith(got)
-            and (stop.startswith(lost) or (got == sent and _ends_in_start(right, stop)))
-        )
+    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+        # A server may buffer whole tokens, for as long as the text ends with the start of any stop string.
+        texts, stop_strings = self.text_after_each_token(script), _stop_strings(script)
+        buffered = [
+            text for text in texts if any(_ends_with_prefix_of(text, other) for other in stop_strings)
+        ]
+        last_flushed = [text for text in texts if expected.startswith(text) and text not in buffered][-1]
+        if actual == expected or not expected.startswith(actual):
+            return False
+        lost = expected[len(actual) :].rstrip("\ufffd")
+        return stop.startswith(lost) or (actual == last_flushed and _ends_with_prefix_of(expected, stop))
 
-    def triggers(self, script: dict[str, Any], stop: str) -> bool:
-        return _ends_in_start(self.said(script), stop)
+    def is_triggered_by(self, script: Script, stop: str) -> bool:
+        return _ends_with_prefix_of(self.generated_text(script), stop)
 
 
-def _ends_in_start(text: str, stop: str) -> bool:
+def _ends_with_prefix_of(text: str, stop: str) -> bool:
     return any(text.endswith(stop[:length]) for length in range(1, len(stop)))
 
 
-class StopAsString(OnStops):
+class NonListStopIgnored(StopStringSignature):
+    """`stop` is ignored if it is a string instead of a list."""
+
     name = "stop_as_string"
 
-    def explains(self, script: dict[str, Any], stop: str, right: str, got: str) -> bool:
-        return script["stop"] == stop and got == self.said(script)
+    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+        return script["stop"] == stop and actual == self.generated_text(script)
 
     def without(self, input: Any) -> Any:
-        return input | {"stop": _stops(input)}
+        return input | {"stop": _stop_strings(input)}
 
 
 @dataclass(frozen=True)
-class WholeAnswerResent(Signature):
+class PromptIncludesWholeCompletion(Signature):
+    """A series of requests fails, and one prompt is an earlier prompt plus its whole completion."""
+
     name = "whole_answer_resent"
     kinds = ("requests",)
-    raises: str
+    raises: str  # a pattern for the error
 
     def __post_init__(self) -> None:
         re.compile(self.raises)
@@ -120,75 +142,80 @@ class WholeAnswerResent(Signature):
         )
 
     def without(self, input: Any) -> Any:
+        # "said" is the number of tokens of the completion that are appended to the prompt.
         return [
-            each | {"said": 0} if each.get("said") == each["script"]["max_tokens"] else each for each in input
+            request | {"said": 0} if request.get("said") == request["script"]["max_tokens"] else request
+            for request in input
         ]
 
 
 @dataclass(frozen=True)
-class OtherFrame(OnTokens, Signature):
-    """The prompt holds the messages, in another chat template than the model's."""
+class DifferentChatTemplate(OnTokens, Signature):
+    """The prompt contains the messages, but formatted with a different chat template than the model's."""
 
     name = "other_frame"
     kinds = ("messages", "text")
     exact = True
-    # The templates that it may be in. Each has a pattern for the `turn` of any role, or for those of one role
-    # under its name, and one for the `end`. {} stands for a message, and a space for any whitespace.
+    # The templates that the server may use. Each has a pattern for a `turn` of any role, or patterns keyed by
+    # role, and one for the `end` of the prompt. {} stands for a message, and a space for any whitespace.
     frames: Sequence[Mapping[str, str]] = ()
 
     def __post_init__(self) -> None:
-        for frame in self.frames:
-            _prompt_pattern(frame, [(role, "a") for role in ("system", "assistant", "user")])
+        for template in self.frames:
+            _prompt_pattern(template, [(role, "a") for role in ("system", "assistant", "user")])
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(expected, list) and isinstance(actual, list)) or actual == expected[1:]:
             return False
-        right, got = (self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual))
+        expected_text, text = (
+            self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual)
+        )
         turns = [("user", input)] if isinstance(input, str) else [(m["role"], m["content"]) for m in input]
-        if right == got:
+        if text == expected_text:
             return False
         if self.frames:
-            return any(self._is_in(frame, turns, right, got) for frame in self.frames)
-        bare = not self.vocabulary.added.keys() & actual[1:]
-        return is_within(
-            "".join(word for _, text in turns[-1 if bare else 0 :] for word in text.split()), got
-        )
+            return any(self._uses_template(template, turns, expected_text, text) for template in self.frames)
+        if not self.vocabulary.added.keys() & actual[1:]:  # an unformatted prompt has only the last message
+            turns = turns[-1:]
+        return is_within("".join(word for _, content in turns for word in content.split()), text)
 
-    def _is_in(self, frame: Mapping[str, str], turns: list[tuple[str, str]], right: str, got: str) -> bool:
+    def _uses_template(
+        self, template: Mapping[str, str], turns: list[tuple[str, str]], expected: str, actual: str
+    ) -> bool:
         assert self.model
-        pattern, got = _prompt_pattern(frame, turns), _as_decoded(got)
-        # A template may begin with BOS's own token, or come after it.
-        readings = map(pattern.fullmatch, (got, got.removeprefix(self.model.token("bos") or "")))
-        markers = self.vocabulary.added_in(turns[-1][1])
+        pattern, actual = _prompt_pattern(template, turns), _normalize(actual)
+        # A template may include the BOS token, or start after it.
+        found = map(pattern.fullmatch, (actual, actual.removeprefix(self.model.token("bos") or "")))
+        added_token_count = len(self.vocabulary.added_in(turns[-1][1]))
         # A claim may add words to the last message. The expected prompt then has them too.
         return any(
-            len(self.vocabulary.added_in(last)) <= len(markers)
-            and "".join(last.split()) in "".join(_as_decoded(right).split())
-            for found in readings
-            if found and (last := found["last"]) is not None
+            len(self.vocabulary.added_in(last_message)) <= added_token_count
+            and "".join(last_message.split()) in "".join(_normalize(expected).split())
+            for match in found
+            if match and (last_message := match["last"]) is not None
         )
 
 
-def _prompt_pattern(frame: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
-    """Matches these messages in that template. The group `last` has the last, with any words around it."""
+def _prompt_pattern(template: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
+    """Matches the messages in that template. The group `last` is the last one, with any words around it."""
     parts = []
-    for index, (role, text) in enumerate(turns, start=1):
-        message = regex.escape(_as_decoded(text).strip())
-        if index == len(turns):
+    for number, (role, text) in enumerate(turns, start=1):
+        message = regex.escape(_normalize(text).strip())
+        if number == len(turns):
             message = f"(?P<last>.*?{message}.*?)"
-        turn = frame.get(role, frame.get("turn", "")).replace(" ", r"\s*").replace("{role}", role)
+        turn = template.get(role, template.get("turn", "")).replace(" ", r"\s*").replace("{role}", role)
         turn = turn.replace("{}", rf"\s*{message}\s*")
-        parts.append(f"(?:{turn})" if message else f"(?:{turn})?")  # an empty message may be left out
-    return regex.compile(r"\s*".join(["(?s)", *parts, frame.get("end", "").replace(" ", r"\s*"), ""]))
+        parts.append(f"(?:{turn})" if message else f"(?:{turn})?")  # an empty message may be omitted
+    return regex.compile(r"\s*".join(["(?s)", *parts, template.get("end", "").replace(" ", r"\s*"), ""]))
 
 
-def _as_decoded(text: str) -> str:
-    """Without the differences that a tokenizer's normalizer or its space mark make."""
+def _normalize(text: str) -> str:
+    """Removes the differences that NFC normalization and SentencePiece's ▁ cause."""
     return unicodedata.normalize("NFC", text).replace("▁", " ")
 
 
 @dataclass(frozen=True)
-class LacksFirstId(Signature):
+class FirstTokenMissing(Signature):
     name = "lacks_first_id"
     kinds = ("messages", "text")
 
@@ -197,37 +224,40 @@ class LacksFirstId(Signature):
 
 
 @dataclass(frozen=True)
-class HeldBack(OnTokens, Signature):
-    """A server holds tokens back while their text is broken, and loses some of what it held."""
+class BufferedTokensLost(OnTokens, Signature):
+    """A server buffers tokens while their text is invalid UTF-8, and loses part of the buffer."""
 
     name = "held_back"
     kinds = ("ids",)
-    which: Literal["last", "any"] = "last"
+    which: Literal["last", "any"] = "last"  # only the buffer at the end of the output is lost, or any buffer
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(expected, str) and isinstance(actual, str)) or self.without(input) == input:
             return False
-        # A claim may have the model say something before its input.
-        said = self.vocabulary.spell(input).decode(errors="replace")
-        lead = expected.removesuffix(said) if expected.endswith(said) else ""
-        kept = lead + self.vocabulary.spell(self.without(input)).decode(errors="ignore")
-        return is_within(kept, actual) and is_within(actual.replace("\ufffd", ""), expected)
+        # A claim may make the model generate a prefix before the input.
+        decoded = self.vocabulary.spell(input).decode(errors="replace")
+        prefix = expected.removesuffix(decoded) if expected.endswith(decoded) else ""
+        must_remain = prefix + self.vocabulary.spell(self.without(input)).decode(errors="ignore")
+        return is_within(must_remain, actual) and is_within(actual.replace("\ufffd", ""), expected)
 
     def without(self, input: Any) -> Any:
-        kept: list[int] = []
-        held: list[int] = []
+        flushed: list[int] = []
+        buffer: list[int] = []
         for id in input:
-            held.append(id)
-            if not self._waits(held):
-                kept += held * (self.which == "last" or self.vocabulary.text(held) is not None)
-                held = []
-        return kept
+            buffer.append(id)
+            if not self._keeps_buffering(buffer):
+                if self.which == "last" or self.vocabulary.text(buffer) is not None:
+                    flushed += buffer
+                buffer = []
+        return flushed
 
-    def _waits(self, held: list[int]) -> bool:
-        """Broken text is also held within a run of byte tokens, and where a stop string may be beginning."""
-        _, broken, rest = self.vocabulary.spell(held).decode(errors="replace").rpartition("\ufffd")
-        if self.vocabulary.spelling == "sentencepiece" and len(self.vocabulary.spell(held[-1:])) == 1:
-            return bool(broken)
-        names = self.vocabulary.ids if self.which == "any" else ()
-        ends = [rest[at:] for at in range(len(rest))]
-        return bool(broken) and (not rest or any(name.startswith(end) for name in names for end in ends))
+    def _keeps_buffering(self, buffer: list[int]) -> bool:
+        """Invalid text also stays buffered during a run of byte tokens, or a possible stop string."""
+        _, invalid, rest = self.vocabulary.spell(buffer).decode(errors="replace").rpartition("\ufffd")
+        if not invalid:
+            return False
+        if self.vocabulary.spelling == "sentencepiece" and len(self.vocabulary.spell(buffer[-1:])) == 1:
+            return True
+        stop_strings = self.vocabulary.ids if self.which == "any" else ()
+        suffixes = [rest[start:] for start in range(len(rest))]
+        return not rest or any(stop.startswith(suffix) for stop in stop_strings for suffix in suffixes)
