@@ -1,4 +1,4 @@
-"""A healthy OpenAI-protocol server, which runs a folder's model greedily in transformers."""
+"""A correct OpenAI-protocol server that runs a model greedily in transformers."""
 
 import codecs
 import collections
@@ -16,16 +16,16 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 
 
 @contextlib.contextmanager
-def listening(answer):
-    """Yields the address of a server whose `answer(path, body, headers)` is (status, type, content)."""
+def serve_locally(respond):
+    """Yields the URL of a local server. `respond(path, body, headers)` returns (status, type, content)."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, kind, content = answer(self.path, json.loads(sent or "null"), self.headers)
+            status, content_type, content = respond(self.path, json.loads(sent or "null"), self.headers)
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
-                self.send_header("Content-Type", kind)
+                self.send_header("Content-Type", content_type)
                 self.end_headers()
                 self.wfile.writelines([content] if isinstance(content, bytes) else content)
 
@@ -40,29 +40,29 @@ def listening(answer):
         server.shutdown()
 
 
-def as_json(value, status=200):
+def json_response(value, status=200):
     return status, "application/json", json.dumps(value).encode()
 
 
-def as_events(chunks):
-    return 200, "text/event-stream", "".join(f"data: {each}\n\n" for each in chunks).encode()
+def event_stream_response(chunks):
+    return 200, "text/event-stream", "".join(f"data: {chunk}\n\n" for chunk in chunks).encode()
 
 
-class Healthy:
+class CorrectServer:
     def __init__(self, folder):
         torch.set_num_threads(1)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder)
         self.vocabulary = vocabulary_of(resolve(str(folder)))
-        self.stops = torch.tensor(self.model.generation_config.eos_token_id).flatten().tolist()
-        self.said, self.lock = {}, threading.Lock()
+        self.stop_ids = torch.tensor(self.model.generation_config.eos_token_id).flatten().tolist()
+        self.generated, self.lock = {}, threading.Lock()
         self.prompts = collections.deque(maxlen=8)
 
     def __call__(self, path, body, headers):
         if body is None:
-            return as_json({"data": [{"id": "scripted"}]})
-        prompt = self.prompt(body)
-        pieces, reason = self.answer(prompt, body["max_tokens"], body.get("stop", []))
+            return json_response({"data": [{"id": "scripted"}]})
+        prompt = self.prompt_ids(body)
+        pieces, reason = self.complete(prompt, body["max_tokens"], body.get("stop", []))
         counts = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
         usage = counts | {"total_tokens": sum(counts.values())}
         shared = max((reusable(earlier, prompt) for earlier in list(self.prompts)), default=0)
@@ -70,47 +70,49 @@ class Healthy:
         self.prompts.append(prompt)
 
         def choice(field, text, reason=None):
-            said = {field: {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
-            return {"id": "one", "choices": [{"index": 0, "finish_reason": reason, **said}]}
+            fields = {field: {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
+            return {"id": "one", "choices": [{"index": 0, "finish_reason": reason, **fields}]}
 
         if not body.get("stream"):
-            return as_json(choice("message", "".join(pieces), reason) | {"usage": usage})
+            return json_response(choice("message", "".join(pieces), reason) | {"usage": usage})
         chunks = [*(choice("delta", piece) for piece in pieces), choice("delta", "", reason)]
-        chunks += [{"id": "one", "choices": [], "usage": usage}] * ("stream_options" in body)
-        return as_events([*map(json.dumps, chunks), "[DONE]"])
+        if "stream_options" in body:
+            chunks.append({"id": "one", "choices": [], "usage": usage})
+        return event_stream_response([*map(json.dumps, chunks), "[DONE]"])
 
-    def prompt(self, body):
+    def prompt_ids(self, body):
         if "prompt" in body:
             return self.tokenizer.encode(body["prompt"])
         messages = [
-            each | {"content": "".join(part["text"] for part in each["content"])}
-            if isinstance(each["content"], list)
-            else each
-            for each in body["messages"]
+            message | {"content": "".join(part["text"] for part in message["content"])}
+            if isinstance(message["content"], list)
+            else message
+            for message in body["messages"]
         ]
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
-    def answer(self, prompt, limit, stop):
-        """The text of each token, and why there are no more."""
+    def complete(self, prompt, limit, stop):
+        """Returns the text of each token, and the finish_reason."""
+        stop_strings = [stop] if isinstance(stop, str) else stop
         decoder, pieces = codecs.getincrementaldecoder("utf-8")("replace"), []
         for id in self.generate(tuple(prompt), limit):
-            ends = id in self.stops
-            pieces.append(decoder.decode(self.vocabulary.pieces.get(id, b""), final=ends))
+            is_stop_token = id in self.stop_ids
+            pieces.append(decoder.decode(self.vocabulary.pieces.get(id, b""), final=is_stop_token))
             text = "".join(pieces)
-            cuts = [text.index(each) for each in ([stop] if isinstance(stop, str) else stop) if each in text]
-            if cuts:
-                return [text[: min(cuts)], *[""] * (len(pieces) - 1)], "stop"
-            if ends:
+            matches = [text.index(string) for string in stop_strings if string in text]
+            if matches:
+                return [text[: min(matches)], *[""] * (len(pieces) - 1)], "stop"
+            if is_stop_token:
                 return pieces, "stop"
         return pieces, "length"
 
     def generate(self, prompt, limit):
-        """Tests send the same requests many times, so what was said is kept."""
+        """Tests send the same requests many times, so the output is cached."""
         with self.lock, torch.inference_mode():
-            said, cache = self.said.setdefault(prompt, []), None
-            while len(said) < limit and not set(said) & set(self.stops):
-                ids = torch.tensor([said[-1:] if cache else [*prompt, *said]])
+            generated, cache = self.generated.setdefault(prompt, []), None
+            while len(generated) < limit and not set(generated) & set(self.stop_ids):
+                ids = torch.tensor([generated[-1:] if cache else [*prompt, *generated]])
                 output = self.model(ids, past_key_values=cache, logits_to_keep=1)
-                said.append(int(output.logits.argmax()))
+                generated.append(int(output.logits.argmax()))
                 cache = output.past_key_values
-            return said[:limit]
+            return generated[:limit]

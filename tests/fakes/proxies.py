@@ -1,4 +1,4 @@
-"""Proxies that each do one thing wrong. `forward(body)` gives the answer of the server behind them."""
+"""Proxies that each inject one fault. `forward(body)` returns the response of the upstream server."""
 
 import json
 import time
@@ -7,10 +7,10 @@ import urllib.error
 import urllib.request
 from functools import partial
 
-from fakes.openai_server import as_json
+from fakes.openai_server import json_response
 
 FAULTS = {}
-STATE = {}  # what a fault keeps between requests
+STATE = {}  # for faults that keep state between requests
 
 
 def proxy(upstream, fault=lambda body, forward: forward(body)):
@@ -24,110 +24,116 @@ def proxy(upstream, fault=lambda body, forward: forward(body)):
         )
         try:
             response = opener.open(request)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
+        except urllib.error.HTTPError as error:
+            response = error
         with response:
             return response.status, response.headers["Content-Type"], response.read()
 
     return lambda path, body, _: fault(body, partial(forward, path)) if body else forward(path, body)
 
 
-def breaks(property, claim):
+def injects_fault(property, claim):
     return lambda fault: FAULTS.setdefault(fault.__name__, (property, claim, fault))
 
 
-def replaced(answer, old, new):
-    status, kind, content = answer
-    return status, kind, content.replace(old.encode(), new.encode())
+def replace_in_response(response, old, new):
+    status, content_type, content = response
+    return status, content_type, content.replace(old.encode(), new.encode())
 
 
-def with_contents(body, change):
+def map_contents(body, change):
     if "messages" not in body:
         return body
-    return body | {"messages": [each | {"content": change(each["content"])} for each in body["messages"]]}
+    return body | {
+        "messages": [message | {"content": change(message["content"])} for message in body["messages"]]
+    }
 
 
-@breaks("serve.prompt", "chat")
+@injects_fault("serve.prompt", "chat")
 def drops_the_system_message(body, forward):
-    kept = [each for each in body.get("messages", []) if each["role"] != "system"]
+    kept = [message for message in body.get("messages", []) if message["role"] != "system"]
     return forward(body | {"messages": kept} if kept else body)
 
 
-@breaks("serve.prompt", "chat")
-def normalizes(body, forward):
-    return forward(with_contents(body, lambda c: unicodedata.normalize("NFC", c) if type(c) is str else c))
+@injects_fault("serve.prompt", "chat")
+def normalizes_unicode(body, forward):
+    return forward(map_contents(body, lambda c: unicodedata.normalize("NFC", c) if type(c) is str else c))
 
 
-@breaks("serve.prompt", "content in parts")
-def keeps_one_part(body, forward):
-    return forward(with_contents(body, lambda content: content if type(content) is str else content[:1]))
+@injects_fault("serve.prompt", "content in parts")
+def keeps_only_the_first_part(body, forward):
+    return forward(map_contents(body, lambda content: content if type(content) is str else content[:1]))
 
 
-@breaks("serve.prompt", "completion")
+@injects_fault("serve.prompt", "completion")
 def doubles_bos(body, forward):
     return forward(body | {"prompt": "<|begin_of_text|>" + body["prompt"]} if "prompt" in body else body)
 
 
-@breaks("serve.text", "text")
-def rewrites_line_ends(body, forward):
-    return replaced(forward(body), r"\r", "")
+@injects_fault("serve.text", "text")
+def drops_carriage_returns(body, forward):
+    return replace_in_response(forward(body), r"\r", "")
 
 
-@breaks("serve.text", "stray bytes")
-def fails_on_a_stray_byte(body, forward):
-    answer = forward(body)
-    return as_json({"error": "invalid UTF-8"}, 500) if rb"\ufffd" in answer[2] else answer
+@injects_fault("serve.text", "stray bytes")
+def fails_on_invalid_utf8(body, forward):
+    response = forward(body)
+    return json_response({"error": "invalid UTF-8"}, 500) if rb"\ufffd" in response[2] else response
 
 
-@breaks("serve.text", "well formed")
-def never_says_done(body, forward):
-    return replaced(forward(body), "data: [DONE]\n\n", "")
+@injects_fault("serve.text", "well formed")
+def never_sends_done(body, forward):
+    return replace_in_response(forward(body), "data: [DONE]\n\n", "")
 
 
-@breaks("serve.text", "well formed")
-def numbers_a_whole_answer_from_one(body, forward):
-    return forward(body) if body.get("stream") else replaced(forward(body), '"index": 0', '"index": 1')
+@injects_fault("serve.text", "well formed")
+def gives_unstreamed_choice_index_1(body, forward):
+    return (
+        forward(body)
+        if body.get("stream")
+        else replace_in_response(forward(body), '"index": 0', '"index": 1')
+    )
 
 
-@breaks("serve.stop", "stop strings")
-def heeds_one_stop_string(body, forward):
+@injects_fault("serve.stop", "stop strings")
+def uses_only_the_first_stop_string(body, forward):
     return forward(body | {"stop": body["stop"][:1]} if isinstance(body.get("stop"), list) else body)
 
 
-@breaks("serve.stop", "max_tokens")
-def misnames_the_limit_in_streams(body, forward):
-    return replaced(forward(body), '"length"', '"stop"' if body.get("stream") else '"length"')
+@injects_fault("serve.stop", "max_tokens")
+def reports_stop_for_length_when_streaming(body, forward):
+    return replace_in_response(forward(body), '"length"', '"stop"' if body.get("stream") else '"length"')
 
 
-@breaks("serve.stop", "stop tokens")
-def misnames_the_end(body, forward):
-    return replaced(forward(body), '"finish_reason": "stop"', '"finish_reason": "length"')
+@injects_fault("serve.stop", "stop tokens")
+def reports_length_for_stop(body, forward):
+    return replace_in_response(forward(body), '"finish_reason": "stop"', '"finish_reason": "length"')
 
 
-@breaks("serve.usage", "completion tokens")
-def counts_no_stream(body, forward):
+@injects_fault("serve.usage", "completion tokens")
+def omits_usage_when_streaming(body, forward):
     return forward({name: value for name, value in body.items() if name != "stream_options"})
 
 
-@breaks("serve.usage", "prompt tokens of a chat")
-def counts_a_token_less(body, forward):
+@injects_fault("serve.usage", "prompt tokens of a chat")
+def undercounts_prompt_tokens(body, forward):
     if body.get("stream"):
         return forward(body)
-    answer = json.loads(forward(body)[2])
-    answer["usage"]["prompt_tokens"] -= 1
-    answer["usage"]["total_tokens"] -= 1
-    return as_json(answer)
+    response = json.loads(forward(body)[2])
+    response["usage"]["prompt_tokens"] -= 1
+    response["usage"]["total_tokens"] -= 1
+    return json_response(response)
 
 
-@breaks("serve.concurrent", "sent in turn")
-def caches_by_the_prompts_start(body, forward):
+@injects_fault("serve.concurrent", "sent in turn")
+def caches_by_prompt_prefix(body, forward):
     if "messages" not in body:
         return forward(body)
     return forward(body | {"messages": STATE.setdefault(str(body["messages"])[:120], body["messages"])})
 
 
-@breaks("serve.concurrent", "sent together")
-def shares_its_limit(body, forward):
+@injects_fault("serve.concurrent", "sent together")
+def shares_max_tokens_between_requests(body, forward):
     STATE["limit"] = body["max_tokens"]
     time.sleep(0.05)
     return forward(body | {"max_tokens": STATE["limit"]})

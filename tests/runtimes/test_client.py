@@ -1,4 +1,4 @@
-"""The client of OpenAI-protocol servers reads what the protocol allows, and gives up on the rest early."""
+"""The OpenAI-protocol client parses every valid response, and fails quickly on invalid ones."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from fakes.openai_server import as_json, listening
+from fakes.openai_server import json_response, serve_locally
 
 from llm_conformance.adapters.shared import client, transport
 from llm_conformance.adapters.shared.served import request_sh
@@ -19,7 +19,7 @@ from llm_conformance.adapters.shared.transport import ServerError
 
 KEY = "sk-open/sesame+1"
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8}
-HELLO = as_json({"choices": [{"index": 0, "message": {"role": "assistant", "content": "Hello"}}]})
+HELLO = json_response({"choices": [{"index": 0, "message": {"role": "assistant", "content": "Hello"}}]})
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +28,12 @@ def settings(monkeypatch):
     monkeypatch.setattr(transport, "RETRY_SECONDS", (0, 0, 0))
 
 
-def server_at(url, **more):
-    return {"url": url, "model": "scripted", "key_variable": "TEST_KEY", "probe_seconds": 0.3, **more}
+def server_at(url, **fields):
+    return {"url": url, "model": "scripted", "key_variable": "TEST_KEY", "probe_seconds": 0.3, **fields}
 
 
-def chunk(choice, **more):
-    return f"data: {json.dumps({'choices': [{'index': 0, **choice}], **more})}\n\n"
+def chunk(choice, **fields):
+    return f"data: {json.dumps({'choices': [{'index': 0, **choice}], **fields})}\n\n"
 
 
 def call_chunk(**piece):
@@ -42,8 +42,8 @@ def call_chunk(**piece):
 
 def read_stream(*events):
     ending = chunk({"delta": {}, "finish_reason": "stop"}) + "data: [DONE]\n\n"
-    answer = 200, "text/event-stream", "".join([*events, ending]).encode()
-    with listening(lambda *_: answer) as url:
+    response = 200, "text/event-stream", "".join([*events, ending]).encode()
+    with serve_locally(lambda *_: response) as url:
         return client.chat(server_at(url), CHAT, stream=True)
 
 
@@ -59,7 +59,7 @@ def read_stream(*events):
     ],
     ids=["no role", "null error", "ping", "comment", "no type", "null id"],
 )
-def test_what_the_protocol_allows_in_a_stream_is_no_flaw(event):
+def test_valid_stream_events_are_not_flaws(event):
     reply = read_stream(event, chunk({"delta": {"content": "Hello"}}))
     assert (reply["text"], reply["flaws"]) == ("Hello", [])
 
@@ -73,13 +73,13 @@ def test_what_the_protocol_allows_in_a_stream_is_no_flaw(event):
     ],
     ids=["id", "type", "role"],
 )
-def test_a_wrong_field_of_a_chunk_is_a_flaw(event, flaw):
+def test_an_invalid_chunk_field_is_reported_as_a_flaw(event, flaw):
     assert read_stream(event)["flaws"] == [flaw]
 
 
 @pytest.mark.parametrize("choice", [{"text": "Hello"}, {"message": {"content": "Hello"}}])
 def test_a_chat_chunk_needs_a_delta(choice):
-    with pytest.raises(ServerError, match="not of the protocol"):
+    with pytest.raises(ServerError, match="does not follow the OpenAI protocol"):
         read_stream(chunk({"delta": {"role": "assistant"}}), chunk(choice))
 
 
@@ -91,26 +91,31 @@ def test_a_chat_chunk_needs_a_delta(choice):
         (client.completions, {"prompt": "a"}, {"message": {"content": "Hello"}}),
     ],
 )
-def test_a_whole_answer_needs_the_field_of_its_route(operation, body, choice):
+def test_an_unstreamed_response_needs_the_field_of_its_endpoint(operation, body, choice):
     with (
-        listening(lambda *_: as_json({"choices": [choice]})) as url,
-        pytest.raises(ServerError, match="not of the protocol"),
+        serve_locally(lambda *_: json_response({"choices": [choice]})) as url,
+        pytest.raises(ServerError, match="does not follow the OpenAI protocol"),
     ):
         operation(server_at(url), body)
 
 
 @pytest.mark.parametrize("status", [408, 429, 502, 503, 504])
-def test_a_gateways_status_is_retried_and_is_never_the_servers_answer(status):
-    answers = itertools.chain([as_json({}, status), HELLO], itertools.repeat(as_json({}, status)))
-    with listening(lambda *_: next(answers)) as url:
-        server = server_at(url, generated=True)
+def test_a_gateway_error_is_retried_and_never_blamed_on_the_server(status):
+    responses = itertools.chain(
+        [json_response({}, status), HELLO], itertools.repeat(json_response({}, status))
+    )
+    with serve_locally(lambda *_: next(responses)) as url:
+        server = server_at(url, worked_at_start=True)
         assert client.chat(server, CHAT)["text"] == "Hello"
         with pytest.raises(ConnectionError, match=f"HTTP {status}"):
             client.chat(server, CHAT)
 
 
-def test_a_server_that_we_started_answers_for_its_own_503():
-    with listening(lambda *_: as_json({}, 503)) as url, pytest.raises(ServerError, match="HTTP 503"):
+def test_a_503_from_a_server_that_we_started_is_a_server_error():
+    with (
+        serve_locally(lambda *_: json_response({}, 503)) as url,
+        pytest.raises(ServerError, match="HTTP 503"),
+    ):
         client.chat(server_at(url, process=None), CHAT)
 
 
@@ -123,19 +128,19 @@ def keep_alives():
 @pytest.mark.parametrize(
     "stall", [lambda: time.sleep(5) or HELLO, lambda: (200, "text/event-stream", keep_alives())]
 )
-def test_a_server_that_never_answers_is_waited_for_once(stall):
+def test_a_server_that_never_responds_is_waited_for_once(stall):
     paths = []
-    with listening(lambda path, *_: paths.append(path) or stall()) as url:
+    with serve_locally(lambda path, *_: paths.append(path) or stall()) as url:
         server = server_at(url)
         for _ in range(3):
-            with pytest.raises(TimeoutError, match=r"no answer within 0\.3 s"):
+            with pytest.raises(TimeoutError, match=r"no response within 0\.3 s"):
                 client.chat(server, CHAT)
     assert len(paths) == 2
 
 
-def test_an_answer_far_beyond_max_tokens_is_given_up():
-    huge = as_json({"choices": [{"message": {"content": "a" * 3_000_000}}]})
-    with listening(lambda *_: huge) as url, pytest.raises(ServerError, match="longer than") as raised:
+def test_a_response_far_beyond_max_tokens_is_rejected():
+    huge = json_response({"choices": [{"message": {"content": "a" * 3_000_000}}]})
+    with serve_locally(lambda *_: huge) as url, pytest.raises(ServerError, match="longer than") as raised:
         client.chat(server_at(url), CHAT)
     assert len(str(raised.value)) < 200
 
@@ -150,15 +155,18 @@ def test_an_answer_far_beyond_max_tokens_is_given_up():
     ],
 )
 @pytest.mark.parametrize("status", [200, 500])
-def test_an_escaped_key_is_taken_out_of_errors(echo, status):
-    answer = status, "text/event-stream", f'data: {{"error": "bad key {echo}"}}\n\n'.encode()
-    with listening(lambda *_: answer) as url, pytest.raises(ServerError, match=r'bad key \$TEST_KEY"'):
+def test_an_escaped_key_is_redacted_from_errors(echo, status):
+    response = status, "text/event-stream", f'data: {{"error": "bad key {echo}"}}\n\n'.encode()
+    with serve_locally(lambda *_: response) as url, pytest.raises(ServerError, match=r'bad key \$TEST_KEY"'):
         client.chat(server_at(url), CHAT, stream=True)
 
 
 def test_neither_the_client_nor_request_sh_uses_a_proxy(tmp_path, monkeypatch):
     proxied = []
-    with listening(lambda *_: HELLO) as url, listening(lambda *seen: proxied.append(seen) or HELLO) as proxy:
+    with (
+        serve_locally(lambda *_: HELLO) as url,
+        serve_locally(lambda *seen: proxied.append(seen) or HELLO) as proxy,
+    ):
         for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
             monkeypatch.setenv(name, proxy.removesuffix("/v1"))
         for name in ("no_proxy", "NO_PROXY"):

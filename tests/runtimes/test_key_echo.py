@@ -1,6 +1,6 @@
-"""A server that echoes the API key, in an error or in an answer, does not get it into any report.
+"""The API key reaches no report, even if a server echoes it in an error or a response.
 
-Nor does the path by which it knows its model.
+Neither does the local path that the server uses as its model name.
 """
 
 import json
@@ -13,28 +13,31 @@ import support
 
 pytest.importorskip("transformers")
 
-from fakes.openai_server import Healthy, listening
+from fakes.openai_server import CorrectServer, serve_locally
 from fakes.proxies import proxy
 
-PARTS = ["sk-Open7Sesame", "Forty+Thieves", "Ali8Baba="]
-KEY = "/".join(PARTS)
+KEY_PARTS = ["sk-Open7Sesame", "Forty+Thieves", "Ali8Baba="]
+KEY = "/".join(KEY_PARTS)
 
 
-def test_no_report_or_bundle_holds_an_echoed_key(tmp_path):
+def test_no_report_or_bundle_contains_an_echoed_key(tmp_path):
     scripted, out = tmp_path / "scripted", tmp_path / "out"
     assert support.command("scripted", "llama32", "--out", scripted).returncode == 0
 
     def echo(body, forward):
         if body["model"] != str(scripted):
             return 404, "application/json", b"{}"
-        if "stream_options" in body:  # so long that the message is cut inside the last copy
-            said = json.dumps({"error": f"{KEY} {quote(KEY, safe='')} {KEY * 20}"})
-            return 500, "application/json", said.replace("/", "\\/").encode()
-        status, kind, content = forward(body)
+        if "stream_options" in body:  # long enough to be truncated inside a copy of the key
+            error = json.dumps({"error": f"{KEY} {quote(KEY, safe='')} {KEY * 20}"})
+            return 500, "application/json", error.replace("/", "\\/").encode()
+        status, content_type, content = forward(body)
         wrong = b'"finish_reason": ' + json.dumps(quote(KEY, safe="")).encode()
-        return status, kind, content.replace(b'"finish_reason": "length"', wrong)
+        return status, content_type, content.replace(b'"finish_reason": "length"', wrong)
 
-    with listening(Healthy(scripted)) as healthy, listening(proxy(healthy, echo)) as url:
+    with (
+        serve_locally(CorrectServer(scripted)) as correct_server,
+        serve_locally(proxy(correct_server, echo)) as url,
+    ):
         flags = ["--url", url, "--property=serve.usage", "--effort=quick", "--out", out]
         environ = {"LLM_CONFORMANCE_API_KEY": KEY, "LLM_CONFORMANCE_SERVED_MODEL": str(scripted)}
         done = support.command("check", scripted, *flags, env=environ)
@@ -48,4 +51,4 @@ def test_no_report_or_bundle_holds_an_echoed_key(tmp_path):
     texts = {file: file.read_text(errors="replace") for file in out.rglob("*") if file.is_file()}
     assert [name for name, text in texts.items() if str(tmp_path) in text] == []
     texts["terminal"] = done.stdout + done.stderr
-    assert [name for name, text in texts.items() if any(part in text for part in PARTS)] == []
+    assert [name for name, text in texts.items() if any(part in text for part in KEY_PARTS)] == []

@@ -1,4 +1,4 @@
-"""Each serve property fails behind a faulty proxy and is quiet behind a faithful one. So is `--url` tried."""
+"""Each serve property fails behind a faulty proxy and passes behind a correct one. Also tests `--url`."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ import support
 
 pytest.importorskip("transformers")
 
-from fakes.openai_server import Healthy, as_json, listening
+from fakes.openai_server import CorrectServer, json_response, serve_locally
 from fakes.proxies import FAULTS, proxy
 
 from llm_conformance.adapters import url as url_adapter
@@ -30,8 +30,8 @@ def scripted(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def healthy(scripted):
-    with listening(Healthy(scripted)) as url:
+def correct_server(scripted):
+    with serve_locally(CorrectServer(scripted)) as url:
         yield url
 
 
@@ -39,134 +39,142 @@ def healthy(scripted):
 def judge(monkeypatch):
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
 
-    def judge(answer, *properties, **options):
-        with listening(answer) as url, support.session(urls={"url": url}, **options) as session:
-            return [support.judge(session, "llama32", "url", each) for each in properties]
+    def judge(respond, *properties, **options):
+        with serve_locally(respond) as url, support.session(urls={"url": url}, **options) as session:
+            return [support.judge(session, "llama32", "url", property) for property in properties]
 
     return judge
 
 
-def test_a_faithful_proxy_is_quiet(judge, healthy):
-    results = judge(proxy(healthy), *select(["serve"]))
-    assert [(each.status, each.reason, each.findings) for each in results] == [("pass", "", [])] * 5
+def test_a_correct_proxy_passes(judge, correct_server):
+    results = judge(proxy(correct_server), *select(["serve"]))
+    assert [(cell.status, cell.reason, cell.findings) for cell in results] == [("pass", "", [])] * 5
 
 
 @pytest.mark.parametrize(("property", "claim", "fault"), FAULTS.values(), ids=FAULTS)
-def test_a_faulty_proxy_is_found(judge, healthy, property, claim, fault):
-    [result] = judge(proxy(healthy, fault), property)
+def test_a_faulty_proxy_fails(judge, correct_server, property, claim, fault):
+    [result] = judge(proxy(correct_server, fault), property)
     assert result.status == "fail", result.reason
     assert claim in [finding.claim for finding in result.findings]
 
 
-def test_a_server_whose_cache_misses_under_one_field_is_warned_of(judge, healthy):
-    def forgets(body, forward):
-        status, kind, content = forward(body)
+def test_a_cache_miss_caused_by_one_request_field_is_a_warning(judge, correct_server):
+    def misses_with_seed(body, forward):
+        status, content_type, content = forward(body)
         return (
             status,
-            kind,
+            content_type,
             re.sub(rb'(cached_tokens": )\d+', rb"\g<1>0", content) if "seed" in body else content,
         )
 
-    assert judge(proxy(healthy), "cache.hit")[0].status == "pass"
-    [finding] = judge(proxy(healthy, forgets), "cache.hit")[0].findings
+    assert judge(proxy(correct_server), "cache.hit")[0].status == "pass"
+    [finding] = judge(proxy(correct_server, misses_with_seed), "cache.hit")[0].findings
     assert (finding.status, finding.input["fields"]) == ("warn", {"seed": 1})
 
 
 @pytest.mark.parametrize(("field", "status"), [("prompt", 404), ("prompt", 405), ("messages", 404)])
-def test_a_server_may_lack_one_route(judge, healthy, field, status):
-    def lacks_it(body, forward):
-        return as_json({}, status) if field in body else forward(body)
+def test_a_server_may_lack_one_endpoint(judge, correct_server, field, status):
+    def lacks_endpoint(body, forward):
+        return json_response({}, status) if field in body else forward(body)
 
-    [result] = judge(proxy(healthy, lacks_it), "serve.usage")
+    [result] = judge(proxy(correct_server, lacks_endpoint), "serve.usage")
     lacking = "completions-route" if field == "prompt" else "chat-route"
     assert (result.status, result.outcomes.left_out) == ("pass", [lacking])
 
 
-def test_one_503_from_a_gateway_is_no_finding(judge, healthy):
+def test_one_503_from_a_gateway_is_not_a_finding(judge, correct_server):
     numbers = itertools.count()
-    flaky = proxy(healthy, lambda body, forward: as_json({}, 503) if next(numbers) == 5 else forward(body))
+    flaky = proxy(
+        correct_server, lambda body, forward: json_response({}, 503) if next(numbers) == 5 else forward(body)
+    )
     assert judge(flaky, "serve.usage")[0].status == "pass"
 
 
-def test_a_server_that_never_answers_ends_every_cell_after_one_wait(judge, monkeypatch):
-    monkeypatch.setattr(url_adapter, "PROBE_SHARE", 1 / 600)
-    paths, over = [], threading.Event()
-    results = judge(lambda path, *_: paths.append(path) or as_json(over.wait(5)), *select(["serve"]))
-    over.set()
-    assert {(each.status, "no answer within 0.2 s" in each.reason) for each in results} == {("error", True)}
+def test_a_server_that_never_responds_ends_every_cell_after_one_wait(judge, monkeypatch):
+    monkeypatch.setattr(url_adapter, "PROBE_TIMEOUT_FRACTION", 1 / 600)
+    paths, finished = [], threading.Event()
+    results = judge(
+        lambda path, *_: paths.append(path) or json_response(finished.wait(5)), *select(["serve"])
+    )
+    finished.set()
+    assert {(cell.status, "no response within 0.2 s" in cell.reason) for cell in results} == {("error", True)}
     assert len(paths) == 3
 
 
 @pytest.mark.parametrize(("name", "status"), [("scripted", "fail"), ("model.gguf", "warn")])
-def test_a_stop_id_that_is_passed_over_is_a_warning_only_with_a_gguf(
-    tmp_path, scripted, monkeypatch, name, status
-):
+def test_a_missed_stop_token_is_a_warning_only_with_a_gguf(tmp_path, scripted, monkeypatch, name, status):
     """The server has the original files, and the model under test stops on one more token."""
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
-    monkeypatch.setenv(url_adapter.SERVED_MODEL, name)
+    monkeypatch.setenv(url_adapter.SERVED_MODEL_VARIABLE, name)
     for file in scripted.iterdir():
         if file.name not in ("generation_config.json", "model.gguf"):
             (tmp_path / file.name).symlink_to(file)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [128009, 128010]}))
-    with listening(Healthy(scripted)) as url, support.session(urls={"url": url}) as session:
+    with serve_locally(CorrectServer(scripted)) as url, support.session(urls={"url": url}) as session:
         result = support.judge(session, tmp_path, "url", "serve.stop")
-    assert {(each.claim, each.status, "GGUF" in each.summary) for each in result.findings} == {
+    assert {(finding.claim, finding.status, "GGUF" in finding.summary) for finding in result.findings} == {
         ("stop tokens", status, status == "warn")
     }
 
 
-def test_a_prompt_count_with_no_readable_echo_is_not_judged(judge, healthy):
+def test_a_prompt_count_with_an_undecodable_echo_is_not_judged(judge, correct_server):
     def garbles_echoes(body, forward):
-        return saying("Hello") if "Count 12" in str(body) and body["max_tokens"] > 1 else forward(body)
+        return (
+            response_with_text("Hello")
+            if "Count 12" in str(body) and body["max_tokens"] > 1
+            else forward(body)
+        )
 
-    [result] = judge(proxy(healthy, garbles_echoes), "serve.usage")
+    [result] = judge(proxy(correct_server, garbles_echoes), "serve.usage")
     assert result.outcomes.not_judged == {"echo-unreadable": 4}
 
 
-def saying(text):
-    return as_json({"choices": [{"text": text, "message": {"content": text}, "finish_reason": "length"}]})
+def response_with_text(text):
+    return json_response(
+        {"choices": [{"text": text, "message": {"content": text}, "finish_reason": "length"}]}
+    )
 
 
 def with_short_context(body, forward):
-    return as_json({"error": "the request exceeds the available context size"}, 400)
+    return json_response({"error": "the request exceeds the available context size"}, 400)
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda *_: saying("Hello! How can I help?"), "serves another model"),
-        (lambda *_: saying(os.urandom(8).hex()), "forces sampling"),
+        (lambda *_: response_with_text("Hello! How can I help?"), "serves another model"),
+        (lambda *_: response_with_text(os.urandom(8).hex()), "forces sampling"),
         (with_short_context, "context is probably too short"),
-        (lambda *_: (200, "text/html", b"<html>Sign in</html>"), "not of the protocol"),
+        (lambda *_: (200, "text/html", b"<html>Sign in</html>"), "does not follow the OpenAI protocol"),
         (lambda *_: (200, "text/event-stream", itertools.repeat(b" " * 65536)), "longer than"),
-        *[(lambda *_, code=code: as_json({}, code), f"HTTP {code}") for code in (401, 404, 429)],
+        *[(lambda *_, code=code: json_response({}, code), f"HTTP {code}") for code in (401, 404, 429)],
     ],
 )
-def test_a_server_that_cannot_be_driven_is_an_error_with_the_cause(judge, healthy, fault, cause):
-    [result] = judge(proxy(healthy, fault), "serve.usage")
+def test_a_failed_probe_is_an_error_that_names_the_likely_cause(judge, correct_server, fault, cause):
+    [result] = judge(proxy(correct_server, fault), "serve.usage")
     assert (result.status, result.findings) == ("error", [])
     assert cause in result.reason and "127.0.0.1" in result.reason
 
 
 def test_a_refused_connection_is_an_error(tmp_path):
-    with listening(None) as url:
+    with serve_locally(None) as url:
         pass
     done = support.command("check", "llama32", "--url", url, "--property=serve.usage", "--out", tmp_path)
     assert (done.returncode, "refused" in done.stdout, url in done.stdout) == (2, True, True)
 
 
-def test_a_bundle_repeats_the_request_and_holds_no_key(tmp_path, scripted, healthy):
-    behind = proxy(healthy)
+def test_a_bundle_repeats_the_request_and_contains_no_key(tmp_path, scripted, correct_server):
+    upstream = proxy(correct_server)
 
-    def answer(path, body, headers):
+    def respond(path, body, headers):
         if headers["Authorization"] != f"Bearer {KEY}":
-            return as_json({}, 401)
-        if body and "stream_options" in body and not mended:
-            return as_json({"error": f"\x1b[2Jno usage for {headers['Authorization']}"}, 500)
-        return behind(path, body, headers)
+            return json_response({}, 401)
+        if body and "stream_options" in body and not fixed:
+            return json_response({"error": f"\x1b[2Jno usage for {headers['Authorization']}"}, 500)
+        return upstream(path, body, headers)
 
-    environ, mended = {"LLM_CONFORMANCE_API_KEY": KEY}, False
-    with listening(answer) as url:
+    environ, fixed = {"LLM_CONFORMANCE_API_KEY": KEY}, False
+    with serve_locally(respond) as url:
         flags = ["--url", url, "--property=serve.usage", "--effort=quick", "--out", tmp_path]
         done = support.command("check", scripted, *flags, env=environ)
         [result] = json.loads((tmp_path / "results.json").read_bytes())["results"]
@@ -179,5 +187,5 @@ def test_a_bundle_repeats_the_request_and_holds_no_key(tmp_path, scripted, healt
         curl = subprocess.run(["sh", bundle / "request.sh"], env=os.environ | environ, capture_output=True)
         assert b"no usage" in curl.stdout
         assert support.command("replay", bundle, "--url", url, env=environ).returncode == 1
-        mended = True
+        fixed = True
         assert support.command("replay", bundle, "--url", url, env=environ).returncode == 0

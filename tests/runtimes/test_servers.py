@@ -1,4 +1,4 @@
-"""A real server from its start to a bundle, and the signatures of servers' faults."""
+"""Tests a real server from startup to repro bundle, and the ledger signatures for server faults."""
 
 import os
 import socket
@@ -11,29 +11,29 @@ import pytest
 import support
 from folders.quirks import only_sentencepiece
 
-from llm_conformance.adapters.shared.launcher import answers
+from llm_conformance.adapters.shared.launcher import is_responding
 from llm_conformance.fixtures.resolve import resolve
-from llm_conformance.fixtures.scripted.words import words_of
+from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.harness.ledger.signatures import signatures
 
 
 def llama_servers():
     children = psutil.Process().children(recursive=True)
-    return [each for each in children if each.name() == "llama-server" and "scripted.gguf" in each.cmdline()]
+    return [child for child in children if child.name() == "llama-server" and "scripted.gguf" in child.cmdline()]
 
 
-def test_the_search_finds_llama_servers_stops_and_the_shell_scripts_repeat_them(tmp_path):
+def test_llama_server_stop_faults_are_found_and_reproduced_by_the_shell_scripts(tmp_path):
     with support.session(no_known=True, out=tmp_path) as session:
         result = support.judge(session, "phi3", "llama.cpp", "serve.stop")
         program = session.runtime("llama.cpp").environment.program
         [server] = llama_servers()
-        assert {each.laddr.ip for each in server.net_connections()} == {"127.0.0.1"}
+        assert {connection.laddr.ip for connection in server.net_connections()} == {"127.0.0.1"}
         home = Path(server.cwd())
     support.wait_for(lambda: not home.exists())
     support.wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
 
-    found = {each.ways[0]: each for each in result.findings if each.status == "fail"}
-    assert {way: (each.kind, each.reproduced) for way, each in found.items()} == {
+    found = {finding.ways[0]: finding for finding in result.findings if finding.status == "fail"}
+    assert {pipeline: (finding.kind, finding.reproduced) for pipeline, finding in found.items()} == {
         "chat(stream=True)": ("drops text", True),
         "completions": ("adds text", True),
     }
@@ -50,14 +50,14 @@ def test_the_search_finds_llama_servers_stops_and_the_shell_scripts_repeat_them(
     }
     with subprocess.Popen(["sh", bundle / "serve.sh"], env=environ) as process:
         try:
-            support.wait_for(lambda: answers({"url": f"http://127.0.0.1:{port}/v1"}))
+            support.wait_for(lambda: is_responding({"url": f"http://127.0.0.1:{port}/v1"}))
             curl = subprocess.run(["sh", bundle / "request.sh"], env=environ, capture_output=True, text=True)
         finally:
             process.kill()
     assert f'"text":"{finding.actual[0]}"' in curl.stdout
 
 
-def test_scripted_overwrites_nothing(tmp_path):
+def test_the_scripted_command_overwrites_nothing(tmp_path):
     (tmp_path / "config.json").write_text("mine")
     done = support.command("scripted", "llama32", "--out", tmp_path)
     assert (done.returncode, "already holds another config.json" in done.stderr) == (2, True)
@@ -70,7 +70,7 @@ def llama32():
 
 
 @pytest.mark.parametrize(
-    ("name", "stop", "right", "its_own", "another"),
+    ("name", "stop", "expected", "matching_output", "other_output"),
     [
         ("stop_kept", ["ttp"], "A online h", "A online https", "A online https others"),
         ("stop_as_tokens", ["ttp"], "A online h", "A online hs others", "A online"),
@@ -81,17 +81,17 @@ def llama32():
         ("stop_as_string", [" https"], "A online", None, "A online https others"),
     ],
 )
-def test_a_signature_takes_its_own_fault_and_no_other(llama32, name, stop, right, its_own, another):
+def test_a_stop_signature_matches_only_its_own_fault(llama32, name, stop, expected, matching_output, other_output):
     signature = signatures()[name]().for_model(llama32)
     script = {"ids": [32, 2930, 3788, 3885, 128009], "stop": stop, "max_tokens": 7}
-    assert not signature.matches(script, [[right, "stop"]], [another, "stop"])
-    assert not signature.matches(script, [[right, "stop"]], "ServerError: HTTP 500")
-    assert not its_own or signature.matches(script, [[right, "stop"]], [its_own, "stop"])
-    assert (signature.without(script) != script) == bool(its_own)
+    assert not signature.matches(script, [[expected, "stop"]], [other_output, "stop"])
+    assert not signature.matches(script, [[expected, "stop"]], "ServerError: HTTP 500")
+    assert not matching_output or signature.matches(script, [[expected, "stop"]], [matching_output, "stop"])
+    assert (signature.without(script) != script) == bool(matching_output)
 
 
 @pytest.mark.parametrize(
-    ("which", "ids", "right", "its_own", "another"),
+    ("which", "ids", "expected", "matching_output", "other_output"),
     [
         ("last", [2930, 164], "A online\ufffd", "A online", "A"),
         ("last", [164, 2930], "A\ufffd online", None, "A"),
@@ -99,14 +99,14 @@ def test_a_signature_takes_its_own_fault_and_no_other(llama32, name, stop, right
         ("any", [164, 27, 2930, 3788], "A\ufffd< online https", "A https", "A"),
     ],
 )
-def test_held_back_takes_only_the_loss_of_what_was_held(llama32, which, ids, right, its_own, another):
+def test_held_back_matches_only_the_loss_of_buffered_tokens(llama32, which, ids, expected, matching_output, other_output):
     signature = signatures()["held_back"](which).for_model(llama32)
-    assert not signature.matches(ids, right, another)
-    assert not its_own or signature.matches(ids, right, its_own)
+    assert not signature.matches(ids, expected, other_output)
+    assert not matching_output or signature.matches(ids, expected, matching_output)
 
 
-def test_a_run_of_byte_tokens_is_held_back_as_a_whole(tmp_path):
-    """tokenizers gives U+FFFD for all of such a run if any of it is broken."""
+def test_a_run_of_byte_tokens_is_buffered_as_a_whole(tmp_path):
+    """tokenizers decodes the whole run as U+FFFD if any byte in it is invalid."""
     only_sentencepiece(tmp_path / "model", "mistral")
     signature = signatures()["held_back"]().for_model(resolve(str(tmp_path / "model")))
     ids = [771 + byte for byte in b"A\xce\xc2\xa6"]
@@ -114,8 +114,8 @@ def test_a_run_of_byte_tokens_is_held_back_as_a_whole(tmp_path):
     assert not signature.matches(ids, "A\ufffd\xa6", "")
 
 
-def test_no_prompt_is_spelled_whose_words_a_server_would_cut_off_as_repeats(llama32):
-    """Low ids share their high half."""
-    words, low = words_of(llama32), list(range(1, 32))
-    assert not words.can_spell(low)
-    assert words.can_spell([*low[:15], 2930, *low[15:]])
+def test_a_prompt_is_not_echoed_if_a_server_would_stop_at_the_repeated_words(llama32):
+    """Small ids have the same high bits, so their echo repeats one word."""
+    words, low = control_words_of(llama32), list(range(1, 32))
+    assert not words.can_echo(low)
+    assert words.can_echo([*low[:15], 2930, *low[15:]])

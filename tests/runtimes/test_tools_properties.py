@@ -5,8 +5,8 @@ import support
 
 pytest.importorskip("transformers")
 
-from fakes.agent_server import FAULTS, Agent, repeats_a_prefill, steers
-from fakes.openai_server import listening
+from fakes.agent_server import FAULTS, AgentServer, constrains_output, repeats_a_prefill
+from fakes.openai_server import serve_locally
 from fakes.proxies import proxy
 from folders.templates import on_qwen3
 
@@ -22,10 +22,10 @@ from llm_conformance.suites.tools.shrinking import shrinker
 def judge():
     """One session and one address for all, which spares reading the vocabulary again."""
     fault = {}
-    with listening(Agent(scripted_folder(resolve("agent")).path)) as healthy:
-        faulty = proxy(healthy, lambda body, forward: fault["now"](body, forward))
+    with serve_locally(AgentServer(scripted_folder(resolve("agent")).path)) as correct_server:
+        faulty = proxy(correct_server, lambda body, forward: fault["now"](body, forward))
         with (
-            listening(faulty) as url,
+            serve_locally(faulty) as url,
             support.session(urls={"url": url}, effort=Effort.DEFAULT) as session,
             pytest.MonkeyPatch.context() as patch,
         ):
@@ -56,7 +56,7 @@ def test_a_prefill_may_come_back_before_the_answer(judge):
 
 
 def test_a_script_that_was_not_followed_is_counted_and_is_no_finding(judge):
-    result = judge("tools.parse", steers)
+    result = judge("tools.parse", constrains_output)
     assert result.status == "pass" and 0 < result.outcomes.not_judged["output-constrained"] < result.cases
 
 
@@ -79,14 +79,16 @@ def test_the_search_finds_llama_servers_faults(tmp_path):
 
 
 def test_the_shrinker_keeps_what_fails_and_a_calls_own_keys():
-    answer = {
+    response = {
         "content": "Here",
         "calls": [
             {"name": "f", "arguments": {}},
             {"name": "g", "arguments": {"name": ["x", "a  b"], "n": 1}},
         ],
     }
-    smallest = shrinker(100)(answer, lambda candidates: candidates[0] if "  " in str(candidates[0]) else None)
+    smallest = shrinker(100)(
+        response, lambda candidates: candidates[0] if "  " in str(candidates[0]) else None
+    )
     assert smallest == {"calls": [{"name": "g", "arguments": {"name": ["  "]}}]}
 
 

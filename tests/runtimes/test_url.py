@@ -47,8 +47,8 @@ def cell(folder):
 
 
 @pytest.mark.parametrize(("answer", "status"), [(200, "pass"), (401, "error"), (429, "error"), (500, "fail")])
-def test_only_a_fault_on_an_input_is_a_finding(tmp_path, server, answer, status):
-    check(tmp_path, f"--remote-url=http://127.0.0.1:{server.server_port}/{answer}")
+def test_only_a_fault_on_an_input_is_a_finding(tmp_path, server, response, status):
+    check(tmp_path, f"--remote-url=http://127.0.0.1:{server.server_port}/{response}")
     assert cell(tmp_path)["status"] == status
     assert all(finding["reproduced"] for finding in cell(tmp_path)["findings"])
 
