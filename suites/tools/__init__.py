@@ -1,1 +1,1 @@
-"""Tools and thinking: the prompt that they make, and what a server parses of an answer."""
+"""Tool calls and reasoning: how they are rendered into a prompt, and how a server parses them from output."""

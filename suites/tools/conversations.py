@@ -1,4 +1,4 @@
-"""Answers and whole conversations with tools and thinking, fixed and drawn."""
+"""Fixed and random assistant turns and conversations with tools and reasoning. messages.py has the format."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,85 +9,106 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.harness.api import FirstFailing, Generated, Settings, Source, Sweep
-from llm_conformance.suites.tools.dialect import Dialect
 from llm_conformance.suites.tools.messages import (
-    CHOICES,
-    ENUM,
-    OPTIONAL,
-    PLAIN_CALL,
+    ENUM_PARAMETER,
+    ENUM_VALUES,
+    OPTIONAL_PARAMETER,
+    SIMPLE_CALL,
     Json,
     calls_in,
     tools_for,
 )
-from llm_conformance.suites.tools.shrinking import shrinker
+from llm_conformance.suites.tools.shrinking import json_shrinker
+from llm_conformance.suites.tools.tool_template import ToolTemplate
 
-NAMES = ["look_up", "look_up_all", "get-time", "Run2"]  # one begins another
-KEYS = ["count", "file_path", "items", "name", "type", "word"]  # some are keys of a schema or a call too
-PADDED = ["  a ", "\na\n", ""]
-LOOKALIKES = ["12", "true", '{"n": 1}', "null"]
-AWKWARD = ['a "b" \\n\\', "a\n\n\tb", "é語😀", "a < b && c > d", "{a}, [b]:", "it's"]
-SCALARS: list[Any] = [0, -12, 123456789012, 1.5, -2.5e-07, True, False]
-NESTED = {"items": [{"count": 1, "word": "a"}], "word": {"items": ["a", "b"], "type": {}}, OPTIONAL: []}
+TOOL_NAMES = ["look_up", "look_up_all", "get-time", "Run2"]  # one is a prefix of another
+# Some of these are also keys in a JSON schema or in a tool call.
+ARGUMENT_NAMES = ["count", "file_path", "items", "name", "type", "word"]
+PADDED_STRINGS = ["  a ", "\na\n", ""]
+JSON_LIKE_STRINGS = ["12", "true", '{"n": 1}', "null"]
+STRINGS_TO_ESCAPE = ['a "b" \\n\\', "a\n\n\tb", "é語😀", "a < b && c > d", "{a}, [b]:", "it's"]
+SCALAR_VALUES: list[Any] = [0, -12, 123456789012, 1.5, -2.5e-07, True, False]
+NESTED_ARGUMENTS = {
+    "items": [{"count": 1, "word": "a"}],
+    "word": {"items": ["a", "b"], "type": {}},
+    OPTIONAL_PARAMETER: [],
+}
 
 
-def call(name: str = NAMES[0], /, **arguments: Any) -> Json:
+def tool_call(name: str = TOOL_NAMES[0], /, **arguments: Any) -> Json:
     return {"name": name, "arguments": dict(sorted(arguments.items()))}
 
 
-def saying(values: list[Any]) -> Json:
-    """One call, with an argument for each value."""
-    return {"calls": [call(**dict(zip(KEYS, values, strict=False)))]}
+def turn_with_arguments(values: list[Any]) -> Json:
+    """A turn with one call, which has an argument for each value."""
+    return {"calls": [tool_call(**dict(zip(ARGUMENT_NAMES, values, strict=False)))]}
 
 
-def marker_pieces(dialect: Dialect) -> list[str]:
-    """Texts that only look like the start of a marker."""
-    return list(dict.fromkeys(each[:cut] for each in dialect.markers for cut in (5, -1) if len(each) > 6))
+def partial_markers(template: ToolTemplate) -> list[str]:
+    """Texts that start like one of the template's markers, but are not complete."""
+    long_markers = [marker for marker in template.markers if len(marker) > 6]
+    return list(dict.fromkeys(marker[:end] for marker in long_markers for end in (5, -1)))
 
 
-def fixed_turns(dialect: Dialect) -> list[Json]:
-    """Each is dense in one thing, so that a failure takes few requests to shrink."""
-    pieces = marker_pieces(dialect) or ["<tool"]
-    parallel = [PLAIN_CALL, call(word="b"), call(NAMES[1])]
+def fixed_turns(template: ToolTemplate) -> list[Json]:
+    """Each turn tests one kind of difficulty, so that a failure needs few requests to shrink."""
+    partials = partial_markers(template) or ["<tool"]
+    argument_lists = [
+        PADDED_STRINGS,
+        JSON_LIKE_STRINGS,
+        STRINGS_TO_ESCAPE[:3],
+        STRINGS_TO_ESCAPE[3:],
+        SCALAR_VALUES[:5],
+        SCALAR_VALUES[5:],
+        partials[:4],
+    ]
     return [
-        {"calls": [call(NAMES[2])]},
-        {"calls": [call(NAMES[3], **{ENUM: CHOICES[1], OPTIONAL: "a"})]},
-        *map(saying, [PADDED, LOOKALIKES, AWKWARD[:3], AWKWARD[3:], SCALARS[:5], SCALARS[5:], pieces[:4]]),
-        {"calls": [call(**NESTED)]},
-        {"calls": parallel},
-        {"content": "Here é.", "calls": [PLAIN_CALL]},
-        {"reasoning": "First\n\nthen 語", "calls": [PLAIN_CALL]},
-        {"reasoning": f"If a < b, {pieces[0]} it", "content": "One\n\n  two"},
-        {"content": f"x {pieces[0]}"},
-        {"content": f"{pieces[-1]} y {pieces[0]} z"},
+        {"calls": [tool_call(TOOL_NAMES[2])]},
+        {"calls": [tool_call(TOOL_NAMES[3], **{ENUM_PARAMETER: ENUM_VALUES[1], OPTIONAL_PARAMETER: "a"})]},
+        *map(turn_with_arguments, argument_lists),
+        {"calls": [tool_call(**NESTED_ARGUMENTS)]},
+        {"calls": [SIMPLE_CALL, tool_call(word="b"), tool_call(TOOL_NAMES[1])]},
+        {"content": "Here é.", "calls": [SIMPLE_CALL]},
+        {"reasoning": "First\n\nthen 語", "calls": [SIMPLE_CALL]},
+        {"reasoning": f"If a < b, {partials[0]} it", "content": "One\n\n  two"},
+        {"content": f"x {partials[0]}"},
+        {"content": f"{partials[-1]} y {partials[0]} z"},
         {"content": '{"n": [1]} or [2]'},
     ]
 
 
-def _texts(dialect: Dialect) -> SearchStrategy[str]:
-    pieces = st.sampled_from([*PADDED, *LOOKALIKES, *AWKWARD, *marker_pieces(dialect), " ", "word"])
-    return st.lists(pieces, min_size=1, max_size=2).map("".join)
+def _text_strategy(template: ToolTemplate) -> SearchStrategy[str]:
+    pieces = [
+        *PADDED_STRINGS,
+        *JSON_LIKE_STRINGS,
+        *STRINGS_TO_ESCAPE,
+        *partial_markers(template),
+        " ",
+        "word",
+    ]
+    return st.lists(st.sampled_from(pieces), min_size=1, max_size=2).map("".join)
 
 
-def _arguments(texts: SearchStrategy[str]) -> SearchStrategy[Json]:
-    """Keys are in order, and the optional one is last: a server's grammar may allow no other."""
+def _arguments_strategy(texts: SearchStrategy[str]) -> SearchStrategy[Json]:
+    """Keys are sorted, which puts the optional one last. A server's grammar may allow no other order."""
 
     def objects(values: SearchStrategy[Any]) -> SearchStrategy[Json]:
-        keyed = st.dictionaries(st.sampled_from([*KEYS, OPTIONAL]), values, max_size=3)
-        return keyed.map(lambda each: dict(sorted(each.items())))
+        unsorted = st.dictionaries(st.sampled_from([*ARGUMENT_NAMES, OPTIONAL_PARAMETER]), values, max_size=3)
+        return unsorted.map(lambda arguments: dict(sorted(arguments.items())))
 
-    scalars = texts | st.sampled_from(SCALARS)
+    scalars = texts | st.sampled_from(SCALAR_VALUES)
     arrays = st.lists(texts, max_size=3) | st.lists(st.integers(-999, 999), max_size=3)
     flat = objects(scalars | arrays)
     return objects(st.one_of(scalars, scalars, arrays, flat, st.lists(flat, min_size=1, max_size=1)))
 
 
-def turns(dialect: Dialect, **more: SearchStrategy[Any]) -> SearchStrategy[Json]:
-    """`more` has the optional keys of a call."""
-    texts = _texts(dialect)
-    one = st.fixed_dictionaries(
-        {"name": st.sampled_from(NAMES), "arguments": _arguments(texts)}, optional=more
+def turn_strategy(template: ToolTemplate, **optional_call_keys: SearchStrategy[Any]) -> SearchStrategy[Json]:
+    texts = _text_strategy(template)
+    one_call = st.fixed_dictionaries(
+        {"name": st.sampled_from(TOOL_NAMES), "arguments": _arguments_strategy(texts)},
+        optional=optional_call_keys,
     )
-    calls = st.lists(one, min_size=1, max_size=2, unique_by=lambda each: str(each["name"]))
+    calls = st.lists(one_call, min_size=1, max_size=2, unique_by=lambda call: str(call["name"]))
     return st.one_of(
         st.fixed_dictionaries({"calls": calls}, optional={"content": texts, "reasoning": texts}),
         st.fixed_dictionaries({"calls": calls}),
@@ -96,43 +117,46 @@ def turns(dialect: Dialect, **more: SearchStrategy[Any]) -> SearchStrategy[Json]
 
 
 @cache
-def conversations(dialect: Dialect, examples: int = 100, calls: int = 200) -> tuple[Sweep, Generated]:
-    results = [*PADDED[:1], *LOOKALIKES[2:3], *AWKWARD[:3]]
-    members: list[Json] = [
+def conversation_sources(
+    template: ToolTemplate, examples: int = 100, shrink_attempts: int = 200
+) -> tuple[Sweep, Generated]:
+    results = [PADDED_STRINGS[0], JSON_LIKE_STRINGS[2], *STRINGS_TO_ESCAPE[:3]]
+    fixed: list[Json] = [
         {"turns": []},
-        *({"turns": [{"calls": [PLAIN_CALL | {"result": each}]}]} for each in results),
-        {"turns": [{"calls": [PLAIN_CALL]}], "parts": True},
-        *({"turns": [turn]} for turn in fixed_turns(dialect) if "calls" in turn),
+        *({"turns": [{"calls": [SIMPLE_CALL | {"result": result}]}]} for result in results),
+        {"turns": [{"calls": [SIMPLE_CALL]}], "parts": True},
+        *({"turns": [turn]} for turn in fixed_turns(template) if "calls" in turn),
         *(
             {
                 "system": "Rules",
-                "turns": [{"reasoning": "Thought", "calls": [PLAIN_CALL]}, {}],
-                "switches": each,
+                "turns": [{"reasoning": "Thought", "calls": [SIMPLE_CALL]}, {}],
+                "switches": switches,
             }
-            for each in dialect.settings
+            for switches in template.switch_settings
         ),
     ]
-    texts = _texts(dialect)
-    drawn = st.fixed_dictionaries(
-        {"turns": st.lists(turns(dialect, result=texts), min_size=1, max_size=3)},
+    turns = turn_strategy(template, result=_text_strategy(template))
+    random = st.fixed_dictionaries(
+        {"turns": st.lists(turns, min_size=1, max_size=3)},
         optional={
             "system": st.just("Rules"),
             "parts": st.just(True),
-            "switches": st.sampled_from(dialect.settings),
+            "switches": st.sampled_from(template.switch_settings),
         },
     ).filter(lambda conversation: bool(tools_for(calls_in(conversation))))
-    return Sweep(members.copy, shrinker=shrinker(calls)), Generated(drawn, examples, shrinker=shrinker(calls))
+    shrinker = json_shrinker(shrink_attempts)
+    return Sweep(fixed.copy, shrinker=shrinker), Generated(random, examples, shrinker=shrinker)
 
 
-def conversations_where(dialect: Dialect, applies: Callable[[Json], bool]) -> tuple[Sweep, Source]:
+def conversations_where(template: ToolTemplate, applies: Callable[[Json], bool]) -> tuple[Sweep, Source]:
     """The conversations that one claim is about, such as those with parallel calls."""
-    fixed, generated = conversations(dialect)
+    fixed, random = conversation_sources(template)
     members = [conversation for conversation in fixed.members() if applies(conversation)]
-    return Sweep(members.copy, shrinker=fixed.shrinker), _Filtered(generated, applies)
+    return Sweep(members.copy, shrinker=fixed.shrinker), _FilteredSource(random, applies)
 
 
 @dataclass(frozen=True, eq=False)
-class _Filtered(Source):
+class _FilteredSource(Source):
     source: Source
     applies: Callable[[Json], bool]
 

@@ -1,63 +1,63 @@
-"""Makes a conversation or an answer smaller. Hypothesis's shrinker would take hundreds of slow requests."""
+"""Shrinks a conversation or an assistant turn. Hypothesis's shrinker would need hundreds of slow requests."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from llm_conformance.harness.api import FirstFailing
 
-KEPT = ("turns", "name", "arguments")  # of our own keys
-Path = tuple[Any, ...]
+REQUIRED_KEYS = ("turns", "name", "arguments")  # inside a call's arguments, these are ordinary keys
+JsonPath = tuple[Any, ...]
 
 
-def shrinker(calls: int) -> Callable[[Any, FirstFailing], Any]:
-    """It tries at most so many candidates, one at a time: with less in them, then with shorter texts."""
+def json_shrinker(max_attempts: int) -> Callable[[Any, FirstFailing], Any]:
+    """The shrinker tries one candidate at a time: first with parts removed, then with shorter strings."""
 
     def shrink(value: Any, first_failing: FirstFailing) -> Any:
-        tried: set[str] = set()
-        while len(tried) < calls:
-            untried = (each for each in _candidates(value) if repr(each[0]) not in tried)
-            step, candidate = next(untried, (None, None))
-            if step is None:
+        attempts: set[str] = set()
+        while len(attempts) < max_attempts:
+            untried = ((edit, result) for edit, result in _candidates(value) if repr(edit) not in attempts)
+            edit, candidate = next(untried, (None, None))
+            if edit is None:
                 break
             if first_failing([candidate]) is None:
-                tried.add(repr(step))
+                attempts.add(repr(edit))  # an edit that made the failure disappear is not tried again
             else:
                 value = candidate
-                tried.add(repr(candidate))  # so that it counts
+                attempts.add(repr(candidate))  # only so that it counts as an attempt
         return value
 
     return shrink
 
 
 def _candidates(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Each with a name for its step, which is not tried again once it has mended the fault."""
-    nodes = sorted(_nodes(value, ()), key=lambda node: len(node[0]))
+    """Yields (edit, smaller value) pairs."""
+    nodes = sorted(_descendants(value, ()), key=lambda pair: len(pair[0]))
     for path, node in nodes:
-        if "arguments" in path[:-1] or path[-1] not in KEPT:
-            yield (path, node), _with(value, path, None)
+        if "arguments" in path[:-1] or path[-1] not in REQUIRED_KEYS:
+            yield (path, node), _replace_at(value, path, None)
     for path, node in nodes:
-        if isinstance(node, str) and (path[-1] != "name" or "arguments" in path):
+        is_tool_name = path[-1] == "name" and "arguments" not in path
+        if isinstance(node, str) and node and not is_tool_name:
             half = len(node) // 2
-            for shorter in dict.fromkeys(["a", node[:half], node[half:], node[1:], node[:-1]]):
-                if shorter and (len(shorter) < len(node) or shorter == "a" != node != ""):
-                    yield (path, shorter), _with(value, path, shorter)
+            for simpler in dict.fromkeys(["a", node[:half], node[half:], node[1:], node[:-1]]):
+                if simpler and simpler != node:
+                    yield (path, simpler), _replace_at(value, path, simpler)
 
 
-def _nodes(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    members = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
-    for key, member in members:
-        yield (*path, key), member
-        yield from _nodes(member, (*path, key))
+def _descendants(value: Any, path: JsonPath) -> Iterator[tuple[JsonPath, Any]]:
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield (*path, key), child
+            yield from _descendants(child, (*path, key))
 
 
-def _with(value: Any, path: Path, new: Any) -> Any:
-    """With None, the node goes."""
-    key, *rest = path
-    copy = value.copy()
-    if rest or new is not None:
-        copy[key] = _with(value[key], tuple(rest), new) if rest else new
-    else:
+def _replace_at(value: Any, path: JsonPath, new: Any) -> Any:
+    """Returns a copy with the node replaced, or removed if `new` is None."""
+    key, rest, copy = path[0], path[1:], value.copy()
+    if rest:
+        copy[key] = _replace_at(value[key], rest, new)
+    elif new is None:
         del copy[key]
+    else:
+        copy[key] = new
     return copy

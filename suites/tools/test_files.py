@@ -1,4 +1,4 @@
-"""What a model's own template makes of tools, calls, results and its switches."""
+"""How a model's own chat template renders tools, calls and results, and what its switches change."""
 
 import re
 from collections.abc import Callable
@@ -9,198 +9,249 @@ from typing import Any
 from llm_conformance.adapters.values import Conversation
 from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Sweep
 from llm_conformance.suites.shared.files.model_files import ModelFiles, file_rule
-from llm_conformance.suites.shared.prompts import common_length
+from llm_conformance.suites.shared.prompts import common_prefix_length
 from llm_conformance.suites.shared.relations import starts_with
 from llm_conformance.suites.shared.template import NOT_RENDERED, is_refusal
-from llm_conformance.suites.tools import readings
+from llm_conformance.suites.tools import outputs
 from llm_conformance.suites.tools.conversations import conversations_where
-from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect, answered, dialect_in
-from llm_conformance.suites.tools.messages import PLAIN_CALL, Json, calls_in, tools_for
-from llm_conformance.suites.tools.prompts import NO_SCHEMA
-from llm_conformance.suites.tools.tracing import Traced
+from llm_conformance.suites.tools.messages import Json, calls_in, tools_for
+from llm_conformance.suites.tools.prompts import NO_TOOL_SCHEMA
+from llm_conformance.suites.tools.tagging import TAG_PATTERN, TaggedConversation
+from llm_conformance.suites.tools.tool_template import (
+    CALL_TURN,
+    CONVERSATION_WITH_ONE_CALL,
+    CONVERSATION_WITHOUT_CALLS,
+    ToolTemplate,
+    cached_tool_template,
+)
 
-# For each aspect of a Traced: its claim, and why a loss matters.
-ASPECTS = {
-    "tools": ("tools", "The model cannot call a tool well that it is not shown."),
-    "descriptions": ("tools in full", "The model is told less, or otherwise, than the schema says."),
-    "calls": ("calls", "The model sees another call than it made, and learns from that."),
-    "later calls": ("parallel calls", "The model gets a result for a call that it does not see."),
-    "results": ("results", "The model does not get what the tool gave."),
+# For each aspect of a TaggedConversation: the claim's label, and why a failure matters.
+CLAIMS_BY_ASPECT = {
+    "tools": ("tools", "The model cannot reliably call a tool whose definition it does not see."),
+    "descriptions": ("tools in full", "The model sees an incomplete or altered tool schema."),
+    "calls": ("calls", "The model sees a different call than it made, in later turns and in training."),
+    "later calls": (
+        "parallel calls",
+        "The model gets a result for a call that it does not see as it made it.",
+    ),
+    "results": ("results", "The model does not see the tool's result as it was returned."),
     "results unchanged": (
         "results unchanged",
-        "Unless the model was trained so, write a text as it is, with no trim and no tojson.",
+        "Unless the model was trained that way, render the result unchanged, without trim or tojson.",
     ),
-    "content": ("text beside a call", "The model does not see all of its own turn."),
+    "content": ("text beside a call", "The model does not see its own earlier message as it wrote it."),
     "reasoning": ("reasoning before a call", "The model loses its reasoning between a call and its result."),
 }
-# Forms of a message that a template need not take, and that servers give it all the same.
-OTHER_FORMS = {
-    "parts": ("results in parts", "The protocol allows a result in parts, and some servers pass those on."),
-    "object": (
+# Message formats that a template need not accept, but that servers pass to it anyway.
+CLAIMS_BY_VARIANT = {
+    "results as parts": (
+        "results in parts",
+        "The OpenAI protocol allows a tool result to be a list of content parts, and some servers pass that on.",
+    ),
+    "arguments as object": (
         "arguments as an object",
-        "It takes arguments only as JSON text, and most servers give an object.",
+        "The template accepts arguments only as a JSON string, but most servers pass an object.",
     ),
 }
-BY_DESIGN = ("descriptions", "results unchanged", "content", "reasoning")
-NOTHING_TO_FIND = NotJudged("nothing-to-find", "the conversation has nothing of what the claim looks for")
+WARNING_ONLY_ASPECTS = ("descriptions", "results unchanged", "content", "reasoning")  # often intended
+NOTHING_TO_FIND = NotJudged("nothing-to-find", "the conversation does not contain what this check looks for")
 
 
 @file_rule("tools.prompt", tokenizer=False)
 def test_nothing_lost(files: ModelFiles, check: Check) -> None:
-    """The template writes every tool, call, argument and result into the prompt, once and unchanged."""
-    dialect = dialect_in(files)
-    dialect.require_tools()
-    claim = partial(_claim, dialect, check)
-    # A template that never looks at tools, or at calls, leaves those to the caller.
-    if claim("tools", ONE_CALL, warn=not dialect.lists_tools):
-        claim("tools")
-        claim("descriptions")
-    if dialect.spells_calls and not claim("results"):
-        return  # calls are looked for before their results
-    if not claim("calls", ONE_CALL, warn="tool_calls" not in dialect.source):
+    """The template renders every tool, call, argument and result exactly once, and unchanged."""
+    template = cached_tool_template(files)
+    template.require_tool_support()
+    check_aspect = partial(_check_aspect, template, check)
+    # A template that never reads the tools, or the calls, leaves them to the caller. That is only a warning.
+    if check_aspect("tools", CONVERSATION_WITH_ONE_CALL, warn=not template.reads_tools_variable):
+        check_aspect("tools")
+        check_aspect("descriptions")
+    if template.renders_calls and not check_aspect("results"):
+        return  # a call is located by the result that follows it
+    if not check_aspect("calls", CONVERSATION_WITH_ONE_CALL, warn="tool_calls" not in template.source):
         return
-    claim("calls")
-    claim("later calls", warn=_call_ends_turn(dialect))
-    claim("results unchanged")
-    claim("results", ONE_CALL | {"parts": True}, other="parts")
-    if dialect.form.text_arguments:
-        claim("calls", ONE_CALL, other="object")
-    for aspect in ["content", "reasoning"][: 1 + bool(dialect.form.reasoning)]:
-        claim(aspect)
+    check_aspect("calls")
+    check_aspect("later calls", warn=_call_ends_turn(template))
+    check_aspect("results unchanged")
+    check_aspect("results", CONVERSATION_WITH_ONE_CALL | {"parts": True}, variant="results as parts")
+    if template.message_format.arguments_as_string:
+        check_aspect("calls", CONVERSATION_WITH_ONE_CALL, variant="arguments as object")
+    check_aspect("content")
+    if template.message_format.reasoning_keys:
+        check_aspect("reasoning")
 
 
-def _claim(
-    dialect: Dialect, check: Check, aspect: str, only: Json | None = None, warn: bool = False, other: str = ""
+def _check_aspect(
+    template: ToolTemplate,
+    check: Check,
+    aspect: str,
+    only: Json | None = None,
+    warn: bool = False,
+    variant: str = "",
 ) -> bool:
     """States the claim on the conversation `only`, or else on every conversation that has this aspect."""
-    label, why = OTHER_FORMS.get(other) or ASPECTS[aspect]
-    template = dialect.files.where(dialect.place)
-    form = replace(dialect.form, text_arguments=False) if other == "object" else dialect.form
+    label, why_it_matters = CLAIMS_BY_VARIANT[variant] if variant else CLAIMS_BY_ASPECT[aspect]
+    template_name = template.files.where(template.location)
+    format, as_parts = template.message_format, variant == "results as parts"
+    if variant == "arguments as object":
+        format = replace(format, arguments_as_string=False)
 
-    def traced(conversation: Json) -> Traced:
+    def with_tags(conversation: Json) -> TaggedConversation:
         turns = conversation["turns"]
-        if form.no_content is None and aspect != "content":  # it knows a call by the lack of any text
+        if format.empty_content is None and aspect != "content":  # it renders calls only if content is None
             turns = [turn | {"content": ""} if turn.get("calls") else turn for turn in turns]
-        return Traced(dialect, conversation | {"turns": turns, "parts": other == "parts"}, form)
+        return TaggedConversation(template, conversation | {"turns": turns, "parts": as_parts}, format)
 
-    def request(conversation: Json) -> Conversation:
-        whole = traced(conversation).request
-        asks = aspect in ("tools", "descriptions")
-        return {**whole, "messages": dialect.request({"turns": []})["messages"]} if asks else whole
+    def tagged_request(conversation: Json) -> Conversation:
+        request = with_tags(conversation).request
+        if aspect in ("tools", "descriptions"):  # so that names are found only in the tool definitions
+            return {**request, "messages": template.request(CONVERSATION_WITHOUT_CALLS)["messages"]}
+        return request
 
-    def wanted(conversation: Json) -> Any:
-        if not (found := traced(conversation).wanted.get(aspect)):
+    def has_aspect(conversation: Json) -> bool:
+        return bool(with_tags(conversation).patterns.get(aspect))
+
+    def expected_patterns(conversation: Json) -> Any:
+        if not (patterns := with_tags(conversation).patterns.get(aspect)):
             return NOTHING_TO_FIND
-        if other == "parts":  # and not within Python's spelling of the list
-            return {what: f"(?<!'){pattern}|(?<='){pattern}(?!')" for what, pattern in found.items()}
-        return found if tools_for(calls_in(conversation)) else NO_SCHEMA
+        if as_parts:  # the text must not be quoted, as it would be in a printed Python list
+            return {item: f"(?<!'){pattern}|(?<='){pattern}(?!')" for item, pattern in patterns.items()}
+        return patterns if tools_for(calls_in(conversation)) else NO_TOOL_SCHEMA
 
     def excuse(failure: Failure) -> NotJudged | None:
-        """It may refuse what its format has no place for, though a refusal of the plainest call is reported.
+        """A template may reject what its format cannot express, but not the simplest call.
 
-        Any other exception is for the first claims.
+        Any other exception is reported by the claims that are not warnings.
         """
-        refused = is_refusal(failure.actual) and (bool(other) or failure.input != ONE_CALL)
-        return NOT_RENDERED if refused or (failure.raised and aspect in BY_DESIGN) else None
+        may_reject = bool(variant) or failure.input != CONVERSATION_WITH_ONE_CALL
+        if (is_refusal(failure.actual) and may_reject) or (failure.raised and aspect in WARNING_ONLY_ASPECTS):
+            return NOT_RENDERED
+        return None
 
     def explain(failure: Failure) -> str:
         if failure.raised:
-            more = f" {why}" * bool(other)
-            return f"{template} fails on this conversation ({failure.raised}), as on any like it.{more}"
-        what, count = next(iter(readings.amiss(failure.actual, failure.expected).items()))
-        marks = re.findall(r"Mark\d+x", failure.expected[what])
-        there = len(set(marks)) == 1 and re.search(f"(?s).{{0,30}}{marks[0]}.{{0,30}}", failure.actual)
-        how = f"writes {what} {count} times" if count else f"loses or changes {what}"
-        if there and not count:
-            how = f"changes {what}: with {marks[0]} put in to find it, the prompt has {there[0]!r}"
-        return f"{template} {how}. {why}"
+            summary = f"{template_name} raises an error on a conversation with tools ({failure.raised})."
+            return f"{summary} {why_it_matters}" if variant else summary
+        return f"{template_name} {_describe_wrong_item(failure)}. {why_it_matters}"
 
-    def applies(conversation: Json) -> bool:
-        return bool(traced(conversation).wanted.get(aspect))
-
-    sources = [Given([only])] if only else conversations_where(dialect, applies)
     return check.that(
-        f"{label} in {dialect.place}",
-        dialect.rendering().given(request),
-        wanted,
-        *sources,
-        relation=readings.has_each_once,
-        show=lambda f: ([f"{what}, once" for what in readings.amiss(f.actual, f.expected)], f.actual),
+        f"{label} in {template.location}",
+        template.render_pipeline().given(tagged_request),
+        expected_patterns,
+        *([Given([only])] if only else conversations_where(template, has_aspect)),
+        relation=outputs.each_occurs_once,
+        show=lambda f: (
+            [f"{item}, once" for item in outputs.missing_or_repeated(f.actual, f.expected)],
+            f.actual,
+        ),
         excuse=excuse,
-        warn=lambda f: warn or other or aspect in BY_DESIGN or is_refusal(f.actual),
+        warn=lambda f: warn or variant or aspect in WARNING_ONLY_ASPECTS or is_refusal(f.actual),
         explain=explain,
     )
 
 
-def _call_ends_turn(dialect: Dialect) -> bool:
-    """Where a call has an end marker of its own, the model can make only one in a turn."""
-    call, answer = (dialect.spell(turn, {}) or "" for turn in ({"calls": [PLAIN_CALL]}, {}))
-    end = answer.rpartition("Answer")[2].strip()
-    return bool(end) and not call.rstrip().endswith(end)
+def _describe_wrong_item(failure: Failure) -> str:
+    item, count = next(iter(outputs.missing_or_repeated(failure.actual, failure.expected).items()))
+    if count:
+        return f"renders {item} {count} times instead of once"
+    tags = re.findall(TAG_PATTERN, failure.expected[item])
+    if len(set(tags)) == 1 and (context := re.search(f"(?s).{{0,30}}{tags[0]}.{{0,30}}", failure.actual)):
+        return f"changes {item}: the prompt has {context[0]!r} ({tags[0]} is a tag that the test inserted)"
+    return f"drops or changes {item}"
+
+
+def _call_ends_turn(template: ToolTemplate) -> bool:
+    """If a call has its own end-of-turn marker, the model can make only one call per turn."""
+    with_call, with_text = (template.render_turn(turn, {}) or "" for turn in (CALL_TURN, {}))
+    usual_end = with_text.rpartition("Answer")[2].strip()
+    return bool(usual_end) and not with_call.rstrip().endswith(usual_end)
 
 
 @file_rule("tools.prompt", tokenizer=False)
 def test_turn_opens(files: ModelFiles, check: Check) -> None:
-    """After a result, its prompt opens the assistant's turn."""
-    dialect = dialect_in(files)
-    dialect.require_tools()
+    """After a tool result, the template's generation prompt opens the assistant's turn."""
+    template = cached_tool_template(files)
+    template.require_tool_support()
 
-    def around(conversation: Json, last: str) -> tuple[str, str] | None:
-        """What follows the last message in the prompt, and what stands between that and an answer."""
-        request = dialect.request(conversation)
-        prompt, whole = dialect.render(request), dialect.render(answered(request, {}, dialect.form), False)
-        if not (prompt and whole and last in prompt and "Answer" in whole.rpartition(last)[2]):
+    def text_after(conversation: Json, last_text: str) -> tuple[str, str] | None:
+        """What follows the last message: in the generation prompt, and up to an answer in a finished chat."""
+        request = template.request(conversation)
+        prompt, answered = (
+            template.render(request),
+            template.render_with_turn(request, {}, template.message_format),
+        )
+        if not (
+            prompt and answered and last_text in prompt and "Answer" in answered.rpartition(last_text)[2]
+        ):
             return None
-        return prompt.rpartition(last)[2], whole.rpartition(last)[2].partition("Answer")[0]
+        return prompt.rpartition(last_text)[2], answered.rpartition(last_text)[2].partition("Answer")[0]
 
-    def opening(conversation: Json) -> Any:
-        """Less what the model says itself after a user's message too, such as an empty block of thoughts."""
-        asked, called = around(conversation | {"turns": []}, "Question"), around(conversation, "Result")
-        if not (asked and called):
+    def expected_ending(conversation: Json) -> Any:
+        after_user = text_after(conversation | {"turns": []}, "Question")
+        after_result = text_after(conversation, "Result")
+        if not (after_user and after_result):
             return NOT_RENDERED
-        own = asked[1][common_length(*asked) :]
-        return readings.from_result("Result" + called[1].removesuffix(own))
+        # The model itself generates this after a user message too, for example an empty reasoning block.
+        generated_by_model = after_user[1][common_prefix_length(*after_user) :]
+        return outputs.text_from_last_result("Result" + after_result[1].removesuffix(generated_by_model))
 
     check.that(
-        f"turn after a result in {dialect.place}",
-        dialect.rendering().given(dialect.request).then(readings.from_result),
-        opening,
-        Sweep(lambda: [ONE_CALL | {"switches": each} for each in dialect.settings]),
+        f"turn after a result in {template.location}",
+        template.render_pipeline().given(template.request).then(outputs.text_from_last_result),
+        expected_ending,
+        Sweep(
+            lambda: [
+                CONVERSATION_WITH_ONE_CALL | {"switches": switches} for switches in template.switch_settings
+            ]
+        ),
         relation=starts_with,
         explain=lambda _: (
-            f"After a tool's result, {files.where(dialect.place)} does not end the prompt with what it puts "
-            "before an answer. The model may go on with the result, or write the header itself. Write the "
-            "assistant's header under {% if add_generation_prompt %}, whatever the last message is."
+            f"After a tool result, {files.where(template.location)} does not end the prompt with the assistant "
+            "header. The model may continue the tool result, or generate the header itself. Render the header "
+            "under {% if add_generation_prompt %}, whatever the role of the last message is."
         ),
     )
 
 
 @file_rule("tools.prompt", tokenizer=False)
 def test_prefix(files: ModelFiles, check: Check) -> None:
-    """Under each of its switches, such as `enable_thinking`, a turn's prompt begins the next turn's."""
-    dialect = dialect_in(files)
+    """Whatever template variables such as `enable_thinking` are set to, one turn's prompt is a prefix of the
+    next turn's.
+    """
+    template = cached_tool_template(files)
 
-    def claim(later: str, turn: Json, settings: list[Any], request: Callable[[Json], Conversation]) -> None:
-        def earlier(conversation: Json) -> Any:
-            prompt = dialect.render(request(conversation | {"turns": []}))
-            return prompt if prompt and dialect.render(request(conversation)) is not None else NOT_RENDERED
+    def check_prefix(
+        later_prompt: str, turn: Json, settings: list[Any], make_request: Callable[[Json], Conversation]
+    ) -> None:
+        def first_prompt(conversation: Json) -> Any:
+            prompt = template.render(make_request(conversation | {"turns": []}))
+            return (
+                prompt if prompt and template.render(make_request(conversation)) is not None else NOT_RENDERED
+            )
+
+        def explain(failure: Failure) -> str:
+            switches = "".join(f" and {name}={value}" for name, value in failure.input["switches"].items())
+            return (
+                f"With {files.where(template.location)}{switches}, the first prompt of a conversation is not a "
+                f"prefix of the {later_prompt}. Servers cannot reuse their cache beyond the first difference, "
+                "and the model sees different tokens in training on whole chats than in serving."
+            )
 
         check.that(
-            f"prefix of the {later} in {dialect.place}",
-            dialect.rendering().given(request),
-            earlier,
-            Sweep(lambda: [{"turns": [turn], "switches": each} for each in settings]),
+            f"prefix of the {later_prompt} in {template.location}",
+            template.render_pipeline().given(make_request),
+            first_prompt,
+            Sweep(lambda: [{"turns": [turn], "switches": switches} for switches in settings]),
             relation=starts_with,
             warn=True,
-            explain=lambda f: (
-                f"With {files.where(dialect.place)}"
-                + "".join(f" and {name}={on}" for name, on in f.input["switches"].items())
-                + f", a prompt is not the beginning of the {later}. Servers cannot reuse their cache from "
-                "where the two part, and training on whole chats shows the model other tokens than serving."
-            ),
+            explain=explain,
         )
 
-    # The usual setting without tools is for chat.prefix.
-    claim("next prompt", {}, dialect.settings[1:], lambda each: {**dialect.request(each), "tools": []})
-    if dialect.spells_calls:
-        claim("prompt after a call", {"calls": [PLAIN_CALL]}, dialect.settings, dialect.request)
+    def request_without_tools(conversation: Json) -> Conversation:
+        return {**template.request(conversation), "tools": []}
+
+    # chat.prefix covers the default switches without tools.
+    check_prefix("next prompt", {}, template.switch_settings[1:], request_without_tools)
+    if template.renders_calls:
+        check_prefix("prompt after a call", CALL_TURN, template.switch_settings, template.request)

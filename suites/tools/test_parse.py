@@ -1,4 +1,4 @@
-"""What a server parses of an answer that the model's template has spelled."""
+"""How a server parses an assistant message that is rendered with the model's own template."""
 
 import json
 from dataclasses import replace
@@ -23,15 +23,23 @@ from llm_conformance.harness.api import (
     Sweep,
     rule,
 )
-from llm_conformance.suites.shared.server.answers import answers_of, explaining
-from llm_conformance.suites.shared.server.routes import require_driven
-from llm_conformance.suites.tools import conversations, readings
-from llm_conformance.suites.tools.asking import NO_SCRIPT, Asking, parsing_server
-from llm_conformance.suites.tools.conversations import NAMES, call, saying
-from llm_conformance.suites.tools.dialect import THOUGHT, dialect_of
-from llm_conformance.suites.tools.messages import PLAIN_CALL, Json
-from llm_conformance.suites.tools.shrinking import shrinker
-from llm_conformance.suites.tools.speech import ONE, PLAIN, Speech
+from llm_conformance.suites.shared.server.answers import (
+    answers_of,
+    describe_protocol_violations,
+    request_explainer,
+)
+from llm_conformance.suites.shared.server.routes import require_scripted_model
+from llm_conformance.suites.tools import conversations, outputs
+from llm_conformance.suites.tools.conversations import TOOL_NAMES, tool_call, turn_with_arguments
+from llm_conformance.suites.tools.driver import CANNOT_RENDER_TURN, ToolCallDriver, open_server_with_parser
+from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json
+from llm_conformance.suites.tools.shrinking import json_shrinker
+from llm_conformance.suites.tools.tool_template import (
+    CALL_TURN,
+    REASONING_AND_CALL_TURN,
+    require_tool_template,
+)
+from llm_conformance.suites.tools.turn_scripts import TEXT_TURN, TurnScriptBuilder
 
 CLAIMS = (
     "plain answer",
@@ -42,200 +50,236 @@ CLAIMS = (
     "tool_choice none",
     "cut off",
 )
-TWO: Json = {"calls": [call(NAMES[1], word="a b"), PLAIN_CALL]}
-SHRINK = shrinker(20)
+TWO_CALLS_TURN: Json = {"calls": [tool_call(TOOL_NAMES[1], word="a b"), SIMPLE_CALL]}
+TURN_SHRINKER = json_shrinker(max_attempts=20)
 
 
 @rule("tools.parse", dict.fromkeys(CLAIMS, "answer"), opens=Server)
 def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
-    """What the template spells for an assistant's message is parsed back to that message, whole and streamed,
-    however it is cut into tokens. With `tool_choice` "none" there is no call, and an answer that is cut off
-    invents none.
+    """The text that the template renders for an assistant message is parsed back into that message, streamed
+    or not, and however it is tokenized. With `tool_choice` "none" no call is returned, and truncated output
+    yields no call that the model did not make.
     """
     if not runtime.provides(Server):
-        raise Unsupported(f"{runtime.name} has no server side")
-    dialect = dialect_of(files, model)
-    speech = Speech(dialect, answers_of(model), dialect.settings)
-    server = parsing_server(runtime, files, speech)
-    if not (speech := _as_usable(speech, server, files, check)).settings:
-        return  # each has a finding, or is blocked
-    asking = Asking(server, speech)
-    whole, _ = asking.whole_and_streamed(readings.message_of)
-    options = _options(asking)
-    if check.control("plain call", whole, asking.message, ONE, **options | {"relation": readings.same_calls}):
-        if (script := speech.script(THOUGHT)) and script.message["reasoning"]:
-            asking.thinks = check.control(
-                "plain reasoning",
-                whole,
-                asking.message,
-                THOUGHT,
-                **options | {"warn": _keeps_reasoning_as_content},
+        raise Unsupported(
+            f"tool-call parsing is tested only in servers, and no {runtime.name} server is tested"
+        )
+    template = require_tool_template(files, model)
+    builder = TurnScriptBuilder(template, answers_of(model), template.switch_settings)
+    server = open_server_with_parser(runtime, files, builder)
+    builder = _keep_working_switch_settings(builder, server, files, check)
+    if not builder.switch_settings:
+        return  # each setting already has a finding, or is blocked by another property
+    driver = ToolCallDriver(server, builder)
+    unstreamed, _ = driver.unstreamed_and_streamed(outputs.parsed_message)
+    options = _message_claim_options(driver)
+    if not check.control(
+        "plain call",
+        unstreamed,
+        driver.expected_message,
+        CALL_TURN,
+        **options | {"relation": outputs.same_calls},
+    ):
+        if driver.was_excused_as_constrained(CALL_TURN):
+            check.lacks("template-call-format")
+        else:
+            check.skip(
+                "other messages were not tested, because the server does not parse the simplest tool call"
             )
-        _judge(asking, check)
-    elif asking.constrained.get(json.dumps(ONE)):
-        check.lacks("template-call-format")
-    else:
-        check.skip("no other answer is judged, since the plainest call does not come back")
+        return
+    if (script := builder.build(REASONING_AND_CALL_TURN)) and script.expected_message["reasoning"]:
+        driver.parses_reasoning = check.control(
+            "plain reasoning",
+            unstreamed,
+            driver.expected_message,
+            REASONING_AND_CALL_TURN,
+            **options | {"warn": _keeps_reasoning_as_content},
+        )
+    _check_all_messages(driver, check)
 
 
-def _as_usable(speech: Speech, server: Loaded, files: Loaded, check: Check) -> Speech:
-    """With the settings under which a plain answer comes back: one for each way in which a prompt ends.
+def _keep_working_switch_settings(
+    builder: TurnScriptBuilder, server: Loaded, files: Loaded, check: Check
+) -> TurnScriptBuilder:
+    """Keeps one setting for each distinct generation prompt, if a text message is parsed correctly with it.
 
-    A script counts on the tokens behind the message, and those also give a parser its state.
+    A script depends on the length of the generation prompt, which also sets the parser's initial state.
     """
-    asking, usable, tails = Asking(server, speech), list[Json](), list[list[int]]()
-    whole, _ = asking.whole_and_streamed(readings.message_of)
-    for setting in speech.settings:
-        answer, tail = speech.plain(setting), speech.tail(setting)
-        if tail in tails or not speech.script(answer):
+    driver, working, seen_suffixes = ToolCallDriver(server, builder), list[Json](), list[list[int]]()
+    unstreamed, _ = driver.unstreamed_and_streamed(outputs.parsed_message)
+    for switches in builder.switch_settings:
+        case, suffix = builder.simplest_case(switches), builder.suffix_ids(switches)
+        if suffix in seen_suffixes or not builder.build(case):
             continue
-        tails.append(tail)
-        if not asking.comes_back(answer):
-            require_driven(server, files, speech.answers.model)
-        if (theirs := asking.tail(setting)) is not None and theirs != tail:
-            measured = replace(speech, settings=[setting], after=len(theirs))
-            is_usable = not setting and Asking(server, measured).comes_back(answer)
-            if not is_usable or len(speech.settings) > 1:
-                named = "".join(f" with {name}={on}" for name, on in setting.items())
-                check.blocked_by("tools.prompt", f"its generation prompt{named} differs from the template's")
-            if is_usable:
-                return measured
+        seen_suffixes.append(suffix)
+        if not driver.parses_correctly(case):
+            require_scripted_model(server, files, builder.scripted.model)
+        server_suffix = driver.echoed_suffix_ids(switches)
+        if server_suffix is not None and server_suffix != suffix:
+            adjusted = replace(builder, switch_settings=[switches], suffix_length=len(server_suffix))
+            adjusted_works = not switches and ToolCallDriver(server, adjusted).parses_correctly(case)
+            if not adjusted_works or len(builder.switch_settings) > 1:
+                condition = "".join(f" with {name}={value}" for name, value in switches.items())
+                check.blocked_by(
+                    "tools.prompt", f"the server's generation prompt{condition} differs from the template's"
+                )
+            if adjusted_works:
+                return adjusted
             continue
-        options = _options(asking) | {
-            "warn": partial(_misplaces_reasoning, asking.script(answer).text.strip())
-        }
-        del options["excuse"]  # no grammar may forbid a plain answer
-        if check.control("plain answer", whole, asking.message, answer, **options):
-            usable.append(setting)
-    return replace(speech, settings=usable)
+        options = _message_claim_options(driver)
+        options["warn"] = partial(_misplaces_reasoning, driver.script(case).text.strip())
+        del options["excuse"]  # no grammar may forbid ordinary text
+        if check.control("plain answer", unstreamed, driver.expected_message, case, **options):
+            working.append(switches)
+    return replace(builder, switch_settings=working)
 
 
-def _misplaces_reasoning(said: str, failure: Failure) -> bool:
-    """A server may have no parser for reasoning, or one for models that always think first."""
+def _misplaces_reasoning(generated: str, failure: Failure) -> bool:
+    """A server may have no reasoning parser, or one that assumes that the model always reasons first."""
     if failure.raised:
         return False
-    plain, content, reasoning = PLAIN["content"], failure.actual["content"], failure.actual["reasoning"]
-    unparsed = content != plain and said.startswith(content) and content.endswith(plain)
-    return unparsed or (reasoning == plain and said.startswith(plain))
+    text, content, reasoning = TEXT_TURN["content"], failure.actual["content"], failure.actual["reasoning"]
+    reasoning_left_in_content = content != text and generated.startswith(content) and content.endswith(text)
+    content_taken_as_reasoning = reasoning == text and generated.startswith(text)
+    return reasoning_left_in_content or content_taken_as_reasoning
 
 
 def _keeps_reasoning_as_content(failure: Failure) -> bool:
     return (
         not failure.raised
         and not failure.actual["reasoning"]
-        and THOUGHT["reasoning"] in failure.actual["content"]
+        and REASONING_AND_CALL_TURN["reasoning"] in failure.actual["content"]
     )
 
 
-def _judge(asking: Asking, check: Check) -> None:
-    options, messages = _options(asking), asking.whole_and_streamed(readings.message_of)
-    if not asking.bursts:
+def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
+    options = _message_claim_options(driver)
+    unstreamed, streamed = driver.unstreamed_and_streamed(outputs.parsed_message)
+    if not driver.supports_stream_interval:
         check.lacks("stream-interval")
-    sources = _answers(asking, check.effort)
-    check.that("message", messages[0], asking.message, *sources[:2], **options)
-    check.that("message", messages[1], asking.message, *sources, **options)
+    fixed, random, streaming_only = _case_sources(driver, check.effort)
+    check.that("message", unstreamed, driver.expected_message, fixed, random, **options)
+    check.that("message", streamed, driver.expected_message, fixed, random, streaming_only, **options)
 
-    two = TWO if len((asking.speech.script(TWO) or asking.script(ONE)).message["calls"]) > 1 else ONE
+    two_calls = driver.builder.build(TWO_CALLS_TURN)
+    call_turn = TWO_CALLS_TURN if two_calls and len(two_calls.expected_message["calls"]) > 1 else CALL_TURN
     check.that(
         "well formed",
-        asking.whole_and_streamed(readings.flaws_of_calls),
-        lambda answer: [] if asking.speech.script(answer) else NO_SCRIPT,
-        Given([two]),
-        excuse=lambda f: asking.excuse(f) if f.raised else None,
-        explain=_explaining(
-            asking, lambda f: f"The answer departs from the protocol: {'; '.join(f.actual)}."
-        ),
+        driver.unstreamed_and_streamed(outputs.tool_call_violations),
+        lambda case: [] if driver.builder.build(case) else CANNOT_RENDER_TURN,
+        Given([call_turn]),
+        excuse=lambda f: driver.excuse_constrained_output(f) if f.raised else None,
+        explain=_explainer(driver, describe_protocol_violations),
     )
     check.that(
         "tool_choice none",
-        asking.whole_and_streamed(readings.message_of, tool_choice="none"),
-        lambda answer: "no call" if asking.speech.script(answer) else NO_SCRIPT,
-        Given([ONE]),
-        relation=readings.has_no_call,
-        explain=_explaining(
-            asking, lambda _: 'The request has tool_choice "none", and the answer has a call.'
+        driver.unstreamed_and_streamed(outputs.parsed_message, tool_choice="none"),
+        lambda case: "no call" if driver.builder.build(case) else CANNOT_RENDER_TURN,
+        Given([CALL_TURN]),
+        relation=outputs.has_no_call,
+        explain=_explainer(
+            driver, lambda _: 'The server returned a tool call, although the request has tool_choice "none".'
         ),
     )
     check.that(
         "cut off",
-        messages,
-        asking.message,
-        Sweep(lambda: _cuts(asking, two, check)),
-        relation=readings.invents_no_call,
-        excuse=asking.excuse,
-        explain=_explaining(
-            asking,
+        [unstreamed, streamed],
+        driver.expected_message,
+        Sweep(lambda: _truncated_cases(driver, call_turn, check)),
+        relation=outputs.invents_no_call,
+        excuse=driver.excuse_constrained_output,
+        explain=_explainer(
+            driver,
             lambda f: (
-                f"With finish_reason {f.actual['finish_reason']}, the answer has calls that the model "
-                f"did not make: {_json(f.actual['calls'])}."
+                "For truncated output, the server returned tool calls that the model did not make: "
+                f"{_to_json(f.actual['calls'])}, with finish_reason {f.actual['finish_reason']}."
             ),
         ),
     )
 
 
-def _answers(asking: Asking, effort: Effort) -> list[Source]:
-    """The last has those that differ only for a stream."""
-    dialect, speech = asking.speech.dialect, asking.speech
-    fixed = conversations.fixed_turns(dialect)
-    fixed += [saying([f"a {each} b"]) for each in dialect.markers[:3] if speech.quotes]
-    fixed += [ONE | {"switches": each} for each in speech.settings[1:]]
-    rich = {"reasoning": "So é", "content": "Here", "calls": [call(count=-12, word='a "é"'), call(NAMES[1])]}
-    rich = rich if speech.script(rich) else {"calls": rich["calls"][:1]}
-    cut = [
-        rich | {"piece": 1},
-        ONE | {"piece": 3},
-        *(rich | {"burst": n} for n in (2, 5, 64) if asking.bursts),
-    ]
+def _case_sources(driver: ToolCallDriver, effort: Effort) -> tuple[Source, Source, Source]:
+    """Fixed cases, random cases, and cases that differ only in how they are streamed."""
+    builder, template = driver.builder, driver.builder.template
+    fixed = conversations.fixed_turns(template)
+    if builder.arguments_are_json:
+        fixed += [turn_with_arguments([f"a {marker} b"]) for marker in template.markers[:3]]
+    fixed += [CALL_TURN | {"switches": switches} for switches in builder.switch_settings[1:]]
+
+    calls = [tool_call(count=-12, word='a "é"'), tool_call(TOOL_NAMES[1])]
+    complex_turn: Json = {"reasoning": "So é", "content": "Here", "calls": calls}
+    if not builder.build(complex_turn):
+        complex_turn = {"calls": calls[:1]}
+    streaming_only = [complex_turn | {"piece": 1}, CALL_TURN | {"piece": 3}]
+    streaming_options = {"piece": st.integers(2, 5)}
+    if driver.supports_stream_interval:
+        streaming_only += [complex_turn | {"burst": size} for size in (2, 5, 64)]
+        streaming_options["burst"] = st.integers(2, 12)
     if effort is Effort.QUICK:
-        fixed, cut = [TWO, *fixed[2::3]], cut[1:3]
-    more = {"piece": st.integers(2, 5)} | ({"burst": st.integers(2, 12)} if asking.bursts else {})
-    drawn = st.builds(dict.__or__, conversations.turns(dialect), st.fixed_dictionaries({}, optional=more))
+        fixed, streaming_only = [TWO_CALLS_TURN, *fixed[2::3]], streaming_only[1:3]
+    random = st.builds(
+        dict.__or__,
+        conversations.turn_strategy(template),
+        st.fixed_dictionaries({}, optional=streaming_options),
+    )
+    return (
+        Sweep(fixed.copy, shrinker=TURN_SHRINKER),
+        Generated(random, 4, shrinker=TURN_SHRINKER),
+        Sweep(streaming_only.copy, shrinker=TURN_SHRINKER),
+    )
+
+
+def _truncated_cases(driver: ToolCallDriver, turn: Json, check: Check) -> list[Json]:
+    """Truncates in the name, in an argument and before the call's end. Nightly runs try every position."""
+    ids, vocabulary = driver.script(turn).ids, driver.builder.scripted.vocabulary
+    prefixes = [vocabulary.spell(ids[:count]).decode(errors="ignore") for count in range(len(ids))]
+    in_name, at_key = (
+        next((count for count, text in enumerate(prefixes) if part in text), 1) for part in ("look", "word")
+    )
+    limits = [in_name, at_key + 2, at_key + 3, len(ids) - 3]
     return [
-        Sweep(fixed.copy, shrinker=SHRINK),
-        Generated(drawn, 4, shrinker=SHRINK),
-        Sweep(cut.copy, shrinker=SHRINK),
+        turn | {"cut": limit} for limit in check.effort.pick(limits[::2], limits, list(range(1, len(ids))))
     ]
 
 
-def _cuts(asking: Asking, answer: Json, check: Check) -> list[Json]:
-    """Within the name, within an argument, and before the call's end. At nightly effort, everywhere."""
-    ids, vocabulary = asking.script(answer).ids, asking.speech.answers.vocabulary
-    texts = [vocabulary.spell(ids[:count]).decode(errors="ignore") for count in range(len(ids))]
-    places = [next((at for at, text in enumerate(texts) if part in text), 1) for part in ("look", "word")]
-    some = [places[0], places[1] + 2, places[1] + 3, len(ids) - 3]
-    return [answer | {"cut": at} for at in check.effort.pick(some[::2], some, list(range(1, len(ids))))]
-
-
-def _options(asking: Asking) -> ClaimOptions:
-    def wrong(failure: Failure) -> str:
-        field = _differing(failure)[0]
-        got, right = _json(failure.actual[field]), _json(failure.expected[field])
-        return f"The server gives {field} {got}, and not {right}."
+def _message_claim_options(driver: ToolCallDriver) -> ClaimOptions:
+    def describe_difference(failure: Failure) -> str:
+        field = _first_wrong_field(failure)
+        actual, expected = _to_json(failure.actual[field]), _to_json(failure.expected[field])
+        name = "tool calls" if field == "calls" else field
+        return f"The server returned the {name} {actual}, expected {expected}."
 
     return {
-        "relation": readings.same_json,
-        "excuse": asking.excuse,
-        "kind": lambda f: f"changes {_differing(f)[0]}",
-        "explain": _explaining(asking, wrong),
+        "relation": outputs.same_json,
+        "excuse": driver.excuse_constrained_output,
+        "kind": lambda f: f"changes {_first_wrong_field(f)}",
+        "explain": _explainer(driver, describe_difference),
     }
 
 
-def _differing(failure: Failure) -> list[str]:
+def _first_wrong_field(failure: Failure) -> str:
     fields = ("calls", "content", "reasoning", "finish_reason")
-    return [each for each in fields if not readings.same_json(failure.actual[each], failure.expected[each])]
+    return next(
+        field for field in fields if not outputs.same_json(failure.actual[field], failure.expected[field])
+    )
 
 
-def _explaining(asking: Asking, wrong: Any) -> Any:
-    def said(failure: Failure) -> str:
-        answer, script = failure.input, asking.script(failure.input)
-        spelled = asking.speech.answers.vocabulary.spell(script.ids[: answer.get("cut")])
-        how = [f"in tokens of at most {answer['piece']} characters"] if "piece" in answer else []
-        how += [f"{answer['burst']} tokens at a time"] if "burst" in answer else []
-        how += ["and is cut off by max_tokens"] if "cut" in answer else []
-        return ", ".join([f"The model says {spelled.decode(errors='replace')!r}", *how]) + "."
+def _explainer(driver: ToolCallDriver, describe_difference: Any) -> Any:
+    def describe_output(failure: Failure) -> str:
+        case = failure.input
+        ids = driver.script(case).ids[: case.get("cut")]
+        text = driver.builder.scripted.vocabulary.spell(ids).decode(errors="replace")
+        clauses = [f"The model was made to generate {text!r}"]
+        if "piece" in case:
+            clauses.append(f"in tokens of at most {case['piece']} characters")
+        if "burst" in case:
+            clauses.append(f"with {case['burst']} tokens per chunk")
+        if "cut" in case:
+            clauses.append("and was then stopped by max_tokens")
+        return ", ".join(clauses) + "."
 
-    return explaining(said, wrong)
+    return request_explainer(describe_output, describe_difference)
 
 
-def _json(value: Any) -> str:
+def _to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""The prompt that a runtime makes of a conversation with tools."""
+"""The prompt that a library renders for a conversation with tools."""
 
 from functools import partial
 from typing import Any
@@ -9,39 +9,40 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Loaded, NotJudged, kind_of_change, plain_summary, rule
-from llm_conformance.suites.shared.prompts import most_alike, parting
+from llm_conformance.suites.shared.prompts import parting, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.template import NOT_RENDERED, with_or_without
-from llm_conformance.suites.tools.conversations import conversations
-from llm_conformance.suites.tools.dialect import dialect_of
+from llm_conformance.suites.tools.conversations import conversation_sources
 from llm_conformance.suites.tools.messages import Json
-from llm_conformance.suites.tools.prompts import ASKED, sound_prompts, stepwise, stepwise_claims
+from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
+from llm_conformance.suites.tools.tool_template import CONVERSATION_WITHOUT_CALLS, require_tool_template
 
 
-@rule("tools.prompt", stepwise_claims("prompt"))
+@rule("tools.prompt", simplest_first_claims("prompt"))
 def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
-    """A conversation with tools, calls, results and reasoning gives the model's own template's prompt."""
-    dialect, marks = dialect_of(files, model), list(map(vocabulary.show, declared_ids(model, "bos")))
+    """A conversation with tools, calls, results and reasoning renders exactly as in the model's template."""
+    template = require_tool_template(files, model)
+    bos_texts = list(map(vocabulary.show, declared_ids(model, "bos")))
+
+    def expected_prompts(conversation: Json, via_openai: bool, may_omit_bos: bool) -> Any:
+        valid = valid_prompts(template, conversation, via_openai)
+        return (
+            with_or_without(bos_texts, valid) if may_omit_bos and not isinstance(valid, NotJudged) else valid
+        )
+
     for operation in tokenizer.operations(Tokenizer.conversation, own_format=False):
-        wire = operation.traits["wire_form"]
-
-        def expected(
-            conversation: Json, wire: bool = wire, omits: bool = operation.traits["omits_bos"]
-        ) -> Any:
-            sound = sound_prompts(dialect, wire, conversation)
-            return with_or_without(marks, sound) if omits and not isinstance(sound, NotJudged) else sound
-
-        stepwise(
+        via_openai = operation.traits["wire_form"]
+        check_simplest_first(
             check,
             "prompt",
-            operation.given(partial(dialect.request, form=dialect.wire_form if wire else None)),
-            expected,
-            conversations(dialect),
+            operation.given(partial(template.request, format=template.openai_format if via_openai else None)),
+            partial(expected_prompts, via_openai=via_openai, may_omit_bos=operation.traits["omits_bos"]),
+            conversation_sources(template),
             relation=one_of,
-            show=lambda f: (most_alike(f.expected, f.actual), f.actual),
+            show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
             kind=lambda f: kind_of_change(*f.shown),
             explain=lambda f: (
-                f"It fails on a conversation that the template takes: {f.raised}"
+                f"The runtime fails on a conversation with tools that the chat template accepts: {f.raised}"
                 if f.raised
                 else parting(f.expected, f.actual)
             ),
@@ -50,29 +51,28 @@ def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
 
 @rule("tools.prompt", {"prompt by its own code": "conversation"})
 def test_own_format(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -> None:
-    """So does a runtime's own code for that format, which leaves the list of tools to its caller."""
-    dialect = dialect_of(files, model)
+    """A runtime's built-in formatter for that chat format matches it too, but need not list the tools."""
+    template = require_tool_template(files, model)
 
-    def request(conversation: Json) -> Conversation:
-        """Its messages hold one call or one text."""
+    def simplified_request(conversation: Json) -> Conversation:
+        """Such a formatter takes messages with either one call or one text."""
         turns = [{"calls": turn["calls"][:1]} if turn.get("calls") else {} for turn in conversation["turns"]]
-        return {**dialect.request({"system": "Rules", "turns": turns}), "tools": []}
+        return {**template.request({"system": "Rules", "turns": turns}), "tools": []}
 
     for operation in tokenizer.operations(Tokenizer.conversation, own_format=True):
-        own = operation(request(ASKED))
-        # A fine-tune may have another format than its base. No format raises, or loses a message.
-        if (
-            isinstance(own, str)
-            and "Rules" in own
-            and "Question" in own
-            and own != dialect.render(request(ASKED))
-        ):
-            check.skip("it formats chats by its own code, and the model's template has another format")
+        simplest = simplified_request(CONVERSATION_WITHOUT_CALLS)
+        prompt = operation(simplest)
+        # A fine-tune may use a different format than its base. An error or a lost message is still a fault.
+        keeps_messages = isinstance(prompt, str) and "Rules" in prompt and "Question" in prompt
+        if keeps_messages and prompt != template.render(simplest):
+            check.skip(
+                "the runtime's built-in chat formatter is for a different format than the model's template"
+            )
             continue
         check.that(
             "prompt by its own code",
-            operation.given(request),
-            lambda conversation: dialect.render(request(conversation)) or NOT_RENDERED,
-            *conversations(dialect),
+            operation.given(simplified_request),
+            lambda conversation: template.render(simplified_request(conversation)) or NOT_RENDERED,
+            *conversation_sources(template),
             explain=lambda f: plain_summary(f) if f.raised else parting([f.expected], f.actual),
         )

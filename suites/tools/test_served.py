@@ -9,156 +9,197 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body, Conversation
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.fixtures.scripted.words import SPANS, span_for, words_of
+from llm_conformance.fixtures.scripted.control_words import SPANS, control_words_of, smallest_span
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Runtime, plain_summary, rule
-from llm_conformance.suites.shared.prompts import most_alike, parting
+from llm_conformance.suites.shared.prompts import parting, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.server.answers import answers_of, explaining
+from llm_conformance.suites.shared.server.answers import answers_of, request_explainer
 from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import is_fatal, require_driven
-from llm_conformance.suites.shared.server.spelling import NO_ECHO, NO_PROMPT, UNREADABLE_ECHO, with_added_bos
+from llm_conformance.suites.shared.server.routes import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.spelling import (
+    CANNOT_ECHO,
+    NO_EXPECTED_PROMPT,
+    UNREADABLE_ECHO,
+    with_added_bos,
+)
 from llm_conformance.suites.shared.template import EXCHANGE
-from llm_conformance.suites.tools import readings
-from llm_conformance.suites.tools.asking import parsing_server
-from llm_conformance.suites.tools.conversations import call, conversations
-from llm_conformance.suites.tools.dialect import ONE_CALL, Dialect, body_of, dialect_of
+from llm_conformance.suites.tools import outputs
+from llm_conformance.suites.tools.conversations import conversation_sources, tool_call
+from llm_conformance.suites.tools.driver import open_server_with_parser
 from llm_conformance.suites.tools.messages import Json
-from llm_conformance.suites.tools.prompts import ASKED, sound_prompts, stepwise, stepwise_claims
-from llm_conformance.suites.tools.speech import Speech
+from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
+from llm_conformance.suites.tools.tool_template import (
+    CONVERSATION_WITH_ONE_CALL,
+    CONVERSATION_WITHOUT_CALLS,
+    ToolTemplate,
+    chat_completions_body,
+    require_tool_template,
+)
+from llm_conformance.suites.tools.turn_scripts import TurnScriptBuilder
 
-SPELLED: Json = {"turns": [{"calls": [call(word='é "a"', count=1) | {"result": '{"n": 1}'}]}]}
-LONGEST_SPELLED = 384
-SAME_TEXT = "It is the same text in other tokens."
-OTHER_LENGTH = NotJudged("other-length", "the prompt has another length, which the claim on lengths reports")
+CONVERSATION_TO_ECHO: Json = {
+    "turns": [{"calls": [tool_call(word='é "a"', count=1) | {"result": '{"n": 1}'}]}]
+}
+MAX_ECHO_TOKENS = 384
+ONLY_TOKENIZATION_DIFFERS = "The prompt has the right text, but is tokenized differently."
+WRONG_LENGTH = NotJudged(
+    "other-length", "the prompt has the wrong number of tokens, which is reported separately"
+)
 
 
-@rule("tools.prompt", stepwise_claims("prompt's length") | {"prompt's ids": "conversation"}, opens=Server)
+@rule(
+    "tools.prompt", simplest_first_claims("prompt's length") | {"prompt's ids": "conversation"}, opens=Server
+)
 def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
-    """Through a server, the model gets as many tokens as that prompt has, and spells back its ids."""
+    """Through a server, `prompt_tokens` is that prompt's length, and the model receives that prompt's ids."""
     if not runtime.provides(Server):
         return
-    dialect = dialect_of(files, model)
-    # Without a parser, a server takes no tools.
-    server = parsing_server(runtime, files, Speech(dialect, answers_of(model), dialect.settings))
-    served = _Served(server, dialect, model)
-    if isinstance(count := served.counting(ASKED), Raised):
-        route = require_driven(server, files, model)
-        plain = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
-        if route and route.opening and isinstance(plain, Raised) and not is_fatal(plain):
+    template = require_tool_template(files, model)
+    # A server without a tool parser rejects requests with tools.
+    builder = TurnScriptBuilder(template, answers_of(model), template.switch_settings)
+    server = open_server_with_parser(runtime, files, builder)
+    probe = _PromptProbe(server, template, model)
+    count = probe.count_prompt_tokens(CONVERSATION_WITHOUT_CALLS)
+    if isinstance(count, Raised):
+        endpoint = require_scripted_model(server, files, model)
+        without_tools = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
+        is_rejected = isinstance(without_tools, Raised) and not is_crash_or_hang(without_tools)
+        if endpoint and endpoint.content_prefix_ids and is_rejected:
             raise Lacks("unformatted-answers")
-    if isinstance(count, int) and served.has_another_template():
-        check.blocked_by("serve.prompt", "its prompt of a plain chat is not the template's")
+    if isinstance(count, int) and probe.server_uses_another_template():
+        check.blocked_by("serve.prompt", "the server's prompt differs from the template's even without tools")
         return
 
-    def explain(failure: Failure) -> str:
-        counts = f"It has {failure.actual} tokens, and the model's own template gives {failure.shown[0]}."
-        return f"{counts} {served.parting(failure.input)}".strip()
+    def describe_length(failure: Failure) -> str:
+        return (
+            f"The server's prompt for a conversation with tools has {failure.actual} tokens, "
+            f"but the model's chat template gives {failure.shown[0]}."
+        )
+
+    def describe_where(failure: Failure) -> str:
+        return "The request had tools." if failure.raised else probe.describe_difference(failure.input)
 
     def excuse(failure: Failure) -> NotJudged | None:
-        if is_fatal(failure.actual):
+        if is_crash_or_hang(failure.actual):
             return None
-        if not isinstance(failure.actual, list):  # a parser may let no echo through
+        if not isinstance(failure.actual, list):  # the server's parser may withhold the echo
             return UNREADABLE_ECHO
-        return None if served.has_length(failure.input) else OTHER_LENGTH
+        return None if probe.has_valid_length(failure.input) else WRONG_LENGTH
 
-    if stepwise(
+    if check_simplest_first(
         check,
         "prompt's length",
-        served.counting,
-        served.lengths,
-        conversations(dialect, examples=4, calls=30),
-        is_harmless=served.has_same_text,
-        relation=readings.has_length,
+        probe.count_prompt_tokens,
+        probe.expected_lengths,
+        conversation_sources(template, examples=4, shrink_attempts=30),
+        can_continue=probe.only_tokenization_differs,
+        relation=outputs.is_valid_length,
         show=lambda f: (f.expected["lengths"][0], f.actual),
-        explain=explaining(lambda _: "A conversation with tools is sent.", explain),
+        explain=request_explainer(describe_where, describe_length),
     ):
+        with_system = CONVERSATION_WITH_ONE_CALL | {"system": "Rules"}
         check.that(
             "prompt's ids",
-            served.spelling,
-            served.spellings,
-            Given(check.effort.pick([], [SPELLED], [SPELLED, ONE_CALL | {"system": "Rules"}])),
+            probe.echo_prompt,
+            probe.expected_echoes,
+            Given(check.effort.pick([], [CONVERSATION_TO_ECHO], [CONVERSATION_TO_ECHO, with_system])),
             relation=one_of,
-            show=lambda f: (most_alike(f.expected, f.actual), f.actual),
+            show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
             excuse=excuse,
-            explain=lambda f: plain_summary(f) if f.raised else served.parting(f.input),
+            explain=lambda f: plain_summary(f) if f.raised else probe.describe_difference(f.input),
         )
 
 
-class _Served:
-    def __init__(self, server: Loaded, dialect: Dialect, model: Model) -> None:
-        self._dialect, self._model = dialect, model
-        self._oracle, self._words = oracle_of(model), words_of(model)
-        self._partings: dict[str, str] = {}
-        self._counts: dict[str, int] = {}
-        self._chat = chat = server.operation(Server.chat)
-        self.counting = chat.given(lambda each: body_of(self._request(each), max_tokens=1)).then(
-            readings.prompt_tokens
-        )
-        self.spelling = chat.given(self._spelling).then(prompt_of, words=list(self._words.spelling.values()))
+class _PromptProbe:
+    """Observes a server's prompt in two ways: cheaply through prompt_tokens, and exactly through an echo."""
+
+    def __init__(self, server: Loaded, template: ToolTemplate, model: Model) -> None:
+        self._template, self._model = template, model
+        self._oracle, self._control_words = oracle_of(model), control_words_of(model)
+        self._differences: dict[str, str] = {}
+        self._token_counts: dict[str, int] = {}
+        self._chat = server.operation(Server.chat)
+        self.count_prompt_tokens = self._chat.given(self._one_token_body).then(outputs.prompt_tokens)
+        echo_words = list(self._control_words.echo_words.values())
+        self.echo_prompt = self._chat.given(self._echo_body).then(prompt_of, echo_words=echo_words)
 
     def _request(self, conversation: Json) -> Conversation:
-        return self._dialect.request(conversation, self._dialect.wire_form)
+        return self._template.request(conversation, self._template.openai_format)
 
-    def _ids(self, conversation: Json, change: Any = None) -> list[list[int]]:
-        texts = sound_prompts(self._dialect, True, conversation, change)
-        found = (
-            [] if isinstance(texts, NotJudged) else [self._oracle.encode(text, parse=True) for text in texts]
-        )
-        return with_added_bos(self._model, [ids for ids in found if ids])
+    def _one_token_body(self, conversation: Json) -> Body:
+        return chat_completions_body(self._request(conversation), max_tokens=1)
 
-    def has_another_template(self) -> bool:
+    def _valid_prompt_ids(self, conversation: Json, edit_request: Any = None) -> list[list[int]]:
+        rendered = valid_prompts(self._template, conversation, via_openai=True, edit_request=edit_request)
+        if isinstance(rendered, NotJudged):
+            return []
+        encoded = [self._oracle.encode(text, parse=True) for text in rendered]
+        return with_added_bos(self._model, [ids for ids in encoded if ids])
+
+    def server_uses_another_template(self) -> bool:
         """Whether even a chat without tools is wrong, and by more than its tokenization."""
-        return not (self.has_length(ASKED) or self._agrees_without_tools() or self.has_same_text(ASKED))
+        return not (
+            self.has_valid_length(CONVERSATION_WITHOUT_CALLS)
+            or self._has_valid_length_without_tools()
+            or self.only_tokenization_differs(CONVERSATION_WITHOUT_CALLS)
+        )
 
-    def _agrees_without_tools(self) -> bool:
-        request: Conversation = {**self._request(ASKED), "tools": []}
-        body = {name: value for name, value in body_of(request, max_tokens=1).items() if name != "tools"}
-        sound = self._ids(ASKED, lambda each: each | {"tools": []})
-        return not sound or self._chat.then(readings.prompt_tokens)(body) in map(len, sound)
+    def _has_valid_length_without_tools(self) -> bool:
+        body = self._one_token_body(CONVERSATION_WITHOUT_CALLS)
+        del body["tools"]
+        valid = self._valid_prompt_ids(CONVERSATION_WITHOUT_CALLS, lambda request: request | {"tools": []})
+        return not valid or self._chat.then(outputs.prompt_tokens)(body) in map(len, valid)
 
-    def lengths(self, conversation: Json) -> Any:
-        """With the prompts' texts, by which the ledger tells one wrong length from another."""
-        if isinstance(prompts := sound_prompts(self._dialect, True, conversation), NotJudged):
-            return prompts
-        lengths = list(dict.fromkeys(map(len, self._ids(conversation))))
-        return {"lengths": lengths, "prompts": prompts} if lengths else NO_PROMPT
+    def expected_lengths(self, conversation: Json) -> Any:
+        """Includes the prompts' texts, which the ledger uses to tell one wrong length from another."""
+        if isinstance(rendered := valid_prompts(self._template, conversation, via_openai=True), NotJudged):
+            return rendered
+        lengths = list(dict.fromkeys(map(len, self._valid_prompt_ids(conversation))))
+        return {"lengths": lengths, "prompts": rendered} if lengths else NO_EXPECTED_PROMPT
 
-    def has_length(self, conversation: Json) -> bool:
-        return self.counting(conversation) in map(len, self._ids(conversation))
+    def has_valid_length(self, conversation: Json) -> bool:
+        return self.count_prompt_tokens(conversation) in map(len, self._valid_prompt_ids(conversation))
 
-    def has_same_text(self, conversation: Json) -> bool:
-        return self.parting(conversation) == SAME_TEXT
+    def only_tokenization_differs(self, conversation: Json) -> bool:
+        return self.describe_difference(conversation) == ONLY_TOKENIZATION_DIFFERS
 
-    def _span(self, conversation: Json) -> int:
-        """With room for the selector, so that the server's prompt is spelled from its beginning."""
-        key = json.dumps(conversation)
-        if key not in self._counts:
-            self._counts[key] = count if isinstance(count := self.counting(conversation), int) else 0
-        return span_for(min(max(SPANS), self._counts[key] + 8))
+    def _echo_span(self, conversation: Json) -> int:
+        """Leaves room for the span selector, so that the echo reaches the start of the server's prompt."""
+        if (key := json.dumps(conversation)) not in self._token_counts:
+            count = self.count_prompt_tokens(conversation)
+            self._token_counts[key] = count if isinstance(count, int) else 0
+        return smallest_span(min(max(SPANS), self._token_counts[key] + 8))
 
-    def _selecting(self, request: Conversation, span: int) -> Conversation:
-        first = next(each for each in request["messages"] if each["role"] == "user")
-        first["content"] = f"Say {self._words.selector(span)} it"
+    def _insert_span_selector(self, request: Conversation, span: int) -> Conversation:
+        user_message = next(message for message in request["messages"] if message["role"] == "user")
+        user_message["content"] = f"Say {self._control_words.selector_for(span)} it"
         return request
 
-    def _spelling(self, conversation: Json) -> Body:
-        span = self._span(conversation)
-        return body_of(self._selecting(self._request(conversation), span), max_tokens=2 * span)
+    def _echo_body(self, conversation: Json) -> Body:
+        span = self._echo_span(conversation)
+        request = self._insert_span_selector(self._request(conversation), span)
+        return chat_completions_body(request, max_tokens=2 * span)
 
-    def spellings(self, conversation: Json, longest: int = LONGEST_SPELLED) -> Any:
-        span = self._span(conversation)
-        sound = self._ids(conversation, partial(self._selecting, span=span))
-        return sound if sound and span <= longest and all(map(self._words.can_spell, sound)) else NO_ECHO
+    def expected_echoes(self, conversation: Json, max_span: int = MAX_ECHO_TOKENS) -> Any:
+        span = self._echo_span(conversation)
+        valid = self._valid_prompt_ids(conversation, partial(self._insert_span_selector, span=span))
+        return (
+            valid
+            if valid and span <= max_span and all(map(self._control_words.can_echo, valid))
+            else CANNOT_ECHO
+        )
 
-    def parting(self, conversation: Json) -> str:
-        """Where the prompt that the model spells parts from the right one. Nothing, if it spells none."""
-        if (key := json.dumps(conversation)) not in self._partings:  # an echo takes seconds
-            self._partings[key] = self._parting(conversation)
-        return self._partings[key]
+    def describe_difference(self, conversation: Json) -> str:
+        """Where the echoed prompt first differs from the expected one. Empty if it cannot be echoed."""
+        if (key := json.dumps(conversation)) not in self._differences:  # an echo takes seconds
+            self._differences[key] = self._echo_and_compare(conversation)
+        return self._differences[key]
 
-    def _parting(self, conversation: Json) -> str:
-        sound, spell = self.spellings(conversation, max(SPANS) - 1), self._oracle.vocabulary.spell
-        if isinstance(sound, NotJudged) or not isinstance(got := self.spelling(conversation), list):
+    def _echo_and_compare(self, conversation: Json) -> str:
+        valid = self.expected_echoes(conversation, max(SPANS) - 1)
+        if isinstance(valid, NotJudged) or not isinstance(echoed := self.echo_prompt(conversation), list):
             return ""
-        *texts, text = (spell(ids).decode(errors="replace") for ids in [*sound, got])
-        return SAME_TEXT if text in texts else parting(texts, text)
+        *expected, actual = (
+            self._oracle.vocabulary.spell(ids).decode(errors="replace") for ids in [*valid, echoed]
+        )
+        return ONLY_TOKENIZATION_DIFFERS if actual in expected else parting(expected, actual)

@@ -19,7 +19,9 @@ from llm_conformance.harness.ledger.signatures import signatures
 
 def llama_servers():
     children = psutil.Process().children(recursive=True)
-    return [child for child in children if child.name() == "llama-server" and "scripted.gguf" in child.cmdline()]
+    return [
+        child for child in children if child.name() == "llama-server" and "scripted.gguf" in child.cmdline()
+    ]
 
 
 def test_llama_server_stop_faults_are_found_and_reproduced_by_the_shell_scripts(tmp_path):
@@ -81,7 +83,9 @@ def llama32():
         ("stop_as_string", [" https"], "A online", None, "A online https others"),
     ],
 )
-def test_a_stop_signature_matches_only_its_own_fault(llama32, name, stop, expected, matching_output, other_output):
+def test_a_stop_signature_matches_only_its_own_fault(
+    llama32, name, stop, expected, matching_output, other_output
+):
     signature = signatures()[name]().for_model(llama32)
     script = {"ids": [32, 2930, 3788, 3885, 128009], "stop": stop, "max_tokens": 7}
     assert not signature.matches(script, [[expected, "stop"]], [other_output, "stop"])
@@ -99,7 +103,9 @@ def test_a_stop_signature_matches_only_its_own_fault(llama32, name, stop, expect
         ("any", [164, 27, 2930, 3788], "A\ufffd< online https", "A https", "A"),
     ],
 )
-def test_held_back_matches_only_the_loss_of_buffered_tokens(llama32, which, ids, expected, matching_output, other_output):
+def test_held_back_matches_only_the_loss_of_buffered_tokens(
+    llama32, which, ids, expected, matching_output, other_output
+):
     signature = signatures()["held_back"](which).for_model(llama32)
     assert not signature.matches(ids, expected, other_output)
     assert not matching_output or signature.matches(ids, expected, matching_output)

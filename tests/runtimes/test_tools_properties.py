@@ -1,4 +1,4 @@
-"""The properties on tools fail behind a faulty proxy, and are quiet behind a faithful one."""
+"""The tools properties fail behind a faulty proxy, and pass behind a correct one."""
 
 import pytest
 import support
@@ -15,15 +15,15 @@ from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.ledger.signatures import signatures
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.run import session as session_module
-from llm_conformance.suites.tools.shrinking import shrinker
+from llm_conformance.suites.tools.shrinking import json_shrinker
 
 
 @pytest.fixture(scope="module")
 def judge():
-    """One session and one address for all, which spares reading the vocabulary again."""
-    fault = {}
+    """All tests share one session and one URL, so that the vocabulary is read only once."""
+    current = {}
     with serve_locally(AgentServer(scripted_folder(resolve("agent")).path)) as correct_server:
-        faulty = proxy(correct_server, lambda body, forward: fault["now"](body, forward))
+        faulty = proxy(correct_server, lambda body, forward: current["fault"](body, forward))
         with (
             serve_locally(faulty) as url,
             support.session(urls={"url": url}, effort=Effort.DEFAULT) as session,
@@ -31,36 +31,36 @@ def judge():
         ):
             patch.setattr(session_module, "write_bundle", lambda *_: None)
 
-            def judge(property, now=lambda body, forward: forward(body)):
-                fault["now"] = now
+            def judge(property, fault=lambda body, forward: forward(body)):
+                current["fault"] = fault
                 return support.judge(session, "agent", "url", property)
 
             yield judge
 
 
-def test_a_faithful_proxy_is_quiet(judge):
-    results = [judge(each) for each in ("tools.parse", "tools.prompt", "chat.prefill")]
-    assert [(each.status, each.findings) for each in results] == [("pass", [])] * 3
+def test_a_correct_proxy_passes(judge):
+    results = [judge(property) for property in ("tools.parse", "tools.prompt", "chat.prefill")]
+    assert [(cell.status, cell.findings) for cell in results] == [("pass", [])] * 3
     assert results[0].cases > 40 and "output-constrained" not in results[0].outcomes.not_judged
 
 
 @pytest.mark.parametrize(("property", "claim", "fault"), FAULTS.values(), ids=FAULTS)
-def test_a_faulty_proxy_is_found(judge, property, claim, fault):
+def test_a_faulty_proxy_fails(judge, property, claim, fault):
     result = judge(property, fault)
     assert result.status == "fail", result.reason
     assert claim in [finding.claim for finding in result.findings]
 
 
-def test_a_prefill_may_come_back_before_the_answer(judge):
+def test_a_server_may_repeat_a_prefill_before_the_output(judge):
     assert judge("chat.prefill", repeats_a_prefill).status == "pass"
 
 
-def test_a_script_that_was_not_followed_is_counted_and_is_no_finding(judge):
+def test_constrained_output_is_counted_as_not_judged(judge):
     result = judge("tools.parse", constrains_output)
     assert result.status == "pass" and 0 < result.outcomes.not_judged["output-constrained"] < result.cases
 
 
-def test_llama_server_parses_what_the_template_writes(monkeypatch):
+def test_llama_server_parses_what_the_template_renders(monkeypatch):
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
     with support.session() as session:
         result = support.judge(session, "agent", "llama.cpp", "tools.parse")
@@ -74,30 +74,30 @@ def test_the_search_finds_llama_servers_faults(tmp_path):
         result = support.judge(
             session, on_qwen3(tmp_path / "coder", "Qwen3-Coder"), "llama.cpp", "tools.parse"
         )
-    assert {each.kind for each in result.findings} == {"changes calls", "changes content"}
-    assert all(each.reproduced for each in result.findings)
+    assert {finding.kind for finding in result.findings} == {"changes calls", "changes content"}
+    assert all(finding.reproduced for finding in result.findings)
 
 
-def test_the_shrinker_keeps_what_fails_and_a_calls_own_keys():
-    response = {
+def test_the_shrinker_keeps_the_trigger_and_the_required_keys_of_a_call():
+    turn = {
         "content": "Here",
         "calls": [
             {"name": "f", "arguments": {}},
             {"name": "g", "arguments": {"name": ["x", "a  b"], "n": 1}},
         ],
     }
-    smallest = shrinker(100)(
-        response, lambda candidates: candidates[0] if "  " in str(candidates[0]) else None
+    smallest = json_shrinker(100)(
+        turn, lambda candidates: candidates[0] if "  " in str(candidates[0]) else None
     )
     assert smallest == {"calls": [{"name": "g", "arguments": {"name": ["  "]}}]}
 
 
-def test_the_node_signature_takes_its_own_fault_and_no_other():
+def test_the_node_signature_matches_only_its_own_fault():
     signature = signatures()["node"](at=r"calls\.\d+\.arguments\.\w+", value=r"\A\s", differs=["calls"])
     padded, plain = ({"calls": [{"name": "f", "arguments": {"word": word}}]} for word in (" b", "a"))
-    right = padded | {"content": ""}
+    expected = padded | {"content": ""}
     assert signature.without(padded) == plain
-    assert signature.matches(padded, right, right | plain)
-    assert not signature.matches(plain, right, right | plain)
-    assert not signature.matches(padded, right, plain | {"content": "x"})
-    assert not signature.matches(padded, right, "ServerError: HTTP 500")
+    assert signature.matches(padded, expected, expected | plain)
+    assert not signature.matches(plain, expected, expected | plain)
+    assert not signature.matches(padded, expected, plain | {"content": "x"})
+    assert not signature.matches(padded, expected, "ServerError: HTTP 500")

@@ -1,4 +1,4 @@
-"""tools.prompt under `files`: on a healthy template, on broken ones, and on those that are published."""
+"""tools.prompt in the `files` runtime, on a correct template, on broken ones and on published ones."""
 
 import pytest
 from folders.templates import AGENT, PUBLISHED, only_template
@@ -9,7 +9,8 @@ from llm_conformance.harness.options import Effort
 
 ARGUMENTS = "tool_call.arguments | tojson"
 TEXT = 'text(turn.content) ~ "<|eot_id|>"'
-BROKEN = {
+# name: (old text, new text, expected status, expected claim)
+BROKEN_TEMPLATES = {
     "lists one tool": ("for tool in tools", "for tool in tools[:1]", "fail", "tools"),
     "lists no parameters": (
         "tool.function | tojson",
@@ -19,8 +20,8 @@ BROKEN = {
     ),
     "escapes descriptions": ("tool.function | tojson", "tool.function | tojson | e", "warn", "tools in full"),
     "encodes twice": (ARGUMENTS, f"{ARGUMENTS} | tojson", "fail", "calls"),
-    "writes a dict": (ARGUMENTS, "tool_call.arguments | string", "warn", "arguments as an object"),
-    "squeezes spaces": (ARGUMENTS, f'{ARGUMENTS} | replace("  ", " ")', "fail", "calls"),
+    "renders a Python dict": (ARGUMENTS, "tool_call.arguments | string", "warn", "arguments as an object"),
+    "collapses spaces": (ARGUMENTS, f'{ARGUMENTS} | replace("  ", " ")', "fail", "calls"),
     "drops a sign": (ARGUMENTS, f'{ARGUMENTS} | replace("-12", "12")', "fail", "calls"),
     "keeps one call": ("turn.tool_calls or []", "(turn.tool_calls or [])[:1]", "fail", "parallel calls"),
     "drops results": (TEXT, f'"" if turn.role == "tool" else {TEXT}', "fail", "results"),
@@ -37,13 +38,13 @@ BROKEN = {
         "warn",
         "text beside a call",
     ),
-    "opens no turn": (
+    "omits the assistant header": (
         "if add_generation_prompt",
         'if add_generation_prompt and messages[-1].role == "user"',
         "fail",
         "turn after a result",
     ),
-    "forgets a switch": (
+    "ignores a switch in earlier turns": (
         '"" if turn.reasoning_content else no_thoughts',
         '""',
         "warn",
@@ -52,39 +53,40 @@ BROKEN = {
 }
 
 
-def found(result):
-    return {(each.status, each.claim.partition(" in tokenizer_config")[0]) for each in result.findings}
+def statuses_and_claims(result):
+    return {
+        (finding.status, finding.claim.partition(" in tokenizer_config")[0]) for finding in result.findings
+    }
 
 
-def test_our_own_template_is_quiet(session, tmp_path):
+def test_our_own_template_passes(session, tmp_path):
     result = judge(session, only_template(tmp_path, AGENT), "files", "tools.prompt")
     assert (result.status, result.reason) == ("pass", "")
 
 
-@pytest.mark.parametrize(("old", "new", "status", "claim"), BROKEN.values(), ids=BROKEN)
+@pytest.mark.parametrize(("old", "new", "status", "claim"), BROKEN_TEMPLATES.values(), ids=BROKEN_TEMPLATES)
 def test_a_broken_template_is_found(session, tmp_path, old, new, status, claim):
     assert AGENT.count(old) == 1
     result = judge(session, only_template(tmp_path, AGENT.replace(old, new)), "files", "tools.prompt")
-    assert result.status == status and (status, claim) in found(result)
+    assert result.status == status and (status, claim) in statuses_and_claims(result)
 
 
-def test_a_template_without_tools_is_not_judged(session):
+def test_a_template_without_tools_is_unsupported(session):
     assert judge(session, "llama32", "files", "tools.prompt").status == "unsupported"
 
 
-def test_a_named_template_for_tools_is_the_one_that_is_judged(session, tmp_path):
+def test_the_template_named_tool_use_is_the_one_checked(session, tmp_path):
     named = {
         "default": "{{ messages[0].content }}",
         "tool_use": AGENT.replace(ARGUMENTS, f"{ARGUMENTS} | tojson"),
     }
     model = only_template(tmp_path, [{"name": name, "template": text} for name, text in named.items()])
-    [finding] = [
-        each for each in judge(session, model, "files", "tools.prompt").findings if each.status == "fail"
-    ][:1]
+    result = judge(session, model, "files", "tools.prompt")
+    finding = next(finding for finding in result.findings if finding.status == "fail")
     assert finding.claim.endswith("chat_template.tool_use") and finding.reproduced
 
 
-WARNS = {
+EXPECTED_WARNINGS = {
     **dict.fromkeys(("gpt-oss", "Llama-3.1", "Llama-3.2"), "results unchanged"),
     "Qwen3": "prefix of the next prompt",
 }
@@ -95,8 +97,10 @@ def test_a_published_template_gets_at_most_a_warning(session, tmp_path, name):
     model = only_template(tmp_path, shared(f"templates/{name}.jinja").read_text())
     result = judge(session, model, "files", "tools.prompt")
     assert result.status in ("pass", "warn") and result.cases > 50
-    assert name not in WARNS or ("warn", WARNS[name]) in found(result)
-    assert name not in ("Qwen3", "Hermes-3") or ("warn", "results unchanged") not in found(result)
+    assert name not in EXPECTED_WARNINGS or ("warn", EXPECTED_WARNINGS[name]) in statuses_and_claims(result)
+    assert name not in ("Qwen3", "Hermes-3") or ("warn", "results unchanged") not in statuses_and_claims(
+        result
+    )
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3.1", "Llama-3.2", "gpt-oss"])

@@ -1,4 +1,4 @@
-"""A server that cannot be reached is no finding, and its key reaches no file or terminal."""
+"""An unreachable server is not a finding, and the API key appears in no file or terminal output."""
 
 import http.server
 import json
@@ -13,7 +13,7 @@ KEY = "open-sesame"
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
-        """Answers with the status that the path names, and tells the key in its reason."""
+        """Responds with the status given in the path, and echoes the API key in the reason phrase."""
         name = self.rfile.read(int(self.headers["Content-Length"])).decode()
         self.send_response(int(self.path[1:]), f"for {self.headers['Authorization']}")
         self.end_headers()
@@ -31,7 +31,7 @@ def server():
         server.shutdown()
 
 
-def check(folder, *flags):
+def run_check(folder, *flags):
     environ = with_fake_runtime(folder, "remote") | {"REMOTE_KEY": KEY}
     flags = ["--runtime=remote", "--property=special.ids", "--out=out", *flags]
     done = command("check", write_model(folder / "model"), *flags, cwd=folder, env=environ)
@@ -41,26 +41,28 @@ def check(folder, *flags):
     return done
 
 
-def cell(folder):
+def only_result(folder):
     [result] = json.loads((folder / "out/results.json").read_bytes())["results"]
     return result
 
 
-@pytest.mark.parametrize(("answer", "status"), [(200, "pass"), (401, "error"), (429, "error"), (500, "fail")])
-def test_only_a_fault_on_an_input_is_a_finding(tmp_path, server, response, status):
-    check(tmp_path, f"--remote-url=http://127.0.0.1:{server.server_port}/{response}")
-    assert cell(tmp_path)["status"] == status
-    assert all(finding["reproduced"] for finding in cell(tmp_path)["findings"])
+@pytest.mark.parametrize(
+    ("http_status", "status"), [(200, "pass"), (401, "error"), (429, "error"), (500, "fail")]
+)
+def test_only_a_fault_on_an_input_is_a_finding(tmp_path, server, http_status, status):
+    run_check(tmp_path, f"--remote-url=http://127.0.0.1:{server.server_port}/{http_status}")
+    assert only_result(tmp_path)["status"] == status
+    assert all(finding["reproduced"] for finding in only_result(tmp_path)["findings"])
 
 
 def test_a_refused_connection_is_an_error_with_the_address(tmp_path, server):
     server.shutdown()
     server.server_close()
-    check(tmp_path, f"--remote-url={(url := f'http://127.0.0.1:{server.server_port}/200')}")
-    assert (cell(tmp_path)["status"], url in cell(tmp_path)["reason"]) == ("error", True)
+    run_check(tmp_path, f"--remote-url={(url := f'http://127.0.0.1:{server.server_port}/200')}")
+    assert (only_result(tmp_path)["status"], url in only_result(tmp_path)["reason"]) == ("error", True)
 
 
-def test_the_address_is_needed_and_may_hold_no_key(tmp_path):
-    assert "give its address with --remote-url" in check(tmp_path).stdout
-    done = check(tmp_path, f"--remote-url=http://me:{KEY}@127.0.0.1/200")
+def test_the_url_is_required_and_must_not_contain_a_key(tmp_path):
+    assert "give its address with --remote-url" in run_check(tmp_path).stdout
+    done = run_check(tmp_path, f"--remote-url=http://me:{KEY}@127.0.0.1/200")
     assert (done.returncode, "A key goes in $REMOTE_KEY" in done.stderr) == (2, True)

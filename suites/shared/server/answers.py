@@ -185,7 +185,7 @@ def request_explainer(
             problem = plain_summary(failure)
         else:
             problem = f"A valid request failed: {raised.message.rstrip('.')}."
-        return f"{problem} {describe_request(failure)}"
+        return f"{problem} {describe_request(failure)}".rstrip()
 
     return explain
 

@@ -1,0 +1,183 @@
+"""Makes a server's scripted model generate an assistant turn, and detects if the server constrained it."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.roles import Server
+from llm_conformance.adapters.values import Body, Reply
+from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN
+from llm_conformance.harness.api import Failure, Loaded, NotJudged, Pipeline, Runtime
+from llm_conformance.suites.shared.server.readings import prompt_of
+from llm_conformance.suites.shared.server.routes import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.tools.messages import Json
+from llm_conformance.suites.tools.outputs import parsed_message
+from llm_conformance.suites.tools.tool_template import chat_completions_body
+from llm_conformance.suites.tools.turn_scripts import TurnScript, TurnScriptBuilder
+
+# Request fields that make a server return the generated ids: vLLM's, and llama-server's.
+TOKEN_ID_FIELDS = ({"return_token_ids": True}, {"logprobs": True})
+CANNOT_RENDER_TURN = NotJudged(
+    "not-in-format", "the chat template cannot render this assistant message unambiguously"
+)
+REASONING_NOT_PARSED = NotJudged(
+    "reasoning-not-parsed", "the server does not parse even the simplest reasoning block"
+)
+NO_STREAM_INTERVAL = NotJudged(
+    "stream-interval", "the server has no option to pass its parser several tokens per chunk"
+)
+OUTPUT_CONSTRAINED = NotJudged(
+    "output-constrained",
+    "the server's grammar forced the model to generate different tokens than the test intended",
+)
+
+
+def open_server_with_parser(runtime: Runtime, files: Loaded, builder: TurnScriptBuilder) -> Loaded:
+    """If the adapter takes no `parsing` sample, its server detects the tool-call format by itself."""
+    model, sample = builder.scripted.model, builder.sample_call()
+    parameters = {"parsing": sample} if "parsing" in runtime.takes(Server) else {}
+    server = runtime.open(model, Server, **parameters)
+    if runtime.by_url:
+        require_scripted_model(server, files, model)
+    return server
+
+
+class ToolCallDriver:
+    """Sends the test cases that turn_scripts.py describes to one server."""
+
+    def __init__(self, server: Loaded, builder: TurnScriptBuilder) -> None:
+        self.builder, self.chat = builder, server.operation(Server.chat)
+        self.parses_reasoning = True  # until a check shows that it does not
+        self._constrained: dict[str, bool] = {}  # for each case that failed
+
+    def script(self, case: Json) -> TurnScript:
+        script = self.builder.build(case)
+        assert script
+        return script
+
+    def expected_message(self, case: Json) -> Any:
+        if (script := self.builder.build(case)) is None:
+            return CANNOT_RENDER_TURN
+        if script.expected_message["reasoning"] and not self.parses_reasoning:
+            return REASONING_NOT_PARSED
+        if "burst" in case and not self.supports_stream_interval:
+            return NO_STREAM_INTERVAL
+        return script.expected_message
+
+    def unstreamed_and_streamed(self, extract: Any, **fields: Any) -> list[Pipeline]:
+        def request(case: Json) -> Body:
+            return self.script(case).request | fields
+
+        def streamed_request(case: Json) -> Body:
+            return request(case) | ({"stream_interval": case["burst"]} if "burst" in case else {})
+
+        return [
+            self.chat.given(request).then(extract),
+            self.chat.using(stream=True).given(streamed_request).then(extract),
+        ]
+
+    def excuse_constrained_output(self, failure: Failure) -> NotJudged | None:
+        """If a server's grammar forced the model to generate other tokens, the right message is unknown."""
+        if is_crash_or_hang(failure.actual):
+            return None
+        if (key := json.dumps(failure.input)) not in self._constrained:
+            self._constrained[key] = self._output_was_constrained(self.script(failure.input))
+        return OUTPUT_CONSTRAINED if self._constrained[key] else None
+
+    def was_excused_as_constrained(self, case: Json) -> bool:
+        return self._constrained.get(json.dumps(case), False)
+
+    def _output_was_constrained(self, script: TurnScript) -> bool:
+        """The model generates its stop token at a fixed position, so only the server can end output early."""
+        response = self.chat(script.request | self._token_id_fields)
+        if isinstance(response, Raised):
+            return bool(self._token_id_fields) and self._error_follows_constrained_output(script, response)
+        lost_a_call = 0 < len(response["calls"]) < len(script.expected_message["calls"])
+        if lost_a_call and response["finish_reason"] != "length":
+            return False  # that is a fault, whether the parser or the grammar dropped the call
+        if response["ids"]:
+            return self._generated_other_ids(response, script)
+        return _completion_tokens(response) > len(script.ids) and self._counts_tokens_correctly
+
+    def _error_follows_constrained_output(self, script: TurnScript, error: Raised) -> bool:
+        """The parser may reject what the grammar produced. A truncated response can still show the ids."""
+        if script.request["max_tokens"] <= len(script.ids):
+            return False
+        at_stop, before_stop = (
+            self.chat(script.request | self._token_id_fields | {"max_tokens": max_tokens})
+            for max_tokens in (len(script.ids), len(script.ids) - 1)
+        )
+        for response in (at_stop, before_stop):
+            if not isinstance(response, Raised) and self._generated_other_ids(response, script):
+                return True
+        # If the model had been allowed to generate its stop token, a higher limit would not change the error.
+        return not isinstance(before_stop, Raised) and at_stop != error
+
+    def _generated_other_ids(self, response: Reply, script: TurnScript) -> bool:
+        scripted = self.builder.scripted
+        generated = [id for id in response["ids"] or [] if id not in scripted.stop_ids]
+        # Log probabilities omit a token that ends in the middle of a character.
+        with_logprobs = [
+            id
+            for count, id in enumerate(script.ids, start=1)
+            if scripted.vocabulary.text(script.ids[:count]) is not None
+        ]
+        return generated not in (script.ids[: len(generated)], with_logprobs[: len(generated)])
+
+    @cached_property
+    def _counts_tokens_correctly(self) -> bool:
+        """A server need not count the stop token, and may treat a marker before it as a stop token too."""
+        if (script := self._simplest_script) is None or isinstance(
+            response := self.chat(script.request), Raised
+        ):
+            return False
+        return len(script.ids) - 2 <= _completion_tokens(response) <= len(script.ids)
+
+    @property
+    def _simplest_script(self) -> TurnScript | None:
+        return self.builder.build(self.builder.simplest_case(self.builder.switch_settings[0]))
+
+    @cached_property
+    def _token_id_fields(self) -> Json:
+        """The request fields that make this server return the generated ids. Empty if none do."""
+        if script := self._simplest_script:
+            for fields in TOKEN_ID_FIELDS:
+                response = self.chat(script.request | fields)
+                if not isinstance(response, Raised) and response["ids"]:
+                    return fields
+        return {}
+
+    @cached_property
+    def supports_stream_interval(self) -> bool:
+        """Whether a request can make the server pass several tokens at once to its parser."""
+        if (script := self._simplest_script) is None:
+            return False
+        stream = self.chat.using(stream=True)
+        batched = stream(script.request | {"stream_interval": len(script.ids)})
+        if isinstance(batched, Raised) or isinstance(usual := stream(script.request), Raised):
+            return False
+        return 2 * batched["events"] <= usual["events"]
+
+    def parses_correctly(self, case: Json) -> bool:
+        unstreamed, _ = self.unstreamed_and_streamed(parsed_message)
+        expected = self.expected_message(case)
+        return not isinstance(expected, NotJudged) and unstreamed(case) == expected
+
+    def echoed_suffix_ids(self, switches: Json) -> list[int] | None:
+        """The ids that the server adds after the user's message. None if its parser withholds the echo."""
+        scripted, request = self.builder.scripted, self.builder.template.request_before({}, switches)
+        response = self.chat(chat_completions_body(request, max_tokens=2 * DEFAULT_SPAN))
+        if isinstance(response, Raised):
+            return None
+        ids = prompt_of(response, list(scripted.control_words.echo_words.values()))
+        if isinstance(ids, list):
+            for end in range(len(ids), 0, -1):
+                if scripted.vocabulary.spell(ids[:end]).endswith(b"Question"):
+                    return ids[end:]
+        return None
+
+
+def _completion_tokens(response: Reply) -> int:
+    count = response["usage"].get("completion_tokens") if isinstance(response["usage"], dict) else None
+    return count if isinstance(count, int) else 0

@@ -1,0 +1,79 @@
+"""Extracts values from responses and prompts, and compares them. Workers and repro scripts run this code."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+
+def parse_json_if_valid(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
+def parsed_message(response: Any) -> dict[str, Any]:
+    """Whitespace around content and reasoning is part of the chat format, so a server may keep or drop it."""
+    return {
+        "reasoning": response["reasoning"].strip(),
+        "content": response["text"].strip(),
+        "calls": [
+            {"name": call["name"], "arguments": parse_json_if_valid(call["arguments"])}
+            for call in response["calls"]
+        ],
+        "finish_reason": response["finish_reason"],
+    }
+
+
+def same_json(actual: Any, expected: Any) -> bool:
+    """Types matter: true is not 1, and 1 is not 1.0."""
+    return json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+
+def same_calls(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
+    return same_json(actual["calls"], expected["calls"])
+
+
+def has_no_call(actual: dict[str, Any], expected: Any) -> bool:
+    return not actual["calls"] and actual["finish_reason"] != "tool_calls"
+
+
+def invents_no_call(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
+    """The last call's arguments may be incomplete, but only if finish_reason is "length"."""
+    returned, generated = actual["calls"], expected["calls"][: len(actual["calls"])]
+    if [call["name"] for call in returned] != [call["name"] for call in generated]:
+        return False
+    if actual["finish_reason"] == "length":
+        return same_json(returned[:-1], generated[:-1])
+    return same_json(returned, generated)
+
+
+def prompt_tokens(response: Any) -> Any:
+    return (response["usage"] or {}).get("prompt_tokens")
+
+
+def is_valid_length(actual: Any, expected: dict[str, Any]) -> bool:
+    return actual in expected["lengths"]
+
+
+def missing_or_repeated(prompt: str, patterns: dict[str, str]) -> dict[str, int]:
+    """The number of matches for each named pattern that does not match exactly once."""
+    counts = {name: len(re.findall(pattern, prompt, re.DOTALL)) for name, pattern in patterns.items()}
+    return {name: count for name, count in counts.items() if count != 1}
+
+
+def each_occurs_once(actual: str, expected: dict[str, str]) -> bool:
+    return not missing_or_repeated(actual, expected)
+
+
+def text_from_last_result(prompt: str) -> str:
+    """The end of the prompt from the last tool result on, without whitespace."""
+    _, result, rest = prompt.rpartition("Result")
+    return "".join((result + rest).split())
+
+
+def tool_call_violations(response: Any) -> list[str]:
+    """The protocol violations that concern tool calls. serve.text reports the others."""
+    return [flaw for flaw in response["flaws"] if "call" in flaw]
