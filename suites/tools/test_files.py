@@ -46,7 +46,7 @@ CLAIMS_BY_ASPECT = {
 CLAIMS_BY_VARIANT = {
     "results as parts": (
         "results in parts",
-        "The OpenAI protocol allows a tool result to be a list of content parts, and some servers pass that on.",
+        "The OpenAI protocol allows a tool result as a list of content parts, and some servers pass it on.",
     ),
     "arguments as object": (
         "arguments as an object",
@@ -207,9 +207,9 @@ def test_turn_opens(files: ModelFiles, check: Check) -> None:
         ),
         relation=starts_with,
         explain=lambda _: (
-            f"After a tool result, {files.where(template.location)} does not end the prompt with the assistant "
-            "header. The model may continue the tool result, or generate the header itself. Render the header "
-            "under {% if add_generation_prompt %}, whatever the role of the last message is."
+            f"After a tool result, {files.where(template.location)} does not end the prompt with the "
+            "assistant header. The model may continue the tool result, or generate the header itself. Render "
+            "the header under {% if add_generation_prompt %}, whatever the role of the last message is."
         ),
     )
 
@@ -233,8 +233,8 @@ def test_prefix(files: ModelFiles, check: Check) -> None:
         def explain(failure: Failure) -> str:
             switches = "".join(f" and {name}={value}" for name, value in failure.input["switches"].items())
             return (
-                f"With {files.where(template.location)}{switches}, the first prompt of a conversation is not a "
-                f"prefix of the {later_prompt}. Servers cannot reuse their cache beyond the first difference, "
+                f"With {files.where(template.location)}{switches}, a conversation's first prompt is not a "
+                f"prefix of the {later_prompt}. Servers cannot reuse their cache past the first difference, "
                 "and the model sees different tokens in training on whole chats than in serving."
             )
 
