@@ -1,4 +1,8 @@
-"""The model's files alone, as a runtime. A fault of the files is reported here and nowhere else."""
+"""The `files` runtime, which reads a model's files without loading the model.
+
+A fault in the files themselves is reported under this runtime only. Stored findings identify an operation
+by its function's name and its keyword arguments, so renaming either one invalidates users' baselines.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Renders a chat template in Jinja's sandbox, with the conventions that templates are written for."""
+"""Renders a chat template in Jinja's sandbox, with the same settings and helpers as transformers."""
 
 from __future__ import annotations
 
@@ -20,26 +20,23 @@ from llm_conformance.fixtures.formats.gguf_file import metadata
 from llm_conformance.fixtures.formats.messages import in_parts
 
 if TYPE_CHECKING:
-    from llm_conformance.adapters.values import (
-        Conversation,
-        Messages,
-    )
+    from llm_conformance.adapters.values import Conversation, Messages
 
-LONGEST_PROMPT = 1 << 22
+MAX_PROMPT_LENGTH = 1 << 22  # characters
 
 
 @functools.lru_cache(maxsize=8)
 def compile_template(source: str) -> Any:
-    return environment().from_string(source)
+    return jinja_environment().from_string(source)
 
 
-def environment() -> Any:
+def jinja_environment() -> Any:
     from jinja2.exceptions import TemplateError
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    class Generation(Extension):
-        """{% generation %} marks the assistant's text for training, and changes no output."""
+    class GenerationTag(Extension):
+        """{% generation %} marks the assistant's text for training, and does not change the output."""
 
         tags = {"generation"}  # noqa: RUF012
 
@@ -47,16 +44,19 @@ def environment() -> Any:
             next(parser.stream)
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
-    def refuse(message: str) -> None:
+    def raise_exception(message: str) -> None:
         raise TemplateError(message)
 
-    with contextlib.suppress(ValueError):  # the sandbox limits no memory; a lower limit stays
+    # Jinja's sandbox does not limit memory. ValueError means that a lower limit is already set.
+    with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
     )
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    jinja.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    jinja.globals.update(
+        raise_exception=raise_exception, strftime_now=lambda format: datetime.now().strftime(format)
+    )
     return jinja
 
 
@@ -64,23 +64,26 @@ def environment() -> Any:
 def render(
     path: Path, messages: Messages, /, template: str, tokens: dict[str, str], prompt: bool, **variables: Any
 ) -> str:
-    """With the variable `parts`, each content is given as a list of parts. With `marks`, the two of them
-    stand around each {% generation %} block.
+    """Renders `template`. `prompt` is add_generation_prompt, and `tokens` holds bos_token and the like.
+
+    Two of the variables are options. `parts` passes each message's content as a list of parts.
+    `marks` is a pair of strings to write before and after each {% generation %} block.
     """
     if marks := variables.pop("marks", None):
+        opening, closing = marks
         template = re.sub(
             r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}",
-            lambda tag: f"{{%{tag[1]} if true %}}{marks[bool(tag[2])]}{{% endif {tag[3]}%}}",
+            lambda tag: f"{{%{tag[1]} if true %}}{closing if tag[2] else opening}{{% endif {tag[3]}%}}",
             template,
         )
-    given = in_parts(messages) if variables.pop("parts", False) else messages
+    template_messages = in_parts(messages) if variables.pop("parts", False) else messages
     text = compile_template(template).render(
         {"tools": None, "documents": None, **tokens, **variables},
-        messages=given,
+        messages=template_messages,
         add_generation_prompt=prompt,
     )
-    if len(text) > LONGEST_PROMPT:
-        raise ValueError(f"the prompt has {len(text):,} characters, and the limit is {LONGEST_PROMPT:,}")
+    if len(text) > MAX_PROMPT_LENGTH:
+        raise ValueError(f"the prompt has {len(text):,} characters, and the limit is {MAX_PROMPT_LENGTH:,}")
     return text
 
 
@@ -88,7 +91,8 @@ def render(
 def saved_template(folder: Path, place: str) -> Any:
     if not place.endswith(".jinja"):
         return template_at(place, functools.partial(setting, folder))
-    file = folder / ("additional_chat_templates" * ("/" in place)) / Path(place).name
+    directory = folder / "additional_chat_templates" if "/" in place else folder
+    file = directory / Path(place).name
     return file.read_text(encoding="utf-8") if file.exists() else None
 
 
@@ -107,10 +111,10 @@ def render_saved(
     prompt: bool = True,
     **variables: Any,
 ) -> str | None:
-    """`place` is where the template is saved, and `tokens` where each of its variables is."""
+    """Renders the template saved at `place`. `tokens` maps bos_token and the like to their places."""
     template = saved_template(folder, place)
-    values = {name: text for name, at in tokens.items() if (text := setting(folder, at))}
-    return render(folder, messages, template, values, prompt, **variables) if template else None
+    texts = {name: text for name, token_place in tokens.items() if (text := setting(folder, token_place))}
+    return render(folder, messages, template, texts, prompt, **variables) if template else None
 
 
 @operation(roles.Files.chat, when=is_gguf)
@@ -129,23 +133,25 @@ def render_gguf(
 
 
 @operation(roles.Files.conversation)
-def render_conversation(path: Path, request: Conversation, /, chat: Any, **where: Any) -> str:
-    return chat(path, request["messages"], tools=request["tools"] or None, **where, **request["switches"])
+def render_conversation(path: Path, request: Conversation, /, chat: Any, **options: Any) -> str:
+    return chat(path, request["messages"], tools=request["tools"] or None, **options, **request["switches"])
 
 
 @operation(roles.Files.variables)
 def variables_of(path: Path, template: str) -> list[str]:
+    """The names of the variables that a chat template reads."""
     from jinja2.meta import find_undeclared_variables
 
-    return sorted(find_undeclared_variables(environment().parse(template)))
+    return sorted(find_undeclared_variables(jinja_environment().parse(template)))
 
 
 @operation(roles.Files.turns)
-def prompts_of_two_turns(path: Path, messages: Messages, /, chat: Any, **where: Any) -> list[str]:
-    """The prompt before the last answer, and the one after it."""
-    return [chat(path, messages[:-2], **where), chat(path, messages, **where)]
+def prompts_of_two_turns(path: Path, messages: Messages, /, chat: Any, **options: Any) -> list[str]:
+    """The prompt without the last two messages, and the prompt with them."""
+    return [chat(path, messages[:-2], **options), chat(path, messages, **options)]
 
 
 @operation(roles.Files.unknown)
 def markers_without_an_id(path: Path, prompt: str, markers: list[str], find: Any) -> list[str]:
+    """The markers, such as <|im_end|>, that are in the prompt but not in the vocabulary."""
     return [marker for marker in markers if marker in prompt and find(path, marker) is None]

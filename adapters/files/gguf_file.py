@@ -1,4 +1,4 @@
-"""What a GGUF's metadata says."""
+"""Reads settings and tokens from a GGUF's metadata."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.gguf_file import first_header, metadata
 
-TYPE_NAMES = ["u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "arr", "u64", "i64", "f64"]
-# config.json's name for each, and its key after the architecture's name.
-CONFIG_KEYS = {
+GGUF_TYPE_NAMES = ["u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "arr", "u64", "i64", "f64"]
+# The GGUF key of each setting in config.json, without its prefix such as "llama.".
+CONFIG_TO_GGUF_KEY = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
     "num_attention_heads": "attention.head_count",
@@ -41,11 +41,12 @@ def gguf_value(file: Path, key: str) -> Any:
 
 @operation(roles.Files.stated, when=is_gguf)
 def stated_in_gguf(file: Path, name: str) -> Any:
-    """Some kinds of RoPE scaling are stored as tensors of factors."""
+    """The GGUF's value for a setting that is given by its name in config.json."""
     values, tensors = metadata(file), first_header(file).tensors
     architecture = values.get("general.architecture")
     if name != "rope_scaling.rope_type":
-        return values.get(f"{architecture}.{CONFIG_KEYS.get(name)}")
+        return values.get(f"{architecture}.{CONFIG_TO_GGUF_KEY.get(name)}")
+    # These two types of RoPE scaling have no key, and are stored as tensors of factors.
     if "rope_factors_long.weight" in tensors or "rope_freqs.weight" in tensors:
         return "llama3" if "rope_freqs.weight" in tensors else "longrope"
     return values.get(f"{architecture}.rope.scaling.type", "none").replace("none", "default")
@@ -53,7 +54,7 @@ def stated_in_gguf(file: Path, name: str) -> Any:
 
 @operation(roles.Files.value_type, when=is_gguf)
 def gguf_value_type(file: Path, key: str) -> str:
-    return TYPE_NAMES[first_header(file).types[key][0]]
+    return GGUF_TYPE_NAMES[first_header(file).types[key][0]]
 
 
 @operation(roles.Files.length, when=is_gguf)
@@ -62,13 +63,13 @@ def gguf_length(file: Path, key: str) -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def token_ids(file: Path) -> dict[str, int]:
+def ids_by_token(file: Path) -> dict[str, int]:
     return {text: id for id, text in enumerate(metadata(file)["tokenizer.ggml.tokens"])}
 
 
 @operation(roles.Files.token_id, when=is_gguf)
 def gguf_token_id(file: Path, text: str) -> int | None:
-    return token_ids(file).get(text)
+    return ids_by_token(file).get(text)
 
 
 @operation(roles.Files.token_type, when=is_gguf)

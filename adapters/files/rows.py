@@ -1,4 +1,4 @@
-"""Reads chosen rows of a stored matrix as float32, and tells what state they are in."""
+"""Reads rows of a stored matrix as float32, and checks whether they are finite, zero or untrained."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from llm_conformance.fixtures.formats.folder import read_json
 
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 SAMPLED_ROWS = 1024
-SMALLEST_BLOCK = 16  # of values that a quantizer gives one scale
+MIN_QUANTIZATION_BLOCK = 16  # the fewest values that share one scale in any quantization format
 
 
-def row_bytes(tensor: dict[str, Any], ids: Any, length: int) -> Any:
+def read_row_bytes(tensor: dict[str, Any], ids: Any, bytes_per_row: int) -> Any:
     import numpy
 
     chunks = []
     with tensor["file"].open("rb", buffering=0) as stream:
+        # Each run of consecutive ids is one read.
         for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0]):
-            adjacent = [id for _, id in run]
-            stream.seek(tensor["offset"] + adjacent[0] * length)
-            chunks.append(stream.read(len(adjacent) * length))
-    return numpy.frombuffer(b"".join(chunks), "u1").reshape(len(ids), length)
+            consecutive = [id for _, id in run]
+            stream.seek(tensor["offset"] + consecutive[0] * bytes_per_row)
+            chunks.append(stream.read(len(consecutive) * bytes_per_row))
+    return numpy.frombuffer(b"".join(chunks), "u1").reshape(len(ids), bytes_per_row)
 
 
 @operation(roles.Files.rows, when=is_folder)
@@ -37,49 +38,49 @@ def float_rows(folder: Path, ids: Any, name: str) -> Any:
     tensor = folder_tensors(folder)[name]
     if tensor["dtype"] not in NUMPY_TYPES:
         raise NotImplementedError(f"packed-safetensors: {name} is stored as {tensor['dtype']}")
-    length = math.prod(tensor["shape"][1:]) * int(NUMPY_TYPES[tensor["dtype"]][2])
-    values = row_bytes(tensor, ids, length).view(NUMPY_TYPES[tensor["dtype"]])
+    bytes_per_row = math.prod(tensor["shape"][1:]) * int(NUMPY_TYPES[tensor["dtype"]][2])
+    values = read_row_bytes(tensor, ids, bytes_per_row).view(NUMPY_TYPES[tensor["dtype"]])
     return (values.astype("u4") << 16).view("f4") if tensor["dtype"] == "BF16" else values.astype("f4")
 
 
 @operation(roles.Files.rows, when=is_folder, mlx=True)
 def mlx_rows(folder: Path, ids: Any, name: str) -> Any:
-    """MLX packs numbers into a stream of bits, with a scale for each group of them.
+    """Dequantizes rows that MLX packed into a stream of bits, with one scale per group of values.
 
-    They are whole numbers with a bias, or else small floats whose scales are bytes.
+    The values are integers with a bias (affine mode), or 4-bit or 8-bit floats with one-byte scales.
     """
     import numpy
 
     module, config = name.removesuffix(".weight"), read_json(folder / "config.json").get("quantization") or {}
-    own, tensors = config.get(module), folder_tensors(folder)
-    group = (own if isinstance(own, dict) else config).get("group_size", 64)
-    groups = tensors[f"{module}.scales"]["shape"][1]
-    stream = numpy.unpackbits(
-        row_bytes(tensors[name], ids, 4 * tensors[name]["shape"][1]), 1, bitorder="little"
-    )
-    if stream.shape[1] % (groups * group):
-        raise ValueError(f"{name} does not fit the group_size of {group} in config.json")
-    bits = stream.reshape(len(ids), groups, group, -1)
-    numbers = sum(bits[..., place] << place for place in range(bits.shape[-1]))
+    module_config, tensors = config.get(module), folder_tensors(folder)
+    group_size = (module_config if isinstance(module_config, dict) else config).get("group_size", 64)
+    group_count = tensors[f"{module}.scales"]["shape"][1]
+    packed = read_row_bytes(tensors[name], ids, 4 * tensors[name]["shape"][1])
+    stream = numpy.unpackbits(packed, 1, bitorder="little")
+    if stream.shape[1] % (group_count * group_size):
+        raise ValueError(f"the shape of {name} does not match the group_size of {group_size} in config.json")
+    bits = stream.reshape(len(ids), group_count, group_size, -1)
+    codes = sum(bits[..., position] << position for position in range(bits.shape[-1]))
     if f"{module}.biases" in tensors:
-        scales, biases = (
-            float_rows(folder, ids, f"{module}.{part}")[..., None] for part in ("scales", "biases")
-        )
-        return (numbers * scales + biases).reshape(len(ids), -1)
-    coded = row_bytes(tensors[f"{module}.scales"], ids, groups)[..., None]
-    scales = small_floats(4, 3)[coded] if group == 16 else 2.0 ** (coded - 127.0)  # nvfp4, or mxfp4 and mxfp8
-    values = small_floats(2, 1) if bits.shape[-1] == 4 else small_floats(4, 3)
-    return (values[numbers] * scales).reshape(len(ids), -1)
+        scales = float_rows(folder, ids, f"{module}.scales")[..., None]
+        biases = float_rows(folder, ids, f"{module}.biases")[..., None]
+        return (codes * scales + biases).reshape(len(ids), -1)
+    scale_codes = read_row_bytes(tensors[f"{module}.scales"], ids, group_count)[..., None]
+    # nvfp4 has groups of 16 with FP8 scales. The scales of mxfp4 and mxfp8 are powers of two.
+    scales = minifloat_table(4, 3)[scale_codes] if group_size == 16 else 2.0 ** (scale_codes - 127.0)
+    values = minifloat_table(2, 1) if bits.shape[-1] == 4 else minifloat_table(4, 3)
+    return (values[codes] * scales).reshape(len(ids), -1)
 
 
-def small_floats(exponent_bits: int, mantissa_bits: int) -> Any:
-    """The value of each bit pattern, with the sign in the highest bit."""
+def minifloat_table(exponent_bits: int, mantissa_bits: int) -> Any:
+    """The value of each bit pattern of an FP4 or FP8 format. The highest bit is the sign."""
     import numpy
 
-    exponent, mantissa = numpy.divmod(numpy.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits)
-    bias = (1 << exponent_bits - 1) - 1
-    sizes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * 2.0 ** (numpy.maximum(exponent, 1) - bias)
-    return numpy.concatenate([sizes, -sizes])
+    exponent, mantissa = numpy.divmod(numpy.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
+    bias = (1 << (exponent_bits - 1)) - 1
+    leading_bit = numpy.where(exponent > 0, 1, 0)  # subnormal numbers have none
+    magnitudes = (leading_bit + mantissa / (1 << mantissa_bits)) * 2.0 ** (numpy.maximum(exponent, 1) - bias)
+    return numpy.concatenate([magnitudes, -magnitudes])
 
 
 @operation(roles.Files.rows, when=is_gguf)
@@ -91,8 +92,8 @@ def gguf_rows(file: Path, ids: Any, name: str) -> Any:
     if tensor["dtype"] not in gguf.GGML_QUANT_SIZES:
         raise NotImplementedError(f"gguf-dequantization: {name} has the unknown type {tensor['dtype']}")
     kind = gguf.GGMLQuantizationType(tensor["dtype"])
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    stored = row_bytes(tensor, ids, tensor["shape"][-1] // values * size)
+    values_per_block, bytes_per_block = gguf.GGML_QUANT_SIZES[kind]
+    stored = read_row_bytes(tensor, ids, tensor["shape"][-1] // values_per_block * bytes_per_block)
     try:
         with numpy.errstate(invalid="ignore"):
             return gguf.dequantize(stored, kind).astype("f4")
@@ -102,7 +103,7 @@ def gguf_rows(file: Path, ids: Any, name: str) -> Any:
 
 @operation(roles.Files.not_finite)
 def rows_not_finite(path: Path, span: list[Any], read: Any) -> list[int]:
-    """`span` is a tensor's name, a first row, and the row after the last."""
+    """The rows that contain NaN or infinity. `span` is [tensor name, start row, stop row]."""
     import numpy
 
     name, start, stop = span
@@ -123,7 +124,7 @@ def any_nonzero(path: Path, spans: list[list[Any]], read: Any) -> bool:
 
 @operation(roles.Files.apart)
 def distance_if_tied(path: Path, names: list[str], read: list[Any], ids: list[int], place: str) -> float:
-    """How far a stored head is from the embedding that it is said to be, as a share of their size."""
+    """The relative distance between the stored LM head and the embedding, or 0 if they are not tied."""
     import numpy
 
     if not setting(path, place) or names[1] not in folder_tensors(path):
@@ -133,21 +134,21 @@ def distance_if_tied(path: Path, names: list[str], read: list[Any], ids: list[in
 
 
 @functools.lru_cache(maxsize=2)
-def typical(path: Path, name: str, read: Any, tokens: int) -> dict[str, Any]:
-    """What the rows of this matrix are like, from a sample of them."""
+def row_statistics(path: Path, name: str, read: Any, tokens: int) -> dict[str, Any]:
+    """Statistics of a sample of the first `tokens` rows. "spread" is their median distance from the mean."""
     import numpy
 
-    rows = numpy.nan_to_num(
-        read(path, range(0, tokens, math.ceil(tokens / SAMPLED_ROWS)), name), posinf=0, neginf=0
-    )
+    sample = read(path, range(0, tokens, math.ceil(tokens / SAMPLED_ROWS)), name)
+    rows = numpy.nan_to_num(sample, posinf=0, neginf=0)
     norms, mean = numpy.linalg.norm(rows, axis=1), rows.mean(axis=0)
     spread = numpy.median(numpy.linalg.norm(rows - mean, axis=1))
-    return {"norms": norms, "norm": numpy.median(norms), "mean": mean, "spread": spread}
+    return {"norms": norms, "median_norm": numpy.median(norms), "mean": mean, "spread": spread}
 
 
 @operation(roles.Files.blank)
 def typical_norm(path: Path, name: str, read: Any, tokens: int) -> float:
-    return float(typical(path, name, read, tokens)["norm"])
+    """The median norm of a matrix's rows."""
+    return float(row_statistics(path, name, read, tokens)["median_norm"])
 
 
 @operation(roles.Files.row_state)
@@ -162,29 +163,32 @@ def row_state(
     rounding: float,
     alike: float = 0.02,
 ) -> str:
-    """Training moves a row away from each of the ways in which rows start out.
+    """Returns "trained", or the kind of initial value that a token's row still resembles.
 
-    `unused` are ids that no text holds, and `noise` is the deviation that new rows are drawn with.
-    `rounding` is the share of its norm by which quantization moves a row. Two rows are `alike` within
-    this share of the rows' usual distance from their mean.
+    `unused` lists ids that never occur in text. `noise` is the standard deviation of a newly initialized
+    row. `rounding` is the quantization error, as a fraction of a row's norm. Two rows count as equal if
+    their distance is below `alike` times the median distance of a row from the mean row.
     """
     import numpy
 
-    usual = typical(path, name, read, tokens)
-    row, *others = read(path, [id, *(other for other in unused if other != id)], name)
-    norm, drawn = numpy.linalg.norm(row), noise * math.sqrt(len(row))
-    if norm < 0.02 * usual["norm"]:
+    statistics = row_statistics(path, name, read, tokens)
+    row, *unused_rows = read(path, [id, *(other for other in unused if other != id)], name)
+    norm = numpy.linalg.norm(row)
+    if norm < 0.02 * statistics["median_norm"]:
         return "near zero"
-    if numpy.linalg.norm(row - usual["mean"]) < math.hypot(0.1 * usual["spread"], 1.2 * rounding * norm):
+    distance_from_mean = numpy.linalg.norm(row - statistics["mean"])
+    if distance_from_mean < math.hypot(0.1 * statistics["spread"], 1.2 * rounding * norm):
         return "the mean of the other rows"
-    # Rows that are alike round alike, but for the values that a step of the grid falls between.
-    near = alike * usual["spread"]
-    near = max(near, math.sqrt(2.8 * near * rounding * norm))
-    if any(numpy.linalg.norm(row - other) < near for other in others):
+    # Nearly equal rows quantize to the same values, except where a rounding boundary falls between them.
+    tolerance = alike * statistics["spread"]
+    tolerance = max(tolerance, math.sqrt(2.8 * tolerance * rounding * norm))
+    if any(numpy.linalg.norm(row - other) < tolerance for other in unused_rows):
         return "the same as that of an unused token"
-    # The norm of a random row is within 3 deviations of `drawn`. That tells only where trained ones are not.
-    margin = 3 * noise / math.sqrt(2)
-    if abs(norm - drawn) < margin and numpy.mean(abs(usual["norms"] - drawn) < 3 * margin) < 0.002:
+    # A random row's norm is within 3 standard deviations of `initial_norm`. That is evidence only if
+    # almost no trained row has such a norm.
+    initial_norm, margin = noise * math.sqrt(len(row)), 3 * noise / math.sqrt(2)
+    fraction_with_that_norm = numpy.mean(abs(statistics["norms"] - initial_norm) < 3 * margin)
+    if abs(norm - initial_norm) < margin and fraction_with_that_norm < 0.002:
         return "as random as a new row"
     return "trained"
 
@@ -193,12 +197,18 @@ def row_state(
 def row_has_moved(
     path: Path, id: int, name: str, read: Any, base: Path, base_name: str, read_base: Any
 ) -> bool:
-    """Casts, weight decay and quantization keep the order of the values in a block. Training does not."""
+    """Whether training has changed a row from the base model's.
+
+    Casts, weight decay and quantization preserve the order of the values within a block. Training does not.
+    """
     import numpy
 
-    [row], [before] = read(path, [id], name), read_base(base, [id], base_name)
-    if len(row) != len(before) or not before.any():
+    [row], [base_row] = read(path, [id], name), read_base(base, [id], base_name)
+    if len(row) != len(base_row) or not base_row.any():
         return bool(row.any())
-    blocks = [each.reshape(-1, 1, math.gcd(len(row), SMALLEST_BLOCK)) for each in (row, before)]
-    now, then = (numpy.sign(each - each.swapaxes(1, 2)) for each in blocks)
-    return bool((now * then < 0).any())
+
+    def pairwise_order(values: Any) -> Any:
+        blocks = values.reshape(-1, 1, math.gcd(len(values), MIN_QUANTIZATION_BLOCK))
+        return numpy.sign(blocks - blocks.swapaxes(1, 2))
+
+    return bool((pairwise_order(row) * pairwise_order(base_row) < 0).any())

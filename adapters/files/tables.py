@@ -1,4 +1,4 @@
-"""Where two copies of a tokenizer's lists first differ, and how a pre-tokenizer cuts text."""
+"""Compares two copies of a vocabulary or merge list, and runs pre-tokenizers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.gguf_file import is_gguf
-from llm_conformance.adapters.files.tokens import has_json
+from llm_conformance.adapters.files.tokens import has_tokenizer_json
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import tokenizer_in
 from llm_conformance.fixtures.formats.gguf_file import metadata
@@ -18,17 +18,25 @@ from llm_conformance.fixtures.formats.tables import splitter_of
 def first_difference(
     path: Path, _: object, copy: Any, original: Any, source: Path, leave: list[int]
 ) -> dict[str, Any] | None:
-    """Where `copy(path)` departs from `original(source)`, apart from the ids to `leave`."""
-    copied, wanted, left = copy(path), original(source), set(leave)
-    if not copied and path == source:  # a stale file is mended by deleting it
+    """The first entry in which `copy(path)` differs from `original(source)`, ignoring the ids in `leave`.
+
+    "at" is the entry's index, and "of" is the number of entries that differ.
+    """
+    actual, expected, ignored = copy(path), original(source), set(leave)
+    if not actual and path == source:  # deleting a stale file is a valid fix
         return None
-    at = sorted(index for index, entry in wanted.items() if copied.get(index) != entry and index not in left)
-    return {"at": at[0], "is": copied.get(at[0]), "should be": wanted[at[0]], "of": len(at)} if at else None
+    differing = sorted(
+        index for index, entry in expected.items() if actual.get(index) != entry and index not in ignored
+    )
+    if not differing:
+        return None
+    first = differing[0]
+    return {"at": first, "is": actual.get(first), "should be": expected[first], "of": len(differing)}
 
 
 @operation(roles.Files.repeated, when=is_gguf)
 def repeated_token(file: Path, key: str) -> list[Any]:
-    """The first text that has two ids, and those ids."""
+    """The first token that is in the vocabulary twice, as [text, id, id]. Empty if there is none."""
     seen: dict[str, int] = {}
     for id, text in enumerate(metadata(file)[key]):
         if text and seen.setdefault(text, id) != id:
@@ -36,24 +44,29 @@ def repeated_token(file: Path, key: str) -> list[Any]:
     return []
 
 
-@operation(roles.Files.split, when=has_json)
+@operation(roles.Files.split, when=has_tokenizer_json)
 def split_by_json(folder: Path, text: str) -> list[str]:
+    """Splits text with the pre_tokenizer in tokenizer.json."""
     splitter = tokenizer_in(folder).pre_tokenizer
     return [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] if splitter else [text]
 
 
 @operation(roles.Files.split, when=is_gguf)
 def split_by_name(file: Path, text: str, patterns: dict[str, list[str]]) -> list[str]:
-    """As llama.cpp cuts an ASCII text under the pre-tokenizer that the file names."""
+    """Splits ASCII text as llama.cpp does, with the pre-tokenizer named in tokenizer.ggml.pre."""
     name = metadata(file).get("tokenizer.ggml.pre") or "default"
     return [piece for piece, _ in splitter_of(tuple(patterns[name])).pre_tokenize_str(text)]
 
 
 @operation(roles.Files.cut)
 def cut_tokens(path: Path, size: int, /, pieces: Any, split: Any, **options: Any) -> dict[str, Any]:
-    """Of a sample of the ASCII tokens, those that the pre-tokenizer cuts, so that no text encodes to them."""
-    spelled = list(pieces(path).values())
-    words = [text.translate(str.maketrans("ĠĊĉ", " \n\t")) for text in spelled[:: len(spelled) // size + 1]]
+    """The share of ASCII tokens that the pre-tokenizer splits, in a sample of up to `size` tokens.
+
+    No text can encode to such a token.
+    """
+    tokens = list(pieces(path).values())
+    sample = tokens[:: len(tokens) // size + 1]
+    words = [token.translate(str.maketrans("ĠĊĉ", " \n\t")) for token in sample]
     words = [word for word in words if word.isascii()]
-    cut = [word for word in words if len(split(path, word, **options)) > 1]
-    return {"share": len(cut) / max(len(words), 500), "such as": cut[:3]}
+    unreachable = [word for word in words if len(split(path, word, **options)) > 1]
+    return {"share": len(unreachable) / max(len(words), 500), "such as": unreachable[:3]}

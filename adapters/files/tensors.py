@@ -1,4 +1,4 @@
-"""The names, shapes and positions of stored tensors, from the headers alone."""
+"""Reads the names, shapes and offsets of tensors from safetensors and GGUF headers."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ def gguf_shape(file: Path, name: str) -> list[int] | None:
 
 @operation(roles.Files.names, when=is_folder)
 def names(folder: Path, pattern: str) -> list[str]:
+    """The names of the tensors that match a regular expression."""
     return list(filter(re.compile(pattern).search, folder_tensors(folder)))
 
 
@@ -67,14 +68,15 @@ def absent_parts(file: Path, _: object) -> list[str]:
 
 @operation(roles.Files.unindexed, when=is_folder)
 def misplaced(folder: Path, _: object) -> list[str]:
-    """Tensors that the index promises in a file that is there and does not hold them."""
-    held = {file.name: safetensors_header(file) for file in weight_files(folder)}
-    places = read_json(folder / INDEX).get("weight_map", {})
-    return [name for name, file in places.items() if file in held and name not in held[file]]
+    """The tensors that are missing from the shard where the index lists them. Missing shards are skipped."""
+    headers = {file.name: safetensors_header(file) for file in weight_files(folder)}
+    weight_map = read_json(folder / INDEX).get("weight_map", {})
+    return [name for name, file in weight_map.items() if file in headers and name not in headers[file]]
 
 
 @operation(roles.Files.stale, when=is_folder)
 def stale_files(folder: Path, _: object) -> list[str]:
+    """The model*.safetensors files that are not part of the checkpoint that transformers loads."""
     return [
         file.name for file in sorted(folder.glob("model*.safetensors")) if file not in weight_files(folder)
     ]
@@ -82,7 +84,7 @@ def stale_files(folder: Path, _: object) -> list[str]:
 
 @operation(roles.Files.head, when=is_folder)
 def head_source(folder: Path, place: str, names: str, default: bool) -> str | None:
-    """Where the loaded model's head comes from: a stored tensor, "the embedding", or nowhere."""
+    """Where a loader gets the LM head: a stored tensor's name, "the embedding" if tied, or None."""
     config = read_json(folder / "config.json")
     tied = (config.get("text_config", {}) | config).get(place.rpartition(" ")[2], default)
     return next(filter(re.compile(names).search, folder_tensors(folder)), "the embedding" if tied else None)
@@ -90,24 +92,30 @@ def head_source(folder: Path, place: str, names: str, default: bool) -> str | No
 
 @operation(roles.Files.packing, when=is_folder)
 def packing(folder: Path, _: object) -> dict[str, bool]:
-    """Whether the config says that the weights are quantized, and whether they are."""
-    config, marks = read_json(folder / "config.json"), re.compile(r"\.(qweight|scales|absmax|weight_packed)$")
+    """Whether the config declares a quantization, and whether the weights look quantized.
+
+    "packed" means that a tensor has a name that only quantizers use. "narrow" is weaker evidence: a matrix
+    of integers or of floats below 16 bits, or a tensor that is named as a scale or a codebook.
+    """
+    config = read_json(folder / "config.json")
     keys = config.get("text_config", {}) | config
     declared = keys.get("quantization_config") or keys.get("quantization") or keys.get("compression_config")
-    tensors = folder_tensors(folder).items()
-    small = any(
-        t["dtype"].startswith(("F8", "F4", "U", "I8")) and len(t["shape"]) in (2, 3) for _, t in tensors
+    tensors = folder_tensors(folder)
+    has_low_precision_matrix = any(
+        tensor["dtype"].startswith(("F8", "F4", "U", "I8")) and len(tensor["shape"]) in (2, 3)
+        for tensor in tensors.values()
     )
     return {
         "declared": bool(declared or any(folder.glob("*quant*config.json"))),
-        "packed": any(marks.search(name) for name, _ in tensors),
-        "narrow": small or any("scale" in name or "codebook" in name for name, _ in tensors),
+        "packed": any(re.search(r"\.(qweight|scales|absmax|weight_packed)$", name) for name in tensors),
+        "narrow": has_low_precision_matrix or any("scale" in name or "codebook" in name for name in tensors),
     }
 
 
 @operation(roles.Files.implied, when=is_folder)
 def implied_shape(folder: Path, name: str, fused: bool) -> list[int]:
+    """The shape that a tensor must have according to config.json."""
     config = read_json(folder / "config.json")
     config = config | (config.get("text_config") or {})
     shapes = layer_shapes(config, fused) | {".norm.weight": [config["hidden_size"]]}
-    return next(shape for ending, shape in shapes.items() if f".{name}".endswith(ending))
+    return next(shape for suffix, shape in shapes.items() if f".{name}".endswith(suffix))

@@ -1,4 +1,4 @@
-"""What a folder's tokenizer files say, each on its own."""
+"""Reads tokens and ids from each of a folder's tokenizer files separately."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from llm_conformance.fixtures.formats.folder import (
 from llm_conformance.fixtures.formats.ranks import read_ranks
 
 
-def has_json(folder: Path) -> bool:
+def has_tokenizer_json(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file()
 
 
 @functools.lru_cache(maxsize=8)
-def listed_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
-    """One file's list of added tokens, by their text."""
+def read_added_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
+    """The added tokens that one file lists, keyed by their text."""
     name, _, key = place.partition(": ")
     content = read_json(folder / Path(name).name)
     if key == "added_tokens":
@@ -35,30 +35,35 @@ def listed_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
         return {token["content"]: token | {"id": int(id)} for id, token in (content.get(key) or {}).items()}
     if key == "post_processor":
         steps = (content.get(key) or {}).get("processors") or [content.get(key) or {}]
-        named = [token for step in steps for token in step.get("special_tokens", {}).values()]
-        return {text: {"id": id} for t in named for text, id in zip(t["tokens"], t["ids"], strict=False)}
+        entries = [entry for step in steps for entry in step.get("special_tokens", {}).values()]
+        return {
+            text: {"id": id}
+            for entry in entries
+            for text, id in zip(entry["tokens"], entry["ids"], strict=False)
+        }
     return {text: {"id": id} for text, id in content.items()}
 
 
 @operation(roles.Files.listed, when=is_folder)
 def listed_texts(folder: Path, place: str) -> list[str]:
-    return list(listed_tokens(folder, place))
+    return list(read_added_tokens(folder, place))
 
 
 @operation(roles.Files.listed_as, when=is_folder)
 def listed_as(folder: Path, text: str, place: str, field: str = "id") -> Any:
-    return listed_tokens(folder, place).get(text, {}).get(field)
+    """One field of an added token, such as "id" or "special", in the list at `place`."""
+    return read_added_tokens(folder, place).get(text, {}).get(field)
 
 
-@operation(roles.Files.token_id, when=has_json)
+@operation(roles.Files.token_id, when=has_tokenizer_json)
 def token_id(folder: Path, text: str) -> int | None:
     return tokenizer_in(folder).token_to_id(text)
 
 
-@operation(roles.Files.token_id, when=lambda path: is_folder(path) and not has_json(path))
+@operation(roles.Files.token_id, when=lambda path: is_folder(path) and not has_tokenizer_json(path))
 def token_id_in_older_files(folder: Path, text: str) -> int | None:
     for place in ("tokenizer_config.json: added_tokens_decoder", "added_tokens.json", "vocab.json"):
-        if text in listed_tokens(folder, place):
+        if text in read_added_tokens(folder, place):
             return listed_as(folder, text, place)
     if (folder / "tekken.json").exists():
         return tekken_in(folder).vocab().index(text) if text in tekken_in(folder).vocab() else None
@@ -69,7 +74,7 @@ def token_id_in_older_files(folder: Path, text: str) -> int | None:
 
 @operation(roles.Files.last_id, when=is_folder)
 def highest_id(folder: Path, _: object) -> int:
-    if has_json(folder):
+    if has_tokenizer_json(folder):
         return max(tokenizer_in(folder).get_vocab().values())
     if pieces := read_json(folder / "vocab.json"):
         return max(pieces.values())
@@ -80,7 +85,7 @@ def highest_id(folder: Path, _: object) -> int:
 
 @operation(roles.Files.id_at, when=is_folder)
 def id_at(folder: Path, place: str, find: Any) -> Any:
-    """A setting, with a token's text turned into its id. A text that is no token stays as it is."""
+    """The id that a setting such as pad_token refers to. Text that is not a token is returned as it is."""
     value = setting(folder, place)
     id = find(folder, value) if place.endswith("_token") and isinstance(value, str) else None
     return value if id is None else id
@@ -88,39 +93,40 @@ def id_at(folder: Path, place: str, find: Any) -> Any:
 
 @operation(roles.Files.unlisted, when=is_folder)
 def tokens_without_an_id(folder: Path, place: str, find: Any) -> list[str]:
+    """The tokens listed at `place` that are not in the vocabulary."""
     saved = setting(folder, place) or []
     tokens = saved.values() if isinstance(saved, dict) else saved
     texts = [token["content"] if isinstance(token, dict) else token for token in tokens]
     return [text for text in texts if find(folder, text) is None]
 
 
-@operation(roles.Files.encode, when=has_json)
+@operation(roles.Files.encode, when=has_tokenizer_json)
 def encode(folder: Path, text: str) -> list[int]:
     return tokenizer_in(folder).encode(text, add_special_tokens=False).ids
 
 
-@operation(roles.Files.encode_all, when=has_json)
+@operation(roles.Files.encode_all, when=has_tokenizer_json)
 def encode_each(folder: Path, texts: list[str]) -> list[list[int]]:
     return [encode(folder, text) for text in texts]
 
 
-@operation(roles.Files.round_trip, when=has_json)
+@operation(roles.Files.round_trip, when=has_tokenizer_json)
 def round_trip(folder: Path, text: str) -> str:
     return tokenizer_in(folder).decode(encode(folder, text))
 
 
-@operation(roles.Files.count, when=has_json)
+@operation(roles.Files.count, when=has_tokenizer_json)
 def times_matched(folder: Path, context: list[str]) -> int:
-    """`context` is the text before, a token, and the text after."""
+    """How often a token is recognized in `context`, which is [text before, token, text after]."""
     return sum(id == token_id(folder, context[1]) for id in encode(folder, "".join(context)))
 
 
-@operation(roles.Files.frame, when=has_json)
+@operation(roles.Files.frame, when=has_tokenizer_json)
 def frame(folder: Path, side: str) -> list[int]:
     """The ids that the post-processor puts "before" or "after" each text."""
     encoding = tokenizer_in(folder).encode("a")
-    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
-    return encoding.ids[: own[0]] if side == "before" else encoding.ids[own[-1] + 1 :]
+    text_positions = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
+    return encoding.ids[: text_positions[0]] if side == "before" else encoding.ids[text_positions[-1] + 1 :]
 
 
 @operation(roles.Files.sentencepiece_encode, when=is_folder)
@@ -129,15 +135,15 @@ def encode_by_sentencepiece(folder: Path, text: str) -> list[int]:
     return processor.encode(text) if processor else encode(folder, text)
 
 
-@operation(roles.Files.merges, when=has_json)
+@operation(roles.Files.merges, when=has_tokenizer_json)
 def merge_count(folder: Path, _: object) -> int | None:
     model = read_json(folder / "tokenizer.json")["model"]
     return len(model["merges"]) if "merges" in model else None
 
 
-@operation(roles.Files.shared_ids, when=has_json)
+@operation(roles.Files.shared_ids, when=has_tokenizer_json)
 def ids_of_two_tokens(folder: Path, _: object) -> list[Any]:
-    """The first id that the vocabulary gives to two texts, and those texts."""
+    """The first id that two tokens share, as [id, text, text]. Empty if there is none."""
     vocab, seen = read_json(folder / "tokenizer.json")["model"]["vocab"], dict[int, str]()
     for text, id in vocab.items() if isinstance(vocab, dict) else []:
         if seen.setdefault(id, text) != text:
@@ -150,11 +156,11 @@ def encode_by_tekken(folder: Path, text: str) -> list[int]:
     return tekken_in(folder).encode(text, bos=False, eos=False)
 
 
-@operation(roles.Files.piece, when=has_json)
+@operation(roles.Files.piece, when=has_tokenizer_json)
 def token_of(folder: Path, id: int) -> str | None:
     return tokenizer_in(folder).id_to_token(id)
 
 
-@operation(roles.Files.piece, when=lambda path: is_folder(path) and not has_json(path))
+@operation(roles.Files.piece, when=lambda path: is_folder(path) and not has_tokenizer_json(path))
 def piece_of(folder: Path, id: int) -> str | None:
     return sentencepiece_in(folder).id_to_piece(id) if id < len(sentencepiece_in(folder)) else None

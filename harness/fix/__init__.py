@@ -1,4 +1,4 @@
-"""--fix: writes corrected copies of a model's small files, and judges the model again with them."""
+"""--fix: writes corrected copies of a model's small files, and checks the model again with them."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llm_conformance.adapters.registry import FILES
 from llm_conformance.harness.destinations import require_outside_models
-from llm_conformance.harness.fix.copies import Copies
+from llm_conformance.harness.fix.copies import EditedFiles
 from llm_conformance.harness.fix.output import replace_fixes
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import select
@@ -17,78 +17,94 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.results import Finding, Result, Status, totals
 from llm_conformance.reports.text import shortened
 
-MOST_ROUNDS = 4  # a fault can hide another, as a turn's missing stop hides that of a tool call
+# One fault can hide another: a missing stop id for tool calls is found only once ordinary turns stop.
+MAX_FIX_ROUNDS = 4
 
 
 @dataclass
-class Fixed:
+class FixReport:
     folder: Path
-    files: list[str] = field(default_factory=list)  # the names of those that were written
-    deleted: list[str] = field(default_factory=list)  # those of an earlier run
-    mended: list[Finding] = field(default_factory=list)
+    written_files: list[str] = field(default_factory=list)
+    deleted_files: list[str] = field(default_factory=list)  # left in the folder by an earlier --fix
+    fixed_findings: list[Finding] = field(default_factory=list)
     diff: list[str] = field(default_factory=list)
-    after: list[Result] = field(default_factory=list)  # the cells of `files`, with the copies in place
+    results_after_fix: list[Result] = field(default_factory=list)  # of the `files` runtime only
 
     def lines(self) -> Iterator[str]:
-        if self.deleted:
-            yield f"--fix deleted {', '.join(self.deleted)}, which an earlier run wrote to {self.folder}."
-        if not self.files:
-            yield "--fix wrote nothing: no fault of this model's small files has one right answer."
+        if self.deleted_files:
+            yield (
+                f"--fix deleted {', '.join(self.deleted_files)}, which an earlier run wrote to {self.folder}."
+            )
+        if not self.written_files:
+            yield (
+                "--fix wrote nothing: it found no fault in the model's config, tokenizer or template files "
+                "that it can correct automatically."
+            )
             return
-        yield f"--fix wrote {', '.join(self.files)} to {self.folder}, for:"
-        for finding in self.mended:
-            assumes = (finding.fix or {}).get("assumes")
-            yield f"  {finding.headline}" + f" The fix assumes that {assumes}." * bool(assumes)
+        yield f"--fix wrote {', '.join(self.written_files)} to {self.folder}, to correct these faults:"
+        for finding in self.fixed_findings:
+            if assumption := (finding.fix or {}).get("assumes"):
+                yield f"  {finding.headline} The fix assumes that {assumption}."
+            else:
+                yield f"  {finding.headline}"
         yield from ["", *(shortened(line, 300) for line in self.diff), ""]
-        judged = [result for result in self.after if result.status is not Status.UNSUPPORTED]
-        yield f"With those in place of its own, the model's files give {totals(judged)}."
+        judged = [result for result in self.results_after_fix if result.status is not Status.UNSUPPORTED]
+        yield f"With the corrected files, the checks on the model's files give {totals(judged)}."
         for result in judged:
-            yield from (f"  {each.status}  {result.property}: {each.headline}" for each in result.findings)
-            yield from [f"  error  {result.property}: {result.reason}"] * (result.status is Status.ERROR)
-        yield "The model's folder is unchanged: copy them into it, and check it again on your runtimes."
+            for finding in result.findings:
+                yield f"  {finding.status}  {result.property}: {finding.headline}"
+            if result.status is Status.ERROR:
+                yield f"  error  {result.property}: {result.reason}"
+        yield (
+            "The model's folder was not changed. Copy the corrected files into it, and run the check again "
+            "on your runtimes."
+        )
 
 
 def require_apart(options: Options) -> None:
-    """Before anything is judged."""
+    """Raises UsageError if the --fix path is a file, or is inside a model's folder."""
     assert options.fix
     require_outside_models("--fix", options.fix, [*options.models, options.base])
     if options.fix.exists() and not options.fix.is_dir():
-        raise UsageError(f"--fix takes a folder, and {options.fix} is a file.")
+        raise UsageError(f"--fix takes a folder, but {options.fix} is a file.")
 
 
-def write_fixes(options: Options, folder: Path | None) -> Fixed:
-    """`folder` has the model's files."""
+def write_fixes(options: Options, folder: Path | None) -> FixReport:
+    """`folder` is the model's folder, or None if it has none, as with a GGUF."""
     assert options.fix
-    fixed = Fixed(options.fix)
+    report = FixReport(options.fix)
     if folder is None:
-        return replace(fixed, deleted=replace_fixes(options.fix, {}))
+        return replace(report, deleted_files=replace_fixes(options.fix, {}))
     require_apart(replace(options, models=(str(folder),)))
-    copies = Copies(folder)
+    edited = EditedFiles(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        alone = replace(options, out=Path(scratch), baseline=None, gguf=None, known=(), no_known=True)
-        with Session(alone) as session:
-            for round in range(MOST_ROUNDS + 1):
-                model = _overlay(copies, Path(scratch) / str(round))
+        recheck = replace(options, out=Path(scratch), baseline=None, gguf=None, known=(), no_known=True)
+        with Session(recheck) as session:
+            for round in range(MAX_FIX_ROUNDS + 1):
+                model = _build_corrected_folder(edited, Path(scratch) / str(round))
                 cells = [Cell(str(model), FILES, id) for id in select(options.properties)]
-                fixed.after = [session.judge(cell, bundles=False) for cell in cells]
-                # What the base had goes before what merely works.
-                results = sorted(fixed.after, key=lambda result: not result.property.startswith("base."))
-                findings = [each for result in results for each in result.findings if round < MOST_ROUNDS]
-                if not (
-                    mended := [each for each in findings if each.fix and copies.apply(each.fix["edits"])]
-                ):
+                report.results_after_fix = [session.judge(cell, bundles=False) for cell in cells]
+                if round == MAX_FIX_ROUNDS or not (fixed := _apply_fixes(edited, report.results_after_fix)):
                     break
-                fixed.mended += mended
-    fixed.deleted = replace_fixes(options.fix, copies.changed())
-    return replace(fixed, files=list(copies.changed()), diff=list(copies.diff()))
+                report.fixed_findings += fixed
+    report.deleted_files = replace_fixes(options.fix, edited.changed_files())
+    return replace(report, written_files=list(edited.changed_files()), diff=list(edited.diff()))
 
 
-def _overlay(copies: Copies, out: Path) -> Path:
-    """A folder of links to the model's files, but for those that are corrected."""
+def _apply_fixes(edited: EditedFiles, results: list[Result]) -> list[Finding]:
+    """Returns the findings whose fix changed a file."""
+    # Restoring the base model's value takes priority over any other value that would work.
+    results = sorted(results, key=lambda result: not result.property.startswith("base."))
+    findings = [finding for result in results for finding in result.findings]
+    return [finding for finding in findings if finding.fix and edited.apply(finding.fix["edits"])]
+
+
+def _build_corrected_folder(edited: EditedFiles, out: Path) -> Path:
+    """Fills `out` with the corrected files, and with links to all of the model's other files."""
     out.mkdir()
-    for name, content in copies.changed().items():
+    for name, content in edited.changed_files().items():
         (out / name).write_bytes(content)
-    for file in copies.folder.iterdir():
+    for file in edited.folder.iterdir():
         if not (out / file.name).exists():
             (out / file.name).symlink_to(file.absolute())
     return out

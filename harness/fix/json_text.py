@@ -5,72 +5,80 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-SPACE = re.compile(r"[ \t\r\n]*")
+WHITESPACE = re.compile(r"[ \t\r\n]*")
 
 
 @dataclass(frozen=True)
-class Member:
+class JsonMember:
+    """A key and its value, with the (start, end) offsets of both in the text."""
+
     key: str
     key_span: tuple[int, int]
     value: Any
     value_span: tuple[int, int]
 
 
-def with_value(text: str, keys: list[str], value: Any) -> str:
-    """Objects that the keys lead through are made where they are absent."""
-    start, members, rest = _descend(text, keys)
-    for key in reversed(rest[1:]):
+def set_value(text: str, keys: list[str], value: Any) -> str:
+    """Returns the text with `value` at the path `keys`. Missing parent objects are created."""
+    start, members, remaining = _innermost_object(text, keys)
+    for key in reversed(remaining[1:]):
         value = {key: value}
-    written = json.dumps(value, ensure_ascii=False)
-    if member := _named(members, rest[0]):
-        return text[: member.value_span[0]] + written + text[member.value_span[1] :]
+    key_json, value_json = json.dumps(remaining[0]), json.dumps(value, ensure_ascii=False)
+    if member := _find_member(members, remaining[0]):
+        return text[: member.value_span[0]] + value_json + text[member.value_span[1] :]
     if not members:
-        return f"{text[: start + 1]}{json.dumps(rest[0])}: {written}{text[start + 1 :]}"
+        return f"{text[: start + 1]}{key_json}: {value_json}{text[start + 1 :]}"
+    # The new member copies the last member's line break, indent and spacing around the colon.
     last = members[-1]
-    gap = text[len(text[: last.key_span[0]].rstrip()) : last.key_span[0]]  # a line break and an indent
+    indent = text[len(text[: last.key_span[0]].rstrip()) : last.key_span[0]]
     colon, end = text[last.key_span[1] : last.value_span[0]], last.value_span[1]
-    return f"{text[:end]},{gap}{json.dumps(rest[0])}{colon}{written}{text[end:]}"
+    return f"{text[:end]},{indent}{key_json}{colon}{value_json}{text[end:]}"
 
 
-def with_key(text: str, keys: list[str], name: str) -> str:
-    _, members, rest = _descend(text, keys)
-    if member := _named(members, rest[0]):
-        return text[: member.key_span[0]] + json.dumps(name) + text[member.key_span[1] :]
+def rename_key(text: str, keys: list[str], new_name: str) -> str:
+    _, members, remaining = _innermost_object(text, keys)
+    if member := _find_member(members, remaining[0]):
+        return text[: member.key_span[0]] + json.dumps(new_name) + text[member.key_span[1] :]
     return text
 
 
-def value_at(text: str, keys: list[str]) -> Any:
-    _, members, rest = _descend(text, keys)
-    member = _named(members, rest[0])
-    return member.value if member and not rest[1:] else None
+def get_value(text: str, keys: list[str]) -> Any:
+    _, members, remaining = _innermost_object(text, keys)
+    member = _find_member(members, remaining[0])
+    return member.value if member and len(remaining) == 1 else None
 
 
-def _descend(text: str, keys: list[str]) -> tuple[int, list[Member], list[str]]:
-    """The innermost object on the way: its start, its members, and the keys that are left."""
-    members = _members(text, start := _past_space(text, 0))
-    while keys[1:] and (member := _named(members, keys[0])) and isinstance(member.value, dict):
-        members, keys = _members(text, start := member.value_span[0]), keys[1:]
+def _innermost_object(text: str, keys: list[str]) -> tuple[int, list[JsonMember], list[str]]:
+    """Follows `keys` as far as objects exist. Returns that object's offset and members, and the keys left."""
+    start = _skip_whitespace(text, 0)
+    members = _parse_members(text, start)
+    while len(keys) > 1 and (member := _find_member(members, keys[0])) and isinstance(member.value, dict):
+        start = member.value_span[0]
+        members, keys = _parse_members(text, start), keys[1:]
     return start, members, keys
 
 
-def _named(members: list[Member], key: str) -> Member | None:
-    """Of a key that is there twice, readers take the last."""
+def _find_member(members: list[JsonMember], key: str) -> JsonMember | None:
+    """If a key appears twice, JSON parsers use the last one."""
     return next((member for member in reversed(members) if member.key == key), None)
 
 
-def _members(text: str, start: int) -> list[Member]:
+def _parse_members(text: str, start: int) -> list[JsonMember]:
     decode, members = json.JSONDecoder().raw_decode, []
-    at = _past_space(text, start + 1)
-    while text[at] == '"':
-        key, key_end = decode(text, at)
-        value, end = decode(text, value_start := _past_space(text, _past_space(text, key_end) + 1))
-        members.append(Member(key, (at, key_end), value, (value_start, end)))
-        at = _past_space(text, end)
-        at = _past_space(text, at + 1) if text[at] == "," else at
+    offset = _skip_whitespace(text, start + 1)
+    while text[offset] == '"':
+        key, key_end = decode(text, offset)
+        colon = _skip_whitespace(text, key_end)
+        value_start = _skip_whitespace(text, colon + 1)
+        value, value_end = decode(text, value_start)
+        members.append(JsonMember(key, (offset, key_end), value, (value_start, value_end)))
+        offset = _skip_whitespace(text, value_end)
+        if text[offset] == ",":
+            offset = _skip_whitespace(text, offset + 1)
     return members
 
 
-def _past_space(text: str, at: int) -> int:
-    found = SPACE.match(text, at)
-    assert found
-    return found.end()
+def _skip_whitespace(text: str, offset: int) -> int:
+    match = WHITESPACE.match(text, offset)
+    assert match
+    return match.end()

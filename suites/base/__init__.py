@@ -1,1 +1,1 @@
-"""What changed between a model and the one that it was made from."""
+"""Properties that compare a model with the base model that it was derived from."""

@@ -1,4 +1,4 @@
-"""What the rules of `base.*` are written against: a model's files beside those of its base."""
+"""`Comparison` and `base_rule`, with which the `base.*` rules are written."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,36 +7,40 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Loaded, Runtime, rule
-from llm_conformance.suites.shared.files.model_files import ModelFiles, judge_each, sides
-from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.files.model_files import ModelFiles, check_file_sets, open_file_sets
+from llm_conformance.suites.shared.files.weights import is_peft_adapter
+
+ADAPTER_HAS_NO_TOKENIZER = "the PEFT adapter has no tokenizer of its own, and uses the base model's"
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """A model's files, and the files of the model given with --base."""
+
     files: ModelFiles
     base: ModelFiles
     check: Check
-    _open: Callable[..., Loaded]
+    _open_files: Callable[..., Loaded]
 
-    def assembled(self, side: ModelFiles) -> Loaded:
-        """That side's tokenizer, as a folder that a library can encode with."""
+    def open_tokenizer(self, side: ModelFiles) -> Loaded:
+        """The tokenizer of `files` or `base`, as a folder that tokenizers or sentencepiece can load."""
         is_base = side is self.base
-        return self._open(gguf=side.gguf and not is_base, base=is_base, assembled=True)
+        return self._open_files(gguf=side.is_gguf and not is_base, base=is_base, assembled=True)
 
-    def say(self, change: str) -> None:
-        """A change that a fine-tune means to make."""
-        self.check.note(f"{self.files.model.name}, against its base: {change}")
+    def note_change(self, change: str) -> None:
+        """Reports a difference that is normal for a fine-tune, as a note and not as a finding."""
+        self.check.note(f"{self.files.model.name}, compared with its base model: {change}")
 
     @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.files)
 
     def require_tokenizer(self) -> None:
-        if not self.has_tokenizer:
-            own = "the adapter has no tokenizer, and so is used with its base's"
-            raise Unsupported(
-                own if is_adapter(self.files) else "the model has no tokenizer; see base.tokenizer"
-            )
+        if self.has_tokenizer:
+            return
+        if is_peft_adapter(self.files):
+            raise Unsupported(ADAPTER_HAS_NO_TOKENIZER)
+        raise Unsupported("the model has no tokenizer; see base.tokenizer")
 
 
 def has_tokenizer(files: ModelFiles) -> bool:
@@ -50,25 +54,27 @@ BaseRule = Callable[[Comparison], None]
 
 
 def base_rule(id: str) -> Callable[[BaseRule], Callable[..., None]]:
-    """A part of a property that holds the folder, and then the GGUF, against the base."""
+    """Makes a function a rule of the property `id`. It compares the folder, then the GGUF, with the base."""
 
-    def mark(function: BaseRule) -> Callable[..., None]:
-        def against_base(runtime: Runtime, model: Model, check: Check) -> None:
+    def decorate(function: BaseRule) -> Callable[..., None]:
+        def compare_with_base(runtime: Runtime, model: Model, check: Check) -> None:
             if model.base is None:
                 raise Unsupported(
-                    "give --base MODEL to see what changed against the model that it was made from"
+                    "give --base MODEL to compare this model with the one that it was derived from"
                 )
 
-            def open(**parameters: bool) -> Loaded:
-                return runtime.open(model, Files, **{name: on for name, on in parameters.items() if on})
+            def open_files(**flags: bool) -> Loaded:
+                return runtime.open(model, Files, **{name: value for name, value in flags.items() if value})
 
-            base = ModelFiles(open(base=True), model.base)
-            judge_each(
-                sides(runtime, model), check, lambda files: function(Comparison(files, base, check, open))
+            base = ModelFiles(open_files(base=True), model.base)
+            check_file_sets(
+                open_file_sets(runtime, model),
+                check,
+                lambda files: function(Comparison(files, base, check, open_files)),
             )
 
-        against_base.__name__, against_base.__doc__ = function.__name__, function.__doc__
-        against_base.__module__ = function.__module__
-        return rule(id, files=True)(against_base)
+        compare_with_base.__name__, compare_with_base.__doc__ = function.__name__, function.__doc__
+        compare_with_base.__module__ = function.__module__
+        return rule(id, files=True)(compare_with_base)
 
-    return mark
+    return decorate

@@ -1,4 +1,4 @@
-"""Which tensor of a model stands for which of its base, across the ways in which tools name them."""
+"""Matches a model's tensors to its base model's, although different tools name them differently."""
 
 import re
 
@@ -7,10 +7,10 @@ from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.weights import OTHER_TOWERS
 from llm_conformance.suites.base.comparison import Comparison
 from llm_conformance.suites.shared.files.model_files import ModelFiles
-from llm_conformance.suites.shared.files.stored import require_weights
+from llm_conformance.suites.shared.files.weights import require_weights
 
-# What quantizers store beside a module's weight, or in its place.
-PACKING = (
+# The tensors that quantizers store next to a module's weight, or in place of it.
+QUANTIZATION_SUFFIXES = (
     "scales",
     "biases",
     "qweight",
@@ -23,92 +23,110 @@ PACKING = (
     "trellis",
     "q_weight",
 )
-BUFFERS = re.compile(r"inv_freq$|\.(attn|attention)\.(masked_)?bias$|position_ids$|rope_freqs|rope_factors")
-LORA = re.compile(r"\.lora_(embedding_)?[AaBb](\.weight)?$")
+BUFFER_NAME_PATTERN = re.compile(
+    r"inv_freq$|\.(attn|attention)\.(masked_)?bias$|position_ids$|rope_freqs|rope_factors"
+)
+LORA_NAME_PATTERN = re.compile(r"\.lora_(embedding_)?[AaBb](\.weight)?$")
 
 
-def require_both(pair: Comparison) -> None:
+def require_weights_of_both(pair: Comparison) -> None:
     require_weights(pair.files)
     try:
         require_weights(pair.base)
     except Unsupported as reason:
-        raise Unsupported(f"for the base, {reason}") from None
+        raise Unsupported(f"for the base model, {reason}") from None
 
 
-def plain_name(name: str) -> str:
-    """Without the wrappers that transformers adds or leaves out as it loads."""
+def strip_model_prefix(name: str) -> str:
+    """Removes prefixes such as "model.", which transformers adds or drops as needed when it loads."""
     return re.sub(r"^((model|language_model|transformer)\.)+", "", name)
 
 
-def adapted(name: str) -> str:
-    """The plain name of the tensor that one of an adapter's changes or replaces."""
+def adapter_target_name(name: str) -> str:
+    """The name, without its prefix, of the base tensor that an adapter's tensor changes or replaces."""
     module = re.sub(r"\.(base_layer|modules_to_save|token_adapter)\b", "", name.removeprefix("base_model."))
-    return plain_name(re.sub(LORA.pattern + r"|\.trainable_tokens_delta$", ".weight", module))
+    return strip_model_prefix(
+        re.sub(LORA_NAME_PATTERN.pattern + r"|\.trainable_tokens_delta$", ".weight", module)
+    )
 
 
-def counterparts(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
-    """For each tensor of the base that the model must have, the name under which it has it, or would."""
+def match_tensor_names(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
+    """Maps each base tensor that the model must also have to the name that it has, or should have, there."""
     stored = files.weights.tensors
-    sees = any(map(OTHER_TOWERS.search, stored))
-    names = [name for name in base.weights.tensors if not (BUFFERS.search(name) or name.endswith(PACKING))]
-    names = [name for name in names if sees or not OTHER_TOWERS.search(name)]
-    if files.model.text_config.get("tie_word_embeddings") or files.gguf:
-        names = [
-            name for name in names if name != base.weights.head or files.weights.head or not _is_tied(base)
-        ]
-    found = _in_gguf(files, names) if files.gguf and not base.gguf else _in_folder(files, names)
-    # Converters stack experts, and split or drop tensors. Of a kind that is gone from every layer, we
-    # can tell only for an architecture that we know, or when nothing has come in its place.
-    kinds = {_kind(name) for name in stored}
-    unexplained = {_kind(name) for name in stored.keys() - found.values() if not name.endswith(PACKING)}
-    known = architecture(base.model.text_config.get("model_type")).layers or not unexplained
-    layers = base.model.text_config.get("num_hidden_layers")
+    is_multimodal = any(map(OTHER_TOWERS.search, stored))
+    base_names = [
+        name
+        for name in base.weights.tensors
+        if not (BUFFER_NAME_PATTERN.search(name) or name.endswith(QUANTIZATION_SUFFIXES))
+    ]
+    base_names = [name for name in base_names if is_multimodal or not OTHER_TOWERS.search(name)]
+    may_omit_head = files.model.text_config.get("tie_word_embeddings") or files.is_gguf
+    if may_omit_head and not files.weights.head and _has_tied_embeddings(base):
+        base_names = [name for name in base_names if name != base.weights.head]
+    if files.is_gguf and not base.is_gguf:
+        matches = _map_to_gguf_names(files, base_names)
+    else:
+        matches = _map_to_stored_names(files, base_names)
+    # Converters stack experts, and split or drop tensors. So a tensor that is gone from every layer counts
+    # as missing only if we know the architecture, or if no unmatched tensor could have replaced it.
+    stored_patterns = {_mask_numbers(name) for name in stored}
+    unmatched = [
+        name for name in stored.keys() - matches.values() if not name.endswith(QUANTIZATION_SUFFIXES)
+    ]
+    layout_is_known = architecture(base.model.text_config.get("model_type")).layers or not unmatched
+    layer_count = base.model.text_config.get("num_hidden_layers")
     return {
-        name: own
-        for name, own in found.items()
-        if (_kind(own) in kinds or (known and not OTHER_TOWERS.search(name)))
-        and not _is_extra_layer(name, layers)
+        base_name: name
+        for base_name, name in matches.items()
+        if (
+            _mask_numbers(name) in stored_patterns or (layout_is_known and not OTHER_TOWERS.search(base_name))
+        )
+        and not _is_in_mtp_layer(base_name, layer_count)
     }
 
 
-def _is_tied(files: ModelFiles) -> bool:
+def _has_tied_embeddings(files: ModelFiles) -> bool:
     return bool(
         files.model.text_config.get("tie_word_embeddings", not architecture(files.model.model_type).untied)
     )
 
 
-def _kind(name: str) -> str:
+def _mask_numbers(name: str) -> str:
     return re.sub(r"\d+", "N", name)
 
 
-def _is_extra_layer(name: str, layers: object) -> bool:
-    """One for drafting, which is stored after the last and which most runtimes leave out."""
-    number = re.match(r"layers\.(\d+)\.", plain_name(name))
-    return bool(number and isinstance(layers, int) and int(number[1]) >= layers)
+def _is_in_mtp_layer(name: str, layer_count: object) -> bool:
+    """Multi-token prediction layers are stored after the last real layer, and most runtimes drop them."""
+    match = re.match(r"layers\.(\d+)\.", strip_model_prefix(name))
+    return bool(match and isinstance(layer_count, int) and int(match[1]) >= layer_count)
 
 
-def _in_folder(files: ModelFiles, names: list[str]) -> dict[str, str]:
-    stored = {plain_name(name): name for name in files.weights.tensors}
+def _map_to_stored_names(files: ModelFiles, base_names: list[str]) -> dict[str, str]:
+    stored = {strip_model_prefix(name): name for name in files.weights.tensors}
 
-    def own(name: str) -> str:
-        module = plain_name(name).removesuffix(".weight")
-        spellings = (plain_name(name), *(f"{module}.{part}" for part in PACKING))
-        return next((stored[each] for each in spellings if each in stored), name)
+    def find_stored_name(name: str) -> str:
+        module = strip_model_prefix(name).removesuffix(".weight")
+        candidates = (strip_model_prefix(name), *(f"{module}.{suffix}" for suffix in QUANTIZATION_SUFFIXES))
+        return next((stored[candidate] for candidate in candidates if candidate in stored), name)
 
-    return {name: own(name) for name in names}
+    return {name: find_stored_name(name) for name in base_names}
 
 
-def _in_gguf(files: ModelFiles, names: list[str]) -> dict[str, str]:
+def _map_to_gguf_names(files: ModelFiles, base_names: list[str]) -> dict[str, str]:
     import gguf
 
-    named = files.model.setting("general.architecture")
-    number = next((key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == named), None)
-    if number is None:
-        raise Unsupported(f"this release of the gguf package does not know the architecture {named}")
-    table = gguf.get_tensor_name_map(number, 1024)
+    arch_name = files.model.setting("general.architecture")
+    arch = next((key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == arch_name), None)
+    if arch is None:
+        raise Unsupported(f"the installed gguf package does not know the architecture {arch_name}")
+    name_map = gguf.get_tensor_name_map(arch, 1024)
 
-    def own(name: str) -> str | None:
-        spellings = (name, f"model.{plain_name(name)}", plain_name(name))
-        return next(filter(None, (table.get_name(each, (".weight", ".bias")) for each in spellings)), None)
+    def find_gguf_name(name: str) -> str | None:
+        for candidate in (name, f"model.{strip_model_prefix(name)}", strip_model_prefix(name)):
+            if gguf_name := name_map.get_name(candidate, (".weight", ".bias")):
+                return gguf_name
+        return None
 
-    return {name: mapped for name in names if "expert" not in name and (mapped := own(name))}
+    return {
+        name: gguf_name for name in base_names if "expert" not in name and (gguf_name := find_gguf_name(name))
+    }

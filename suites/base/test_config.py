@@ -1,4 +1,4 @@
-"""A model's config against its base's."""
+"""Compares a model's config with its base model's."""
 
 import json
 import re
@@ -9,225 +9,241 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.formats.config import stated
 from llm_conformance.fixtures.settings import wrong_setting
-from llm_conformance.harness.api import Failure
+from llm_conformance.harness.api import Failure, Pipeline
 from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.shared.files import fixes
-from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
 from llm_conformance.suites.shared.files.steps import or_default
-from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.files.weights import is_peft_adapter
 
-# Settings that no forward pass reads, or that another property judges.
-INERT = re.compile(
+ConfigValues = dict[str, Any]
+
+# Settings that do not affect a forward pass, or that another property checks.
+IGNORED_CONFIG_KEYS = re.compile(
     r"_.*|.*(version|dtype|dropout|pdrop|_token_ids?|_token_index|_coef|jitter.*)|.*(quant|compression|initializ).*"
     r"|architectures|auto_map|use_cache|cache_implementation|vocab_size|pretraining_tp|output_.*|return_dict"
     r"|id2label|label2id|problem_type|gradient_checkpointing|tokenizer_class|use_sliding_window|max_window_layers"
     r"|model_type|summary_.*|unsloth.*"
 )
-# A difference in one of these changes the logits. In any other it may.
-DECISIVE = re.compile(
+# A difference in one of these is a failure. Any other may or may not change the logits, so it is a warning.
+KEYS_THAT_CHANGE_LOGITS = re.compile(
     r"rope_.*|.*rotary.*|original_max_position_embeddings|sliding_window.*|layer_types|no_rope_.*|.*_chunk_size"
     r"|(num|n)_.*|.*_(size|dim|rank|eps|epsilon|act|activation|bias|softcapping|multiplier|scalar|scaling|factor)"
     r"|activation_function|norm_topk_prob|scoring_func|topk_.*|tie_word_embeddings"
 )
-# What runtimes take where a config is silent, unless the family's data has its own.
-DEFAULTS = {"rope_theta": 10000, "partial_rotary_factor": 1, "rope_scaling.rope_type": "default"}
-IN_A_GGUF = (
+KEYS_WHERE_NULL_DISABLES = re.compile(r"sliding_window|.*softcapping")
+# What runtimes use for a missing key, unless the architecture has its own default.
+CONFIG_DEFAULTS = {"rope_theta": 10000, "partial_rotary_factor": 1, "rope_scaling.rope_type": "default"}
+CONFIG_KEYS_STORED_IN_GGUF = (
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
     *("rope_theta", "rope_local_base_freq", "rope_scaling.rope_type", "rope_scaling.factor"),
     *("max_position_embeddings", "original_max_position_embeddings", "sliding_window", "num_experts_per_tok"),
     *("attn_logit_softcapping", "final_logit_softcapping"),
 )
-UNCHANGED = "the model was tuned with its base's value"
-SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING_KEYS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @base_rule("base.config")
-def test_values(pair: Comparison) -> None:
-    """The values that shape the computation are the base's, however each is spelled."""
+def test_config_matches_base(pair: Comparison) -> None:
+    """Config values that affect the forward pass equal the base model's, whichever keys they are under."""
     files, base = pair.files, pair.base
-    if is_adapter(files) and not files.model.config:
-        raise Unsupported("an adapter has no config, and so is used with its base's")
-    if not (base.gguf or base.model.config):
-        raise Unsupported("the base has no config.json")
-    if wrong := wrong_setting(files.model) or wrong_setting(base.model):
-        raise Unsupported(f"{wrong}; see agreement.config")
-    if not (files.gguf or files.model.config):
+    if is_peft_adapter(files) and not files.model.config:
+        raise Unsupported("the PEFT adapter has no config.json of its own, and uses the base model's")
+    if not (base.is_gguf or base.model.config):
+        raise Unsupported("the base model has no config.json")
+    if problem := wrong_setting(files.model) or wrong_setting(base.model):
+        raise Unsupported(f"{problem}; see agreement.config")
+    if not (files.is_gguf or files.model.config):
         claim(
             pair.check,
             "a config",
             files.operation(Files.saved),
             "config.json",
             [["config.json"]],
-            lambda _: "The base has a config.json, and this model has none. No runtime can load it.",
-            relation=is_.present,
+            lambda _: (
+                "The base model has a config.json, but this model has none, so no runtime can load it. Save "
+                "the model again, or copy the base model's config.json."
+            ),
+            relation=relations.is_truthy,
         )
         return
-    ours, theirs = _values(files), _values(base)
-    for name in _names(pair, ours, theirs):
-        _claim_value(pair, name, ours, theirs)
-    if (
-        not (files.gguf or base.gguf)
-        and ours.get("vocab_size") not in (None, theirs.get("vocab_size"))
-        and "vocab_size" in theirs
-    ):
-        pair.say(f"vocab_size is {ours['vocab_size']}, and was {theirs['vocab_size']}.")
+    values, base_values = _read_config_values(files), _read_config_values(base)
+    for key in _keys_to_compare(pair, values, base_values):
+        _claim_same_value(pair, key, values, base_values)
+    size, base_size = values.get("vocab_size"), base_values.get("vocab_size")
+    if not (files.is_gguf or base.is_gguf) and "vocab_size" in base_values and size not in (None, base_size):
+        pair.note_change(f"vocab_size changed from {base_size} to {size}.")
 
 
-def _values(files: ModelFiles) -> dict[str, Any]:
-    if not files.gguf:
+def _read_config_values(files: ModelFiles) -> ConfigValues:
+    if not files.is_gguf:
         return stated(files.model.config)
-    values = {name: files.read(files.operation(Files.stated), name) for name in IN_A_GGUF}
-    return {
-        name: value for name, value in values.items() if value is not None and not isinstance(value, list)
-    }
+    values = {key: files.read(files.operation(Files.stated), key) for key in CONFIG_KEYS_STORED_IN_GGUF}
+    return {key: value for key, value in values.items() if value is not None and not isinstance(value, list)}
 
 
-def _default(pair: Comparison, name: str) -> Any:
+def _default_value(pair: Comparison, key: str) -> Any:
     config = pair.base.model.text_config or pair.files.model.text_config
-    own = architecture(config.get("model_type")).checkpoint.get(name, DEFAULTS.get(name))
-    return None if own == "null" else own
+    default = architecture(config.get("model_type")).checkpoint.get(key, CONFIG_DEFAULTS.get(key))
+    return None if default == "null" else default
 
 
-def _names(pair: Comparison, ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    """A key that one side lacks may stand for a default, so it counts only where we know that default."""
-    if ours.get("rope_scaling.rope_type") != theirs.get(
-        "rope_scaling.rope_type"
-    ):  # its factors then differ too
-        theirs = {
-            name: value
-            for name, value in theirs.items()
-            if not re.match(r"rope_scaling\.(?!rope_type)|original_", name)
+def _keys_to_compare(pair: Comparison, values: ConfigValues, base_values: ConfigValues) -> list[str]:
+    """A missing key may just mean the default value, so it is compared only if we know that default."""
+    if values.get("rope_scaling.rope_type") != base_values.get("rope_scaling.rope_type"):
+        # The scaling parameters then differ too, and need no findings of their own.
+        base_values = {
+            key: value
+            for key, value in base_values.items()
+            if not re.match(r"rope_scaling\.(?!rope_type)|original_", key)
         }
-    if pair.files.gguf or pair.base.gguf:
-        return _names_in_gguf(pair, ours, theirs)
-    both = [name for name in theirs if name in ours and None not in (ours[name], theirs[name])]
-    lost = [name for name in theirs if ours.get(name) is None and theirs[name] is not None]
-    gained = [name for name in ours if theirs.get(name) is None and ours[name] is not None]
-    switches = re.compile(r"sliding_window|.*softcapping")
-    names = both + [name for name in lost if _default(pair, name) is not None or switches.fullmatch(name)]
-    names += [name for name in lost if name.startswith("rope_scaling.")]
-    names += [
-        name
-        for name in gained
-        if name in architecture(theirs.get("model_type")).checkpoint
-        and name not in ("original_max_position_embeddings",)
+    if pair.files.is_gguf or pair.base.is_gguf:
+        return _gguf_keys_to_compare(pair, values, base_values)
+    removed = [key for key, value in base_values.items() if value is not None and values.get(key) is None]
+    added = [key for key, value in values.items() if value is not None and base_values.get(key) is None]
+    architecture_defaults = architecture(base_values.get("model_type")).checkpoint
+    keys = [key for key, value in base_values.items() if value is not None and values.get(key) is not None]
+    keys += [
+        key
+        for key in removed
+        if _default_value(pair, key) is not None or KEYS_WHERE_NULL_DISABLES.fullmatch(key)
     ]
-    names += [name for name in gained if name in theirs and switches.fullmatch(name)]
+    keys += [key for key in removed if key.startswith("rope_scaling.")]
+    keys += [
+        key for key in added if key in architecture_defaults and key != "original_max_position_embeddings"
+    ]
+    keys += [key for key in added if key in base_values and KEYS_WHERE_NULL_DISABLES.fullmatch(key)]
     return [
-        name
-        for name in dict.fromkeys(names)
-        if not (INERT.fullmatch(name) or isinstance(theirs.get(name), dict))
+        key
+        for key in dict.fromkeys(keys)
+        if not (IGNORED_CONFIG_KEYS.fullmatch(key) or isinstance(base_values.get(key), dict))
     ]
 
 
-def _names_in_gguf(pair: Comparison, ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    names = [name for name in IN_A_GGUF if None not in (ours.get(name), theirs.get(name))]
-    if pair.files.gguf and "rope_theta" in theirs and "rope_theta" not in ours:
-        names.append("rope_theta")
-    left = set[str]()
-    gguf = pair.files if pair.files.gguf else pair.base
-    kinds = {each.get("rope_scaling.rope_type") for each in (ours, theirs)}
-    # The factors of these are tensors, which a bare vocabulary lacks. Other kinds have no key.
-    if not kinds <= {"default", "linear", "yarn", *(("llama3", "longrope") if gguf.weights.tensors else ())}:
-        left.add("rope_scaling.rope_type")
-    if "kv_lora_rank" in ours | theirs:  # latent attention is stored as one key head
-        left.add("num_key_value_heads")
-    if "num_nextn_predict_layers" in ours | theirs:  # which some converters count as blocks
-        left.add("num_hidden_layers")
-    return [name for name in names if name not in left]
-
-
-def _claim_value(pair: Comparison, name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-    files, base, default = pair.files, pair.base, _default(pair, name)
-    if files.gguf and name == "rope_theta":
-        default = 10000  # llama.cpp's, for every architecture
+def _gguf_keys_to_compare(pair: Comparison, values: ConfigValues, base_values: ConfigValues) -> list[str]:
+    keys = [key for key in CONFIG_KEYS_STORED_IN_GGUF if None not in (values.get(key), base_values.get(key))]
+    if pair.files.is_gguf and "rope_theta" in base_values and "rope_theta" not in values:
+        keys.append("rope_theta")
+    skipped = set[str]()
+    gguf = pair.files if pair.files.is_gguf else pair.base
+    detectable_rope_types = {"default", "linear", "yarn"}
+    if gguf.weights.tensors:  # these two are stored as tensors, which a vocab-only GGUF does not have
+        detectable_rope_types |= {"llama3", "longrope"}
     if (
-        name == "tie_word_embeddings"
-        and ours.get(name) is False
-        and files.weights.head
-        and theirs.get(name) is not False
+        not {config.get("rope_scaling.rope_type") for config in (values, base_values)}
+        <= detectable_rope_types
     ):
-        pair.say("the head is no longer tied to the embedding.")
+        skipped.add("rope_scaling.rope_type")
+    if "kv_lora_rank" in values | base_values:  # latent attention is stored as a single KV head
+        skipped.add("num_key_value_heads")
+    if "num_nextn_predict_layers" in values | base_values:  # some converters count these as blocks
+        skipped.add("num_hidden_layers")
+    return [key for key in keys if key not in skipped]
+
+
+def _claim_same_value(pair: Comparison, key: str, values: ConfigValues, base_values: ConfigValues) -> None:
+    files, base, default = pair.files, pair.base, _default_value(pair, key)
+    if files.is_gguf and key == "rope_theta":
+        default = 10000  # llama.cpp's default for every architecture
+    if (
+        key == "tie_word_embeddings"
+        and values.get(key) is False
+        and files.weights.head
+        and base_values.get(key) is not False
+    ):
+        pair.note_change("the LM head is no longer tied to the embedding.")
         return
-    # A null that is written out switches a feature off.
-    read, expected = (
-        side.operation(Files.stated)
-        if name in values
-        else side.operation(Files.stated).then(or_default, default=default)
-        for side, values in ((files, ours), (base, theirs))
-    )
+    changes_logits = KEYS_THAT_CHANGE_LOGITS.fullmatch(key)
 
-    def explain(f: Failure) -> str:
-        now, before = (json.dumps(value)[:80] for value in (f.actual, f.expected))
-        where = files.model.gguf.path.name if files.gguf and files.model.gguf else "config.json"
-        said = (
-            f"{name} is {now if name in ours else f'absent, and so {now},'} in {where}, and {before} in the "
-            "base."
+    def value_reader(side: ModelFiles, side_values: ConfigValues) -> Pipeline:
+        """Only a missing key gets the default. An explicit null turns the feature off."""
+        read = side.operation(Files.stated)
+        return read if key in side_values else read.then(or_default, default=default)
+
+    def explain(failure: Failure) -> str:
+        actual, expected = (json.dumps(value)[:80] for value in (failure.actual, failure.expected))
+        file = files.model.gguf.path.name if files.is_gguf and files.model.gguf else "config.json"
+        current = (
+            f"is {actual} in {file}" if key in values else f"is missing from {file} and defaults to {actual}"
         )
-        if name == "max_position_embeddings":
-            return f"{said} Runtimes size the context by it. Unless that is meant, restore the base's value."
+        problem = f"{key} {current}, but is {expected} in the base model."
+        if key == "max_position_embeddings":
+            return (
+                f"{problem} Runtimes take the context length from it. Unless the change is intended, restore "
+                "the base model's value."
+            )
+        effect = "silently degrades the output" if changes_logits else "may change the output"
         return (
-            f"{said} The weights were trained with the base's value, and with another they give worse text "
-            "and no error. Restore it, unless the model was tuned with this one."
+            f"{problem} The weights were trained with the base model's value, and a different one {effect}. "
+            "Restore it, unless the model was fine-tuned with the new value."
         )
 
-    label = f"{name}{' of the GGUF' * files.gguf}"
+    fix = fixes.from_edits(
+        files,
+        lambda _: _restore_value_edits(pair, key, values, base_values),
+        assumes="the model was fine-tuned with the base model's value",
+    )
     claim(
         pair.check,
-        label,
-        read,
-        expected,
-        [name],
+        files.label_with_format(key),
+        value_reader(files, values),
+        value_reader(base, base_values),
+        [key],
         explain,
-        warn=not DECISIVE.fullmatch(name),
-        relation=is_.same_value,
-        fix=fixes.fix(files, lambda _: _restored(pair, name, ours, theirs), UNCHANGED),
+        warn=not changes_logits,
+        relation=relations.same_config_value,
+        fix=fix,
     )
 
 
-def _restored(pair: Comparison, name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> list[fixes.Edit]:
-    """Only a value that is lost, or reset to the default. Any other may be meant."""
-    config, value = pair.files.model.text_config, theirs.get(name)
-    if pair.base.gguf or value is None or ours.get(name) not in (None, _default(pair, name)):
+def _restore_value_edits(
+    pair: Comparison, key: str, values: ConfigValues, base_values: ConfigValues
+) -> list[fixes.Edit]:
+    """Restores only a value that was dropped or reset to its default. Any other change may be intended."""
+    base_value = base_values.get(key)
+    if pair.base.is_gguf or base_value is None or values.get(key) not in (None, _default_value(pair, key)):
         return []
-    keys, gathered = [name], config.get("rope_parameters") or {}
-    if gathered and re.fullmatch(r"rope_theta|rope_scaling\..*|partial_rotary_factor", name):
-        if "full_attention" in gathered:  # by the type of layer
+    paths, rope_parameters = [key], pair.files.model.text_config.get("rope_parameters") or {}
+    if rope_parameters and re.fullmatch(r"rope_theta|rope_scaling\..*|partial_rotary_factor", key):
+        if "full_attention" in rope_parameters:  # there is one set of parameters per layer type
             return []
-        keys.append(f"rope_parameters.{name.rpartition('.')[2]}")
-    elif not name.startswith("rope_") and name not in pair.base.model.text_config:  # it has another name
-        return []
-    return [{"place": fixes.in_config(pair.files, key), "set": value} for key in keys]
+        paths.append(f"rope_parameters.{key.rpartition('.')[2]}")
+    elif not key.startswith("rope_") and key not in pair.base.model.text_config:
+        return []  # this architecture stores the value under a different key
+    return [{"place": fixes.text_config_place(pair.files, path), "set": base_value} for path in paths]
 
 
 @base_rule("base.config")
-def test_sampling(pair: Comparison) -> None:
-    """The defaults for sampling are the base's."""
+def test_sampling_defaults_match_base(pair: Comparison) -> None:
+    """The default sampling parameters equal the base model's."""
     files, base = pair.files, pair.base
-    if files.gguf or is_adapter(files) or not base.model.generation_config.get("do_sample"):
+    if files.is_gguf or is_peft_adapter(files) or not base.model.generation_config.get("do_sample"):
         return
+    base_config = base.model.generation_config
+    keys = [key for key in SAMPLING_KEYS if key in base_config]
 
-    def lost(_: Failure) -> list[fixes.Edit]:
-        ours, theirs = files.model.generation_config, base.model.generation_config
-        keys = [key for key in SAMPLING if key in theirs and key not in ours]
-        # A new file would take the place of config.json's stop set.
-        return [{"place": f"generation_config.json: {key}", "set": theirs[key]} for key in keys if ours]
+    def restore_missing_key_edits(_: Failure) -> list[fixes.Edit]:
+        config = files.model.generation_config
+        if not config:
+            return []  # a new generation_config.json would override the stop ids in config.json
+        return [
+            {"place": f"generation_config.json: {key}", "set": base_config[key]}
+            for key in keys
+            if key not in config
+        ]
 
-    for key in SAMPLING:
-        held = key not in base.model.generation_config or claim(
-            pair.check,
-            "sampling",
-            files.setting,
-            base.setting,
-            [f"generation_config.json: {key}"],
-            lambda f: (
-                f"{files.where(f.input)} is {'absent' if f.actual is None else json.dumps(f.actual)}, and "
-                f"{json.dumps(f.expected)} in the base. Runtimes that take their defaults from that file "
-                "will sample otherwise. Unless that is meant, copy the base's values."
-            ),
-            warn=True,
-            fix=fixes.fix(files, lost),
+    def explain(failure: Failure) -> str:
+        actual = "missing" if failure.actual is None else json.dumps(failure.actual)
+        return (
+            f"{files.where(failure.input)} is {actual}, but is {json.dumps(failure.expected)} in the base "
+            "model. Runtimes that take their defaults from that file will sample differently. Unless the "
+            "change is intended, copy the base model's values."
         )
-        if not held:
+
+    fix = fixes.from_edits(files, restore_missing_key_edits)
+    for key in keys:
+        place = f"generation_config.json: {key}"
+        if not claim(
+            pair.check, "sampling", files.setting, base.setting, [place], explain, warn=True, fix=fix
+        ):
             return

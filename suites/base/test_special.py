@@ -1,316 +1,255 @@
-"""A model's special tokens against its base's."""
+"""Compares a model's special tokens with its base model's."""
 
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
-from llm_conformance.harness.api import Failure, Pipeline, Sweep
+from llm_conformance.harness.api import Failure
 from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.shared.files import fixes
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import JSON_LIST, ModelFiles, claim
-from llm_conformance.suites.shared.files.steps import instead, or_default
-from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.files import fixes, relations
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
+from llm_conformance.suites.shared.files.steps import or_default
+from llm_conformance.suites.shared.files.weights import is_peft_adapter
 from llm_conformance.suites.shared.relations import one_of
 
-GGUF_KEYS = {"bos": "bos", "eos": "eos", "pad": "padding"}
+RESTORE_BOS_EOS_ADVICE = (
+    "Prompts will not start or end as they did in the base model's training. Restore the base model's "
+    "setting."
+)
 
 
-def _place(files: ModelFiles, role: str) -> str:
-    absent = (
-        f"tokenizer.ggml.{GGUF_KEYS[role]}_token_id" if files.gguf else f"tokenizer_config.json: {role}_token"
+def _restore_token_fix(files: ModelFiles, role: str, id: int | None, base: ModelFiles) -> fixes.Fix:
+    """There is no fix if that id is now a different token than in the base model."""
+    reassigned = (
+        id is not None
+        and base.is_token(id)
+        and files.is_token(id)
+        and base.describe_token(id) != files.describe_token(id)
     )
-    return next(iter(files.model.token_places(role)), absent)
+    places = files.model.token_places(role) or [files.special_token_place(role)]
+    return fixes.from_edits(files, lambda _: [] if reassigned else fixes.set_token_edits(files, places, id))
 
 
-def _restoring(files: ModelFiles, role: str, id: int | None, base: ModelFiles) -> fixes.Fix:
-    """Only where the id still is the token that it was, or a new one."""
-    moved = id is not None and base.is_token(id) and files.is_token(id) and base.name(id) != files.name(id)
-    places = files.model.token_places(role) or [_place(files, role)]
-    return fixes.fix(files, lambda _: [] if moved else fixes.naming(files, places, id))
+def _describe_token_or_missing(files: ModelFiles, id: object) -> str:
+    return "missing" if id is None else files.describe_token(id)
 
 
-def _name(files: ModelFiles, id: object) -> str:
-    return "absent" if id is None else files.name(id)
+def _effective_stop_ids(files: ModelFiles) -> set[int]:
+    """The declared stop ids, and for a GGUF also the tokens that llama.cpp recognizes by name."""
+    by_name = {id for text, id in files.vocabulary.ids.items() if files.is_gguf and text in STOPS_BY_NAME}
+    return {*files.stop_ids, *by_name}
 
 
 @base_rule("base.special")
-def test_eos(pair: Comparison) -> None:
-    """BOS, EOS, the pad and the stop set keep their meaning. EOS is the base's, or ends a turn."""
+def test_eos_matches_base(pair: Comparison) -> None:
+    """The BOS, EOS, pad and stop tokens mean what they do in the base model. EOS is either the base model's
+    or the chat template's end-of-turn token.
+    """
     pair.require_tokenizer()
     files, base = pair.files, pair.base
-    eos, before, ends, place = (
-        files.role_id("eos"),
-        base.role_id("eos"),
-        files.turn_ends,
-        _place(files, "eos"),
-    )
-    if before is None:
+    eos, base_eos = files.special_token_id("eos"), base.special_token_id("eos")
+    end_ids, place = files.turn_ends, files.special_token_place("eos")
+    if base_eos is None:
         return
-    # With a new template, the base's EOS is what a merge or a save falls back on.
-    reset = bool(ends) and before not in ends and ends[:1] != base.turn_ends[:1]
-    allowed = ends if reset else list(dict.fromkeys([before, *ends]))
-    if files.gguf and not reset:  # whose converter may take it from a config
-        allowed += [id for id in base.stops if id not in allowed and before not in ends]
+    # A new template with its own end token needs a new EOS. Merging or saving often resets it to the base's.
+    needs_new_eos = bool(end_ids) and base_eos not in end_ids and end_ids[:1] != base.turn_ends[:1]
+    allowed = end_ids if needs_new_eos else list(dict.fromkeys([base_eos, *end_ids]))
+    if files.is_gguf and not needs_new_eos and base_eos not in end_ids:
+        allowed += [id for id in base.stop_ids if id not in allowed]  # converters may take EOS from a config
+    right_eos = end_ids[0] if needs_new_eos else base_eos
 
-    def explain(f: Failure) -> str:
-        wanted = ends[0] if reset else before
-        was = "as in the base" if eos == before else f"and the base's is {base.name(before)}"
-        turns = f" Turns end with {files.name(ends[0])}." if ends else ""
+    def explain(failure: Failure) -> str:
+        problem = f"{files.where(place)} is {_describe_token_or_missing(files, failure.actual)}"
+        if eos == base_eos:
+            problem += (
+                ", as in the base model, but assistant turns now end with "
+                f"{files.describe_token(end_ids[0])}."
+            )
+        else:
+            problem += f", but the base model's EOS is {base.describe_token(base_eos)}."
+            if end_ids:
+                problem += f" Assistant turns end with {files.describe_token(end_ids[0])}."
         return (
-            f"The EOS, by {files.where(place)}, is {_name(files, f.actual)}, {was}.{turns} Converters, "
-            "trainers and servers that go by the tokenizer will not stop where an answer ends. Set it to "
-            f"{files.name(wanted)}."
+            f"{problem} Converters, trainers and servers that take EOS from the tokenizer will not stop at "
+            f"the end of an answer. Set it to {files.describe_token(right_eos)}."
         )
 
-    def is_rescued(_: Failure) -> bool:
-        """Gemma is published so: its tuned models keep the base's EOS, and list the turn's end as a stop."""
-        return eos == before and bool(set(ends) & _stops(files))
+    def turn_end_is_a_stop_id(_: Failure) -> bool:
+        """Gemma's instruct models keep the base model's EOS, and list the end-of-turn token as a stop id."""
+        return eos == base_eos and bool(set(end_ids) & _effective_stop_ids(files))
 
-    fix = _restoring(files, "eos", ends[0] if reset else before, base)
-    held = claim(
+    fix = _restore_token_fix(files, "eos", right_eos, base)
+    passed = claim(
         pair.check,
         f"EOS by {place}",
-        files.id_at,
+        files.id_at_place,
         allowed,
         [place],
         explain,
-        warn=is_rescued,
+        warn=turn_end_is_a_stop_id,
         relation=one_of,
         fix=fix,
     )
-    if held and eos != before:
-        pair.say(f"EOS is now {files.name(eos)}.")
-
-
-def _stops(files: ModelFiles) -> set[int]:
-    by_name = {id for text, id in files.vocabulary.ids.items() if files.gguf and text in STOPS_BY_NAME}
-    return {*files.stops, *by_name}
+    if passed and eos != base_eos:
+        pair.note_change(f"EOS is now {files.describe_token(eos)}.")
 
 
 @base_rule("base.special")
-def test_stops(pair: Comparison) -> None:
-    """Generation stops where the base's does, and on the end of a new template's turn."""
+def test_stop_ids_match_base(pair: Comparison) -> None:
+    """Generation stops on the base model's stop tokens, and on the end-of-turn token of a new template."""
     pair.require_tokenizer()
     files, base = pair.files, pair.base
-    if not (base.generates and base.stop_places):
+    if not (base.is_generative and base.stop_id_places):
         return
-    # An adapter is generated from with its base's configs.
-    stops_of = base if is_adapter(files) and not files.stop_places else files
-    places = stops_of.stop_places or ["generation_config.json: eos_token_id"]
-    stops, used = _stops(stops_of), {*files.turn_ends, *files.call_ends}
-    # A GGUF has room for only three.
-    wanted = [id for id in base.stops if id in used or not files.gguf] if stops_of is files else []
-    if files.turn_ends and files.turn_ends[:1] != base.turn_ends[:1]:  # a new format has its own ends
-        if dropped := [id for id in wanted if id not in {*stops, *used}]:
-            pair.say(f"generation no longer stops on {' and '.join(map(base.name, dropped))}.")
-        wanted = [id for id in wanted if id not in dropped]
-        wanted += [] if stops & set(files.turn_ends) else files.turn_ends[:1]
-    for id in dict.fromkeys(wanted):
-        if id in stops and id not in stops_of.stops:
-            continue
-        why = "The base stops on" if id in base.stops else "The new template ends a turn with"
+    uses_base_config = is_peft_adapter(files) and not files.stop_id_places
+    config_owner = base if uses_base_config else files
+    places = config_owner.stop_id_places or ["generation_config.json: eos_token_id"]
+    stop_ids, end_ids = _effective_stop_ids(config_owner), {*files.turn_ends, *files.tool_call_end_ids}
+    # A GGUF has keys for only three stop ids, so it needs only those that the template uses.
+    required = [] if uses_base_config else [id for id in base.stop_ids if id in end_ids or not files.is_gguf]
+    if (
+        files.turn_ends and files.turn_ends[:1] != base.turn_ends[:1]
+    ):  # a new chat format has its own end tokens
+        if dropped := [id for id in required if id not in {*stop_ids, *end_ids}]:
+            pair.note_change(f"generation no longer stops on {base.describe_tokens(dropped)}.")
+        required = [id for id in required if id not in dropped]
+        if stop_ids.isdisjoint(files.turn_ends):
+            required.append(files.turn_ends[0])
+
+    def explain(failure: Failure) -> str:
+        [id] = failure.expected
+        reason = "The base model stops on" if id in base.stop_ids else "The new chat template ends turns with"
+        return (
+            f"{reason} {files.describe_token(id)}, but this model does not stop on it. Generation will run "
+            f"on whenever the model writes that token. Add {id} to {files.where(places[0])}."
+        )
+
+    for id in dict.fromkeys(required):
+        if id in stop_ids and id not in config_owner.stop_ids:
+            continue  # llama.cpp stops on it by name
         claim(
             pair.check,
             f"stop on {id} by {places[0]}",
-            stops_of.ids_at,
+            config_owner.ids_at_places,
             [id],
             [places],
-            lambda _, id=id, why=why: (  # type: ignore[misc]
-                f"{why} {files.name(id)}, and this model does not stop there. It will run on wherever it "
-                f"writes that token. Add {id} to {files.where(places[0])}."
-            ),
-            warn=stops_of is base or (id not in used and bool(stops & used)),
-            relation=is_.shares_one,
-            fix=fixes.stopping_on(files, places, [id] * (stops_of is files)),
+            explain,
+            warn=uses_base_config or (id not in end_ids and bool(stop_ids & end_ids)),
+            relation=relations.contains_any,
+            fix=None if uses_base_config else fixes.add_stop_id(files, places, [id]),
         )
-    if gained := [id for id in files.stops if id not in base.stops and stops_of is files]:
-        pair.say(f"generation also stops on {' and '.join(map(files.name, gained))}.")
+    new_stop_ids = [id for id in files.stop_ids if id not in base.stop_ids]
+    if new_stop_ids and not uses_base_config:
+        pair.note_change(f"generation now also stops on {files.describe_tokens(new_stop_ids)}.")
 
 
 @base_rule("base.special")
-def test_bos(pair: Comparison) -> None:
-    """A text begins and ends as the base's does."""
+def test_added_bos_and_eos_match_base(pair: Comparison) -> None:
+    """The tokenizer adds the same tokens before and after a text as the base model's does."""
     pair.require_tokenizer()
     files, base = pair.files, pair.base
-    before, place = base.role_id("bos"), _place(files, "bos")
-    effect = "Prompts will not be framed as they were in training. Restore the base's setting."
-    if before in base.prompt_ids:
+    base_bos, place = base.special_token_id("bos"), files.special_token_place("bos")
+    if base_bos in base.prompt_control_ids:
+        template_writes_bos = base_bos in files.added_token_ids_in(" ".join(files.sample_prompts))
         claim(
             pair.check,
             f"BOS by {place}",
-            files.id_at,
-            before,
+            files.id_at_place,
+            base_bos,
             [place],
-            lambda f: (
-                f"The BOS, by {files.where(place)}, is {_name(files, f.actual)}, and the base's is "
-                f"{base.name(before)}. {effect}"
+            lambda failure: (
+                f"{files.where(place)} is {_describe_token_or_missing(files, failure.actual)}, but the base "
+                f"model's BOS is {base.describe_token(base_bos)}. {RESTORE_BOS_EOS_ADVICE}"
             ),
-            warn=before in files.added_ids(" ".join(files.sample_prompts)) and files.frame == base.frame,
-            fix=_restoring(files, "bos", before, base),
+            warn=template_writes_bos and files.prepended_ids == base.prepended_ids,
+            fix=_restore_token_fix(files, "bos", base_bos, base),
         )
-    elif files.role_id("bos") not in (before, None):
-        pair.say(f"BOS is now {files.name(files.role_id('bos'))}.")
-    if files.has_json and base.has_json:
+    elif (bos := files.special_token_id("bos")) not in (base_bos, None):
+        pair.note_change(f"BOS is now {files.describe_token(bos)}.")
+
+    def bos_is_left_to_template(failure: Failure) -> bool:
+        """A template that writes BOS itself is often saved with a tokenizer that does not add it."""
+        return (
+            failure.input == "before"
+            and not failure.actual
+            and set(failure.expected) <= set(files.prompt_control_ids)
+        )
+
+    if files.has_tokenizer_json and base.has_tokenizer_json:
         claim(
             pair.check,
             "frame",
             files.operation(Files.frame),
             base.operation(Files.frame),
             ["before", "after"],
-            lambda f: (
-                f"post_processor in tokenizer.json puts {f.actual} {f.input} each text, and the base's "
-                f"{f.expected}. {effect}"
+            lambda failure: (
+                "The post_processor in tokenizer.json adds "
+                f"{files.describe_tokens(failure.actual) or 'nothing'} {failure.input} each text, but the "
+                f"base model's adds {base.describe_tokens(failure.expected) or 'nothing'}. "
+                f"{RESTORE_BOS_EOS_ADVICE}"
             ),
-            # A template that writes the BOS itself is often saved with a tokenizer that does not.
-            warn=lambda f: f.input == "before" and not f.actual and set(f.expected) <= set(files.prompt_ids),
+            warn=bos_is_left_to_template,
         )
     for role in ("bos", "eos"):
-        # Where the base's own files disagree, either answer is the base's.
-        declared, key = base.model.setting(base.adds_place(role)), files.adds_place(role)
-        adds = bool(base.frame) if role == "bos" else bool(declared)
-        default = bool(files.frame) and role == "bos"
-        if files.gguf or files.model.setting(key) is not None or not files.has_json:
-            claim(
-                pair.check,
-                f"{role.upper()} added by {key}",
-                files.setting.then(or_default, default=default),
-                [adds, adds if declared is None else bool(declared)],
-                [key] if base.has_json or base.gguf or declared is not None else [],
-                lambda f, role=role: (  # type: ignore[misc]
-                    f"By {files.where(f.input)}, a text is {'given' if f.actual else 'not given'} "
-                    f"{role.upper()}, and the base does the opposite. {effect}"
-                ),
-                warn=role == "bos" and before in files.added_ids(" ".join(files.sample_prompts))[:1],
-                relation=one_of,
-                fix=fixes.setting(files, key, adds),
-            )
+        _claim_add_token_flag(pair, role)
+
+
+def _claim_add_token_flag(pair: Comparison, role: str) -> None:
+    """Compares add_bos_token or add_eos_token with what the base model does."""
+    files, base = pair.files, pair.base
+    place, base_flag = files.add_token_flag_place(role), base.model.setting(base.add_token_flag_place(role))
+    base_adds = bool(base.prepended_ids) if role == "bos" else bool(base_flag)
+    default = bool(files.prepended_ids) and role == "bos"
+    if files.has_tokenizer_json and not files.is_gguf and files.model.setting(place) is None:
+        return  # the post_processor decides, and it has been compared already
+
+    def explain(failure: Failure) -> str:
+        if failure.actual:
+            difference = f"This model adds {role.upper()} to each text, but the base model does not"
+        else:
+            difference = f"The base model adds {role.upper()} to each text, but this model does not"
+        return f"{difference} (see {files.where(place)}). {RESTORE_BOS_EOS_ADVICE}"
+
+    template_starts_with_bos = (
+        role == "bos"
+        and base.special_token_id("bos") in files.added_token_ids_in(" ".join(files.sample_prompts))[:1]
+    )
+    claim(
+        pair.check,
+        f"{role.upper()} added by {place}",
+        files.setting.then(or_default, default=default),
+        # If the base model's own files disagree with each other, either value is accepted.
+        [base_adds, base_adds if base_flag is None else bool(base_flag)],
+        [place] if base.has_tokenizer_json or base.is_gguf or base_flag is not None else [],
+        explain,
+        warn=template_starts_with_bos,
+        relation=one_of,
+        fix=fixes.set_setting(files, place, base_adds),
+    )
 
 
 @base_rule("base.special")
-def test_pad(pair: Comparison) -> None:
-    """A pad of the base's own is not given up for an end token."""
+def test_pad_token_is_kept(pair: Comparison) -> None:
+    """If the base model has a dedicated pad token, it is not removed or replaced with an end token."""
     pair.require_tokenizer()
     files, base = pair.files, pair.base
-    pad, before, place = files.role_id("pad"), base.role_id("pad"), _place(files, "pad")
-    if pad not in (before, None):
-        pair.say(f"the pad is now {files.name(pad)}.")
-    if before is not None and before != base.role_id("eos") and not files.gguf:
+    pad, base_pad = files.special_token_id("pad"), base.special_token_id("pad")
+    place = files.special_token_place("pad")
+    if pad not in (base_pad, None):
+        pair.note_change(f"the pad token is now {files.describe_token(pad)}.")
+    if base_pad is not None and base_pad != base.special_token_id("eos") and not files.is_gguf:
+        end_ids = {files.special_token_id("eos"), *files.turn_ends[:1]} - {None, base_pad}
         claim(
             pair.check,
             "pad",
-            files.id_at,
-            [None, *({files.role_id("eos"), *files.turn_ends[:1]} - {None, before})],
+            files.id_at_place,
+            [None, *end_ids],
             [place],
-            lambda f: (
-                f"The base pads with {base.name(before)}, and {files.where(place)} is "
-                f"{_name(files, f.actual)}. Training then pads with an end token, and a trainer that masks "
-                "pads never teaches the model to stop. Restore the base's pad."
+            lambda failure: (
+                f"The base model pads with {base.describe_token(base_pad)}, but {files.where(place)} is "
+                f"{_describe_token_or_missing(files, failure.actual)}. Training then pads with an end token, "
+                "so a trainer that masks padding never teaches the model to stop. Restore the base model's "
+                "pad token."
             ),
-            relation=is_.none_of,
+            relation=relations.none_of,
             warn=True,
-            fix=_restoring(files, "pad", before, base),
+            fix=_restore_token_fix(files, "pad", base_pad, base),
         )
-
-
-@base_rule("base.special")
-def test_added(pair: Comparison) -> None:
-    """The base's added tokens keep their ids, and stay special."""
-    pair.require_tokenizer()
-    files, base = pair.files, pair.base
-    in_use = {*base.prompt_ids, *base.stops, *base.added_ids(base.model.chat_template or "")}
-    # One that nothing uses is a free slot, which a fine-tune may rename. A converter drops those with no row.
-    named = [
-        token.text
-        for id, token in base.vocabulary.added.items()
-        if id < files.vocabulary.rows
-        and not token.reserved
-        and (id in in_use or token.text in files.vocabulary.ids)
-    ]
-    claim(
-        pair.check,
-        f"added tokens{' of the GGUF' * files.gguf}",
-        files.token_id,
-        base.token_id,
-        Sweep(named.copy),
-        lambda f: (
-            f"{f.input} is {f.expected} in the base, and {'no token' if f.actual is None else f.actual} "
-            "here. The model will not be given the id that it was trained on. Start again from the base's "
-            "tokenizer."
-        ),
-        warn=lambda f: (
-            f.actual is None
-            and f.input not in (files.model.chat_template or f.input)
-            and f.expected not in files.stops
-        ),
-    )
-    controls = [
-        text for text in named if files.vocabulary.ids.get(text, -1) == base.vocabulary.controls.get(text)
-    ]
-    if not (files.gguf or files.has_json):
-        return
-    is_special: Pipeline = (
-        files.token_id.then(files.operation(Files.token_type))
-        if files.gguf
-        else files.operation(Files.listed_as).using(place=JSON_LIST, field="special")
-    )
-    claim(
-        pair.check,
-        f"still special{' in the GGUF' * files.gguf}",
-        is_special,
-        ["CONTROL", "UNKNOWN"] if files.gguf else [True],
-        Sweep(lambda: sorted(controls, key=lambda text: base.vocabulary.ids[text] not in in_use)),
-        lambda f: (
-            f"{f.input} is special in the base, and not here. It will be printed in answers, and a user's "
-            "text can hold it. Mark it as special again."
-        ),
-        relation=one_of,
-        warn=lambda f: base.vocabulary.ids[f.input] not in {*files.prompt_ids, *files.stops},
-    )
-
-
-@base_rule("base.special")
-def test_words(pair: Comparison) -> None:
-    """No ordinary word has become special."""
-    pair.require_tokenizer()
-    files, base = pair.files, pair.base
-    ours, theirs = files.vocabulary, base.vocabulary
-    effect = "Wherever a text holds it, it is cut out of its word, and it is dropped from answers."
-
-    def is_word(id: int) -> bool:
-        text = ours.added[id].text
-        return base.is_text(id) or (text not in theirs.ids and text.replace(" ", "").isalpha())
-
-    words = sorted(filter(is_word, ours.added), key=lambda id: not ours.added[id].special)
-    # A new word that is not special is what add_tokens is for.
-    words = [id for id in words if ours.added[id].special or id in theirs.pieces]
-    if files.gguf:
-        listed, plain = files.token_id.then(files.operation(Files.token_type)), "NORMAL"
-    else:
-        place = JSON_LIST if files.has_json else "tokenizer_config.json: added_tokens_decoder"
-        listed, plain = files.operation(Files.listed_as).using(place=place, field="special"), None
-    claim(
-        pair.check,
-        f"ordinary words{' of the GGUF' * files.gguf}",
-        listed,
-        plain,
-        Sweep(lambda: [ours.added[id].text for id in words]),
-        lambda f: (
-            f"{f.input!r} is ordinary text in the base, and an added token here. "
-            + (effect if ours.added[ours.ids[f.input]].special else "Words that hold it are now cut at it.")
-            + " Take it out of the added tokens, and use a marker that no text holds."
-        ),
-        warn=lambda f: not ours.added[ours.ids[f.input]].special,
-    )
-    # transformers makes a token special when a role names it.
-    for role in GGUF_KEYS:
-        if (id := files.role_id(role)) not in (None, base.role_id(role)) and id not in ours.added:
-            claim(
-                pair.check,
-                f"{role} is no word by {_place(files, role)}",
-                files.id_at.after(instead, value=_place(files, role)),
-                [id] if base.is_text(id) else [],
-                [role],
-                lambda f: (
-                    f"The {f.input} token is {base.name(f.actual)}. {effect} Name a token that no text holds."
-                ),
-                relation=is_.none_of,
-            )

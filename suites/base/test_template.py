@@ -1,4 +1,4 @@
-"""A model's chat template against its base's."""
+"""Compares a model's chat template with its base model's."""
 
 import difflib
 import itertools
@@ -9,40 +9,40 @@ from typing import Any
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Failure, Pipeline, Sweep, is_within
-from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.shared.files import fixes
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn
-from llm_conformance.suites.shared.files.model_files import (
-    CALLS,
-    FOLLOW_UP,
-    MARKER,
-    PLAIN_CHATS,
-    QUESTION,
-    TOOLS,
-    claim,
+from llm_conformance.suites.base.comparison import ADAPTER_HAS_NO_TOKENIZER, Comparison, base_rule
+from llm_conformance.suites.shared.files import fixes, relations
+from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn_in_generation_prompt
+from llm_conformance.suites.shared.files.model_files import FOLLOW_UP, SIMPLE_CHATS, SINGLE_TURN, claim
+from llm_conformance.suites.shared.files.model_settings import MARKER_PATTERN
+from llm_conformance.suites.shared.files.tool_samples import (
+    ONE_CALL_MESSAGE,
+    SAMPLE_TOOLS,
+    TOOL_RESULT_MESSAGE,
 )
-from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.files.weights import is_peft_adapter
 from llm_conformance.suites.shared.template import EXCHANGE, is_refusal
 
-RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "Result"}
-UNCHANGED = "the model was tuned with its base's template"
-PADDED = [{"role": "user", "content": " Question\n"}]
+CHAT_WITH_OUTER_WHITESPACE = [{"role": "user", "content": " Question\n"}]
 
 
 @base_rule("base.template")
-def test_prompts(pair: Comparison) -> None:
-    """Conversations give the base's prompt. A template of another format is said, and not failed."""
+def test_prompts_match_base(pair: Comparison) -> None:
+    """Chats render to the same prompts as with the base model. A new chat format gets a note, and passes."""
     files, base = pair.files, pair.base
-    if is_adapter(files) and not (files.model.tokenizer_config or files.model.templates):
-        raise Unsupported("the adapter has no tokenizer, and so is used with its base's")
+    if is_peft_adapter(files) and not (files.model.tokenizer_config or files.model.templates):
+        raise Unsupported(ADAPTER_HAS_NO_TOKENIZER)
     if not base.model.templates:
         if not files.model.templates:
-            raise Unsupported("neither the model nor its base has a chat template")
-        _claim_new_template(pair, [QUESTION])
+            raise Unsupported("neither the model nor its base model has a chat template")
+        _claim_new_template_works(pair, [SINGLE_TURN])
         return
+    restore = fixes.from_edits(
+        files,
+        lambda _: _restore_template_edits(pair),
+        assumes="the model was fine-tuned with the base model's template",
+    )
     if not files.model.templates:
-        place = "tokenizer.chat_template" if files.gguf else "chat_template.jinja"
+        place = "tokenizer.chat_template" if files.is_gguf else "chat_template.jinja"
         claim(
             pair.check,
             f"a template in {place}",
@@ -50,147 +50,178 @@ def test_prompts(pair: Comparison) -> None:
             "a template",
             [place],
             lambda _: (
-                "The base has a chat template, and this model has none. Runtimes will refuse every chat, or "
-                f"fall back on another format. Copy it from {base.where(base.template_place)} of the base."
+                "The base model has a chat template, but this model has none. Runtimes will reject every "
+                "chat, or fall back to a different format. Copy the template from the base model "
+                f"({base.where(base.template_place)})."
             ),
-            relation=is_.present,
-            fix=fixes.fix(files, lambda _: _restored(pair), UNCHANGED),
+            relation=relations.is_truthy,
+            fix=restore,
         )
         return
 
-    if files.renders and _is_another_format(pair):
-        _claim_new_template(pair, [chat for chat in PLAIN_CHATS if isinstance(base.chat()(chat), str)])
+    if files.renders and _has_different_chat_format(pair):
+        _claim_new_template_works(pair, [chat for chat in SIMPLE_CHATS if isinstance(base.chat()(chat), str)])
         return
 
-    ours, theirs = partial(files.chat_at, files.template_place), base.chat
-    restore = fixes.fix(files, lambda _: _restored(pair), UNCHANGED)
     if files.renders and files.model.chat_template != base.model.chat_template:
-        claim_no_user_turn(files, pair.check, restore)
-    claims: dict[str, tuple[Pipeline, Pipeline, list[Any]]] = {
-        "prompts": (ours(), theirs(), PLAIN_CHATS),
-        "finished chats": (ours(False), theirs(False), [EXCHANGE]),
-        "outer whitespace": (ours(), theirs(), [PADDED]),
+        claim_no_user_turn_in_generation_prompt(files, pair.check, restore)
+    render, render_base = files.chat_at(files.template_place), base.chat()
+    comparisons: dict[str, tuple[Pipeline, Pipeline, list[Any]]] = {
+        "prompts": (render, render_base, SIMPLE_CHATS),
+        "finished chats": (
+            files.chat_at(files.template_place, prompt=False),
+            base.chat(prompt=False),
+            [EXCHANGE],
+        ),
+        "outer whitespace": (render, render_base, [CHAT_WITH_OUTER_WHITESPACE]),
         "prompts with tools": (
-            ours().using(tools=TOOLS),
-            theirs().using(tools=TOOLS),
-            [QUESTION, [*CALLS[0], RESULT]],
+            render.using(tools=SAMPLE_TOOLS),
+            render_base.using(tools=SAMPLE_TOOLS),
+            [SINGLE_TURN, [*SINGLE_TURN, ONE_CALL_MESSAGE, TOOL_RESULT_MESSAGE]],
         ),
     }
-    for label, (chat, expected, chats) in claims.items():
-        warn = partial(_may_be_meant, pair) if label == "prompts" else lambda _: True
-        held = pair.check.that(
+    for label, (actual, expected, chats) in comparisons.items():
+        warn = partial(_difference_may_be_intended, pair) if label == "prompts" else lambda _: True
+        passed = pair.check.that(
             f"{label} by {files.template_place}",
-            chat,
+            actual,
             expected,
-            Sweep([each for each in chats if isinstance(expected(each), str)].copy),
+            Sweep([chat for chat in chats if isinstance(expected(chat), str)].copy),
             warn=warn,
-            explain=partial(_explain, pair),
-            fix=lambda f: None if warn(f) else restore(f),  # noqa: B023 (the loop ends at a failure)
+            explain=partial(_explain_prompt_difference, pair),
+            fix=lambda failure: None if warn(failure) else restore(failure),  # noqa: B023
         )
-        if not held:
-            return
+        if not passed:
+            return  # so `warn` keeps the value that it had for the failed claim
 
 
-def _restored(pair: Comparison) -> list[fixes.Edit]:
-    """The base's template, in each place that has another; or where the base has it."""
-    ours, template = pair.files.model.templates, pair.base.model.chat_template
-    own = pair.base.template_place
-    places = [place for place in ours if ours[place] != template] if ours else [own]
-    # A list of named templates is not one text to replace.
-    lists = any(isinstance(pair.files.model.setting(p), list) for p in places if ": " in p)
-    return (
-        []
-        if lists or pair.base.gguf
-        else [{"place": p, "set" if ": " in p else "text": template} for p in places]
+def _restore_template_edits(pair: Comparison) -> list[fixes.Edit]:
+    """Overwrites each template that differs from the base's. With none, writes it where the base has it."""
+    templates, base_template = pair.files.model.templates, pair.base.model.chat_template
+    if templates:
+        places = [place for place, template in templates.items() if template != base_template]
+    else:
+        places = [pair.base.template_place]
+    # A list of named templates cannot be replaced with a single string.
+    has_named_templates = any(
+        isinstance(pair.files.model.setting(place), list) for place in places if ": " in place
+    )
+    if has_named_templates or pair.base.is_gguf:
+        return []
+    return [{"place": place, "set" if ": " in place else "text": base_template} for place in places]
+
+
+def _claim_new_template_works(pair: Comparison, chats: list[Any]) -> None:
+    """With no prompt to compare with, checks that the last message is rendered and no user turn follows."""
+    files, render = pair.files, pair.files.chat()
+    pair.note_change(
+        "it has a new chat template, which renders the user message 'Question' as "
+        f"{files.single_turn_output[-200:]!r}."
     )
 
+    def explain(failure: Failure) -> str:
+        template = f"The new chat template ({files.where(files.template_place)})"
+        chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
+        if failure.raised:
+            return (
+                f"{template} fails on {chat} ({failure.raised}). Every such request will fail. Fix the "
+                "template."
+            )
+        return (
+            f"{template} leaves out the last message of {chat}, so the model never sees it. Fix the template."
+        )
 
-def _claim_new_template(pair: Comparison, chats: list[Any]) -> None:
-    """There is no prompt to compare with, but it must write each chat's last message, and then no other."""
-    files, chat = pair.files, pair.files.chat()
-    pair.say(f"a new chat template, which makes {files.first_prompt[-200:]!r} of a question.")
     pair.check.that(
         f"a new template in {files.template_place}",
-        chat,
+        render,
         lambda messages: messages[-1]["content"],
-        # A format may have no place for a system message or a second turn, and say so.
-        Sweep([each for each in chats if not is_refusal(chat(each))].copy),
-        relation=is_.contains,
-        explain=lambda f: (
-            f"{files.where(files.template_place)} is a new template, and "
-            + (f"fails on this chat ({f.raised})." if f.raised else "leaves out the last message.")
-        ),
+        # A format may deliberately reject system messages or a second turn.
+        Sweep([chat for chat in chats if not is_refusal(render(chat))].copy),
+        relation=relations.contains,
+        explain=explain,
     )
-    claim_no_user_turn(files, pair.check)
+    claim_no_user_turn_in_generation_prompt(files, pair.check)
 
 
-def _is_another_format(pair: Comparison) -> bool:
-    """By how turns are written. A default system prompt or a generation prompt makes no other format."""
+def _has_different_chat_format(pair: Comparison) -> bool:
+    """Compares how turns are delimited. The default system prompt and the generation prompt do not count."""
     if pair.files.model.chat_template == pair.base.model.chat_template:
         return False
-    for chat in (FOLLOW_UP, QUESTION):
+    for chat in (FOLLOW_UP, SINGLE_TURN):
         prompts = [side.chat(prompt=False)(chat) for side in (pair.files, pair.base)]
-        if all(isinstance(each, str) and "Question" in each for each in prompts):
+        if all(isinstance(prompt, str) and "Question" in prompt for prompt in prompts):
             break
     else:
         return False
-    turns = [re.sub(f"(?s)^((?:{MARKER.pattern})?).*?(?=Question)", r"\1", each)[:4000] for each in prompts]
-    ours, theirs = (set(MARKER.findall(each)) for each in turns)
-    if ours or theirs:
-        return 2 * len(ours & theirs) < len(ours | theirs)
-    return difflib.SequenceMatcher(None, turns[0], turns[1], autojunk=False).ratio() < 0.9
+    # Drop everything before the first user message, except a leading marker.
+    preamble = f"(?s)^((?:{MARKER_PATTERN.pattern})?).*?(?=Question)"
+    turns, base_turns = (re.sub(preamble, r"\1", prompt)[:4000] for prompt in prompts)
+    markers, base_markers = set(MARKER_PATTERN.findall(turns)), set(MARKER_PATTERN.findall(base_turns))
+    if markers or base_markers:
+        return 2 * len(markers & base_markers) < len(markers | base_markers)
+    return difflib.SequenceMatcher(None, turns, base_turns, autojunk=False).ratio() < 0.9
 
 
-def _may_be_meant(pair: Comparison, failure: Failure) -> bool:
-    """Other words, such as another default system prompt, may be meant. Other whitespace or tokens are not.
+def _difference_may_be_intended(pair: Comparison, failure: Failure) -> bool:
+    """New words, such as a default system prompt, may be intended. Other whitespace or tokens are not.
 
-    The text between each two messages is compared by itself, so new words excuse nothing elsewhere.
+    Each gap between two messages is compared separately, so new words in one do not excuse another.
     """
-    ours, theirs = failure.actual, failure.expected
+    prompt, base_prompt = failure.actual, failure.expected
     if failure.raised or pair.files.model.chat_template == pair.base.model.chat_template:
         return False
     contents, bos = [message["content"] for message in failure.input], pair.base.model.token("bos")
-    if any(each in theirs and each not in ours for each in contents):
+    if any(content in base_prompt and content not in prompt for content in contents):
         return False
-    if bos and any(ours.startswith(bos * n) != theirs.startswith(bos * n) for n in (1, 2)):
+    if bos and any(prompt.startswith(start) != base_prompt.startswith(start) for start in (bos, bos * 2)):
         return False
-    specials = [token.text for token in pair.base.vocabulary.added.values() if token.special]
-    not_words = "|".join([*(re.escape(text) for text in specials if text in ours + theirs), r"\s", "\ufeff"])
+    special_tokens = [token.text for token in pair.base.vocabulary.added.values() if token.special]
+    token_patterns = [re.escape(text) for text in special_tokens if text in prompt + base_prompt]
+    formatting = "|".join([*token_patterns, r"\s", "\ufeff"])
 
-    def differs_but_not_in_words(first: str, second: str) -> bool:
-        if first == second or re.sub(not_words, "", first) != re.sub(not_words, "", second):
+    def differs_only_in_formatting(first: str, second: str) -> bool:
+        if first == second or re.sub(formatting, "", first) != re.sub(formatting, "", second):
             return False
-        other_spaces = re.findall(r"\s", first) != re.findall(r"\s", second)
-        return other_spaces or is_within(first, second) or is_within(second, first)
+        whitespace_differs = re.findall(r"\s", first) != re.findall(r"\s", second)
+        return whitespace_differs or is_within(first, second) or is_within(second, first)
 
-    our_parts, their_parts = (re.split("|".join(contents), each) for each in (ours, theirs))
-    if len(our_parts) != len(their_parts):
-        our_parts, their_parts = [ours], [theirs]
-    lost_end = (
-        their_parts[-1].removeprefix(our_parts[-1]) if their_parts[-1].startswith(our_parts[-1]) else ""
-    )
-    if lost_end and "think" not in lost_end:  # the generation prompt, or its end
+    gaps, base_gaps = (re.split("|".join(contents), text) for text in (prompt, base_prompt))
+    if len(gaps) != len(base_gaps):
+        gaps, base_gaps = [prompt], [base_prompt]
+    missing_end = base_gaps[-1].removeprefix(gaps[-1]) if base_gaps[-1].startswith(gaps[-1]) else ""
+    if missing_end and "think" not in missing_end:  # all or part of the generation prompt is gone
         return False
-    return not any(map(differs_but_not_in_words, our_parts, their_parts))
+    return not any(map(differs_only_in_formatting, gaps, base_gaps))
 
 
-def _explain(pair: Comparison, failure: Failure) -> str:
-    where = pair.files.where(pair.files.template_place)
+def _first_difference_offset(first: str, second: str) -> int:
+    """Treats a marker such as <|im_end|> as one unit, so that the offset is never inside one."""
+    units = zip(
+        *(re.findall(f"(?s:{MARKER_PATTERN.pattern}|.)", text) for text in (first, second)), strict=False
+    )
+    return sum(len(unit) for unit, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], units))
+
+
+def _explain_prompt_difference(pair: Comparison, failure: Failure) -> str:
+    template = pair.files.where(pair.files.template_place)
     if failure.raised:
         return (
-            f"The base's template renders this chat, and {where} does not ({failure.raised}). Copy the "
-            "base's."
+            f"{template} fails on a chat that the base model's template renders ({failure.raised}). Copy the "
+            "base model's template."
         )
-    ours, theirs = failure.actual, failure.expected
-    pairs = zip(*(re.findall(f"(?s:{MARKER.pattern}|.)", each) for each in (ours, theirs)), strict=False)
-    at = sum(len(a) for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    place = f"After {theirs[max(0, at - 24) : at]!r}" if at else "At its start"
-    said = (
-        f"{place}, the base's prompt goes on with {theirs[at : at + 40]!r}, and that of {where} with "
-        f"{ours[at : at + 40]!r}."
+    prompt, base_prompt = failure.actual, failure.expected
+    offset = _first_difference_offset(prompt, base_prompt)
+    position = f"after {base_prompt[max(0, offset - 24) : offset]!r}" if offset else "at the start"
+    actual, expected = (
+        repr(text[offset : offset + 40]) if text[offset:] else "nothing" for text in (prompt, base_prompt)
+    )
+    problem = (
+        f"{template} renders a different prompt than the base model's template: {position} it has {actual}, "
+        f"where the base model has {expected}."
     )
     if pair.files.model.chat_template == pair.base.model.chat_template:
         return (
-            f"{said} The template is the base's, so a token that it names has changed. Restore BOS and EOS."
+            f"{problem} The two templates are identical, so a token that they use has changed. Restore the "
+            "base model's bos_token and eos_token."
         )
-    return f"{said} Unless the model was tuned on this prompt, copy the base's template."
+    return f"{problem} Unless the model was fine-tuned on the new prompt, copy the base model's template."

@@ -1,4 +1,4 @@
-"""A model's tokenizer against its base's."""
+"""Compares a model's tokenizer with its base model's."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -9,206 +9,277 @@ from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokeniz
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file
 from llm_conformance.harness.api import Effort, Failure, NotJudged, Pipeline, Source, Sweep, cut
 from llm_conformance.suites.base.comparison import Comparison, base_rule, has_tokenizer
-from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
-from llm_conformance.suites.shared.files.stored import is_adapter
+from llm_conformance.suites.shared.files.weights import is_peft_adapter
 from llm_conformance.suites.shared.text import sweeps, texts
 
-TOKENIZER_FILES = ["tokenizer.json", "tekken.json", "vocab.json", "*.model", "*.model.v*", "*.tiktoken"]
-# transformers builds a tokenizer by these, whatever tokenizer.json says.
-SWITCHES = (
+TOKENIZER_FILE_PATTERNS = [
+    "tokenizer.json",
+    "tekken.json",
+    "vocab.json",
+    "*.model",
+    "*.model.v*",
+    "*.tiktoken",
+]
+# transformers applies these options from tokenizer_config.json, whatever tokenizer.json says.
+TOKENIZER_CONFIG_OPTIONS = (
     "add_prefix_space",
     "legacy",
     "do_lower_case",
     "split_special_tokens",
     "clean_up_tokenization_spaces",
 )
-RESTORE = "Copy the tokenizer from the base, and add any new tokens to that."
+RESTORE_TOKENIZER_ADVICE = "Copy the base model's tokenizer, and add any new tokens to that copy."
 
 
 @base_rule("base.tokenizer")
-def test_ids(pair: Comparison) -> None:
-    """Text gets the ids that the base gives it, added tokens aside."""
+def test_ids_match_base(pair: Comparison) -> None:
+    """Text encodes to the same ids as with the base model, except for newly added tokens."""
     files, base = pair.files, pair.base
-    if not (pair.has_tokenizer or files.gguf or is_adapter(files)) and has_tokenizer(base):
+    if not (pair.has_tokenizer or files.is_gguf or is_peft_adapter(files)) and has_tokenizer(base):
         claim(
             pair.check,
             "a tokenizer",
             files.operation(Files.saved),
             "a tokenizer's file",
-            [TOKENIZER_FILES],
-            lambda _: "The base has a tokenizer, and none was saved with this model. Copy the base's files.",
-            relation=is_.present,
+            [TOKENIZER_FILE_PATTERNS],
+            lambda _: (
+                "The base model has a tokenizer, but none was saved with this model. Runtimes cannot encode "
+                "prompts without one. Copy the base model's tokenizer files."
+            ),
+            relation=relations.is_truthy,
         )
         return
     pair.require_tokenizer()
-    if _claim_tokens(pair):
-        for label, encode, expected, ascii_only in _encoders(pair):
-            if _claim_ids(pair, label, encode, expected, ascii_only) and label == "ids" and not ascii_only:
-                _claim_text(pair)
+    if _claim_same_vocabulary(pair):
+        for label, encode, encode_base, ascii_only in _encoder_pairs(pair):
+            passed = _claim_same_ids(pair, label, encode, encode_base, ascii_only)
+            if passed and label == "ids" and not ascii_only:
+                _claim_same_decoded_text(pair)
 
 
-def _claim_tokens(pair: Comparison) -> bool:
-    ours, theirs = pair.files.vocabulary, pair.base.vocabulary
-    # One that has become an added token is for base.special.
-    ids = [id for id, piece in theirs.pieces.items() if ours.pieces.get(id) != piece and id not in ours.added]
+def _claim_same_vocabulary(pair: Comparison) -> bool:
+    vocabulary, base_vocabulary = pair.files.vocabulary, pair.base.vocabulary
+    # base.special reports an ordinary token that has become an added token.
+    changed_ids = [
+        id
+        for id, piece in base_vocabulary.pieces.items()
+        if vocabulary.pieces.get(id) != piece and id not in vocabulary.added
+    ]
+
+    def explain(failure: Failure) -> str:
+        actual = "has no token" if failure.actual is None else f"is {failure.actual!r}"
+        return (
+            f"Id {failure.input} is {failure.expected!r} in the base model, but {actual} in this model. In "
+            f"total, {len(changed_ids):,} of the base model's tokens differ, so their embedding rows no "
+            f"longer stand for the text that they were trained on. {RESTORE_TOKENIZER_ADVICE}"
+        )
+
     return claim(
         pair.check,
-        f"tokens{_of(pair.files)}",
-        pair.assembled(pair.files).operation(Files.piece),
-        pair.assembled(pair.base).operation(Files.piece),
-        Sweep(lambda: ids[:100] or list(theirs.words)[-1:]),
-        lambda f: (
-            f"Id {f.input} is {f.expected!r} in the base, and "
-            f"{'no token' if f.actual is None else repr(f.actual)} here. {len(ids):,} of the base's tokens "
-            f"differ, so their rows stand for other text than they were trained on. {RESTORE}"
-        ),
+        pair.files.label_with_format("tokens"),
+        pair.open_tokenizer(pair.files).operation(Files.piece),
+        pair.open_tokenizer(pair.base).operation(Files.piece),
+        Sweep(lambda: changed_ids[:100] or list(base_vocabulary.words)[-1:]),
+        explain,
     )
 
 
-def _of(files: ModelFiles) -> str:
-    return " of the GGUF" * files.gguf
+def _encoder_pairs(pair: Comparison) -> Iterator[tuple[str, Pipeline, Pipeline, bool]]:
+    """Yields (claim label, the model's encoder, the base's encoder, whether to compare only ASCII text).
 
-
-def _encoders(pair: Comparison) -> Iterator[tuple[str, Pipeline, Pipeline, bool]]:
-    """Like is held against like where both have a format. Across formats, only ASCII text is settled."""
-    if not all(_splits_are_known(pair, side) for side in (pair.files, pair.base)):
+    Tokenizer files of the same format are compared. Different formats must agree only on ASCII text.
+    """
+    if not all(_pre_tokenizer_is_known(pair, side) for side in (pair.files, pair.base)):
         return
-    ours, theirs = (_by_format(pair, side) for side in (pair.files, pair.base))
-    rebuilt = pair.files.gguf or pair.base.gguf
-    for name in [name for name in ours if name in theirs]:
-        yield f"{name}{_of(pair.files)}", ours[name], theirs[name], rebuilt
-    if not ours.keys() & theirs.keys():
-        yield f"ids across formats{_of(pair.files)}", *ours.values(), *theirs.values(), True  # type: ignore[misc]
+    encoders, base_encoders = (_encoders_by_label(pair, side) for side in (pair.files, pair.base))
+    rebuilt_from_gguf = pair.files.is_gguf or pair.base.is_gguf
+    for label, encode in encoders.items():
+        if label in base_encoders:
+            yield pair.files.label_with_format(label), encode, base_encoders[label], rebuilt_from_gguf
+    if not encoders.keys() & base_encoders.keys():
+        [encode], [encode_base] = encoders.values(), base_encoders.values()
+        yield pair.files.label_with_format("ids across formats"), encode, encode_base, True
 
 
-def _by_format(pair: Comparison, side: ModelFiles) -> dict[str, Pipeline]:
-    loaded = pair.assembled(side)
-    found = {"ids": loaded.operation(Files.encode)} if loaded.operations(Files.encode) else {}
-    if not found or sentencepiece_file(side.model):
-        found["ids by SentencePiece"] = loaded.operation(Files.sentencepiece_encode)
-    return found
+def _encoders_by_label(pair: Comparison, side: ModelFiles) -> dict[str, Pipeline]:
+    tokenizer = pair.open_tokenizer(side)
+    encoders = {"ids": tokenizer.operation(Files.encode)} if tokenizer.operations(Files.encode) else {}
+    if not encoders or sentencepiece_file(side.model):
+        encoders["ids by SentencePiece"] = tokenizer.operation(Files.sentencepiece_encode)
+    return encoders
 
 
-def _splits_are_known(pair: Comparison, side: ModelFiles) -> bool:
-    """Where they are not, a GGUF must at least have the name that the converter gives the base."""
-    if not side.gguf or side.vocabulary.spelling != "byte-level" or pre_tokenizer_of(side.model).patterns:
+def _pre_tokenizer_is_known(pair: Comparison, side: ModelFiles) -> bool:
+    """If we lack a GGUF's pre-tokenizer regexes, this also checks that its name is the base model's."""
+    if not side.is_gguf or side.vocabulary.spelling != "byte-level" or pre_tokenizer_of(side.model).patterns:
         return True
     key, base = "tokenizer.ggml.pre", pair.base
-    pair.check.skip(f"we do not know how llama.cpp's pre-tokenizer {side.model.setting(key)} splits text")
-    if pair.files.gguf and (name := base.model.setting(key) if base.gguf else pre_tokenizer_name(base.model)):
+    pair.check.skip(
+        f"this suite does not have the regexes of llama.cpp's pre-tokenizer {side.model.setting(key)}"
+    )
+    if pair.files.is_gguf and (
+        name := base.model.setting(key) if base.is_gguf else pre_tokenizer_name(base.model)
+    ):
         claim(
             pair.check,
             "pre-tokenizer of the GGUF",
             pair.files.setting,
             name,
             [key],
-            lambda f: f"{pair.files.where(key)} is {f.actual}, and the base's is {name}. Convert again.",
+            lambda failure: (
+                f"{pair.files.where(key)} is {failure.actual or 'missing'}, but the base model's "
+                f"pre-tokenizer is {name}. Text may get different ids than in training. Convert the model "
+                "again with a current converter."
+            ),
         )
     return False
 
 
-def _claim_ids(pair: Comparison, label: str, encode: Pipeline, expected: Pipeline, ascii_only: bool) -> bool:
-    ours, theirs, check = pair.files.vocabulary, pair.base.vocabulary, pair.check
-    new = {id for id in (*ours.pieces, *ours.added) if id not in theirs.pieces and id not in theirs.added}
-    changed = {token.text for id, token in ours.added.items() if theirs.ids.get(token.text) != id}
-    changed |= theirs.ids.keys() - ours.ids.keys()
-    if new or changed:
-        names = ", ".join(
-            ours.show(id) for id in sorted(new | {ours.ids[t] for t in changed & ours.ids.keys()})[:5]
+def _claim_same_ids(
+    pair: Comparison, label: str, encode: Pipeline, encode_base: Pipeline, ascii_only: bool
+) -> bool:
+    vocabulary, base_vocabulary, check = pair.files.vocabulary, pair.base.vocabulary, pair.check
+    new_ids = {
+        id
+        for id in (*vocabulary.pieces, *vocabulary.added)
+        if id not in base_vocabulary.pieces and id not in base_vocabulary.added
+    }
+    changed_tokens = {
+        token.text for id, token in vocabulary.added.items() if base_vocabulary.ids.get(token.text) != id
+    }
+    changed_tokens |= base_vocabulary.ids.keys() - vocabulary.ids.keys()
+    if new_ids or changed_tokens:
+        changed_ids = {vocabulary.ids[text] for text in changed_tokens & vocabulary.ids.keys()}
+        examples = ", ".join(vocabulary.show(id) for id in sorted(new_ids | changed_ids)[:5])
+        pair.note_change(
+            f"it has new tokens, such as {examples}." if examples else "some added tokens were removed."
         )
-        pair.say(f"new tokens, such as {names}." if names else "some added tokens are gone.")
 
-    def excuse(f: Failure) -> NotJudged | None:
-        if f.raised or (new.isdisjoint(f.actual) and not any(text in f.input for text in changed)):
+    def excuse_changed_tokens(failure: Failure) -> NotJudged | None:
+        if failure.raised:
             return None
-        return NotJudged("changed-token", "the text holds a token that the base does not have under that id")
-
-    def explain(f: Failure) -> str:
-        if f.raised:
-            return f"The base encodes {f.input!r}, and this tokenizer fails on it ({f.raised}). {RESTORE}"
-        mend = "Convert again with a current converter." if pair.files.gguf else RESTORE
-        return (
-            f"{f.input!r} gets other ids than in the base{_cause(pair)}. The model was trained on the "
-            f"base's. {mend}"
+        if new_ids.isdisjoint(failure.actual) and not any(text in failure.input for text in changed_tokens):
+            return None
+        return NotJudged(
+            "changed-token",
+            "the text contains a token that was added, removed or given a new id since the base model",
         )
 
-    sources = _ascii(pair.base, check.effort) if ascii_only else _everything(pair)
-    return check.that(label, encode, expected, *sources, excuse=excuse, explain=explain, stop_at_first=True)
+    def explain(failure: Failure) -> str:
+        if failure.raised:
+            return (
+                f"The tokenizer fails on {failure.input!r} ({failure.raised}), which the base model's "
+                f"tokenizer can encode. {RESTORE_TOKENIZER_ADVICE}"
+            )
+        advice = (
+            "Convert the model again with a current converter."
+            if pair.files.is_gguf
+            else RESTORE_TOKENIZER_ADVICE
+        )
+        return (
+            f"{failure.input!r} encodes to different ids than in the base model{_likely_cause_clause(pair)}. "
+            f"The weights were trained on the base model's ids. {advice}"
+        )
+
+    sources = _ascii_text_sources(pair.base, check.effort) if ascii_only else _all_text_sources(pair)
+    return check.that(
+        label,
+        encode,
+        encode_base,
+        *sources,
+        excuse=excuse_changed_tokens,
+        explain=explain,
+        stop_at_first=True,
+    )
 
 
-def _cause(pair: Comparison) -> str:
-    for step in ("normalizer", "pre_tokenizer") if pair.files.has_json and pair.base.has_json else ():
-        ours, theirs = (getattr(side.vocabulary, step) or "nothing" for side in (pair.files, pair.base))
-        if ours != theirs:
-            return f": the {step} in tokenizer.json has {ours}, and the base's has {theirs}"
+def _likely_cause_clause(pair: Comparison) -> str:
+    if pair.files.has_tokenizer_json and pair.base.has_tokenizer_json:
+        for stage in ("normalizer", "pre_tokenizer"):
+            steps, base_steps = (
+                getattr(side.vocabulary, stage) or "no steps" for side in (pair.files, pair.base)
+            )
+            if steps != base_steps:
+                return f": the {stage} in tokenizer.json has {steps}, but the base model's has {base_steps}"
     return ""
 
 
-def _everything(pair: Comparison) -> list[Source]:
+def _all_text_sources(pair: Comparison) -> list[Source]:
     vocabulary, effort = pair.base.vocabulary, pair.check.effort
-    # A normalizer shows in a sample of Unicode, since it is one of a few.
     sources: list[Source] = [
         sweeps.seams(vocabulary, effort),
+        # There are only a few normalizers, and a sample of Unicode is enough to tell them apart.
         sweeps.unicode(effort.pick(Effort.QUICK, Effort.QUICK, effort)),
+        *sweeps.entries(vocabulary, effort, False),
+        texts.texts(vocabulary),
     ]
-    sources += [*sweeps.entries(vocabulary, effort, False), texts.texts(vocabulary)]
-    return sources + [sweeps.neighbours(vocabulary)] * (pair.files.has_json and pair.base.has_json)
+    if pair.files.has_tokenizer_json and pair.base.has_tokenizer_json:
+        sources.append(sweeps.neighbours(vocabulary))
+    return sources
 
 
-def _ascii(base: ModelFiles, effort: Effort) -> list[Source]:
+def _ascii_text_sources(base: ModelFiles, effort: Effort) -> list[Source]:
     vocabulary = base.vocabulary
 
     @cache
-    def is_settled(text: str) -> bool:
-        """The formats differ on purpose in the space that they put before a text."""
-        leads = vocabulary.dummy_space and text[:1].isspace()
-        return (
-            text.isascii()
-            and text.replace("\n", "").isprintable()
-            and not (leads or vocabulary.added_in(text))
-        )
+    def all_formats_must_agree(text: str) -> bool:
+        # The formats deliberately differ in whether they add a space before text that starts with one.
+        if vocabulary.dummy_space and text[:1].isspace():
+            return False
+        return text.isascii() and text.replace("\n", "").isprintable() and not vocabulary.added_in(text)
 
-    seams = sweeps.seams(vocabulary, effort).members
+    boundary_texts = sweeps.seams(vocabulary, effort).members
+    digit_runs = [f"{digit * length}+a" for digit in "13" for length in range(3, 8)]
     words = list(vocabulary.words.values())[:: effort.pick(13, 1, 1)]
     return [
-        Sweep(lambda: filter(is_settled, seams())),
-        Sweep(lambda: filter(is_settled, (f"{digit * times}+a" for digit in "13" for times in range(3, 8)))),
-        Sweep(lambda: filter(is_settled, (f"7{word}" for word in words)), pack=64),
+        Sweep(lambda: filter(all_formats_must_agree, boundary_texts())),
+        Sweep(lambda: filter(all_formats_must_agree, digit_runs)),
+        Sweep(lambda: filter(all_formats_must_agree, (f"7{word}" for word in words)), pack=64),
     ]
 
 
-def _claim_text(pair: Comparison) -> None:
-    ours, theirs = (pair.assembled(side).operation(Files.round_trip) for side in (pair.files, pair.base))
-    plain = sweeps.seams(pair.base.vocabulary, Effort.QUICK).members
+def _claim_same_decoded_text(pair: Comparison) -> None:
+    round_trip, base_round_trip = (
+        pair.open_tokenizer(side).operation(Files.round_trip) for side in (pair.files, pair.base)
+    )
+    boundary_texts = sweeps.seams(pair.base.vocabulary, Effort.QUICK).members
     claim(
         pair.check,
         "text",
-        ours,
-        theirs,
-        Sweep(lambda: (text for text in plain() if not pair.files.vocabulary.added_in(text)), shrinker=cut),
-        lambda f: (
-            f"The ids of {f.input!r} decode to {f.actual!r}, and in the base to {f.expected!r}. Answers will "
-            "be garbled. Restore the decoder in tokenizer.json from the base's file."
+        round_trip,
+        base_round_trip,
+        Sweep(
+            lambda: (text for text in boundary_texts() if not pair.files.vocabulary.added_in(text)),
+            shrinker=cut,
+        ),
+        lambda failure: (
+            f"The ids of {failure.input!r} decode to {failure.actual!r}, but to {failure.expected!r} with "
+            "the base model. Answers will be garbled. Restore the decoder in tokenizer.json from the base "
+            "model's file."
         ),
     )
 
 
 @base_rule("base.tokenizer")
-def test_switches(pair: Comparison) -> None:
-    """tokenizer_config.json asks for the same treatment of text."""
-    ours, theirs = pair.files.model.tokenizer_config, pair.base.model.tokenizer_config
-    if both := [key for key in SWITCHES if None not in (ours.get(key), theirs.get(key))]:
+def test_tokenizer_options_match_base(pair: Comparison) -> None:
+    """Options in tokenizer_config.json that change tokenization have the base model's values."""
+    config, base_config = pair.files.model.tokenizer_config, pair.base.model.tokenizer_config
+    if keys := [
+        key for key in TOKENIZER_CONFIG_OPTIONS if None not in (config.get(key), base_config.get(key))
+    ]:
         claim(
             pair.check,
             "switches",
             pair.files.setting,
             pair.base.setting,
-            [f"tokenizer_config.json: {key}" for key in both],
-            lambda f: (
-                f"{pair.files.where(f.input)} is {str(f.actual).lower()}, and the base's is not. "
-                "transformers may treat text otherwise than it did in training. Unless that is meant, "
-                "restore the base's value."
+            [f"tokenizer_config.json: {key}" for key in keys],
+            lambda failure: (
+                f"{pair.files.where(failure.input)} is {str(failure.actual).lower()}, but is "
+                f"{str(failure.expected).lower()} in the base model. With transformers, text may be encoded "
+                "or decoded differently than in training. Unless the change is intended, restore the base "
+                "model's value."
             ),
             warn=True,
         )

@@ -1,4 +1,4 @@
-"""The names and shapes of a model's tensors against its base's."""
+"""Compares the names and shapes of a model's tensors with its base model's."""
 
 import re
 from collections.abc import Callable
@@ -10,137 +10,153 @@ from llm_conformance.fixtures.weights import OTHER_TOWERS
 from llm_conformance.harness.api import Failure, Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.base.tensor_names import (
-    LORA,
-    PACKING,
-    adapted,
-    counterparts,
-    plain_name,
-    require_both,
+    LORA_NAME_PATTERN,
+    QUANTIZATION_SUFFIXES,
+    adapter_target_name,
+    match_tensor_names,
+    require_weights_of_both,
+    strip_model_prefix,
 )
-from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import claim
-from llm_conformance.suites.shared.files.steps import renamed
-from llm_conformance.suites.shared.files.stored import is_adapter, is_mlx_packed
+from llm_conformance.suites.shared.files.steps import map_tensor_name
+from llm_conformance.suites.shared.files.weights import is_mlx_quantized, is_peft_adapter
+
+CHECK_BASE_ADVICE = "Check that --base names the model that this one was derived from."
 
 
 @base_rule("base.weights")
-def test_tensors(pair: Comparison) -> None:
-    """Tensors have the base's names and shapes, but for the rows of new tokens."""
+def test_tensors_match_base(pair: Comparison) -> None:
+    """Tensors have the same names and shapes as in the base model, except for the rows of new tokens."""
     files, base = pair.files, pair.base
-    require_both(pair)
-    if base.gguf and not files.gguf:
-        raise Unsupported("a folder's tensors are not held against a GGUF's; give the base's folder")
-    if is_adapter(files):
-        _claim_adapter(pair)
+    require_weights_of_both(pair)
+    if base.is_gguf and not files.is_gguf:
+        raise Unsupported("safetensors weights cannot be compared with a GGUF base; give --base a folder")
+    if is_peft_adapter(files):
+        _claim_adapter_fits_base(pair)
         return
-    names, matrices = counterparts(files, base), (base.weights.embedding, base.weights.head)
-    stored = files.weights.tensors
-    shape = files.operation(Files.shape).after(renamed, names={a: b for a, b in names.items() if a != b})
+    name_map, stored = match_tensor_names(files, base), files.weights.tensors
+    renames = {base_name: name for base_name, name in name_map.items() if base_name != name}
+    read_shape = files.operation(Files.shape).after(map_tensor_name, names=renames)
 
-    def explain(f: Failure) -> str:
-        if f.actual is None:
+    def explain(failure: Failure) -> str:
+        name = name_map[failure.input]
+        if failure.actual is None:
+            tensor = name if name == failure.input else f"{failure.input} (expected under the name {name})"
             return (
-                f"The base has {f.input}, and this model has no {names[f.input]}. Runtimes will refuse it, "
-                "or draw the tensor at random. It was left out or renamed when the model was merged or "
-                "saved."
+                f"The base model's tensor {tensor} is missing from this model. Runtimes will reject the "
+                "model, or initialize the tensor randomly. It was dropped or renamed in merging or saving, "
+                "so repeat that step."
             )
         return (
-            f"{names[f.input]} has the shape {f.actual}, and the base's is {f.expected}. Is this the right "
-            "base?"
+            f"{name} has the shape {failure.actual}, but has {failure.expected} in the base model. "
+            f"{CHECK_BASE_ADVICE}"
         )
 
-    def is_packed(name: str) -> bool:
-        module = names[name].rpartition(".")[0]
-        return names[name] in stored and any(f"{module}.{part}" in stored for part in PACKING)
+    def is_quantized(base_name: str) -> bool:
+        name = name_map[base_name]
+        module = name.rpartition(".")[0]
+        return name in stored and any(f"{module}.{suffix}" in stored for suffix in QUANTIZATION_SUFFIXES)
 
-    def is_mlx(name: str) -> bool:
-        return names[name] in stored and is_mlx_packed(files, names[name])
+    def is_mlx(base_name: str) -> bool:
+        return name_map[base_name] in stored and is_mlx_quantized(files, name_map[base_name])
 
-    packed_base = any(name.endswith(PACKING) for name in base.weights.tensors)
-    others = [name for name in names if name not in matrices]
+    # Quantization changes shapes. MLX changes only the last dimension. With other formats, or a quantized
+    # base, we can check only that a tensor is present.
+    base_is_quantized = any(name.endswith(QUANTIZATION_SUFFIXES) for name in base.weights.tensors)
+    vocab_matrices = [name for name in name_map if name in (base.weights.embedding, base.weights.head)]
+    others = [name for name in name_map if name not in vocab_matrices]
+    vocab_is_quantized = base_is_quantized or any(map(is_quantized, vocab_matrices))
     groups: dict[str, tuple[list[str], Callable[[Any, Any], bool]]] = {
-        "tensors": ([name for name in others if not (is_packed(name) or packed_base)], is_.same_sizes),
-        "quantized tensors": ([name for name in others if is_mlx(name) and not packed_base], is_.same_rows),
+        "tensors": (
+            [name for name in others if not (is_quantized(name) or base_is_quantized)],
+            relations.same_dimensions,
+        ),
+        "quantized tensors": (
+            [name for name in others if is_mlx(name) and not base_is_quantized],
+            relations.same_except_last_dimension,
+        ),
         "packed tensors": (
-            [name for name in others if packed_base or (is_packed(name) and not is_mlx(name))],
-            is_.present,
+            [name for name in others if base_is_quantized or (is_quantized(name) and not is_mlx(name))],
+            relations.is_truthy,
         ),
         "embedding and head": (
-            [name for name in names if name in matrices],
-            is_.present
-            if packed_base or any(is_packed(name) for name in names if name in matrices)
-            else is_.same_width,
+            vocab_matrices,
+            relations.is_truthy if vocab_is_quantized else relations.same_except_row_count,
         ),
     }
-    for label, (group, relation) in groups.items():
-        source, expected = Sweep(group.copy), base.operation(Files.shape)
+    for label, (names, relation) in groups.items():
         claim(
             pair.check,
-            f"{label}{' of the GGUF' * files.gguf}",
-            shape,
-            expected,
-            source,
+            files.label_with_format(label),
+            read_shape,
+            base.operation(Files.shape),
+            Sweep(names.copy),
             explain,
             relation=relation,
         )
-    _claim_rows(pair)
+    _claim_no_embedding_rows_lost(pair)
     if any(map(OTHER_TOWERS.search, base.weights.tensors)) and not any(map(OTHER_TOWERS.search, stored)):
-        pair.say("only the language model's tensors are here.")
+        pair.note_change("it has only the language model's tensors, without the vision or audio parts.")
 
 
-def _claim_rows(pair: Comparison) -> None:
+def _claim_no_embedding_rows_lost(pair: Comparison) -> None:
     files, base = pair.files, pair.base
-    rows, before = files.weights.rows(files.weights.embedding), base.weights.rows(base.weights.embedding)
-    if not (rows and before) or rows == before:
+    rows, base_rows = files.weights.rows(files.weights.embedding), base.weights.rows(base.weights.embedding)
+    if not (rows and base_rows) or rows == base_rows:
         return
-    pair.say(f"the embedding has {rows:,} rows, and had {before:,}.")
+    pair.note_change(f"the embedding was resized from {base_rows:,} to {rows:,} rows.")
     claim(
         pair.check,
-        f"rows{' of the GGUF' * files.gguf}",
+        files.label_with_format("rows"),
         files.operation(Files.shape),
-        [min(before, base.vocabulary.size)],  # rows past the last token may go
+        [min(base_rows, base.vocabulary.size)],  # padding rows after the last token may be dropped
         [files.weights.embedding],
-        lambda f: (
-            f"{f.input} has {rows:,} rows, and the base has tokens up to {f.expected[0] - 1:,}. Some are "
-            "lost."
+        lambda failure: (
+            f"{failure.input} has only {rows:,} rows, but the base model has tokens up to id "
+            f"{failure.expected[0] - 1:,}. The trained rows of its last tokens are lost. Start again from "
+            f"the base model, and keep at least {failure.expected[0]:,} rows when resizing."
         ),
-        relation=is_.as_many_rows,
+        relation=relations.at_least_as_many_rows,
     )
 
 
-def _claim_adapter(pair: Comparison) -> None:
-    """Each LoRA matrix fits a tensor of the base."""
+def _claim_adapter_fits_base(pair: Comparison) -> None:
     files, base = pair.files, pair.base
-    if files.gguf or any(name.endswith(PACKING) for name in base.weights.tensors):
-        raise Unsupported("an adapter is held against a base that is not quantized, and both as safetensors")
-    by_plain_name = {plain_name(name): name for name in base.weights.tensors}
-    matrices = [
+    if files.is_gguf or any(name.endswith(QUANTIZATION_SUFFIXES) for name in base.weights.tensors):
+        raise Unsupported("a LoRA adapter can be compared only with an unquantized base, both as safetensors")
+    base_names = {strip_model_prefix(name): name for name in base.weights.tensors}
+    lora_matrices = [
         name
         for name, tensor in files.weights.tensors.items()
-        if LORA.search(name) and len(tensor["shape"]) == 2
+        if LORA_NAME_PATTERN.search(name) and len(tensor["shape"]) == 2
     ]
-    # Experts are stacked otherwise in memory than on disk, and a tied head is not stored.
-    matrices = [name for name in matrices if not re.search(r"expert|switch_mlp|lm_head|embed", name)]
-    targets = {name: by_plain_name.get(adapted(name), adapted(name)) for name in matrices}
+    # Experts are stacked differently in memory than on disk, and a tied LM head is not stored.
+    lora_matrices = [
+        name for name in lora_matrices if not re.search(r"expert|switch_mlp|lm_head|embed", name)
+    ]
+    targets = {
+        name: base_names.get(adapter_target_name(name), adapter_target_name(name)) for name in lora_matrices
+    }
 
-    def explain(f: Failure) -> str:
-        if f.expected is None:
+    def explain(failure: Failure) -> str:
+        if failure.expected is None:
             return (
-                f"The adapter has {f.input}, and the base no {targets[f.input]}. Loaders skip it, so it "
-                "does nothing."
+                f"The adapter has {failure.input}, but the base model has no {targets[failure.input]}. "
+                f"Loaders will skip that LoRA matrix, so it has no effect. {CHECK_BASE_ADVICE}"
             )
         return (
-            f"{f.input} has the shape {f.actual}, which does not fit the base's {f.expected}. Is this the "
-            "right base?"
+            f"The LoRA matrix {failure.input} has the shape {failure.actual}, which does not fit the base "
+            f"model's tensor of shape {failure.expected}. {CHECK_BASE_ADVICE}"
         )
 
-    expected = base.operation(Files.shape).after(renamed, names=targets)
+    target_shape = base.operation(Files.shape).after(map_tensor_name, names=targets)
     claim(
         pair.check,
         "adapter's tensors",
         files.operation(Files.shape),
-        expected,
-        Sweep(matrices.copy),
+        target_shape,
+        Sweep(lora_matrices.copy),
         explain,
-        relation=is_.adapts,
+        relation=relations.lora_fits_target,
     )

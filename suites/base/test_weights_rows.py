@@ -1,144 +1,165 @@
-"""The rows of tokens that a base never trained, and that its fine-tune depends on."""
+"""Checks that a fine-tune has trained the tokens that it relies on and that its base model never trained."""
 
 import re
 from dataclasses import replace
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.harness.api import Failure, Sweep
+from llm_conformance.harness.api import Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.base.tensor_names import adapted, plain_name, require_both
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import claim
-from llm_conformance.suites.shared.files.stored import is_adapter, reader
-from llm_conformance.suites.shared.files.used_rows import (
-    UsedRows,
-    claim_trained,
-    idle_ids,
-    row_state,
-    rows_in_use,
+from llm_conformance.suites.base.tensor_names import (
+    adapter_target_name,
+    require_weights_of_both,
+    strip_model_prefix,
 )
+from llm_conformance.suites.shared.files import relations
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
+from llm_conformance.suites.shared.files.used_rows import (
+    RANDOM_ROW_STATE,
+    UsedRows,
+    claim_rows_trained,
+    describe_row_state,
+    find_used_rows,
+    row_state_pipeline,
+    sample_unused_ids,
+)
+from llm_conformance.suites.shared.files.weights import is_peft_adapter, row_reader
 
-# SmolLM2's base has the tokens of its chat format 2 and 3 % from its unused ones, and the next token at 35 %.
-ALIKE = 0.05
-TRAIN = (
-    "Train the embedding and the head too (with LoRA: modules_to_save), or use tokens that the base knows."
+# As a fraction of the median distance from the mean row. In SmolLM2's base model, the rows of the chat tokens
+# are 0.02 and 0.03 away from an unused token's row, and the next closest token is 0.35 away.
+MAX_DISTANCE_FROM_UNUSED_ROW = 0.05
+TRAIN_EMBEDDINGS_ADVICE = (
+    "Train the embedding and the LM head too (with LoRA, list them in modules_to_save), or use tokens that "
+    "the base model knows."
 )
 
 
 @base_rule("base.weights")
-def test_rows(pair: Comparison) -> None:
-    """The rows of tokens that the base never trained, and the template uses, have been trained."""
+def test_fine_tune_trained_its_tokens(pair: Comparison) -> None:
+    """Tokens that the chat template uses, and that the base model never trained, now have trained rows."""
     files, base = pair.files, pair.base
-    require_both(pair)
-    tokens = files if pair.has_tokenizer else base
-    for rows in rows_in_use(tokens, base if is_adapter(files) else files):
-        is_head = rows.name not in (files.weights.embedding, base.weights.embedding)
-        base_name = (base.weights.head if is_head else None) or base.weights.embedding
-        if not (base_name and (count := base.weights.rows(base_name))):
+    require_weights_of_both(pair)
+    for rows in find_used_rows(_files_with_tokenizer(pair), base if is_peft_adapter(files) else files):
+        is_head = rows.tensor_name not in (files.weights.embedding, base.weights.embedding)
+        base_name = base.weights.head if is_head and base.weights.head else base.weights.embedding
+        if not (base_name and (base_row_count := base.weights.rows(base_name))):
             continue
-        new, idle = {id for id in rows.used if id >= count}, _never_trained(pair, rows, base_name)
-        if is_adapter(files):
-            _claim_adapter(pair, rows, new, idle)
+        new_ids = {id for id in rows.used_ids if id >= base_row_count}
+        untrained = _untrained_rows_in_base(pair, rows, base_name)
+        if is_peft_adapter(files):
+            _claim_adapter_trains_rows(pair, rows, new_ids, untrained)
             continue
-        claim_trained(files, pair.check, replace(rows, used=new, spare=set()))
-        _claim_moved(pair, rows, rows.name, base_name, idle)
+        claim_rows_trained(files, pair.check, replace(rows, used_ids=new_ids, unreferenced_ids=set()))
+        _claim_rows_changed(pair, rows, rows.tensor_name, base_name, untrained)
 
 
-def _unused(pair: Comparison, rows: UsedRows, name: str) -> list[int]:
-    """Tokens that no training text held end up alike, whatever their names."""
+def _files_with_tokenizer(pair: Comparison) -> ModelFiles:
+    return pair.files if pair.has_tokenizer else pair.base
+
+
+def _ids_unused_in_base(pair: Comparison, rows: UsedRows, name: str) -> list[int]:
+    """Tokens that never occur in training end up with nearly equal rows, whether or not they are reserved."""
     base = pair.base
-    count, known = base.weights.rows(name) or 0, {*base.prompt_ids, *base.stops}
-    unused = [id for id in base.vocabulary.added if id not in known and id < count]
-    return sorted({*idle_ids(base, name, rows.used), *unused[:16], *unused[-16:]})
+    row_count, used = base.weights.rows(name) or 0, {*base.prompt_control_ids, *base.stop_ids}
+    unused = [id for id in base.vocabulary.added if id not in used and id < row_count]
+    return sorted({*sample_unused_ids(base, name, rows.used_ids), *unused[:16], *unused[-16:]})
 
 
-def _never_trained(pair: Comparison, rows: UsedRows, name: str) -> dict[int, str]:
-    """What each used row looks like in the base, unless it looks trained."""
+def _untrained_rows_in_base(pair: Comparison, rows: UsedRows, name: str) -> dict[int, str]:
+    """Maps each used id whose row looks untrained in the base model to the state of that row."""
     base = pair.base
-    count, state = (
-        base.weights.rows(name) or 0,
-        row_state(base, name, _unused(pair, rows, name)).using(alike=ALIKE),
+    row_count = base.weights.rows(name) or 0
+    read_state = row_state_pipeline(base, name, _ids_unused_in_base(pair, rows, name)).using(
+        alike=MAX_DISTANCE_FROM_UNUSED_ROW
     )
-    states = {id: base.read(state, id) for id in rows.in_order if 0 <= id < count}
-    return {id: each for id, each in states.items() if each != "trained"}
+    states = {id: base.read(read_state, id) for id in rows.used_ids_essential_first if 0 <= id < row_count}
+    return {id: state for id, state in states.items() if state != "trained"}
 
 
-def _claim_moved(pair: Comparison, rows: UsedRows, name: str, base_name: str, idle: dict[int, str]) -> None:
+def _is_uncertain_or_minor(id: int, rows: UsedRows, untrained: dict[int, str]) -> bool:
+    return id not in rows.essential_ids or untrained[id] == RANDOM_ROW_STATE
+
+
+def _claim_rows_changed(
+    pair: Comparison, rows: UsedRows, name: str, base_name: str, untrained: dict[int, str]
+) -> None:
     files, base = pair.files, pair.base
-    if files.weights.tensors[name]["shape"][0] <= max(idle, default=0):
-        return  # see the claim on the number of rows
-    named = files if pair.has_tokenizer else base
-    moved = files.operation(Files.moved).using(
+    if files.weights.tensors[name]["shape"][0] <= max(untrained, default=0):
+        return  # the claim about the number of rows reports this
+    describe_token = _files_with_tokenizer(pair).describe_token
+    row_has_changed = files.operation(Files.moved).using(
         name=name,
-        read=reader(files, name),
+        read=row_reader(files, name),
         base=base.model.folder or base.model.gguf,
         base_name=base_name,
-        read_base=reader(base, base_name),
+        read_base=row_reader(base, base_name),
     )
-
-    def explain(f: Failure) -> str:
-        return (
-            f"The model depends on {named.name(f.input)}. In the base its row of {base_name} is "
-            f"{idle[f.input]}, so it was never trained, and here it is still the same. {TRAIN}"
-        )
-
-    def is_uncertain(f: Failure) -> bool:
-        return f.input not in rows.vital or idle[f.input] == "as random as a new row"
-
-    if not claim(
+    passed = claim(
         pair.check,
         f"moved rows of {name}",
-        moved,
+        row_has_changed,
         True,
-        Sweep(lambda: list(idle)),
-        explain,
-        warn=is_uncertain,
-    ):
+        Sweep(lambda: list(untrained)),
+        lambda failure: (
+            f"The model relies on {describe_token(failure.input)}, which neither the base model nor the "
+            f"fine-tune has trained. In the base model its row in {base_name} is "
+            f"{describe_row_state(untrained[failure.input])}, and fine-tuning left it unchanged. "
+            f"{TRAIN_EMBEDDINGS_ADVICE}"
+        ),
+        warn=lambda failure: _is_uncertain_or_minor(failure.input, rows, untrained),
+    )
+    if not (passed and untrained and pair.has_tokenizer):
         return
-    if idle and pair.has_tokenizer:
-        count = files.weights.rows(name) or 0
-        held = claim(
-            pair.check,
-            f"trained rows of {name}",
-            row_state(files, name, [id for id in _unused(pair, rows, base_name) if id < count]),
-            "trained",
-            Sweep(lambda: list(idle)),
-            lambda f: (
-                f"The model depends on {named.name(f.input)}, which the base never trained. Its row of "
-                f"{name} has changed, and is still {f.actual}, so hardly any training text held it. {TRAIN}"
-            ),
-            warn=True,
-        )
-        if held:
-            pair.say(f"the rows of {', '.join(map(named.name, list(idle)[:5]))} in {name} have been trained.")
+    row_count = files.weights.rows(name) or 0
+    unused_ids = [id for id in _ids_unused_in_base(pair, rows, base_name) if id < row_count]
+    passed = claim(
+        pair.check,
+        f"trained rows of {name}",
+        row_state_pipeline(files, name, unused_ids),
+        "trained",
+        Sweep(lambda: list(untrained)),
+        lambda failure: (
+            f"The model relies on {describe_token(failure.input)}, which the base model never trained and "
+            f"the fine-tune barely trained. Its row in {name} has changed, but is still "
+            f"{describe_row_state(failure.actual)}, so very few training examples contained it. "
+            f"{TRAIN_EMBEDDINGS_ADVICE}"
+        ),
+        warn=True,
+    )
+    if passed:
+        examples = ", ".join(map(describe_token, list(untrained)[:5]))
+        pair.note_change(f"the rows of {examples} in {name} have been trained.")
 
 
-def _claim_adapter(pair: Comparison, rows: UsedRows, new: set[int], idle: dict[int, str]) -> None:
-    files, base = pair.files, pair.base
-    needed = [id for id in rows.in_order if id in new or id in idle]
-    own = [name for name in files.weights.tensors if adapted(name) == plain_name(rows.name)]
-    # PEFT saves a resized matrix whole, trained or not. A further tensor is one that training changes.
-    if len(own) == 1 and own[0].endswith(".weight") and files.weights.rows(own[0]):
-        _claim_moved(pair, rows, own[0], rows.name, idle)
+def _claim_adapter_trains_rows(
+    pair: Comparison, rows: UsedRows, new_ids: set[int], untrained: dict[int, str]
+) -> None:
+    files, target = pair.files, strip_model_prefix(rows.tensor_name)
+    ids_to_train = [id for id in rows.used_ids_essential_first if id in new_ids or id in untrained]
+    tensors = [name for name in files.weights.tensors if adapter_target_name(name) == target]
+    # PEFT saves a resized matrix in full, even if it was frozen. Any additional tensor is a trainable one.
+    if len(tensors) == 1 and tensors[0].endswith(".weight") and files.weights.rows(tensors[0]):
+        _claim_rows_changed(pair, rows, tensors[0], rows.tensor_name, untrained)
         if pair.has_tokenizer:
-            claim_trained(files, pair.check, replace(rows, name=own[0], used=new, spare=set()))
-    elif needed:
-        named, module = files if pair.has_tokenizer else base, plain_name(rows.name).removesuffix(".weight")
-        state = (
-            f"whose row in the base is {idle[needed[0]]}"
-            if needed[0] in idle
-            else "for which the base has no row"
-        )
+            new_rows = replace(rows, tensor_name=tensors[0], used_ids=new_ids, unreferenced_ids=set())
+            claim_rows_trained(files, pair.check, new_rows)
+    elif ids_to_train:
+        id, module = ids_to_train[0], target.removesuffix(".weight")
+        if id in untrained:
+            in_base = (
+                f"The base model never trained it: its row there is {describe_row_state(untrained[id])}."
+            )
+        else:
+            in_base = "The base model has no row for it."
         claim(
             pair.check,
-            f"adapted rows of {rows.name}",
+            f"adapted rows of {rows.tensor_name}",
             files.operation(Files.names),
             "a tensor that changes those rows",
             [re.escape(module)],
             lambda _: (
-                f"The model depends on {named.name(needed[0])}, {state}, and the adapter leaves {module} as "
-                f"it is. {TRAIN}"
+                f"The model relies on {_files_with_tokenizer(pair).describe_token(id)}, but the adapter does "
+                f"not train {module}. {in_base} {TRAIN_EMBEDDINGS_ADVICE}"
             ),
-            relation=is_.present,
-            warn=not new and (needed[0] not in rows.vital or idle[needed[0]] == "as random as a new row"),
+            relation=relations.is_truthy,
+            warn=not new_ids and _is_uncertain_or_minor(id, rows, untrained),
         )

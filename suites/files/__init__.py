@@ -1,1 +1,1 @@
-"""Properties of a model's own files."""
+"""Properties that check a model's own files."""

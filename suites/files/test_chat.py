@@ -1,258 +1,278 @@
-"""A model's chat template, on its own and against its other copies."""
+"""Checks that a model's chat template works, and that all saved copies of it agree."""
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import TEMPLATE_PLACES
 from llm_conformance.harness.api import Check, Failure, Given, Sweep, same
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn
+from llm_conformance.suites.shared.files import relations
+from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn_in_generation_prompt
 from llm_conformance.suites.shared.files.model_files import (
     FOLLOW_UP,
-    PLAIN_CHATS,
-    QUESTION,
-    SYSTEM,
-    TOOLS,
+    SIMPLE_CHATS,
+    SINGLE_TURN,
+    SYSTEM_TURN,
     ModelFiles,
     claim,
     file_rule,
 )
-from llm_conformance.suites.shared.files.steps import after_answer, instead
+from llm_conformance.suites.shared.files.steps import replace_input, text_after_answer
+from llm_conformance.suites.shared.files.tool_samples import SAMPLE_TOOLS
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.template import EXCHANGE, RENDER_SECONDS, is_endless, is_refusal
 
-CHATS = PLAIN_CHATS[:4]
+CHATS_UP_TO_TWO_TURNS = SIMPLE_CHATS[:4]
 
 
 @file_rule("chat.prefix", tokenizer=False)
-def test_saved(files: ModelFiles, check: Check) -> None:
-    """A template that is saved is not empty, and is UTF-8."""
-    for place in ["tokenizer.chat_template"] if files.gguf else TEMPLATE_PLACES:
-        saved = files.operation(Files.template)
+def test_template_is_readable(files: ModelFiles, check: Check) -> None:
+    """A saved chat template is not empty, and is encoded as UTF-8."""
+    read_template = files.operation(Files.template)
+    for place in ["tokenizer.chat_template"] if files.is_gguf else TEMPLATE_PLACES:
         if place.endswith(".jinja") and files.model.file(place):
-            held = claim(
+            passed = claim(
                 check,
                 "template's encoding",
                 files.operation(Files.encoding),
-                ["utf-8", "utf-8-sig"],  # chat.agrees reports the mark
+                ["utf-8", "utf-8-sig"],  # chat.agrees reports a byte-order mark
                 [place],
-                lambda f: (
-                    f"{f.input} was saved as {f.actual.upper()}, which runtimes refuse. Save it as UTF-8."
+                lambda failure: (
+                    f"{failure.input} was saved as {failure.actual.upper()}, which runtimes cannot read. "
+                    "Save it as UTF-8."
                 ),
                 relation=one_of,
             )
-            if not held:
+            if not passed:
                 continue
-        if isinstance(saved(place), str):
+        if isinstance(read_template(place), str):
             claim(
                 check,
                 "template is not empty",
-                saved,
+                read_template,
                 "a template",
                 [place],
-                lambda f: (
-                    f"{files.where(f.input)} is empty. Runtimes will refuse every chat, or make an empty "
-                    "prompt of it. Copy the template from the base model, or delete it if the model has none."
+                lambda failure: (
+                    f"{files.where(failure.input)} is empty. Runtimes will reject every chat, or render an "
+                    "empty prompt. Copy the template from the base model, or delete this one if the model "
+                    "has no template."
                 ),
-                relation=is_.not_blank,
+                relation=relations.absent_or_not_blank,
             )
 
 
 @file_rule("chat.prefix", tokenizer=False)
-def test_renders(files: ModelFiles, check: Check) -> None:
-    """The template renders plain chats of one turn and of several, and loses none of their messages."""
-    template, pipeline = files.where(files.template_place), files.chat_at(files.template_place)
+def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
+    """The template renders simple single-turn and multi-turn chats without dropping a message."""
+    template, render = files.where(files.template_place), files.chat_at(files.template_place)
+    single_turn = files.single_turn_output
     if (
-        "Question" not in str(files.first_prompt)
-        and not is_endless(files.plain_prompts[-1])
-        and "Question" in str(pipeline(SYSTEM + QUESTION))
+        "Question" not in str(single_turn)
+        and not is_endless(files.simple_chat_outputs[-1])
+        and "Question" in str(render(SYSTEM_TURN + SINGLE_TURN))
     ):
-        check.skip("the chat template takes no plain message from a user alone")
+        check.skip("the chat template renders a user message only if there is also a system message")
         return
 
-    fails = isinstance(files.first_prompt, Raised) and not is_endless(files.first_prompt)
-    needs_tools = fails and isinstance(pipeline.using(tools=TOOLS)(QUESTION), str)
+    raises = isinstance(single_turn, Raised) and not is_endless(single_turn)
+    needs_tools = raises and isinstance(render.using(tools=SAMPLE_TOOLS)(SINGLE_TURN), str)
 
-    def warn(f: Failure) -> bool:
-        return needs_tools or (is_refusal(f.actual) and len(f.input) > 1)
+    def is_deliberate_limit(failure: Failure) -> bool:
+        return needs_tools or (is_refusal(failure.actual) and len(failure.input) > 1)
 
-    def explain(f: Failure) -> str:
-        chat = (
-            f"a chat with the roles {', '.join(each['role'] for each in f.input)}"
-            if f.input[1:]
-            else "a plain chat"
-        )
-        if is_endless(f.actual):
+    def explain(failure: Failure) -> str:
+        chat = "a chat with a single user message"
+        if len(failure.input) > 1:
+            chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
+        if is_endless(failure.actual):
             return (
-                f"{template} hangs on {chat}: it does not finish within {RENDER_SECONDS} s and 4 GB. "
-                "Look for a loop or a macro that does not end."
+                f"{template} hangs on {chat}: rendering does not finish within {RENDER_SECONDS} s and 4 GB "
+                "of memory. Look for an endless loop or a recursive macro."
             )
         if needs_tools:
             return (
-                f"{template} fails on a chat that has no tools ({f.raised}). Save it under the name tool_use."
+                f"{template} fails on a chat that has no tools ({failure.raised}). Save it as the named "
+                "template tool_use, and add a default template."
             )
-        if warn(f):
-            return f"{template} refuses {chat} ({f.actual.message}), so the model serves single turns only."
-        if f.raised:
+        if is_deliberate_limit(failure):
             return (
-                f"{template} fails on {chat} ({f.raised}). No runtime can apply it, so every such "
-                "request will fail. Mend the template, or copy it again from the base model."
+                f"{template} rejects {chat} with the error {failure.actual.message!r}, so the model can be "
+                "used only for single-turn chats."
+            )
+        if failure.raised:
+            return (
+                f"{template} fails on {chat} ({failure.raised}). Every such request will fail, in any "
+                "runtime. Fix the template, or copy it again from the base model."
             )
         return (
-            f"{template} leaves the message {f.expected!r} out of the prompt, so the model never sees it. "
-            "Check the roles and keys that it looks for: they should be role and content, user and assistant."
+            f"{template} leaves the message {failure.expected!r} out of the prompt, so the model never sees "
+            "it. Check that the template reads the keys role and content, and the roles user and assistant."
         )
 
-    for chat, outcome in zip(PLAIN_CHATS, files.plain_prompts, strict=False):
-        if chat[:1] == SYSTEM and is_refusal(outcome):
-            continue  # many templates have no place for a system message, and say so
+    for chat, output in zip(SIMPLE_CHATS, files.simple_chat_outputs, strict=False):
+        if chat[:1] == SYSTEM_TURN and is_refusal(output):
+            continue  # many templates deliberately reject system messages
         for text in ("Answer", "Sequel") if chat == FOLLOW_UP else (chat[-1]["content"],):
-            label, wanted = f"{text} in {files.template_place}", lambda _, text=text: text
+            label, expected = f"{text} in {files.template_place}", lambda _, text=text: text
             if not check.that(
-                label, pipeline, wanted, Given([chat]), relation=is_.contains, explain=explain, warn=warn
+                label,
+                render,
+                expected,
+                Given([chat]),
+                relation=relations.contains,
+                explain=explain,
+                warn=is_deliberate_limit,
             ):
                 return
 
 
 @file_rule("chat.prefix", tokenizer=False)
-def test_system(files: ModelFiles, check: Check) -> None:
-    """It writes a system message, or refuses it."""
-    if "Question" in str(prompt := files.chat()(SYSTEM + QUESTION)) and isinstance(prompt, str):
+def test_system_message_is_not_dropped(files: ModelFiles, check: Check) -> None:
+    """The template either renders a system message or rejects it."""
+    prompt = files.chat()(SYSTEM_TURN + SINGLE_TURN)
+    if isinstance(prompt, str) and "Question" in prompt:
         claim(
             check,
             f"system message in {files.template_place}",
             files.chat(),
             "Rules",
-            [SYSTEM + QUESTION],
+            [SYSTEM_TURN + SINGLE_TURN],
             lambda _: (
-                f"{files.where(files.template_place)} drops a system message without a word, so the model "
-                "never sees those instructions. Write it into the prompt, or refuse it with raise_exception."
+                f"{files.where(files.template_place)} silently drops the system message, so the model never "
+                "sees those instructions. Render it into the prompt, or reject it with raise_exception."
             ),
-            relation=is_.contains,
+            relation=relations.contains,
             warn=True,
         )
 
 
 @file_rule("chat.prefix")
-def test_prefix(files: ModelFiles, check: Check) -> None:
-    """Its prompt ends where an answer begins, and is a prefix of the next turn's."""
-    chat, place = files.chat(), files.template_place
-    chats = [each for each in CHATS if len(each) > 2 and "Answer" in str(chat(each))]
+def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
+    """The generation prompt ends where the answer begins, and is a prefix of the next turn's prompt."""
+    render, place = files.chat(), files.template_place
+    chats = [chat for chat in CHATS_UP_TO_TWO_TURNS if len(chat) > 2 and "Answer" in str(render(chat))]
     if not chats:
         return
-    claim_no_user_turn(files, check)
-    held = claim(
+    claim_no_user_turn_in_generation_prompt(files, check)
+    render_finished = files.chat(prompt=False)
+    comparable = isinstance(render_finished(EXCHANGE), str) and not _inserts_reasoning_block(files)
+    passed = claim(
         check,
         f"generation prompt of {place}",
-        chat,
-        files.chat(prompt=False).after(instead, value=EXCHANGE),
-        [QUESTION] if isinstance(files.chat(prompt=False)(EXCHANGE), str) and not _thinks(files) else [],
+        render,
+        render_finished.after(replace_input, value=EXCHANGE),
+        [SINGLE_TURN] if comparable else [],
         lambda _: (
-            f"With add_generation_prompt, {files.where(place)} does not end the prompt with what it puts "
-            "before an answer. The model may go on with the user's turn, or write the header itself. Write "
-            "the assistant's header under {% if add_generation_prompt %}."
+            f"With add_generation_prompt, {files.where(place)} does not end the prompt with the header that "
+            "it puts before an assistant message. The model may continue the user's turn, or write the "
+            "header itself. Render the assistant's header under {% if add_generation_prompt %}."
         ),
-        relation=is_.leads_into,
+        relation=relations.has_all_text_before_answer,
         warn=True,
     )
-    turns = (
+    if not passed:
+        return
+    two_prompts = (
         files.operation(Files.turns)
-        .using(chat=chat.function, **chat.steps[-1].options)
+        .using(chat=render.function, **render.steps[-1].options)
         .within(RENDER_SECONDS)
     )
-    if held:
-        claim(
-            check,
-            f"next turn of {place}",
-            turns.then(files.operation(Files.encode_all)) if files.has_json else turns,
-            "two prompts, of which the second begins with the first",
-            Sweep(chats.copy),
-            lambda _: (
-                f"With {files.where(place)}, a turn's prompt is not the beginning of the next turn's. "
-                "Servers cannot reuse their cache from where the two part, and training on whole chats shows "
-                "the model other tokens than serving does. Unless that is meant, write earlier turns as they "
-                "were first prompted."
-            ),
-            relation=is_.first_begins_second,
-            warn=True,
-        )
+    claim(
+        check,
+        f"next turn of {place}",
+        two_prompts.then(files.operation(Files.encode_all)) if files.has_tokenizer_json else two_prompts,
+        "two prompts, of which the second begins with the first",
+        Sweep(chats.copy),
+        lambda _: (
+            f"With {files.where(place)}, one turn's prompt is not a prefix of the next turn's prompt. "
+            "Servers cannot reuse their prompt cache past the first difference, and training on whole chats "
+            "shows the model different tokens than inference does. Unless this is intended, render earlier "
+            "turns exactly as they were first prompted."
+        ),
+        relation=relations.first_is_prefix_of_second,
+        warn=True,
+    )
 
 
-def _thinks(files: ModelFiles) -> bool:
-    """Such a template writes a block of thoughts into a finished answer, and leaves that to the model."""
-    before = str(files.chat(prompt=False)(EXCHANGE)).rpartition("Answer")[0]
-    return any(word in before.rpartition("Question")[2] for word in ("think", "channel"))
+def _inserts_reasoning_block(files: ModelFiles) -> bool:
+    """Such a template puts a block like <think></think> before a finished answer, but not in the prompt."""
+    before_answer = str(files.chat(prompt=False)(EXCHANGE)).rpartition("Answer")[0]
+    return any(word in before_answer.rpartition("Question")[2] for word in ("think", "channel"))
 
 
 @file_rule("chat.prefix")
-def test_single_end(files: ModelFiles, check: Check) -> None:
-    """It does not double the token that ends a turn."""
+def test_end_token_is_not_doubled(files: ModelFiles, check: Check) -> None:
+    """The template does not write the end-of-turn token twice."""
     if not (isinstance(files.chat(prompt=False)(EXCHANGE), str) and files.turn_ends):
         return
-    end = files.vocabulary.show(files.turn_ends[0])
+    end_token = files.vocabulary.show(files.turn_ends[0])
     claim(
         check,
         f"one end token in {files.template_place}",
-        files.chat(prompt=False).then(after_answer),
-        end * 2,
+        files.chat(prompt=False).then(text_after_answer),
+        end_token * 2,
         [EXCHANGE],
         lambda _: (
-            f"With no generation prompt, {files.where(files.template_place)} ends a chat with "
-            f"{files.name(files.turn_ends[0])} twice. Training data and cached prompts get an end token that "
-            "the next turn's prompt lacks. Take the last one, usually {{ eos_token }}, out of the template."
+            f"Without add_generation_prompt, {files.where(files.template_place)} ends a chat with "
+            f"{files.describe_token(files.turn_ends[0])} twice. Training data and cached prompts get an "
+            "extra end token that the next turn's prompt does not have. Remove the second one, usually {{ "
+            "eos_token }}, from the template."
         ),
-        relation=is_.lacks,
+        relation=relations.lacks,
         warn=True,
     )
 
 
 @file_rule("chat.agrees", tokenizer=False)
-def test_copies(files: ModelFiles, check: Check) -> None:
-    """Every saved copy of the template gives the same prompts."""
+def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
+    """Every saved copy of the chat template renders the same prompts."""
     main = files.source or files
-    chat, place = main.chat(), main.template_place
-    chats = [each for each in CHATS if isinstance(chat(each), str)]
-    if not files.gguf and place.endswith(".jinja"):
+    render, place = main.chat(), main.template_place
+    chats = [chat for chat in CHATS_UP_TO_TWO_TURNS if isinstance(render(chat), str)]
+    if not files.is_gguf and place.endswith(".jinja"):
         claim(
             check,
             "no byte-order mark",
-            chat,
+            render,
             "\ufeff",
-            [QUESTION],
+            [SINGLE_TURN],
             lambda _: (
-                f"{place} was saved with a byte-order mark, which runtimes take for text, so every prompt "
-                "begins with U+FEFF. Save it as UTF-8 without one."
+                f"{place} was saved with a byte-order mark (BOM). Runtimes treat it as text, so every prompt "
+                "starts with U+FEFF. Save the file as UTF-8 without a BOM."
             ),
-            relation=is_.does_not_begin_with,
+            relation=relations.does_not_start_with,
         )
 
-    if files.gguf and files.model.templates and not files.renders:
+    if files.is_gguf and files.model.templates and not files.renders:
         raise Unsupported("the GGUF's chat template does not render; see chat.prefix")
     for copy in ["tokenizer.chat_template"] if files.source else list(files.model.templates)[1:]:
 
-        def explain(f: Failure, copy: str = copy) -> str:
-            if f.actual is None:
+        def explain(failure: Failure, copy: str = copy) -> str:
+            if failure.actual is None:
                 return (
-                    f"The source has a chat template, and there is no {files.where(copy)}. llama.cpp will "
-                    "fall back on ChatML. Convert again, or add it with gguf-new-metadata."
+                    f"The source model has a chat template, but there is no {files.where(copy)}. Without it, "
+                    "llama.cpp falls back to ChatML. Convert the model again, or add the template with "
+                    "gguf-new-metadata."
                 )
             return (
-                f"{files.where(copy)} and {main.where(place)} make different prompts of the same messages. "
-                "Runtimes differ in which they read, so some will use a format that the model was not "
-                "trained on. Make both the one that was used in training."
+                f"{files.where(copy)} and {main.where(place)} render different prompts for the same "
+                "messages. Runtimes do not all read the same copy, so some will use a format that the model "
+                "was not trained on. Put the template that was used in training in both places."
             )
 
-        def warn(f: Failure, copy: str = copy) -> bool:
-            """A processor's template is for other messages, and a bare vocabulary serves no chats."""
-            bare = files.gguf and f.actual is None and not files.weights.tensors
-            return bare or copy.startswith("chat_template.json")
+        def is_harmless(failure: Failure, copy: str = copy) -> bool:
+            """A processor's template expects multimodal messages, and a vocab-only GGUF cannot chat."""
+            is_vocab_only = files.is_gguf and failure.actual is None and not files.weights.tensors
+            return is_vocab_only or copy.startswith("chat_template.json")
 
-        label, saved, relation = (
-            f"prompts by {copy}",
-            files.chat_at(copy),
-            same if files.source else is_.same_if_both,
-        )
-        for each in chats:
+        render_copy = files.chat_at(copy)
+        relation = same if files.source else relations.equal_if_both_set
+        for chat in chats:
             if not check.that(
-                label, saved, chat, Given([each]), relation=relation, explain=explain, warn=warn
+                f"prompts by {copy}",
+                render_copy,
+                render,
+                Given([chat]),
+                relation=relation,
+                explain=explain,
+                warn=is_harmless,
             ):
                 break

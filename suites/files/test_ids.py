@@ -1,353 +1,257 @@
-"""The ids and kinds of special tokens, across a model's files."""
+"""Checks that all of a model's files give its special tokens the same ids."""
 
 from typing import Any
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
 from llm_conformance.fixtures.tokens import AddedToken
 from llm_conformance.harness.api import Check, Failure, Sweep, same
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import (
-    CONFIG_LIST,
-    FOLLOW_UP,
-    JSON_LIST,
-    MARKER,
-    MEDIA_KEYS,
-    QUESTION,
-    SYSTEM,
-    ModelFiles,
-    claim,
-    file_rule,
+from llm_conformance.suites.shared.files import relations
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.model_settings import (
+    ADDED_TOKENS_IN_CONFIG,
+    ADDED_TOKENS_IN_TOKENIZER_JSON,
+    MARKER_PATTERN,
+    MEDIA_TOKEN_KEYS,
 )
-from llm_conformance.suites.shared.files.steps import instead
-from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.files.steps import replace_input
 
-LISTS = (CONFIG_LIST, "added_tokens.json", JSON_LIST, "tokenizer.json: post_processor")
-MORE_TOKENS = [
+ADDED_TOKEN_PLACES = (
+    ADDED_TOKENS_IN_CONFIG,
+    "added_tokens.json",
+    ADDED_TOKENS_IN_TOKENIZER_JSON,
+    "tokenizer.json: post_processor",
+)
+EXTRA_SPECIAL_TOKEN_PLACES = [
     "tokenizer_config.json: additional_special_tokens",
     "tokenizer_config.json: extra_special_tokens",
     "special_tokens_map.json: additional_special_tokens",
 ]
+MISSING_TOKEN_EFFECT = (
+    "When transformers loads the tokenizer it will add the token under a new id that the model never "
+    "learned, and other runtimes will split it into pieces."
+)
 
 
 @file_rule("special.ids", gguf=False)
-def test_lists(files: ModelFiles, check: Check) -> None:
-    """Every list of added tokens in the model's files gives a token the same id."""
-    token_id = files.token_id
-    for place in LISTS:
+def test_added_token_lists_agree(files: ModelFiles, check: Check) -> None:
+    """Every list of added tokens in the model's files gives each token the same id."""
+    token_to_id = files.token_to_id
+    for place in ADDED_TOKEN_PLACES:
         if not place.startswith("tokenizer.json"):
-            files.model.json(place.partition(": ")[0])  # says so if it is unreadable
+            files.model.json(place.partition(": ")[0])  # raises a clear error if the file is unreadable
 
-        def explain(f: Failure, place: str = place) -> str:
-            there = "has no such token" if f.expected is None else f"gives it {f.expected}"
-            other = f", and has {files.name(f.actual)} there" * (
-                files.is_token(f.actual) and files.vocabulary.show(f.actual) != f.input
+        def explain(failure: Failure, place: str = place) -> str:
+            token, listed_id = failure.input, failure.actual
+            conflict = (
+                "has no such token" if failure.expected is None else f"gives it the id {failure.expected}"
             )
+            if files.is_token(listed_id) and files.vocabulary.show(listed_id) != token:
+                conflict += f", and has {files.describe_token(listed_id)} at the listed id"
             return (
-                f"{files.where(place)} says that {f.input} is {f.actual}, but the tokenizer {there}{other}. "
-                "Runtimes read different files, so they will feed the model different ids. Correct the "
-                "entry that is wrong, or save the whole tokenizer again into an empty folder."
+                f"{files.where(place)} gives {token} the id {listed_id}, but the tokenizer {conflict}. "
+                "Runtimes read different files, so they will give the model different ids. Correct the wrong "
+                "entry, or save the whole tokenizer again into an empty folder."
             )
 
-        texts = files.read(files.operation(Files.listed), place)
+        tokens = files.read(files.operation(Files.listed), place)
         claim(
             check,
             f"ids in {place}",
             files.operation(Files.listed_as).using(place=place),
-            token_id,
-            Sweep(texts.copy),
+            token_to_id,
+            Sweep(tokens.copy),
             explain,
-            relation=is_.absent_or_same,
-            warn=lambda f: _both_reserved(files, f.input, f.actual),
+            relation=relations.absent_or_equal,
+            warn=lambda failure: _affects_only_reserved_tokens(files, failure.input, failure.actual),
         )
 
 
-def _both_reserved(files: ModelFiles, text: str, id: Any) -> bool:
-    other = files.vocabulary.added.get(id) if type(id) is int else None
-    return AddedToken(text, True).reserved and (other is None or other.reserved)
+def _affects_only_reserved_tokens(files: ModelFiles, text: str, id: Any) -> bool:
+    token_at_id = files.vocabulary.added.get(id) if type(id) is int else None
+    return AddedToken(text, True).reserved and (token_at_id is None or token_at_id.reserved)
 
 
 @file_rule("special.ids", gguf=False)
-def test_roles(files: ModelFiles, check: Check) -> None:
-    """The tokens that they name as BOS, EOS, unknown or otherwise special exist."""
+def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
+    """The BOS, EOS, unknown and additional special tokens are in the vocabulary."""
     roles = [role for role in ("bos", "eos", "unk") if files.model.token(role)]
     claim(
         check,
         "named tokens",
-        files.id_at,
+        files.id_at_place,
         "a token of the vocabulary",
         [files.model.token_places(role)[0] for role in roles],
-        lambda f: (
-            f"{files.where(f.input)} is {f.actual}, which the vocabulary does not have. transformers will "
-            "add it under a new id that the model never learned, and other runtimes will split it into "
-            "pieces. Name a token that this tokenizer has."
+        lambda failure: (
+            f"{files.where(failure.input)} is {failure.actual}, which is not in the vocabulary. "
+            f"{MISSING_TOKEN_EFFECT} Set it to a token that this tokenizer has."
         ),
-        relation=is_.is_no_text,
+        relation=relations.is_not_unknown_token,
     )
-    for place in MORE_TOKENS if files.has_json else []:
+    for place in EXTRA_SPECIAL_TOKEN_PLACES if files.has_tokenizer_json else []:
         claim(
             check,
             place,
-            files.operation(Files.unlisted).using(find=files.token_id.function),
+            files.operation(Files.unlisted).using(find=files.token_to_id.function),
             [],
             [place],
-            lambda f: (
-                f"{files.where(f.input)} has {f.actual[0]}, which tokenizer.json does not. transformers will "
-                "add it under a new id that the model never learned, and other runtimes will split it into "
-                "pieces. Remove it, or add it properly and resize the embeddings."
+            lambda failure: (
+                f"{files.where(failure.input)} lists {failure.actual[0]}, which is not in tokenizer.json. "
+                f"{MISSING_TOKEN_EFFECT} Remove it from the list, or add it to the tokenizer and resize the "
+                "embeddings."
             ),
         )
 
 
 @file_rule("special.ids", gguf=False, tokenizer=False)
-def test_token_map(files: ModelFiles, check: Check) -> None:
-    """They are the same in special_tokens_map.json."""
+def test_special_tokens_map_agrees(files: ModelFiles, check: Check) -> None:
+    """The special tokens are the same in special_tokens_map.json and tokenizer_config.json."""
 
-    def explain(f: Failure) -> str:
+    def explain(failure: Failure) -> str:
+        key = failure.input.rpartition(" ")[2]
         return (
-            f"{f.input.rpartition(' ')[2]} is {f.expected} in tokenizer_config.json and {f.actual} in "
-            "special_tokens_map.json. Which of them counts depends on the runtime and its release. "
-            "Make them the same."
+            f"{key} is {failure.expected} in tokenizer_config.json, but {failure.actual} in "
+            "special_tokens_map.json. Which one is used depends on the runtime and its version. Make them "
+            "the same."
         )
 
-    def harmless(f: Failure) -> bool:
-        ids = {files.vocabulary.ids.get(str(text)) for text in (f.actual, f.expected)}
-        return f.input.endswith(("pad_token", "unk_token")) or ids <= set(files.stops)
+    def is_harmless(failure: Failure) -> bool:
+        ids = {files.vocabulary.ids.get(str(text)) for text in (failure.actual, failure.expected)}
+        return failure.input.endswith(("pad_token", "unk_token")) or ids <= set(files.stop_ids)
 
     for role in ("bos", "eos", "pad", "unk"):
         if len(files.model.token_places(role)) == 2:
-            config = files.setting.after(instead, value=f"tokenizer_config.json: {role}_token")
+            expected = files.setting.after(replace_input, value=f"tokenizer_config.json: {role}_token")
             place = f"special_tokens_map.json: {role}_token"
             claim(
                 check,
                 "token map",
                 files.setting,
-                config,
+                expected,
                 [place],
                 explain,
-                warn=harmless,
-                relation=is_.same_if_both,
+                warn=is_harmless,
+                relation=relations.equal_if_both_set,
             )
 
 
 @file_rule("special.ids", gguf=False)
-def test_config_ids(files: ModelFiles, check: Check) -> None:
-    """The configs give those tokens the tokenizer's ids."""
-    if not files.generates:
+def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
+    """The BOS, EOS and media token ids in the configs match the tokenizer."""
+    if not files.is_generative:
         return
-    if (bos := files.role_id("bos")) is not None:
-        named = files.id_at.after(instead, value=files.model.token_places("bos")[0])
+    if (bos := files.special_token_id("bos")) is not None:
+        tokenizer_bos = files.id_at_place.after(replace_input, value=files.model.token_places("bos")[0])
         claim(
             check,
             "BOS id",
             files.setting,
-            named,
+            tokenizer_bos,
             files.config_places("bos_token_id"),
-            lambda f: (
-                f"{files.where(f.input)} is {files.name(f.actual)}, but the tokenizer's BOS is "
-                f"{files.name(bos)}. Runtimes and converters that go by the config will begin prompts with "
-                f"the wrong token. Set it to {bos}."
+            lambda failure: (
+                f"{files.where(failure.input)} is {files.describe_token(failure.actual)}, but the "
+                f"tokenizer's BOS is {files.describe_token(bos)}. Runtimes and converters that take BOS from "
+                f"the config will use the wrong token. Set it to {bos}."
             ),
-            relation=is_.absent_or_same,
-            warn=lambda f: (
-                bos not in files.prompt_ids and files.is_token(f.actual) and not files.is_text(f.actual)
+            relation=relations.absent_or_equal,
+            warn=lambda failure: (
+                bos not in files.prompt_control_ids
+                and files.is_token(failure.actual)
+                and not files.is_ordinary_token(failure.actual)
             ),
         )
-    place = files.model.config_place("eos_token_id")
-    if (
-        (eos := files.role_id("eos")) is not None
-        and place not in files.stop_places
-        and files.model.setting(place)
-    ):
+
+    eos, eos_place = files.special_token_id("eos"), files.model.config_place("eos_token_id")
+    if eos is not None and eos_place not in files.stop_id_places and files.model.setting(eos_place):
         claim(
             check,
             "EOS id",
-            files.ids_at,
-            sorted({eos, *files.stops}),
-            [[place]],
-            lambda f: (
-                f"{files.where(place)} is {files.name(f.actual[0])}, but the tokenizer's EOS is "
-                f"{files.name(eos)}. Runtimes that do not read generation_config.json will not stop. "
-                f"Set it to {eos}."
+            files.ids_at_places,
+            sorted({eos, *files.stop_ids}),
+            [[eos_place]],
+            lambda failure: (
+                f"{files.where(eos_place)} is {files.describe_token(failure.actual[0])}, but the tokenizer's "
+                f"EOS is {files.describe_token(eos)}. Runtimes that do not read generation_config.json will "
+                f"not stop at the end of an answer. Set it to {eos}."
             ),
-            relation=is_.shares_one,
+            relation=relations.contains_any,
         )
-    places = [place for key in MEDIA_KEYS for place in files.config_places(key)]
+
+    media_places = [place for key in MEDIA_TOKEN_KEYS for place in files.config_places(key)]
     claim(
         check,
         "media tokens",
         files.setting,
-        files.control_ranges(*map(files.model.setting, places)),
-        # Some architectures mark media with a negative id, which the processor puts in.
-        [place for place in places if not str(files.model.setting(place)).startswith("-")],
-        lambda f: (
-            f"{files.where(f.input)} is {files.name(f.actual)}. The model looks for that id to place an "
-            "image or a sound, and no prompt will mark one with it. Give the config and the tokenizer the "
-            "id that the model was trained with."
+        files.control_id_ranges(*map(files.model.setting, media_places)),
+        # Some architectures mark media with a negative id, which their processor inserts.
+        [place for place in media_places if not str(files.model.setting(place)).startswith("-")],
+        lambda failure: (
+            f"{files.where(failure.input)} is {files.describe_token(failure.actual)}, but should be a "
+            "special token. The model inserts image, video or audio features at that id, and no prompt will "
+            "use it as their placeholder. Give the config and the tokenizer the id that the model was "
+            "trained with."
         ),
-        relation=is_.all_in_ranges,
+        relation=relations.all_in_ranges,
     )
 
 
 @file_rule("special.ids", gguf=True)
-def test_gguf_ids(files: ModelFiles, check: Check) -> None:
-    """A GGUF's special ids are control tokens, and are those of its source."""
+def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
+    """A GGUF's BOS is a control token, and its special tokens have the same ids as in the source model."""
     key = "tokenizer.ggml.bos_token_id"
     claim(
         check,
         "BOS of the GGUF",
         files.setting,
-        files.control_ranges(files.model.setting(key)),
+        files.control_id_ranges(files.model.setting(key)),
         [key],
-        lambda f: (
-            f"{files.where(key)} is {files.name(f.actual)}. Every prompt that is given a BOS will begin "
-            "with that. Set it to the id of the model's BOS token."
+        lambda failure: (
+            f"{files.where(key)} is {files.describe_token(failure.actual)}, but should be a special token. "
+            "Every prompt that gets a BOS will start with the wrong token. Set it to the id of the model's "
+            "BOS token."
         ),
-        relation=is_.all_in_ranges,
-        warn=lambda _: not files.frame and "bos_token" not in (files.model.chat_template or ""),
+        relation=relations.all_in_ranges,
+        warn=lambda _: not files.prepended_ids and "bos_token" not in (files.model.chat_template or ""),
     )
     if (source := files.source) is None:
         return
+
+    def explain_added_token(failure: Failure) -> str:
+        in_gguf = "is missing from" if failure.actual is None else f"has the id {failure.actual} in"
+        return (
+            f"{failure.input} has the id {failure.expected} in the source model, but {in_gguf} the GGUF. In "
+            "llama.cpp, the model will not get the id that it was trained on. Convert the model again from "
+            "this folder."
+        )
+
+    def explain_bos(failure: Failure) -> str:
+        actual = "missing" if failure.actual is None else files.describe_token(failure.actual)
+        return (
+            f"{files.where(key)} is {actual}, but the source model's BOS is {source.describe_token(bos)}. "
+            f"Prompts will start with the wrong token. Set it to {bos}."
+        )
+
     claim(
         check,
         "added tokens of the GGUF",
-        files.token_id,
-        source.token_id,
-        # The converter spells the space mark of an added token as a space, and drops those without a row.
-        Sweep(lambda: [t.text for id, t in source.vocabulary.added.items() if _is_kept(files, id, t)]),
-        lambda f: (
-            f"{f.input} is {f.expected} in the source, and {'absent' if f.actual is None else f.actual} in "
-            "the GGUF. llama.cpp will not give the model the id that it was trained on. Convert again from "
-            "this folder."
-        ),
-        warn=lambda f: _both_reserved(files, f.input, f.expected),
+        files.token_to_id,
+        source.token_to_id,
+        Sweep(lambda: _tokens_that_conversion_preserves(source)),
+        explain_added_token,
+        warn=lambda failure: _affects_only_reserved_tokens(files, failure.input, failure.expected),
     )
-    if (bos := source.role_id("bos")) is not None and bos in source.prompt_ids:
-        claim(
-            check,
-            "BOS of the source",
-            files.setting,
-            bos,
-            [key],
-            lambda f: (
-                f"{files.where(key)} is {'absent' if f.actual is None else files.name(f.actual)}, but the "
-                f"source's BOS is {source.name(bos)}. Prompts will begin with the wrong token. Set it to "
-                f"{bos}."
-            ),
-            relation=is_.absent_or_same if files.model.setting("tokenizer.ggml.model") == "llama" else same,
+    if (bos := source.special_token_id("bos")) is not None and bos in source.prompt_control_ids:
+        relation = (
+            relations.absent_or_equal if files.model.setting("tokenizer.ggml.model") == "llama" else same
         )
+        claim(check, "BOS of the source", files.setting, bos, [key], explain_bos, relation=relation)
 
 
-def _is_kept(files: ModelFiles, id: int, token: AddedToken) -> bool:
-    assert files.source
-    rows = files.source.vocabulary.rows
-    return (
-        id < rows and bool(token.text.strip()) and (token.special or MARKER.fullmatch(token.text) is not None)
-    )
-
-
-@file_rule("special.stable")
-def test_markers(files: ModelFiles, check: Check) -> None:
-    """Each marker that the chat template writes is a token of the vocabulary."""
-    chats = [chat for chat in (FOLLOW_UP, QUESTION, SYSTEM + QUESTION) if isinstance(files.chat()(chat), str)]
-    prompts = files.vocabulary.added_pattern.sub(" ", " ".join(files.sample_prompts))
-    markers = [
-        marker for marker in dict.fromkeys(MARKER.findall(prompts)) if marker[1] in "|｜" or "_" in marker
+def _tokens_that_conversion_preserves(source: ModelFiles) -> list[str]:
+    """llama.cpp's converter drops added tokens that have no row, and replaces U+2581 in ordinary ones."""
+    return [
+        token.text
+        for id, token in source.vocabulary.added.items()
+        if id < source.vocabulary.rows
+        and token.text.strip()
+        and (token.special or MARKER_PATTERN.fullmatch(token.text))
     ]
-    # Some models were tuned on markers as plain text. Then no turn ends with one.
-    borrowed = not set(files.turn_ends) & set(files.stops)
-    claim(
-        check,
-        "markers",
-        files.chat().then(
-            files.operation(Files.unknown).using(markers=markers, find=files.token_id.function)
-        ),
-        [],
-        Sweep(chats.copy),
-        lambda f: (
-            f"The chat template writes {' and '.join(f.actual[:3])}, which the vocabulary does not have, so "
-            "the model sees it in pieces. Unless it was trained that way, use the template that belongs to "
-            "this tokenizer, or add the token and train it."
-        ),
-        warn=not borrowed,
-    )
-
-
-@file_rule("special.stable", gguf=False)
-def test_flags(files: ModelFiles, check: Check) -> None:
-    """The files mark control tokens as special, and let them match in any context."""
-    if not files.has_json:
-        return
-    added, used = files.vocabulary.added, {*files.prompt_ids, *files.stops}
-    special = files.operation(Files.listed_as).using(place=JSON_LIST, field="special")
-    if files.model.setting(CONFIG_LIST):
-        claim(
-            check,
-            "special in both files",
-            files.operation(Files.listed_as).using(place=CONFIG_LIST, field="special"),
-            special,
-            Sweep(lambda: [token.text for token in added.values()]),
-            lambda f: (
-                f"{f.input} is special in only one of tokenizer.json and tokenizer_config.json. Some "
-                'runtimes will print it in answers and others hide it. Give it the same "special" in both.'
-            ),
-            relation=is_.same_if_both,
-            warn=True,
-        )
-    claim(
-        check,
-        "stop tokens are special",
-        special,
-        True,
-        [added[id].text for id in files.stops if id in added and not added[id].disputed],
-        lambda f: (
-            f"Generation stops on {f.input}, which tokenizer.json does not mark as special, so it will be "
-            'printed at the end of answers. Set its "special" to true.'
-        ),
-        warn=True,
-    )
-    texts = [token.text for id, token in added.items() if id in used]
-    claim(
-        check,
-        "matching in context",
-        files.operation(Files.count),
-        1,
-        Sweep(lambda: [[a, text, b] for text in texts for a in ("", " ", "a", "\n") for b in ("", " ", "a")]),
-        lambda f: (
-            f"In {''.join(f.input)!r}, tokenizer.json does not find the token {f.input[1]} and spells it in "
-            'pieces, in training data as in prompts. Set its "normalized" and "single_word" to false.'
-        ),
-        warn=not files.sample_prompts,
-    )
-
-
-@file_rule("special.stable", gguf=True)
-def test_gguf_types(files: ModelFiles, check: Check) -> None:
-    """A GGUF does not store them as ordinary text."""
-    written = MARKER.findall(" ".join(files.sample_prompts))
-    ids = {files.read(files.token_id, text) for text in set(written)} - {None}
-    ids |= {id for id in files.stops if files.is_token(id) and not files.is_text(id)}
-    if source := files.source:
-        ids |= {id for text, id in source.vocabulary.controls.items() if files.vocabulary.show(id) == text}
-
-    def explain(f: Failure) -> str:
-        mended = "llama.cpp knows this one by name, but other readers" if rescued(f) else "llama.cpp"
-        return (
-            f"{files.name(f.input)} has the type {f.actual} in tokenizer.ggml.token_type. {mended} will "
-            "split it into pieces in prompts, and print it in answers. Mark it as special in the source's "
-            "tokenizer files and convert again."
-        )
-
-    def rescued(f: Failure) -> bool:
-        return files.vocabulary.show(f.input) in STOPS_BY_NAME
-
-    claim(
-        check,
-        "token types",
-        files.operation(Files.token_type),
-        ["CONTROL", "USER_DEFINED", "UNKNOWN"],
-        Sweep(lambda: sorted(ids, key=lambda id: (files.vocabulary.show(id) in STOPS_BY_NAME, id))),
-        explain,
-        warn=rescued,
-        relation=one_of,
-    )

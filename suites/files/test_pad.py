@@ -1,4 +1,4 @@
-"""The pad token that a model's files name."""
+"""Checks the pad token that a model's files declare."""
 
 import itertools
 import re
@@ -6,145 +6,189 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.fixtures.errors import ModelError
-from llm_conformance.harness.api import Check, Sweep
-from llm_conformance.suites.shared.files import fixes
-from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.harness.api import Check, Failure, Sweep
+from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.files.used_rows import idle_ids, row_state
+from llm_conformance.suites.shared.files.model_settings import NO_SPECIAL_TOKENS_IN_RANK_FILE
+from llm_conformance.suites.shared.files.used_rows import (
+    RANDOM_ROW_STATE,
+    row_state_pipeline,
+    sample_unused_ids,
+)
 
-# Such as <pad>, [PAD], <|PAD_TOKEN|> and <|finetune_right_pad_id|>, but not <|scratchpad|> or <|image_pad|>.
-PAD_NAME = re.compile(r"[\W_]*(finetune_right_)?pad(ding)?(_?(token|id))?[\W_]*", re.I)
-MOST_RESERVED = 8  # of which the rows are read
+# Matches <pad>, [PAD], <|PAD_TOKEN|> and <|finetune_right_pad_id|>, but not <|scratchpad|> or <|image_pad|>.
+PAD_TOKEN_PATTERN = re.compile(r"[\W_]*(finetune_right_)?pad(ding)?(_?(token|id))?[\W_]*", re.I)
+MAX_RESERVED_PAD_CANDIDATES = 8  # each one costs a read of the weights
 
 
 @file_rule("pad.no_collision")
-def test_pad(files: ModelFiles, check: Check) -> None:
-    """Each pad that the files name has a row, and is neither ordinary text nor an end token."""
-    if files.only_ranks:
-        raise Unsupported("a rank file names no special tokens")
-    if files.gguf:
+def test_pad_token(files: ModelFiles, check: Check) -> None:
+    """The pad token has an embedding row, and is neither an ordinary token nor an end token."""
+    if files.has_only_rank_file:
+        raise Unsupported(NO_SPECIAL_TOKENS_IN_RANK_FILE)
+    if files.is_gguf:
         places = ["tokenizer.ggml.padding_token_id"]
     else:
         places = files.model.token_places("pad") or ["tokenizer_config.json: pad_token"]
         places += files.config_places("pad_token_id")
-    pads = {place: files.read(files.id_at, place) for place in places}
-    # One finding for a pad, however many files name it.
-    groups: dict[str, list[str]] = {}
-    for place, pad in pads.items():
-        groups.setdefault(repr(pad), []).append(place)
-    for group in groups.values():
-        _claim_pad(files, check, group, pads[group[0]])
+    pad_by_place = {place: files.read(files.id_at_place, place) for place in places}
+    # Report each pad token once, however many files declare it.
+    places_by_pad: dict[str, list[str]] = {}
+    for place, pad in pad_by_place.items():
+        places_by_pad.setdefault(repr(pad), []).append(place)
+    for group in places_by_pad.values():
+        _claim_pad_is_usable(files, check, group, pad_by_place[group[0]])
 
 
-def _claim_pad(files: ModelFiles, check: Check, places: list[str], pad: Any) -> None:
-    rows = files.read(files.row_count) if files.row_count else files.vocabulary.size
-    others = f" (also in {', '.join(place.partition(':')[0] for place in places[1:])})" * (len(places) > 1)
-    named = f"The pad is {files.name(pad)}, by {files.where(places[0])}{others}."
-    source = Sweep(places.copy)
+def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad: Any) -> None:
+    row_count = files.embedding_row_count
+    rows, vocab_size = files.read(row_count) if row_count else files.vocabulary.size, files.vocabulary.size
+    location = files.where(places[0])
+    if len(places) > 1:
+        location += f" (and in {', '.join(place.partition(':')[0] for place in places[1:])})"
+    declaration = f"{location} is {files.describe_token(pad)}"
+    inputs = Sweep(places.copy)
 
-    def mend() -> str:
-        if (spare := _spare_token(files, rows)) is None:
-            return "No other token is shown to be unused. Add one for it, and resize the embeddings."
-        return f"Use {files.name(spare)}, which nothing else uses."
+    def suggest_replacement() -> str:
+        if (unused := _find_unused_token(files, rows)) is None:
+            return (
+                "No existing token is known to be unused, so add a new pad token and resize the embeddings."
+            )
+        return f"Use {files.describe_token(unused)} as the pad token, since nothing else uses it."
 
-    fix = fixes.fix(files, lambda _: fixes.naming(files, places, _spare_token(files, rows)))
-    held = places[0].endswith("_id") or claim(
+    def explain_unknown_token(_: Failure) -> str:
+        if rows > vocab_size:
+            effect = "The embedding has a spare row for that id, but other runtimes will find no pad token."
+        else:
+            effect = "The embedding has no row for that id, so the first padded batch will crash."
+        return (
+            f"{declaration}, so transformers will add it under the new id {vocab_size}. {effect} "
+            f"{suggest_replacement()}"
+        )
+
+    def explain_not_special(_: Failure) -> str:
+        if files.is_ordinary_token(pad):
+            return (
+                f"{declaration}, but should be a special token. Wherever that text occurs it will be masked, "
+                f"or dropped from the output and the loss. {suggest_replacement()}"
+            )
+        return f"{declaration}, so padding a batch will crash. {suggest_replacement()}"
+
+    fix = fixes.from_edits(
+        files, lambda _: fixes.set_token_edits(files, places, _find_unused_token(files, rows))
+    )
+    passed = places[0].endswith("_id") or claim(
         check,
         "pad is a token",
-        files.id_at,
+        files.id_at_place,
         "a token of the vocabulary",
-        source,
-        lambda _: (
-            f"{named} transformers will add it as {files.vocabulary.size}, for which the model "
-            + ("has no row, and the first padded batch will crash. " if rows <= files.vocabulary.size else "")
-            + (
-                "has a spare row, but other runtimes will find no pad. "
-                if rows > files.vocabulary.size
-                else ""
-            )
-            + mend()
-        ),
-        relation=is_.is_no_text,
+        inputs,
+        explain_unknown_token,
+        relation=relations.is_not_unknown_token,
         fix=fix,
-        warn=rows > files.vocabulary.size,
+        warn=rows > vocab_size,
     )
-    held = held and claim(
+    passed = passed and claim(
         check,
         "pad has a row",
-        files.id_at,
-        files.row_count or rows,
-        source,
+        files.id_at_place,
+        row_count or rows,
+        inputs,
         lambda _: (
-            f"{named} The model has rows only for ids up to {rows - 1}, so the first padded batch will "
-            f"crash. Resize the embeddings, or choose another pad. {mend()}"
+            f"{declaration}, but the embedding has rows only for ids up to {rows - 1}. The first padded "
+            f"batch will crash. Resize the embeddings, or choose another pad token. {suggest_replacement()}"
         ),
-        relation=is_.has_row,
+        relation=relations.has_row,
         fix=fix,
     )
-    if not held or pad is None or isinstance(pad, list):
+    if not passed or pad is None or isinstance(pad, list):
         return
-    if type(pad) is not int or pad < 0 or files.is_text(pad):
-        effect = "Wherever that text occurs it will be masked, or dropped from the output and the loss."
+    if type(pad) is not int or pad < 0 or files.is_ordinary_token(pad):
         claim(
             check,
             "pad is no text",
-            files.id_at,
-            files.control_ranges(),
-            source,
-            lambda _: f"{named} {effect if files.is_text(pad) else 'Padding with it will crash.'} {mend()}",
-            relation=is_.all_in_ranges,
+            files.id_at_place,
+            files.control_id_ranges(),
+            inputs,
+            explain_not_special,
+            relation=relations.all_in_ranges,
             fix=fix,
         )
-    elif files.generates:
-        # What a tuned model must learn to emit. A further stop id, such as a base model's, makes a fine pad.
-        ends = {id for id in (files.role_id("eos"), *files.turn_ends[:1]) if id is not None} or {*files.stops}
+    elif files.is_generative:
+        # A fine-tuned model must learn to generate these. Any other stop id, such as the base model's EOS,
+        # is safe to pad with.
+        end_ids = {
+            id for id in (files.special_token_id("eos"), *files.turn_ends[:1]) if id is not None
+        } or set(files.stop_ids)
+
+        def explain_collision(_: Failure) -> str:
+            if pad in end_ids:
+                return (
+                    f"{declaration}, which is also an end token. A trainer that masks padding masks the end "
+                    "token too, so the fine-tuned model never learns to stop. Choose another pad token "
+                    f"before fine-tuning. {suggest_replacement()}"
+                )
+            return (
+                f"{declaration}, which also appears in prompts. An attention mask that is built from the pad "
+                f"id will hide it there. {suggest_replacement()}"
+            )
+
         claim(
             check,
             "pad has no other use",
-            files.id_at,
-            sorted({*ends, *files.prompt_ids}),
-            source,
-            lambda _: (
-                f"{named} That is also an end token: a trainer that masks pads masks it too, and the tuned "
-                f"model never learns to stop. Before tuning, choose another. {mend()}"
-                if pad in ends
-                else f"{named} Prompts hold that token too, and a mask made from the pad hides it. {mend()}"
-            ),
-            relation=is_.none_of,
+            files.id_at_place,
+            sorted({*end_ids, *files.prompt_control_ids}),
+            inputs,
+            explain_collision,
+            relation=relations.none_of,
             fix=fix,
             warn=True,
         )
 
 
-def _spare_token(files: ModelFiles, rows: int) -> int | None:
-    """A special token with a row that is shown to have no other use.
+def _find_unused_token(files: ModelFiles, rows: int) -> int | None:
+    """A special token that has an embedding row and is known to have no other use.
 
-    That is the tokenizer's own pad, a token that is named as a pad, or a reserved one whose rows training
-    has not touched. That no template names a token shows nothing: a model may be tuned to read or write it.
+    That is the tokenizer's own pad token, a token named like one, or a reserved token with untrained rows.
+    Being absent from the templates is not enough: a model may be fine-tuned to read or write any token.
     """
-    taken = {*files.prompt_ids, *files.stops, *files.call_ends, files.role_id("bos"), files.role_id("eos")}
-    # With the named templates, such as one for tools. A template may build a token from its name.
+    in_use = {
+        *files.prompt_control_ids,
+        *files.stop_ids,
+        *files.tool_call_end_ids,
+        files.special_token_id("bos"),
+        files.special_token_id("eos"),
+    }
+    # This includes named templates, such as one for tools. A template may build a token from its bare name.
     templates = f"{files.model.templates} {files.model.tokenizer_config.get('chat_template')}"
-    free = {
+    candidates = {
         id: token
         for id, token in sorted(files.vocabulary.added.items(), reverse=True)
-        if token.special and id not in taken and id < rows and token.text.strip("<>[]|｜/") not in templates
+        if token.special and id not in in_use and id < rows and token.text.strip("<>[]|｜/") not in templates
     }
-    if (own := files.role_id("pad")) in free:
-        return own
-    named = (id for id, token in free.items() if PAD_NAME.fullmatch(token.text) and not token.reserved)
-    reserved = [id for id, token in free.items() if token.reserved][:MOST_RESERVED]
-    return next(itertools.chain(named, (id for id in reserved if _is_untrained(files, id))), None)
+    if (tokenizer_pad := files.special_token_id("pad")) in candidates:
+        return tokenizer_pad
+    named_like_pad = (
+        id
+        for id, token in candidates.items()
+        if PAD_TOKEN_PATTERN.fullmatch(token.text) and not token.reserved
+    )
+    reserved = [id for id, token in candidates.items() if token.reserved][:MAX_RESERVED_PAD_CANDIDATES]
+    return next(
+        itertools.chain(named_like_pad, (id for id in reserved if _has_untrained_rows(files, id))), None
+    )
 
 
-def _is_untrained(files: ModelFiles, id: int) -> bool:
-    """In the embedding and in the head. Without weights that can be read, nothing shows that."""
+def _has_untrained_rows(files: ModelFiles, id: int) -> bool:
+    """Whether both the embedding row and the LM head row are untrained. False if they cannot be read."""
     try:
-        names = list(filter(None, [files.weights.embedding, files.weights.head]))
+        names = [name for name in (files.weights.embedding, files.weights.head) if name]
         if not names or not all(id < (files.weights.rows(name) or 0) for name in names):
             return False
-        states = [files.read(row_state(files, name, idle_ids(files, name, [id])), id) for name in names]
-    except (ModelError, Unsupported):  # the rules on weights say why
+        states = [
+            files.read(row_state_pipeline(files, name, sample_unused_ids(files, name, [id])), id)
+            for name in names
+        ]
+    except (ModelError, Unsupported):  # the weights.* properties report these
         return False
-    # A row that looks newly drawn may have had a little training.
-    return not {"trained", "as random as a new row"} & set(states)
+    return {"trained", RANDOM_ROW_STATE}.isdisjoint(states)

@@ -1,56 +1,54 @@
-"""A model's tokenizer files against each other, and against its GGUF."""
+"""Checks that a model's tokenizer files agree with each other, and with its GGUF."""
 
-import itertools
 from typing import Any
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.conversions.pre_tokenizer_names import KNOWN_NAMES, pre_tokenizer_name
-from llm_conformance.fixtures.families import PRE_TOKENIZERS
 from llm_conformance.fixtures.formats import tables
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
-from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep, cut
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import (
-    CONFIG_LIST,
-    JSON_LIST,
-    TOKENS,
-    ModelFiles,
-    claim,
-    file_rule,
+from llm_conformance.harness.api import Check, Failure, Sweep, cut
+from llm_conformance.suites.files.sample_texts import SAMPLE_SENTENCES, character_class_combinations
+from llm_conformance.suites.shared.files import relations
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.model_settings import (
+    ADDED_TOKENS_IN_CONFIG,
+    ADDED_TOKENS_IN_TOKENIZER_JSON,
+    GGUF_TOKENS_KEY,
 )
 from llm_conformance.suites.shared.files.steps import or_default
-from llm_conformance.suites.shared.relations import at_least, one_of
+from llm_conformance.suites.shared.relations import at_least
 
-PATTERNS = {name: list(known.patterns) for name, known in PRE_TOKENIZERS.items() if known.patterns}
-PRE = "tokenizer.ggml.pre"
-SENTENCES = ["Hello world", "The quick brown fox jumps over the lazy dog", "In 1969 there were 3 of them"]
-LEFTOVERS = {
-    "truncation": "Runtimes that load this file directly will cut every longer prompt short, without a word.",
+TRAINING_SETTING_EFFECTS = {
+    "truncation": "Runtimes that load this file directly will silently truncate longer prompts.",
     "padding": "Runtimes that load this file directly will feed pad tokens to the model.",
-    "model.dropout": "The same text will be given other ids each time.",
+    "model.dropout": "The same text will get different ids each time it is encoded.",
 }
-# One member of each class of characters that pre-tokenizers tell apart.
-CLASSES = ["a", "1", " ", ".", "\n", "B", "'s", "'S"]
+DELETE_STALE_FILE_ADVICE = (
+    "Runtimes and converters that read this file will tokenize differently. Delete it if it is out of date."
+)
+CONVERT_AGAIN_ADVICE = (
+    "In llama.cpp, the model will get different ids than it was trained on. Convert the model again from "
+    "this folder."
+)
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_leftovers(files: ModelFiles, check: Check) -> None:
-    """tokenizer.json carries no settings left over from training, and gives no id to two tokens."""
-    if not files.has_json:
+def test_no_training_settings_or_duplicate_ids(files: ModelFiles, check: Check) -> None:
+    """tokenizer.json has no settings left over from training, and no two of its tokens share an id."""
+    if not files.has_tokenizer_json:
         return
     claim(
         check,
         "leftover settings",
         files.setting,
         None,
-        [f"tokenizer.json: {key}" for key in LEFTOVERS],
-        lambda f: (
-            f"{files.where(f.input)} is set, as a tokenizer that is saved after training has it. "
-            f"{LEFTOVERS[f.input.partition(': ')[2]]} Set it to null."
+        [f"tokenizer.json: {key}" for key in TRAINING_SETTING_EFFECTS],
+        lambda failure: (
+            f"{files.where(failure.input)} is enabled, which is usually left over from training. "
+            f"{TRAINING_SETTING_EFFECTS[failure.input.partition(': ')[2]]} Set it to null."
         ),
-        relation=is_.unset,
-        # Embedding models are published with these on purpose.
-        warn=lambda _: bool(files.model.config) and not files.generates,
+        relation=relations.is_falsy,
+        # Embedding models are published with these settings on purpose.
+        warn=lambda _: bool(files.model.config) and not files.is_generative,
     )
     claim(
         check,
@@ -58,306 +56,227 @@ def test_leftovers(files: ModelFiles, check: Check) -> None:
         files.operation(Files.shared_ids),
         [],
         ["tokenizer.json: model.vocab"],
-        lambda f: (
-            f"model.vocab in tokenizer.json gives the id {f.actual[0]} to both {f.actual[1]!r} and "
-            f"{f.actual[2]!r}. The model cannot tell them apart, and one will be printed for the other. "
-            "Restore the file from the base model."
+        lambda failure: (
+            f"model.vocab in tokenizer.json gives the id {failure.actual[0]} to both {failure.actual[1]!r} "
+            f"and {failure.actual[2]!r}. The model cannot tell them apart, and one will be decoded as the "
+            "other. Restore the file from the base model."
         ),
     )
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_merges(files: ModelFiles, check: Check) -> None:
-    """It has the merges that make its tokens."""
-    if files.has_json and files.read(files.operation(Files.merges)) is not None:
-        made = sum(len(word) > 1 for word in files.vocabulary.pieces.values() if word.isascii())
+def test_enough_merges(files: ModelFiles, check: Check) -> None:
+    """A BPE tokenizer.json has enough merges to produce its tokens."""
+    if files.has_tokenizer_json and files.read(files.operation(Files.merges)) is not None:
+        merged_tokens = sum(len(token) > 1 for token in files.vocabulary.pieces.values() if token.isascii())
         claim(
             check,
             "enough merges",
             files.operation(Files.merges),
-            made // 2,
+            merged_tokens // 2,
             ["tokenizer.json: model.merges"],
-            lambda f: (
-                f"model.merges in tokenizer.json has {f.actual:,} entries for "
-                f"{len(files.vocabulary.pieces):,} tokens, so text will be spelled in smaller pieces than "
-                "the model was trained on. Restore the file from the base model."
+            lambda failure: (
+                f"model.merges in tokenizer.json has {failure.actual:,} entries, far too few for its "
+                f"{len(files.vocabulary.pieces):,} tokens. Text will be split into smaller tokens than the "
+                "model was trained on. Restore the file from the base model."
             ),
             relation=at_least,
         )
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_matching_flags(files: ModelFiles, check: Check) -> None:
-    """Its added tokens match as tokenizer_config.json says."""
-    if not (files.has_json and files.model.setting(CONFIG_LIST)):
+def test_added_token_flags_agree(files: ModelFiles, check: Check) -> None:
+    """Added tokens have the same matching flags in tokenizer.json and tokenizer_config.json."""
+    if not (files.has_tokenizer_json and files.model.setting(ADDED_TOKENS_IN_CONFIG)):
         return
-    texts = Sweep(lambda: list(files.vocabulary.ids))
+    tokens, read_field = Sweep(lambda: list(files.vocabulary.ids)), files.operation(Files.listed_as)
     for flag in ("lstrip", "rstrip", "single_word", "normalized"):
+
+        def explain(failure: Failure, flag: str = flag) -> str:
+            return (
+                f'{failure.input} has "{flag}" set in only one of tokenizer.json and tokenizer_config.json, '
+                "so runtimes may tokenize the text next to it differently. Give it the value that was used "
+                "in training, in both files."
+            )
+
+        def is_minor(failure: Failure, flag: str = flag) -> bool:
+            return flag == "normalized" or files.vocabulary.ids[failure.input] not in files.prompt_control_ids
+
         claim(
             check,
             f"{flag} in both files",
-            files.operation(Files.listed_as).using(place=CONFIG_LIST, field=flag),
-            files.operation(Files.listed_as).using(place=JSON_LIST, field=flag),
-            texts,
-            lambda f, flag=flag: (  # type: ignore[misc]
-                f'{f.input} has "{flag}" set in only one of tokenizer.json and tokenizer_config.json, so '
-                "runtimes will give the text beside it different ids. Make both as they were in training."
-            ),
-            relation=is_.same_if_both,
-            warn=lambda f, flag=flag: (
-                flag == "normalized" or files.vocabulary.ids[f.input] not in files.prompt_ids
-            ),  # type: ignore[misc]
+            read_field.using(place=ADDED_TOKENS_IN_CONFIG, field=flag),
+            read_field.using(place=ADDED_TOKENS_IN_TOKENIZER_JSON, field=flag),
+            tokens,
+            explain,
+            relation=relations.equal_if_both_set,
+            warn=is_minor,
         )
 
 
 @file_rule("roundtrip.text", gguf=False)
-def test_sentences(files: ModelFiles, check: Check) -> None:
-    """The steps in tokenizer.json fit its vocabulary, so that plain words come back."""
-    if files.has_json and (files.generates or not files.model.config):
+def test_simple_sentences_round_trip(files: ModelFiles, check: Check) -> None:
+    """Simple sentences survive being encoded and decoded with tokenizer.json."""
+    if files.has_tokenizer_json and (files.is_generative or not files.model.config):
         claim(
             check,
             "plain words",
             files.operation(Files.round_trip),
             lambda text: text,
-            Sweep(SENTENCES[:2].copy),
-            lambda f: (
-                f"tokenizer.json turns {f.input!r} into {f.actual!r}: its pre_tokenizer or decoder does not "
-                "fit its vocabulary, as happens when it is saved through another tokenizer class. Prompts or "
-                "answers will be garbled. Restore those keys from the base model's file."
+            Sweep(SAMPLE_SENTENCES[:2].copy),
+            lambda failure: (
+                f"Encoding and decoding with tokenizer.json turns {failure.input!r} into {failure.actual!r}. "
+                "Its pre_tokenizer or decoder does not match its vocabulary, which happens when it is saved "
+                "through the wrong tokenizer class. Prompts or answers will be garbled. Restore those two "
+                "keys from the base model's file."
             ),
-            relation=is_.same_words,
+            relation=relations.same_words,
         )
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_older_files(files: ModelFiles, check: Check) -> None:
-    """The tokenizer files beside it hold the same vocabulary and merges."""
-    if not files.has_json:
+def test_legacy_files_agree(files: ModelFiles, check: Check) -> None:
+    """A tokenizer.model, vocab.json or merges.txt has the same tokens and merges as tokenizer.json."""
+    if not files.has_tokenizer_json:
         return
-    stale = "Runtimes and converters that read it will use another tokenizer. Delete the stale file."
-    # sentencepiece.bpe.model is left out: fairseq's ids are its own, shifted.
+    # sentencepiece.bpe.model is skipped, because fairseq models deliberately shift its ids.
     file = sentencepiece_file(files.model)
     if file and file.path.name != "sentencepiece.bpe.model" and sentencepiece_of(files.model):
-        name, pieces = file.path.name, tables.sentencepiece_pieces
-        if _claim_table(files, check, name, "token", pieces, tables.json_pieces, stale):
+        name = file.path.name
+        if _claim_same_entries(files, check, name, "token", tables.sentencepiece_pieces, tables.json_pieces):
             claim(
                 check,
                 f"ids by {name}",
                 files.operation(Files.encode),
                 files.operation(Files.sentencepiece_encode),
-                Sweep(SENTENCES.copy),
-                lambda f: (
-                    f"tokenizer.json and {name} give {f.input!r} different ids. llama.cpp goes by the second "
-                    "and most other runtimes by the first. Restore both from the model that was trained."
+                Sweep(SAMPLE_SENTENCES.copy),
+                lambda failure: (
+                    f"tokenizer.json and {name} encode {failure.input!r} to different ids. Most runtimes use "
+                    f"tokenizer.json, but llama.cpp uses {name}. Restore both files from the model that was "
+                    "trained."
                 ),
-                # The files differ on purpose in the space that they put before a text.
-                warn=lambda f: f.actual[-2:] == f.expected[-2:] and len(f.actual) <= len(f.expected) + 1,
+                warn=_differs_only_in_first_word,
             )
     if files.model.json("vocab.json") and files.model.file("merges.txt"):
-        _claim_table(files, check, "vocab.json", "token", tables.vocab_json_pieces, tables.json_pieces, stale)
-        _claim_table(files, check, "merges.txt", "merge", tables.merges_txt, tables.json_merges, stale)
+        _claim_same_entries(files, check, "vocab.json", "token", tables.vocab_json_pieces, tables.json_pieces)
+        _claim_same_entries(files, check, "merges.txt", "merge", tables.merges_txt, tables.json_merges)
+
+
+def _differs_only_in_first_word(failure: Failure) -> bool:
+    """The two formats may deliberately differ in whether they put a space before the text."""
+    return failure.actual[-2:] == failure.expected[-2:] and len(failure.actual) <= len(failure.expected) + 1
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_tekken(files: ModelFiles, check: Check) -> None:
-    """It gives the ids of the tekken.json from which it was converted."""
-    if files.has_json and files.model.json("tekken.json"):
+def test_tekken_json_agrees(files: ModelFiles, check: Check) -> None:
+    """tokenizer.json gives the same ids as the tekken.json that it was converted from."""
+    if files.has_tokenizer_json and files.model.json("tekken.json"):
+        quoted = [f"'{sentence}'" for sentence in SAMPLE_SENTENCES]
         claim(
             check,
             "ids by tekken.json",
             files.operation(Files.encode),
             files.operation(Files.tekken_encode),
-            Sweep(lambda: [*SENTENCES, *short_texts(), *map("'{}'".format, SENTENCES)], shrinker=cut),
-            lambda f: (
-                f"tokenizer.json and tekken.json give {f.input!r} different ids. The model was trained with "
-                "the second, and most runtimes go by the first. Put tekken.json's pattern in "
-                "tokenizer.json's pre_tokenizer, or convert it again."
+            Sweep(lambda: [*SAMPLE_SENTENCES, *character_class_combinations(), *quoted], shrinker=cut),
+            lambda failure: (
+                f"tokenizer.json and tekken.json encode {failure.input!r} to different ids. The model was "
+                "trained with tekken.json, but most runtimes use tokenizer.json. Copy the regex from "
+                "tekken.json into the pre_tokenizer of tokenizer.json, or convert the tokenizer again."
             ),
         )
 
 
-def short_texts() -> list[str]:
-    return ["".join(parts) for size in range(1, 5) for parts in itertools.product(CLASSES, repeat=size)]
-
-
-def _claim_table(
-    files: ModelFiles, check: Check, name: str, entry: str, copy: Any, original: Any, advice: str
+def _claim_same_entries(
+    files: ModelFiles, check: Check, location: str, entry_kind: str, read_copy: Any, read_original: Any
 ) -> bool:
+    """Compares the tokens, merges or scores at `location` with those in the original tokenizer."""
     source = files.source or files
-    # An added token may take the place of a piece, and converters may respell a byte's.
-    leave = set[int]()
-    if {copy, original} & {tables.sentencepiece_pieces, tables.sentencepiece_scores}:
+    # An added token may replace a SentencePiece token, and converters may write byte tokens differently.
+    ignored_ids = set[int]()
+    if {read_copy, read_original} & {tables.sentencepiece_pieces, tables.sentencepiece_scores}:
         processor = sentencepiece_of(source.model)
-        leave = {*source.vocabulary.added, *filter(processor.is_byte, range(len(processor)))}
-    if original is tables.sentencepiece_scores:
-        leave |= files.vocabulary.added.keys()
+        ignored_ids = {*source.vocabulary.added, *filter(processor.is_byte, range(len(processor)))}
+    if read_original is tables.sentencepiece_scores:
+        ignored_ids |= files.vocabulary.added.keys()
 
-    def explain(f: Failure) -> str:
-        found, more = f.actual, f" {f.actual['of']:,} entries differ." * (f.actual["of"] > 1)
-        has = "absent" if found["is"] is None else repr(found["is"])
-        other = "the source" if files.source else "tokenizer.json"
-        wanted = f"{found['should be']!r} in {other}"
-        return f"The {entry} at {found['at']} is {has} in {name}, and {wanted}.{more} {advice}"
+    def explain(failure: Failure) -> str:
+        difference = failure.actual
+        actual = "missing" if difference["is"] is None else repr(difference["is"])
+        original = "the source model" if files.source else "tokenizer.json"
+        problem = (
+            f"The {entry_kind} at index {difference['at']} is {actual} in {location}, but "
+            f"{difference['should be']!r} in {original}."
+        )
+        if difference["of"] > 1:
+            problem += f" In total, {difference['of']:,} entries differ."
+        return f"{problem} {CONVERT_AGAIN_ADVICE if files.source else DELETE_STALE_FILE_ADVICE}"
 
     pipeline = files.operation(Files.difference).using(
-        copy=copy, original=original, source=source.model.folder, leave=sorted(leave)
+        copy=read_copy, original=read_original, source=source.model.folder, leave=sorted(ignored_ids)
     )
-    return claim(check, f"{entry}s of {name}", pipeline, None, [name], explain)
+    return claim(check, f"{entry_kind}s of {location}", pipeline, None, [location], explain)
 
 
 @file_rule("agreement.encode", gguf=True)
-def test_gguf_tables(files: ModelFiles, check: Check) -> None:
-    """A GGUF has its source's tokens, with the merges or scores that its kind of tokenizer needs."""
-    kind, source = files.model.setting("tokenizer.ggml.model"), files.source
-    again = "llama.cpp will give the model other ids than it was trained on. Convert again from this folder."
+def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
+    """A GGUF has its source model's tokens, and the merges or scores that its tokenizer type needs."""
+    tokenizer_type, source = files.model.setting("tokenizer.ggml.model"), files.source
+    tokens = files.where(GGUF_TOKENS_KEY)
     claim(
         check,
         "one id per text",
         files.operation(Files.repeated),
         [],
-        [TOKENS],
-        lambda f: (
-            f"{files.where(TOKENS)} has {f.actual[0]!r} at both {f.actual[1]} and {f.actual[2]}, and "
-            "llama.cpp aborts on such a vocabulary. Remove the repeat from the source and convert again."
+        [GGUF_TOKENS_KEY],
+        lambda failure: (
+            f"{tokens} has the token {failure.actual[0]!r} twice, at ids {failure.actual[1]} and "
+            f"{failure.actual[2]}. Loading such a vocabulary aborts llama.cpp. Remove the duplicate from the "
+            "source model, and convert it again."
         ),
     )
-    if kind == "gpt2" and not claim(
+    if tokenizer_type == "gpt2" and not claim(
         check,
         "merges",
         files.operation(Files.length),
         "the merges",
         ["tokenizer.ggml.merges"],
-        lambda f: (
-            f"There is no {files.where(f.input)}, and llama.cpp refuses a BPE tokenizer without them. Old "
-            "converters drop merges that tokenizer.json saves as pairs: convert again with a current one."
+        lambda failure: (
+            f"There is no {files.where(failure.input)}, and llama.cpp rejects a BPE tokenizer without "
+            "merges. Old converters drop merges that tokenizer.json stores as pairs. Convert the model again "
+            "with a current converter."
         ),
-        relation=is_.present,
+        relation=relations.is_truthy,
     ):
         return
-    if not (source and kind in ("gpt2", "llama")):
+    if not (source and tokenizer_type in ("gpt2", "llama")):
         return
-    if kind == "llama" and sentencepiece_of(source.model):
-        if _claim_table(
-            files, check, files.where(TOKENS), "token", tables.gguf_pieces, tables.sentencepiece_pieces, again
+    if tokenizer_type == "llama" and sentencepiece_of(source.model):
+        if _claim_same_entries(
+            files, check, tokens, "token", tables.gguf_pieces, tables.sentencepiece_pieces
         ):
-            name = files.where("tokenizer.ggml.scores")
-            _claim_table(files, check, name, "score", tables.gguf_scores, tables.sentencepiece_scores, again)
-    elif source.has_json:
-        held = _claim_table(
-            files, check, files.where(TOKENS), "token", tables.gguf_pieces, tables.json_pieces, again
-        )
-        if held and kind == "gpt2":
-            name = files.where("tokenizer.ggml.merges")
-            _claim_table(files, check, name, "merge", tables.gguf_merges, tables.json_merges, again)
-    if kind == "llama":
-        place, adds = "tokenizer.ggml.add_space_prefix", source.vocabulary.dummy_space
+            scores = files.where("tokenizer.ggml.scores")
+            _claim_same_entries(
+                files, check, scores, "score", tables.gguf_scores, tables.sentencepiece_scores
+            )
+    elif source.has_tokenizer_json:
+        passed = _claim_same_entries(files, check, tokens, "token", tables.gguf_pieces, tables.json_pieces)
+        if passed and tokenizer_type == "gpt2":
+            merges = files.where("tokenizer.ggml.merges")
+            _claim_same_entries(files, check, merges, "merge", tables.gguf_merges, tables.json_merges)
+    if tokenizer_type == "llama":
+        place, source_adds_space = "tokenizer.ggml.add_space_prefix", source.vocabulary.dummy_space
+        if source_adds_space:
+            difference = "The source model puts a space before each text, but the GGUF does not."
+        else:
+            difference = "The GGUF puts a space before each text, but the source model does not."
         claim(
             check,
             "leading space",
             files.setting.then(or_default, default=True),
-            adds,
+            source_adds_space,
             [place],
             lambda _: (
-                f"The source puts {'a' if adds else 'no'} space before a text, and by {files.where(place)} "
-                f"llama.cpp does the opposite, so first words get other ids. Set it to {str(adds).lower()}."
+                f"{difference} The first word of a prompt will get different ids in llama.cpp. Set "
+                f"{files.where(place)} to {str(source_adds_space).lower()}."
             ),
         )
-
-
-@file_rule("agreement.encode")
-def test_splitting(files: ModelFiles, check: Check) -> None:
-    """The pre-tokenizer is the one that the vocabulary was made with."""
-    if files.vocabulary.spelling != "byte-level" or not (files.gguf or files.has_json):
-        return
-    name = (files.model.setting(PRE) or "default") if files.gguf else None
-    if files.gguf and name not in PATTERNS:
-        _claim_name(files, check)
-        return
-    split = (
-        files.operation(Files.split).using(patterns=PATTERNS) if files.gguf else files.operation(Files.split)
-    )
-    said = f"{files.where(PRE)} is {files.model.setting(PRE) or 'absent'}" if files.gguf else ""
-    source = files.source
-    if source and source.has_json and not source.vocabulary.dummy_space:
-        _claim_as_source(source, check, split, said)
-        return
-
-    # BPE learns tokens only within the pieces of its pre-tokenizer, so that one cuts hardly any of them.
-    if files.vocabulary.dummy_space:
-        return
-
-    def explain(f: Failure) -> str:
-        share, example = f.actual["share"], f.actual["such as"][0]
-        cuts = f"cuts {share:.0%} of this vocabulary's ASCII tokens in two, such as {example!r}"
-        mend = (
-            "Convert again with a current converter, which names the source's own."
-            if files.gguf
-            else "Restore it from the base model's file."
-        )
-        loaded = f"{said}. That pre-tokenizer" if files.gguf else "pre_tokenizer in tokenizer.json"
-        return f"{loaded} {cuts}. The model was trained on such tokens and will never be given them. {mend}"
-
-    pieces = tables.gguf_ordinary_pieces if files.gguf else tables.json_pieces
-    claim(
-        check,
-        f"whole tokens by {PRE if files.gguf else 'tokenizer.json'}",
-        files.operation(Files.cut).using(pieces=pieces, split=split.function, **split.steps[-1].options),
-        0.005,
-        [3000],
-        explain,
-        relation=is_.share_at_most,
-        # A vocabulary that was extended or taken over may hold some tokens that nothing produces.
-        warn=lambda f: not files.gguf and f.actual["share"] < 0.05,
-    )
-
-
-def _claim_name(files: ModelFiles, check: Check) -> None:
-    """Of a pre-tokenizer whose patterns we do not have."""
-    source = files.source
-    wanted = pre_tokenizer_name(source.model) if source and source.has_json else None
-    advice = f"Set it to {wanted}." if wanted else "Convert again with the converter of a llama.cpp release."
-
-    def explain(f: Failure) -> str:
-        said = f"{files.where(PRE)} is {f.actual}"
-        if f.actual in KNOWN_NAMES:
-            return f"{said}, and the converter names the source's {wanted}. Text will get other ids. {advice}"
-        return (
-            f"{said}, which is not among llama.cpp's pre-tokenizers, so it refuses the file with "
-            f'"unknown pre-tokenizer type". Only a fork or a newer release may know it. {advice}'
-        )
-
-    names = [wanted] if wanted else sorted(KNOWN_NAMES)
-    shown = wanted or "a name that llama.cpp knows"
-    if claim(
-        check,
-        "pre-tokenizer's name",
-        files.setting,
-        names,
-        [PRE],
-        explain,
-        relation=one_of,
-        show=lambda f: (shown, f.actual),
-    ):
-        check.skip(f"we do not know how llama.cpp's pre-tokenizer {files.model.setting(PRE)} splits text")
-
-
-def _claim_as_source(source: ModelFiles, check: Check, split: Pipeline, said: str) -> None:
-    texts = short_texts()
-
-    def explain(f: Failure) -> str:
-        wanted = [source.read(source.operation(Files.split), text) for text in texts[::7]]
-        fits = (
-            name
-            for name, patterns in PATTERNS.items()
-            if wanted
-            == [[p for p, _ in tables.splitter_of(tuple(patterns)).pre_tokenize_str(t)] for t in texts[::7]]
-        )
-        mend = (
-            f"Set it to {name}." if (name := next(fits, None)) else "Convert again with a current converter."
-        )
-        return (
-            f"{said}, which splits {f.input!r} as {f.actual}, where the source has {f.expected}. Numbers, "
-            f"code and punctuation will get other ids than in training. {mend}"
-        )
-
-    claim(check, "splitting", split, source.operation(Files.split), Sweep(texts.copy), explain)

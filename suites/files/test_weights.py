@@ -1,4 +1,4 @@
-"""The stored tensors against the tokenizer and the config."""
+"""Checks that the embedding and the LM head fit the tokenizer and the config."""
 
 import re
 
@@ -7,15 +7,20 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.weights import HEAD
 from llm_conformance.harness.api import Check, Failure, Sweep
-from llm_conformance.suites.shared.files import fixes
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import TOKENS, ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.files.steps import instead, plus, rows_in
-from llm_conformance.suites.shared.files.stored import is_adapter, reader, require_weights, sample_ids
+from llm_conformance.suites.shared.files import fixes, relations
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.model_settings import GGUF_TOKENS_KEY
+from llm_conformance.suites.shared.files.steps import add_rows, first_dimension, replace_input
+from llm_conformance.suites.shared.files.weights import (
+    is_peft_adapter,
+    require_weights,
+    row_reader,
+    sample_embedding_ids,
+)
 from llm_conformance.suites.shared.relations import at_least
 
-# Keys by which a config gives its matrices another number of rows than vocab_size.
-OTHER_SIZES = re.compile(
+# Config keys that can give the embedding or the LM head a number of rows other than vocab_size.
+VOCAB_SIZE_OVERRIDE_KEYS = re.compile(
     r"(padded|decoder|draft|tgt|src|output|input)_vocab_size|pad_vocab_size|embedding_size|prompt_types"
 )
 
@@ -23,100 +28,103 @@ OTHER_SIZES = re.compile(
 @file_rule("weights.shapes", gguf=False)
 def test_tokens_have_rows(files: ModelFiles, check: Check) -> None:
     """The stored tensors fit the tokenizer and the config. Every token has a row in the embedding."""
-    vocabulary = files.vocabulary
-    if files.row_count is None or files.only_ranks:
-        _claim_meta_size(files, check)
-        return
-    rows = files.read(files.row_count)
-    beyond = [id for id in range(rows, vocabulary.size) if files.is_token(id)] or [vocabulary.size - 1]
-    stored = files.weights.embedding if files.row_count.function.operation.role is Files.shape else None
-
-    def explain(f: Failure) -> str:
-        size = f"{stored} has {rows:,} rows" if stored else f"config.json provides for {rows:,} ids"
-        return (
-            f"The tokenizer has {files.name(f.actual)}, but {size}. A prompt that holds the token will crash "
-            f"the model, and converters refuse it. Call resize_token_embeddings({vocabulary.size}) and train "
-            "the new rows, or take the token out."
-        )
-
-    def for_a_relative(f: Failure) -> bool:
-        """A model often keeps the tokenizer of a relative that sees images, or was trained on masks."""
-        return f.actual not in files.prompt_ids and bool(re.search("image|video|audio|mask", f.input))
-
-    added = [vocabulary.added[id].text for id in beyond if id in vocabulary.added]
-    if added and not set(beyond) & vocabulary.pieces.keys():
-        pipeline, source = files.token_id, Sweep(added.copy)
+    vocabulary, row_count = files.vocabulary, files.embedding_row_count
+    if row_count is None:
+        raise Unsupported("the model has no weights or config that give the size of its embedding")
+    if files.has_only_rank_file:
         claim(
             check,
             "rows for tokens",
-            pipeline,
-            files.row_count,
-            source,
+            row_count,
+            vocabulary.size,
+            ["vocab_size"],
+            lambda failure: (
+                f"The tokenizer has {vocabulary.size:,} tokens, but the embedding has only "
+                f"{failure.actual:,} rows. A prompt that contains one of the extra tokens will crash the "
+                "model. Use the tokenizer that belongs to this checkpoint."
+            ),
+            relation=at_least,
+        )
+        return
+    rows = files.read(row_count)
+    ids_without_rows = [id for id in range(rows, vocabulary.size) if files.is_token(id)] or [
+        vocabulary.size - 1
+    ]
+    embedding = files.weights.embedding if row_count.function.operation.role is Files.shape else None
+
+    def explain(failure: Failure) -> str:
+        size = (
+            f"{embedding} has {rows:,} rows"
+            if embedding
+            else f"config.json gives the embedding {rows:,} rows"
+        )
+        return (
+            f"The token {files.describe_token(failure.actual)} has no embedding row: {size}. A prompt that "
+            "contains the token will crash the model, and converters will reject the model. Call "
+            f"resize_token_embeddings({vocabulary.size}) and train the new rows, or remove the token."
+        )
+
+    def is_unused_media_or_mask_token(failure: Failure) -> bool:
+        """A text model often shares its tokenizer with a multimodal or masked-LM sibling."""
+        return failure.actual not in files.prompt_control_ids and bool(
+            re.search("image|video|audio|mask", failure.input)
+        )
+
+    added_tokens = [vocabulary.added[id].text for id in ids_without_rows if id in vocabulary.added]
+    if added_tokens and vocabulary.pieces.keys().isdisjoint(ids_without_rows):
+        claim(
+            check,
+            "rows for tokens",
+            files.token_to_id,
+            row_count,
+            Sweep(added_tokens.copy),
             explain,
-            warn=for_a_relative,
-            relation=is_.has_row,
+            warn=is_unused_media_or_mask_token,
+            relation=relations.has_row,
         )
     else:
         claim(
             check,
             "rows for tokens",
             files.operation(Files.last_id),
-            files.row_count,
+            row_count,
             ["the highest id"],
             explain,
-            relation=is_.has_row,
+            relation=relations.has_row,
         )
 
 
 @file_rule("weights.shapes", gguf=False)
 def test_rows_have_tokens(files: ModelFiles, check: Check) -> None:
-    """Most rows have a token."""
-    if files.continues_text and files.row_count:
+    """Most rows of the embedding belong to a token."""
+    if files.is_causal_lm and files.embedding_row_count:
         size = files.vocabulary.size
         claim(
             check,
             "tokens for rows",
-            files.row_count,
+            files.embedding_row_count,
             size * 3 // 2 + 1024,
             ["the number of rows"],
-            lambda f: (
-                f"The model has rows for {f.actual:,} ids, and the tokenizer has only {size:,} tokens. It is "
-                "another model's, or was cut short, so prompts and answers will be garbled. Use the "
-                "tokenizer that the weights were trained with."
+            lambda failure: (
+                f"The embedding has {failure.actual:,} rows, but the tokenizer has only {size:,} tokens. The "
+                "tokenizer belongs to another model or was truncated, so prompts and answers will be "
+                "garbled. Use the tokenizer that the weights were trained with."
             ),
-            relation=is_.at_most,
+            relation=relations.at_most,
         )
 
 
-def _claim_meta_size(files: ModelFiles, check: Check) -> None:
-    if files.row_count is None:
-        raise Unsupported("neither weights nor a config say how many rows the model has")
-    size = files.vocabulary.size
-    claim(
-        check,
-        "rows for tokens",
-        files.row_count,
-        size,
-        ["vocab_size"],
-        lambda f: (
-            f"The model has rows for {f.actual:,} ids, and its tokenizer has {size:,} tokens. A prompt that "
-            "holds one of the others will crash it. Use the tokenizer that belongs to this checkpoint."
-        ),
-        relation=at_least,
-    )
-
-
 @file_rule("weights.shapes", tokenizer=False)
-def test_matrices(files: ModelFiles, check: Check) -> None:
-    """The embedding and the head have the number of rows that the files declare."""
+def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
+    """The embedding and the LM head have the number of rows that the files declare."""
     weights, model = files.weights, files.model
-    place = files.arch("vocab_size") if files.gguf else model.config_place("vocab_size")
-    declared = (
-        files.operation(Files.length).after(instead, value=TOKENS)
-        if files.gguf
-        else files.setting.after(instead, value=place)
-    )
-    if files.gguf and model.setting(TOKENS):
+    if files.is_gguf:
+        place = files.gguf_architecture_key("vocab_size")
+        declared = files.operation(Files.length).after(replace_input, value=GGUF_TOKENS_KEY)
+    else:
+        place = model.config_place("vocab_size")
+        declared = files.setting.after(replace_input, value=place)
+    if files.is_gguf and model.setting(GGUF_TOKENS_KEY):
         for key in (place, "tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
             claim(
                 check,
@@ -124,91 +132,112 @@ def test_matrices(files: ModelFiles, check: Check) -> None:
                 files.setting if key == place else files.operation(Files.length),
                 declared,
                 [key] if model.setting(key) is not None else [],
-                lambda f: (
-                    f"{files.where(f.input)} counts {f.actual:,} tokens, and {TOKENS} has {f.expected:,}. "
-                    "Runtimes will refuse the file or misread tokens. Convert again."
+                lambda failure: (
+                    f"{files.where(failure.input)} counts {failure.actual:,} tokens, but {GGUF_TOKENS_KEY} "
+                    f"has {failure.expected:,}. Runtimes will reject the file or misread its tokens. Convert "
+                    "the model again."
                 ),
             )
     require_weights(files)
-    if not files.gguf and (
-        type(model.setting(place)) is not int or any(map(OTHER_SIZES.search, _keys(files)))
-    ):
+    if not files.is_gguf and (type(model.setting(place)) is not int or _overrides_vocab_size(files)):
         return
 
-    def explain(f: Failure) -> str:
-        said = f"{f.input} has {f.actual:,} rows, but "
-        if files.gguf:
+    def explain(failure: Failure) -> str:
+        stored = f"{failure.input} has {failure.actual:,} rows"
+        if files.is_gguf:
             return (
-                f"{said}{files.where(TOKENS)} has {f.expected:,} tokens, and llama.cpp will refuse the file. "
-                "In the source, give the embedding, the head and vocab_size one size, and convert again."
+                f"{stored}, but {files.where(GGUF_TOKENS_KEY)} has {failure.expected:,} tokens, so llama.cpp "
+                "will reject the file. In the source model, make the embedding, the LM head and vocab_size "
+                "the same size, and convert it again."
             )
-        others = {weights.rows(name) for name in (weights.embedding, weights.head)} - {None, f.actual}
-        mend = "Resize the embedding and the head together." if others else f"Set it to {f.actual}."
-        return f"{said}{files.where(place)} asks for {f.expected:,}. The model will not load. {mend}"
+        other_sizes = {weights.rows(name) for name in (weights.embedding, weights.head)} - {
+            None,
+            failure.actual,
+        }
+        advice = (
+            "Resize the embedding and the LM head together."
+            if other_sizes
+            else f"Set vocab_size to {failure.actual}."
+        )
+        return (
+            f"{stored}, but {files.where(place)} requires {failure.expected:,}. The model will not load. "
+            f"{advice}"
+        )
 
-    rows, more = files.operation(Files.shape).then(rows_in), architecture(model.model_type).input_only_rows
+    count_rows = files.operation(Files.shape).then(first_dimension)
+    input_only_rows = architecture(model.model_type).input_only_rows
     names = [name for name in (weights.embedding, weights.head) if weights.rows(name)]
-    if more and weights.embedding in names:
-        claim(check, "embedding rows", rows, declared.then(plus, more=more), [names.pop(0)], explain)
-    held = claim(check, "rows", rows, declared, Sweep(names.copy), explain)
-    if held and more and weights.rows(weights.embedding) and weights.rows(weights.head):
+    if input_only_rows and weights.embedding in names:
+        expected = declared.then(add_rows, extra=input_only_rows)
+        claim(check, "embedding rows", count_rows, expected, [names.pop(0)], explain)
+    passed = claim(check, "rows", count_rows, declared, Sweep(names.copy), explain)
+    if passed and input_only_rows and weights.rows(weights.embedding) and weights.rows(weights.head):
         claim(
             check,
             "input-only ids",
-            rows,
-            rows.after(instead, value=weights.head),
+            count_rows,
+            count_rows.after(replace_input, value=weights.head),
             [weights.embedding],
-            lambda f: (
-                f"Ids {f.expected} to {f.actual - 1} have a row in {f.input} and none in {weights.head}: "
-                f"they can be read and never emitted{_such_as(files, range(f.expected, f.actual))}. That is "
-                "this architecture's design, but a penalty that indexes the logits by the prompt's ids "
-                "reaches past them, and llama.cpp refuses such a GGUF. Do not pad the head to match."
+            lambda failure: (
+                f"Ids {failure.expected} to "
+                f"{failure.actual - 1}{_example_token_clause(files, failure.expected)} have a row in "
+                f"{failure.input} but not in {weights.head}, so the model can read them but never generate "
+                "them. This architecture is designed that way. However, a repetition penalty that indexes "
+                "the logits by the prompt's ids will go out of range, and llama.cpp rejects such a GGUF. Do "
+                "not pad the LM head to match."
             ),
-            relation=is_.at_most,
+            relation=relations.at_most,
             warn=True,
         )
 
 
-def _keys(files: ModelFiles) -> list[str]:
-    return [
-        key
-        for key, value in files.model.text_config.items()
-        if value not in (None, files.model.text_config["vocab_size"])
-    ]
+def _overrides_vocab_size(files: ModelFiles) -> bool:
+    config = files.model.text_config
+    keys = [key for key, value in config.items() if value not in (None, config["vocab_size"])]
+    return any(map(VOCAB_SIZE_OVERRIDE_KEYS.search, keys))
 
 
-def _such_as(files: ModelFiles, ids: range) -> str:
+def _example_token_clause(files: ModelFiles, id: int) -> str:
     try:
-        return "".join(f", as {files.name(id)}" for id in ids[:1] if files.is_token(id))
-    except Unsupported:
+        return f", such as {files.describe_token(id)}," if files.is_token(id) else ""
+    except Unsupported:  # the model has no tokenizer
         return ""
 
 
 @file_rule("weights.shapes", gguf=False, tokenizer=False)
-def test_tie(files: ModelFiles, check: Check) -> None:
-    """A head is stored unless it is tied, and a tied one is the embedding."""
+def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
+    """An LM head is stored unless it is tied, and a tied LM head equals the embedding."""
     weights, model = require_weights(files), files.model
-    outer, flag = model.config.get("tie_word_embeddings"), model.text_config.get("tie_word_embeddings")
+    top_level_flag, flag = (
+        model.config.get("tie_word_embeddings"),
+        model.text_config.get("tie_word_embeddings"),
+    )
     if (
-        is_adapter(files)
-        or not (files.generates and weights.rows(weights.embedding))
-        or outer not in (None, flag)
+        is_peft_adapter(files)
+        or not (files.is_generative and weights.rows(weights.embedding))
+        or top_level_flag not in (None, flag)
     ):
         return
     assert weights.embedding
     place, rows = model.config_place("tie_word_embeddings"), weights.rows(weights.embedding)
+    flag_places = [place] if top_level_flag is None else sorted({place, "config.json: tie_word_embeddings"})
 
-    def tying(tied: bool, assumes: str) -> fixes.Fix:
-        places = {place, *["config.json: tie_word_embeddings"] * (outer is not None)}
-        return fixes.fix(files, lambda _: [{"place": each, "set": tied} for each in sorted(places)], assumes)
+    def set_tie_flag(tied: bool, assumes: str) -> fixes.Fix:
+        edits = [{"place": flag_place, "set": tied} for flag_place in flag_places]
+        return fixes.from_edits(files, lambda _: edits, assumes)
 
-    # A head under a name that we do not know still has a row for each id.
-    lookalikes = [
+    # An LM head under a name that we do not recognize would still have one row per id.
+    possible_heads = {
         name
         for name, tensor in weights.tensors.items()
         if len(tensor["shape"]) == 2 and rows in tensor["shape"] and "embed_tokens" not in name
-    ]
-    if weights.head or not set(lookalikes) - {weights.embedding}:
+    }
+    if weights.head or not possible_heads - {weights.embedding}:
+        base_is_untied = model.base and model.base.text_config.get("tie_word_embeddings") is False
+        assumption = (
+            "the LM head was tied to the embedding in training, since a separately trained one cannot be "
+            "recovered"
+        )
         claim(
             check,
             "a head",
@@ -216,33 +245,30 @@ def test_tie(files: ModelFiles, check: Check) -> None:
             "a stored head, or the embedding",
             [place],
             lambda _: (
-                f"No lm_head is stored, and {files.where(place)} is {'absent' if flag is None else 'false'}. "
-                "transformers will draw a random head, and the model will write noise. Set it to true if the "
-                "base model ties its head to the embedding; otherwise save again, with the head."
+                f"The checkpoint has no lm_head, and {files.where(place)} is "
+                f"{'missing' if flag is None else 'false'}. Loading it in transformers initializes a random "
+                "LM head, so the model will generate garbage. If the base model ties its embeddings, set "
+                "tie_word_embeddings to true. Otherwise save the model again with its LM head."
             ),
-            relation=is_.present,
-            fix=tying(
-                True,
-                "the head was the embedding in training: one of its own cannot be brought back",
-            )
-            if not (model.base and model.base.text_config.get("tie_word_embeddings") is False)
-            else None,
+            relation=relations.is_truthy,
+            fix=None if base_is_untied else set_tie_flag(True, assumption),
         )
     if flag and weights.head and weights.rows(weights.head) == rows:
         names = [weights.embedding, weights.head]
-        kinds = {weights.tensors[name]["dtype"] for name in names}
-        read = [reader(files, name) for name in names]
+        dtypes = {weights.tensors[name]["dtype"] for name in names}
+        max_distance = 0.0 if len(dtypes) == 1 and dtypes != {"U32"} else 0.2  # allow for quantization
+        readers = [row_reader(files, name) for name in names]
         claim(
             check,
             "tied head",
-            files.operation(Files.apart).using(read=read, ids=sample_ids(files), place=place),
-            0.0 if len(kinds) == 1 and kinds != {"U32"} else 0.2,  # room for quantization
+            files.operation(Files.apart).using(read=readers, ids=sample_embedding_ids(files), place=place),
+            max_distance,
             [names],
             lambda _: (
                 f"{files.where(place)} is true, but the stored {weights.head} differs from "
-                f"{weights.embedding}: they were trained or merged apart. Runtimes that obey the flag will "
-                "throw the head away. Set it to false."
+                f"{weights.embedding}. They were trained or merged separately, and runtimes that follow the "
+                "flag will discard the LM head. Set it to false."
             ),
-            relation=is_.at_most,
-            fix=tying(False, "the stored head is the one that was trained"),
+            relation=relations.at_most,
+            fix=set_tie_flag(False, "the stored LM head is the one that was trained"),
         )

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is whole, and is the model that its config describes."""
+"""Checks that a checkpoint is complete, and has the tensors that its config describes."""
 
 import re
 
@@ -8,20 +8,30 @@ from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.formats.safetensors_file import INDEX
 from llm_conformance.fixtures.weights import HEAD, implied_layer
 from llm_conformance.harness.api import Check, Failure, Sweep
-from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.files.steps import instead, layer_numbers, or_default, rows_in
-from llm_conformance.suites.shared.files.stored import NARROWEST_MODEL, is_adapter, require_weights
+from llm_conformance.suites.shared.files.steps import (
+    first_dimension,
+    layer_numbers,
+    or_default,
+    replace_input,
+)
+from llm_conformance.suites.shared.files.weights import (
+    MIN_REAL_HIDDEN_SIZE,
+    PLACEHOLDER_WEIGHTS_REASON,
+    is_peft_adapter,
+    require_weights,
+)
 
-# What a training wrapper puts into the names of tensors, and the way out of it.
-WRAPPERS = {
-    r"(^|\.)_orig_mod\.": "Save the model inside torch.compile's wrapper, model._orig_mod.",
-    r"^module\.": "Save the model inside the distributed wrapper, model.module.",
+# Patterns that training wrappers leave in tensor names, and how to save the model without them.
+ADVICE_BY_WRAPPER_PATTERN = {
+    r"(^|\.)_orig_mod\.": "Save model._orig_mod, the model that torch.compile wraps.",
+    r"^module\.": "Save model.module, the model that DistributedDataParallel wraps.",
     r"_(fsdp|checkpoint)_wrapped_module\.": "Unwrap the model before saving it.",
-    r"^base_model\.model\.|\.(base_layer|lora_[AaBb])\b": "Call merge_and_unload() and save that.",
+    r"^base_model\.model\.|\.(base_layer|lora_[AaBb])\b": "Call merge_and_unload() and save the result.",
 }
-# A GGUF's keys, and those of config.json that converters copy into them.
-CONVERTED_SIZES = {
+# The key in config.json from which converters copy each of these GGUF keys.
+GGUF_TO_CONFIG_KEY = {
     "embedding_length": "hidden_size",
     "block_count": "num_hidden_layers",
     "attention.head_count": "num_attention_heads",
@@ -32,72 +42,81 @@ CONVERTED_SIZES = {
 
 
 @file_rule("weights.shapes", tokenizer=False)
-def test_whole(files: ModelFiles, check: Check) -> None:
-    """Every shard, layer and tensor is there, under the name and in the shape that the config implies."""
+def test_checkpoint_is_complete(files: ModelFiles, check: Check) -> None:
+    """Every shard, layer and tensor is present, with the name and shape that the config implies."""
     weights = require_weights(files)
-    single = not files.gguf and files.model.file("model.safetensors") is not None
-    whole = claim(
-        check,
-        "parts" if files.gguf else "shards",
-        files.operation(Files.absent),
-        [],
-        ["the parts of the GGUF" if files.gguf else INDEX],
-        lambda f: (
-            f"{INDEX} lists {f.actual[0]}, which is not there. It is left from an earlier save, and loaders "
-            "that trust it will fail. Delete it."
-            if single
-            else f"{f.actual[0]} is one of the model's files and is not there, so the model will not load. "
-            "Copy or download it."
-        ),
-        warn=single,
-    )
-    if not (whole or single) or is_adapter(files):
-        return
-    if not files.gguf and not _claim_saved_whole(files, check):
-        return
-    if weights.layer_prefix and _claim_layers(files, check) and not files.gguf:
-        _claim_tensors(files, check, weights.layer_prefix)
+    is_single_file = not files.is_gguf and files.model.file("model.safetensors") is not None
 
-
-def _claim_tensors(files: ModelFiles, check: Check, prefix: str) -> None:
-    config, packing = files.model.text_config, files.read(files.operation(Files.packing))
-    # Quantizers store a matrix under other names, or in other shapes.
-    plain = not (packing["declared"] or packing["packed"])
-    endings = [name for name, shape in implied_layer(config).items() if plain or len(shape) == 1]
-    if not endings:
-        return
-    names = [f"{prefix}{layer}.{name}" for layer in range(config["num_hidden_layers"]) for name in endings]
-    names.append(f"{prefix.removesuffix('layers.')}norm.weight")
-
-    def explain(f: Failure) -> str:
-        if f.actual is None:
+    def explain(failure: Failure) -> str:
+        if is_single_file:
             return (
-                f"{f.input} is not stored. transformers will fill it with fresh values and only warn, and "
-                "other runtimes will refuse the model. Save or merge again."
+                f"{INDEX} lists {failure.actual[0]}, which does not exist. The index is left over from an "
+                "earlier save, and loaders that rely on it will fail. Delete the index."
             )
         return (
-            f"{f.input} has the shape {f.actual}, and config.json implies {f.expected}, so the model will "
-            "not load. Use the config.json that belongs to these weights."
+            f"The weight file {failure.actual[0]} is missing, so the model will not load. Copy or download "
+            "it."
         )
 
-    implied = files.operation(Files.implied).using(fused=architecture(config["model_type"]).layers == "fused")
-    claim(check, "tensors", files.operation(Files.shape), implied, Sweep(names.copy), explain)
+    label, subject = ("parts", "the parts of the GGUF") if files.is_gguf else ("shards", INDEX)
+    has_all_files = claim(
+        check, label, files.operation(Files.absent), [], [subject], explain, warn=is_single_file
+    )
+    if not (has_all_files or is_single_file) or is_peft_adapter(files):
+        return
+    if not files.is_gguf and not _claim_saved_correctly(files, check):
+        return
+    if weights.layer_prefix and _claim_layer_count(files, check) and not files.is_gguf:
+        _claim_tensor_shapes(files, check, weights.layer_prefix)
 
 
-def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
-    """Returns whether the tensors have names and shapes that can be compared with the config."""
+def _claim_tensor_shapes(files: ModelFiles, check: Check, prefix: str) -> None:
+    config, quantization = files.model.text_config, files.read(files.operation(Files.packing))
+    # Quantizers change the names and shapes of matrices, so only the vectors can be checked then.
+    is_quantized = quantization["declared"] or quantization["packed"]
+    suffixes = [name for name, shape in implied_layer(config).items() if not is_quantized or len(shape) == 1]
+    if not suffixes:
+        return
+    names = [
+        f"{prefix}{layer}.{suffix}" for layer in range(config["num_hidden_layers"]) for suffix in suffixes
+    ]
+    names.append(f"{prefix.removesuffix('layers.')}norm.weight")
+
+    def explain(failure: Failure) -> str:
+        if failure.actual is None:
+            return (
+                f"{failure.input} is missing from the checkpoint. Loading it in transformers initializes the "
+                "tensor from scratch with only a warning, and other runtimes will reject the model. Save or "
+                "merge the model again."
+            )
+        return (
+            f"{failure.input} has the shape {failure.actual}, but config.json implies {failure.expected}, so "
+            "the model will not load. Use the config.json that belongs to these weights."
+        )
+
+    expected = files.operation(Files.implied).using(
+        fused=architecture(config["model_type"]).layers == "fused"
+    )
+    claim(check, "tensors", files.operation(Files.shape), expected, Sweep(names.copy), explain)
+
+
+def _claim_saved_correctly(files: ModelFiles, check: Check) -> bool:
+    """Returns whether the tensors' names and shapes are sane enough to compare with the config."""
+    weights = files.weights
     claim(
         check,
         "no stale shards",
         files.operation(Files.stale),
         [],
         ["model*.safetensors"],
-        lambda f: (
-            f"{f.actual[0]} lies beside the checkpoint that transformers loads, and is no part of it. "
-            "Runtimes and converters that read every model*.safetensors will mix the two. Delete the older "
-            "save."
+        lambda failure: (
+            f"{failure.actual[0]} is in the model's folder, but is not part of the checkpoint that "
+            "transformers loads. Runtimes and converters that read every model*.safetensors file will mix "
+            "the two. Delete the files of the older save."
         ),
-        warn=lambda f: not any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name) for name in f.actual),
+        warn=lambda failure: (
+            not any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name) for name in failure.actual)
+        ),
     )
     claim(
         check,
@@ -105,125 +124,148 @@ def _claim_saved_whole(files: ModelFiles, check: Check) -> bool:
         files.operation(Files.unindexed),
         [],
         [INDEX],
-        lambda f: (
-            f"{INDEX} places {f.actual[0]} in a file that does not hold it. Loaders will fail, or leave it "
-            "random. Save again into an empty folder."
+        lambda failure: (
+            f"{INDEX} maps {failure.actual[0]} to a file that does not contain it. Loaders that rely on the "
+            "index will fail, or leave the tensor randomly initialized. Save the model again into an empty "
+            "folder."
         ),
-        show=lambda f: ([], f.actual[:5]),
-        # An index that is merely out of date does no harm to loaders that read whole files.
-        warn=lambda f: all(name in files.weights.tensors or re.search(HEAD, name) for name in f.actual),
+        show=lambda failure: ([], failure.actual[:5]),
+        # An index that is only out of date does not affect loaders that read whole files.
+        warn=lambda failure: all(name in weights.tensors or re.search(HEAD, name) for name in failure.actual),
     )
-    held = claim(
+    names_are_valid = claim(
         check,
         "names",
         files.operation(Files.names),
         [],
-        Sweep(lambda: list(WRAPPERS)),
-        lambda f: (
-            f"Tensors are stored under a training wrapper's names, such as {f.actual[0]}. Loaders will not "
-            f"find them, and transformers only warns and runs on random weights. {WRAPPERS[f.input]}"
+        Sweep(lambda: list(ADVICE_BY_WRAPPER_PATTERN)),
+        lambda failure: (
+            f"Tensor names such as {failure.actual[0]} come from a training wrapper. Loaders will not find "
+            "these tensors, and transformers will only warn and run with random weights. "
+            f"{ADVICE_BY_WRAPPER_PATTERN[failure.input]}"
         ),
-        show=lambda f: ([], f.actual[:5]),
+        show=lambda failure: ([], failure.actual[:5]),
     )
-    weights = files.weights
     matrices = [name for name in (weights.embedding, weights.head) if name and name.endswith(".weight")]
-    held &= claim(
+    matrices += [name for name in weights.tensors if name.endswith("_proj.weight")]
+    shapes_are_valid = claim(
         check,
         "matrices",
         files.operation(Files.shape),
         "a matrix",
-        Sweep(lambda: matrices + [name for name in weights.tensors if name.endswith("_proj.weight")]),
-        lambda f: (
-            f"{f.input} has the shape {f.actual}: it was saved empty or flattened, as ZeRO-3 and FSDP leave "
-            "it on one rank. The model will not load. Gather the full state dict, and save that."
+        Sweep(matrices.copy),
+        lambda failure: (
+            f"{failure.input} should be a matrix, but was saved empty or flattened, with the shape "
+            f"{failure.actual}. This happens when a single rank saves under ZeRO-3 or FSDP. The model will "
+            "not load. Gather the full state dict, and save that."
         ),
-        relation=is_.is_matrix,
+        relation=relations.absent_or_matrix,
     )
+
+    def explain_quantization(failure: Failure) -> str:
+        if failure.actual["declared"]:
+            return (
+                "config.json declares a quantization, but the weights are not quantized. This happens after "
+                "merging an adapter into a quantized base model. Loaders that expect quantized weights will "
+                "fail. Remove quantization_config."
+            )
+        return (
+            "The weights are quantized, but config.json does not say how. Loaders will treat them as floats "
+            "and fail. Restore the quantization settings that the quantizer wrote to config.json."
+        )
+
+    def may_quantize_on_load(failure: Failure) -> bool:
+        return failure.actual["declared"] and not re.search(
+            "load_in_|gptq|awq|group_size", str(files.model.config)
+        )
+
     claim(
         check,
         "quantization",
         files.operation(Files.packing),
         "packed if and only if declared",
         ["config.json"] if files.model.config else [],
-        lambda f: (
-            "config.json declares a quantization, but the weights are plain floats, as after merging an "
-            "adapter into a quantized base. Loaders will fail on them. Remove quantization_config."
-            if f.actual["declared"]
-            else "The weights are quantized, but config.json does not say how, so loaders will take them for "
-            "floats and fail. Restore the quantization keys that the quantizer wrote."
-        ),
-        relation=is_.packed_as_declared,
-        # Some other methods quantize as the model is loaded.
-        warn=lambda f: (
-            f.actual["declared"] and not re.search("load_in_|gptq|awq|group_size", str(files.model.config))
-        ),
+        explain_quantization,
+        relation=relations.quantized_as_declared,
+        warn=may_quantize_on_load,
     )
-    return held
+    return names_are_valid and shapes_are_valid
 
 
-def _claim_layers(files: ModelFiles, check: Check) -> bool:
-    model, prefix = files.model, files.weights.layer_prefix
+def _layer_count_place(files: ModelFiles) -> str | None:
+    if files.is_gguf:
+        return files.gguf_architecture_key("block_count")
     keys = [key for key in ("num_hidden_layers", "n_layer") if files.config_places(key)]
-    place = files.arch("block_count") if files.gguf else model.config_place(keys[0]) if keys else None
+    return files.model.config_place(keys[0]) if keys else None
+
+
+def _claim_layer_count(files: ModelFiles, check: Check) -> bool:
+    model, prefix, place = files.model, files.weights.layer_prefix, _layer_count_place(files)
     if not (place and prefix and type(model.setting(place)) is int):
         return False
-    # Layers for drafting tokens are stored after the model's own.
-    drafts = any(
-        re.search("nextn|mtp", key) for key in (model.header.values if files.gguf else model.text_config)
-    )
+    # Multi-token prediction (MTP) layers are stored after the model's own layers.
+    settings = model.header.values if files.is_gguf else model.text_config
+    has_mtp_layers = any(re.search("nextn|mtp", key) for key in settings)
 
-    def explain(f: Failure) -> str:
-        lacking = next((layer for layer in range(f.expected) if layer not in f.actual), None)
-        effect = (
-            "The others will be left out"
-            if lacking is None
-            else f"Layer {lacking} will be random, or refused"
-        )
+    def explain(failure: Failure) -> str:
+        missing = next((layer for layer in range(failure.expected) if layer not in failure.actual), None)
+        if missing is None:
+            problem = f"the checkpoint has {len(failure.actual)} layers. The extra layers will be ignored"
+        else:
+            problem = (
+                f"layer {missing} is missing from the checkpoint. Runtimes will reject the model, or "
+                "initialize that layer randomly"
+            )
         return (
-            f"{files.where(place)} is {f.expected}, but the number stored is {len(f.actual)}. {effect}. "
-            "After pruning or stacking layers, number them from 0 and set the count to match."
+            f"{files.where(place)} is {failure.expected}, but {problem}. After pruning or stacking layers, "
+            "renumber them from 0 and update the count."
         )
 
     return claim(
         check,
         f"layers by {place}",
         files.operation(Files.names).then(layer_numbers, prefix=prefix),
-        files.setting.after(instead, value=place),
+        files.setting.after(replace_input, value=place),
         [f"^{re.escape(prefix)}\\d+\\."],
         explain,
-        relation=is_.covers_numbers if drafts else is_.numbered_up_to,
+        relation=relations.has_at_least_layers if has_mtp_layers else relations.has_exactly_layers,
     )
 
 
 @file_rule("weights.shapes", gguf=True, tokenizer=False)
-def test_conversion(files: ModelFiles, check: Check) -> None:
-    """A GGUF has the sizes and the head of its source."""
+def test_gguf_matches_source(files: ModelFiles, check: Check) -> None:
+    """A GGUF has the same hyperparameters as its source model, and keeps an untied LM head."""
     source = files.source
     if not (source and files.weights.tensors and source.model.config):
         return
     config = source.model.text_config
     if not implied_layer(config):
-        raise Unsupported("we do not know how this architecture's sizes are converted to a GGUF's")
-    width = files.model.setting(files.arch("embedding_length"))
-    if type(width) is int and width < NARROWEST_MODEL <= config["hidden_size"]:
-        raise Unsupported("this GGUF's weights are a dummy that lets its tokenizer load")
-    for key, original in CONVERTED_SIZES.items():
-        places = source.config_places(original) or source.config_places(f"rope_parameters.{original}")
-        default = {"rope.freq_base": 10000.0, "attention.head_count_kv": config["num_attention_heads"]}.get(
-            key
+        raise Unsupported("this suite does not know how this architecture's config maps to GGUF metadata")
+    hidden_size = files.model.setting(files.gguf_architecture_key("embedding_length"))
+    if type(hidden_size) is int and hidden_size < MIN_REAL_HIDDEN_SIZE <= config["hidden_size"]:
+        raise Unsupported(PLACEHOLDER_WEIGHTS_REASON)
+    llama_cpp_defaults = {"rope.freq_base": 10000.0, "attention.head_count_kv": config["num_attention_heads"]}
+
+    def explain(failure: Failure) -> str:
+        actual = "missing" if failure.actual is None else failure.actual
+        if failure.actual is not None and files.model.setting(failure.input) is None:
+            actual = f"missing and defaults to {failure.actual}"
+        return (
+            f"{files.where(failure.input)} is {actual}, but the source model has {failure.expected}. In "
+            "llama.cpp, the GGUF will not behave like the model that was trained. Convert the model again "
+            "with a current converter."
         )
+
+    for gguf_key, config_key in GGUF_TO_CONFIG_KEY.items():
+        places = source.config_places(config_key) or source.config_places(f"rope_parameters.{config_key}")
         claim(
             check,
             "converted sizes",
-            files.setting.then(or_default, default=default),
-            source.setting.after(instead, value=places[-1] if places else ""),
-            [files.arch(key)] if places else [],
-            lambda f: (
-                f"{files.where(f.input)} is {f.actual}, and the source has {f.expected}. llama.cpp will "
-                "compute something else than the model that was trained. Convert again with a current "
-                "converter."
-            ),
-            relation=is_.close,
+            files.setting.then(or_default, default=llama_cpp_defaults.get(gguf_key)),
+            source.setting.after(replace_input, value=places[-1] if places else ""),
+            [files.gguf_architecture_key(gguf_key)] if places else [],
+            explain,
+            relation=relations.approximately_equal,
         )
     if config.get("tie_word_embeddings") is False and (source.weights.head or not source.weights.tensors):
         claim(
@@ -233,19 +275,19 @@ def test_conversion(files: ModelFiles, check: Check) -> None:
             "a stored head",
             ["output.weight"],
             lambda _: (
-                "The source has a head of its own, and the GGUF has no output.weight. llama.cpp will use the "
-                "embedding instead, and the model will write noise. Convert again from a folder that has the "
-                "head."
+                "The source model has an untied LM head, but the GGUF has no output.weight. In its place "
+                "llama.cpp will use the embedding, so the model will generate garbage. Convert the model "
+                "again from a folder that has the LM head."
             ),
-            relation=is_.present,
+            relation=relations.is_truthy,
         )
 
 
 @file_rule("weights.shapes", gguf=False, tokenizer=False)
-def test_adapter(files: ModelFiles, check: Check) -> None:
-    """An adapter holds matrices of the rank that it declares."""
+def test_lora_adapter_matches_config(files: ModelFiles, check: Check) -> None:
+    """A LoRA adapter has matrices of the rank that its config declares."""
     config = files.model.json("adapter_config.json")
-    if config.get("peft_type") and not is_adapter(files):
+    if config.get("peft_type") and not is_peft_adapter(files):
         claim(
             check,
             "no adapter beside the model",
@@ -253,37 +295,38 @@ def test_adapter(files: ModelFiles, check: Check) -> None:
             None,
             ["adapter_config.json: peft_type"],
             lambda _: (
-                "adapter_config.json lies beside a whole model. With peft installed, transformers will load "
-                "the adapter too, and may apply it a second time. Move the adapter to a folder of its own."
+                "The folder has both a full model and adapter_config.json. If peft is installed, "
+                "transformers will load the adapter too, and may apply it a second time. Move the adapter to "
+                "its own folder."
             ),
             warn=True,
         )
-    if not (is_adapter(files) and config.get("peft_type") == "LORA" and files.model.weights_fetched):
+    if not (is_peft_adapter(files) and config.get("peft_type") == "LORA" and files.model.weights_fetched):
         return
     if not files.model.file("adapter_model.safetensors"):
         return
-    held = claim(
+    passed = claim(
         check,
         "adapter's tensors",
         files.operation(Files.names),
         "the matrices of a LoRA",
         ["lora_"],
         lambda _: (
-            "adapter_model.safetensors holds no LoRA matrix, so loading it leaves the base model as it is. "
-            "Save the adapter again, without replacing the model's state_dict."
+            "adapter_model.safetensors contains no LoRA matrices, so loading it does not change the base "
+            "model. Save the adapter again, without overriding the model's state_dict method."
         ),
-        relation=is_.present,
+        relation=relations.is_truthy,
     )
-    if held and not (config.get("rank_pattern") or config.get("target_parameters")):
+    if passed and not (config.get("rank_pattern") or config.get("target_parameters")):
         claim(
             check,
             "rank",
-            files.operation(Files.shape).then(rows_in),
-            files.setting.after(instead, value="adapter_config.json: r"),
+            files.operation(Files.shape).then(first_dimension),
+            files.setting.after(replace_input, value="adapter_config.json: r"),
             Sweep(lambda: [name for name in files.weights.tensors if name.endswith("lora_A.weight")]),
-            lambda f: (
-                f"{f.input} has the rank {f.actual}, and r in adapter_config.json is {f.expected}, so the "
-                "adapter will not load. Use the config that was saved with it; if the matrix is empty, "
-                "gather the weights before saving."
+            lambda failure: (
+                f"{failure.input} has rank {failure.actual}, but r in adapter_config.json is "
+                f"{failure.expected}, so the adapter will not load. Use the config that was saved with these "
+                "weights. If the matrix is empty, gather the sharded weights before saving."
             ),
         )

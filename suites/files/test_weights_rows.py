@@ -1,4 +1,7 @@
-"""The values in a model's weights: whether they are finite, and whether training has touched them."""
+"""Checks that the values in a model's weights are finite, and that they have been trained.
+
+A *span* is a range of a tensor's rows: [tensor name, start row, stop row].
+"""
 
 import math
 from typing import Any
@@ -6,184 +9,204 @@ from typing import Any
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Check, Effort, Failure, Sweep
-from llm_conformance.suites.shared.files import relations as is_
+from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.files.stored import NARROWEST_MODEL, is_adapter, reader, require_weights
-from llm_conformance.suites.shared.files.used_rows import claim_trained, ordinary_rows, rows_in_use
+from llm_conformance.suites.shared.files.used_rows import (
+    claim_rows_trained,
+    find_used_rows,
+    ordinary_row_count,
+)
+from llm_conformance.suites.shared.files.weights import (
+    MIN_REAL_HIDDEN_SIZE,
+    PLACEHOLDER_WEIGHTS_REASON,
+    is_peft_adapter,
+    require_weights,
+    row_reader,
+)
 
-FLOATS = ("F64", "F32", "F16", "BF16")
-VALUES_PER_SPAN = 1 << 19
-WHOLE_SPANS = 128  # a matrix of floats up to this size is read whole
-SAMPLED_SPANS = 32
-OTHER_TENSORS = 400
+SAFETENSORS_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+GGUF_FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16
+MAX_VALUES_PER_READ = 1 << 19
+MAX_READS_FOR_FULL_SCAN = 128  # an unquantized matrix up to this size is read completely
+READS_PER_SAMPLED_MATRIX = 32
+MAX_OTHER_TENSORS_SCANNED = 400  # besides the embedding and the LM head
 
 
 @file_rule("weights.trained", tokenizer=False)
-def test_finite(files: ModelFiles, check: Check) -> None:
-    """The weights that the model uses are finite, and were trained. The embedding, the head and the start of
-    each other tensor hold no NaN or infinity.
+def test_weights_are_finite(files: ModelFiles, check: Check) -> None:
+    """The weights that the model uses are finite and trained. There is no NaN or infinity in the embedding,
+    the LM head, or the first rows of the other tensors.
     """
     weights = require_weights(files)
 
-    def explain(f: Failure) -> str:
-        name, rows = f.input[0], _span(f.actual)
-        if name == weights.head or (name == weights.embedding and not weights.head):
+    def explain(failure: Failure) -> str:
+        name, ids = failure.input[0], failure.actual
+        rows = f"row {ids[0]}" if len(ids) == 1 else f"{len(ids):,} rows, starting at row {ids[0]}"
+        if name == (weights.head or weights.embedding):
             return (
-                f"{name} holds NaN or infinity in {rows}. The logits will be NaN, even from a row of -inf "
-                "that was meant to rule a token out. Put finite values there, such as the mean of the other "
-                "rows."
+                f"{name} contains NaN or infinity in {rows}. The logits will contain NaN, even if a row was "
+                "set to -inf on purpose to ban a token. Use finite values there, such as the mean of the "
+                "other rows."
             )
         return (
-            f"{name} holds NaN or infinity in {rows}, so the logits will be NaN. Training diverged, or a "
-            "merge or a cast to float16 overflowed. Go back to the last good checkpoint, and save in "
+            f"{name} contains NaN or infinity in {rows}, so the logits will be NaN. Training diverged, or a "
+            "merge or a cast to float16 overflowed. Go back to the last good checkpoint, and save it in "
             "bfloat16."
         )
 
     matrices = [name for name in (weights.embedding, weights.head) if name and weights.rows(name)]
     for name in matrices:
-        pipeline, spans = (
-            files.operation(Files.not_finite).using(read=reader(files, name)),
-            _spans(files, check, name),
-        )
-        claim(check, f"finite {name}", pipeline, [], Sweep(spans.copy), explain, show=_first_rows)
+        pipeline = files.operation(Files.not_finite).using(read=row_reader(files, name))
+        spans = _spans_to_scan(files, check, name)
+        claim(check, f"finite {name}", pipeline, [], Sweep(spans.copy), explain, show=_show_first_row_ids)
 
-    # Buffers such as attention masks may hold -inf, and are not named "weight".
+    # Buffers such as attention masks may contain -inf, but their names do not end in "weight".
     others = [
         name
         for name, tensor in weights.tensors.items()
         if name.endswith((".weight", ".scales", ".lora_a", ".lora_b"))
         and name not in matrices
-        and math.prod(tensor["shape"]) > 0 < len(tensor["shape"])
-        and (files.gguf or tensor["dtype"] in FLOATS)
+        and tensor["shape"]
+        and math.prod(tensor["shape"]) > 0
+        and (files.is_gguf or tensor["dtype"] in SAFETENSORS_FLOAT_TYPES)
     ]
-    starts = [_start(files, name) for name in others[:: len(others) // OTHER_TENSORS + 1]]
+    spans = [
+        _first_rows_span(files, name) for name in others[:: len(others) // MAX_OTHER_TENSORS_SCANNED + 1]
+    ]
+    if not files.is_gguf and any(name.endswith(".absmax") for name in weights.tensors):
+        spans = []  # bitsandbytes can store packed bits in float tensors, where they may look like NaN
     pipeline = files.operation(Files.not_finite).using(read=files.operation(Files.rows, mlx=False).function)
-    packed = not files.gguf and any(name.endswith(".absmax") for name in weights.tensors)  # bits in floats
-    claim(
-        check,
-        "finite tensors",
-        pipeline,
-        [],
-        Sweep(([] if packed else starts).copy),
-        explain,
-        show=_first_rows,
-    )
+    claim(check, "finite tensors", pipeline, [], Sweep(spans.copy), explain, show=_show_first_row_ids)
 
 
-def _start(files: ModelFiles, name: str) -> list[Any]:
+def _first_rows_span(files: ModelFiles, name: str) -> list[Any]:
     shape = files.weights.tensors[name]["shape"]
-    if files.gguf:  # whose rows are runs of the last dimension
+    if files.is_gguf:  # a GGUF's row is always one run along the last dimension
         shape = [math.prod(shape[:-1]), shape[-1]]
     width = math.prod(shape[1:])
-    return [name, 0, min(shape[0], math.ceil(16384 / width)) if width <= VALUES_PER_SPAN else 0]
+    return [name, 0, min(shape[0], math.ceil(16384 / width)) if width <= MAX_VALUES_PER_READ else 0]
 
 
-def _spans(files: ModelFiles, check: Check, name: str) -> list[list[Any]]:
-    """All of a small matrix. Of a large one, stretches from all over, and its end, where tokens are added."""
+def _spans_to_scan(files: ModelFiles, check: Check, name: str) -> list[list[Any]]:
+    """All of a small matrix. For a large one, evenly spaced spans and the end, where new tokens are added."""
     tensor = files.weights.tensors[name]
     rows, width = tensor["shape"]
-    plain = tensor["dtype"] in (*FLOATS, 0, 1, 30)  # the last are GGUF's F32, F16 and BF16
-    step = max(1, VALUES_PER_SPAN // (width * (8 if tensor["dtype"] == "U32" else 1)))
-    spans: list[list[Any]] = [[name, max(0, stop - step), stop] for stop in range(rows, 0, -step)]
-    if len(spans) > (WHOLE_SPANS if plain else SAMPLED_SPANS) and check.effort is not Effort.NIGHTLY:
-        last = min(SAMPLED_SPANS // 2, math.ceil(512 / step))
-        spans = spans[:last] + spans[: last - 1 : -math.ceil(len(spans) / (SAMPLED_SPANS - last))][::-1]
-        read = sum(stop - start for _, start, stop in spans)
+    if tensor["dtype"] == "U32":
+        width *= 8  # MLX typically packs 8 values into each integer
+    rows_per_span = max(1, MAX_VALUES_PER_READ // width)
+    # These run from the end of the matrix to its start.
+    spans: list[list[Any]] = [
+        [name, max(0, stop - rows_per_span), stop] for stop in range(rows, 0, -rows_per_span)
+    ]
+    is_float = tensor["dtype"] in (*SAFETENSORS_FLOAT_TYPES, *GGUF_FLOAT_TYPES)
+    max_spans = MAX_READS_FOR_FULL_SCAN if is_float else READS_PER_SAMPLED_MATRIX
+    if len(spans) > max_spans and check.effort is not Effort.NIGHTLY:
+        end_count = min(READS_PER_SAMPLED_MATRIX // 2, math.ceil(512 / rows_per_span))
+        stride = math.ceil(len(spans) / (READS_PER_SAMPLED_MATRIX - end_count))
+        rest_from_start = spans[end_count:][::-1]
+        spans = spans[:end_count] + rest_from_start[::stride][::-1]
+        scanned = sum(stop - start for _, start, stop in spans)
         check.note(
-            f"{files.model.name}: {read:,} of the {rows:,} rows of {name} were read; --effort nightly reads "
-            "all."
+            f"{files.model.name}: {scanned:,} of the {rows:,} rows of {name} were checked for NaN and "
+            "infinity. Use --effort nightly to check all of them."
         )
     return spans[::-1]
 
 
-def _span(ids: list[int]) -> str:
-    return f"row {ids[0]}" if len(ids) == 1 else f"{len(ids):,} rows from {ids[0]} on"
-
-
-def _first_rows(failure: Failure) -> tuple[Any, Any]:
+def _show_first_row_ids(failure: Failure) -> tuple[Any, Any]:
     return [], failure.actual[:16]
 
 
 @file_rule("weights.trained")
-def test_used_rows(files: ModelFiles, check: Check) -> None:
-    """The tokens that the template, the stop set or the tokenizer use have trained rows."""
+def test_used_rows_are_trained(files: ModelFiles, check: Check) -> None:
+    """The stop tokens, and the tokens that the chat template or the tokenizer adds, have trained rows."""
     weights = require_weights(files)
     embedding, head = (name if weights.rows(name) else None for name in (weights.embedding, weights.head))
-    if not (embedding and files.vocabulary.pieces) or files.only_ranks:
+    if not (embedding and files.vocabulary.pieces) or files.has_only_rank_file:
         return
-    if not all(_claim_not_blank(files, check, name) for name in (embedding, head) if name):
+    if not all(_claim_not_mostly_zero(files, check, name) for name in (embedding, head) if name):
         return
-    for rows in rows_in_use(files, files):
-        claim_trained(files, check, rows)
+    for rows in find_used_rows(files, files):
+        claim_rows_trained(files, check, rows)
 
 
-def _claim_not_blank(files: ModelFiles, check: Check, name: str) -> bool:
-    pipeline = files.operation(Files.blank).using(read=reader(files, name), tokens=ordinary_rows(files, name))
-    if files.gguf and files.weights.tensors[name]["shape"][1] < NARROWEST_MODEL and pipeline(name) == 0:
-        raise Unsupported("this GGUF's weights are a dummy that lets its tokenizer load")
+def _claim_not_mostly_zero(files: ModelFiles, check: Check, name: str) -> bool:
+    median_norm = files.operation(Files.blank).using(
+        read=row_reader(files, name), tokens=ordinary_row_count(files, name)
+    )
+    if (
+        files.is_gguf
+        and files.weights.tensors[name]["shape"][1] < MIN_REAL_HIDDEN_SIZE
+        and median_norm(name) == 0
+    ):
+        raise Unsupported(PLACEHOLDER_WEIGHTS_REASON)
     return claim(
         check,
         "not blank",
-        pipeline,
+        median_norm,
         "rows that are not zero",
         [name],
         lambda _: (
-            f"Most rows of {name} are zero: the file was never filled, or the weights were not loaded when "
-            "it was saved. The model will write noise. Save or download it again."
+            f"Most rows of {name} are zero, so the model will generate garbage. The file was never fully "
+            "written, or the weights were not loaded when it was saved. Save or download the model again."
         ),
-        relation=is_.present,
+        relation=relations.is_truthy,
     )
 
 
 @file_rule("weights.trained", tokenizer=False)
-def test_head_padding(files: ModelFiles, check: Check) -> None:
-    """No rows of zeros pad the head."""
+def test_head_is_not_zero_padded(files: ModelFiles, check: Check) -> None:
+    """The LM head is not padded with rows of zeros."""
     weights = require_weights(files)
     name = weights.head or weights.embedding
-    if not (name and files.generates and (rows := weights.rows(name))):
+    if not (name and files.is_generative and (rows := weights.rows(name))):
         return
-    pipeline = files.operation(Files.zero).using(read=reader(files, name))
-    # A blank matrix has a finding of its own.
-    if len(pipeline([name, rows // 2, min(rows, rows // 2 + 8)])) < 8:
-        claim(
-            check,
-            f"padding of {name}",
-            pipeline,
-            [],
-            [[name, max(rows // 2, rows - 64), rows]]
-            if pipeline([name, rows - 1, rows]) == [rows - 1]
-            else [],
-            lambda f: (
-                f"The last rows of {name}, from {f.actual[0]}{' or before' * (f.actual[0] == f.input[1])}, "
-                "are zero, so their logit is always 0. Wherever the real logits are all below that, the "
-                "model emits one of these ids. Remove the rows, fill them with the mean of the others, or "
-                "suppress the ids in generation."
-            ),
-            warn=True,
-            show=_first_rows,
+    find_zero_rows = files.operation(Files.zero).using(read=row_reader(files, name))
+    if len(find_zero_rows([name, rows // 2, min(rows, rows // 2 + 8)])) >= 8:
+        return  # a matrix that is mostly zero gets its own finding
+
+    def explain(failure: Failure) -> str:
+        first_zero_row, first_row_read = failure.actual[0], failure.input[1]
+        start = (
+            f"row {first_zero_row} or earlier"
+            if first_zero_row == first_row_read
+            else f"row {first_zero_row}"
         )
+        return (
+            f"The last rows of {name}, from {start}, are zero, so their logits are always 0. Whenever all "
+            "the real logits are negative, the model will generate one of these ids. Remove the rows, fill "
+            "them with the mean of the other rows, or suppress the ids during generation."
+        )
+
+    last_row_is_zero = find_zero_rows([name, rows - 1, rows]) == [rows - 1]
+    spans = [[name, max(rows // 2, rows - 64), rows]] if last_row_is_zero else []
+    claim(
+        check, f"padding of {name}", find_zero_rows, [], spans, explain, warn=True, show=_show_first_row_ids
+    )
 
 
 @file_rule("weights.trained", gguf=False, tokenizer=False)
-def test_adapter_trained(files: ModelFiles, check: Check) -> None:
-    """An adapter's B matrices, which start as zeros, have left them."""
+def test_lora_adapter_is_trained(files: ModelFiles, check: Check) -> None:
+    """A LoRA adapter's B matrices, which are initialized to zero, are no longer zero."""
     names = [
         name
-        for name in files.weights.tensors
-        if "lora_b" in name.lower() and files.weights.tensors[name]["shape"][1:]
+        for name, tensor in files.weights.tensors.items()
+        if "lora_b" in name.lower() and len(tensor["shape"]) > 1
     ]
-    if is_adapter(files) and names:
+    if is_peft_adapter(files) and names:
         pipeline = files.operation(Files.any_nonzero).using(
             read=files.operation(Files.rows, mlx=False).function
         )
+        spans = [_first_rows_span(files, name) for name in names[:: len(names) // 64 + 1]]
         claim(
             check,
             "adapter was trained",
             pipeline,
             True,
-            [[_start(files, name) for name in names[:: len(names) // 64 + 1]]],
+            [spans],
             lambda _: (
-                "The adapter's lora_B matrices are zero, as they are before training, so it changes nothing. "
-                "It was saved too early or from a copy, or no gradient reached it."
+                "The adapter's lora_B matrices are still zero, as they are before training, so the adapter "
+                "has no effect. It was saved too early or from an untrained copy, or it received no "
+                "gradients. Check the training script, and save the adapter again."
             ),
         )

@@ -1,1 +1,1 @@
-"""Model folders and GGUFs for the `files` runtime: a healthy one, its variants, and ways to damage it."""
+"""Model folders and GGUFs for the `files` runtime: a healthy one, its variants, and its faults."""

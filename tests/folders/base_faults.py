@@ -1,6 +1,6 @@
-"""What merging, saving and converting lose, and what a fine-tune means to change.
+"""Differences from a base model: accidental ones that must be reported, and intended ones that must pass.
 
-A fault is its property, its status, words of its finding, and what is done to the model and to its base.
+A fault is (property, status, a phrase in the summary, the function that changes the model and its base).
 """
 
 import json
@@ -8,63 +8,63 @@ import json
 import numpy
 
 from folders.writer import (
+    ADDED_TOKEN_FLAGS,
     BOS,
     EMBEDDING,
     EOS,
-    FLAGS,
     HEAD,
+    HIDDEN_SIZE,
     PAD,
     ROWS,
     STOP,
     TEMPLATE,
     TURN,
-    WIDTH,
     random,
 )
 
-BASE_FAULTS, MEANT = {}, {}
-QUERY = "model.layers.1.self_attn.q_proj.weight"
-SCALING = {"rope_type": "linear", "factor": 4.0}
+BASE_FAULTS, INTENDED_CHANGES = {}, {}
+Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
+LINEAR_ROPE_SCALING = {"rope_type": "linear", "factor": 4.0}
 
 
-def fault(property, status, words):
+def fault(property, status, phrase):
     def register(function):
-        BASE_FAULTS[function.__name__] = (f"base.{property}", status, words, function)
+        BASE_FAULTS[function.__name__] = (f"base.{property}", status, phrase, function)
 
     return register
 
 
-def meant(words):
+def intended_change(phrase):
     def register(function):
-        MEANT[function.__name__] = (words, function)
+        INTENDED_CHANGES[function.__name__] = (phrase, function)
         return function
 
     return register
 
 
-def added(model, text, **changes):
+def edit_added_token(model, text, **changes):
     model.edit(
         "tokenizer.json",
         lambda content: next(t for t in content["added_tokens"] if t["content"] == text).update(changes),
     )
 
 
-def never_trained(*folders):
+def make_turn_row_untrained(*folders):
     for folder in folders:
-        folder.set_rows(EMBEDDING, [TURN], 1e-4 * random(WIDTH))
+        folder.set_rows(EMBEDDING, [TURN], 1e-4 * random(HIDDEN_SIZE))
 
 
-@fault("tokenizer", "fail", "has ByteLevel, and the base's has Split ByteLevel")
+@fault("tokenizer", "fail", "has ByteLevel, but the base model's has Split ByteLevel")
 def split_step_lost(model, base):
     model.edit("tokenizer.json", lambda content: content["pre_tokenizer"]["pretokenizers"].pop(0))
 
 
-@fault("tokenizer", "fail", "the normalizer in tokenizer.json has nothing")
+@fault("tokenizer", "fail", "the normalizer in tokenizer.json has no steps")
 def normalizer_lost(model, base):
     base.set("tokenizer.json", normalizer={"type": "NFC"})
 
 
-@fault("tokenizer", "fail", "2 of the base's tokens differ")
+@fault("tokenizer", "fail", "2 of the base model's tokens differ")
 def tokens_swapped(model, base):
     def swap(content):
         vocab = content["model"]["vocab"]
@@ -73,9 +73,9 @@ def tokens_swapped(model, base):
     model.edit("tokenizer.json", swap)
 
 
-@fault("tokenizer", "fail", "other ids than in the base")
+@fault("tokenizer", "fail", "different ids than in the base")
 def token_swallows_space(model, base):
-    added(model, "<|turn|>", rstrip=True)
+    edit_added_token(model, "<|turn|>", rstrip=True)
 
 
 @fault("tokenizer", "fail", "Restore the decoder")
@@ -111,17 +111,17 @@ def generation_config_lost(model, base):
     model.remove("generation_config.json")
 
 
-@fault("special", "fail", "The BOS, by")
+@fault("special", "fail", "but the base model's BOS is")
 def bos_changed(model, base):
     model.set("tokenizer_config.json", bos_token="<|image|>")
 
 
-@fault("special", "fail", "a text is given EOS")
+@fault("special", "fail", "adds EOS to each text")
 def eos_appended(model, base):
     model.set("tokenizer_config.json", add_eos_token=True)
 
 
-@fault("special", "warn", f"the base's [{BOS}]")
+@fault("special", "warn", f"the base model's adds <|bos|> ({BOS})")
 def bos_no_longer_added(model, base):
     model.set("tokenizer.json", post_processor=None)
 
@@ -131,7 +131,7 @@ def pad_is_eos(model, base):
     model.set("tokenizer_config.json", pad_token="<|stop|>")
 
 
-@fault("special", "fail", 'The pad token is the text "!"')
+@fault("special", "fail", 'The pad token is set to the ordinary token "!"')
 def pad_is_a_word(model, base):
     model.set("tokenizer_config.json", pad_token="!")
 
@@ -139,24 +139,27 @@ def pad_is_a_word(model, base):
 @fault("special", "fail", "'the' is ordinary text in the base")
 def word_made_special(model, base):
     id = model.json("tokenizer.json")["model"]["vocab"]["the"]
-    model.edit("tokenizer.json", lambda c: c["added_tokens"].insert(0, {"id": id, "content": "the", **FLAGS}))
+    model.edit(
+        "tokenizer.json",
+        lambda content: content["added_tokens"].insert(0, {"id": id, "content": "the", **ADDED_TOKEN_FLAGS}),
+    )
 
 
-@fault("special", "fail", "<|stop|> is special in the base")
+@fault("special", "fail", "<|stop|> is a special token in the base")
 def no_longer_special(model, base):
-    added(model, "<|stop|>", special=False)
+    edit_added_token(model, "<|stop|>", special=False)
 
 
-@fault("special", "fail", "<|stop|> is special in the base")
-def no_longer_special_beside_a_token_that_is_no_longer_used(model, base):
+@fault("special", "fail", "<|stop|> is a special token in the base")
+def no_longer_special_and_unused_token_renamed(model, base):
     base.template("{{ m.content }}", "{{ m.content }}{{ '<|image|>' if m.image }}")
-    added(model, "<|image|>", content="<|other|>")
-    added(model, "<|stop|>", special=False)
+    edit_added_token(model, "<|image|>", content="<|other|>")
+    edit_added_token(model, "<|stop|>", special=False)
 
 
-@fault("special", "fail", f"<|turn|> is {TURN} in the base")
+@fault("special", "fail", f"<|turn|> has the id {TURN} in the base")
 def added_token_renamed(model, base):
-    added(model, "<|turn|>", content="<|other|>")
+    edit_added_token(model, "<|turn|>", content="<|other|>")
 
 
 @fault("template", "fail", "this model has none")
@@ -164,22 +167,22 @@ def template_lost(model, base):
     model.set("tokenizer_config.json", chat_template=...)
 
 
-@fault("template", "fail", "goes on with '\\n")
+@fault("template", "fail", "the base model has '\\n")
 def line_break_lost(model, base):
     model.template("}}\n{{", "}}{{")
 
 
-@fault("template", "fail", "goes on with '<|turn|>assistant")
+@fault("template", "fail", "the base model has '<|turn|>assistant")
 def generation_prompt_lost(model, base):
     model.template("if add_generation_prompt", "if false")
 
 
-@fault("template", "fail", "goes on with '<|bos|>")
+@fault("template", "fail", "the base model has '<|bos|>")
 def bos_lost_from_template(model, base):
     model.template("{{ bos_token }}", "")
 
 
-@fault("template", "warn", "Unless the model was tuned on this prompt")
+@fault("template", "warn", "Unless the model was fine-tuned on the new prompt")
 def default_system_prompt(model, base):
     model.template("{{ bos_token }}", "{{ bos_token }}<|turn|>system\nBe brief.<|stop|>")
 
@@ -193,15 +196,15 @@ def rewrite_template(model, *changes):
 
 
 EXTRA_LINE_BREAK = ("<|stop|>", "<|stop|>\n")
-USERS_TURN = ("assistant\n", "assistant\n<|stop|><|turn|>user\n")
+EXTRA_USER_TURN = ("assistant\n", "assistant\n<|stop|><|turn|>user\n")
 
 
-@fault("template", "fail", "opens a user's turn")
+@fault("template", "fail", "starts a user turn")
 def generation_prompt_opens_a_users_turn(model, base):
-    rewrite_template(model, EXTRA_LINE_BREAK, USERS_TURN)
+    rewrite_template(model, EXTRA_LINE_BREAK, EXTRA_USER_TURN)
 
 
-@fault("template", "fail", "opens a user's turn")
+@fault("template", "fail", "starts a user turn")
 def new_format_opens_a_users_turn(model, base):
     turns = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|eos|>{% endfor %}"
     model.set(
@@ -209,18 +212,18 @@ def new_format_opens_a_users_turn(model, base):
     )
 
 
-@fault("template", "fail", "goes on with")
+@fault("template", "fail", "renders a different prompt")
 def line_break_added_beside_a_system_prompt_with_markers(model, base):
     system = "{{ bos_token }}<|turn|>system\nUse <think></think><answer></answer>.<|stop|>"
     rewrite_template(model, EXTRA_LINE_BREAK, ("{{ bos_token }}", system))
 
 
-@fault("template", "fail", "goes on with '<|bos|>")
+@fault("template", "fail", "the base model has '<|bos|>")
 def bos_replaced_by_a_system_prompt(model, base):
     model.template("{{ bos_token }}", "<|turn|>system\nBe brief.<|stop|>")
 
 
-@fault("template", "fail", "fails on this chat")
+@fault("template", "fail", "fails on a chat")
 def new_format_crashes_on_a_second_turn(model, base):
     turns = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ 1 / (3 - loop.index) }}{% endfor %}"
     model.set("tokenizer_config.json", chat_template=turns)
@@ -231,25 +234,25 @@ def tools_lost(model, base):
     base.template("{{ bos_token }}", "{{ bos_token }}{{ tools[0].function.name if tools }}")
 
 
-@fault("config", "fail", "rope_theta is 10000.0 in config.json, and 500000.0 in the base")
+@fault("config", "fail", "rope_theta is 10000.0 in config.json, but is 500000.0 in the base")
 def theta_changed(model, base):
     model.set("config.json", rope_theta=..., rope_parameters={"rope_theta": 1e4, "rope_type": "default"})
 
 
-@fault("config", "fail", "rope_theta is absent, and so 10000")
+@fault("config", "fail", "missing from config.json and defaults to 10000")
 def theta_lost(model, base):
     model.set("config.json", rope_theta=...)
 
 
 @fault("config", "fail", 'rope_scaling.rope_type is "default"')
 def scaling_lost(model, base):
-    base.set("config.json", rope_scaling=SCALING)
+    base.set("config.json", rope_scaling=LINEAR_ROPE_SCALING)
 
 
 @fault("config", "fail", "rope_scaling.factor is 2.0")
 def factor_changed(model, base):
-    base.set("config.json", rope_scaling=SCALING)
-    model.set("config.json", rope_scaling=SCALING | {"factor": 2.0})
+    base.set("config.json", rope_scaling=LINEAR_ROPE_SCALING)
+    model.set("config.json", rope_scaling=LINEAR_ROPE_SCALING | {"factor": 2.0})
 
 
 @fault("config", "fail", "sliding_window is null")
@@ -258,90 +261,95 @@ def window_lost(model, base):
     model.set("config.json", sliding_window=None)
 
 
-@fault("config", "warn", "temperature in generation_config.json is absent")
+@fault("config", "warn", "temperature in generation_config.json is missing")
 def sampling_lost(model, base):
     base.set("generation_config.json", do_sample=True, temperature=0.6)
     model.set("generation_config.json", do_sample=True)
 
 
-@fault("weights", "fail", f"this model has no {QUERY}")
+@fault("weights", "fail", f"{Q_PROJ} is missing")
 def tensor_lost(model, base):
-    model.store({QUERY: None})
+    model.store({Q_PROJ: None})
 
 
-@fault("weights", "fail", "The base has")
+@fault("weights", "fail", "is missing from this model")
 def wrapper_left_in_names(model, base):
     model.save({f"base_model.model.{name}": tensor for name, tensor in model.tensors.items()})
 
 
 @fault("weights", "fail", "has the shape [32, 64]")
 def tensor_resized(model, base):
-    model.store({QUERY: random(32, WIDTH)})
+    model.store({Q_PROJ: random(32, HIDDEN_SIZE)})
 
 
-@fault("weights", "fail", "Some are lost")
-def rows_cut(model, base):
+@fault("weights", "fail", "last tokens are lost")
+def embedding_truncated(model, base):
     model.store({name: model.tensors[name][:PAD] for name in (EMBEDDING, HEAD)})
 
 
-@fault("weights", "fail", "here it is still the same")
+@fault("weights", "fail", "fine-tuning left it unchanged")
 def row_left_untrained(model, base):
-    never_trained(model, base)
+    make_turn_row_untrained(model, base)
 
 
-@fault("weights", "fail", "here it is still the same")
+@fault("weights", "fail", "fine-tuning left it unchanged")
 def row_left_untrained_and_quantized(model, base):
     for folder in (model, base):
         folder.set_rows(EMBEDDING, [TURN], lambda matrix: matrix.mean(axis=0))
     model.quantize_as_mlx()
 
 
-@fault("weights", "fail", "leaves embed_tokens as it is")
-def adapter_leaves_the_row(model, base):
-    never_trained(base)
+@fault("weights", "fail", "does not train embed_tokens")
+def adapter_leaves_row_untrained(model, base):
+    make_turn_row_untrained(base)
     model.make_adapter()
 
 
-@fault("weights", "fail", "does not fit the base's")
+@fault("weights", "fail", "does not fit the base model's")
 def adapter_of_another_base(model, base):
     model.make_adapter()
     base.store({"model.layers.0.self_attn.q_proj.weight": random(32, 32)})
 
 
-@meant("new tokens, such as <|new|>")
+@intended_change("new tokens, such as <|new|>")
 def new_trained_token(model, base):
     model.add_token("<|new|>")
     model.template("{{ m.content }}", "{{ m.content }}{{ '<|new|>' if m.role == 'critic' }}")
-    model.store({name: numpy.vstack([model.tensors[name], random(1, WIDTH)]) for name in (EMBEDDING, HEAD)})
+    model.store(
+        {name: numpy.vstack([model.tensors[name], random(1, HIDDEN_SIZE)]) for name in (EMBEDDING, HEAD)}
+    )
     model.set("config.json", vocab_size=ROWS + 1)
 
 
-@meant("a new chat template")
+@intended_change("a new chat template")
 def new_format(model, base):
     template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}<|eos|>{% endfor %}"
     model.set("tokenizer_config.json", chat_template=template, eos_token="<|eos|>")
 
 
-@meant("have been trained")
+@intended_change("have been trained")
 def chat_tuned(model, base):
-    never_trained(base)
+    make_turn_row_untrained(base)
     base.set("tokenizer_config.json", chat_template=..., eos_token="<|eos|>")
     base.set("generation_config.json", eos_token_id=EOS)
 
 
-@meant("have been trained")
+@intended_change("have been trained")
 def adapter_with_embedding(model, base):
     embedding = model.tensors[EMBEDDING]
-    never_trained(base)
+    make_turn_row_untrained(base)
     model.make_adapter()
     model.save({f"base_model.model.{EMBEDDING}": embedding}, "adapter_model.safetensors")
 
 
-@meant("")
-def respelled_and_resaved(model, base):
+@intended_change("")
+def resaved_with_new_key_names(model, base):
     base.set("config.json", rope_scaling={"type": "linear", "factor": 4})
     model.set(
-        "config.json", rope_theta=..., rope_parameters=SCALING | {"rope_theta": 500000}, dtype="bfloat16"
+        "config.json",
+        rope_theta=...,
+        rope_parameters=LINEAR_ROPE_SCALING | {"rope_theta": 500000},
+        dtype="bfloat16",
     )
     model.set("config.json", attention_bias=False, use_cache=False, head_dim=16)
     model.set("tokenizer_config.json", chat_template=..., added_tokens_decoder=...)
@@ -350,17 +358,22 @@ def respelled_and_resaved(model, base):
     model.shard()
 
 
-@meant("")
+@intended_change("")
 def quantized(model, base):
     model.quantize_as_mlx()
 
 
-# Values of the GGUF that differ from those of a faithful conversion.
+# The last item is the metadata that differs from a correct conversion.
 BASE_CONVERSION_FAULTS = {
-    "pre-tokenizer": ("base.tokenizer", "fail", "other ids", {"tokenizer.ggml.pre": "gpt-2"}),
-    "unlisted pre-tokenizer": ("base.tokenizer", "fail", "Convert again", {"tokenizer.ggml.pre": "falcon"}),
+    "pre-tokenizer": ("base.tokenizer", "fail", "different ids", {"tokenizer.ggml.pre": "gpt-2"}),
+    "unlisted pre-tokenizer": (
+        "base.tokenizer",
+        "fail",
+        "Convert the model again",
+        {"tokenizer.ggml.pre": "falcon"},
+    ),
     "eos": ("base.special", "fail", "Set it to <|stop|>", {"tokenizer.ggml.eos_token_id": EOS}),
-    "bos": ("base.special", "warn", "not given BOS", {"tokenizer.ggml.add_bos_token": False}),
+    "bos": ("base.special", "warn", "but this model does not", {"tokenizer.ggml.add_bos_token": False}),
     "template": ("base.template", "fail", "has none", {"tokenizer.chat_template": None}),
-    "theta": ("base.config", "fail", "absent, and so 10000", {"llama.rope.freq_base": None}),
+    "theta": ("base.config", "fail", "defaults to 10000", {"llama.rope.freq_base": None}),
 }

@@ -1,4 +1,4 @@
-"""Ways to change a `model_files.Folder`. Each is, or returns, a function of the folder."""
+"""Changes to a `writer.Folder`. Each one is, or returns, a function that takes the folder."""
 
 import numpy
 
@@ -7,41 +7,49 @@ from folders.writer import (
     CONFIG,
     EMBEDDING,
     HEAD,
+    HIDDEN_SIZE,
     ROWS,
     STOP,
-    WIDTH,
     random,
 )
 
-TOKENIZER, NAMED, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+TOKENIZER_JSON, TOKENIZER_CONFIG, GENERATION_CONFIG = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+)
 
 
-def steps(*damages):
-    return lambda m: [damage(m) for damage in damages]
+def apply_all(*damages):
+    return lambda model: [damage(model) for damage in damages]
 
 
-def setting(file, **values):
-    return lambda m: m.set(file, **values)
+def set_values(file, **values):
+    return lambda model: model.set(file, **values)
 
 
-def added(id, **values):
-    return lambda m: m.edit(TOKENIZER, lambda t: t["added_tokens"][id - BOS].update(values))
+def edit_added_token(id, **values):
+    return lambda model: model.edit(
+        TOKENIZER_JSON, lambda content: content["added_tokens"][id - BOS].update(values)
+    )
 
 
-def processor(change):
-    return lambda m: m.edit(TOKENIZER, lambda t: change(t["post_processor"]["processors"][1]))
+def edit_post_processor(change):
+    return lambda model: model.edit(
+        TOKENIZER_JSON, lambda content: change(content["post_processor"]["processors"][1])
+    )
 
 
-def rows(name, ids, values):
-    return lambda m: m.set_rows(name, ids, values)
+def overwrite_rows(name, ids, values):
+    return lambda model: model.set_rows(name, ids, values)
 
 
-def store(name, value):
-    return lambda m: m.store({name: value})
+def replace_tensor(name, value):
+    return lambda model: model.store({name: value})
 
 
-def template(old, new):
-    return lambda m: m.template(old, new)
+def edit_template(old, new):
+    return lambda model: model.template(old, new)
 
 
 def append_eos(step):
@@ -49,35 +57,42 @@ def append_eos(step):
     step["special_tokens"]["<|stop|>"] = {"id": "<|stop|>", "ids": [STOP], "tokens": ["<|stop|>"]}
 
 
-def vision(m):
-    """As Llama 3.2 Vision: the image token is the first of eight ids that have no row in the head."""
+def convert_to_mllama(model):
+    """As in Llama 3.2 Vision, the embedding gets eight rows that the LM head does not have."""
     text = CONFIG | {"cross_attention_layers": [1], "model_type": "mllama_text_model"}
-    m.remove("config.json")
-    m.set(
+    model.remove("config.json")
+    model.set(
         "config.json", model_type="mllama", architectures=["MllamaForConditionalGeneration"], text_config=text
     )
-    m.store({EMBEDDING: random(ROWS + 8, WIDTH)})
+    model.store({EMBEDDING: random(ROWS + 8, HIDDEN_SIZE)})
 
 
 def pad_head(value):
-    return lambda m: m.store({HEAD: numpy.pad(m.tensors[HEAD], [(0, 8), (0, 0)], constant_values=value)})
+    return lambda model: model.store(
+        {HEAD: numpy.pad(model.tensors[HEAD], [(0, 8), (0, 0)], constant_values=value)}
+    )
 
 
-def older_pair(m):
-    model = m.json(TOKENIZER)["model"]
-    m.set("vocab.json", **model["vocab"])
-    m.write("merges.txt", "\n".join(["#version: 0.2", *model["merges"], ""]))
+def add_vocab_and_merges_files(model):
+    bpe = model.json(TOKENIZER_JSON)["model"]
+    model.set("vocab.json", **bpe["vocab"])
+    model.write("merges.txt", "\n".join(["#version: 0.2", *bpe["merges"], ""]))
 
 
-def saved_as(name, encoding):
-    return lambda m: m.write(name, (m.path / name).read_text().encode(encoding))
+def reencode_file(name, encoding):
+    return lambda model: model.write(name, (model.path / name).read_text().encode(encoding))
 
 
-def renamed(prefix):
-    return lambda m: m.save({prefix + name: tensor for name, tensor in m.tensors.items()})
+def prefix_tensor_names(prefix):
+    return lambda model: model.save({prefix + name: tensor for name, tensor in model.tensors.items()})
 
 
-tied = steps(setting("config.json", tie_word_embeddings=True), store(HEAD, None))
-bytes_only = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-truncation = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
-DOWN = "model.layers.1.mlp.down_proj.weight"
+tie_embeddings = apply_all(set_values("config.json", tie_word_embeddings=True), replace_tensor(HEAD, None))
+BYTE_LEVEL_PRE_TOKENIZER = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": True,
+    "use_regex": True,
+}
+TRUNCATION = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+DOWN_PROJ = "model.layers.1.mlp.down_proj.weight"

@@ -1,4 +1,4 @@
-"""Small folders with the quirks of published models that ledger entries need, and that no profile has."""
+"""Small models with quirks that no built-in profile has, for reproducing the ledger's entries."""
 
 import contextlib
 import json
@@ -18,9 +18,9 @@ def saved_by_transformers_5(path):
 
 
 def with_an_unspelled_token(path):
-    """As in Cohere's vocabulary, id 264 is an emoji that is not spelled byte by byte."""
+    """As in Cohere's vocabulary, id 264 is an emoji that is not written in the byte-level alphabet."""
 
-    def respell(content):
+    def replace_token(content):
         model = content["model"]
         [old] = [text for text, id in model["vocab"].items() if id == 264]
         model["vocab"]["\N{GRINNING FACE}"] = model["vocab"].pop(old)
@@ -29,7 +29,7 @@ def with_an_unspelled_token(path):
         ]
 
     folder = Folder(path)
-    folder.edit("tokenizer.json", respell)
+    folder.edit("tokenizer.json", replace_token)
     folder.add_token("<|START_OF_TURN_TOKEN|>")
 
 

@@ -1,4 +1,4 @@
-"""Model folders with one chat template or another."""
+"""Builds model folders around a given chat template."""
 
 import json
 
@@ -12,7 +12,7 @@ PUBLISHED = [
 
 
 def only_template(folder, template):
-    """No vocabulary, which the files' rules on tools do not need."""
+    """Writes no vocabulary, since the `files` runtime does not need one to check tool prompts."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text("{}")
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
@@ -21,7 +21,7 @@ def only_template(folder, template):
 
 
 def on_qwen3(folder, name):
-    """A published template on Qwen3's files. The markers that those lack are ordinary text."""
+    """Links Qwen3's files with another published template. Markers that Qwen3 lacks are ordinary text."""
     folder.mkdir(parents=True)
     for file in shared("models/Qwen/Qwen3-0.6B").iterdir():
         (folder / file.name).symlink_to(file)

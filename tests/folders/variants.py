@@ -3,69 +3,81 @@
 import numpy
 
 from folders.damage import (
-    GENERATION,
-    NAMED,
-    older_pair,
-    rows,
-    setting,
-    steps,
-    store,
-    template,
-    tied,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    add_vocab_and_merges_files,
+    apply_all,
+    edit_template,
+    overwrite_rows,
+    replace_tensor,
+    set_values,
+    tie_embeddings,
 )
 from folders.writer import (
     CONFIG,
     EMBEDDING,
     HEAD,
-    LAST,
+    HIDDEN_SIZE,
+    LAST_RESERVED,
     PAD,
     RESERVED,
     ROWS,
     STOP,
     TEMPLATE,
-    WIDTH,
     random,
 )
 
-VARIANTS = {
-    "as it is": lambda m: None,
-    "tied": tied,
-    "tied, with the head stored too": lambda m: [tied(m), m.store({HEAD: m.tensors[EMBEDDING]})],
-    "sharded": lambda m: m.shard(),
-    "quantized by MLX": lambda m: m.quantize_as_mlx(),
-    "float16": lambda m: m.save({name: tensor.astype("float16") for name, tensor in m.tensors.items()}),
-    "spare rows": steps(
-        tied, store(EMBEDDING, random(ROWS + 56, WIDTH)), setting("config.json", vocab_size=ROWS + 56)
+HEALTHY_VARIANTS = {
+    "unchanged": lambda model: None,
+    "tied": tie_embeddings,
+    "tied, with the head stored too": lambda model: [
+        tie_embeddings(model),
+        model.store({HEAD: model.tensors[EMBEDDING]}),
+    ],
+    "sharded": lambda model: model.shard(),
+    "quantized by MLX": lambda model: model.quantize_as_mlx(),
+    "float16": lambda model: model.save(
+        {name: tensor.astype("float16") for name, tensor in model.tensors.items()}
     ),
-    "untrained pad and reserved rows": rows(EMBEDDING, [PAD, RESERVED, LAST], 0),
-    "a mask of -inf": store("model.layers.0.masked_bias", numpy.float32([-numpy.inf])),
-    "an adapter": lambda m: m.make_adapter(),
-    "with vocab.json and merges.txt": older_pair,
-    "template in its own file": steps(
-        setting(NAMED, chat_template=...),
-        lambda m: m.write("chat_template.jinja", TEMPLATE.replace("\n", "\r\n")),
+    "spare rows": apply_all(
+        tie_embeddings,
+        replace_tensor(EMBEDDING, random(ROWS + 56, HIDDEN_SIZE)),
+        set_values("config.json", vocab_size=ROWS + 56),
     ),
-    "template of a processor": steps(
-        setting(NAMED, chat_template=...), setting("chat_template.json", chat_template=TEMPLATE)
+    "untrained pad and reserved rows": overwrite_rows(EMBEDDING, [PAD, RESERVED, LAST_RESERVED], 0),
+    "a mask of -inf": replace_tensor("model.layers.0.masked_bias", numpy.float32([-numpy.inf])),
+    "an adapter": lambda model: model.make_adapter(),
+    "with vocab.json and merges.txt": add_vocab_and_merges_files,
+    "template in its own file": apply_all(
+        set_values(TOKENIZER_CONFIG, chat_template=...),
+        lambda model: model.write("chat_template.jinja", TEMPLATE.replace("\n", "\r\n")),
     ),
-    "named templates": setting(
-        NAMED, chat_template=[{"name": "tools", "template": "x"}, {"name": "default", "template": TEMPLATE}]
+    "template of a processor": apply_all(
+        set_values(TOKENIZER_CONFIG, chat_template=...),
+        set_values("chat_template.json", chat_template=TEMPLATE),
     ),
-    "template marks generation": template(
+    "named templates": set_values(
+        TOKENIZER_CONFIG,
+        chat_template=[{"name": "tools", "template": "x"}, {"name": "default", "template": TEMPLATE}],
+    ),
+    "template marks generation": edit_template(
         "{{ m.content }}<|stop|>",
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|stop|>{% endgeneration %}"
         "{% else %}{{ m.content }}<|stop|>{% endif %}",
     ),
-    "template takes no system message": template(
+    "template rejects system messages": edit_template(
         "<|turn|>{{", "{{ raise_exception('') if m.role == 'system' }}<|turn|>{{"
     ),
-    "tokens as objects": setting(NAMED, eos_token={"__type": "AddedToken", "content": "<|stop|>"}),
-    "the base model's EOS as pad": setting(NAMED, pad_token="<|eos|>"),
-    "one stop id": setting(GENERATION, eos_token_id=STOP),
-    "no generation config": lambda m: m.remove(GENERATION),
-    "nested config": lambda m: [m.remove("config.json"), m.set("config.json", text_config=CONFIG)],
-    "no limit of length": setting(NAMED, model_max_length=1e30),
-    "sizes by layer, and settings left open": setting(
-        "config.json", sliding_window=[8, 0], rope_scaling=None
+    "tokens as objects": set_values(
+        TOKENIZER_CONFIG, eos_token={"__type": "AddedToken", "content": "<|stop|>"}
     ),
+    "the base model's EOS as pad": set_values(TOKENIZER_CONFIG, pad_token="<|eos|>"),
+    "one stop id": set_values(GENERATION_CONFIG, eos_token_id=STOP),
+    "no generation config": lambda model: model.remove(GENERATION_CONFIG),
+    "nested config": lambda model: [
+        model.remove("config.json"),
+        model.set("config.json", text_config=CONFIG),
+    ],
+    "no length limit": set_values(TOKENIZER_CONFIG, model_max_length=1e30),
+    "per-layer sizes and null settings": set_values("config.json", sliding_window=[8, 0], rope_scaling=None),
 }

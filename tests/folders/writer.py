@@ -1,4 +1,4 @@
-"""A small healthy chat model, as a folder and as a GGUF, with the means to break it."""
+"""A small healthy chat model, as a folder and as a GGUF, with methods for breaking it."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from llm_conformance.fixtures.families import TOKENIZERS
 from llm_conformance.fixtures.formats.layers import layer_shapes
 from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, tokenizer_json
 
-NAMES = [
+ADDED_TOKENS = [
     "<|bos|>",
     "<|eos|>",
     "<|turn|>",
@@ -22,20 +22,28 @@ NAMES = [
     "<|reserved_0|>",
     "<|reserved_1|>",
 ]
-ORDINARY, WIDTH = 3000, 64
-BOS, EOS, TURN, STOP, PAD, IMAGE, RESERVED, LAST = range(ORDINARY, ORDINARY + len(NAMES))
-ROWS = LAST + 1
+ORDINARY_TOKEN_COUNT, HIDDEN_SIZE = 3000, 64
+BOS, EOS, TURN, STOP, PAD, IMAGE, RESERVED, LAST_RESERVED = range(
+    ORDINARY_TOKEN_COUNT, ORDINARY_TOKEN_COUNT + len(ADDED_TOKENS)
+)
+ROWS = LAST_RESERVED + 1
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|stop|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
-FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+ADDED_TOKEN_FLAGS = {
+    "single_word": False,
+    "lstrip": False,
+    "rstrip": False,
+    "normalized": False,
+    "special": True,
+}
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": ROWS,
-    "hidden_size": WIDTH,
+    "hidden_size": HIDDEN_SIZE,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -49,8 +57,8 @@ CONFIG = {
 
 @functools.cache
 def _tokenizer():
-    ranks = dict(itertools.islice(read_ranks(META_RANKS.path).items(), ORDINARY))
-    added = [{"id": id, "content": name, **FLAGS} for id, name in enumerate(NAMES, BOS)]
+    ranks = dict(itertools.islice(read_ranks(META_RANKS.path).items(), ORDINARY_TOKEN_COUNT))
+    added = [{"id": id, "content": name, **ADDED_TOKEN_FLAGS} for id, name in enumerate(ADDED_TOKENS, BOS)]
     return json.dumps(tokenizer_json(ranks, TOKENIZERS["llama3"].pattern, added))
 
 
@@ -63,15 +71,15 @@ class Folder:
         self.path = path
         path.mkdir(parents=True)
         (path / "tokenizer.json").write_text(_tokenizer())
-        listed = {id: {"content": name, **FLAGS} for id, name in enumerate(NAMES, BOS)}
+        listed = {id: {"content": name, **ADDED_TOKEN_FLAGS} for id, name in enumerate(ADDED_TOKENS, BOS)}
         named = {"bos_token": "<|bos|>", "eos_token": "<|stop|>", "pad_token": "<|pad|>"}
         self.set("tokenizer_config.json", added_tokens_decoder=listed, chat_template=TEMPLATE, **named)
         self.set("config.json", **CONFIG)
         self.set("generation_config.json", bos_token_id=BOS, eos_token_id=[EOS, STOP])
-        tensors = {EMBEDDING: random(ROWS, WIDTH), HEAD: random(ROWS + 1, WIDTH)[1:]}
+        tensors = {EMBEDDING: random(ROWS, HIDDEN_SIZE), HEAD: random(ROWS + 1, HIDDEN_SIZE)[1:]}
         for layer, (name, shape) in itertools.product(range(2), layer_shapes(CONFIG).items()):
             tensors[f"model.layers.{layer}.{name}"] = random(*shape)
-        self.save(tensors | {"model.norm.weight": random(WIDTH)})
+        self.save(tensors | {"model.norm.weight": random(HIDDEN_SIZE)})
 
     def json(self, name):
         return json.loads((self.path / name).read_text()) if (self.path / name).exists() else {}
@@ -97,7 +105,7 @@ class Folder:
         self.set("tokenizer_config.json", chat_template=TEMPLATE.replace(old, new))
 
     def add_token(self, text):
-        token = {"id": ROWS, "content": text, **FLAGS}
+        token = {"id": ROWS, "content": text, **ADDED_TOKEN_FLAGS}
         self.edit("tokenizer.json", lambda content: content["added_tokens"].append(token))
 
     @property
@@ -121,9 +129,9 @@ class Folder:
         tensors, places = self.tensors, {}
         self.remove("model.safetensors")
         for number in (1, 2):
-            name, own = f"model-0000{number}-of-00002.safetensors", list(tensors)[number - 1 :: 2]
-            self.save({key: tensors[key] for key in own}, name)
-            places |= dict.fromkeys(own, name)
+            name, keys = f"model-0000{number}-of-00002.safetensors", list(tensors)[number - 1 :: 2]
+            self.save({key: tensors[key] for key in keys}, name)
+            places |= dict.fromkeys(keys, name)
         self.set("model.safetensors.index.json", weight_map=places)
 
     def quantize_as_mlx(self):
@@ -145,25 +153,25 @@ class Folder:
         self.set("adapter_config.json", peft_type="LORA", r=4, base_model_name_or_path="org/base")
         module = "base_model.model.model.layers.0.self_attn.q_proj"
         matrices = {
-            f"{module}.lora_A.weight": random(4, WIDTH),
-            f"{module}.lora_B.weight": b * random(WIDTH, 4),
+            f"{module}.lora_A.weight": random(4, HIDDEN_SIZE),
+            f"{module}.lora_B.weight": b * random(HIDDEN_SIZE, 4),
         }
         self.save(matrices, "adapter_model.safetensors")
 
     def convert(self, file, values=None, tensors=None, split=0, kind=gguf.GGMLQuantizationType.Q8_0):
-        """A GGUF with a quantized embedding. `values` and `tensors` replace its own; None leaves one out."""
+        """Writes a GGUF. `values` and `tensors` override its metadata and tensors, and None omits one."""
         content, stored = self.json("tokenizer.json"), self.tensors
-        own = {
+        defaults = {
             "llama.block_count": 2,
-            "llama.embedding_length": WIDTH,
+            "llama.embedding_length": HIDDEN_SIZE,
             "llama.attention.head_count": 4,
             "llama.attention.head_count_kv": 2,
             "llama.rope.freq_base": 500000.0,
             "llama.vocab_size": ROWS,
             "tokenizer.ggml.model": "gpt2",
             "tokenizer.ggml.pre": "llama-bpe",
-            "tokenizer.ggml.tokens": [*content["model"]["vocab"], *NAMES],
-            "tokenizer.ggml.token_type": [1] * ORDINARY + [3] * len(NAMES),
+            "tokenizer.ggml.tokens": [*content["model"]["vocab"], *ADDED_TOKENS],
+            "tokenizer.ggml.token_type": [1] * ORDINARY_TOKEN_COUNT + [3] * len(ADDED_TOKENS),
             "tokenizer.ggml.merges": content["model"]["merges"],
             "tokenizer.ggml.bos_token_id": BOS,
             "tokenizer.ggml.eos_token_id": STOP,
@@ -171,15 +179,15 @@ class Folder:
             "tokenizer.chat_template": TEMPLATE,
         }
         writer = gguf.GGUFWriter(file, "llama", split_max_tensors=split)
-        for key, value in (own | (values or {})).items():
-            value = value(own[key]) if callable(value) else value
+        for key, value in (defaults | (values or {})).items():
+            value = value(defaults[key]) if callable(value) else value
             if value is not None:
                 stored_as = (
                     gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
                 )
                 writer.add_key_value(key, value, stored_as)
         matrices = {"token_embd.weight": stored[EMBEDDING], "output.weight": stored[HEAD]}
-        matrices |= {f"blk.{layer}.attn_q.weight": random(WIDTH, WIDTH) for layer in range(2)}
+        matrices |= {f"blk.{layer}.attn_q.weight": random(HIDDEN_SIZE, HIDDEN_SIZE) for layer in range(2)}
         for name, matrix in (matrices | (tensors or {})).items():
             if name == "token_embd.weight":
                 writer.add_tensor(name, gguf.quantize(matrix, kind), raw_dtype=kind)

@@ -1,4 +1,4 @@
-"""`--base` reports what was lost, and says what was meant."""
+"""`--base` reports accidental differences as findings, and intended ones as notes."""
 
 import dataclasses
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import support
-from folders.base_faults import BASE_CONVERSION_FAULTS, BASE_FAULTS, MEANT, never_trained
+from folders.base_faults import BASE_CONVERSION_FAULTS, BASE_FAULTS, INTENDED_CHANGES, make_turn_row_untrained
 from folders.writer import Folder
 
 from llm_conformance.fixtures.resolve import resolve
@@ -34,74 +34,76 @@ def judge(session, path):
     return {id: support.judge(session, path, "files", id) for id in PROPERTIES}
 
 
-def complaints(results):
+def unexpected_results(results):
     return [
-        (r.property, r.reason, r.findings)
-        for r in results.values()
-        if r.status not in ("pass", "unsupported")
+        (result.property, result.reason, result.findings)
+        for result in results.values()
+        if result.status not in ("pass", "unsupported")
     ]
 
 
-def assert_reported(results, property, status, words):
+def assert_reported(results, property, status, phrase):
     summaries = [finding.summary for finding in results[property].findings]
     assert results[property].status == status, (results[property].reason, summaries)
-    assert any(words in summary for summary in summaries), summaries
+    assert any(phrase in summary for summary in summaries), summaries
     assert [result.reason for result in results.values() if result.status == "error"] == []
 
 
-def test_a_copy_passes_all_five(session, model, base):
+def test_identical_copy_passes_every_base_property(session, model, base):
     assert [result.status for result in judge(session, model.path).values()] == ["pass"] * 5
 
 
 @pytest.mark.parametrize("name", BASE_FAULTS)
-def test_what_is_lost_is_reported(session, model, base, no_bundles, name):
+def test_accidental_difference_is_reported(session, model, base, no_bundles, name):
     *expected, damage = BASE_FAULTS[name]
     damage(model, base)
     assert_reported(judge(session, model.path), *expected)
 
 
-@pytest.mark.parametrize("name", MEANT)
-def test_what_is_meant_is_said(session, model, base, name):
-    words, change = MEANT[name]
+@pytest.mark.parametrize("name", INTENDED_CHANGES)
+def test_intended_change_passes_with_a_note(session, model, base, name):
+    phrase, change = INTENDED_CHANGES[name]
     change(model, base)
     results = judge(session, model.path)
-    assert complaints(results) == []
+    assert unexpected_results(results) == []
     assert results["base.weights"].status == "pass"
-    assert words in " ".join(note for result in results.values() for note in result.notes)
+    assert phrase in " ".join(note for result in results.values() for note in result.notes)
 
 
-def test_a_faithful_gguf_passes_all_five(session, model, base, tmp_path):
+def test_correct_gguf_passes_every_base_property(session, model, base, tmp_path):
     base.store({name: None for name in base.tensors if ".layers." in name and "q_proj" not in name})
     base.store({"model.norm.weight": None})
     results = judge(session, model.convert(tmp_path / "model.gguf"))
-    assert complaints(results) == []
+    assert unexpected_results(results) == []
     assert {result.status for result in results.values()} == {"pass"}
 
 
 @pytest.mark.parametrize("name", BASE_CONVERSION_FAULTS)
-def test_what_a_conversion_loses_is_reported(session, model, base, tmp_path, no_bundles, name):
+def test_conversion_fault_is_reported(session, model, base, tmp_path, no_bundles, name):
     *expected, values = BASE_CONVERSION_FAULTS[name]
     assert_reported(judge(session, model.convert(tmp_path / "model.gguf", values)), *expected)
 
 
-def test_an_untrained_row_shows_in_a_gguf(session, model, base, tmp_path, no_bundles):
-    never_trained(model, base)
+def test_untrained_row_is_found_in_a_gguf(session, model, base, tmp_path, no_bundles):
+    make_turn_row_untrained(model, base)
     results = judge(session, model.convert(tmp_path / "model.gguf"))
-    assert_reported(results, "base.weights", "fail", "here it is still the same")
+    assert_reported(results, "base.weights", "fail", "fine-tuning left it unchanged")
 
 
 @pytest.mark.parametrize(
     "name",
     ["split_step_lost", "eos_no_longer_ends_turns", "line_break_lost", "theta_lost", "row_left_untrained"],
 )
-def test_a_repro_fails_until_the_model_is_mended(session, model, base, tmp_path, name):
+def test_repro_fails_until_the_model_is_fixed(session, model, base, tmp_path, name):
     property, *_, damage = BASE_FAULTS[name]
     damage(model, base)
     finding = support.judge(session, model.path, "files", property).findings[0]
-    script, mended = session.options.out / finding.repro / "repro.py", Folder(tmp_path / "mended")
+    script, healthy = session.options.out / finding.repro / "repro.py", Folder(tmp_path / "healthy")
     assert ("BASE_FOLDER" in script.read_text()) == (str(base.path) in finding.repro_arguments)
-    for folder, status in [(model, 1), (mended, 0)]:
-        arguments = [folder.path if each == str(model.path) else each for each in finding.repro_arguments]
+    for folder, status in [(model, 1), (healthy, 0)]:
+        arguments = [
+            folder.path if argument == str(model.path) else argument for argument in finding.repro_arguments
+        ]
         run = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
         assert (run.returncode, run.stderr) == (status, "")
 
@@ -118,12 +120,12 @@ def test_a_case_is_replayed_against_its_base(model, tmp_path):
     assert "fixed" in support.command("replay", case).stdout
 
 
-def test_a_base_that_is_not_there_is_named(model, tmp_path):
-    done = support.command(
+def test_missing_base_is_named_in_the_error(model, tmp_path):
+    process = support.command(
         "check", model.path, "--base", "./nowhere", "--runtime", "files", "--out", tmp_path / "out"
     )
-    assert done.returncode == 2
-    assert "--base: There is no file or folder ./nowhere" in done.stdout
+    assert process.returncode == 2
+    assert "--base: There is no file or folder ./nowhere" in process.stdout
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_a_base_that_is_not_there_is_named(model, tmp_path):
         ("config.json", '{"_name_or_path": "org/base"}'),
     ],
 )
-def test_a_base_that_the_files_name_is_suggested(model, file, content):
+def test_base_declared_in_the_files_is_suggested(model, file, content):
     assert resolve(str(model.path)).notes == ()
     model.write(file, content)
     assert "--base org/base" in resolve(str(model.path)).notes[-1]

@@ -1,4 +1,4 @@
-"""Models as people have them: what is read, and the one message for what cannot be."""
+"""Real-world model layouts are read, and each unreadable file gets one clear error message."""
 
 import json
 import shutil
@@ -20,53 +20,73 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.run.replay import replay
 
-POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+GIT_LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
 
 
-def cut(name, keep):
-    return lambda m: m.write(name, (m.path / name).read_bytes()[:keep])
+def truncate(name, keep):
+    return lambda model: model.write(name, (model.path / name).read_bytes()[:keep])
 
 
-def dangling(m):
-    m.remove("generation_config.json")
-    (m.path / "generation_config.json").symlink_to("../../blobs/0")
+def make_dangling_symlink(model):
+    model.remove("generation_config.json")
+    (model.path / "generation_config.json").symlink_to("../../blobs/0")
 
 
-# The damage, the property that meets it, words of the message, and a property that is still judged.
-UNREADABLE = [
-    (lambda m: m.write("tokenizer.json", POINTER), "special.ids", "git lfs pull", "weights.shapes"),
-    (lambda m: m.write("model.safetensors", POINTER), "weights.shapes", "git lfs pull", "pad.no_collision"),
-    (lambda m: m.write("tokenizer.model", POINTER), "agreement.encode", "git lfs pull", "special.stop"),
-    (cut("tokenizer.json", 5000), "special.ids", "tokenizer.json is not valid JSON", "weights.trained"),
-    (cut("generation_config.json", 9), "special.stop", "generation_config.json is not", "agreement.encode"),
-    (cut("config.json", 20), "weights.shapes", "config.json is not valid JSON", "special.stable"),
-    (cut("model.safetensors", 100), "weights.shapes", "not a whole safetensors", "special.stop"),
-    (cut("model.safetensors", 100_000), "weights.trained", "is cut short", "special.stop"),
-    (lambda m: m.write("config.json", "[]"), "weights.shapes", "JSON object", "special.stable"),
-    (lambda m: m.write("tokenizer.json", "{}"), "special.ids", "not a tokenizer", "weights.shapes"),
+# (damage, a property that needs the file, a phrase in its error, a property that must still be checked)
+UNREADABLE_FILE_CASES = [
     (
-        lambda m: m.set("tokenizer_config.json", eos_token=2),
+        lambda model: model.write("tokenizer.json", GIT_LFS_POINTER),
+        "special.ids",
+        "git lfs pull",
+        "weights.shapes",
+    ),
+    (
+        lambda model: model.write("model.safetensors", GIT_LFS_POINTER),
+        "weights.shapes",
+        "git lfs pull",
+        "pad.no_collision",
+    ),
+    (
+        lambda model: model.write("tokenizer.model", GIT_LFS_POINTER),
+        "agreement.encode",
+        "git lfs pull",
+        "special.stop",
+    ),
+    (truncate("tokenizer.json", 5000), "special.ids", "tokenizer.json is not valid JSON", "weights.trained"),
+    (
+        truncate("generation_config.json", 9),
+        "special.stop",
+        "generation_config.json is not",
+        "agreement.encode",
+    ),
+    (truncate("config.json", 20), "weights.shapes", "config.json is not valid JSON", "special.stable"),
+    (truncate("model.safetensors", 100), "weights.shapes", "not a whole safetensors", "special.stop"),
+    (truncate("model.safetensors", 100_000), "weights.trained", "is cut short", "special.stop"),
+    (lambda model: model.write("config.json", "[]"), "weights.shapes", "JSON object", "special.stable"),
+    (lambda model: model.write("tokenizer.json", "{}"), "special.ids", "not a tokenizer", "weights.shapes"),
+    (
+        lambda model: model.set("tokenizer_config.json", eos_token=2),
         "special.ids",
         "text of a token",
         "agreement.encode",
     ),
     (
-        lambda m: m.write("config.json", '{"a":' * 900 + "1" + "}" * 900),
+        lambda model: model.write("config.json", '{"a":' * 900 + "1" + "}" * 900),
         "weights.shapes",
         "nested",
         "special.stable",
     ),
-    (dangling, "special.stop", "cp -rL", "agreement.encode"),
+    (make_dangling_symlink, "special.stop", "cp -rL", "agreement.encode"),
 ]
 
 
-@pytest.mark.parametrize(("damage", "property", "words", "other"), UNREADABLE)
-def test_unreadable_file(session, model, damage, property, words, other):
+@pytest.mark.parametrize(("damage", "property", "words", "other"), UNREADABLE_FILE_CASES)
+def test_unreadable_file(session, model, damage, property, phrase, other):
     damage(model)
     result = support.judge(session, model.path, "files", property)
     assert result.status == "error"
-    assert words in result.reason
+    assert phrase in result.reason
     assert ";" not in result.reason
     assert support.judge(session, model.path, "files", other).cases
 
@@ -92,12 +112,12 @@ def test_template_that_hangs(session, model, monkeypatch, turns):
 @pytest.mark.parametrize(
     ("keep", "words"), [(0, "cannot be read"), (30, "cut short"), (20_000, "cut short"), (-100, "cut short")]
 )
-def test_truncated_gguf(session, model, tmp_path, keep, words):
+def test_truncated_gguf(session, model, tmp_path, keep, phrase):
     file = model.convert(tmp_path / "model.gguf")
     file.write_bytes(file.read_bytes()[:keep])
     result = support.judge(session, file, "files", "weights.shapes")
     assert result.status == "error"
-    assert words in result.reason
+    assert phrase in result.reason
 
 
 def test_missing_part_of_a_gguf(session, model, tmp_path):
@@ -108,9 +128,9 @@ def test_missing_part_of_a_gguf(session, model, tmp_path):
     assert second.name in finding.summary
 
 
-def test_what_is_no_model(model, tmp_path):
+def test_path_that_is_not_a_model_is_rejected(model, tmp_path):
     (tmp_path / "empty").mkdir()
-    for name, words in [
+    for name, phrase in [
         (tmp_path / "empty", "holds no model"),
         (tmp_path, "Name one of them"),
         (tmp_path / "nothing", "no file or folder"),
@@ -118,11 +138,11 @@ def test_what_is_no_model(model, tmp_path):
         (model.path / "config.json", "Give its folder"),
         ("not a/hub/id", "no file, folder, profile or hub id"),
     ]:
-        with pytest.raises(ModelError, match=words):
+        with pytest.raises(ModelError, match=phrase):
             resolve(str(name))
 
 
-def test_notes_say_what_is_left_out(model):
+def test_notes_mention_ignored_pickles_and_remote_code(model):
     model.remove("model.safetensors")
     model.write("pytorch_model.bin", b"never opened")
     model.set("config.json", auto_map={"AutoModel": "own.Model"})
@@ -150,7 +170,7 @@ def test_no_network(tmp_path):
         ("RevisionNotFoundError", "revision"),
     ],
 )
-def test_hub_refuses(monkeypatch, kind, words):
+def test_hub_errors_are_explained(monkeypatch, kind, phrase):
     import huggingface_hub
 
     def refuse(*_, **__):
@@ -158,45 +178,52 @@ def test_hub_refuses(monkeypatch, kind, words):
         raise error.__new__(error)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(Unreachable, match=words):
+    with pytest.raises(Unreachable, match=phrase):
         resolve("org/name")
 
 
 @pytest.mark.parametrize("weights", [False, True])
 def test_hub_id_with_a_revision(model, monkeypatch, weights):
-    asked = []
+    downloads = []
     monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda id, **more: asked.append((id, more)) or model.path
+        "huggingface_hub.snapshot_download",
+        lambda id, **options: downloads.append((id, options)) or model.path,
     )
     found = resolve("org/name@v2", real_weights=weights)
-    [(id, more)] = asked
-    assert (id, more["revision"], found.folder.revision) == ("org/name", "v2", "v2")
-    assert (hub.WEIGHTS[0] in more["allow_patterns"]) == found.weights_fetched == weights
+    [(id, options)] = downloads
+    assert (id, options["revision"], found.folder.revision) == ("org/name", "v2", "v2")
+    assert (hub.WEIGHTS[0] in options["allow_patterns"]) == found.weights_fetched == weights
 
 
-def test_lone_gguf_declares_what_its_source_does(model, tmp_path):
+def test_standalone_gguf_has_the_same_tokens_and_template_as_its_source(model, tmp_path):
     lone, source = resolve(str(model.convert(tmp_path / "model.gguf"))), resolve(str(model.path))
-    for each in (lone, source):
-        assert (each.chat_template, each.token("eos"), each.token("unk")) == (TEMPLATE, "<|stop|>", None)
+    for resolved in (lone, source):
+        assert (resolved.chat_template, resolved.token("eos"), resolved.token("unk")) == (
+            TEMPLATE,
+            "<|stop|>",
+            None,
+        )
     assert vocabulary_of(lone).pieces == vocabulary_of(source).pieces
     assert vocabulary_of(lone).controls == vocabulary_of(source).controls
 
 
-def test_header_agrees_with_the_library(model, tmp_path):
+def test_gguf_header_reader_agrees_with_the_gguf_package(model, tmp_path):
     file = model.convert(tmp_path / "model.gguf")
     ours, theirs = Header(file), gguf.GGUFReader(file)
     fields = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
     assert ours.values == fields
-    assert [t["offset"] for t in ours.tensors.values()] == [t.data_offset for t in theirs.tensors]
+    assert [tensor["offset"] for tensor in ours.tensors.values()] == [
+        tensor.data_offset for tensor in theirs.tensors
+    ]
 
 
-def test_graft_keeps_wrong_metadata(model, tmp_path):
+def test_tokenizer_test_gguf_keeps_the_users_wrong_metadata(model, tmp_path):
     wrong = {"tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.eos_token_id": STOP - 1, "general.name": "Phi3"}
     file = model.convert(tmp_path / "model.gguf", wrong)
     theirs, graft = Header(file), Header(grafted_gguf(resolve(str(model.path), file)).path)
     keys = [key for key in theirs.values if key.startswith("tokenizer.") or key == "general.name"]
-    assert [(graft.values[k], graft.types[k]) for k in keys] == [
-        (theirs.values[k], theirs.types[k]) for k in keys
+    assert [(graft.values[key], graft.types[key]) for key in keys] == [
+        (theirs.values[key], theirs.types[key]) for key in keys
     ]
     assert sorted(key for key in graft.values if key.startswith("tokenizer.")) == sorted(
         set(keys) - {"general.name"}
@@ -210,7 +237,7 @@ def test_bfloat16_rows(tmp_path):
     assert float_rows(tmp_path, [4, 1, 2], "w") == pytest.approx(random(5, 4)[[4, 1, 2]], rel=0.01)
 
 
-def test_meta_folder(session, tmp_path):
+def test_folder_in_metas_original_format(session, tmp_path):
     shutil.copy(META_RANKS.path, tmp_path)
     (tmp_path / "params.json").write_text('{"vocab_size": 128256}')
     assert support.judge(session, tmp_path, "files", "weights.shapes").status == "pass"

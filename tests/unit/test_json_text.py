@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SEEDED
 
-from llm_conformance.harness.fix.json_text import value_at, with_key, with_value
+from llm_conformance.harness.fix.json_text import get_value, rename_key, set_value
 
 KEYS = st.sampled_from(["a", "b", '"a": {', "é"])
 VALUES = st.recursive(
@@ -20,8 +20,8 @@ VALUES = st.recursive(
 @given(
     st.dictionaries(KEYS, VALUES), st.lists(KEYS, min_size=1, max_size=3), VALUES, st.sampled_from([None, 2])
 )
-def test_the_value_is_set_and_all_others_stay(content, keys, value, indent):
-    text = with_value(json.dumps(content, indent=indent), keys, value)
+def test_setting_a_value_leaves_the_others_unchanged(content, keys, value, indent):
+    text = set_value(json.dumps(content, indent=indent), keys, value)
     inner = content = json.loads(json.dumps(content))
     for key in keys[:-1]:
         if not isinstance(inner.get(key), dict):
@@ -29,16 +29,16 @@ def test_the_value_is_set_and_all_others_stay(content, keys, value, indent):
         inner = inner[key]
     inner[keys[-1]] = value
     assert json.dumps(json.loads(text)) == json.dumps(content)
-    assert value_at(text, keys) == value
+    assert get_value(text, keys) == value
 
 
-def test_a_new_key_follows_the_layout_of_the_last():
-    assert with_value('{\r\n\t"a" : 1e3\r\n}', ["b"], True) == '{\r\n\t"a" : 1e3,\r\n\t"b" : true\r\n}'
+def test_new_key_copies_the_formatting_of_the_last_key():
+    assert set_value('{\r\n\t"a" : 1e3\r\n}', ["b"], True) == '{\r\n\t"a" : 1e3,\r\n\t"b" : true\r\n}'
 
 
-def test_of_a_key_that_is_there_twice_the_one_that_counts_is_changed():
-    assert with_value('{"a": 1, "a": 2}', ["a"], 3) == '{"a": 1, "a": 3}'
+def test_last_occurrence_of_a_duplicate_key_is_changed():
+    assert set_value('{"a": 1, "a": 2}', ["a"], 3) == '{"a": 1, "a": 3}'
 
 
 def test_a_key_is_renamed_in_place():
-    assert with_key('{"a": {"a": 1.0, "c": 2}}', ["a", "a"], "b") == '{"a": {"b": 1.0, "c": 2}}'
+    assert rename_key('{"a": {"a": 1.0, "c": 2}}', ["a", "a"], "b") == '{"a": {"b": 1.0, "c": 2}}'

@@ -1,1 +1,1 @@
-"""Reads the files of a model, and states claims about them."""
+"""Helpers for the rules that check a model's files."""

@@ -1,4 +1,4 @@
-"""The edits that mend a fault of the files. harness/fix makes them, and docs/fix.md lists them."""
+"""Builds the edits that correct a fault in a model's files. harness/fix applies them, for --fix."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,27 +10,27 @@ Edit = dict[str, Any]
 Fix = Callable[[Failure], dict[str, Any] | None]
 
 
-def fix(files: ModelFiles, edits: Callable[[Failure], Iterable[Edit]], assumes: str = "") -> Fix:
-    """There is none if there are no edits, or for a GGUF, which is no small file."""
+def from_edits(files: ModelFiles, make_edits: Callable[[Failure], Iterable[Edit]], assumes: str = "") -> Fix:
+    """The fix is None if there are no edits, and for a GGUF, which --fix does not rewrite."""
 
-    def made(failure: Failure) -> dict[str, Any] | None:
-        found = [] if files.gguf else list(edits(failure))
-        return {"edits": found, "assumes": assumes} if found else None
+    def build_fix(failure: Failure) -> dict[str, Any] | None:
+        edits = [] if files.is_gguf else list(make_edits(failure))
+        return {"edits": edits, "assumes": assumes} if edits else None
 
-    return made
-
-
-def setting(files: ModelFiles, place: str, value: Any, assumes: str = "") -> Fix:
-    return fix(files, lambda _: [{"place": place, "set": value}], assumes)
+    return build_fix
 
 
-def stopping_on(files: ModelFiles, places: list[str], ids: list[int]) -> Fix:
-    """The first of the ids joins the stop set at the first of the places."""
-    return fix(files, lambda _: [{"place": place, "add": id} for place in places[:1] for id in ids[:1]])
+def set_setting(files: ModelFiles, place: str, value: Any) -> Fix:
+    return from_edits(files, lambda _: [{"place": place, "set": value}])
 
 
-def naming(files: ModelFiles, places: Iterable[str], id: int | None) -> list[Edit]:
-    """Puts a token at each place: as its id, or as its text."""
+def add_stop_id(files: ModelFiles, places: list[str], ids: list[int]) -> Fix:
+    """Adds the first of `ids` to the stop ids at the first of `places`."""
+    return from_edits(files, lambda _: [{"place": places[0], "add": ids[0]}] if places and ids else [])
+
+
+def set_token_edits(files: ModelFiles, places: Iterable[str], id: int | None) -> list[Edit]:
+    """Sets each place to a token: to its id for a key such as pad_token_id, and otherwise to its text."""
     if id is None or not files.is_token(id):
         return []
     return [
@@ -39,6 +39,8 @@ def naming(files: ModelFiles, places: Iterable[str], id: int | None) -> list[Edi
     ]
 
 
-def in_config(files: ModelFiles, keys: str) -> str:
-    """Where a setting of the language model belongs, be it there or not."""
-    return f"config.json: {'text_config.' * isinstance(files.model.config.get('text_config'), dict)}{keys}"
+def text_config_place(files: ModelFiles, key: str) -> str:
+    """Where a setting of the language model belongs in config.json, whether or not it is there now."""
+    if isinstance(files.model.config.get("text_config"), dict):
+        return f"config.json: text_config.{key}"
+    return f"config.json: {key}"

@@ -1,6 +1,5 @@
-"""What the rules of the `files` runtime are written against: one set of files, and what it declares."""
+"""`ModelFiles`, `claim` and `file_rule`, with which the rules of the `files` runtime are written."""
 
-import contextlib
 import functools
 import json
 import re
@@ -8,15 +7,11 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Unpack
 
-from llm_conformance.adapters.errors import Raised, Unsupported
+from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.errors import ModelError
-from llm_conformance.fixtures.families import PRE_TOKENIZERS, architecture
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.tokenizer_files import rank_file
-from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.fixtures.weights import Weights, read_weights
 from llm_conformance.harness.api import (
     Check,
     ClaimOptions,
@@ -28,177 +23,63 @@ from llm_conformance.harness.api import (
     Source,
     rule,
 )
-from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.steps import instead, plus, rows_in
-from llm_conformance.suites.shared.relations import as_ranges
+from llm_conformance.suites.shared.files import relations
+from llm_conformance.suites.shared.files.model_settings import (
+    MARKER_PATTERN,
+    ModelSettings,
+    malformed_files_error,
+)
+from llm_conformance.suites.shared.files.tool_samples import ONE_CALL_MESSAGE, SAMPLE_TOOLS, TWO_CALLS_MESSAGE
 from llm_conformance.suites.shared.template import EXCHANGE, RENDER_SECONDS, is_endless, needs_parts
 
-MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[A-Za-z][\w:-]{0,40}>|\[/?[A-Z_]{3,40}\]")
-TOKENS = "tokenizer.ggml.tokens"
-CONFIG_LIST = "tokenizer_config.json: added_tokens_decoder"
-JSON_LIST = "tokenizer.json: added_tokens"
-QUESTION = EXCHANGE[:1]
+# Each message is one distinct word, so that it is easy to find in a prompt. The user says "Question", the
+# assistant "Answer", and the user then "Sequel". The system message is "Rules".
+SINGLE_TURN = EXCHANGE[:1]
 FOLLOW_UP = [*EXCHANGE, {"role": "user", "content": "Sequel"}]
-SYSTEM = [{"role": "system", "content": "Rules"}]
-PLAIN_CHATS = [QUESTION, FOLLOW_UP, SYSTEM + QUESTION, SYSTEM + FOLLOW_UP, EXCHANGE + FOLLOW_UP]
-_WORD = {
-    "type": "object",
-    "properties": {"word": {"type": "string", "description": "Any"}},
-    "required": ["word"],
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "look_up", "description": "Finds a word", "parameters": _WORD}}
+SYSTEM_TURN = [{"role": "system", "content": "Rules"}]
+SIMPLE_CHATS = [
+    SINGLE_TURN,
+    FOLLOW_UP,
+    SYSTEM_TURN + SINGLE_TURN,
+    SYSTEM_TURN + FOLLOW_UP,
+    EXCHANGE + FOLLOW_UP,
 ]
-_CALL = {
-    "id": "call12345",
-    "type": "function",
-    "function": {"name": "look_up", "arguments": {"word": "Argument"}},
+# With these relations the "expected" value is a forbidden one, so reports put these words before it.
+NEGATED_RELATION_PREFIXES: dict[Any, str] = {
+    relations.none_of: "none of",
+    relations.lacks: "no",
+    relations.does_not_start_with: "no leading",
 }
-CALLS = [[*QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}] for count in (1, 2)]
-MEDIA_KEYS = [f"{kind}_token_{key}" for kind in ("image", "video", "audio") for key in ("index", "id")]
-# Under these relations, what a claim calls expected is what must not be there.
-NEGATIONS: dict[Any, str] = {is_.none_of: "none of", is_.lacks: "no", is_.does_not_begin_with: "no leading"}
 
 
-class ModelFiles:
-    """A folder, or a GGUF. A GGUF given with --gguf has the folder as its `source`."""
+class ModelFiles(ModelSettings):
+    """A model's folder or GGUF, with what its chat template renders.
+
+    For a GGUF that was given with --gguf, `source` is the folder that it was converted from.
+    """
 
     def __init__(self, loaded: Loaded, model: Model, source: "ModelFiles | None" = None) -> None:
-        self.model, self.source, self.gguf = model, source, model.lone_gguf
-        self.operation = loaded.operation
-        self.setting = loaded.operation(Files.setting, ids=self.gguf)
-        self._in_parts: dict[str, bool] = {}  # by the place of a template
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return vocabulary_of(self.model)
-
-    @cached_property
-    def weights(self) -> Weights:
-        return read_weights(self.model)
-
-    @cached_property
-    def has_json(self) -> bool:
-        return self.model.file("tokenizer.json") is not None
-
-    def read(self, pipeline: Pipeline, value: Any = None) -> Any:
-        """For what a rule needs to know, as opposed to what it claims."""
-        if isinstance(output := pipeline(value), Raised):
-            raise ModelError(unreadable(output))
-        return output
-
-    @cached_property
-    def token_id(self) -> Pipeline:
-        if self.only_ranks:
-            raise Unsupported("a rank file names no special tokens")
-        self.model.json("added_tokens.json")  # says so if it is unreadable
-        return self.operation(Files.token_id)
-
-    @property
-    def only_ranks(self) -> bool:
-        """The tokenizer is a rank file whose special tokens no file names."""
-        named = self.has_json or self.model.file("tekken.json") or self.model.setting(CONFIG_LIST)
-        return not self.gguf and rank_file(self.model) is not None and not named
-
-    @property
-    def id_at(self) -> Pipeline:
-        """From a place to its id or ids, be it a token's text or a number that stands there."""
-        if self.gguf or not any(map(self.model.token_places, ("bos", "eos", "pad", "unk"))):
-            return self.setting
-        return self.operation(Files.id_at).using(find=self.token_id.function)
-
-    @property
-    def ids_at(self) -> Pipeline:
-        """From places whose values are numbers, to all of those in one list."""
-        return self.operation(Files.ids).using(read=self.setting.function)
-
-    def role_id(self, role: str) -> int | None:
-        """The id of the tokenizer's own "bos", "eos", "pad" or "unk"."""
-        places = self.model.token_places(role)
-        id = self.read(self.id_at, places[0]) if places else None
-        return id if type(id) is int else None
-
-    def config_places(self, key: str) -> list[str]:
-        """Where the generation config and the config have a key."""
-        places = [] if self.gguf else [f"generation_config.json: {key}", self.model.config_place(key)]
-        return [place for place in places if self.model.setting(place) is not None]
-
-    def arch(self, key: str) -> str:
-        """A GGUF's key for a size of its architecture."""
-        return f"{self.model.setting('general.architecture')}.{key}"
-
-    @cached_property
-    def generates(self) -> bool:
-        if self.gguf:
-            pools = self.model.setting(self.arch("pooling_type"))
-            return not pools and self.model.setting(self.arch("attention.causal")) is not False
-        if self.model.file("modules.json"):  # sentence-transformers' mark of an embedding model
-            return False
-        if classes := self.model.config.get("architectures"):
-            return bool(re.search("CausalLM|LMHead|ConditionalGeneration", str(classes)))
-        return bool(self.model.generation_config or self.model.chat_template)
-
-    @property
-    def continues_text(self) -> bool:
-        """A decoder alone. An encoder's input may well end with EOS."""
-        if self.gguf:
-            return self.generates and self.model.setting("tokenizer.ggml.model") not in ("t5", "bert")
-        return self.generates and not self.model.config.get("is_encoder_decoder")
-
-    @cached_property
-    def stop_places(self) -> list[str]:
-        """What decides where generation stops. Empty if no config does."""
-        if self.gguf:
-            return [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
-        if self.model.generation_config or self.model.file("generation_config.json"):
-            return ["generation_config.json: eos_token_id"]
-        return self.config_places("eos_token_id")
-
-    @cached_property
-    def stops(self) -> list[int]:
-        ids = self.read(self.ids_at, self.stop_places) if self.stop_places else [self.role_id("eos")]
-        return [id for id in ids if type(id) is int]
-
-    @cached_property
-    def frame(self) -> list[int]:
-        """The ids that the tokenizer puts before each text."""
-        if self.has_json:
-            return self.read(self.operation(Files.frame), "before")
-        flag = self.model.setting(self.adds_place("bos"))
-        if flag is None and self.gguf:  # llama.cpp's defaults
-            kind, pre = (self.model.setting(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
-            flag = kind == "llama" or (pre in PRE_TOKENIZERS and PRE_TOKENIZERS[pre].adds_bos)
-        bos = self.role_id("bos") if flag else None
-        return [] if bos is None else [bos]
-
-    def adds_place(self, role: str) -> str:
-        return f"tokenizer.ggml.add_{role}_token" if self.gguf else f"tokenizer_config.json: add_{role}_token"
-
-    @cached_property
-    def row_count(self) -> Pipeline | None:
-        """From any input to the number of ids that the embedding has a row for."""
-        with contextlib.suppress(ModelError):  # the rules on weights say why those cannot be read
-            if self.weights.rows(self.weights.embedding):
-                return self.operation(Files.shape).after(instead, value=self.weights.embedding).then(rows_in)
-        if self.gguf:
-            return self.operation(Files.length).after(instead, value=TOKENS)
-        for place in (self.model.config_place("vocab_size"), "params.json: vocab_size"):
-            if type(size := self.model.setting(place)) is int and size > 0:
-                more = architecture(self.model.model_type).input_only_rows
-                pipeline = self.setting.after(instead, value=place)
-                return pipeline.then(plus, more=more) if more else pipeline
-        return None
+        super().__init__(loaded, model)
+        self.source = source
+        self._needs_content_parts: dict[str, bool] = {}  # keyed by the template's place
 
     def chat_at(self, place: str, prompt: bool = True) -> Pipeline:
-        """From messages to the prompt that the template saved at a place makes of them."""
+        """Renders messages with the template saved at `place`. `prompt` is add_generation_prompt."""
         roles = [role for role in ("bos", "eos", "pad", "unk") if self.model.token(role)]
         tokens = {f"{role}_token": self.model.token_places(role)[0] for role in roles}
-        chat = (
+        render = (
             self.operation(Files.chat).using(place=place, tokens=tokens, prompt=prompt).within(RENDER_SECONDS)
         )
-        if place not in self._in_parts:
-            self._in_parts[place] = needs_parts(chat)
-        return chat.using(parts=True) if self._in_parts[place] else chat
+        if place not in self._needs_content_parts:
+            self._needs_content_parts[place] = needs_parts(render)
+        return render.using(parts=True) if self._needs_content_parts[place] else render
+
+    def chat(self, prompt: bool = True) -> Pipeline:
+        """Renders messages with the model's main template. Raises Unsupported if that is broken."""
+        render = self.chat_at(self.template_place, prompt)
+        if not self.renders:
+            raise Unsupported("the chat template does not render; see chat.prefix")
+        return render
 
     @property
     def template_place(self) -> str:
@@ -207,129 +88,92 @@ class ModelFiles:
         return next(iter(self.model.templates))
 
     @cached_property
-    def plain_prompts(self) -> list[Any]:
-        """Of PLAIN_CHATS, up to one on which the template hangs. That costs its time limit on each try."""
-        prompts: list[Any] = []
-        for chat in PLAIN_CHATS if self.model.templates else []:
-            if not (prompts and is_endless(prompts[-1])):
-                prompts.append(self.chat_at(self.template_place)(chat))
-        return prompts
+    def simple_chat_outputs(self) -> list[Any]:
+        """The prompt or the error for each of SIMPLE_CHATS. Stops at a hang, since each costs a timeout."""
+        outputs: list[Any] = []
+        for chat in SIMPLE_CHATS if self.model.templates else []:
+            outputs.append(self.chat_at(self.template_place)(chat))
+            if is_endless(outputs[-1]):
+                break
+        return outputs
 
     @property
-    def first_prompt(self) -> Any:
-        return self.plain_prompts[0] if self.plain_prompts else None
+    def single_turn_output(self) -> Any:
+        return self.simple_chat_outputs[0] if self.simple_chat_outputs else None
 
     @property
     def renders(self) -> bool:
-        return isinstance(self.first_prompt, str) and not is_endless(self.plain_prompts[-1])
-
-    def chat(self, prompt: bool = True) -> Pipeline:
-        pipeline = self.chat_at(self.template_place, prompt)
-        if not self.renders:
-            raise Unsupported("the chat template does not render; see chat.prefix")
-        return pipeline
+        """Whether the template renders a single user message, and hangs on none of the simple chats."""
+        return isinstance(self.single_turn_output, str) and not is_endless(self.simple_chat_outputs[-1])
 
     @cached_property
     def sample_prompts(self) -> list[str]:
-        """Of plain chats. Empty without a template that works."""
-        return [prompt for prompt in self.plain_prompts[:3] if isinstance(prompt, str)] * self.renders
-
-    def added_ids(self, text: str) -> list[int]:
-        """The added tokens in a text, but for those that are only whitespace."""
-        return [self.vocabulary.ids[t.text] for t in self.vocabulary.added_in(text) if t.text.strip()]
+        """The prompts for up to three simple chats. Empty if there is no working template."""
+        if not self.renders:
+            return []
+        return [output for output in self.simple_chat_outputs[:3] if isinstance(output, str)]
 
     @cached_property
-    def prompt_ids(self) -> list[int]:
-        """The added tokens that ordinary prompts hold."""
-        return sorted({*self.frame, *self.added_ids(" ".join(self.sample_prompts))})
+    def prompt_control_ids(self) -> list[int]:
+        """The ids of the added tokens that appear in ordinary prompts, including BOS."""
+        return sorted({*self.prepended_ids, *self.added_token_ids_in(" ".join(self.sample_prompts))})
 
     @cached_property
     def turn_ends(self) -> list[int]:
-        """The tokens on which an answer can end. The first is the one right after it."""
+        """The ids that can end an assistant turn. The first one comes right after the answer."""
         if not self.sample_prompts:
             return []
-        last, earlier = self.chat(prompt=False)(EXCHANGE), self.chat()(FOLLOW_UP)
-        # Of a last turn only the first token counts: some templates append an EOS that no turn ends with.
-        ends = self._run_after_answer(last)[:1]
-        ends = list(dict.fromkeys(ends + self._run_after_answer(earlier)))
-        opening = self.added_ids(self.first_prompt.partition("Question")[0])
-        return ends[:1] + [id for id in ends[1:] if id not in opening]
+        as_last_turn, as_earlier_turn = self.chat(prompt=False)(EXCHANGE), self.chat()(FOLLOW_UP)
+        # After the last turn only the first token counts, since some templates then append an extra EOS.
+        ends = self._added_ids_after_answer(as_last_turn)[:1]
+        ends = list(dict.fromkeys(ends + self._added_ids_after_answer(as_earlier_turn)))
+        opening_ids = self.added_token_ids_in(self.single_turn_output.partition("Question")[0])
+        return ends[:1] + [id for id in ends[1:] if id not in opening_ids]
+
+    @property
+    def stops_at_turn_end(self) -> bool:
+        return not set(self.turn_ends).isdisjoint(self.stop_ids)
 
     @cached_property
-    def call_ends(self) -> list[int]:
-        """The special tokens that follow an assistant's last tool call, if the template writes calls."""
+    def tool_call_end_ids(self) -> list[int]:
+        """The special tokens after an assistant's last tool call, if the template renders tool calls."""
         if not self.sample_prompts:
             return []
-        # Some templates close a turn of one call otherwise than a turn of two.
-        prompts = [self.chat(prompt=False).using(tools=TOOLS)(chat) for chat in CALLS]
-        rests = [
-            each.rpartition("Argument")[2] for each in prompts if isinstance(each, str) and "Argument" in each
+        # Some templates end a turn with one call differently from a turn with two.
+        render = self.chat(prompt=False).using(tools=SAMPLE_TOOLS)
+        prompts = [render([*SINGLE_TURN, message]) for message in (ONE_CALL_MESSAGE, TWO_CALLS_MESSAGE)]
+        tails = [
+            prompt.rpartition("Argument")[2]
+            for prompt in prompts
+            if isinstance(prompt, str) and "Argument" in prompt
         ]
-        ids = [id for rest in rests for id in reversed(self.added_ids(rest))]
-        return [id for id in dict.fromkeys(ids) if self.vocabulary.added[id].special or id in self.stops]
+        ids = [id for tail in tails for id in reversed(self.added_token_ids_in(tail))]
+        return [id for id in dict.fromkeys(ids) if self.vocabulary.added[id].special or id in self.stop_ids]
 
     @cached_property
-    def user_header(self) -> str | None:
-        """The text with which the template opens a user's turn, as far as it differs from an assistant's."""
-        found = re.search("(?s)Question(.*)Answer(.*)Sequel", str(self.chat()(FOLLOW_UP)))
-        if not found:
+    def user_turn_header(self) -> str | None:
+        """The text that starts a user turn, from the last point where it differs from an assistant turn's."""
+        match = re.search("(?s)Question(.*)Answer(.*)Sequel", str(self.chat()(FOLLOW_UP)))
+        if not match:
             return None
-        before_answer, before_user = (
-            re.findall(rf"{MARKER.pattern}|\w+|\S", each) for each in found.groups()
+        before_assistant, before_user = (
+            re.findall(rf"{MARKER_PATTERN.pattern}|\w+|\S", gap) for gap in match.groups()
         )
-        own = [index for index, piece in enumerate(before_user) if piece not in before_answer]
-        if not own:
+        user_only = [index for index, piece in enumerate(before_user) if piece not in before_assistant]
+        if not user_only:
             return None
-        # A role's name is taken with the marker that precedes it in every header.
-        last = own[-1]
-        is_name = before_user[last].isalpha() and last > 0 and last - 1 not in own
-        return "".join(before_user[last - 1 if is_name else last :])
+        # Keep a role name such as "user" together with the marker that precedes it in every header.
+        last = user_only[-1]
+        is_role_name = before_user[last].isalpha() and last > 0 and last - 1 not in user_only
+        return "".join(before_user[last - 1 if is_role_name else last :])
 
-    def _run_after_answer(self, prompt: Any) -> list[int]:
+    def _added_ids_after_answer(self, prompt: Any) -> list[int]:
+        """The first run of consecutive added tokens after the assistant's answer."""
         if not isinstance(prompt, str) or "Answer" not in prompt:
             return []
-        rest = prompt.rpartition("Answer")[2].partition("Sequel")[0]
-        pattern = f"(?:{self.vocabulary.added_pattern.pattern})+"
-        return next(filter(None, map(self.added_ids, re.findall(pattern, rest))), [])
-
-    def is_text(self, id: Any) -> bool:
-        return (
-            type(id) is int
-            and id in self.vocabulary.pieces
-            and not MARKER.fullmatch(self.vocabulary.show(id))
-        )
-
-    def is_token(self, id: Any) -> bool:
-        return type(id) is int and (id in self.vocabulary.pieces or id in self.vocabulary.added)
-
-    def control_ranges(self, *ids: Any) -> list[list[int]]:
-        """[first, last] of each run of added tokens, with those of `ids` that are tokens and no text."""
-        others = [id for id in ids if self.is_token(id) and not self.is_text(id)]
-        return as_ranges(sorted({*self.vocabulary.added, *others}))
-
-    def name(self, id: Any) -> str:
-        """An id in words."""
-        if not self.is_token(id):
-            number = isinstance(id, float) or (isinstance(id, str) and id.isdecimal())
-            fault = "is not written as an integer" if number else "is no token"
-            return f"{json.dumps(id, ensure_ascii=False)}, which {fault}"
-        text = self.vocabulary.show(id)
-        return (
-            f"the text {json.dumps(text, ensure_ascii=False)} ({id})"
-            if self.is_text(id)
-            else f"{text} ({id})"
-        )
-
-    def where(self, place: str) -> str:
-        """A place in words."""
-        if self.model.gguf and self.gguf:
-            return f"{place} in {self.model.gguf.path.name}"
-        file, _, key = place.partition(": ")
-        return f"{key} in {file}" if key else file
-
-
-def unreadable(raised: Raised) -> str:
-    return f"The model's files are not laid out as their format says: {raised}"
+        tail = prompt.rpartition("Answer")[2].partition("Sequel")[0]
+        runs = re.findall(f"(?:{self.vocabulary.added_pattern.pattern})+", tail)
+        return next(filter(None, map(self.added_token_ids_in, runs)), [])
 
 
 def claim(
@@ -341,15 +185,18 @@ def claim(
     describe: Callable[[Failure], str],
     **options: Unpack[ClaimOptions],
 ) -> bool:
-    """`Check.that`, where `expected` may be a constant, and a file that cannot be read is no finding."""
+    """Like `Check.that`, but `expected` may be a constant, and an exception is an error and not a finding."""
 
     def require_readable(failure: Failure) -> None:
         if failure.raised:
-            raise ModelError(unreadable(failure.raised))
+            raise malformed_files_error(failure.raised)
 
     options |= {"explain": describe, "excuse": require_readable}
-    if words := NEGATIONS.get(options.get("relation")):
-        options["show"] = lambda f: (f"{words} {json.dumps(f.expected, ensure_ascii=False)}", f.actual)
+    if prefix := NEGATED_RELATION_PREFIXES.get(options.get("relation")):
+        options["show"] = lambda failure: (
+            f"{prefix} {json.dumps(failure.expected, ensure_ascii=False)}",
+            failure.actual,
+        )
     source = inputs if isinstance(inputs, Source) else Given(list(inputs))
     return check.that(
         label, pipeline, expected if callable(expected) else lambda _: expected, source, **options
@@ -357,7 +204,8 @@ def claim(
 
 
 @functools.lru_cache(maxsize=1)
-def sides(runtime: Runtime, model: Model) -> list[ModelFiles]:
+def open_file_sets(runtime: Runtime, model: Model) -> list[ModelFiles]:
+    """The model's own files, followed by its GGUF if one was given with --gguf."""
     main = ModelFiles(runtime.open(model, Files), model)
     if model.conversion in (None, model):
         return [main]
@@ -365,13 +213,15 @@ def sides(runtime: Runtime, model: Model) -> list[ModelFiles]:
     return [main, ModelFiles(runtime.open(model, Files, gguf=True), model.conversion, source=main)]
 
 
-def judge_each(each: list[ModelFiles], check: Check, judge: Callable[[ModelFiles], None]) -> None:
-    """What keeps one from being judged does not keep the other."""
+def check_file_sets(
+    file_sets: list[ModelFiles], check: Check, run_rule: Callable[[ModelFiles], None]
+) -> None:
+    """Runs a rule on the folder and on the GGUF. An error in one does not prevent checking the other."""
     errors = []
-    for files in each:
+    for files in file_sets:
         try:
             with check.part():
-                judge(files)
+                run_rule(files)
         except ModelError as error:
             errors.append(error)
     if errors:
@@ -384,22 +234,24 @@ FileRule = Callable[[ModelFiles, Check], None]
 def file_rule(
     id: str, gguf: bool | None = None, tokenizer: bool = True
 ) -> Callable[[FileRule], Callable[..., None]]:
-    """A part of a property that judges the folder and the GGUF in turn, or by `gguf` only one of them.
+    """Makes a function a rule of the property `id`. It is called on the model's folder and on its GGUF.
 
-    With `tokenizer`, it is not called unless that side has one that can be read.
+    `gguf=True` limits it to the GGUF, and `gguf=False` to the folder. With `tokenizer=False`, it is called
+    even if those files have no readable tokenizer.
     """
 
-    def mark(function: FileRule) -> Callable[..., None]:
-        def on_each_side(runtime: Runtime, model: Model, check: Check) -> None:
-            def judge(files: ModelFiles) -> None:
+    def decorate(function: FileRule) -> Callable[..., None]:
+        def run_on_file_sets(runtime: Runtime, model: Model, check: Check) -> None:
+            def run_rule(files: ModelFiles) -> None:
                 if tokenizer:
-                    vocabulary_of(files.model)
+                    vocabulary_of(files.model)  # raises if there is no readable tokenizer
                 function(files, check)
 
-            judge_each([files for files in sides(runtime, model) if gguf in (None, files.gguf)], check, judge)
+            file_sets = [files for files in open_file_sets(runtime, model) if gguf in (None, files.is_gguf)]
+            check_file_sets(file_sets, check, run_rule)
 
-        on_each_side.__name__, on_each_side.__doc__ = function.__name__, function.__doc__
-        on_each_side.__module__ = function.__module__
-        return rule(id, files=True)(on_each_side)
+        run_on_file_sets.__name__, run_on_file_sets.__doc__ = function.__name__, function.__doc__
+        run_on_file_sets.__module__ = function.__module__
+        return rule(id, files=True)(run_on_file_sets)
 
-    return mark
+    return decorate

@@ -1,12 +1,12 @@
-"""Plain functions that the rules on files put before and after an operation. Repro scripts show them."""
+"""Small functions that the rules on files run before or after an operation. Repro scripts include them."""
 
 from __future__ import annotations
 
 from typing import Any
 
 
-def instead(_: Any, value: Any) -> Any:
-    """Lets the two sides of a claim read different places."""
+def replace_input(_: Any, value: Any) -> Any:
+    """Lets the actual and the expected value of a claim come from different settings."""
     return value
 
 
@@ -14,19 +14,19 @@ def or_default(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-def plus(number: int, more: int) -> int:
-    return number + more
+def add_rows(rows: int, extra: int) -> int:
+    return rows + extra
 
 
-def after_answer(prompt: str) -> str:
+def text_after_answer(prompt: str) -> str:
     return prompt.rpartition("Answer")[2]
 
 
-def after_question(prompt: str) -> str:
+def text_after_question(prompt: str) -> str:
     return prompt.rpartition("Question")[2]
 
 
-def rows_in(shape: list[int] | None) -> int | None:
+def first_dimension(shape: list[int] | None) -> int | None:
     return shape[0] if shape else None
 
 
@@ -34,5 +34,5 @@ def layer_numbers(names: list[str], prefix: str) -> list[int]:
     return sorted({int(name.removeprefix(prefix).partition(".")[0]) for name in names})
 
 
-def renamed(name: str, names: dict[str, str]) -> str:
+def map_tensor_name(name: str, names: dict[str, str]) -> str:
     return names.get(name, name)

@@ -1,4 +1,4 @@
-"""Which rows of its embedding and its head a model depends on, and whether training has touched them."""
+"""Finds the embedding and LM head rows that a model relies on, and checks that they are trained."""
 
 import re
 from collections.abc import Collection
@@ -6,98 +6,127 @@ from dataclasses import dataclass
 
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep
-from llm_conformance.suites.shared.files.model_files import MEDIA_KEYS, ModelFiles, claim
-from llm_conformance.suites.shared.files.stored import reader, rounding
+from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
+from llm_conformance.suites.shared.files.model_settings import MEDIA_TOKEN_KEYS
+from llm_conformance.suites.shared.files.weights import quantization_error, row_reader
+
+# What Files.row_state returns for a row that looks newly initialized. It may have had a little training.
+RANDOM_ROW_STATE = "as random as a new row"
 
 
 @dataclass(frozen=True)
 class UsedRows:
-    name: str  # of the matrix
-    used: set[int]
-    vital: set[int]  # every plain chat depends on these
-    spare: set[int]  # they have a name, and no use that we know of
+    tensor_name: str
+    used_ids: set[int]
+    essential_ids: set[int]  # every simple chat depends on these
+    unreferenced_ids: set[int]  # added tokens that are not reserved, and that nothing in the files uses
 
     @property
-    def in_order(self) -> list[int]:
-        return sorted(self.used, key=lambda id: (id not in self.vital, id))
+    def used_ids_essential_first(self) -> list[int]:
+        return sorted(self.used_ids, key=lambda id: (id not in self.essential_ids, id))
 
 
-def rows_in_use(files: ModelFiles, stored: ModelFiles) -> list[UsedRows]:
-    """Of the matrices in `stored`, by the tokenizer and the template of `files`."""
-    weights = stored.weights
+def find_used_rows(files: ModelFiles, checkpoint: ModelFiles) -> list[UsedRows]:
+    """The rows in `checkpoint` that the tokenizer, chat template and configs of `files` rely on."""
+    weights = checkpoint.weights
     if not (weights.embedding and weights.rows(weights.embedding)):
         return []
-    vocabulary, stops = files.vocabulary, files.stops if stored.generates else []
-    ends = files.turn_ends[:1] or stops[:1]
-    read = {*files.prompt_ids, *files.added_ids(files.model.chat_template or "")}
-    # Most architectures put an image in place of its token's row. Those that attend to it read the row.
-    media = set(files.read(files.ids_at, [place for key in MEDIA_KEYS for place in files.config_places(key)]))
-    if files.gguf:  # which does not name them
-        media = {id for text, id in vocabulary.ids.items() if re.search("image|video|audio|vision", text)}
-    if "cross_attention_layers" in files.model.text_config:
-        read, media = read | {id for text, id in vocabulary.ids.items() if "image" in text}, set()
-    pads = {files.role_id("pad"), *files.read(files.ids_at, files.config_places("pad_token_id"))}
-    pads |= {id for text, id in vocabulary.ids.items() if "pad" in text.lower()}
-    named = {id for id, token in vocabulary.added.items() if not token.reserved and token.text.strip()}
-    spare = named - read - set(stops) - pads - media - {vocabulary.unknown_id}
+    vocabulary = files.vocabulary
+    stop_ids = files.stop_ids if checkpoint.is_generative else []
+    end_ids = files.turn_ends[:1] or stop_ids[:1]
+    prompt_ids = set(files.prompt_control_ids)
+    input_ids = prompt_ids | set(files.added_token_ids_in(files.model.chat_template or ""))
+
+    # Most architectures replace a media token's row with the image or audio features.
+    media_places = [place for key in MEDIA_TOKEN_KEYS for place in files.config_places(key)]
+    media_ids = set(files.read(files.ids_at_places, media_places))
+    if files.is_gguf:  # a GGUF has no keys for media tokens
+        media_ids = {id for text, id in vocabulary.ids.items() if re.search("image|video|audio|vision", text)}
+    if "cross_attention_layers" in files.model.text_config:  # these models do read the image token's row
+        input_ids |= {id for text, id in vocabulary.ids.items() if "image" in text}
+        media_ids = set()
+
+    pad_ids = {
+        files.special_token_id("pad"),
+        *files.read(files.ids_at_places, files.config_places("pad_token_id")),
+    }
+    pad_ids |= {id for text, id in vocabulary.ids.items() if "pad" in text.lower()}
+    added_ids = {id for id, token in vocabulary.added.items() if not token.reserved and token.text.strip()}
+    unreferenced = added_ids - input_ids - set(stop_ids) - pad_ids - media_ids - {vocabulary.unknown_id}
+    output_ids = {*stop_ids, *end_ids}
     if not weights.head:
-        return [
-            UsedRows(weights.embedding, (read - media) | {*stops, *ends}, {*files.prompt_ids, *ends}, spare)
-        ]
-    # Training leaves the pad's own row of an embedding alone, and the model learns to live with that.
-    embedding = UsedRows(weights.embedding, read - media - pads, set(files.prompt_ids), spare)
-    head = UsedRows(weights.head, {*stops, *ends}, set(ends), set())
+        used = (input_ids - media_ids) | output_ids
+        return [UsedRows(weights.embedding, used, {*prompt_ids, *end_ids}, unreferenced)]
+    # Training does not update the pad token's embedding row, and the model learns to work with it as it is.
+    embedding = UsedRows(weights.embedding, input_ids - media_ids - pad_ids, prompt_ids, unreferenced)
+    head = UsedRows(weights.head, output_ids, set(end_ids), set())
     return [embedding, head] if weights.rows(weights.head) else [embedding]
 
 
-def ordinary_rows(files: ModelFiles, name: str) -> int:
+def ordinary_row_count(files: ModelFiles, name: str) -> int:
+    """The number of rows in a matrix up to the last token that is not an added token."""
     return min(max(files.vocabulary.pieces) + 1, files.weights.rows(name) or 0)
 
 
-def idle_ids(files: ModelFiles, name: str, used: Collection[int]) -> list[int]:
-    """A few that no text holds."""
+def sample_unused_ids(files: ModelFiles, name: str, used: Collection[int]) -> list[int]:
+    """A few ids that never occur in text: reserved tokens, and rows that have no token."""
     rows, added = files.weights.rows(name) or 0, files.vocabulary.added
-    idle = [id for id, token in added.items() if token.reserved and id not in used and id < rows]
-    idle += [id for id in range(rows)[-2:] if not files.is_token(id)]
-    return sorted({*idle[:2], *idle[-4:]})
+    unused = [id for id, token in added.items() if token.reserved and id not in used and id < rows]
+    unused += [id for id in range(rows)[-2:] if not files.is_token(id)]
+    return sorted({*unused[:2], *unused[-4:]})
 
 
-def row_state(files: ModelFiles, name: str, unused: list[int]) -> Pipeline:
-    noise = files.model.text_config.get("initializer_range")
+def row_state_pipeline(files: ModelFiles, name: str, unused: list[int]) -> Pipeline:
+    """Maps an id to "trained", or to the kind of initial value that its row resembles."""
+    initializer_range = files.model.text_config.get("initializer_range")
     return files.operation(Files.row_state).using(
         name=name,
-        read=reader(files, name),
-        tokens=ordinary_rows(files, name),
+        read=row_reader(files, name),
+        tokens=ordinary_row_count(files, name),
         unused=unused,
-        noise=noise if isinstance(noise, float) else 0.02,
-        rounding=rounding(files, name),
+        noise=initializer_range if isinstance(initializer_range, float) else 0.02,
+        rounding=quantization_error(files, name),
     )
 
 
-def claim_trained(files: ModelFiles, check: Check, of: UsedRows) -> None:
-    name, used, vital, spare = of.name, of.used, of.vital, of.spare
-    rows, pipeline = files.weights.rows(name) or 0, row_state(files, name, idle_ids(files, name, used))
+def describe_row_state(state: str) -> str:
+    """Completes the sentence "The row is ..."."""
+    return "indistinguishable from a randomly initialized row" if state == RANDOM_ROW_STATE else state
 
-    def explain(f: Failure) -> str:
-        training = "little or no" if f.actual == "as random as a new row" else "no"
-        if f.input not in used:
-            use, effect = "Nothing in these files uses it", "Before you use it, train"
-        elif name == files.weights.head or f.input in files.stops:
-            use, effect = "Generation is to stop on it", "The model cannot emit it, and will run on. Train"
+
+def claim_rows_trained(files: ModelFiles, check: Check, rows: UsedRows) -> None:
+    name = rows.tensor_name
+    row_count = files.weights.rows(name) or 0
+    pipeline = row_state_pipeline(files, name, sample_unused_ids(files, name, rows.used_ids))
+
+    def explain(failure: Failure) -> str:
+        training = (
+            "has had little or no training" if failure.actual == RANDOM_ROW_STATE else "was never trained"
+        )
+        if failure.input not in rows.used_ids:
+            advice = "Nothing in the model's files uses this token. Before you use it, train"
+        elif name == files.weights.head or failure.input in files.stop_ids:
+            advice = (
+                "Generation must stop on this token, but the model has not learned to generate it and will "
+                "run on. Train"
+            )
         else:
-            use, effect = (
-                "Prompts hold it",
-                "The model cannot read it. Use the id that it was trained with, or train",
+            advice = (
+                "Prompts contain this token, but the model has not learned what it means. Use a token that "
+                "it was trained with, or train"
             )
         return (
-            f"The row of {files.name(f.input)} in {name} is {f.actual}, so it has had {training} training. "
-            f"{use}. {effect} the embedding and the head too (with LoRA: modules_to_save)."
+            f"The token {files.describe_token(failure.input)} {training}: its row in {name} is "
+            f"{describe_row_state(failure.actual)}. {advice} the embedding and the LM head too (with LoRA, "
+            "list them in modules_to_save)."
         )
 
-    def uncertain(f: Failure) -> bool:
-        return f.actual == "as random as a new row" or (f.actual != "near zero" and f.input not in vital)
+    def is_uncertain(failure: Failure) -> bool:
+        if failure.actual == RANDOM_ROW_STATE:
+            return True
+        return failure.actual != "near zero" and failure.input not in rows.essential_ids
 
-    ids = [id for id in of.in_order if 0 <= id < rows]
-    claim(check, f"used rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, warn=uncertain)
-    ids = sorted(id for id in spare if id < rows)[-256:]
+    ids = [id for id in rows.used_ids_essential_first if 0 <= id < row_count]
+    claim(check, f"used rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, warn=is_uncertain)
+    ids = sorted(id for id in rows.unreferenced_ids if id < row_count)[-256:]
     claim(check, f"other rows of {name}", pipeline, "trained", Sweep(ids.copy), explain, warn=True)
