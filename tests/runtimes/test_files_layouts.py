@@ -81,7 +81,7 @@ UNREADABLE_FILE_CASES = [
 ]
 
 
-@pytest.mark.parametrize(("damage", "property", "words", "other"), UNREADABLE_FILE_CASES)
+@pytest.mark.parametrize(("damage", "property", "phrase", "other"), UNREADABLE_FILE_CASES)
 def test_unreadable_file(session, model, damage, property, phrase, other):
     damage(model)
     result = support.judge(session, model.path, "files", property)
@@ -110,7 +110,7 @@ def test_template_that_hangs(session, model, monkeypatch, turns):
 
 
 @pytest.mark.parametrize(
-    ("keep", "words"), [(0, "cannot be read"), (30, "cut short"), (20_000, "cut short"), (-100, "cut short")]
+    ("keep", "phrase"), [(0, "cannot be read"), (30, "cut short"), (20_000, "cut short"), (-100, "cut short")]
 )
 def test_truncated_gguf(session, model, tmp_path, keep, phrase):
     file = model.convert(tmp_path / "model.gguf")
@@ -163,7 +163,7 @@ def test_no_network(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "words"),
+    ("kind", "phrase"),
     [
         ("GatedRepoError", "gated"),
         ("RepositoryNotFoundError", "no such folder"),
