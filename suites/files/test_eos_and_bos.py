@@ -267,9 +267,9 @@ def test_generation_stops_after_tool_call(files: ModelFiles, check: Check) -> No
         end_ids,
         [files.stop_id_places] if end_ids else [],
         lambda _: (
-            f"Turns that call a tool end with {files.describe_token(end_ids[0])}, but generation stops only "
-            f"on {files.describe_tokens(files.stop_ids)}. The model will run on past the call, and make up "
-            f"the tool's result. Add {end_ids[0]} to {files.where(place)}."
+            f"A turn that calls a tool ends with {files.describe_token(end_ids[0])}, but generation stops "
+            f"only on {files.describe_tokens(files.stop_ids)}. The model will run on past the call, and make "
+            f"up the tool's result. Add {end_ids[0]} to {files.where(place)}."
         ),
         relation=relations.contains_any,
         fix=fixes.add_stop_id(files, [place], end_ids),

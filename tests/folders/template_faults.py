@@ -34,7 +34,7 @@ TEMPLATE_FAULTS = {
             "chat.prefix",
             "fail",
             "ZeroDivisionError",
-            edit_template("{{ m.content }}", f"{{{{ model.content }}}}{{{{ 1 / 0 if {condition} }}}}"),
+            edit_template("{{ m.content }}", f"{{{{ m.content }}}}{{{{ 1 / 0 if {condition} }}}}"),
         )
         for name, condition in {
             "turn 2": "loop.index > 2",

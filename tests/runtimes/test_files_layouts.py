@@ -61,10 +61,15 @@ UNREADABLE_FILE_CASES = [
         "agreement.encode",
     ),
     (truncate("config.json", 20), "weights.shapes", "config.json is not valid JSON", "special.stable"),
-    (truncate("model.safetensors", 100), "weights.shapes", "not a whole safetensors", "special.stop"),
-    (truncate("model.safetensors", 100_000), "weights.trained", "is cut short", "special.stop"),
+    (truncate("model.safetensors", 100), "weights.shapes", "not a valid safetensors", "special.stop"),
+    (truncate("model.safetensors", 100_000), "weights.trained", "is truncated", "special.stop"),
     (lambda model: model.write("config.json", "[]"), "weights.shapes", "JSON object", "special.stable"),
-    (lambda model: model.write("tokenizer.json", "{}"), "special.ids", "not a tokenizer", "weights.shapes"),
+    (
+        lambda model: model.write("tokenizer.json", "{}"),
+        "special.ids",
+        "not a valid tokenizer",
+        "weights.shapes",
+    ),
     (
         lambda model: model.set("tokenizer_config.json", eos_token=2),
         "special.ids",
@@ -110,7 +115,7 @@ def test_template_that_hangs(session, model, monkeypatch, turns):
 
 
 @pytest.mark.parametrize(
-    ("keep", "phrase"), [(0, "cannot be read"), (30, "cut short"), (20_000, "cut short"), (-100, "cut short")]
+    ("keep", "phrase"), [(0, "cannot be read"), (30, "truncated"), (20_000, "truncated"), (-100, "truncated")]
 )
 def test_truncated_gguf(session, model, tmp_path, keep, phrase):
     file = model.convert(tmp_path / "model.gguf")
@@ -136,7 +141,7 @@ def test_path_that_is_not_a_model_is_rejected(model, tmp_path):
         (tmp_path / "nothing", "no file or folder"),
         (tmp_path / "nothing.gguf", "no file"),
         (model.path / "config.json", "Give its folder"),
-        ("not a/hub/id", "no file, folder, profile or hub id"),
+        ("not a/hub/id", "not a file, folder, profile name"),
     ]:
         with pytest.raises(ModelError, match=phrase):
             resolve(str(name))
