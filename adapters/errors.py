@@ -8,7 +8,7 @@
 | `Missing`, `Unreachable` | The runtime or the model is not available | `missing` |
 | `CannotJudge`, `ModelError`, any other exception | A problem in our code, the setup or a file | `error` |
 
-Their messages are shown to users unchanged. In the worker, `describe` assigns the blame for an
+Their messages are shown to users unchanged. In the worker, `describe_exception` assigns the blame for an
 exception, and harness/workers/gaps.py then decides the outcome.
 Workers import this module, so it may use only the standard library.
 """
@@ -30,7 +30,7 @@ __all__ = [
     "Missing",
     "Raised",
     "Unsupported",
-    "describe",
+    "describe_exception",
 ]
 
 MAX_MESSAGE_LENGTH = 1000
@@ -88,7 +88,7 @@ class Raised:
         return f"{self.type}: {self.message}"
 
 
-def describe(
+def describe_exception(
     error: BaseException, own_code: tuple[str, ...], by_url: bool, redact: Callable[[str], str] = str
 ) -> Raised:
     """Summarize an exception, and assign the blame for it.

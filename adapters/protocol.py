@@ -179,11 +179,11 @@ def operation(
     """
     resolved_role = validation.role_named(role)
     return Operation(
-        resolved_role, validation.all_traits(resolved_role, traits), when, replaces, expected, calls
+        resolved_role, validation.traits_with_defaults(resolved_role, traits), when, replaces, expected, calls
     )
 
 
-def marked(adapter: ModuleType, mark: str) -> list[Any]:
+def functions_marked_with(adapter: ModuleType, mark: str) -> list[Any]:
     """The functions in an adapter's module or package that have the attribute `mark`, in definition order.
 
     Modules named `legacy` come last, so that their providers override the others.

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from llm_conformance import adapters
 from llm_conformance.adapters.errors import BadAdapter
-from llm_conformance.adapters.protocol import marked
+from llm_conformance.adapters.protocol import functions_marked_with
 
 ENTRY_POINT_GROUP = "llm_conformance.adapters"
 FILES = "files"  # the name of the pseudo-runtime that checks a model's own files
@@ -24,7 +24,7 @@ def installed_adapters() -> dict[str, ModuleType]:
     return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES, item[0])))
 
 
-def usual_runtimes() -> list[str]:
+def default_runtimes() -> list[str]:
     """The runtimes that are tested when no --runtime is given."""
     return [name for name, module in installed_adapters().items() if not module.ADAPTER.on_demand]
 
@@ -32,7 +32,9 @@ def usual_runtimes() -> list[str]:
 def _import_adapter(name: str) -> ModuleType:
     try:
         if hasattr(module := importlib.import_module(name), "ADAPTER"):
-            marked(module, "operation")  # imports its submodules, which validates their declarations
+            functions_marked_with(
+                module, "operation"
+            )  # imports its submodules, which validates their declarations
     except (BadAdapter, AttributeError) as error:  # a mistyped role name raises AttributeError
         raise BadAdapter(f"The adapter module {name} has an invalid declaration. {error}") from error
     return module

@@ -288,7 +288,7 @@ class Files(Kind):
     piece: Role[int, str | None] = Role("An id's vocabulary entry")
     round_trip: Role[str, str] = Role("Text encoded and decoded by tokenizer.json")
     count: Role[list[str], int] = Role("How often a token is matched between two texts")
-    frame: Role[str, list[int]] = Role('Ids added "before" or "after" every text')
+    added_bos_eos: Role[str, list[int]] = Role('Ids added "before" or "after" every text')
     split: Role[str, list[str]] = Role("The pre-tokenizer's pieces")
     cut: Role[int, dict[str, Any]] = Role("Sampled tokens that the pre-tokenizer splits")
 
@@ -304,8 +304,8 @@ class Files(Kind):
     not_finite: Role[list[Any], list[int]] = Role("Rows in a range with NaN or infinity")
     zero: Role[list[Any], list[int]] = Role("All-zero rows in a range")
     any_nonzero: Role[list[list[Any]], bool] = Role("Whether any row range has a nonzero value")
-    apart: Role[list[str], float] = Role("Distance between a stored head and its tied embedding")
-    blank: Role[str, float] = Role("A matrix's typical row norm")
+    tied_head_distance: Role[list[str], float] = Role("Distance between a stored head and its tied embedding")
+    median_row_norm: Role[str, float] = Role("A matrix's typical row norm")
     moved: Role[int, bool] = Role("Whether a row differs from the base model's beyond rounding")
     row_state: Role[int, str] = Role('Either "trained", or how the row looks untrained')
 

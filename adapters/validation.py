@@ -26,7 +26,7 @@ def role_named(role: Role[Any, Any] | str) -> Role[Any, Any]:
     return known
 
 
-def all_traits(role: Role[Any, Any], given: Mapping[str, Any]) -> Traits:
+def traits_with_defaults(role: Role[Any, Any], given: Mapping[str, Any]) -> Traits:
     """Validate the given traits, and fill in the role's other traits as false or empty."""
     for name, value in given.items():
         if name not in role.traits:

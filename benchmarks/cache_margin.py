@@ -16,8 +16,8 @@ from llm_conformance.adapters.transformers.cache import cached
 from llm_conformance.adapters.transformers.model import load_model, uncached
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin
-from llm_conformance.suites.model.histories import extends, history_of
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.histories import extend_steps, history_from_plan
+from llm_conformance.suites.model.measure import logit_error
 
 INJECTED_BUGS = ("position off by 1", "stale token", "non-causal mask", "dropped entry")
 TRIALS = 10
@@ -47,14 +47,18 @@ def logits_with_bug(model: Any, prefix: list[int], new_ids: list[int], bug: str)
 
 def run_trial(model: Any, start: int) -> list[float]:
     """The noise of a correct cache, followed by the error of each injected bug."""
-    prefix, new_ids = (chunk for _, chunk in history_of(extends(CACHED_LENGTH, NEW_LENGTH), start))
+    prefix, new_ids = (
+        chunk for _, chunk in history_from_plan(extend_steps(CACHED_LENGTH, NEW_LENGTH), start)
+    )
     reference = uncached(model, prefix + new_ids)
     chunkings = [[prefix, new_ids], [prefix, *([token] for token in new_ids)]]
-    noise = max(error(np.concatenate(cached(model, chunks, "default")), reference) for chunks in chunkings)
+    noise = max(
+        logit_error(np.concatenate(cached(model, chunks, "default")), reference) for chunks in chunkings
+    )
     return [
         noise,
         *(
-            error(logits_with_bug(model, prefix, new_ids, bug), reference[CACHED_LENGTH:])
+            logit_error(logits_with_bug(model, prefix, new_ids, bug), reference[CACHED_LENGTH:])
             for bug in INJECTED_BUGS
         ),
     ]

@@ -13,9 +13,9 @@ from llm_conformance.adapters.roles import Twin
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
-from llm_conformance.suites.model.controls import PROBE, cache_classes
-from llm_conformance.suites.model.histories import splits
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.controls import PROBE_PROMPT, cache_classes
+from llm_conformance.suites.model.histories import prompt_split_cases
+from llm_conformance.suites.model.measure import logit_error
 
 RUNTIMES = ["transformers", "mlx-lm", "torchtune", "llama.cpp"]
 EXAMPLE_COUNT = 100
@@ -25,14 +25,14 @@ def print_noise(session: Session, name: str, runtime: str) -> None:
     model = session.model(name)
     for cache in cache_classes(session.runtime(runtime).open(model, Twin), model):
         try:
-            if not cache.offered or isinstance(cache.operation(Twin.cached)([PROBE]), Raised):
+            if not cache.offered or isinstance(cache.operation(Twin.cached)([PROBE_PROMPT]), Raised):
                 continue
         except Unsupported:
             continue
-        source = splits(Effort.DEFAULT, EXAMPLE_COUNT, cache.max_tokens)
+        source = prompt_split_cases(Effort.DEFAULT, EXAMPLE_COUNT, cache.max_tokens)
         cases = [case for batch in source.batches(session.options) for case in batch]
         noise = max(
-            max(map(error, cache.operation(Twin.cached)(case), cache.oracle()(case))) for case in cases
+            max(map(logit_error, cache.operation(Twin.cached)(case), cache.oracle()(case))) for case in cases
         )
         print(f"| {name} | {runtime} | {cache.name} | {noise:.1g} | {cache.tolerance:g} |", flush=True)
 

@@ -18,7 +18,7 @@ from llm_conformance.harness.run.plan import plan
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Sweep
-from llm_conformance.suites.shared.text.sweeps import plain_chats
+from llm_conformance.suites.shared.text.sweeps import simple_chats
 
 SEEDS = range(5)
 PROPERTIES = (
@@ -28,7 +28,7 @@ PROPERTIES = (
 
 
 def chat_sweep_only(sweep: Sweep, options: Options) -> list[list[object]]:
-    return [list(sweep.members())] if sweep is plain_chats() else []
+    return [list(sweep.members())] if sweep is simple_chats() else []
 
 
 def main(models: list[str]) -> int:
@@ -38,7 +38,7 @@ def main(models: list[str]) -> int:
         run_caches = {seed: RunCache() for seed in SEEDS}
         with Session(options) as session:
             for cell in plan(options):
-                session.keep_only(cell.runtime, "files")
+                session.close_runtimes_except(cell.runtime, "files")
                 for seed in SEEDS:  # in one session, so that each runtime loads each model once
                     session.options, session.run_cache = replace(options, seed=seed), run_caches[seed]
                     result = session.judge(cell)

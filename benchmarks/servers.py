@@ -18,7 +18,7 @@ from llm_conformance.harness.options import Options
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.plan import plan
 from llm_conformance.harness.run.session import Session
-from llm_conformance.harness.search.check import Pin
+from llm_conformance.harness.search.check import StoredInput
 from llm_conformance.harness.search.run_cache import RunCache
 
 SERVERS = ("llama.cpp", "mlx-lm", "transformers", "ollama", "vllm")
@@ -43,7 +43,7 @@ def run_suite_with_seeds(model: str, runtime: str, suite: str, seeds: int, out: 
     """Print the time for each seed, and return whether all seeds gave the same statuses."""
     options, seconds, statuses = Options((model,), (runtime,), (suite,), out=out), [], []
     with Session(options) as session:
-        start = session.judge(Cell(model, runtime, STARTUP_PROPERTY[suite]), Pin("", None)).seconds
+        start = session.judge(Cell(model, runtime, STARTUP_PROPERTY[suite]), StoredInput("", None)).seconds
         for seed in range(seeds):
             session.options, session.run_cache = replace(options, seed=seed), RunCache()
             results = [session.judge(cell) for cell in plan(options)]

@@ -41,24 +41,26 @@ def input_kinds():
     triggers = [r"\r", r" [.,!?]", r"\d{3}", r"[a-z][A-Z]", r"[^\0-\uffff]"]
     yield "texts", text, text.strategy, 150, len, [re.compile(pattern).search for pattern in triggers]
 
-    history = histories.histories(Effort.DEFAULT, 1, histories.LONGEST, ["trim", "fork", "save"])
+    history = histories.cache_history_cases(
+        Effort.DEFAULT, 1, histories.MAX_CASE_TOKENS, ["trim", "fork", "save"]
+    )
     faults = [has_chunk_past_window, has_step("trim"), has_step("load")]
-    yield "histories", history, history.strategy, histories.SHRINK_CALLS, input_size, faults
+    yield "histories", history, history.strategy, histories.MAX_SHRINK_CALLS, input_size, faults
 
     choices = {"options": {"a": [1, 2], "b": [True]}, "sampling": {"c": [1.5]}}
-    session = requests.sessions(choices, Effort.DEFAULT)[-1]
+    session = requests.session_sources(choices, Effort.DEFAULT)[-1]
     faults = [
         lambda case: any(request.get("drop", 0) > case["generate"] for request in case["requests"]),
         lambda case: "a" in case["options"] and max(requests.prompt_lengths(case)) > WINDOW,
     ]
-    yield "sessions", session, session.source.strategy, requests.SHRINK_CALLS, input_size, faults
+    yield "sessions", session, session.source.strategy, requests.MAX_SHRINK_CALLS, input_size, faults
 
-    batch = requests.batches({"options": choices["options"]}, Effort.DEFAULT)[-1]
+    batch = requests.batch_sources({"options": choices["options"]}, Effort.DEFAULT)[-1]
     faults = [
         lambda case: len(set(map(len, case["prompts"]))) > 1,
         lambda case: max(map(len, case["prompts"])) - min(map(len, case["prompts"])) > WINDOW,
     ]
-    yield "batches", batch, batch.source.strategy, requests.SHRINK_CALLS, input_size, faults
+    yield "batches", batch, batch.source.strategy, requests.MAX_SHRINK_CALLS, input_size, faults
 
 
 def shrink_with_both(source, strategy, budget, value, fault):
@@ -73,7 +75,7 @@ def shrink_with_both(source, strategy, budget, value, fault):
         hypothesis_calls.append(candidate)
         return bool(fault(candidate))
 
-    getattr(source, "ends", []).clear()  # otherwise one shrink would influence the next
+    getattr(source, "shrink_results", []).clear()  # otherwise one shrink would influence the next
     our_result = source.shrink(value, first_failing, Options())
     hypothesis_result = drawing.shrink(strategy, EXAMPLE_COUNT, SEED, value, fails, budget)
     return our_result, len([batch for batch in our_calls if batch]), hypothesis_result, len(hypothesis_calls)

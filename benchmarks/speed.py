@@ -22,7 +22,7 @@ from unittest import mock
 import psutil
 
 from llm_conformance.adapters.errors import Missing, Unsupported
-from llm_conformance.adapters.registry import usual_runtimes
+from llm_conformance.adapters.registry import default_runtimes
 from llm_conformance.adapters.roles import Server, Tokenizer, Twin
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.run.plan import plan
@@ -65,8 +65,8 @@ def time_runtime_loading() -> float:
     """The time for all runtimes in turn to import, load a tokenizer and a twin, and start a server."""
     started = time.monotonic()
     with Session(Options()) as session:
-        for name in usual_runtimes():
-            session.keep_only(name)
+        for name in default_runtimes():
+            session.close_runtimes_except(name)
             for kind in (Tokenizer, Twin, Server):
                 with contextlib.suppress(Missing, Unsupported):
                     session.runtime(name).open(session.model("llama32"), kind)

@@ -5,16 +5,16 @@ from llm_conformance.harness.claim import (
     ClaimOptions,
     Failure,
     a_result,
-    is_within,
+    default_summary,
+    is_subsequence,
     kind_of_change,
-    plain_summary,
     returns,
     same,
 )
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.search.disk_cache import disk_cached, named
+from llm_conformance.harness.search.disk_cache import cached_with_key, disk_cached
 from llm_conformance.harness.search.sources import (
     FirstFailing,
     Generated,
@@ -48,12 +48,12 @@ __all__ = [
     "Status",
     "Sweep",
     "a_result",
+    "cached_with_key",
     "cut",
+    "default_summary",
     "disk_cached",
-    "is_within",
+    "is_subsequence",
     "kind_of_change",
-    "named",
-    "plain_summary",
     "returns",
     "rule",
     "same",

@@ -10,8 +10,8 @@ from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.outcomes import Held, NotJudged
 from llm_conformance.harness.workers.pipeline import Pipeline
+from llm_conformance.reports.differences import first_difference, format_value, is_ids, nested_difference
 from llm_conformance.reports.faults import size_of
-from llm_conformance.reports.parting import is_ids, nested_difference, parting, spelled
 from llm_conformance.reports.results import Status
 
 
@@ -142,12 +142,12 @@ Outcome = Held | Failure | NotJudged
 
 
 def kind_of_change(expected: str, actual: str) -> str:
-    if is_within(actual, expected):
+    if is_subsequence(actual, expected):
         return "drops text"
-    return "adds text" if is_within(expected, actual) else "changes text"
+    return "adds text" if is_subsequence(expected, actual) else "changes text"
 
 
-def is_within(part: str, whole: str) -> bool:
+def is_subsequence(part: str, whole: str) -> bool:
     """Whether `part` is a subsequence of `whole`."""
     rest = iter(whole)
     return all(character in rest for character in part)
@@ -158,31 +158,30 @@ def pieces_of(failure: Failure, values: list[Any]) -> dict[str, str]:
     loaded = failure.claim.pipeline.loaded
     ids = [id for value in values if is_ids(value) for id in value] if loaded.kind.has_vocabulary else []
     try:
-        return {str(id): vocabulary_of(loaded.model).show(id) for id in ids}
+        return {str(id): vocabulary_of(loaded.model).token_text(id) for id in ids}
     except (Unsupported, ModelError):
         return {}
 
 
-def plain_summary(failure: Failure) -> str:
+def default_summary(failure: Failure) -> str:
     """The default summary: the call, its input, and how its result differs from the expected one."""
     input, (expected, actual) = failure.input, failure.shown
     pieces = pieces_of(failure, [input, expected, actual])
     call = failure.claim.pipeline.call
     if ", then " in call:
         call += ","
-    on_input = "" if input is None else f" on {spelled(input, pieces)}"
+    on_input = "" if input is None else f" on {format_value(input, pieces)}"
     if raised := failure.raised:
         verb = {"crash": "kills the process", "hang": "does not return"}.get(raised.type, failure.kind)
         message = raised.message.partition("\n")[0][:200].rstrip(".")
         summary = f"{call} {verb}{on_input}: {message}." if message else f"{call} {verb}{on_input}."
         if expected not in (None, a_result(input)):
-            summary += f" It should return {spelled(expected, pieces)}."
+            summary += f" It should return {format_value(expected, pieces)}."
         return summary
-    if difference := parting(expected, actual, pieces):
+    if difference := first_difference(expected, actual, pieces):
         verb = "returns the wrong ids" if failure.kind == "differs" else failure.kind
         return f"{call} {verb}{on_input}. {difference}"
     if not is_ids(expected) and (difference := nested_difference(expected, actual)):
         return f"{call} returns a wrong result{on_input}. {difference}"
-    return (
-        f"{call} returns {spelled(actual, pieces)}{on_input}, but should return {spelled(expected, pieces)}."
-    )
+    got, wanted = format_value(actual, pieces), format_value(expected, pieces)
+    return f"{call} returns {got}{on_input}, but should return {wanted}."

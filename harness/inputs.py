@@ -7,10 +7,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from llm_conformance.adapters.protocol import marked
-from llm_conformance.reports.formats import breach_of
+from llm_conformance.adapters.protocol import functions_marked_with
+from llm_conformance.reports.formats import schema_violation
 
-GROUPS = ("options", "sampling")  # the keys of an input that hold keyword arguments for the runtime
+OPTION_GROUP_KEYS = (
+    "options",
+    "sampling",
+)  # the keys of an input that hold keyword arguments for the runtime
 
 MAX_BATCH_ROWS = 64
 
@@ -20,12 +23,12 @@ def _input_schemas() -> dict[str, Any]:
     return json.loads(Path(__file__).with_name("inputs.schema.json").read_bytes())["$defs"]
 
 
-def flaw_in(input: Any, kind: str, adapter: ModuleType | None) -> str | None:
+def input_validation_error(input: Any, kind: str, adapter: ModuleType | None) -> str | None:
     """Why `input` is not a valid input of this kind, or None.
 
     With an adapter, its options are checked too.
     """
-    if schema_error := breach_of({"$defs": _input_schemas(), **_input_schemas()[kind]}, input):
+    if schema_error := schema_violation({"$defs": _input_schemas(), **_input_schemas()[kind]}, input):
         return schema_error
     if kind == "session":
         for index, request in enumerate(input["requests"]):
@@ -38,7 +41,7 @@ def flaw_in(input: Any, kind: str, adapter: ModuleType | None) -> str | None:
                 return f"the cache history has a {step!r} step before any {needed!r} step"
     if kind == "batch history" and (error := _batch_history_error(input)):
         return error
-    return undeclared_option_error(input, marked(adapter, "operation")) if adapter else None
+    return undeclared_option_error(input, functions_marked_with(adapter, "operation")) if adapter else None
 
 
 def _batch_history_error(steps: list[Any]) -> str | None:
@@ -64,7 +67,7 @@ def _batch_history_error(steps: list[Any]) -> str | None:
 def undeclared_option_error(input: Any, functions: Iterable[Any]) -> str | None:
     """A message about the first option of `input` whose name and value no operation declares, or None."""
     operations = [function.operation for function in functions if hasattr(function, "operation")]
-    for group in GROUPS if isinstance(input, dict) else ():
+    for group in OPTION_GROUP_KEYS if isinstance(input, dict) else ():
         declared = [
             pair for operation in operations for pair in _option_pairs(operation.traits.get(group, {}))
         ]

@@ -19,7 +19,7 @@ from llm_conformance.adapters.errors import BadAdapter
 from llm_conformance.adapters.registry import FILES, installed_adapters
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.profiles import PROFILES
-from llm_conformance.harness.fix import require_apart, write_fixes
+from llm_conformance.harness.fix import validate_fix_folder, write_fixes
 from llm_conformance.harness.options import Options, add_arguments, read_options
 from llm_conformance.harness.privacy import keys_in_use
 from llm_conformance.harness.rules import properties, suite_of, suites, suites_folder
@@ -30,7 +30,7 @@ from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.run.verdict import fails
 from llm_conformance.reports import terminal
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.publish import check_out
+from llm_conformance.reports.publish import check_output_folder
 from llm_conformance.reports.redaction import without_keys
 from llm_conformance.reports.results import Result, Status
 from llm_conformance.reports.text import printable
@@ -51,7 +51,7 @@ class Matrix:
         return {cell: place for place, cell in enumerate(plan(self.options))}
 
     def judge(self, cell: Cell) -> Result:
-        self.session.keep_only(cell.runtime, FILES)
+        self.session.close_runtimes_except(cell.runtime, FILES)
         return without_keys(self.session.judge(cell), keys_in_use(self.options))
 
 
@@ -84,9 +84,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[MATRIX] = matrix = Matrix(options)
         config.add_cleanup(matrix.session.__exit__)
         if not hasattr(config, "workerinput"):
-            check_out(options.out)
+            check_output_folder(options.out)
             if options.fix:
-                require_apart(options)
+                validate_fix_folder(options)
             config.pluginmanager.register(recorder := Recorder(options), RECORDER)
             if _runs_suites(config):
                 recorder.begin()

@@ -13,14 +13,14 @@ MAX_KEYS_IN_LINK = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Occurrence:
     """One finding, with the cell in which it was found."""
 
     result: Result
     finding: Finding
     symptom: Symptom
 
-    def same_fault(self, other: "Sighting") -> bool:
+    def same_fault(self, other: "Occurrence") -> bool:
         return self._scope == other._scope and self.symptom.same_fault(other.symptom)
 
     @property
@@ -47,15 +47,15 @@ class Sighting:
 class Cause:
     """One fault, with all the findings that show it."""
 
-    sightings: list[Sighting]  # the most severe first, and among those the one with the shortest input
+    occurrences: list[Occurrence]  # the most severe first, and among those the one with the shortest input
 
     @property
     def result(self) -> Result:
-        return self.sightings[0].result
+        return self.occurrences[0].result
 
     @property
     def finding(self) -> Finding:
-        return self.sightings[0].finding
+        return self.occurrences[0].finding
 
     @property
     def severity(self) -> Severity:
@@ -63,15 +63,15 @@ class Cause:
 
     @property
     def properties(self) -> list[str]:
-        return list(dict.fromkeys(sighting.result.property for sighting in self.sightings))
+        return list(dict.fromkeys(occurrence.result.property for occurrence in self.occurrences))
 
     @property
     def models(self) -> list[str]:
-        return list(dict.fromkeys(sighting.result.model for sighting in self.sightings))
+        return list(dict.fromkeys(occurrence.result.model for occurrence in self.occurrences))
 
     @property
     def identity_keys(self) -> list[str]:
-        return sorted({key for sighting in self.sightings for key in sighting.identity_keys})
+        return sorted({key for occurrence in self.occurrences for key in occurrence.identity_keys})
 
     @property
     def anchor(self) -> str:
@@ -84,10 +84,10 @@ class Cause:
 
 def causes(results: list[Result]) -> list[Cause]:
     """New faults first, then warnings, then known faults. Each group is sorted by severity."""
-    groups: list[list[Sighting]] = []
+    groups: list[list[Occurrence]] = []
     for result in results:
         for finding in result.findings:
-            _add_to_groups(Sighting(result, finding, symptom_of(result, finding)), groups)
+            _add_to_groups(Occurrence(result, finding, symptom_of(result, finding)), groups)
     faults = [Cause(sorted(group, key=_best_example_first)) for group in groups]
     statuses = [Status.FAIL, Status.WARN, Status.KNOWN]
     return sorted(faults, key=lambda fault: (statuses.index(fault.finding.status), fault.severity.rank))
@@ -98,21 +98,21 @@ def url_safe(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9._-]{1,200}", name) else _short_hash(name)
 
 
-def _add_to_groups(sighting: Sighting, groups: list[list[Sighting]]) -> None:
+def _add_to_groups(occurrence: Occurrence, groups: list[list[Occurrence]]) -> None:
     """A finding that matches several groups shows that they are one fault, so they are merged."""
-    matching = [group for group in groups if any(map(sighting.same_fault, group))]
+    matching = [group for group in groups if any(map(occurrence.same_fault, group))]
     if not matching:
-        groups.append([sighting])
+        groups.append([occurrence])
         return
     first, *others = matching
     for other in others:
         groups.remove(other)
         first.extend(other)
-    first.append(sighting)
+    first.append(occurrence)
 
 
-def _best_example_first(sighting: Sighting) -> tuple[int, bool, int]:
-    finding = sighting.finding
+def _best_example_first(occurrence: Occurrence) -> tuple[int, bool, int]:
+    finding = occurrence.finding
     return finding.severity.rank, finding.reproduced is False, len(json.dumps(finding.input))
 
 

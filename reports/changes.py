@@ -5,7 +5,15 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from llm_conformance.reports.faults import is_new
-from llm_conformance.reports.results import NO_FIX, Finding, Result, Run, Severity, Status, by_severity
+from llm_conformance.reports.results import (
+    FIX_WITHHELD_NOTE,
+    Finding,
+    Result,
+    Run,
+    Severity,
+    Status,
+    by_severity,
+)
 
 FAILING = (Status.FAIL, Status.KNOWN)
 
@@ -99,7 +107,7 @@ def _new_faults(old: Result | None, new: Result) -> list[Finding] | None:
 
 def _fixed_faults(old: Result, new: Result) -> list[Finding] | None:
     """None unless something in the cell was fixed."""
-    if old.status not in FAILING or any(note.startswith(NO_FIX) for note in new.notes):
+    if old.status not in FAILING or any(note.startswith(FIX_WITHHELD_NOTE) for note in new.notes):
         return None
     if new.status not in FAILING:
         return _faults(old)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from llm_conformance.reports.parting import is_ids, parting, readable_values
+from llm_conformance.reports.differences import first_difference, is_ids, readable_values
 from llm_conformance.reports.results import Finding
 from llm_conformance.reports.text import printable, shortened
 
@@ -17,7 +17,7 @@ def evidence_of(finding: Finding) -> dict[str, str]:
         return lines
     values = readable_values(finding.expected, finding.actual, finding.pieces)
     lines |= {name: _format_value(value, finding) for name, value in values.items()}
-    difference = parting(finding.expected, finding.actual, finding.pieces)
+    difference = first_difference(finding.expected, finding.actual, finding.pieces)
     if values and difference not in finding.summary:
         lines["difference"] = printable(difference)
     return lines

@@ -27,7 +27,7 @@ def schema(kind: str) -> dict[str, Any]:
     return json.loads(Path(__file__).with_name(f"{kind}.schema.json").read_bytes())
 
 
-def breach_of(rules: dict[str, Any], value: Any) -> str | None:
+def schema_violation(rules: dict[str, Any], value: Any) -> str | None:
     """Where and how a value violates a JSON schema, or None if it is valid."""
     import jsonschema  # imported here, or it would take a tenth of the time of `list`
 
@@ -39,7 +39,9 @@ def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any
     """`kind` names the schema. With `member`, the file may be a zip that holds one of that name."""
     try:
         zipped = member is not None and file.suffix == ".zip"
-        data = _finite(json.loads(_from_zip(file, str(member), kind) if zipped else read_small(file, kind)))
+        data = _finite(
+            json.loads(_from_zip(file, str(member), kind) if zipped else read_with_size_limit(file, kind))
+        )
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror or error}.") from error
     except RecursionError as error:
@@ -53,12 +55,12 @@ def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any
         raise UsageError(
             f"{file} has format {found}, and this release reads {FORMAT}: upgrade llm-conformance."
         )
-    if breach := breach_of(schema(kind), data):
+    if breach := schema_violation(schema(kind), data):
         raise UsageError(f"{file} is not a valid {kind} file: {breach}")
     return data
 
 
-def read_small(file: Path, kind: str) -> bytes:
+def read_with_size_limit(file: Path, kind: str) -> bytes:
     with file.open("rb") as stream:
         return _read(stream, file.stat().st_size, kind)
 

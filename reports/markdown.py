@@ -119,9 +119,9 @@ def where(result: Result) -> str:
 
 def _fault(cause: Cause) -> str:
     result, finding, known = cause.result, cause.finding, cause.finding.known or {}
-    note = " ".join(filter(None, [finding.words, *finding.narrowed, finding.effect]))
+    note = " ".join(filter(None, [finding.description, *finding.narrowed, finding.effect]))
     lines = [f"- **{cause.severity.upper()}** {where(result)}: {code(shortened(note, 1000))}"]
-    cells = (sighting.result for sighting in cause.sightings)
+    cells = (occurrence.result for occurrence in cause.occurrences)
     others = list(dict.fromkeys(where(cell) for cell in cells if cell is not result))
     lines += [f"  - also: {other}" for other in others[:MAX_OTHER_CELLS]]
     if len(others) > MAX_OTHER_CELLS:

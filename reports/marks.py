@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from typing import Any
 
-from llm_conformance.reports.parting import comparable, is_ids, middles
+from llm_conformance.reports.differences import are_comparable, differing_parts, is_ids
 from llm_conformance.reports.results import FILES, Finding, Result
 
 CATEGORIES = {"L": "letter", "M": "mark", "N": "digit", "P": "punctuation", "S": "symbol", "Z": "space"}
@@ -27,11 +27,11 @@ def marks_of(result: Result, finding: Finding) -> list[str]:
         if "weights" in result.property and not (is_ids(actual) or isinstance(actual, str | int)):
             return [f"{_brief(finding.input)} is wrong"]
         if isinstance(expected, str) and isinstance(actual, str) and len(actual) > MAX_VALUE_LENGTH:
-            actual = middles(expected, actual)[1:]  # the rest of a prompt may hold today's date
+            actual = differing_parts(expected, actual)[1:]  # the rest of a prompt may hold today's date
         return [f"{_brief(finding.input)} is {_brief(actual)}"]
-    if not comparable(expected, actual):
+    if not are_comparable(expected, actual):
         return []
-    _, right, wrong = middles(expected, actual)
+    _, right, wrong = differing_parts(expected, actual)
     if is_ids(expected):
         if not all(str(id) in finding.pieces for id in right + wrong):
             return []

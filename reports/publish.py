@@ -24,7 +24,7 @@ FILE_HEADERS = {
 }
 
 
-def check_out(out: Path) -> None:
+def check_output_folder(out: Path) -> None:
     """Raises UsageError unless a run can write here without replacing a file that is not ours."""
     with _writing(out):
         for name, beginning in FILE_HEADERS.items():
@@ -41,7 +41,7 @@ def check_out(out: Path) -> None:
 
 def save(run: Run, out: Path) -> None:
     """Write results.json. A run calls this as it begins, and then every few seconds."""
-    check_out(out)
+    check_output_folder(out)
     with _writing(out):
         # `partial` comes first, where a person who opens the file sees it.
         content = {"format": FORMAT, "partial": run.partial, **asdict(run)}

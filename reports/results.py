@@ -11,7 +11,7 @@ from llm_conformance.reports.text import first_sentence
 
 FILES = "files"  # the runtime of the cells that judge a model's files alone
 # The start of the note that replaces the status `fixed` while the runtime has other failures. It is stored.
-NO_FIX = "No fix is claimed"
+FIX_WITHHELD_NOTE = "No fix is claimed"
 
 
 class Status(StrEnum):
@@ -72,13 +72,13 @@ class Finding:
     fix: dict[str, Any] | None = None  # the `edits` that --fix makes, and what that `assumes`
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         """The ledger entry's description, which names the cause, or else the summary."""
         return self.known["reason"] if self.known else self.summary
 
     @property
     def headline(self) -> str:
-        return first_sentence(self.words)
+        return first_sentence(self.description)
 
     @property
     def is_exception(self) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
-from llm_conformance.reports.parting import is_ids
+from llm_conformance.reports.differences import is_ids
 from llm_conformance.reports.results import FILES, Finding, Result, Severity, Status
 
 

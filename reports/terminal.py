@@ -112,7 +112,7 @@ def _detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
         rows.append(("failed on", f"{finding.count:,} inputs"))
     other_cells = dict.fromkeys(
         cell.property if cell.model == result.model else f"{cell.property} of {cell.model}"
-        for cell in (sighting.result for sighting in fault.sightings)
+        for cell in (occurrence.result for occurrence in fault.occurrences)
         if cell is not result
     )
     rows.append(("also in", shortened(", ".join(other_cells))))
@@ -126,7 +126,9 @@ def _detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
 
 
 def _print_ledger_entries(console: Console, fault: Cause) -> None:
-    entries = list(dict.fromkeys(filter(None, (sighting.finding.entry for sighting in fault.sightings))))
+    entries = list(
+        dict.fromkeys(filter(None, (occurrence.finding.entry for occurrence in fault.occurrences)))
+    )
     if not entries:
         return
     console.print("  To accept this fault, save this in a file and pass it to --known:", soft_wrap=True)

@@ -17,7 +17,7 @@ from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import template_at
 from llm_conformance.fixtures.formats.gguf_file import metadata
-from llm_conformance.fixtures.formats.messages import in_parts
+from llm_conformance.fixtures.formats.messages import with_content_parts
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Conversation, Messages
@@ -76,7 +76,7 @@ def render(
             lambda tag: f"{{%{tag[1]} if true %}}{closing if tag[2] else opening}{{% endif {tag[3]}%}}",
             template,
         )
-    template_messages = in_parts(messages) if variables.pop("parts", False) else messages
+    template_messages = with_content_parts(messages) if variables.pop("parts", False) else messages
     text = compile_template(template).render(
         {"tools": None, "documents": None, **tokens, **variables},
         messages=template_messages,

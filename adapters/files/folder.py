@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.fixtures.formats.config import only_in_rope_parameters, stated
-from llm_conformance.fixtures.formats.folder import look_up, read_json
+from llm_conformance.fixtures.formats.config import flattened_config, only_in_rope_parameters
+from llm_conformance.fixtures.formats.folder import nested_value, read_json
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
@@ -50,7 +50,7 @@ def is_folder(path: Path) -> bool:
 def setting(folder: Path, place: str) -> Any:
     """The value at a place such as "config.json: eos_token_id", or None if it is missing."""
     name, _, keys = place.partition(": ")
-    return look_up(read_json(folder / Path(name).name), keys)
+    return nested_value(read_json(folder / Path(name).name), keys)
 
 
 @operation(roles.Files.encoding, when=is_folder)
@@ -70,7 +70,7 @@ def ids_at(path: Path, places: list[str], read: Any) -> list[Any]:
 @operation(roles.Files.stated, when=is_folder)
 def stated_in_config(folder: Path, name: str) -> Any:
     """A value in config.json, such as rope_theta, whichever of its alternative keys holds it."""
-    return stated(read_json(folder / "config.json")).get(name)
+    return flattened_config(read_json(folder / "config.json")).get(name)
 
 
 @operation(roles.Files.respelled, when=is_folder)

@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.fixtures.formats.gguf_file import first_header, metadata
+from llm_conformance.fixtures.formats.gguf_file import cached_header, metadata
 
 GGUF_TYPE_NAMES = ["u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "arr", "u64", "i64", "f64"]
 # The GGUF key of each setting in config.json, without its prefix such as "llama.".
@@ -42,7 +42,7 @@ def gguf_value(file: Path, key: str) -> Any:
 @operation(roles.Files.stated, when=is_gguf)
 def stated_in_gguf(file: Path, name: str) -> Any:
     """The GGUF's value for a setting that is given by its name in config.json."""
-    values, tensors = metadata(file), first_header(file).tensors
+    values, tensors = metadata(file), cached_header(file).tensors
     architecture = values.get("general.architecture")
     if name != "rope_scaling.rope_type":
         return values.get(f"{architecture}.{CONFIG_TO_GGUF_KEY.get(name)}")
@@ -54,7 +54,7 @@ def stated_in_gguf(file: Path, name: str) -> Any:
 
 @operation(roles.Files.value_type, when=is_gguf)
 def gguf_value_type(file: Path, key: str) -> str:
-    return GGUF_TYPE_NAMES[first_header(file).types[key][0]]
+    return GGUF_TYPE_NAMES[cached_header(file).types[key][0]]
 
 
 @operation(roles.Files.length, when=is_gguf)

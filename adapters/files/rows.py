@@ -122,7 +122,7 @@ def any_nonzero(path: Path, spans: list[list[Any]], read: Any) -> bool:
     return any(read(path, range(start, stop), name).any() for name, start, stop in spans)
 
 
-@operation(roles.Files.apart)
+@operation(roles.Files.tied_head_distance)
 def distance_if_tied(path: Path, names: list[str], read: list[Any], ids: list[int], place: str) -> float:
     """The relative distance between the stored LM head and the embedding, or 0 if they are not tied."""
     import numpy
@@ -145,7 +145,7 @@ def row_statistics(path: Path, name: str, read: Any, tokens: int) -> dict[str, A
     return {"norms": norms, "median_norm": numpy.median(norms), "mean": mean, "spread": spread}
 
 
-@operation(roles.Files.blank)
+@operation(roles.Files.median_row_norm)
 def typical_norm(path: Path, name: str, read: Any, tokens: int) -> float:
     """The median norm of a matrix's rows."""
     return float(row_statistics(path, name, read, tokens)["median_norm"])

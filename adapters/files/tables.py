@@ -9,9 +9,9 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.files.tokens import has_tokenizer_json
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.fixtures.formats.folder import tokenizer_in
+from llm_conformance.fixtures.formats.folder import load_tokenizer_json
 from llm_conformance.fixtures.formats.gguf_file import metadata
-from llm_conformance.fixtures.formats.tables import splitter_of
+from llm_conformance.fixtures.formats.tables import regex_splitter
 
 
 @operation(roles.Files.difference)
@@ -47,7 +47,7 @@ def repeated_token(file: Path, key: str) -> list[Any]:
 @operation(roles.Files.split, when=has_tokenizer_json)
 def split_by_json(folder: Path, text: str) -> list[str]:
     """Splits text with the pre_tokenizer in tokenizer.json."""
-    splitter = tokenizer_in(folder).pre_tokenizer
+    splitter = load_tokenizer_json(folder).pre_tokenizer
     return [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] if splitter else [text]
 
 
@@ -55,7 +55,7 @@ def split_by_json(folder: Path, text: str) -> list[str]:
 def split_by_name(file: Path, text: str, patterns: dict[str, list[str]]) -> list[str]:
     """Splits ASCII text as llama.cpp does, with the pre-tokenizer named in tokenizer.ggml.pre."""
     name = metadata(file).get("tokenizer.ggml.pre") or "default"
-    return [piece for piece, _ in splitter_of(tuple(patterns[name])).pre_tokenize_str(text)]
+    return [piece for piece, _ in regex_splitter(tuple(patterns[name])).pre_tokenize_str(text)]
 
 
 @operation(roles.Files.cut)

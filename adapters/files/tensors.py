@@ -11,10 +11,10 @@ from llm_conformance.adapters.files.folder import is_folder
 from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import read_json
-from llm_conformance.fixtures.formats.gguf_file import Header, first_header, parts
+from llm_conformance.fixtures.formats.gguf_file import Header, cached_header, split_gguf_files
 from llm_conformance.fixtures.formats.layers import layer_shapes
 from llm_conformance.fixtures.formats.safetensors_file import (
-    INDEX,
+    SAFETENSORS_INDEX,
     Tensors,
     safetensors_header,
     shards,
@@ -31,7 +31,7 @@ def folder_tensors(folder: Path) -> Tensors:
 
 @functools.lru_cache(maxsize=2)
 def gguf_tensors(file: Path) -> Tensors:
-    headers = [first_header(file), *(Header(part) for part in parts(file)[1:] if part.exists())]
+    headers = [cached_header(file), *(Header(part) for part in split_gguf_files(file)[1:] if part.exists())]
     return {name: tensor for header in headers for name, tensor in header.tensors.items()}
 
 
@@ -63,14 +63,14 @@ def absent_shards(folder: Path, _: object) -> list[str]:
 
 @operation(roles.Files.absent, when=is_gguf)
 def absent_parts(file: Path, _: object) -> list[str]:
-    return [part.name for part in parts(file) if not part.is_file()]
+    return [part.name for part in split_gguf_files(file) if not part.is_file()]
 
 
 @operation(roles.Files.unindexed, when=is_folder)
 def misplaced(folder: Path, _: object) -> list[str]:
     """The tensors that are missing from the shard where the index lists them. Missing shards are skipped."""
     headers = {file.name: safetensors_header(file) for file in weight_files(folder)}
-    weight_map = read_json(folder / INDEX).get("weight_map", {})
+    weight_map = read_json(folder / SAFETENSORS_INDEX).get("weight_map", {})
     return [name for name, file in weight_map.items() if file in headers and name not in headers[file]]
 
 

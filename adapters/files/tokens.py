@@ -12,10 +12,10 @@ from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import (
     RANK_FILES,
     first_file,
+    load_sentencepiece,
+    load_tekken,
+    load_tokenizer_json,
     read_json,
-    sentencepiece_in,
-    tekken_in,
-    tokenizer_in,
 )
 from llm_conformance.fixtures.formats.ranks import read_ranks
 
@@ -57,7 +57,7 @@ def listed_as(folder: Path, text: str, place: str, field: str = "id") -> Any:
 
 @operation(roles.Files.token_id, when=has_tokenizer_json)
 def token_id(folder: Path, text: str) -> int | None:
-    return tokenizer_in(folder).token_to_id(text)
+    return load_tokenizer_json(folder).token_to_id(text)
 
 
 @operation(roles.Files.token_id, when=lambda path: is_folder(path) and not has_tokenizer_json(path))
@@ -66,8 +66,8 @@ def token_id_in_older_files(folder: Path, text: str) -> int | None:
         if text in read_added_tokens(folder, place):
             return listed_as(folder, text, place)
     if (folder / "tekken.json").exists():
-        return tekken_in(folder).vocab().index(text) if text in tekken_in(folder).vocab() else None
-    if (folder / "vocab.json").exists() or (processor := sentencepiece_in(folder)) is None:
+        return load_tekken(folder).vocab().index(text) if text in load_tekken(folder).vocab() else None
+    if (folder / "vocab.json").exists() or (processor := load_sentencepiece(folder)) is None:
         return None
     return processor.piece_to_id(text) if processor.id_to_piece(processor.piece_to_id(text)) == text else None
 
@@ -75,12 +75,12 @@ def token_id_in_older_files(folder: Path, text: str) -> int | None:
 @operation(roles.Files.last_id, when=is_folder)
 def highest_id(folder: Path, _: object) -> int:
     if has_tokenizer_json(folder):
-        return max(tokenizer_in(folder).get_vocab().values())
+        return max(load_tokenizer_json(folder).get_vocab().values())
     if pieces := read_json(folder / "vocab.json"):
         return max(pieces.values())
     if (folder / "tekken.json").exists():
-        return tekken_in(folder).n_words - 1
-    return len(sentencepiece_in(folder) or read_ranks(first_file(folder, RANK_FILES) or folder)) - 1
+        return load_tekken(folder).n_words - 1
+    return len(load_sentencepiece(folder) or read_ranks(first_file(folder, RANK_FILES) or folder)) - 1
 
 
 @operation(roles.Files.id_at, when=is_folder)
@@ -102,7 +102,7 @@ def tokens_without_an_id(folder: Path, place: str, find: Any) -> list[str]:
 
 @operation(roles.Files.encode, when=has_tokenizer_json)
 def encode(folder: Path, text: str) -> list[int]:
-    return tokenizer_in(folder).encode(text, add_special_tokens=False).ids
+    return load_tokenizer_json(folder).encode(text, add_special_tokens=False).ids
 
 
 @operation(roles.Files.encode_all, when=has_tokenizer_json)
@@ -112,7 +112,7 @@ def encode_each(folder: Path, texts: list[str]) -> list[list[int]]:
 
 @operation(roles.Files.round_trip, when=has_tokenizer_json)
 def round_trip(folder: Path, text: str) -> str:
-    return tokenizer_in(folder).decode(encode(folder, text))
+    return load_tokenizer_json(folder).decode(encode(folder, text))
 
 
 @operation(roles.Files.count, when=has_tokenizer_json)
@@ -121,17 +121,17 @@ def times_matched(folder: Path, context: list[str]) -> int:
     return sum(id == token_id(folder, context[1]) for id in encode(folder, "".join(context)))
 
 
-@operation(roles.Files.frame, when=has_tokenizer_json)
+@operation(roles.Files.added_bos_eos, when=has_tokenizer_json)
 def frame(folder: Path, side: str) -> list[int]:
     """The ids that the post-processor puts "before" or "after" each text."""
-    encoding = tokenizer_in(folder).encode("a")
+    encoding = load_tokenizer_json(folder).encode("a")
     text_positions = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
     return encoding.ids[: text_positions[0]] if side == "before" else encoding.ids[text_positions[-1] + 1 :]
 
 
 @operation(roles.Files.sentencepiece_encode, when=is_folder)
 def encode_by_sentencepiece(folder: Path, text: str) -> list[int]:
-    processor = sentencepiece_in(folder)
+    processor = load_sentencepiece(folder)
     return processor.encode(text) if processor else encode(folder, text)
 
 
@@ -153,14 +153,14 @@ def ids_of_two_tokens(folder: Path, _: object) -> list[Any]:
 
 @operation(roles.Files.tekken_encode, when=is_folder)
 def encode_by_tekken(folder: Path, text: str) -> list[int]:
-    return tekken_in(folder).encode(text, bos=False, eos=False)
+    return load_tekken(folder).encode(text, bos=False, eos=False)
 
 
 @operation(roles.Files.piece, when=has_tokenizer_json)
 def token_of(folder: Path, id: int) -> str | None:
-    return tokenizer_in(folder).id_to_token(id)
+    return load_tokenizer_json(folder).id_to_token(id)
 
 
 @operation(roles.Files.piece, when=lambda path: is_folder(path) and not has_tokenizer_json(path))
 def piece_of(folder: Path, id: int) -> str | None:
-    return sentencepiece_in(folder).id_to_piece(id) if id < len(sentencepiece_in(folder)) else None
+    return load_sentencepiece(folder).id_to_piece(id) if id < len(load_sentencepiece(folder)) else None

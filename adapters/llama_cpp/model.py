@@ -24,7 +24,7 @@ GGUF_NOTE = "llama.cpp ran a float32 GGUF that llm-conformance wrote."
 @provides(roles.Twin)
 def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
     from llm_conformance.adapters.shared import twins
-    from llm_conformance.fixtures.assets import Built
+    from llm_conformance.fixtures.assets import BuiltFolder
     from llm_conformance.fixtures.twins import gguf_copy, rope
     from llm_conformance.fixtures.twins.checkpoint import read_twin_config
 
@@ -42,7 +42,8 @@ def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype
         )
     arguments = {
         "program": context.program,
-        "gguf": Built(gguf_copy.write_twin_gguf, {"twin": folder}, rides_along=True) / gguf_copy.FILE_NAME,
+        "gguf": BuiltFolder(gguf_copy.write_twin_gguf, {"twin": folder}, copied_into_bundle=True)
+        / gguf_copy.FILE_NAME,
         **context.call(flags_for_build, program=context.program),
         "model_type": config["model_type"],
     }

@@ -15,12 +15,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.adapters.shared.launcher import LOG, NAME, inherited_environ, started
+from llm_conformance.adapters.shared.launcher import LOG_FILE, NAME, inherited_environ, running_server
 
 # `-ngl 0` is not enough: without `--device none`, large batches are still offloaded to a GPU.
 COMMAND = [
     *("-m", f"{NAME}.gguf", "--host", "127.0.0.1", "--port", "$PORT", "--device", "none"),
-    *("--log-verbosity", "1", "--log-file", LOG),
+    *("--log-verbosity", "1", "--log-file", LOG_FILE),
 ]
 
 
@@ -34,16 +34,16 @@ def program_output(program: Path | str, flag: str) -> str:
 @contextlib.contextmanager
 def serve(program: Path, gguf: Path, flags: Sequence[str] = ()) -> Iterator[int]:
     """Yields the server's port."""
-    with started(gguf, [*COMMAND, *flags], program, ready="/health") as server:
+    with running_server(gguf, [*COMMAND, *flags], program, ready="/health") as server:
         yield server["port"]
 
 
 # One persistent connection per (host, port).
-CONNECTION = functools.lru_cache(4)(http.client.HTTPConnection)
+persistent_connection = functools.lru_cache(4)(http.client.HTTPConnection)
 
 
 def post(port: int, path: str, body: Any, retry: bool = True) -> Any:
-    connection = CONNECTION("127.0.0.1", port)
+    connection = persistent_connection("127.0.0.1", port)
     try:
         connection.request("POST", path, json.dumps(body).encode())
         response = connection.getresponse()

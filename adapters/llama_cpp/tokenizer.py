@@ -25,12 +25,12 @@ TOKENIZER_SERVER_FLAGS = ["-c", "512", "-np", "1", "-t", "1", "--no-warmup"]
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    from llm_conformance.fixtures.conversions.gguf_graft import grafted_gguf
+    from llm_conformance.fixtures.conversions.gguf_graft import gguf_with_dummy_weights
     from llm_conformance.fixtures.conversions.gguf_tokenizer import tokenizer_gguf
 
     if model.gguf:
         gguf, source = (
-            grafted_gguf(model),
+            gguf_with_dummy_weights(model),
             "your GGUF's metadata, copied unchanged into a model with one dummy layer",
         )
     else:

@@ -9,7 +9,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.shared.configs import config_folder
-from llm_conformance.fixtures.formats.config import stated
+from llm_conformance.fixtures.formats.config import flattened_config
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
@@ -49,4 +49,4 @@ def read_argument(arguments: dict[str, Any], name: str) -> Any:
     # mlx-lm takes its stop ids from generation_config.json, and special.stop checks those.
     if name == "eos_token_id" or (name.startswith("rope_scaling.") and not has_rope_scaling):
         return None
-    return stated(arguments | {"text_config": None}).get(name)
+    return flattened_config(arguments | {"text_config": None}).get(name)

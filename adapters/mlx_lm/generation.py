@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.sessions import next_prompt, reusable
+from llm_conformance.adapters.shared.sessions import next_prompt, reusable_prefix_length
 
 if TYPE_CHECKING:
     from mlx.nn import Module
@@ -50,7 +50,7 @@ def prompt_cache(model: Module, session: Session, cold: bool = False) -> list[An
     cache = make_prompt_cache(model)
     for request in session["requests"]:
         prompt = next_prompt(answers, request)
-        prefix_length = 0 if cold else reusable(cached_ids, prompt)
+        prefix_length = 0 if cold else reusable_prefix_length(cached_ids, prompt)
         to_trim = len(cached_ids) - prefix_length
         if not prefix_length or (to_trim and trim_prompt_cache(cache, to_trim) != to_trim):
             cache, prefix_length = make_prompt_cache(model), 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Lacks
-from llm_conformance.adapters.mlx_lm.tokenizer import load
+from llm_conformance.adapters.mlx_lm.tokenizer import load_tokenizer_wrapper
 from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.shared.launcher import NAME
 from llm_conformance.adapters.shared.served import LOOPBACK, launched
@@ -30,4 +30,4 @@ def provide_server(model: Model, context: Context, parsing: Sample | None = None
 
 
 def has_tool_parser(folder: Path) -> bool:
-    return bool(getattr(load(folder), "has_tool_calling", False))
+    return bool(getattr(load_tokenizer_wrapper(folder), "has_tool_calling", False))

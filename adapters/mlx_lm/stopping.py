@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.mlx_lm.model import one_character_tokenizer
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.speeches import forced_id_at_step, next_id
+from llm_conformance.adapters.shared.forced_ids import forced_id_at_step, next_forced_id
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,7 +27,7 @@ def forcing_processor(choose_id: Callable[[list[int]], int]) -> Any:
     return force
 
 
-def forcing_row(row: ForcedRow) -> Any:
+def forcing_processor_for_row(row: ForcedRow) -> Any:
     """Force one row's ids. This counts its calls, since releases pass it different amounts of the prompt."""
     import itertools
 
@@ -42,7 +42,7 @@ def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
     endings: list[Ending] = []
     for row in case["rows"]:
         tokenizer = one_character_tokenizer(model, stops=[id for [id] in row["stops"]])
-        options = {"max_tokens": row["limit"], "logits_processors": [forcing_row(row)]}
+        options = {"max_tokens": row["limit"], "logits_processors": [forcing_processor_for_row(row)]}
         responses = list(stream_generate(model, tokenizer, row["prompt"], **options))
         reasons = "".join(response.finish_reason or "" for response in responses)
         endings.append({"tokens": [response.token for response in responses], "finish_reason": reasons})
@@ -63,7 +63,7 @@ def forced_batch_generator(model: Module, case: Speeches) -> list[Ending]:
     uids = generator.insert(
         [row["prompt"] for row in rows],
         [row["limit"] for row in rows],
-        logits_processors=[[forcing_row(row)] for row in rows],
+        logits_processors=[[forcing_processor_for_row(row)] for row in rows],
         stop_sequences=[StopSequences(row["stops"]) for row in rows],
     )
     endings: dict[int, Any] = {uid: {"tokens": [], "finish_reason": ""} for uid in uids}
@@ -82,7 +82,7 @@ def forced_batch_generate(model: Module, case: Speeches) -> list[Ending]:
     tokenizer = one_character_tokenizer(model, stops=[id for [id] in rows[0]["stops"]])
     options = {
         "max_tokens": rows[0]["limit"],
-        "logits_processors": [forcing_processor(lambda input_ids: next_id(rows, input_ids))],
+        "logits_processors": [forcing_processor(lambda input_ids: next_forced_id(rows, input_ids))],
     }
     response = batch_generate(model, tokenizer, [row["prompt"] for row in rows], **options)
     return [{"tokens": [ord(char) - 0x10000 for char in text if char != " "]} for text in response.texts]

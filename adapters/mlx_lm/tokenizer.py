@@ -36,10 +36,10 @@ if TYPE_CHECKING:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    return Load(load, {"folder": tokenizer_folder(model)}, theirs=True)
+    return Load(load_tokenizer_wrapper, {"folder": tokenizer_folder(model)}, theirs=True)
 
 
-def load(folder: Path) -> TokenizerWrapper:
+def load_tokenizer_wrapper(folder: Path) -> TokenizerWrapper:
     """The tokenizer half of `mlx_lm.load`, which needs no weights."""
     from mlx_lm.utils import load_config, load_tokenizer
 

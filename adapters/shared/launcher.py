@@ -20,7 +20,9 @@ from typing import Any
 from llm_conformance.adapters.shared.transport import ServerError, can_generate, fetch
 
 NAME = "scripted"  # the model's name in requests, and the name of its copy in the server's folder
-LOG = "server.log"  # in the server's folder. If the server fails to start, the first error in it is reported
+LOG_FILE = (
+    "server.log"  # in the server's folder. If the server fails to start, the first error in it is reported
+)
 PROBE_SECONDS = 120  # to generate one token, which may include loading the model
 ISOLATED_ENVIRON = {
     **dict.fromkeys(
@@ -36,13 +38,13 @@ CLEANUP_WRAPPER = 'exec 3<&0; (read _ <&3; rm -rf "$0"; kill -9 0) >/dev/null 2>
 
 @contextlib.contextmanager
 def launch(**launch_options: Any) -> Iterator[dict[str, Any]]:
-    """Like `started`, but the server also has a `restart` function."""
+    """Like `running_server`, but the server also has a `restart` function."""
     server: dict[str, Any] = {}
     with contextlib.ExitStack() as running:
 
         def restart() -> None:
             running.close()
-            server.update(running.enter_context(started(**launch_options)), restart=restart)
+            server.update(running.enter_context(running_server(**launch_options)), restart=restart)
             server["worked_at_start"] = can_generate(server)  # some servers load the model only now
 
         restart()
@@ -50,7 +52,7 @@ def launch(**launch_options: Any) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def started(
+def running_server(
     model: Path,
     command: Sequence[str],
     program: Path | None = None,
@@ -86,7 +88,7 @@ def started(
         root = f"http://127.0.0.1:{port}"
         while not is_responding({"url": root, "process": process}, ready):
             if process.poll() is not None:
-                raise startup_error(process.returncode, Path(folder, LOG))
+                raise startup_error(process.returncode, Path(folder, LOG_FILE))
             time.sleep(0.02)
         if then:
             setup = subprocess.run(

@@ -24,7 +24,7 @@ SCRIPTED_MODEL_NOTE = (
 
 
 def launched(model: Asset, command: Sequence[str], *notes: str, **arguments: Any) -> Load:
-    """A Load that starts a server. The keyword arguments are passed to `started`."""
+    """A Load that starts a server. The keyword arguments are passed to `running_server`."""
     arguments = {"model": model, "command": list(command), **arguments}
     return Load(launch, arguments, (SCRIPTED_MODEL_NOTE, *notes), memoize=True, shell=_shell_scripts)
 

@@ -19,6 +19,6 @@ def next_prompt(answers: list[Answer], request: SessionRequest) -> list[int]:
     return (kept + request["add"]) or earlier[:1]
 
 
-def reusable(cached_ids: list[int], prompt: list[int]) -> int:
+def reusable_prefix_length(cached_ids: list[int], prompt: list[int]) -> int:
     """How many leading prompt tokens can come from the cache. The last token always runs, for its logits."""
     return next(length for length in reversed(range(len(prompt))) if prompt[:length] == cached_ids[:length])

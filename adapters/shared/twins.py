@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.protocol import Context, Function, Load
-from llm_conformance.fixtures.assets import Asset, Built
-from llm_conformance.fixtures.families import STOCK
+from llm_conformance.fixtures.assets import Asset, BuiltFolder
+from llm_conformance.fixtures.families import FALLBACK_CONFIG
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.settings import require_sound_config
+from llm_conformance.fixtures.settings import require_valid_config
 from llm_conformance.fixtures.twins import architectures
 from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, numpy_twin
 
@@ -40,7 +40,7 @@ def checkpoint(
     return numpy_twin(model, seed), (TWIN_NOTE,)
 
 
-def given_config(model: Model) -> architectures.Config:
+def twin_source_config(model: Model) -> architectures.Config:
     """The config from which the model's twin is made, before defaults are added and it is scaled down."""
     if not re.fullmatch(r"[\w-]*", model.model_type or ""):  # mlx-lm imports the module of that name
         raise Unsupported(f"{model.model_type!r} is not the name of a model type")
@@ -54,7 +54,7 @@ def given_config(model: Model) -> architectures.Config:
     classes = str(model.config.get("architectures") or "CausalLM")
     if model.config.get("is_encoder_decoder") or not GENERATIVE_CLASS_PATTERN.search(classes):
         raise Unsupported("the model is not a decoder-only language model, so cache tests do not apply")
-    require_sound_config(model)
+    require_valid_config(model)
     return architectures.without_code(model.config)
 
 
@@ -87,10 +87,10 @@ def load_twin(
     for size in (scale, 2 * scale):  # the first size may be too narrow for the architecture
         try:
             full_config = context.call(
-                functions.fill_config_defaults, given=given_config(model), fallbacks=STOCK
+                functions.fill_config_defaults, given=twin_source_config(model), fallbacks=FALLBACK_CONFIG
             )
             config = architectures.shrink(full_config, size, select_all)
-            folder = Built(write_config, {"config": config}, rides_along=True)
+            folder = BuiltFolder(write_config, {"config": config}, copied_into_bundle=True)
             context.call(functions.check_config_runs, folder=folder, max_parameters=MAX_PARAMETERS)
         except CannotJudge as error:
             errors.append(error)

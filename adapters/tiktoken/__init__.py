@@ -65,20 +65,20 @@ def ranks_and_pattern(model: Model) -> tuple[Asset, str, tuple[str, ...]]:
 
     A tokenizer.json that was converted from a rank file is converted back.
     """
-    from llm_conformance.fixtures.assets import Built
+    from llm_conformance.fixtures.assets import BuiltFolder
     from llm_conformance.fixtures.formats.ranks import write_json_ranks
-    from llm_conformance.fixtures.ranked import family_of, ranked
+    from llm_conformance.fixtures.ranked import family_with_token_count, rank_tokenizer_of
     from llm_conformance.fixtures.vocabulary import packaged_ranks, vocabulary_of
 
     vocabulary, file = vocabulary_of(model), model.file("tokenizer.json")
-    family = family_of(len(vocabulary.pieces))
+    family = family_with_token_count(len(vocabulary.pieces))
     if family and (packaged := packaged_ranks(model)):
         return packaged, family.pattern, ()
-    if (rank_file := ranked(model)) and not (file and rank_file.guessed):
+    if (rank_file := rank_tokenizer_of(model)) and not (file and rank_file.pattern_is_guessed):
         note = f"{model.name}: its split pattern is not known, so tiktoken was given Llama 3's pattern."
-        return rank_file.file, rank_file.pattern, (note,) if rank_file.guessed else ()
-    if family and file and vocabulary.spelling == "byte-level":
-        folder = Built(write_json_ranks, {"tokenizer": file, "count": family.ranks})
+        return rank_file.file, rank_file.pattern, (note,) if rank_file.pattern_is_guessed else ()
+    if family and file and vocabulary.token_format == "byte-level":
+        folder = BuiltFolder(write_json_ranks, {"tokenizer": file, "count": family.ranks})
         return folder / "ranks.tiktoken", family.pattern, ()
     raise Unsupported("tiktoken needs a rank file or tekken.json, and this model has neither")
 

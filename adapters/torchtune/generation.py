@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.speeches import forced_id_at_step, strip_padding
+from llm_conformance.adapters.shared.forced_ids import forced_id_at_step, strip_padding
 
 if TYPE_CHECKING:
     from torchtune.modules import TransformerDecoder

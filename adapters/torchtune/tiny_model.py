@@ -32,7 +32,7 @@ def model_types() -> list[str]:
 @provides(roles.Twin)
 def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
     from llm_conformance.adapters.shared import twins
-    from llm_conformance.fixtures.families import STOCK
+    from llm_conformance.fixtures.families import FALLBACK_CONFIG
     from llm_conformance.fixtures.twins.architectures import shrink
     from llm_conformance.fixtures.twins.checkpoint import read_twin_config
 
@@ -40,7 +40,7 @@ def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype
         raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
     placement = {"device": context.device, "dtype": dtype or context.dtype}
     if not twins.has_checkpoint(model, context):
-        builder = builder_arguments(shrink(STOCK | twins.given_config(model), scale))
+        builder = builder_arguments(shrink(FALLBACK_CONFIG | twins.twin_source_config(model), scale))
         context.call(require_builder, family=builder["family"])
         return Load(
             load_random_model, {**builder, "seed": seed, **placement}, (twins.TWIN_NOTE,), memoize=True

@@ -9,7 +9,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.shared.configs import config_folder
-from llm_conformance.fixtures.formats.config import stated
+from llm_conformance.fixtures.formats.config import flattened_config
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -44,4 +44,4 @@ def read_setting(config: PretrainedConfig, name: str) -> Any:
     settings = config.to_dict()
     if int(transformers.__version__.partition(".")[0]) < 5:  # 4.x keeps this key, but never uses it
         settings.get("text_config", settings).pop("rope_parameters", None)
-    return stated(settings).get(name)
+    return flattened_config(settings).get(name)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.sessions import next_prompt, reusable
+from llm_conformance.adapters.shared.sessions import next_prompt, reusable_prefix_length
 from llm_conformance.adapters.transformers.cache import try_crop
 from llm_conformance.adapters.transformers.model import with_eager_attention
 
@@ -95,7 +95,7 @@ def warm_generate(model: PreTrainedModel, session: Session, cold: bool = False) 
             options = session["sampling"] | ({} if cold else session["options"])
             if "assistant_model" in options:
                 options["assistant_model"] = model
-            prefix_length = 0 if cold else reusable(cached_ids, prompt)
+            prefix_length = 0 if cold else reusable_prefix_length(cached_ids, prompt)
             if prefix_length and (
                 prefix_length == len(cached_ids) or try_crop(cache, len(cached_ids) - prefix_length)
             ):

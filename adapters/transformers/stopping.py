@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.speeches import next_id, strip_padding
+from llm_conformance.adapters.shared.forced_ids import next_forced_id, strip_padding
 from llm_conformance.adapters.transformers.decoding import generation_arguments
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def generate_forced_ids(model: PreTrainedModel, case: Speeches, **extra_argument
 
     def force_next_ids(ids: Any, scores: Any) -> Any:
         forced_ids = torch.tensor(
-            [[next_id(rows, row_ids)] for row_ids in ids.tolist()], device=scores.device
+            [[next_forced_id(rows, row_ids)] for row_ids in ids.tolist()], device=scores.device
         )
         return torch.full_like(scores, -100).scatter(1, forced_ids, 0)
 

@@ -38,17 +38,19 @@ def tokenizer_folder(model: Model) -> Asset:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
-    return Load(load_saved_copy if reloaded else load, {"folder": tokenizer_folder(model)}, theirs=True)
+    return Load(
+        load_saved_copy if reloaded else load_tokenizer, {"folder": tokenizer_folder(model)}, theirs=True
+    )
 
 
-def load(folder: Path) -> PreTrainedTokenizerBase:
+def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def load_saved_copy(folder: Path) -> PreTrainedTokenizerBase:
-    tokenizer = load(folder)
+    tokenizer = load_tokenizer(folder)
     tokenizer(
         ["Hello", "Hello again, and again"], truncation=True, max_length=4, padding=bool(tokenizer.pad_token)
     )
@@ -56,7 +58,7 @@ def load_saved_copy(folder: Path) -> PreTrainedTokenizerBase:
         tokenizer.save_pretrained(saved_folder)
         if is_mistral_common(tokenizer):  # AutoTokenizer chooses this class from config.json
             shutil.copy(folder / "config.json", saved_folder)
-        return load(Path(saved_folder))
+        return load_tokenizer(Path(saved_folder))
 
 
 def is_mistral_common(tokenizer: PreTrainedTokenizerBase) -> bool:

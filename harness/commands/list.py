@@ -56,7 +56,7 @@ def _installation_status(adapter: Adapter, places: options.Options) -> str:
         versions = []
     if not versions:
         return f"not installed: {adapter.install}"
-    tested, shown = releases.tested(adapter), ", ".join(versions)
+    tested, shown = releases.tested_version(adapter), ", ".join(versions)
     return shown if tested in (None, *versions) else f"{shown} (the tested release is {tested})"
 
 

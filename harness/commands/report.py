@@ -11,7 +11,7 @@ from llm_conformance.reports.coverage import judged_nothing
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file
 from llm_conformance.reports.merge import RESULTS, gather_bundles, merge, read_runs, shard_problems
-from llm_conformance.reports.publish import PAGE, check_out, publish
+from llm_conformance.reports.publish import PAGE, check_output_folder, publish
 from llm_conformance.reports.redaction import without_paths
 from llm_conformance.reports.results import Run, Status, totals
 from llm_conformance.reports.text import counted, printable
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"The report would overwrite {out / RESULTS}, one of its inputs. Give another --out."
         )
-    check_out(out)
+    check_output_folder(out)
     try:
         for file, job in runs.items():
             gather_bundles(job, file.parent, out)

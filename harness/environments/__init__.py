@@ -47,7 +47,9 @@ def locate(adapter: Adapter, version: str | None, options: Options) -> Environme
         return _with_version_info(adapter, supplied, version)
     if found := _default_environment(adapter):
         installed = installed_versions(adapter, found)
-        if installed and (version is None or any(releases.same(version, number) for number in installed)):
+        if installed and (
+            version is None or any(releases.is_same_version(version, number) for number in installed)
+        ):
             return replace(
                 found,
                 version=version and installed[0],
@@ -109,6 +111,6 @@ def _with_version_info(adapter: Adapter, supplied: Environment, requested: str |
     if not installed:
         return replace(supplied, version=requested)
     version = requested
-    if requested and any(releases.same(requested, number) for number in installed):
+    if requested and any(releases.is_same_version(requested, number) for number in installed):
         version = installed[0]
     return replace(supplied, version=version, old=releases.is_older_than_tested(adapter, installed[0]))

@@ -20,7 +20,7 @@ def has_releases(adapter: Adapter) -> bool:
     return bool(adapter.program or adapter.requirements) and not adapter.url
 
 
-def tested(adapter: Adapter) -> str | None:
+def tested_version(adapter: Adapter) -> str | None:
     """The release that the adapter and the ledger are tested against."""
     return _tested_versions().get(adapter.requirements[0] if adapter.requirements else adapter.name)
 
@@ -38,7 +38,7 @@ def parse_version(version: str) -> Version | None:
         return None
 
 
-def same(requested: str, installed: str) -> bool:
+def is_same_version(requested: str, installed: str) -> bool:
     """Compares as pip's `==` does: 0.17 matches 0.17.0, and 0.3.2 matches 0.3.2+cu128."""
     parsed = parse_version(requested)
     return parsed is not None and parsed in (
@@ -49,7 +49,7 @@ def same(requested: str, installed: str) -> bool:
 
 def _uses_build_numbers(adapter: Adapter) -> bool:
     """True for llama.cpp, whose later releases have a semantic version as well as a build number."""
-    return bool(adapter.program) and (tested(adapter) or "").isdecimal()
+    return bool(adapter.program) and (tested_version(adapter) or "").isdecimal()
 
 
 def sort_key(adapter: Adapter, version: str) -> Version:
@@ -59,17 +59,17 @@ def sort_key(adapter: Adapter, version: str) -> Version:
         return parsed
     if len(parsed.release) > 1:
         return Version(f"1!{parsed}")
-    return parsed if parsed.major > 1 else Version(tested(adapter) or "")  # built without git history
+    return parsed if parsed.major > 1 else Version(tested_version(adapter) or "")  # built without git history
 
 
 def is_older_than_tested(adapter: Adapter, version: str) -> bool:
     """A development build of the tested release does not count as older."""
-    pinned = tested(adapter)
+    pinned = tested_version(adapter)
     known = pinned is not None and parse_version(version) is not None
     return known and Version(sort_key(adapter, version).base_version) < Version(pinned or "")
 
 
-def within(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
+def is_in_range(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
     """Whether a release, given by all of its version numbers, is within the bounds.
 
     If it has both a build number and a semantic version, each bound is compared with the one of its type.
@@ -108,7 +108,7 @@ def latest_version(adapter: Adapter) -> str:
 def resolve_version_alias(adapter: Adapter, version: str) -> str:
     """The version that `latest` or `tested` refers to. Any other version is returned unchanged."""
     if version == TESTED:
-        return tested(adapter) or latest_version(adapter)
+        return tested_version(adapter) or latest_version(adapter)
     return latest_version(adapter) if version == LATEST else version
 
 
@@ -116,7 +116,7 @@ def find_published(adapter: Adapter, version: str) -> str:
     """The matching version, written as the package index writes it. Raises CannotJudge if there is none."""
     version = resolve_version_alias(adapter, version)
     for candidate in published_versions(adapter, include_all=True):
-        if same(version, candidate):
+        if is_same_version(version, candidate):
             return candidate
     versions, key = published_versions(adapter), partial(sort_key, adapter)
     index = bisect.bisect(versions, key(version), key=key) if parse_version(version) else len(versions)
@@ -136,7 +136,7 @@ def ensure_installed(adapter: Adapter, version: str) -> store.InstalledRelease:
     """Uses the network only to install a missing release, or to look up `latest`."""
     version = resolve_version_alias(adapter, version)
     for entry in installed_releases(adapter):
-        if same(version, entry.version):
+        if is_same_version(version, entry.version):
             return entry
     version = find_published(adapter, version)
     if adapter.program:

@@ -61,7 +61,7 @@ class FixReport:
         )
 
 
-def require_apart(options: Options) -> None:
+def validate_fix_folder(options: Options) -> None:
     """Raises UsageError if the --fix path is a file, or is inside a model's folder."""
     assert options.fix
     require_outside_models("--fix", options.fix, [*options.models, options.base])
@@ -75,7 +75,7 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
     report = FixReport(options.fix)
     if folder is None:
         return replace(report, deleted_files=replace_fixes(options.fix, {}))
-    require_apart(replace(options, models=(str(folder),)))
+    validate_fix_folder(replace(options, models=(str(folder),)))
     edited = EditedFiles(folder)
     with tempfile.TemporaryDirectory() as scratch:
         recheck = replace(options, out=Path(scratch), baseline=None, gguf=None, known=(), no_known=True)

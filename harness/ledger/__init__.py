@@ -17,19 +17,19 @@ from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.facts import Facts, has_facts, require_known_facts
-from llm_conformance.fixtures.formats.readable import require_shallow
+from llm_conformance.fixtures.formats.readable import require_depth_limit
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
-from llm_conformance.harness.inputs import flaw_in
-from llm_conformance.harness.ledger.encoding import ENCODING, TOKENIZING, Encoder
+from llm_conformance.harness.inputs import input_validation_error
+from llm_conformance.harness.ledger.encoding import ENCODE_PROPERTY, TOKENIZING_PROPERTIES, RuntimeEncoder
 from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signatures
 from llm_conformance.harness.rules import input_kind, properties, suite_of
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import breach_of, read_small
+from llm_conformance.reports.formats import read_with_size_limit, schema_violation
 
-BUILT_IN = sorted(Path(__file__).with_name("known").rglob("*.toml"))
+BUILT_IN_LEDGERS = sorted(Path(__file__).with_name("known").rglob("*.toml"))
 PINNED_ERROR_TOLERANCE = 0.1  # relative; a pinned_error is stored with two significant digits
 
 
@@ -63,15 +63,15 @@ class Entry:
     def applies(self, runtime: Runtime, model: Model) -> bool:
         return (
             runtime.adapter.name == self.runtime
-            and releases.within(runtime.adapter, runtime.versions, self.versions)
-            and self.is_about(model)
+            and releases.is_in_range(runtime.adapter, runtime.versions, self.versions)
+            and self.applies_to_model(model)
         )
 
-    def is_about(self, model: Model) -> bool:
+    def applies_to_model(self, model: Model) -> bool:
         type_matches = not self.model_type or model.model_type in self.model_type
         return type_matches and has_facts(model, self.only_on)
 
-    def covers(self, pipeline: str) -> bool:
+    def covers_pipeline(self, pipeline: str) -> bool:
         return re.search(self.ways, pipeline) is not None
 
     def matches(self, failure: Failure) -> bool:
@@ -79,11 +79,11 @@ class Entry:
         if failure.raised:
             actual = ExceptionText(actual)
         return self.signature.matches(
-            failure.input, failure.expected if self.signature.raw else expected, actual
+            failure.input, failure.expected if self.signature.needs_raw_expected else expected, actual
         )
 
 
-class Listed:
+class CellLedger:
     """The ledger entries that apply to one cell."""
 
     def __init__(self, ledger: list[Entry], runtime: Runtime, model: Model, property: str) -> None:
@@ -93,7 +93,7 @@ class Listed:
             replace(entry, signature=entry.signature.for_model(model))
             for entry in self._entries_for(property)
         ]
-        if property in TOKENIZING or suite_of(property) in TOKENIZING:
+        if property in TOKENIZING_PROPERTIES or suite_of(property) in TOKENIZING_PROPERTIES:
             self._entries += self._encoding_entries()
         self.pinned = [
             entry
@@ -107,20 +107,20 @@ class Listed:
 
     def _encoding_entries(self) -> list[Entry]:
         """The known faults of the runtime's `encode`, adapted to match the failures of this property."""
-        encoder, direct = Encoder(self._runtime, self._model), self._entries_for(self._property)
+        encoder, direct = RuntimeEncoder(self._runtime, self._model), self._entries_for(self._property)
         return [
             replace(entry, signature=encoder.add(entry.signature, entry.ways), ways="", claims=[])
-            for entry in self._entries_for(ENCODING)
+            for entry in self._entries_for(ENCODE_PROPERTY)
             if entry not in direct
         ]
 
-    def reading(self, claim: str) -> list[Entry]:
+    def entries_for_claim(self, claim: str) -> list[Entry]:
         """The entries that apply to this claim, and whose signature accepts its type of input."""
         kind = input_kind(self._property, claim, self._runtime.adapter.name)
         return [
             entry
             for entry in self._entries
-            if entry.signature.reads(kind) and claim in (entry.claims or [claim])
+            if entry.signature.accepts_input_kind(kind) and claim in (entry.claims or [claim])
         ]
 
     def error_mismatch_note(self, entry: Entry, pinned: Failure) -> str | None:
@@ -129,7 +129,9 @@ class Listed:
         comparable = (options.real_weights, options.device, options.dtype) == (False, "cpu", "float32")
         recorded = entry.pinned_error.get(self._model.name)
         if not (
-            recorded and comparable and releases.same(releases.tested(runtime.adapter) or "", runtime.version)
+            recorded
+            and comparable
+            and releases.is_same_version(releases.tested_version(runtime.adapter) or "", runtime.version)
         ):
             return None
         if math.isclose(size := pinned.size, recorded, rel_tol=PINNED_ERROR_TOLERANCE):
@@ -155,7 +157,7 @@ def read_ledger(
             try:
                 entries.append(entry := _parse_entry(table))
                 warnings = _entry_warnings(
-                    entry, adapters or installed_adapters(), validate=file not in BUILT_IN
+                    entry, adapters or installed_adapters(), validate=file not in BUILT_IN_LEDGERS
                 )
             except (TypeError, ValueError, re.error, regex.error) as error:
                 raise UsageError(
@@ -171,12 +173,12 @@ def read_ledger(
 
 def _read_tables(file: Path) -> list[dict[str, Any]]:
     try:
-        content = tomllib.loads(read_small(file, "ledger").decode("utf-8-sig"))
-        require_shallow(content)
+        content = tomllib.loads(read_with_size_limit(file, "ledger").decode("utf-8-sig"))
+        require_depth_limit(content)
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read the ledger {file}: {error}") from error
     # A test validates the built-in files, so runs need not.
-    if file not in BUILT_IN and (schema_error := ledger_schema_error(content)):
+    if file not in BUILT_IN_LEDGERS and (schema_error := ledger_schema_error(content)):
         raise UsageError(f"The ledger {file} is invalid {schema_error}")
     return content.get("known", [])
 
@@ -193,9 +195,9 @@ def _expand_symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def ledger_schema_error(content: dict[str, Any]) -> str | None:
     """Where and how a ledger violates ledger.schema.json, or None."""
     schema = json.loads(Path(__file__).with_name("ledger.schema.json").read_bytes())
-    if error := breach_of(schema, content):
+    if error := schema_violation(schema, content):
         return error
-    return breach_of(schema, {"known": _expand_symptoms(content.get("known", []))})
+    return schema_violation(schema, {"known": _expand_symptoms(content.get("known", []))})
 
 
 def _parse_entry(table: dict[str, Any]) -> Entry:
@@ -231,9 +233,9 @@ def _entry_warnings(entry: Entry, adapters: Mapping[str, ModuleType], validate: 
     if (kind := input_kind(entry.property, entry.claim, entry.runtime)) is None:
         labels = [label for rule in properties()[entry.property] for label in rule.inputs]
         return [*warnings, _unknown_name_warning("claim", entry.claim, labels)]
-    if validate and (input_error := flaw_in(entry.input, kind, adapters.get(entry.runtime))):
+    if validate and (input_error := input_validation_error(entry.input, kind, adapters.get(entry.runtime))):
         raise ValueError(f"its input is not valid for the claim {entry.claim!r}: {input_error}")
-    if not entry.signature.reads(kind):
+    if not entry.signature.accepts_input_kind(kind):
         warnings.append(
             f"has the signature {entry.signature.name}, which cannot match this claim's type of input."
         )

@@ -21,11 +21,11 @@ from llm_conformance.harness.ledger.signatures import Signature
 from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
-from llm_conformance.reports.parting import is_ids
+from llm_conformance.reports.differences import is_ids
 
-ENCODING = "agreement.encode"  # the property whose ledger entries are faults of `encode`
+ENCODE_PROPERTY = "agreement.encode"  # the property whose ledger entries are faults of `encode`
 # Suites and properties whose results depend on tokenizing a text.
-TOKENIZING = ("chat", "serve", "tools", "roundtrip.long_runs")
+TOKENIZING_PROPERTIES = ("chat", "serve", "tools", "roundtrip.long_runs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +33,10 @@ class EncodingFault(Signature):
     """Wraps the signature of an `encode` fault, for use in a property that its ledger entry does not list."""
 
     kinds = ("text", "messages", "conversation", "run")
-    raw = exact = True
+    needs_raw_expected = matches_any_size = True
     signature: Signature
     ways: str  # the entry's regex for pipeline names
-    encoder: "Encoder"
+    encoder: "RuntimeEncoder"
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if self in self.encoder.faults_explaining(input, expected, actual):
@@ -49,12 +49,12 @@ class EncodingFault(Signature):
             self.signature.matches(input, ids, actual) for ids in filter(is_ids, [expected, *expected])
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         has_text = isinstance(input, str | list)
-        return self.signature.without(input) if has_text and self in self.encoder.faults else input
+        return self.signature.without_trigger(input) if has_text and self in self.encoder.faults else input
 
 
-class Encoder:
+class RuntimeEncoder:
     """A runtime's `encode` for one model. It is loaded only when a failure needs explaining."""
 
     def __init__(self, runtime: Runtime, model: Model) -> None:
@@ -134,8 +134,8 @@ class Encoder:
     def _possible_source_texts(self, ids: list[int]) -> list[str]:
         """A space at the start or after an added token may have been inserted by the tokenizer."""
         vocabulary = vocabulary_of(self._model)
-        text = vocabulary.spell(ids).decode(errors="replace")
-        if not vocabulary.dummy_space:
+        text = vocabulary.to_bytes(ids).decode(errors="replace")
+        if not vocabulary.adds_prefix_space:
             return [text]
         without_any = re.sub(rf"(\A|{vocabulary.added_pattern.pattern}) ", r"\1", text)
         return [without_any, text.removeprefix(" "), text]
@@ -149,8 +149,8 @@ class Encoder:
             return None
         for fault in candidates:
             matches = fault.signature.matches(text, expected_ids, actual_ids)
-            cleaned = fault.signature.without(text)
-            if matches and (fault.signature.exact or cleaned == text):
+            cleaned = fault.signature.without_trigger(text)
+            if matches and (fault.signature.matches_any_size or cleaned == text):
                 return {fault}
             others = [other for other in candidates if other is not fault]
             other_faults = None if cleaned == text else self._faults_on_text(cleaned, others)

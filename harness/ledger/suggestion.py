@@ -17,12 +17,12 @@ from llm_conformance.fixtures.errors import ModelError, Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
-from llm_conformance.harness.inputs import GROUPS
+from llm_conformance.harness.inputs import OPTION_GROUP_KEYS
 from llm_conformance.harness.ledger.signatures import signatures
-from llm_conformance.harness.ledger.signatures.text import Shaped
+from llm_conformance.harness.ledger.signatures.text import OutputDifference
 from llm_conformance.harness.rules import input_kind
 from llm_conformance.harness.workers.runtime import Runtime
-from llm_conformance.reports.parting import is_ids, middles
+from llm_conformance.reports.differences import differing_parts, is_ids
 from llm_conformance.reports.results import Finding
 
 TomlTable = dict[str, Any]
@@ -69,7 +69,7 @@ def suggested_entry(
 
 def _version_range(runtime: Runtime) -> str:
     with contextlib.suppress(InvalidSpecifier):
-        if releases.within(runtime.adapter, runtime.versions, SpecifierSet(f">={runtime.version}")):
+        if releases.is_in_range(runtime.adapter, runtime.versions, SpecifierSet(f">={runtime.version}")):
             return f">={runtime.version}"
     return ""
 
@@ -79,7 +79,7 @@ def _best_signature(failures: list[Failure], kind: str | None, model: Model) -> 
 
     def score(table: TomlTable) -> tuple[bool, int]:
         signature = signatures()[table["name"]](**{k: v for k, v in table.items() if k != "name"})
-        if not signature.reads(kind):
+        if not signature.accepts_input_kind(kind):
             return False, 0
         signature = signature.for_model(model)
         matched = [signature.matches(failure.input, *failure.shown) for failure in failures]
@@ -101,7 +101,7 @@ def _candidate_signatures(failures: list[Failure], model: Model) -> Iterator[Tom
         yield from _text_signatures(failures, constraint)
     outcome = {"raises": error, "wrong": False} if error else {"wrong": True}
     if isinstance(input, dict):
-        if options := [name for group in GROUPS for name in input.get(group, ())]:
+        if options := [name for group in OPTION_GROUP_KEYS for name in input.get(group, ())]:
             yield {"name": "with_options", "any_of": options[:1], "all_of": options[1:], **outcome}
         if len(input.get("prompts", ())) > 1:
             yield from ({"name": "in_batch", "rows": rows, **outcome} for rows in ("padded", "several"))
@@ -131,7 +131,7 @@ def _difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
     with contextlib.suppress(Unsupported, ModelError):  # the model has no vocabulary
         for shape in shapes:
             if all(
-                Shaped(model=model, **shape).fits(*failure.shown)
+                OutputDifference(model=model, **shape).fits(*failure.shown)
                 for failure in failures
                 if not failure.raised
             ):
@@ -142,7 +142,7 @@ def _difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
 def _text_signatures(failures: list[Failure], constraint: TomlTable) -> Iterator[TomlTable]:
     input, (expected, actual) = failures[0].input, failures[0].shown
     if not failures[0].raised and isinstance(expected, str) and isinstance(actual, str):
-        start, removed, inserted = middles(expected, actual)
+        start, removed, inserted = differing_parts(expected, actual)
         if 0 < len(removed) <= MAX_PATTERN_LENGTH and "\\" not in inserted:
             before, after = _escape(expected[:start][-1:]), _escape(expected[start + len(removed) :][:1])
             lookbehind = f"(?<={before})" if before else ""

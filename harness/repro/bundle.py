@@ -9,7 +9,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from llm_conformance.fixtures.assets import Asset, Built, Theirs
+from llm_conformance.fixtures.assets import Asset, BuiltFolder, UserFiles
 from llm_conformance.harness.privacy import api_keys_of
 from llm_conformance.harness.repro import ScriptError, evidence, script, stored
 from llm_conformance.harness.repro.case import ReproCase
@@ -39,7 +39,7 @@ def write_bundle(case: ReproCase, out: Path) -> str | None:
 
 def _write_files(case: ReproCase, out: Path) -> str:
     finding, origins = case.finding, script.asset_origins_of(case)
-    summary = " ".join(filter(None, [finding.words, *finding.narrowed]))
+    summary = " ".join(filter(None, [finding.description, *finding.narrowed]))
     repro = script.repro_script(case, origins, evidence.redact(summary, case, origins))
     files = {name: file.read_bytes() for name, file in origins.bundled_files().items()}
     if origins.built_by_script:
@@ -52,7 +52,7 @@ def _write_files(case: ReproCase, out: Path) -> str:
     for name, content in (repro.files | _shell_scripts(case, origins)).items():
         files[name] = content if name.endswith(".npy") else _remove_api_keys(content, case)
 
-    finding.repro_arguments = [str(asset.path) for asset in origins.arguments if isinstance(asset, Theirs)]
+    finding.repro_arguments = [str(asset.path) for asset in origins.arguments if isinstance(asset, UserFiles)]
     script_run = _run_repro(case, origins, files) if finding.status is Status.FAIL else None
     if script_run:
         finding.reproduced = script_run.reproduces(case.failure.raised)
@@ -92,7 +92,10 @@ def _shell_scripts(case: ReproCase, origins: AssetOrigins) -> dict[str, bytes]:
     )
     if path := script.served_model_path(case):  # it appears as a JSON string inside single quotes
         default = re.sub(r"[^\w.-]", "_", Path(path).name)
-        quoted, variable = shlex.quote(json.dumps(path))[1:-1], f'"${{{script.SERVED_MODEL}:-{default}}}"'
+        quoted, variable = (
+            shlex.quote(json.dumps(path))[1:-1],
+            f'"${{{script.SERVED_MODEL_VARIABLE}:-{default}}}"',
+        )
         scripts = {name: text.replace(quoted, f"\"'{variable}'\"") for name, text in scripts.items()}
     return {name: text.encode() for name, text in scripts.items()}
 
@@ -101,7 +104,7 @@ def _run_repro(case: ReproCase, origins: AssetOrigins, files: dict[str, bytes]) 
     environment = case.runtime.environment
     environ = {script.program_variable(case): str(environment.program)} if environment.program else {}
     if path := script.served_model_path(case):
-        environ[script.SERVED_MODEL] = path
+        environ[script.SERVED_MODEL_VARIABLE] = path
     arguments = [str(asset.path) for asset in origins.arguments]
     return run_script(
         files, environment.python, arguments, environ, LOAD_TIMEOUT_SECONDS + script.timeout_of(case)
@@ -111,7 +114,7 @@ def _run_repro(case: ReproCase, origins: AssetOrigins, files: dict[str, bytes]) 
 def _bundle_name(case: ReproCase, origins: AssetOrigins) -> str:
     """Unique to the finding and the same in every run, so that the bundles of several runs can be merged."""
     finding, runtime = case.finding, case.runtime
-    built = [asset.digest for asset in origins.all_assets if isinstance(asset, Built)]
+    built = [asset.digest for asset in origins.all_assets if isinstance(asset, BuiltFolder)]
     key = [case.model.name, built, runtime.options.dtype, finding.claim, finding.ways[0], finding.input]
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:8]
     return re.sub(r"[^\w.-]", "_", f"{runtime.adapter.name}-{runtime.version}-{case.property}-{digest}")

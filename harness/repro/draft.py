@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy
 
-from llm_conformance.fixtures.assets import Asset, Built, Packaged, Part, Theirs
-from llm_conformance.fixtures.hub import WEIGHTS
+from llm_conformance.fixtures.assets import Asset, BuiltFolder, FileInAsset, PackageFile, UserFiles
+from llm_conformance.fixtures.hub import WEIGHT_FILES
 from llm_conformance.harness.repro import ScriptError
 from llm_conformance.harness.repro.code import dotted_name, rename
 from llm_conformance.harness.repro.literals import assignment, literal
@@ -97,7 +97,7 @@ class ScriptDraft:
         )
 
     def _asset_variable(self, name: str, asset: Asset) -> str:
-        key = (asset_key(asset.whole), asset.name) if isinstance(asset, Part) else asset_key(asset)
+        key = (asset_key(asset.parent), asset.name) if isinstance(asset, FileInAsset) else asset_key(asset)
         if key not in self._variables:
             expression = self.path(asset)
             self._variables[key] = self.new_variable(name)
@@ -106,13 +106,13 @@ class ScriptDraft:
 
     def path(self, asset: Asset) -> str:
         """An expression for the asset's path."""
-        if isinstance(asset, Built):
+        if isinstance(asset, BuiltFolder):
             return f'HERE / "{self.origins.folder(asset)}"'
-        if isinstance(asset, Part):
+        if isinstance(asset, FileInAsset):
             whole = (
-                self._asset_variable("folder", asset.whole)
-                if isinstance(asset.whole, Theirs)
-                else self.path(asset.whole)
+                self._asset_variable("folder", asset.parent)
+                if isinstance(asset.parent, UserFiles)
+                else self.path(asset.parent)
             )
             return f"{whole} / {literal(asset.name)}"
         if asset not in self.origins.arguments:
@@ -125,15 +125,15 @@ class ScriptDraft:
         return f"Path({source}).resolve(strict=True)"
 
     def _default_path_source(self, asset: Asset) -> str:
-        if isinstance(asset, Packaged):
+        if isinstance(asset, PackageFile):
             self.extra_requirements.append(asset.distribution)
             find = self.namespace.add_import("from importlib.metadata import distribution", "distribution")
             return f"{find}({literal(asset.distribution)}).locate_file({literal(self.origins.label(asset))})"
-        assert isinstance(asset, Theirs)
+        assert isinstance(asset, UserFiles)
         revision = f", revision={literal(asset.revision)}" if asset.revision else ""
         patterns = ["*.json", "*.jinja", "*.txt", "*.model"]
         if self._weights:
-            patterns += WEIGHTS
+            patterns += WEIGHT_FILES
         download = self.namespace.add_import(
             "from huggingface_hub import snapshot_download", "snapshot_download"
         )

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_conformance.fixtures.assets import HASHED_BYTES
+from llm_conformance.fixtures.assets import MAX_HASHED_BYTES
 from llm_conformance.harness.privacy import api_keys_of, path_labels
 from llm_conformance.harness.repro import pins, script
 from llm_conformance.harness.repro.case import ReproCase
@@ -62,7 +62,7 @@ def evidence_text(
         )
     if script.served_model_path(case):
         instructions.append(
-            f"set ${script.SERVED_MODEL} to the model path that the server expects in requests"
+            f"set ${script.SERVED_MODEL_VARIABLE} to the model path that the server expects in requests"
         )
     if loaded.load.shell:
         instructions.append("request.sh sends the request with curl; serve.sh, if present, starts the server")
@@ -119,6 +119,6 @@ def _file_hash_lines(origins: AssetOrigins) -> Iterator[str]:
 @cache
 def _sha256(file: Path, size: int, modified_ns: int) -> str:
     """`modified_ns` is only a part of the cache key."""
-    if size > HASHED_BYTES:
+    if size > MAX_HASHED_BYTES:
         return f"not hashed: {size:,} bytes".ljust(64)
     return hashlib.sha256(file.read_bytes()).hexdigest()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.fixtures.assets import Asset, Built, Packaged, Part, Theirs
+from llm_conformance.fixtures.assets import Asset, BuiltFolder, FileInAsset, PackageFile, UserFiles
 from llm_conformance.reports.merge import MADE
 
 
@@ -15,44 +15,44 @@ class AssetOrigins:
         self.all_assets = _unique_assets(
             source for asset in self.direct for source in _with_build_inputs(asset)
         )
-        built = [asset for asset in self.all_assets if isinstance(asset, Built)]
-        self.bundled = [asset for asset in built if asset.rides_along]
-        self.built_by_script = [asset for asset in built if not asset.rides_along]
-        user_files = [asset for asset in self.all_assets if isinstance(asset, Theirs)]
+        built = [asset for asset in self.all_assets if isinstance(asset, BuiltFolder)]
+        self.bundled = [asset for asset in built if asset.copied_into_bundle]
+        self.built_by_script = [asset for asset in built if not asset.copied_into_bundle]
+        user_files = [asset for asset in self.all_assets if isinstance(asset, UserFiles)]
         # The script's positional arguments: first the required ones, then those that have a default.
         self.required: list[Asset] = [asset for asset in user_files if not asset.hub_id]
         self.arguments: list[Asset] = [*self.required, *[asset for asset in user_files if asset.hub_id]]
-        self.arguments += [asset for asset in self.direct if isinstance(asset, Packaged)]
+        self.arguments += [asset for asset in self.direct if isinstance(asset, PackageFile)]
 
     @property
     def builds_from_user_files(self) -> bool:
         return any(
-            isinstance(source, Theirs)
+            isinstance(source, UserFiles)
             for asset in self.built_by_script
             for source in _with_build_inputs(asset)
         )
 
-    def folder(self, asset: Built) -> str:
+    def folder(self, asset: BuiltFolder) -> str:
         """The path of a built folder within the bundle."""
-        peers = self.bundled if asset.rides_along else self.built_by_script
+        peers = self.bundled if asset.copied_into_bundle else self.built_by_script
         number = [peer.digest for peer in peers].index(asset.digest) + 1
         name = "model" if number == 1 else f"model-{number}"
-        return name if asset.rides_along else f"{MADE}/{name}"
+        return name if asset.copied_into_bundle else f"{MADE}/{name}"
 
     def label(self, asset: Asset) -> str:
         """A name for the asset that contains no local path."""
-        if isinstance(asset, Built):
+        if isinstance(asset, BuiltFolder):
             return self.folder(asset)
-        if isinstance(asset, Part):
-            return f"{self.label(asset.whole)}/{asset.name}"
-        if isinstance(asset, Packaged):
+        if isinstance(asset, FileInAsset):
+            return f"{self.label(asset.parent)}/{asset.name}"
+        if isinstance(asset, PackageFile):
             return f"{asset.package}/{asset.resource}"
-        assert isinstance(asset, Theirs)
+        assert isinstance(asset, UserFiles)
         return asset.hub_id or self.placeholder(asset)
 
     def placeholder(self, asset: Asset) -> str:
         """An argument's name in a usage line."""
-        if isinstance(asset, Theirs) and asset.is_base:
+        if isinstance(asset, UserFiles) and asset.is_base:
             return "BASE_FOLDER" if asset.path.is_dir() else "BASE_GGUF"
         if asset.path.is_dir():
             return "MODEL_FOLDER"
@@ -76,7 +76,7 @@ class AssetOrigins:
 
 
 def asset_key(asset: Asset) -> Any:
-    return asset.digest if isinstance(asset, Built) else asset
+    return asset.digest if isinstance(asset, BuiltFolder) else asset
 
 
 def _unique_assets(assets: Iterable[Asset]) -> list[Asset]:
@@ -84,12 +84,12 @@ def _unique_assets(assets: Iterable[Asset]) -> list[Asset]:
 
 
 def _containing_asset(asset: Asset) -> Asset:
-    return _containing_asset(asset.whole) if isinstance(asset, Part) else asset
+    return _containing_asset(asset.parent) if isinstance(asset, FileInAsset) else asset
 
 
 def _with_build_inputs(asset: Asset) -> Iterator[Asset]:
     """Yields everything that is needed to build the asset, and then the asset."""
-    if isinstance(asset, Built) and not asset.rides_along:
+    if isinstance(asset, BuiltFolder) and not asset.copied_into_bundle:
         for value in asset.arguments.values():
             if isinstance(value, Asset):
                 yield from _with_build_inputs(_containing_asset(value))

@@ -28,7 +28,7 @@ from llm_conformance.reports.redaction import public_name
 from llm_conformance.reports.text import first_sentence, printable
 
 FILE_NAME = "repro.py"
-SERVED_MODEL = "LLM_CONFORMANCE_SERVED_MODEL"
+SERVED_MODEL_VARIABLE = "LLM_CONFORMANCE_SERVED_MODEL"
 MAX_PRINTED_LENGTH = 500
 MAIN_MARKER = "# The script begins here.\n"  # separates the definitions from the main code until layout
 MAX_INLINE_LOAD_LINES = 12  # longer loading code goes into its own file
@@ -77,7 +77,7 @@ def program_variable(case: ReproCase) -> str:
 def served_model_path(case: ReproCase) -> str | None:
     """The local path that an external server uses as its model's name, if it does.
 
-    Scripts must not contain that path, so they read it from the environment variable SERVED_MODEL.
+    Scripts must not contain that path, so they read it from an environment variable.
     """
     values = case.failure.claim.pipeline.loaded.load.arguments.values() if case.runtime.adapter.url else []
     return next((value for value in values if isinstance(value, str) and public_name(value) != value), None)
@@ -168,7 +168,9 @@ class _ScriptWriter:
         if (url := case.runtime.adapter.url) and (key := os.environ.get(url.key_variable)):
             self.draft.env_expressions[key] = f"os.environ[{literal(url.key_variable)}]"
         if path := served_model_path(case):
-            self.draft.env_expressions[path] = f'os.environ.get("{SERVED_MODEL}", {literal(Path(path).name)})'
+            self.draft.env_expressions[path] = (
+                f'os.environ.get("{SERVED_MODEL_VARIABLE}", {literal(Path(path).name)})'
+            )
 
     def source(self) -> str:
         tested, *oracles = pipelines = pipelines_of(self.case)

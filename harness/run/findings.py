@@ -5,7 +5,7 @@ from typing import Any
 
 from llm_conformance.adapters.registry import FILES
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.claim import Claim, Failure, plain_summary
+from llm_conformance.harness.claim import Claim, Failure, default_summary
 from llm_conformance.harness.ledger.suggestion import suggested_entry
 from llm_conformance.harness.outcomes import HELD
 from llm_conformance.harness.rules import LOADING, effect_of
@@ -64,7 +64,7 @@ class Findings:
             count_other_calls(fault, self.check)
         claim, finding = failure.claim, finding_of(failure, self.cell)
         finding.severity = self._severity(fault)
-        finding.summary = claim.explain(failure) if claim.explain else plain_summary(failure)
+        finding.summary = claim.explain(failure) if claim.explain else default_summary(failure)
         finding.summary = shortened(finding.summary, MAX_SUMMARY_LENGTH)
         if "logit error" in finding.summary.lower():
             finding.summary += f" {LOGIT_ERROR_DEFINITION}"

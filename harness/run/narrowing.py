@@ -9,11 +9,11 @@ from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Claim, Failure, Outcome
-from llm_conformance.harness.inputs import GROUPS
+from llm_conformance.harness.inputs import OPTION_GROUP_KEYS
 from llm_conformance.harness.outcomes import HELD
 from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.triage import Fault
-from llm_conformance.reports.parting import is_ids, middles
+from llm_conformance.reports.differences import differing_parts, is_ids
 
 MAX_CALLS_TRIED = 12
 MAX_CALLS_NAMED = 4
@@ -47,7 +47,9 @@ def _try_other_calls(fault: Fault, check: CellCheck) -> Iterator[tuple[Claim, Ou
     failure = fault.example
     if _needs_restart(failure):
         return
-    others = [claim for claim in check.siblings(failure) if claim.pipeline.name not in fault.counts]
+    others = [
+        claim for claim in check.claims_with_same_label(failure) if claim.pipeline.name not in fault.counts
+    ]
     for claim in others[:MAX_CALLS_TRIED]:
         with contextlib.suppress(Unsupported, CannotJudge, ModelError):
             yield claim, check.trials.judge(claim, [failure.input])[0]
@@ -55,7 +57,7 @@ def _try_other_calls(fault: Fault, check: CellCheck) -> Iterator[tuple[Claim, Ou
 
 def _try_without_each_option(failure: Failure, check: CellCheck) -> Iterator[str]:
     input = failure.input if isinstance(failure.input, dict) else {}
-    for group in GROUPS:
+    for group in OPTION_GROUP_KEYS:
         for name, value in (input.get(group) or {}).items():
             without = input | {group: {key: kept for key, kept in input[group].items() if key != name}}
             if check.trials.judge(failure.claim, [without]) == [HELD]:
@@ -104,7 +106,7 @@ def _find_template_line(failure: Failure, model: Model) -> Iterator[str]:
     """If a prompt lacks text that exactly one line of the chat template renders, names that line."""
     expected, actual = failure.shown
     if isinstance(failure.input, list | dict) and isinstance(expected, str) and isinstance(actual, str):
-        missing = middles(expected, actual)[1].strip().partition("\n")[0][:30]
+        missing = differing_parts(expected, actual)[1].strip().partition("\n")[0][:30]
         lines = [n for n, line in enumerate((model.chat_template or "").split("\n"), 1) if missing in line]
         if len(missing) >= MIN_TEMPLATE_MATCH_LENGTH and len(lines) == 1:
             yield f"The missing text comes from line {lines[0]} of the chat template."

@@ -1,7 +1,7 @@
 """Decides which cells a run judges, and in which order."""
 
-from llm_conformance.adapters.protocol import marked
-from llm_conformance.adapters.registry import FILES, installed_adapters, usual_runtimes
+from llm_conformance.adapters.protocol import functions_marked_with
+from llm_conformance.adapters.registry import FILES, default_runtimes, installed_adapters
 from llm_conformance.adapters.roles import Architectures, Kind
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.options import Options
@@ -13,7 +13,7 @@ from llm_conformance.harness.run.session import Session
 def plan(options: Options) -> list[Cell]:
     """The cells, grouped by runtime, so that each is imported once and few are in memory at a time."""
     cells = []
-    for runtime in options.runtimes or sorted(usual_runtimes(), key=_run_order):
+    for runtime in options.runtimes or sorted(default_runtimes(), key=_run_order):
         ids = _properties_for_runtime(runtime, select(options.properties))
         for model in options.models or PROFILES:
             if model == EVERY_ARCHITECTURE:
@@ -46,7 +46,7 @@ def _run_order(runtime: str) -> tuple[bool, bool]:
 
 def _provided_kinds(runtime: str) -> list[type[Kind]]:
     module = installed_adapters()[runtime.partition("==")[0]]
-    return [provider.provides for provider in marked(module, "provides")]
+    return [provider.provides for provider in functions_marked_with(module, "provides")]
 
 
 def _cells_for_all_architectures(runtime: str, ids: list[str], options: Options) -> list[Cell]:

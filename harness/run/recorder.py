@@ -16,7 +16,7 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.privacy import path_labels
 from llm_conformance.harness.rules import properties, rule_text, select
-from llm_conformance.harness.run.verdict import unread_models, verdict, withhold_fixed
+from llm_conformance.harness.run.verdict import models_without_tokenizer_checks, verdict, withhold_fixed
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import publish, save
 from llm_conformance.reports.redaction import without_paths
@@ -102,7 +102,7 @@ class Recorder:
         self.run.partial = (
             len(results) < session.testscollected or session.exitstatus == pytest.ExitCode.INTERRUPTED
         )
-        self.run.unread = unread_models(results)
+        self.run.unread = models_without_tokenizer_checks(results)
         self.status, self.reason = verdict(results, self.options)
         if self.run.partial:
             self.status, self.reason = self.status or 2, "The run was cut short: these results are partial."

@@ -7,13 +7,13 @@ from types import ModuleType
 
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.inputs import flaw_in
+from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro.stored import StoredCase
 from llm_conformance.harness.rules import LOADING, input_kind, properties
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
-from llm_conformance.harness.search.check import Pin
+from llm_conformance.harness.search.check import StoredInput
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.results import Finding, Result, Status
@@ -44,13 +44,13 @@ def replay(
         raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
     if (kind := input_kind(case.property, case.claim, cell.runtime_name())) is None:
         raise UsageError(f"The property {case.property} has no claim {case.claim!r} in this release.")
-    if input_error := flaw_in(case.input, kind, adapter):
+    if input_error := input_validation_error(case.input, kind, adapter):
         raise UsageError(
             f"The case was not run, because its input is not valid for the claim {case.claim!r}: "
             f"{input_error}"
         )
     with Session(case.options(places), adapters) as session:
-        result = session.judge(cell, only=Pin(case.claim, case.input, case.way))
+        result = session.judge(cell, only=StoredInput(case.claim, case.input, case.way))
         failures = [finding for finding in result.findings if finding.status is Status.FAIL]
         if same_claim := [finding for finding in failures if finding.claim == case.claim]:
             return Replay(Verdict.FAILING, result, same_claim[0])

@@ -17,12 +17,12 @@ from llm_conformance.fixtures.errors import ModelError, Unreachable
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
-from llm_conformance.fixtures.settings import wrong_setting
+from llm_conformance.fixtures.settings import describe_mistyped_setting
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.baseline import read_baseline
 from llm_conformance.harness.destinations import working_folder
-from llm_conformance.harness.inputs import flaw_in
-from llm_conformance.harness.ledger import BUILT_IN, Listed, read_ledger
+from llm_conformance.harness.inputs import input_validation_error
+from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, CellLedger, read_ledger
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.repro.bundle import write_bundle
@@ -32,7 +32,7 @@ from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
 from llm_conformance.harness.run.findings import Findings, load_failure
 from llm_conformance.harness.run.status import set_status_and_counts
 from llm_conformance.harness.run.verdict import withhold_fixed
-from llm_conformance.harness.search.check import Blocker, CellCheck, Pin
+from llm_conformance.harness.search.check import Blocker, CellCheck, StoredInput
 from llm_conformance.harness.search.database import FailureDatabase
 from llm_conformance.harness.search.run_cache import RunCache, require_temp_space, temp_folder_full_error
 from llm_conformance.harness.workers.runtime import Runtime
@@ -47,7 +47,7 @@ class Session(AbstractContextManager["Session"]):
         self.options = options
         self._adapters = adapters or installed_adapters()
         self.warnings: list[str] = []
-        ledgers = [] if options.no_known else [*BUILT_IN, *options.known]
+        ledgers = [] if options.no_known else [*BUILT_IN_LEDGERS, *options.known]
         self._ledger = read_ledger(ledgers, self._adapters, self.warnings.append)
         self._baseline = read_baseline(options.baseline, options.models)
         self._models: dict[str, Model | ModelError] = {}
@@ -56,7 +56,7 @@ class Session(AbstractContextManager["Session"]):
         self.run_cache = RunCache()
 
     def __exit__(self, *_: object) -> None:
-        self.keep_only()
+        self.close_runtimes_except()
         self.run_cache.close()
 
     def model(self, name: str) -> Model:
@@ -82,7 +82,7 @@ class Session(AbstractContextManager["Session"]):
             self._runtimes[spec] = Runtime(self._adapters[name], version or None, self.options)
         return self._runtimes[spec]
 
-    def keep_only(self, *specs: str) -> None:
+    def close_runtimes_except(self, *specs: str) -> None:
         """Stop the workers of all runtimes except these."""
         for spec, runtime in self._runtimes.items():
             if spec not in specs:
@@ -99,7 +99,7 @@ class Session(AbstractContextManager["Session"]):
         except (Missing, CannotJudge, Unsupported):
             return ["all"]
 
-    def judge(self, cell: Cell, only: Pin | None = None, bundles: bool = True) -> Result:
+    def judge(self, cell: Cell, only: StoredInput | None = None, bundles: bool = True) -> Result:
         """With `only`, run just that stored input, and write no bundle."""
         started = time.monotonic()
         self._results[cell] = result = Result(
@@ -121,19 +121,27 @@ class Session(AbstractContextManager["Session"]):
         return replace(result, seconds=round(time.monotonic() - started, 3))
 
     def _judge(
-        self, cell: Cell, model: Model, runtime: Runtime, only: Pin | None, bundles: bool, result: Result
+        self,
+        cell: Cell,
+        model: Model,
+        runtime: Runtime,
+        only: StoredInput | None,
+        bundles: bool,
+        result: Result,
     ) -> None:
         database = None
         if self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles:
             folder = working_folder([*self.options.models, self.options.base])
             database = FailureDatabase(folder, cell.model, result.runtime, cell.property)
         earlier_failures = [
-            pin for pin in (database.load_inputs() if database else []) if _is_valid_input(pin, cell, runtime)
+            stored_input
+            for stored_input in (database.load_inputs() if database else [])
+            if _is_valid_input(stored_input, cell, runtime)
         ]
         result.outcomes = Outcomes()
-        listed = Listed(self._ledger, runtime, model, cell.property)
+        cell_ledger = CellLedger(self._ledger, runtime, model, cell.property)
         check = CellCheck(
-            result, self.options, self.run_cache, lambda: runtime.release, listed, earlier_failures, only
+            result, self.options, self.run_cache, lambda: runtime.release, cell_ledger, earlier_failures, only
         )
         self._run_rules(cell, model, runtime, check)
 
@@ -155,7 +163,7 @@ class Session(AbstractContextManager["Session"]):
                 check.errors.append(reason)
         if database:
             failing = [
-                Pin(finding.claim, finding.input, failure.claim.stated.pipeline.name)
+                StoredInput(finding.claim, finding.input, failure.claim.stated.pipeline.name)
                 for finding, failure in found
                 if finding.status is Status.FAIL
             ]
@@ -241,9 +249,9 @@ def _listing_error(runtime: Runtime) -> str:
     return "the first attempt failed, but a second one succeeded"
 
 
-def _is_valid_input(pin: Pin, cell: Cell, runtime: Runtime) -> bool:
-    kind = input_kind(cell.property, pin.claim, cell.runtime_name())
-    return kind is not None and not flaw_in(pin.input, kind, runtime.module)
+def _is_valid_input(stored_input: StoredInput, cell: Cell, runtime: Runtime) -> bool:
+    kind = input_kind(cell.property, stored_input.claim, cell.runtime_name())
+    return kind is not None and not input_validation_error(stored_input.input, kind, runtime.module)
 
 
 def _error_reason(error: Exception, model: Model | None = None) -> str:
@@ -252,7 +260,7 @@ def _error_reason(error: Exception, model: Model | None = None) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return str(temp_folder_full_error())
     with contextlib.suppress(ModelError):
-        if model and isinstance(error, TypeError) and (wrong := wrong_setting(model)):
+        if model and isinstance(error, TypeError) and (wrong := describe_mistyped_setting(model)):
             return f"This property could not be checked, because {wrong}."
     frame = traceback.extract_tb(error.__traceback__)[-1]
     location = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from llm_conformance.adapters.registry import FILES, usual_runtimes
+from llm_conformance.adapters.registry import FILES, default_runtimes
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import catalogue, properties, suite_of
 from llm_conformance.reports.coverage import judged_nothing
-from llm_conformance.reports.results import NO_FIX, Result, Status, runtime_label, worst
+from llm_conformance.reports.results import FIX_WITHHELD_NOTE, Result, Status, runtime_label, worst
 
 
 def fails(result: Result, strict: bool) -> bool:
@@ -22,7 +22,7 @@ def withhold_fixed(results: list[Result]) -> None:
     for result in results:
         if result.stale and _where(result) in failing:
             result.notes.append(
-                f"{NO_FIX} for {', '.join(result.stale)}: its input passes, "
+                f"{FIX_WITHHELD_NOTE} for {', '.join(result.stale)}: its input passes, "
                 f"but {result.runtime} has other failures."
             )
             result.stale = []
@@ -34,12 +34,12 @@ def _where(result: Result) -> tuple[str, str, str | None]:
     return result.model, result.runtime, result.runtime_version
 
 
-def unread_models(results: list[Result]) -> list[str]:
+def models_without_tokenizer_checks(results: list[Result]) -> list[str]:
     """The models that were run on every runtime and property, yet had no tokenizer property judged."""
     by_model = defaultdict(list)
     for result in results:
         by_model[result.model].append(result)
-    everything = {(runtime, id) for runtime in usual_runtimes() for id in properties()}
+    everything = {(runtime, id) for runtime in default_runtimes() for id in properties()}
     return [
         model
         for model, cells in by_model.items()
@@ -63,7 +63,7 @@ def verdict(results: list[Result], options: Options) -> tuple[int, str]:
         return 2, "Some cells could not be judged."
     if nothing := judged_nothing(results):
         return 2, nothing
-    if unread := unread_models(results):
+    if unread := models_without_tokenizer_checks(results):
         advice = "To run only the other properties, select them with --property."
         return 2, f"No tokenizer property was judged for {', '.join(unread)}. {advice}"
     for model in options.models:

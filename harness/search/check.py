@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Lacks, Unsupported
 from llm_conformance.harness.claim import Claim, ClaimOptions, Failure
 from llm_conformance.harness.inputs import undeclared_option_error
-from llm_conformance.harness.ledger import Entry, Listed
+from llm_conformance.harness.ledger import CellLedger, Entry
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.outcomes import HELD, NotJudged
 from llm_conformance.harness.search.run_cache import RunCache
@@ -24,7 +24,7 @@ NOT_APPLICABLE = "not-applicable"  # the reason id of a check that does not appl
 
 
 @dataclass(frozen=True)
-class Pin:
+class StoredInput:
     """One stored input of one claim."""
 
     claim: str
@@ -49,9 +49,9 @@ class CellCheck:
         options: Options,
         run_cache: RunCache,
         release: Callable[[], Release],
-        listed: Listed,
-        earlier_failures: list[Pin],
-        only: Pin | None = None,
+        cell_ledger: CellLedger,
+        earlier_failures: list[StoredInput],
+        only: StoredInput | None = None,
     ) -> None:
         """The ledger's inputs and `earlier_failures` run before the search.
 
@@ -59,7 +59,7 @@ class CellCheck:
         """
         self.options = options
         self.trials = Trials(options, run_cache)
-        self.triage = Triage(listed, self.trials, options, cell)
+        self.triage = Triage(cell_ledger, self.trials, options, cell)
         self.tally = Tally()
         self.sample: list[tuple[Claim, Trial]] = []  # stored for a later run to compare with
         # Claims or sources that were skipped entirely; their cases are not counted.
@@ -67,10 +67,10 @@ class CellCheck:
         self.blockers: list[Blocker] = []
         self.notes: list[str] = []
         self.errors: list[str] = []
-        self.retried: list[Pin] = []  # the earlier failures that were run again
+        self.retried: list[StoredInput] = []  # the earlier failures that were run again
         self._claims: list[Claim] = []
         self._release = release
-        self._listed = listed
+        self._cell_ledger = cell_ledger
         self._earlier_failures = earlier_failures
         self._only = only
         self._entry_input_failed: dict[Entry, bool] = {}
@@ -153,7 +153,7 @@ class CellCheck:
         self.tally.count(failure)
         self.triage.add_failures([failure], Given([]))
 
-    def siblings(self, failure: Failure) -> list[Claim]:
+    def claims_with_same_label(self, failure: Failure) -> list[Claim]:
         """The claims with this failure's label whose pipelines accept its input."""
         return [
             claim
@@ -195,24 +195,27 @@ class CellCheck:
         """Runs the inputs of ledger entries and of earlier nightly failures, or the input being replayed."""
         self._claims.append(claim)
         self.notes += claim.pipeline.loaded.load.notes
-        for entry in [] if self._only else self._listed.pinned:
-            same_claim = entry.claim == claim.label and entry.covers(claim.pipeline.name)
+        for entry in [] if self._only else self._cell_ledger.pinned:
+            same_claim = entry.claim == claim.label and entry.covers_pipeline(claim.pipeline.name)
             if same_claim and _accepts_input(claim, entry.input) and entry not in self.triage.known:
                 self._run_entry_input(claim, entry)
-        for pin in [self._only] if self._only else self._earlier_failures:
-            same_claim = pin.claim == claim.label and pin.pipeline in (None, claim.pipeline.name)
-            if same_claim and _accepts_input(claim, pin.input):
+        for stored_input in [self._only] if self._only else self._earlier_failures:
+            same_claim = stored_input.claim == claim.label and stored_input.pipeline in (
+                None,
+                claim.pipeline.name,
+            )
+            if same_claim and _accepts_input(claim, stored_input.input):
                 before = self.tally.judged
-                self._search(claim, [Given([pin.input])])
+                self._search(claim, [Given([stored_input.input])])
                 if self.tally.judged > before:
-                    self.retried.append(pin)
+                    self.retried.append(stored_input)
 
     def _run_entry_input(self, claim: Claim, entry: Entry) -> None:
         [outcome] = self.trials.judge(claim, [entry.input])
         if isinstance(outcome, Failure):
             self._entry_input_failed[entry] = True
             # A twin is seeded, so a fault always gives the same error. Another value means a second fault.
-            if mismatch := self._listed.error_mismatch_note(entry, outcome):
+            if mismatch := self._cell_ledger.error_mismatch_note(entry, outcome):
                 self.triage.exclude_entry(entry)
                 self.note(mismatch)
             self.report_failure(outcome)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from llm_conformance.harness.search.check import Pin
+from llm_conformance.harness.search.check import StoredInput
 
 
 class FailureDatabase:
@@ -17,10 +17,12 @@ class FailureDatabase:
         self._database = DirectoryBasedExampleDatabase(folder / ".hypothesis/examples")
         self._key = json.dumps(["llm-conformance", *cell]).encode()
 
-    def load_inputs(self) -> list[Pin]:
-        return [Pin(*json.loads(stored).values()) for stored in sorted(self._database.fetch(self._key))]
+    def load_inputs(self) -> list[StoredInput]:
+        return [
+            StoredInput(*json.loads(stored).values()) for stored in sorted(self._database.fetch(self._key))
+        ]
 
-    def update(self, failing: list[Pin], retried: list[Pin]) -> None:
+    def update(self, failing: list[StoredInput], retried: list[StoredInput]) -> None:
         """An input is deleted only after it has been run again and no longer fails."""
         still_failing = set(map(_serialize, failing))
         for value in still_failing:
@@ -29,5 +31,5 @@ class FailureDatabase:
             self._database.delete(self._key, value)
 
 
-def _serialize(pin: Pin) -> bytes:
-    return json.dumps(asdict(pin)).encode()
+def _serialize(stored_input: StoredInput) -> bytes:
+    return json.dumps(asdict(stored_input)).encode()

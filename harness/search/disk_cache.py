@@ -24,7 +24,7 @@ T = TypeVar("T")
 _CACHE_KEYS: dict[Any, Any] = {}
 
 
-def named(function: Callable[P, T]) -> Callable[P, T]:
+def cached_with_key(function: Callable[P, T]) -> Callable[P, T]:
     """Like `functools.cache`, but also gives the result a key that is the same in every run.
 
     The key is the function's name and arguments, which must be JSON values or objects with a `digest`.
@@ -44,7 +44,7 @@ def named(function: Callable[P, T]) -> Callable[P, T]:
 def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], list[Any]]) -> list[Any]:
     """Returns `compute()`, which must depend only on `owner` and `details`.
 
-    The result is cached on disk if `owner` was returned by a `named` function.
+    The result is cached on disk if `owner` was returned by a `cached_with_key` function.
     """
     if owner not in _CACHE_KEYS or effort is Effort.NIGHTLY:  # nightly seeds are never reused
         return compute()

@@ -11,12 +11,12 @@ from llm_conformance.adapters.errors import CannotJudge
 
 T = TypeVar("T")
 
-LEAST_ROOM = 32 << 20
+MIN_FREE_TEMP_BYTES = 32 << 20
 
 
 def require_temp_space() -> None:
     """Runtimes also write to the temporary folder, and a full disk must not be reported as their fault."""
-    if shutil.disk_usage(tempfile.gettempdir()).free < LEAST_ROOM:
+    if shutil.disk_usage(tempfile.gettempdir()).free < MIN_FREE_TEMP_BYTES:
         raise temp_folder_full_error()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.inputs import undeclared_option_error
-from llm_conformance.harness.ledger import Entry, Listed
+from llm_conformance.harness.ledger import CellLedger, Entry
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.evidence import finding_of
 from llm_conformance.harness.search.sources import Given, Source, Sweep, unique
@@ -18,9 +18,9 @@ from llm_conformance.reports.results import Result, Status
 
 MAX_CRASHES_PER_SHRINK = 4
 MAX_EXAMPLES = 2000
-# An entry without `max_error` covers logit errors up to the larger of USUAL_ERROR and MAX_ERROR_GROWTH
+# An entry without `max_error` covers logit errors up to the larger of DEFAULT_MAX_ERROR and MAX_ERROR_GROWTH
 # times the error of its first match. Unrelated logits differ by about 5 standard deviations.
-USUAL_ERROR = 20
+DEFAULT_MAX_ERROR = 20
 MAX_ERROR_GROWTH = 10
 
 
@@ -42,9 +42,9 @@ class Fault:
 
 
 class Triage:
-    def __init__(self, listed: Listed, trials: Trials, options: Options, cell: Result) -> None:
+    def __init__(self, cell_ledger: CellLedger, trials: Trials, options: Options, cell: Result) -> None:
         self._cell = cell
-        self._listed = listed
+        self._cell_ledger = cell_ledger
         self._excluded: set[Entry] = set()
         self._trials = trials
         self._options = options
@@ -58,9 +58,11 @@ class Triage:
 
     def _entries(self, claim: Claim) -> list[Entry]:
         """The ledger entries that apply to this claim's type of input and to its pipeline."""
-        entries = self._listed.reading(claim.label)
+        entries = self._cell_ledger.entries_for_claim(claim.label)
         return [
-            entry for entry in entries if entry not in self._excluded and entry.covers(claim.pipeline.name)
+            entry
+            for entry in entries
+            if entry not in self._excluded and entry.covers_pipeline(claim.pipeline.name)
         ]
 
     def _matches(self, entry: Entry, failure: Failure) -> bool:
@@ -68,16 +70,19 @@ class Triage:
         stated_limit = None if self._options.real_weights else entry.max_error
         limit = stated_limit or math.inf
         if not stated_limit and entry in self.known and (first_error := self.known[entry].example.size):
-            limit = max(USUAL_ERROR, MAX_ERROR_GROWTH * first_error)
+            limit = max(DEFAULT_MAX_ERROR, MAX_ERROR_GROWTH * first_error)
         return failure.status is Status.FAIL and entry.matches(failure) and failure.size <= limit
 
     def _matches_conclusively(self, entry: Entry, failure: Failure) -> bool:
-        """Whether the entry matches, with a signature that is exact or can remove its trigger from the input.
+        """Whether the entry matches, and either `matches_any_size` or can remove its trigger from the input.
 
         Such a signature would already have explained a failure that had no other cause. So a failure that is
         still being shrunk must not be reduced to this one.
         """
-        conclusive = entry.signature.exact or entry.signature.without(failure.input) != failure.input
+        conclusive = (
+            entry.signature.matches_any_size
+            or entry.signature.without_trigger(failure.input) != failure.input
+        )
         return conclusive and self._matches(entry, failure)
 
     def add_failures(self, failures: list[Failure], source: Source) -> bool:
@@ -162,7 +167,7 @@ class Triage:
     def _match_known_fault(self, failure: Failure) -> tuple[Fault | None, Any]:
         """A known fault, already seen in this cell, that may cause this failure; and the input without it."""
         input = failure.input
-        cleaned = {entry: entry.signature.without(input) for entry in self._entries(failure.claim)}
+        cleaned = {entry: entry.signature.without_trigger(input) for entry in self._entries(failure.claim)}
         seen = [entry for entry in self.known if entry in cleaned and failure.status is Status.FAIL]
         for entry in seen:
             if self._matches(entry, failure):
@@ -180,14 +185,16 @@ class Triage:
         smallest, max_restarts = failure, self._trials.restarts + MAX_CRASHES_PER_SHRINK
         # Deleting text can create a known fault's trigger, and a new fault must not shrink into that one.
         entries = self._entries(failure.claim)
-        untriggered = [entry for entry in entries if entry.signature.without(failure.input) == failure.input]
+        untriggered = [
+            entry for entry in entries if entry.signature.without_trigger(failure.input) == failure.input
+        ]
 
         def first_failing(candidates: list[Any]) -> Any:
             nonlocal smallest
             candidates = [
                 candidate
                 for candidate in candidates
-                if all(entry.signature.without(candidate) == candidate for entry in untriggered)
+                if all(entry.signature.without_trigger(candidate) == candidate for entry in untriggered)
             ]
             # Try candidates one at a time if each failure costs a worker restart.
             batches = [[candidate] for candidate in candidates] if failure.kind == "crash" else [candidates]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Unpack
 from llm_conformance.adapters.errors import DeclaredAbsent, Raised, Unsupported
 from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Kind, Role, Traits
-from llm_conformance.adapters.validation import all_traits
+from llm_conformance.adapters.validation import traits_with_defaults
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.calls import runtime_call_of
 from llm_conformance.harness.settings import Settings
@@ -64,7 +64,7 @@ class Loaded(Handle):
 
     def operations(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> list["Pipeline"]:
         """Every operation of this role that has these traits."""
-        all_traits(role, traits)  # raises on a trait of another role
+        traits_with_defaults(role, traits)  # raises on a trait of another role
         return [
             Pipeline(self).then(function)
             for function in self.functions

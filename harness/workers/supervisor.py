@@ -10,8 +10,8 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.errors import CannotJudge, Missing, Raised
-from llm_conformance.adapters.protocol import Adapter, Function, is_legacy, marked
-from llm_conformance.fixtures.assets import with_paths
+from llm_conformance.adapters.protocol import Adapter, Function, functions_marked_with, is_legacy
+from llm_conformance.fixtures.assets import assets_to_paths
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness import environments
 from llm_conformance.harness.environments import releases
@@ -108,7 +108,7 @@ class Supervisor:
                 gap
                 for gap in self.gaps.gaps
                 if self.gaps.applies(gap, self._model, old)
-                and releases.within(self.adapter, self.versions, SpecifierSet(gap.versions))
+                and releases.is_in_range(self.adapter, self.versions, SpecifierSet(gap.versions))
             ]
             name = f"{self.adapter.name} {self.version}{self._url_suffix}"
             self._release = Release(name, old, gaps if self.adapter.gaps else None)
@@ -125,7 +125,7 @@ class Supervisor:
         is_current = self.adapter.gaps and not self._environment.old
         return [
             function
-            for function in marked(self.module, decorator)
+            for function in functions_marked_with(self.module, decorator)
             if not (is_current and is_legacy(function.__module__))
         ]
 
@@ -164,7 +164,7 @@ class Supervisor:
         ]
         arguments = {
             "function": handle.load.function,
-            "arguments": with_paths(handle.load.arguments),
+            "arguments": assets_to_paths(handle.load.arguments),
             "operations": operations,
             "expected": [] if self.environment.old else expected,
         }
@@ -201,7 +201,7 @@ class Supervisor:
         A failure is an error, not a finding.
         """
         try:
-            value = self._request("call", function=function, arguments=with_paths(arguments))
+            value = self._request("call", function=function, arguments=assets_to_paths(arguments))
         except WorkerDied as died:
             value = died.outcome
         if isinstance(value, Raised):
@@ -231,7 +231,7 @@ class Supervisor:
     def _run(
         self, handle: Handle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
     ) -> list[Any]:
-        calls = [[step.function, step.takes_loaded, with_paths(step.options)] for step in steps]
+        calls = [[step.function, step.takes_loaded, assets_to_paths(step.options)] for step in steps]
         timeout = seconds or self.options.timeout
         outputs = self._request(
             "run", timeout, handle=self._ensure_loaded(handle), steps=calls, inputs=inputs

@@ -90,15 +90,15 @@ class Worker:
             except BaseException as error:  # Rust panics are not Exceptions
                 if self.is_server_crash(error):
                     raise  # reported as a crash
-                value = self.describe(error)
+                value = self.describe_exception(error)
             outputs.append(value)
         return outputs
 
-    def describe(self, error: BaseException) -> Any:
-        from llm_conformance.adapters.errors import describe
+    def describe_exception(self, error: BaseException) -> Any:
+        from llm_conformance.adapters.errors import describe_exception
 
         adapter = self._adapter.ADAPTER
-        return describe(error, self._own_code, adapter.url is not None, adapter.redact)
+        return describe_exception(error, self._own_code, adapter.url is not None, adapter.redact)
 
     def is_server_crash(self, error: BaseException) -> bool:
         """Only a server that the worker started counts. An external one may be unreachable for any reason."""
@@ -141,7 +141,7 @@ def main(setup: dict[str, Any]) -> None:
             if worker.is_server_crash(error):
                 print(f"lost the runtime's server: {error!r}", file=sys.stderr, flush=True)
                 os._exit(setup["lost_server"])
-            reply = wire.dumps(worker.describe(error))
+            reply = wire.dumps(worker.describe_exception(error))
         replies.write(reply)
         replies.flush()
 

@@ -125,9 +125,9 @@ def _version_and_status(cell: Result, status: Status) -> str:
 def _fault_card(fault: Cause, anchor: str, run: Run, out: Path) -> FaultCard:
     finding = fault.finding
     headline = shortened(finding.headline, MAX_HEADLINE_LENGTH)
-    explanation = finding.words.removeprefix(headline).strip()
+    explanation = finding.description.removeprefix(headline).strip()
     paragraphs = [explanation, " ".join(finding.narrowed), finding.effect]
-    entries = [sighting.finding.entry for sighting in fault.sightings if sighting.finding.entry]
+    entries = [occurrence.finding.entry for occurrence in fault.occurrences if occurrence.finding.entry]
     return FaultCard(
         anchor=anchor,
         identity_keys=fault.identity_keys,
@@ -147,8 +147,8 @@ def _fault_card(fault: Cause, anchor: str, run: Run, out: Path) -> FaultCard:
         facts=_facts_for_bug_report(fault.result, finding, run),
         ledger_entries=list(dict.fromkeys(entries)),
         occurrences=[
-            OccurrenceLine(sighting.result, sighting.finding, _repro_url(sighting.finding, out))
-            for sighting in fault.sightings
+            OccurrenceLine(occurrence.result, occurrence.finding, _repro_url(occurrence.finding, out))
+            for occurrence in fault.occurrences
         ],
     )
 

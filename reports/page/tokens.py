@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import Any
 
-from llm_conformance.reports.parting import shared
+from llm_conformance.reports.differences import common_prefix_length
 from llm_conformance.reports.results import Finding
 
 WHITESPACE_SYMBOLS = {" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
@@ -75,8 +75,8 @@ def _split_into_tokens(value: Any, pieces: dict[str, str]) -> list[Token] | None
 
 def _mark_differences(expected: list[Token], actual: list[Token]) -> tuple[list[Token], list[Token]]:
     """Marks the tokens that differ, and drops equal ones that are far from them."""
-    prefix_length = shared(expected, actual)
-    suffix_length = shared(expected[prefix_length:][::-1], actual[prefix_length:][::-1])
+    prefix_length = common_prefix_length(expected, actual)
+    suffix_length = common_prefix_length(expected[prefix_length:][::-1], actual[prefix_length:][::-1])
     left, right = (
         row[prefix_length : len(row) - suffix_length][:MAX_TOKENS_COMPARED] for row in (expected, actual)
     )

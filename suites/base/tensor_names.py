@@ -4,7 +4,7 @@ import re
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.fixtures.families import architecture
-from llm_conformance.fixtures.weights import OTHER_TOWERS
+from llm_conformance.fixtures.weights import NON_TEXT_MODULES
 from llm_conformance.suites.base.comparison import Comparison
 from llm_conformance.suites.shared.files.model_files import ModelFiles
 from llm_conformance.suites.shared.files.weights import require_weights
@@ -53,13 +53,13 @@ def adapter_target_name(name: str) -> str:
 def match_tensor_names(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
     """Maps each base tensor that the model must also have to the name that it has, or should have, there."""
     stored = files.weights.tensors
-    is_multimodal = any(map(OTHER_TOWERS.search, stored))
+    is_multimodal = any(map(NON_TEXT_MODULES.search, stored))
     base_names = [
         name
         for name in base.weights.tensors
         if not (BUFFER_NAME_PATTERN.search(name) or name.endswith(QUANTIZATION_SUFFIXES))
     ]
-    base_names = [name for name in base_names if is_multimodal or not OTHER_TOWERS.search(name)]
+    base_names = [name for name in base_names if is_multimodal or not NON_TEXT_MODULES.search(name)]
     may_omit_head = files.model.text_config.get("tie_word_embeddings") or files.is_gguf
     if may_omit_head and not files.weights.head and _has_tied_embeddings(base):
         base_names = [name for name in base_names if name != base.weights.head]
@@ -79,7 +79,8 @@ def match_tensor_names(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
         base_name: name
         for base_name, name in matches.items()
         if (
-            _mask_numbers(name) in stored_patterns or (layout_is_known and not OTHER_TOWERS.search(base_name))
+            _mask_numbers(name) in stored_patterns
+            or (layout_is_known and not NON_TEXT_MODULES.search(base_name))
         )
         and not _is_in_mtp_layer(base_name, layer_count)
     }
@@ -87,7 +88,9 @@ def match_tensor_names(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
 
 def _has_tied_embeddings(files: ModelFiles) -> bool:
     return bool(
-        files.model.text_config.get("tie_word_embeddings", not architecture(files.model.model_type).untied)
+        files.model.text_config.get(
+            "tie_word_embeddings", not architecture(files.model.model_type).untied_head
+        )
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
-from llm_conformance.fixtures.formats.config import stated
-from llm_conformance.fixtures.settings import wrong_setting
+from llm_conformance.fixtures.formats.config import flattened_config
+from llm_conformance.fixtures.settings import describe_mistyped_setting
 from llm_conformance.harness.api import Failure, Pipeline
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes, relations
@@ -51,7 +51,7 @@ def test_config_matches_base(pair: Comparison) -> None:
         raise Unsupported("the PEFT adapter has no config.json of its own, and uses the base model's")
     if not (base.is_gguf or base.model.config):
         raise Unsupported("the base model has no config.json")
-    if problem := wrong_setting(files.model) or wrong_setting(base.model):
+    if problem := describe_mistyped_setting(files.model) or describe_mistyped_setting(base.model):
         raise Unsupported(f"{problem}; see agreement.config")
     if not (files.is_gguf or files.model.config):
         claim(
@@ -77,14 +77,14 @@ def test_config_matches_base(pair: Comparison) -> None:
 
 def _read_config_values(files: ModelFiles) -> ConfigValues:
     if not files.is_gguf:
-        return stated(files.model.config)
+        return flattened_config(files.model.config)
     values = {key: files.read(files.operation(Files.stated), key) for key in CONFIG_KEYS_STORED_IN_GGUF}
     return {key: value for key, value in values.items() if value is not None and not isinstance(value, list)}
 
 
 def _default_value(pair: Comparison, key: str) -> Any:
     config = pair.base.model.text_config or pair.files.model.text_config
-    default = architecture(config.get("model_type")).checkpoint.get(key, CONFIG_DEFAULTS.get(key))
+    default = architecture(config.get("model_type")).checkpoint_defaults.get(key, CONFIG_DEFAULTS.get(key))
     return None if default == "null" else default
 
 
@@ -101,7 +101,7 @@ def _keys_to_compare(pair: Comparison, values: ConfigValues, base_values: Config
         return _gguf_keys_to_compare(pair, values, base_values)
     removed = [key for key, value in base_values.items() if value is not None and values.get(key) is None]
     added = [key for key, value in values.items() if value is not None and base_values.get(key) is None]
-    architecture_defaults = architecture(base_values.get("model_type")).checkpoint
+    architecture_defaults = architecture(base_values.get("model_type")).checkpoint_defaults
     keys = [key for key, value in base_values.items() if value is not None and values.get(key) is not None]
     keys += [
         key
@@ -235,9 +235,9 @@ def test_sampling_defaults_match_base(pair: Comparison) -> None:
     def explain(failure: Failure) -> str:
         actual = "missing" if failure.actual is None else json.dumps(failure.actual)
         return (
-            f"{files.where(failure.input)} is {actual}, but is {json.dumps(failure.expected)} in the base "
-            "model. Runtimes that take their defaults from that file will sample differently. Unless the "
-            "change is intended, copy the base model's values."
+            f"{files.describe_place(failure.input)} is {actual}, but is {json.dumps(failure.expected)} in "
+            "the base model. Runtimes that take their defaults from that file will sample differently. "
+            "Unless the change is intended, copy the base model's values."
         )
 
     fix = fixes.from_edits(files, restore_missing_key_edits)

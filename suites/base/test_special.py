@@ -1,7 +1,7 @@
 """Compares a model's special tokens with its base model's."""
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
+from llm_conformance.fixtures.gguf_vocabulary import LLAMA_CPP_STOP_TOKENS
 from llm_conformance.harness.api import Failure
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes, relations
@@ -34,7 +34,9 @@ def _describe_token_or_missing(files: ModelFiles, id: object) -> str:
 
 def _effective_stop_ids(files: ModelFiles) -> set[int]:
     """The declared stop ids, and for a GGUF also the tokens that llama.cpp recognizes by name."""
-    by_name = {id for text, id in files.vocabulary.ids.items() if files.is_gguf and text in STOPS_BY_NAME}
+    by_name = {
+        id for text, id in files.vocabulary.ids.items() if files.is_gguf and text in LLAMA_CPP_STOP_TOKENS
+    }
     return {*files.stop_ids, *by_name}
 
 
@@ -46,18 +48,18 @@ def test_eos_matches_base(pair: Comparison) -> None:
     pair.require_tokenizer()
     files, base = pair.files, pair.base
     eos, base_eos = files.special_token_id("eos"), base.special_token_id("eos")
-    end_ids, place = files.turn_ends, files.special_token_place("eos")
+    end_ids, place = files.turn_end_ids, files.special_token_place("eos")
     if base_eos is None:
         return
     # A new template with its own end token needs a new EOS. Merging or saving often resets it to the base's.
-    needs_new_eos = bool(end_ids) and base_eos not in end_ids and end_ids[:1] != base.turn_ends[:1]
+    needs_new_eos = bool(end_ids) and base_eos not in end_ids and end_ids[:1] != base.turn_end_ids[:1]
     allowed = end_ids if needs_new_eos else list(dict.fromkeys([base_eos, *end_ids]))
     if files.is_gguf and not needs_new_eos and base_eos not in end_ids:
         allowed += [id for id in base.stop_ids if id not in allowed]  # converters may take EOS from a config
     right_eos = end_ids[0] if needs_new_eos else base_eos
 
     def explain(failure: Failure) -> str:
-        problem = f"{files.where(place)} is {_describe_token_or_missing(files, failure.actual)}"
+        problem = f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}"
         if eos == base_eos:
             problem += (
                 ", as in the base model, but assistant turns now end with "
@@ -102,24 +104,24 @@ def test_stop_ids_match_base(pair: Comparison) -> None:
     uses_base_config = is_peft_adapter(files) and not files.stop_id_places
     config_owner = base if uses_base_config else files
     places = config_owner.stop_id_places or ["generation_config.json: eos_token_id"]
-    stop_ids, end_ids = _effective_stop_ids(config_owner), {*files.turn_ends, *files.tool_call_end_ids}
+    stop_ids, end_ids = _effective_stop_ids(config_owner), {*files.turn_end_ids, *files.tool_call_end_ids}
     # A GGUF has keys for only three stop ids, so it needs only those that the template uses.
     required = [] if uses_base_config else [id for id in base.stop_ids if id in end_ids or not files.is_gguf]
     if (
-        files.turn_ends and files.turn_ends[:1] != base.turn_ends[:1]
+        files.turn_end_ids and files.turn_end_ids[:1] != base.turn_end_ids[:1]
     ):  # a new chat format has its own end tokens
         if dropped := [id for id in required if id not in {*stop_ids, *end_ids}]:
             pair.note_change(f"generation no longer stops on {base.describe_tokens(dropped)}.")
         required = [id for id in required if id not in dropped]
-        if stop_ids.isdisjoint(files.turn_ends):
-            required.append(files.turn_ends[0])
+        if stop_ids.isdisjoint(files.turn_end_ids):
+            required.append(files.turn_end_ids[0])
 
     def explain(failure: Failure) -> str:
         [id] = failure.expected
         reason = "The base model stops on" if id in base.stop_ids else "The new chat template ends turns with"
         return (
             f"{reason} {files.describe_token(id)}, but this model does not stop on it. Generation will run "
-            f"on whenever the model writes that token. Add {id} to {files.where(places[0])}."
+            f"on whenever the model writes that token. Add {id} to {files.describe_place(places[0])}."
         )
 
     for id in dict.fromkeys(required):
@@ -156,8 +158,8 @@ def test_added_bos_and_eos_match_base(pair: Comparison) -> None:
             base_bos,
             [place],
             lambda failure: (
-                f"{files.where(place)} is {_describe_token_or_missing(files, failure.actual)}, but the base "
-                f"model's BOS is {base.describe_token(base_bos)}. {RESTORE_BOS_EOS_ADVICE}"
+                f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}, but "
+                f"the base model's BOS is {base.describe_token(base_bos)}. {RESTORE_BOS_EOS_ADVICE}"
             ),
             warn=template_writes_bos and files.prepended_ids == base.prepended_ids,
             fix=_restore_token_fix(files, "bos", base_bos, base),
@@ -177,8 +179,8 @@ def test_added_bos_and_eos_match_base(pair: Comparison) -> None:
         claim(
             pair.check,
             "frame",
-            files.operation(Files.frame),
-            base.operation(Files.frame),
+            files.operation(Files.added_bos_eos),
+            base.operation(Files.added_bos_eos),
             ["before", "after"],
             lambda failure: (
                 "The post_processor in tokenizer.json adds "
@@ -206,7 +208,7 @@ def _claim_add_token_flag(pair: Comparison, role: str) -> None:
             difference = f"This model adds {role.upper()} to each text, but the base model does not"
         else:
             difference = f"The base model adds {role.upper()} to each text, but this model does not"
-        return f"{difference} (see {files.where(place)}). {RESTORE_BOS_EOS_ADVICE}"
+        return f"{difference} (see {files.describe_place(place)}). {RESTORE_BOS_EOS_ADVICE}"
 
     template_starts_with_bos = (
         role == "bos"
@@ -236,7 +238,7 @@ def test_pad_token_is_kept(pair: Comparison) -> None:
     if pad not in (base_pad, None):
         pair.note_change(f"the pad token is now {files.describe_token(pad)}.")
     if base_pad is not None and base_pad != base.special_token_id("eos") and not files.is_gguf:
-        end_ids = {files.special_token_id("eos"), *files.turn_ends[:1]} - {None, base_pad}
+        end_ids = {files.special_token_id("eos"), *files.turn_end_ids[:1]} - {None, base_pad}
         claim(
             pair.check,
             "pad",
@@ -244,10 +246,10 @@ def test_pad_token_is_kept(pair: Comparison) -> None:
             [None, *end_ids],
             [place],
             lambda failure: (
-                f"The base model pads with {base.describe_token(base_pad)}, but {files.where(place)} is "
-                f"{_describe_token_or_missing(files, failure.actual)}. Training then pads with an end token, "
-                "so a trainer that masks padding never teaches the model to stop. Restore the base model's "
-                "pad token."
+                f"The base model pads with {base.describe_token(base_pad)}, but "
+                f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}. "
+                "Training then pads with an end token, so a trainer that masks padding never teaches the "
+                "model to stop. Restore the base model's pad token."
             ),
             relation=relations.none_of,
             warn=True,

@@ -57,7 +57,9 @@ def test_added_tokens_are_kept(pair: Comparison) -> None:
     )
 
     special_tokens = [
-        text for text in tokens if files.vocabulary.ids.get(text, -1) == base.vocabulary.controls.get(text)
+        text
+        for text in tokens
+        if files.vocabulary.ids.get(text, -1) == base.vocabulary.control_tokens.get(text)
     ]
     if files.is_gguf:
         label, read_kind = (

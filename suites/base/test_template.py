@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
-from llm_conformance.harness.api import Failure, Pipeline, Sweep, is_within
+from llm_conformance.harness.api import Failure, Pipeline, Sweep, is_subsequence
 from llm_conformance.suites.base.comparison import ADAPTER_HAS_NO_TOKENIZER, Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn_in_generation_prompt
@@ -20,7 +20,7 @@ from llm_conformance.suites.shared.files.tool_samples import (
     TOOL_RESULT_MESSAGE,
 )
 from llm_conformance.suites.shared.files.weights import is_peft_adapter
-from llm_conformance.suites.shared.template import EXCHANGE, is_refusal
+from llm_conformance.suites.shared.template import TWO_TURN_CHAT, is_refusal
 
 CHAT_WITH_OUTER_WHITESPACE = [{"role": "user", "content": " Question\n"}]
 
@@ -52,26 +52,26 @@ def test_prompts_match_base(pair: Comparison) -> None:
             lambda _: (
                 "The base model has a chat template, but this model has none. Runtimes will reject every "
                 "chat, or fall back to a different format. Copy the template from the base model "
-                f"({base.where(base.template_place)})."
+                f"({base.describe_place(base.template_place)})."
             ),
             relation=relations.is_truthy,
             fix=restore,
         )
         return
 
-    if files.renders and _has_different_chat_format(pair):
+    if files.template_renders and _has_different_chat_format(pair):
         _claim_new_template_works(pair, [chat for chat in SIMPLE_CHATS if isinstance(base.chat()(chat), str)])
         return
 
-    if files.renders and files.model.chat_template != base.model.chat_template:
+    if files.template_renders and files.model.chat_template != base.model.chat_template:
         claim_no_user_turn_in_generation_prompt(files, pair.check, restore)
-    render, render_base = files.chat_at(files.template_place), base.chat()
+    render, render_base = files.template_renderer(files.template_place), base.chat()
     comparisons: dict[str, tuple[Pipeline, Pipeline, list[Any]]] = {
         "prompts": (render, render_base, SIMPLE_CHATS),
         "finished chats": (
-            files.chat_at(files.template_place, prompt=False),
+            files.template_renderer(files.template_place, prompt=False),
             base.chat(prompt=False),
-            [EXCHANGE],
+            [TWO_TURN_CHAT],
         ),
         "outer whitespace": (render, render_base, [CHAT_WITH_OUTER_WHITESPACE]),
         "prompts with tools": (
@@ -120,7 +120,7 @@ def _claim_new_template_works(pair: Comparison, chats: list[Any]) -> None:
     )
 
     def explain(failure: Failure) -> str:
-        template = f"The new chat template ({files.where(files.template_place)})"
+        template = f"The new chat template ({files.describe_place(files.template_place)})"
         chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
         if failure.raised:
             return (
@@ -183,7 +183,7 @@ def _difference_may_be_intended(pair: Comparison, failure: Failure) -> bool:
         if first == second or re.sub(formatting, "", first) != re.sub(formatting, "", second):
             return False
         whitespace_differs = re.findall(r"\s", first) != re.findall(r"\s", second)
-        return whitespace_differs or is_within(first, second) or is_within(second, first)
+        return whitespace_differs or is_subsequence(first, second) or is_subsequence(second, first)
 
     gaps, base_gaps = (re.split("|".join(contents), text) for text in (prompt, base_prompt))
     if len(gaps) != len(base_gaps):
@@ -203,7 +203,7 @@ def _first_difference_offset(first: str, second: str) -> int:
 
 
 def _explain_prompt_difference(pair: Comparison, failure: Failure) -> str:
-    template = pair.files.where(pair.files.template_place)
+    template = pair.files.describe_place(pair.files.template_place)
     if failure.raised:
         return (
             f"{template} fails on a chat that the base model's template renders ({failure.raised}). Copy the "

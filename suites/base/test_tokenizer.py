@@ -81,7 +81,7 @@ def _claim_same_vocabulary(pair: Comparison) -> bool:
         pair.files.label_with_format("tokens"),
         pair.open_tokenizer(pair.files).operation(Files.piece),
         pair.open_tokenizer(pair.base).operation(Files.piece),
-        Sweep(lambda: changed_ids[:100] or list(base_vocabulary.words)[-1:]),
+        Sweep(lambda: changed_ids[:100] or list(base_vocabulary.utf8_tokens)[-1:]),
         explain,
     )
 
@@ -113,7 +113,11 @@ def _encoders_by_label(pair: Comparison, side: ModelFiles) -> dict[str, Pipeline
 
 def _pre_tokenizer_is_known(pair: Comparison, side: ModelFiles) -> bool:
     """If we lack a GGUF's pre-tokenizer regexes, this also checks that its name is the base model's."""
-    if not side.is_gguf or side.vocabulary.spelling != "byte-level" or pre_tokenizer_of(side.model).patterns:
+    if (
+        not side.is_gguf
+        or side.vocabulary.token_format != "byte-level"
+        or pre_tokenizer_of(side.model).patterns
+    ):
         return True
     key, base = "tokenizer.ggml.pre", pair.base
     pair.check.skip(
@@ -129,7 +133,7 @@ def _pre_tokenizer_is_known(pair: Comparison, side: ModelFiles) -> bool:
             name,
             [key],
             lambda failure: (
-                f"{pair.files.where(key)} is {failure.actual or 'missing'}, but the base model's "
+                f"{pair.files.describe_place(key)} is {failure.actual or 'missing'}, but the base model's "
                 f"pre-tokenizer is {name}. Text may get different ids than in training. Convert the model "
                 "again with a current converter."
             ),
@@ -152,7 +156,7 @@ def _claim_same_ids(
     changed_tokens |= base_vocabulary.ids.keys() - vocabulary.ids.keys()
     if new_ids or changed_tokens:
         changed_ids = {vocabulary.ids[text] for text in changed_tokens & vocabulary.ids.keys()}
-        examples = ", ".join(vocabulary.show(id) for id in sorted(new_ids | changed_ids)[:5])
+        examples = ", ".join(vocabulary.token_text(id) for id in sorted(new_ids | changed_ids)[:5])
         pair.note_change(
             f"it has new tokens, such as {examples}." if examples else "some added tokens were removed."
         )
@@ -209,14 +213,14 @@ def _likely_cause_clause(pair: Comparison) -> str:
 def _all_text_sources(pair: Comparison) -> list[Source]:
     vocabulary, effort = pair.base.vocabulary, pair.check.effort
     sources: list[Source] = [
-        sweeps.seams(vocabulary, effort),
+        sweeps.boundary_texts(vocabulary, effort),
         # There are only a few normalizers, and a sample of Unicode is enough to tell them apart.
-        sweeps.unicode(effort.pick(Effort.QUICK, Effort.QUICK, effort)),
-        *sweeps.entries(vocabulary, effort, False),
+        sweeps.unicode_probes(effort.pick(Effort.QUICK, Effort.QUICK, effort)),
+        *sweeps.vocabulary_entries(vocabulary, effort, False),
         texts.texts(vocabulary),
     ]
     if pair.files.has_tokenizer_json and pair.base.has_tokenizer_json:
-        sources.append(sweeps.neighbours(vocabulary))
+        sources.append(sweeps.added_token_contexts(vocabulary))
     return sources
 
 
@@ -226,13 +230,15 @@ def _ascii_text_sources(base: ModelFiles, effort: Effort) -> list[Source]:
     @cache
     def all_formats_must_agree(text: str) -> bool:
         # The formats deliberately differ in whether they add a space before text that starts with one.
-        if vocabulary.dummy_space and text[:1].isspace():
+        if vocabulary.adds_prefix_space and text[:1].isspace():
             return False
-        return text.isascii() and text.replace("\n", "").isprintable() and not vocabulary.added_in(text)
+        return (
+            text.isascii() and text.replace("\n", "").isprintable() and not vocabulary.added_tokens_in(text)
+        )
 
-    boundary_texts = sweeps.seams(vocabulary, effort).members
+    boundary_texts = sweeps.boundary_texts(vocabulary, effort).members
     digit_runs = [f"{digit * length}+a" for digit in "13" for length in range(3, 8)]
-    words = list(vocabulary.words.values())[:: effort.pick(13, 1, 1)]
+    words = list(vocabulary.utf8_tokens.values())[:: effort.pick(13, 1, 1)]
     return [
         Sweep(lambda: filter(all_formats_must_agree, boundary_texts())),
         Sweep(lambda: filter(all_formats_must_agree, digit_runs)),
@@ -244,14 +250,14 @@ def _claim_same_decoded_text(pair: Comparison) -> None:
     round_trip, base_round_trip = (
         pair.open_tokenizer(side).operation(Files.round_trip) for side in (pair.files, pair.base)
     )
-    boundary_texts = sweeps.seams(pair.base.vocabulary, Effort.QUICK).members
+    boundary_texts = sweeps.boundary_texts(pair.base.vocabulary, Effort.QUICK).members
     claim(
         pair.check,
         "text",
         round_trip,
         base_round_trip,
         Sweep(
-            lambda: (text for text in boundary_texts() if not pair.files.vocabulary.added_in(text)),
+            lambda: (text for text in boundary_texts() if not pair.files.vocabulary.added_tokens_in(text)),
             shrinker=cut,
         ),
         lambda failure: (
@@ -276,7 +282,7 @@ def test_tokenizer_options_match_base(pair: Comparison) -> None:
             pair.base.setting,
             [f"tokenizer_config.json: {key}" for key in keys],
             lambda failure: (
-                f"{pair.files.where(failure.input)} is {str(failure.actual).lower()}, but is "
+                f"{pair.files.describe_place(failure.input)} is {str(failure.actual).lower()}, but is "
                 f"{str(failure.expected).lower()} in the base model. With transformers, text may be encoded "
                 "or decoded differently than in training. Unless the change is intended, restore the base "
                 "model's value."

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.weights import OTHER_TOWERS
+from llm_conformance.fixtures.weights import NON_TEXT_MODULES
 from llm_conformance.harness.api import Failure, Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.base.tensor_names import (
@@ -96,7 +96,9 @@ def test_tensors_match_base(pair: Comparison) -> None:
             relation=relation,
         )
     _claim_no_embedding_rows_lost(pair)
-    if any(map(OTHER_TOWERS.search, base.weights.tensors)) and not any(map(OTHER_TOWERS.search, stored)):
+    if any(map(NON_TEXT_MODULES.search, base.weights.tensors)) and not any(
+        map(NON_TEXT_MODULES.search, stored)
+    ):
         pair.note_change("it has only the language model's tensors, without the vision or audio parts.")
 
 

@@ -16,19 +16,19 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Sweep,
-    plain_summary,
+    default_summary,
     rule,
 )
 from llm_conformance.suites.shared.relations import starts_with
 from llm_conformance.suites.shared.template import (
-    EXCHANGE,
     NOT_RENDERED,
+    TWO_TURN_CHAT,
     chat_operations,
+    default_variable_sets,
     renderer,
-    unasked_variables,
 )
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import NO_ORACLE, ids_of, optional_oracle
+from llm_conformance.suites.shared.text.expected import NO_ORACLE, expected_encoding, optional_oracle
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
 
 BOS_ADDED_SUMMARY = (
@@ -40,9 +40,9 @@ BOS_ADDED_SUMMARY = (
 def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[[Messages], Any]:
     """If the runtime sets template variables such as enable_thinking itself, render with the same values."""
     default = renderer(files, model)
-    if not (operation.traits["sets_thinking"] and (variable_sets := unasked_variables(model)[1:])):
+    if not (operation.traits["sets_thinking"] and (variable_sets := default_variable_sets(model)[1:])):
         return default
-    output = operation(EXCHANGE[:1])
+    output = operation(TWO_TURN_CHAT[:1])
     runtime_prompt = vocabulary_of(model).text(output) if isinstance(output, list) else output
     candidates = [*(renderer(files, model, **variables) for variables in variable_sets), default]
     bos = model.token("bos") or ""
@@ -51,7 +51,7 @@ def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[
         return str(prompt).removeprefix(bos).split()
 
     for render in candidates:
-        if words_after_bos(render(EXCHANGE[:1])) == words_after_bos(runtime_prompt):
+        if words_after_bos(render(TWO_TURN_CHAT[:1])) == words_after_bos(runtime_prompt):
             return render
     return candidates[0]
 
@@ -62,10 +62,12 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
     both the prompt's text and its ids.
     """
     render, oracle = renderer(files, model), optional_oracle(model)
-    sources = [sweeps.plain_chats(), texts.chats(vocabulary)]
+    sources = [sweeps.simple_chats(), texts.chats(vocabulary)]
 
     # If the template drops system messages, a runtime may move them into a user turn, so skip those chats.
-    keeps_system_message = "Rules" in str(render([{"role": "system", "content": "Rules"}, *EXCHANGE[:1]]))
+    keeps_system_message = "Rules" in str(
+        render([{"role": "system", "content": "Rules"}, *TWO_TURN_CHAT[:1]])
+    )
 
     def expected_prompt(messages: Messages, render: Any, omitted_prefix: str = "") -> Any:
         prompt = render(messages)
@@ -76,12 +78,12 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
     def expected_prompt_ids(messages: Messages, render: Any) -> Any:
         if isinstance(prompt := expected_prompt(messages, render), NotJudged):
             return prompt
-        return ids_of(oracle, True)(prompt) if oracle else NO_ORACLE
+        return expected_encoding(oracle, True)(prompt) if oracle else NO_ORACLE
 
     for operation in chat_operations(tokenizer, Tokenizer.render, files, model):
         # A runtime that adds BOS when it tokenizes may omit the template's BOS from the text.
         bos = model.token("bos") or ""
-        omitted = operation.traits["omits_bos"] and not str(operation(EXCHANGE[:1])).startswith(bos)
+        omitted = operation.traits["omits_bos"] and not str(operation(TWO_TURN_CHAT[:1])).startswith(bos)
         expected = partial(
             expected_prompt,
             render=_renderer_for(operation, files, model),
@@ -100,7 +102,7 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             partial(expected_prompt_ids, render=_renderer_for(operation, files, model)),
             *sources,
             warn=adds_bos,
-            explain=lambda failure: BOS_ADDED_SUMMARY if adds_bos(failure) else plain_summary(failure),
+            explain=lambda failure: BOS_ADDED_SUMMARY if adds_bos(failure) else default_summary(failure),
         )
 
 
@@ -143,7 +145,7 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             ids = operation(messages[:-2])
             return ids if isinstance(ids, list) else []  # on an error, only check that the full chat works
 
-        simple_chats = [chat for chat in sweeps.plain_chats().members() if len(chat) >= 3]
+        simple_chats = [chat for chat in sweeps.simple_chats().members() if len(chat) >= 3]
         with_system = all(
             template_keeps_prefix(chat, render) for chat in simple_chats if chat[0]["role"] == "system"
         )

@@ -6,7 +6,7 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Given, Loaded, rule
-from llm_conformance.suites.shared.template import EXCHANGE, NOT_RENDERED, given_template, is_refusal
+from llm_conformance.suites.shared.template import NOT_RENDERED, TWO_TURN_CHAT, is_refusal, template_pipeline
 
 JINJA_FEATURES_TEMPLATE = """\
 {% set state = namespace(count=0) %}
@@ -22,8 +22,8 @@ JINJA_FEATURES_TEMPLATE = """\
 {{ state.count }} {{ strftime_now("%Y") | length }} {{ add_generation_prompt | default(false) }}
 """
 CHATS = [
-    [{"role": "system", "content": ""}, {"role": "user", "content": "<é語> & 'a'"}, *EXCHANGE[::-1]],
-    [EXCHANGE[0], {"role": "system", "content": "Rules"}],
+    [{"role": "system", "content": ""}, {"role": "user", "content": "<é語> & 'a'"}, *TWO_TURN_CHAT[::-1]],
+    [TWO_TURN_CHAT[0], {"role": "system", "content": "Rules"}],
 ]
 
 
@@ -34,7 +34,7 @@ def test_engine(tokenizer: Loaded, files: Loaded, model: Model, check: Check) ->
     """
 
     def expected(messages: Messages) -> Any:
-        prompt = given_template(files, model, JINJA_FEATURES_TEMPLATE, prompt=False)(messages)
+        prompt = template_pipeline(files, model, JINJA_FEATURES_TEMPLATE, prompt=False)(messages)
         if is_refusal(prompt):
             return {"refused": prompt.message}
         return prompt if isinstance(prompt, str) else NOT_RENDERED

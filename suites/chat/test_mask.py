@@ -20,18 +20,18 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Sweep,
-    named,
+    cached_with_key,
     rule,
 )
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.template import (
-    EXCHANGE,
     NOT_RENDERED,
+    TWO_TURN_CHAT,
     chat_operations,
-    given_template,
     renderer,
+    template_pipeline,
 )
 from llm_conformance.suites.shared.text import sweeps, texts, trainers
 from llm_conformance.suites.shared.text.expected import NO_ORACLE
@@ -48,14 +48,14 @@ FALLBACK_TEMPLATE = (
 )
 
 
-@named
+@cached_with_key
 def _chats_ending_in_answer(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     def chat_with_content(content: str) -> Messages:
-        return [message | {"content": content} for message in EXCHANGE * 2]
+        return [message | {"content": content} for message in TWO_TURN_CHAT * 2]
 
-    members = [EXCHANGE, FOLLOW_UP, *map(chat_with_content, ["Same", "é語😀", "😀 a", " a ", "a\n", ""])]
+    members = [TWO_TURN_CHAT, FOLLOW_UP, *map(chat_with_content, ["Same", "é語😀", "😀 a", " a ", "a\n", ""])]
     return Sweep(members.copy), Generated(
-        texts.chats(vocabulary).strategy.map(lambda chat: [*chat, EXCHANGE[1]]), 60
+        texts.chats(vocabulary).strategy.map(lambda chat: [*chat, TWO_TURN_CHAT[1]]), 60
     )
 
 
@@ -64,7 +64,11 @@ def _prefix_token_count(oracle: Oracle, ids: list[int], prefix: str) -> int | No
     if (prefix_ids := oracle.encode(prefix)) is not None and ids[: len(prefix_ids)] == prefix_ids:
         return len(prefix_ids)
     return next(
-        (count for count in range(len(ids) + 1) if oracle.vocabulary.spell(ids[:count]) == prefix.encode()),
+        (
+            count
+            for count in range(len(ids) + 1)
+            if oracle.vocabulary.to_bytes(ids[:count]) == prefix.encode()
+        ),
         None,
     )
 
@@ -87,7 +91,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
             operation.using(template=FALLBACK_TEMPLATE)
             for operation in tokenizer.operations(Tokenizer.mask, own_format=False)
         ]
-        render = given_template(files, model, FALLBACK_TEMPLATE, prompt=False).using(marks=BLOCK_MARKS)
+        render = template_pipeline(files, model, FALLBACK_TEMPLATE, prompt=False).using(marks=BLOCK_MARKS)
 
     def expected(messages: Messages) -> Any:
         if not isinstance(marked := render(messages), str) or set(BLOCK_MARKS) & set(str(messages)):
@@ -110,7 +114,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
 
     def masked_text(output: dict[str, list[int]]) -> str:
         ids = [id for id, included in zip(output["ids"], output["mask"], strict=False) if included]
-        return oracle.vocabulary.spell(ids).decode(errors="replace")
+        return oracle.vocabulary.to_bytes(ids).decode(errors="replace")
 
     def explain(failure: Failure) -> str:
         if failure.actual["ids"] != failure.expected["ids"]:
@@ -144,7 +148,9 @@ def _describe_loss_mask(failure: Failure) -> str:
 def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     """A loss mask covers each assistant message and its end token, and no part of any other message."""
     operations = tokenizer.operations(Tokenizer.mask, own_format=True)
-    words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
+    words = (
+        (text, id) for id, text in reversed(vocabulary.utf8_tokens.items()) if re.fullmatch(" [a-z]{8}", text)
+    )
     # Each message starts and ends with a one-token word that is too rare to occur in a format's own text.
     if not operations or len(found := list(islice(words, 14))) < 14:
         return
@@ -222,7 +228,10 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
     """
     if not GENERATION_BLOCK.search(files.model.chat_template or ""):
         raise Unsupported("the chat template has no {% generation %} block")
-    where, chat = files.where(files.template_place), [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
+    where, chat = (
+        files.describe_place(files.template_place),
+        [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}],
+    )
     blocks = (
         files.chat(prompt=False).using(marks=BLOCK_MARKS).then(steps.text_between_marks, marks=BLOCK_MARKS)
     )
@@ -234,7 +243,7 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
             f"{fault} Wrap each assistant message and its end token, and nothing else, in {{% generation %}}."
         )
 
-    ends = [files.vocabulary.show(id) for id in files.turn_ends[:1]]
+    ends = [files.vocabulary.token_text(id) for id in files.turn_end_ids[:1]]
     ends = [token for token in ends if token in str(files.chat(prompt=False)(chat)).rpartition("Reply")[2]]
     required = [("an earlier answer", "Answer", True), ("the last answer", "Reply", False)]
     required += [("the end token", token, False) for token in ends]

@@ -21,7 +21,9 @@ def _chats_with_marker_words(vocabulary: Vocabulary) -> tuple[list[Messages], di
 
     The words are too rare to occur in a chat format's own text.
     """
-    words = ((text, id) for id, text in reversed(vocabulary.words.items()) if re.fullmatch(" [a-z]{8}", text))
+    words = (
+        (text, id) for id, text in reversed(vocabulary.utf8_tokens.items()) if re.fullmatch(" [a-z]{8}", text)
+    )
     marker_words = dict(reversed(list(islice(words, 6))))
     chats = [
         [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, marker_words, strict=False)]

@@ -18,23 +18,23 @@ from llm_conformance.harness.api import (
     NotJudged,
     Runtime,
     Sweep,
+    cached_with_key,
+    default_summary,
     kind_of_change,
-    named,
-    plain_summary,
     rule,
 )
-from llm_conformance.suites.shared.prompts import REASONING_KEYS, parting
+from llm_conformance.suites.shared.prompts import REASONING_KEYS, describe_prompt_difference
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.server.answers import nearest
-from llm_conformance.suites.shared.server.readings import continued_prompt_of, prompt_of
-from llm_conformance.suites.shared.server.routes import Route, routes_of
-from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling, with_added_bos
+from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho, with_added_bos
+from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.responses import echoed_prompt, echoed_prompt_after_prefill
+from llm_conformance.suites.shared.server.scripted_model import most_similar
 from llm_conformance.suites.shared.template import (
-    EXCHANGE,
+    TWO_TURN_CHAT,
     chat_operations,
+    default_variable_sets,
     renderer,
-    unasked_variables,
-    with_or_without,
+    with_and_without_bos,
 )
 from llm_conformance.suites.shared.text import texts
 
@@ -49,15 +49,15 @@ TRIMMED_SUMMARY = (
 
 
 def _prefill_chats(contents: list[str]) -> list[Messages]:
-    chats = [[EXCHANGE[0], {"role": "assistant", "content": content}] for content in contents]
-    return [*chats, [*EXCHANGE, *EXCHANGE]]
+    chats = [[TWO_TURN_CHAT[0], {"role": "assistant", "content": content}] for content in contents]
+    return [*chats, [*TWO_TURN_CHAT, *TWO_TURN_CHAT]]
 
 
-@named
+@cached_with_key
 def _prefill_sources(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     """The last user message of each generated chat is turned into the assistant's prefill."""
     generated = texts.chats(vocabulary).strategy.map(
-        lambda chat: [*chat[:-1], EXCHANGE[0], chat[-1] | {"role": "assistant"}]
+        lambda chat: [*chat[:-1], TWO_TURN_CHAT[0], chat[-1] | {"role": "assistant"}]
     )
     return Sweep(lambda: _prefill_chats(PREFILL_TEXTS)), Generated(generated, 40)
 
@@ -70,7 +70,7 @@ class ValidPrefillPrompts:
     """
 
     def __init__(self, files: Loaded, model: Model, sets_thinking: bool) -> None:
-        settings = unasked_variables(model) if sets_thinking else [{}]
+        settings = default_variable_sets(model) if sets_thinking else [{}]
         self._renderers = [
             [renderer(files, model, prompt, **variables) for prompt in (False, True)]
             for variables in settings
@@ -97,9 +97,9 @@ class ValidPrefillPrompts:
     @cached_property
     def trims_messages(self) -> bool:
         render_finished, _ = self._renderers[0]
-        return render_finished([EXCHANGE[0], EXCHANGE[1] | {"content": "Answer "}]) == render_finished(
-            EXCHANGE
-        )
+        return render_finished(
+            [TWO_TURN_CHAT[0], TWO_TURN_CHAT[1] | {"content": "Answer "}]
+        ) == render_finished(TWO_TURN_CHAT)
 
     def claim_options(self, to_text: Any = str) -> ClaimOptions:
         """`to_text` converts a prompt, which may be a list of ids, to text."""
@@ -113,14 +113,14 @@ class ValidPrefillPrompts:
 
         def explain(failure: Failure) -> str:
             if failure.raised:
-                return plain_summary(failure)
+                return default_summary(failure)
             if is_trimmed(failure):
                 return TRIMMED_SUMMARY
-            return parting(list(map(to_text, failure.expected)), to_text(failure.actual))
+            return describe_prompt_difference(list(map(to_text, failure.expected)), to_text(failure.actual))
 
         return {
             "relation": one_of,
-            "show": lambda failure: (nearest(failure.expected, failure.actual), failure.actual),
+            "show": lambda failure: (most_similar(failure.expected, failure.actual), failure.actual),
             "kind": lambda failure: kind_of_change(*map(to_text, failure.shown)),
             "warn": is_trimmed,
             "explain": explain,
@@ -132,7 +132,7 @@ def test_prefill(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """A final assistant message is continued exactly: the prompt ends with its text, including whitespace."""
-    bos_texts = list(map(vocabulary.show, declared_ids(model, "bos")))
+    bos_texts = list(map(vocabulary.token_text, declared_ids(model, "bos")))
     for operation in chat_operations(tokenizer, Tokenizer.prefill, files, model):
         valid_prompts = ValidPrefillPrompts(files, model, operation.traits["sets_thinking"])
 
@@ -143,7 +143,7 @@ def test_prefill(
         ) -> Any:
             prompts = valid_prompts(messages)
             return (
-                with_or_without(bos_texts, prompts)
+                with_and_without_bos(bos_texts, prompts)
                 if omits_bos and not isinstance(prompts, NotJudged)
                 else prompts
             )
@@ -157,17 +157,21 @@ def test_prefill(
         )
 
 
-class _PrefillEcho(Spelling):
-    def __init__(self, route: Route, files: Loaded, model: Model, valid_prompts: ValidPrefillPrompts) -> None:
-        super().__init__(route, files, model, spare=12)  # enough extra tokens to reveal a closed turn
+class _PrefillEcho(PromptEcho):
+    def __init__(
+        self, route: Endpoint, files: Loaded, model: Model, valid_prompts: ValidPrefillPrompts
+    ) -> None:
+        super().__init__(route, files, model, extra_tokens=12)  # enough extra tokens to reveal a closed turn
         self._prefill_prompts = valid_prompts
 
     def request(self, input: Any) -> Body:
         return super().request(input) | {"continue_final_message": True, "add_generation_prompt": False}
 
-    def _prompts(self, input: Any) -> list[list[int]]:
+    def _valid_prompts(self, input: Any) -> list[list[int]]:
         prompts = self._prefill_prompts(input)
-        return [] if isinstance(prompts, NotJudged) else with_added_bos(self._model, self._encoded(prompts))
+        return (
+            [] if isinstance(prompts, NotJudged) else with_added_bos(self._model, self._encode_all(prompts))
+        )
 
 
 @rule("chat.prefill", {"continued ids": "messages"}, opens=Server)
@@ -177,34 +181,40 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
         return
 
     def decode(ids: Any) -> str:
-        return ids if isinstance(ids, str) else vocabulary.spell(ids).decode(errors="replace")
+        return ids if isinstance(ids, str) else vocabulary.to_bytes(ids).decode(errors="replace")
 
     valid_prompts = ValidPrefillPrompts(files, model, sets_thinking=True)
-    routes = [route for route in routes_of(runtime.open(model, Server), files, model, check) if route.chat]
+    routes = [
+        route for route in working_endpoints(runtime.open(model, Server), files, model, check) if route.chat
+    ]
     for route in routes[:1]:
         chat_echo, prefill_echo = (
-            Spelling(route, files, model),
+            PromptEcho(route, files, model),
             _PrefillEcho(route, files, model, valid_prompts),
         )
-        if not chat_echo.is_readable(check):
+        if not chat_echo.can_be_decoded(check):
             continue
-        echo = prefill_echo.reading(continued_prompt_of)
-        if isinstance(output := echo(EXCHANGE), Raised):
+        echo = prefill_echo.pipeline(echoed_prompt_after_prefill)
+        if isinstance(output := echo(TWO_TURN_CHAT), Raised):
             continues = not output.message.startswith("HTTP 4")
         else:  # special tokens after the message mean that the turn was closed; a dropped one is a finding
-            _, found, after = decode(output).rpartition(EXCHANGE[1]["content"])
-            continues = not (found and vocabulary.added_in(after))
-        expected_prompts = chat_echo.prompts(PLAIN_CHAT)
+            _, found, after = decode(output).rpartition(TWO_TURN_CHAT[1]["content"])
+            continues = not (found and vocabulary.added_tokens_in(after))
+        expected_prompts = chat_echo.expected_prompts(SIMPLE_CHAT)
         if not continues:
             check.lacks("prefill")
         elif isinstance(expected_prompts, NotJudged) or (
-            chat_echo.reading(prompt_of)(PLAIN_CHAT) in with_added_bos(model, expected_prompts)
+            chat_echo.pipeline(echoed_prompt)(SIMPLE_CHAT) in with_added_bos(model, expected_prompts)
         ):
             chats = Sweep(
                 lambda: _prefill_chats(PREFILL_TEXTS[: check.effort.pick(2, 3, len(PREFILL_TEXTS))])
             )
             check.that(
-                "continued ids", echo, prefill_echo.prompts, chats, **valid_prompts.claim_options(decode)
+                "continued ids",
+                echo,
+                prefill_echo.expected_prompts,
+                chats,
+                **valid_prompts.claim_options(decode),
             )
         else:
             check.blocked_by(

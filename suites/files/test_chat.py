@@ -18,7 +18,7 @@ from llm_conformance.suites.shared.files.model_files import (
 from llm_conformance.suites.shared.files.steps import replace_input, text_after_answer
 from llm_conformance.suites.shared.files.tool_samples import SAMPLE_TOOLS
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import EXCHANGE, RENDER_SECONDS, is_endless, is_refusal
+from llm_conformance.suites.shared.template import RENDER_SECONDS, TWO_TURN_CHAT, hung_or_crashed, is_refusal
 
 CHATS_UP_TO_TWO_TURNS = SIMPLE_CHATS[:4]
 
@@ -51,9 +51,9 @@ def test_template_is_readable(files: ModelFiles, check: Check) -> None:
                 "a template",
                 [place],
                 lambda failure: (
-                    f"{files.where(failure.input)} is empty. Runtimes will reject every chat, or render an "
-                    "empty prompt. Copy the template from the base model, or delete this one if the model "
-                    "has no template."
+                    f"{files.describe_place(failure.input)} is empty. Runtimes will reject every chat, or "
+                    "render an empty prompt. Copy the template from the base model, or delete this one if "
+                    "the model has no template."
                 ),
                 relation=relations.absent_or_not_blank,
             )
@@ -62,17 +62,20 @@ def test_template_is_readable(files: ModelFiles, check: Check) -> None:
 @file_rule("chat.prefix", tokenizer=False)
 def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
     """The template renders simple single-turn and multi-turn chats without dropping a message."""
-    template, render = files.where(files.template_place), files.chat_at(files.template_place)
+    template, render = (
+        files.describe_place(files.template_place),
+        files.template_renderer(files.template_place),
+    )
     single_turn = files.single_turn_output
     if (
         "Question" not in str(single_turn)
-        and not is_endless(files.simple_chat_outputs[-1])
+        and not hung_or_crashed(files.simple_chat_outputs[-1])
         and "Question" in str(render(SYSTEM_TURN + SINGLE_TURN))
     ):
         check.skip("the chat template renders a user message only if there is also a system message")
         return
 
-    raises = isinstance(single_turn, Raised) and not is_endless(single_turn)
+    raises = isinstance(single_turn, Raised) and not hung_or_crashed(single_turn)
     needs_tools = raises and isinstance(render.using(tools=SAMPLE_TOOLS)(SINGLE_TURN), str)
 
     def is_deliberate_limit(failure: Failure) -> bool:
@@ -82,7 +85,7 @@ def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
         chat = "a chat with a single user message"
         if len(failure.input) > 1:
             chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
-        if is_endless(failure.actual):
+        if hung_or_crashed(failure.actual):
             return (
                 f"{template} hangs on {chat}: rendering does not finish within {RENDER_SECONDS} s and 4 GB "
                 "of memory. Look for an endless loop or a recursive macro."
@@ -136,8 +139,9 @@ def test_system_message_is_not_dropped(files: ModelFiles, check: Check) -> None:
             "Rules",
             [SYSTEM_TURN + SINGLE_TURN],
             lambda _: (
-                f"{files.where(files.template_place)} silently drops the system message, so the model never "
-                "sees those instructions. Render it into the prompt, or reject it with raise_exception."
+                f"{files.describe_place(files.template_place)} silently drops the system message, so the "
+                "model never sees those instructions. Render it into the prompt, or reject it with "
+                "raise_exception."
             ),
             relation=relations.contains,
             warn=True,
@@ -153,17 +157,17 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
         return
     claim_no_user_turn_in_generation_prompt(files, check)
     render_finished = files.chat(prompt=False)
-    comparable = isinstance(render_finished(EXCHANGE), str) and not _inserts_reasoning_block(files)
+    comparable = isinstance(render_finished(TWO_TURN_CHAT), str) and not _inserts_reasoning_block(files)
     passed = claim(
         check,
         f"generation prompt of {place}",
         render,
-        render_finished.after(replace_input, value=EXCHANGE),
+        render_finished.after(replace_input, value=TWO_TURN_CHAT),
         [SINGLE_TURN] if comparable else [],
         lambda _: (
-            f"With add_generation_prompt, {files.where(place)} does not end the prompt with the header that "
-            "it puts before an assistant message. The model may continue the user's turn, or write the "
-            "header itself. Render the assistant's header under {% if add_generation_prompt %}."
+            f"With add_generation_prompt, {files.describe_place(place)} does not end the prompt with the "
+            "header that it puts before an assistant message. The model may continue the user's turn, or "
+            "write the header itself. Render the assistant's header under {% if add_generation_prompt %}."
         ),
         relation=relations.has_all_text_before_answer,
         warn=True,
@@ -182,10 +186,10 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
         "two prompts, of which the second begins with the first",
         Sweep(chats.copy),
         lambda _: (
-            f"With {files.where(place)}, one turn's prompt is not a prefix of the next turn's prompt. "
-            "Servers cannot reuse their prompt cache past the first difference, and training on whole chats "
-            "shows the model different tokens than inference does. Unless this is intended, render earlier "
-            "turns exactly as they were first prompted."
+            f"With {files.describe_place(place)}, one turn's prompt is not a prefix of the next turn's "
+            "prompt. Servers cannot reuse their prompt cache past the first difference, and training on "
+            "whole chats shows the model different tokens than inference does. Unless this is intended, "
+            "render earlier turns exactly as they were first prompted."
         ),
         relation=relations.first_is_prefix_of_second,
         warn=True,
@@ -194,25 +198,25 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
 
 def _inserts_reasoning_block(files: ModelFiles) -> bool:
     """Such a template puts a block like <think></think> before a finished answer, but not in the prompt."""
-    before_answer = str(files.chat(prompt=False)(EXCHANGE)).rpartition("Answer")[0]
+    before_answer = str(files.chat(prompt=False)(TWO_TURN_CHAT)).rpartition("Answer")[0]
     return any(word in before_answer.rpartition("Question")[2] for word in ("think", "channel"))
 
 
 @file_rule("chat.prefix")
 def test_end_token_is_not_doubled(files: ModelFiles, check: Check) -> None:
     """The template does not write the end-of-turn token twice."""
-    if not (isinstance(files.chat(prompt=False)(EXCHANGE), str) and files.turn_ends):
+    if not (isinstance(files.chat(prompt=False)(TWO_TURN_CHAT), str) and files.turn_end_ids):
         return
-    end_token = files.vocabulary.show(files.turn_ends[0])
+    end_token = files.vocabulary.token_text(files.turn_end_ids[0])
     claim(
         check,
         f"one end token in {files.template_place}",
         files.chat(prompt=False).then(text_after_answer),
         end_token * 2,
-        [EXCHANGE],
+        [TWO_TURN_CHAT],
         lambda _: (
-            f"Without add_generation_prompt, {files.where(files.template_place)} ends a chat with "
-            f"{files.describe_token(files.turn_ends[0])} twice. Training data and cached prompts get an "
+            f"Without add_generation_prompt, {files.describe_place(files.template_place)} ends a chat with "
+            f"{files.describe_token(files.turn_end_ids[0])} twice. Training data and cached prompts get an "
             "extra end token that the next turn's prompt does not have. Remove the second one, usually {{ "
             "eos_token }}, from the template."
         ),
@@ -241,21 +245,21 @@ def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
             relation=relations.does_not_start_with,
         )
 
-    if files.is_gguf and files.model.templates and not files.renders:
+    if files.is_gguf and files.model.templates and not files.template_renders:
         raise Unsupported("the GGUF's chat template does not render; see chat.prefix")
     for copy in ["tokenizer.chat_template"] if files.source else list(files.model.templates)[1:]:
 
         def explain(failure: Failure, copy: str = copy) -> str:
             if failure.actual is None:
                 return (
-                    f"The source model has a chat template, but there is no {files.where(copy)}. Without it, "
-                    "llama.cpp falls back to ChatML. Convert the model again, or add the template with "
-                    "gguf-new-metadata."
+                    f"The source model has a chat template, but there is no {files.describe_place(copy)}. "
+                    "Without it, llama.cpp falls back to ChatML. Convert the model again, or add the "
+                    "template with gguf-new-metadata."
                 )
             return (
-                f"{files.where(copy)} and {main.where(place)} render different prompts for the same "
-                "messages. Runtimes do not all read the same copy, so some will use a format that the model "
-                "was not trained on. Put the template that was used in training in both places."
+                f"{files.describe_place(copy)} and {main.describe_place(place)} render different prompts for "
+                "the same messages. Runtimes do not all read the same copy, so some will use a format that "
+                "the model was not trained on. Put the template that was used in training in both places."
             )
 
         def is_harmless(failure: Failure, copy: str = copy) -> bool:
@@ -263,7 +267,7 @@ def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
             is_vocab_only = files.is_gguf and failure.actual is None and not files.weights.tensors
             return is_vocab_only or copy.startswith("chat_template.json")
 
-        render_copy = files.chat_at(copy)
+        render_copy = files.template_renderer(copy)
         relation = same if files.source else relations.equal_if_both_set
         for chat in chats:
             if not check.that(

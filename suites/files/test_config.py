@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.formats.config import stated
-from llm_conformance.fixtures.formats.safetensors_file import INDEX
+from llm_conformance.fixtures.formats.config import flattened_config
+from llm_conformance.fixtures.formats.safetensors_file import SAFETENSORS_INDEX
 from llm_conformance.fixtures.settings import (
     GGUF_TYPES,
+    NOT_A_STRING,
     OBJECT,
-    SWITCH,
-    TYPES,
+    SETTING_TYPES,
+    describe_mistyped_setting,
     is_of_type,
     typed_settings,
-    wrong_setting,
 )
 from llm_conformance.harness.api import Check, Failure
 from llm_conformance.suites.shared.files import fixes, relations
@@ -26,7 +26,7 @@ JSON_FILES = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
-    INDEX,
+    SAFETENSORS_INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -66,8 +66,10 @@ def test_setting_types(files: ModelFiles, check: Check) -> None:
     """Common settings have the types that runtimes expect."""
 
     def explain(failure: Failure) -> str:
-        problem = f"{files.where(failure.input)} is {json.dumps(failure.actual, ensure_ascii=False)[:80]}"
-        if failure.expected == SWITCH and isinstance(failure.actual, str):
+        problem = (
+            f"{files.describe_place(failure.input)} is {json.dumps(failure.actual, ensure_ascii=False)[:80]}"
+        )
+        if failure.expected == NOT_A_STRING and isinstance(failure.actual, str):
             return (
                 f"{problem}, a string, but should be a boolean. Runtimes treat any non-empty string as true. "
                 "Write true or false, without quotes."
@@ -86,7 +88,7 @@ def test_setting_types(files: ModelFiles, check: Check) -> None:
                 yield {"place": failure.input, "set": value}
 
     fix = fixes.from_edits(files, convert_type_edits)
-    for file in TYPES:
+    for file in SETTING_TYPES:
         for place, _, expected_type in typed_settings(files.model, file):
             claim(
                 check, "types", files.setting, expected_type, [place], explain, relation=is_of_type, fix=fix
@@ -99,7 +101,7 @@ def test_gguf_value_types(files: ModelFiles, check: Check) -> None:
 
     def explain(failure: Failure) -> str:
         return (
-            f"{files.where(failure.input)} is stored as {failure.actual}, but llama.cpp requires "
+            f"{files.describe_place(failure.input)} is stored as {failure.actual}, but llama.cpp requires "
             f"{failure.expected} and will reject the file. Store the value as {failure.expected}."
         )
 
@@ -112,7 +114,7 @@ def test_gguf_value_types(files: ModelFiles, check: Check) -> None:
 @file_rule("agreement.config", gguf=False, tokenizer=False)
 def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> None:
     """Settings are saved under keys and values that transformers 4 also understands."""
-    if wrong_setting(files.model):
+    if describe_mistyped_setting(files.model):
         return
     if files.model.config:
         _claim_legacy_rope_keys(files, check)
@@ -125,8 +127,8 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
         ["TokenizersBackend"],
         [class_place] if files.model.tokenizer_config else [],
         lambda failure: (
-            f"{files.where(failure.input)} is {failure.actual}, which transformers 5 writes but transformers "
-            "4 cannot load. Change it to PreTrainedTokenizerFast, which both versions load."
+            f"{files.describe_place(failure.input)} is {failure.actual}, which transformers 5 writes but "
+            "transformers 4 cannot load. Change it to PreTrainedTokenizerFast, which both versions load."
         ),
         relation=relations.none_of,
         fix=fixes.set_setting(files, class_place, "PreTrainedTokenizerFast"),
@@ -142,8 +144,8 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
         OBJECT,
         [place] if files.model.setting(place) else [],
         lambda failure: (
-            f"{files.where(failure.input)} is a list, which transformers 5 writes but transformers 4 cannot "
-            "load. Rename the key to additional_special_tokens, which both versions read."
+            f"{files.describe_place(failure.input)} is a list, which transformers 5 writes but transformers "
+            "4 cannot load. Rename the key to additional_special_tokens, which both versions read."
         ),
         relation=is_of_type,
         fix=fixes.from_edits(files, lambda _: edits),
@@ -155,7 +157,9 @@ def _claim_legacy_rope_keys(files: ModelFiles, check: Check) -> None:
     def legacy_settings(failure: Failure) -> dict[str, Any]:
         top_level = {key: value for key, value in failure.actual.items() if "." not in key}
         scaling = {key.partition(".")[2]: value for key, value in failure.actual.items() if "." in key}
-        if scaling and (length := stated(files.model.config).get("original_max_position_embeddings")):
+        if scaling and (
+            length := flattened_config(files.model.config).get("original_max_position_embeddings")
+        ):
             scaling["original_max_position_embeddings"] = length
         return (top_level | {"rope_scaling": scaling}) if scaling else top_level
 

@@ -2,7 +2,7 @@
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
+from llm_conformance.fixtures.gguf_vocabulary import LLAMA_CPP_STOP_TOKENS
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import (
@@ -15,7 +15,7 @@ from llm_conformance.suites.shared.files.model_files import (
 )
 from llm_conformance.suites.shared.files.steps import or_default, replace_input, text_after_answer
 from llm_conformance.suites.shared.steps import count_leading
-from llm_conformance.suites.shared.template import EXCHANGE
+from llm_conformance.suites.shared.template import TWO_TURN_CHAT
 
 
 @file_rule("special.bos")
@@ -37,8 +37,8 @@ def test_eos_is_not_appended(files: ModelFiles, check: Check) -> None:
         False,
         [place],
         lambda _: (
-            f"{files.where(place)} is true, so every prompt ends with EOS. This is often left over from "
-            f"training. {eos_effect} {advice}"
+            f"{files.describe_place(place)} is true, so every prompt ends with EOS. This is often left over "
+            f"from training. {eos_effect} {advice}"
         ),
         relation=relations.is_falsy,
         fix=fixes.set_setting(files, place, False),
@@ -62,7 +62,13 @@ def test_eos_is_not_appended(files: ModelFiles, check: Check) -> None:
         )
 
     claim(
-        check, "nothing appended", files.operation(Files.frame), [], ["after"], explain, warn=is_not_end_token
+        check,
+        "nothing appended",
+        files.operation(Files.added_bos_eos),
+        [],
+        ["after"],
+        explain,
+        warn=is_not_end_token,
     )
 
 
@@ -71,7 +77,7 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
     """The tokenizer files agree on whether to add BOS to a text, and add it at most once."""
     if not files.has_tokenizer_json or (bos := files.special_token_id("bos")) is None:
         return
-    count_bos = files.operation(Files.frame).then(count_leading, id=bos)
+    count_bos = files.operation(Files.added_bos_eos).then(count_leading, id=bos)
     place = files.add_token_flag_place("bos")
     claim(
         check,
@@ -95,7 +101,7 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
         else:
             behavior = "does not add"
         return (
-            f"{files.where(place)} is {str(failure.actual).lower()}, but the post_processor in "
+            f"{files.describe_place(place)} is {str(failure.actual).lower()}, but the post_processor in "
             f"tokenizer.json {behavior} {files.describe_token(bos)}. A GGUF follows add_bos_token and the "
             "tokenizers library follows the post_processor, so only some runtimes start prompts as in "
             "training. Make both match what was used in training."
@@ -141,7 +147,7 @@ def test_gguf_adds_bos_like_source(files: ModelFiles, check: Check) -> None:
         [place],
         lambda _: (
             f"{difference} In llama.cpp, prompts will start differently than with the source model. Set "
-            f"{files.where(place)} to {str(source_adds_bos).lower()}."
+            f"{files.describe_place(place)} to {str(source_adds_bos).lower()}."
         ),
         warn=not source_adds_bos and template_writes_bos,
     )
@@ -152,7 +158,7 @@ def test_chat_starts_with_one_bos(files: ModelFiles, check: Check) -> None:
     """A chat prompt starts with BOS if the tokenizer adds BOS to raw text, and never starts with two."""
     if not (files.sample_prompts and (bos := files.model.token("bos"))):
         return
-    template, render = files.where(files.template_place), files.chat()
+    template, render = files.describe_place(files.template_place), files.chat()
     chats = [
         chat for chat in (SINGLE_TURN, FOLLOW_UP, SYSTEM_TURN + SINGLE_TURN) if isinstance(render(chat), str)
     ]
@@ -187,7 +193,7 @@ def test_chat_starts_with_one_bos(files: ModelFiles, check: Check) -> None:
 
 
 def _llama_cpp_stops_by_name(files: ModelFiles, id: int) -> bool:
-    return files.vocabulary.show(id) in STOPS_BY_NAME
+    return files.vocabulary.token_text(id) in LLAMA_CPP_STOP_TOKENS
 
 
 @file_rule("special.stop")
@@ -196,10 +202,10 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
     if not files.is_causal_lm:
         return
     render = files.chat()  # raises Unsupported, with the reason, if there is no working template
-    end_ids, stop_ids, places = files.turn_ends, files.stop_ids, files.stop_id_places
+    end_ids, stop_ids, places = files.turn_end_ids, files.stop_ids, files.stop_id_places
     if "Answer" not in str(render(FOLLOW_UP)):
         raise Unsupported("the chat template does not render earlier assistant messages; see chat.prefix")
-    closing_ids = files.added_token_ids_in(text_after_answer(str(files.chat(prompt=False)(EXCHANGE))))
+    closing_ids = files.added_token_ids_in(text_after_answer(str(files.chat(prompt=False)(TWO_TURN_CHAT))))
     if not closing_ids and not files.stops_at_turn_end:
         _claim_answer_has_end_token(files, check)
         return
@@ -221,8 +227,12 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
                     "Although llama.cpp recognizes that token by its name, other GGUF runtimes will run on "
                     "past the answer."
                 )
-            return f"{problem} {effect} Set {files.where(places[0])} to {end_ids[0]}."
-        place = files.where(places[0]) if places else "eos_token_id in the model's generation_config.json"
+            return f"{problem} {effect} Set {files.describe_place(places[0])} to {end_ids[0]}."
+        place = (
+            files.describe_place(places[0])
+            if places
+            else "eos_token_id in the model's generation_config.json"
+        )
         return f"{problem} {effect} Add {end_ids[0]} to {place}."
 
     if places:
@@ -238,7 +248,7 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
             fix=fixes.add_stop_id(files, places, end_ids),
         )
     elif eos_places := files.model.token_places("eos"):
-        end_tokens = list(map(files.vocabulary.show, end_ids))
+        end_tokens = list(map(files.vocabulary.token_text, end_ids))
         claim(
             check,
             "end of turn",
@@ -269,7 +279,7 @@ def test_generation_stops_after_tool_call(files: ModelFiles, check: Check) -> No
         lambda _: (
             f"A turn that calls a tool ends with {files.describe_token(end_ids[0])}, but generation stops "
             f"only on {files.describe_tokens(files.stop_ids)}. The model will run on past the call, and make "
-            f"up the tool's result. Add {end_ids[0]} to {files.where(place)}."
+            f"up the tool's result. Add {end_ids[0]} to {files.describe_place(place)}."
         ),
         relation=relations.contains_any,
         fix=fixes.add_stop_id(files, [place], end_ids),
@@ -283,13 +293,13 @@ def _claim_answer_has_end_token(files: ModelFiles, check: Check) -> None:
         check,
         "an end token",
         files.chat(prompt=False).then(text_after_answer),
-        files.vocabulary.show(stop_ids[0]) if stop_ids else "an end token",
-        [EXCHANGE],
+        files.vocabulary.token_text(stop_ids[0]) if stop_ids else "an end token",
+        [TWO_TURN_CHAT],
         lambda failure: (
-            f"{files.where(files.template_place)} ends an assistant turn with {failure.actual!r}, which "
-            "contains no token that could stop generation. A model that was fine-tuned with this template "
-            "will run on past its answer. Use the template that belongs to this tokenizer, or end assistant "
-            f"turns with {failure.expected}."
+            f"{files.describe_place(files.template_place)} ends an assistant turn with {failure.actual!r}, "
+            "which contains no token that could stop generation. A model that was fine-tuned with this "
+            "template will run on past its answer. Use the template that belongs to this tokenizer, or end "
+            f"assistant turns with {failure.expected}."
         ),
         relation=relations.contains,
     )
@@ -310,8 +320,8 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
             else "Runtimes may never stop on it"
         )
         return (
-            f"{files.where(failure.input)} makes {files.describe_token(invalid)} a stop token. {effect}. "
-            "Replace it with the id of an end token, as an integer."
+            f"{files.describe_place(failure.input)} makes {files.describe_token(invalid)} a stop token. "
+            f"{effect}. Replace it with the id of an end token, as an integer."
         )
 
     allowed = files.control_id_ranges(*files.stop_ids)
@@ -326,9 +336,9 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
             "the id of the EOS token",
             places[:1],
             lambda failure: (
-                f"There is no {files.where(failure.input)}. By default llama.cpp then uses id 11, which is "
-                "an ordinary token, so answers will be cut off at it. Set the key to the id of the model's "
-                "EOS token."
+                f"There is no {files.describe_place(failure.input)}. By default llama.cpp then uses id 11, "
+                "which is an ordinary token, so answers will be cut off at it. Set the key to the id of the "
+                "model's EOS token."
             ),
             relation=relations.is_integer,
         )
@@ -336,7 +346,7 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
     eos = source.special_token_id("eos")
     if not passed or eos is None or source.is_gguf:
         return
-    if files.turn_ends and not files.stops_at_turn_end:
+    if files.turn_end_ids and not files.stops_at_turn_end:
         return  # that finding is enough
     claim(
         check,
@@ -347,9 +357,9 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
         lambda _: (
             f"Generation does not stop on the tokenizer's EOS token, {source.describe_token(eos)}. Trainers "
             "append that token to each example, and the model will run on whenever it ends a text with it. "
-            f"Put {eos} in {files.where(places[0])}."
+            f"Put {eos} in {files.describe_place(places[0])}."
         ),
         relation=relations.contains_any,
-        warn=bool(files.turn_ends),
+        warn=bool(files.turn_end_ids),
         fix=fixes.add_stop_id(files, places, [eos]),
     )

@@ -45,12 +45,12 @@ def test_added_token_lists_agree(files: ModelFiles, check: Check) -> None:
             conflict = (
                 "has no such token" if failure.expected is None else f"gives it the id {failure.expected}"
             )
-            if files.is_token(listed_id) and files.vocabulary.show(listed_id) != token:
+            if files.is_token(listed_id) and files.vocabulary.token_text(listed_id) != token:
                 conflict += f", and has {files.describe_token(listed_id)} at the listed id"
             return (
-                f"{files.where(place)} gives {token} the id {listed_id}, but the tokenizer {conflict}. "
-                "Runtimes read different files, so they will give the model different ids. Correct the wrong "
-                "entry, or save the whole tokenizer again into an empty folder."
+                f"{files.describe_place(place)} gives {token} the id {listed_id}, but the tokenizer "
+                f"{conflict}. Runtimes read different files, so they will give the model different ids. "
+                "Correct the wrong entry, or save the whole tokenizer again into an empty folder."
             )
 
         tokens = files.read(files.operation(Files.listed), place)
@@ -82,7 +82,7 @@ def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
         "a token of the vocabulary",
         [files.model.token_places(role)[0] for role in roles],
         lambda failure: (
-            f"{files.where(failure.input)} is {failure.actual}, which is not in the vocabulary. "
+            f"{files.describe_place(failure.input)} is {failure.actual}, which is not in the vocabulary. "
             f"{MISSING_TOKEN_EFFECT} Set it to a token that this tokenizer has."
         ),
         relation=relations.is_not_unknown_token,
@@ -95,9 +95,9 @@ def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
             [],
             [place],
             lambda failure: (
-                f"{files.where(failure.input)} lists {failure.actual[0]}, which is not in tokenizer.json. "
-                f"{MISSING_TOKEN_EFFECT} Remove it from the list, or add it to the tokenizer and resize the "
-                "embeddings."
+                f"{files.describe_place(failure.input)} lists {failure.actual[0]}, which is not in "
+                f"tokenizer.json. {MISSING_TOKEN_EFFECT} Remove it from the list, or add it to the tokenizer "
+                "and resize the embeddings."
             ),
         )
 
@@ -148,7 +148,7 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             tokenizer_bos,
             files.config_places("bos_token_id"),
             lambda failure: (
-                f"{files.where(failure.input)} is {files.describe_token(failure.actual)}, but the "
+                f"{files.describe_place(failure.input)} is {files.describe_token(failure.actual)}, but the "
                 f"tokenizer's BOS is {files.describe_token(bos)}. Runtimes and converters that take BOS from "
                 f"the config will use the wrong token. Set it to {bos}."
             ),
@@ -169,9 +169,9 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             sorted({eos, *files.stop_ids}),
             [[eos_place]],
             lambda failure: (
-                f"{files.where(eos_place)} is {files.describe_token(failure.actual[0])}, but the tokenizer's "
-                f"EOS is {files.describe_token(eos)}. Runtimes that do not read generation_config.json will "
-                f"not stop at the end of an answer. Set it to {eos}."
+                f"{files.describe_place(eos_place)} is {files.describe_token(failure.actual[0])}, but the "
+                f"tokenizer's EOS is {files.describe_token(eos)}. Runtimes that do not read "
+                f"generation_config.json will not stop at the end of an answer. Set it to {eos}."
             ),
             relation=relations.contains_any,
         )
@@ -185,9 +185,9 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
         # Some architectures mark media with a negative id, which their processor inserts.
         [place for place in media_places if not str(files.model.setting(place)).startswith("-")],
         lambda failure: (
-            f"{files.where(failure.input)} is {files.describe_token(failure.actual)}, but should be a "
-            "special token. The model inserts image, video or audio features at that id, and no prompt will "
-            "use it as their placeholder. Give the config and the tokenizer the id that the model was "
+            f"{files.describe_place(failure.input)} is {files.describe_token(failure.actual)}, but should be "
+            "a special token. The model inserts image, video or audio features at that id, and no prompt "
+            "will use it as their placeholder. Give the config and the tokenizer the id that the model was "
             "trained with."
         ),
         relation=relations.all_in_ranges,
@@ -205,9 +205,9 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
         files.control_id_ranges(files.model.setting(key)),
         [key],
         lambda failure: (
-            f"{files.where(key)} is {files.describe_token(failure.actual)}, but should be a special token. "
-            "Every prompt that gets a BOS will start with the wrong token. Set it to the id of the model's "
-            "BOS token."
+            f"{files.describe_place(key)} is {files.describe_token(failure.actual)}, but should be a special "
+            "token. Every prompt that gets a BOS will start with the wrong token. Set it to the id of the "
+            "model's BOS token."
         ),
         relation=relations.all_in_ranges,
         warn=lambda _: not files.prepended_ids and "bos_token" not in (files.model.chat_template or ""),
@@ -226,8 +226,8 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
     def explain_bos(failure: Failure) -> str:
         actual = "missing" if failure.actual is None else files.describe_token(failure.actual)
         return (
-            f"{files.where(key)} is {actual}, but the source model's BOS is {source.describe_token(bos)}. "
-            f"Prompts will start with the wrong token. Set it to {bos}."
+            f"{files.describe_place(key)} is {actual}, but the source model's BOS is "
+            f"{source.describe_token(bos)}. Prompts will start with the wrong token. Set it to {bos}."
         )
 
     claim(

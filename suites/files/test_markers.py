@@ -1,7 +1,7 @@
 """Checks that the markers in a chat template, such as <|im_end|>, are single special tokens."""
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
+from llm_conformance.fixtures.gguf_vocabulary import LLAMA_CPP_STOP_TOKENS
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import (
@@ -113,10 +113,14 @@ def test_gguf_control_token_types(files: ModelFiles, check: Check) -> None:
     ids = {files.read(files.token_to_id, text) for text in set(markers)} - {None}
     ids |= {id for id in files.stop_ids if files.is_token(id) and not files.is_ordinary_token(id)}
     if source := files.source:
-        ids |= {id for text, id in source.vocabulary.controls.items() if files.vocabulary.show(id) == text}
+        ids |= {
+            id
+            for text, id in source.vocabulary.control_tokens.items()
+            if files.vocabulary.token_text(id) == text
+        }
 
     def llama_cpp_knows_by_name(id: int) -> bool:
-        return files.vocabulary.show(id) in STOPS_BY_NAME
+        return files.vocabulary.token_text(id) in LLAMA_CPP_STOP_TOKENS
 
     def explain(failure: Failure) -> str:
         affected = "As a result, llama.cpp"

@@ -43,7 +43,7 @@ def test_pad_token(files: ModelFiles, check: Check) -> None:
 def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad: Any) -> None:
     row_count = files.embedding_row_count
     rows, vocab_size = files.read(row_count) if row_count else files.vocabulary.size, files.vocabulary.size
-    location = files.where(places[0])
+    location = files.describe_place(places[0])
     if len(places) > 1:
         location += f" (and in {', '.join(place.partition(':')[0] for place in places[1:])})"
     declaration = f"{location} is {files.describe_token(pad)}"
@@ -118,7 +118,7 @@ def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad
         # A fine-tuned model must learn to generate these. Any other stop id, such as the base model's EOS,
         # is safe to pad with.
         end_ids = {
-            id for id in (files.special_token_id("eos"), *files.turn_ends[:1]) if id is not None
+            id for id in (files.special_token_id("eos"), *files.turn_end_ids[:1]) if id is not None
         } or set(files.stop_ids)
 
         def explain_collision(_: Failure) -> str:

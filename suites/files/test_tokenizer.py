@@ -43,7 +43,7 @@ def test_no_training_settings_or_duplicate_ids(files: ModelFiles, check: Check) 
         None,
         [f"tokenizer.json: {key}" for key in TRAINING_SETTING_EFFECTS],
         lambda failure: (
-            f"{files.where(failure.input)} is enabled, which is usually left over from training. "
+            f"{files.describe_place(failure.input)} is enabled, which is usually left over from training. "
             f"{TRAINING_SETTING_EFFECTS[failure.input.partition(': ')[2]]} Set it to null."
         ),
         relation=relations.is_falsy,
@@ -221,7 +221,7 @@ def _claim_same_entries(
 def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
     """A GGUF has its source model's tokens, and the merges or scores that its tokenizer type needs."""
     tokenizer_type, source = files.model.setting("tokenizer.ggml.model"), files.source
-    tokens = files.where(GGUF_TOKENS_KEY)
+    tokens = files.describe_place(GGUF_TOKENS_KEY)
     claim(
         check,
         "one id per text",
@@ -241,9 +241,9 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
         "the merges",
         ["tokenizer.ggml.merges"],
         lambda failure: (
-            f"There is no {files.where(failure.input)}, and llama.cpp rejects a BPE tokenizer without "
-            "merges. Old converters drop merges that tokenizer.json stores as pairs. Convert the model again "
-            "with a current converter."
+            f"There is no {files.describe_place(failure.input)}, and llama.cpp rejects a BPE tokenizer "
+            "without merges. Old converters drop merges that tokenizer.json stores as pairs. Convert the "
+            "model again with a current converter."
         ),
         relation=relations.is_truthy,
     ):
@@ -254,17 +254,17 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
         if _claim_same_entries(
             files, check, tokens, "token", tables.gguf_pieces, tables.sentencepiece_pieces
         ):
-            scores = files.where("tokenizer.ggml.scores")
+            scores = files.describe_place("tokenizer.ggml.scores")
             _claim_same_entries(
                 files, check, scores, "score", tables.gguf_scores, tables.sentencepiece_scores
             )
     elif source.has_tokenizer_json:
         passed = _claim_same_entries(files, check, tokens, "token", tables.gguf_pieces, tables.json_pieces)
         if passed and tokenizer_type == "gpt2":
-            merges = files.where("tokenizer.ggml.merges")
+            merges = files.describe_place("tokenizer.ggml.merges")
             _claim_same_entries(files, check, merges, "merge", tables.gguf_merges, tables.json_merges)
     if tokenizer_type == "llama":
-        place, source_adds_space = "tokenizer.ggml.add_space_prefix", source.vocabulary.dummy_space
+        place, source_adds_space = "tokenizer.ggml.add_space_prefix", source.vocabulary.adds_prefix_space
         if source_adds_space:
             difference = "The source model puts a space before each text, but the GGUF does not."
         else:
@@ -277,6 +277,6 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
             [place],
             lambda _: (
                 f"{difference} The first word of a prompt will get different ids in llama.cpp. Set "
-                f"{files.where(place)} to {str(source_adds_space).lower()}."
+                f"{files.describe_place(place)} to {str(source_adds_space).lower()}."
             ),
         )

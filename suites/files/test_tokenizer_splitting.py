@@ -1,7 +1,10 @@
 """Checks that a byte-level BPE tokenizer has the right pre-tokenizer."""
 
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.conversions.pre_tokenizer_names import KNOWN_NAMES, pre_tokenizer_name
+from llm_conformance.fixtures.conversions.pre_tokenizer_names import (
+    LLAMA_CPP_PRE_TOKENIZERS,
+    pre_tokenizer_name,
+)
 from llm_conformance.fixtures.families import PRE_TOKENIZERS
 from llm_conformance.fixtures.formats import tables
 from llm_conformance.harness.api import Check, Failure, Pipeline, Sweep
@@ -19,7 +22,7 @@ GGUF_PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
 @file_rule("agreement.encode")
 def test_pre_tokenizer_matches_vocabulary(files: ModelFiles, check: Check) -> None:
     """The pre-tokenizer is the one that the vocabulary was trained with."""
-    if files.vocabulary.spelling != "byte-level" or not (files.is_gguf or files.has_tokenizer_json):
+    if files.vocabulary.token_format != "byte-level" or not (files.is_gguf or files.has_tokenizer_json):
         return
     if (
         files.is_gguf
@@ -31,15 +34,15 @@ def test_pre_tokenizer_matches_vocabulary(files: ModelFiles, check: Check) -> No
     if files.is_gguf:
         split = split.using(patterns=PRE_TOKENIZER_REGEXES)
     source = files.source
-    if source and source.has_tokenizer_json and not source.vocabulary.dummy_space:
+    if source and source.has_tokenizer_json and not source.vocabulary.adds_prefix_space:
         _claim_splits_like_source(files, source, check, split)
-    elif not files.vocabulary.dummy_space:
+    elif not files.vocabulary.adds_prefix_space:
         _claim_tokens_are_not_split(files, check, split)
 
 
 def _describe_gguf_pre_tokenizer(files: ModelFiles) -> str:
     name = files.model.setting(GGUF_PRE_TOKENIZER_KEY) or "missing"
-    return f"{files.where(GGUF_PRE_TOKENIZER_KEY)} is {name}"
+    return f"{files.describe_place(GGUF_PRE_TOKENIZER_KEY)} is {name}"
 
 
 def _claim_tokens_are_not_split(files: ModelFiles, check: Check, split: Pipeline) -> None:
@@ -85,8 +88,8 @@ def _claim_pre_tokenizer_name(files: ModelFiles, check: Check) -> None:
     )
 
     def explain(failure: Failure) -> str:
-        problem = f"{files.where(GGUF_PRE_TOKENIZER_KEY)} is {failure.actual}"
-        if failure.actual in KNOWN_NAMES:
+        problem = f"{files.describe_place(GGUF_PRE_TOKENIZER_KEY)} is {failure.actual}"
+        if failure.actual in LLAMA_CPP_PRE_TOKENIZERS:
             return (
                 f"{problem}, but llama.cpp's converter identifies the source model's pre-tokenizer as "
                 f"{expected}. Text will get different ids than in training. {advice}"
@@ -96,7 +99,7 @@ def _claim_pre_tokenizer_name(files: ModelFiles, check: Check) -> None:
             f'"unknown pre-tokenizer type". A fork or a newer release may support it. {advice}'
         )
 
-    allowed = [expected] if expected else sorted(KNOWN_NAMES)
+    allowed = [expected] if expected else sorted(LLAMA_CPP_PRE_TOKENIZERS)
     if claim(
         check,
         "pre-tokenizer's name",
@@ -130,7 +133,7 @@ def _find_matching_pre_tokenizer(source: ModelFiles, texts: list[str]) -> str | 
     """The first llama.cpp pre-tokenizer that splits all of these texts as the source model does."""
     expected = [source.read(source.operation(Files.split), text) for text in texts]
     for name, regexes in PRE_TOKENIZER_REGEXES.items():
-        splitter = tables.splitter_of(tuple(regexes))
+        splitter = tables.regex_splitter(tuple(regexes))
         if expected == [[piece for piece, _ in splitter.pre_tokenize_str(text)] for text in texts]:
             return name
     return None

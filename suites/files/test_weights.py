@@ -5,7 +5,7 @@ import re
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
-from llm_conformance.fixtures.weights import HEAD
+from llm_conformance.fixtures.weights import LM_HEAD_PATTERN
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
@@ -133,9 +133,9 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
                 declared,
                 [key] if model.setting(key) is not None else [],
                 lambda failure: (
-                    f"{files.where(failure.input)} counts {failure.actual:,} tokens, but {GGUF_TOKENS_KEY} "
-                    f"has {failure.expected:,}. Runtimes will reject the file or misread its tokens. Convert "
-                    "the model again."
+                    f"{files.describe_place(failure.input)} counts {failure.actual:,} tokens, but "
+                    f"{GGUF_TOKENS_KEY} has {failure.expected:,}. Runtimes will reject the file or misread "
+                    "its tokens. Convert the model again."
                 ),
             )
     require_weights(files)
@@ -146,9 +146,9 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
         stored = f"{failure.input} has {failure.actual:,} rows"
         if files.is_gguf:
             return (
-                f"{stored}, but {files.where(GGUF_TOKENS_KEY)} has {failure.expected:,} tokens, so llama.cpp "
-                "will reject the file. In the source model, make the embedding, the LM head and vocab_size "
-                "the same size, and convert it again."
+                f"{stored}, but {files.describe_place(GGUF_TOKENS_KEY)} has {failure.expected:,} tokens, so "
+                "llama.cpp will reject the file. In the source model, make the embedding, the LM head and "
+                "vocab_size the same size, and convert it again."
             )
         other_sizes = {weights.rows(name) for name in (weights.embedding, weights.head)} - {
             None,
@@ -160,8 +160,8 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
             else f"Set vocab_size to {failure.actual}."
         )
         return (
-            f"{stored}, but {files.where(place)} requires {failure.expected:,}. The model will not load. "
-            f"{advice}"
+            f"{stored}, but {files.describe_place(place)} requires {failure.expected:,}. The model will not "
+            f"load. {advice}"
         )
 
     count_rows = files.operation(Files.shape).then(first_dimension)
@@ -241,11 +241,13 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
         claim(
             check,
             "a head",
-            files.operation(Files.head).using(names=HEAD, default=not architecture(model.model_type).untied),
+            files.operation(Files.head).using(
+                names=LM_HEAD_PATTERN, default=not architecture(model.model_type).untied_head
+            ),
             "a stored head, or the embedding",
             [place],
             lambda _: (
-                f"The checkpoint has no lm_head, and {files.where(place)} is "
+                f"The checkpoint has no lm_head, and {files.describe_place(place)} is "
                 f"{'missing' if flag is None else 'false'}. Loading it in transformers initializes a random "
                 "LM head, so the model will generate garbage. If the base model ties its embeddings, set "
                 "tie_word_embeddings to true. Otherwise save the model again with its LM head."
@@ -261,11 +263,13 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
         claim(
             check,
             "tied head",
-            files.operation(Files.apart).using(read=readers, ids=sample_embedding_ids(files), place=place),
+            files.operation(Files.tied_head_distance).using(
+                read=readers, ids=sample_embedding_ids(files), place=place
+            ),
             max_distance,
             [names],
             lambda _: (
-                f"{files.where(place)} is true, but the stored {weights.head} differs from "
+                f"{files.describe_place(place)} is true, but the stored {weights.head} differs from "
                 f"{weights.embedding}. They were trained or merged separately, and runtimes that follow the "
                 "flag will discard the LM head. Set it to false."
             ),

@@ -5,8 +5,8 @@ import re
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.families import architecture
-from llm_conformance.fixtures.formats.safetensors_file import INDEX
-from llm_conformance.fixtures.weights import HEAD, implied_layer
+from llm_conformance.fixtures.formats.safetensors_file import SAFETENSORS_INDEX
+from llm_conformance.fixtures.weights import LM_HEAD_PATTERN, expected_layer_shapes
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
@@ -50,15 +50,15 @@ def test_checkpoint_is_complete(files: ModelFiles, check: Check) -> None:
     def explain(failure: Failure) -> str:
         if is_single_file:
             return (
-                f"{INDEX} lists {failure.actual[0]}, which does not exist. The index is left over from an "
-                "earlier save, and loaders that rely on it will fail. Delete the index."
+                f"{SAFETENSORS_INDEX} lists {failure.actual[0]}, which does not exist. The index is left "
+                "over from an earlier save, and loaders that rely on it will fail. Delete the index."
             )
         return (
             f"The weight file {failure.actual[0]} is missing, so the model will not load. Copy or download "
             "it."
         )
 
-    label, subject = ("parts", "the parts of the GGUF") if files.is_gguf else ("shards", INDEX)
+    label, subject = ("parts", "the parts of the GGUF") if files.is_gguf else ("shards", SAFETENSORS_INDEX)
     has_all_files = claim(
         check, label, files.operation(Files.absent), [], [subject], explain, warn=is_single_file
     )
@@ -74,7 +74,9 @@ def _claim_tensor_shapes(files: ModelFiles, check: Check, prefix: str) -> None:
     config, quantization = files.model.text_config, files.read(files.operation(Files.packing))
     # Quantizers change the names and shapes of matrices, so only the vectors can be checked then.
     is_quantized = quantization["declared"] or quantization["packed"]
-    suffixes = [name for name, shape in implied_layer(config).items() if not is_quantized or len(shape) == 1]
+    suffixes = [
+        name for name, shape in expected_layer_shapes(config).items() if not is_quantized or len(shape) == 1
+    ]
     if not suffixes:
         return
     names = [
@@ -123,15 +125,17 @@ def _claim_saved_correctly(files: ModelFiles, check: Check) -> bool:
         "index",
         files.operation(Files.unindexed),
         [],
-        [INDEX],
+        [SAFETENSORS_INDEX],
         lambda failure: (
-            f"{INDEX} maps {failure.actual[0]} to a file that does not contain it. Loaders that rely on the "
-            "index will fail, or leave the tensor randomly initialized. Save the model again into an empty "
-            "folder."
+            f"{SAFETENSORS_INDEX} maps {failure.actual[0]} to a file that does not contain it. Loaders that "
+            "rely on the index will fail, or leave the tensor randomly initialized. Save the model again "
+            "into an empty folder."
         ),
         show=lambda failure: ([], failure.actual[:5]),
         # An index that is only out of date does not affect loaders that read whole files.
-        warn=lambda failure: all(name in weights.tensors or re.search(HEAD, name) for name in failure.actual),
+        warn=lambda failure: all(
+            name in weights.tensors or re.search(LM_HEAD_PATTERN, name) for name in failure.actual
+        ),
     )
     names_are_valid = claim(
         check,
@@ -217,8 +221,8 @@ def _claim_layer_count(files: ModelFiles, check: Check) -> bool:
                 "initialize that layer randomly"
             )
         return (
-            f"{files.where(place)} is {failure.expected}, but {problem}. After pruning or stacking layers, "
-            "renumber them from 0 and update the count."
+            f"{files.describe_place(place)} is {failure.expected}, but {problem}. After pruning or stacking "
+            "layers, renumber them from 0 and update the count."
         )
 
     return claim(
@@ -239,7 +243,7 @@ def test_gguf_matches_source(files: ModelFiles, check: Check) -> None:
     if not (source and files.weights.tensors and source.model.config):
         return
     config = source.model.text_config
-    if not implied_layer(config):
+    if not expected_layer_shapes(config):
         raise Unsupported("this suite does not know how this architecture's config maps to GGUF metadata")
     hidden_size = files.model.setting(files.gguf_architecture_key("embedding_length"))
     if type(hidden_size) is int and hidden_size < MIN_REAL_HIDDEN_SIZE <= config["hidden_size"]:
@@ -251,9 +255,9 @@ def test_gguf_matches_source(files: ModelFiles, check: Check) -> None:
         if failure.actual is not None and files.model.setting(failure.input) is None:
             actual = f"missing and defaults to {failure.actual}"
         return (
-            f"{files.where(failure.input)} is {actual}, but the source model has {failure.expected}. In "
-            "llama.cpp, the GGUF will not behave like the model that was trained. Convert the model again "
-            "with a current converter."
+            f"{files.describe_place(failure.input)} is {actual}, but the source model has "
+            f"{failure.expected}. In llama.cpp, the GGUF will not behave like the model that was trained. "
+            "Convert the model again with a current converter."
         )
 
     for gguf_key, config_key in GGUF_TO_CONFIG_KEY.items():

@@ -131,7 +131,7 @@ def test_used_rows_are_trained(files: ModelFiles, check: Check) -> None:
 
 
 def _claim_not_mostly_zero(files: ModelFiles, check: Check, name: str) -> bool:
-    median_norm = files.operation(Files.blank).using(
+    median_norm = files.operation(Files.median_row_norm).using(
         read=row_reader(files, name), tokens=ordinary_row_count(files, name)
     )
     if (

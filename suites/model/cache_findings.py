@@ -8,8 +8,8 @@ from typing import Any
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Failure
 from llm_conformance.suites.model.controls import CacheUnderTest
-from llm_conformance.suites.model.histories import plan_of, token_chunks
-from llm_conformance.suites.model.measure import error, round_error
+from llm_conformance.suites.model.histories import plan_from_history, token_chunks
+from llm_conformance.suites.model.measure import logit_error, round_error
 from llm_conformance.suites.model.wording import describe_logit_error, join_with_and, pluralize
 
 STEP_DESCRIPTIONS = {
@@ -36,13 +36,13 @@ def report_errors(cache: CacheUnderTest, key: str, errors: list[float]) -> tuple
 
 def _errors_by_position(failure: Failure) -> Iterator[tuple[int, float]]:
     """For each row of logits, yields the number of tokens fed before its token, and its logit error."""
-    chunk_ends = accumulate(size for step, size in plan_of(failure.input) if step == "extend")
+    chunk_ends = accumulate(size for step, size in plan_from_history(failure.input) if step == "extend")
     for end, actual, expected in zip_longest(chunk_ends, failure.actual, failure.expected):
         if actual is None or expected is None or actual.shape != expected.shape:
             yield (end or 0) - 1, inf
             continue
         for position, rows in enumerate(zip(actual, expected, strict=True), start=end - len(actual)):
-            yield position, error(*rows)
+            yield position, logit_error(*rows)
 
 
 def describe_worst_error(failure: Failure) -> str:
@@ -73,7 +73,7 @@ def explain_not_causal(failure: Failure) -> str:
 
 
 def explain_cache_mismatch(cache: CacheUnderTest, failure: Failure) -> str:
-    plan = plan_of(failure.input)
+    plan = plan_from_history(failure.input)
     done = dict.fromkeys(STEP_PARTICIPLES[step] for step, _ in plan if step in STEP_PARTICIPLES)
     when = f"after it is {join_with_and(done)}" if done else "when a prompt is fed in chunks"
     steps = ", then ".join(STEP_DESCRIPTIONS[step].format(pluralize(size, "token")) for step, size in plan)

@@ -8,8 +8,8 @@ from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Effort, Failure, Loaded, NotJudged
-from llm_conformance.suites.model.controls import PROBE, CacheUnderTest, cache_classes, relation_holds
-from llm_conformance.suites.model.histories import extends, history_of
+from llm_conformance.suites.model.controls import PROBE_PROMPT, CacheUnderTest, cache_classes, relation_holds
+from llm_conformance.suites.model.histories import extend_steps, history_from_plan
 from llm_conformance.suites.model.ties import excuse_top_k_tie
 
 TRIM_REFUSED = NotJudged("trim-refused", "a full sliding-window cache cannot be cropped")
@@ -36,14 +36,14 @@ def _probe_cache(cache: CacheUnderTest, examples: int, check: Check) -> tuple[Ca
     """Runs one pass on an empty cache, and adjusts the test to the result."""
     if not cache.offered:
         raise Lacks(capability_id(cache.name, "cache"))
-    first_pass = cache.operation(Twin.cached)([PROBE])
+    first_pass = cache.operation(Twin.cached)([PROBE_PROMPT])
     if check.options.real_weights and check.effort is not Effort.NIGHTLY:  # a pass can take seconds
-        cache = replace(cache, max_tokens=min(cache.max_tokens, len(PROBE)))
+        cache = replace(cache, max_tokens=min(cache.max_tokens, len(PROBE_PROMPT)))
         examples //= 4
     # Both of these faults are reported once, by the claim "one pass".
     if isinstance(first_pass, Raised):
         cache = replace(cache, single_pass_fails=True)
-    elif examples and cache.twin.operations(Twin.one_pass) and not cache.is_correct_on([PROBE]):
+    elif examples and cache.twin.operations(Twin.one_pass) and not cache.is_correct_on([PROBE_PROMPT]):
         cache = replace(cache, reference_uses_cache=True)
     if examples:
         check.note(f"The {cache.name} cache was allowed a logit error of up to {cache.tolerance:g}.")
@@ -54,7 +54,7 @@ def without_refused_steps(cache: CacheUnderTest, check: Check, steps: tuple[str,
     """Tries each of these steps, and removes those that the cache refuses. A refusal must be in gaps.toml."""
 
     def refuses_step(step: str, cached_tokens: int, detail: str = "") -> bool:
-        history = history_of([*extends(cached_tokens), (step, 2), *extends(1)])
+        history = history_from_plan([*extend_steps(cached_tokens), (step, 2), *extend_steps(1)])
         passes = cache.operation(Twin.history)(history)
         if refused := not isinstance(passes, Raised) and len(passes) == 1:
             check.lacks(capability_id(cache.name, "cache", step, detail))

@@ -13,12 +13,12 @@ from llm_conformance.adapters.roles import Role, Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
 from llm_conformance.harness.api import Check, Loaded, Pipeline
-from llm_conformance.suites.model.histories import LONGEST, token_chunks
-from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE, error, logits_match
+from llm_conformance.suites.model.histories import MAX_CASE_TOKENS, token_chunks
+from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE, logit_error, logits_match
 from llm_conformance.suites.model.recompute import recompute, truncate_vocabulary
 
 PROBE_PREFIX, PROBE_SUFFIX = token_chunks(11, 9)
-PROBE = PROBE_PREFIX + PROBE_SUFFIX
+PROBE_PROMPT = PROBE_PREFIX + PROBE_SUFFIX
 PREFIX_WITH_ONE_WRONG_TOKEN = [*PROBE_PREFIX[:-1], PROBE_PREFIX[0]]
 [LONG_PROBE_PROMPT] = token_chunks(64)  # long enough for rounding to change the routing to experts, if it can
 MIN_TOLERANCE_TO_NOISE_RATIO = 3
@@ -49,14 +49,14 @@ def measure_noise(twin: Loaded, float32_twin: Loaded) -> float:
     options = twin.runtime.options
     whole, prefix, altered = (
         _uncached_logits(float32_twin, tokens)
-        for tokens in (PROBE, PROBE_PREFIX, PREFIX_WITH_ONE_WRONG_TOKEN + PROBE_SUFFIX)
+        for tokens in (PROBE_PROMPT, PROBE_PREFIX, PREFIX_WITH_ONE_WRONG_TOKEN + PROBE_SUFFIX)
     )
-    if error(whole, whole):
+    if logit_error(whole, whole):
         raise CannotJudge(
             "A forward pass without a cache gives NaN or constant logits, so there is no reference to "
             "compare the cache with."
         )
-    noise = error(prefix, whole[: len(PROBE_PREFIX)]) if len(whole) == len(PROBE) else 0.0
+    noise = logit_error(prefix, whole[: len(PROBE_PREFIX)]) if len(whole) == len(PROBE_PROMPT) else 0.0
     if options.real_weights or options.device != "cpu":
         max_noise = MAX_CAUSALITY_NOISE
     else:
@@ -67,7 +67,7 @@ def measure_noise(twin: Loaded, float32_twin: Loaded) -> float:
             f"the forward pass is not causal: later tokens change earlier logits (logit error {noise:.2g})",
         )
     # The effect of one wrong cache entry on the tokens after it.
-    bug_error = error(altered[-len(PROBE_SUFFIX) :], whole[-len(PROBE_SUFFIX) :])
+    bug_error = logit_error(altered[-len(PROBE_SUFFIX) :], whole[-len(PROBE_SUFFIX) :])
     if bug_error < MIN_BUG_TO_TOLERANCE_RATIO * FLOAT32_TOLERANCE:
         raise InsensitiveToPrefix(
             "A cache bug could not be detected in this model, because changing an earlier token barely "
@@ -75,7 +75,7 @@ def measure_noise(twin: Loaded, float32_twin: Loaded) -> float:
         )
     if twin is not float32_twin:
         rounded, exact = (_uncached_logits(loaded, LONG_PROBE_PROMPT) for loaded in (twin, float32_twin))
-        noise = max(noise, error(rounded, exact))
+        noise = max(noise, logit_error(rounded, exact))
         if noise == math.inf:
             raise CannotJudge(
                 f"A forward pass without a cache gives NaN in {options.dtype}, so there is no reference to "
@@ -122,7 +122,7 @@ class CacheUnderTest:
     steps: tuple[str, ...] = ()  # the history steps that it supports besides "extend"
     batch_steps: tuple[str, ...] = ()
     tolerance: float = FLOAT32_TOLERANCE
-    max_tokens: int = LONGEST
+    max_tokens: int = MAX_CASE_TOKENS
     quantized: bool = False
     holds_first: Sequence[int] = ()  # the tokens that a new cache of this class is fed before any case
     offered: bool = True  # false if the runtime has this class, but not for this model
@@ -222,7 +222,7 @@ def _max_length_with_fixed_rope(model: Model) -> int:
     lengths = [config.get("max_position_embeddings")]
     if "long_factor" in rope:
         lengths += [settings.get("original_max_position_embeddings") for settings in (config, rope)]
-    return min([LONGEST, *(length for length in lengths if isinstance(length, int) and length > 0)])
+    return min([MAX_CASE_TOKENS, *(length for length in lengths if isinstance(length, int) and length > 0)])
 
 
 def _max_length_in_position_table(twin: Loaded) -> int:
@@ -230,4 +230,4 @@ def _max_length_in_position_table(twin: Loaded) -> int:
     config = read_loaded_config(twin)
     sizes = [config.get(key) for key in MAX_POSITION_KEYS]
     lengths = [size - FIRST_ORDINARY_ID for size in sizes if isinstance(size, int) and size > 64]
-    return min([LONGEST, *lengths])
+    return min([MAX_CASE_TOKENS, *lengths])

@@ -20,8 +20,8 @@ History = list[list[Any]]
 
 ORDINARY_IDS = range(FIRST_ORDINARY_ID, 120)  # no twin has a special token among these
 CACHE_GROWTH_STEP = 256  # caches commonly allocate this many entries at a time
-SHRINK_CALLS = 150
-LONGEST = 2 * CACHE_GROWTH_STEP + 64
+MAX_SHRINK_CALLS = 150
+MAX_CASE_TOKENS = 2 * CACHE_GROWTH_STEP + 64
 
 
 def varied_token_ids(offset: int = 0) -> Iterator[int]:
@@ -30,7 +30,7 @@ def varied_token_ids(offset: int = 0) -> Iterator[int]:
     return (ORDINARY_IDS[(offset + 37 * index + index // size) % size] for index in count())
 
 
-def history_of(plan: Plan, offset: int = 0, max_tokens: int = LONGEST) -> History:
+def history_from_plan(plan: Plan, offset: int = 0, max_tokens: int = MAX_CASE_TOKENS) -> History:
     """Fills in token ids. Skips impossible steps, and those after the last `extend`."""
     ids = islice(varied_token_ids(offset), max_tokens)
     steps: History = []
@@ -74,16 +74,16 @@ def as_history(case: list[Any]) -> History:
     return [item if isinstance(item[0], str) else ["extend", item] for item in case]
 
 
-def plan_of(case: list[Any]) -> Plan:
+def plan_from_history(case: list[Any]) -> Plan:
     return [(step, len(value) if step == "extend" else value or 0) for step, value in as_history(case)]
 
 
-def extends(*sizes: int) -> Plan:
+def extend_steps(*sizes: int) -> Plan:
     return [("extend", size) for size in sizes]
 
 
 def token_chunks(*sizes: int) -> list[list[int]]:
-    return [chunk for _, chunk in history_of(extends(*sizes))]
+    return [chunk for _, chunk in history_from_plan(extend_steps(*sizes))]
 
 
 def _smaller_plans(plan: Plan) -> Iterator[Plan]:
@@ -120,7 +120,7 @@ class HistoryCases(Source):
     chunks_only: bool = False  # the cases are splits
 
     def build_case(self, plan: Plan, offset: int = 0) -> list[Any]:
-        steps = history_of(plan, offset, self.max_tokens)
+        steps = history_from_plan(plan, offset, self.max_tokens)
         return [chunk for _, chunk in steps] if self.chunks_only else steps
 
     @property
@@ -135,8 +135,8 @@ class HistoryCases(Source):
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         tried: list[Any] = [value, []]
         while True:
-            for candidate in map(self.build_case, _smaller_plans(plan_of(value))):
-                if candidate not in tried and len(tried) < SHRINK_CALLS:
+            for candidate in map(self.build_case, _smaller_plans(plan_from_history(value))):
+                if candidate not in tried and len(tried) < MAX_SHRINK_CALLS:
                     tried.append(candidate)
                     if first_failing([candidate]) is not None:
                         value = candidate
@@ -151,9 +151,9 @@ SIZES_NEAR_GROWTH_STEP = st.integers(CACHE_GROWTH_STEP - WINDOW, CACHE_GROWTH_ST
 
 
 def _extend_strategy(effort: Effort) -> st.SearchStrategy[Plan]:
-    chunk = st.builds(extends, CHUNK_SIZES)
-    single_steps = st.integers(2, WINDOW + 2).map(lambda steps: extends(*[1] * steps))
-    long = [st.builds(extends, SIZES_NEAR_GROWTH_STEP)] if effort is Effort.NIGHTLY else []
+    chunk = st.builds(extend_steps, CHUNK_SIZES)
+    single_steps = st.integers(2, WINDOW + 2).map(lambda steps: extend_steps(*[1] * steps))
+    long = [st.builds(extend_steps, SIZES_NEAR_GROWTH_STEP)] if effort is Effort.NIGHTLY else []
     return st.sampled_from([chunk] * 9 + [single_steps] * 2 + long).flatmap(lambda strategy: strategy)
 
 
@@ -162,18 +162,18 @@ def _join_plans(parts: Sequence[Plan]) -> Plan:
 
 
 def single_pass_case(size: int) -> HistoryCases:
-    return HistoryCases([extends(size)], st.nothing(), 0, size, chunks_only=True)
+    return HistoryCases([extend_steps(size)], st.nothing(), 0, size, chunks_only=True)
 
 
-def splits(effort: Effort, examples: int, max_tokens: int) -> HistoryCases:
-    fixed = [extends(WINDOW + 3, WINDOW + 1), extends(3, *[1] * (WINDOW + 4))]
+def prompt_split_cases(effort: Effort, examples: int, max_tokens: int) -> HistoryCases:
+    fixed = [extend_steps(WINDOW + 3, WINDOW + 1), extend_steps(3, *[1] * (WINDOW + 4))]
     if effort is not Effort.QUICK:
-        fixed += [extends(1, 2, WINDOW - 3, 1, 2), extends(CACHE_GROWTH_STEP - 1, 1, 1, 3)]
+        fixed += [extend_steps(1, 2, WINDOW - 3, 1, 2), extend_steps(CACHE_GROWTH_STEP - 1, 1, 1, 3)]
     plans = st.lists(_extend_strategy(effort), min_size=2, max_size=5).map(_join_plans)
     return HistoryCases(fixed, plans, effort.pick(0, examples, examples), max_tokens, chunks_only=True)
 
 
-def histories(
+def cache_history_cases(
     effort: Effort, examples: int, max_tokens: int, step_names: Sequence[str], trim_past_window: bool = True
 ) -> HistoryCases:
     """Each round of a history is a few cache operations and then an `extend`, which shows their effect.
@@ -206,18 +206,21 @@ def _fixed_history_plans(effort: Effort, step_names: Sequence[str]) -> list[Plan
     """Plans that use each step once inside the sliding window and once past it, under any seed."""
     trim, fork, switch = ("trim", 2), ("fork", 0), ("switch", 0)
     uses = {
-        "trim": [trim, *extends(1, 2), trim, *extends(3)],
-        "reset": [("reset", 0), *extends(2, 1)],
-        "fork": [fork, *extends(1), switch, *extends(1), switch, *extends(2)],
-        "save": [("save", 0), *extends(1), ("load", 0), *extends(1, 2)],
+        "trim": [trim, *extend_steps(1, 2), trim, *extend_steps(3)],
+        "reset": [("reset", 0), *extend_steps(2, 1)],
+        "fork": [fork, *extend_steps(1), switch, *extend_steps(1), switch, *extend_steps(2)],
+        "save": [("save", 0), *extend_steps(1), ("load", 0), *extend_steps(1, 2)],
     }
     plans = [
-        extends(first, 1) + uses[name] for first in (3, WINDOW + 2) for name in step_names if name in uses
+        extend_steps(first, 1) + uses[name]
+        for first in (3, WINDOW + 2)
+        for name in step_names
+        if name in uses
     ]
     if "trim" in step_names and "fork" in step_names:
-        plans.append([*extends(4), fork, trim, *extends(1), switch, *extends(1)])
+        plans.append([*extend_steps(4), fork, trim, *extend_steps(1), switch, *extend_steps(1)])
     if "trim" in step_names and effort is not Effort.QUICK:
-        plans.append([*extends(CACHE_GROWTH_STEP + 1), trim, *extends(3)])
+        plans.append([*extend_steps(CACHE_GROWTH_STEP + 1), trim, *extend_steps(3)])
     return plans
 
 
@@ -225,7 +228,7 @@ class RollbackCases(HistoryCases):
     """Histories in which each trim undoes part of the pass just before it, but never of the first pass."""
 
     def build_case(self, plan: Plan, offset: int = 0) -> list[Any]:
-        steps = history_of(plan, offset, self.max_tokens)
+        steps = history_from_plan(plan, offset, self.max_tokens)
         kept = []
         for index, (step, value) in enumerate(steps):
             previous_step, previous_value = steps[index - 1]
@@ -238,7 +241,7 @@ class RollbackCases(HistoryCases):
 
 def _extend_and_roll_back(sizes: tuple[int, int]) -> Plan:
     kept, rolled_back = sizes
-    plan = extends(kept + rolled_back)
+    plan = extend_steps(kept + rolled_back)
     if rolled_back:
         plan.append(("trim", rolled_back))
     return plan
@@ -246,9 +249,9 @@ def _extend_and_roll_back(sizes: tuple[int, int]) -> Plan:
 
 def rollback_cases(examples: int, max_tokens: int) -> HistoryCases:
     """The fixed cases roll back inside the sliding window, across its edge and past it."""
-    rollbacks = [*extends(4), ("trim", 3), *extends(1, 3), ("trim", 1), *extends(2)]
-    fixed = [extends(first) + rollbacks for first in (2, WINDOW - 2, 2 * WINDOW + 1)]
+    rollbacks = [*extend_steps(4), ("trim", 3), *extend_steps(1, 3), ("trim", 1), *extend_steps(2)]
+    fixed = [extend_steps(first) + rollbacks for first in (2, WINDOW - 2, 2 * WINDOW + 1)]
     one_round = st.tuples(CHUNK_SIZES, st.integers(0, WINDOW + 2)).map(_extend_and_roll_back)
     rounds = st.lists(one_round, min_size=1, max_size=4).map(_join_plans)
-    plans = st.tuples(CHUNK_SIZES.map(extends), rounds, CHUNK_SIZES.map(extends))
+    plans = st.tuples(CHUNK_SIZES.map(extend_steps), rounds, CHUNK_SIZES.map(extend_steps))
     return RollbackCases(fixed, plans.map(_join_plans), examples, max_tokens)

@@ -5,7 +5,7 @@ from typing import Any
 FLOAT32_TOLERANCE = 1e-3  # benchmarks/cache_margin.py measures the noise below it and the bugs above it
 
 
-def error(actual: Any, reference: Any) -> float:
+def logit_error(actual: Any, reference: Any) -> float:
     """The largest difference, in standard deviations of the reference. Infinite on NaN or missing rows."""
     import numpy as np
 
@@ -17,14 +17,14 @@ def error(actual: Any, reference: Any) -> float:
 
 
 def logits_match(actual: list[Any], expected: list[Any], tolerance: float) -> bool:
-    return len(actual) == len(expected) > 0 and max(map(error, actual, expected)) <= tolerance
+    return len(actual) == len(expected) > 0 and max(map(logit_error, actual, expected)) <= tolerance
 
 
 def median_row_matches(actual: list[Any], expected: list[Any], tolerance: float) -> bool:
     """Compares the last pass by its median row, since quantization may route a few rows to other experts."""
     if not actual or not len(actual[-1]) == len(expected[-1]) > 0:
         return False
-    errors = sorted(map(error, actual[-1], expected[-1]))
+    errors = sorted(map(logit_error, actual[-1], expected[-1]))
     return errors[len(errors) // 2] <= tolerance
 
 

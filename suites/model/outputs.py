@@ -12,7 +12,7 @@ import numpy as np
 
 from llm_conformance.fixtures.twins.architectures import VOCAB_SIZE
 from llm_conformance.harness.api import Failure
-from llm_conformance.suites.model.measure import error, round_error_or_nan
+from llm_conformance.suites.model.measure import logit_error, round_error_or_nan
 from llm_conformance.suites.model.wording import describe_logit_error, pluralize
 
 Output = dict[str, Any]
@@ -26,7 +26,7 @@ def outputs_match(actual: list[Output], expected: list[Output], tolerance: float
     rows = ([np.array(row) for out in run for row in out["logits"]] for run in (actual, expected))
     # A runtime may report no logits for a generated token, for example one from a draft model.
     pairs = [(a, e) for a, e in zip(*rows, strict=True) if len(a) or not actual[0]["tokens"]]
-    return all(error(a, e) <= tolerance for a, e in pairs)
+    return all(logit_error(a, e) <= tolerance for a, e in pairs)
 
 
 def outputs_or_passes_differ(actual: list[Output], expected: list[Output], tolerance: float) -> bool:
@@ -92,7 +92,7 @@ def first_wrong_step(actual: Output, expected: Output, tolerance: float) -> int 
     for step, (row, reference) in enumerate(zip_longest(actual["logits"], expected["logits"])):
         if row is None or reference is None:
             return step
-        if len(row) and error(np.array(row), np.array(reference)) > tolerance:
+        if len(row) and logit_error(np.array(row), np.array(reference)) > tolerance:
             return step
         if (chosen := actual["tokens"][step : step + 1]) != expected["tokens"][step : step + 1]:
             tied = same_lengths and _ties_with_top_token(np.array(reference), chosen[0], tolerance)
@@ -146,7 +146,7 @@ def _error_at_step(actual: Output, expected: Output, step: int) -> float:
     if not _have_same_lengths(actual, expected) or not len(actual["logits"]):
         return float("inf")
     row, reference = (np.array(output["logits"][step]) for output in (actual, expected))
-    return error(row, reference) if len(row) or not actual["tokens"] else 0.0
+    return logit_error(row, reference) if len(row) or not actual["tokens"] else 0.0
 
 
 def describe_output_mismatch(failure: Failure, tolerance: float, other_run: str) -> str:
@@ -170,7 +170,7 @@ def next_token_error(actual: Any, expected: Any) -> float:
     if not (len(actual) and len(expected)):
         return float("inf")
     rows = [np.array(logits[-1], float) for logits in (actual, expected)]
-    return error(*(row - np.logaddexp.reduce(row) for row in rows))
+    return logit_error(*(row - np.logaddexp.reduce(row) for row in rows))
 
 
 def next_token_logits_match(actual: Any, expected: Any, tolerance: float) -> bool:

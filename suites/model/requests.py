@@ -25,7 +25,7 @@ RequestPlan = tuple[int | None, int, int]
 # Maps a group ("options" or "sampling") to its options, and each option to the values to try.
 OptionValues = Mapping[str, Mapping[str, Sequence[Any]]]
 
-SHRINK_CALLS = 60
+MAX_SHRINK_CALLS = 60
 NEW_TOKENS = 3  # enough for speculative decoding to draft a token, verify it and continue from it
 
 TOKEN_OFFSETS = st.integers(0, len(ORDINARY_IDS) - 1)
@@ -58,7 +58,7 @@ class GenerationCases(Source):
             simpler = _cases_with_simpler_options(case, self.option_values)
             return chain(earlier_results, simpler, self.smaller_cases(case))
 
-        path = shrink_greedily(value, shrink_candidates, first_failing, SHRINK_CALLS)
+        path = shrink_greedily(value, shrink_candidates, first_failing, MAX_SHRINK_CALLS)
         self.shrink_results.extend((start, path[-1]) for start in path)
         return path[-1]
 
@@ -79,12 +79,12 @@ def shrink_greedily(
             return path
 
 
-def sessions(option_values: OptionValues, effort: Effort) -> list[Source]:
+def session_sources(option_values: OptionValues, effort: Effort) -> list[Source]:
     strategy = partial(_session_strategy, effort)
     return _sources_with_options(_fixed_sessions(), strategy, _smaller_sessions, option_values, effort, 8)
 
 
-def batches(option_values: OptionValues, effort: Effort) -> list[Source]:
+def batch_sources(option_values: OptionValues, effort: Effort) -> list[Source]:
     def batch_strategy(long_prompt: bool) -> st.SearchStrategy[Case]:
         lengths = st.lists(PROMPT_LENGTHS, min_size=1, max_size=effort.pick(4, 5, 10))
         if long_prompt:

@@ -117,7 +117,7 @@ def stop_string_sources(vocabulary: Vocabulary, traits: Traits, effort: Effort) 
 
     All cases use one list of stop strings, since a runtime can take seconds to prepare each new list.
     """
-    text = vocabulary.words
+    text = vocabulary.utf8_tokens
     lowercase_ids = (id for id, word in text.items() if re.fullmatch(" [a-z]{5,6}", word))
     word_ids = list({text[id][1:3]: id for id in islice(lowercase_ids, 2000)}.values())
     if len(word_ids) < 9 + len(PROMPT_START_IDS):

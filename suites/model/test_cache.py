@@ -16,8 +16,8 @@ from llm_conformance.suites.model.cache_selection import (
 )
 from llm_conformance.suites.model.controls import (
     CAUSAL_CAPABILITY,
-    PROBE,
     PROBE_PREFIX,
+    PROBE_PROMPT,
     PROBE_SUFFIX,
     CacheUnderTest,
     NotCausal,
@@ -26,10 +26,10 @@ from llm_conformance.suites.model.controls import (
     declared_cache_classes,
 )
 from llm_conformance.suites.model.histories import (
-    histories,
+    cache_history_cases,
+    prompt_split_cases,
     rollback_cases,
     single_pass_case,
-    splits,
 )
 from llm_conformance.suites.model.measure import median_row_matches
 from llm_conformance.suites.model.recompute import pass_by_pass, prepend_chunk, recompute_history
@@ -56,14 +56,14 @@ def test_prefix(twin: Loaded, model: Model, check: Check) -> None:
     except UncachedPassFailed:
         if twin.operations(Twin.one_pass):
             cache = replace(declared_cache_classes(twin, model)[0], reference_uses_cache=True)
-            if not isinstance(cache.oracle()([PROBE]), Raised):
-                cases = splits(check.effort, 24, cache.max_tokens)
+            if not isinstance(cache.oracle()([PROBE_PROMPT]), Raised):
+                cases = prompt_split_cases(check.effort, 24, cache.max_tokens)
                 _check_logits(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
         raise
     for cache, examples in caches_to_test(twin, model, check, examples=24):
         _check_single_pass(check, replace(cache, reference_uses_cache=False))
         if examples and not cache.single_pass_fails:
-            cases = splits(check.effort, examples, cache.max_tokens)
+            cases = prompt_split_cases(check.effort, examples, cache.max_tokens)
             _check_logits(check, "split", cache, cache.operation(Twin.cached), cache.oracle(), cases)
 
 
@@ -80,7 +80,7 @@ def test_history(twin: Loaded, model: Model, check: Check) -> None:
             check.blocked_by("cache.prefix", f"a single forward pass on an empty {cache.name} cache fails")
             continue
         if examples and (cache := without_refused_steps(cache, check, ("trim", "reset"))).steps:
-            cases = histories(
+            cases = cache_history_cases(
                 check.effort, examples, cache.max_tokens, cache.steps, cache.can_trim_past_window
             )
             oracle = cache.oracle(recompute_history)
@@ -133,7 +133,7 @@ def _check_single_pass(check: Check, cache: CacheUnderTest) -> None:
     if cache.quantized:
         _check_quantized_pass(check, cache)
     else:
-        cases = single_pass_case(len(PROBE))
+        cases = single_pass_case(len(PROBE_PROMPT))
         _check_logits(check, "one pass", cache, cache.operation(Twin.cached), cache.oracle(), cases)
 
 
@@ -151,7 +151,7 @@ def _check_quantized_pass(check: Check, cache: CacheUnderTest) -> None:
         "quantized pass",
         cache.operation(Twin.cached),
         oracle.after(prepend_chunk, tokens=list(cache.holds_first)) if cache.holds_first else oracle,
-        [PROBE],
+        [PROBE_PROMPT],
         relation=partial(median_row_matches, tolerance=QUANTIZED_TOLERANCE),
         excuse=partial(excuse_top_k_tie, cache),
         show=report_errors,

@@ -20,7 +20,7 @@ from llm_conformance.suites.model.cache_selection import (
 from llm_conformance.suites.model.controls import CacheUnderTest, cache_classes
 from llm_conformance.suites.model.generation_cases import continuous_batch_sources
 from llm_conformance.suites.model.generation_controls import block_if_batching_broken
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.measure import logit_error
 from llm_conformance.suites.model.recompute import recompute_batch
 from llm_conformance.suites.model.step_claims import check_steps_match_uncached
 from llm_conformance.suites.model.wording import join_with_and, pluralize
@@ -71,7 +71,7 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
 
 def _report_errors_by_pass(cache: CacheUnderTest, failure: Failure) -> tuple[Any, Any]:
     failure = truncate_at_refused_trim(cache, failure)
-    errors = list(map(error, failure.actual, failure.expected))
+    errors = list(map(logit_error, failure.actual, failure.expected))
     if len(failure.actual) != len(failure.expected):
         errors.append(inf)
     return cache_findings.report_errors(cache, "error_by_pass", errors)

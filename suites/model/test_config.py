@@ -2,10 +2,10 @@
 
 from llm_conformance.adapters.errors import Lacks
 from llm_conformance.adapters.roles import ModelConfig
-from llm_conformance.fixtures.formats.config import only_in_rope_parameters, stated
+from llm_conformance.fixtures.formats.config import flattened_config, only_in_rope_parameters
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.settings import wrong_setting
-from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Runtime, plain_summary, rule
+from llm_conformance.fixtures.settings import describe_mistyped_setting
+from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Runtime, default_summary, rule
 from llm_conformance.suites.shared.relations import same_setting
 
 CHECKED_CONFIG_KEYS = (
@@ -21,11 +21,11 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
     """A runtime reads the values that config.json states for RoPE, sliding windows, layer types and special
     token ids.
     """
-    if problem := wrong_setting(model):
+    if problem := describe_mistyped_setting(model):
         check.skip(f"{problem}; see the results for the model's files")
         return
     read_setting = runtime.open(model, ModelConfig).operation(ModelConfig.read)
-    values = stated(model.config)
+    values = flattened_config(model.config)
     names = [name for name in values if name in CHECKED_CONFIG_KEYS or name.startswith("rope_scaling.")]
     names = [name for name in names if values[name] is not None]
     loaded_names = [name for name in names if read_setting(name) is not None]
@@ -35,7 +35,7 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
 
     def explain(failure: Failure) -> str:
         if failure.raised:
-            return plain_summary(failure)
+            return default_summary(failure)
         name = failure.input
         headline = f"config.json sets {name} to {failure.expected}, but the runtime uses {failure.actual}."
         if name in only_in_rope_parameters(model.config):

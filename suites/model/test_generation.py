@@ -28,7 +28,7 @@ from llm_conformance.harness.api import (
     Sweep,
     rule,
 )
-from llm_conformance.suites.model.controls import PROBE, cache_classes, read_loaded_config
+from llm_conformance.suites.model.controls import PROBE_PROMPT, cache_classes, read_loaded_config
 from llm_conformance.suites.model.histories import ORDINARY_IDS, varied_token_ids
 from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE
 from llm_conformance.suites.model.outputs import next_token_logits_match, report_next_token_mismatch
@@ -112,8 +112,8 @@ def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
     uncached = cache.twin.operation(Twin.uncached)
     relation = partial(next_token_logits_match, tolerance=cache.tolerance)
     for operation in cache.twin.operations(Twin.next_logits):
-        logits = operation(PROBE)
-        is_correct = not isinstance(logits, Raised) and relation(logits, uncached(PROBE))
+        logits = operation(PROBE_PROMPT)
+        is_correct = not isinstance(logits, Raised) and relation(logits, uncached(PROBE_PROMPT))
         if not is_correct and cache.block_if_broken(check):
             continue
         options: ClaimOptions = {
@@ -121,7 +121,7 @@ def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
             "show": report_next_token_mismatch,
             "explain": _explain_default_generation,
         }
-        if not check.control("ordinary prompt", operation, uncached, PROBE, **options):
+        if not check.control("ordinary prompt", operation, uncached, PROBE_PROMPT, **options):
             continue
         # A fallback pad id is a small number, so the twin has it too. The pad id in the twin's own config is
         # not a fallback, and the real model's pad id is checked by the `files` runtime.
@@ -131,7 +131,7 @@ def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
             "generation",
             operation,
             uncached,
-            Sweep(lambda ids=ids: ([id, PROBE[0]] for id in ids), pack=8),  # type: ignore[misc]
+            Sweep(lambda ids=ids: ([id, PROBE_PROMPT[0]] for id in ids), pack=8),  # type: ignore[misc]
             relation=relation,
             show=report_next_token_mismatch,
             explain=partial(_explain_masked_token, vocabulary),
@@ -158,7 +158,7 @@ def _explain_masked_token(vocabulary: Vocabulary, failure: Failure) -> str:
     id = failure.input[0]
     return (
         f"Generation with default options gives wrong logits when the prompt contains id {id}, the text "
-        f"{vocabulary.show(id)!r} ({describe_logit_error(failure.shown[1]['e'])}). "
+        f"{vocabulary.token_text(id)!r} ({describe_logit_error(failure.shown[1]['e'])}). "
         "The id appears to be masked as padding. Pass the model's pad id explicitly."
     )
 
@@ -175,12 +175,12 @@ def test_input_only_ids(runtime: Runtime, model: Model, vocabulary: Vocabulary, 
             f"{runtime.name} is not tested on models with more embedding rows than lm_head rows"
         )
     loaded = runtime.open(model, ShortHead, embedding_rows=embedding_rows, head_rows=head_rows)
-    word = PROBE[0]
+    word = PROBE_PROMPT[0]
     try:
         for operation in loaded.operations(ShortHead.changed_logits):
             for options in operation.traits["options"]:
                 if set(options) & set(operation.traits["effects"]):
-                    ordinary = {"prompt": [word, PROBE[1], word], "options": options}
+                    ordinary = {"prompt": [word, PROBE_PROMPT[1], word], "options": options}
                     details: ClaimOptions = {
                         "relation": any_logit_changed,
                         "explain": _explain_ignored_penalty,

@@ -47,7 +47,7 @@ def test_stop_strings(runtime: Runtime, model: Model, check: Check) -> None:
         check.that(
             "stop strings",
             operation,
-            partial(_expected_completions, to_bytes=vocabulary.spell),
+            partial(_expected_completions, to_bytes=vocabulary.to_bytes),
             *stop_cases.stop_string_sources(vocabulary, operation.traits, check.effort),
             relation=completions_match,
             explain=partial(_explain_wrong_stop, partial(_format_token_texts, vocabulary)),
@@ -75,7 +75,7 @@ def completions_match(actual: list[Any], expected: list[Any]) -> bool:
 
 
 def _format_token_texts(vocabulary: Vocabulary, ids: list[int]) -> str:
-    return repr([vocabulary.show(id) for id in ids])
+    return repr([vocabulary.token_text(id) for id in ids])
 
 
 def _explain_wrong_stop(format_ids: Callable[[list[int]], str], failure: Failure) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from llm_conformance.harness.api import Effort, Generated, Given, Sequences, Sweep, cut, named
-from llm_conformance.suites.shared.server.answers import ScriptedModel
+from llm_conformance.harness.api import Effort, Generated, Given, Sequences, Sweep, cached_with_key, cut
+from llm_conformance.suites.shared.server.scripted_model import ScriptedModel
 from llm_conformance.suites.shared.text import texts
 
 # Text that is special in JSON or in server-sent events, or that clean_up_tokenization_spaces would change.
@@ -19,48 +19,54 @@ SYNTAX_TEXTS = [
 TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER = "é", "語", "😀"
 
 
-@named
+@cached_with_key
 def common_word_ids(scripted: ScriptedModel) -> tuple[int, ...]:
     """Single-token words that start differently, and are long enough to contain a stop string."""
     ids_by_start = {
         text[1:3]: id
-        for id, text in islice(scripted.vocabulary.words.items(), 20_000)
+        for id, text in islice(scripted.vocabulary.utf8_tokens.items(), 20_000)
         if re.fullmatch(" [a-z]{5,6}", text)
     }
     return tuple(sorted(id for id in ids_by_start.values() if scripted.can_generate([id]))[:32])
 
 
-@named
+@cached_with_key
 def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
-    nightly = [*texts.SPACES, *texts.IN_BAND, *texts.MARKS, *texts.EMOJI, *texts.PUNCTUATION]
+    nightly = [
+        *texts.SPACES,
+        *texts.TOKENIZER_MARKERS,
+        *texts.COMBINING_MARKS,
+        *texts.EMOJI,
+        *texts.PUNCTUATION,
+    ]
     members = [scripted.encode(text) for text in SYNTAX_TEXTS + effort.pick([], [], nightly)]
     for character in (TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER):
-        members.append(scripted.in_bytes(character.encode()))
+        members.append(scripted.encode_as_bytes(character.encode()))
     return Sweep(lambda: members, pack=8, shrinker=cut)
 
 
-@named
+@cached_with_key
 def final_characters(scripted: ScriptedModel) -> Sweep:
     """A server buffers what may be the start of a character or a marker, and must flush it at the end."""
-    unusual = [text for text in texts.IN_BAND if len(text) == 1 and text > "\uf000"]
+    unusual = [text for text in texts.TOKENIZER_MARKERS if len(text) == 1 and text > "\uf000"]
     characters = [" ", "\n", "<", FOUR_BYTE_CHARACTER, *unusual]
-    members = [scripted.in_bytes(character.encode()) for character in characters]
+    members = [scripted.encode_as_bytes(character.encode()) for character in characters]
     return Sweep(lambda: members)
 
 
-@named
+@cached_with_key
 def repeated_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     lengths = effort.pick([36], [36], [36, 100])
     return Sweep(lambda: [[common_word_ids(scripted)[0]] * length for length in lengths])
 
 
-@named
+@cached_with_key
 def invalid_utf8(scripted: ScriptedModel) -> Sweep:
     """Fragments of a character: at the end, before a word, after a valid byte, and at the end of a token."""
     character, word = THREE_BYTE_CHARACTER.encode(), [common_word_ids(scripted)[0]]
-    fragments = [scripted.in_bytes(fragment) for fragment in (character[1:2], character[:2])]
+    fragments = [scripted.encode_as_bytes(fragment) for fragment in (character[1:2], character[:2])]
     members = [fragment + rest for fragment in fragments for rest in ([], word) if fragment]
-    members.append(scripted.in_bytes(b"\n" + character[1:2]) + word)
+    members.append(scripted.encode_as_bytes(b"\n" + character[1:2]) + word)
     tokens = (
         (id, piece.decode(errors="surrogateescape")) for id, piece in scripted.vocabulary.pieces.items()
     )
@@ -68,11 +74,11 @@ def invalid_utf8(scripted: ScriptedModel) -> Sweep:
     return Sweep(lambda: [*members, *([id] for id in islice(ending_mid_character, 1))])
 
 
-@named
+@cached_with_key
 def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     """Named added tokens, one reserved token and one id without a token, each between two words."""
     vocabulary, (before, after) = scripted.vocabulary, common_word_ids(scripted)[:2]
-    ids = [vocabulary.ids[name] for name in texts.names(vocabulary)]
+    ids = [vocabulary.ids[name] for name in texts.added_token_texts(vocabulary)]
     ids = [id for id in ids if id not in scripted.stop_ids]
     ids = ids[:: max(1, len(ids) // effort.pick(2, 2, 64))]
     ids += [id for id, token in vocabulary.added.items() if token.reserved][-1:]
@@ -80,23 +86,23 @@ def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     return Sweep(lambda: [[before, id, after] for id in ids])
 
 
-@named
+@cached_with_key
 def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
     source = texts.any_id_lists if allow_invalid_utf8 else texts.id_lists
     return Sequences(source(scripted.vocabulary).strategy, 3)
 
 
-@named
+@cached_with_key
 def leading_whitespace(scripted: ScriptedModel) -> Given:
     word = common_word_ids(scripted)[0]
-    return Given([[word], [*scripted.in_bytes(b"\n"), word]])
+    return Given([[word], [*scripted.encode_as_bytes(b"\n"), word]])
 
 
-@named
+@cached_with_key
 def stop_string_positions(scripted: ScriptedModel) -> Sweep:
     """A stop string in each possible position. transformers needs seconds per list, so lists are reused."""
     a, b, c = ids = list(common_word_ids(scripted)[:3])
-    one, two, three = map(scripted.vocabulary.show, ids)
+    one, two, three = map(scripted.vocabulary.token_text, ids)
     several = [three, one + one + two, TWO_BYTE_CHARACTER, "Say"]  # "Say" occurs only in the prompt
     inside_tokens, near_misses = [two[2:-1], one[3:] + three[:3]], [two + "#", three[-2:] + "#"]
     cases: list[tuple[list[int], Any]] = [
@@ -106,19 +112,21 @@ def stop_string_positions(scripted: ScriptedModel) -> Sweep:
         (ids, near_misses),
         (ids, ["A"]),
         ([a, a, a, b, c], several),  # the match starts inside a partial match, and is not listed first
-        ([a, *scripted.in_bytes(TWO_BYTE_CHARACTER.encode()), b], several),
+        ([a, *scripted.encode_as_bytes(TWO_BYTE_CHARACTER.encode()), b], several),
     ]
-    members = [scripted.script([scripted.first, *output], stop=stop) for output, stop in cases]
-    members.append(scripted.script([scripted.first, *ids], stop=near_misses, max_tokens=3))
+    members = [scripted.script([scripted.first_token_id, *output], stop=stop) for output, stop in cases]
+    members.append(scripted.script([scripted.first_token_id, *ids], stop=near_misses, max_tokens=3))
     return Sweep(lambda: members)
 
 
-@named
+@cached_with_key
 def max_tokens_edge_cases(scripted: ScriptedModel) -> Sweep:
     """The limit falls on the first token, just before and on the stop token, and inside a character."""
-    ids = [scripted.first, *common_word_ids(scripted)[:2]]
+    ids = [scripted.first_token_id, *common_word_ids(scripted)[:2]]
     members = [scripted.script(ids, max_tokens=limit) for limit in (1, len(ids), len(ids) + 1)]
-    members.append(scripted.script([*ids[:2], *scripted.in_bytes(TWO_BYTE_CHARACTER.encode())], max_tokens=3))
+    members.append(
+        scripted.script([*ids[:2], *scripted.encode_as_bytes(TWO_BYTE_CHARACTER.encode())], max_tokens=3)
+    )
     return Sweep(lambda: members)
 
 
@@ -138,12 +146,12 @@ def _script_strategy(scripted: ScriptedModel) -> SearchStrategy[dict[str, Any]]:
             stop_strings.append(excerpt + draw(st.sampled_from(["", "", "~"])))
         pieces_kept = len(chosen) - draw(st.integers(0, len(chosen)))
         limit = {"max_tokens": 1 + sum(map(len, chosen[:pieces_kept]))} if draw(st.booleans()) else {}
-        return scripted.script([scripted.first, *ids], stop=stop_strings, **limit)
+        return scripted.script([scripted.first_token_id, *ids], stop=stop_strings, **limit)
 
     return scripts()
 
 
-@named
+@cached_with_key
 def random_stop_strings(scripted: ScriptedModel) -> Generated:
     return Generated(_script_strategy(scripted), 3, shrink_calls=40)
 
@@ -157,10 +165,10 @@ def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: A
     return {"script": script, "chat": chat, "stream": stream, **options}
 
 
-@named
+@cached_with_key
 def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     """The last request is never cancelled, so that there is always a response to check."""
-    stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.show(common_word_ids(scripted)[1])]])
+    stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.token_text(common_word_ids(scripted)[1])]])
     scripts = st.builds(lambda script, stop: script | {"stop": stop}, _script_strategy(scripted), stop_lists)
     flag = st.booleans()
     may_hang_up = st.builds(
@@ -173,15 +181,15 @@ def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     return Generated(groups, 2, shrink_calls=20)
 
 
-@named
+@cached_with_key
 def concurrent_requests(scripted: ScriptedModel) -> Given:
     """One prompt with different limits beside another prompt, with and without a client that disconnects."""
     word_ids = list(common_word_ids(scripted))
-    ids, other_ids = [scripted.first, *word_ids[:7]], [scripted.first, *word_ids[7:14]]
+    ids, other_ids = [scripted.first_token_id, *word_ids[:7]], [scripted.first_token_id, *word_ids[7:14]]
     scripts = [
         scripted.script(ids),
         scripted.script(ids, max_tokens=4),
-        scripted.script(ids, stop=[scripted.vocabulary.show(word_ids[1])]),
+        scripted.script(ids, stop=[scripted.vocabulary.token_text(word_ids[1])]),
         scripted.script(other_ids),
     ]
     completions = [_request_case(script, chat=False, stream=False) for script in scripts]
@@ -190,13 +198,13 @@ def concurrent_requests(scripted: ScriptedModel) -> Given:
     return Given([completions, [cancelled, *streamed_chats]])
 
 
-@named
+@cached_with_key
 def sequential_requests(scripted: ScriptedModel) -> Given:
     """Prompts that repeat, share a prefix, continue an earlier completion, or follow a cancelled request."""
     word_ids = list(common_word_ids(scripted))
     # These two share more than the 16 tokens of one block in vLLM's prefix cache.
-    short = scripted.script([scripted.first, *word_ids[:17]], max_tokens=4)
-    fork = scripted.script([scripted.first, *word_ids[:15], *word_ids[20:22]])
+    short = scripted.script([scripted.first_token_id, *word_ids[:17]], max_tokens=4)
+    fork = scripted.script([scripted.first_token_id, *word_ids[:15], *word_ids[20:22]])
     # It starts with a space, so its first token cannot merge with the prompt's last.
     continued = scripted.script(word_ids[:12], max_tokens=4)
     return Given(

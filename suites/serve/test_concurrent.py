@@ -9,15 +9,15 @@ from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Loaded, Source, rule
 from llm_conformance.suites.serve import inputs
-from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import (
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.scripted_model import (
     CANNOT_GENERATE,
     ScriptedModel,
-    answers_of,
-    nearest,
+    most_similar,
     request_explainer,
+    scripted_model_of,
 )
-from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 RequestCase = dict[str, Any]  # see inputs.py
 
@@ -27,15 +27,15 @@ def test_concurrent(server: Loaded, files: Loaded, model: Model, check: Check) -
     """A request gets the same response as when sent alone, even if it is concurrent with others, repeated, or
     sent after a cancelled one.
     """
-    scripted = answers_of(model)
+    scripted = scripted_model_of(model)
     for loaded, endpoints in groupby(
-        routes_of(server, files, model, check), lambda endpoint: endpoint.server
+        working_endpoints(server, files, model, check), lambda endpoint: endpoint.server
     ):
         _check_server(loaded, list(endpoints), scripted, check)
 
 
-def _check_server(server: Loaded, endpoints: list[Route], scripted: ScriptedModel, check: Check) -> None:
-    def endpoint_for(request: RequestCase) -> Route:
+def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedModel, check: Check) -> None:
+    def endpoint_for(request: RequestCase) -> Endpoint:
         return next((endpoint for endpoint in endpoints if endpoint.chat == request["chat"]), endpoints[0])
 
     def continued_length(request: RequestCase) -> int:
@@ -68,11 +68,11 @@ def _check_server(server: Loaded, endpoints: list[Route], scripted: ScriptedMode
     sequential, concurrent = server.operation(Server.in_turn), server.operation(Server.at_once)
     check.that(
         "sent in turn",
-        sequential.given(request_bodies).then(readings.texts_and_finish_reasons),
+        sequential.given(request_bodies).then(responses.texts_and_finish_reasons),
         valid_completions,
         inputs.sequential_requests(scripted),
-        relation=readings.all_valid,
-        show=lambda f: (list(map(nearest, f.expected, f.actual)), f.actual),
+        relation=responses.all_valid,
+        show=lambda f: (list(map(most_similar, f.expected, f.actual)), f.actual),
         explain=request_explainer(partial(_describe_requests, "one after another"), _describe_sequential),
     )
 
@@ -83,8 +83,8 @@ def _check_server(server: Loaded, endpoints: list[Route], scripted: ScriptedMode
     alone = sequential.given(lambda requests: request_bodies(_not_cancelled(requests)))
     check.that(
         "sent together",
-        concurrent.given(request_bodies).then(readings.texts_finish_reasons_and_usage),
-        alone.then(readings.texts_finish_reasons_and_usage),
+        concurrent.given(request_bodies).then(responses.texts_finish_reasons_and_usage),
+        alone.then(responses.texts_finish_reasons_and_usage),
         *sources,
         explain=request_explainer(partial(_describe_requests, "concurrently"), _describe_concurrent),
     )

@@ -8,15 +8,15 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Server
-from llm_conformance.fixtures.formats.messages import in_parts
+from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, rule
 from llm_conformance.suites.serve.inputs import common_word_ids
 from llm_conformance.suites.shared.relations import each_at_least
-from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import answers_of
-from llm_conformance.suites.shared.server.routes import Route, routes_of
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
 
 LONG_MESSAGE_TOKENS = 40
 CACHE_BLOCK_SIZE = 16  # a paged cache reuses only whole blocks. This is vLLM's size
@@ -39,10 +39,10 @@ TURN_DESCRIPTIONS = {
 @rule("cache.hit", {"cached tokens": "turns"})
 def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """For a server, this is checked with the `cached_tokens` that it reports."""
-    filler = [vocabulary.words[id].strip() for id in common_word_ids(answers_of(model))]
-    for endpoint in routes_of(server, files, model, check):
+    filler = [vocabulary.utf8_tokens[id].strip() for id in common_word_ids(scripted_model_of(model))]
+    for endpoint in working_endpoints(server, files, model, check):
         operation = endpoint.server.operation(Server.in_turn).given(partial(_requests_for, endpoint, filler))
-        operation = operation.then(readings.cached_token_counts)
+        operation = operation.then(responses.cached_token_counts)
         counts = operation({"turns": ["first", "repeated"], "fields": {"top_p": 1}})
         if not isinstance(counts, Raised) and counts[-1] is None:
             check.lacks("cached-token-count")
@@ -52,7 +52,7 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
             field_sets += HARMLESS_FIELDS[: check.effort.pick(1, 4, 4)]
         check.that(
             "cached tokens",
-            operation.then(readings.missing_as_zero),
+            operation.then(responses.missing_as_zero),
             _min_cached_tokens,
             Given([{"turns": list(TURN_DESCRIPTIONS), "fields": fields} for fields in field_sets]),
             relation=each_at_least,
@@ -62,7 +62,7 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
         )
 
 
-def _requests_for(endpoint: Route, filler: list[str], case: dict[str, Any]) -> list[dict[str, Any]]:
+def _requests_for(endpoint: Endpoint, filler: list[str], case: dict[str, Any]) -> list[dict[str, Any]]:
     """Each case starts with different words, so that it cannot hit the cache entry of another case."""
     seed = zlib.crc32(json.dumps([endpoint.chat, case]).encode())
     unique_start = [filler[seed // len(filler) ** power % len(filler)] for power in range(3)]
@@ -80,7 +80,7 @@ def _requests_for(endpoint: Route, filler: list[str], case: dict[str, Any]) -> l
             chat = [
                 {"role": role, "content": content} for role, content in zip(roles, contents, strict=False)
             ]
-            prompt = in_parts(chat) if endpoint.needs_content_parts else chat
+            prompt = with_content_parts(chat) if endpoint.needs_content_parts else chat
         requests.append(endpoint.request(prompt, 1) | case["fields"])
     return requests
 
@@ -92,7 +92,7 @@ def _min_cached_tokens(case: dict[str, Any]) -> list[int]:
     return [max(count * LONG_MESSAGE_TOKENS - CACHE_BLOCK_SIZE, 0) for count in seen]
 
 
-def _explain(endpoint: Route, failure: Failure) -> str:
+def _explain(endpoint: Endpoint, failure: Failure) -> str:
     target = endpoint.path
     if fields := failure.input["fields"]:
         target += f" with {json.dumps(fields)}"

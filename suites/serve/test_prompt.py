@@ -12,16 +12,21 @@ from llm_conformance.harness.api import (
     Given,
     Loaded,
     Sweep,
+    cached_with_key,
     kind_of_change,
-    named,
     rule,
 )
 from llm_conformance.suites.shared.prompts import common_prefix_length
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import ScriptedModel, answers_of, nearest, request_explainer
-from llm_conformance.suites.shared.server.routes import routes_of
-from llm_conformance.suites.shared.server.spelling import PLAIN_CHAT, Spelling
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho
+from llm_conformance.suites.shared.server.endpoints import working_endpoints
+from llm_conformance.suites.shared.server.scripted_model import (
+    ScriptedModel,
+    most_similar,
+    request_explainer,
+    scripted_model_of,
+)
 from llm_conformance.suites.shared.text import texts
 
 # Echoing a prompt is slow, so each text holds many things that a server or a conversion may get wrong.
@@ -33,7 +38,7 @@ def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
-@named
+@cached_with_key
 def _fixed_and_random_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     members = [
         _chat(("user", "One")),
@@ -71,7 +76,7 @@ def _shrink_from_ends(text: str, first_failing: Any) -> str:
     return text
 
 
-@named
+@cached_with_key
 def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     fixed = Sweep(lambda: TRICKY_TEXTS[:1], shrinker=_shrink_from_ends)
     return fixed, Generated(texts.texts(vocabulary).strategy, 2, 30)
@@ -87,30 +92,30 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
         is_chat = isinstance(failure.input, list)
         return is_chat and any(ids[:1] != bos and failure.actual == bos + ids for ids in failure.expected)
 
-    def check_echo(label: str, echo: Spelling, *sources: Any) -> None:
+    def check_echo(label: str, echo: PromptEcho, *sources: Any) -> None:
         check.that(
             label,
-            echo.reading(readings.prompt_of),
-            echo.prompts,
+            echo.pipeline(responses.echoed_prompt),
+            echo.expected_prompts,
             *sources,
             relation=one_of,
-            show=lambda f: (nearest(f.expected, f.actual), f.actual),
+            show=lambda f: (most_similar(f.expected, f.actual), f.actual),
             kind=partial(_failure_kind, vocabulary),
             warn=only_adds_bos,
             explain=request_explainer(
-                lambda _: ECHO_METHOD, partial(_describe_difference, answers_of(model))
+                lambda _: ECHO_METHOD, partial(_describe_difference, scripted_model_of(model))
             ),
         )
 
-    for endpoint in routes_of(server, files, model, check):
-        echo = Spelling(endpoint, files, model)
+    for endpoint in working_endpoints(server, files, model, check):
+        echo = PromptEcho(endpoint, files, model)
         source_count = 2 if endpoint.gets_slow_inputs else 1
         if not endpoint.chat:
             check_echo("completion", echo, *_fixed_and_random_texts(vocabulary)[:source_count])
-        elif echo.is_readable(check):
+        elif echo.can_be_decoded(check):
             check_echo("chat", echo, *_fixed_and_random_chats(vocabulary)[:source_count])
             check_echo(
-                "content in parts", Spelling(endpoint, files, model, two_parts=True), Given([PLAIN_CHAT])
+                "content in parts", PromptEcho(endpoint, files, model, two_parts=True), Given([SIMPLE_CHAT])
             )
 
 

@@ -7,9 +7,14 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, kind_of_change, rule
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import ScriptedModel, answers_of, nearest, request_explainer
-from llm_conformance.suites.shared.server.routes import Route, routes_of
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.scripted_model import (
+    ScriptedModel,
+    most_similar,
+    request_explainer,
+    scripted_model_of,
+)
 
 
 @rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"))
@@ -17,25 +22,25 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
     """Stop tokens, stop strings and `max_tokens` end the response at the right place, with the right
     `finish_reason`.
     """
-    scripted = answers_of(model)
+    scripted = scripted_model_of(model)
     before, after = inputs.common_word_ids(scripted)[:2]
     stop_token_scripts = [
-        scripted.script([scripted.first, before, id, after]) for id in scripted.stop_ids[:8]
+        scripted.script([scripted.first_token_id, before, id, after]) for id in scripted.stop_ids[:8]
     ]
     sources_by_claim: dict[str, list[Any]] = {
         "stop tokens": [Given(stop_token_scripts)],
         "stop strings": [inputs.stop_string_positions(scripted), inputs.random_stop_strings(scripted)],
         "max_tokens": [inputs.max_tokens_edge_cases(scripted)],
     }
-    for endpoint in routes_of(server, files, model, check):
+    for endpoint in working_endpoints(server, files, model, check):
         for label, sources in sources_by_claim.items():
             check.that(
                 label,
-                endpoint.unstreamed_and_streamed(endpoint.script_request, readings.text_and_finish_reason),
+                endpoint.unstreamed_and_streamed(endpoint.script_request, responses.text_and_finish_reason),
                 scripted.valid_completions,
                 *(sources if endpoint.gets_slow_inputs else sources[:1]),
                 relation=one_of,
-                show=lambda f: (nearest(f.expected, f.actual), f.actual),
+                show=lambda f: (most_similar(f.expected, f.actual), f.actual),
                 kind=_failure_kind,
                 warn=partial(_missed_stop_token_unknown_to_gguf, scripted, endpoint),
                 explain=request_explainer(
@@ -49,7 +54,7 @@ def _failure_kind(failure: Failure) -> str:
     return "differs" if actual == expected else kind_of_change(expected, actual)
 
 
-def _missed_stop_token_unknown_to_gguf(scripted: ScriptedModel, endpoint: Route, failure: Failure) -> bool:
+def _missed_stop_token_unknown_to_gguf(scripted: ScriptedModel, endpoint: Endpoint, failure: Failure) -> bool:
     """Whether generation ran past a stop token that the server's GGUF has no way to declare."""
     ids = failure.input["ids"]
     position = next((index for index, id in enumerate(ids) if id in scripted.stop_ids), None)
@@ -67,7 +72,7 @@ def _missed_stop_token_unknown_to_gguf(scripted: ScriptedModel, endpoint: Route,
     return bool(after) and text.startswith(before) and after in text
 
 
-def _describe_difference(scripted: ScriptedModel, endpoint: Route, failure: Failure) -> str:
+def _describe_difference(scripted: ScriptedModel, endpoint: Endpoint, failure: Failure) -> str:
     (expected, expected_reason), (actual, reason) = failure.shown
     if actual == expected:
         summary = f"The response has the right text but finish_reason {reason}, expected {expected_reason}."

@@ -16,15 +16,15 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.serve import inputs
-from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import (
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
-    answers_of,
     describe_protocol_violations,
-    nearest,
+    most_similar,
     request_explainer,
+    scripted_model_of,
 )
-from llm_conformance.suites.shared.server.routes import Route, routes_of
 
 CLAIMS = ("text", "stray bytes", "added tokens", "leading whitespace", "streamed as whole", "well formed")
 HAS_FORMAT_MARKER = NotJudged(
@@ -37,13 +37,13 @@ def test_text(server: Loaded, files: Loaded, model: Model, check: Check) -> None
     """A server's response is the decoding of the ids that the model generated, whether streamed or not. No
     list of ids makes the request fail, and the response follows the protocol.
     """
-    scripted = answers_of(model)
-    for endpoint in routes_of(server, files, model, check):
+    scripted = scripted_model_of(model)
+    for endpoint in working_endpoints(server, files, model, check):
         _check_endpoint(endpoint, scripted, check)
 
 
-def _check_endpoint(endpoint: Route, scripted: ScriptedModel, check: Check) -> None:
-    vocabulary, effort, usual_prefix = scripted.vocabulary, check.effort, [scripted.first]
+def _check_endpoint(endpoint: Endpoint, scripted: ScriptedModel, check: Check) -> None:
+    vocabulary, effort, usual_prefix = scripted.vocabulary, check.effort, [scripted.first_token_id]
 
     def pipelines(extract: Any, prefix: list[int] = usual_prefix) -> list[Pipeline]:
         return endpoint.unstreamed_and_streamed(
@@ -58,28 +58,28 @@ def _check_endpoint(endpoint: Route, scripted: ScriptedModel, check: Check) -> N
         added = [vocabulary.added[id] for id in ids if id in vocabulary.added]
         if endpoint.chat and any(endpoint.content_prefix_ids or not token.special for token in added):
             return HAS_FORMAT_MARKER
-        return scripted.texts(usual_prefix + ids)
+        return scripted.valid_texts(usual_prefix + ids)
 
     def expected_with_leading_whitespace(ids: list[int]) -> Any:
         """A chat parser may strip the content. A completion continues its prompt, so it needs its space."""
-        if isinstance(valid := scripted.texts(ids), NotJudged):
+        if isinstance(valid := scripted.valid_texts(ids), NotJudged):
             return valid
         text = valid["texts"][0]
         accepted = [text]
         if endpoint.chat:
             accepted += [text.removeprefix(" "), text.lstrip()]
-        elif vocabulary.trims:
+        elif vocabulary.may_drop_space:
             accepted.append(text.removeprefix(" "))
         return valid | {"texts": accepted}
 
     def check_text(label: str, expected: Any, *sources: Source, prefix: list[int] = usual_prefix) -> None:
         check.that(
             label,
-            pipelines(readings.response_text, prefix),
+            pipelines(responses.response_text, prefix),
             expected,
             *sources,
-            relation=readings.is_valid_text,
-            show=lambda f: (nearest(f.expected["texts"], f.actual), f.actual),
+            relation=responses.is_valid_text,
+            show=lambda f: (most_similar(f.expected["texts"], f.actual), f.actual),
             kind=lambda f: kind_of_change(*f.shown),
             explain=request_explainer(
                 partial(describe_output, prefix=prefix),
@@ -104,7 +104,7 @@ def _check_endpoint(endpoint: Route, scripted: ScriptedModel, check: Check) -> N
     )
 
     # A server has a visible choice only for added tokens. It must choose the same whether it streams or not.
-    unstreamed, streamed = pipelines(readings.response_text)
+    unstreamed, streamed = pipelines(responses.response_text)
     comparable = [ids for ids in added_tokens.members() if not isinstance(expected_texts(ids), NotJudged)]
     check.that(
         "streamed as whole",
@@ -120,7 +120,7 @@ def _check_endpoint(endpoint: Route, scripted: ScriptedModel, check: Check) -> N
     )
     check.that(
         "well formed",
-        pipelines(readings.protocol_violations),
+        pipelines(responses.protocol_violations),
         lambda _: [],
         Given([list(inputs.common_word_ids(scripted)[:1])]),
         explain=request_explainer(describe_output, describe_protocol_violations),

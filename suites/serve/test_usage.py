@@ -6,10 +6,14 @@ from typing import Any
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, rule
 from llm_conformance.suites.serve import inputs
-from llm_conformance.suites.shared.server import readings
-from llm_conformance.suites.shared.server.answers import ScriptedModel, answers_of, request_explainer
-from llm_conformance.suites.shared.server.routes import Route, routes_of
-from llm_conformance.suites.shared.server.spelling import UNREADABLE_ECHO, Spelling
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.echo import UNREADABLE_ECHO, PromptEcho
+from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.scripted_model import (
+    ScriptedModel,
+    request_explainer,
+    scripted_model_of,
+)
 
 INCLUDE_USAGE = {"stream_options": {"include_usage": True}}
 STOPPED_ELSEWHERE = NotJudged(
@@ -17,7 +21,7 @@ STOPPED_ELSEWHERE = NotJudged(
 )
 
 
-def _usage_pipelines(endpoint: Route, make_request: Any, extract: Any) -> list[Pipeline]:
+def _usage_pipelines(endpoint: Endpoint, make_request: Any, extract: Any) -> list[Pipeline]:
     """Only a streamed request may have `stream_options`."""
     unstreamed, streamed = endpoint.unstreamed_and_streamed(make_request, extract)
     return [unstreamed, streamed.given(lambda input: make_request(input) | INCLUDE_USAGE)]
@@ -26,29 +30,29 @@ def _usage_pipelines(endpoint: Route, make_request: Any, extract: Any) -> list[P
 @rule("serve.usage", {"completion tokens": "script"})
 def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
     """The token counts that a server reports are correct and add up, whether streamed or not."""
-    scripted = answers_of(model)
-    ids = [scripted.first, *inputs.common_word_ids(scripted)[:3]]
+    scripted = scripted_model_of(model)
+    ids = [scripted.first_token_id, *inputs.common_word_ids(scripted)[:3]]
     # The bytes of one character arrive in one event, so a server that counts events gets this wrong.
-    split_character = [*ids[:2], *scripted.in_bytes(inputs.FOUR_BYTE_CHARACTER.encode()), ids[2]]
+    split_character = [*ids[:2], *scripted.encode_as_bytes(inputs.FOUR_BYTE_CHARACTER.encode()), ids[2]]
     scripts = [
         scripted.script(split_character),
         scripted.script(ids, max_tokens=3),
-        scripted.script(ids, stop=[scripted.vocabulary.show(ids[2])]),
+        scripted.script(ids, stop=[scripted.vocabulary.token_text(ids[2])]),
     ]
-    for endpoint in routes_of(server, files, model, check):
+    for endpoint in working_endpoints(server, files, model, check):
         check.that(
             "completion tokens",
-            _usage_pipelines(endpoint, endpoint.script_request, readings.text_and_usage),
+            _usage_pipelines(endpoint, endpoint.script_request, responses.text_and_usage),
             partial(_valid_completion_counts, scripted, endpoint),
             Given(scripts),
-            relation=readings.completion_tokens_match,
+            relation=responses.completion_tokens_match,
             excuse=_excuse_wrong_stop,
             show=lambda f: (f.expected["counts"], f.actual[1]),
             explain=request_explainer(scripted.describe_script, _describe_completion_count),
         )
 
 
-def _valid_completion_counts(scripted: ScriptedModel, endpoint: Route, script: dict[str, Any]) -> Any:
+def _valid_completion_counts(scripted: ScriptedModel, endpoint: Endpoint, script: dict[str, Any]) -> Any:
     """The stop token and the tokens of a stop string may or may not be counted."""
     if isinstance(completions := scripted.valid_completions(script), NotJudged):
         return completions
@@ -61,7 +65,7 @@ def _valid_completion_counts(scripted: ScriptedModel, endpoint: Route, script: d
     visible = next(
         count
         for count in range(generated + 1)
-        if len(scripted.vocabulary.spell(script["ids"][:count])) >= len(text.encode())
+        if len(scripted.vocabulary.to_bytes(script["ids"][:count])) >= len(text.encode())
     )
     counts = range(generated if finish_reason == "length" else visible, generated + 1)
     return {
@@ -76,7 +80,9 @@ def _excuse_wrong_stop(failure: Failure) -> NotJudged | None:
         return None
     text, usage = failure.actual
     return (
-        STOPPED_ELSEWHERE if text not in failure.expected["texts"] and readings.usage_adds_up(usage) else None
+        STOPPED_ELSEWHERE
+        if text not in failure.expected["texts"] and responses.usage_adds_up(usage)
+        else None
     )
 
 
@@ -97,20 +103,20 @@ def _describe_completion_count(failure: Failure) -> str:
 @rule("serve.usage", {"prompt tokens of a chat": "messages", "prompt tokens of a completion": "text"})
 def test_prompt_count(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
     """`prompt_tokens` is the number of ids that the model received, including any that came from a cache."""
-    for endpoint in routes_of(server, files, model, check):
-        echo, text = Spelling(endpoint, files, model, spare=12), "Count 12 語"
-        if not echo.is_readable(check):
+    for endpoint in working_endpoints(server, files, model, check):
+        echo, text = PromptEcho(endpoint, files, model, extra_tokens=12), "Count 12 語"
+        if not echo.can_be_decoded(check):
             continue
         check.that(
             f"prompt tokens of a {'chat' if endpoint.chat else 'completion'}",
             _usage_pipelines(
                 endpoint,
                 lambda input, echo=echo: echo.request(input) | {"max_tokens": 1},
-                readings.usage_counts,
+                responses.usage_counts,
             ),
-            echo.reading(readings.echoed_prompt_length),
+            echo.pipeline(responses.echoed_prompt_length),
             Given([[{"role": "user", "content": text}] if endpoint.chat else text]),
-            relation=readings.prompt_tokens_match,
+            relation=responses.prompt_tokens_match,
             excuse=lambda f: UNREADABLE_ECHO if f.expected is None and not f.raised else None,
             explain=request_explainer(
                 lambda _: "The prompt was sent twice: for the model to echo it, and then to read the usage.",

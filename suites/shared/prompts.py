@@ -14,7 +14,7 @@ def with_longest_common_prefix(candidates: list[Any], actual: Any) -> Any:
     return max(candidates, key=lambda candidate: common_prefix_length(candidate, actual))
 
 
-def parting(valid_prompts: list[str], actual: str) -> str:
+def describe_prompt_difference(valid_prompts: list[str], actual: str) -> str:
     """A sentence that shows where a prompt first differs from the closest valid one."""
     expected = with_longest_common_prefix(valid_prompts, actual)
     start = max(0, common_prefix_length(expected, actual) - 20)

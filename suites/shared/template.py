@@ -7,13 +7,13 @@ from typing import Any, Unpack
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Files, Role, Traits
 from llm_conformance.adapters.values import Messages
-from llm_conformance.fixtures.formats.messages import in_parts
+from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Loaded, NotJudged, Pipeline
 
 RENDER_SECONDS = 5
-EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+TWO_TURN_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 NOT_RENDERED = NotJudged("chat-not-rendered", "the model's chat template cannot render this conversation")
 _HANGING_TEMPLATES: dict[Model, Raised] = {}  # so that a run waits for an endless loop only once
 _NEEDS_CONTENT_PARTS: dict[Model, bool] = {}
@@ -24,27 +24,27 @@ def is_refusal(outcome: Any) -> bool:
     return isinstance(outcome, Raised) and outcome.type == "TemplateError"
 
 
-def is_endless(outcome: Any) -> bool:
+def hung_or_crashed(outcome: Any) -> bool:
     """Whether rendering hung, crashed or ran out of memory."""
     return isinstance(outcome, Raised) and outcome.type in (*Raised.FATAL, "MemoryError")
 
 
-def needs_parts(render: Pipeline) -> bool:
+def needs_content_parts(render: Pipeline) -> bool:
     """Whether the template accepts a message's content only as a list of parts."""
-    with_string = render(EXCHANGE[:1])
-    if "Question" in str(with_string) or is_endless(with_string):
+    with_string = render(TWO_TURN_CHAT[:1])
+    if "Question" in str(with_string) or hung_or_crashed(with_string):
         return False
-    with_parts = render.using(parts=True)(EXCHANGE[:1])
+    with_parts = render.using(parts=True)(TWO_TURN_CHAT[:1])
     return isinstance(with_parts, str) and "Question" in with_parts
 
 
 def _model_template_pipeline(files: Loaded, model: Model, prompt: bool) -> Pipeline:
     if not model.chat_template:
         raise Unsupported("the model has no chat template")
-    return given_template(files, model, model.chat_template, prompt)
+    return template_pipeline(files, model, model.chat_template, prompt)
 
 
-def given_template(files: Loaded, model: Model, template: str, prompt: bool) -> Pipeline:
+def template_pipeline(files: Loaded, model: Model, template: str, prompt: bool) -> Pipeline:
     """Renders messages with `template` and the model's special tokens. `prompt` is add_generation_prompt."""
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
     pipeline = files.operation(Files.render).using(template=template, tokens=tokens, prompt=prompt)
@@ -55,20 +55,20 @@ def chat_operations(
     tokenizer: Loaded, role: Role[Messages, Any], files: Loaded, model: Model, **traits: Unpack[Traits]
 ) -> list[Pipeline]:
     """The runtime's operations for a role. Content is converted to parts first if the template needs that."""
-    parts = takes_parts(files, model)
+    parts = model_needs_content_parts(files, model)
     return [
-        operation.after(in_parts) if parts and not operation.traits.get("own_format") else operation
+        operation.after(with_content_parts) if parts and not operation.traits.get("own_format") else operation
         for operation in tokenizer.operations(role, **traits)
     ]
 
 
-def takes_parts(files: Loaded, model: Model) -> bool:
-    """`needs_parts` for the model's own template, cached."""
+def model_needs_content_parts(files: Loaded, model: Model) -> bool:
+    """`needs_content_parts` for the model's own template, cached."""
     if model.chat_template and model not in _NEEDS_CONTENT_PARTS:
         pipeline = _model_template_pipeline(files, model, True)
-        if is_endless(outcome := pipeline(EXCHANGE[:1])):
+        if hung_or_crashed(outcome := pipeline(TWO_TURN_CHAT[:1])):
             _HANGING_TEMPLATES[model] = outcome
-        _NEEDS_CONTENT_PARTS[model] = model not in _HANGING_TEMPLATES and needs_parts(pipeline)
+        _NEEDS_CONTENT_PARTS[model] = model not in _HANGING_TEMPLATES and needs_content_parts(pipeline)
     return _NEEDS_CONTENT_PARTS.get(model, False)
 
 
@@ -79,20 +79,20 @@ def renderer(
 
     Raises Unsupported, now or on a later call, once the model turns out to have no working template.
     """
-    if takes_parts(files, model):
+    if model_needs_content_parts(files, model):
         variables["parts"] = True
     pipeline = _model_template_pipeline(files, model, prompt).using(**variables)
 
     def render(messages: Messages) -> str | Raised:
         outcome = _HANGING_TEMPLATES.get(model) or pipeline(messages)
-        if is_endless(outcome):
+        if hung_or_crashed(outcome):
             _HANGING_TEMPLATES[model] = outcome
             raise _unusable_template(outcome)
         return outcome
 
-    if isinstance(outcome := render(EXCHANGE[:1]), Raised):
+    if isinstance(outcome := render(TWO_TURN_CHAT[:1]), Raised):
         raise _unusable_template(outcome)
-    render([*EXCHANGE, EXCHANGE[0]])  # raises if the template hangs only on longer chats
+    render([*TWO_TURN_CHAT, TWO_TURN_CHAT[0]])  # raises if the template hangs only on longer chats
     return render
 
 
@@ -100,16 +100,16 @@ def _unusable_template(error: Raised) -> Unsupported:
     return Unsupported(f"the chat template does not render ({error}); run with --runtime files for details")
 
 
-def turn_end(files: Loaded, model: Model, vocabulary: Vocabulary) -> int:
+def turn_end_token_id(files: Loaded, model: Model, vocabulary: Vocabulary) -> int:
     """The id of the special token that the template puts right after an assistant message."""
-    text = renderer(files, model, prompt=False)(EXCHANGE)
-    following = vocabulary.added_in(text.rpartition("Answer")[2]) if isinstance(text, str) else []
+    text = renderer(files, model, prompt=False)(TWO_TURN_CHAT)
+    following = vocabulary.added_tokens_in(text.rpartition("Answer")[2]) if isinstance(text, str) else []
     if not following:
         raise Unsupported("the chat template does not end an assistant's turn with a special token")
     return vocabulary.ids[following[0].text]
 
 
-def with_or_without(bos_texts: list[str], rendered: list[str]) -> list[str]:
+def with_and_without_bos(bos_texts: list[str], rendered: list[str]) -> list[str]:
     """Each prompt with and without BOS, for a runtime that adds BOS itself when it tokenizes.
 
     chat.agrees checks that BOS then occurs exactly once.
@@ -124,7 +124,7 @@ def date_variable(template: str | None) -> dict[str, str]:
     return {"date_string": date.today().strftime("%d %b %Y")} if "date_string" in str(template) else {}
 
 
-def unasked_variables(model: Model) -> list[dict[str, Any]]:
+def default_variable_sets(model: Model) -> list[dict[str, Any]]:
     """Each set of variables that a runtime may pass by default: none, thinking on or off, and the date."""
     variable_sets: list[dict[str, Any]] = [{}]
     if "enable_thinking" in str(model.chat_template):

@@ -7,7 +7,7 @@ from typing import Any
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import ClaimOptions, Failure, plain_summary
+from llm_conformance.harness.api import ClaimOptions, Failure, default_summary
 
 _SPACES_REMOVED_BY_CLEANUP = re.compile(r" +(?=[.?!,']|n't)|(?<=') +")
 
@@ -40,7 +40,7 @@ def decoded_text_options(
 
     def explain(failure: Failure) -> str:
         if not is_cleaned_up(failure):
-            return plain_summary(failure)
+            return default_summary(failure)
         return (
             "Decoding removes spaces before punctuation, because clean_up_tokenization_spaces is true in "
             "tokenizer_config.json. That alters code and exact quotations. Set it to false."
@@ -58,7 +58,7 @@ def _pattern_with_optional_spaces(vocabulary: Vocabulary, text: str, may_drop_sp
     pattern = ""
     if may_drop_space and text.startswith(" "):
         pattern, text = " ?", text[1:]
-    if not vocabulary.dummy_space:
+    if not vocabulary.adds_prefix_space:
         return pattern + re.escape(text)
     first, *rest = re.split(f"({vocabulary.added_pattern.pattern}) ?", text)
     pattern += " ?" + re.escape(first)

@@ -13,7 +13,7 @@ from llm_conformance.harness.api import Check, Given, Loaded, Pipeline, Source, 
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.template import chat_operations, renderer
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import expected_text, ids_of
+from llm_conformance.suites.shared.text.expected import expected_encoding, expected_text
 from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
 
 
@@ -25,17 +25,30 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
     oracle = oracle.independent_of(tokenizer.runtime.path)
     main, *others = tokenizer.operations(Tokenizer.encode, adds=False)
     swept = [
-        sweeps.seams(vocabulary, check.effort),
-        *sweeps.entries(vocabulary, check.effort, main.traits["remote"]),
+        sweeps.boundary_texts(vocabulary, check.effort),
+        *sweeps.vocabulary_entries(vocabulary, check.effort, main.traits["remote"]),
     ]
     generated = texts.texts(vocabulary)
-    check.that("ordinary text", main, ids_of(oracle), *swept, sweeps.unicode(check.effort), generated)
-    check.that("ordinary text", others, ids_of(oracle), generated)
+    check.that(
+        "ordinary text",
+        main,
+        expected_encoding(oracle),
+        *swept,
+        sweeps.unicode_probes(check.effort),
+        generated,
+    )
+    check.that("ordinary text", others, expected_encoding(oracle), generated)
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
-        with_added_tokens = [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)]
+        with_added_tokens = [
+            sweeps.added_token_contexts(vocabulary),
+            texts.texts_with_added_tokens(vocabulary),
+        ]
         check.that(
-            "special tokens", operation, ids_of(oracle, operation.traits["parses"]), *with_added_tokens
+            "special tokens",
+            operation,
+            expected_encoding(oracle, operation.traits["parses"]),
+            *with_added_tokens,
         )
 
     for batch in tokenizer.operations(Tokenizer.encode_batch):
@@ -52,7 +65,7 @@ def test_decode(
     form valid UTF-8. A batch gives the same text as its rows do one at a time.
     """
     oracle = oracle.independent_of(tokenizer.runtime.path)
-    allowed = decoded_text_options(model, may_drop_space=vocabulary.trims)
+    allowed = decoded_text_options(model, may_drop_space=vocabulary.may_drop_space)
     ordinary = [sweeps.boundary_id_lists(vocabulary), texts.id_lists(vocabulary)]
     check.that(
         "ordinary ids", tokenizer.operations(Tokenizer.decode), expected_text(oracle), *ordinary, **allowed
@@ -85,7 +98,10 @@ def test_save_load(
 ) -> None:
     """A tokenizer behaves the same after it has been used, saved and loaded again."""
     inputs: dict[Role[Any, Any], list[Source]] = {
-        Tokenizer.encode: [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)],
+        Tokenizer.encode: [
+            sweeps.added_token_contexts(vocabulary),
+            texts.texts_with_added_tokens(vocabulary),
+        ],
         Tokenizer.decode: [texts.id_lists_with_added_tokens(vocabulary)],
         Tokenizer.chat: [Sweep(partial(_chats_the_template_accepts, files, model))],
         Tokenizer.pad_id: [Given(["pad"])],
@@ -108,4 +124,4 @@ def _chats_the_template_accepts(files: Loaded, model: Model) -> list[Messages]:
         render = renderer(files, model)
     except Unsupported:
         return []
-    return [chat for chat in sweeps.plain_chats().members() if isinstance(render(chat), str)]
+    return [chat for chat in sweeps.simple_chats().members() if isinstance(render(chat), str)]

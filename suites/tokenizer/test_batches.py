@@ -16,12 +16,12 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Sweep,
-    named,
-    plain_summary,
+    cached_with_key,
+    default_summary,
     rule,
 )
 from llm_conformance.suites.shared.text import texts, trainers
-from llm_conformance.suites.shared.text.expected import ids_of
+from llm_conformance.suites.shared.text.expected import expected_encoding
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 
 SIDES = ("left", "right")
@@ -40,7 +40,7 @@ def _padding_settings() -> list[dict[str, Any]]:
     ]
 
 
-@named
+@cached_with_key
 def _padded_batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     example = {"texts": ["One", "One two three four five 語 six seven", ""]}
     generated = st.builds(
@@ -63,7 +63,7 @@ def _describe_padding_difference(failure: Failure) -> str:
                     f"Padding or truncating a batch gives the wrong {part} for the text {text!r}. "
                     f"Expected {expected.get(key)}, got {actual.get(key)}."
                 )
-    return plain_summary(failure)
+    return default_summary(failure)
 
 
 @rule("agreement.encode", {"padded batches": "padding"})
@@ -92,11 +92,11 @@ def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> Non
         )
 
 
-@named
+@cached_with_key
 def _expected_offsets(oracle: Oracle) -> Any:
     def expected(text: str) -> Any:
         """Computed from each token's bytes. A token with part of a character spans the whole character."""
-        if isinstance(ids := ids_of(oracle)(text), NotJudged):
+        if isinstance(ids := expected_encoding(oracle)(text), NotJudged):
             return ids
         pieces = [oracle.vocabulary.pieces.get(id, b"") for id in ids]
         if (joined := b"".join(pieces)) not in (text.encode(), b" " + text.encode()):
@@ -134,7 +134,7 @@ def test_offsets(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, chec
             if not trainers.offsets_match([actual], [expected])
         )
         return (
-            f"The offsets of the token {vocabulary.show(id)!r} are wrong: it is at characters "
+            f"The offsets of the token {vocabulary.token_text(id)!r} are wrong: it is at characters "
             f"{expected_span} of the text, but the runtime reports {actual_span}."
         )
 

@@ -5,7 +5,7 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, plain_summary, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, default_summary, rule
 from llm_conformance.suites.shared.relations import as_ranges, in_ranges
 
 
@@ -29,13 +29,13 @@ def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Che
 
     def explain(failure: Failure) -> str:
         if failure.raised:
-            return plain_summary(failure)
+            return default_summary(failure)
         if failure.actual is None:
             return (
                 f"The model's files set the pad token to {declared_name}, but the runtime has no pad token."
             )
         fallback = f"The runtime falls back to id {failure.actual} as the pad token"
-        token = vocabulary.show(failure.actual)
+        token = vocabulary.token_text(failure.actual)
         if failure.actual in eos_ids:
             return f"{fallback}, which is the EOS token {token}. Code that removes padding also removes EOS."
         if failure.actual in vocabulary.pieces:

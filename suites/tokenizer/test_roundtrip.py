@@ -29,9 +29,9 @@ from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.relations import is_below, same_text_ignoring_fffd
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
+    expected_encoding,
     expected_joined_tokens,
     expected_roundtrip,
-    ids_of,
     optional_oracle,
 )
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
@@ -57,11 +57,14 @@ def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Ch
         tokenizer.operation(Tokenizer.encode, adds=False),
         tokenizer.operation(Tokenizer.decode, skips=False),
     )
-    ordinary = [sweeps.seams(vocabulary, check.effort), texts.texts(vocabulary)]
+    ordinary = [sweeps.boundary_texts(vocabulary, check.effort), texts.texts(vocabulary)]
     check.that("ordinary text", encode.then(decode), expected_roundtrip(model), *ordinary, **allowed)
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
-        with_added_tokens = [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)]
+        with_added_tokens = [
+            sweeps.added_token_contexts(vocabulary),
+            texts.texts_with_added_tokens(vocabulary),
+        ]
         check.that(
             "special tokens",
             operation.then(decode),
@@ -90,7 +93,10 @@ def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, 
     oracle = optional_oracle(model)
     if not (oracle and vocabulary.reasons_text_changes and str(oracle.library) == tokenizer.runtime.path):
         return
-    probes = chain(sweeps.seams(vocabulary, check.effort).members(), sweeps.unicode(Effort.QUICK).members())
+    probes = chain(
+        sweeps.boundary_texts(vocabulary, check.effort).members(),
+        sweeps.unicode_probes(Effort.QUICK).members(),
+    )
     lossy = (
         text for text in probes if (ids := oracle.encode(text)) is not None and oracle.decode(ids) != text
     )
@@ -122,7 +128,9 @@ def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check
             return bool(looks_like_placeholder) and ids[0] not in vocabulary.pieces
         return token is not None and (not actual or bool(token.reserved and looks_like_placeholder))
 
-    allowed = decoded_text_options(model, may_drop_space=vocabulary.trims, also_allow=is_allowed_placeholder)
+    allowed = decoded_text_options(
+        model, may_drop_space=vocabulary.may_drop_space, also_allow=is_allowed_placeholder
+    )
     for operation in tokenizer.operations(Tokenizer.decode):
         unpacked = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
         ids = [sweeps.unusual_ids(vocabulary), sweeps.valid_utf8_ids(vocabulary, unpacked)]
@@ -144,7 +152,7 @@ def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
     """Each of a runtime's streaming decoders produces the same text as decoding all ids at once."""
     tokenizer.operation(Tokenizer.stream)
     allowed = decoded_text_options(
-        model, may_drop_space=vocabulary.trims or bool(tokenizer.limit(STREAM_TRIMS))
+        model, may_drop_space=vocabulary.may_drop_space or bool(tokenizer.limit(STREAM_TRIMS))
     )
     for operation in tokenizer.operations(Tokenizer.stream):
         sources: list[Source] = [
@@ -207,7 +215,9 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
         return bool(limit) and length > limit["run" if is_single_run else "text"]
 
     def keeps_prefix_space(run: dict[str, Any], actual: Any, _: Any) -> bool:
-        return vocabulary.dummy_space and actual == steps.fingerprint(" " + run["pattern"] * run["times"])
+        return vocabulary.adds_prefix_space and actual == steps.fingerprint(
+            " " + run["pattern"] * run["times"]
+        )
 
     # If the right ids are not known, the text must at least survive the round trip.
     oracle = optional_oracle(model)
@@ -215,7 +225,7 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
     by_text = [run for run in long_runs.members() if run not in by_ids]
     pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)
     if oracle:
-        expected_ids_fingerprint = _expected_fingerprint(ids_of(oracle), check.effort)
+        expected_ids_fingerprint = _expected_fingerprint(expected_encoding(oracle), check.effort)
         check.that(
             "long ids",
             pipeline,

@@ -23,11 +23,17 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import EXCHANGE, NOT_RENDERED, chat_operations, renderer, turn_end
+from llm_conformance.suites.shared.template import (
+    NOT_RENDERED,
+    TWO_TURN_CHAT,
+    chat_operations,
+    renderer,
+    turn_end_token_id,
+)
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
     DISPUTED_TOKEN,
-    declared_frame,
+    declared_bos_eos,
     expected_text,
     has_one_correct_encoding,
     optional_oracle,
@@ -53,8 +59,8 @@ def test_ids(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     check.that(
         "named tokens",
         tokenizer.operation(Tokenizer.special_id),
-        lambda name: vocabulary.controls.get(name, TOKEN_OF_ANOTHER_MODEL),
-        Given(list(vocabulary.controls)),
+        lambda name: vocabulary.control_tokens.get(name, TOKEN_OF_ANOTHER_MODEL),
+        Given(list(vocabulary.control_tokens)),
         explain=explain_wrong_output(_describe_wrong_id),
     )
 
@@ -64,7 +70,7 @@ def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
     """A special token's text encodes to its single id in any context, and to ordinary tokens when special
     token parsing is off.
     """
-    controls, oracle = list(vocabulary.controls.values()), optional_oracle(model)
+    controls, oracle = list(vocabulary.control_tokens.values()), optional_oracle(model)
 
     def expected_special_ids(text: str) -> Any:
         if not has_one_correct_encoding(vocabulary, text, True):
@@ -72,7 +78,7 @@ def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
         # The oracle applies flags such as single_word, which restrict where a token matches.
         ids = oracle and oracle.encode(text)
         return steps.keep_only_ids(
-            ids or [vocabulary.ids[token.text] for token in vocabulary.added_in(text)], controls
+            ids or [vocabulary.ids[token.text] for token in vocabulary.added_tokens_in(text)], controls
         )
 
     def explain_with_parsing(state: str) -> Callable[[Failure], str]:
@@ -84,7 +90,7 @@ def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
             )
         )
 
-    sources = [sweeps.neighbours(vocabulary), texts.texts_with_added_tokens(vocabulary)]
+    sources = [sweeps.added_token_contexts(vocabulary), texts.texts_with_added_tokens(vocabulary)]
     if not controls:
         return
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
@@ -122,7 +128,7 @@ def test_skipping(
         texts.id_lists_with_added_tokens(vocabulary),
         lookalikes,
     ]
-    allowed = decoded_text_options(model, may_drop_space=vocabulary.trims)
+    allowed = decoded_text_options(model, may_drop_space=vocabulary.may_drop_space)
     check.that("skipping", operations, expected_text(oracle, skip=True), *sources, **allowed)
 
 
@@ -140,7 +146,7 @@ def test_bos(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Che
                 Tokenizer.encode, adds=False, parses=operation.traits["parses"]
             )
             before, after = (
-                declared_frame(model)
+                declared_bos_eos(model)
                 if operation.traits["adds"] == "declared"
                 else _requested_bos_eos(operation, model)
             )
@@ -176,7 +182,7 @@ def test_chat_bos(
     """
     operations, render = chat_operations(tokenizer, Tokenizer.chat, files, model), renderer(files, model)
     name = model.token("bos") or ""
-    first_prompt = str(render(EXCHANGE[:1]))
+    first_prompt = str(render(TWO_TURN_CHAT[:1]))
     if name not in vocabulary.ids or first_prompt.startswith(name * 2):
         return
     counts = [1] if first_prompt.startswith(name) else [0, 1]
@@ -184,7 +190,7 @@ def test_chat_bos(
         "chat",
         [operation.then(steps.count_leading, id=vocabulary.ids[name]) for operation in operations],
         lambda messages: counts if isinstance(render(messages), str) else NOT_RENDERED,
-        sweeps.plain_chats(),
+        sweeps.simple_chats(),
         relation=one_of,
         explain=explain_wrong_output(
             lambda failure: f"The chat prompt begins with {failure.actual} {name} tokens instead of one."
@@ -195,7 +201,7 @@ def test_chat_bos(
 @rule("special.stop", {"end of turn": "id"})
 def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """The runtime stops generating on the token that ends an assistant turn."""
-    stops_on, end = tokenizer.operation(Tokenizer.stops_on), turn_end(files, model, vocabulary)
+    stops_on, end = tokenizer.operation(Tokenizer.stops_on), turn_end_token_id(files, model, vocabulary)
     if end not in _stop_ids(model) and stops_on(end) is False:
         raise Unsupported("the model's own config does not stop at the end of a turn; see the file checks")
     check.that(
@@ -205,7 +211,7 @@ def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabu
         Given([end]),
         explain=explain_wrong_output(
             lambda _: (
-                f"The runtime does not stop on {vocabulary.show(end)} ({end}), which ends "
+                f"The runtime does not stop on {vocabulary.token_text(end)} ({end}), which ends "
                 "assistant turns. The model will keep generating after its answer."
             )
         ),
@@ -223,7 +229,7 @@ def test_declared_stops(tokenizer: Loaded, model: Model, vocabulary: Vocabulary,
         Given(declared),
         explain=explain_wrong_output(
             lambda failure: (
-                f"The runtime does not stop on {vocabulary.show(failure.input)} ({failure.input}), "
+                f"The runtime does not stop on {vocabulary.token_text(failure.input)} ({failure.input}), "
                 "although the model's config lists it in eos_token_id."
             )
         ),
@@ -234,7 +240,9 @@ def test_declared_stops(tokenizer: Loaded, model: Model, vocabulary: Vocabulary,
 def test_no_stop_on_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A runtime does not stop on an ordinary word."""
     words = (
-        id for id, text in vocabulary.words.items() if text.isascii() and text.isalpha() and len(text) > 2
+        id
+        for id, text in vocabulary.utf8_tokens.items()
+        if text.isascii() and text.isalpha() and len(text) > 2
     )
     for word in islice((id for id in words if id not in declared_ids(model, "eos")), 1):
         for operation in tokenizer.operations(Tokenizer.stops_on):
@@ -245,7 +253,7 @@ def test_no_stop_on_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary
                 word,
                 explain=explain_wrong_output(
                     lambda failure: (
-                        f"The runtime stops on the ordinary word {vocabulary.show(failure.input)!r} "
+                        f"The runtime stops on the ordinary word {vocabulary.token_text(failure.input)!r} "
                         f"({failure.input})."
                     )
                 ),

@@ -9,8 +9,8 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body, Reply
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN
 from llm_conformance.harness.api import Failure, Loaded, NotJudged, Pipeline, Runtime
-from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.responses import echoed_prompt
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.outputs import parsed_message
 from llm_conformance.suites.tools.tool_template import chat_completions_body
@@ -170,10 +170,10 @@ class ToolCallDriver:
         response = self.chat(chat_completions_body(request, max_tokens=2 * DEFAULT_SPAN))
         if isinstance(response, Raised):
             return None
-        ids = prompt_of(response, list(scripted.control_words.echo_words.values()))
+        ids = echoed_prompt(response, list(scripted.control_words.echo_words.values()))
         if isinstance(ids, list):
             for end in range(len(ids), 0, -1):
-                if scripted.vocabulary.spell(ids[:end]).endswith(b"Question"):
+                if scripted.vocabulary.to_bytes(ids[:end]).endswith(b"Question"):
                     return ids[end:]
         return None
 

@@ -9,7 +9,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from llm_conformance.fixtures.formats.messages import in_parts
+from llm_conformance.fixtures.formats.messages import with_content_parts
 
 Json = dict[str, Any]
 # A tool's schema is derived from its call. It makes these two parameters optional and an enum.
@@ -96,7 +96,7 @@ def build_messages(conversation: Json, format: MessageFormat) -> list[Json]:
             }
             if format.results_include_name:
                 result["name"] = call["name"]
-            messages += in_parts([result]) if conversation.get("parts") else [result]
+            messages += with_content_parts([result]) if conversation.get("parts") else [result]
             call_count += 1
     if not messages or messages[-1]["role"] != "tool":
         messages.append({"role": "user", "content": "Sequel" if conversation["turns"] else "Question"})

@@ -92,7 +92,7 @@ def _check_aspect(
 ) -> bool:
     """States the claim on the conversation `only`, or else on every conversation that has this aspect."""
     label, why_it_matters = CLAIMS_BY_VARIANT[variant] if variant else CLAIMS_BY_ASPECT[aspect]
-    template_name = template.files.where(template.location)
+    template_name = template.files.describe_place(template.location)
     format, as_parts = template.message_format, variant == "results as parts"
     if variant == "arguments as object":
         format = replace(format, arguments_as_string=False)
@@ -207,9 +207,10 @@ def test_turn_opens(files: ModelFiles, check: Check) -> None:
         ),
         relation=starts_with,
         explain=lambda _: (
-            f"After a tool result, {files.where(template.location)} does not end the prompt with the "
-            "assistant header. The model may continue the tool result, or generate the header itself. Render "
-            "the header under {% if add_generation_prompt %}, whatever the role of the last message is."
+            f"After a tool result, {files.describe_place(template.location)} does not end the prompt with "
+            "the assistant header. The model may continue the tool result, or generate the header itself. "
+            "Render the header under {% if add_generation_prompt %}, whatever the role of the last message "
+            "is."
         ),
     )
 
@@ -233,9 +234,9 @@ def test_prefix(files: ModelFiles, check: Check) -> None:
         def explain(failure: Failure) -> str:
             switches = "".join(f" and {name}={value}" for name, value in failure.input["switches"].items())
             return (
-                f"With {files.where(template.location)}{switches}, a conversation's first prompt is not a "
-                f"prefix of the {later_prompt}. Servers cannot reuse their cache past the first difference, "
-                "and the model sees different tokens in training on whole chats than in serving."
+                f"With {files.describe_place(template.location)}{switches}, a conversation's first prompt is "
+                f"not a prefix of the {later_prompt}. Servers cannot reuse their cache past the first "
+                "difference, and the model sees different tokens in training on whole chats than in serving."
             )
 
         check.that(

@@ -23,12 +23,12 @@ from llm_conformance.harness.api import (
     Sweep,
     rule,
 )
-from llm_conformance.suites.shared.server.answers import (
-    answers_of,
+from llm_conformance.suites.shared.server.endpoints import require_scripted_model
+from llm_conformance.suites.shared.server.scripted_model import (
     describe_protocol_violations,
     request_explainer,
+    scripted_model_of,
 )
-from llm_conformance.suites.shared.server.routes import require_scripted_model
 from llm_conformance.suites.tools import conversations, outputs
 from llm_conformance.suites.tools.conversations import TOOL_NAMES, tool_call, turn_with_arguments
 from llm_conformance.suites.tools.driver import CANNOT_RENDER_TURN, ToolCallDriver, open_server_with_parser
@@ -65,7 +65,7 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
             f"tool-call parsing is tested only in servers, and no {runtime.name} server is tested"
         )
     template = require_tool_template(files, model)
-    builder = TurnScriptBuilder(template, answers_of(model), template.switch_settings)
+    builder = TurnScriptBuilder(template, scripted_model_of(model), template.switch_settings)
     server = open_server_with_parser(runtime, files, builder)
     builder = _keep_working_switch_settings(builder, server, files, check)
     if not builder.switch_settings:
@@ -232,7 +232,7 @@ def _case_sources(driver: ToolCallDriver, effort: Effort) -> tuple[Source, Sourc
 def _truncated_cases(driver: ToolCallDriver, turn: Json, check: Check) -> list[Json]:
     """Truncates in the name, in an argument and before the call's end. Nightly runs try every position."""
     ids, vocabulary = driver.script(turn).ids, driver.builder.scripted.vocabulary
-    prefixes = [vocabulary.spell(ids[:count]).decode(errors="ignore") for count in range(len(ids))]
+    prefixes = [vocabulary.to_bytes(ids[:count]).decode(errors="ignore") for count in range(len(ids))]
     in_name, at_key = (
         next((count for count, text in enumerate(prefixes) if part in text), 1) for part in ("look", "word")
     )
@@ -268,7 +268,7 @@ def _explainer(driver: ToolCallDriver, describe_difference: Any) -> Any:
     def describe_output(failure: Failure) -> str:
         case = failure.input
         ids = driver.script(case).ids[: case.get("cut")]
-        text = driver.builder.scripted.vocabulary.spell(ids).decode(errors="replace")
+        text = driver.builder.scripted.vocabulary.to_bytes(ids).decode(errors="replace")
         clauses = [f"The model was made to generate {text!r}"]
         if "piece" in case:
             clauses.append(f"in tokens of at most {case['piece']} characters")

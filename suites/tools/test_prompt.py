@@ -8,10 +8,10 @@ from llm_conformance.adapters.values import Conversation
 from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Loaded, NotJudged, kind_of_change, plain_summary, rule
-from llm_conformance.suites.shared.prompts import parting, with_longest_common_prefix
+from llm_conformance.harness.api import Check, Loaded, NotJudged, default_summary, kind_of_change, rule
+from llm_conformance.suites.shared.prompts import describe_prompt_difference, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import NOT_RENDERED, with_or_without
+from llm_conformance.suites.shared.template import NOT_RENDERED, with_and_without_bos
 from llm_conformance.suites.tools.conversations import conversation_sources
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
@@ -22,12 +22,14 @@ from llm_conformance.suites.tools.tool_template import CONVERSATION_WITHOUT_CALL
 def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A conversation with tools, calls, results and reasoning renders exactly as in the model's template."""
     template = require_tool_template(files, model)
-    bos_texts = list(map(vocabulary.show, declared_ids(model, "bos")))
+    bos_texts = list(map(vocabulary.token_text, declared_ids(model, "bos")))
 
     def expected_prompts(conversation: Json, via_openai: bool, may_omit_bos: bool) -> Any:
         valid = valid_prompts(template, conversation, via_openai)
         return (
-            with_or_without(bos_texts, valid) if may_omit_bos and not isinstance(valid, NotJudged) else valid
+            with_and_without_bos(bos_texts, valid)
+            if may_omit_bos and not isinstance(valid, NotJudged)
+            else valid
         )
 
     for operation in tokenizer.operations(Tokenizer.conversation, own_format=False):
@@ -44,7 +46,7 @@ def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             explain=lambda f: (
                 f"The runtime fails on a conversation with tools that the chat template accepts: {f.raised}"
                 if f.raised
-                else parting(f.expected, f.actual)
+                else describe_prompt_difference(f.expected, f.actual)
             ),
         )
 
@@ -74,5 +76,7 @@ def test_own_format(tokenizer: Loaded, files: Loaded, model: Model, check: Check
             operation.given(simplified_request),
             lambda conversation: template.render(simplified_request(conversation)) or NOT_RENDERED,
             *conversation_sources(template),
-            explain=lambda f: plain_summary(f) if f.raised else parting([f.expected], f.actual),
+            explain=lambda f: (
+                default_summary(f) if f.raised else describe_prompt_difference([f.expected], f.actual)
+            ),
         )

@@ -10,19 +10,28 @@ from llm_conformance.adapters.values import Body, Conversation
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import SPANS, control_words_of, smallest_span
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Runtime, plain_summary, rule
-from llm_conformance.suites.shared.prompts import parting, with_longest_common_prefix
+from llm_conformance.harness.api import (
+    Check,
+    Failure,
+    Given,
+    Loaded,
+    NotJudged,
+    Runtime,
+    default_summary,
+    rule,
+)
+from llm_conformance.suites.shared.prompts import describe_prompt_difference, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.server.answers import answers_of, request_explainer
-from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import is_crash_or_hang, require_scripted_model
-from llm_conformance.suites.shared.server.spelling import (
+from llm_conformance.suites.shared.server.echo import (
     CANNOT_ECHO,
     NO_EXPECTED_PROMPT,
     UNREADABLE_ECHO,
     with_added_bos,
 )
-from llm_conformance.suites.shared.template import EXCHANGE
+from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.responses import echoed_prompt
+from llm_conformance.suites.shared.server.scripted_model import request_explainer, scripted_model_of
+from llm_conformance.suites.shared.template import TWO_TURN_CHAT
 from llm_conformance.suites.tools import outputs
 from llm_conformance.suites.tools.conversations import conversation_sources, tool_call
 from llm_conformance.suites.tools.driver import open_server_with_parser
@@ -56,13 +65,13 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
         return
     template = require_tool_template(files, model)
     # A server without a tool parser rejects requests with tools.
-    builder = TurnScriptBuilder(template, answers_of(model), template.switch_settings)
+    builder = TurnScriptBuilder(template, scripted_model_of(model), template.switch_settings)
     server = open_server_with_parser(runtime, files, builder)
     probe = _PromptProbe(server, template, model)
     count = probe.count_prompt_tokens(CONVERSATION_WITHOUT_CALLS)
     if isinstance(count, Raised):
         endpoint = require_scripted_model(server, files, model)
-        without_tools = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
+        without_tools = server.operation(Server.chat)({"messages": TWO_TURN_CHAT[:1], "max_tokens": 1})
         is_rejected = isinstance(without_tools, Raised) and not is_crash_or_hang(without_tools)
         if endpoint and endpoint.content_prefix_ids and is_rejected:
             raise Lacks("unformatted-answers")
@@ -106,7 +115,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
             relation=one_of,
             show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
             excuse=excuse,
-            explain=lambda f: plain_summary(f) if f.raised else probe.describe_difference(f.input),
+            explain=lambda f: default_summary(f) if f.raised else probe.describe_difference(f.input),
         )
 
 
@@ -121,7 +130,7 @@ class _PromptProbe:
         self._chat = server.operation(Server.chat)
         self.count_prompt_tokens = self._chat.given(self._one_token_body).then(outputs.prompt_tokens)
         echo_words = list(self._control_words.echo_words.values())
-        self.echo_prompt = self._chat.given(self._echo_body).then(prompt_of, echo_words=echo_words)
+        self.echo_prompt = self._chat.given(self._echo_body).then(echoed_prompt, echo_words=echo_words)
 
     def _request(self, conversation: Json) -> Conversation:
         return self._template.request(conversation, self._template.openai_format)
@@ -200,6 +209,8 @@ class _PromptProbe:
         if isinstance(valid, NotJudged) or not isinstance(echoed := self.echo_prompt(conversation), list):
             return ""
         *expected, actual = (
-            self._oracle.vocabulary.spell(ids).decode(errors="replace") for ids in [*valid, echoed]
+            self._oracle.vocabulary.to_bytes(ids).decode(errors="replace") for ids in [*valid, echoed]
         )
-        return ONLY_TOKENIZATION_DIFFERS if actual in expected else parting(expected, actual)
+        return (
+            ONLY_TOKENIZATION_DIFFERS if actual in expected else describe_prompt_difference(expected, actual)
+        )

@@ -17,7 +17,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Loaded, Pipeline
 from llm_conformance.suites.shared.files.model_files import ModelFiles
 from llm_conformance.suites.shared.prompts import REASONING_KEYS
-from llm_conformance.suites.shared.template import RENDER_SECONDS, is_endless
+from llm_conformance.suites.shared.template import RENDER_SECONDS, hung_or_crashed
 from llm_conformance.suites.tools.messages import (
     SIMPLE_CALL,
     Json,
@@ -51,7 +51,7 @@ class ToolTemplate:
         self._hangs = False
 
     def render_pipeline(self, add_generation_prompt: bool = True) -> Pipeline:
-        chat = self.files.chat_at(self.location, add_generation_prompt)
+        chat = self.files.template_renderer(self.location, add_generation_prompt)
         operation = self.files.operation(Files.conversation)
         return operation.using(chat=chat.function, **chat.steps[-1].options).within(RENDER_SECONDS)
 
@@ -60,7 +60,7 @@ class ToolTemplate:
         if self._hangs:
             return None
         outcome = self.render_pipeline(add_generation_prompt)(request)
-        self._hangs = is_endless(outcome)
+        self._hangs = hung_or_crashed(outcome)
         return outcome if isinstance(outcome, str) else None
 
     def render_with_turn(self, request: Conversation, turn: Json, format: MessageFormat) -> str | None:
@@ -78,7 +78,7 @@ class ToolTemplate:
         if not (self.reads_tools_variable or "tool_calls" in self.source):
             raise Unsupported("the chat template does not support tools")
         request = _build_request(CONVERSATION_WITHOUT_CALLS, MessageFormat(), {})
-        if self.render(request) is None and not self.files.renders:
+        if self.render(request) is None and not self.files.template_renders:
             raise Unsupported("the chat template does not render; see chat.prefix")
 
     @property

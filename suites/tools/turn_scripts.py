@@ -16,7 +16,7 @@ from functools import cached_property
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body, Sample
 from llm_conformance.fixtures.scripted.control_words import script_encoder, smallest_span
-from llm_conformance.suites.shared.server.answers import ScriptedModel
+from llm_conformance.suites.shared.server.scripted_model import ScriptedModel
 from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json, map_strings, strings_in, tools_for
 from llm_conformance.suites.tools.tool_template import CALL_TURN, ToolTemplate, chat_completions_body
 
@@ -127,7 +127,9 @@ class TurnScriptBuilder:
         if any(marker in text for text in strings_in(unquoted) for marker in self.template.markers):
             return True
         return any(
-            token.special for text in strings_in(turn) for token in self.scripted.vocabulary.added_in(text)
+            token.special
+            for text in strings_in(turn)
+            for token in self.scripted.vocabulary.added_tokens_in(text)
         )
 
     @cached_property
@@ -141,7 +143,7 @@ class TurnScriptBuilder:
     def _strip_turn_end(self, text: str, switches: Json, has_calls: bool) -> str:
         """Truncates the text after a stop token. Without one, removes the template's own end of turn."""
         vocabulary = self.scripted.vocabulary
-        for stop in map(vocabulary.show, self.scripted.stop_ids):
+        for stop in map(vocabulary.token_text, self.scripted.stop_ids):
             if stop in text:
                 return text[: text.index(stop) + len(stop)]
         end = (self.template.render_turn({}, switches) or "").rpartition("Answer")[2].strip()
@@ -163,13 +165,15 @@ class TurnScriptBuilder:
         vocabulary, encode = self.scripted.vocabulary, script_encoder(self.scripted.model)
         ids: list[int] = []
         while text:
-            added = next(iter(vocabulary.added_in(text)), None)
+            added = next(iter(vocabulary.added_tokens_in(text)), None)
             ordinary = text[: text.index(added.text)] if added else text
             width = max_token_length or len(text)
             for start in range(0, len(ordinary), width):
                 part = ordinary[start : start + width]
                 part_ids = encode(part)
-                ids += part_ids if vocabulary.spell(part_ids) == part.encode() else self.scripted.encode(part)
+                ids += (
+                    part_ids if vocabulary.to_bytes(part_ids) == part.encode() else self.scripted.encode(part)
+                )
             if not added:
                 break
             ids.append(vocabulary.ids[added.text])

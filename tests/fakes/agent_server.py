@@ -14,7 +14,7 @@ class AgentServer(CorrectServer):
             return super().__call__(path, body, headers)
         prompt = self.prompt_ids(body)
         ids = self.generate(tuple(prompt), body["max_tokens"])
-        text = self.vocabulary.spell([id for id in ids if id not in self.stop_ids]).decode(errors="ignore")
+        text = self.vocabulary.to_bytes([id for id in ids if id not in self.stop_ids]).decode(errors="ignore")
         message = parse_message(text, body.get("tool_choice") != "none")
         reason = (
             "length" if ids[-1] not in self.stop_ids else "tool_calls" if message["tool_calls"] else "stop"

@@ -17,11 +17,13 @@ class Panic(BaseException):
 
 @provides("tokenizer")
 def tokenizer_of(model, context):
-    from llm_conformance.fixtures.assets import Built
+    from llm_conformance.fixtures.assets import BuiltFolder
 
     folder = model.folder
     if "FICKLE_BUILT" in os.environ:
-        folder = Built(convert, {"source": folder}, rides_along=os.environ["FICKLE_BUILT"] == "bundled")
+        folder = BuiltFolder(
+            convert, {"source": folder}, copied_into_bundle=os.environ["FICKLE_BUILT"] == "bundled"
+        )
     return Load(load, {"file": folder / "tokenizer.json"}, theirs=True)
 
 

@@ -10,7 +10,7 @@ import threading
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llm_conformance.adapters.shared.sessions import reusable
+from llm_conformance.adapters.shared.sessions import reusable_prefix_length
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 
@@ -65,7 +65,7 @@ class CorrectServer:
         pieces, reason = self.complete(prompt, body["max_tokens"], body.get("stop", []))
         counts = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
         usage = counts | {"total_tokens": sum(counts.values())}
-        shared = max((reusable(earlier, prompt) for earlier in list(self.prompts)), default=0)
+        shared = max((reusable_prefix_length(earlier, prompt) for earlier in list(self.prompts)), default=0)
         usage["prompt_tokens_details"] = {"cached_tokens": shared}
         self.prompts.append(prompt)
 

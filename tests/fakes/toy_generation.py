@@ -6,8 +6,8 @@ import numpy as np
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
-from llm_conformance.adapters.shared.sessions import next_prompt, reusable
-from llm_conformance.adapters.shared.speeches import next_id
+from llm_conformance.adapters.shared.forced_ids import next_forced_id
+from llm_conformance.adapters.shared.sessions import next_prompt, reusable_prefix_length
 
 FLAW = ""
 
@@ -89,7 +89,7 @@ def serve(model, session, cold=False):
     penalty = 0 if model.flaw == "ignores penalties" else session["sampling"].get("penalty", 0)
     for request in session["requests"]:
         seen = prompt = next_prompt(outputs, request)
-        shared = 0 if cold or flaw == "never reuses" else reusable(cached_ids, prompt)
+        shared = 0 if cold or flaw == "never reuses" else reusable_prefix_length(cached_ids, prompt)
         if flaw == "no reuse under a penalty" and penalty:
             shared = 0
         if flaw == "reuses only whole completions" and shared < len(cached_ids) - 1:
@@ -183,7 +183,7 @@ def generate_until_stop(model, case):
         stops = row["stops"][: 1 if flaw == "only the first stop" else None]
         seen, generated = list(row["prompt"]), []
         while len(generated) < limit:
-            generated.append(next_id(rows, seen))
+            generated.append(next_forced_id(rows, seen))
             seen.append(generated[-1])
             at_stop = any(generated[-len(stop) :] == stop for stop in stops)
             if at_stop and not (flaw == "finished rows continue" and len(rows) > 1):

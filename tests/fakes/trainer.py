@@ -16,7 +16,7 @@ def tokenizer_of(model, context):
 
 
 def load(folder):
-    tokenizer = real.load(folder)
+    tokenizer = real.load_tokenizer(folder)
     tokenizer.faults = json.loads((folder / "config.json").read_text())["planted"]
     return tokenizer
 

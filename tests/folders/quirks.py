@@ -5,16 +5,21 @@ import json
 import shutil
 
 from folders.writer import Folder
-from llm_conformance.fixtures.assets import Packaged
+from llm_conformance.fixtures.assets import PackageFile
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.resolve import resolve
 
-NEW_SPELLING = {"rope_theta": ..., "rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"}}
-MISTRAL_V3 = Packaged("mistral-common", "mistral_common", "data/mistral_instruct_tokenizer_240323.model.v3")
+ROPE_PARAMETERS_ONLY = {
+    "rope_theta": ...,
+    "rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"},
+}
+MISTRAL_V3 = PackageFile(
+    "mistral-common", "mistral_common", "data/mistral_instruct_tokenizer_240323.model.v3"
+)
 
 
 def saved_by_transformers_5(path):
-    Folder(path).set("config.json", rms_norm_eps=1e-5, max_position_embeddings=4096, **NEW_SPELLING)
+    Folder(path).set("config.json", rms_norm_eps=1e-5, max_position_embeddings=4096, **ROPE_PARAMETERS_ONLY)
 
 
 def with_an_unspelled_token(path):
@@ -33,7 +38,7 @@ def with_an_unspelled_token(path):
     folder.add_token("<|START_OF_TURN_TOKEN|>")
 
 
-def only_sentencepiece(path, model_type):
+def write_sentencepiece_only_model(path, model_type):
     path.mkdir(parents=True)
     shutil.copy(MISTRAL_V3.path, path / "tokenizer.model")
     (path / "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 32768}))
@@ -41,7 +46,7 @@ def only_sentencepiece(path, model_type):
     (path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **named}))
 
 
-def like_llama_2(path, legacy):
+def write_llama_2_tokenizer(path, legacy):
     """Phi-3 has Llama 2's tokenizer."""
     phi3 = resolve("phi3")
     path.mkdir(parents=True)
@@ -50,12 +55,12 @@ def like_llama_2(path, legacy):
     (path / "tokenizer_config.json").write_text(json.dumps(phi3.tokenizer_config | {"legacy": legacy}))
 
 
-def quirks(root):
+def write_quirky_models(root):
     for write in (saved_by_transformers_5, with_an_unspelled_token):
         write(root / write.__name__)
     for model_type in ("llama", "mistral"):
-        only_sentencepiece(root / f"sentencepiece_{model_type}", model_type)
+        write_sentencepiece_only_model(root / f"sentencepiece_{model_type}", model_type)
     with contextlib.suppress(Unreachable):
         for legacy in (False, True):
-            like_llama_2(root / f"legacy_{legacy}", legacy)
+            write_llama_2_tokenizer(root / f"legacy_{legacy}", legacy)
     return sorted(map(str, root.iterdir()))

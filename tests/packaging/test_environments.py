@@ -219,7 +219,7 @@ def test_install_refuses_what_does_not_exist(spec, message):
 
 def test_every_runtime_has_a_tested_release():
     adapters = [module.ADAPTER for module in installed_adapters().values()]
-    assert [item.name for item in adapters if not releases.tested(item)] == ["files", "url"]
+    assert [item.name for item in adapters if not releases.tested_version(item)] == ["files", "url"]
 
 
 BUILDS = [{"version": "7", "build": "cpu_0"}, {"version": "10", "build": "cpu_1"}]

@@ -6,7 +6,7 @@ import pytest
 import support
 from fakes import toy_generation
 
-from llm_conformance.harness.inputs import flaw_in
+from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.ledger.signatures.caches import BatchHistoryHasStep, ChunkAfterSingleToken
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.suites.model import batch_histories, stop_cases
@@ -148,27 +148,27 @@ def test_every_generated_batch_history_is_a_valid_stored_input():
     options = Options(effort=Effort.NIGHTLY)
     for source in batch_histories.batch_history_sources(options.effort, 10, 40, steps):
         for case in chain.from_iterable(source.batches(options)):
-            assert flaw_in(case, "batch history", None) is None
+            assert input_validation_error(case, "batch history", None) is None
 
 
 @pytest.mark.parametrize(
     "step", [["select", [2]], ["extend", [[1]]], ["extend", [[1], [2, 3]]], ["extract", [2, [1]]]]
 )
 def test_a_stored_history_must_match_the_number_of_rows(step):
-    assert "2 rows" in flaw_in([["extend", [[1], [2]]], step], "batch history", None)
+    assert "2 rows" in input_validation_error([["extend", [[1], [2]]], step], "batch history", None)
 
 
 def test_batch_history_signatures_remove_only_their_trigger():
     one, two = ["extend", [[1], [2]]], ["extend", [[3, 4], [5, 6]]]
-    assert ChunkAfterSingleToken().without([two, one]) == [two, one]
-    assert ChunkAfterSingleToken().without([one, two]) == [
+    assert ChunkAfterSingleToken().without_trigger([two, one]) == [two, one]
+    assert ChunkAfterSingleToken().without_trigger([one, two]) == [
         one,
         ["extend", [[3], [5]]],
         ["extend", [[4], [6]]],
     ]
     selected = BatchHistoryHasStep(["select"], raises="IndexError")
     history = [one, ["select", [0, 1]], two]
-    assert selected.without(history) == [one]
+    assert selected.without_trigger(history) == [one]
     assert selected.matches(history, {}, "IndexError: 0")
     assert not selected.matches(history, {}, "KeyError")
     assert not selected.matches(history, {}, {"error": 1})

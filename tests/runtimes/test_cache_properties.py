@@ -7,7 +7,7 @@ import support
 from fakes import toy_cache
 
 from llm_conformance.harness.options import Effort
-from llm_conformance.suites.model.histories import plan_of
+from llm_conformance.suites.model.histories import plan_from_history
 
 PREFIX, HISTORY = "cache.prefix", "cache.history"
 
@@ -24,7 +24,7 @@ def judge_with_options(flaws, property, **options):
 
 
 def step_sizes(finding):
-    return [size for _, size in plan_of(finding.input)]
+    return [size for _, size in plan_from_history(finding.input)]
 
 
 @pytest.mark.parametrize("property", [PREFIX, HISTORY])

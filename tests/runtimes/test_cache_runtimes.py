@@ -10,15 +10,15 @@ from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin
 from llm_conformance.fixtures.twins.reference import ReferenceModel
 from llm_conformance.harness.claim import Claim, Failure
-from llm_conformance.suites.model.controls import PROBE, cache_classes
+from llm_conformance.suites.model.controls import PROBE_PROMPT, cache_classes
 from llm_conformance.suites.model.histories import (
-    LONGEST,
-    extends,
-    history_of,
-    plan_of,
+    MAX_CASE_TOKENS,
+    extend_steps,
+    history_from_plan,
+    plan_from_history,
     token_chunks,
 )
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.measure import logit_error
 from llm_conformance.suites.model.ties import TOP_K_TIE, excuse_top_k_tie
 
 PREFIX, HISTORY = "cache.prefix", "cache.history"
@@ -44,8 +44,8 @@ def write_config_folder(tmp_path, config):
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm", "torchtune"])
 def test_the_twin_passes_and_matches_the_reference_model(session, runtime, model):
     uncached = open_passing_twin(session, model, runtime).operation(Twin.uncached)
-    reference = ReferenceModel(numpy_twin(session.model(model)).path).logits(PROBE)
-    assert error(uncached(PROBE), reference) < 1e-4
+    reference = ReferenceModel(numpy_twin(session.model(model)).path).logits(PROBE_PROMPT)
+    assert logit_error(uncached(PROBE_PROMPT), reference) < 1e-4
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
@@ -71,7 +71,7 @@ def test_cache_history_is_unsupported_on_torchtune(session):
 )
 def test_a_real_fault_is_found_and_shrunk(session, runtime, model, sizes):
     [finding] = support.judge(session, model, runtime, PREFIX).findings
-    assert [size for _, size in plan_of(finding.input)] == sizes
+    assert [size for _, size in plan_from_history(finding.input)] == sizes
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "mlx-lm"])
@@ -79,7 +79,7 @@ def test_a_refusal_to_trim_a_full_window_passes(session, runtime):
     history = (
         open_passing_twin(session, "tiny:gemma3_text", runtime).operation(Twin.history).using(cache="default")
     )
-    past_the_window = history_of([*extends(12), ("trim", 2), *extends(1)])
+    past_the_window = history_from_plan([*extend_steps(12), ("trim", 2), *extend_steps(1)])
     assert len(history(past_the_window)) == 1
     assert support.judge(session, "tiny:gemma3_text", runtime, HISTORY).status == "pass"
 
@@ -144,7 +144,7 @@ def test_no_case_is_long_enough_to_switch_longrope_factors(session, tmp_path):
     """Keys cached before LongRoPE switches to its long factors keep the short ones, by design."""
     rope = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
     config = {"model_type": "phi3", "rope_scaling": rope, "original_max_position_embeddings": 32}
-    model = write_config_folder(tmp_path, config | {"max_position_embeddings": 4 * LONGEST})
+    model = write_config_folder(tmp_path, config | {"max_position_embeddings": 4 * MAX_CASE_TOKENS})
     cache = cache_classes(open_passing_twin(session, model, "transformers"), session.model(model))[0]
     assert cache.max_tokens == 32
     assert cache.is_correct_on(token_chunks(30, 1, 1))
@@ -191,5 +191,5 @@ def test_real_weights_are_used_instead_of_a_twin():
 
 def test_logit_error_ignores_masked_tokens_and_is_infinite_on_nan():
     reference = np.array([[1.0, -1.0, -np.inf]])
-    assert error(reference + 0.5, reference) == 0.5
-    assert error(reference * np.nan, reference) == error(reference, reference * np.nan) == np.inf
+    assert logit_error(reference + 0.5, reference) == 0.5
+    assert logit_error(reference * np.nan, reference) == logit_error(reference, reference * np.nan) == np.inf

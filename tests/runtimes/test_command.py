@@ -101,7 +101,7 @@ def test_an_unwritable_cache_folder_is_named(tmp_path):
 
 def test_a_full_temporary_folder_is_named_and_is_no_finding(tmp_path, monkeypatch):
     model = write_model(tmp_path / "model")
-    monkeypatch.setattr("llm_conformance.harness.search.run_cache.LEAST_ROOM", 1 << 70)
+    monkeypatch.setattr("llm_conformance.harness.search.run_cache.MIN_FREE_TEMP_BYTES", 1 << 70)
     with session("tokenizer") as fake:
         result = judge(fake, model, "fake", "roundtrip.text")
     assert (result.status, result.findings) == ("error", [])

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from folders.quirks import NEW_SPELLING
+from folders.quirks import ROPE_PARAMETERS_ONLY
 from support import judge, session
 
 from llm_conformance.fixtures.model import Model
@@ -32,23 +32,26 @@ def test_every_runtime_reads_the_legacy_rope_keys(shared_session, model, runtime
 
 @pytest.mark.parametrize("runtime", ["mlx-lm", "exllamav2"])
 def test_an_ignored_rope_theta_is_found(shared_session, model, runtime):
-    model.set("config.json", **NEW_SPELLING)
+    model.set("config.json", **ROPE_PARAMETERS_ONLY)
     [finding] = judge(shared_session, model.path, runtime, "agreement.config").findings
     assert (finding.input, finding.expected, finding.actual) == ("rope_theta", 500000, 10000)
 
 
 @pytest.mark.parametrize(("runtime", "status"), [("transformers", "pass"), ("mlx-lm", "error")])
 def test_the_logits_check_is_blocked_by_misread_rope_settings(shared_session, model, runtime, status):
-    model.set("config.json", **NEW_SPELLING)
+    model.set("config.json", **ROPE_PARAMETERS_ONLY)
     result = judge(shared_session, model.path, runtime, "agreement.logits")
     assert (result.status, "see agreement.config" in result.reason) == (status, status == "error")
 
 
 def test_the_twin_uses_the_same_rope_keys_as_the_model(model):
-    model.set("config.json", **NEW_SPELLING)
+    model.set("config.json", **ROPE_PARAMETERS_ONLY)
     folder = numpy_twin(resolve(str(model.path))).path
     written = json.loads((folder / "config.json").read_text())
-    assert ("rope_theta" in written, written["rope_parameters"]) == (False, NEW_SPELLING["rope_parameters"])
+    assert ("rope_theta" in written, written["rope_parameters"]) == (
+        False,
+        ROPE_PARAMETERS_ONLY["rope_parameters"],
+    )
     assert read_twin_config(folder)["rope_theta"] == 500000
     assert (
         "rope_parameters"
@@ -73,7 +76,7 @@ def test_an_architecture_that_the_runtime_lacks_is_unsupported(shared_session, m
 @pytest.mark.parametrize(
     ("file", "values", "expected_text"),
     [
-        ("config.json", NEW_SPELLING, 'Add, beside rope_parameters: "rope_theta": 500000.0'),
+        ("config.json", ROPE_PARAMETERS_ONLY, 'Add this next to rope_parameters: "rope_theta": 500000.0'),
         (
             "config.json",
             {"rope_parameters": {"rope_theta": 5e5, "rope_type": "linear", "factor": 2.0}},

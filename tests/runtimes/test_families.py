@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from folders.quirks import MISTRAL_V3, only_sentencepiece
+from folders.quirks import MISTRAL_V3, write_sentencepiece_only_model
 from support import judge, session, shared
 
 from llm_conformance.adapters.roles import Tokenizer
@@ -16,7 +16,7 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.suites.shared.server.answers import answers_of
+from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
 
 QWEN2, QWEN3 = "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-0.6B"
 GEMMA, GPT_OSS, DEEPSEEK = "google/gemma-3-4b-it", "openai/gpt-oss-20b", "deepseek-ai/DeepSeek-V3"
@@ -89,14 +89,14 @@ def test_sentencepiece_piece_types_decide_which_tokens_are_special(tmp_path):
 
 def test_ledger_entry_for_an_ignored_tokenizer_class_is_not_stale(tmp_path):
     """For this model type, AutoTokenizer ignores the LlamaTokenizer that the files name."""
-    only_sentencepiece(tmp_path / "model", "mistral")
+    write_sentencepiece_only_model(tmp_path / "model", "mistral")
     with session() as quick:
         assert judge(quick, tmp_path / "model", "transformers", "agreement.encode").status == "pass"
 
 
 def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
     model, text = published_model(search, GEMMA), "def f():\n    return  12345 \t猫"
-    assert vocabulary_of(model).words[138] == "  "
+    assert vocabulary_of(model).utf8_tokens[138] == "  "
     assert judge(search, model.name, "llama.cpp", "agreement.decode").status == "pass"
     encode = search.runtime("llama.cpp").open(model, Tokenizer).operation(Tokenizer.encode)
     assert encode(text) == oracle_of(model).encode(text)
@@ -171,7 +171,7 @@ def test_a_token_used_by_the_template_is_never_suggested_as_the_pad(search, mode
     model.template("{{ m.content }}", "{{ '<|' + 'tool' + '|>' if m.role == 'x' }}{{ m.content }}")
     model.set("tokenizer_config.json", pad_token="<|stop|>", added_tokens_decoder=...)
     [finding] = judge(search, model.path, "files", "pad.no_collision").findings
-    assert finding.summary.endswith("Add one for it, and resize the embeddings.")
+    assert finding.summary.endswith("add a new pad token and resize the embeddings.")
 
 
 @pytest.mark.parametrize("model_type", ["granite", "llama"])
@@ -185,8 +185,10 @@ def test_scripted_model_loads_with_the_original_models_tokenizer_class(model, mo
 
 
 def test_without_tokenizer_json_an_invalid_byte_may_only_erase_its_own_byte_run(tmp_path):
-    only_sentencepiece(tmp_path / "model", "mistral")
+    write_sentencepiece_only_model(tmp_path / "model", "mistral")
     (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 2}')
-    answers = answers_of(resolve(str(tmp_path / "model")))
-    texts = answers.texts([answers.first, *answers.in_bytes(b"\n\xaa"), answers.first])["texts"]
+    answers = scripted_model_of(resolve(str(tmp_path / "model")))
+    texts = answers.valid_texts(
+        [answers.first_token_id, *answers.encode_as_bytes(b"\n\xaa"), answers.first_token_id]
+    )["texts"]
     assert {text.replace("\ufffd", "").strip() for text in texts} == {"A\nA", "AA"}

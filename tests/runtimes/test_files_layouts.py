@@ -11,7 +11,7 @@ from folders.writer import STOP, TEMPLATE, random
 
 from llm_conformance.adapters.files.rows import float_rows
 from llm_conformance.fixtures import hub
-from llm_conformance.fixtures.conversions.gguf_graft import grafted_gguf
+from llm_conformance.fixtures.conversions.gguf_graft import gguf_with_dummy_weights
 from llm_conformance.fixtures.errors import ModelError, Unreachable
 from llm_conformance.fixtures.formats.gguf_file import Header
 from llm_conformance.fixtures.formats.ranks import META_RANKS
@@ -197,7 +197,7 @@ def test_hub_id_with_a_revision(model, monkeypatch, weights):
     found = resolve("org/name@v2", real_weights=weights)
     [(id, options)] = downloads
     assert (id, options["revision"], found.folder.revision) == ("org/name", "v2", "v2")
-    assert (hub.WEIGHTS[0] in options["allow_patterns"]) == found.weights_fetched == weights
+    assert (hub.WEIGHT_FILES[0] in options["allow_patterns"]) == found.weights_fetched == weights
 
 
 def test_standalone_gguf_has_the_same_tokens_and_template_as_its_source(model, tmp_path):
@@ -209,7 +209,7 @@ def test_standalone_gguf_has_the_same_tokens_and_template_as_its_source(model, t
             None,
         )
     assert vocabulary_of(lone).pieces == vocabulary_of(source).pieces
-    assert vocabulary_of(lone).controls == vocabulary_of(source).controls
+    assert vocabulary_of(lone).control_tokens == vocabulary_of(source).control_tokens
 
 
 def test_gguf_header_reader_agrees_with_the_gguf_package(model, tmp_path):
@@ -225,7 +225,7 @@ def test_gguf_header_reader_agrees_with_the_gguf_package(model, tmp_path):
 def test_tokenizer_test_gguf_keeps_the_users_wrong_metadata(model, tmp_path):
     wrong = {"tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.eos_token_id": STOP - 1, "general.name": "Phi3"}
     file = model.convert(tmp_path / "model.gguf", wrong)
-    theirs, graft = Header(file), Header(grafted_gguf(resolve(str(model.path), file)).path)
+    theirs, graft = Header(file), Header(gguf_with_dummy_weights(resolve(str(model.path), file)).path)
     keys = [key for key in theirs.values if key.startswith("tokenizer.") or key == "general.name"]
     assert [(graft.values[key], graft.types[key]) for key in keys] == [
         (theirs.values[key], theirs.types[key]) for key in keys
@@ -246,7 +246,7 @@ def test_folder_in_metas_original_format(session, tmp_path):
     shutil.copy(META_RANKS.path, tmp_path)
     (tmp_path / "params.json").write_text('{"vocab_size": 128256}')
     assert support.judge(session, tmp_path, "files", "weights.shapes").status == "pass"
-    assert vocabulary_of(session.model(str(tmp_path))).controls["<|eot_id|>"] == 128009
+    assert vocabulary_of(session.model(str(tmp_path))).control_tokens["<|eot_id|>"] == 128009
 
 
 def test_sentencepiece_only(session, tmp_path):

@@ -160,7 +160,7 @@ def test_wrong_logits_fail_even_if_the_tokens_match(logits):
 
 def test_generated_and_shrunk_sessions_never_have_an_empty_prompt():
     options = Options(effort=Effort.NIGHTLY)
-    for source in requests.sessions({"options": {}, "sampling": {}}, options.effort):
+    for source in requests.session_sources({"options": {}, "sampling": {}}, options.effort):
         for session in chain.from_iterable(source.batches(options)):
             for case in [session, *source.smaller_cases(session)]:
                 assert all(requests.prompt_lengths(case))
@@ -172,7 +172,7 @@ def test_a_signature_that_needs_a_cache_hit_does_not_match_the_first_request():
     assert signature.matches(session, {}, {"answer": 1})
     assert not signature.matches(session, {}, {"answer": 0})
     assert not signature.matches(session, {}, "KeyError: 1")
-    assert signature.without(session)["options"] == {"chunk": 2}
+    assert signature.without_trigger(session)["options"] == {"chunk": 2}
 
 
 def test_a_signature_with_all_of_needs_both_options():
@@ -185,7 +185,7 @@ def test_a_signature_with_all_of_needs_both_options():
 
 def test_whole_prompt_cached_removes_its_trigger_by_adding_a_token():
     session = {"requests": [{"add": [5]}, {"after": 0, "add": []}], "generate": 1}
-    assert requests.prompt_lengths(WholePromptCached("empty").without(session)) == [1, 3]
+    assert requests.prompt_lengths(WholePromptCached("empty").without_trigger(session)) == [1, 3]
 
 
 def test_whole_prompt_cached_matches_only_a_fully_cached_prompt():

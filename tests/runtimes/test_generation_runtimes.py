@@ -3,7 +3,7 @@
 import pytest
 import support
 
-from llm_conformance.adapters.mlx_lm.stopping import forcing_row
+from llm_conformance.adapters.mlx_lm.stopping import forcing_processor_for_row
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def session():
 
 @pytest.fixture(scope="module", params=["llama.cpp", "transformers", "mlx-lm", "torchtune"])
 def runtime(request, session):
-    session.keep_only(request.param)
+    session.close_runtimes_except(request.param)
     return request.param
 
 
@@ -66,7 +66,7 @@ def test_llama_cpp_recomputes_tokens_that_left_the_sliding_window(session, prope
 def test_forced_tokens_do_not_depend_on_what_a_logits_processor_is_given():
     """mlx-lm 0.31.3 passes only the last token of the prompt to a logits processor."""
     mx = pytest.importorskip("mlx.core")
-    force = forcing_row({"prompt": [81, 8, 119], "says": [45, 82], "limit": 3, "stops": []})
+    force = forcing_processor_for_row({"prompt": [81, 8, 119], "says": [45, 82], "limit": 3, "stops": []})
     seen = [119]
     for _ in range(3):
         seen.append(force(mx.array(seen), mx.zeros((1, 128))).argmax().item())

@@ -8,8 +8,8 @@ from fakes.models import write_model
 from support import ROOT, command, judge, session
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.inputs import flaw_in
-from llm_conformance.harness.ledger import BUILT_IN, ledger_schema_error, read_ledger
+from llm_conformance.harness.inputs import input_validation_error
+from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, ledger_schema_error, read_ledger
 from llm_conformance.harness.rules import input_kind
 from llm_conformance.reports.errors import UsageError
 
@@ -188,9 +188,11 @@ def test_no_entry_is_marked_fixed_while_the_runtime_has_new_failures(tmp_path):
 
 def test_the_built_in_ledger_passes_the_validation_of_user_ledgers():
     warnings = []
-    assert {ledger_schema_error(tomllib.loads(file.read_text())) for file in BUILT_IN} == {None}
-    for entry in read_ledger(BUILT_IN, warn=warnings.append):
+    assert {ledger_schema_error(tomllib.loads(file.read_text())) for file in BUILT_IN_LEDGERS} == {None}
+    for entry in read_ledger(BUILT_IN_LEDGERS, warn=warnings.append):
         kind = input_kind(entry.property, entry.claim, entry.runtime)
-        assert flaw_in(entry.input, kind, installed_adapters()[entry.runtime]) is None, entry.id
+        assert input_validation_error(entry.input, kind, installed_adapters()[entry.runtime]) is None, (
+            entry.id
+        )
         assert entry.stance and entry.basis, entry.id
     assert warnings == []

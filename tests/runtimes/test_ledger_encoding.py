@@ -4,13 +4,13 @@ import json
 
 import pytest
 from fakes.models import write_model
-from folders.quirks import like_llama_2, only_sentencepiece
+from folders.quirks import write_llama_2_tokenizer, write_sentencepiece_only_model
 from support import judge, session
 
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.families import TOKENIZER_CLASS_IGNORED
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.harness.ledger import Listed, read_ledger
+from llm_conformance.harness.ledger import CellLedger, read_ledger
 from llm_conformance.harness.ledger.signatures import signatures
 
 # In a chat, this trigger spans the end of a message and the template's text after it.
@@ -54,8 +54,8 @@ def test_known_encode_fault_explains_only_the_token_count_that_encode_gives(tmp_
     prompt = "<|turn|>user\nOne\n<|end|>"
     with session("tokenizer") as fake:
         runtime, model = fake.runtime("fake"), fake.model(str(write_model(tmp_path / "model", *faults)))
-        listed = Listed(read_ledger([tmp_path / "known.toml"]), runtime, model, "tools.prompt")
-        [entry] = listed.reading("prompt's length")
+        listed = CellLedger(read_ledger([tmp_path / "known.toml"]), runtime, model, "tools.prompt")
+        [entry] = listed.entries_for_claim("prompt's length")
         right, wrong = (len(oracle_of(model).encode(prompt, parse)) for parse in (True, False))
         expected = {"lengths": [right], "prompts": [prompt]}
         matched_counts = [
@@ -67,7 +67,7 @@ def test_known_encode_fault_explains_only_the_token_count_that_encode_gives(tmp_
 def test_transformers_legacy_flag_explains_the_space_after_a_templates_own_token(tmp_path):
     """As in TinyLlama, whose template has text right after </s>."""
     try:
-        like_llama_2(tmp_path / "model", legacy=False)
+        write_llama_2_tokenizer(tmp_path / "model", legacy=False)
     except Unreachable as reason:
         pytest.skip(str(reason))
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
@@ -80,7 +80,7 @@ def test_transformers_legacy_flag_explains_the_space_after_a_templates_own_token
 
 def test_non_legacy_sentencepiece_fault_also_explains_long_runs(tmp_path):
     """As in Mistral 7B. The long runs are explained by the entry of agreement.encode."""
-    only_sentencepiece(tmp_path / "model", "mistral")
+    write_sentencepiece_only_model(tmp_path / "model", "mistral")
     file = tmp_path / "model/tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"legacy": False}))
     with session() as quick:
@@ -99,7 +99,7 @@ def test_list_of_ignored_tokenizer_classes_matches_transformers():
 
 def test_tokens_held_back_for_different_stop_strings_are_one_fault(tmp_path):
     """The scripted words depend on the vocabulary. Here, each ends with the start of a stop string."""
-    only_sentencepiece(tmp_path / "model", "mistral")
+    write_sentencepiece_only_model(tmp_path / "model", "mistral")
     with session() as quick:
         model = quick.model(str(tmp_path / "model"))
     signature = signatures()["stop_start_lost"]().for_model(model)

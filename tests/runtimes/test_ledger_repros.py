@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy
 import pytest
 import support
-from folders.quirks import quirks
-from folders.templates import PUBLISHED, on_qwen3
+from folders.quirks import write_quirky_models
+from folders.templates import PUBLISHED_TEMPLATES, link_qwen3_with_template
 
 from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.registry import installed_adapters
@@ -25,7 +25,7 @@ from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.facts import has_facts
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.environments import releases
-from llm_conformance.harness.ledger import BUILT_IN, read_ledger
+from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.bundle import write_bundle
@@ -44,13 +44,13 @@ FAMILIES = [
 def runtime_spec_for(entry):
     """The installed runtime, or else the first release in the entry's version range."""
     adapter = installed_adapters()[entry.runtime].ADAPTER
-    if releases.within(adapter, [releases.tested(adapter) or "0"], entry.versions):
+    if releases.is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
         return entry.runtime
     [first] = [bound.version for bound in entry.versions if bound.operator == ">="]
     return f"{entry.runtime}=={first}"
 
 
-ENTRIES = sorted(read_ledger(BUILT_IN), key=runtime_spec_for)
+ENTRIES = sorted(read_ledger(BUILT_IN_LEDGERS), key=runtime_spec_for)
 # The last entry for each key wins, and entries that need no particular model sort last.
 SAMPLE = {
     (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
@@ -80,9 +80,11 @@ class CaseFinder:
         self.session = session
         self.cases = {}
         self.results = {}
-        names = PUBLISHED if support.SHARED.is_dir() else []
-        self.templates = [str(on_qwen3(session.options.out / "models" / name, name)) for name in names]
-        self.quirks = quirks(session.options.out / "quirks")
+        names = PUBLISHED_TEMPLATES if support.SHARED.is_dir() else []
+        self.templates = [
+            str(link_qwen3_with_template(session.options.out / "models" / name, name)) for name in names
+        ]
+        self.quirks = write_quirky_models(session.options.out / "quirks")
         patch.setattr(Trials, "search", lambda *_: iter(()))
         patch.setattr(session_module, "write_bundle", self.write_bundle)
 
@@ -97,7 +99,7 @@ class CaseFinder:
         """The case, or a string with a reason to skip, or a list of results in which it did not fail."""
         if entry.claim == "growth":
             return "the result depends on timing, which would make this test flaky"
-        self.session.keep_only(spec := runtime_spec_for(entry), "files")
+        self.session.close_runtimes_except(spec := runtime_spec_for(entry), "files")
         try:
             version = (runtime := self.session.runtime(spec)).version
         except Missing as reason:

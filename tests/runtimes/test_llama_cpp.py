@@ -48,7 +48,7 @@ def test_drafts_are_both_accepted_and_rejected():
         reuse = start_twin(session).operation(Twin.reuse)
         draft = {"--model-draft": reuse.traits["options"]["--model-draft"][0]}
         [case, _] = next(
-            requests.sessions({"options": {}}, session.options.effort)[0].batches(session.options)
+            requests.session_sources({"options": {}}, session.options.effort)[0].batches(session.options)
         )
         drafted, accepted = map(
             sum, zip(*(answer["passes"] for answer in reuse(case | {"options": draft})), strict=True)
@@ -111,4 +111,4 @@ def test_build_numbers_and_semantic_versions_are_parsed(tmp_path, line, versions
     ],
 )
 def test_version_range_may_use_build_numbers_or_semantic_versions(versions, bounds, holds):
-    assert releases.within(ADAPTER, versions, SpecifierSet(bounds)) == holds
+    assert releases.is_in_range(ADAPTER, versions, SpecifierSet(bounds)) == holds

@@ -9,7 +9,7 @@ import support
 from fakes.models import write_model
 from support import TESTS, command
 
-from llm_conformance.harness.inputs import flaw_in
+from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.rules import input_kind, properties
@@ -124,7 +124,7 @@ def ledger_of(case):
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_ledger_is_refused(tmp_path, name):
     (tmp_path / "known.toml").write_text(ledger_of(CASE | HOSTILE[name]))
-    with pytest.raises(UsageError, match="not one of the claim"):
+    with pytest.raises(UsageError, match="not valid for the claim"):
         support.session(known=(tmp_path / "known.toml",))
 
 
@@ -170,4 +170,6 @@ def test_every_input_of_our_own_would_be_taken_back(tmp_path, monkeypatch, runti
             support.judge(session, model or write_model(tmp_path), runtime, id)
             for label, inputs in seen.items():
                 kind, adapter = input_kind(id, label, runtime), session.runtime(runtime).module
-                assert [flaw_in(each, kind, adapter) for each in inputs] == [None] * len(inputs), (id, label)
+                assert [input_validation_error(each, kind, adapter) for each in inputs] == [None] * len(
+                    inputs
+                ), (id, label)

@@ -10,7 +10,7 @@ from support import command, judge, session, with_fake_runtime
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Effort
-from llm_conformance.harness.search.check import Pin
+from llm_conformance.harness.search.check import StoredInput
 from llm_conformance.harness.search.database import FailureDatabase
 from llm_conformance.harness.workers.gaps import read_gaps
 
@@ -103,7 +103,7 @@ def test_a_nightly_run_deletes_a_stored_input_only_after_it_passes(tmp_path, mon
             status = judge(fake, model, "fake", "special.ids").status
         return status, FailureDatabase(tmp_path, str(model), "fake", "special.ids").load_inputs()
 
-    stored = [Pin("named tokens", "<|end|>", "special_id")]
+    stored = [StoredInput("named tokens", "<|end|>", "special_id")]
     assert run_nightly("second id") == ("fail", stored)
     assert run_nightly("cannot load") == ("error", stored)
     assert run_nightly() == ("pass", [])

@@ -9,7 +9,7 @@ from page_support import servers_run, unsupported
 from report_support import result
 from support import command
 
-from llm_conformance.adapters.protocol import marked
+from llm_conformance.adapters.protocol import functions_marked_with
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.profiles import PROFILES
@@ -105,7 +105,7 @@ def test_the_tables_agree_with_the_suites_and_the_adapters():
     server_only = [
         name
         for name, module in installed_adapters().items()
-        if [provider.provides for provider in marked(module, "provides")] == [Server]
+        if [provider.provides for provider in functions_marked_with(module, "provides")] == [Server]
     ]
     assert sorted(server_only) == sorted(next_steps.SERVER_ONLY_RUNTIMES)
     assert all(

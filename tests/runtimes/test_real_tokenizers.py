@@ -4,13 +4,13 @@ import pytest
 from support import judge, session, shared
 
 from llm_conformance.adapters.errors import Missing
-from llm_conformance.adapters.registry import usual_runtimes
+from llm_conformance.adapters.registry import default_runtimes
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.options import Effort
-from llm_conformance.suites.shared.text.expected import expected_roundtrip, ids_of
+from llm_conformance.suites.shared.text.expected import expected_encoding, expected_roundtrip
 from llm_conformance.suites.shared.text.texts import texts
 
 PHI3 = "models/microsoft/Phi-3-mini-128k-instruct"
@@ -32,7 +32,7 @@ def tokenizer(search, model, runtime):
         pytest.skip(str(reason))
 
 
-@pytest.mark.parametrize("runtime", [name for name in usual_runtimes() if name != "files"])
+@pytest.mark.parametrize("runtime", [name for name in default_runtimes() if name != "files"])
 def test_llama_cpps_public_vectors(search, runtime):
     separator = b"\n__ggml_vocab_test__\n"
     inputs = shared("gguf/ggml-vocab-llama-bpe.gguf.inp").read_bytes().split(separator)[:-1]
@@ -133,7 +133,7 @@ def test_expected_roundtrip_follows_the_models_files(search):
 
 def test_text_with_a_byte_that_has_no_token_is_not_judged(search):
     try:
-        expected = ids_of(oracle_of(search.model("smollm2")))
+        expected = expected_encoding(oracle_of(search.model("smollm2")))
     except Unreachable as reason:
         pytest.skip(str(reason))
     assert (expected(" \x04'").reason, expected(" '")) == ("byte-without-token", [637])

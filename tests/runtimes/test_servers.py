@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import support
-from folders.quirks import only_sentencepiece
+from folders.quirks import write_sentencepiece_only_model
 
 from llm_conformance.adapters.shared.launcher import is_responding
 from llm_conformance.fixtures.resolve import resolve
@@ -91,7 +91,7 @@ def test_a_stop_signature_matches_only_its_own_fault(
     assert not signature.matches(script, [[expected, "stop"]], [other_output, "stop"])
     assert not signature.matches(script, [[expected, "stop"]], "ServerError: HTTP 500")
     assert not matching_output or signature.matches(script, [[expected, "stop"]], [matching_output, "stop"])
-    assert (signature.without(script) != script) == bool(matching_output)
+    assert (signature.without_trigger(script) != script) == bool(matching_output)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_held_back_matches_only_the_loss_of_buffered_tokens(
 
 def test_a_run_of_byte_tokens_is_buffered_as_a_whole(tmp_path):
     """tokenizers decodes the whole run as U+FFFD if any byte in it is invalid."""
-    only_sentencepiece(tmp_path / "model", "mistral")
+    write_sentencepiece_only_model(tmp_path / "model", "mistral")
     signature = signatures()["held_back"]().for_model(resolve(str(tmp_path / "model")))
     ids = [771 + byte for byte in b"A\xce\xc2\xa6"]
     assert signature.matches(ids, "A\ufffd\xa6", "A")

@@ -97,7 +97,7 @@ def test_a_closed_keep_alive_connection_is_not_a_crash():
             pytest.skip(str(reason))
     with server.serve(load["program"], load["gguf"].path, ["-c", "64"]) as port:
         before = server.post(port, "/tokenize", {"content": "ab"})
-        server.CONNECTION("127.0.0.1", port).sock.shutdown(socket.SHUT_RDWR)
+        server.persistent_connection("127.0.0.1", port).sock.shutdown(socket.SHUT_RDWR)
         assert server.post(port, "/tokenize", {"content": "ab"}) == before
     with pytest.raises(ConnectionError):
         server.post(port, "/tokenize", {"content": "ab"})

@@ -8,7 +8,7 @@ pytest.importorskip("transformers")
 from fakes.agent_server import FAULTS, AgentServer, constrains_output, repeats_a_prefill
 from fakes.openai_server import serve_locally
 from fakes.proxies import proxy
-from folders.templates import on_qwen3
+from folders.templates import link_qwen3_with_template
 
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.files import scripted_folder
@@ -72,7 +72,7 @@ def test_llama_server_parses_what_the_template_renders(monkeypatch):
 def test_the_search_finds_llama_servers_faults(tmp_path):
     with support.session(no_known=True, effort=Effort.DEFAULT) as session:
         result = support.judge(
-            session, on_qwen3(tmp_path / "coder", "Qwen3-Coder"), "llama.cpp", "tools.parse"
+            session, link_qwen3_with_template(tmp_path / "coder", "Qwen3-Coder"), "llama.cpp", "tools.parse"
         )
     assert {finding.kind for finding in result.findings} == {"changes calls", "changes content"}
     assert all(finding.reproduced for finding in result.findings)
@@ -96,7 +96,7 @@ def test_the_node_signature_matches_only_its_own_fault():
     signature = signatures()["node"](at=r"calls\.\d+\.arguments\.\w+", value=r"\A\s", differs=["calls"])
     padded, plain = ({"calls": [{"name": "f", "arguments": {"word": word}}]} for word in (" b", "a"))
     expected = padded | {"content": ""}
-    assert signature.without(padded) == plain
+    assert signature.without_trigger(padded) == plain
     assert signature.matches(padded, expected, expected | plain)
     assert not signature.matches(plain, expected, expected | plain)
     assert not signature.matches(padded, expected, plain | {"content": "x"})

@@ -1,7 +1,7 @@
 """tools.prompt in the `files` runtime, on a correct template, on broken ones and on published ones."""
 
 import pytest
-from folders.templates import AGENT, PUBLISHED, only_template
+from folders.templates import AGENT_TEMPLATE, PUBLISHED_TEMPLATES, write_template_only_model
 from support import judge, shared
 from support import session as new_session
 
@@ -60,14 +60,19 @@ def statuses_and_claims(result):
 
 
 def test_our_own_template_passes(session, tmp_path):
-    result = judge(session, only_template(tmp_path, AGENT), "files", "tools.prompt")
+    result = judge(session, write_template_only_model(tmp_path, AGENT_TEMPLATE), "files", "tools.prompt")
     assert (result.status, result.reason) == ("pass", "")
 
 
 @pytest.mark.parametrize(("old", "new", "status", "claim"), BROKEN_TEMPLATES.values(), ids=BROKEN_TEMPLATES)
 def test_a_broken_template_is_found(session, tmp_path, old, new, status, claim):
-    assert AGENT.count(old) == 1
-    result = judge(session, only_template(tmp_path, AGENT.replace(old, new)), "files", "tools.prompt")
+    assert AGENT_TEMPLATE.count(old) == 1
+    result = judge(
+        session,
+        write_template_only_model(tmp_path, AGENT_TEMPLATE.replace(old, new)),
+        "files",
+        "tools.prompt",
+    )
     assert result.status == status and (status, claim) in statuses_and_claims(result)
 
 
@@ -78,9 +83,11 @@ def test_a_template_without_tools_is_unsupported(session):
 def test_the_template_named_tool_use_is_the_one_checked(session, tmp_path):
     named = {
         "default": "{{ messages[0].content }}",
-        "tool_use": AGENT.replace(ARGUMENTS, f"{ARGUMENTS} | tojson"),
+        "tool_use": AGENT_TEMPLATE.replace(ARGUMENTS, f"{ARGUMENTS} | tojson"),
     }
-    model = only_template(tmp_path, [{"name": name, "template": text} for name, text in named.items()])
+    model = write_template_only_model(
+        tmp_path, [{"name": name, "template": text} for name, text in named.items()]
+    )
     result = judge(session, model, "files", "tools.prompt")
     finding = next(finding for finding in result.findings if finding.status == "fail")
     assert finding.claim.endswith("chat_template.tool_use") and finding.reproduced
@@ -92,9 +99,9 @@ EXPECTED_WARNINGS = {
 }
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
 def test_a_published_template_gets_at_most_a_warning(session, tmp_path, name):
-    model = only_template(tmp_path, shared(f"templates/{name}.jinja").read_text())
+    model = write_template_only_model(tmp_path, shared(f"templates/{name}.jinja").read_text())
     result = judge(session, model, "files", "tools.prompt")
     assert result.status in ("pass", "warn") and result.cases > 50
     assert name not in EXPECTED_WARNINGS or ("warn", EXPECTED_WARNINGS[name]) in statuses_and_claims(result)
@@ -105,7 +112,7 @@ def test_a_published_template_gets_at_most_a_warning(session, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3.1", "Llama-3.2", "gpt-oss"])
 def test_most_cases_are_judged_at_default_effort_on_a_template_that_refuses_some(tmp_path, name):
-    model = only_template(tmp_path, shared(f"templates/{name}.jinja").read_text())
+    model = write_template_only_model(tmp_path, shared(f"templates/{name}.jinja").read_text())
     with new_session(effort=Effort.DEFAULT) as session:
         result = judge(session, model, "files", "tools.prompt")
     assert result.status == "warn" and 2 * sum(result.outcomes.not_judged.values()) < result.cases

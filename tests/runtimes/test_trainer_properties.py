@@ -4,14 +4,14 @@ import json
 
 import pytest
 from fakes.models import write_model
-from folders.templates import AGENT
+from folders.templates import AGENT_TEMPLATE
 from support import judge, session
 
 from llm_conformance.harness.run import session as session_module
 
 pytest.importorskip("transformers")
 
-TEMPLATE = AGENT.replace("<|eot_id|>", "<|end|>").replace("<|start_header_id|>", "<|turn|>")
+TEMPLATE = AGENT_TEMPLATE.replace("<|eot_id|>", "<|end|>").replace("<|start_header_id|>", "<|turn|>")
 PLANTED = {
     "truncates one side": ("agreement.encode", "padded batches"),
     "masks the right": ("agreement.encode", "padded batches"),

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_conformance.adapters.protocol import Unsupported
-from llm_conformance.adapters.shared.twins import checkpoint, given_config
-from llm_conformance.fixtures.assets import Theirs
+from llm_conformance.adapters.shared.twins import checkpoint, twin_source_config
+from llm_conformance.fixtures.assets import UserFiles
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW, shrink, without_code
 from llm_conformance.harness.ledger.signatures.caches import (
@@ -18,7 +18,7 @@ from llm_conformance.harness.ledger.signatures.caches import (
     FeedsNonEmptyCache,
     HistoryHasStep,
 )
-from llm_conformance.suites.model.histories import ORDINARY_IDS, history_of, plan_of
+from llm_conformance.suites.model.histories import ORDINARY_IDS, history_from_plan, plan_from_history
 from llm_conformance.suites.model.recompute import recompute_history
 
 LARGE_CONFIG = {
@@ -97,14 +97,14 @@ def test_a_checkpoint_with_custom_code_is_not_loaded(tmp_path, code):
     (tmp_path / "config.json").write_text(json.dumps(LARGE_CONFIG | code))
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(Unsupported, match="never run"):
-        checkpoint(Model("theirs", Theirs(tmp_path)), SimpleNamespace(real_weights=True))
+        checkpoint(Model("theirs", UserFiles(tmp_path)), SimpleNamespace(real_weights=True))
 
 
 def test_a_users_encoder_is_not_judged_as_a_decoder(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "architectures": ["BertModel"]}))
     with pytest.raises(Unsupported, match="decoder-only"):
-        given_config(Model("theirs", Theirs(tmp_path)))
-    assert given_config(Model("tiny:bert", architecture="bert")) == {"model_type": "bert"}
+        twin_source_config(Model("theirs", UserFiles(tmp_path)))
+    assert twin_source_config(Model("tiny:bert", architecture="bert")) == {"model_type": "bert"}
 
 
 def test_a_type_that_cannot_be_shrunk_gives_the_reason():
@@ -113,7 +113,9 @@ def test_a_type_that_cannot_be_shrunk_gives_the_reason():
 
 
 STEPS = ["extend", "extend", "trim", "reset", "save", "load", "fork", "switch"]
-HISTORIES = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 12)), max_size=12).map(history_of)
+HISTORIES = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 12)), max_size=12).map(
+    history_from_plan
+)
 SIGNATURES = [
     FeedsNonEmptyCache("one"),
     FeedsNonEmptyCache("several"),
@@ -126,9 +128,9 @@ SIGNATURES = [
 @support.SEEDED
 @given(HISTORIES.filter(bool))
 def test_a_history_can_be_replayed_with_or_without_a_known_trigger(steps):
-    assert history_of(plan_of(steps)) == steps
-    for case in [steps, *(signature.without(steps) for signature in SIGNATURES)]:
+    assert history_from_plan(plan_from_history(steps)) == steps
+    for case in [steps, *(signature.without_trigger(steps) for signature in SIGNATURES)]:
         fed = [value for step, value in case if step == "extend"]
         assert recompute_history(None, case, oracle=lambda _, tokens: tokens) == fed
     for signature in SIGNATURES:
-        assert not signature.matches(signature.without(steps), None, {"error": 1.0})
+        assert not signature.matches(signature.without_trigger(steps), None, {"error": 1.0})

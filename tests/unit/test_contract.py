@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import BadAdapter, CannotJudge, Raised, Unsupported, describe
-from llm_conformance.adapters.protocol import Url, marked, operation, provides
+from llm_conformance.adapters.errors import BadAdapter, CannotJudge, Raised, Unsupported, describe_exception
+from llm_conformance.adapters.protocol import Url, functions_marked_with, operation, provides
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.workers.gaps import Gap, Release
 
@@ -48,7 +48,11 @@ def test_role_can_be_given_as_a_string(name, role):
 
 def test_every_role_is_implemented_by_an_adapter():
     adapters = installed_adapters().values()
-    implemented = {function.operation.role for module in adapters for function in marked(module, "operation")}
+    implemented = {
+        function.operation.role
+        for module in adapters
+        for function in functions_marked_with(module, "operation")
+    }
     assert implemented == set(roles.ROLES.values())
 
 
@@ -57,7 +61,7 @@ def raise_and_describe(error, in_our_code=False, **settings):
         raise error
     except Exception as caught:
         own_code = (__file__,) if in_our_code else ()
-        return describe(caught, own_code, **{"by_url": False} | settings)
+        return describe_exception(caught, own_code, **{"by_url": False} | settings)
 
 
 def http_error(status):

@@ -7,10 +7,10 @@ import sys
 
 from support import ROOT
 
-from llm_conformance.adapters.protocol import marked
-from llm_conformance.adapters.registry import installed_adapters, usual_runtimes
+from llm_conformance.adapters.protocol import functions_marked_with
+from llm_conformance.adapters.registry import default_runtimes, installed_adapters
 from llm_conformance.fixtures.assets import source_digest
-from llm_conformance.harness.ledger import BUILT_IN
+from llm_conformance.harness.ledger import BUILT_IN_LEDGERS
 from llm_conformance.harness.ledger.signatures import signatures
 from llm_conformance.harness.rules import properties
 
@@ -47,7 +47,9 @@ def test_every_rule_is_found():
 def test_every_operation_and_provider_is_found():
     for mark in ("operation", "provides"):
         found = qualified_names(
-            function for module in installed_adapters().values() for function in marked(module, mark)
+            function
+            for module in installed_adapters().values()
+            for function in functions_marked_with(module, mark)
         )
         assert found == decorated("adapters", mark)
 
@@ -56,13 +58,13 @@ def test_every_signature_and_ledger_file_is_found():
     sources = "".join(file.read_text() for file in (ROOT / "harness/ledger/signatures").rglob("*.py"))
     assert len(signatures()) == sources.count('\n    name = "')
     ledgers = [file for file in (ROOT / "harness").rglob("*.toml") if "[[known]]" in file.read_text()]
-    assert sorted(file.name for file in ledgers) == sorted(file.name for file in BUILT_IN)
+    assert sorted(file.name for file in ledgers) == sorted(file.name for file in BUILT_IN_LEDGERS)
 
 
 def test_pytest_collects_every_cell():
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "llama32"]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
-    cells = [f"llama32 on {runtime}::{id}" for runtime in usual_runtimes() for id in properties()]
+    cells = [f"llama32 on {runtime}::{id}" for runtime in default_runtimes() for id in properties()]
     assert sorted(line for line in lines if "::" in line) == sorted(cells)
 
 
@@ -74,7 +76,7 @@ def test_an_adapters_operations_and_digest_include_nested_packages(tmp_path, mon
         (folder / "__init__.py").touch()
     (deep / "three.py").write_text(header + "@operation('tokenizer.encode')\ndef encode(loaded, text): ...")
     monkeypatch.syspath_prepend(tmp_path)
-    assert qualified_names(marked(importlib.import_module("nested"), "operation")) == {
+    assert qualified_names(functions_marked_with(importlib.import_module("nested"), "operation")) == {
         ("nested.one.two.three", "encode")
     }
 

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 from fakes.models import write_model
-from folders.quirks import quirks
-from folders.templates import on_qwen3
+from folders.quirks import write_quirky_models
+from folders.templates import link_qwen3_with_template
 from support import TESTS, shared
 from unit import test_numerical_ledger
 
@@ -22,15 +22,15 @@ from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.ledger import BUILT_IN, read_ledger
-from llm_conformance.reports.parting import is_ids
+from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
+from llm_conformance.reports.differences import is_ids
 
 PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
 # ENTRIES has every entry that test_numerical_ledger.py does not test.
 NUMERICAL_ENTRIES = {(entry.id, entry.property, entry.claim) for entry in test_numerical_ledger.ENTRIES}
 ENTRIES = [
     pytest.param(entry, id=f"{entry.id}-{entry.runtime}")
-    for entry in read_ledger(BUILT_IN)
+    for entry in read_ledger(BUILT_IN_LEDGERS)
     if (entry.id, entry.property, entry.claim) not in NUMERICAL_ENTRIES
 ]
 EXCEPTIONS = [
@@ -46,13 +46,13 @@ EXCEPTIONS = [
 @pytest.fixture(scope="module")
 def model_named(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    quirks(root / "quirks")
+    write_quirky_models(root / "quirks")
     write_model(root / "plain")
 
     @cache
     def model_named(name):
         if name.startswith("templates/"):
-            on_qwen3(root / name, name.removeprefix("templates/"))
+            link_qwen3_with_template(root / name, name.removeprefix("templates/"))
         try:
             if (root / name).exists():
                 return resolve(str(root / name))
@@ -68,7 +68,7 @@ def pinned_failure(entry):
     candidates = [
         case for case in PINNED[entry.id] if (case["claim"], case["input"]) == (entry.claim, entry.input)
     ]
-    [pinned] = [case for case in candidates if "way" not in case or entry.covers(case["way"])]
+    [pinned] = [case for case in candidates if "way" not in case or entry.covers_pipeline(case["way"])]
     return pinned
 
 
@@ -80,7 +80,7 @@ def matches(entry, model, case):
 
 
 def id_of_letter_z(model):
-    return next(id for id, text in vocabulary_of(model).words.items() if text == "z")
+    return next(id for id, text in vocabulary_of(model).utf8_tokens.items() if text == "z")
 
 
 def with_second_fault(output, model, is_truncated=False):
@@ -97,7 +97,7 @@ def with_second_fault(output, model, is_truncated=False):
     if type(output) is int:
         return [output // 2, output - 15, output + 15, output * 2 + 1]
     if output and is_ids(output):
-        texts, z = vocabulary_of(model).words, id_of_letter_z(model)
+        texts, z = vocabulary_of(model).utf8_tokens, id_of_letter_z(model)
         words = [id for id in output if re.search("[A-Za-z]", texts.get(id, ""))]
         return [[id for id in output if id not in words[:1]], [] if words else output, [*output, z], [z]]
     if isinstance(output, dict) and "calls" in output:
@@ -145,7 +145,7 @@ def other_faults(pinned, model):
 def test_an_entry_matches_its_own_fault_and_no_other(entry, model_named):
     pinned = pinned_failure(entry)
     model = model_named(pinned["model"])
-    assert entry.is_about(model)
+    assert entry.applies_to_model(model)
     assert matches(entry, model, pinned)
     matched = [other for other in other_faults(pinned, model) if matches(entry, model, other)]
     assert [other.get("raised") or other["actual"] for other in matched] == []
@@ -155,7 +155,9 @@ def test_an_entry_matches_its_own_fault_and_no_other(entry, model_named):
     "entry", [entry for entry in ENTRIES if entry.values[0].only_on or entry.values[0].model_type]
 )
 def test_a_model_specific_entry_excludes_an_unaffected_model(entry, model_named):
-    assert not all(entry.is_about(model_named(name)) for name in ("plain", "quirks/sentencepiece_mistral"))
+    assert not all(
+        entry.applies_to_model(model_named(name)) for name in ("plain", "quirks/sentencepiece_mistral")
+    )
 
 
 CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n<|im_start|>assistant\n"
@@ -177,7 +179,7 @@ CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n
 def test_ollama_template_entry_requires_a_builtin_format_with_unchanged_messages(
     prompt, should_match, model_named
 ):
-    [entry] = [entry for entry in read_ledger(BUILT_IN) if entry.id == "ollama-replaces-the-template"]
+    [entry] = [entry for entry in read_ledger(BUILT_IN_LEDGERS) if entry.id == "ollama-replaces-the-template"]
     encode = oracle_of(model := model_named("smollm2")).encode
     messages = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "One"}]
     case = {

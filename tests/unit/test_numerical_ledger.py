@@ -14,22 +14,24 @@ from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_conf
 from llm_conformance.fixtures.twins.reference import ReferenceModel
 from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.environments import releases
-from llm_conformance.harness.ledger import BUILT_IN, read_ledger
+from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
 from llm_conformance.harness.rules import input_kind
-from llm_conformance.harness.search.triage import USUAL_ERROR
+from llm_conformance.harness.search.triage import DEFAULT_MAX_ERROR
 from llm_conformance.harness.workers.gaps import read_gaps
-from llm_conformance.suites.model.measure import error
+from llm_conformance.suites.model.measure import logit_error
 from llm_conformance.suites.model.outputs import report_next_token_mismatch
 
 INPUT_KINDS_WITH_LOGITS = ("chunks", "history", "batch history", "session", "batch", "arrivals", "prompt")
 ENTRIES = [
     entry
-    for entry in read_ledger(BUILT_IN)
+    for entry in read_ledger(BUILT_IN_LEDGERS)
     if input_kind(entry.property, entry.claim, entry.runtime)
     in (*INPUT_KINDS_WITH_LOGITS, "speeches", "penalty")
 ]
 # The logit error between two unrelated rows of logits: the minimum and the median of 100 pairs.
-RANDOM_PAIR_ERRORS = sorted(error(*pair) for pair in np.random.default_rng(0).standard_normal((100, 2, 128)))
+RANDOM_PAIR_ERRORS = sorted(
+    logit_error(*pair) for pair in np.random.default_rng(0).standard_normal((100, 2, 128))
+)
 UNRELATED_ERRORS = (RANDOM_PAIR_ERRORS[0], RANDOM_PAIR_ERRORS[50])
 # These faults are in code that every model runs. Any other entry must name its models.
 ENTRIES_FOR_ALL_MODELS = {
@@ -52,7 +54,7 @@ def for_each_entry(entries):
 
 
 def entry_matches(entry, failure):
-    return entry.matches(failure) and failure.size <= (entry.max_error or USUAL_ERROR)
+    return entry.matches(failure) and failure.size <= (entry.max_error or DEFAULT_MAX_ERROR)
 
 
 def matches_logit_error(entry, size):
@@ -110,11 +112,13 @@ def test_an_entry_that_matches_unrelated_logits_must_pin_its_error(entry):
         return
     assert not matches_logit_error(entry, 2.5 * UNRELATED_ERRORS[1])
     adapter = installed_adapters()[entry.runtime].ADAPTER
-    if not releases.within(adapter, [releases.tested(adapter) or "0"], entry.versions):
+    if not releases.is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
         return  # the fault is fixed, so the entry applies to no current release
     twins = [resolve(f"tiny:{name}") for name in read_gaps(adapter.gaps).architectures]
     # RecurrentGemma keeps state from its last call, so its faults have no exact size.
-    pinned = {twin.name for twin in twins if entry.is_about(twin) and has_facts(twin, entry.pinned_on)}
+    pinned = {
+        twin.name for twin in twins if entry.applies_to_model(twin) and has_facts(twin, entry.pinned_on)
+    }
     assert pinned or entry.pinned_error
     assert pinned - {"tiny:recurrent_gemma"} <= entry.pinned_error.keys()
 
@@ -125,8 +129,8 @@ def test_an_entry_does_not_apply_to_an_unaffected_model(entry, tmp_path):
     unaffected = model_from_config(
         tmp_path, model_type="qwen2", sliding_window=4096, use_sliding_window=False
     )
-    assert not entry.is_about(unaffected)
-    assert not entry.is_about(resolve("tiny:qwen2"))
+    assert not entry.applies_to_model(unaffected)
+    assert not entry.applies_to_model(resolve("tiny:qwen2"))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +146,7 @@ def test_an_entry_does_not_apply_to_an_unaffected_model(entry, tmp_path):
 )
 def test_an_entry_applies_to_a_published_model_with_the_same_cause(tmp_path, id, config, covered):
     model = model_from_config(tmp_path, **config)
-    assert any(entry.is_about(model) for entry in ENTRIES if entry.id == id) == covered
+    assert any(entry.applies_to_model(model) for entry in ENTRIES if entry.id == id) == covered
 
 
 @pytest.mark.parametrize(

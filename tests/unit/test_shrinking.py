@@ -85,11 +85,13 @@ def test_shrinking_respects_its_call_limit_and_skips_inputs_it_did_not_generate(
 
 @SEEDS
 def test_a_history_shrinks_to_the_step_that_matters(seed):
-    source = histories.histories(Effort.DEFAULT, 5, histories.LONGEST, ["trim", "fork", "save"])
+    source = histories.cache_history_cases(
+        Effort.DEFAULT, 5, histories.MAX_CASE_TOKENS, ["trim", "fork", "save"]
+    )
     trims = lambda steps: any(step == "trim" for step, _ in steps)  # noqa: E731
     for start in filter(trims, generated_inputs(source, seed=seed)):
         small = source.shrink(start, first_failing(trims), Options())
-        assert histories.plan_of(small) == [("extend", 1), ("trim", 1), ("extend", 1)]
+        assert histories.plan_from_history(small) == [("extend", 1), ("trim", 1), ("extend", 1)]
 
 
 @SEEDS
@@ -97,7 +99,7 @@ def test_a_batch_shrinks_to_the_rows_and_the_option_that_matter(seed):
     def fails(case):
         return "a" in case["options"] and len(set(map(len, case["prompts"]))) > 1
 
-    for source in requests.batches({"options": {"a": [1, 2], "b": [True]}}, Effort.DEFAULT):
+    for source in requests.batch_sources({"options": {"a": [1, 2], "b": [True]}}, Effort.DEFAULT):
         for start in filter(fails, generated_inputs(source, seed=seed)):
             small = source.shrink(start, first_failing(fails), Options())
             assert (sorted(map(len, small["prompts"])), small["options"]) == ([1, 2], {"a": 1})

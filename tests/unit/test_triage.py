@@ -47,7 +47,7 @@ def run_check(function, source, entries=()):
     )
     pinned = [entry for entry in entries if entry.input is not None]
     listed = SimpleNamespace(
-        pinned=pinned, reading=lambda _: list(entries), error_mismatch_note=lambda *_: None
+        pinned=pinned, entries_for_claim=lambda _: list(entries), error_mismatch_note=lambda *_: None
     )
     with closing(RunCache()) as run_cache:
         check = CellCheck(

@@ -4,7 +4,7 @@ import pytest
 from report_support import finding, result
 
 from llm_conformance.reports.causes import causes
-from llm_conformance.reports.parting import nested_difference, parting, spelled
+from llm_conformance.reports.differences import first_difference, format_value, nested_difference
 from llm_conformance.reports.results import Status
 
 
@@ -14,9 +14,9 @@ def failing(property="p", model="m", runtime="r", **fields):
 
 def test_long_id_lists_name_the_first_different_token():
     expected, pieces = list(range(40)), {str(id): f"<{id}>" for id in range(99)}
-    sentence = parting(expected, [*expected[:30], 77, *expected[31:]], pieces)
+    sentence = first_difference(expected, [*expected[:30], 77, *expected[31:]], pieces)
     assert "token 30" in sentence and 'expected [30] ("<30>"), got [77] ("<77>")' in sentence
-    assert spelled([1, 100], pieces) == "[1, 100]"
+    assert format_value([1, 100], pieces) == "[1, 100]"
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,12 @@ def test_long_id_lists_name_the_first_different_token():
     ],
 )
 def test_long_texts_name_the_first_different_character(expected, actual, ending):
-    sentence = parting("a" * 200 + expected, "a" * 200 + actual, {})
+    sentence = first_difference("a" * 200 + expected, "a" * 200 + actual, {})
     assert sentence == f'First difference at character 200, after "aaaaaaaaaaaa": {ending}'
 
 
 def test_short_texts_need_no_sentence():
-    assert parting("a!", "a", {}) == ""
+    assert first_difference("a!", "a", {}) == ""
 
 
 def test_nested_values_name_the_item_that_differs():
@@ -60,7 +60,7 @@ def test_other_changes_and_other_runtimes_are_other_causes():
 def test_new_faults_come_first_and_known_ones_group_by_entry():
     known = finding(Status.KNOWN, known={"id": "listed", "reason": "It is listed."})
     results = [*(result("known", property=each, findings=[known]) for each in "ab"), failing()]
-    assert [(each.finding.status, len(each.sightings)) for each in causes(results)] == [
+    assert [(each.finding.status, len(each.occurrences)) for each in causes(results)] == [
         ("fail", 1),
         ("known", 2),
     ]
@@ -68,4 +68,4 @@ def test_new_faults_come_first_and_known_ones_group_by_entry():
 
 def test_a_link_outlasts_the_seed_and_the_version():
     later = result("fail", version="2", findings=[finding(input="c d", expected="c d", actual="cd")])
-    assert len({causes([each])[0].sightings[0].anchor for each in (result("fail"), later)}) == 1
+    assert len({causes([each])[0].anchor for each in (result("fail"), later)}) == 1

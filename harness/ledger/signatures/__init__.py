@@ -20,19 +20,19 @@ class Signature(ABC):
     # The input kinds (see inputs.schema.json) that it accepts; None means all.
     kinds: ClassVar[tuple[str, ...] | None] = None
     # If true, `matches` gets the oracle's full output instead of the reported form.
-    raw: ClassVar[bool] = False
+    needs_raw_expected: ClassVar[bool] = False
     # If true, it recognises its fault on inputs of any size. A failure that it rejects is then a different
     # fault, and must not be shrunk to an input that it matches.
-    exact: ClassVar[bool] = False
+    matches_any_size: ClassVar[bool] = False
 
-    def reads(self, kind: str | None) -> bool:
+    def accepts_input_kind(self, kind: str | None) -> bool:
         return self.kinds is None or kind in self.kinds
 
     @abstractmethod
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         """Whether this failure is the known fault. If the runtime raised, `actual` is an ExceptionText."""
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         """The input with the fault's trigger removed. If that input still fails, it shows another fault.
 
         A signature that cannot remove its trigger must match only failures that it explains completely.

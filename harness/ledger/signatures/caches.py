@@ -10,7 +10,7 @@ from llm_conformance.harness.ledger.signatures import Signature
 
 
 class CacheSignature(Signature):
-    """Matches a failure whose input contains the trigger that `without` removes."""
+    """Matches a failure whose input contains the trigger that `without_trigger` removes."""
 
     kinds: ClassVar[tuple[str, ...]] = ("chunks", "history")
     raises: str  # a regex for the exception. If it is empty, the signature matches wrong logits instead
@@ -20,7 +20,7 @@ class CacheSignature(Signature):
         re.compile(self.raises)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if self.without(input) == input:
+        if self.without_trigger(input) == input:
             return False
         if isinstance(actual, str):
             return bool(self.raises and re.search(self.raises, actual))
@@ -40,7 +40,7 @@ class FeedsNonEmptyCache(CacheSignature):
         if self.tokens not in ("one", "several", "any"):
             raise ValueError('tokens must be "one", "several" or "any"')
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         steps = []
         for (step, value), cached in zip(_as_history(input), _lengths_before_steps(input), strict=True):
             if step != "extend" or not cached or not self._is_trigger(value):
@@ -65,7 +65,7 @@ class CacheGrowsPastPosition(CacheSignature):
     position: int
     raises: str = ""
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         steps = []
         for (step, value), cached in zip(_as_history(input), _lengths_before_steps(input), strict=True):
             if step == "extend" and cached + len(value) > self.position:
@@ -85,7 +85,7 @@ class HistoryHasStep(CacheSignature):
     raises: str = ""
     wrong: bool = False
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         dependent_step = {"save": "load", "fork": "switch"}.get(self.step)
         steps = [item for item in _as_history(input) if item[0] not in (self.step, dependent_step)]
         return _in_format_of(input, steps)
@@ -101,7 +101,7 @@ class BatchHistoryHasStep(CacheSignature):
     raises: str = ""
     wrong: bool = False
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         steps = list(takewhile(lambda item: item[0] not in self.any_of, input))
         while steps and steps[-1][0] not in ("extend", "extract"):
             steps.pop()
@@ -116,7 +116,7 @@ class ChunkAfterSingleToken(CacheSignature):
     kinds = ("batch history",)
     raises: str = ""
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         steps: list[Any] = []
         for step, value in input:
             if step == "extend" and any(earlier == "extend" and len(rows[0]) == 1 for earlier, rows in steps):

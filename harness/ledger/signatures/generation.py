@@ -15,7 +15,7 @@ import numpy as np
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
 from llm_conformance.fixtures.twins.reference import ReferenceModel
-from llm_conformance.harness.inputs import GROUPS
+from llm_conformance.harness.inputs import OPTION_GROUP_KEYS
 from llm_conformance.harness.ledger.signatures import Signature
 
 IGNORABLE_SETTINGS = (
@@ -50,7 +50,7 @@ class WithOptions(Signature):
         re.compile(self.raises)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if self.without(input) == input:
+        if self.without_trigger(input) == input:
             return False
         if isinstance(actual, str):
             if self.warm and len(input.get("requests", ())) == 1:
@@ -66,8 +66,8 @@ class WithOptions(Signature):
             return False
         return not (self.spares_longest and _unpadded_row_is_wrong(input, actual, ["pad_to_multiple_of"]))
 
-    def without(self, input: Any) -> Any:
-        groups = [group for group in GROUPS if group in input]
+    def without_trigger(self, input: Any) -> Any:
+        groups = [group for group in OPTION_GROUP_KEYS if group in input]
         if not all(any(name in input[group] for group in groups) for name in self.all_of):
             return input
         return input | {
@@ -86,7 +86,7 @@ class WholePromptCached(Signature):
 
     name = "whole_prompt_cached"
     kinds = ("session",)
-    raw = True
+    needs_raw_expected = True
     raises: str
 
     def __post_init__(self) -> None:
@@ -101,7 +101,7 @@ class WholePromptCached(Signature):
             for earlier, later in combinations(expected, 2)
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         one_more_token = {"add": input["requests"][0]["add"][:1]}
         fully_cached_drops = (0, input["generate"] + 1)
         requests = []
@@ -130,7 +130,7 @@ class InBatch(Signature):
             raise ValueError('rows must be "several" or "padded"')
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if self.without(input) == input:
+        if self.without_trigger(input) == input:
             return False
         if isinstance(actual, str):
             return bool(self.raises and re.search(self.raises, actual))
@@ -140,7 +140,7 @@ class InBatch(Signature):
             self.spares_longest and _unpadded_row_is_wrong(input, actual, self.padded_by)
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         if self.rows == "several":
             options = {k: v for k, v in input["options"].items() if k != "num_return_sequences"}
             return input | {"prompts": input["prompts"][:1], "options": options}
@@ -157,7 +157,7 @@ class IgnoresSettings(Signature):
 
     name = "ignores_settings"
     kinds = ("prompt",)
-    raw = True
+    needs_raw_expected = True
     settings: Sequence[str]
     model: Model | None = field(default=None, repr=False)
 

@@ -10,19 +10,19 @@ from typing import Any, Literal
 import regex
 
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.harness.claim import is_within
+from llm_conformance.harness.claim import is_subsequence
 from llm_conformance.harness.ledger.signatures import Signature
-from llm_conformance.harness.ledger.signatures.text import OnTokens
+from llm_conformance.harness.ledger.signatures.text import UsesVocabulary
 
 Script = dict[str, Any]  # the `ids` that the scripted model generates, with `stop` and `max_tokens`
 
 
 @dataclass(frozen=True)
-class StopStringSignature(OnTokens, Signature):
+class StopStringSignature(UsesVocabulary, Signature):
     """The base class for faults that one of a request's stop strings triggers."""
 
     kinds = ("script",)
-    raw = True
+    needs_raw_expected = True
 
     def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
         raise NotImplementedError
@@ -34,7 +34,7 @@ class StopStringSignature(OnTokens, Signature):
         """The text of the first tokens, by default up to max_tokens. It ends at the first special token."""
         ids = script["ids"][: script["max_tokens"] if token_count is None else token_count]
         ordinary_ids = list(takewhile(self.vocabulary.pieces.__contains__, ids))
-        return self.vocabulary.spell(ordinary_ids).decode(errors="ignore")
+        return self.vocabulary.to_bytes(ordinary_ids).decode(errors="ignore")
 
     def text_after_each_token(self, script: Script) -> list[str]:
         return [self.generated_text(script, count) for count in range(script["max_tokens"] + 1)]
@@ -48,7 +48,7 @@ class StopStringSignature(OnTokens, Signature):
             for text, _ in expected
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         harmless = [stop for stop in _stop_strings(input) if not self.is_triggered_by(input, stop)]
         return input if harmless == _stop_strings(input) else input | {"stop": harmless}
 
@@ -73,7 +73,7 @@ class StopStringMatchedAsTokens(StopStringSignature):
     name = "stop_as_tokens"
 
     def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
-        only_generated_text = is_within(actual.rstrip("\ufffd"), self.generated_text(script))
+        only_generated_text = is_subsequence(actual.rstrip("\ufffd"), self.generated_text(script))
         return only_generated_text and actual.startswith(expected) and self.is_triggered_by(script, stop)
 
     def is_triggered_by(self, script: Script, stop: str) -> bool:
@@ -121,7 +121,7 @@ class NonListStopIgnored(StopStringSignature):
     def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
         return script["stop"] == stop and actual == self.generated_text(script)
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return input | {"stop": _stop_strings(input)}
 
 
@@ -138,10 +138,12 @@ class PromptIncludesWholeCompletion(Signature):
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         return (
-            self.without(input) != input and isinstance(actual, str) and bool(re.search(self.raises, actual))
+            self.without_trigger(input) != input
+            and isinstance(actual, str)
+            and bool(re.search(self.raises, actual))
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         # "said" is the number of tokens of the completion that are appended to the prompt.
         return [
             request | {"said": 0} if request.get("said") == request["script"]["max_tokens"] else request
@@ -150,12 +152,12 @@ class PromptIncludesWholeCompletion(Signature):
 
 
 @dataclass(frozen=True)
-class DifferentChatTemplate(OnTokens, Signature):
+class DifferentChatTemplate(UsesVocabulary, Signature):
     """The prompt contains the messages, but formatted with a different chat template than the model's."""
 
     name = "other_frame"
     kinds = ("messages", "text")
-    exact = True
+    matches_any_size = True
     # The templates that the server may use. Each has a pattern for a `turn` of any role, or patterns keyed by
     # role, and one for the `end` of the prompt. {} stands for a message, and a space for any whitespace.
     frames: Sequence[Mapping[str, str]] = ()
@@ -168,7 +170,7 @@ class DifferentChatTemplate(OnTokens, Signature):
         if not (isinstance(expected, list) and isinstance(actual, list)) or actual == expected[1:]:
             return False
         expected_text, text = (
-            self.vocabulary.spell(ids).decode(errors="replace") for ids in (expected, actual)
+            self.vocabulary.to_bytes(ids).decode(errors="replace") for ids in (expected, actual)
         )
         turns = [("user", input)] if isinstance(input, str) else [(m["role"], m["content"]) for m in input]
         if text == expected_text:
@@ -177,7 +179,7 @@ class DifferentChatTemplate(OnTokens, Signature):
             return any(self._uses_template(template, turns, expected_text, text) for template in self.frames)
         if not self.vocabulary.added.keys() & actual[1:]:  # an unformatted prompt has only the last message
             turns = turns[-1:]
-        return is_within("".join(word for _, content in turns for word in content.split()), text)
+        return is_subsequence("".join(word for _, content in turns for word in content.split()), text)
 
     def _uses_template(
         self, template: Mapping[str, str], turns: list[tuple[str, str]], expected: str, actual: str
@@ -186,10 +188,10 @@ class DifferentChatTemplate(OnTokens, Signature):
         pattern, actual = _prompt_pattern(template, turns), _normalize(actual)
         # A template may include the BOS token, or start after it.
         found = map(pattern.fullmatch, (actual, actual.removeprefix(self.model.token("bos") or "")))
-        added_token_count = len(self.vocabulary.added_in(turns[-1][1]))
+        added_token_count = len(self.vocabulary.added_tokens_in(turns[-1][1]))
         # A claim may add words to the last message. The expected prompt then has them too.
         return any(
-            len(self.vocabulary.added_in(last_message)) <= added_token_count
+            len(self.vocabulary.added_tokens_in(last_message)) <= added_token_count
             and "".join(last_message.split()) in "".join(_normalize(expected).split())
             for match in found
             if match and (last_message := match["last"]) is not None
@@ -224,7 +226,7 @@ class FirstTokenMissing(Signature):
 
 
 @dataclass(frozen=True)
-class BufferedTokensLost(OnTokens, Signature):
+class BufferedTokensLost(UsesVocabulary, Signature):
     """A server buffers tokens while their text is invalid UTF-8, and loses part of the buffer."""
 
     name = "held_back"
@@ -232,15 +234,18 @@ class BufferedTokensLost(OnTokens, Signature):
     which: Literal["last", "any"] = "last"  # only the buffer at the end of the output is lost, or any buffer
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if not (isinstance(expected, str) and isinstance(actual, str)) or self.without(input) == input:
+        if (
+            not (isinstance(expected, str) and isinstance(actual, str))
+            or self.without_trigger(input) == input
+        ):
             return False
         # A claim may make the model generate a prefix before the input.
-        decoded = self.vocabulary.spell(input).decode(errors="replace")
+        decoded = self.vocabulary.to_bytes(input).decode(errors="replace")
         prefix = expected.removesuffix(decoded) if expected.endswith(decoded) else ""
-        must_remain = prefix + self.vocabulary.spell(self.without(input)).decode(errors="ignore")
-        return is_within(must_remain, actual) and is_within(actual.replace("\ufffd", ""), expected)
+        must_remain = prefix + self.vocabulary.to_bytes(self.without_trigger(input)).decode(errors="ignore")
+        return is_subsequence(must_remain, actual) and is_subsequence(actual.replace("\ufffd", ""), expected)
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         flushed: list[int] = []
         buffer: list[int] = []
         for id in input:
@@ -253,10 +258,13 @@ class BufferedTokensLost(OnTokens, Signature):
 
     def _keeps_buffering(self, buffer: list[int]) -> bool:
         """Invalid text also stays buffered during a run of byte tokens, or a possible stop string."""
-        _, invalid, rest = self.vocabulary.spell(buffer).decode(errors="replace").rpartition("\ufffd")
+        _, invalid, rest = self.vocabulary.to_bytes(buffer).decode(errors="replace").rpartition("\ufffd")
         if not invalid:
             return False
-        if self.vocabulary.spelling == "sentencepiece" and len(self.vocabulary.spell(buffer[-1:])) == 1:
+        if (
+            self.vocabulary.token_format == "sentencepiece"
+            and len(self.vocabulary.to_bytes(buffer[-1:])) == 1
+        ):
             return True
         stop_strings = self.vocabulary.ids if self.which == "any" else ()
         suffixes = [rest[start:] for start in range(len(rest))]

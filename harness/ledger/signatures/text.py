@@ -13,15 +13,15 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.claim import is_within
+from llm_conformance.harness.claim import is_subsequence
 from llm_conformance.harness.ledger.signatures import Signature
-from llm_conformance.reports.parting import is_ids
+from llm_conformance.reports.differences import is_ids
 
 TEXT_INPUT_KINDS = ("text", "texts", "ids", "id lists", "prompt", "messages", "run", "files")
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnTokens:
+class UsesVocabulary:
     """Base class for signatures that need the model's vocabulary."""
 
     model: Model | None = field(default=None, repr=False)
@@ -57,7 +57,7 @@ class OnTokens:
         """Remove a pattern from every text in `value`, and the tokens that overlap it from every id list."""
 
         def remove_from_ids(ids: list[int]) -> list[int]:
-            pieces = [self.vocabulary.spell([id]) for id in ids]
+            pieces = [self.vocabulary.to_bytes([id]) for id in ids]
             text = b"".join(pieces).decode(errors="surrogateescape")
             found = pattern.finditer(text)
             spans = [
@@ -75,7 +75,7 @@ class OnTokens:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shaped(OnTokens):
+class OutputDifference(UsesVocabulary):
     """Optional keys that say how the output differs from the expected one. An exception matches none."""
 
     differs_in: str | None = None  # both decode to the same text once this regex is deleted from each
@@ -95,9 +95,9 @@ class Shaped(OnTokens):
         expected_text, actual_text = (self._comparable_text(value) for value in (expected, actual))
         if expected_text is None or actual_text is None or type(expected) is not type(actual):
             return False
-        if self.only == "drops" and not is_within(actual_text, expected_text):
+        if self.only == "drops" and not is_subsequence(actual_text, expected_text):
             return False
-        if self.only not in ("", "drops") and not is_within(expected_text, actual_text):
+        if self.only not in ("", "drops") and not is_subsequence(expected_text, actual_text):
             return False
         if self.only == "repeats" and not set(actual_text) <= set(expected_text):
             return False
@@ -107,18 +107,18 @@ class Shaped(OnTokens):
 
     def _comparable_text(self, value: Any) -> str | None:
         if is_ids(value):
-            value = self.vocabulary.spell(value).decode(errors="replace")
+            value = self.vocabulary.to_bytes(value).decode(errors="replace")
         elif isinstance(value, list) and len(value) == 2:  # a server's text and finish_reason
             value = value[0]
         if not isinstance(value, str):
             return None
         # Runtimes differ in how many U+FFFD they give for invalid bytes, and in the prefix space.
         value = value.replace("\ufffd", "")
-        return value.lstrip(" ") if self.vocabulary.dummy_space else value
+        return value.lstrip(" ") if self.vocabulary.adds_prefix_space else value
 
 
 @dataclass(frozen=True)
-class MatchesPatterns(Shaped, Signature):
+class MatchesPatterns(OutputDifference, Signature):
     """Each given regex is found in that part of the finding. Values other than text are matched as JSON."""
 
     name = "shows"
@@ -142,7 +142,7 @@ class MatchesPatterns(Shaped, Signature):
 
 
 @dataclass(frozen=True)
-class TextTrigger(Shaped, Signature):
+class TextTrigger(OutputDifference, Signature):
     """The input, decoded if it is ids, contains `pattern`, and the output matches the regex `actual`."""
 
     name = "text"
@@ -159,19 +159,19 @@ class TextTrigger(Shaped, Signature):
         return self.compile(self.pattern)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        rest = self.without(input)
+        rest = self.without_trigger(input)
         if self.keeps_rest and is_ids(rest):
-            kept = self.vocabulary.spell(id for id in rest if id not in self.vocabulary.added)
-            if not is_within(kept.decode(errors="ignore").strip(), self._comparable_text(actual) or ""):
+            kept = self.vocabulary.to_bytes(id for id in rest if id not in self.vocabulary.added)
+            if not is_subsequence(kept.decode(errors="ignore").strip(), self._comparable_text(actual) or ""):
                 return False
         return rest != input and _pattern_found(self.actual, actual) and self.fits(expected, actual)
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return self.remove_pattern(input, self._trigger)
 
 
 @dataclass(frozen=True)
-class Rewrites(OnTokens, Signature):
+class Rewrites(UsesVocabulary, Signature):
     """The output is the expected text with `pattern` replaced by `to`."""
 
     name = "rewrites"
@@ -201,12 +201,12 @@ class Rewrites(OnTokens, Signature):
             text.translate(ignored_characters) for text in rewritten
         ]
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return self.remove_pattern(input, self._trigger)
 
 
 @dataclass(frozen=True)
-class KeepsWhitespace(OnTokens, Signature):
+class KeepsWhitespace(UsesVocabulary, Signature):
     """The output differs only by keeping whitespace after a token that should strip it (rstrip)."""
 
     name = "keeps_whitespace"
@@ -227,12 +227,12 @@ class KeepsWhitespace(OnTokens, Signature):
         expected_text, actual_text = (self._trigger.sub("", text).lstrip(" ") for text in texts)
         return expected_text == actual_text and bool(self._trigger.search(texts[1]))
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return self._trigger.sub("", input) if isinstance(input, str) else input
 
 
 @dataclass(frozen=True)
-class IdTrigger(Shaped, Signature):
+class IdTrigger(OutputDifference, Signature):
     """The input contains one of the given ids, and the output matches the regex `actual`."""
 
     name = "ids"
@@ -250,19 +250,19 @@ class IdTrigger(Shaped, Signature):
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         return (
-            self.without(input) != input
+            self.without_trigger(input) != input
             and _pattern_found(self.actual, actual)
             and self.fits(expected, actual)
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return map_texts_and_ids(input, str, lambda ids: [id for id in ids if not self._triggers(id)])
 
     def _triggers(self, id: int) -> bool:
         if self.which == "no token":
             return id not in self.vocabulary.pieces and id not in self.vocabulary.added
         if self.which == "part of a character":
-            return id in self.vocabulary.pieces and id not in self.vocabulary.words
+            return id in self.vocabulary.pieces and id not in self.vocabulary.utf8_tokens
         return any(first <= id <= last for first, last in self.ranges)
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import regex
 
 from llm_conformance.fixtures.assembled import tokenizer_json
-from llm_conformance.fixtures.formats.tables import splitter_of
+from llm_conformance.fixtures.formats.tables import regex_splitter
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.ledger.signatures import Signature
-from llm_conformance.harness.ledger.signatures.text import TEXT_INPUT_KINDS, OnTokens, map_texts_and_ids
-from llm_conformance.reports.parting import is_ids
+from llm_conformance.harness.ledger.signatures.text import TEXT_INPUT_KINDS, UsesVocabulary, map_texts_and_ids
+from llm_conformance.reports.differences import is_ids
 
 
 @dataclass(frozen=True)
-class NotNormalized(OnTokens, Signature):
+class NotNormalized(UsesVocabulary, Signature):
     """The output ids encode the original text, although the model's normalizer should have changed it."""
 
     name = "not_normalized"
@@ -32,7 +32,7 @@ class NotNormalized(OnTokens, Signature):
             and self._normalized(actual_text) == expected_text
         )
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return map_texts_and_ids(input, self._normalized, list)
 
     def _normalized(self, text: str) -> str:
@@ -41,7 +41,7 @@ class NotNormalized(OnTokens, Signature):
 
 
 @dataclass(frozen=True)
-class NewerUnicodeLetters(OnTokens, Signature):
+class NewerUnicodeLetters(UsesVocabulary, Signature):
     """Same text, different tokenization, at a letter or digit that the `regex` package knows but the oracle's
     older Unicode tables do not.
     """
@@ -53,12 +53,12 @@ class NewerUnicodeLetters(OnTokens, Signature):
         are_lists = isinstance(expected, list) and isinstance(actual, list)
         return (
             are_lists
-            and self.without(input) != input
-            and self.vocabulary.spell(expected) == self.vocabulary.spell(actual)
+            and self.without_trigger(input) != input
+            and self.vocabulary.to_bytes(expected) == self.vocabulary.to_bytes(actual)
         )
 
-    def without(self, input: Any) -> Any:
-        splitter = splitter_of((r"[\p{L}\p{N}]",))
+    def without_trigger(self, input: Any) -> Any:
+        splitter = regex_splitter((r"[\p{L}\p{N}]",))
 
         def keep_if_known(found: Any) -> str:
             return found[0] if len(splitter.pre_tokenize_str(f".{found[0]}")) == 2 else ""
@@ -69,12 +69,12 @@ class NewerUnicodeLetters(OnTokens, Signature):
 
 
 @dataclass(frozen=True)
-class PartialCharacters(OnTokens, Signature):
+class PartialCharacters(UsesVocabulary, Signature):
     """The ids are wrong only at tokens that contain part of a multi-byte character."""
 
     name = "partial_characters"
     kinds = ("text",)
-    exact = True
+    matches_any_size = True
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (is_ids(expected) and is_ids(actual) and len(expected) == len(actual)):
@@ -86,7 +86,7 @@ class PartialCharacters(OnTokens, Signature):
         )
 
 
-class UsesMergesOnly(OnTokens):
+class UsesMergesOnly(UsesVocabulary):
     """Base class for signatures that imitate a runtime which reads only the vocabulary and merges."""
 
     @cached_property
@@ -106,24 +106,24 @@ class Gpt2PreTokenizer(UsesMergesOnly, Signature):
 
     name = "gpt2_pre_tokenizer"
     kinds = ("text", "messages")
-    exact = True
+    matches_any_size = True
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         return is_ids(expected) and actual == self._retokenized(expected)
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return map_texts_and_ids(input, self._without_differences, list)
 
     def _retokenized(self, ids: list[int]) -> list[int]:
         from tokenizers.pre_tokenizers import ByteLevel
 
         vocabulary, splitter, result = self.vocabulary, ByteLevel(add_prefix_space=False), list[int]()
-        matched_first = vocabulary.added.keys() | vocabulary.matched_spaces
+        matched_first = vocabulary.added.keys() | vocabulary.whitespace_token_ids
         for is_added, run in itertools.groupby(ids, matched_first.__contains__):
             if is_added:
                 result += run
             else:
-                words = splitter.pre_tokenize_str(vocabulary.spell(run).decode(errors="replace"))
+                words = splitter.pre_tokenize_str(vocabulary.to_bytes(run).decode(errors="replace"))
                 result += [token.id for word, _ in words for token in self._merges_only_bpe.tokenize(word)]
         return result
 
@@ -131,14 +131,14 @@ class Gpt2PreTokenizer(UsesMergesOnly, Signature):
         """Keeps the tokens that both pre-tokenizers give at the same offset."""
 
         def with_end_offsets(ids: list[int]) -> list[tuple[int, int]]:
-            ends = itertools.accumulate(len(self.vocabulary.spell([id])) for id in ids)
+            ends = itertools.accumulate(len(self.vocabulary.to_bytes([id])) for id in ids)
             return list(zip(ends, ids, strict=True))
 
         assert self.model
         ids = oracle_of(self.model).encode(text) or []
         gpt2_tokens = set(with_end_offsets(self._retokenized(ids)))
         kept = [id for end, id in with_end_offsets(ids) if (end, id) in gpt2_tokens]
-        return text if kept == ids else self.vocabulary.spell(kept).decode(errors="ignore")
+        return text if kept == ids else self.vocabulary.to_bytes(kept).decode(errors="ignore")
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class TokenUnreachableByMerges(UsesMergesOnly, Signature):
         are_lists = isinstance(expected, list) and isinstance(actual, list)
         return are_lists and actual == [id for token_id in expected for id in self._ids_by_merges(token_id)]
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         return map_texts_and_ids(input, self._without_unreachable_tokens, list)
 
     def _ids_by_merges(self, id: int) -> list[int]:
@@ -164,4 +164,4 @@ class TokenUnreachableByMerges(UsesMergesOnly, Signature):
         assert self.model
         ids = oracle_of(self.model).encode(text) or []
         kept = [id for id in ids if self._ids_by_merges(id) == [id]]
-        return text if kept == ids else self.vocabulary.spell(kept).decode(errors="ignore")
+        return text if kept == ids else self.vocabulary.to_bytes(kept).decode(errors="ignore")

@@ -39,7 +39,7 @@ class JsonNodeSignature(Signature):
             raise ValueError("a `node` signature needs `differs`, `actual` or `surplus`")
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if self.at != JsonNodeSignature.at and self.without(input) == input:
+        if self.at != JsonNodeSignature.at and self.without_trigger(input) == input:
             return False
         if self.surplus and isinstance(actual, int) and isinstance(expected, int):
             return actual - expected in self._allowed_length_differences(input)
@@ -81,7 +81,7 @@ class JsonNodeSignature(Signature):
     def _is_trigger(self, path: str, node: Any) -> bool:
         return bool(regex.fullmatch(self.at, path) and regex.search(self.value, _as_text(node)))
 
-    def without(self, input: Any) -> Any:
+    def without_trigger(self, input: Any) -> Any:
         """A triggering string is replaced with "a". Any other triggering node is removed."""
 
         def remove_triggers(node: Any, path: str) -> Any:

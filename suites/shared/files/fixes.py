@@ -34,7 +34,10 @@ def set_token_edits(files: ModelFiles, places: Iterable[str], id: int | None) ->
     if id is None or not files.is_token(id):
         return []
     return [
-        {"place": place, **({"set": id} if place.endswith("_id") else {"token": files.vocabulary.show(id)})}
+        {
+            "place": place,
+            **({"set": id} if place.endswith("_id") else {"token": files.vocabulary.token_text(id)}),
+        }
         for place in places
     ]
 

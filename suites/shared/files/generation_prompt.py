@@ -16,8 +16,8 @@ def claim_no_user_turn_in_generation_prompt(files: ModelFiles, check: Check, fix
             header,
             [SINGLE_TURN],
             lambda failure: (
-                f"With add_generation_prompt, {files.where(files.template_place)} ends the prompt with "
-                f"{failure.actual!r}, which starts a user turn. The model will write the user's next "
+                f"With add_generation_prompt, {files.describe_place(files.template_place)} ends the prompt "
+                f"with {failure.actual!r}, which starts a user turn. The model will write the user's next "
                 "message, or answer an empty one. End the prompt with only the assistant's header."
             ),
             relation=relations.lacks,

@@ -30,19 +30,24 @@ from llm_conformance.suites.shared.files.model_settings import (
     malformed_files_error,
 )
 from llm_conformance.suites.shared.files.tool_samples import ONE_CALL_MESSAGE, SAMPLE_TOOLS, TWO_CALLS_MESSAGE
-from llm_conformance.suites.shared.template import EXCHANGE, RENDER_SECONDS, is_endless, needs_parts
+from llm_conformance.suites.shared.template import (
+    RENDER_SECONDS,
+    TWO_TURN_CHAT,
+    hung_or_crashed,
+    needs_content_parts,
+)
 
 # Each message is one distinct word, so that it is easy to find in a prompt. The user says "Question", the
 # assistant "Answer", and the user then "Sequel". The system message is "Rules".
-SINGLE_TURN = EXCHANGE[:1]
-FOLLOW_UP = [*EXCHANGE, {"role": "user", "content": "Sequel"}]
+SINGLE_TURN = TWO_TURN_CHAT[:1]
+FOLLOW_UP = [*TWO_TURN_CHAT, {"role": "user", "content": "Sequel"}]
 SYSTEM_TURN = [{"role": "system", "content": "Rules"}]
 SIMPLE_CHATS = [
     SINGLE_TURN,
     FOLLOW_UP,
     SYSTEM_TURN + SINGLE_TURN,
     SYSTEM_TURN + FOLLOW_UP,
-    EXCHANGE + FOLLOW_UP,
+    TWO_TURN_CHAT + FOLLOW_UP,
 ]
 # With these relations the "expected" value is a forbidden one, so reports put these words before it.
 NEGATED_RELATION_PREFIXES: dict[Any, str] = {
@@ -63,7 +68,7 @@ class ModelFiles(ModelSettings):
         self.source = source
         self._needs_content_parts: dict[str, bool] = {}  # keyed by the template's place
 
-    def chat_at(self, place: str, prompt: bool = True) -> Pipeline:
+    def template_renderer(self, place: str, prompt: bool = True) -> Pipeline:
         """Renders messages with the template saved at `place`. `prompt` is add_generation_prompt."""
         roles = [role for role in ("bos", "eos", "pad", "unk") if self.model.token(role)]
         tokens = {f"{role}_token": self.model.token_places(role)[0] for role in roles}
@@ -71,13 +76,13 @@ class ModelFiles(ModelSettings):
             self.operation(Files.chat).using(place=place, tokens=tokens, prompt=prompt).within(RENDER_SECONDS)
         )
         if place not in self._needs_content_parts:
-            self._needs_content_parts[place] = needs_parts(render)
+            self._needs_content_parts[place] = needs_content_parts(render)
         return render.using(parts=True) if self._needs_content_parts[place] else render
 
     def chat(self, prompt: bool = True) -> Pipeline:
         """Renders messages with the model's main template. Raises Unsupported if that is broken."""
-        render = self.chat_at(self.template_place, prompt)
-        if not self.renders:
+        render = self.template_renderer(self.template_place, prompt)
+        if not self.template_renders:
             raise Unsupported("the chat template does not render; see chat.prefix")
         return render
 
@@ -92,8 +97,8 @@ class ModelFiles(ModelSettings):
         """The prompt or the error for each of SIMPLE_CHATS. Stops at a hang, since each costs a timeout."""
         outputs: list[Any] = []
         for chat in SIMPLE_CHATS if self.model.templates else []:
-            outputs.append(self.chat_at(self.template_place)(chat))
-            if is_endless(outputs[-1]):
+            outputs.append(self.template_renderer(self.template_place)(chat))
+            if hung_or_crashed(outputs[-1]):
                 break
         return outputs
 
@@ -102,14 +107,14 @@ class ModelFiles(ModelSettings):
         return self.simple_chat_outputs[0] if self.simple_chat_outputs else None
 
     @property
-    def renders(self) -> bool:
+    def template_renders(self) -> bool:
         """Whether the template renders a single user message, and hangs on none of the simple chats."""
-        return isinstance(self.single_turn_output, str) and not is_endless(self.simple_chat_outputs[-1])
+        return isinstance(self.single_turn_output, str) and not hung_or_crashed(self.simple_chat_outputs[-1])
 
     @cached_property
     def sample_prompts(self) -> list[str]:
         """The prompts for up to three simple chats. Empty if there is no working template."""
-        if not self.renders:
+        if not self.template_renders:
             return []
         return [output for output in self.simple_chat_outputs[:3] if isinstance(output, str)]
 
@@ -119,11 +124,11 @@ class ModelFiles(ModelSettings):
         return sorted({*self.prepended_ids, *self.added_token_ids_in(" ".join(self.sample_prompts))})
 
     @cached_property
-    def turn_ends(self) -> list[int]:
+    def turn_end_ids(self) -> list[int]:
         """The ids that can end an assistant turn. The first one comes right after the answer."""
         if not self.sample_prompts:
             return []
-        as_last_turn, as_earlier_turn = self.chat(prompt=False)(EXCHANGE), self.chat()(FOLLOW_UP)
+        as_last_turn, as_earlier_turn = self.chat(prompt=False)(TWO_TURN_CHAT), self.chat()(FOLLOW_UP)
         # After the last turn only the first token counts, since some templates then append an extra EOS.
         ends = self._added_ids_after_answer(as_last_turn)[:1]
         ends = list(dict.fromkeys(ends + self._added_ids_after_answer(as_earlier_turn)))
@@ -132,7 +137,7 @@ class ModelFiles(ModelSettings):
 
     @property
     def stops_at_turn_end(self) -> bool:
-        return not set(self.turn_ends).isdisjoint(self.stop_ids)
+        return not set(self.turn_end_ids).isdisjoint(self.stop_ids)
 
     @cached_property
     def tool_call_end_ids(self) -> list[int]:

@@ -40,7 +40,7 @@ def malformed_files_error(raised: Raised) -> ModelError:
 
 class ModelSettings:
     def __init__(self, loaded: Loaded, model: Model) -> None:
-        self.model, self.is_gguf = model, model.lone_gguf
+        self.model, self.is_gguf = model, model.is_gguf_only
         self.operation = loaded.operation
         self.setting = loaded.operation(Files.setting, ids=self.is_gguf)
 
@@ -155,7 +155,7 @@ class ModelSettings:
     def prepended_ids(self) -> list[int]:
         """The ids that the tokenizer puts before every text: usually BOS, or none."""
         if self.has_tokenizer_json:
-            return self.read(self.operation(Files.frame), "before")
+            return self.read(self.operation(Files.added_bos_eos), "before")
         adds_bos = self.model.setting(self.add_token_flag_place("bos"))
         if adds_bos is None and self.is_gguf:  # use llama.cpp's default
             kind, pre = (self.model.setting(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
@@ -191,7 +191,9 @@ class ModelSettings:
     def added_token_ids_in(self, text: str) -> list[int]:
         """The ids of the added tokens in a text, except tokens that are only whitespace."""
         return [
-            self.vocabulary.ids[token.text] for token in self.vocabulary.added_in(text) if token.text.strip()
+            self.vocabulary.ids[token.text]
+            for token in self.vocabulary.added_tokens_in(text)
+            if token.text.strip()
         ]
 
     def is_ordinary_token(self, id: Any) -> bool:
@@ -199,7 +201,7 @@ class ModelSettings:
         return (
             type(id) is int
             and id in self.vocabulary.pieces
-            and not MARKER_PATTERN.fullmatch(self.vocabulary.show(id))
+            and not MARKER_PATTERN.fullmatch(self.vocabulary.token_text(id))
         )
 
     def is_token(self, id: Any) -> bool:
@@ -216,7 +218,7 @@ class ModelSettings:
             is_number = isinstance(id, float) or (isinstance(id, str) and id.isdecimal())
             problem = "not written as an integer" if is_number else "not in the vocabulary"
             return f"{json.dumps(id, ensure_ascii=False)} ({problem})"
-        text = self.vocabulary.show(id)
+        text = self.vocabulary.token_text(id)
         if self.is_ordinary_token(id):
             return f"the ordinary token {json.dumps(text, ensure_ascii=False)} ({id})"
         return f"{text} ({id})"
@@ -224,7 +226,7 @@ class ModelSettings:
     def describe_tokens(self, ids: list[int]) -> str:
         return " and ".join(map(self.describe_token, ids))
 
-    def where(self, place: str) -> str:
+    def describe_place(self, place: str) -> str:
         """For messages, such as "eos_token_id in config.json"."""
         if self.model.gguf and self.is_gguf:
             return f"{place} in {self.model.gguf.path.name}"

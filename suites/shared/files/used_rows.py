@@ -33,7 +33,7 @@ def find_used_rows(files: ModelFiles, checkpoint: ModelFiles) -> list[UsedRows]:
         return []
     vocabulary = files.vocabulary
     stop_ids = files.stop_ids if checkpoint.is_generative else []
-    end_ids = files.turn_ends[:1] or stop_ids[:1]
+    end_ids = files.turn_end_ids[:1] or stop_ids[:1]
     prompt_ids = set(files.prompt_control_ids)
     input_ids = prompt_ids | set(files.added_token_ids_in(files.model.chat_template or ""))
 

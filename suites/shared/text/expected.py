@@ -9,8 +9,8 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import NotJudged, named
-from llm_conformance.suites.shared.text.texts import names
+from llm_conformance.harness.api import NotJudged, cached_with_key
+from llm_conformance.suites.shared.text.texts import added_token_texts
 
 Expected = Callable[[Any], Any]
 NO_ORACLE = NotJudged("no-oracle", "the model's tokenizer file does not determine the correct result")
@@ -31,22 +31,25 @@ def has_one_correct_encoding(vocabulary: Vocabulary, text: str, parses: bool | N
 
     `parses` says whether special tokens are parsed. If it is None, only text without added tokens qualifies.
     """
-    found = vocabulary.added_in(text)
+    found = vocabulary.added_tokens_in(text)
     if parses is None:
         return not found
     # With parsing off, runtimes differ on whether non-special added tokens are still matched.
-    return all(token.text in (names(vocabulary) if parses else vocabulary.controls) for token in found)
+    return all(
+        token.text in (added_token_texts(vocabulary) if parses else vocabulary.control_tokens)
+        for token in found
+    )
 
 
 def _none_as_not_judged(value: Any) -> Any:
     return NO_ORACLE if value is None else value
 
 
-@named
-def ids_of(oracle: Oracle, parses: bool | None = None) -> Expected:
+@cached_with_key
+def expected_encoding(oracle: Oracle, parses: bool | None = None) -> Expected:
     vocabulary = oracle.vocabulary
     missing_bytes = (
-        set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.spelling == "byte-level" else set()
+        set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.token_format == "byte-level" else set()
     )
 
     def expected(text: str) -> Any:
@@ -77,11 +80,11 @@ def expected_joined_tokens(vocabulary: Vocabulary) -> Expected:
     """Expects the tokens' bytes, joined. This needs no oracle. None means that any text is accepted."""
 
     def expected(ids: list[int]) -> str | None:
-        if vocabulary.spelling == "other" or vocabulary.unknown_id in ids:
+        if vocabulary.token_format == "other" or vocabulary.unknown_id in ids:
             return None
-        if vocabulary.spelling == "sentencepiece" and len(ids) > 1:
+        if vocabulary.token_format == "sentencepiece" and len(ids) > 1:
             return vocabulary.text(ids)  # one invalid byte may invalidate its whole run of byte tokens
-        return vocabulary.spell(ids).decode(errors="replace")
+        return vocabulary.to_bytes(ids).decode(errors="replace")
 
     return expected
 
@@ -90,7 +93,7 @@ def expected_joined_tokens(vocabulary: Vocabulary) -> Expected:
 def expected_roundtrip(model: Model, parses: bool | None = None, with_bos_eos: bool = False) -> Expected:
     """Expects decode(encode(text)) to be the text, apart from changes that the model's files require."""
     vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
-    before, after = declared_frame(model) if with_bos_eos else ([], [])
+    before, after = declared_bos_eos(model) if with_bos_eos else ([], [])
 
     def expected(text: str) -> Any:
         if not has_one_correct_encoding(vocabulary, text, parses):
@@ -109,19 +112,24 @@ def expected_roundtrip(model: Model, parses: bool | None = None, with_bos_eos: b
 
 def _certainly_roundtrips(vocabulary: Vocabulary, text: str) -> bool:
     """Whether nothing in `reasons_text_changes` can affect this text. Used when there is no oracle."""
-    if vocabulary.normalizes or vocabulary.spelling == "other" or vocabulary.added_in(text) or "▁" in text:
+    if (
+        vocabulary.normalizes
+        or vocabulary.token_format == "other"
+        or vocabulary.added_tokens_in(text)
+        or "▁" in text
+    ):
         return False
     return all(byte in vocabulary.byte_ids for byte in text.encode())
 
 
 @cache
-def declared_frame(model: Model) -> tuple[list[int], list[int]]:
+def declared_bos_eos(model: Model) -> tuple[list[int], list[int]]:
     """The ids added before and after each text. Raises Unsupported if the files are silent or disagree."""
     vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
     from_oracle = oracle.added_bos_eos() if oracle else None
     add_flags = {
         role: model.setting(f"tokenizer.ggml.add_{role}_token")
-        if model.lone_gguf
+        if model.is_gguf_only
         else model.tokenizer_config.get(f"add_{role}_token")
         for role in ("bos", "eos")
     }

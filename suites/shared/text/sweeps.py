@@ -7,14 +7,19 @@ from typing import Any
 
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Effort, FirstFailing, Sweep, cut
-from llm_conformance.suites.shared.text.texts import IN_BAND, SPACES, names, special_token_lookalikes
+from llm_conformance.suites.shared.text.texts import (
+    SPACES,
+    TOKENIZER_MARKERS,
+    added_token_texts,
+    special_token_lookalikes,
+)
 
 # One character of each class that pre-tokenizers distinguish.
 CHARACTER_CLASSES = [*"aA1 \n\r\t.'語\u0301", "'s"]
 
 
 @cache
-def unicode(effort: Effort) -> Sweep:
+def unicode_probes(effort: Effort) -> Sweep:
     """A probe for each code point, even unassigned ones, since runtimes use different Unicode versions."""
 
     def probes() -> Iterator[str]:
@@ -30,13 +35,13 @@ def unicode(effort: Effort) -> Sweep:
 
 
 @cache
-def seams(vocabulary: Vocabulary, effort: Effort) -> Sweep:
+def boundary_texts(vocabulary: Vocabulary, effort: Effort) -> Sweep:
     """Every short string of character classes, and each unusual fragment at the start, middle and end."""
 
     def members() -> Iterator[str]:
         for length in range(effort.pick(2, 3, 4) + 1):
             yield from map("".join, itertools.product(CHARACTER_CLASSES, repeat=length))
-        for fragment in [*SPACES, *IN_BAND, *special_token_lookalikes(vocabulary)]:
+        for fragment in [*SPACES, *TOKENIZER_MARKERS, *special_token_lookalikes(vocabulary)]:
             yield from (
                 fragment,
                 f"a{fragment}",
@@ -50,25 +55,25 @@ def seams(vocabulary: Vocabulary, effort: Effort) -> Sweep:
 
 
 @cache
-def neighbours(vocabulary: Vocabulary) -> Sweep:
+def added_token_contexts(vocabulary: Vocabulary) -> Sweep:
     """Each added token, with every combination of text before and after it."""
 
     def members() -> Iterator[str]:
-        for name in names(vocabulary)[:40]:
+        for name in added_token_texts(vocabulary)[:40]:
             around = ["", "a", " ", "\n", " a ", name[0], name[-1], name]
             yield from (before + name + after for before, after in itertools.product(around, repeat=2))
-        yield from names(vocabulary)[40:]
+        yield from added_token_texts(vocabulary)[40:]
 
     return Sweep(members, shrinker=cut)
 
 
 @cache
-def entries(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
+def vocabulary_entries(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
     """The text of every vocabulary entry.
 
     Entries are packed 64 to a call, except in nightly runs where a call is not a `remote` request.
     """
-    words = list(vocabulary.words.values())[:: effort.pick(13, 1, 1)]
+    words = list(vocabulary.utf8_tokens.values())[:: effort.pick(13, 1, 1)]
     if effort is Effort.NIGHTLY and not remote:
         return [Sweep(lambda: words, shrinker=cut)]
     # A digit separates packed entries. Entries that the digit could merge with are encoded alone.
@@ -84,7 +89,7 @@ def entries(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]
 @cache
 def valid_utf8_ids(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
     """Every id whose token is valid UTF-8 by itself."""
-    return Sweep(lambda: ([id] for id in vocabulary.words), pack=1 if unpacked else 64, shrinker=cut)
+    return Sweep(lambda: ([id] for id in vocabulary.utf8_tokens), pack=1 if unpacked else 64, shrinker=cut)
 
 
 @cache
@@ -92,14 +97,14 @@ def unusual_ids(vocabulary: Vocabulary) -> Sweep:
     """Single bytes, partial characters, added tokens and ids with no token, each decoded alone."""
     byte_ids = set(vocabulary.byte_ids.values())
     return Sweep(
-        lambda: ([id] for id in range(vocabulary.rows) if id in byte_ids or id not in vocabulary.words)
+        lambda: ([id] for id in range(vocabulary.rows) if id in byte_ids or id not in vocabulary.utf8_tokens)
     )
 
 
 @cache
 def boundary_id_lists(vocabulary: Vocabulary) -> Sweep:
     """Every short list of the tokens at which streaming decoders flush, buffer or strip text."""
-    ids = {text: id for id, text in vocabulary.words.items()}
+    ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     boundary_ids = [ids[text] for text in ("a", " a", " ", "  ", "\n", " .", "語") if text in ids]
     return Sweep(
         lambda: (
@@ -112,12 +117,12 @@ def boundary_id_lists(vocabulary: Vocabulary) -> Sweep:
 @cache
 def added_token_id_contexts(vocabulary: Vocabulary) -> Sweep:
     """Each added token's id, alone and next to the ids of a word, a space and a newline."""
-    ids = {text: id for id, text in vocabulary.words.items()}
+    ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     around = [[], *([ids[text]] for text in ("a", " a", " ", "\n") if text in ids)]
     return Sweep(
         lambda: (
             [*before, vocabulary.ids[name], *after]
-            for name in names(vocabulary)[:40]
+            for name in added_token_texts(vocabulary)[:40]
             for before, after in itertools.product(around, repeat=2)
         ),
         shrinker=cut,
@@ -132,14 +137,14 @@ def role_sequences() -> list[list[str]]:
 
 
 @cache
-def plain_chats() -> Sweep:
+def simple_chats() -> Sweep:
     """Chats of one to three turns, with and without a system message, then unusual message contents."""
 
     def members() -> Iterator[list[dict[str, str]]]:
         for roles in role_sequences():
             yield [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
         pairs = map("".join, itertools.product("a1 \n.", repeat=2))
-        for content in ["", *pairs, *(f"{edge}a{edge}" for edge in SPACES + IN_BAND)]:
+        for content in ["", *pairs, *(f"{edge}a{edge}" for edge in SPACES + TOKENIZER_MARKERS)]:
             yield [{"role": "user", "content": content}]
 
     return Sweep(members)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Generated, Sequences, named
+from llm_conformance.harness.api import Generated, Sequences, cached_with_key
 
 # Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
 SPACES = [*" \n\t\r\x0b\x0c\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2028\u2029\u202f\u205f\u3000\ufeff"]
@@ -25,10 +25,19 @@ CONTRACTIONS = [
 PUNCTUATION = [*"!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", "...", "--", "==", "。", "“", "—", "¿"]
 DIGITS = [*"0123456789", "٣", "३", "３", "²", "½", "Ⅷ"]
 LETTERS = [*"aAzZéÉßİıſKǅΩяאعकก한あア語", "ﬁ", "Ａ", "𝐀", "𠀀"]
-MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"]
+COMBINING_MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"]
 EMOJI = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
 # Characters and strings that tokenizers use internally, but that can also occur in ordinary text.
-IN_BAND = [*"\x00\x01\x7f\x80\ufffd\uffff\ue000▁ĠĊĀ", "##", "</w>", "<0x41>", "<0x", "\\n", "%s", "{{"]
+TOKENIZER_MARKERS = [
+    *"\x00\x01\x7f\x80\ufffd\uffff\ue000▁ĠĊĀ",
+    "##",
+    "</w>",
+    "<0x41>",
+    "<0x",
+    "\\n",
+    "%s",
+    "{{",
+]
 # Most of Unicode is unassigned, so a uniformly random character would rarely be in a vocabulary.
 CHARACTERS = st.sampled_from([0x7F, 0xFF, 0xFF, 0xFFFF, 0x10FFFF]).flatmap(
     lambda last: st.characters(codec="utf-8", max_codepoint=last)
@@ -43,28 +52,28 @@ def _strings_of(alphabet: list[str], max_length: int) -> SearchStrategy[str]:
 def special_token_lookalikes(vocabulary: Vocabulary) -> list[str]:
     """Texts that resemble the model's special tokens but are ordinary text."""
     found = []
-    for name in list(vocabulary.controls)[:8]:
+    for name in list(vocabulary.control_tokens)[:8]:
         found += [name[:-1], name[1:], name.swapcase(), f"{name[0]} {name[1:]}", name[: len(name) // 2]]
         if parts := re.fullmatch(r"(\W+).*?(\W+)", name):
             opening, closing = parts.groups()
             found += [opening, closing, *(opening + inner + closing for inner in ("", "x", "a name", "\n"))]
-    return [text for text in dict.fromkeys(found) if not vocabulary.added_in(text)]
+    return [text for text in dict.fromkeys(found) if not vocabulary.added_tokens_in(text)]
 
 
 @cache
-def names(vocabulary: Vocabulary) -> list[str]:
+def added_token_texts(vocabulary: Vocabulary) -> list[str]:
     """The texts of the added tokens, special or not, except reserved ones and those the files disagree on."""
     non_special = [
         token.text
         for token in vocabulary.added.values()
         if not (token.special or token.disputed or token.reserved)
     ]
-    return [*vocabulary.controls, *non_special]
+    return [*vocabulary.control_tokens, *non_special]
 
 
 @cache
 def text_fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
-    words = st.sampled_from(list(vocabulary.words.values()))
+    words = st.sampled_from(list(vocabulary.utf8_tokens.values()))
     return st.one_of(
         st.sampled_from(LETTERS),
         words,
@@ -74,8 +83,8 @@ def text_fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
         _strings_of(DIGITS, 7),
         st.sampled_from(CONTRACTIONS),
         st.builds(str.__add__, st.sampled_from(["", " "]), _strings_of(PUNCTUATION, 3)),
-        st.sampled_from(MARKS + EMOJI),
-        st.sampled_from(IN_BAND),
+        st.sampled_from(COMBINING_MARKS + EMOJI),
+        st.sampled_from(TOKENIZER_MARKERS),
         st.sampled_from(special_token_lookalikes(vocabulary) or [""]),
         CHARACTERS,
     )
@@ -85,24 +94,26 @@ def _concatenated(parts: SearchStrategy[str], max_parts: int = 10) -> SearchStra
     return st.lists(parts, max_size=max_parts).map("".join)
 
 
-@named
+@cached_with_key
 def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
     return Sequences(_concatenated(text_fragments(vocabulary)), examples)
 
 
-@named
+@cached_with_key
 def texts_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
     """Added tokens, with arbitrary text around and between them."""
     context = _concatenated(text_fragments(vocabulary), 2)
-    token = st.builds(str.__add__, st.sampled_from(names(vocabulary) or [""]), context)
+    token = st.builds(str.__add__, st.sampled_from(added_token_texts(vocabulary) or [""]), context)
     return Sequences(
         st.builds(str.__add__, context, st.lists(token, min_size=1, max_size=3).map("".join)), 400
     )
 
 
-@named
+@cached_with_key
 def batches_of_texts(vocabulary: Vocabulary) -> Generated:
-    text = _concatenated(text_fragments(vocabulary) | st.sampled_from(names(vocabulary) or [""]), 5)
+    text = _concatenated(
+        text_fragments(vocabulary) | st.sampled_from(added_token_texts(vocabulary) or [""]), 5
+    )
     return Generated(st.lists(text, min_size=1, max_size=4), 80)
 
 
@@ -110,15 +121,15 @@ def _id_lists_from_fragments(
     vocabulary: Vocabulary, *extra_fragments: SearchStrategy[list[int]]
 ) -> SearchStrategy[list[int]]:
     """Id lists made of ordinary tokens, whitespace and punctuation tokens, and characters as byte tokens."""
-    ids = {text: id for id, text in vocabulary.words.items()}
+    ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     boundary_ids = [
         ids[text]
         for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *CONTRACTIONS])
         if (text := "".join(pair)) in ids
     ]
-    characters = st.sampled_from(LETTERS + EMOJI + SPACES + IN_BAND) | CHARACTERS
+    characters = st.sampled_from(LETTERS + EMOJI + SPACES + TOKENIZER_MARKERS) | CHARACTERS
     parts = st.one_of(
-        _one_id_from(list(vocabulary.words)),
+        _one_id_from(list(vocabulary.utf8_tokens)),
         _one_id_from(boundary_ids),
         characters.map(lambda text: [vocabulary.byte_ids.get(byte) for byte in text.encode()]).map(
             lambda found: [] if None in found else found
@@ -132,29 +143,29 @@ def _one_id_from(ids: list[int]) -> SearchStrategy[list[int]]:
     return st.sampled_from(ids).map(lambda id: [id]) if ids else st.just([])
 
 
-@named
+@cached_with_key
 def id_lists(vocabulary: Vocabulary) -> Sequences:
     """Ordinary ids that decode to valid UTF-8, including sequences that no encoder would produce."""
     return Sequences(_id_lists_from_fragments(vocabulary), 600)
 
 
-@named
+@cached_with_key
 def id_lists_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
-    token = _one_id_from([vocabulary.ids[name] for name in names(vocabulary)])
+    token = _one_id_from([vocabulary.ids[name] for name in added_token_texts(vocabulary)])
     return Sequences(_id_lists_from_fragments(vocabulary, token, token.map(list)), 300)
 
 
-@named
+@cached_with_key
 def any_id_lists(vocabulary: Vocabulary) -> Sequences:
     """Anything a model can generate, including invalid UTF-8 and ids that have no token."""
-    partial_character = _one_id_from([id for id in vocabulary.pieces if id not in vocabulary.words])
+    partial_character = _one_id_from([id for id in vocabulary.pieces if id not in vocabulary.utf8_tokens])
     anything = st.integers(0, vocabulary.rows - 1).map(lambda id: [id])
     return Sequences(
         _id_lists_from_fragments(vocabulary, partial_character, partial_character.map(list), anything), 400
     )
 
 
-@named
+@cached_with_key
 def batches_of_id_lists(vocabulary: Vocabulary) -> Generated:
     return Generated(st.lists(id_lists_with_added_tokens(vocabulary).strategy, min_size=1, max_size=4), 60)
 
@@ -166,7 +177,7 @@ def _build_chat(system: str | None, exchanges: list[tuple[str, str]], last: str)
     return [{"role": role, "content": text} for role, text in [*turns, ("user", last)]]
 
 
-@named
+@cached_with_key
 def chats(vocabulary: Vocabulary) -> Generated:
     """Chats that end with a user message, since servers treat a final assistant message as a prefill."""
     content = _concatenated(text_fragments(vocabulary), 3)
@@ -174,7 +185,7 @@ def chats(vocabulary: Vocabulary) -> Generated:
     return Generated(st.builds(_build_chat, st.none() | content, exchanges, content), 80)
 
 
-@named
+@cached_with_key
 def multi_turn_chats(vocabulary: Vocabulary, with_system: bool) -> Generated:
     """Chats with at least one assistant message. Each assistant message begins with a letter."""
     content = _concatenated(text_fragments(vocabulary), 3)

@@ -16,24 +16,24 @@ def is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(id) is int for id in value)
 
 
-def comparable(expected: Any, actual: Any) -> bool:
+def are_comparable(expected: Any, actual: Any) -> bool:
     """Whether both are texts, or both are id lists."""
     return (is_ids(expected) and is_ids(actual)) or (isinstance(expected, str) and isinstance(actual, str))
 
 
-def shared(first: Any, second: Any) -> int:
+def common_prefix_length(first: Any, second: Any) -> int:
     """The length of the common prefix."""
     return sum(1 for _ in takewhile(bool, map(eq, first, second)))
 
 
-def middles(expected: Any, actual: Any) -> tuple[int, Any, Any]:
+def differing_parts(expected: Any, actual: Any) -> tuple[int, Any, Any]:
     """The length of the common prefix, and both values without their common prefix and suffix."""
-    start = shared(expected, actual)
-    end = shared(expected[start:][::-1], actual[start:][::-1])
+    start = common_prefix_length(expected, actual)
+    end = common_prefix_length(expected[start:][::-1], actual[start:][::-1])
     return start, expected[start : len(expected) - end], actual[start : len(actual) - end]
 
 
-def spelled(value: Any, pieces: Mapping[str, str]) -> str:
+def format_value(value: Any, pieces: Mapping[str, str]) -> str:
     """A short form of a value for use in a sentence. Token ids are followed by their text."""
     ids = [value] if type(value) is int else value
     if not (ids and is_ids(ids) and all(str(id) in pieces for id in ids[:MAX_IDS_SHOWN])):
@@ -49,18 +49,20 @@ def is_long(value: Any) -> bool:
     return len(value) > (MAX_CHARACTERS_SHOWN if isinstance(value, str) else MAX_IDS_SHOWN)
 
 
-def parting(expected: Any, actual: Any, pieces: Mapping[str, str]) -> str:
+def first_difference(expected: Any, actual: Any, pieces: Mapping[str, str]) -> str:
     """A sentence on the first difference between two texts or id lists. Empty if both are short."""
-    if not (comparable(expected, actual) and expected != actual and any(map(is_long, (expected, actual)))):
+    if not (
+        are_comparable(expected, actual) and expected != actual and any(map(is_long, (expected, actual)))
+    ):
         return ""
-    start, expected_part, actual_part = middles(expected, actual)
+    start, expected_part, actual_part = differing_parts(expected, actual)
     unit, whole, context_length = (
         ("character", "text", 12) if isinstance(expected, str) else ("token", "ids", 2)
     )
     where = f"First difference at {unit} {start}"
     if context := expected[max(start - context_length, 0) : start]:
-        where += f", after {spelled(context, pieces)}"
-    wanted, got = (spelled(part[:MAX_CHARACTERS_SHOWN], pieces) for part in (expected_part, actual_part))
+        where += f", after {format_value(context, pieces)}"
+    wanted, got = (format_value(part[:MAX_CHARACTERS_SHOWN], pieces) for part in (expected_part, actual_part))
     if start == len(actual):
         return f"{where}: expected {wanted}, got the end of the {whole}."
     if not actual_part:
@@ -77,7 +79,8 @@ def nested_difference(expected: Any, actual: Any, path: str = "") -> str:
     elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
         items = [(f"{path}[{index}]", item, actual[index]) for index, item in enumerate(expected)]
     elif path:
-        return f"Item {path} of the result is {spelled(actual, {})}, and should be {spelled(expected, {})}."
+        got, wanted = format_value(actual, {}), format_value(expected, {})
+        return f"Item {path} of the result is {got}, and should be {wanted}."
     else:
         return ""
     return next((nested_difference(wanted, got, at) for at, wanted, got in items if wanted != got), "")
@@ -88,7 +91,7 @@ def readable_values(expected: Any, actual: Any, pieces: Mapping[str, str]) -> di
 
     Other values, such as counts, bounds and logit errors, make sense only in the words of the summary.
     """
-    if not comparable(expected, actual) or expected == actual:
+    if not are_comparable(expected, actual) or expected == actual:
         return {}
     if is_ids(expected) and not all(str(id) in pieces for id in expected + actual):
         return {}

@@ -7,18 +7,18 @@ from typing import Any
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.facts import declared_ids
-from llm_conformance.fixtures.formats.messages import in_parts
+from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN, SPANS, smallest_span
 from llm_conformance.harness.api import Check, Loaded, NotJudged, Pipeline
-from llm_conformance.suites.shared.server.readings import prompt_of
-from llm_conformance.suites.shared.server.routes import Route, is_crash_or_hang
-from llm_conformance.suites.shared.template import renderer, unasked_variables
-from llm_conformance.suites.shared.text.expected import declared_frame, ids_of
+from llm_conformance.suites.shared.server.endpoints import Endpoint, is_crash_or_hang
+from llm_conformance.suites.shared.server.responses import echoed_prompt
+from llm_conformance.suites.shared.template import default_variable_sets, renderer
+from llm_conformance.suites.shared.text.expected import declared_bos_eos, expected_encoding
 
 SECOND_PART_TEXT = "More"
-PLAIN_CHAT = [{"role": "user", "content": "One"}]
+SIMPLE_CHAT = [{"role": "user", "content": "One"}]
 NO_EXPECTED_PROMPT = NotJudged(
     "no-expected-prompt", "the model's files do not determine which token ids this prompt should have"
 )
@@ -26,32 +26,32 @@ CANNOT_ECHO = NotJudged("prompt-not-echoable", "the tiny test model cannot echo 
 UNREADABLE_ECHO = NotJudged("echo-unreadable", "the model's echo of its prompt could not be decoded")
 
 
-class Spelling:
+class PromptEcho:
     """Echoes prompts through one endpoint. An input is a list of messages, or the text of a completion."""
 
     def __init__(
-        self, endpoint: Route, files: Loaded, model: Model, two_parts: bool = False, spare: int = 3
+        self, endpoint: Endpoint, files: Loaded, model: Model, two_parts: bool = False, extra_tokens: int = 3
     ) -> None:
         """With `two_parts`, the last message is sent as two content parts.
 
-        The echo is `spare` tokens longer than the expected prompt, to reveal tokens that the server adds.
+        The echo is `extra_tokens` longer than the expected prompt, to reveal tokens that the server adds.
         """
-        self.endpoint, self._model, self._two_parts, self._margin = endpoint, model, two_parts, spare
-        self._encode = ids_of(oracle_of(model), True)
-        variable_sets = unasked_variables(model) if endpoint.chat else []
+        self.endpoint, self._model, self._two_parts, self._margin = endpoint, model, two_parts, extra_tokens
+        self._encode = expected_encoding(oracle_of(model), True)
+        variable_sets = default_variable_sets(model) if endpoint.chat else []
         self._renderers = [renderer(files, model, **variables) for variables in variable_sets]
 
-    def is_readable(self, check: Check) -> bool:
+    def can_be_decoded(self, check: Check) -> bool:
         """An echo has no content prefix, so a parser that waits for one may withhold or reject it."""
         if not self.endpoint.content_prefix_ids:
             return True
-        echoed = self.reading(prompt_of)(PLAIN_CHAT)
+        echoed = self.pipeline(echoed_prompt)(SIMPLE_CHAT)
         if isinstance(echoed, list) or is_crash_or_hang(echoed):
             return True
         check.lacks("unformatted-answers")
         return False
 
-    def reading(self, decode: Callable[..., Any]) -> Pipeline:
+    def pipeline(self, decode: Callable[..., Any]) -> Pipeline:
         """A pipeline that sends an input, and applies `decode` to the echo."""
         echo_words = list(self.endpoint.control_words.echo_words.values())
         return self.endpoint.operation.given(self.request).then(decode, echo_words=echo_words)
@@ -60,18 +60,18 @@ class Spelling:
         input, span = self._with_span_selector(input)
         all_in_parts = self.endpoint.needs_content_parts
         if self.endpoint.chat and (self._two_parts or all_in_parts):
-            *earlier, last = in_parts(input)
+            *earlier, last = with_content_parts(input)
             if self._two_parts:
                 last["content"] += [{"type": "text", "text": SECOND_PART_TEXT}]
             input = [*(earlier if all_in_parts else input[:-1]), last]
         return self.endpoint.request(input, 2 * span)
 
-    def prompts(self, input: Any) -> Any:
+    def expected_prompts(self, input: Any) -> Any:
         """The ids of each valid prompt for the request that is sent for this input."""
-        if not self._prompts(input):
+        if not self._valid_prompts(input):
             return NO_EXPECTED_PROMPT
         input, span = self._with_span_selector(input)
-        valid, control_words = self._prompts(input), self.endpoint.control_words
+        valid, control_words = self._valid_prompts(input), self.endpoint.control_words
         if not valid:
             return CANNOT_ECHO
         selectors = [
@@ -90,7 +90,7 @@ class Spelling:
         """
 
         def tokens_needed(input: Any) -> int:
-            expected = max(map(len, self._prompts(input)), default=0) + self._margin
+            expected = max(map(len, self._valid_prompts(input)), default=0) + self._margin
             # A server's template that adds extra tokens after a message may add as many before it.
             extra = 2 * self.endpoint.extra_suffix_length * (len(input) if self.endpoint.chat else 1)
             return min(max(SPANS), max(expected, min(expected + extra, self.endpoint.max_echo_span)))
@@ -106,7 +106,7 @@ class Spelling:
         span = smallest_span(max(tokens_needed(with_selector(max(SPANS))), DEFAULT_SPAN + 1))
         return with_selector(span), span
 
-    def _prompts(self, input: Any) -> list[list[int]]:
+    def _valid_prompts(self, input: Any) -> list[list[int]]:
         if not self.endpoint.chat:
             ids = self._encode(input) if input else NO_EXPECTED_PROMPT
             if isinstance(ids, NotJudged):
@@ -120,9 +120,9 @@ class Spelling:
             return []
         if input[0]["role"] == "system" and self._template_drops_system_message():
             return []  # a server may preserve the message in some other way
-        return self._encoded(list(dict.fromkeys(rendered)))
+        return self._encode_all(list(dict.fromkeys(rendered)))
 
-    def _encoded(self, rendered: list[Any]) -> list[list[int]]:
+    def _encode_all(self, rendered: list[Any]) -> list[list[int]]:
         """The ids of each text. Empty if the oracle cannot encode one of them."""
         id_lists = list(map(self._encode, rendered))
         return [] if any(isinstance(ids, NotJudged) for ids in id_lists) else id_lists
@@ -141,7 +141,7 @@ def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
 def _valid_bos_eos(model: Model) -> list[tuple[list[int], list[int]]]:
     """Each valid pair of ids to add before and after a completion's prompt."""
     try:
-        return [declared_frame(model)]
+        return [declared_bos_eos(model)]
     except Unsupported:  # the model's files do not say
         bos = oracle_of(model).vocabulary.ids.get(model.token("bos") or "")
         return [([], [])] if bos is None else [([], []), ([bos], [])]

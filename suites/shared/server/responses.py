@@ -31,16 +31,16 @@ def decode_echo(response: Any, echo_words: list[str]) -> list[int | None]:
     return [None if high == no_token else high * size + lows[index] for index, high in enumerate(highs)]
 
 
-def prompt_of(response: Any, echo_words: list[str]) -> Any:
+def echoed_prompt(response: Any, echo_words: list[str]) -> Any:
     """The prompt ids that the model echoed, or the response's text if that cannot be decoded as an echo."""
     return [id for id in decode_echo(response, echo_words) if id is not None] or response["text"]
 
 
-def continued_prompt_of(response: Any, echo_words: list[str]) -> Any:
-    """Like `prompt_of`, but skips a prefill that the server repeats before the model's output."""
+def echoed_prompt_after_prefill(response: Any, echo_words: list[str]) -> Any:
+    """Like `echoed_prompt`, but skips a prefill that the server repeats before the model's output."""
     output, known = f"{response['reasoning']} {response['text']}".split(), set(echo_words)
     start = next((index for index, word in enumerate(output) if word in known), 0)
-    return prompt_of(response | {"reasoning": "", "text": " ".join(output[start:])}, echo_words)
+    return echoed_prompt(response | {"reasoning": "", "text": " ".join(output[start:])}, echo_words)
 
 
 def echoed_prompt_length(response: Any, echo_words: list[str]) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 from llm_conformance.adapters.errors import CannotJudge, Lacks, Raised, Unsupported
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
-from llm_conformance.fixtures.formats.messages import in_parts
+from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.control_words import (
     ControlWords,
@@ -19,7 +19,7 @@ from llm_conformance.fixtures.scripted.control_words import (
 )
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
-from llm_conformance.suites.shared.template import EXCHANGE, renderer, takes_parts
+from llm_conformance.suites.shared.template import TWO_TURN_CHAT, model_needs_content_parts, renderer
 
 MAX_MESSAGE_TOKENS = 80  # what a chat's messages may add to the template's own tokens
 PROBE_OUTPUT_LENGTH = 8
@@ -28,7 +28,7 @@ ENDPOINT_MISSING_PATTERN = "HTTP (404|405|501) from "
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
+class Endpoint:
     server: Loaded
     control_words: ControlWords
     chat: bool  # /chat/completions, as opposed to /completions
@@ -59,7 +59,7 @@ class Route:
         if self.chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
             if self.needs_content_parts:
-                prompt = in_parts(prompt)
+                prompt = with_content_parts(prompt)
         return {"messages" if self.chat else "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
 
     def script_request(self, script: dict[str, Any]) -> Body:
@@ -79,20 +79,20 @@ class Route:
 class _ProbeCrashed(CannotJudge):
     """The probe request returned HTTP 500, or killed the server."""
 
-    def __init__(self, message: str, endpoint: Route) -> None:
+    def __init__(self, message: str, endpoint: Endpoint) -> None:
         super().__init__(message)
         self.endpoint = endpoint
 
 
 # Either a working endpoint, or the reason why it cannot be used.
-ProbeResult = Route | Exception
+ProbeResult = Endpoint | Exception
 _PROBE_RESULTS: dict[Loaded, list[ProbeResult]] = {}
 
 
-def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list[Route]:
+def working_endpoints(server: Loaded, files: Loaded, model: Model, check: Check) -> list[Endpoint]:
     """The working endpoints of the server and its `imported` variant. Others are reported to `check`."""
     servers = [server]
-    endpoints: list[Route] = []
+    endpoints: list[Endpoint] = []
     if "imported" in server.variants:
         with check.part():
             servers.append(server.variant(imported=True))
@@ -107,15 +107,15 @@ def routes_of(server: Loaded, files: Loaded, model: Model, check: Check) -> list
     return endpoints
 
 
-def require_scripted_model(server: Loaded, files: Loaded, model: Model) -> Route | None:
+def require_scripted_model(server: Loaded, files: Loaded, model: Model) -> Endpoint | None:
     """Returns the chat endpoint, or None if the scripted model works only through /completions.
 
     Raises CannotJudge, with the likely cause, if it works through neither or there is no chat endpoint.
     """
     chat, completions = _probe_results(server, files, model)
-    if isinstance(chat, Route):
+    if isinstance(chat, Endpoint):
         return chat
-    if isinstance(completions, Route) and not isinstance(chat, Lacks):
+    if isinstance(completions, Endpoint) and not isinstance(chat, Lacks):
         return None
     raise next((error for error in (chat, completions) if isinstance(error, CannotJudge)), chat)
 
@@ -138,11 +138,11 @@ def _probe_both_endpoints(server: Loaded, files: Loaded, model: Model) -> list[P
             results.append(_probe(list(_candidate_settings(server, chat, files, model))))
         except (Unsupported, CannotJudge) as error:
             results.append(error)
-    one_works = any(isinstance(result, Route) for result in results)
+    one_works = any(isinstance(result, Endpoint) for result in results)
     if isinstance(results[0], Unsupported) and isinstance(results[1], _ProbeCrashed):
         # The server may have a chat format although the model has no template.
         # Any response then shows that the model runs.
-        response = server.operation(Server.chat)({"messages": EXCHANGE[:1], "max_tokens": 1})
+        response = server.operation(Server.chat)({"messages": TWO_TURN_CHAT[:1], "max_tokens": 1})
         one_works = not isinstance(response, Raised)
     if not one_works:
         return results
@@ -155,9 +155,9 @@ def _probe_both_endpoints(server: Loaded, files: Loaded, model: Model) -> list[P
     return results
 
 
-def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Route]:
+def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Endpoint]:
     """The endpoint as the model's template implies, and then with each content prefix a parser may need."""
-    endpoint, encode = Route(server, control_words_of(model), chat), script_encoder(model)
+    endpoint, encode = Endpoint(server, control_words_of(model), chat), script_encoder(model)
     if not chat:
         yield endpoint
         return
@@ -168,21 +168,21 @@ def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model)
         raise Unsupported("the chat template drops the user's message; run with --runtime files for details")
     endpoint = replace(
         endpoint,
-        needs_content_parts=takes_parts(files, model),
+        needs_content_parts=model_needs_content_parts(files, model),
         max_echo_span=smallest_span(len(ids) + MAX_MESSAGE_TOKENS),
         suffix_length=ids[::-1].index(word_id),
     )
     yield endpoint
-    answered = str(renderer(files, model, prompt=False)([*question, EXCHANGE[1]]))
+    answered = str(renderer(files, model, prompt=False)([*question, TWO_TURN_CHAT[1]]))
     prefixes = []
     if answered.startswith(prompt):
-        prefixes.append(answered.removeprefix(prompt).rpartition(EXCHANGE[1]["content"])[0])
+        prefixes.append(answered.removeprefix(prompt).rpartition(TWO_TURN_CHAT[1]["content"])[0])
     prefixes += [f"</{tag}>" for tag in re.findall(r"<(\w+)>\s*$", prompt)]  # closes an open <think>
-    for prefix in filter(vocabulary_of(model).added_in, prefixes):
+    for prefix in filter(vocabulary_of(model).added_tokens_in, prefixes):
         yield replace(endpoint, content_prefix_ids=encode(prefix))
 
 
-def _probe(candidates: list[Route]) -> Route:
+def _probe(candidates: list[Endpoint]) -> Endpoint:
     """Returns the first candidate through which the model follows a simple script.
 
     A nearly correct response is accepted too, so that a finding can report what is wrong with it.
@@ -192,7 +192,7 @@ def _probe(candidates: list[Route]) -> Route:
     # Padded so that it needs as much context as the longest later request with its response.
     ids = [*tokens, *[next(iter(tokens))] * (default.max_echo_span * 3 // 2 - PROBE_OUTPUT_LENGTH)]
     script, expected = {"ids": ids, "stop": [], "max_tokens": PROBE_OUTPUT_LENGTH}, " ".join(tokens.values())
-    responses: dict[Route, Any] = {}
+    responses: dict[Endpoint, Any] = {}
     for endpoint in _then_with_measured_suffix(candidates):
         responses[endpoint] = response = endpoint.operation(endpoint.script_request(script))
         if is_crash_or_hang(response):
@@ -217,7 +217,7 @@ def _probe(candidates: list[Route]) -> Route:
     raise CannotJudge(f"{problem} {cause}")
 
 
-def _then_with_measured_suffix(candidates: list[Route]) -> Iterator[Route]:
+def _then_with_measured_suffix(candidates: list[Endpoint]) -> Iterator[Endpoint]:
     """Yields the candidates, and then copies with the suffix length that the server really uses.
 
     A server may apply its own template. Each token that it adds after a script makes the model skip one id,

@@ -13,7 +13,7 @@ def forced_id_at_step(row: ForcedRow, step: int) -> int:
     return row["says"][min(step, len(row["says"]) - 1)]
 
 
-def next_id(rows: list[ForcedRow], input_ids: list[int]) -> int:
+def next_forced_id(rows: list[ForcedRow], input_ids: list[int]) -> int:
     """The id to force after `input_ids`, which must start with the whole prompt of one of the rows."""
     [row] = [candidate for candidate in rows if candidate["prompt"][0] == input_ids[0]]
     return forced_id_at_step(row, len(input_ids) - len(row["prompt"]))

@@ -13,13 +13,13 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.fixtures.conversions.gguf_tokenizer import LOOKS_SPECIAL
-from llm_conformance.fixtures.gguf_vocabulary import STOPS_BY_NAME
+from llm_conformance.fixtures.conversions.gguf_tokenizer import CONTROL_TOKEN_PATTERN
+from llm_conformance.fixtures.gguf_vocabulary import LLAMA_CPP_STOP_TOKENS
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.control_words import control_words_of, script_encoder
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import Failure, NotJudged, plain_summary
+from llm_conformance.harness.api import Failure, NotJudged, default_summary
 from llm_conformance.suites.shared.text.expected import optional_oracle
 
 CANNOT_GENERATE = NotJudged("unscriptable", "the tiny test model cannot be made to generate this output")
@@ -36,7 +36,7 @@ class ScriptedModel:
         """The stop tokens in the model's files: first the EOS, then others that a GGUF also stops on."""
         model = self.model
         configured: Any
-        if model.lone_gguf:
+        if model.is_gguf_only:
             configured = [model.setting(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
         else:
             configured = model.generation_config.get("eos_token_id", model.text_config.get("eos_token_id"))
@@ -50,12 +50,17 @@ class ScriptedModel:
 
     def gguf_stops_on(self, id: int) -> bool:
         """A GGUF has no list of stop tokens. It has the tokenizer's EOS, and llama.cpp knows some by name."""
-        return self.model.lone_gguf or self.vocabulary.show(id) in (self.model.token("eos"), *STOPS_BY_NAME)
+        return self.model.is_gguf_only or self.vocabulary.token_text(id) in (
+            self.model.token("eos"),
+            *LLAMA_CPP_STOP_TOKENS,
+        )
 
     @cached_property
-    def first(self) -> int:
+    def first_token_id(self) -> int:
         """The id of "A". Scripts start with it, so that only one claim depends on leading whitespace."""
-        return max(id for id, text in self.vocabulary.words.items() if text == "A")  # not the byte token
+        return max(
+            id for id, text in self.vocabulary.utf8_tokens.items() if text == "A"
+        )  # not the byte token
 
     def can_generate(self, ids: list[int]) -> bool:
         return all(id < self.vocabulary.rows and id not in self.control_words.span_selectors for id in ids)
@@ -64,7 +69,7 @@ class ScriptedModel:
         """The model generates the ids and then a stop token. By default it stays below max_tokens."""
         return {"ids": [*ids, self.stop_ids[0]], "stop": [], "max_tokens": len(ids) + 3} | limits
 
-    def texts(self, ids: list[int]) -> Any:
+    def valid_texts(self, ids: list[int]) -> Any:
         """The valid decodings of the ids, with the characters that are `ignored` when comparing them.
 
         A special token may be printed, be skipped or end the response. Invalid UTF-8 may be dropped or
@@ -75,15 +80,15 @@ class ScriptedModel:
             return CANNOT_GENERATE
         printed = [id for id in ids if id in vocabulary.pieces or not _may_be_skipped(vocabulary, id)]
         variants = [ids, printed, list(takewhile(printed.__contains__, ids))]
-        decodings = [vocabulary.spell(variant).decode(errors="replace") for variant in variants]
+        decodings = [vocabulary.to_bytes(variant).decode(errors="replace") for variant in variants]
         ignored = ""
         if any(vocabulary.text(variant) is None for variant in variants):
             ignored += "\ufffd"
             if oracle:  # for SentencePiece's decoder, one invalid byte invalidates its whole run of bytes
                 decodings += [text for variant in variants if (text := oracle.decode(variant)) is not None]
-            if vocabulary.spelling == "sentencepiece" and not self.model.file("tokenizer.json"):
+            if vocabulary.token_format == "sentencepiece" and not self.model.file("tokenizer.json"):
                 decodings += [_decode_dropping_invalid_runs(vocabulary, variant) for variant in variants]
-        if vocabulary.trims and not all(id in vocabulary.pieces for id in ids):
+        if vocabulary.may_drop_space and not all(id in vocabulary.pieces for id in ids):
             ignored += " "  # a dummy prefix space may or may not follow a special token
         return {"texts": list(dict.fromkeys(decodings)), "ignored": ignored}
 
@@ -99,7 +104,7 @@ class ScriptedModel:
             is_stop_token = id in self.stop_ids
             if not is_stop_token and id not in self.vocabulary.pieces:
                 break
-            output = self.vocabulary.spell(ids[: count - 1] if is_stop_token else ids[:count])
+            output = self.vocabulary.to_bytes(ids[: count - 1] if is_stop_token else ids[:count])
             truncated = [
                 output[: output.index(stop)] for stop in map(str.encode, stop_strings) if stop in output
             ]
@@ -123,15 +128,17 @@ class ScriptedModel:
         round_trips = self.vocabulary.text(ids[1:]) == text and all(
             id in self.vocabulary.pieces for id in ids
         )
-        return ids[1:] if round_trips else self.in_bytes(text.encode())
+        return ids[1:] if round_trips else self.encode_as_bytes(text.encode())
 
-    def in_bytes(self, content: bytes) -> list[int]:
+    def encode_as_bytes(self, content: bytes) -> list[int]:
         """One token for each byte. Empty if the vocabulary lacks any of them."""
         byte_ids = self.vocabulary.byte_ids
         return [byte_ids[byte] for byte in content] if all(byte in byte_ids for byte in content) else []
 
     def format_tokens(self, ids: list[int]) -> str:
-        quoted = [repr(self.vocabulary.show(id)).replace("\\\\x", "\\x") for id in ids[:MAX_TOKENS_SHOWN]]
+        quoted = [
+            repr(self.vocabulary.token_text(id)).replace("\\\\x", "\\x") for id in ids[:MAX_TOKENS_SHOWN]
+        ]
         if len(ids) > MAX_TOKENS_SHOWN:
             quoted.append(f"and {len(ids) - MAX_TOKENS_SHOWN} more")
         return " ".join(quoted)
@@ -146,7 +153,7 @@ class ScriptedModel:
         return f"The request had {' and '.join(limits)}. {description}" if limits else description
 
 
-answers_of = cache(ScriptedModel)
+scripted_model_of = cache(ScriptedModel)
 
 
 def _decode_dropping_invalid_runs(vocabulary: Vocabulary, ids: list[int]) -> str:
@@ -161,10 +168,10 @@ def _may_be_skipped(vocabulary: Vocabulary, id: int) -> bool:
     token = vocabulary.added.get(id)
     if token is None or token.special or token.disputed or token.reserved:
         return True
-    return token.text.startswith("<|") or re.fullmatch(LOOKS_SPECIAL, token.text) is not None
+    return token.text.startswith("<|") or re.fullmatch(CONTROL_TOKEN_PATTERN, token.text) is not None
 
 
-def nearest(valid_outputs: list[Any], actual: Any) -> Any:
+def most_similar(valid_outputs: list[Any], actual: Any) -> Any:
     """The valid output that is most similar to a wrong one, for a report to show beside it."""
     return max(valid_outputs, key=lambda valid: SequenceMatcher(None, repr(valid), repr(actual)).ratio())
 
@@ -182,7 +189,7 @@ def request_explainer(
         if not raised:
             problem = describe_difference(failure)
         elif raised.type in raised.FATAL:
-            problem = plain_summary(failure)
+            problem = default_summary(failure)
         else:
             problem = f"A valid request failed: {raised.message.rstrip('.')}."
         return f"{problem} {describe_request(failure)}".rstrip()
