@@ -71,7 +71,9 @@ def _is_in(checks: set[str], cell: Result, finding: Finding) -> bool:
 def _only_outer_whitespace_differs(finding: Finding) -> bool:
     """A text of whitespace alone does not count: a runtime that loses every newline shrinks to that too."""
     expected, actual = finding.expected, finding.actual
-    return isinstance(expected, str) and isinstance(actual, str) and expected.strip() == actual.strip() != ""
+    if not (isinstance(expected, str) and isinstance(actual, str) and expected.strip()):
+        return False
+    return expected.strip() == actual.strip() and (actual in expected or expected in actual)
 
 
 def _has_ordinary_input(cell: Result, finding: Finding) -> bool:

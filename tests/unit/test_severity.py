@@ -46,6 +46,7 @@ CASES = {
     ),
     "wrong logits with one option": ("high", "cache.reuse", with_options(kv_bits=8)),
     "every newline lost": ("high", "serve.text", {"expected": "\n", "actual": ""}),
+    "indentation lost": ("high", "roundtrip.stream", {"expected": "\n a", "actual": "\na"}),
     "a space lost from a prompt": ("high", "chat.agrees", {"expected": " a", "actual": "a"}),
     "wrong logits with two options": ("medium", "cache.reuse", with_options(kv_bits=8, beams=2)),
     "a wrong NUL": ("medium", "roundtrip.stream", tokens("a", "\0")),
