@@ -141,6 +141,12 @@ def test_column_headings_stay_in_view(screen, suffix, browser, show):
     assert browser.is_in_view(".matrix thead th + th")
 
 
+def test_ten_runtimes_with_faults_fit_on_a_desktop(browser, show):
+    findings = [known("a", "Why."), known("b", "Why.")]
+    show(Run([result("known", runtime=f"runtime-{n}", findings=findings) for n in range(10)]))
+    assert browser.texts(".matrix.fits")
+
+
 def test_a_phone_does_not_scroll_sideways(browser, show):
     run = hostile_run()
     long_text = [finding(summary="x" * 400, call="y" * 200)]
