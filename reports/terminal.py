@@ -47,11 +47,13 @@ def render(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = Fals
     if not verbose:
         warnings = _warnings_that_fit(warnings, width)
 
-    for fault in new + warnings:
+    for fault in new:
         _print_fault(console, fault, out, verbose)
     if new:
         _print_next_steps(console, new, verbose)
     _print_runtime_table(console, compare_runtimes(run.results, faults), new + warnings, verbose)
+    for warning in warnings:
+        _print_fault(console, warning, out, verbose)
     if verbose:
         print_matrices(console, run.results)
     # When a run fails because it judged too little, the reader needs the reasons without asking.
@@ -153,7 +155,7 @@ def _print_next_steps(console: Console, new: list[Cause], verbose: bool) -> None
 def _print_runtime_table(
     console: Console, runtimes: list[RuntimeSummary], described: list[Cause], verbose: bool
 ) -> None:
-    """Each runtime's row is followed by its worst faults, except those that are `described` above."""
+    """Each runtime's row is followed by its worst faults, except those that are `described` in full."""
     runtimes = [runtime for runtime in runtimes if runtime.judged or runtime.faults]
     if not runtimes:
         return

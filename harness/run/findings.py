@@ -95,6 +95,10 @@ class Findings:
         """Why this very finding matters."""
         if finding.claim == LOADING:
             return EFFECT_OF_LOAD_FAILURE
+        if (
+            finding.status is Status.WARN
+        ):  # the result is allowed, and its summary names the risk
+            return ""
         return EFFECT_BY_HARM.get(harm_of(self.cell, finding)) or effect_of(self.cell.property, finding.claim)
 
     def _describe_unlisted(self, finding: Finding, fault: Fault) -> None:
