@@ -11,6 +11,7 @@ from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
+    describe_limits,
     most_similar,
     request_explainer,
     scripted_model_of,
@@ -44,7 +45,7 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
                 kind=_failure_kind,
                 warn=partial(_missed_stop_token_unknown_to_gguf, scripted, endpoint),
                 explain=request_explainer(
-                    scripted.describe_script, partial(_describe_difference, scripted, endpoint)
+                    partial(_describe_request, scripted), partial(_describe_difference, scripted, endpoint)
                 ),
             )
 
@@ -72,14 +73,21 @@ def _missed_stop_token_unknown_to_gguf(scripted: ScriptedModel, endpoint: Endpoi
     return bool(after) and text.startswith(before) and after in text
 
 
+def _describe_request(scripted: ScriptedModel, failure: Failure) -> str:
+    """Omits the limits if `_describe_difference` has named them."""
+    return scripted.describe_script(failure) if failure.raised else scripted.describe_output(failure)
+
+
 def _describe_difference(scripted: ScriptedModel, endpoint: Endpoint, failure: Failure) -> str:
     (expected, expected_reason), (actual, reason) = failure.shown
+    limits = describe_limits(failure.input)
+    subject = f"With {limits}, the server" if limits else "For output with a stop token, the server"
     if actual == expected:
-        summary = f"The response has the right text but finish_reason {reason}, expected {expected_reason}."
+        summary = f"{subject} reported finish_reason {reason}, expected {expected_reason}."
     else:
-        summary = f"The server returned {actual!r}, but the response should be {expected!r}."
+        summary = f"{subject} returned {actual!r}, expected {expected!r}."
         if reason != expected_reason:
-            summary += f" Its finish_reason is {reason}, expected {expected_reason}."
+            summary += f" It reported finish_reason {reason}, expected {expected_reason}."
     if _missed_stop_token_unknown_to_gguf(scripted, endpoint, failure):
         summary += " The model's config lists a stop token at that point, but a GGUF has no field for it."
     return summary

@@ -143,17 +143,26 @@ class ScriptedModel:
             quoted.append(f"and {len(ids) - MAX_TOKENS_SHOWN} more")
         return " ".join(quoted)
 
+    def describe_output(self, failure: Failure) -> str:
+        return f"The model was made to generate the tokens {self.format_tokens(failure.input['ids'])}."
+
     def describe_script(self, failure: Failure) -> str:
-        script, limits = failure.input, []
-        if script["stop"]:
-            limits.append(f"stop {json.dumps(script['stop'], ensure_ascii=False)}")
-        if script["max_tokens"] <= len(script["ids"]):
-            limits.append(f"max_tokens {script['max_tokens']}")
-        description = f"The model was made to generate the tokens {self.format_tokens(script['ids'])}."
-        return f"The request had {' and '.join(limits)}. {description}" if limits else description
+        if limits := describe_limits(failure.input):
+            return f"The request had {limits}. {self.describe_output(failure)}"
+        return self.describe_output(failure)
 
 
 scripted_model_of = cache(ScriptedModel)
+
+
+def describe_limits(script: dict[str, Any]) -> str:
+    """The script's `stop` and `max_tokens`, as far as they can end the output. Empty if neither can."""
+    limits = []
+    if script["stop"]:
+        limits.append(f"stop {json.dumps(script['stop'], ensure_ascii=False)}")
+    if script["max_tokens"] <= len(script["ids"]):
+        limits.append(f"max_tokens {script['max_tokens']}")
+    return " and ".join(limits)
 
 
 def _decode_dropping_invalid_runs(vocabulary: Vocabulary, ids: list[int]) -> str:
