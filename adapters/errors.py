@@ -33,9 +33,9 @@ __all__ = [
     "describe_exception",
 ]
 
-MAX_MESSAGE_LENGTH = 1000
+MAX_EXCEPTION_MESSAGE_LENGTH = 1000
 # HTTP statuses that do not depend on the input: the cause is the address, the API key, a quota or a gateway.
-ACCESS_ERROR_STATUSES = (401, 403, 404, 407, 408, 429, 502, 503, 504)
+ACCESS_ERROR_HTTP_STATUSES = (401, 403, 404, 407, 408, 429, 502, 503, 504)
 
 
 class Missing(Exception):
@@ -102,8 +102,8 @@ def describe_exception(
         if code.co_name not in ("__getattr__", "__getattribute__") and "importlib" not in code.co_filename
     ][-1]
     raised_in_our_code = origin.co_filename.startswith(own_code)
-    type_and_message = type(error).__name__, redact(str(error)).strip()[:MAX_MESSAGE_LENGTH]
-    if isinstance(error, CannotJudge) or (by_url and _is_access_error(error)):
+    type_and_message = type(error).__name__, redact(str(error)).strip()[:MAX_EXCEPTION_MESSAGE_LENGTH]
+    if isinstance(error, CannotJudge) or (by_url and _is_network_or_auth_error(error)):
         return Raised(*type_and_message, "access")
     if raised_in_our_code and isinstance(error, NotImplementedError):
         return Raised(*type_and_message, "unsupported")
@@ -113,10 +113,10 @@ def describe_exception(
     return Raised(*type_and_message, "installation" if isinstance(error, ImportError) else "runtime", place)
 
 
-def _is_access_error(error: BaseException) -> bool:
+def _is_network_or_auth_error(error: BaseException) -> bool:
     """urllib's errors have a `code`, while httpx's and requests' have a `response`."""
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
     if isinstance(status, int):
-        return status in ACCESS_ERROR_STATUSES
+        return status in ACCESS_ERROR_HTTP_STATUSES
     cause = error.__cause__ or error.__context__
-    return isinstance(error, OSError) or (cause is not None and _is_access_error(cause))
+    return isinstance(error, OSError) or (cause is not None and _is_network_or_auth_error(cause))

@@ -10,7 +10,7 @@ from llm_conformance import adapters
 from llm_conformance.adapters.errors import BadAdapter
 from llm_conformance.adapters.protocol import functions_marked_with
 
-ENTRY_POINT_GROUP = "llm_conformance.adapters"
+ADAPTER_ENTRY_POINT_GROUP = "llm_conformance.adapters"
 FILES = "files"  # the name of the pseudo-runtime that checks a model's own files
 
 
@@ -18,7 +18,7 @@ FILES = "files"  # the name of the pseudo-runtime that checks a model's own file
 def installed_adapters() -> dict[str, ModuleType]:
     """Each adapter's module, by the runtime's name. Raises BadAdapter."""
     names = [module.name for module in pkgutil.iter_modules(adapters.__path__, adapters.__name__ + ".")]
-    names += [entry.module for entry in entry_points(group=ENTRY_POINT_GROUP)]
+    names += [entry.module for entry in entry_points(group=ADAPTER_ENTRY_POINT_GROUP)]
     modules = map(_import_adapter, names)
     by_name = {module.ADAPTER.name: module for module in modules if hasattr(module, "ADAPTER")}
     return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES, item[0])))

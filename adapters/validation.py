@@ -10,19 +10,25 @@ from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 from llm_conformance.adapters.errors import BadAdapter
 from llm_conformance.adapters.roles import KINDS, ROLES, Kind, Role, Traits
 
-TRAIT_TYPES = get_type_hints(Traits)
+OPERATION_TRAIT_TYPES = get_type_hints(Traits)
 
 
 def kind_named(kind: type[Kind] | str) -> type[Kind]:
     name = kind if isinstance(kind, str) else kind.name
     if name not in KINDS:
-        raise BadAdapter(f"@provides was given the unknown kind {name!r}.{_suggestion(name, KINDS)}")
+        raise BadAdapter(
+            f"@provides was given the unknown kind {name!r}, which is not something that an adapter can "
+            f"load.{_did_you_mean_hint(name, KINDS)}"
+        )
     return KINDS[name]
 
 
 def role_named(role: Role[Any, Any] | str) -> Role[Any, Any]:
     if (known := ROLES.get(str(role))) is None:
-        raise BadAdapter(f"@operation was given the unknown role {role!r}.{_suggestion(str(role), ROLES)}")
+        raise BadAdapter(
+            f"@operation was given the unknown role {role!r}, which is not a task that an adapter can "
+            f"implement.{_did_you_mean_hint(str(role), ROLES)}"
+        )
     return known
 
 
@@ -30,20 +36,23 @@ def traits_with_defaults(role: Role[Any, Any], given: Mapping[str, Any]) -> Trai
     """Validate the given traits, and fill in the role's other traits as false or empty."""
     for name, value in given.items():
         if name not in role.traits:
-            raise BadAdapter(f"The role {role} has no trait {name!r}.{_suggestion(name, role.traits)}")
-        if not _has_type(value, TRAIT_TYPES[name]):
-            type_name = inspect.formatannotation(TRAIT_TYPES[name])
-            raise BadAdapter(f"The trait {name} of {role} must have the type {type_name}, but is {value!r}.")
-    defaults = {name: _empty_value(TRAIT_TYPES[name]) for name in role.traits}
+            raise BadAdapter(f"The role {role} has no trait {name!r}.{_did_you_mean_hint(name, role.traits)}")
+        if not _value_has_trait_type(value, OPERATION_TRAIT_TYPES[name]):
+            type_name = inspect.formatannotation(OPERATION_TRAIT_TYPES[name])
+            raise BadAdapter(
+                f"In the @operation decorator, the trait {name} of {role} must have the type {type_name}, "
+                f"but is {value!r}."
+            )
+    defaults = {name: _default_for_trait_type(OPERATION_TRAIT_TYPES[name]) for name in role.traits}
     return cast(Traits, {**defaults, **given})
 
 
-def _empty_value(trait_type: Any) -> Any:
+def _default_for_trait_type(trait_type: Any) -> Any:
     candidates: list[Any] = [False, {}, ""]
-    return next(value for value in candidates if _has_type(value, trait_type))
+    return next(value for value in candidates if _value_has_trait_type(value, trait_type))
 
 
-def _has_type(value: Any, trait_type: Any) -> bool:
+def _value_has_trait_type(value: Any, trait_type: Any) -> bool:
     if get_origin(trait_type) is Literal:
         return value in get_args(trait_type)
     # A string is technically a Collection[str], but it is never what a collection trait means.
@@ -73,16 +82,19 @@ def check_provider(function: Callable[..., Any], kind: type[Kind]) -> None:
             continue
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         required = parameter.default is parameter.empty and not variadic
-        if required or _closest_match(parameter.name, kind.parameters):
-            hint = _suggestion(parameter.name, kind.parameters)
-            raise BadAdapter(f"A {kind.name} provider is never passed a parameter {parameter.name!r}.{hint}")
+        if required or _most_similar_name(parameter.name, kind.parameters):
+            hint = _did_you_mean_hint(parameter.name, kind.parameters)
+            raise BadAdapter(
+                f"The @provides function that loads a {kind.name} is never passed a parameter "
+                f"{parameter.name!r}.{hint}"
+            )
 
 
-def _closest_match(name: str, known: Iterable[str]) -> str | None:
+def _most_similar_name(name: str, known: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
     return matches[0] if matches else None
 
 
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    match = _closest_match(name, known)
+def _did_you_mean_hint(name: str, known: Iterable[str]) -> str:
+    match = _most_similar_name(name, known)
     return f" Did you mean {match!r}?" if match else " See docs/adapters.md."

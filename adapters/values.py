@@ -20,7 +20,7 @@ Messages = list[dict[str, str]]
 #   ["fork", null]      copy the cache, and continue with the copy
 #   ["switch", null]    continue with the forked cache that has waited longest
 History = list[list[Any]]
-# A sequence of operations on a batched cache:
+# A sequence of operations on a KV cache that holds a batch of rows, as [operation, value] pairs:
 #   ["extend", ids per row], ["select", rows], ["reorder", rows], ["repeat", times], ["trim", count]
 #   ["merge", chunks per new row]    prefill a cache for each new row, and add these to the batch
 #   ["extract", [row, ids]]          feed ids to a copy of one row; the row also stays in the batch
@@ -37,7 +37,7 @@ class CacheClass(TypedDict):
     tolerance: NotRequired[float]  # the largest logit error that is not a fault
     max_tokens: NotRequired[int]
     quantized: NotRequired[bool]
-    holds_first: NotRequired[list[int]]  # warm-up tokens that a new cache is fed before any input
+    holds_first: NotRequired[list[int]]  # warm-up token ids fed to every new cache before any test input
 
 
 class SessionRequest(TypedDict):

@@ -8,10 +8,15 @@ from typing import Any, TypedDict
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.outcomes import Held, NotJudged
+from llm_conformance.harness.outcomes import CasePassed, NotJudged
 from llm_conformance.harness.workers.pipeline import Pipeline
-from llm_conformance.reports.differences import first_difference, format_value, is_ids, nested_difference
-from llm_conformance.reports.faults import size_of
+from llm_conformance.reports.differences import (
+    describe_first_difference,
+    describe_nested_difference,
+    format_value_briefly,
+    is_token_id_list,
+)
+from llm_conformance.reports.faults import error_magnitude
 from llm_conformance.reports.results import Status
 
 
@@ -74,7 +79,9 @@ class Claim:
     printed: Callable[[Any, Any], str] | None = None
     kind: Callable[["Failure"], str] | None = None
     fix: Callable[["Failure"], dict[str, Any] | None] | None = None
-    serves: "Claim | None" = None  # for an `oracle_runs` claim: the claim that it was derived from
+    derived_from_claim: "Claim | None" = (
+        None  # for an `reference_does_not_raise_claim` claim: the claim that it was derived from
+    )
 
     def holds(self, input: Any, actual: Any, expected: Any) -> bool:
         if isinstance(actual, Raised):
@@ -82,16 +89,22 @@ class Claim:
         return bool(self.relation(actual, expected) or (self.allows and self.allows(input, actual, expected)))
 
     @property
-    def stated(self) -> "Claim":
+    def original_claim(self) -> "Claim":
         """The claim as the property stated it."""
-        return self.serves or self
+        return self.derived_from_claim or self
 
     @cached_property
-    def oracle_runs(self) -> "Claim":
+    def reference_does_not_raise_claim(self) -> "Claim":
         """If the runtime also computes the expected value: the claim that doing so does not raise."""
         assert isinstance(self.expected, Pipeline)
         return Claim(
-            self.label, self.expected, a_result, returns, warn=self.warn, excuse=self.excuse, serves=self
+            self.label,
+            self.expected,
+            a_result,
+            returns,
+            warn=self.warn,
+            excuse=self.excuse,
+            derived_from_claim=self,
         )
 
 
@@ -115,7 +128,7 @@ class Failure:
 
     @cached_property
     def size(self) -> float:
-        return size_of(self.shown[1])
+        return error_magnitude(self.shown[1])
 
     @cached_property
     def kind(self) -> str:
@@ -138,7 +151,7 @@ class Failure:
         return expected, actual
 
 
-Outcome = Held | Failure | NotJudged
+CaseOutcome = CasePassed | Failure | NotJudged
 
 
 def kind_of_change(expected: str, actual: str) -> str:
@@ -153,10 +166,14 @@ def is_subsequence(part: str, whole: str) -> bool:
     return all(character in rest for character in part)
 
 
-def pieces_of(failure: Failure, values: list[Any]) -> dict[str, str]:
+def token_texts_by_id(failure: Failure, values: list[Any]) -> dict[str, str]:
     """The text of each token id, for the values that are id lists."""
     loaded = failure.claim.pipeline.loaded
-    ids = [id for value in values if is_ids(value) for id in value] if loaded.kind.has_vocabulary else []
+    ids = (
+        [id for value in values if is_token_id_list(value) for id in value]
+        if loaded.kind.has_vocabulary
+        else []
+    )
     try:
         return {str(id): vocabulary_of(loaded.model).token_text(id) for id in ids}
     except (Unsupported, ModelError):
@@ -166,22 +183,22 @@ def pieces_of(failure: Failure, values: list[Any]) -> dict[str, str]:
 def default_summary(failure: Failure) -> str:
     """The default summary: the call, its input, and how its result differs from the expected one."""
     input, (expected, actual) = failure.input, failure.shown
-    pieces = pieces_of(failure, [input, expected, actual])
+    pieces = token_texts_by_id(failure, [input, expected, actual])
     call = failure.claim.pipeline.call
     if ", then " in call:
         call += ","
-    on_input = "" if input is None else f" on {format_value(input, pieces)}"
+    on_input = "" if input is None else f" on {format_value_briefly(input, pieces)}"
     if raised := failure.raised:
         verb = {"crash": "kills the process", "hang": "does not return"}.get(raised.type, failure.kind)
         message = raised.message.partition("\n")[0][:200].rstrip(".")
         summary = f"{call} {verb}{on_input}: {message}." if message else f"{call} {verb}{on_input}."
         if expected not in (None, a_result(input)):
-            summary += f" It should return {format_value(expected, pieces)}."
+            summary += f" It should return {format_value_briefly(expected, pieces)}."
         return summary
-    if difference := first_difference(expected, actual, pieces):
+    if difference := describe_first_difference(expected, actual, pieces):
         verb = "returns the wrong ids" if failure.kind == "differs" else failure.kind
         return f"{call} {verb}{on_input}. {difference}"
-    if not is_ids(expected) and (difference := nested_difference(expected, actual)):
+    if not is_token_id_list(expected) and (difference := describe_nested_difference(expected, actual)):
         return f"{call} returns a wrong result{on_input}. {difference}"
-    got, wanted = format_value(actual, pieces), format_value(expected, pieces)
+    got, wanted = format_value_briefly(actual, pieces), format_value_briefly(expected, pieces)
     return f"{call} returns {got}{on_input}, but should return {wanted}."

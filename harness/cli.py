@@ -15,19 +15,19 @@ from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
-COMMANDS = {
+SUBCOMMAND_DESCRIPTIONS = {
     "check": "test models on the installed runtimes",
     "list": "show the models, runtimes and properties",
     "install": "install a release of a runtime in an environment of its own",
-    "scripted": "write the scripted test model that a server must load to be tested with --url",
+    "scripted": "write the tiny test model that your server must load before you test it with --url",
     "replay": "run a saved failing case again",
     "report": "merge result files into a page, Markdown and JUnit",
     "diff": "compare two result files",
-    "bisect": "find the release that broke or fixed a saved case",
+    "bisect": "find the release of a runtime that introduced or fixed a saved test failure",
 }
 
 
-class _Output(io.TextIOWrapper):
+class _BrokenPipeSafeOutput(io.TextIOWrapper):
     """Ignores a closed pipe, as after `| head`, so that it changes neither results nor exit status."""
 
     def write(self, text: str) -> int:
@@ -50,10 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 setattr(
                     sys,
                     name,
-                    _Output(stream.buffer, stream.encoding, "backslashreplace", line_buffering=True),
+                    _BrokenPipeSafeOutput(
+                        stream.buffer, stream.encoding, "backslashreplace", line_buffering=True
+                    ),
                 )
     try:
-        return _run(sys.argv[1:] if argv is None else argv)
+        return _parse_and_run_subcommand(sys.argv[1:] if argv is None else argv)
     except (UsageError, Missing, CannotJudge, ModelError) as error:
         print(f"llm-conformance: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -61,12 +63,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _run(argv: Sequence[str]) -> int:
+def _parse_and_run_subcommand(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="llm-conformance", description="A conformance suite for LLM runtimes."
     )
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, purpose in COMMANDS.items():
+    for name, purpose in SUBCOMMAND_DESCRIPTIONS.items():
         subparser = subparsers.add_parser(name, help=purpose, description=purpose)
         if name in argv[:1]:  # only the chosen command pays for its imports
             command = importlib.import_module(f"llm_conformance.harness.commands.{name}")

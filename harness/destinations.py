@@ -9,7 +9,7 @@ from llm_conformance.fixtures.assets import cache_folder
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_folder, is_same_file
-from llm_conformance.reports.merge import RESULTS
+from llm_conformance.reports.merge import RESULTS_FILENAME
 from llm_conformance.reports.redaction import public_name
 
 DEFAULT_OUT = Path("reports/latest")
@@ -34,7 +34,7 @@ def _model_folders(models: ModelNames) -> list[Path]:
     for name in filter(None, models):
         if name not in PROFILES and is_folder(name):
             folders.append(Path(name))
-        elif copy := hub.local_copy(PROFILES.get(name, {}).get("hub_id", name)):
+        elif copy := hub.find_local_model_copy(PROFILES.get(name, {}).get("hub_id", name)):
             folders.append(copy.path)
     return folders
 
@@ -43,7 +43,7 @@ def _symlinks_in(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if os.path.islink(path)]  # noqa: PTH114 (it never raises)
 
 
-def require_outside_models(flag: str, path: Path, models: ModelNames) -> None:
+def raise_if_inside_model_folder(flag: str, path: Path, models: ModelNames) -> None:
     if folder := enclosing_model_folder(path, models):
         raise UsageError(
             f"{flag} never writes into a model's folder, and {folder} is one. Choose another output folder."
@@ -53,7 +53,7 @@ def require_outside_models(flag: str, path: Path, models: ModelNames) -> None:
 def output_folder(given: str | os.PathLike[str] | None, models: ModelNames) -> Path:
     """The folder for reports. When run from inside a model's folder, the default is in the cache folder."""
     if given is not None:
-        require_outside_models("--out", Path(given), models)
+        raise_if_inside_model_folder("--out", Path(given), models)
         return Path(given).absolute()
     return working_folder(models) / DEFAULT_OUT
 
@@ -67,13 +67,13 @@ def working_folder(models: ModelNames) -> Path:
 
 def require_baseline_kept(baseline: Path, out: Path) -> None:
     """Raises UsageError if the run's results would overwrite the baseline, or be read as a part of it."""
-    if baseline.is_dir() and not (baseline / RESULTS).is_file():  # searched recursively for results
+    if baseline.is_dir() and not (baseline / RESULTS_FILENAME).is_file():  # searched recursively for results
         real = Path(os.path.realpath(out))
         clash = any(is_same_file(baseline, parent) for parent in [real, *real.parents])
-        files = list(baseline.rglob(RESULTS))
+        files = list(baseline.rglob(RESULTS_FILENAME))
     else:
-        clash, files = False, [baseline / RESULTS if baseline.is_dir() else baseline]
-    if clash or any(is_same_file(file, out / RESULTS) for file in files):
+        clash, files = False, [baseline / RESULTS_FILENAME if baseline.is_dir() else baseline]
+    if clash or any(is_same_file(file, out / RESULTS_FILENAME) for file in files):
         raise UsageError(
             f"This run would overwrite its baseline {baseline}. "
             "Copy the baseline elsewhere, or pass a different --out."

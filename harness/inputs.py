@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from llm_conformance.adapters.protocol import functions_marked_with
-from llm_conformance.reports.formats import schema_violation
+from llm_conformance.reports.formats import describe_schema_violation
 
-OPTION_GROUP_KEYS = (
+INPUT_KEYS_HOLDING_RUNTIME_OPTIONS = (
     "options",
     "sampling",
 )  # the keys of an input that hold keyword arguments for the runtime
@@ -28,23 +28,28 @@ def input_validation_error(input: Any, kind: str, adapter: ModuleType | None) ->
 
     With an adapter, its options are checked too.
     """
-    if schema_error := schema_violation({"$defs": _input_schemas(), **_input_schemas()[kind]}, input):
+    if schema_error := describe_schema_violation(
+        {"$defs": _input_schemas(), **_input_schemas()[kind]}, input
+    ):
         return schema_error
     if kind == "session":
         for index, request in enumerate(input["requests"]):
             if request.get("after", -1) >= index or not ("after" in request or request["add"]):
-                return f"request {index} has no prompt and does not continue an earlier request"
+                return (
+                    f"in the saved generation requests, request {index} has no prompt and does not continue "
+                    "an earlier request"
+                )
     if kind == "history":
         steps = [step for step, _ in input]
         for step, needed in {"load": "save", "switch": "fork"}.items():
             if step in steps and needed not in steps[: steps.index(step)]:
-                return f"the cache history has a {step!r} step before any {needed!r} step"
-    if kind == "batch history" and (error := _batch_history_error(input)):
+                return f"the saved KV cache operations have a {step!r} step before any {needed!r} step"
+    if kind == "batch history" and (error := _batch_cache_operations_error(input)):
         return error
     return undeclared_option_error(input, functions_marked_with(adapter, "operation")) if adapter else None
 
 
-def _batch_history_error(steps: list[Any]) -> str | None:
+def _batch_cache_operations_error(steps: list[Any]) -> str | None:
     rows = 0
     for index, (step, value) in enumerate(steps):
         row_indices = []
@@ -54,7 +59,10 @@ def _batch_history_error(steps: list[Any]) -> str | None:
             row_indices = value[:1]
         ragged = step == "extend" and (rows not in (0, len(value)) or len(set(map(len, value))) > 1)
         if ragged or max(row_indices, default=-1) >= rows or rows > MAX_BATCH_ROWS:
-            return f"step {index} ({step!r}) does not fit a batch of {rows} rows"
+            return (
+                f"in the saved KV cache operations, step {index} ({step!r}) does not fit a batch of {rows} "
+                "rows"
+            )
         if step in ("extend", "select", "reorder"):
             rows = len(value)
         elif step == "merge":
@@ -67,9 +75,11 @@ def _batch_history_error(steps: list[Any]) -> str | None:
 def undeclared_option_error(input: Any, functions: Iterable[Any]) -> str | None:
     """A message about the first option of `input` whose name and value no operation declares, or None."""
     operations = [function.operation for function in functions if hasattr(function, "operation")]
-    for group in OPTION_GROUP_KEYS if isinstance(input, dict) else ():
+    for group in INPUT_KEYS_HOLDING_RUNTIME_OPTIONS if isinstance(input, dict) else ():
         declared = [
-            pair for operation in operations for pair in _option_pairs(operation.traits.get(group, {}))
+            pair
+            for operation in operations
+            for pair in _declared_option_name_value_pairs(operation.traits.get(group, {}))
         ]
         for pair in input.get(group, {}).items():
             if json.dumps(pair) not in map(json.dumps, declared):
@@ -78,7 +88,7 @@ def undeclared_option_error(input: Any, functions: Iterable[Any]) -> str | None:
     return None
 
 
-def _option_pairs(trait: Any) -> list[tuple[str, Any]]:
+def _declared_option_name_value_pairs(trait: Any) -> list[tuple[str, Any]]:
     """The (name, value) pairs of a trait, which maps each option to its values or lists sets of options."""
     if isinstance(trait, dict):
         return [(name, value) for name, values in trait.items() for value in values]

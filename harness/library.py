@@ -14,14 +14,14 @@ from filelock import FileLock, Timeout
 
 from llm_conformance.harness.destinations import output_folder
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.merge import RESULTS, read_runs
+from llm_conformance.reports.merge import RESULTS_FILENAME, read_runs
 from llm_conformance.reports.results import Finding, Result, Status
 
 __all__ = ["Finding", "Report", "Result", "Status", "UsageError", "check"]
 
 PathLike = str | os.PathLike[str]
 # A process of its own: the caller may hold a GPU and threads, or be a pytest run itself.
-COMMAND = [
+CLI_SUBPROCESS_COMMAND = [
     sys.executable,
     "-P",
     "-c",
@@ -75,9 +75,9 @@ def check(
         arguments += [f"--{name}={each}" for each in ([values] if isinstance(values, str) else values)]
     arguments += ["--strict", *flags] if strict else flags
     wanted = output_folder(out, [os.fspath(each) for each in (model, base) if each])
-    with _reserved(wanted, wait=out is not None) as folder:
+    with _lock_free_output_folder(wanted, wait=out is not None) as folder:
         done = subprocess.run(
-            [*COMMAND, "check", *arguments, f"--out={folder}", "--", os.fspath(model)],
+            [*CLI_SUBPROCESS_COMMAND, "check", *arguments, f"--out={folder}", "--", os.fspath(model)],
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -87,12 +87,12 @@ def check(
         if not done.stdout.strip():  # it ended before it printed a report
             last_line = done.stderr.strip().rpartition("\n")[2]
             raise UsageError(last_line or f"The run exited with status {done.returncode}.")
-        [run] = read_runs([folder / RESULTS]).values()
+        [run] = read_runs([folder / RESULTS_FILENAME]).values()
     return Report(done.returncode, run.results, done.stdout, folder)
 
 
 @contextmanager
-def _reserved(out: Path, wait: bool) -> Iterator[Path]:
+def _lock_free_output_folder(out: Path, wait: bool) -> Iterator[Path]:
     """A folder that no other call uses meanwhile: `out` once it is free, or else OUT-2, OUT-3 and so on."""
     for number in itertools.count(1):
         folder = out if number == 1 else out.with_name(f"{out.name}-{number}")

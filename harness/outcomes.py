@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Held:
+class CasePassed:
     """The claim is true of this input."""
 
 
@@ -20,4 +20,4 @@ class NotJudged:
     cause: Literal["oracle", "capability", "runtime"] = "oracle"
 
 
-HELD = Held()
+CASE_PASSED = CasePassed()

@@ -21,13 +21,13 @@ from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.fix import validate_fix_folder, write_fixes
 from llm_conformance.harness.options import Options, add_arguments, read_options
-from llm_conformance.harness.privacy import keys_in_use
-from llm_conformance.harness.rules import properties, suite_of, suites, suites_folder
+from llm_conformance.harness.privacy import api_keys_in_use
+from llm_conformance.harness.rules import properties, suite_of_property, suites, suites_folder
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.plan import plan
-from llm_conformance.harness.run.recorder import Recorder
+from llm_conformance.harness.run.recorder import ResultRecorder
 from llm_conformance.harness.run.session import Session
-from llm_conformance.harness.run.verdict import fails
+from llm_conformance.harness.run.verdict import result_fails_run
 from llm_conformance.reports import terminal
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import check_output_folder
@@ -36,7 +36,7 @@ from llm_conformance.reports.results import Result, Status
 from llm_conformance.reports.text import printable
 
 SUITES_FOLDER = suites_folder()
-RECORDER = "llm-conformance-recorder"
+RECORDER_PLUGIN_NAME = "llm-conformance-recorder"
 
 
 class Matrix:
@@ -52,13 +52,13 @@ class Matrix:
 
     def judge(self, cell: Cell) -> Result:
         self.session.close_runtimes_except(cell.runtime, FILES)
-        return without_keys(self.session.judge(cell), keys_in_use(self.options))
+        return without_keys(self.session.judge(cell), api_keys_in_use(self.options))
 
 
-MATRIX = pytest.StashKey[Matrix]()
+MATRIX_STASH_KEY = pytest.StashKey[Matrix]()
 
 
-def marker_of(runtime: str) -> str:
+def pytest_marker_name(runtime: str) -> str:
     return re.sub(r"\W", "_", runtime)
 
 
@@ -76,30 +76,30 @@ def pytest_configure(config: pytest.Config) -> None:
     gc.set_threshold(50_000)  # a sweep allocates millions of lists, none of them in a reference cycle
     for kind, names in {"profile": PROFILES, "suite": suites(), "runtime": installed_adapters()}.items():
         for name in names:
-            config.addinivalue_line("markers", f"{marker_of(name)}: the {kind} {name}")
+            config.addinivalue_line("markers", f"{pytest_marker_name(name)}: the {kind} {name}")
     try:
         options = read_options(config.option, strict=bool(config.getini("strict")))
         if hasattr(config, "workerinput"):
             options = replace(options, seed=config.workerinput["llm_conformance_seed"])
-        config.stash[MATRIX] = matrix = Matrix(options)
+        config.stash[MATRIX_STASH_KEY] = matrix = Matrix(options)
         config.add_cleanup(matrix.session.__exit__)
         if not hasattr(config, "workerinput"):
             check_output_folder(options.out)
             if options.fix:
                 validate_fix_folder(options)
-            config.pluginmanager.register(recorder := Recorder(options), RECORDER)
-            if _runs_suites(config):
-                recorder.begin()
+            config.pluginmanager.register(recorder := ResultRecorder(options), RECORDER_PLUGIN_NAME)
+            if _pytest_will_run_suites(config):
+                recorder.write_initial_results_file()
             for warning in matrix.session.warnings:
                 print(f"llm-conformance: warning: {printable(warning)}", file=sys.stderr)
     except UsageError as error:
         raise pytest.UsageError(printable(str(error))) from None
     if getattr(config.option, "dist", None) == "load":
-        config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellItem
+        config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellPytestItem
         config.option.loadscopereorder = False  # the plan has the slow runtimes first
 
 
-def _runs_suites(config: pytest.Config) -> bool:
+def _pytest_will_run_suites(config: pytest.Config) -> bool:
     """False if pytest only lists the suites, or runs this project's own tests."""
     if any(getattr(config.option, name, False) for name in ("help", "collectonly", "markers", "version")):
         return False
@@ -109,7 +109,7 @@ def _runs_suites(config: pytest.Config) -> bool:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    node.workerinput["llm_conformance_seed"] = node.config.stash[MATRIX].options.seed
+    node.workerinput["llm_conformance_seed"] = node.config.stash[MATRIX_STASH_KEY].options.seed
 
 
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.File | None:
@@ -119,37 +119,37 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
 
 
 class SuiteFile(pytest.File):
-    def collect(self) -> Iterator["CellItem"]:
+    def collect(self) -> Iterator["CellPytestItem"]:
         file = self.path.resolve()
-        for cell in self.config.stash[MATRIX].cells:
+        for cell in self.config.stash[MATRIX_STASH_KEY].cells:
             if (cell.rules() or properties()[cell.property])[0].file == file:
                 group = f"{cell.model} on {cell.runtime}".replace("::", ":")
-                yield CellItem.from_parent(
+                yield CellPytestItem.from_parent(
                     self, name=f"{cell.property}[{group}]", nodeid=f"{group}::{cell.property}", cell=cell
                 )
 
 
-class CellItem(pytest.Item):
+class CellPytestItem(pytest.Item):
     """Its id begins with the model and the runtime, by which pytest groups progress and xdist work."""
 
     def __init__(self, *, cell: Cell, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.cell = cell
         self.result: Result | None = None
-        self.add_marker(suite_of(cell.property))
-        self.add_marker(marker_of(cell.runtime_name()))
+        self.add_marker(suite_of_property(cell.property))
+        self.add_marker(pytest_marker_name(cell.runtime_name()))
         if cell.model in PROFILES:
             self.add_marker(cell.model)
 
     def runtest(self) -> None:
-        matrix = self.config.stash[MATRIX]
+        matrix = self.config.stash[MATRIX_STASH_KEY]
         self.result = result = matrix.judge(self.cell)
-        if result.status is Status.ERROR or fails(result, matrix.options.strict):
-            pytest.fail(terminal.headline(result), pytrace=False)
+        if result.status is Status.ERROR or result_fails_run(result, matrix.options.strict):
+            pytest.fail(terminal.one_line_status(result), pytrace=False)
         if result.status is Status.KNOWN:
-            pytest.xfail(terminal.headline(result))
+            pytest.xfail(terminal.one_line_status(result))
         if not result.status.judged:
-            pytest.skip(terminal.headline(result))
+            pytest.skip(terminal.one_line_status(result))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
@@ -157,14 +157,14 @@ class CellItem(pytest.Item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    matrix = config.stash[MATRIX]
-    items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellItem) else -1)
+    matrix = config.stash[MATRIX_STASH_KEY]
+    items.sort(key=lambda item: matrix.cells[item.cell] if isinstance(item, CellPytestItem) else -1)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
-    if call.when == "call" and isinstance(item, CellItem) and item.result:
+    if call.when == "call" and isinstance(item, CellPytestItem) and item.result:
         # As text: xdist cannot carry enums, or a model's lone surrogates.
         report.conformance = dumps(asdict(item.result))
     return report
@@ -173,27 +173,34 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """The results and the exit status describe the model as it was given, so --fix comes after them."""
-    recorder, matrix = session.config.pluginmanager.get_plugin(RECORDER), session.config.stash[MATRIX]
+    recorder, matrix = (
+        session.config.pluginmanager.get_plugin(RECORDER_PLUGIN_NAME),
+        session.config.stash[MATRIX_STASH_KEY],
+    )
     if recorder and matrix.options.fix and not recorder.run.partial:
         try:
             folder = matrix.session.model(matrix.options.models[0]).folder
-            recorder.fixes = list(write_fixes(matrix.options, folder.path if folder else None).lines())
+            recorder.fixes = list(
+                write_fixes(matrix.options, folder.path if folder else None).terminal_lines()
+            )
         except (UsageError, ModelError) as error:
             recorder.fixes = [f"--fix wrote nothing. {error}"]
             session.exitstatus = recorder.status = recorder.status or 2
 
 
-def summary(recorder: Recorder, colour: bool, verbose: bool) -> str:
-    text = terminal.render(recorder.run, recorder.options.out, recorder.reason, colour, verbose)
+def terminal_summary_text(recorder: ResultRecorder, colour: bool, verbose: bool) -> str:
+    text = terminal.render_terminal_report(
+        recorder.run, recorder.options.out, recorder.reason, colour, verbose
+    )
     if recorder.fixes:
         text += "\n" + "".join(f"{printable(line)}\n" for line in recorder.fixes)
     return text
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    recorder = config.pluginmanager.get_plugin(RECORDER)
+    recorder = config.pluginmanager.get_plugin(RECORDER_PLUGIN_NAME)
     if recorder and recorder.run.results:
         terminalreporter.section("conformance")
-        text = summary(recorder, terminalreporter.hasmarkup, config.get_verbosity() > 0)
+        text = terminal_summary_text(recorder, terminalreporter.hasmarkup, config.get_verbosity() > 0)
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # or pytest escapes the line breaks too
         terminalreporter.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -14,7 +14,7 @@ from llm_conformance.harness.options import Options
 from llm_conformance.reports.formats import is_folder, write_atomically
 from llm_conformance.reports.redaction import public_name
 
-ANONYMIZED_PATH = re.compile(r"\.\.\./(?P<digest>[0-9a-f]{8})/(?P<name>[^/]+)")
+ANONYMIZED_PATH_PATTERN = re.compile(r"\.\.\./(?P<digest>[0-9a-f]{8})/(?P<name>[^/]+)")
 
 
 def api_keys_of(adapters: Iterable[Adapter]) -> dict[str, str]:
@@ -23,7 +23,7 @@ def api_keys_of(adapters: Iterable[Adapter]) -> dict[str, str]:
     return {variable: key for variable in variables if (key := os.environ.get(variable, "").strip())}
 
 
-def keys_in_use(options: Options) -> dict[str, str]:
+def api_keys_in_use(options: Options) -> dict[str, str]:
     return api_keys_of(installed_adapters()[name].ADAPTER for name in options.urls)
 
 
@@ -41,7 +41,7 @@ def path_labels(options: Options) -> dict[str, str]:
 def anonymize_path(name: str | Path) -> str:
     """Returns the path's public name, and saves in the cache folder what `restore_path` needs."""
     public = public_name(str(name))
-    if Path(name).is_absolute() and (match := ANONYMIZED_PATH.fullmatch(public)):
+    if Path(name).is_absolute() and (match := ANONYMIZED_PATH_PATTERN.fullmatch(public)):
         with contextlib.suppress(OSError):  # a replay then needs --model
             write_atomically(cache_folder() / "paths" / match["digest"], os.fsencode(Path(name).parent))
     return public
@@ -49,7 +49,7 @@ def anonymize_path(name: str | Path) -> str:
 
 def restore_path(name: str) -> str:
     """The original of a path that was anonymized on this machine. Any other name is returned unchanged."""
-    if match := ANONYMIZED_PATH.fullmatch(name):
+    if match := ANONYMIZED_PATH_PATTERN.fullmatch(name):
         with contextlib.suppress(OSError):
             parent = (cache_folder() / "paths" / match["digest"]).read_bytes()
             return str(Path(os.fsdecode(parent), match["name"]))

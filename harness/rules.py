@@ -18,7 +18,7 @@ from llm_conformance.adapters.roles import KINDS, Kind
 from llm_conformance.reports.errors import UsageError
 
 # The parameters that the harness passes to a rule. Any other one names something that the runtime loads.
-HARNESS_PARAMETERS = ("check", "model", "runtime", "vocabulary", "oracle", "files")
+PARAMETERS_SUPPLIED_BY_HARNESS = ("check", "model", "runtime", "vocabulary", "oracle", "files")
 LOADING = "loading"  # the claim label of the finding that a runtime cannot load a model
 
 
@@ -38,12 +38,12 @@ class Rule:
         return list(inspect.signature(self.function).parameters)
 
     @property
-    def loads(self) -> list[tuple[type[Kind], dict[str, Any]]]:
-        return [to_load(name) for name in self.needs if name not in HARNESS_PARAMETERS]
+    def objects_to_load(self) -> list[tuple[type[Kind], dict[str, Any]]]:
+        return [to_load(name) for name in self.needs if name not in PARAMETERS_SUPPLIED_BY_HARNESS]
 
     @property
     def kinds(self) -> list[type[Kind]]:
-        return [kind for kind, _ in self.loads] + ([self.opens] if self.opens else [])
+        return [kind for kind, _ in self.objects_to_load] + ([self.opens] if self.opens else [])
 
     @cached_property
     def file(self) -> Path:
@@ -59,7 +59,10 @@ def to_load(parameter: str) -> tuple[type[Kind], dict[str, Any]]:
     for kind in KINDS.values():
         if parameter == kind.name or parameter in kind.parameters:
             return kind, {} if parameter == kind.name else {parameter: True}
-    raise TypeError(f"a rule cannot ask for {parameter!r}; docs/architecture.md lists its parameters")
+    raise TypeError(
+        f"a @rule test function cannot have a parameter named {parameter!r}; docs/architecture.md lists the "
+        "supported ones"
+    )
 
 
 def rule(
@@ -87,37 +90,43 @@ def rule(
     return mark
 
 
-def catalogue() -> ModuleType:
+def import_suites_package() -> ModuleType:
     """The `suites` package, which defines the order of the suites."""
     return importlib.import_module("llm_conformance.suites")
 
 
 def suites_folder() -> Path:
-    return Path(catalogue().__path__[0]).resolve()
+    return Path(import_suites_package().__path__[0]).resolve()
 
 
 @cache
 def properties() -> dict[str, list[Rule]]:
     """The rules of each property, collected from every test_*.py under `suites`."""
     files = [file.relative_to(suites_folder()).with_suffix("") for file in suites_folder().rglob("test_*.py")]
-    files.sort(key=lambda file: (_sort_index(file.parts[0], catalogue().FOLDERS), file.parts))
-    modules = [importlib.import_module(".".join([catalogue().__name__, *file.parts])) for file in files]
+    files.sort(key=lambda file: (_index_or_last(file.parts[0], import_suites_package().FOLDERS), file.parts))
+    modules = [
+        importlib.import_module(".".join([import_suites_package().__name__, *file.parts])) for file in files
+    ]
     marks = [getattr(value, "rule", None) for module in modules for value in vars(module).values()]
     rules = [mark for mark in marks if isinstance(mark, Rule)]
     by_id: dict[str, list[Rule]] = {}
     for each in sorted(
-        rules, key=lambda each: (_sort_index(suite_of(each.id), catalogue().SUITES), each.files)
+        rules,
+        key=lambda each: (
+            _index_or_last(suite_of_property(each.id), import_suites_package().SUITES),
+            each.files,
+        ),
     ):
         by_id.setdefault(each.id, []).append(each)
     return by_id
 
 
-def _sort_index(name: str, order: tuple[str, ...]) -> int:
+def _index_or_last(name: str, order: tuple[str, ...]) -> int:
     return (*order, name).index(name)
 
 
 def suites() -> list[str]:
-    return list(dict.fromkeys(map(suite_of, properties())))
+    return list(dict.fromkeys(map(suite_of_property, properties())))
 
 
 def input_kind(id: str, claim: str, runtime: str) -> str | None:
@@ -128,7 +137,7 @@ def input_kind(id: str, claim: str, runtime: str) -> str | None:
     return "name" if claim == LOADING else kinds.get(claim)
 
 
-def suite_of(id: str) -> str:
+def suite_of_property(id: str) -> str:
     return id.partition(".")[0]
 
 
@@ -137,7 +146,7 @@ def rule_text(id: str, files: bool | None = None) -> str:
     return " ".join(dict.fromkeys(each.text for each in properties()[id] if files in (None, each.files)))
 
 
-def summary(id: str) -> str:
+def property_one_line_description(id: str) -> str:
     """The rule's first sentence."""
     return re.split(r"(?<=\.) ", rule_text(id))[0]
 
@@ -147,15 +156,18 @@ def select(names: Iterable[str]) -> list[str]:
     names = list(names)
     for name in names:
         if name not in properties() and name not in suites():
-            raise UsageError(f"There is no property or suite {name!r}. `llm-conformance list` shows them.")
-    return [id for id in properties() if not names or id in names or suite_of(id) in names]
+            raise UsageError(
+                f"There is no property or suite {name!r}. `llm-conformance list` shows the valid names of "
+                "checks."
+            )
+    return [id for id in properties() if not names or id in names or suite_of_property(id) in names]
 
 
-def effect_of(id: str, claim: str) -> str:
+def why_failure_matters(id: str, claim: str) -> str:
     """Why a wrong result of this property and claim matters."""
-    return _effects().get(f"{id}: {claim}") or _effects().get(id, "")
+    return _read_effects_toml().get(f"{id}: {claim}") or _read_effects_toml().get(id, "")
 
 
 @cache
-def _effects() -> dict[str, str]:
-    return tomllib.loads((suites_folder() / "effects.toml").read_text(encoding="utf-8"))
+def _read_effects_toml() -> dict[str, str]:
+    return tomllib.objects_to_load((suites_folder() / "effects.toml").read_text(encoding="utf-8"))

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from llm_conformance.reports.faults import Symptom, symptom_of
 from llm_conformance.reports.results import FILES, Finding, Result, Severity, Status
 
-MAX_KEYS_IN_LINK = 4
+MAX_FAULT_IDS_IN_URL_FRAGMENT = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Occurrence:
+class FindingInCell:
     """One finding, with the cell in which it was found."""
 
     result: Result
     finding: Finding
     symptom: Symptom
 
-    def same_fault(self, other: "Occurrence") -> bool:
-        return self._scope == other._scope and self.symptom.same_fault(other.symptom)
+    def is_same_fault(self, other: "FindingInCell") -> bool:
+        return self._grouping_scope == other._grouping_scope and self.symptom.is_same_fault(other.symptom)
 
     @property
-    def _scope(self) -> Hashable:
+    def _grouping_scope(self) -> Hashable:
         """Findings in different scopes are never grouped. Each model's files are a scope of their own."""
         model = self.result.model if self.result.runtime == FILES and not self.finding.known else None
         return self.result.runtime, self.result.runtime_version, self.finding.status, model
@@ -37,17 +37,20 @@ class Occurrence:
         faults of the same claim.
         """
         symptom, result = self.symptom, self.result
-        if symptom.entry:
-            return {url_safe(symptom.entry)}
-        traits = symptom.marks or symptom.calls
-        return {_short_hash([result.model, result.property, symptom.check, trait]) for trait in traits}
+        if symptom.ledger_entry_id:
+            return {url_safe(symptom.ledger_entry_id)}
+        traits = symptom.symptom_tags or symptom.pipeline_names
+        return {
+            _short_hash([result.model, result.property, symptom.claim_and_failure_kind, trait])
+            for trait in traits
+        }
 
 
 @dataclass(frozen=True)
 class Cause:
     """One fault, with all the findings that show it."""
 
-    occurrences: list[Occurrence]  # the most severe first, and among those the one with the shortest input
+    occurrences: list[FindingInCell]  # the most severe first, and among those the one with the shortest input
 
     @property
     def result(self) -> Result:
@@ -79,16 +82,18 @@ class Cause:
 
         It has several keys because another seed may find only some of the fault's symptoms.
         """
-        return "~".join([url_safe(self.result.runtime), *self.identity_keys[:MAX_KEYS_IN_LINK]])
+        return "~".join([url_safe(self.result.runtime), *self.identity_keys[:MAX_FAULT_IDS_IN_URL_FRAGMENT]])
 
 
 def causes(results: list[Result]) -> list[Cause]:
     """New faults first, then warnings, then known faults. Each group is sorted by severity."""
-    groups: list[list[Occurrence]] = []
+    groups: list[list[FindingInCell]] = []
     for result in results:
         for finding in result.findings:
-            _add_to_groups(Occurrence(result, finding, symptom_of(result, finding)), groups)
-    faults = [Cause(sorted(group, key=_best_example_first)) for group in groups]
+            _add_finding_to_matching_group(
+                FindingInCell(result, finding, symptom_of(result, finding)), groups
+            )
+    faults = [Cause(sorted(group, key=_best_example_sort_key)) for group in groups]
     statuses = [Status.FAIL, Status.WARN, Status.KNOWN]
     return sorted(faults, key=lambda fault: (statuses.index(fault.finding.status), fault.severity.rank))
 
@@ -98,9 +103,9 @@ def url_safe(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9._-]{1,200}", name) else _short_hash(name)
 
 
-def _add_to_groups(occurrence: Occurrence, groups: list[list[Occurrence]]) -> None:
+def _add_finding_to_matching_group(occurrence: FindingInCell, groups: list[list[FindingInCell]]) -> None:
     """A finding that matches several groups shows that they are one fault, so they are merged."""
-    matching = [group for group in groups if any(map(occurrence.same_fault, group))]
+    matching = [group for group in groups if any(map(occurrence.is_same_fault, group))]
     if not matching:
         groups.append([occurrence])
         return
@@ -111,7 +116,7 @@ def _add_to_groups(occurrence: Occurrence, groups: list[list[Occurrence]]) -> No
     first.append(occurrence)
 
 
-def _best_example_first(occurrence: Occurrence) -> tuple[int, bool, int]:
+def _best_example_sort_key(occurrence: FindingInCell) -> tuple[int, bool, int]:
     finding = occurrence.finding
     return finding.severity.rank, finding.reproduced is False, len(json.dumps(finding.input))
 

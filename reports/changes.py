@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from llm_conformance.reports.faults import is_new
+from llm_conformance.reports.faults import is_new_since_earlier_run
 from llm_conformance.reports.results import (
     FIX_WITHHELD_NOTE,
     Finding,
@@ -15,11 +15,11 @@ from llm_conformance.reports.results import (
     by_severity,
 )
 
-FAILING = (Status.FAIL, Status.KNOWN)
+FAILING_STATUSES = (Status.FAIL, Status.KNOWN)
 
 
 @dataclass(frozen=True)
-class Change:
+class CellChange:
     old: Result | None
     new: Result | None
     detail: str = ""
@@ -32,7 +32,7 @@ class Change:
         return cell
 
     @property
-    def transition(self) -> str:
+    def status_transition_text(self) -> str:
         """As in "pass -> fail". The versions are named if they differ."""
 
         def show(result: Result | None) -> str:
@@ -46,12 +46,12 @@ class Change:
 
 
 @dataclass
-class Changes:
-    newly_failing: list[Change] = field(default_factory=list)
-    fixed: list[Change] = field(default_factory=list)
-    no_longer_judged: list[Change] = field(default_factory=list)
+class ChangesBetweenRuns:
+    newly_failing: list[CellChange] = field(default_factory=list)
+    fixed: list[CellChange] = field(default_factory=list)
+    no_longer_judged: list[CellChange] = field(default_factory=list)
 
-    def sections(self) -> dict[str, list[Change]]:
+    def sections(self) -> dict[str, list[CellChange]]:
         return {
             "Newly failing": self.newly_failing,
             "Fixed": self.fixed,
@@ -59,28 +59,28 @@ class Changes:
         }
 
 
-def compare(old_run: Run, new_run: Run) -> Changes:
-    changes = Changes()
-    for old, new in _pairs(old_run, new_run):
+def compare_runs(old_run: Run, new_run: Run) -> ChangesBetweenRuns:
+    changes = ChangesBetweenRuns()
+    for old, new in _pair_old_and_new_results(old_run, new_run):
         if old and old.status.judged and not (new and new.status.judged):
-            changes.no_longer_judged.append(Change(old, new, new.reason if new else ""))
+            changes.no_longer_judged.append(CellChange(old, new, new.reason if new else ""))
         if new and (appeared := _new_faults(old, new)) is not None:
-            changes.newly_failing.append(_change(old, new, appeared))
+            changes.newly_failing.append(_change_with_worst_finding(old, new, appeared))
         if old and new and new.status.judged and (fixed := _fixed_faults(old, new)) is not None:
-            changes.fixed.append(_change(old, new, fixed))
+            changes.fixed.append(_change_with_worst_finding(old, new, fixed))
     for section in (changes.newly_failing, changes.fixed):
         section.sort(key=lambda change: (change.severity or Severity.LOW).rank)
     return changes
 
 
-def _change(old: Result | None, new: Result, findings: list[Finding]) -> Change:
+def _change_with_worst_finding(old: Result | None, new: Result, findings: list[Finding]) -> CellChange:
     if not findings:
-        return Change(old, new)
+        return CellChange(old, new)
     worst = by_severity(findings)[0]
-    return Change(old, new, worst.summary, worst.severity)
+    return CellChange(old, new, worst.summary, worst.severity)
 
 
-def _pairs(old_run: Run, new_run: Run) -> Iterator[tuple[Result | None, Result | None]]:
+def _pair_old_and_new_results(old_run: Run, new_run: Run) -> Iterator[tuple[Result | None, Result | None]]:
     """Pairs equal versions of a runtime first and then the rest, so that an upgrade is not a new cell."""
     cells: dict[Hashable, tuple[list[Result], list[Result]]] = defaultdict(lambda: ([], []))
     for side, run in enumerate([old_run, new_run]):
@@ -100,19 +100,23 @@ def _new_faults(old: Result | None, new: Result) -> list[Finding] | None:
     failures = [finding for finding in new.findings if finding.status is Status.FAIL]
     if new.status is Status.FAIL and not (old and old.status is Status.FAIL):
         return failures
-    if new.status is Status.KNOWN and old and old.status.judged and old.status not in FAILING:
-        return _faults(new)
-    return [finding for finding in failures if is_new(new, finding, [old] if old else [])] or None
+    if new.status is Status.KNOWN and old and old.status.judged and old.status not in FAILING_STATUSES:
+        return _failing_findings(new)
+    return [
+        finding for finding in failures if is_new_since_earlier_run(new, finding, [old] if old else [])
+    ] or None
 
 
 def _fixed_faults(old: Result, new: Result) -> list[Finding] | None:
     """None unless something in the cell was fixed."""
-    if old.status not in FAILING or any(note.startswith(FIX_WITHHELD_NOTE) for note in new.notes):
+    if old.status not in FAILING_STATUSES or any(note.startswith(FIX_WITHHELD_NOTE) for note in new.notes):
         return None
-    if new.status not in FAILING:
-        return _faults(old)
-    return [finding for finding in _faults(old) if finding.known and finding.known["id"] in new.stale] or None
+    if new.status not in FAILING_STATUSES:
+        return _failing_findings(old)
+    return [
+        finding for finding in _failing_findings(old) if finding.known and finding.known["id"] in new.stale
+    ] or None
 
 
-def _faults(result: Result) -> list[Finding]:
-    return [finding for finding in result.findings if finding.status in FAILING]
+def _failing_findings(result: Result) -> list[Finding]:
+    return [finding for finding in result.findings if finding.status in FAILING_STATUSES]

@@ -9,11 +9,11 @@ from llm_conformance.reports.results import Result, Run, Status, runtime_label
 from llm_conformance.reports.text import counted
 
 MAX_NAMES_LISTED = 12
-CONFIG_PROPERTY = "agreement.config"  # any config.json can pass it, so it cannot make a run pass alone
+CONFIG_PROPERTY_ID = "agreement.config"  # any config.json can pass it, so it cannot make a run pass alone
 
 
 @dataclass(frozen=True)
-class Omission:
+class UnjudgedCellGroup:
     """Cells that were not judged, or only partly judged, for the same reason."""
 
     label: str  # their status, or "in part"
@@ -22,19 +22,24 @@ class Omission:
 
     @property
     def where(self) -> str:
-        properties, runtimes = _names(c.property for c in self.cells), _names(c.runtime for c in self.cells)
+        properties, runtimes = (
+            _list_distinct_names(c.property for c in self.cells),
+            _list_distinct_names(c.runtime for c in self.cells),
+        )
         return f"{properties} on {runtimes}"
 
     @property
     def models(self) -> str:
-        return _names(cell.model for cell in self.cells)
+        return _list_distinct_names(cell.model for cell in self.cells)
 
 
-def judged_nothing(results: list[Result]) -> str | None:
+def message_if_nothing_judged(results: list[Result]) -> str | None:
     """A message if the run judged nothing of substance, and otherwise None."""
     properties = {result.property for result in results if result.status.judged}
-    if properties == {CONFIG_PROPERTY} and any(result.property != CONFIG_PROPERTY for result in results):
-        return f"Nothing was judged but {CONFIG_PROPERTY}."
+    if properties == {CONFIG_PROPERTY_ID} and any(
+        result.property != CONFIG_PROPERTY_ID for result in results
+    ):
+        return f"Nothing was judged but {CONFIG_PROPERTY_ID}."
     return None if properties else "Nothing was judged."
 
 
@@ -42,7 +47,7 @@ def alerts(run: Run) -> Iterator[str]:
     """Reasons why a run does not pass even if it has no failure."""
     if run.partial:
         yield "The run was cut short: these results are partial."
-    if nothing := judged_nothing(run.results):
+    if nothing := message_if_nothing_judged(run.results):
         yield nothing
     elif run.unread:
         yield f"No tokenizer property was judged for {', '.join(run.unread)}."
@@ -56,7 +61,7 @@ def judged(results: list[Result]) -> str:
     return f"Judged {sum(result.status.judged for result in results)} of {len(results)} cells: {each}."
 
 
-def summary_line(results: list[Result]) -> str:
+def coverage_summary_line(results: list[Result]) -> str:
     cells = [result for result in results if result.status.judged]
     line = f"Judged {len(cells):,} of {counted(len(results), 'cell')}"
     if partly := sum(bool(result.reason) for result in cells):
@@ -67,7 +72,7 @@ def summary_line(results: list[Result]) -> str:
     return f"{line}."
 
 
-def omissions(results: list[Result]) -> list[Omission]:
+def group_unjudged_cells_by_reason(results: list[Result]) -> list[UnjudgedCellGroup]:
     """Sorted from harmless to serious, and then by the number of cells."""
     groups = defaultdict(list)
     for result in results:
@@ -79,11 +84,11 @@ def omissions(results: list[Result]) -> list[Omission]:
                 reason = re.sub(rf"(^|; |applies? to ){name}(?= )", r"\1the runtime", reason)
             groups[label, reason].append(result)
     order = ["unsupported", "in part", "missing", "error"]
-    found = [Omission(label, reason, cells) for (label, reason), cells in groups.items()]
+    found = [UnjudgedCellGroup(label, reason, cells) for (label, reason), cells in groups.items()]
     return sorted(found, key=lambda omission: (order.index(omission.label), len(omission.cells)))
 
 
-def _names(names: Iterable[str]) -> str:
+def _list_distinct_names(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     listed = ", ".join(distinct[:MAX_NAMES_LISTED])
     more = len(distinct) - MAX_NAMES_LISTED

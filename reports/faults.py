@@ -10,19 +10,22 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llm_conformance.reports.marks import is_single_value, marks_of
+from llm_conformance.reports.marks import is_about_single_number, symptom_tags_of_wrong_value
 from llm_conformance.reports.results import FILES, Finding, Result, Status
 
 # If a fault changes more kinds of character than this, another seed would show still others, so a baseline
 # matches it by its claim and kind alone.
-MAX_DISTINGUISHING_MARKS = 8
+MAX_DISTINGUISHING_SYMPTOM_TAGS = 8
 # The factor by which an error may grow before the fault counts as worse: on the same input, and overall.
-MAX_GROWTH_ON_SAME_INPUT = 2
-MAX_GROWTH_OVERALL = 4
-CACHE_PROPERTIES = ("cache.prefix", "cache.history")  # both feed one cache class, through different calls
+MAX_ERROR_GROWTH_ON_SAME_INPUT = 2
+MAX_ERROR_GROWTH_OVERALL = 4
+KV_CACHE_PROPERTY_IDS = (
+    "cache.prefix",
+    "cache.history",
+)  # both feed one cache class, through different calls
 
 
-def size_of(actual: Any) -> float:
+def error_magnitude(actual: Any) -> float:
     """The error of wrong logits, or a measured ratio. NaN and missing rows are infinite, and the rest 0."""
     size = actual
     if isinstance(actual, dict):
@@ -36,29 +39,33 @@ def size_of(actual: Any) -> float:
 class Symptom:
     """What a fault does, in terms that do not depend on the seed."""
 
-    entry: str | None  # the ledger entry that matched it
-    check: tuple[str, str]  # the claim, and the kind of failure
-    calls: frozenset[str]
-    marks: frozenset[Hashable]  # see marks.py; empty for wrong logits and counts
-    links: frozenset[Hashable]  # what else ties it to another failure: its input, its cache class, its fix
+    ledger_entry_id: str | None  # the ledger entry that matched it
+    claim_and_failure_kind: tuple[str, str]  # the claim, and the kind of failure
+    pipeline_names: frozenset[str]
+    symptom_tags: frozenset[Hashable]  # see marks.py; empty for wrong logits and counts
+    same_fault_evidence: frozenset[
+        Hashable
+    ]  # what else ties it to another failure: its input, its cache class, its fix
 
-    def same_fault(self, other: "Symptom") -> bool:
+    def is_same_fault(self, other: "Symptom") -> bool:
         """Both must come from the same runtime."""
-        if self.entry or other.entry:
-            return self.entry == other.entry
-        if self.links & other.links:
+        if self.ledger_entry_id or other.ledger_entry_id:
+            return self.ledger_entry_id == other.ledger_entry_id
+        if self.same_fault_evidence & other.same_fault_evidence:
             return True
-        if not (self.marks and other.marks):
-            return self.check == other.check and bool(self.calls & other.calls)
-        if self.check == other.check:
-            return bool(self.marks & other.marks)
-        return self.marks <= other.marks or other.marks <= self.marks
+        if not (self.symptom_tags and other.symptom_tags):
+            return self.claim_and_failure_kind == other.claim_and_failure_kind and bool(
+                self.pipeline_names & other.pipeline_names
+            )
+        if self.claim_and_failure_kind == other.claim_and_failure_kind:
+            return bool(self.symptom_tags & other.symptom_tags)
+        return self.symptom_tags <= other.symptom_tags or other.symptom_tags <= self.symptom_tags
 
 
 def symptom_of(result: Result, finding: Finding) -> Symptom:
     marks = set(finding.marks)
     if result.outcomes is None and not finding.is_exception:  # an earlier release wrote it
-        marks.update(marks_of(result, finding))
+        marks.update(symptom_tags_of_wrong_value(result, finding))
     links: set[Hashable] = set()
     if result.runtime == FILES:  # each model has its own files, and many claims have the same input
         links.add((result.model, finding.summary or (finding.claim, json.dumps(finding.input))))
@@ -66,20 +73,20 @@ def symptom_of(result: Result, finding: Finding) -> Symptom:
             links.add((result.model, json.dumps(finding.fix["edits"])))
     else:
         links.add((result.property, finding.claim, finding.kind, json.dumps(finding.input)))
-    if result.property in CACHE_PROPERTIES and finding.ways and not marks:
+    if result.property in KV_CACHE_PROPERTY_IDS and finding.ways and not marks:
         links.add((result.model, finding.kind, re.sub(r"\w+(?=\(|$)", "", finding.ways[0])))
     return Symptom(
-        entry=finding.known["id"] if finding.known else None,
-        check=(finding.claim, finding.kind),
-        calls=frozenset(finding.ways or [""]),
-        marks=frozenset((finding.claim, mark) for mark in marks)
+        ledger_entry_id=finding.known["id"] if finding.known else None,
+        claim_and_failure_kind=(finding.claim, finding.kind),
+        pipeline_names=frozenset(finding.ways or [""]),
+        symptom_tags=frozenset((finding.claim, mark) for mark in marks)
         if result.runtime == FILES
         else frozenset(marks),
-        links=frozenset(links),
+        same_fault_evidence=frozenset(links),
     )
 
 
-def is_new(result: Result, finding: Finding, earlier: Iterable[Result]) -> bool:
+def is_new_since_earlier_run(result: Result, finding: Finding, earlier: Iterable[Result]) -> bool:
     """Whether a finding shows anything that the earlier cells of its model and runtime did not."""
     # A warning that has become a failure is new.
     before = [
@@ -92,35 +99,39 @@ def is_new(result: Result, finding: Finding, earlier: Iterable[Result]) -> bool:
     own = [(cell, each, old) for cell, each, old in before if cell.property == result.property]
     if any(finding.failing.keys() & set(cell.held_inputs) for cell, _, _ in own):
         return True
-    if result.runtime != FILES and _has_grown(finding, [each for _, each, _ in own]):
+    if result.runtime != FILES and _error_has_grown(finding, [each for _, each, _ in own]):
         return True
 
-    calls = {call for _, _, old in own for call in old.calls}
-    if symptom.marks and symptom.marks <= {mark for _, _, old in before for mark in old.marks}:
+    calls = {call for _, _, old in own for call in old.pipeline_names}
+    if symptom.symptom_tags and symptom.symptom_tags <= {
+        mark for _, _, old in before for mark in old.symptom_tags
+    }:
         # The same harm. Each pipeline must go through an operation that did harm before.
         operations = {operation for call in calls for operation in call.split(" > ")}
-        return not all(operations.intersection(call.split(" > ")) for call in symptom.calls)
-    alike = [each for _, each, old in own if old.check == symptom.check]
-    if symptom.marks:
-        alike = [each for each in alike if _has_further_marks(result, each)]
-    return not (alike and symptom.calls <= calls)
+        return not all(operations.intersection(call.split(" > ")) for call in symptom.pipeline_names)
+    alike = [each for _, each, old in own if old.claim_and_failure_kind == symptom.claim_and_failure_kind]
+    if symptom.symptom_tags:
+        alike = [each for each in alike if _symptom_tags_may_be_incomplete(result, each)]
+    return not (alike and symptom.pipeline_names <= calls)
 
 
-def _has_further_marks(result: Result, finding: Finding) -> bool:
+def _symptom_tags_may_be_incomplete(result: Result, finding: Finding) -> bool:
     """Whether the stored marks may be incomplete. The first release stored none."""
     if finding.marks:
-        return len(finding.marks) > MAX_DISTINGUISHING_MARKS
-    return finding.is_exception or not (result.runtime == FILES or is_single_value(finding))
+        return len(finding.marks) > MAX_DISTINGUISHING_SYMPTOM_TAGS
+    return finding.is_exception or not (result.runtime == FILES or is_about_single_number(finding))
 
 
-def _has_grown(finding: Finding, earlier: list[Finding]) -> bool:
+def _error_has_grown(finding: Finding, earlier: list[Finding]) -> bool:
     sizes = {input: float(size) for each in earlier for input, size in each.failing.items()}
     for input, size in finding.failing.items():
-        if 0 < MAX_GROWTH_ON_SAME_INPUT * sizes.get(input, math.inf) < float(size):
+        if 0 < MAX_ERROR_GROWTH_ON_SAME_INPUT * sizes.get(input, math.inf) < float(size):
             return True
-    return 0 < MAX_GROWTH_OVERALL * _largest(earlier) < _largest([finding])
+    return 0 < MAX_ERROR_GROWTH_OVERALL * _largest_error(earlier) < _largest_error([finding])
 
 
-def _largest(findings: list[Finding]) -> float:
-    sizes = [float(size) for each in findings for size in each.failing.values() or [size_of(each.actual)]]
+def _largest_error(findings: list[Finding]) -> float:
+    sizes = [
+        float(size) for each in findings for size in each.failing.values() or [error_magnitude(each.actual)]
+    ]
     return max(sizes, default=0)

@@ -8,8 +8,8 @@ from llm_conformance.reports.evidence import evidence_of
 from llm_conformance.reports.results import Result, Run, Status, by_severity, runtime_label
 from llm_conformance.reports.text import printable
 
-NAME = "llm-conformance"
-TAGS = {
+JUNIT_ROOT_SUITE_NAME = "llm-conformance"
+XML_TAG_BY_STATUS = {
     Status.FAIL: "failure",
     Status.ERROR: "error",
     Status.KNOWN: "skipped",  # as pytest writes an expected failure
@@ -18,31 +18,31 @@ TAGS = {
 }
 
 
-def junit(run: Run) -> bytes:
+def render_junit_xml(run: Run) -> bytes:
     groups = defaultdict(list)
     for result in run.results:
         groups[f"{result.model} on {runtime_label(result)}"].append(result)
     if reason := next(alerts(run), None):  # the JUnit file alone must not look like a passing run
-        groups[NAME].append(Result("", "", None, "whole run", Status.ERROR, reason=reason))
-    root = ElementTree.Element("testsuites", name=NAME)
-    _count(root, [result for results in groups.values() for result in results])
+        groups[JUNIT_ROOT_SUITE_NAME].append(Result("", "", None, "whole run", Status.ERROR, reason=reason))
+    root = ElementTree.Element("testsuites", name=JUNIT_ROOT_SUITE_NAME)
+    _set_test_count_attributes(root, [result for results in groups.values() for result in results])
     for name, results in groups.items():
         suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
-        _count(suite, results)
-        suite.extend(_case(name, result) for result in results)
+        _set_test_count_attributes(suite, results)
+        suite.extend(_testcase_element(name, result) for result in results)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
 
 
-def _count(element: ElementTree.Element, results: list[Result]) -> None:
-    tags = [TAGS.get(result.status) for result in results]
+def _set_test_count_attributes(element: ElementTree.Element, results: list[Result]) -> None:
+    tags = [XML_TAG_BY_STATUS.get(result.status) for result in results]
     element.set("tests", str(len(results)))
     for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         element.set(attribute, str(tags.count(tag)))
     element.set("time", f"{sum(result.seconds for result in results):.3f}")
 
 
-def _case(suite: str, result: Result) -> ElementTree.Element:
+def _testcase_element(suite: str, result: Result) -> ElementTree.Element:
     # `printable` also keeps out the characters that XML cannot hold at all, such as NUL.
     case = ElementTree.Element(
         "testcase", classname=printable(suite), name=printable(result.property), time=f"{result.seconds:.3f}"
@@ -53,7 +53,7 @@ def _case(suite: str, result: Result) -> ElementTree.Element:
         lines += [f"  {name}: {value}" for name, value in evidence_of(finding).items()]
         if finding.repro:
             lines.append(f"  repro: {finding.repro}")
-    if tag := TAGS.get(result.status):
+    if tag := XML_TAG_BY_STATUS.get(result.status):
         message = printable(result.main_finding.summary if result.main_finding else result.reason)
         outcome = ElementTree.SubElement(case, tag, type=result.status.value, message=message)
         outcome.text = printable("\n".join(lines))

@@ -14,6 +14,6 @@ STATUS_MEANINGS = {
 }
 SEVERITY_MEANINGS = {
     Severity.HIGH: "A crash, a hang or silently wrong output on ordinary input.",
-    Severity.MEDIUM: "The same on unusual input, or an ordinary request that fails with an error.",
+    Severity.MEDIUM: "A crash, a hang or wrong output on unusual input, or an error on an ordinary request.",
     Severity.LOW: "Cosmetic, or needs a contrived input.",
 }

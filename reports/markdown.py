@@ -20,13 +20,13 @@ from llm_conformance.reports.results import (
 )
 from llm_conformance.reports.text import printable, shortened, web_link
 
-TITLE = "# llm-conformance"
-MAX_MATRICES = 6  # with more models than this, the tiny ones are the rows of a single table
-MAX_OTHER_CELLS = 10
-MAX_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
+MARKDOWN_TITLE = "# llm-conformance"
+MAX_PER_MODEL_TABLES = 6  # with more models than this, the tiny ones are the rows of a single table
+MAX_OTHER_CELLS_LISTED_PER_FAULT = 10
+MAX_JOB_SUMMARY_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
 
 
-def code(text: str, in_table: bool = False) -> str:
+def inline_code_span(text: str, in_table: bool = False) -> str:
     """The text as a code span, in which nothing is read as markup, a link or a mention."""
     text = printable(text).replace("\n", "\\n")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
@@ -36,68 +36,87 @@ def code(text: str, in_table: bool = False) -> str:
     return f"{fence}{padding}{text}{padding}{fence}"
 
 
-def markdown(run: Run) -> str:
+def render_markdown(run: Run) -> str:
     cases = sum(result.cases for result in run.results)
-    blocks = [TITLE, f"{totals(run.results)}; {cases:,} cases."]
+    blocks = [MARKDOWN_TITLE, f"{totals(run.results)}; {cases:,} cases."]
     if run.partial:
         blocks.append("**Partial: the run was cut short.**")
-    if nothing := coverage.judged_nothing(run.results):
+    if nothing := coverage.message_if_nothing_judged(run.results):
         blocks.append(f"**{nothing}**")
-    blocks += [f"**No tokenizer property was judged for** {code(model)}" for model in run.unread]
-    blocks.append(coverage.summary_line(run.results))
+    blocks += [f"**No tokenizer property was judged for** {inline_code_span(model)}" for model in run.unread]
+    blocks.append(coverage.coverage_summary_line(run.results))
     faults = causes(run.results)
     # Sections that need action come first, so that they survive the truncation below.
-    blocks += [*_faults(faults, Status.FAIL), *_remarks(run), *_comparison(run, faults), *_matrices(run)]
-    blocks += [*_faults(faults, Status.WARN), *_faults(faults, Status.KNOWN)]
-    blocks += _omissions(run, "## Unsupported, or judged in part", ("unsupported", "in part"))
+    blocks += [
+        *_faults_section(faults, Status.FAIL),
+        *_fixed_and_unjudged_sections(run),
+        *_runtime_comparison_section(run, faults),
+        *_status_tables_section(run),
+    ]
+    blocks += [*_faults_section(faults, Status.WARN), *_faults_section(faults, Status.KNOWN)]
+    blocks += _unjudged_cells_section(run, "## Unsupported, or judged in part", ("unsupported", "in part"))
     size = 0
     for index, block in enumerate(blocks):
-        if (size := size + len(block.encode()) + 2) > MAX_BYTES:
-            blocks[index:] = ["The rest is too long for a summary: see report.html."]
+        if (size := size + len(block.encode()) + 2) > MAX_JOB_SUMMARY_BYTES:
+            blocks[index:] = ["The rest of the report is too long for a CI job summary: see report.html."]
             break
     return "\n\n".join(blocks) + "\n"
 
 
-def _comparison(run: Run, faults: list[Cause]) -> Iterator[str]:
+def _runtime_comparison_section(run: Run, faults: list[Cause]) -> Iterator[str]:
     rows = [["Runtime", "Cells judged", "High", "Medium", "Low"], ["---"] * 5]
     for runtime in compare_runtimes(run.results, faults):
         counts = [str(runtime.count(severity)) for severity in Severity]
-        rows.append([code(runtime.label, in_table=True), f"{runtime.judged}/{len(runtime.cells)}", *counts])
+        rows.append(
+            [
+                inline_code_span(runtime.label, in_table=True),
+                f"{runtime.judged}/{len(runtime.cells)}",
+                *counts,
+            ]
+        )
     yield "## Faults by runtime"
-    yield _join_rows(rows)
+    yield _format_markdown_table(rows)
 
 
-def _join_rows(rows: list[list[str]]) -> str:
+def _format_markdown_table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _matrices(run: Run) -> Iterator[str]:
+def _status_tables_section(run: Run) -> Iterator[str]:
     by_model = defaultdict(list)
     for result in run.results:
         by_model[result.model].append(result)
-    twins = [m for m in by_model if m.startswith("tiny:")] if len(by_model) > MAX_MATRICES else []
+    twins = [m for m in by_model if m.startswith("tiny:")] if len(by_model) > MAX_PER_MODEL_TABLES else []
     yield "## Matrix"
     for model, results in by_model.items():
         if model not in twins:
-            yield _table(code(model, in_table=True), results, "property")
+            yield _status_table(inline_code_span(model, in_table=True), results, "property")
     if twins:
-        yield _table(
+        yield _status_table(
             "worst of each model", [result for model in twins for result in by_model[model]], "model"
         )
 
 
-def _table(title: str, results: list[Result], row_field: str) -> str:
+def _status_table(title: str, results: list[Result], row_field: str) -> str:
     cells: dict[str, dict[str, list[Status]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         cells[getattr(result, row_field)][runtime_label(result)].append(result.status)
     columns = list(dict.fromkeys(map(runtime_label, results)))
-    rows = [[title, *[code(column, in_table=True) for column in columns]], ["---"] * (len(columns) + 1)]
+    rows = [
+        [title, *[inline_code_span(column, in_table=True) for column in columns]],
+        ["---"] * (len(columns) + 1),
+    ]
     for name, row in cells.items():
-        rows.append([code(name, in_table=True), *[_status(row[column]) for column in columns]])
-    return _join_rows(rows)
+        rows.append(
+            [
+                inline_code_span(name, in_table=True),
+                *[_format_worst_status(row[column]) for column in columns],
+            ]
+        )
+    return _format_markdown_table(rows)
 
 
-def _status(statuses: list[Status]) -> str:
+def _format_worst_status(statuses: list[Status]) -> str:
     if not statuses:
         return ""
     status = worst(statuses)
@@ -106,48 +125,59 @@ def _status(statuses: list[Status]) -> str:
     return "-" if status is Status.UNSUPPORTED else status
 
 
-def _faults(faults: list[Cause], status: Status) -> Iterator[str]:
+def _faults_section(faults: list[Cause], status: Status) -> Iterator[str]:
     titles = {Status.FAIL: "## New failures", Status.WARN: "## Warnings", Status.KNOWN: "## Known failures"}
     if matching := [fault for fault in faults if fault.finding.status is status]:
         yield titles[status]
-        yield from map(_fault, matching)
+        yield from map(_format_fault, matching)
 
 
-def where(result: Result) -> str:
-    return f"{code(result.property)} on {code(runtime_label(result))}, {code(result.model)}"
+def format_cell_label(result: Result) -> str:
+    return (
+        f"{inline_code_span(result.property)} on {inline_code_span(runtime_label(result))}, "
+        f"{inline_code_span(result.model)}"
+    )
 
 
-def _fault(cause: Cause) -> str:
+def _format_fault(cause: Cause) -> str:
     result, finding, known = cause.result, cause.finding, cause.finding.known or {}
     note = " ".join(filter(None, [finding.description, *finding.narrowed, finding.effect]))
-    lines = [f"- **{cause.severity.upper()}** {where(result)}: {code(shortened(note, 1000))}"]
+    lines = [
+        f"- **{cause.severity.upper()}** {format_cell_label(result)}: "
+        f"{inline_code_span(shortened(note, 1000))}"
+    ]
     cells = (occurrence.result for occurrence in cause.occurrences)
-    others = list(dict.fromkeys(where(cell) for cell in cells if cell is not result))
-    lines += [f"  - also: {other}" for other in others[:MAX_OTHER_CELLS]]
-    if len(others) > MAX_OTHER_CELLS:
-        lines.append(f"  - and in {len(others) - MAX_OTHER_CELLS} more cells")
+    others = list(dict.fromkeys(format_cell_label(cell) for cell in cells if cell is not result))
+    lines += [f"  - also: {other}" for other in others[:MAX_OTHER_CELLS_LISTED_PER_FAULT]]
+    if len(others) > MAX_OTHER_CELLS_LISTED_PER_FAULT:
+        lines.append(f"  - and in {len(others) - MAX_OTHER_CELLS_LISTED_PER_FAULT} more cells")
     if known:
-        lines.append(f"  - example: {code(shortened(finding.summary, 1000))}")
-    lines += [f"  - {name}: {code(value)}" for name, value in evidence_of(finding).items()]
+        lines.append(f"  - example: {inline_code_span(shortened(finding.summary, 1000))}")
+    lines += [f"  - {name}: {inline_code_span(value)}" for name, value in evidence_of(finding).items()]
     if stance := stance_of(finding):
-        lines.append(f"  - stance: {code(stance)}")
+        lines.append(f"  - stance: {inline_code_span(stance)}")
     if link := web_link(known.get("upstream")):
         lines.append(f"  - upstream: <{link}>")
-    lines += [f"  - repro: {code(text)}" for text in (finding.repro, finding.repro_note) if text]
+    lines += [f"  - repro: {inline_code_span(text)}" for text in (finding.repro, finding.repro_note) if text]
     return "\n".join(lines)
 
 
-def _remarks(run: Run) -> Iterator[str]:
-    stale = [f"- {code(entry)}: {where(result)}" for result in run.results for entry in result.stale]
+def _fixed_and_unjudged_sections(run: Run) -> Iterator[str]:
+    stale = [
+        f"- {inline_code_span(entry)}: {format_cell_label(result)}"
+        for result in run.results
+        for entry in result.stale
+    ]
     if stale:
         yield from ["## Ledger entries that no longer fail", "\n".join(stale)]
-    yield from _omissions(run, "## Not judged", ("error", "missing"))
+    yield from _unjudged_cells_section(run, "## Not judged", ("error", "missing"))
 
 
-def _omissions(run: Run, title: str, labels: tuple[str, ...]) -> list[str]:
+def _unjudged_cells_section(run: Run, title: str, labels: tuple[str, ...]) -> list[str]:
     lines = [
-        f"- {each.label}: {code(each.where)}, {code(each.models)}: {code(shortened(each.reason, 1000))}"
-        for each in coverage.omissions(run.results)
+        f"- {each.label}: {inline_code_span(each.where)}, {inline_code_span(each.models)}: "
+        f"{inline_code_span(shortened(each.reason, 1000))}"
+        for each in coverage.group_unjudged_cells_by_reason(run.results)
         if each.label in labels
     ]
     return [title, *lines] if lines else []

@@ -14,7 +14,7 @@ from llm_conformance.reports.results import Outcomes, Result, Run, Status, worst
 from llm_conformance.reports.severity import severity_of
 from llm_conformance.reports.text import shortened
 
-RESULTS = "results.json"
+RESULTS_FILENAME = "results.json"
 MADE = "made"  # the folder of a bundle that its make_model.py fills
 
 
@@ -26,18 +26,18 @@ def read_runs(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run
     files: dict[Path, Path] = {}
     for path in paths:
         found = [path]
-        if (path / RESULTS).is_file() and not (skip and is_same_file(path, skip)):
-            found = [path / RESULTS]
+        if (path / RESULTS_FILENAME).is_file() and not (skip and is_same_file(path, skip)):
+            found = [path / RESULTS_FILENAME]
         elif path.is_dir():
-            found = sorted(path.rglob(RESULTS))
-            found = [file for file in found if not (skip and _is_merge_in(skip, file))] or found
+            found = sorted(path.rglob(RESULTS_FILENAME))
+            found = [file for file in found if not (skip and _is_earlier_merged_report(skip, file))] or found
         if not found:
-            raise UsageError(f"There is no {RESULTS} in {path}.")
+            raise UsageError(f"There is no {RESULTS_FILENAME} in {path}.")
         files |= {Path(os.path.realpath(file)): file for file in found}
-    return {file: _read_run(file) for file in files.values()}
+    return {file: _read_result_file(file) for file in files.values()}
 
 
-def _read_run(file: Path) -> Run:
+def _read_result_file(file: Path) -> Run:
     """Also migrates the files of earlier releases, which had absolute paths and no severities."""
     data = read_json(file, "results")
     run = Run.from_json(data)
@@ -49,8 +49,10 @@ def _read_run(file: Path) -> Run:
     return run
 
 
-def _is_merge_in(folder: Path, file: Path) -> bool:
-    return is_same_file(file, folder / RESULTS) and "merged_files" in _read_run(file).settings
+def _is_earlier_merged_report(folder: Path, file: Path) -> bool:
+    return (
+        is_same_file(file, folder / RESULTS_FILENAME) and "merged_files" in _read_result_file(file).settings
+    )
 
 
 def merge(runs: Iterable[Run]) -> Run:
@@ -59,7 +61,7 @@ def merge(runs: Iterable[Run]) -> Run:
     for run in runs:
         for result in run.results:
             key = (result.model, result.runtime, result.runtime_version, result.property)
-            cells[key] = _combined(cells[key], result) if key in cells else result
+            cells[key] = _merge_results_of_same_cell(cells[key], result) if key in cells else result
     # A cell that is missing in one job is dropped if another job ran it.
     present = {(r.model, r.runtime, r.property) for r in cells.values() if r.status is not Status.MISSING}
     results = [
@@ -73,7 +75,7 @@ def merge(runs: Iterable[Run]) -> Run:
     return Run(results, rules, shared, any(run.partial for run in runs), unread)
 
 
-def shard_problems(runs: Iterable[Run]) -> Iterator[str]:
+def describe_missing_or_repeated_shards(runs: Iterable[Run]) -> Iterator[str]:
     """A sentence for each sharded run that has a missing or a repeated shard."""
     counts: dict[tuple[str, str, int], Counter[int]] = defaultdict(Counter)
     runtimes: dict[tuple[str, str, int], set[str]] = defaultdict(set)
@@ -95,7 +97,7 @@ def shard_problems(runs: Iterable[Run]) -> Iterator[str]:
             yield f"Given more than once: shard {', '.join(repeated)} {of_run}."
 
 
-def _combined(first: Result, second: Result) -> Result:
+def _merge_results_of_same_cell(first: Result, second: Result) -> Result:
     """Merges a cell that two jobs ran, for example on two platforms. A pass never hides a failure."""
     status = worst([first.status, second.status])
     seen = [(f.status, f.claim, f.ways, f.input) for f in first.findings]
@@ -122,7 +124,7 @@ def bundle_folder(root: Path, repro: str | None) -> Path | None:
     return script.parent if script.is_file() and script.resolve().is_relative_to(root.resolve()) else None
 
 
-def gather_bundles(run: Run, root: Path, out: Path) -> None:
+def copy_repro_folders(run: Run, root: Path, out: Path) -> None:
     """Copy a run's bundles from `root` to `out`. A finding whose bundle is gone no longer names it."""
     for finding in [finding for result in run.results for finding in result.findings if finding.repro]:
         folder = bundle_folder(root, finding.repro)

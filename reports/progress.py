@@ -13,7 +13,7 @@ from llm_conformance.reports.results import Result, Status
 from llm_conformance.reports.text import printable
 
 
-class Progress(AbstractContextManager["Progress"]):
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     """Draws a bar on a terminal. In a log, it prints one line for each model and runtime."""
 
     def __init__(self) -> None:
@@ -33,11 +33,11 @@ class Progress(AbstractContextManager["Progress"]):
         self._failing = 0
         self._bar.start()
 
-    def expect(self, runtimes: Iterable[str]) -> None:
+    def set_planned_cells(self, runtimes: Iterable[str]) -> None:
         """`runtimes` has one name for each planned cell."""
         self._left = Counter(runtimes)
 
-    def advance(self, result: Result, total: int) -> None:
+    def count_finished_cell(self, result: Result, total: int) -> None:
         self._left -= Counter([result.runtime])
         self._failing += result.status is Status.FAIL
         doing = printable(f"{result.model} on {result.runtime}")

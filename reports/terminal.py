@@ -16,24 +16,24 @@ from llm_conformance.reports.causes import Cause, causes
 from llm_conformance.reports.comparison import RuntimeSummary, compare_runtimes
 from llm_conformance.reports.evidence import evidence_of
 from llm_conformance.reports.results import FILES, Result, Run, Severity, Status, runtime_label, totals
-from llm_conformance.reports.terminal_matrix import STATUS_STYLES, print_matrices
+from llm_conformance.reports.terminal_matrix import COLOUR_BY_STATUS, print_status_tables
 from llm_conformance.reports.text import counted, printable, shortened
 
-SEVERITY_STYLES = {Severity.HIGH: "bold red", Severity.MEDIUM: "yellow", Severity.LOW: "dim"}
+COLOUR_BY_SEVERITY = {Severity.HIGH: "bold red", Severity.MEDIUM: "yellow", Severity.LOW: "dim"}
 # These two keep a passing run on one screen.
 MAX_WARNING_LINES = 14
 MAX_FAULT_LINES_IN_TABLE = 18
-MAX_LEDGER_ENTRIES = 6
+MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN = 6
 
 
-def headline(result: Result) -> str:
+def one_line_status(result: Result) -> str:
     """One line on why a cell did not pass."""
     finding = result.main_finding
     detail = finding.summary if finding else result.reason or ", ".join(result.stale)
     return printable(f"{result.status}: {detail}").partition("\n")[0]
 
 
-def render(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = False) -> str:
+def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = False) -> str:
     """`verdict` is the reason for a failing exit status, where the counts do not show it."""
     output = StringIO()
     width = shutil.get_terminal_size((140, 0)).columns
@@ -45,7 +45,7 @@ def render(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = Fals
     new = [fault for fault in unlisted if fault.finding.status is Status.FAIL]
     warnings = [fault for fault in unlisted if fault.finding.status is Status.WARN]
     if not verbose:
-        warnings = _warnings_that_fit(warnings, width)
+        warnings = _warnings_that_fit_on_screen(warnings, width)
 
     for fault in new:
         _print_fault(console, fault, out, verbose)
@@ -55,11 +55,13 @@ def render(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = Fals
     for warning in warnings:
         _print_fault(console, warning, out, verbose)
     if verbose:
-        print_matrices(console, run.results)
+        print_status_tables(console, run.results)
     # When a run fails because it judged too little, the reader needs the reasons without asking.
     has_error = any(result.status is Status.ERROR for result in run.results)
     judged_too_little = bool(verdict) and not (new or has_error or run.partial or run.settings.get("strict"))
-    _print_remarks(console, run.results, all_reasons=verbose or judged_too_little, notes=verbose)
+    _print_errors_skips_and_notes(
+        console, run.results, all_reasons=verbose or judged_too_little, notes=verbose
+    )
     if run.results:
         _print_totals(console, run, out, verbose)
     if new:
@@ -69,16 +71,16 @@ def render(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = Fals
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 
-def _description(fault: Cause) -> str:
+def _fault_description(fault: Cause) -> str:
     finding = fault.finding
     return printable(" ".join(filter(None, [finding.summary, *finding.narrowed, finding.effect])))
 
 
-def _warnings_that_fit(warnings: list[Cause], width: int) -> list[Cause]:
+def _warnings_that_fit_on_screen(warnings: list[Cause], width: int) -> list[Cause]:
     """The others get at most one line, in the table."""
     lines = 0
     for index, warning in enumerate(warnings):
-        paragraphs = _description(warning).split("\n")
+        paragraphs = _fault_description(warning).split("\n")
         lines += 2 + sum(len(textwrap.wrap(text, max(width - 4, 1))) or 1 for text in paragraphs)
         if lines > MAX_WARNING_LINES:
             return warnings[:index]
@@ -93,19 +95,19 @@ def _print_fault(console: Console, fault: Cause, out: Path, verbose: bool) -> No
         where += "  (warning)"
     console.print()
     console.print(
-        Text.assemble((fault.severity.upper(), SEVERITY_STYLES[fault.severity]), printable(where)),
+        Text.assemble((fault.severity.upper(), COLOUR_BY_SEVERITY[fault.severity]), printable(where)),
         soft_wrap=True,
     )
-    console.print(Padding(Text(_description(fault)), (0, 2)))
+    console.print(Padding(Text(_fault_description(fault)), (0, 2)))
     if is_warning and not verbose:
         return
-    for name, value in _detail_rows(fault, out):
+    for name, value in _fault_detail_rows(fault, out):
         console.print(Text.assemble((f"  {name:11}", "dim"), printable(value)), soft_wrap=True)
     if verbose:
-        _print_ledger_entries(console, fault)
+        _print_suggested_ledger_entries(console, fault)
 
 
-def _detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
+def _fault_detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
     result, finding = fault.result, fault.finding
     rows = list(evidence_of(finding).items())
     if finding.call not in finding.summary:
@@ -121,23 +123,28 @@ def _detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
     if finding.fix:
         rows.append(("fix", "Add --fix DIR to get a corrected copy of the file."))
     if finding.repro:
-        script = _relative_if_inside(out / finding.repro / "repro.py")
+        script = _path_relative_to_cwd_if_inside(out / finding.repro / "repro.py")
         rows.append(("repro", shlex.join([script, *finding.repro_arguments])))
     rows += [("note", note) for note in [finding.repro_note, *result.notes]]
     return [(name, value) for name, value in rows if value]
 
 
-def _print_ledger_entries(console: Console, fault: Cause) -> None:
+def _print_suggested_ledger_entries(console: Console, fault: Cause) -> None:
     entries = list(
         dict.fromkeys(filter(None, (occurrence.finding.entry for occurrence in fault.occurrences)))
     )
     if not entries:
         return
-    console.print("  To accept this fault, save this in a file and pass it to --known:", soft_wrap=True)
-    text = printable("\n".join(entries[:MAX_LEDGER_ENTRIES]).rstrip())
+    console.print(
+        "  To accept this fault, save the TOML below in a file and pass it to --known:", soft_wrap=True
+    )
+    text = printable("\n".join(entries[:MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN]).rstrip())
     console.print(textwrap.indent(text, "    "), style="dim", soft_wrap=True)
-    if len(entries) > MAX_LEDGER_ENTRIES:
-        console.print(f"  results.json has the entries for {len(entries) - MAX_LEDGER_ENTRIES} more cells.")
+    if len(entries) > MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN:
+        console.print(
+            f"  results.json has {len(entries) - MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN} more suggested "
+            "entries for --known."
+        )
 
 
 def _print_next_steps(console: Console, new: list[Cause], verbose: bool) -> None:
@@ -145,7 +152,9 @@ def _print_next_steps(console: Console, new: list[Cause], verbose: bool) -> None
     if any(fault.result.runtime == FILES for fault in new):
         steps.append("Correct the model's files as described above.")
     if any(fault.result.runtime != FILES for fault in new):
-        steps.append("Run a runtime fault's repro script, and attach it to a report to that runtime.")
+        steps.append(
+            "For a fault in a runtime, run its repro script and attach it to a bug report for that runtime."
+        )
     entries = "the ledger entries above" if verbose else "the ledger entries that -v prints"
     steps.append(f"To accept faults for now, pass a copy of results.json to --baseline, or use {entries}.")
     console.print()
@@ -168,7 +177,7 @@ def _print_runtime_table(
         row = Text(f"{printable(runtime.label):{width}}  {f'{runtime.judged}/{len(runtime.cells)}':>12}")
         for severity in Severity:
             count = runtime.count(severity)
-            row.append(f"  {count or '-':>{len(severity)}}", SEVERITY_STYLES[severity] if count else "dim")
+            row.append(f"  {count or '-':>{len(severity)}}", COLOUR_BY_SEVERITY[severity] if count else "dim")
         console.print(row, soft_wrap=True)
         for fault in [fault for fault in runtime.faults if fault not in described][:limit]:
             _print_fault_line(console, fault, verbose)
@@ -185,18 +194,20 @@ def _print_fault_line(console: Console, fault: Cause, verbose: bool) -> None:
     if verbose and known:
         text += f" [{known['id']}] {known.get('upstream') or ''}"
     line = Text.assemble(
-        (f"  {fault.severity:7}", SEVERITY_STYLES[fault.severity]), printable(text).replace("\n", " ")
+        (f"  {fault.severity:7}", COLOUR_BY_SEVERITY[fault.severity]), printable(text).replace("\n", " ")
     )
     if not verbose:
         line.truncate(console.width, overflow="ellipsis")
     console.print(line, soft_wrap=True)
 
 
-def _print_remarks(console: Console, results: list[Result], all_reasons: bool, notes: bool) -> None:
+def _print_errors_skips_and_notes(
+    console: Console, results: list[Result], all_reasons: bool, notes: bool
+) -> None:
     """Errors, missing runtimes and stale ledger entries are always shown. Each remark is printed once."""
     remarks = [("note", note) for result in results for note in result.notes] if notes else []
     has_several_models = len({result.model for result in results}) > 1
-    for omission in coverage.omissions(results):
+    for omission in coverage.group_unjudged_cells_by_reason(results):
         if all_reasons or omission.label in (Status.ERROR, Status.MISSING):
             where = f"{omission.where}, for {omission.models}" if has_several_models else omission.where
             remarks.append((omission.label, f"{omission.reason}  [{where}]"))
@@ -209,19 +220,23 @@ def _print_remarks(console: Console, results: list[Result], all_reasons: bool, n
         console.print()
     width = max((len(label) for label, _ in remarks), default=0)
     for label, remark in dict.fromkeys(remarks):
-        style = STATUS_STYLES.get(label, "dim")
+        style = COLOUR_BY_STATUS.get(label, "dim")
         console.print(Text.assemble((f"{label:{width}}  ", style), printable(remark)), soft_wrap=True)
 
 
 def _print_totals(console: Console, run: Run, out: Path, verbose: bool) -> None:
     console.print()
-    console.print(coverage.summary_line(run.results), soft_wrap=True)
+    console.print(coverage.coverage_summary_line(run.results), soft_wrap=True)
     console.print(printable(f"{totals(run.results)}; seed {run.settings.get('seed')}."), style="bold")
-    console.print(printable(f"Full report: {_relative_if_inside(out / 'report.html')}"), soft_wrap=True)
+    console.print(
+        printable(f"Full report: {_path_relative_to_cwd_if_inside(out / 'report.html')}"), soft_wrap=True
+    )
     if not verbose:
-        console.print("-v shows every fault and cell, what was not tested, and any stand-in models.")
+        console.print(
+            "-v shows every fault, the status of each check, what was not tested, and any stand-in models."
+        )
 
 
-def _relative_if_inside(path: Path) -> str:
+def _path_relative_to_cwd_if_inside(path: Path) -> str:
     """The path relative to the current folder, if it is inside that."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -9,7 +9,7 @@ from rich.text import Text
 from llm_conformance.reports.results import Result, Status
 from llm_conformance.reports.text import printable
 
-STATUS_STYLES: dict[str, str] = {
+COLOUR_BY_STATUS: dict[str, str] = {
     Status.FAIL: "bold red",
     Status.ERROR: "bold magenta",
     Status.KNOWN: "yellow",
@@ -19,24 +19,24 @@ STATUS_STYLES: dict[str, str] = {
     Status.MISSING: "dim",
     Status.UNSUPPORTED: "dim",
 }
-MAX_MATRICES = 6  # with more models than this, each model is one row of a single table
+MAX_PER_MODEL_TABLES = 6  # with more models than this, each model is one row of a single table
 MAX_TITLE_WIDTH = 30
 
 
-def print_matrices(console: Console, results: list[Result]) -> None:
+def print_status_tables(console: Console, results: list[Result]) -> None:
     by_model = defaultdict(list)
     for result in results:
         by_model[result.model].append(result)
     # A model that could not be fetched gets one message, and no matrix of identical cells.
     shown = {model: cells for model, cells in by_model.items() if any(c.runtime_version for c in cells)}
-    if len(shown) > MAX_MATRICES:
-        _print_matrix(console, "", [cell for cells in shown.values() for cell in cells], "model")
+    if len(shown) > MAX_PER_MODEL_TABLES:
+        _print_status_table(console, "", [cell for cells in shown.values() for cell in cells], "model")
     else:
         for model, cells in shown.items():
-            _print_matrix(console, model, cells, "property")
+            _print_status_table(console, model, cells, "property")
 
 
-def _print_matrix(console: Console, title: str, results: list[Result], row_field: str) -> None:
+def _print_status_table(console: Console, title: str, results: list[Result], row_field: str) -> None:
     """Where several results share a row and a column, the worst status is shown."""
     statuses: dict[tuple[str, tuple[str, str]], Status] = {}
     for result in sorted(results, key=lambda result: list(Status).index(result.status)):
@@ -70,4 +70,4 @@ def _column_width(heading: tuple[str, str]) -> int:
 def _styled_status(status: Status | None) -> Text:
     if status is None:
         return Text("")
-    return Text("-" if status is Status.UNSUPPORTED else status, STATUS_STYLES[status])
+    return Text("-" if status is Status.UNSUPPORTED else status, COLOUR_BY_STATUS[status])

@@ -14,7 +14,7 @@ def shortened(text: str, max_length: int = 300) -> str:
     return text if len(text) <= max_length else text[:max_length] + " ..."
 
 
-def quoted(value: Any, max_length: int = 300) -> str:
+def as_one_line_json(value: Any, max_length: int = 300) -> str:
     """A value as one printable line of JSON."""
     return printable(shortened(json.dumps(value, ensure_ascii=False), max_length))
 

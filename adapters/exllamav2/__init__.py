@@ -31,22 +31,22 @@ ADAPTER = Adapter(
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    return Load(load_tokenizer, {"folder": _supported_folder(model, context)}, theirs=True)
+    return Load(load_tokenizer, {"folder": _folder_if_architecture_is_supported(model, context)}, theirs=True)
 
 
 @provides(roles.ModelConfig)
-def config_of(model: Model, context: Context) -> Load:
-    return Load(load_config, {"folder": _supported_folder(model, context)}, theirs=True)
+def provide_model_config(model: Model, context: Context) -> Load:
+    return Load(load_config, {"folder": _folder_if_architecture_is_supported(model, context)}, theirs=True)
 
 
-def _supported_folder(model: Model, context: Context) -> Asset:
+def _folder_if_architecture_is_supported(model: Model, context: Context) -> Asset:
     folder, name = exllama.model_folder(model), model.config["architectures"][0]
-    if not context.call(has_architecture, name=name):
+    if not context.call(supports_architecture, name=name):
         raise Lacks("architecture", name)
     return folder
 
 
-def has_architecture(name: str) -> bool:
+def supports_architecture(name: str) -> bool:
     """ExLlamaV2 has no list of architectures, and treats an unknown one as Llama."""
     import_without_cuda("exllamav2")
     from exllamav2.architecture import ExLlamaV2ArchParams

@@ -45,7 +45,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(Config(str(folder), {}))
 
 
-def has_template(tokenizer: Tokenizer) -> bool:
+def can_apply_chat_template(tokenizer: Tokenizer) -> bool:
     """Whether a chat template can be applied without remote code, for which transformers would prompt."""
     config, template_file = (
         tokenizer.tokenizer_config_dict,
@@ -54,15 +54,16 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return ("chat_template" in config or template_file.exists()) and "auto_map" not in config
 
 
-def files_have_template(model: Model) -> bool:
+def model_has_usable_chat_template(model: Model) -> bool:
     return bool(model.tokenizer_config.get("chat_template")) and "auto_map" not in model.tokenizer_config
 
 
 @operation(roles.Tokenizer.stops_on, calls="Config.eos_token_id_list", reads_config=True)
 def stops_on(tokenizer: Tokenizer, id: int) -> bool:
+    """Whether generation stops on this token id."""
     return id in tokenizer.config.eos_token_id_list
 
 
-@operation(roles.Tokenizer.chat, when=has_template, expected=files_have_template)
+@operation(roles.Tokenizer.chat, when=can_apply_chat_template, expected=model_has_usable_chat_template)
 def hf_chat_template(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     return tokenizer.hf_chat_template(messages)[0].tolist()

@@ -15,7 +15,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.files.gguf_file import is_gguf
 from llm_conformance.adapters.protocol import operation
-from llm_conformance.fixtures.formats.folder import template_at
+from llm_conformance.fixtures.formats.folder import read_chat_template_from_json
 from llm_conformance.fixtures.formats.gguf_file import metadata
 from llm_conformance.fixtures.formats.messages import with_content_parts
 
@@ -88,17 +88,19 @@ def render(
 
 
 @operation(roles.Files.template, when=is_folder)
-def saved_template(folder: Path, place: str) -> Any:
-    if not place.endswith(".jinja"):
-        return template_at(place, functools.partial(setting, folder))
-    directory = folder / "additional_chat_templates" if "/" in place else folder
-    file = directory / Path(place).name
+def saved_template(folder: Path, template_location: str) -> Any:
+    """The chat template saved at `template_location`, which is a .jinja file or a key in a JSON file."""
+    if not template_location.endswith(".jinja"):
+        return read_chat_template_from_json(template_location, functools.partial(setting, folder))
+    directory = folder / "additional_chat_templates" if "/" in template_location else folder
+    file = directory / Path(template_location).name
     return file.read_text(encoding="utf-8") if file.exists() else None
 
 
 @operation(roles.Files.template, when=is_gguf)
-def gguf_template(file: Path, place: str) -> Any:
-    return metadata(file).get(place)
+def gguf_template(file: Path, metadata_key: str) -> Any:
+    """The chat template under the GGUF metadata key `metadata_key`."""
+    return metadata(file).get(metadata_key)
 
 
 @operation(roles.Files.chat, when=is_folder)
@@ -127,6 +129,7 @@ def render_gguf(
     prompt: bool = True,
     **variables: Any,
 ) -> str | None:
+    """Renders the GGUF's chat template. `tokens` maps bos_token and the like to their metadata keys."""
     values = metadata(file)
     texts = {name: values["tokenizer.ggml.tokens"][values[key]] for name, key in tokens.items()}
     return render(file, messages, values[place], texts, prompt, **variables) if values.get(place) else None
@@ -134,6 +137,7 @@ def render_gguf(
 
 @operation(roles.Files.conversation)
 def render_conversation(path: Path, request: Conversation, /, chat: Any, **options: Any) -> str:
+    """Renders a chat with tools, using the rendering operation `chat`."""
     return chat(path, request["messages"], tools=request["tools"] or None, **options, **request["switches"])
 
 

@@ -40,12 +40,12 @@ def gguf_value(file: Path, key: str) -> Any:
 
 
 @operation(roles.Files.stated, when=is_gguf)
-def stated_in_gguf(file: Path, name: str) -> Any:
+def stated_in_gguf(file: Path, config_key: str) -> Any:
     """The GGUF's value for a setting that is given by its name in config.json."""
     values, tensors = metadata(file), cached_header(file).tensors
     architecture = values.get("general.architecture")
-    if name != "rope_scaling.rope_type":
-        return values.get(f"{architecture}.{CONFIG_TO_GGUF_KEY.get(name)}")
+    if config_key != "rope_scaling.rope_type":
+        return values.get(f"{architecture}.{CONFIG_TO_GGUF_KEY.get(config_key)}")
     # These two types of RoPE scaling have no key, and are stored as tensors of factors.
     if "rope_factors_long.weight" in tensors or "rope_freqs.weight" in tensors:
         return "llama3" if "rope_freqs.weight" in tensors else "longrope"
@@ -54,11 +54,13 @@ def stated_in_gguf(file: Path, name: str) -> Any:
 
 @operation(roles.Files.value_type, when=is_gguf)
 def gguf_value_type(file: Path, key: str) -> str:
+    """The stored type of a GGUF metadata value, such as "u32"."""
     return GGUF_TYPE_NAMES[cached_header(file).types[key][0]]
 
 
 @operation(roles.Files.length, when=is_gguf)
 def gguf_length(file: Path, key: str) -> int:
+    """The length of the array under a GGUF metadata key, or 0 if it is missing."""
     return len(metadata(file).get(key, []))
 
 

@@ -15,9 +15,9 @@ from llm_conformance.adapters.files.tensors import folder_tensors, gguf_tensors
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import read_json
 
-NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+NUMPY_DTYPE_BY_SAFETENSORS_DTYPE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 SAMPLED_ROWS = 1024
-MIN_QUANTIZATION_BLOCK = 16  # the fewest values that share one scale in any quantization format
+MIN_QUANTIZATION_BLOCK_SIZE = 16  # the fewest values that share one scale in any quantization format
 
 
 def read_row_bytes(tensor: dict[str, Any], ids: Any, bytes_per_row: int) -> Any:
@@ -35,11 +35,14 @@ def read_row_bytes(tensor: dict[str, Any], ids: Any, bytes_per_row: int) -> Any:
 
 @operation(roles.Files.rows, when=is_folder)
 def float_rows(folder: Path, ids: Any, name: str) -> Any:
+    """Reads the rows `ids` of the unquantized safetensors tensor `name` as float32."""
     tensor = folder_tensors(folder)[name]
-    if tensor["dtype"] not in NUMPY_TYPES:
+    if tensor["dtype"] not in NUMPY_DTYPE_BY_SAFETENSORS_DTYPE:
         raise NotImplementedError(f"packed-safetensors: {name} is stored as {tensor['dtype']}")
-    bytes_per_row = math.prod(tensor["shape"][1:]) * int(NUMPY_TYPES[tensor["dtype"]][2])
-    values = read_row_bytes(tensor, ids, bytes_per_row).view(NUMPY_TYPES[tensor["dtype"]])
+    bytes_per_row = math.prod(tensor["shape"][1:]) * int(NUMPY_DTYPE_BY_SAFETENSORS_DTYPE[tensor["dtype"]][2])
+    values = read_row_bytes(tensor, ids, bytes_per_row).view(
+        NUMPY_DTYPE_BY_SAFETENSORS_DTYPE[tensor["dtype"]]
+    )
     return (values.astype("u4") << 16).view("f4") if tensor["dtype"] == "BF16" else values.astype("f4")
 
 
@@ -67,12 +70,12 @@ def mlx_rows(folder: Path, ids: Any, name: str) -> Any:
         return (codes * scales + biases).reshape(len(ids), -1)
     scale_codes = read_row_bytes(tensors[f"{module}.scales"], ids, group_count)[..., None]
     # nvfp4 has groups of 16 with FP8 scales. The scales of mxfp4 and mxfp8 are powers of two.
-    scales = minifloat_table(4, 3)[scale_codes] if group_size == 16 else 2.0 ** (scale_codes - 127.0)
-    values = minifloat_table(2, 1) if bits.shape[-1] == 4 else minifloat_table(4, 3)
+    scales = fp4_or_fp8_value_table(4, 3)[scale_codes] if group_size == 16 else 2.0 ** (scale_codes - 127.0)
+    values = fp4_or_fp8_value_table(2, 1) if bits.shape[-1] == 4 else fp4_or_fp8_value_table(4, 3)
     return (values[codes] * scales).reshape(len(ids), -1)
 
 
-def minifloat_table(exponent_bits: int, mantissa_bits: int) -> Any:
+def fp4_or_fp8_value_table(exponent_bits: int, mantissa_bits: int) -> Any:
     """The value of each bit pattern of an FP4 or FP8 format. The highest bit is the sign."""
     import numpy
 
@@ -85,6 +88,7 @@ def minifloat_table(exponent_bits: int, mantissa_bits: int) -> Any:
 
 @operation(roles.Files.rows, when=is_gguf)
 def gguf_rows(file: Path, ids: Any, name: str) -> Any:
+    """Reads and dequantizes the rows `ids` of the GGUF tensor `name`."""
     import gguf
     import numpy
 
@@ -102,39 +106,45 @@ def gguf_rows(file: Path, ids: Any, name: str) -> Any:
 
 
 @operation(roles.Files.not_finite)
-def rows_not_finite(path: Path, span: list[Any], read: Any) -> list[int]:
-    """The rows that contain NaN or infinity. `span` is [tensor name, start row, stop row]."""
+def rows_not_finite(path: Path, tensor_row_range: list[Any], read: Any) -> list[int]:
+    """The rows that contain NaN or infinity. `tensor_row_range` is [tensor name, start row, stop row]."""
     import numpy
 
-    name, start, stop = span
+    name, start, stop = tensor_row_range
     finite = numpy.isfinite(read(path, range(start, stop), name)).all(axis=1)
     return [start + int(index) for index in numpy.flatnonzero(~finite)]
 
 
 @operation(roles.Files.zero)
-def rows_of_zeros(path: Path, span: list[Any], read: Any) -> list[int]:
-    name, start, stop = span
+def rows_of_zeros(path: Path, tensor_row_range: list[Any], read: Any) -> list[int]:
+    """The rows that are all zero. `tensor_row_range` is [tensor name, start row, stop row]."""
+    name, start, stop = tensor_row_range
     return [start + index for index, row in enumerate(read(path, range(start, stop), name)) if not row.any()]
 
 
 @operation(roles.Files.any_nonzero)
-def any_nonzero(path: Path, spans: list[list[Any]], read: Any) -> bool:
-    return any(read(path, range(start, stop), name).any() for name, start, stop in spans)
+def any_nonzero(path: Path, tensor_row_ranges: list[list[Any]], read: Any) -> bool:
+    """Whether any weight in these [tensor name, start row, stop row] ranges is not zero."""
+    return any(read(path, range(start, stop), name).any() for name, start, stop in tensor_row_ranges)
 
 
 @operation(roles.Files.tied_head_distance)
-def distance_if_tied(path: Path, names: list[str], read: list[Any], ids: list[int], place: str) -> float:
+def distance_if_tied(
+    path: Path, embedding_and_head_names: list[str], read: list[Any], ids: list[int], place: str
+) -> float:
     """The relative distance between the stored LM head and the embedding, or 0 if they are not tied."""
     import numpy
 
-    if not setting(path, place) or names[1] not in folder_tensors(path):
+    if not setting(path, place) or embedding_and_head_names[1] not in folder_tensors(path):
         return 0.0
-    embedding, head = (reader(path, ids, name) for reader, name in zip(read, names, strict=True))
+    embedding, head = (
+        reader(path, ids, name) for reader, name in zip(read, embedding_and_head_names, strict=True)
+    )
     return float(numpy.nan_to_num(numpy.linalg.norm(head - embedding) / numpy.linalg.norm(embedding)))
 
 
 @functools.lru_cache(maxsize=2)
-def row_statistics(path: Path, name: str, read: Any, tokens: int) -> dict[str, Any]:
+def sampled_row_statistics(path: Path, name: str, read: Any, tokens: int) -> dict[str, Any]:
     """Statistics of a sample of the first `tokens` rows. "spread" is their median distance from the mean."""
     import numpy
 
@@ -146,9 +156,9 @@ def row_statistics(path: Path, name: str, read: Any, tokens: int) -> dict[str, A
 
 
 @operation(roles.Files.median_row_norm)
-def typical_norm(path: Path, name: str, read: Any, tokens: int) -> float:
+def typical_norm(path: Path, tensor_name: str, read: Any, tokens: int) -> float:
     """The median norm of a matrix's rows."""
-    return float(row_statistics(path, name, read, tokens)["median_norm"])
+    return float(sampled_row_statistics(path, tensor_name, read, tokens)["median_norm"])
 
 
 @operation(roles.Files.row_state)
@@ -171,7 +181,7 @@ def row_state(
     """
     import numpy
 
-    statistics = row_statistics(path, name, read, tokens)
+    statistics = sampled_row_statistics(path, name, read, tokens)
     row, *unused_rows = read(path, [id, *(other for other in unused if other != id)], name)
     norm = numpy.linalg.norm(row)
     if norm < 0.02 * statistics["median_norm"]:
@@ -208,7 +218,7 @@ def row_has_moved(
         return bool(row.any())
 
     def pairwise_order(values: Any) -> Any:
-        blocks = values.reshape(-1, 1, math.gcd(len(values), MIN_QUANTIZATION_BLOCK))
+        blocks = values.reshape(-1, 1, math.gcd(len(values), MIN_QUANTIZATION_BLOCK_SIZE))
         return numpy.sign(blocks - blocks.swapaxes(1, 2))
 
     return bool((pairwise_order(row) * pairwise_order(base_row) < 0).any())

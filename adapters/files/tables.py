@@ -11,7 +11,7 @@ from llm_conformance.adapters.files.tokens import has_tokenizer_json
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import load_tokenizer_json
 from llm_conformance.fixtures.formats.gguf_file import metadata
-from llm_conformance.fixtures.formats.tables import regex_splitter
+from llm_conformance.fixtures.formats.tables import regex_pre_tokenizer
 
 
 @operation(roles.Files.difference)
@@ -55,17 +55,17 @@ def split_by_json(folder: Path, text: str) -> list[str]:
 def split_by_name(file: Path, text: str, patterns: dict[str, list[str]]) -> list[str]:
     """Splits ASCII text as llama.cpp does, with the pre-tokenizer named in tokenizer.ggml.pre."""
     name = metadata(file).get("tokenizer.ggml.pre") or "default"
-    return [piece for piece, _ in regex_splitter(tuple(patterns[name])).pre_tokenize_str(text)]
+    return [piece for piece, _ in regex_pre_tokenizer(tuple(patterns[name])).pre_tokenize_str(text)]
 
 
 @operation(roles.Files.cut)
-def cut_tokens(path: Path, size: int, /, pieces: Any, split: Any, **options: Any) -> dict[str, Any]:
-    """The share of ASCII tokens that the pre-tokenizer splits, in a sample of up to `size` tokens.
+def cut_tokens(path: Path, sample_size: int, /, pieces: Any, split: Any, **options: Any) -> dict[str, Any]:
+    """The share of ASCII tokens that the pre-tokenizer splits, in a sample of up to `sample_size` tokens.
 
     No text can encode to such a token.
     """
     tokens = list(pieces(path).values())
-    sample = tokens[:: len(tokens) // size + 1]
+    sample = tokens[:: len(tokens) // sample_size + 1]
     words = [token.translate(str.maketrans("ĠĊĉ", " \n\t")) for token in sample]
     words = [word for word in words if word.isascii()]
     unreachable = [word for word in words if len(split(path, word, **options)) > 1]

@@ -15,54 +15,58 @@ from llm_conformance.fixtures.formats.gguf_file import Header, cached_header, sp
 from llm_conformance.fixtures.formats.layers import layer_shapes
 from llm_conformance.fixtures.formats.safetensors_file import (
     SAFETENSORS_INDEX,
-    Tensors,
+    TensorHeadersByName,
     safetensors_header,
-    shards,
+    shard_names_in_index,
     weight_files,
 )
 
 
 @functools.lru_cache(maxsize=2)
-def folder_tensors(folder: Path) -> Tensors:
+def folder_tensors(folder: Path) -> TensorHeadersByName:
     return {
         name: tensor for file in weight_files(folder) for name, tensor in safetensors_header(file).items()
     }
 
 
 @functools.lru_cache(maxsize=2)
-def gguf_tensors(file: Path) -> Tensors:
+def gguf_tensors(file: Path) -> TensorHeadersByName:
     headers = [cached_header(file), *(Header(part) for part in split_gguf_files(file)[1:] if part.exists())]
     return {name: tensor for header in headers for name, tensor in header.tensors.items()}
 
 
 @operation(roles.Files.shape, when=is_folder)
-def shape(folder: Path, name: str) -> list[int] | None:
-    return folder_tensors(folder).get(name, {}).get("shape")
+def shape(folder: Path, tensor_name: str) -> list[int] | None:
+    """The shape of the safetensors tensor `tensor_name`, or None if the checkpoint does not have it."""
+    return folder_tensors(folder).get(tensor_name, {}).get("shape")
 
 
 @operation(roles.Files.shape, when=is_gguf)
-def gguf_shape(file: Path, name: str) -> list[int] | None:
-    return gguf_tensors(file).get(name, {}).get("shape")
+def gguf_shape(file: Path, tensor_name: str) -> list[int] | None:
+    return gguf_tensors(file).get(tensor_name, {}).get("shape")
 
 
 @operation(roles.Files.names, when=is_folder)
-def names(folder: Path, pattern: str) -> list[str]:
+def names(folder: Path, tensor_name_regex: str) -> list[str]:
     """The names of the tensors that match a regular expression."""
-    return list(filter(re.compile(pattern).search, folder_tensors(folder)))
+    return list(filter(re.compile(tensor_name_regex).search, folder_tensors(folder)))
 
 
 @operation(roles.Files.names, when=is_gguf)
-def gguf_names(file: Path, pattern: str) -> list[str]:
-    return list(filter(re.compile(pattern).search, gguf_tensors(file)))
+def gguf_names(file: Path, tensor_name_regex: str) -> list[str]:
+    """The names of the GGUF's tensors that match a regular expression."""
+    return list(filter(re.compile(tensor_name_regex).search, gguf_tensors(file)))
 
 
 @operation(roles.Files.absent, when=is_folder)
 def absent_shards(folder: Path, _: object) -> list[str]:
-    return [name for name in shards(folder) if not (folder / name).is_file()]
+    """The files that the safetensors index lists but that do not exist."""
+    return [name for name in shard_names_in_index(folder) if not (folder / name).is_file()]
 
 
 @operation(roles.Files.absent, when=is_gguf)
 def absent_parts(file: Path, _: object) -> list[str]:
+    """The files of a split GGUF that do not exist."""
     return [part.name for part in split_gguf_files(file) if not part.is_file()]
 
 
@@ -83,10 +87,10 @@ def stale_files(folder: Path, _: object) -> list[str]:
 
 
 @operation(roles.Files.head, when=is_folder)
-def head_source(folder: Path, place: str, names: str, default: bool) -> str | None:
+def head_source(folder: Path, tie_embeddings_location: str, names: str, default: bool) -> str | None:
     """Where a loader gets the LM head: a stored tensor's name, "the embedding" if tied, or None."""
     config = read_json(folder / "config.json")
-    tied = (config.get("text_config", {}) | config).get(place.rpartition(" ")[2], default)
+    tied = (config.get("text_config", {}) | config).get(tie_embeddings_location.rpartition(" ")[2], default)
     return next(filter(re.compile(names).search, folder_tensors(folder)), "the embedding" if tied else None)
 
 
@@ -113,9 +117,9 @@ def packing(folder: Path, _: object) -> dict[str, bool]:
 
 
 @operation(roles.Files.implied, when=is_folder)
-def implied_shape(folder: Path, name: str, fused: bool) -> list[int]:
+def implied_shape(folder: Path, tensor_name: str, fused: bool) -> list[int]:
     """The shape that a tensor must have according to config.json."""
     config = read_json(folder / "config.json")
     config = config | (config.get("text_config") or {})
     shapes = layer_shapes(config, fused) | {".norm.weight": [config["hidden_size"]]}
-    return next(shape for suffix, shape in shapes.items() if f".{name}".endswith(suffix))
+    return next(shape for suffix, shape in shapes.items() if f".{tensor_name}".endswith(suffix))

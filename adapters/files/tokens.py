@@ -10,14 +10,14 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.files.folder import is_folder, setting
 from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import (
-    RANK_FILES,
-    first_file,
+    TIKTOKEN_RANK_FILE_PATTERNS,
+    first_matching_file,
     load_sentencepiece,
     load_tekken,
     load_tokenizer_json,
     read_json,
 )
-from llm_conformance.fixtures.formats.ranks import read_ranks
+from llm_conformance.fixtures.formats.ranks import read_tiktoken_ranks
 
 
 def has_tokenizer_json(folder: Path) -> bool:
@@ -45,8 +45,9 @@ def read_added_tokens(folder: Path, place: str) -> dict[str, dict[str, Any]]:
 
 
 @operation(roles.Files.listed, when=is_folder)
-def listed_texts(folder: Path, place: str) -> list[str]:
-    return list(read_added_tokens(folder, place))
+def listed_texts(folder: Path, added_token_list_location: str) -> list[str]:
+    """The texts of the added tokens in one list, such as "added_tokens.json"."""
+    return list(read_added_tokens(folder, added_token_list_location))
 
 
 @operation(roles.Files.listed_as, when=is_folder)
@@ -62,6 +63,7 @@ def token_id(folder: Path, text: str) -> int | None:
 
 @operation(roles.Files.token_id, when=lambda path: is_folder(path) and not has_tokenizer_json(path))
 def token_id_in_older_files(folder: Path, text: str) -> int | None:
+    """A token's id in a folder that has no tokenizer.json."""
     for place in ("tokenizer_config.json: added_tokens_decoder", "added_tokens.json", "vocab.json"):
         if text in read_added_tokens(folder, place):
             return listed_as(folder, text, place)
@@ -74,27 +76,30 @@ def token_id_in_older_files(folder: Path, text: str) -> int | None:
 
 @operation(roles.Files.last_id, when=is_folder)
 def highest_id(folder: Path, _: object) -> int:
+    """The highest token id in the folder's tokenizer."""
     if has_tokenizer_json(folder):
         return max(load_tokenizer_json(folder).get_vocab().values())
     if pieces := read_json(folder / "vocab.json"):
         return max(pieces.values())
     if (folder / "tekken.json").exists():
         return load_tekken(folder).n_words - 1
-    return len(load_sentencepiece(folder) or read_ranks(first_file(folder, RANK_FILES) or folder)) - 1
+    if processor := load_sentencepiece(folder):
+        return len(processor) - 1
+    return len(read_tiktoken_ranks(first_matching_file(folder, TIKTOKEN_RANK_FILE_PATTERNS) or folder)) - 1
 
 
 @operation(roles.Files.id_at, when=is_folder)
-def id_at(folder: Path, place: str, find: Any) -> Any:
+def id_at(folder: Path, token_setting_location: str, find: Any) -> Any:
     """The id that a setting such as pad_token refers to. Text that is not a token is returned as it is."""
-    value = setting(folder, place)
-    id = find(folder, value) if place.endswith("_token") and isinstance(value, str) else None
+    value = setting(folder, token_setting_location)
+    id = find(folder, value) if token_setting_location.endswith("_token") and isinstance(value, str) else None
     return value if id is None else id
 
 
 @operation(roles.Files.unlisted, when=is_folder)
-def tokens_without_an_id(folder: Path, place: str, find: Any) -> list[str]:
-    """The tokens listed at `place` that are not in the vocabulary."""
-    saved = setting(folder, place) or []
+def tokens_without_an_id(folder: Path, token_list_location: str, find: Any) -> list[str]:
+    """The tokens listed at `token_list_location` that are not in the vocabulary."""
+    saved = setting(folder, token_list_location) or []
     tokens = saved.values() if isinstance(saved, dict) else saved
     texts = [token["content"] if isinstance(token, dict) else token for token in tokens]
     return [text for text in texts if find(folder, text) is None]
@@ -112,21 +117,26 @@ def encode_each(folder: Path, texts: list[str]) -> list[list[int]]:
 
 @operation(roles.Files.round_trip, when=has_tokenizer_json)
 def round_trip(folder: Path, text: str) -> str:
+    """Encodes and then decodes a text with tokenizer.json."""
     return load_tokenizer_json(folder).decode(encode(folder, text))
 
 
 @operation(roles.Files.count, when=has_tokenizer_json)
-def times_matched(folder: Path, context: list[str]) -> int:
-    """How often a token is recognized in `context`, which is [text before, token, text after]."""
-    return sum(id == token_id(folder, context[1]) for id in encode(folder, "".join(context)))
+def times_matched(folder: Path, before_token_after: list[str]) -> int:
+    """How often a token is recognized in `before_token_after`, which is [text before, token, text after]."""
+    return sum(
+        id == token_id(folder, before_token_after[1]) for id in encode(folder, "".join(before_token_after))
+    )
 
 
 @operation(roles.Files.added_bos_eos, when=has_tokenizer_json)
-def frame(folder: Path, side: str) -> list[int]:
+def frame(folder: Path, before_or_after_text: str) -> list[int]:
     """The ids that the post-processor puts "before" or "after" each text."""
     encoding = load_tokenizer_json(folder).encode("a")
     text_positions = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
-    return encoding.ids[: text_positions[0]] if side == "before" else encoding.ids[text_positions[-1] + 1 :]
+    if before_or_after_text == "before":
+        return encoding.ids[: text_positions[0]]
+    return encoding.ids[text_positions[-1] + 1 :]
 
 
 @operation(roles.Files.sentencepiece_encode, when=is_folder)
@@ -153,14 +163,17 @@ def ids_of_two_tokens(folder: Path, _: object) -> list[Any]:
 
 @operation(roles.Files.tekken_encode, when=is_folder)
 def encode_by_tekken(folder: Path, text: str) -> list[int]:
+    """Encodes a text with Mistral's tekken.json."""
     return load_tekken(folder).encode(text, bos=False, eos=False)
 
 
 @operation(roles.Files.piece, when=has_tokenizer_json)
 def token_of(folder: Path, id: int) -> str | None:
+    """The token that tokenizer.json has at this id."""
     return load_tokenizer_json(folder).id_to_token(id)
 
 
 @operation(roles.Files.piece, when=lambda path: is_folder(path) and not has_tokenizer_json(path))
 def piece_of(folder: Path, id: int) -> str | None:
+    """The token that the SentencePiece model has at this id."""
     return load_sentencepiece(folder).id_to_piece(id) if id < len(load_sentencepiece(folder)) else None

@@ -76,6 +76,7 @@ def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 @operation(roles.Tokenizer.special_id)
 def special_id(tokenizer: Tokenizer, name: str) -> int | None:
+    """The id of the special token with this text, if there is one."""
     return tokenizer.special_tokens.get(name)
 
 
@@ -86,6 +87,7 @@ def pad_id(tokenizer: Tokenizer, _: object) -> int:
 
 @operation(roles.Tokenizer.stops_on, calls="tokenizer.stop_tokens")
 def stops_on(tokenizer: Tokenizer, id: int) -> bool:
+    """Whether generation stops on this token id."""
     return id in tokenizer.stop_tokens
 
 

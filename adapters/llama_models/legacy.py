@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-def takes_str_path() -> bool:
+def tokenizer_takes_path_as_str() -> bool:
     from llama_models.llama3.tokenizer import Tokenizer
 
     return inspect.signature(Tokenizer).parameters["model_path"].annotation is str
@@ -26,7 +26,7 @@ def takes_str_path() -> bool:
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
     load = current.tokenizer_of(model, context)
-    if load.function is current.load_llama3 and context.call(takes_str_path):
+    if load.function is current.load_llama3 and context.call(tokenizer_takes_path_as_str):
         return replace(load, function=load_llama3)
     return load
 

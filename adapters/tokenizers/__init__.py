@@ -32,7 +32,7 @@ def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load
     vocabulary_of(model)  # raises if the file is unreadable, which is not the runtime's fault
     if (file := model.file("tokenizer.json")) is None:
         raise Unsupported("the model has no tokenizer.json")
-    return Load(load_saved_copy if reloaded else load_tokenizer, {"file": file}, theirs=True)
+    return Load(load_after_saving_tokenizer if reloaded else load_tokenizer, {"file": file}, theirs=True)
 
 
 def load_tokenizer(file: Path) -> Tokenizer:
@@ -44,7 +44,7 @@ def load_tokenizer(file: Path) -> Tokenizer:
     return tokenizer
 
 
-def load_saved_copy(file: Path) -> Tokenizer:
+def load_after_saving_tokenizer(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = load_tokenizer(file)
@@ -61,6 +61,7 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 @operation(roles.Tokenizer.encode)
 def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encodes the text of special tokens as ordinary text."""
     tokenizer.encode_special_tokens = True
     try:
         return tokenizer.encode(text, add_special_tokens=False).ids
@@ -70,6 +71,7 @@ def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
 
 @operation(roles.Tokenizer.encode, parses=True, adds="declared", default=True)
 def encode_by_default(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Calls `encode` with its default arguments, which add BOS and EOS as the file declares."""
     return tokenizer.encode(text).ids
 
 
@@ -103,6 +105,7 @@ def pad_and_truncate(tokenizer: Tokenizer, batch: Padding, pad: int) -> list[Mas
 
 @operation(roles.Tokenizer.offsets, when=has_pre_1_0_api)
 def offsets(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    """[id, start, end] for each token, with its character offsets in the text."""
     encoding = tokenizer.encode(text, add_special_tokens=False)
     return [[encoding.ids[index], *span] for index, span in enumerate(encoding.offsets)]
 
@@ -114,6 +117,7 @@ def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 @operation(roles.Tokenizer.decode, skips=True, default=True)
 def decode_by_default(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Calls `decode` with its default arguments, which skip special tokens."""
     return tokenizer.decode(ids)
 
 

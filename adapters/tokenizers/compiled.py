@@ -30,11 +30,11 @@ def has_compile_method(_: object = None) -> bool:
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     load = uncompiled.tokenizer_of(model, context, reloaded)
     if context.call(has_compile_method):
-        return replace(load, function=load_saved_copy if reloaded else load_tokenizer)
+        return replace(load, function=load_after_saving_tokenizer if reloaded else load_tokenizer)
     return load
 
 
-def load_uncompiled(file: Path) -> Tokenizer:
+def load_uncompiled_tokenizer(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(file))
@@ -43,17 +43,18 @@ def load_uncompiled(file: Path) -> Tokenizer:
 
 
 def load_tokenizer(file: Path) -> Tokenizer:
-    return load_uncompiled(file).compile()
+    return load_uncompiled_tokenizer(file).compile()
 
 
-def load_saved_copy(file: Path) -> Tokenizer:
+def load_after_saving_tokenizer(file: Path) -> Tokenizer:
     with tempfile.NamedTemporaryFile() as saved:
-        load_uncompiled(file).save(saved.name)
+        load_uncompiled_tokenizer(file).save(saved.name)
         return load_tokenizer(Path(saved.name))
 
 
 @operation(roles.Tokenizer.encode, when=has_compile_method, replaces=uncompiled.encode_unparsed)
 def encode_unparsed(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encodes the text of special tokens as ordinary text."""
     return tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
 
 

@@ -6,33 +6,33 @@ from functools import cache, partial
 
 from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.commands.replay import add_case_arguments, read_case_arguments
+from llm_conformance.harness.commands.replay import add_saved_case_arguments, read_saved_case_arguments
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.options import check_runtime_name
-from llm_conformance.harness.run.replay import Replay, Verdict, replay
+from llm_conformance.harness.run.replay import ReplayOutcome, Verdict, replay
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
-VERDICT_WORDS = {Verdict.FAILING: "fails", Verdict.FIXED: "passes", Verdict.COULD_NOT_RUN: "skipped"}
+WORD_BY_REPLAY_VERDICT = {Verdict.FAILING: "fails", Verdict.FIXED: "passes", Verdict.COULD_NOT_RUN: "skipped"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_case_arguments(parser)
+    add_saved_case_arguments(parser)
     parser.add_argument(
         "--good",
         required=True,
         metavar="VERSION",
-        help="a release on which the case passes; it may be older or newer than --bad",
+        help="a runtime release on which the saved test case passes; it may be older or newer than --bad",
     )
     parser.add_argument(
         "--bad",
         metavar="VERSION",
-        help="a release on which the case fails; default: the release that it was found on",
+        help="a runtime release on which the saved test case fails; default: the one that it was found on",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    case, places = read_case_arguments(arguments)
+    case, places = read_saved_case_arguments(arguments)
     check_runtime_name(case.runtime)
     adapter = installed_adapters()[case.runtime].ADAPTER
     if adapter.name in {*places.pythons, *places.programs, *places.urls}:
@@ -41,17 +41,20 @@ def run(arguments: argparse.Namespace) -> int:
             "Remove the option that gives its interpreter, program or URL."
         )
     bad, good = (
-        releases.find_published(adapter, version)
+        releases.find_published_version(adapter, version)
         for version in (arguments.bad or case.runtime_version, arguments.good)
     )
     if bad == good:
         raise UsageError(f"--good and --bad are both {good}. Pass two different releases.")
 
     @cache
-    def replay_on(version: str) -> Replay:
+    def replay_on(version: str) -> ReplayOutcome:
         outcome = replay(case, f"{adapter.name}=={version}", places)
         reason = f": {outcome.reason}" if outcome.reason else ""
-        print(printable(f"{adapter.name} {version} {VERDICT_WORDS[outcome.verdict]}{reason}"), flush=True)
+        print(
+            printable(f"{adapter.name} {version} {WORD_BY_REPLAY_VERDICT[outcome.verdict]}{reason}"),
+            flush=True,
+        )
         return outcome
 
     for flag, version, expected in [("--bad", bad, Verdict.FAILING), ("--good", good, Verdict.FIXED)]:
@@ -59,10 +62,11 @@ def run(arguments: argparse.Namespace) -> int:
             raise CannotJudge(f"The case cannot be run on {version}. Pass a different release as {flag}.")
         if verdict is not expected:
             raise UsageError(
-                f"The case {VERDICT_WORDS[verdict]} on {version}, so that release cannot be used as {flag}."
+                f"The case {WORD_BY_REPLAY_VERDICT[verdict]} on {version}, so that release cannot be used as "
+                f"{flag}."
             )
 
-    order = partial(releases.sort_key, adapter)
+    order = partial(releases.version_sort_key, adapter)
     old, new = sorted([bad, good], key=order)
     between = [
         version
@@ -74,9 +78,12 @@ def run(arguments: argparse.Namespace) -> int:
     )
     change = "Fixed" if old == bad else "Broken"
     print(f"\n{change} in {adapter.name} {after}.", end=" ")
-    print(f"The case {VERDICT_WORDS[replay_on(before).verdict]} on {before}.")
+    print(f"The case {WORD_BY_REPLAY_VERDICT[replay_on(before).verdict]} on {before}.")
     if skipped:
-        print(f"The change may be in an earlier release that could not be run: {', '.join(skipped)}.")
+        print(
+            "The behaviour may have changed in one of these earlier releases, which could not be run: "
+            f"{', '.join(skipped)}."
+        )
     return 0
 
 

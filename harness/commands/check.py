@@ -18,23 +18,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_arguments(parser.add_argument)
     parser.add_argument(
-        "--strict", action="store_true", help="also fail on the statuses warn, known and fixed"
+        "--strict",
+        action="store_true",
+        help="also exit with 1 on warnings, known faults, and known faults that no longer occur",
     )
     parser.add_argument(
-        "--verbose", "-v", action="store_true", help="also print the matrix, all reasons and ledger entries"
+        "--verbose",
+        "-v",
+        action="store_true",
+        help="also print the status of every check, why checks were skipped, and entries for --known",
     )
     parser.add_argument(
         "--jobs",
         "-j",
-        type=_jobs,
+        type=_parse_jobs_option,
         metavar="N",
         help="processes to use; default: auto, or 1 with --real-weights",
     )
 
 
-def _jobs(value: str) -> str:
+def _parse_jobs_option(value: str) -> str:
     if value != "auto" and not (value.isdecimal() and int(value) > 0):
-        raise argparse.ArgumentTypeError(f"{value!r} is neither a positive number nor auto")
+        raise argparse.ArgumentTypeError(f"{value!r} is neither a positive number of processes nor auto")
     return value
 
 
@@ -55,29 +60,29 @@ def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(KeyboardInterrupt):
-        return _run(arguments)
+        return _run_suites_with_pytest(arguments)
     # Interrupted before the previous report was replaced. It must not be mistaken for this run's.
-    from llm_conformance.reports.publish import publish
+    from llm_conformance.reports.publish import write_all_reports
     from llm_conformance.reports.results import Run
 
-    publish(Run(partial=True), options.read_out(arguments))
+    write_all_reports(Run(partial=True), options.read_out(arguments))
     print("llm-conformance: interrupted before anything was judged.", file=sys.stderr)
     return 2
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run_suites_with_pytest(arguments: argparse.Namespace) -> int:
     import pytest
 
     from llm_conformance.harness import plugin
-    from llm_conformance.reports.progress import Progress
+    from llm_conformance.reports.progress import ProgressDisplay
 
     class Watcher:
         recorder: Any = None
 
         def pytest_sessionstart(self, session: pytest.Session) -> None:
-            self.recorder = session.config.pluginmanager.get_plugin(plugin.RECORDER)
-            self.recorder.on_result = progress.advance
-            self.recorder.on_plan = progress.expect
+            self.recorder = session.config.pluginmanager.get_plugin(plugin.RECORDER_PLUGIN_NAME)
+            self.recorder.on_result = progress.count_finished_cell
+            self.recorder.on_plan = progress.set_planned_cells
 
     folder = str(plugin.SUITES_FOLDER)
     # These flags keep out the current folder and the user's own pytest configuration.
@@ -106,13 +111,13 @@ def _run(arguments: argparse.Namespace) -> int:
     watcher = Watcher()
     environ = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTHONSAFEPATH": "1"}
     try:
-        with Progress() as progress, mock.patch.dict(os.environ, environ):
+        with ProgressDisplay() as progress, mock.patch.dict(os.environ, environ):
             status = pytest.main(flags, plugins=[watcher])
         if (recorder := watcher.recorder) is None and status == pytest.ExitCode.INTERRUPTED:
             raise KeyboardInterrupt
         if recorder is None or status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
             return 2
-        print(plugin.summary(recorder, sys.stdout.isatty(), arguments.verbose), end="")
+        print(plugin.terminal_summary_text(recorder, sys.stdout.isatty(), arguments.verbose), end="")
     except KeyboardInterrupt:
         if watcher.recorder is None:
             raise

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from llm_conformance.reports import markdown
-from llm_conformance.reports.changes import Change, compare
+from llm_conformance.reports.changes import CellChange, compare_runs
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file
 from llm_conformance.reports.merge import merge, read_runs
@@ -22,34 +22,46 @@ def run(arguments: argparse.Namespace) -> int:
     shared = [file for file in new_runs if any(is_same_file(file, other) for other in old_runs)]
     if shared and len(old_runs) != len(new_runs):  # as in `diff reports reports/latest`
         raise UsageError(
-            f"{shared[0]} is inside both OLD and NEW, which would hide its changes. Name it directly."
+            f"The result file {shared[0]} is inside both OLD and NEW, which would hide its changes. Name it "
+            "directly."
         )
     old, new = merge(old_runs.values()), merge(new_runs.values())
-    changes = compare(old, new)
+    changes = compare_runs(old, new)
     for title, section in changes.sections().items():
         if section:
             print(f"## {title}\n" if arguments.markdown else f"{title}:")
-            print(*map(_as_markdown if arguments.markdown else _as_text, section), sep="\n", end="\n\n")
+            print(
+                *map(_format_change_as_markdown if arguments.markdown else _format_change_as_text, section),
+                sep="\n",
+                end="\n\n",
+            )
     counts = [f"{len(section)} {title.lower()}" for title, section in changes.sections().items()]
     print(", ".join(counts) + ".")
     for name, compared in {"OLD": old, "NEW": new}.items():
         if compared.partial:
-            print(f"{name} is partial: its run was cut short.")
+            print(f"{name} is partial: its test run was interrupted, so some results are missing.")
     return 1 if changes.newly_failing or changes.no_longer_judged else 0
 
 
-def _as_text(change: Change) -> str:
+def _format_change_as_text(change: CellChange) -> str:
     cell = change.cell
-    lines = [f"  {cell.property}  {cell.runtime}  {cell.model}  ({change.transition})"]
+    lines = [f"  {cell.property}  {cell.runtime}  {cell.model}  ({change.status_transition_text})"]
     if change.detail:
-        lines.append(f"    {_detail(change)}")
+        lines.append(f"    {_change_summary_with_severity(change)}")
     return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
-def _as_markdown(change: Change) -> str:
-    line = f"- {markdown.where(change.cell)} ({markdown.code(change.transition)})"
-    return f"{line}: {markdown.code(_detail(change))}" if change.detail else line
+def _format_change_as_markdown(change: CellChange) -> str:
+    line = (
+        f"- {markdown.format_cell_label(change.cell)} "
+        f"({markdown.inline_code_span(change.status_transition_text)})"
+    )
+    return (
+        f"{line}: {markdown.inline_code_span(_change_summary_with_severity(change))}"
+        if change.detail
+        else line
+    )
 
 
-def _detail(change: Change) -> str:
+def _change_summary_with_severity(change: CellChange) -> str:
     return shortened(f"{change.severity.upper()}: {change.detail}" if change.severity else change.detail)

@@ -3,7 +3,7 @@
 import argparse
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.environments import environment_of, releases
+from llm_conformance.harness.environments import environment_of_installed_release, releases
 from llm_conformance.harness.options import check_runtime_name
 
 
@@ -27,6 +27,6 @@ def run(arguments: argparse.Namespace) -> int:
         adapter = installed_adapters()[name].ADAPTER
         entry = releases.ensure_installed(adapter, version or releases.TESTED)
         entry.make_default()
-        environment = environment_of(adapter, entry)
+        environment = environment_of_installed_release(adapter, entry)
         print(environment.program or environment.python)
     return 0

@@ -12,33 +12,39 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
 from llm_conformance.harness.environments import installed_versions, locate, releases, store
-from llm_conformance.harness.rules import properties, rule_text, summary
+from llm_conformance.harness.rules import properties, property_one_line_description, rule_text
 
-Rows = Iterator[tuple[str, str]]
+NameAndDescriptionRows = Iterator[tuple[str, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_arguments(parser.add_argument, options.places())
-    parser.add_argument("--rules", action="store_true", help="print the full description of each property")
+    parser.add_argument(
+        "--rules",
+        action="store_true",
+        help="print the whole rule that each check enforces, instead of only its first sentence",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     places = options.Options(**options.read_places(arguments))
     adapters = [module.ADAPTER for module in installed_adapters().values()]
     sections = {
-        "Models": dict(_model_rows()),
+        "Models": dict(_model_table_rows()),
         "Runtimes": {adapter.name: _installation_status(adapter, places) for adapter in adapters},
     }
     tables = [_format_table(title, list(rows.items())) for title, rows in sections.items()]
-    if rows := list(_installed_release_rows()):
-        tables.append(_format_table(f"Releases in {store.root()}", rows))
-    rules = [(id, rule_text(id) if arguments.rules else summary(id)) for id in properties()]
+    if rows := list(_installed_release_table_rows()):
+        tables.append(_format_table(f"Releases in {store.environments_folder()}", rows))
+    rules = [
+        (id, rule_text(id) if arguments.rules else property_one_line_description(id)) for id in properties()
+    ]
     tables.append(_format_table("Properties", rules, wrap=arguments.rules))
     print("\n\n".join(tables))
     return 0
 
 
-def _model_rows() -> Rows:
+def _model_table_rows() -> NameAndDescriptionRows:
     for name, profile in PROFILES.items():
         yield name, profile["description"]
     yield "tiny:ARCH", "A tiny model of that model_type with random weights; tiny:all selects every type"
@@ -48,7 +54,7 @@ def _model_rows() -> Rows:
 def _installation_status(adapter: Adapter, places: options.Options) -> str:
     if adapter.url:
         return places.urls.get(adapter.name, f"a running server: pass its address with {adapter.url.option}")
-    if not releases.has_releases(adapter):
+    if not releases.has_installable_releases(adapter):
         return "built in"
     try:
         versions = installed_versions(adapter, locate(adapter, None, places))
@@ -60,8 +66,8 @@ def _installation_status(adapter: Adapter, places: options.Options) -> str:
     return shown if tested in (None, *versions) else f"{shown} (the tested release is {tested})"
 
 
-def _installed_release_rows() -> Rows:
-    for entry in store.list_installed():
+def _installed_release_table_rows() -> NameAndDescriptionRows:
+    for entry in store.list_installed_releases():
         yield f"{entry.runtime}=={entry.version}", f"{entry.size / 1e6:5,.0f} MB  {entry.folder.name}"
 
 

@@ -7,11 +7,17 @@ from pathlib import Path
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.privacy import path_labels
 from llm_conformance.reports import terminal
-from llm_conformance.reports.coverage import judged_nothing
+from llm_conformance.reports.coverage import message_if_nothing_judged
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file
-from llm_conformance.reports.merge import RESULTS, gather_bundles, merge, read_runs, shard_problems
-from llm_conformance.reports.publish import PAGE, check_output_folder, publish
+from llm_conformance.reports.merge import (
+    RESULTS_FILENAME,
+    copy_repro_folders,
+    describe_missing_or_repeated_shards,
+    merge,
+    read_runs,
+)
+from llm_conformance.reports.publish import HTML_REPORT_FILENAME, check_output_folder, write_all_reports
 from llm_conformance.reports.redaction import without_paths
 from llm_conformance.reports.results import Run, Status, totals
 from llm_conformance.reports.text import counted, printable
@@ -25,10 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="exit 1 on a new failure or a stale ledger entry, 2 if a job had an error or is missing",
+        help="exit with 1 on a new failure or a known fault that no longer occurs, "
+        "and with 2 if a CI job had an error or its results are missing",
     )
     parser.add_argument(
-        "--expect", type=int, default=1, metavar="N", help="with --check, fewer result files than this exit 2"
+        "--expect",
+        type=int,
+        default=1,
+        metavar="N",
+        help="with --check, exit with 2 if there are fewer than N result files",
     )
     parser.add_argument("--verbose", "-v", action="store_true", help="also print the full terminal report")
 
@@ -36,34 +47,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     out = arguments.out
     runs = read_runs(arguments.results, skip=out)
-    in_place = any(is_same_file(file, out / RESULTS) for file in runs)
+    in_place = any(is_same_file(file, out / RESULTS_FILENAME) for file in runs)
     if in_place and len(runs) > 1:
         raise UsageError(
-            f"The report would overwrite {out / RESULTS}, one of its inputs. Give another --out."
+            f"The report would overwrite {out / RESULTS_FILENAME}, one of its inputs. Give another --out."
         )
     check_output_folder(out)
     try:
         for file, job in runs.items():
-            gather_bundles(job, file.parent, out)
+            copy_repro_folders(job, file.parent, out)
     except OSError as error:
         raise UsageError(f"Cannot copy the repro folders to {out}: {error}") from error
     merged = merge(runs.values())
     if not in_place:
         merged.settings["merged_files"] = len(runs)
-    publish(without_paths(merged, path_labels(Options())), out)
+    write_all_reports(without_paths(merged, path_labels(Options())), out)
     if arguments.verbose:
-        print(terminal.render(merged, out, "", sys.stdout.isatty(), verbose=True), end="")
+        print(terminal.render_terminal_report(merged, out, "", sys.stdout.isatty(), verbose=True), end="")
     print(f"{totals(merged.results)}, from {counted(len(runs), 'result file')}.")
-    problems = _problems(runs, arguments.expect)
+    problems = _problems_with_exit_codes(runs, arguments.expect)
     for _, problem in problems:
         print(printable(problem))
-    print(printable(f"Wrote {out / PAGE}, with {RESULTS}, summary.md and junit.xml."))
+    print(
+        printable(f"Wrote {out / HTML_REPORT_FILENAME}, with {RESULTS_FILENAME}, summary.md and junit.xml.")
+    )
     return min((status for status, _ in problems), default=0) if arguments.check else 0
 
 
-def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
+def _problems_with_exit_codes(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
     """(exit status, message) pairs. Each file is checked alone, so that one job cannot hide another."""
-    problems = [(2, problem) for problem in shard_problems(runs.values())]
+    problems = [(2, problem) for problem in describe_missing_or_repeated_shards(runs.values())]
     if len(runs) < expected:
         problems.append((2, f"Expected {expected} result files."))
     for file, job in runs.items():
@@ -73,11 +86,11 @@ def _problems(runs: dict[Path, Run], expected: int) -> list[tuple[int, str]]:
         found = [
             (Status.FAIL in statuses, 1, "has new failures"),
             (stale or Status.FIXED in statuses, 1, f"has stale ledger entries: {', '.join(stale)}"),
-            (Status.ERROR in statuses, 2, "has cells that could not be judged"),
+            (Status.ERROR in statuses, 2, "has checks that could not be judged because of an error"),
             (job.unread, 2, f"judged no tokenizer property for {', '.join(job.unread)}"),
             (original != file and "started" in job.settings, 2, f"is a copy of {original}"),
             (job.partial, 2, "is partial: its run was cut short"),
-            (judged_nothing(job.results), 2, "judged nothing"),
+            (message_if_nothing_judged(job.results), 2, "judged nothing"),
         ]
         problems += [(status, f"{file} {what}.") for holds, status, what in found if holds]
     return problems

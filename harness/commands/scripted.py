@@ -10,7 +10,7 @@ from pathlib import Path
 from llm_conformance.fixtures.errors import Unsupported
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
-from llm_conformance.harness.destinations import require_outside_models
+from llm_conformance.harness.destinations import raise_if_inside_model_folder
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.text import printable
 
@@ -19,19 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a profile, a folder, a hub id or a .gguf file")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--gguf", type=Path, metavar="FILE", help="use this GGUF's tokenizer in the GGUF that is written"
+        "--gguf",
+        type=Path,
+        metavar="FILE",
+        help="copy the tokenizer from this GGUF into the tiny test model's GGUF",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     model, out = resolve(arguments.model, arguments.gguf), arguments.out
-    require_outside_models("scripted", out, [arguments.model])
+    raise_if_inside_model_folder("scripted", out, [arguments.model])
     files: dict[str, Path] = {}
     unsupported_reasons = []
     for build in (scripted_folder, scripted_gguf):
         try:
             path = build(model).path
-            files |= _files_in(path) if path.is_dir() else {path.name: path}
+            files |= _files_by_relative_path(path) if path.is_dir() else {path.name: path}
         except Unsupported as reason:
             unsupported_reasons.append(str(reason))
     if not files:
@@ -49,13 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
+def _files_by_relative_path(folder: Path) -> dict[str, Path]:
     return {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if not file.is_dir()}
 
 
 def _copy_files(files: dict[str, Path], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    for name, existing in _files_in(out).items():
+    for name, existing in _files_by_relative_path(out).items():
         identical = name in files and filecmp.cmp(existing, files[name], shallow=False)
         if not (identical or name.startswith(".")):
             raise UsageError(f"{out} already holds another {name}. Pass a new or empty folder as --out.")

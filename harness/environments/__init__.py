@@ -15,7 +15,7 @@ from llm_conformance.harness.options import Options
 
 CURRENT_PYTHON = Path(sys.executable)
 # The script removes the working folder from sys.path, since it may be an untrusted model or bundle.
-PRINT_VERSION = """
+PRINT_PACKAGE_VERSION_SCRIPT = """
 import sys
 sys.path[:] = filter(None, sys.path)
 import importlib.metadata
@@ -36,12 +36,12 @@ def locate(adapter: Adapter, version: str | None, options: Options) -> Environme
     """Installs the version if necessary. Raises Missing or CannotJudge, with a message for the user."""
     if adapter.url and adapter.name not in options.urls:
         raise Missing(f"{adapter.name} needs a running server: pass its address with {adapter.url.option}")
-    if not releases.has_releases(adapter):
+    if not releases.has_installable_releases(adapter):
         python = options.pythons.get(adapter.name, CURRENT_PYTHON)
         return Environment(python, version=version, url=options.urls.get(adapter.name))
     version = version and releases.resolve_version_alias(adapter, version)
 
-    supplied = _user_supplied(adapter, options)
+    supplied = _environment_from_command_line(adapter, options)
     # If a run names both NAME and NAME==VERSION, it compares the user's own build with that release.
     if supplied and not (version and adapter.name in options.runtimes):
         return _with_version_info(adapter, supplied, version)
@@ -58,16 +58,16 @@ def locate(adapter: Adapter, version: str | None, options: Options) -> Environme
         if adapter.program and version is None:
             return found  # the worker will report why the version is unknown
     if version:
-        return environment_of(adapter, releases.ensure_installed(adapter, version))
+        return environment_of_installed_release(adapter, releases.ensure_installed(adapter, version))
     for entry in reversed(releases.installed_releases(adapter)):
         if entry.is_default:
-            return environment_of(adapter, entry)
+            return environment_of_installed_release(adapter, entry)
     if adapter.program:
         raise Missing(f"{adapter.name} is not installed: {adapter.install}")
     return Environment(CURRENT_PYTHON)  # the worker will report whether the module can be imported
 
 
-def environment_of(adapter: Adapter, entry: store.InstalledRelease) -> Environment:
+def environment_of_installed_release(adapter: Adapter, entry: store.InstalledRelease) -> Environment:
     old = releases.is_older_than_tested(adapter, entry.version)
     if adapter.program:
         return Environment(CURRENT_PYTHON, entry.folder / "bin" / adapter.program, entry.version, old)
@@ -82,13 +82,13 @@ def installed_versions(adapter: Adapter, environment: Environment) -> list[str]:
             return [*identity[:1], *identity[2:]]
         if environment.python == CURRENT_PYTHON:
             return [importlib.metadata.version(adapter.requirements[0])]
-        command = [str(environment.python), "-c", PRINT_VERSION, adapter.requirements[0]]
+        command = [str(environment.python), "-c", PRINT_PACKAGE_VERSION_SCRIPT, adapter.requirements[0]]
         process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         return process.stdout.split()[-1:]
     return []
 
 
-def _user_supplied(adapter: Adapter, options: Options) -> Environment | None:
+def _environment_from_command_line(adapter: Adapter, options: Options) -> Environment | None:
     """The interpreter or executable that the command line names for this runtime, if any."""
     if adapter.program and adapter.name in options.programs:
         return Environment(CURRENT_PYTHON, options.programs[adapter.name])

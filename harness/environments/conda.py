@@ -9,12 +9,12 @@ from pathlib import Path
 from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.harness.environments.store import NotInstallable, run_installer
 
-CHANNEL_FLAGS = ["--override-channels", "--channel", "conda-forge"]
+CONDA_FORGE_CHANNEL_FLAGS = ["--override-channels", "--channel", "conda-forge"]
 # On Linux the solver would otherwise pick a CUDA build of several gigabytes. On a Mac it picks Metal.
-BUILD_PREFIX = "cpu" if sys.platform == "linux" else ""
+CONDA_BUILD_STRING_PREFIX = "cpu" if sys.platform == "linux" else ""
 
 
-def _find_installer(package: str) -> str:
+def _find_conda_executable(package: str) -> str:
     for name in ("micromamba", "mamba", "conda"):
         if program := shutil.which(name):
             return program
@@ -25,17 +25,30 @@ def _find_installer(package: str) -> str:
 def available_versions(package: str) -> list[str]:
     try:
         listing = json.loads(
-            run_installer([_find_installer(package), "search", *CHANNEL_FLAGS, "--json", package])
+            run_installer(
+                [_find_conda_executable(package), "search", *CONDA_FORGE_CHANNEL_FLAGS, "--json", package]
+            )
         )
     except (NotInstallable, ValueError) as error:
         raise CannotJudge(f"Cannot list the releases of {package} on conda-forge. {error}") from None
     # mamba and conda structure the listing differently.
     builds = listing["result"]["pkgs"] if "result" in listing else listing[package]
-    return list({build["version"] for build in builds if build["build"].startswith(BUILD_PREFIX)})
+    return list(
+        {build["version"] for build in builds if build["build"].startswith(CONDA_BUILD_STRING_PREFIX)}
+    )
 
 
 def install(package: str, version: str, folder: Path) -> None:
-    spec = f"{package} =={version} {BUILD_PREFIX}*"
+    spec = f"{package} =={version} {CONDA_BUILD_STRING_PREFIX}*"
     run_installer(
-        [_find_installer(package), "create", "--yes", "--quiet", "--prefix", folder, *CHANNEL_FLAGS, spec]
+        [
+            _find_conda_executable(package),
+            "create",
+            "--yes",
+            "--quiet",
+            "--prefix",
+            folder,
+            *CONDA_FORGE_CHANNEL_FLAGS,
+            spec,
+        ]
     )

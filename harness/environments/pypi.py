@@ -16,7 +16,7 @@ from llm_conformance.harness.environments import sharing
 from llm_conformance.harness.environments.store import run_installer
 
 # Projects that release together may upload a dependency shortly after the package that needs it.
-UPLOAD_GRACE_PERIOD = timedelta(days=2)
+DEPENDENCY_UPLOAD_GRACE_PERIOD = timedelta(days=2)
 # These are built for one particular torch version, and nothing that we call needs them.
 GPU_KERNEL_PACKAGES = ("flash-attn", "flash-linear-attention", "torchvision", "triton", "xformers")
 # Dependencies that old releases need but do not declare.
@@ -25,7 +25,7 @@ UNDECLARED_DEPENDENCIES = {"llama-models": ["blobfile"]}
 
 @dataclass(frozen=True)
 class PypiRelease:
-    uploaded: datetime
+    upload_time: datetime
     yanked: bool
 
 
@@ -68,7 +68,7 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
     from uv import find_uv_bin
 
     package, *others = adapter.requirements
-    cutoff = min(releases(package)[version].uploaded + UPLOAD_GRACE_PERIOD, datetime.now(UTC))
+    cutoff = min(releases(package)[version].upload_time + DEPENDENCY_UPLOAD_GRACE_PERIOD, datetime.now(UTC))
     python = folder / "bin" / "python"
     uv = [find_uv_bin(), "--no-config", "--quiet", "--color=never"]
     run_installer([*uv, "venv", "--python", sys.executable, folder])
@@ -82,7 +82,11 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
         # Overriding a requirement with a marker that is never true removes it from the whole tree.
         "left-out.txt": [
             f"{name}; sys_platform == 'never'"
-            for name in (*sharing.SHARED_PACKAGES, *GPU_KERNEL_PACKAGES, *adapter.without)
+            for name in (
+                *sharing.PACKAGES_SHARED_BETWEEN_ENVIRONMENTS,
+                *GPU_KERNEL_PACKAGES,
+                *adapter.without,
+            )
         ],
         # A dependency that is built from source must not fetch torch to do so.
         "build-constraints.txt": ["torch<0"],

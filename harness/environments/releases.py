@@ -16,7 +16,7 @@ from llm_conformance.harness.environments import conda, pypi, sharing, store
 LATEST, TESTED = "latest", "tested"
 
 
-def has_releases(adapter: Adapter) -> bool:
+def has_installable_releases(adapter: Adapter) -> bool:
     return bool(adapter.program or adapter.requirements) and not adapter.url
 
 
@@ -52,7 +52,7 @@ def _uses_build_numbers(adapter: Adapter) -> bool:
     return bool(adapter.program) and (tested_version(adapter) or "").isdecimal()
 
 
-def sort_key(adapter: Adapter, version: str) -> Version:
+def version_sort_key(adapter: Adapter, version: str) -> Version:
     """The key that sorts releases from old to new. Semantic versions sort after all build numbers."""
     parsed = parse_version(version) or Version("0")
     if not _uses_build_numbers(adapter):
@@ -66,7 +66,7 @@ def is_older_than_tested(adapter: Adapter, version: str) -> bool:
     """A development build of the tested release does not count as older."""
     pinned = tested_version(adapter)
     known = pinned is not None and parse_version(version) is not None
-    return known and Version(sort_key(adapter, version).base_version) < Version(pinned or "")
+    return known and Version(version_sort_key(adapter, version).base_version) < Version(pinned or "")
 
 
 def is_in_range(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
@@ -76,10 +76,10 @@ def is_in_range(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet)
     """
     if not _uses_build_numbers(adapter):
         return not bounds or bounds.contains(versions[0], prereleases=True)
-    by_epoch = {key.epoch: key for key in (sort_key(adapter, version) for version in versions)}
+    by_epoch = {key.epoch: key for key in (version_sort_key(adapter, version) for version in versions)}
 
     def is_satisfied(bound: Specifier) -> bool:
-        epoch = 1 if "." in bound.version else 0  # as in `sort_key`: 1 for a semantic version
+        epoch = 1 if "." in bound.version else 0  # as in `version_sort_key`: 1 for a semantic version
         version = by_epoch.get(epoch) or by_epoch[1 - epoch]
         return Specifier(f"{bound.operator}{epoch}!{bound.version}").contains(version, prereleases=True)
 
@@ -96,7 +96,7 @@ def published_versions(adapter: Adapter, include_all: bool = False) -> list[str]
     else:
         raise CannotJudge(f"{adapter.name} has no releases to install: {adapter.install}")
     selected = (version for version in versions if include_all or not Version(version).is_prerelease)
-    return sorted(selected, key=partial(sort_key, adapter))
+    return sorted(selected, key=partial(version_sort_key, adapter))
 
 
 def latest_version(adapter: Adapter) -> str:
@@ -112,13 +112,13 @@ def resolve_version_alias(adapter: Adapter, version: str) -> str:
     return latest_version(adapter) if version == LATEST else version
 
 
-def find_published(adapter: Adapter, version: str) -> str:
+def find_published_version(adapter: Adapter, version: str) -> str:
     """The matching version, written as the package index writes it. Raises CannotJudge if there is none."""
     version = resolve_version_alias(adapter, version)
     for candidate in published_versions(adapter, include_all=True):
         if is_same_version(version, candidate):
             return candidate
-    versions, key = published_versions(adapter), partial(sort_key, adapter)
+    versions, key = published_versions(adapter), partial(version_sort_key, adapter)
     index = bisect.bisect(versions, key(version), key=key) if parse_version(version) else len(versions)
     registry = "conda-forge" if adapter.program else "the package index"
     nearest = ", ".join(versions[max(0, index - 3) : index + 3]) or "none"
@@ -127,9 +127,9 @@ def find_published(adapter: Adapter, version: str) -> str:
 
 def installed_releases(adapter: Adapter) -> list[store.InstalledRelease]:
     """The installed releases that this environment can use, from old to new."""
-    of_runtime = [entry for entry in store.list_installed() if entry.runtime == adapter.name]
-    usable = [entry for entry in of_runtime if entry.host == _host_fingerprint(adapter)]
-    return sorted(usable, key=lambda entry: sort_key(adapter, entry.version))
+    of_runtime = [entry for entry in store.list_installed_releases() if entry.runtime == adapter.name]
+    usable = [entry for entry in of_runtime if entry.host_environment_hash == _host_environment_hash(adapter)]
+    return sorted(usable, key=lambda entry: version_sort_key(adapter, entry.version))
 
 
 def ensure_installed(adapter: Adapter, version: str) -> store.InstalledRelease:
@@ -138,14 +138,16 @@ def ensure_installed(adapter: Adapter, version: str) -> store.InstalledRelease:
     for entry in installed_releases(adapter):
         if is_same_version(version, entry.version):
             return entry
-    version = find_published(adapter, version)
+    version = find_published_version(adapter, version)
     if adapter.program:
         install = partial(conda.install, adapter.name, version)
     else:
-        sharing.require_shared_packages(adapter)
+        sharing.raise_if_shared_packages_missing(adapter)
         install = partial(pypi.install, adapter, version)
-    return store.install_once(adapter.name, version, _host_fingerprint(adapter), install)
+    return store.install_release_unless_present(
+        adapter.name, version, _host_environment_hash(adapter), install
+    )
 
 
-def _host_fingerprint(adapter: Adapter) -> str:
-    return "" if adapter.program else sharing.fingerprint(adapter)
+def _host_environment_hash(adapter: Adapter) -> str:
+    return "" if adapter.program else sharing.host_environment_hash(adapter)

@@ -17,18 +17,18 @@ from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments.store import NotInstallable
 
-SHARED_PACKAGES = ("torch", "mlx")
+PACKAGES_SHARED_BETWEEN_ENVIRONMENTS = ("torch", "mlx")
 
 
 def _shared_requirements(adapter: Adapter) -> list[str]:
-    return [name for name in adapter.requirements[1:] if name in SHARED_PACKAGES]
+    return [name for name in adapter.requirements[1:] if name in PACKAGES_SHARED_BETWEEN_ENVIRONMENTS]
 
 
 def _find_distribution(name: str) -> metadata.Distribution | None:
     return next(iter(metadata.distributions(name=name)), None)
 
 
-def require_shared_packages(adapter: Adapter) -> None:
+def raise_if_shared_packages_missing(adapter: Adapter) -> None:
     for name in _shared_requirements(adapter):
         if not _find_distribution(name):
             raise Missing(
@@ -37,7 +37,7 @@ def require_shared_packages(adapter: Adapter) -> None:
             )
 
 
-def fingerprint(adapter: Adapter) -> str:
+def host_environment_hash(adapter: Adapter) -> str:
     """A hash of the interpreter's path, and of the location and version of each shared package."""
     shared = [
         (str(package.locate_file("")), package.version)
@@ -48,13 +48,13 @@ def fingerprint(adapter: Adapter) -> str:
 
 
 def link_shared_packages(adapter: Adapter, folder: Path, site_packages: Path) -> None:
-    _require_minimum_versions(adapter, site_packages)
+    _raise_if_shared_package_too_old(adapter, site_packages)
     already_installed = {
         canonicalize_name(package.name) for package in metadata.distributions(path=[str(site_packages)])
     }
     links = folder / "shared"
     links.mkdir()
-    for name, distribution in _with_dependencies(_shared_requirements(adapter)).items():
+    for name, distribution in _distributions_with_dependencies(_shared_requirements(adapter)).items():
         if name in already_installed:
             continue
         for top_name in {file.parts[0] for file in distribution.files or []} - {"..", "__pycache__"}:
@@ -63,7 +63,7 @@ def link_shared_packages(adapter: Adapter, folder: Path, site_packages: Path) ->
     (site_packages / "shared.pth").write_text(f"{links}\n")
 
 
-def _with_dependencies(names: list[str]) -> dict[str, metadata.Distribution]:
+def _distributions_with_dependencies(names: list[str]) -> dict[str, metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
     pending = list(names)
     while pending:
@@ -78,7 +78,7 @@ def _with_dependencies(names: list[str]) -> dict[str, metadata.Distribution]:
     return found
 
 
-def _require_minimum_versions(adapter: Adapter, site_packages: Path) -> None:
+def _raise_if_shared_package_too_old(adapter: Adapter, site_packages: Path) -> None:
     """Enforces a release's lower bounds on torch and mlx. Its upper bounds are deliberately ignored."""
     [release] = metadata.distributions(name=adapter.requirements[0], path=[str(site_packages)])
     for requirement in map(Requirement, release.requires or []):

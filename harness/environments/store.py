@@ -13,10 +13,12 @@ from filelock import FileLock
 from packaging.version import Version
 
 from llm_conformance.adapters.errors import CannotJudge
-from llm_conformance.fixtures.assets import cache_folder, writing_to_cache
+from llm_conformance.fixtures.assets import cache_folder, explain_cache_write_errors
 
-RECORD_FILE = "environment.json"  # written last, so a folder without it is an interrupted install
-DEFAULT_MARKER = "default"  # written by `install`: runs that name no version may use this release
+INSTALL_RECORD_FILENAME = "environment.json"  # written last, so a folder without it is an interrupted install
+DEFAULT_RELEASE_MARKER_FILENAME = (
+    "default"  # written by `install`: runs that name no version may use this release
+)
 
 
 class NotInstallable(CannotJudge):
@@ -28,63 +30,70 @@ class InstalledRelease:
     folder: Path
     runtime: str
     version: str
-    host: str  # fingerprint of the interpreter and packages that it shares with the main environment
+    host_environment_hash: (
+        str  # fingerprint of the interpreter and packages that it shares with the main environment
+    )
     size: int  # in bytes, not counting shared packages
 
     @property
     def is_default(self) -> bool:
-        return (self.folder / DEFAULT_MARKER).exists()
+        return (self.folder / DEFAULT_RELEASE_MARKER_FILENAME).exists()
 
     def make_default(self) -> None:
-        with writing_to_cache():
-            (self.folder / DEFAULT_MARKER).touch()
+        with explain_cache_write_errors():
+            (self.folder / DEFAULT_RELEASE_MARKER_FILENAME).touch()
 
 
-def root() -> Path:
+def environments_folder() -> Path:
     return cache_folder().absolute() / "environments"
 
 
-def list_installed() -> list[InstalledRelease]:
+def list_installed_releases() -> list[InstalledRelease]:
     """Every completed install, sorted by runtime and then from old to new."""
-    found = [_read_record(record.parent) for record in root().glob(f"*/{RECORD_FILE}")]
+    found = [
+        _read_install_record(record.parent)
+        for record in environments_folder().glob(f"*/{INSTALL_RECORD_FILENAME}")
+    ]
     return sorted(found, key=lambda entry: (entry.runtime, Version(entry.version)))
 
 
-def _read_record(folder: Path) -> InstalledRelease:
-    record = json.loads((folder / RECORD_FILE).read_bytes())
+def _read_install_record(folder: Path) -> InstalledRelease:
+    record = json.loads((folder / INSTALL_RECORD_FILENAME).read_bytes())
     return InstalledRelease(folder, record["runtime"], record["version"], record["host"], record["size"])
 
 
-def install_once(runtime: str, version: str, host: str, install: Callable[[Path], None]) -> InstalledRelease:
+def install_release_unless_present(
+    runtime: str, version: str, host: str, install: Callable[[Path], None]
+) -> InstalledRelease:
     """Call `install(folder)` unless an earlier call completed. A file lock serializes concurrent runs.
 
     A virtual environment cannot be moved, so it is built in place instead of being renamed when complete.
     """
-    folder = root() / "-".join(filter(None, [runtime, version, host]))
-    with writing_to_cache():
-        root().mkdir(parents=True, exist_ok=True)
+    folder = environments_folder() / "-".join(filter(None, [runtime, version, host]))
+    with explain_cache_write_errors():
+        environments_folder().mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            if not (folder / RECORD_FILE).exists():
+            if not (folder / INSTALL_RECORD_FILENAME).exists():
                 print(f"Installing {runtime} {version} in {folder}", file=sys.stderr, flush=True)
                 _install_and_record(
                     folder, install, {"format": 1, "runtime": runtime, "version": version, "host": host}
                 )
-    return _read_record(folder)
+    return _read_install_record(folder)
 
 
 def _install_and_record(folder: Path, install: Callable[[Path], None], record: dict[str, object]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         install(folder)
-        temporary = folder / f"{RECORD_FILE}.part"
+        temporary = folder / f"{INSTALL_RECORD_FILENAME}.part"
         temporary.write_text(json.dumps(record | {"size": _folder_size(folder)}))
-        temporary.rename(folder / RECORD_FILE)
+        temporary.rename(folder / INSTALL_RECORD_FILENAME)
     except NotInstallable as error:
         raise NotInstallable(
             f"{record['runtime']} {record['version']} could not be installed. {error}"
         ) from None
     finally:
-        if not (folder / RECORD_FILE).exists():
+        if not (folder / INSTALL_RECORD_FILENAME).exists():
             shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llm_conformance.adapters.registry import FILES
-from llm_conformance.harness.destinations import require_outside_models
+from llm_conformance.harness.destinations import raise_if_inside_model_folder
 from llm_conformance.harness.fix.copies import EditedFiles
-from llm_conformance.harness.fix.output import replace_fixes
+from llm_conformance.harness.fix.output import replace_corrected_files
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import select
 from llm_conformance.harness.run.cell import Cell
@@ -30,7 +30,7 @@ class FixReport:
     diff: list[str] = field(default_factory=list)
     results_after_fix: list[Result] = field(default_factory=list)  # of the `files` runtime only
 
-    def lines(self) -> Iterator[str]:
+    def terminal_lines(self) -> Iterator[str]:
         if self.deleted_files:
             yield (
                 f"--fix deleted {', '.join(self.deleted_files)}, which an earlier run wrote to {self.folder}."
@@ -64,7 +64,7 @@ class FixReport:
 def validate_fix_folder(options: Options) -> None:
     """Raises UsageError if the --fix path is a file, or is inside a model's folder."""
     assert options.fix
-    require_outside_models("--fix", options.fix, [*options.models, options.base])
+    raise_if_inside_model_folder("--fix", options.fix, [*options.models, options.base])
     if options.fix.exists() and not options.fix.is_dir():
         raise UsageError(f"--fix takes a folder, but {options.fix} is a file.")
 
@@ -74,7 +74,7 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
     assert options.fix
     report = FixReport(options.fix)
     if folder is None:
-        return replace(report, deleted_files=replace_fixes(options.fix, {}))
+        return replace(report, deleted_files=replace_corrected_files(options.fix, {}))
     validate_fix_folder(replace(options, models=(str(folder),)))
     edited = EditedFiles(folder)
     with tempfile.TemporaryDirectory() as scratch:
@@ -87,7 +87,7 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
                 if round == MAX_FIX_ROUNDS or not (fixed := _apply_fixes(edited, report.results_after_fix)):
                     break
                 report.fixed_findings += fixed
-    report.deleted_files = replace_fixes(options.fix, edited.changed_files())
+    report.deleted_files = replace_corrected_files(options.fix, edited.changed_files())
     return replace(report, written_files=list(edited.changed_files()), diff=list(edited.diff()))
 
 

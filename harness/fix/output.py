@@ -13,29 +13,31 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import write_atomically
 
 # If the folder has one of these files and --fix did not write it, the folder holds some other model.
-MODEL_FILES = {
+MODEL_CONFIG_FILENAMES = {
     *("config.json", "generation_config.json", "adapter_config.json", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.json", "chat_template.jinja"),
 }
 
 
-def replace_fixes(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
+def replace_corrected_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
     """Writes `contents`, deletes an earlier run's other files and returns their names. Raises UsageError."""
     try:
         present = [file for file in sorted(folder.glob("*")) if file.suffix in (".json", ".jinja")]
         ours = [file for file in present if _was_written_by_fix(file, contents.get(file.name))]
-        foreign = [file for file in present if file not in ours and file.name in {*MODEL_FILES, *contents}]
+        foreign = [
+            file for file in present if file not in ours and file.name in {*MODEL_CONFIG_FILENAMES, *contents}
+        ]
         if foreign and (contents or ours):
             raise UsageError(
                 f"{foreign[0]} was not written by --fix, or has changed since. Give --fix a new or empty "
                 "folder."
             )
         for name, content in contents.items():
-            write_atomically(_receipt_path(folder / name, content), b"")
+            write_atomically(_written_by_fix_marker_path(folder / name, content), b"")
             write_atomically(folder / name, content)
         stale = [file for file in ours if file.name not in contents]
         for file in stale:
-            receipt = _receipt_path(file, file.read_bytes())
+            receipt = _written_by_fix_marker_path(file, file.read_bytes())
             file.unlink()
             receipt.unlink()
     except OSError as error:
@@ -47,9 +49,9 @@ def _was_written_by_fix(file: Path, new_content: bytes | None) -> bool:
     if file.is_symlink() or not file.is_file():
         return False
     content = file.read_bytes()
-    return content == new_content or _receipt_path(file, content).exists()
+    return content == new_content or _written_by_fix_marker_path(file, content).exists()
 
 
-def _receipt_path(file: Path, content: bytes) -> Path:
+def _written_by_fix_marker_path(file: Path, content: bytes) -> Path:
     """The path of an empty file, whose existence records that --fix wrote `content` to `file`."""
     return cache_folder() / "fixes" / hashlib.sha256(os.fsencode(file.resolve()) + content).hexdigest()

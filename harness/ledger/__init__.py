@@ -16,21 +16,25 @@ import regex
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.fixtures.facts import Facts, has_facts, require_known_facts
-from llm_conformance.fixtures.formats.readable import require_depth_limit
+from llm_conformance.fixtures.facts import RequiredModelFacts, has_facts, validate_model_fact_names
+from llm_conformance.fixtures.formats.readable import raise_if_nested_too_deeply
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.inputs import input_validation_error
-from llm_conformance.harness.ledger.encoding import ENCODE_PROPERTY, TOKENIZING_PROPERTIES, RuntimeEncoder
+from llm_conformance.harness.ledger.encoding import (
+    ENCODE_PROPERTY_ID,
+    PROPERTIES_THAT_TOKENIZE_TEXT,
+    RuntimeEncoder,
+)
 from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signatures
-from llm_conformance.harness.rules import input_kind, properties, suite_of
+from llm_conformance.harness.rules import input_kind, properties, suite_of_property
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import read_with_size_limit, schema_violation
+from llm_conformance.reports.formats import describe_schema_violation, read_with_size_limit
 
 BUILT_IN_LEDGERS = sorted(Path(__file__).with_name("known").rglob("*.toml"))
-PINNED_ERROR_TOLERANCE = 0.1  # relative; a pinned_error is stored with two significant digits
+RECORDED_LOGIT_ERROR_TOLERANCE = 0.1  # relative; a pinned_error is stored with two significant digits
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +57,9 @@ class Entry:
     claims: list[str] = field(default_factory=list)  # if not empty, the entry applies only to these claims
     model_type: list[str] = field(default_factory=list)
     ways: str = ""  # a regex for the names of the affected pipelines, such as those of one cache class
-    only_on: Facts = field(default_factory=dict)  # facts of the models that have the fault
+    only_on: RequiredModelFacts = field(default_factory=dict)  # facts of the models that have the fault
     # Facts of the models on which `input` fails. On other models, a pass does not mean that it is fixed.
-    pinned_on: Facts = field(default_factory=dict)
+    pinned_on: RequiredModelFacts = field(default_factory=dict)
     max_error: float | None = None  # a larger logit error than this is a different fault
     # The logit error of `input` in the tested release, by model name.
     pinned_error: dict[str, float] = field(default_factory=dict)
@@ -71,7 +75,7 @@ class Entry:
         type_matches = not self.model_type or model.model_type in self.model_type
         return type_matches and has_facts(model, self.only_on)
 
-    def covers_pipeline(self, pipeline: str) -> bool:
+    def applies_to_pipeline(self, pipeline: str) -> bool:
         return re.search(self.ways, pipeline) is not None
 
     def matches(self, failure: Failure) -> bool:
@@ -79,7 +83,9 @@ class Entry:
         if failure.raised:
             actual = ExceptionText(actual)
         return self.signature.matches(
-            failure.input, failure.expected if self.signature.needs_raw_expected else expected, actual
+            failure.input,
+            failure.expected if self.signature.needs_full_reference_output else expected,
+            actual,
         )
 
 
@@ -91,26 +97,32 @@ class CellLedger:
         self._ledger = [entry for entry in ledger if entry.runtime == runtime.adapter.name]
         self._entries = [
             replace(entry, signature=entry.signature.for_model(model))
-            for entry in self._entries_for(property)
+            for entry in self._entries_for_property(property)
         ]
-        if property in TOKENIZING_PROPERTIES or suite_of(property) in TOKENIZING_PROPERTIES:
-            self._entries += self._encoding_entries()
+        if (
+            property in PROPERTIES_THAT_TOKENIZE_TEXT
+            or suite_of_property(property) in PROPERTIES_THAT_TOKENIZE_TEXT
+        ):
+            self._entries += self._entries_for_known_encode_faults()
         self.pinned = [
             entry
             for entry in self._entries
             if entry.property == property and has_facts(model, entry.pinned_on)
         ]
 
-    def _entries_for(self, property: str) -> list[Entry]:
+    def _entries_for_property(self, property: str) -> list[Entry]:
         of_property = [entry for entry in self._ledger if property in (entry.property, *entry.also)]
         return [entry for entry in of_property if entry.applies(self._runtime, self._model)]
 
-    def _encoding_entries(self) -> list[Entry]:
+    def _entries_for_known_encode_faults(self) -> list[Entry]:
         """The known faults of the runtime's `encode`, adapted to match the failures of this property."""
-        encoder, direct = RuntimeEncoder(self._runtime, self._model), self._entries_for(self._property)
+        encoder, direct = (
+            RuntimeEncoder(self._runtime, self._model),
+            self._entries_for_property(self._property),
+        )
         return [
             replace(entry, signature=encoder.add(entry.signature, entry.ways), ways="", claims=[])
-            for entry in self._entries_for(ENCODE_PROPERTY)
+            for entry in self._entries_for_property(ENCODE_PROPERTY_ID)
             if entry not in direct
         ]
 
@@ -123,7 +135,7 @@ class CellLedger:
             if entry.signature.accepts_input_kind(kind) and claim in (entry.claims or [claim])
         ]
 
-    def error_mismatch_note(self, entry: Entry, pinned: Failure) -> str | None:
+    def note_if_logit_error_changed(self, entry: Entry, pinned: Failure) -> str | None:
         """A note if the entry's input fails with a different logit error than in the tested release."""
         runtime, options = self._runtime, self._runtime.options
         comparable = (options.real_weights, options.device, options.dtype) == (False, "cpu", "float32")
@@ -134,12 +146,12 @@ class CellLedger:
             and releases.is_same_version(releases.tested_version(runtime.adapter) or "", runtime.version)
         ):
             return None
-        if math.isclose(size := pinned.size, recorded, rel_tol=PINNED_ERROR_TOLERANCE):
+        if math.isclose(size := pinned.size, recorded, rel_tol=RECORDED_LOGIT_ERROR_TOLERANCE):
             return None
         observed = f"fails with {pinned.raised}" if pinned.raised else f"has a logit error of {size:g}"
         return (
-            f"The ledger entry {entry.id} was not applied to {self._model.name}: its input has a logit "
-            f"error of {recorded:g} in the tested release, but here it {observed}."
+            f"The known-fault entry {entry.id} was not applied to {self._model.name}: its example input has "
+            f"a logit error of {recorded:g} in the tested release, but here it {observed}."
         )
 
 
@@ -151,12 +163,12 @@ def read_ledger(
     """Raises UsageError for an invalid file. An entry that can never apply only causes a warning."""
     entries, ids = [], Counter[str]()
     for file in files:
-        tables = _read_tables(file)
+        tables = _read_ledger_toml_entries(file)
         ids.update(table["id"] for table in tables)
-        for table in _expand_symptoms(tables):
+        for table in _one_entry_per_symptom(tables):
             try:
                 entries.append(entry := _parse_entry(table))
-                warnings = _entry_warnings(
+                warnings = _reasons_entry_cannot_apply(
                     entry, adapters or installed_adapters(), validate=file not in BUILT_IN_LEDGERS
                 )
             except (TypeError, ValueError, re.error, regex.error) as error:
@@ -167,14 +179,17 @@ def read_ledger(
                 warn(f"In the ledger {file}, the entry {entry.id!r} {warning}")
     for name, count in ids.items():
         if count > 1:
-            raise UsageError(f"Two ledger entries have the id {name!r}. Each id must be unique.")
+            raise UsageError(
+                f"Two ledger entries have the id {name!r}. Each id in the lists of known faults must be "
+                "unique."
+            )
     return entries
 
 
-def _read_tables(file: Path) -> list[dict[str, Any]]:
+def _read_ledger_toml_entries(file: Path) -> list[dict[str, Any]]:
     try:
         content = tomllib.loads(read_with_size_limit(file, "ledger").decode("utf-8-sig"))
-        require_depth_limit(content)
+        raise_if_nested_too_deeply(content)
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read the ledger {file}: {error}") from error
     # A test validates the built-in files, so runs need not.
@@ -183,7 +198,7 @@ def _read_tables(file: Path) -> list[dict[str, Any]]:
     return content.get("known", [])
 
 
-def _expand_symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _one_entry_per_symptom(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each entry, followed by one copy per `symptom` table, with that table's keys overriding the entry's."""
     expanded = []
     for table in tables:
@@ -195,20 +210,21 @@ def _expand_symptoms(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def ledger_schema_error(content: dict[str, Any]) -> str | None:
     """Where and how a ledger violates ledger.schema.json, or None."""
     schema = json.loads(Path(__file__).with_name("ledger.schema.json").read_bytes())
-    if error := schema_violation(schema, content):
+    if error := describe_schema_violation(schema, content):
         return error
-    return schema_violation(schema, {"known": _expand_symptoms(content.get("known", []))})
+    return describe_schema_violation(schema, {"known": _one_entry_per_symptom(content.get("known", []))})
 
 
 def _parse_entry(table: dict[str, Any]) -> Entry:
     parameters, signature_classes = dict(table["signature"]), signatures()
     if (name := parameters.pop("name")) not in signature_classes:
         raise ValueError(
-            f"there is no signature {name!r}; choose from {', '.join(sorted(signature_classes))}"
+            f"there is no signature {name!r} for matching failures to a known fault; in the ledger entry, "
+            f"set signature.name to one of {', '.join(sorted(signature_classes))}"
         )
     re.compile(table.get("ways", ""))
     for key in ("only_on", "pinned_on"):
-        require_known_facts(table.get(key, {}))
+        validate_model_fact_names(table.get(key, {}))
     return Entry(
         **{
             **table,
@@ -218,7 +234,9 @@ def _parse_entry(table: dict[str, Any]) -> Entry:
     )
 
 
-def _entry_warnings(entry: Entry, adapters: Mapping[str, ModuleType], validate: bool) -> list[str]:
+def _reasons_entry_cannot_apply(
+    entry: Entry, adapters: Mapping[str, ModuleType], validate: bool
+) -> list[str]:
     """The reasons why the entry can never apply. Raises ValueError if its input is not safe to run."""
     warnings = []
     if entry.runtime not in adapters:
@@ -234,10 +252,11 @@ def _entry_warnings(entry: Entry, adapters: Mapping[str, ModuleType], validate: 
         labels = [label for rule in properties()[entry.property] for label in rule.inputs]
         return [*warnings, _unknown_name_warning("claim", entry.claim, labels)]
     if validate and (input_error := input_validation_error(entry.input, kind, adapters.get(entry.runtime))):
-        raise ValueError(f"its input is not valid for the claim {entry.claim!r}: {input_error}")
+        raise ValueError(f"its example input is not valid for the claim {entry.claim!r}: {input_error}")
     if not entry.signature.accepts_input_kind(kind):
         warnings.append(
-            f"has the signature {entry.signature.name}, which cannot match this claim's type of input."
+            f"has the signature {entry.signature.name}, which can never match, because it expects another "
+            "type of input than the entry's check takes."
         )
     return warnings
 

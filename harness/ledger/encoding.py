@@ -21,37 +21,42 @@ from llm_conformance.harness.ledger.signatures import Signature
 from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
-from llm_conformance.reports.differences import is_ids
+from llm_conformance.reports.differences import is_token_id_list
 
-ENCODE_PROPERTY = "agreement.encode"  # the property whose ledger entries are faults of `encode`
+ENCODE_PROPERTY_ID = "agreement.encode"  # the property whose ledger entries are faults of `encode`
 # Suites and properties whose results depend on tokenizing a text.
-TOKENIZING_PROPERTIES = ("chat", "serve", "tools", "roundtrip.long_runs")
+PROPERTIES_THAT_TOKENIZE_TEXT = ("chat", "serve", "tools", "roundtrip.long_runs")
 
 
 @dataclass(frozen=True, eq=False)
 class EncodingFault(Signature):
     """Wraps the signature of an `encode` fault, for use in a property that its ledger entry does not list."""
 
-    kinds = ("text", "messages", "conversation", "run")
-    needs_raw_expected = matches_any_size = True
+    accepted_input_kinds = ("text", "messages", "conversation", "run")
+    needs_full_reference_output = matches_without_shrinking = True
     signature: Signature
     ways: str  # the entry's regex for pipeline names
     encoder: "RuntimeEncoder"
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if self in self.encoder.faults_explaining(input, expected, actual):
+        if self in self.encoder.known_faults_explaining_failure(input, expected, actual):
             return True
         # SentencePiece decodes U+2581 as a space, so a prompt that contained it cannot be recovered from its
         # ids and passed to `encode`. Fall back to the entry's own signature.
         if not (isinstance(input, str | list) and "▁" in str(input) and isinstance(expected, list)):
             return False
-        return self in self.encoder.faults and any(
-            self.signature.matches(input, ids, actual) for ids in filter(is_ids, [expected, *expected])
+        return self in self.encoder.known_encode_faults and any(
+            self.signature.matches(input, ids, actual)
+            for ids in filter(is_token_id_list, [expected, *expected])
         )
 
     def without_trigger(self, input: Any) -> Any:
         has_text = isinstance(input, str | list)
-        return self.signature.without_trigger(input) if has_text and self in self.encoder.faults else input
+        return (
+            self.signature.without_trigger(input)
+            if has_text and self in self.encoder.known_encode_faults
+            else input
+        )
 
 
 class RuntimeEncoder:
@@ -67,29 +72,31 @@ class RuntimeEncoder:
         return self._ledger_faults[-1]
 
     @cached_property
-    def faults(self) -> list[EncodingFault]:
+    def known_encode_faults(self) -> list[EncodingFault]:
         """The known faults of the runtime's main `encode`, as opposed to its other encoding calls."""
         try:
-            return [fault for fault in self._ledger_faults if re.search(fault.ways, self._encode.name)]
+            return [
+                fault for fault in self._ledger_faults if re.search(fault.ways, self._encode_pipeline.name)
+            ]
         except (Unsupported, CannotJudge, LoadFailed):
             return []
 
-    def faults_explaining(self, input: Any, expected: Any, actual: Any) -> set[EncodingFault]:
+    def known_faults_explaining_failure(self, input: Any, expected: Any, actual: Any) -> set[EncodingFault]:
         """The known faults that together explain a failure. Empty if anything else is also wrong."""
-        if not self.faults:
+        if not self.known_encode_faults:
             return set()
         for text in self._texts_with_same_failure(input, expected, actual):
-            if found := self._faults_on_text(text, self.faults):
+            if found := self._known_faults_triggered_by_text(text, self.known_encode_faults):
                 return found
         return set()
 
     @cached_property
-    def _encode(self) -> Pipeline:
+    def _encode_pipeline(self) -> Pipeline:
         return self._runtime.open(self._model, Tokenizer).operation(Tokenizer.encode, adds=False, parses=True)
 
     def _expected_and_actual_ids(self, text: str) -> tuple[Any, Any]:
         if text not in self._encoded:
-            self._encoded[text] = oracle_of(self._model).encode(text), self._encode(text)
+            self._encoded[text] = oracle_of(self._model).encode(text), self._encode_pipeline(text)
         return self._encoded[text]
 
     def _texts_with_same_failure(self, input: Any, expected: Any, actual: Any) -> Iterator[str]:
@@ -99,7 +106,7 @@ class RuntimeEncoder:
                 expected_ids, actual_ids = self._expected_and_actual_ids(text)
                 if (
                     expected_ids
-                    and is_ids(actual_ids)
+                    and is_token_id_list(actual_ids)
                     and actual - len(actual_ids) + len(expected_ids) in expected["lengths"]
                 ):
                     yield text
@@ -108,52 +115,57 @@ class RuntimeEncoder:
             expected_ids, actual_ids = self._expected_and_actual_ids(text)
             if (
                 expected_ids
-                and is_ids(actual_ids)
+                and is_token_id_list(actual_ids)
                 and (len(expected_ids), len(actual_ids)) == (expected["length"], actual["length"])
             ):
                 yield text
         else:
-            for text, actual_ids in self._recover_prompts(expected, actual):
+            for text, actual_ids in self._recover_prompt_texts_from_ids(expected, actual):
                 if self._expected_and_actual_ids(text)[1] == actual_ids:
                     yield text
 
-    def _recover_prompts(self, expected: Any, actual: Any) -> Iterator[tuple[str, list[int]]]:
+    def _recover_prompt_texts_from_ids(self, expected: Any, actual: Any) -> Iterator[tuple[str, list[int]]]:
         """Each text that encodes to the expected ids, paired with the actual ids. A BOS may be skipped."""
-        if not (isinstance(expected, list) and is_ids(actual)):
+        if not (isinstance(expected, list) and is_token_id_list(actual)):
             return
-        for ids, start in product(filter(is_ids, [expected, *expected]), (0, 1)):
+        for ids, start in product(filter(is_token_id_list, [expected, *expected]), (0, 1)):
             expected_ids, actual_ids = ids[start:], actual[start:]
             if ids[:start] == actual[:start]:
                 # Text that the oracle normalizes or strips survives only in the actual ids.
                 for text in dict.fromkeys(
-                    [*self._possible_source_texts(expected_ids), *self._possible_source_texts(actual_ids)]
+                    [
+                        *self._texts_that_may_encode_to(expected_ids),
+                        *self._texts_that_may_encode_to(actual_ids),
+                    ]
                 ):
                     if oracle_of(self._model).encode(text) == expected_ids:
                         yield text, actual_ids
 
-    def _possible_source_texts(self, ids: list[int]) -> list[str]:
+    def _texts_that_may_encode_to(self, ids: list[int]) -> list[str]:
         """A space at the start or after an added token may have been inserted by the tokenizer."""
         vocabulary = vocabulary_of(self._model)
         text = vocabulary.to_bytes(ids).decode(errors="replace")
         if not vocabulary.adds_prefix_space:
             return [text]
-        without_any = re.sub(rf"(\A|{vocabulary.added_pattern.pattern}) ", r"\1", text)
+        without_any = re.sub(rf"(\A|{vocabulary.added_token_regex.pattern}) ", r"\1", text)
         return [without_any, text.removeprefix(" "), text]
 
-    def _faults_on_text(self, text: str, candidates: list[EncodingFault]) -> set[EncodingFault] | None:
+    def _known_faults_triggered_by_text(
+        self, text: str, candidates: list[EncodingFault]
+    ) -> set[EncodingFault] | None:
         """The known faults of `encode` on this text, or None if it also has an unknown one."""
         expected_ids, actual_ids = self._expected_and_actual_ids(text)
         if expected_ids == actual_ids:
             return set()
-        if not (is_ids(expected_ids) and is_ids(actual_ids)):
+        if not (is_token_id_list(expected_ids) and is_token_id_list(actual_ids)):
             return None
         for fault in candidates:
             matches = fault.signature.matches(text, expected_ids, actual_ids)
             cleaned = fault.signature.without_trigger(text)
-            if matches and (fault.signature.matches_any_size or cleaned == text):
+            if matches and (fault.signature.matches_without_shrinking or cleaned == text):
                 return {fault}
             others = [other for other in candidates if other is not fault]
-            other_faults = None if cleaned == text else self._faults_on_text(cleaned, others)
+            other_faults = None if cleaned == text else self._known_faults_triggered_by_text(cleaned, others)
             if matches and other_faults is not None:
                 return other_faults | {fault}
             if other_faults:  # two faults together match neither signature until one trigger is removed

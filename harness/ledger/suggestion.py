@@ -17,27 +17,27 @@ from llm_conformance.fixtures.errors import ModelError, Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
-from llm_conformance.harness.inputs import OPTION_GROUP_KEYS
+from llm_conformance.harness.inputs import INPUT_KEYS_HOLDING_RUNTIME_OPTIONS
 from llm_conformance.harness.ledger.signatures import signatures
-from llm_conformance.harness.ledger.signatures.text import OutputDifference
+from llm_conformance.harness.ledger.signatures.text import OutputDifferenceConstraint
 from llm_conformance.harness.rules import input_kind
 from llm_conformance.harness.workers.runtime import Runtime
-from llm_conformance.reports.differences import differing_parts, is_ids
+from llm_conformance.reports.differences import is_token_id_list, strip_common_prefix_and_suffix
 from llm_conformance.reports.results import Finding
 
 TomlTable = dict[str, Any]
-MAX_ID_RANGES = 12
-MAX_PATTERN_LENGTH = 120
+MAX_TOKEN_ID_RANGES_IN_ENTRY = 12
+MAX_SUGGESTED_REGEX_LENGTH = 120
 # These faults can show up in any claim, so their entries name none.
-TEXT_SIGNATURES = ("rewrites", "text", "ids")
-MAX_ERROR_MARGIN = 4  # the factor by which a fault's logit error can vary between inputs
+TEXT_SIGNATURE_NAMES = ("rewrites", "text", "ids")
+LOGIT_ERROR_MARGIN_FACTOR = 4  # the factor by which a fault's logit error can vary between inputs
 
 
 class NotRepresentableInToml(Exception):
     """TOML has no null, and no lone surrogate."""
 
 
-def suggested_entry(
+def suggested_ledger_entry(
     finding: Finding, failures: list[Failure], property: str, runtime: Runtime, model: Model
 ) -> str:
     """The entry as TOML, or "" if TOML cannot represent it. `failures[0]` is the finding's own failure."""
@@ -46,19 +46,19 @@ def suggested_entry(
         json.dumps([finding.claim, finding.ways, finding.input, model.model_type]).encode()
     ).hexdigest()[:6]
     size = max(failure.size for failure in failures)
-    signature = _best_signature(failures, input_kind(property, first.claim.label, name), model)
+    signature = _narrowest_matching_signature(failures, input_kind(property, first.claim.label, name), model)
     table = {
         "id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()),
         "runtime": name,
-        "versions": _version_range(runtime),
+        "versions": _affected_version_specifier(runtime),
         "property": property,
         "claim": finding.claim,
-        **({} if signature["name"] in TEXT_SIGNATURES else {"claims": [finding.claim]}),
+        **({} if signature["name"] in TEXT_SIGNATURE_NAMES else {"claims": [finding.claim]}),
         **({"model_type": [model.model_type]} if model.model_type else {}),
-        "ways": f"^({'|'.join(map(_escape, finding.ways))})$",
+        "ways": f"^({'|'.join(map(_escape_for_ledger_regex, finding.ways))})$",
         "input": finding.input,
         "signature": signature,
-        **({"max_error": float(f"{MAX_ERROR_MARGIN * size:.2g}")} if 0 < size < math.inf else {}),
+        **({"max_error": float(f"{LOGIT_ERROR_MARGIN_FACTOR * size:.2g}")} if 0 < size < math.inf else {}),
         "reason": finding.headline,
     }
     try:
@@ -67,14 +67,14 @@ def suggested_entry(
         return ""
 
 
-def _version_range(runtime: Runtime) -> str:
+def _affected_version_specifier(runtime: Runtime) -> str:
     with contextlib.suppress(InvalidSpecifier):
         if releases.is_in_range(runtime.adapter, runtime.versions, SpecifierSet(f">={runtime.version}")):
             return f">={runtime.version}"
     return ""
 
 
-def _best_signature(failures: list[Failure], kind: str | None, model: Model) -> TomlTable:
+def _narrowest_matching_signature(failures: list[Failure], kind: str | None, model: Model) -> TomlTable:
     """The narrowest signature among those that match the first failure and as many others as possible."""
 
     def score(table: TomlTable) -> tuple[bool, int]:
@@ -95,13 +95,13 @@ def _candidate_signatures(failures: list[Failure], model: Model) -> Iterator[Tom
     error = ""
     if first.raised:
         message_start = actual.partition("\n")[0].partition("/")[0][:60]
-        error = "^" + re.sub(r"\d+", r"\\d+", _escape(message_start))
+        error = "^" + re.sub(r"\d+", r"\\d+", _escape_for_ledger_regex(message_start))
     if first.claim.pipeline.loaded.kind.has_vocabulary:
-        constraint = {"actual": error} if error else _difference_constraint(failures, model)
-        yield from _text_signatures(failures, constraint)
+        constraint = {"actual": error} if error else _output_difference_constraint(failures, model)
+        yield from _candidate_text_signatures(failures, constraint)
     outcome = {"raises": error, "wrong": False} if error else {"wrong": True}
     if isinstance(input, dict):
-        if options := [name for group in OPTION_GROUP_KEYS for name in input.get(group, ())]:
+        if options := [name for group in INPUT_KEYS_HOLDING_RUNTIME_OPTIONS for name in input.get(group, ())]:
             yield {"name": "with_options", "any_of": options[:1], "all_of": options[1:], **outcome}
         if len(input.get("prompts", ())) > 1:
             yield from ({"name": "in_batch", "rows": rows, **outcome} for rows in ("padded", "several"))
@@ -111,13 +111,13 @@ def _candidate_signatures(failures: list[Failure], model: Model) -> Iterator[Tom
             yield {"name": "in_rows", "any_of": [actions[-1]], **outcome}
         for tokens in ("one", "several", "any"):
             yield {"name": "warm_feed", "tokens": tokens, **({"raises": error} if error else {})}
-    exact = {"actual": error or _exact_pattern(actual)} if not first.size else {}
-    yield {"name": "shows", "input": _exact_pattern(input), **exact}
+    exact = {"actual": error or _regex_for_exact_value(actual)} if not first.size else {}
+    yield {"name": "shows", "input": _regex_for_exact_value(input), **exact}
     if error:
         yield {"name": "shows", "actual": error}
 
 
-def _difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
+def _output_difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
     """Signature keys that describe how all the outputs differ from the expected ones.
 
     Without them, the entry would also match a crash on the same trigger.
@@ -131,7 +131,7 @@ def _difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
     with contextlib.suppress(Unsupported, ModelError):  # the model has no vocabulary
         for shape in shapes:
             if all(
-                OutputDifference(model=model, **shape).fits(*failure.shown)
+                OutputDifferenceConstraint(model=model, **shape).allows_difference(*failure.shown)
                 for failure in failures
                 if not failure.raised
             ):
@@ -139,68 +139,86 @@ def _difference_constraint(failures: list[Failure], model: Model) -> TomlTable:
     return {}
 
 
-def _text_signatures(failures: list[Failure], constraint: TomlTable) -> Iterator[TomlTable]:
+def _candidate_text_signatures(failures: list[Failure], constraint: TomlTable) -> Iterator[TomlTable]:
     input, (expected, actual) = failures[0].input, failures[0].shown
     if not failures[0].raised and isinstance(expected, str) and isinstance(actual, str):
-        start, removed, inserted = differing_parts(expected, actual)
-        if 0 < len(removed) <= MAX_PATTERN_LENGTH and "\\" not in inserted:
-            before, after = _escape(expected[:start][-1:]), _escape(expected[start + len(removed) :][:1])
+        start, removed, inserted = strip_common_prefix_and_suffix(expected, actual)
+        if 0 < len(removed) <= MAX_SUGGESTED_REGEX_LENGTH and "\\" not in inserted:
+            before, after = (
+                _escape_for_ledger_regex(expected[:start][-1:]),
+                _escape_for_ledger_regex(expected[start + len(removed) :][:1]),
+            )
             lookbehind = f"(?<={before})" if before else ""
             lookahead = f"(?={after})" if after else ""
-            in_context = lookbehind + _escape(removed) + lookahead
-            for pattern in (in_context, _escape(removed), _loose_pattern(removed)):
+            in_context = lookbehind + _escape_for_ledger_regex(removed) + lookahead
+            for pattern in (in_context, _escape_for_ledger_regex(removed), _regex_allowing_gaps(removed)):
                 yield {"name": "rewrites", "pattern": pattern, "to": inserted}
-    for text in _texts_in(input)[:4]:
+    for text in _short_texts_in_input(input)[:4]:
         yield from (
             {"name": "text", "pattern": pattern, **constraint}
-            for pattern in (_escape(text), *_unusual_character_patterns(text), _loose_pattern(text))
+            for pattern in (
+                _escape_for_ledger_regex(text),
+                *_regexes_for_unusual_characters(text),
+                _regex_allowing_gaps(text),
+            )
         )
     single_ids = sorted(
-        {failure.input[0] for failure in failures if is_ids(failure.input) and len(failure.input) == 1}
+        {
+            failure.input[0]
+            for failure in failures
+            if is_token_id_list(failure.input) and len(failure.input) == 1
+        }
     )
     id_ranges = [
         [id for _, id in run] for _, run in groupby(enumerate(single_ids), lambda pair: pair[1] - pair[0])
     ]
-    if 0 < len(id_ranges) <= MAX_ID_RANGES:
+    if 0 < len(id_ranges) <= MAX_TOKEN_ID_RANGES_IN_ENTRY:
         yield {"name": "ids", "ranges": [[run[0], run[-1]] for run in id_ranges], **constraint}
     for which in ("no token", "part of a character"):
         yield {"name": "ids", "which": which, **constraint}
     yield {"name": "text", "pattern": "@special", **constraint}
 
 
-def _loose_pattern(text: str) -> str:
+def _regex_allowing_gaps(text: str) -> str:
     """A regex for the text's characters in order, with up to 40 others between any two.
 
     Without the atomic groups, a near miss would take exponential time.
     """
-    return "(?s)" + _escape(text[0]) + "".join(f"(?>.{{0,40}}?{_escape(char)})" for char in text[1:])
+    return (
+        "(?s)"
+        + _escape_for_ledger_regex(text[0])
+        + "".join(f"(?>.{{0,40}}?{_escape_for_ledger_regex(char)})" for char in text[1:])
+    )
 
 
-def _unusual_character_patterns(text: str) -> list[str]:
+def _regexes_for_unusual_characters(text: str) -> list[str]:
     """Regexes for the first few characters other than ASCII letters and digits, then for their categories."""
     unusual = [char for char in dict.fromkeys(text) if not (char.isascii() and char.isalnum())][:4]
-    return [*map(_escape, unusual), *(rf"\p{{{unicodedata.category(char)}}}" for char in unusual)]
+    return [
+        *map(_escape_for_ledger_regex, unusual),
+        *(rf"\p{{{unicodedata.category(char)}}}" for char in unusual),
+    ]
 
 
-def _texts_in(input: Any) -> list[str]:
+def _short_texts_in_input(input: Any) -> list[str]:
     """The short texts in an input, which is a text or a list of texts or messages."""
     if isinstance(input, list):
         return [
             text
             for item in input
-            for text in _texts_in(item.get("content") if isinstance(item, dict) else item)
+            for text in _short_texts_in_input(item.get("content") if isinstance(item, dict) else item)
         ]
-    return [input] if isinstance(input, str) and 0 < len(input) <= MAX_PATTERN_LENGTH else []
+    return [input] if isinstance(input, str) and 0 < len(input) <= MAX_SUGGESTED_REGEX_LENGTH else []
 
 
-def _exact_pattern(value: Any) -> str:
+def _regex_for_exact_value(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, default=str)
-    if len(text) > MAX_PATTERN_LENGTH:
-        return f"^{_escape(text[:MAX_PATTERN_LENGTH])}"
-    return f"^{_escape(text)}$"
+    if len(text) > MAX_SUGGESTED_REGEX_LENGTH:
+        return f"^{_escape_for_ledger_regex(text[:MAX_SUGGESTED_REGEX_LENGTH])}"
+    return f"^{_escape_for_ledger_regex(text)}$"
 
 
-def _escape(text: str) -> str:
+def _escape_for_ledger_regex(text: str) -> str:
     return regex.escape(text, literal_spaces=True).replace("@", "[@]")
 
 

@@ -13,7 +13,7 @@ from llm_conformance.harness.run.session import Session
 def plan(options: Options) -> list[Cell]:
     """The cells, grouped by runtime, so that each is imported once and few are in memory at a time."""
     cells = []
-    for runtime in options.runtimes or sorted(default_runtimes(), key=_run_order):
+    for runtime in options.runtimes or sorted(default_runtimes(), key=_runtime_sort_key):
         ids = _properties_for_runtime(runtime, select(options.properties))
         for model in options.models or PROFILES:
             if model == EVERY_ARCHITECTURE:
@@ -34,26 +34,30 @@ def _properties_for_runtime(runtime: str, ids: list[str]) -> list[str]:
     """An on-demand runtime skips the properties that need a kind it lacks, unless that leaves none."""
     if not installed_adapters()[runtime.partition("==")[0]].ADAPTER.on_demand:
         return ids
-    provided = _provided_kinds(runtime)
+    provided = _loadable_kinds_of_runtime(runtime)
     usable = [id for id in ids if any(kind in provided for rule in properties()[id] for kind in rule.kinds)]
     return usable or ids
 
 
-def _run_order(runtime: str) -> tuple[bool, bool]:
+def _runtime_sort_key(runtime: str) -> tuple[bool, bool]:
     """`files` first, then runtimes that run models. The fast ones come last, to balance xdist's processes."""
-    return runtime != FILES, not any(kind.runs_model for kind in _provided_kinds(runtime))
+    return runtime != FILES, not any(kind.runs_model for kind in _loadable_kinds_of_runtime(runtime))
 
 
-def _provided_kinds(runtime: str) -> list[type[Kind]]:
+def _loadable_kinds_of_runtime(runtime: str) -> list[type[Kind]]:
     module = installed_adapters()[runtime.partition("==")[0]]
     return [provider.provides for provider in functions_marked_with(module, "provides")]
 
 
 def _cells_for_all_architectures(runtime: str, ids: list[str], options: Options) -> list[Cell]:
     """The cells of `tiny:all`: each architecture that the runtime lists, with the properties that run it."""
-    if Architectures not in _provided_kinds(runtime):
+    if Architectures not in _loadable_kinds_of_runtime(runtime):
         return []
     with Session(options) as session:
         names = session.architectures(runtime)
-    ids = [id for id in ids if any(kind.runs_model for rule in properties()[id] for kind, _ in rule.loads)]
+    ids = [
+        id
+        for id in ids
+        if any(kind.runs_model for rule in properties()[id] for kind, _ in rule.objects_to_load)
+    ]
     return [Cell(f"tiny:{name}", runtime, id) for name in names for id in ids]

@@ -16,13 +16,17 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.privacy import path_labels
 from llm_conformance.harness.rules import properties, rule_text, select
-from llm_conformance.harness.run.verdict import models_without_tokenizer_checks, verdict, withhold_fixed
+from llm_conformance.harness.run.verdict import (
+    exit_code_and_reason,
+    models_without_tokenizer_checks,
+    withhold_fixed,
+)
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.publish import publish, save
+from llm_conformance.reports.publish import save_results_json, write_all_reports
 from llm_conformance.reports.redaction import without_paths
 from llm_conformance.reports.results import Result, Run
 
-SAVE_EVERY_SECONDS = 3
+RESULTS_SAVE_INTERVAL_SECONDS = 3
 
 
 def _shard_settings(options: Options) -> dict[str, str]:
@@ -35,12 +39,12 @@ def _shard_settings(options: Options) -> dict[str, str]:
     return {"shard": "{}/{}".format(*options.shard), "shard_of": digest}
 
 
-class Recorder:
+class ResultRecorder:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.on_result: Callable[[Result, int], None] = lambda result, total: None
         self.on_plan: Callable[[Iterable[str]], None] = lambda runtimes: None
-        self.status, self.reason = verdict([], options)
+        self.status, self.reason = exit_code_and_reason([], options)
         self.run = Run(
             rules={id: rule_text(id) for id in select(options.properties)},
             settings={
@@ -61,12 +65,12 @@ class Recorder:
         self._saved = time.monotonic()
         self._begun = False
 
-    def begin(self) -> None:
+    def write_initial_results_file(self) -> None:
         """Replaces the previous report at once, so that it is never mistaken for this run's."""
-        save(self._public_run(), self.options.out)
+        save_results_json(self._run_without_local_paths(), self.options.out)
         self._begun = True
 
-    def _public_run(self) -> Run:
+    def _run_without_local_paths(self) -> Run:
         """The run without local paths, for the report files that users share. The terminal keeps them."""
         return without_paths(self.run, path_labels(self.options))
 
@@ -82,11 +86,11 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._session and (data := getattr(report, "conformance", None)):
-            self.run.results.append(Result.from_json(json.loads(data)))
+            self.run.results.append(Result.from_json(json.objects_to_load(data)))
             self.on_result(self.run.results[-1], self._session.testscollected)
-            if time.monotonic() - self._saved > SAVE_EVERY_SECONDS or len(self.run.results) == 1:
+            if time.monotonic() - self._saved > RESULTS_SAVE_INTERVAL_SECONDS or len(self.run.results) == 1:
                 with contextlib.suppress(UsageError):  # a lasting error is reported at the end
-                    save(self._public_run(), self.options.out)
+                    save_results_json(self._run_without_local_paths(), self.options.out)
                 self._saved = time.monotonic()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -103,11 +107,11 @@ class Recorder:
             len(results) < session.testscollected or session.exitstatus == pytest.ExitCode.INTERRUPTED
         )
         self.run.unread = models_without_tokenizer_checks(results)
-        self.status, self.reason = verdict(results, self.options)
+        self.status, self.reason = exit_code_and_reason(results, self.options)
         if self.run.partial:
             self.status, self.reason = self.status or 2, "The run was cut short: these results are partial."
         try:
-            publish(self._public_run(), self.options.out)
+            write_all_reports(self._run_without_local_paths(), self.options.out)
         except UsageError as error:  # the terminal still shows the results
             self.status, self.reason = self.status or 2, str(error)
         if session.exitstatus == pytest.ExitCode.OK:

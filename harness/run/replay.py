@@ -26,7 +26,7 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayOutcome:
     verdict: Verdict
     result: Result  # includes the runtime's version
     finding: Finding | None = None  # how it fails now
@@ -35,7 +35,7 @@ class Replay:
 
 def replay(
     case: StoredCase, runtime: str, places: Options, adapters: Mapping[str, ModuleType] | None = None
-) -> Replay:
+) -> ReplayOutcome:
     """Run the case's input on `runtime`, which is NAME or NAME==VERSION, ignoring the ledger."""
     cell = Cell(case.model, runtime, case.property)
     if (adapter := (adapters or installed_adapters()).get(cell.runtime_name())) is None:
@@ -43,25 +43,28 @@ def replay(
     if case.property not in properties():
         raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
     if (kind := input_kind(case.property, case.claim, cell.runtime_name())) is None:
-        raise UsageError(f"The property {case.property} has no claim {case.claim!r} in this release.")
+        raise UsageError(
+            f"The property {case.property} has no claim {case.claim!r} in this release of llm-conformance, "
+            "so the saved failing case cannot be replayed."
+        )
     if input_error := input_validation_error(case.input, kind, adapter):
         raise UsageError(
-            f"The case was not run, because its input is not valid for the claim {case.claim!r}: "
+            f"The saved test case was not run, because its input is not valid for the claim {case.claim!r}: "
             f"{input_error}"
         )
     with Session(case.options(places), adapters) as session:
         result = session.judge(cell, only=StoredInput(case.claim, case.input, case.way))
         failures = [finding for finding in result.findings if finding.status is Status.FAIL]
         if same_claim := [finding for finding in failures if finding.claim == case.claim]:
-            return Replay(Verdict.FAILING, result, same_claim[0])
+            return ReplayOutcome(Verdict.FAILING, result, same_claim[0])
         if failures:
-            return Replay(Verdict.COULD_NOT_RUN, result, reason=failures[0].summary)
-        if result.status.judged or (case.claim == LOADING and _model_loads(session, cell, case, result)):
-            return Replay(Verdict.FIXED, result)
-    return Replay(Verdict.COULD_NOT_RUN, result, reason=result.reason)
+            return ReplayOutcome(Verdict.COULD_NOT_RUN, result, reason=failures[0].summary)
+        if result.status.judged or (case.claim == LOADING and _model_now_loads(session, cell, case, result)):
+            return ReplayOutcome(Verdict.FIXED, result)
+    return ReplayOutcome(Verdict.COULD_NOT_RUN, result, reason=result.reason)
 
 
-def _model_loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:
+def _model_now_loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:
     if result.status is not Status.UNSUPPORTED:
         return False
     try:

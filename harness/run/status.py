@@ -3,10 +3,10 @@
 from collections import Counter
 
 from llm_conformance.harness.search.check import CellCheck
-from llm_conformance.harness.search.tally import Tally
+from llm_conformance.harness.search.tally import OutcomeCounts
 from llm_conformance.reports.results import Outcomes, Result, Status, worst
 
-MAX_REASONS_SHOWN = 3
+MAX_SKIP_REASONS_SHOWN = 3
 
 
 def set_status_and_counts(result: Result, check: CellCheck) -> None:
@@ -24,7 +24,7 @@ def set_status_and_counts(result: Result, check: CellCheck) -> None:
     if check.trials.unreachable_reason:
         errors.append(check.trials.unreachable_reason)
     elif tally.not_judged.total() > tally.judged:
-        errors.append(f"Most inputs could not be checked. {_describe_unjudged(tally)}")
+        errors.append(f"Most inputs could not be checked. {_describe_skipped_inputs(tally)}")
 
     statuses = [finding.status for finding in result.findings]
     statuses.append(Status.PASS if tally.judged else Status.UNSUPPORTED)
@@ -39,13 +39,14 @@ def set_status_and_counts(result: Result, check: CellCheck) -> None:
     omitted = [*check.left_out, *(outcome for outcome in tally.not_judged if outcome.cause != "oracle")]
     reasons = errors or [outcome.text for outcome in omitted]
     if not reasons and not tally.judged:
-        reasons = [f"{result.runtime} has nothing that this property can check for this model"]
+        reasons = [f"{result.runtime} has nothing that this test can check for this model, so it is skipped"]
     result.reason = "; ".join(dict.fromkeys(reasons))
 
 
-def _describe_unjudged(tally: Tally) -> str:
+def _describe_skipped_inputs(tally: OutcomeCounts) -> str:
     count = tally.not_judged.total()
     reasons = "; ".join(
-        f"{outcome.text} ({cases:,})" for outcome, cases in tally.not_judged.most_common(MAX_REASONS_SHOWN)
+        f"{outcome.text} ({cases:,})"
+        for outcome, cases in tally.not_judged.most_common(MAX_SKIP_REASONS_SHOWN)
     )
     return f"{count:,} of {count + tally.judged:,} inputs were skipped: {reasons}."

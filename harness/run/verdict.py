@@ -4,12 +4,12 @@ from collections import defaultdict
 
 from llm_conformance.adapters.registry import FILES, default_runtimes
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.rules import catalogue, properties, suite_of
-from llm_conformance.reports.coverage import judged_nothing
+from llm_conformance.harness.rules import import_suites_package, properties, suite_of_property
+from llm_conformance.reports.coverage import message_if_nothing_judged
 from llm_conformance.reports.results import FIX_WITHHELD_NOTE, Result, Status, runtime_label, worst
 
 
-def fails(result: Result, strict: bool) -> bool:
+def result_fails_run(result: Result, strict: bool) -> bool:
     has_unaccepted = result.stale or not all(finding.in_baseline for finding in result.findings)
     return result.status is Status.FAIL or bool(
         strict and has_unaccepted and result.status in (Status.WARN, Status.KNOWN, Status.FIXED)
@@ -18,11 +18,13 @@ def fails(result: Result, strict: bool) -> bool:
 
 def withhold_fixed(results: list[Result]) -> None:
     """A ledger entry's input also passes if the whole feature breaks, so a failing runtime fixed nothing."""
-    failing = {_where(result) for result in results if result.status in (Status.FAIL, Status.ERROR)}
+    failing = {
+        _model_and_runtime_of(result) for result in results if result.status in (Status.FAIL, Status.ERROR)
+    }
     for result in results:
-        if result.stale and _where(result) in failing:
+        if result.stale and _model_and_runtime_of(result) in failing:
             result.notes.append(
-                f"{FIX_WITHHELD_NOTE} for {', '.join(result.stale)}: its input passes, "
+                f"{FIX_WITHHELD_NOTE} for {', '.join(result.stale)}: its example input passes, "
                 f"but {result.runtime} has other failures."
             )
             result.stale = []
@@ -30,7 +32,7 @@ def withhold_fixed(results: list[Result]) -> None:
                 result.status = worst([Status.PASS, *(finding.status for finding in result.findings)])
 
 
-def _where(result: Result) -> tuple[str, str, str | None]:
+def _model_and_runtime_of(result: Result) -> tuple[str, str, str | None]:
     return result.model, result.runtime, result.runtime_version
 
 
@@ -46,39 +48,47 @@ def models_without_tokenizer_checks(results: list[Result]) -> list[str]:
         if everything <= {(cell.runtime, cell.property) for cell in cells}
         and not model.startswith("tiny:")  # which has none
         and any(cell.runtime_version for cell in cells)
-        and not any(map(_judged_tokenizer, cells))
+        and not any(map(_is_judged_tokenizer_result, cells))
     ]
 
 
-def _judged_tokenizer(result: Result) -> bool:
-    return result.status.judged and catalogue().judges_tokenizer(result.property, result.runtime == FILES)
+def _is_judged_tokenizer_result(result: Result) -> bool:
+    return result.status.judged and import_suites_package().judges_tokenizer(
+        result.property, result.runtime == FILES
+    )
 
 
-def verdict(results: list[Result], options: Options) -> tuple[int, str]:
+def exit_code_and_reason(results: list[Result], options: Options) -> tuple[int, str]:
     """The exit status, and the reason for it where the counts alone would not show it."""
-    if any(fails(result, options.strict) for result in results):
+    if any(result_fails_run(result, options.strict) for result in results):
         strict_only = all(result.status is not Status.FAIL for result in results)
-        return 1, "The run fails because --strict also counts warn, known and fixed." if strict_only else ""
+        return (
+            1,
+            "The run fails because --strict also counts warnings, known faults, and known faults that no "
+            "longer occur."
+            if strict_only
+            else "",
+        )
     if any(result.status is Status.ERROR for result in results):
         return 2, "Some cells could not be judged."
-    if nothing := judged_nothing(results):
+    if nothing := message_if_nothing_judged(results):
         return 2, nothing
     if unread := models_without_tokenizer_checks(results):
-        advice = "To run only the other properties, select them with --property."
+        advice = "To run only the checks that need no tokenizer, select them with --property."
         return 2, f"No tokenizer property was judged for {', '.join(unread)}. {advice}"
     for model in options.models:
         own = [result for result in results if result.model == model]
         if own and all(result.status is Status.MISSING for result in own):
             return 2, f"The model {model} was requested, but is not available."
-    for name, own in _asked_for(results, options):
+    for name, own in _results_by_requested_name(results, options):
         if all(result.status is Status.MISSING for result in own):
             return 2, f"{name} was requested, but is missing."
-        if judged_nothing(own):
+        if message_if_nothing_judged(own):
             return 2, f"{name} was requested, but it judged nothing: none of its checks apply."
     return 0, ""
 
 
-def _asked_for(results: list[Result], options: Options) -> list[tuple[str, list[Result]]]:
+def _results_by_requested_name(results: list[Result], options: Options) -> list[tuple[str, list[Result]]]:
     """Each runtime, property and suite that was named, with its cells. A shard may have none of one."""
     runtimes = {spec.partition("==")[0] for spec in options.runtimes} | {*options.pythons, *options.urls}
     cells = defaultdict(list)
@@ -86,6 +96,6 @@ def _asked_for(results: list[Result], options: Options) -> list[tuple[str, list[
         if result.runtime in runtimes:
             cells[runtime_label(result)].append(result)
     for result in results:
-        for name in {result.property, suite_of(result.property)}.intersection(options.properties):
+        for name in {result.property, suite_of_property(result.property)}.intersection(options.properties):
             cells[name].append(result)
     return list(cells.items())

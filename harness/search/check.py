@@ -10,17 +10,19 @@ from llm_conformance.harness.claim import Claim, ClaimOptions, Failure
 from llm_conformance.harness.inputs import undeclared_option_error
 from llm_conformance.harness.ledger import CellLedger, Entry
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.outcomes import HELD, NotJudged
+from llm_conformance.harness.outcomes import CASE_PASSED, NotJudged
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Given, Source
-from llm_conformance.harness.search.tally import Tally
+from llm_conformance.harness.search.tally import OutcomeCounts
 from llm_conformance.harness.search.triage import Triage
-from llm_conformance.harness.search.trial import Trial, Trials, failures_in
-from llm_conformance.harness.workers.gaps import Release
+from llm_conformance.harness.search.trial import InputOutcome, Trials, failures_in
+from llm_conformance.harness.workers.gaps import RuntimeRelease
 from llm_conformance.harness.workers.pipeline import Pipeline
 from llm_conformance.reports.results import Result
 
-NOT_APPLICABLE = "not-applicable"  # the reason id of a check that does not apply to this model or adapter
+NOT_APPLICABLE_REASON_ID = (
+    "not-applicable"  # the reason id of a check that does not apply to this model or adapter
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class CellCheck:
         cell: Result,
         options: Options,
         run_cache: RunCache,
-        release: Callable[[], Release],
+        release: Callable[[], RuntimeRelease],
         cell_ledger: CellLedger,
         earlier_failures: list[StoredInput],
         only: StoredInput | None = None,
@@ -60,8 +62,8 @@ class CellCheck:
         self.options = options
         self.trials = Trials(options, run_cache)
         self.triage = Triage(cell_ledger, self.trials, options, cell)
-        self.tally = Tally()
-        self.sample: list[tuple[Claim, Trial]] = []  # stored for a later run to compare with
+        self.tally = OutcomeCounts()
+        self.sample: list[tuple[Claim, InputOutcome]] = []  # stored for a later run to compare with
         # Claims or sources that were skipped entirely; their cases are not counted.
         self.left_out: list[NotJudged] = []
         self.blockers: list[Blocker] = []
@@ -91,7 +93,7 @@ class CellCheck:
         for pipeline in [pipelines] if isinstance(pipelines, Pipeline) else pipelines:
             claim = Claim(label, pipeline, expected, **options)
             self._run_stored_inputs(claim)
-            held &= self._search(claim, [] if self._only else sources)
+            held &= self._search_for_failing_inputs(claim, [] if self._only else sources)
         return held
 
     def control(
@@ -107,15 +109,15 @@ class CellCheck:
         claim = Claim(label, pipeline, expected, **options)
         self._run_stored_inputs(claim)
         [outcome] = self.trials.judge(claim, [input])
-        self.sample.append((claim, Trial(input, outcome)))
+        self.sample.append((claim, InputOutcome(input, outcome)))
         if isinstance(outcome, NotJudged):
             self.left_out.append(outcome)
         elif isinstance(outcome, Failure):
-            if capability and not outcome.raised and self._release().declared_gap(capability):
+            if capability and not outcome.raised and self._release().declared_gap_error(capability):
                 self.lacks(capability)
             else:
                 self.report_failure(outcome)
-        return outcome == HELD
+        return outcome == CASE_PASSED
 
     def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
         self.blockers.append(Blocker(property, reason, claim))
@@ -125,7 +127,7 @@ class CellCheck:
             raise Lacks(capability)
 
     def skip(self, reason: str) -> None:
-        self.left_out.append(NotJudged(NOT_APPLICABLE, reason))
+        self.left_out.append(NotJudged(NOT_APPLICABLE_REASON_ID, reason))
 
     @contextmanager
     def part(self, name: str = "") -> Iterator[None]:
@@ -158,7 +160,7 @@ class CellCheck:
         return [
             claim
             for claim in self._claims
-            if claim.label == failure.claim.label and _accepts_input(claim, failure.input)
+            if claim.label == failure.claim.label and _claim_accepts_input_options(claim, failure.input)
         ]
 
     @property
@@ -170,10 +172,10 @@ class CellCheck:
             if not failed and entry not in self.triage.known
         ]
 
-    def _search(self, claim: Claim, sources: Iterable[Source]) -> bool:
+    def _search_for_failing_inputs(self, claim: Claim, sources: Iterable[Source]) -> bool:
         failed_before = self.tally.failed
         for source in sources:
-            tally, stop = Tally(), False
+            tally, stop = OutcomeCounts(), False
             for trials in self.trials.search(claim, source):
                 for trial in trials:
                     tally.count(trial.outcome, trial.cases)
@@ -196,34 +198,38 @@ class CellCheck:
         self._claims.append(claim)
         self.notes += claim.pipeline.loaded.load.notes
         for entry in [] if self._only else self._cell_ledger.pinned:
-            same_claim = entry.claim == claim.label and entry.covers_pipeline(claim.pipeline.name)
-            if same_claim and _accepts_input(claim, entry.input) and entry not in self.triage.known:
-                self._run_entry_input(claim, entry)
+            same_claim = entry.claim == claim.label and entry.applies_to_pipeline(claim.pipeline.name)
+            if (
+                same_claim
+                and _claim_accepts_input_options(claim, entry.input)
+                and entry not in self.triage.known
+            ):
+                self._run_ledger_entry_example(claim, entry)
         for stored_input in [self._only] if self._only else self._earlier_failures:
             same_claim = stored_input.claim == claim.label and stored_input.pipeline in (
                 None,
                 claim.pipeline.name,
             )
-            if same_claim and _accepts_input(claim, stored_input.input):
+            if same_claim and _claim_accepts_input_options(claim, stored_input.input):
                 before = self.tally.judged
-                self._search(claim, [Given([stored_input.input])])
+                self._search_for_failing_inputs(claim, [Given([stored_input.input])])
                 if self.tally.judged > before:
                     self.retried.append(stored_input)
 
-    def _run_entry_input(self, claim: Claim, entry: Entry) -> None:
+    def _run_ledger_entry_example(self, claim: Claim, entry: Entry) -> None:
         [outcome] = self.trials.judge(claim, [entry.input])
         if isinstance(outcome, Failure):
             self._entry_input_failed[entry] = True
             # A twin is seeded, so a fault always gives the same error. Another value means a second fault.
-            if mismatch := self._cell_ledger.error_mismatch_note(entry, outcome):
-                self.triage.exclude_entry(entry)
+            if mismatch := self._cell_ledger.note_if_logit_error_changed(entry, outcome):
+                self.triage.exclude_ledger_entry(entry)
                 self.note(mismatch)
             self.report_failure(outcome)
-        elif outcome == HELD:
+        elif outcome == CASE_PASSED:
             self._entry_input_failed.setdefault(entry, False)
             self.tally.count(outcome)
 
 
-def _accepts_input(claim: Claim, input: Any) -> bool:
+def _claim_accepts_input_options(claim: Claim, input: Any) -> bool:
     """False if the input has options that belong to a different operation."""
     return not undeclared_option_error(input, claim.pipeline.functions)

@@ -24,12 +24,12 @@ class FailureDatabase:
 
     def update(self, failing: list[StoredInput], retried: list[StoredInput]) -> None:
         """An input is deleted only after it has been run again and no longer fails."""
-        still_failing = set(map(_serialize, failing))
+        still_failing = set(map(_stored_input_as_json_bytes, failing))
         for value in still_failing:
             self._database.save(self._key, value)
-        for value in set(map(_serialize, retried)) - still_failing:
+        for value in set(map(_stored_input_as_json_bytes, retried)) - still_failing:
             self._database.delete(self._key, value)
 
 
-def _serialize(stored_input: StoredInput) -> bytes:
+def _stored_input_as_json_bytes(stored_input: StoredInput) -> bytes:
     return json.dumps(asdict(stored_input)).encode()

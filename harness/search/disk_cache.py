@@ -12,19 +12,19 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, ParamSpec, TypeVar, cast
 
-from llm_conformance.fixtures.assets import cache_folder, source_digest
-from llm_conformance.harness import PACKAGES
+from llm_conformance.fixtures.assets import cache_folder, package_source_hash
+from llm_conformance.harness import PACKAGES_IMPORTED_BY_WORKERS
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.reports.formats import write_atomically
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Parameters = ParamSpec("P")
+ReturnValue = TypeVar("T")
 
-_CACHE_KEYS: dict[Any, Any] = {}
+_DISK_CACHE_KEY_BY_OBJECT: dict[Any, Any] = {}
 
 
-def cached_with_key(function: Callable[P, T]) -> Callable[P, T]:
+def cached_with_key(function: Callable[Parameters, ReturnValue]) -> Callable[Parameters, ReturnValue]:
     """Like `functools.cache`, but also gives the result a key that is the same in every run.
 
     The key is the function's name and arguments, which must be JSON values or objects with a `digest`.
@@ -32,13 +32,13 @@ def cached_with_key(function: Callable[P, T]) -> Callable[P, T]:
     """
 
     @functools.cache
-    def call_and_register(*arguments: Any, **keywords: Any) -> T:
+    def call_and_register(*arguments: Any, **keywords: Any) -> ReturnValue:
         value = function(*arguments, **keywords)
         identifiers = [getattr(argument, "digest", argument) for argument in (*arguments, *keywords.values())]
-        _CACHE_KEYS[value] = [function.__name__, identifiers, list(keywords)]
+        _DISK_CACHE_KEY_BY_OBJECT[value] = [function.__name__, identifiers, list(keywords)]
         return value
 
-    return cast(Callable[P, T], functools.wraps(function)(call_and_register))
+    return cast(Callable[Parameters, ReturnValue], functools.wraps(function)(call_and_register))
 
 
 def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], list[Any]]) -> list[Any]:
@@ -46,9 +46,13 @@ def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], 
 
     The result is cached on disk if `owner` was returned by a `cached_with_key` function.
     """
-    if owner not in _CACHE_KEYS or effort is Effort.NIGHTLY:  # nightly seeds are never reused
+    if owner not in _DISK_CACHE_KEY_BY_OBJECT or effort is Effort.NIGHTLY:  # nightly seeds are never reused
         return compute()
-    key = hashlib.sha256(json.dumps([_code_fingerprint(), _CACHE_KEYS[owner], details]).encode()).hexdigest()
+    key = hashlib.sha256(
+        json.dumps(
+            [_source_hashes_and_library_versions(), _DISK_CACHE_KEY_BY_OBJECT[owner], details]
+        ).encode()
+    ).hexdigest()
     file = cache_folder() / "inputs" / f"{key[:32]}.json"
     with contextlib.suppress(OSError, ValueError):
         return [
@@ -62,9 +66,9 @@ def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], 
 
 
 @functools.cache
-def _code_fingerprint() -> list[str]:
+def _source_hashes_and_library_versions() -> list[str]:
     return [
-        *map(source_digest, PACKAGES),
+        *map(package_source_hash, PACKAGES_IMPORTED_BY_WORKERS),
         sys.version,
         *map(version, ("hypothesis", "tokenizers", "sentencepiece", "tiktoken", "mistral-common")),
     ]

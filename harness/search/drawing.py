@@ -19,15 +19,17 @@ from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import HypothesisException
 from hypothesis.strategies import SearchStrategy
 
-BYTES_PER_VALUE = 8192  # the most that Hypothesis uses for one value
-ATTEMPTS_PER_VALUE = 10  # a strategy may reject a value, or have few distinct ones
+RANDOM_BYTES_PER_EXAMPLE = 8192  # the most that Hypothesis uses for one value
+GENERATION_ATTEMPTS_PER_EXAMPLE = 10  # a strategy may reject a value, or have few distinct ones
 
 
 def draw(strategy: SearchStrategy[Any], count: int, seed: str) -> list[Any]:
     """Up to `count` distinct values, each after a round trip through JSON."""
     values: dict[str, Any] = {}
-    fuzz = _make_test(strategy, lambda key: values.setdefault(key, json.loads(key))).hypothesis.fuzz_one_input
-    for buffer in islice(_random_bytes(seed), ATTEMPTS_PER_VALUE * count):
+    fuzz = _make_hypothesis_test(
+        strategy, lambda key: values.setdefault(key, json.loads(key))
+    ).hypothesis.fuzz_one_input
+    for buffer in islice(_random_bytes(seed), GENERATION_ATTEMPTS_PER_EXAMPLE * count):
         fuzz(buffer)
         if len(values) == count:
             break
@@ -56,31 +58,31 @@ def shrink(
             verdicts[key] = fails(json.loads(key))
         if verdicts.get(key):
             smallest = json.loads(key)
-            raise _StillFails
+            raise _ExampleStillFails
 
-    test = _make_test(strategy, check)
+    test = _make_hypothesis_test(strategy, check)
     # The same bytes generate `value` again. Its failure is saved in the database, and running the test then
     # shrinks it.
-    with contextlib.suppress(_StillFails):
-        for buffer in islice(_random_bytes(seed), ATTEMPTS_PER_VALUE * count):
+    with contextlib.suppress(_ExampleStillFails):
+        for buffer in islice(_random_bytes(seed), GENERATION_ATTEMPTS_PER_EXAMPLE * count):
             test.hypothesis.fuzz_one_input(buffer)
         return value
-    with contextlib.suppress(_StillFails, HypothesisException):
+    with contextlib.suppress(_ExampleStillFails, HypothesisException):
         test()
     return smallest
 
 
-class _StillFails(Exception):
+class _ExampleStillFails(Exception):
     pass
 
 
 def _random_bytes(seed: str) -> Iterator[bytes]:
     generator = random.Random(seed)
     while True:
-        yield generator.randbytes(BYTES_PER_VALUE)
+        yield generator.randbytes(RANDOM_BYTES_PER_EXAMPLE)
 
 
-def _make_test(strategy: SearchStrategy[Any], check: Callable[[str], object]) -> Any:
+def _make_hypothesis_test(strategy: SearchStrategy[Any], check: Callable[[str], object]) -> Any:
     """A Hypothesis test that calls `check` with each value as JSON."""
 
     @hypothesis.settings(  # outermost, because `seed` resets the database

@@ -4,12 +4,12 @@ import hashlib
 import json
 from typing import Any
 
-from llm_conformance.harness.claim import Claim, Failure, pieces_of
-from llm_conformance.reports.marks import marks_of, marks_of_exception
+from llm_conformance.harness.claim import Claim, Failure, token_texts_by_id
+from llm_conformance.reports.marks import symptom_tags_of_exception, symptom_tags_of_wrong_value
 from llm_conformance.reports.results import Finding, Result
 
 
-def finding_of(failure: Failure, cell: Result) -> Finding:
+def finding_from_failure(failure: Failure, cell: Result) -> Finding:
     """A Finding with the failure's data. Its summary is still empty."""
     expected, actual = failure.shown
     finding = Finding(
@@ -21,16 +21,18 @@ def finding_of(failure: Failure, cell: Result) -> Finding:
         kind=failure.kind,
         claim=failure.claim.label,
         ways=[failure.claim.pipeline.name],
-        pieces=pieces_of(failure, [failure.input, expected, actual]),
+        pieces=token_texts_by_id(failure, [failure.input, expected, actual]),
     )
     raised = failure.raised
     finding.marks = (
-        marks_of_exception(raised.type, raised.message, raised.place) if raised else marks_of(cell, finding)
+        symptom_tags_of_exception(raised.type, raised.message, raised.place)
+        if raised
+        else symptom_tags_of_wrong_value(cell, finding)
     )
     return finding
 
 
-def case_id(claim: Claim, input: Any) -> str:
+def stable_case_id(claim: Claim, input: Any) -> str:
     """An id that is the same in every run with this claim, pipeline and input."""
-    case = json.dumps([claim.label, claim.stated.pipeline.name, input])
+    case = json.dumps([claim.label, claim.original_claim.pipeline.name, input])
     return hashlib.sha256(case.encode()).hexdigest()[:12]

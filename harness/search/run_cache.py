@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from llm_conformance.adapters.errors import CannotJudge
 
-T = TypeVar("T")
+CachedValue = TypeVar("T")
 
 MIN_FREE_TEMP_BYTES = 32 << 20
 
@@ -44,7 +44,7 @@ class RunCache:
         pickle.dump(value, self._file)
         self._offsets[key] = offset
 
-    def get_or_compute(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def get_or_compute(self, key: Hashable, compute: Callable[[], CachedValue]) -> CachedValue:
         if key in self:
             return self[key]
         self[key] = value = compute()

@@ -19,7 +19,7 @@ FirstFailing = Callable[[list[Any]], Any]
 class Source(ABC):
     """Sources are compared by identity, so runtimes share generated inputs only if they use one object."""
 
-    max_reported: ClassVar[int] = 1  # how many failures of one kind are shrunk and reported
+    max_failures_reported: ClassVar[int] = 1  # how many failures of one kind are shrunk and reported
 
     @abstractmethod
     def batches(self, options: Settings) -> Iterator[list[Any]]: ...
@@ -33,7 +33,7 @@ class Given(Source):
     """A short list of inputs, which are reported without shrinking."""
 
     inputs: Sequence[Any]
-    max_reported = 10
+    max_failures_reported = 10
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
         yield list(self.inputs)
@@ -53,7 +53,7 @@ class Sweep(Source):
     shrinker: Callable[[Any, FirstFailing], Any] | None = None
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
-        return chunks(self.members(), self.batch)
+        return split_into_batches(self.members(), self.batch)
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         return self.shrinker(value, first_failing) if self.shrinker else value
@@ -65,13 +65,15 @@ class Sequences(Source):
 
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
-    max_reported = 3
+    max_failures_reported = 3
     BATCH_SIZE = 2000  # limits how many inputs are in memory at a time
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
         total = options.effort.scale(self.examples)
         for start in range(0, total, self.BATCH_SIZE):
-            yield _generate(self, min(self.BATCH_SIZE, total - start), f"{options.seed}:{start}", options)
+            yield _generate_inputs_with_disk_cache(
+                self, min(self.BATCH_SIZE, total - start), f"{options.seed}:{start}", options
+            )
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         return cut(value, first_failing)
@@ -87,7 +89,9 @@ class Generated(Source):
     shrinker: Callable[[Any, FirstFailing], Any] | None = None  # replaces Hypothesis's shrinker
 
     def batches(self, options: Settings) -> Iterator[list[Any]]:
-        yield _generate(self, options.effort.scale(self.examples), str(options.seed), options)
+        yield _generate_inputs_with_disk_cache(
+            self, options.effort.scale(self.examples), str(options.seed), options
+        )
 
     def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
         if self.shrinker:
@@ -100,7 +104,9 @@ class Generated(Source):
         return drawing.shrink(self.strategy, count, str(options.seed), value, fails, self.shrink_calls)
 
 
-def _generate(source: Sequences | Generated, count: int, seed: str, options: Settings) -> list[Any]:
+def _generate_inputs_with_disk_cache(
+    source: Sequences | Generated, count: int, seed: str, options: Settings
+) -> list[Any]:
     return disk_cached(
         options.effort, source, [count, seed], lambda: drawing.draw(source.strategy, count, seed)
     )
@@ -135,7 +141,7 @@ def unique(values: Iterable[Any]) -> list[Any]:
     return list({repr(value): value for value in values}.values())
 
 
-def chunks(values: Iterable[Any], size: int) -> Iterator[list[Any]]:
+def split_into_batches(values: Iterable[Any], size: int) -> Iterator[list[Any]]:
     iterator = iter(values)
     while chunk := list(islice(iterator, size)):
         yield chunk

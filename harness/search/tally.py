@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from llm_conformance.harness.claim import Failure, Outcome
+from llm_conformance.harness.claim import CaseOutcome, Failure
 from llm_conformance.harness.outcomes import NotJudged
 
 
 @dataclass
-class Tally:
+class OutcomeCounts:
     held: int = 0
     failed: int = 0
     not_judged: Counter[NotJudged] = field(default_factory=Counter)
@@ -17,7 +17,7 @@ class Tally:
     def judged(self) -> int:
         return self.held + self.failed
 
-    def count(self, outcome: Outcome, cases: int = 1) -> None:
+    def count(self, outcome: CaseOutcome, cases: int = 1) -> None:
         if isinstance(outcome, NotJudged):
             self.not_judged[outcome] += cases
         elif isinstance(outcome, Failure):
@@ -25,7 +25,7 @@ class Tally:
         else:
             self.held += cases
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "OutcomeCounts") -> None:
         self.held += other.held
         self.failed += other.failed
         self.not_judged.update(other.not_judged)

@@ -15,7 +15,7 @@ from typing import Literal, NoReturn
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.errors import BadAdapter, CannotJudge, DeclaredAbsent, Raised
-from llm_conformance.fixtures.facts import Facts, has_facts, require_known_facts
+from llm_conformance.fixtures.facts import RequiredModelFacts, has_facts, validate_model_fact_names
 from llm_conformance.fixtures.model import Model
 
 # The reason ids of refusals that no gaps.toml declares.
@@ -30,7 +30,7 @@ class Gap:
     # A model has the gap if it has one of these types, or matches `config` or `only_on`.
     on: list[str] | Literal["all"] | None = None
     config: str = ""
-    only_on: Facts = field(default_factory=dict)
+    only_on: RequiredModelFacts = field(default_factory=dict)
     versions: str = ""
     # The runtime itself reports the refusal, so the gap also applies to old releases and new model types.
     refusal: bool = False
@@ -39,7 +39,7 @@ class Gap:
         for pattern in (self.shows, self.config):
             re.compile(pattern)
         SpecifierSet(self.versions)
-        require_known_facts(self.only_on)
+        validate_model_fact_names(self.only_on)
 
     @property
     def applies_to_all_models(self) -> bool:
@@ -47,7 +47,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class DeclaredGaps:
     architectures: list[str]  # the model types of the tested release
     gaps: list[Gap]
 
@@ -64,30 +64,32 @@ class Gaps:
 
 
 @cache
-def read_gaps(file: Path | None) -> Gaps:
+def read_declared_gaps(file: Path | None) -> DeclaredGaps:
     try:
         content = tomllib.loads(file.read_text(encoding="utf-8")) if file else {}
-        return Gaps(content.get("architectures", []), [Gap(**table) for table in content.get("gap", [])])
+        return DeclaredGaps(
+            content.get("architectures", []), [Gap(**table) for table in content.get("gap", [])]
+        )
     except (OSError, TypeError, ValueError, re.error) as error:
         raise BadAdapter(f"Cannot read the gaps in {file}: {error}") from error
 
 
 @dataclass(frozen=True)
-class Release:
+class RuntimeRelease:
     """An installed release of a runtime, with the gaps that apply to the current model."""
 
     name: str  # includes the version, and the URL if there is one
     old: bool  # older than the tested release
     gaps: Sequence[Gap] | None  # None if the adapter has no gaps.toml
 
-    def declared_gap(self, capability: str) -> DeclaredAbsent | None:
+    def declared_gap_error(self, capability: str) -> DeclaredAbsent | None:
         return next(
             (DeclaredAbsent(gap.id, gap.reason) for gap in self.gaps or [] if gap.id == capability), None
         )
 
     def missing_capability_error(self, capability: str, detail: str = "") -> DeclaredAbsent | CannotJudge:
         """The exception to raise when the runtime turns out to lack a capability."""
-        if gap := self.declared_gap(capability):
+        if gap := self.declared_gap_error(capability):
             return gap
         message = f"{self.name} lacks the capability {capability}"
         if detail:
@@ -95,10 +97,11 @@ class Release:
         if self.old or self.gaps is None:
             return DeclaredAbsent(capability, message)
         return CannotJudge(
-            f"{message}. This is unexpected: its gaps.toml does not declare that for this model and version."
+            f"{message}. This is reported as an error, because the adapter's list of known limitations "
+            "(gaps.toml) does not declare that for this model and version."
         )
 
-    def raise_unless_finding(self, raised: Raised) -> None:
+    def raise_unless_runtime_is_at_fault(self, raised: Raised) -> None:
         """Returns only if the exception is the runtime's fault.
 
         Raises DeclaredAbsent for a declared refusal, and CannotJudge for a problem in the adapter or the
@@ -107,7 +110,7 @@ class Release:
         if raised.blame == "access":
             raise CannotJudge(f"{self.name} could not be tested: {raised}")
         if raised.blame == "unsupported":
-            self._raise_not_implemented(raised.message)
+            self._raise_for_unimplemented_operation(raised.message)
         self.raise_if_declared_gap(str(raised))
         if raised.blame == "installation":
             raise CannotJudge(f"{self.name} cannot import one of its dependencies: {raised}")
@@ -121,7 +124,7 @@ class Release:
             if gap.shows and re.search(gap.shows, exception):
                 raise DeclaredAbsent(gap.id, gap.reason)
 
-    def _raise_not_implemented(self, message: str) -> NoReturn:
+    def _raise_for_unimplemented_operation(self, message: str) -> NoReturn:
         """Handles an adapter's NotImplementedError, whose message is "CAPABILITY[: detail]" or a sentence."""
         self.raise_if_declared_gap(message)
         if match := re.fullmatch(r"([\w.-]+)(?:: (.*))?", message, re.DOTALL):
@@ -129,5 +132,6 @@ class Release:
         if self.old or self.gaps is None:
             raise DeclaredAbsent(OLD_RELEASE if self.old else REFUSED, message)
         raise CannotJudge(
-            f"In {self.name}, {message}. This is unexpected: its gaps.toml does not declare that limitation."
+            f"In {self.name}, {message}. This is reported as an error, because the adapter's list of known "
+            "limitations (gaps.toml) does not declare that."
         )

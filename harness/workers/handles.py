@@ -8,15 +8,15 @@ from llm_conformance.adapters.protocol import Function, Load
 from llm_conformance.adapters.roles import Kind
 
 # What messages call the kinds whose own names would mean nothing to a user.
-KIND_NOUNS = {"twin": "model", "short_head": "model", "config": "config.json"}
+DISPLAY_NAME_BY_LOADABLE_KIND = {"twin": "model", "short_head": "model", "config": "config.json"}
 
 
-def kind_noun(kind: type[Kind]) -> str:
-    return KIND_NOUNS.get(kind.name, kind.name)
+def loadable_kind_display_name(kind: type[Kind]) -> str:
+    return DISPLAY_NAME_BY_LOADABLE_KIND.get(kind.name, kind.name)
 
 
 @dataclass(eq=False)
-class Handle:
+class WorkerObjectHandle:
     """Refers to an object that the worker loads on first use, and loads again after a restart."""
 
     kind: type[Kind]
@@ -35,7 +35,7 @@ class Step:
         return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("loaded",)
 
     @property
-    def short_options(self) -> list[str]:
+    def short_keyword_arguments(self) -> list[str]:
         """The options that have short scalar values, each as "name=value"."""
         scalars = {
             name: value for name, value in self.options.items() if isinstance(value, str | int | float)
@@ -51,5 +51,5 @@ class Step:
         return self.function.__name__ + (f"({', '.join(options)})" if options else "")
 
 
-def steps_name(steps: Sequence[Step]) -> str:
+def pipeline_name_from_steps(steps: Sequence[Step]) -> str:
     return " > ".join(str(step) for step in steps if step.takes_loaded) or "load"

@@ -9,9 +9,14 @@ from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Kind, Role, Traits
 from llm_conformance.adapters.validation import traits_with_defaults
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.calls import runtime_call_of
+from llm_conformance.harness.calls import runtime_api_called_by
 from llm_conformance.harness.settings import Settings
-from llm_conformance.harness.workers.handles import Handle, Step, kind_noun, steps_name
+from llm_conformance.harness.workers.handles import (
+    Step,
+    WorkerObjectHandle,
+    loadable_kind_display_name,
+    pipeline_name_from_steps,
+)
 
 
 class RuntimeView(Protocol):
@@ -43,10 +48,10 @@ class RuntimeView(Protocol):
         """Loads the model's tokenizer, twin or other kind, once. Raises Unsupported or LoadFailed."""
 
     def run(
-        self, handle: Handle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
+        self, handle: WorkerObjectHandle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
     ) -> list[Any]: ...
 
-    def raise_unless_finding(self, raised: Raised) -> None: ...
+    def raise_unless_runtime_is_at_fault(self, raised: Raised) -> None: ...
 
     def close(self) -> None: ...
 
@@ -54,7 +59,7 @@ class RuntimeView(Protocol):
 
 
 @dataclass(eq=False, kw_only=True)
-class Loaded(Handle):
+class Loaded(WorkerObjectHandle):
     """A model's tokenizer, twin or other kind, loaded in a runtime's worker."""
 
     runtime: RuntimeView
@@ -79,7 +84,8 @@ class Loaded(Handle):
         for pipeline in self.operations(role, **traits):
             return pipeline
         raise Unsupported(
-            f"{self.runtime.name} has no {role.name} operation to test for this {kind_noun(self.kind)}"
+            f"{self.runtime.name} has no {role.name} operation to test for this "
+            f"{loadable_kind_display_name(self.kind)}"
         )
 
     def limit(self, name: str) -> Any:
@@ -134,13 +140,13 @@ class Pipeline:
     @property
     def name(self) -> str:
         """The name that findings, stored cases and the ledger's `ways` use for this pipeline."""
-        return " > ".join(filter(None, [self.loaded.load.variant, steps_name(self.steps)]))
+        return " > ".join(filter(None, [self.loaded.load.variant, pipeline_name_from_steps(self.steps)]))
 
     @property
     def call(self) -> str:
         """Describes the pipeline by the runtime's own function names, where the adapter's source has them."""
-        calls = [_describe_step(step) for step in self.steps if step.takes_loaded]
-        description = ", then ".join(calls) or f"loading the {kind_noun(self.loaded.kind)}"
+        calls = [_describe_pipeline_step(step) for step in self.steps if step.takes_loaded]
+        description = ", then ".join(calls) or f"loading the {loadable_kind_display_name(self.loaded.kind)}"
         variant = self.loaded.load.variant
         return f"{description} ({variant})" if variant else description
 
@@ -148,7 +154,7 @@ class Pipeline:
         """The output for one input, or a Raised if the runtime failed. No outcome is recorded."""
         [output] = self.run([value])
         if isinstance(output, Raised):
-            self.raise_unless_finding(output)
+            self.raise_unless_runtime_is_at_fault(output)
         return output
 
     def run(self, inputs: list[Any]) -> list[Any]:
@@ -163,19 +169,23 @@ class Pipeline:
     def prepare_input(self, input: Any) -> Any:
         return self.prepare(input) if self.prepare else input
 
-    def raise_unless_finding(self, raised: Raised) -> None:
+    def raise_unless_runtime_is_at_fault(self, raised: Raised) -> None:
         """Raises Unsupported for a documented refusal, and CannotJudge if the runtime is not at fault."""
         for step in self.steps:
             for function in (step.function, *step.options.values()):
                 traits = function.operation.traits if hasattr(function, "operation") else {}
                 if raised.message in traits.get("refusals", ()):
                     raise DeclaredAbsent("documented-refusal", raised.message)
-        self.loaded.runtime.raise_unless_finding(raised)
+        self.loaded.runtime.raise_unless_runtime_is_at_fault(raised)
 
 
-def _describe_step(step: Step) -> str:
+def _describe_pipeline_step(step: Step) -> str:
     operations = [value for value in step.options.values() if hasattr(value, "operation")]
-    calls = " and ".join(dict.fromkeys(filter(None, map(runtime_call_of, operations or [step.function]))))
+    calls = " and ".join(
+        dict.fromkeys(filter(None, map(runtime_api_called_by, operations or [step.function])))
+    )
     if not calls:
         return str(step)
-    return f"{calls} with {', '.join(step.short_options)}" if step.short_options else calls
+    return (
+        f"{calls} with {', '.join(step.short_keyword_arguments)}" if step.short_keyword_arguments else calls
+    )

@@ -16,22 +16,22 @@ from types import ModuleType
 from typing import Any
 
 from llm_conformance.adapters.errors import Raised
-from llm_conformance.harness import PACKAGES
+from llm_conformance.harness import PACKAGES_IMPORTED_BY_WORKERS
 from llm_conformance.harness.workers import wire
 
 WORKER_SCRIPT = Path(__file__).with_name("worker.py")
 # A model is untrusted data, and a worker does not need the network.
-WORKER_ENVIRONMENT = {
+WORKER_ENV_VARS = {
     "HF_HUB_OFFLINE": "1",
     "USE_HUB_KERNELS": "NO",
     "TOKENIZERS_PARALLELISM": "false",
     "TQDM_DISABLE": "1",
 }
 # On a tiny model, threads cost more time than they save, and other runtimes need the cores.
-SINGLE_THREAD_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+SINGLE_THREAD_ENV_VARS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 SERVER_LOST_EXIT_CODE = 86  # the worker exits with this when its runtime's server has died
 # Users, schedulers and the kernel's out-of-memory killer send these signals. A bug rarely causes them.
-EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+EXTERNAL_KILL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class WorkerDied(Exception):
@@ -49,7 +49,9 @@ class WorkerProcess:
         self.name: str = adapter.ADAPTER.name
         self._redact = adapter.ADAPTER.redact
         names = [
-            name for name in (*PACKAGES, adapter.__name__.partition(".")[0]) if name != "llm_conformance"
+            name
+            for name in (*PACKAGES_IMPORTED_BY_WORKERS, adapter.__name__.partition(".")[0])
+            if name != "llm_conformance"
         ]
         packages = {name: str(importlib.import_module(name).__file__) for name in names}
         self._resources = contextlib.ExitStack()
@@ -65,17 +67,17 @@ class WorkerProcess:
                 "own_code": [file.removesuffix("__init__.py") for file in packages.values()],
                 "lifeline": lifeline,
                 "progress": progress.fileno(),
-                "tag": wire.TAG,
+                "tag": wire.TYPE_TAG_KEY,
                 "lost_server": SERVER_LOST_EXIT_CODE,
             }
-            defaults = {} if all_cores else SINGLE_THREAD_ENVIRONMENT
+            defaults = {} if all_cores else SINGLE_THREAD_ENV_VARS
             self._process = subprocess.Popen(
                 [python, WORKER_SCRIPT, json.dumps(setup)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 pass_fds=[lifeline, progress.fileno()],
-                env=defaults | os.environ | WORKER_ENVIRONMENT | dict(adapter.ADAPTER.environ),
+                env=defaults | os.environ | WORKER_ENV_VARS | dict(adapter.ADAPTER.environ),
                 start_new_session=True,
             )
         self._received = bytearray()
@@ -100,14 +102,14 @@ class WorkerProcess:
             if select.select([self._process.stdout], [], [], min(timeout, 0.5))[0]:
                 data = os.read(self._process.stdout.fileno(), 1 << 20)
                 if not data:
-                    raise self._close_after_death(Raised("crash", self._describe_exit()))
+                    raise self._close_and_build_died_error(Raised("crash", self._describe_exit()))
                 self._received += data
             elif self._process.poll() is not None:  # a child of the worker may keep the pipe open
-                raise self._close_after_death(Raised("crash", self._describe_exit()))
+                raise self._close_and_build_died_error(Raised("crash", self._describe_exit()))
             elif self._current_input_index() != index:
                 index, last_progress = self._current_input_index(), time.monotonic()
             elif time.monotonic() - last_progress > timeout:
-                raise self._close_after_death(Raised("hang", f"no answer within {timeout:g} s"))
+                raise self._close_and_build_died_error(Raised("hang", f"no answer within {timeout:g} s"))
         line, self._received = self._received[:end], self._received[end + 1 :]
         return line
 
@@ -118,23 +120,23 @@ class WorkerProcess:
         """Ledger signatures match this text, so its wording must not change."""
         code = self._process.wait()
         if code == SERVER_LOST_EXIT_CODE:
-            return f"the server went away{self.log_suffix()}"
+            return f"the server went away{self.last_log_lines_clause()}"
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return f"the process {how}{self.log_suffix()}"
+        return f"the process {how}{self.last_log_lines_clause()}"
 
-    def log_suffix(self) -> str:
+    def last_log_lines_clause(self) -> str:
         """The last lines of the worker's log, as a clause to append to an error message."""
         size = os.fstat(self._log.fileno()).st_size
         end = os.pread(self._log.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
         lines = self._redact(end)[-600:].strip().splitlines()
         return f", after printing: {' / '.join(lines[-3:])}" if lines else ""
 
-    def _close_after_death(self, outcome: Raised) -> WorkerDied:
+    def _close_and_build_died_error(self, outcome: Raised) -> WorkerDied:
         code = self._process.poll() or 0
         died = WorkerDied(
             outcome,
             self._current_input_index(),
-            maybe_killed_externally=code == SERVER_LOST_EXIT_CODE or -code in EXTERNAL_SIGNALS,
+            maybe_killed_externally=code == SERVER_LOST_EXIT_CODE or -code in EXTERNAL_KILL_SIGNALS,
         )
         self.close()
         return died

@@ -12,12 +12,12 @@ from llm_conformance.adapters.roles import Kind
 from llm_conformance.adapters.validation import kind_named
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.workers.handles import kind_noun
+from llm_conformance.harness.workers.handles import loadable_kind_display_name
 from llm_conformance.harness.workers.pipeline import Loaded
-from llm_conformance.harness.workers.supervisor import LoadFailed, Supervisor
+from llm_conformance.harness.workers.supervisor import LoadFailed, WorkerSupervisor
 
 # What an adapter does when it provides each kind. It completes the message "its adapter does not ...".
-KIND_TASKS = {
+TASK_DESCRIPTION_BY_LOADABLE_KIND = {
     "config": "read config.json",
     "twin": "run a model's forward pass directly",
     "short_head": "run a model with fewer output rows than embedding rows",
@@ -27,7 +27,7 @@ KIND_TASKS = {
 }
 
 
-class Runtime(Supervisor):
+class Runtime(WorkerSupervisor):
     """Properties see only the part that `pipeline.RuntimeView` lists."""
 
     def __init__(self, module: ModuleType, requested: str | None, options: Options) -> None:
@@ -35,8 +35,10 @@ class Runtime(Supervisor):
         self._opened: dict[str, Loaded | Exception] = {}
 
     @cached_property
-    def providers(self) -> dict[type[Kind], Function]:
-        return {function.provides: function for function in self._adapter_functions("provides")}
+    def provider_function_by_kind(self) -> dict[type[Kind], Function]:
+        return {
+            function.provides: function for function in self._adapter_functions_with_decorator("provides")
+        }
 
     @property
     def name(self) -> str:
@@ -50,14 +52,14 @@ class Runtime(Supervisor):
         return self.adapter.limit(name)
 
     def provides(self, kind: type[Kind]) -> bool:
-        return kind in self.providers
+        return kind in self.provider_function_by_kind
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> Loaded:
         self._switch_model(model)
-        key = _cache_key(kind := kind_named(kind), parameters)
+        key = _loaded_object_cache_key(kind := kind_named(kind), parameters)
         if key not in self._opened:
             try:
-                opened = self._create_handle(model, kind, parameters)
+                opened = self._create_handle_for_loading(model, kind, parameters)
                 self._ensure_loaded(opened)
                 self._opened[key] = opened
             except (Unsupported, CannotJudge, LoadFailed) as error:
@@ -67,17 +69,23 @@ class Runtime(Supervisor):
         return loaded
 
     def takes(self, kind: type[Kind]) -> Collection[str]:
-        return inspect.signature(self.providers[kind]).parameters.keys() if kind in self.providers else ()
+        return (
+            inspect.signature(self.provider_function_by_kind[kind]).parameters.keys()
+            if kind in self.provider_function_by_kind
+            else ()
+        )
 
-    def _create_handle(self, model: Model, kind: type[Kind], parameters: dict[str, Any]) -> Loaded:
-        if kind not in self.providers:
-            task = KIND_TASKS.get(kind.name, f"load a {kind.name}")
+    def _create_handle_for_loading(
+        self, model: Model, kind: type[Kind], parameters: dict[str, Any]
+    ) -> Loaded:
+        if kind not in self.provider_function_by_kind:
+            task = TASK_DESCRIPTION_BY_LOADABLE_KIND.get(kind.name, f"load a {kind.name}")
             raise Unsupported(f"{self.name} is skipped for this check, because its adapter does not {task}")
         accepted = self.takes(kind)
         for name in parameters.keys() - set(accepted):
             raise Unsupported(
                 f"{self.name} is skipped for this check, because its adapter cannot load the "
-                f"{kind_noun(kind)} with the option {name!r}"
+                f"{loadable_kind_display_name(kind)} with the option {name!r}"
             )
         options, environment = self.options, self.environment
         context = Context(
@@ -90,7 +98,7 @@ class Runtime(Supervisor):
             environment.url,
             options.timeout,
         )
-        load = self.providers[kind](model, context, **parameters)
+        load = self.provider_function_by_kind[kind](model, context, **parameters)
         for other in self._opened.values() if kind.is_server else []:
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other
@@ -106,5 +114,5 @@ class Runtime(Supervisor):
         self._opened.clear()
 
 
-def _cache_key(kind: type[Kind], parameters: dict[str, Any]) -> str:
+def _loaded_object_cache_key(kind: type[Kind], parameters: dict[str, Any]) -> str:
     return repr((kind.name, sorted(parameters.items())))

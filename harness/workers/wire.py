@@ -1,8 +1,8 @@
 """The protocol between the harness and a worker: JSON lines, plus functions, paths, arrays and exceptions.
 
-Those four types are encoded as objects with the key TAG. Messages also carry untrusted values from models,
-cases and ledgers, which must never be decoded as one of them. So TAG is random in each run, and is never
-written to a file.
+Those four types are encoded as objects with the key TYPE_TAG_KEY. Messages also carry untrusted values from
+models, cases and ledgers, which must never be decoded as one of them. So that key is random in each run, and
+is never written to a file.
 """
 
 from __future__ import annotations
@@ -17,35 +17,40 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised
 
-TAG = secrets.token_hex(16)  # a worker replaces this with the harness's value
+TYPE_TAG_KEY = secrets.token_hex(16)  # a worker replaces this with the harness's value
 
 
 def dumps(message: Any) -> bytes:
-    return json.dumps(message, default=_encode, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(message, default=_encode_non_json_value, separators=(",", ":")).encode() + b"\n"
 
 
 def loads(line: bytes | bytearray) -> Any:
-    return json.loads(line, object_hook=_decode)
+    return json.loads(line, object_hook=_decode_tagged_value)
 
 
-def _encode(value: Any) -> Any:
+def _encode_non_json_value(value: Any) -> Any:
     if isinstance(value, Raised):
-        return {TAG: ["raised", value.type, value.message, value.blame, value.place]}
+        return {TYPE_TAG_KEY: ["raised", value.type, value.message, value.blame, value.place]}
     if isinstance(value, Path):
-        return {TAG: ["path", str(value)]}
+        return {TYPE_TAG_KEY: ["path", str(value)]}
     if inspect.isfunction(value):
-        return {TAG: ["function", value.__module__, value.__name__]}
+        return {TYPE_TAG_KEY: ["function", value.__module__, value.__name__]}
     if type(value).__name__ == "ndarray":
-        return {TAG: ["array", value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]}
+        return {
+            TYPE_TAG_KEY: ["array", value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
+        }
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise TypeError(f"an operation returned a {type(value).__name__}, which is not JSON or a numpy array")
+    raise TypeError(
+        f"an adapter function returned a {type(value).__name__}, which is not JSON or a numpy array and so "
+        "cannot be sent from the worker process"
+    )
 
 
-def _decode(value: dict[str, Any]) -> Any:
-    if TAG not in value:
+def _decode_tagged_value(value: dict[str, Any]) -> Any:
+    if TYPE_TAG_KEY not in value:
         return value
-    kind, *parts = value[TAG]
+    kind, *parts = value[TYPE_TAG_KEY]
     if kind == "raised":
         return Raised(*parts)
     if kind == "path":

@@ -105,7 +105,7 @@ class Worker:
         return isinstance(error, ConnectionError) and self._adapter.ADAPTER.url is None
 
 
-def import_package(name: str, file: str) -> None:
+def import_package_from_file(name: str, file: str) -> None:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -127,10 +127,10 @@ def main(setup: dict[str, Any]) -> None:
     sys.modules["llm_conformance"] = namespace = types.ModuleType("llm_conformance")
     namespace.__path__ = []
     for name, file in setup["packages"].items():
-        import_package(name, file)
+        import_package_from_file(name, file)
     from llm_conformance.harness.workers import wire
 
-    wire.TAG = setup["tag"]
+    wire.TYPE_TAG_KEY = setup["tag"]
     progress = mmap.mmap(setup["progress"], 8)
     worker = Worker(importlib.import_module(setup["adapter"]), setup["own_code"], progress)
     for line in requests:

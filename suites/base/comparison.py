@@ -7,10 +7,16 @@ from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Loaded, Runtime, rule
-from llm_conformance.suites.shared.files.model_files import ModelFiles, check_file_sets, open_file_sets
+from llm_conformance.suites.shared.files.model_files import (
+    ModelFiles,
+    open_folder_and_gguf,
+    run_rule_on_folder_and_gguf,
+)
 from llm_conformance.suites.shared.files.weights import is_peft_adapter
 
-ADAPTER_HAS_NO_TOKENIZER = "the PEFT adapter has no tokenizer of its own, and uses the base model's"
+PEFT_ADAPTER_HAS_NO_TOKENIZER_REASON = (
+    "the PEFT adapter has no tokenizer of its own, and uses the base model's"
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Comparison:
         is_base = side is self.base
         return self._open_files(gguf=side.is_gguf and not is_base, base=is_base, assembled=True)
 
-    def note_change(self, change: str) -> None:
+    def note_difference_from_base(self, change: str) -> None:
         """Reports a difference that is normal for a fine-tune, as a note and not as a finding."""
         self.check.note(f"{self.files.model.name}, compared with its base model: {change}")
 
@@ -35,12 +41,12 @@ class Comparison:
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.files)
 
-    def require_tokenizer(self) -> None:
+    def skip_unless_model_has_tokenizer(self) -> None:
         if self.has_tokenizer:
             return
         if is_peft_adapter(self.files):
-            raise Unsupported(ADAPTER_HAS_NO_TOKENIZER)
-        raise Unsupported("the model has no tokenizer; see base.tokenizer")
+            raise Unsupported(PEFT_ADAPTER_HAS_NO_TOKENIZER_REASON)
+        raise Unsupported("the model has no tokenizer, which the check base.tokenizer reports")
 
 
 def has_tokenizer(files: ModelFiles) -> bool:
@@ -50,13 +56,13 @@ def has_tokenizer(files: ModelFiles) -> bool:
         return False
 
 
-BaseRule = Callable[[Comparison], None]
+BaseModelComparisonRule = Callable[[Comparison], None]
 
 
-def base_rule(id: str) -> Callable[[BaseRule], Callable[..., None]]:
+def base_rule(id: str) -> Callable[[BaseModelComparisonRule], Callable[..., None]]:
     """Makes a function a rule of the property `id`. It compares the folder, then the GGUF, with the base."""
 
-    def decorate(function: BaseRule) -> Callable[..., None]:
+    def decorate(function: BaseModelComparisonRule) -> Callable[..., None]:
         def compare_with_base(runtime: Runtime, model: Model, check: Check) -> None:
             if model.base is None:
                 raise Unsupported(
@@ -67,8 +73,8 @@ def base_rule(id: str) -> Callable[[BaseRule], Callable[..., None]]:
                 return runtime.open(model, Files, **{name: value for name, value in flags.items() if value})
 
             base = ModelFiles(open_files(base=True), model.base)
-            check_file_sets(
-                open_file_sets(runtime, model),
+            run_rule_on_folder_and_gguf(
+                open_folder_and_gguf(runtime, model),
                 check,
                 lambda files: function(Comparison(files, base, check, open_files)),
             )

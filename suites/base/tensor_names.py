@@ -4,13 +4,13 @@ import re
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.fixtures.families import architecture
-from llm_conformance.fixtures.weights import NON_TEXT_MODULES
+from llm_conformance.fixtures.weights import NON_TEXT_MODULE_PATTERN
 from llm_conformance.suites.base.comparison import Comparison
 from llm_conformance.suites.shared.files.model_files import ModelFiles
-from llm_conformance.suites.shared.files.weights import require_weights
+from llm_conformance.suites.shared.files.weights import weights_or_skip
 
 # The tensors that quantizers store next to a module's weight, or in place of it.
-QUANTIZATION_SUFFIXES = (
+QUANTIZATION_TENSOR_SUFFIXES = (
     "scales",
     "biases",
     "qweight",
@@ -29,10 +29,10 @@ BUFFER_NAME_PATTERN = re.compile(
 LORA_NAME_PATTERN = re.compile(r"\.lora_(embedding_)?[AaBb](\.weight)?$")
 
 
-def require_weights_of_both(pair: Comparison) -> None:
-    require_weights(pair.files)
+def skip_unless_model_and_base_have_weights(pair: Comparison) -> None:
+    weights_or_skip(pair.files)
     try:
-        require_weights(pair.base)
+        weights_or_skip(pair.base)
     except Unsupported as reason:
         raise Unsupported(f"for the base model, {reason}") from None
 
@@ -42,7 +42,7 @@ def strip_model_prefix(name: str) -> str:
     return re.sub(r"^((model|language_model|transformer)\.)+", "", name)
 
 
-def adapter_target_name(name: str) -> str:
+def peft_target_tensor_name(name: str) -> str:
     """The name, without its prefix, of the base tensor that an adapter's tensor changes or replaces."""
     module = re.sub(r"\.(base_layer|modules_to_save|token_adapter)\b", "", name.removeprefix("base_model."))
     return strip_model_prefix(
@@ -50,28 +50,28 @@ def adapter_target_name(name: str) -> str:
     )
 
 
-def match_tensor_names(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
+def map_base_tensor_names_to_model(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
     """Maps each base tensor that the model must also have to the name that it has, or should have, there."""
     stored = files.weights.tensors
-    is_multimodal = any(map(NON_TEXT_MODULES.search, stored))
+    is_multimodal = any(map(NON_TEXT_MODULE_PATTERN.search, stored))
     base_names = [
         name
         for name in base.weights.tensors
-        if not (BUFFER_NAME_PATTERN.search(name) or name.endswith(QUANTIZATION_SUFFIXES))
+        if not (BUFFER_NAME_PATTERN.search(name) or name.endswith(QUANTIZATION_TENSOR_SUFFIXES))
     ]
-    base_names = [name for name in base_names if is_multimodal or not NON_TEXT_MODULES.search(name)]
+    base_names = [name for name in base_names if is_multimodal or not NON_TEXT_MODULE_PATTERN.search(name)]
     may_omit_head = files.model.text_config.get("tie_word_embeddings") or files.is_gguf
     if may_omit_head and not files.weights.head and _has_tied_embeddings(base):
         base_names = [name for name in base_names if name != base.weights.head]
     if files.is_gguf and not base.is_gguf:
-        matches = _map_to_gguf_names(files, base_names)
+        matches = _map_base_names_to_gguf_names(files, base_names)
     else:
-        matches = _map_to_stored_names(files, base_names)
+        matches = _map_base_names_to_checkpoint_names(files, base_names)
     # Converters stack experts, and split or drop tensors. So a tensor that is gone from every layer counts
     # as missing only if we know the architecture, or if no unmatched tensor could have replaced it.
-    stored_patterns = {_mask_numbers(name) for name in stored}
+    stored_patterns = {_replace_layer_numbers_with_placeholder(name) for name in stored}
     unmatched = [
-        name for name in stored.keys() - matches.values() if not name.endswith(QUANTIZATION_SUFFIXES)
+        name for name in stored.keys() - matches.values() if not name.endswith(QUANTIZATION_TENSOR_SUFFIXES)
     ]
     layout_is_known = architecture(base.model.text_config.get("model_type")).layers or not unmatched
     layer_count = base.model.text_config.get("num_hidden_layers")
@@ -79,8 +79,8 @@ def match_tensor_names(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
         base_name: name
         for base_name, name in matches.items()
         if (
-            _mask_numbers(name) in stored_patterns
-            or (layout_is_known and not NON_TEXT_MODULES.search(base_name))
+            _replace_layer_numbers_with_placeholder(name) in stored_patterns
+            or (layout_is_known and not NON_TEXT_MODULE_PATTERN.search(base_name))
         )
         and not _is_in_mtp_layer(base_name, layer_count)
     }
@@ -94,7 +94,7 @@ def _has_tied_embeddings(files: ModelFiles) -> bool:
     )
 
 
-def _mask_numbers(name: str) -> str:
+def _replace_layer_numbers_with_placeholder(name: str) -> str:
     return re.sub(r"\d+", "N", name)
 
 
@@ -104,18 +104,21 @@ def _is_in_mtp_layer(name: str, layer_count: object) -> bool:
     return bool(match and isinstance(layer_count, int) and int(match[1]) >= layer_count)
 
 
-def _map_to_stored_names(files: ModelFiles, base_names: list[str]) -> dict[str, str]:
+def _map_base_names_to_checkpoint_names(files: ModelFiles, base_names: list[str]) -> dict[str, str]:
     stored = {strip_model_prefix(name): name for name in files.weights.tensors}
 
     def find_stored_name(name: str) -> str:
         module = strip_model_prefix(name).removesuffix(".weight")
-        candidates = (strip_model_prefix(name), *(f"{module}.{suffix}" for suffix in QUANTIZATION_SUFFIXES))
+        candidates = (
+            strip_model_prefix(name),
+            *(f"{module}.{suffix}" for suffix in QUANTIZATION_TENSOR_SUFFIXES),
+        )
         return next((stored[candidate] for candidate in candidates if candidate in stored), name)
 
     return {name: find_stored_name(name) for name in base_names}
 
 
-def _map_to_gguf_names(files: ModelFiles, base_names: list[str]) -> dict[str, str]:
+def _map_base_names_to_gguf_names(files: ModelFiles, base_names: list[str]) -> dict[str, str]:
     import gguf
 
     arch_name = files.model.setting("general.architecture")

@@ -13,7 +13,7 @@ from llm_conformance.harness.api import Failure, Pipeline
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
-from llm_conformance.suites.shared.files.steps import or_default
+from llm_conformance.suites.shared.files.steps import default_if_none
 from llm_conformance.suites.shared.files.weights import is_peft_adapter
 
 ConfigValues = dict[str, Any]
@@ -26,12 +26,12 @@ IGNORED_CONFIG_KEYS = re.compile(
     r"|model_type|summary_.*|unsloth.*"
 )
 # A difference in one of these is a failure. Any other may or may not change the logits, so it is a warning.
-KEYS_THAT_CHANGE_LOGITS = re.compile(
+CONFIG_KEYS_THAT_CHANGE_LOGITS = re.compile(
     r"rope_.*|.*rotary.*|original_max_position_embeddings|sliding_window.*|layer_types|no_rope_.*|.*_chunk_size"
     r"|(num|n)_.*|.*_(size|dim|rank|eps|epsilon|act|activation|bias|softcapping|multiplier|scalar|scaling|factor)"
     r"|activation_function|norm_topk_prob|scoring_func|topk_.*|tie_word_embeddings"
 )
-KEYS_WHERE_NULL_DISABLES = re.compile(r"sliding_window|.*softcapping")
+CONFIG_KEYS_WHERE_NULL_DISABLES_FEATURE = re.compile(r"sliding_window|.*softcapping")
 # What runtimes use for a missing key, unless the architecture has its own default.
 CONFIG_DEFAULTS = {"rope_theta": 10000, "partial_rotary_factor": 1, "rope_scaling.rope_type": "default"}
 CONFIG_KEYS_STORED_IN_GGUF = (
@@ -40,7 +40,7 @@ CONFIG_KEYS_STORED_IN_GGUF = (
     *("max_position_embeddings", "original_max_position_embeddings", "sliding_window", "num_experts_per_tok"),
     *("attn_logit_softcapping", "final_logit_softcapping"),
 )
-SAMPLING_KEYS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING_PARAMETER_NAMES = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @base_rule("base.config")
@@ -68,11 +68,11 @@ def test_config_matches_base(pair: Comparison) -> None:
         )
         return
     values, base_values = _read_config_values(files), _read_config_values(base)
-    for key in _keys_to_compare(pair, values, base_values):
-        _claim_same_value(pair, key, values, base_values)
+    for key in _config_keys_to_compare(pair, values, base_values):
+        _claim_config_value_matches_base(pair, key, values, base_values)
     size, base_size = values.get("vocab_size"), base_values.get("vocab_size")
     if not (files.is_gguf or base.is_gguf) and "vocab_size" in base_values and size not in (None, base_size):
-        pair.note_change(f"vocab_size changed from {base_size} to {size}.")
+        pair.note_difference_from_base(f"vocab_size changed from {base_size} to {size}.")
 
 
 def _read_config_values(files: ModelFiles) -> ConfigValues:
@@ -82,13 +82,13 @@ def _read_config_values(files: ModelFiles) -> ConfigValues:
     return {key: value for key, value in values.items() if value is not None and not isinstance(value, list)}
 
 
-def _default_value(pair: Comparison, key: str) -> Any:
+def _default_config_value(pair: Comparison, key: str) -> Any:
     config = pair.base.model.text_config or pair.files.model.text_config
     default = architecture(config.get("model_type")).checkpoint_defaults.get(key, CONFIG_DEFAULTS.get(key))
     return None if default == "null" else default
 
 
-def _keys_to_compare(pair: Comparison, values: ConfigValues, base_values: ConfigValues) -> list[str]:
+def _config_keys_to_compare(pair: Comparison, values: ConfigValues, base_values: ConfigValues) -> list[str]:
     """A missing key may just mean the default value, so it is compared only if we know that default."""
     if values.get("rope_scaling.rope_type") != base_values.get("rope_scaling.rope_type"):
         # The scaling parameters then differ too, and need no findings of their own.
@@ -98,7 +98,7 @@ def _keys_to_compare(pair: Comparison, values: ConfigValues, base_values: Config
             if not re.match(r"rope_scaling\.(?!rope_type)|original_", key)
         }
     if pair.files.is_gguf or pair.base.is_gguf:
-        return _gguf_keys_to_compare(pair, values, base_values)
+        return _config_keys_to_compare_for_gguf(pair, values, base_values)
     removed = [key for key, value in base_values.items() if value is not None and values.get(key) is None]
     added = [key for key, value in values.items() if value is not None and base_values.get(key) is None]
     architecture_defaults = architecture(base_values.get("model_type")).checkpoint_defaults
@@ -106,13 +106,16 @@ def _keys_to_compare(pair: Comparison, values: ConfigValues, base_values: Config
     keys += [
         key
         for key in removed
-        if _default_value(pair, key) is not None or KEYS_WHERE_NULL_DISABLES.fullmatch(key)
+        if _default_config_value(pair, key) is not None
+        or CONFIG_KEYS_WHERE_NULL_DISABLES_FEATURE.fullmatch(key)
     ]
     keys += [key for key in removed if key.startswith("rope_scaling.")]
     keys += [
         key for key in added if key in architecture_defaults and key != "original_max_position_embeddings"
     ]
-    keys += [key for key in added if key in base_values and KEYS_WHERE_NULL_DISABLES.fullmatch(key)]
+    keys += [
+        key for key in added if key in base_values and CONFIG_KEYS_WHERE_NULL_DISABLES_FEATURE.fullmatch(key)
+    ]
     return [
         key
         for key in dict.fromkeys(keys)
@@ -120,7 +123,9 @@ def _keys_to_compare(pair: Comparison, values: ConfigValues, base_values: Config
     ]
 
 
-def _gguf_keys_to_compare(pair: Comparison, values: ConfigValues, base_values: ConfigValues) -> list[str]:
+def _config_keys_to_compare_for_gguf(
+    pair: Comparison, values: ConfigValues, base_values: ConfigValues
+) -> list[str]:
     keys = [key for key in CONFIG_KEYS_STORED_IN_GGUF if None not in (values.get(key), base_values.get(key))]
     if pair.files.is_gguf and "rope_theta" in base_values and "rope_theta" not in values:
         keys.append("rope_theta")
@@ -141,8 +146,10 @@ def _gguf_keys_to_compare(pair: Comparison, values: ConfigValues, base_values: C
     return [key for key in keys if key not in skipped]
 
 
-def _claim_same_value(pair: Comparison, key: str, values: ConfigValues, base_values: ConfigValues) -> None:
-    files, base, default = pair.files, pair.base, _default_value(pair, key)
+def _claim_config_value_matches_base(
+    pair: Comparison, key: str, values: ConfigValues, base_values: ConfigValues
+) -> None:
+    files, base, default = pair.files, pair.base, _default_config_value(pair, key)
     if files.is_gguf and key == "rope_theta":
         default = 10000  # llama.cpp's default for every architecture
     if (
@@ -151,14 +158,14 @@ def _claim_same_value(pair: Comparison, key: str, values: ConfigValues, base_val
         and files.weights.head
         and base_values.get(key) is not False
     ):
-        pair.note_change("the LM head is no longer tied to the embedding.")
+        pair.note_difference_from_base("the LM head is no longer tied to the embedding.")
         return
-    changes_logits = KEYS_THAT_CHANGE_LOGITS.fullmatch(key)
+    changes_logits = CONFIG_KEYS_THAT_CHANGE_LOGITS.fullmatch(key)
 
     def value_reader(side: ModelFiles, side_values: ConfigValues) -> Pipeline:
         """Only a missing key gets the default. An explicit null turns the feature off."""
         read = side.operation(Files.stated)
-        return read if key in side_values else read.then(or_default, default=default)
+        return read if key in side_values else read.then(default_if_none, default=default)
 
     def explain(failure: Failure) -> str:
         actual, expected = (json.dumps(value)[:80] for value in (failure.actual, failure.expected))
@@ -178,14 +185,14 @@ def _claim_same_value(pair: Comparison, key: str, values: ConfigValues, base_val
             "Restore it, unless the model was fine-tuned with the new value."
         )
 
-    fix = fixes.from_edits(
+    fix = fixes.fix_from_edits(
         files,
-        lambda _: _restore_value_edits(pair, key, values, base_values),
+        lambda _: _edits_restoring_base_config_value(pair, key, values, base_values),
         assumes="the model was fine-tuned with the base model's value",
     )
     claim(
         pair.check,
-        files.label_with_format(key),
+        files.claim_label_for_folder_or_gguf(key),
         value_reader(files, values),
         value_reader(base, base_values),
         [key],
@@ -196,12 +203,16 @@ def _claim_same_value(pair: Comparison, key: str, values: ConfigValues, base_val
     )
 
 
-def _restore_value_edits(
+def _edits_restoring_base_config_value(
     pair: Comparison, key: str, values: ConfigValues, base_values: ConfigValues
-) -> list[fixes.Edit]:
+) -> list[fixes.FileEdit]:
     """Restores only a value that was dropped or reset to its default. Any other change may be intended."""
     base_value = base_values.get(key)
-    if pair.base.is_gguf or base_value is None or values.get(key) not in (None, _default_value(pair, key)):
+    if (
+        pair.base.is_gguf
+        or base_value is None
+        or values.get(key) not in (None, _default_config_value(pair, key))
+    ):
         return []
     paths, rope_parameters = [key], pair.files.model.text_config.get("rope_parameters") or {}
     if rope_parameters and re.fullmatch(r"rope_theta|rope_scaling\..*|partial_rotary_factor", key):
@@ -210,7 +221,7 @@ def _restore_value_edits(
         paths.append(f"rope_parameters.{key.rpartition('.')[2]}")
     elif not key.startswith("rope_") and key not in pair.base.model.text_config:
         return []  # this architecture stores the value under a different key
-    return [{"place": fixes.text_config_place(pair.files, path), "set": base_value} for path in paths]
+    return [{"place": fixes.text_config_key_location(pair.files, path), "set": base_value} for path in paths]
 
 
 @base_rule("base.config")
@@ -220,9 +231,9 @@ def test_sampling_defaults_match_base(pair: Comparison) -> None:
     if files.is_gguf or is_peft_adapter(files) or not base.model.generation_config.get("do_sample"):
         return
     base_config = base.model.generation_config
-    keys = [key for key in SAMPLING_KEYS if key in base_config]
+    keys = [key for key in SAMPLING_PARAMETER_NAMES if key in base_config]
 
-    def restore_missing_key_edits(_: Failure) -> list[fixes.Edit]:
+    def restore_missing_key_edits(_: Failure) -> list[fixes.FileEdit]:
         config = files.model.generation_config
         if not config:
             return []  # a new generation_config.json would override the stop ids in config.json
@@ -240,7 +251,7 @@ def test_sampling_defaults_match_base(pair: Comparison) -> None:
             "Unless the change is intended, copy the base model's values."
         )
 
-    fix = fixes.from_edits(files, restore_missing_key_edits)
+    fix = fixes.fix_from_edits(files, restore_missing_key_edits)
     for key in keys:
         place = f"generation_config.json: {key}"
         if not claim(

@@ -6,7 +6,7 @@ from llm_conformance.harness.api import Failure
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
-from llm_conformance.suites.shared.files.steps import or_default
+from llm_conformance.suites.shared.files.steps import default_if_none
 from llm_conformance.suites.shared.files.weights import is_peft_adapter
 from llm_conformance.suites.shared.relations import one_of
 
@@ -16,7 +16,9 @@ RESTORE_BOS_EOS_ADVICE = (
 )
 
 
-def _restore_token_fix(files: ModelFiles, role: str, id: int | None, base: ModelFiles) -> fixes.Fix:
+def _fix_restoring_base_special_token(
+    files: ModelFiles, role: str, id: int | None, base: ModelFiles
+) -> fixes.FixBuilder:
     """There is no fix if that id is now a different token than in the base model."""
     reassigned = (
         id is not None
@@ -24,15 +26,17 @@ def _restore_token_fix(files: ModelFiles, role: str, id: int | None, base: Model
         and files.is_token(id)
         and base.describe_token(id) != files.describe_token(id)
     )
-    places = files.model.token_places(role) or [files.special_token_place(role)]
-    return fixes.from_edits(files, lambda _: [] if reassigned else fixes.set_token_edits(files, places, id))
+    places = files.model.special_token_locations(role) or [files.special_token_setting_location(role)]
+    return fixes.fix_from_edits(
+        files, lambda _: [] if reassigned else fixes.edits_setting_special_token(files, places, id)
+    )
 
 
 def _describe_token_or_missing(files: ModelFiles, id: object) -> str:
     return "missing" if id is None else files.describe_token(id)
 
 
-def _effective_stop_ids(files: ModelFiles) -> set[int]:
+def _declared_and_implicit_stop_ids(files: ModelFiles) -> set[int]:
     """The declared stop ids, and for a GGUF also the tokens that llama.cpp recognizes by name."""
     by_name = {
         id for text, id in files.vocabulary.ids.items() if files.is_gguf and text in LLAMA_CPP_STOP_TOKENS
@@ -45,10 +49,10 @@ def test_eos_matches_base(pair: Comparison) -> None:
     """The BOS, EOS, pad and stop tokens mean what they do in the base model. EOS is either the base model's
     or the chat template's end-of-turn token.
     """
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     files, base = pair.files, pair.base
     eos, base_eos = files.special_token_id("eos"), base.special_token_id("eos")
-    end_ids, place = files.turn_end_ids, files.special_token_place("eos")
+    end_ids, place = files.turn_end_ids, files.special_token_setting_location("eos")
     if base_eos is None:
         return
     # A new template with its own end token needs a new EOS. Merging or saving often resets it to the base's.
@@ -76,13 +80,13 @@ def test_eos_matches_base(pair: Comparison) -> None:
 
     def turn_end_is_a_stop_id(_: Failure) -> bool:
         """Gemma's instruct models keep the base model's EOS, and list the end-of-turn token as a stop id."""
-        return eos == base_eos and bool(set(end_ids) & _effective_stop_ids(files))
+        return eos == base_eos and bool(set(end_ids) & _declared_and_implicit_stop_ids(files))
 
-    fix = _restore_token_fix(files, "eos", right_eos, base)
+    fix = _fix_restoring_base_special_token(files, "eos", right_eos, base)
     passed = claim(
         pair.check,
         f"EOS by {place}",
-        files.id_at_place,
+        files.read_token_id_setting,
         allowed,
         [place],
         explain,
@@ -91,27 +95,30 @@ def test_eos_matches_base(pair: Comparison) -> None:
         fix=fix,
     )
     if passed and eos != base_eos:
-        pair.note_change(f"EOS is now {files.describe_token(eos)}.")
+        pair.note_difference_from_base(f"EOS is now {files.describe_token(eos)}.")
 
 
 @base_rule("base.special")
 def test_stop_ids_match_base(pair: Comparison) -> None:
     """Generation stops on the base model's stop tokens, and on the end-of-turn token of a new template."""
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     files, base = pair.files, pair.base
-    if not (base.is_generative and base.stop_id_places):
+    if not (base.is_generative and base.stop_id_setting_locations):
         return
-    uses_base_config = is_peft_adapter(files) and not files.stop_id_places
+    uses_base_config = is_peft_adapter(files) and not files.stop_id_setting_locations
     config_owner = base if uses_base_config else files
-    places = config_owner.stop_id_places or ["generation_config.json: eos_token_id"]
-    stop_ids, end_ids = _effective_stop_ids(config_owner), {*files.turn_end_ids, *files.tool_call_end_ids}
+    places = config_owner.stop_id_setting_locations or ["generation_config.json: eos_token_id"]
+    stop_ids, end_ids = (
+        _declared_and_implicit_stop_ids(config_owner),
+        {*files.turn_end_ids, *files.tool_call_end_ids},
+    )
     # A GGUF has keys for only three stop ids, so it needs only those that the template uses.
     required = [] if uses_base_config else [id for id in base.stop_ids if id in end_ids or not files.is_gguf]
     if (
         files.turn_end_ids and files.turn_end_ids[:1] != base.turn_end_ids[:1]
     ):  # a new chat format has its own end tokens
         if dropped := [id for id in required if id not in {*stop_ids, *end_ids}]:
-            pair.note_change(f"generation no longer stops on {base.describe_tokens(dropped)}.")
+            pair.note_difference_from_base(f"generation no longer stops on {base.describe_tokens(dropped)}.")
         required = [id for id in required if id not in dropped]
         if stop_ids.isdisjoint(files.turn_end_ids):
             required.append(files.turn_end_ids[0])
@@ -130,49 +137,50 @@ def test_stop_ids_match_base(pair: Comparison) -> None:
         claim(
             pair.check,
             f"stop on {id} by {places[0]}",
-            config_owner.ids_at_places,
+            config_owner.read_token_id_settings,
             [id],
             [places],
             explain,
             warn=uses_base_config or (id not in end_ids and bool(stop_ids & end_ids)),
             relation=relations.contains_any,
-            fix=None if uses_base_config else fixes.add_stop_id(files, places, [id]),
+            fix=None if uses_base_config else fixes.fix_by_adding_stop_id(files, places, [id]),
         )
     new_stop_ids = [id for id in files.stop_ids if id not in base.stop_ids]
     if new_stop_ids and not uses_base_config:
-        pair.note_change(f"generation now also stops on {files.describe_tokens(new_stop_ids)}.")
+        pair.note_difference_from_base(f"generation now also stops on {files.describe_tokens(new_stop_ids)}.")
 
 
 @base_rule("base.special")
 def test_added_bos_and_eos_match_base(pair: Comparison) -> None:
     """The tokenizer adds the same tokens before and after a text as the base model's does."""
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     files, base = pair.files, pair.base
-    base_bos, place = base.special_token_id("bos"), files.special_token_place("bos")
-    if base_bos in base.prompt_control_ids:
+    base_bos, place = base.special_token_id("bos"), files.special_token_setting_location("bos")
+    if base_bos in base.added_token_ids_in_prompts:
         template_writes_bos = base_bos in files.added_token_ids_in(" ".join(files.sample_prompts))
         claim(
             pair.check,
             f"BOS by {place}",
-            files.id_at_place,
+            files.read_token_id_setting,
             base_bos,
             [place],
             lambda failure: (
                 f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}, but "
                 f"the base model's BOS is {base.describe_token(base_bos)}. {RESTORE_BOS_EOS_ADVICE}"
             ),
-            warn=template_writes_bos and files.prepended_ids == base.prepended_ids,
-            fix=_restore_token_fix(files, "bos", base_bos, base),
+            warn=template_writes_bos
+            and files.ids_prepended_to_every_text == base.ids_prepended_to_every_text,
+            fix=_fix_restoring_base_special_token(files, "bos", base_bos, base),
         )
     elif (bos := files.special_token_id("bos")) not in (base_bos, None):
-        pair.note_change(f"BOS is now {files.describe_token(bos)}.")
+        pair.note_difference_from_base(f"BOS is now {files.describe_token(bos)}.")
 
     def bos_is_left_to_template(failure: Failure) -> bool:
         """A template that writes BOS itself is often saved with a tokenizer that does not add it."""
         return (
             failure.input == "before"
             and not failure.actual
-            and set(failure.expected) <= set(files.prompt_control_ids)
+            and set(failure.expected) <= set(files.added_token_ids_in_prompts)
         )
 
     if files.has_tokenizer_json and base.has_tokenizer_json:
@@ -191,15 +199,18 @@ def test_added_bos_and_eos_match_base(pair: Comparison) -> None:
             warn=bos_is_left_to_template,
         )
     for role in ("bos", "eos"):
-        _claim_add_token_flag(pair, role)
+        _claim_add_bos_or_eos_matches_base(pair, role)
 
 
-def _claim_add_token_flag(pair: Comparison, role: str) -> None:
+def _claim_add_bos_or_eos_matches_base(pair: Comparison, role: str) -> None:
     """Compares add_bos_token or add_eos_token with what the base model does."""
     files, base = pair.files, pair.base
-    place, base_flag = files.add_token_flag_place(role), base.model.setting(base.add_token_flag_place(role))
-    base_adds = bool(base.prepended_ids) if role == "bos" else bool(base_flag)
-    default = bool(files.prepended_ids) and role == "bos"
+    place, base_flag = (
+        files.add_bos_or_eos_setting_location(role),
+        base.model.setting(base.add_bos_or_eos_setting_location(role)),
+    )
+    base_adds = bool(base.ids_prepended_to_every_text) if role == "bos" else bool(base_flag)
+    default = bool(files.ids_prepended_to_every_text) and role == "bos"
     if files.has_tokenizer_json and not files.is_gguf and files.model.setting(place) is None:
         return  # the post_processor decides, and it has been compared already
 
@@ -217,32 +228,32 @@ def _claim_add_token_flag(pair: Comparison, role: str) -> None:
     claim(
         pair.check,
         f"{role.upper()} added by {place}",
-        files.setting.then(or_default, default=default),
+        files.setting.then(default_if_none, default=default),
         # If the base model's own files disagree with each other, either value is accepted.
         [base_adds, base_adds if base_flag is None else bool(base_flag)],
         [place] if base.has_tokenizer_json or base.is_gguf or base_flag is not None else [],
         explain,
         warn=template_starts_with_bos,
         relation=one_of,
-        fix=fixes.set_setting(files, place, base_adds),
+        fix=fixes.fix_by_setting_value(files, place, base_adds),
     )
 
 
 @base_rule("base.special")
 def test_pad_token_is_kept(pair: Comparison) -> None:
     """If the base model has a dedicated pad token, it is not removed or replaced with an end token."""
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     files, base = pair.files, pair.base
     pad, base_pad = files.special_token_id("pad"), base.special_token_id("pad")
-    place = files.special_token_place("pad")
+    place = files.special_token_setting_location("pad")
     if pad not in (base_pad, None):
-        pair.note_change(f"the pad token is now {files.describe_token(pad)}.")
+        pair.note_difference_from_base(f"the pad token is now {files.describe_token(pad)}.")
     if base_pad is not None and base_pad != base.special_token_id("eos") and not files.is_gguf:
         end_ids = {files.special_token_id("eos"), *files.turn_end_ids[:1]} - {None, base_pad}
         claim(
             pair.check,
             "pad",
-            files.id_at_place,
+            files.read_token_id_setting,
             [None, *end_ids],
             [place],
             lambda failure: (
@@ -251,7 +262,7 @@ def test_pad_token_is_kept(pair: Comparison) -> None:
                 "Training then pads with an end token, so a trainer that masks padding never teaches the "
                 "model to stop. Restore the base model's pad token."
             ),
-            relation=relations.none_of,
+            relation=relations.is_none_of,
             warn=True,
-            fix=_restore_token_fix(files, "pad", base_pad, base),
+            fix=_fix_restoring_base_special_token(files, "pad", base_pad, base),
         )

@@ -6,20 +6,20 @@ from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import claim
 from llm_conformance.suites.shared.files.model_settings import (
-    ADDED_TOKENS_IN_CONFIG,
+    ADDED_TOKENS_IN_TOKENIZER_CONFIG,
     ADDED_TOKENS_IN_TOKENIZER_JSON,
 )
-from llm_conformance.suites.shared.files.steps import replace_input
+from llm_conformance.suites.shared.files.steps import replace_input_with_constant
 from llm_conformance.suites.shared.relations import one_of
 
 
 @base_rule("base.special")
 def test_added_tokens_are_kept(pair: Comparison) -> None:
     """The base model's added tokens keep their ids, and its special tokens stay special."""
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     files, base = pair.files, pair.base
     used_in_base = {
-        *base.prompt_control_ids,
+        *base.added_token_ids_in_prompts,
         *base.stop_ids,
         *base.added_token_ids_in(base.model.chat_template or ""),
     }
@@ -48,7 +48,7 @@ def test_added_tokens_are_kept(pair: Comparison) -> None:
 
     claim(
         pair.check,
-        files.label_with_format("added tokens"),
+        files.claim_label_for_folder_or_gguf("added tokens"),
         files.token_to_id,
         base.token_to_id,
         Sweep(tokens.copy),
@@ -86,7 +86,7 @@ def test_added_tokens_are_kept(pair: Comparison) -> None:
         ),
         relation=one_of,
         warn=lambda failure: (
-            base.vocabulary.ids[failure.input] not in {*files.prompt_control_ids, *files.stop_ids}
+            base.vocabulary.ids[failure.input] not in {*files.added_token_ids_in_prompts, *files.stop_ids}
         ),
     )
 
@@ -94,7 +94,7 @@ def test_added_tokens_are_kept(pair: Comparison) -> None:
 @base_rule("base.special")
 def test_ordinary_words_stay_ordinary(pair: Comparison) -> None:
     """No ordinary word has become a special token."""
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     files, base = pair.files, pair.base
     added, base_vocabulary = files.vocabulary.added, base.vocabulary
     special_effect = "Any word that contains it will be split there, and it will be dropped from answers."
@@ -123,11 +123,13 @@ def test_ordinary_words_stay_ordinary(pair: Comparison) -> None:
     if files.is_gguf:
         read_kind, expected = files.token_to_id.then(files.operation(Files.token_type)), "NORMAL"
     else:
-        place = ADDED_TOKENS_IN_TOKENIZER_JSON if files.has_tokenizer_json else ADDED_TOKENS_IN_CONFIG
+        place = (
+            ADDED_TOKENS_IN_TOKENIZER_JSON if files.has_tokenizer_json else ADDED_TOKENS_IN_TOKENIZER_CONFIG
+        )
         read_kind, expected = files.operation(Files.listed_as).using(place=place, field="special"), None
     claim(
         pair.check,
-        files.label_with_format("ordinary words"),
+        files.claim_label_for_folder_or_gguf("ordinary words"),
         read_kind,
         expected,
         Sweep(words.copy),
@@ -141,16 +143,16 @@ def test_ordinary_words_stay_ordinary(pair: Comparison) -> None:
             None,
             base.special_token_id(role),
         ) and id not in added:
-            place = files.special_token_place(role)
+            place = files.special_token_setting_location(role)
             claim(
                 pair.check,
                 f"{role} is no word by {place}",
-                files.id_at_place.after(replace_input, value=place),
+                files.read_token_id_setting.after(replace_input_with_constant, value=place),
                 [id] if base.is_ordinary_token(id) else [],
                 [role],
                 lambda failure: (
                     f"The {failure.input} token is set to {base.describe_token(failure.actual)}, which makes "
                     f"that text special. {special_effect} Choose a token that never occurs in ordinary text."
                 ),
-                relation=relations.none_of,
+                relation=relations.is_none_of,
             )

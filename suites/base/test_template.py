@@ -9,13 +9,18 @@ from typing import Any
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Failure, Pipeline, Sweep, is_subsequence
-from llm_conformance.suites.base.comparison import ADAPTER_HAS_NO_TOKENIZER, Comparison, base_rule
+from llm_conformance.suites.base.comparison import PEFT_ADAPTER_HAS_NO_TOKENIZER_REASON, Comparison, base_rule
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn_in_generation_prompt
-from llm_conformance.suites.shared.files.model_files import FOLLOW_UP, SIMPLE_CHATS, SINGLE_TURN, claim
-from llm_conformance.suites.shared.files.model_settings import MARKER_PATTERN
+from llm_conformance.suites.shared.files.model_files import (
+    CHAT_WITH_FOLLOW_UP,
+    SIMPLE_CHATS,
+    SINGLE_USER_MESSAGE_CHAT,
+    claim,
+)
+from llm_conformance.suites.shared.files.model_settings import SPECIAL_TOKEN_LIKE_PATTERN
 from llm_conformance.suites.shared.files.tool_samples import (
-    ONE_CALL_MESSAGE,
+    MESSAGE_WITH_ONE_TOOL_CALL,
     SAMPLE_TOOLS,
     TOOL_RESULT_MESSAGE,
 )
@@ -30,15 +35,15 @@ def test_prompts_match_base(pair: Comparison) -> None:
     """Chats render to the same prompts as with the base model. A new chat format gets a note, and passes."""
     files, base = pair.files, pair.base
     if is_peft_adapter(files) and not (files.model.tokenizer_config or files.model.templates):
-        raise Unsupported(ADAPTER_HAS_NO_TOKENIZER)
+        raise Unsupported(PEFT_ADAPTER_HAS_NO_TOKENIZER_REASON)
     if not base.model.templates:
         if not files.model.templates:
             raise Unsupported("neither the model nor its base model has a chat template")
-        _claim_new_template_works(pair, [SINGLE_TURN])
+        _claim_new_template_works(pair, [SINGLE_USER_MESSAGE_CHAT])
         return
-    restore = fixes.from_edits(
+    restore = fixes.fix_from_edits(
         files,
-        lambda _: _restore_template_edits(pair),
+        lambda _: _edits_restoring_base_chat_template(pair),
         assumes="the model was fine-tuned with the base model's template",
     )
     if not files.model.templates:
@@ -52,7 +57,7 @@ def test_prompts_match_base(pair: Comparison) -> None:
             lambda _: (
                 "The base model has a chat template, but this model has none. Runtimes will reject every "
                 "chat, or fall back to a different format. Copy the template from the base model "
-                f"({base.describe_place(base.template_place)})."
+                f"({base.describe_place(base.chat_template_location)})."
             ),
             relation=relations.is_truthy,
             fix=restore,
@@ -65,11 +70,11 @@ def test_prompts_match_base(pair: Comparison) -> None:
 
     if files.template_renders and files.model.chat_template != base.model.chat_template:
         claim_no_user_turn_in_generation_prompt(files, pair.check, restore)
-    render, render_base = files.template_renderer(files.template_place), base.chat()
+    render, render_base = files.template_renderer(files.chat_template_location), base.chat()
     comparisons: dict[str, tuple[Pipeline, Pipeline, list[Any]]] = {
         "prompts": (render, render_base, SIMPLE_CHATS),
         "finished chats": (
-            files.template_renderer(files.template_place, prompt=False),
+            files.template_renderer(files.chat_template_location, prompt=False),
             base.chat(prompt=False),
             [TWO_TURN_CHAT],
         ),
@@ -77,13 +82,16 @@ def test_prompts_match_base(pair: Comparison) -> None:
         "prompts with tools": (
             render.using(tools=SAMPLE_TOOLS),
             render_base.using(tools=SAMPLE_TOOLS),
-            [SINGLE_TURN, [*SINGLE_TURN, ONE_CALL_MESSAGE, TOOL_RESULT_MESSAGE]],
+            [
+                SINGLE_USER_MESSAGE_CHAT,
+                [*SINGLE_USER_MESSAGE_CHAT, MESSAGE_WITH_ONE_TOOL_CALL, TOOL_RESULT_MESSAGE],
+            ],
         ),
     }
     for label, (actual, expected, chats) in comparisons.items():
-        warn = partial(_difference_may_be_intended, pair) if label == "prompts" else lambda _: True
+        warn = partial(_prompt_difference_may_be_intended, pair) if label == "prompts" else lambda _: True
         passed = pair.check.that(
-            f"{label} by {files.template_place}",
+            f"{label} by {files.chat_template_location}",
             actual,
             expected,
             Sweep([chat for chat in chats if isinstance(expected(chat), str)].copy),
@@ -95,13 +103,13 @@ def test_prompts_match_base(pair: Comparison) -> None:
             return  # so `warn` keeps the value that it had for the failed claim
 
 
-def _restore_template_edits(pair: Comparison) -> list[fixes.Edit]:
+def _edits_restoring_base_chat_template(pair: Comparison) -> list[fixes.FileEdit]:
     """Overwrites each template that differs from the base's. With none, writes it where the base has it."""
     templates, base_template = pair.files.model.templates, pair.base.model.chat_template
     if templates:
         places = [place for place, template in templates.items() if template != base_template]
     else:
-        places = [pair.base.template_place]
+        places = [pair.base.chat_template_location]
     # A list of named templates cannot be replaced with a single string.
     has_named_templates = any(
         isinstance(pair.files.model.setting(place), list) for place in places if ": " in place
@@ -114,13 +122,13 @@ def _restore_template_edits(pair: Comparison) -> list[fixes.Edit]:
 def _claim_new_template_works(pair: Comparison, chats: list[Any]) -> None:
     """With no prompt to compare with, checks that the last message is rendered and no user turn follows."""
     files, render = pair.files, pair.files.chat()
-    pair.note_change(
+    pair.note_difference_from_base(
         "it has a new chat template, which renders the user message 'Question' as "
-        f"{files.single_turn_output[-200:]!r}."
+        f"{files.rendered_single_user_message[-200:]!r}."
     )
 
     def explain(failure: Failure) -> str:
-        template = f"The new chat template ({files.describe_place(files.template_place)})"
+        template = f"The new chat template ({files.describe_place(files.chat_template_location)})"
         chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
         if failure.raised:
             return (
@@ -132,7 +140,7 @@ def _claim_new_template_works(pair: Comparison, chats: list[Any]) -> None:
         )
 
     pair.check.that(
-        f"a new template in {files.template_place}",
+        f"a new template in {files.chat_template_location}",
         render,
         lambda messages: messages[-1]["content"],
         # A format may deliberately reject system messages or a second turn.
@@ -147,22 +155,25 @@ def _has_different_chat_format(pair: Comparison) -> bool:
     """Compares how turns are delimited. The default system prompt and the generation prompt do not count."""
     if pair.files.model.chat_template == pair.base.model.chat_template:
         return False
-    for chat in (FOLLOW_UP, SINGLE_TURN):
+    for chat in (CHAT_WITH_FOLLOW_UP, SINGLE_USER_MESSAGE_CHAT):
         prompts = [side.chat(prompt=False)(chat) for side in (pair.files, pair.base)]
         if all(isinstance(prompt, str) and "Question" in prompt for prompt in prompts):
             break
     else:
         return False
     # Drop everything before the first user message, except a leading marker.
-    preamble = f"(?s)^((?:{MARKER_PATTERN.pattern})?).*?(?=Question)"
+    preamble = f"(?s)^((?:{SPECIAL_TOKEN_LIKE_PATTERN.pattern})?).*?(?=Question)"
     turns, base_turns = (re.sub(preamble, r"\1", prompt)[:4000] for prompt in prompts)
-    markers, base_markers = set(MARKER_PATTERN.findall(turns)), set(MARKER_PATTERN.findall(base_turns))
+    markers, base_markers = (
+        set(SPECIAL_TOKEN_LIKE_PATTERN.findall(turns)),
+        set(SPECIAL_TOKEN_LIKE_PATTERN.findall(base_turns)),
+    )
     if markers or base_markers:
         return 2 * len(markers & base_markers) < len(markers | base_markers)
     return difflib.SequenceMatcher(None, turns, base_turns, autojunk=False).ratio() < 0.9
 
 
-def _difference_may_be_intended(pair: Comparison, failure: Failure) -> bool:
+def _prompt_difference_may_be_intended(pair: Comparison, failure: Failure) -> bool:
     """New words, such as a default system prompt, may be intended. Other whitespace or tokens are not.
 
     Each gap between two messages is compared separately, so new words in one do not excuse another.
@@ -197,13 +208,14 @@ def _difference_may_be_intended(pair: Comparison, failure: Failure) -> bool:
 def _first_difference_offset(first: str, second: str) -> int:
     """Treats a marker such as <|im_end|> as one unit, so that the offset is never inside one."""
     units = zip(
-        *(re.findall(f"(?s:{MARKER_PATTERN.pattern}|.)", text) for text in (first, second)), strict=False
+        *(re.findall(f"(?s:{SPECIAL_TOKEN_LIKE_PATTERN.pattern}|.)", text) for text in (first, second)),
+        strict=False,
     )
     return sum(len(unit) for unit, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], units))
 
 
 def _explain_prompt_difference(pair: Comparison, failure: Failure) -> str:
-    template = pair.files.describe_place(pair.files.template_place)
+    template = pair.files.describe_place(pair.files.chat_template_location)
     if failure.raised:
         return (
             f"{template} fails on a chat that the base model's template renders ({failure.raised}). Copy the "

@@ -51,10 +51,10 @@ def test_ids_match_base(pair: Comparison) -> None:
             relation=relations.is_truthy,
         )
         return
-    pair.require_tokenizer()
+    pair.skip_unless_model_has_tokenizer()
     if _claim_same_vocabulary(pair):
-        for label, encode, encode_base, ascii_only in _encoder_pairs(pair):
-            passed = _claim_same_ids(pair, label, encode, encode_base, ascii_only)
+        for label, encode, encode_base, ascii_only in _model_and_base_encode_pipelines(pair):
+            passed = _claim_token_ids_match_base(pair, label, encode, encode_base, ascii_only)
             if passed and label == "ids" and not ascii_only:
                 _claim_same_decoded_text(pair)
 
@@ -78,7 +78,7 @@ def _claim_same_vocabulary(pair: Comparison) -> bool:
 
     return claim(
         pair.check,
-        pair.files.label_with_format("tokens"),
+        pair.files.claim_label_for_folder_or_gguf("tokens"),
         pair.open_tokenizer(pair.files).operation(Files.piece),
         pair.open_tokenizer(pair.base).operation(Files.piece),
         Sweep(lambda: changed_ids[:100] or list(base_vocabulary.utf8_tokens)[-1:]),
@@ -86,24 +86,31 @@ def _claim_same_vocabulary(pair: Comparison) -> bool:
     )
 
 
-def _encoder_pairs(pair: Comparison) -> Iterator[tuple[str, Pipeline, Pipeline, bool]]:
+def _model_and_base_encode_pipelines(pair: Comparison) -> Iterator[tuple[str, Pipeline, Pipeline, bool]]:
     """Yields (claim label, the model's encoder, the base's encoder, whether to compare only ASCII text).
 
     Tokenizer files of the same format are compared. Different formats must agree only on ASCII text.
     """
     if not all(_pre_tokenizer_is_known(pair, side) for side in (pair.files, pair.base)):
         return
-    encoders, base_encoders = (_encoders_by_label(pair, side) for side in (pair.files, pair.base))
+    encoders, base_encoders = (
+        _encode_pipelines_by_claim_label(pair, side) for side in (pair.files, pair.base)
+    )
     rebuilt_from_gguf = pair.files.is_gguf or pair.base.is_gguf
     for label, encode in encoders.items():
         if label in base_encoders:
-            yield pair.files.label_with_format(label), encode, base_encoders[label], rebuilt_from_gguf
+            yield (
+                pair.files.claim_label_for_folder_or_gguf(label),
+                encode,
+                base_encoders[label],
+                rebuilt_from_gguf,
+            )
     if not encoders.keys() & base_encoders.keys():
         [encode], [encode_base] = encoders.values(), base_encoders.values()
-        yield pair.files.label_with_format("ids across formats"), encode, encode_base, True
+        yield pair.files.claim_label_for_folder_or_gguf("ids across formats"), encode, encode_base, True
 
 
-def _encoders_by_label(pair: Comparison, side: ModelFiles) -> dict[str, Pipeline]:
+def _encode_pipelines_by_claim_label(pair: Comparison, side: ModelFiles) -> dict[str, Pipeline]:
     tokenizer = pair.open_tokenizer(side)
     encoders = {"ids": tokenizer.operation(Files.encode)} if tokenizer.operations(Files.encode) else {}
     if not encoders or sentencepiece_file(side.model):
@@ -121,7 +128,8 @@ def _pre_tokenizer_is_known(pair: Comparison, side: ModelFiles) -> bool:
         return True
     key, base = "tokenizer.ggml.pre", pair.base
     pair.check.skip(
-        f"this suite does not have the regexes of llama.cpp's pre-tokenizer {side.model.setting(key)}"
+        "text splitting is not checked, because llm-conformance does not have the regexes of llama.cpp's "
+        f"pre-tokenizer {side.model.setting(key)}"
     )
     if pair.files.is_gguf and (
         name := base.model.setting(key) if base.is_gguf else pre_tokenizer_name(base.model)
@@ -141,7 +149,7 @@ def _pre_tokenizer_is_known(pair: Comparison, side: ModelFiles) -> bool:
     return False
 
 
-def _claim_same_ids(
+def _claim_token_ids_match_base(
     pair: Comparison, label: str, encode: Pipeline, encode_base: Pipeline, ascii_only: bool
 ) -> bool:
     vocabulary, base_vocabulary, check = pair.files.vocabulary, pair.base.vocabulary, pair.check
@@ -157,7 +165,7 @@ def _claim_same_ids(
     if new_ids or changed_tokens:
         changed_ids = {vocabulary.ids[text] for text in changed_tokens & vocabulary.ids.keys()}
         examples = ", ".join(vocabulary.token_text(id) for id in sorted(new_ids | changed_ids)[:5])
-        pair.note_change(
+        pair.note_difference_from_base(
             f"it has new tokens, such as {examples}." if examples else "some added tokens were removed."
         )
 
@@ -183,11 +191,12 @@ def _claim_same_ids(
             else RESTORE_TOKENIZER_ADVICE
         )
         return (
-            f"{failure.input!r} encodes to different ids than in the base model{_likely_cause_clause(pair)}. "
-            f"The weights were trained on the base model's ids. {advice}"
+            f"{failure.input!r} encodes to different ids than in the base "
+            f"model{_describe_changed_tokenizer_component(pair)}. The weights were trained on the base "
+            f"model's ids. {advice}"
         )
 
-    sources = _ascii_text_sources(pair.base, check.effort) if ascii_only else _all_text_sources(pair)
+    sources = _ascii_test_texts(pair.base, check.effort) if ascii_only else _unicode_test_texts(pair)
     return check.that(
         label,
         encode,
@@ -199,7 +208,7 @@ def _claim_same_ids(
     )
 
 
-def _likely_cause_clause(pair: Comparison) -> str:
+def _describe_changed_tokenizer_component(pair: Comparison) -> str:
     if pair.files.has_tokenizer_json and pair.base.has_tokenizer_json:
         for stage in ("normalizer", "pre_tokenizer"):
             steps, base_steps = (
@@ -210,21 +219,21 @@ def _likely_cause_clause(pair: Comparison) -> str:
     return ""
 
 
-def _all_text_sources(pair: Comparison) -> list[Source]:
+def _unicode_test_texts(pair: Comparison) -> list[Source]:
     vocabulary, effort = pair.base.vocabulary, pair.check.effort
     sources: list[Source] = [
-        sweeps.boundary_texts(vocabulary, effort),
+        sweeps.pre_tokenizer_edge_case_texts(vocabulary, effort),
         # There are only a few normalizers, and a sample of Unicode is enough to tell them apart.
-        sweeps.unicode_probes(effort.pick(Effort.QUICK, Effort.QUICK, effort)),
-        *sweeps.vocabulary_entries(vocabulary, effort, False),
+        sweeps.texts_for_every_code_point(effort.pick(Effort.QUICK, Effort.QUICK, effort)),
+        *sweeps.text_of_every_token(vocabulary, effort, False),
         texts.texts(vocabulary),
     ]
     if pair.files.has_tokenizer_json and pair.base.has_tokenizer_json:
-        sources.append(sweeps.added_token_contexts(vocabulary))
+        sources.append(sweeps.added_tokens_in_every_context(vocabulary))
     return sources
 
 
-def _ascii_text_sources(base: ModelFiles, effort: Effort) -> list[Source]:
+def _ascii_test_texts(base: ModelFiles, effort: Effort) -> list[Source]:
     vocabulary = base.vocabulary
 
     @cache
@@ -236,11 +245,11 @@ def _ascii_text_sources(base: ModelFiles, effort: Effort) -> list[Source]:
             text.isascii() and text.replace("\n", "").isprintable() and not vocabulary.added_tokens_in(text)
         )
 
-    boundary_texts = sweeps.boundary_texts(vocabulary, effort).members
+    edge_case_texts = sweeps.pre_tokenizer_edge_case_texts(vocabulary, effort).members
     digit_runs = [f"{digit * length}+a" for digit in "13" for length in range(3, 8)]
     words = list(vocabulary.utf8_tokens.values())[:: effort.pick(13, 1, 1)]
     return [
-        Sweep(lambda: filter(all_formats_must_agree, boundary_texts())),
+        Sweep(lambda: filter(all_formats_must_agree, edge_case_texts())),
         Sweep(lambda: filter(all_formats_must_agree, digit_runs)),
         Sweep(lambda: filter(all_formats_must_agree, (f"7{word}" for word in words)), pack=64),
     ]
@@ -250,14 +259,14 @@ def _claim_same_decoded_text(pair: Comparison) -> None:
     round_trip, base_round_trip = (
         pair.open_tokenizer(side).operation(Files.round_trip) for side in (pair.files, pair.base)
     )
-    boundary_texts = sweeps.boundary_texts(pair.base.vocabulary, Effort.QUICK).members
+    edge_case_texts = sweeps.pre_tokenizer_edge_case_texts(pair.base.vocabulary, Effort.QUICK).members
     claim(
         pair.check,
         "text",
         round_trip,
         base_round_trip,
         Sweep(
-            lambda: (text for text in boundary_texts() if not pair.files.vocabulary.added_tokens_in(text)),
+            lambda: (text for text in edge_case_texts() if not pair.files.vocabulary.added_tokens_in(text)),
             shrinker=cut,
         ),
         lambda failure: (

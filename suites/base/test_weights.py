@@ -6,15 +6,15 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.weights import NON_TEXT_MODULES
+from llm_conformance.fixtures.weights import NON_TEXT_MODULE_PATTERN
 from llm_conformance.harness.api import Failure, Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.base.tensor_names import (
     LORA_NAME_PATTERN,
-    QUANTIZATION_SUFFIXES,
-    adapter_target_name,
-    match_tensor_names,
-    require_weights_of_both,
+    QUANTIZATION_TENSOR_SUFFIXES,
+    map_base_tensor_names_to_model,
+    peft_target_tensor_name,
+    skip_unless_model_and_base_have_weights,
     strip_model_prefix,
 )
 from llm_conformance.suites.shared.files import relations
@@ -22,20 +22,20 @@ from llm_conformance.suites.shared.files.model_files import claim
 from llm_conformance.suites.shared.files.steps import map_tensor_name
 from llm_conformance.suites.shared.files.weights import is_mlx_quantized, is_peft_adapter
 
-CHECK_BASE_ADVICE = "Check that --base names the model that this one was derived from."
+WRONG_BASE_MODEL_ADVICE = "Check that --base names the model that this one was derived from."
 
 
 @base_rule("base.weights")
 def test_tensors_match_base(pair: Comparison) -> None:
     """Tensors have the same names and shapes as in the base model, except for the rows of new tokens."""
     files, base = pair.files, pair.base
-    require_weights_of_both(pair)
+    skip_unless_model_and_base_have_weights(pair)
     if base.is_gguf and not files.is_gguf:
         raise Unsupported("safetensors weights cannot be compared with a GGUF base; give --base a folder")
     if is_peft_adapter(files):
-        _claim_adapter_fits_base(pair)
+        _claim_lora_shapes_fit_base(pair)
         return
-    name_map, stored = match_tensor_names(files, base), files.weights.tensors
+    name_map, stored = map_base_tensor_names_to_model(files, base), files.weights.tensors
     renames = {base_name: name for base_name, name in name_map.items() if base_name != name}
     read_shape = files.operation(Files.shape).after(map_tensor_name, names=renames)
 
@@ -50,20 +50,22 @@ def test_tensors_match_base(pair: Comparison) -> None:
             )
         return (
             f"{name} has the shape {failure.actual}, but has {failure.expected} in the base model. "
-            f"{CHECK_BASE_ADVICE}"
+            f"{WRONG_BASE_MODEL_ADVICE}"
         )
 
     def is_quantized(base_name: str) -> bool:
         name = name_map[base_name]
         module = name.rpartition(".")[0]
-        return name in stored and any(f"{module}.{suffix}" in stored for suffix in QUANTIZATION_SUFFIXES)
+        return name in stored and any(
+            f"{module}.{suffix}" in stored for suffix in QUANTIZATION_TENSOR_SUFFIXES
+        )
 
     def is_mlx(base_name: str) -> bool:
         return name_map[base_name] in stored and is_mlx_quantized(files, name_map[base_name])
 
     # Quantization changes shapes. MLX changes only the last dimension. With other formats, or a quantized
     # base, we can check only that a tensor is present.
-    base_is_quantized = any(name.endswith(QUANTIZATION_SUFFIXES) for name in base.weights.tensors)
+    base_is_quantized = any(name.endswith(QUANTIZATION_TENSOR_SUFFIXES) for name in base.weights.tensors)
     vocab_matrices = [name for name in name_map if name in (base.weights.embedding, base.weights.head)]
     others = [name for name in name_map if name not in vocab_matrices]
     vocab_is_quantized = base_is_quantized or any(map(is_quantized, vocab_matrices))
@@ -88,7 +90,7 @@ def test_tensors_match_base(pair: Comparison) -> None:
     for label, (names, relation) in groups.items():
         claim(
             pair.check,
-            files.label_with_format(label),
+            files.claim_label_for_folder_or_gguf(label),
             read_shape,
             base.operation(Files.shape),
             Sweep(names.copy),
@@ -96,10 +98,12 @@ def test_tensors_match_base(pair: Comparison) -> None:
             relation=relation,
         )
     _claim_no_embedding_rows_lost(pair)
-    if any(map(NON_TEXT_MODULES.search, base.weights.tensors)) and not any(
-        map(NON_TEXT_MODULES.search, stored)
+    if any(map(NON_TEXT_MODULE_PATTERN.search, base.weights.tensors)) and not any(
+        map(NON_TEXT_MODULE_PATTERN.search, stored)
     ):
-        pair.note_change("it has only the language model's tensors, without the vision or audio parts.")
+        pair.note_difference_from_base(
+            "it has only the language model's tensors, without the vision or audio parts."
+        )
 
 
 def _claim_no_embedding_rows_lost(pair: Comparison) -> None:
@@ -107,10 +111,10 @@ def _claim_no_embedding_rows_lost(pair: Comparison) -> None:
     rows, base_rows = files.weights.rows(files.weights.embedding), base.weights.rows(base.weights.embedding)
     if not (rows and base_rows) or rows == base_rows:
         return
-    pair.note_change(f"the embedding was resized from {base_rows:,} to {rows:,} rows.")
+    pair.note_difference_from_base(f"the embedding was resized from {base_rows:,} to {rows:,} rows.")
     claim(
         pair.check,
-        files.label_with_format("rows"),
+        files.claim_label_for_folder_or_gguf("rows"),
         files.operation(Files.shape),
         [min(base_rows, base.vocabulary.size)],  # padding rows after the last token may be dropped
         [files.weights.embedding],
@@ -123,9 +127,9 @@ def _claim_no_embedding_rows_lost(pair: Comparison) -> None:
     )
 
 
-def _claim_adapter_fits_base(pair: Comparison) -> None:
+def _claim_lora_shapes_fit_base(pair: Comparison) -> None:
     files, base = pair.files, pair.base
-    if files.is_gguf or any(name.endswith(QUANTIZATION_SUFFIXES) for name in base.weights.tensors):
+    if files.is_gguf or any(name.endswith(QUANTIZATION_TENSOR_SUFFIXES) for name in base.weights.tensors):
         raise Unsupported("a LoRA adapter can be compared only with an unquantized base, both as safetensors")
     base_names = {strip_model_prefix(name): name for name in base.weights.tensors}
     lora_matrices = [
@@ -138,18 +142,19 @@ def _claim_adapter_fits_base(pair: Comparison) -> None:
         name for name in lora_matrices if not re.search(r"expert|switch_mlp|lm_head|embed", name)
     ]
     targets = {
-        name: base_names.get(adapter_target_name(name), adapter_target_name(name)) for name in lora_matrices
+        name: base_names.get(peft_target_tensor_name(name), peft_target_tensor_name(name))
+        for name in lora_matrices
     }
 
     def explain(failure: Failure) -> str:
         if failure.expected is None:
             return (
                 f"The adapter has {failure.input}, but the base model has no {targets[failure.input]}. "
-                f"Loaders will skip that LoRA matrix, so it has no effect. {CHECK_BASE_ADVICE}"
+                f"Loaders will skip that LoRA matrix, so it has no effect. {WRONG_BASE_MODEL_ADVICE}"
             )
         return (
             f"The LoRA matrix {failure.input} has the shape {failure.actual}, which does not fit the base "
-            f"model's tensor of shape {failure.expected}. {CHECK_BASE_ADVICE}"
+            f"model's tensor of shape {failure.expected}. {WRONG_BASE_MODEL_ADVICE}"
         )
 
     target_shape = base.operation(Files.shape).after(map_tensor_name, names=targets)

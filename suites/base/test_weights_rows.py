@@ -7,22 +7,22 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.harness.api import Sweep
 from llm_conformance.suites.base.comparison import Comparison, base_rule
 from llm_conformance.suites.base.tensor_names import (
-    adapter_target_name,
-    require_weights_of_both,
+    peft_target_tensor_name,
+    skip_unless_model_and_base_have_weights,
     strip_model_prefix,
 )
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
 from llm_conformance.suites.shared.files.used_rows import (
-    RANDOM_ROW_STATE,
-    UsedRows,
-    claim_rows_trained,
-    describe_row_state,
-    find_used_rows,
-    row_state_pipeline,
-    sample_unused_ids,
+    ROW_LOOKS_RANDOMLY_INITIALIZED,
+    UsedTokenRows,
+    claim_token_rows_are_trained,
+    describe_untrained_row,
+    find_embedding_rows_model_uses,
+    sample_unused_token_ids,
+    untrained_row_detector,
 )
-from llm_conformance.suites.shared.files.weights import is_peft_adapter, row_reader
+from llm_conformance.suites.shared.files.weights import is_peft_adapter, tensor_row_reader
 
 # As a fraction of the median distance from the mean row. In SmolLM2's base model, the rows of the chat tokens
 # are 0.02 and 0.03 away from an unused token's row, and the next closest token is 0.35 away.
@@ -37,8 +37,10 @@ TRAIN_EMBEDDINGS_ADVICE = (
 def test_fine_tune_trained_its_tokens(pair: Comparison) -> None:
     """Tokens that the chat template uses, and that the base model never trained, now have trained rows."""
     files, base = pair.files, pair.base
-    require_weights_of_both(pair)
-    for rows in find_used_rows(_files_with_tokenizer(pair), base if is_peft_adapter(files) else files):
+    skip_unless_model_and_base_have_weights(pair)
+    for rows in find_embedding_rows_model_uses(
+        _model_or_base_with_tokenizer(pair), base if is_peft_adapter(files) else files
+    ):
         is_head = rows.tensor_name not in (files.weights.embedding, base.weights.embedding)
         base_name = base.weights.head if is_head and base.weights.head else base.weights.embedding
         if not (base_name and (base_row_count := base.weights.rows(base_name))):
@@ -46,52 +48,56 @@ def test_fine_tune_trained_its_tokens(pair: Comparison) -> None:
         new_ids = {id for id in rows.used_ids if id >= base_row_count}
         untrained = _untrained_rows_in_base(pair, rows, base_name)
         if is_peft_adapter(files):
-            _claim_adapter_trains_rows(pair, rows, new_ids, untrained)
+            _claim_lora_trains_token_rows(pair, rows, new_ids, untrained)
             continue
-        claim_rows_trained(files, pair.check, replace(rows, used_ids=new_ids, unreferenced_ids=set()))
-        _claim_rows_changed(pair, rows, rows.tensor_name, base_name, untrained)
+        claim_token_rows_are_trained(
+            files, pair.check, replace(rows, used_ids=new_ids, added_token_ids_never_used=set())
+        )
+        _claim_fine_tune_changed_token_rows(pair, rows, rows.tensor_name, base_name, untrained)
 
 
-def _files_with_tokenizer(pair: Comparison) -> ModelFiles:
+def _model_or_base_with_tokenizer(pair: Comparison) -> ModelFiles:
     return pair.files if pair.has_tokenizer else pair.base
 
 
-def _ids_unused_in_base(pair: Comparison, rows: UsedRows, name: str) -> list[int]:
+def _ids_unused_in_base(pair: Comparison, rows: UsedTokenRows, name: str) -> list[int]:
     """Tokens that never occur in training end up with nearly equal rows, whether or not they are reserved."""
     base = pair.base
-    row_count, used = base.weights.rows(name) or 0, {*base.prompt_control_ids, *base.stop_ids}
+    row_count, used = base.weights.rows(name) or 0, {*base.added_token_ids_in_prompts, *base.stop_ids}
     unused = [id for id in base.vocabulary.added if id not in used and id < row_count]
-    return sorted({*sample_unused_ids(base, name, rows.used_ids), *unused[:16], *unused[-16:]})
+    return sorted({*sample_unused_token_ids(base, name, rows.used_ids), *unused[:16], *unused[-16:]})
 
 
-def _untrained_rows_in_base(pair: Comparison, rows: UsedRows, name: str) -> dict[int, str]:
+def _untrained_rows_in_base(pair: Comparison, rows: UsedTokenRows, name: str) -> dict[int, str]:
     """Maps each used id whose row looks untrained in the base model to the state of that row."""
     base = pair.base
     row_count = base.weights.rows(name) or 0
-    read_state = row_state_pipeline(base, name, _ids_unused_in_base(pair, rows, name)).using(
+    read_state = untrained_row_detector(base, name, _ids_unused_in_base(pair, rows, name)).using(
         alike=MAX_DISTANCE_FROM_UNUSED_ROW
     )
-    states = {id: base.read(read_state, id) for id in rows.used_ids_essential_first if 0 <= id < row_count}
+    states = {
+        id: base.read(read_state, id) for id in rows.used_ids_most_important_first if 0 <= id < row_count
+    }
     return {id: state for id, state in states.items() if state != "trained"}
 
 
-def _is_uncertain_or_minor(id: int, rows: UsedRows, untrained: dict[int, str]) -> bool:
-    return id not in rows.essential_ids or untrained[id] == RANDOM_ROW_STATE
+def _untrained_row_is_only_a_warning(id: int, rows: UsedTokenRows, untrained: dict[int, str]) -> bool:
+    return id not in rows.ids_needed_by_every_chat or untrained[id] == ROW_LOOKS_RANDOMLY_INITIALIZED
 
 
-def _claim_rows_changed(
-    pair: Comparison, rows: UsedRows, name: str, base_name: str, untrained: dict[int, str]
+def _claim_fine_tune_changed_token_rows(
+    pair: Comparison, rows: UsedTokenRows, name: str, base_name: str, untrained: dict[int, str]
 ) -> None:
     files, base = pair.files, pair.base
     if files.weights.tensors[name]["shape"][0] <= max(untrained, default=0):
         return  # the claim about the number of rows reports this
-    describe_token = _files_with_tokenizer(pair).describe_token
+    describe_token = _model_or_base_with_tokenizer(pair).describe_token
     row_has_changed = files.operation(Files.moved).using(
         name=name,
-        read=row_reader(files, name),
+        read=tensor_row_reader(files, name),
         base=base.model.folder or base.model.gguf,
         base_name=base_name,
-        read_base=row_reader(base, base_name),
+        read_base=tensor_row_reader(base, base_name),
     )
     passed = claim(
         pair.check,
@@ -102,10 +108,10 @@ def _claim_rows_changed(
         lambda failure: (
             f"The model relies on {describe_token(failure.input)}, which neither the base model nor the "
             f"fine-tune has trained. In the base model its row in {base_name} is "
-            f"{describe_row_state(untrained[failure.input])}, and fine-tuning left it unchanged. "
+            f"{describe_untrained_row(untrained[failure.input])}, and fine-tuning left it unchanged. "
             f"{TRAIN_EMBEDDINGS_ADVICE}"
         ),
-        warn=lambda failure: _is_uncertain_or_minor(failure.input, rows, untrained),
+        warn=lambda failure: _untrained_row_is_only_a_warning(failure.input, rows, untrained),
     )
     if not (passed and untrained and pair.has_tokenizer):
         return
@@ -114,39 +120,41 @@ def _claim_rows_changed(
     passed = claim(
         pair.check,
         f"trained rows of {name}",
-        row_state_pipeline(files, name, unused_ids),
+        untrained_row_detector(files, name, unused_ids),
         "trained",
         Sweep(lambda: list(untrained)),
         lambda failure: (
             f"The model relies on {describe_token(failure.input)}, which the base model never trained and "
             f"the fine-tune barely trained. Its row in {name} has changed, but is still "
-            f"{describe_row_state(failure.actual)}, so very few training examples contained it. "
+            f"{describe_untrained_row(failure.actual)}, so very few training examples contained it. "
             f"{TRAIN_EMBEDDINGS_ADVICE}"
         ),
         warn=True,
     )
     if passed:
         examples = ", ".join(map(describe_token, list(untrained)[:5]))
-        pair.note_change(f"the rows of {examples} in {name} have been trained.")
+        pair.note_difference_from_base(f"the rows of {examples} in {name} have been trained.")
 
 
-def _claim_adapter_trains_rows(
-    pair: Comparison, rows: UsedRows, new_ids: set[int], untrained: dict[int, str]
+def _claim_lora_trains_token_rows(
+    pair: Comparison, rows: UsedTokenRows, new_ids: set[int], untrained: dict[int, str]
 ) -> None:
     files, target = pair.files, strip_model_prefix(rows.tensor_name)
-    ids_to_train = [id for id in rows.used_ids_essential_first if id in new_ids or id in untrained]
-    tensors = [name for name in files.weights.tensors if adapter_target_name(name) == target]
+    ids_to_train = [id for id in rows.used_ids_most_important_first if id in new_ids or id in untrained]
+    tensors = [name for name in files.weights.tensors if peft_target_tensor_name(name) == target]
     # PEFT saves a resized matrix in full, even if it was frozen. Any additional tensor is a trainable one.
     if len(tensors) == 1 and tensors[0].endswith(".weight") and files.weights.rows(tensors[0]):
-        _claim_rows_changed(pair, rows, tensors[0], rows.tensor_name, untrained)
+        _claim_fine_tune_changed_token_rows(pair, rows, tensors[0], rows.tensor_name, untrained)
         if pair.has_tokenizer:
-            new_rows = replace(rows, tensor_name=tensors[0], used_ids=new_ids, unreferenced_ids=set())
-            claim_rows_trained(files, pair.check, new_rows)
+            new_rows = replace(
+                rows, tensor_name=tensors[0], used_ids=new_ids, added_token_ids_never_used=set()
+            )
+            claim_token_rows_are_trained(files, pair.check, new_rows)
     elif ids_to_train:
         id, module = ids_to_train[0], target.removesuffix(".weight")
         if id in untrained:
             in_base = (
-                f"The base model never trained it: its row there is {describe_row_state(untrained[id])}."
+                f"The base model never trained it: its row there is {describe_untrained_row(untrained[id])}."
             )
         else:
             in_base = "The base model has no row for it."
@@ -157,9 +165,9 @@ def _claim_adapter_trains_rows(
             "a tensor that changes those rows",
             [re.escape(module)],
             lambda _: (
-                f"The model relies on {_files_with_tokenizer(pair).describe_token(id)}, but the adapter does "
-                f"not train {module}. {in_base} {TRAIN_EMBEDDINGS_ADVICE}"
+                f"The model relies on {_model_or_base_with_tokenizer(pair).describe_token(id)}, but the "
+                f"adapter does not train {module}. {in_base} {TRAIN_EMBEDDINGS_ADVICE}"
             ),
             relation=relations.is_truthy,
-            warn=not new_ids and _is_uncertain_or_minor(id, rows, untrained),
+            warn=not new_ids and _untrained_row_is_only_a_warning(id, rows, untrained),
         )

@@ -28,16 +28,22 @@ from llm_conformance.suites.shared.template import (
     renderer,
 )
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import NO_ORACLE, expected_encoding, optional_oracle
-from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
+from llm_conformance.suites.shared.text.expected import (
+    SKIP_WITHOUT_REFERENCE_RESULT,
+    expected_encoding,
+    optional_oracle,
+)
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output, format_token_list
 
-BOS_ADDED_SUMMARY = (
+EXTRA_BOS_MESSAGE = (
     "The runtime adds a BOS token that the chat template does not have, so the prompt differs between "
     "runtimes. If the model was trained with a BOS, begin the template with {{ bos_token }}."
 )
 
 
-def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[[Messages], Any]:
+def _template_renderer_matching_runtime(
+    operation: Pipeline, files: Loaded, model: Model
+) -> Callable[[Messages], Any]:
     """If the runtime sets template variables such as enable_thinking itself, render with the same values."""
     default = renderer(files, model)
     if not (operation.traits["sets_thinking"] and (variable_sets := default_variable_sets(model)[1:])):
@@ -57,7 +63,9 @@ def _renderer_for(operation: Pipeline, files: Loaded, model: Model) -> Callable[
 
 
 @rule("chat.agrees", {"prompt text": "messages", "prompt ids": "messages"})
-def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_prompt_matches_chat_template(
+    tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """A runtime builds the same prompt from chat messages as the model's template does. This is checked on
     both the prompt's text and its ids.
     """
@@ -78,7 +86,7 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
     def expected_prompt_ids(messages: Messages, render: Any) -> Any:
         if isinstance(prompt := expected_prompt(messages, render), NotJudged):
             return prompt
-        return expected_encoding(oracle, True)(prompt) if oracle else NO_ORACLE
+        return expected_encoding(oracle, True)(prompt) if oracle else SKIP_WITHOUT_REFERENCE_RESULT
 
     for operation in chat_operations(tokenizer, Tokenizer.render, files, model):
         # A runtime that adds BOS when it tokenizes may omit the template's BOS from the text.
@@ -86,7 +94,7 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
         omitted = operation.traits["omits_bos"] and not str(operation(TWO_TURN_CHAT[:1])).startswith(bos)
         expected = partial(
             expected_prompt,
-            render=_renderer_for(operation, files, model),
+            render=_template_renderer_matching_runtime(operation, files, model),
             omitted_prefix=bos if omitted else "",
         )
         check.that("prompt text", operation, expected, *sources)
@@ -99,25 +107,27 @@ def test_agrees(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
         check.that(
             "prompt ids",
             operation,
-            partial(expected_prompt_ids, render=_renderer_for(operation, files, model)),
+            partial(expected_prompt_ids, render=_template_renderer_matching_runtime(operation, files, model)),
             *sources,
             warn=adds_bos,
-            explain=lambda failure: BOS_ADDED_SUMMARY if adds_bos(failure) else default_summary(failure),
+            explain=lambda failure: EXTRA_BOS_MESSAGE if adds_bos(failure) else default_summary(failure),
         )
 
 
-def _describe_broken_prefix(vocabulary: Vocabulary, failure: Failure) -> str:
+def _describe_prompt_prefix_mismatch(vocabulary: Vocabulary, failure: Failure) -> str:
     earlier, later = failure.expected, failure.actual
     index = next(index for index, id in enumerate(earlier) if later[index : index + 1] != [id])
     return (
         "The prompt of one turn is not a prefix of the next turn's prompt. First difference at token "
-        f"{index}: the earlier prompt has {list_tokens(vocabulary, earlier[index : index + 3])}, and the "
-        f"later one has {list_tokens(vocabulary, later[index : index + 3])}."
+        f"{index}: the earlier prompt has {format_token_list(vocabulary, earlier[index : index + 3])}, and "
+        f"the later one has {format_token_list(vocabulary, later[index : index + 3])}."
     )
 
 
 @rule("chat.prefix", {"next turn": "messages"})
-def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_prompt_ids_are_prefix_of_next_turn(
+    tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """A turn's prompt is a token prefix of the next turn's, so that a cache can be reused."""
     tokenizer.operation(Tokenizer.chat)
     oracle = optional_oracle(model)
@@ -134,7 +144,7 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
         )
 
     for operation in chat_operations(tokenizer, Tokenizer.chat, files, model):
-        render = _renderer_for(operation, files, model)
+        render = _template_renderer_matching_runtime(operation, files, model)
 
         def earlier_prompt(messages: Messages, operation: Any = operation, render: Any = render) -> Any:
             if len(messages) < 3 or not template_keeps_prefix(messages, render):
@@ -157,5 +167,5 @@ def test_prefix(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             earlier_prompt,
             *sources,
             relation=starts_with,
-            explain=explain_wrong_output(partial(_describe_broken_prefix, vocabulary)),
+            explain=explain_wrong_output(partial(_describe_prompt_prefix_mismatch, vocabulary)),
         )

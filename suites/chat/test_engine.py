@@ -21,14 +21,16 @@ JINJA_FEATURES_TEMPLATE = """\
 {% endfor %}
 {{ state.count }} {{ strftime_now("%Y") | length }} {{ add_generation_prompt | default(false) }}
 """
-CHATS = [
+JINJA_FEATURE_TEST_CHATS = [
     [{"role": "system", "content": ""}, {"role": "user", "content": "<é語> & 'a'"}, *TWO_TURN_CHAT[::-1]],
     [TWO_TURN_CHAT[0], {"role": "system", "content": "Rules"}],
 ]
 
 
 @rule("chat.agrees", {"template engine": "messages"})
-def test_engine(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -> None:
+def test_jinja_features_render_correctly(
+    tokenizer: Loaded, files: Loaded, model: Model, check: Check
+) -> None:
     """Jinja whitespace control, loop controls, `tojson` and `raise_exception` behave as chat templates
     expect.
     """
@@ -43,4 +45,4 @@ def test_engine(tokenizer: Loaded, files: Loaded, model: Model, check: Check) ->
         operation.using(template=JINJA_FEATURES_TEMPLATE)
         for operation in tokenizer.operations(Tokenizer.render_given)
     ]
-    check.that("template engine", operations, expected, Given(CHATS))
+    check.that("template engine", operations, expected, Given(JINJA_FEATURE_TEST_CHATS))

@@ -25,7 +25,7 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.files import relations as is_
-from llm_conformance.suites.shared.files.model_files import FOLLOW_UP, ModelFiles, claim, file_rule
+from llm_conformance.suites.shared.files.model_files import CHAT_WITH_FOLLOW_UP, ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.template import (
     NOT_RENDERED,
     TWO_TURN_CHAT,
@@ -34,14 +34,16 @@ from llm_conformance.suites.shared.template import (
     template_pipeline,
 )
 from llm_conformance.suites.shared.text import sweeps, texts, trainers
-from llm_conformance.suites.shared.text.expected import NO_ORACLE
+from llm_conformance.suites.shared.text.expected import SKIP_WITHOUT_REFERENCE_RESULT
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 
-MAX_TRUNCATION_LENGTHS = 64
-BLOCK_MARKS = "\ufdd0\ufdd1"  # Unicode noncharacters, rendered at the start and end of each generation block
-GENERATION_BLOCK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+MAX_TRUNCATION_LENGTHS_TESTED = 64
+GENERATION_BLOCK_DELIMITERS = (
+    "\ufdd0\ufdd1"  # Unicode noncharacters, rendered at the start and end of each generation block
+)
+GENERATION_TAG_PATTERN = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 # Used to test the runtime when the model's own template has no generation blocks.
-FALLBACK_TEMPLATE = (
+FALLBACK_TEMPLATE_WITH_GENERATION_TAGS = (
     "{% for each in messages %}{{ each.role ~ eos_token }}{% if each.role == 'assistant' %}"
     "{% generation %}{{ each.content ~ eos_token }}{% endgeneration %}"
     "{% else %}{{ each.content ~ eos_token }}{% endif %}{% endfor %}"
@@ -49,11 +51,15 @@ FALLBACK_TEMPLATE = (
 
 
 @cached_with_key
-def _chats_ending_in_answer(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+def _chats_ending_with_assistant_message(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     def chat_with_content(content: str) -> Messages:
         return [message | {"content": content} for message in TWO_TURN_CHAT * 2]
 
-    members = [TWO_TURN_CHAT, FOLLOW_UP, *map(chat_with_content, ["Same", "é語😀", "😀 a", " a ", "a\n", ""])]
+    members = [
+        TWO_TURN_CHAT,
+        CHAT_WITH_FOLLOW_UP,
+        *map(chat_with_content, ["Same", "é語😀", "😀 a", " a ", "a\n", ""]),
+    ]
     return Sweep(members.copy), Generated(
         texts.chats(vocabulary).strategy.map(lambda chat: [*chat, TWO_TURN_CHAT[1]]), 60
     )
@@ -76,40 +82,51 @@ def _prefix_token_count(oracle: Oracle, ids: list[int], prefix: str) -> int | No
 @rule("chat.mask", {"assistant mask": "messages"})
 def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: Oracle, check: Check) -> None:
     """An assistant mask covers exactly the tokens that the template's {% generation %} blocks produce."""
-    has_blocks = GENERATION_BLOCK.search(model.chat_template or "")
+    has_blocks = GENERATION_TAG_PATTERN.search(model.chat_template or "")
     if not (tokenizer.operations(Tokenizer.mask, own_format=False) and (has_blocks or model.token("eos"))):
         return
     if has_blocks:
         operations = chat_operations(tokenizer, Tokenizer.mask, files, model, own_format=False)
-        render = renderer(files, model, prompt=False, marks=BLOCK_MARKS)
+        render = renderer(files, model, prompt=False, marks=GENERATION_BLOCK_DELIMITERS)
     else:
         check.note(
             f"{model.name}: its chat template has no {{% generation %}} blocks, so assistant masks were "
             "tested with a substitute template."
         )
         operations = [
-            operation.using(template=FALLBACK_TEMPLATE)
+            operation.using(template=FALLBACK_TEMPLATE_WITH_GENERATION_TAGS)
             for operation in tokenizer.operations(Tokenizer.mask, own_format=False)
         ]
-        render = template_pipeline(files, model, FALLBACK_TEMPLATE, prompt=False).using(marks=BLOCK_MARKS)
+        render = template_pipeline(files, model, FALLBACK_TEMPLATE_WITH_GENERATION_TAGS, prompt=False).using(
+            marks=GENERATION_BLOCK_DELIMITERS
+        )
 
     def expected(messages: Messages) -> Any:
-        if not isinstance(marked := render(messages), str) or set(BLOCK_MARKS) & set(str(messages)):
+        if not isinstance(marked := render(messages), str) or set(GENERATION_BLOCK_DELIMITERS) & set(
+            str(messages)
+        ):
             return NOT_RENDERED
-        parts = re.split(f"[{BLOCK_MARKS}]", marked)
+        parts = re.split(f"[{GENERATION_BLOCK_DELIMITERS}]", marked)
         if (ids := oracle.encode("".join(parts))) is None:
-            return NO_ORACLE
+            return SKIP_WITHOUT_REFERENCE_RESULT
         found = [_prefix_token_count(oracle, ids, "".join(parts[:count])) for count in range(1, len(parts))]
         if len(edges := [edge for edge in found if edge is not None]) < len(found):
-            return NotJudged("token-across-block-edge", "a token spans the edge of a generation block")
+            return NotJudged(
+                "token-across-block-edge",
+                "a token spans the edge of a {% generation %} block, so its mask value is ambiguous",
+            )
         return {"ids": ids, "mask": [sum(edge <= index for edge in edges) % 2 for index in range(len(ids))]}
 
     def excuse_different_ids(failure: Failure) -> NotJudged | None:
         """agreement.encode reports wrong ids. A prompt that changes when a mask is requested fails here."""
-        text = re.sub(f"[{BLOCK_MARKS}]", "", str(render(failure.input)))
+        text = re.sub(f"[{GENERATION_BLOCK_DELIMITERS}]", "", str(render(failure.input)))
         ids = tokenizer.operation(Tokenizer.encode, adds=False)(text)
         if not failure.raised and failure.actual["ids"] == ids != failure.expected["ids"]:
-            return NotJudged("other-ids", "the prompt is tokenized differently; see agreement.encode")
+            return NotJudged(
+                "other-ids",
+                "the mask is not checked, because the runtime already tokenizes the prompt wrongly; see "
+                "agreement.encode",
+            )
         return None
 
     def masked_text(output: dict[str, list[int]]) -> str:
@@ -128,13 +145,13 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         "assistant mask",
         operations,
         expected,
-        *_chats_ending_in_answer(oracle.vocabulary),
+        *_chats_ending_with_assistant_message(oracle.vocabulary),
         excuse=excuse_different_ids,
         explain=explain_wrong_output(explain),
     )
 
 
-def _describe_loss_mask(failure: Failure) -> str:
+def _describe_wrong_loss_mask(failure: Failure) -> str:
     if len(failure.actual) != len(failure.expected):
         return "The tokenized chat is missing a message, or its loss mask is not the same length as its ids."
     index = next(index for index, values in enumerate(failure.expected) if failure.actual[index] != values)
@@ -160,7 +177,7 @@ def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> N
             {"role": role, "content": f"Say{first}{middle}{last}"}
             for role, ((first, _), (last, _)) in zip([*roles, "assistant"], pairs, strict=False)
         ]
-        for roles in sweeps.role_sequences()
+        for roles in sweeps.chat_role_sequences()
         for middle in ("", " é語😀\n\n.")
     ]
     check.that(
@@ -175,24 +192,25 @@ def test_loss_mask(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> N
             [[int(message["role"] == "assistant")] for message in messages]
             if messages in chats
             else NotJudged(
-                "chat-of-another-model", "the stored chat was built for another model's vocabulary"
+                "chat-of-another-model",
+                "the saved test chat is skipped, because it was built for another model's vocabulary",
             )
         ),
         Sweep(chats.copy),
-        explain=explain_wrong_output(_describe_loss_mask),
+        explain=explain_wrong_output(_describe_wrong_loss_mask),
     )
 
 
 @rule("chat.mask", {"truncated chat": "limited chat"})
-def test_truncated(tokenizer: Loaded, model: Model, check: Check) -> None:
+def test_truncated_chat_keeps_ids_and_mask(tokenizer: Loaded, model: Model, check: Check) -> None:
     """Truncating a chat keeps its first tokens, with the same mask values."""
-    chat = [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
+    chat = [*CHAT_WITH_FOLLOW_UP, {"role": "assistant", "content": "Reply"}]
     for operation in tokenizer.operations(Tokenizer.truncated):
         own_format = operation.traits["own_format"]
         options = (
             {}
-            if own_format or GENERATION_BLOCK.search(model.chat_template or "")
-            else {"template": FALLBACK_TEMPLATE}
+            if own_format or GENERATION_TAG_PATTERN.search(model.chat_template or "")
+            else {"template": FALLBACK_TEMPLATE_WITH_GENERATION_TAGS}
         )
         full_mask = tokenizer.operation(Tokenizer.mask, own_format=own_format)
         if options and not model.token("eos"):
@@ -208,10 +226,10 @@ def test_truncated(tokenizer: Loaded, model: Model, check: Check) -> None:
             Given(
                 [
                     {"messages": chat, "limit": limit}
-                    for limit in limits[:: 1 + len(limits) // MAX_TRUNCATION_LENGTHS]
+                    for limit in limits[:: 1 + len(limits) // MAX_TRUNCATION_LENGTHS_TESTED]
                 ]
             ),
-            relation=partial(trainers.is_same_truncation, may_append_end=own_format),
+            relation=partial(trainers.truncated_chat_matches, may_append_end=own_format),
             explain=explain_wrong_output(
                 lambda failure: (
                     f"A chat truncated to {failure.input['limit']} tokens has different ids or mask values "
@@ -222,18 +240,20 @@ def test_truncated(tokenizer: Loaded, model: Model, check: Check) -> None:
 
 
 @file_rule("chat.mask")
-def test_blocks(files: ModelFiles, check: Check) -> None:
+def test_generation_blocks_cover_assistant_messages(files: ModelFiles, check: Check) -> None:
     """The template's {% generation %} blocks contain each assistant message with its end token, and no user
     message.
     """
-    if not GENERATION_BLOCK.search(files.model.chat_template or ""):
+    if not GENERATION_TAG_PATTERN.search(files.model.chat_template or ""):
         raise Unsupported("the chat template has no {% generation %} block")
     where, chat = (
-        files.describe_place(files.template_place),
-        [*FOLLOW_UP, {"role": "assistant", "content": "Reply"}],
+        files.describe_place(files.chat_template_location),
+        [*CHAT_WITH_FOLLOW_UP, {"role": "assistant", "content": "Reply"}],
     )
     blocks = (
-        files.chat(prompt=False).using(marks=BLOCK_MARKS).then(steps.text_between_marks, marks=BLOCK_MARKS)
+        files.chat(prompt=False)
+        .using(marks=GENERATION_BLOCK_DELIMITERS)
+        .then(steps.text_between_delimiters, marks=GENERATION_BLOCK_DELIMITERS)
     )
     if not isinstance(blocks(chat), str):
         raise Unsupported("the chat template raises an error on a second turn; see chat.prefix")
@@ -250,7 +270,7 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
     for what, text, warn in required:
         claim(
             check,
-            f"{what} in a block of {files.template_place}",
+            f"{what} in a block of {files.chat_template_location}",
             blocks,
             text,
             [chat],
@@ -261,10 +281,10 @@ def test_blocks(files: ModelFiles, check: Check) -> None:
     for text in ("Question", "Sequel"):
         claim(
             check,
-            f"no {text} in a block of {files.template_place}",
+            f"no {text} in a block of {files.chat_template_location}",
             blocks,
             text,
             [chat],
             with_advice(f"A generation block in {where} contains a user message, so it is trained on."),
-            relation=is_.lacks,
+            relation=is_.does_not_contain,
         )

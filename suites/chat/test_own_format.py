@@ -13,10 +13,10 @@ from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.template import NOT_RENDERED, renderer
 from llm_conformance.suites.shared.text import sweeps
 from llm_conformance.suites.shared.text.expected import optional_oracle
-from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output, format_token_list
 
 
-def _chats_with_marker_words(vocabulary: Vocabulary) -> tuple[list[Messages], dict[str, int]]:
+def _chats_with_unique_word_per_message(vocabulary: Vocabulary) -> tuple[list[Messages], dict[str, int]]:
     """Chats in which each message ends with a rare one-token word, and the ids of those words.
 
     The words are too rare to occur in a chat format's own text.
@@ -27,15 +27,15 @@ def _chats_with_marker_words(vocabulary: Vocabulary) -> tuple[list[Messages], di
     marker_words = dict(reversed(list(islice(words, 6))))
     chats = [
         [{"role": role, "content": f"Say{word}"} for role, word in zip(roles, marker_words, strict=False)]
-        for roles in sweeps.role_sequences()
+        for roles in sweeps.chat_role_sequences()
     ]
     return chats, marker_words
 
 
 @rule("chat.agrees", {"messages kept": "messages"})
-def test_own_format(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+def test_built_in_chat_format_keeps_messages(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     """A runtime that formats chats with its own code keeps every message, in order."""
-    chats, marker_words = _chats_with_marker_words(vocabulary)
+    chats, marker_words = _chats_with_unique_word_per_message(vocabulary)
     check.that(
         "messages kept",
         [
@@ -47,20 +47,22 @@ def test_own_format(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> 
         explain=explain_wrong_output(
             lambda failure: (
                 "The runtime's chat format drops, repeats or reorders messages. The messages end with "
-                f"{list_tokens(vocabulary, failure.expected)}, but of those words the prompt has "
-                f"{list_tokens(vocabulary, failure.actual)}."
+                f"{format_token_list(vocabulary, failure.expected)}, but of those words the prompt has "
+                f"{format_token_list(vocabulary, failure.actual)}."
             )
         ),
     )
 
 
 @rule("chat.agrees", {"turn markers": "messages"})
-def test_markers(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -> None:
+def test_built_in_chat_format_uses_template_special_tokens(
+    tokenizer: Loaded, files: Loaded, model: Model, check: Check
+) -> None:
     """If that code implements the template's format, it puts the same special tokens between messages."""
     operations = tokenizer.operations(Tokenizer.chat, own_format=True)
     if not (operations and model.chat_template and (oracle := optional_oracle(model))):
         return
-    chats, marker_words = _chats_with_marker_words(oracle.vocabulary)
+    chats, marker_words = _chats_with_unique_word_per_message(oracle.vocabulary)
     render, special = (
         renderer(files, model),
         [id for id, token in oracle.vocabulary.added.items() if token.special],
@@ -70,11 +72,13 @@ def test_markers(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -
     def expected(messages: Messages) -> Any:
         ids = oracle.encode(prompt) if isinstance(prompt := render(messages), str) else None
         has_every_message = ids and len(steps.keep_only_ids(ids, among["words"])) == len(messages)
-        return steps.keep_ids_between_words(ids, **among) if ids and has_every_message else NOT_RENDERED
+        return (
+            steps.keep_ids_between_marker_words(ids, **among) if ids and has_every_message else NOT_RENDERED
+        )
 
     def explain(failure: Failure) -> str:
         expected_markers, actual_markers = (
-            list_tokens(oracle.vocabulary, steps.keep_only_ids(ids, special))
+            format_token_list(oracle.vocabulary, steps.keep_only_ids(ids, special))
             for ids in (failure.expected, failure.actual)
         )
         return (
@@ -85,7 +89,9 @@ def test_markers(tokenizer: Loaded, files: Loaded, model: Model, check: Check) -
     chats = [chat for chat in chats if len(chat) > 1 and isinstance(expected(chat), list)]
     if not chats:
         return
-    for pipeline in (operation.then(steps.keep_ids_between_words, **among) for operation in operations):
+    for pipeline in (
+        operation.then(steps.keep_ids_between_marker_words, **among) for operation in operations
+    ):
         runtime_ids = pipeline(chats[-1])
         # The runtime's code is for the base model, and a fine-tune may use a different format.
         if isinstance(runtime_ids, list) and len({*runtime_ids} & {*expected(chats[-1])} & {*special}) <= 1:

@@ -38,28 +38,32 @@ from llm_conformance.suites.shared.template import (
 )
 from llm_conformance.suites.shared.text import texts
 
-END_MARKER = "EndOfPrefill"
-PREFILL_TEXTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
-NO_PREFILL = NotJudged("no-prefill", "the chat does not end with a non-empty assistant message")
-CHAT_NOT_RENDERED = NotJudged("chat-not-rendered", "the chat template rejects the chat or drops a message")
-TRIMMED_SUMMARY = (
+PREFILL_END_SENTINEL = "EndOfPrefill"
+ASSISTANT_PREFILL_TEXTS = ["Answer", "So: ", "```\n", "Question", " é語", "a\n\n ", '{"a": "']
+SKIP_CHAT_WITHOUT_PREFILL = NotJudged(
+    "no-prefill", "the chat does not end with a non-empty assistant message, so there is nothing to continue"
+)
+SKIP_CHAT_THAT_TEMPLATE_REJECTS = NotJudged(
+    "chat-not-rendered", "the chat template rejects the chat or drops a message"
+)
+PREFILL_WHITESPACE_TRIMMED_MESSAGE = (
     "Trailing whitespace in a prefilled assistant message is lost, because the chat template trims each "
     "message. The model continues from different text than it was given."
 )
 
 
-def _prefill_chats(contents: list[str]) -> list[Messages]:
+def _chats_with_assistant_prefill(contents: list[str]) -> list[Messages]:
     chats = [[TWO_TURN_CHAT[0], {"role": "assistant", "content": content}] for content in contents]
     return [*chats, [*TWO_TURN_CHAT, *TWO_TURN_CHAT]]
 
 
 @cached_with_key
-def _prefill_sources(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+def _fixed_and_generated_prefill_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     """The last user message of each generated chat is turned into the assistant's prefill."""
     generated = texts.chats(vocabulary).strategy.map(
         lambda chat: [*chat[:-1], TWO_TURN_CHAT[0], chat[-1] | {"role": "assistant"}]
     )
-    return Sweep(lambda: _prefill_chats(PREFILL_TEXTS)), Generated(generated, 40)
+    return Sweep(lambda: _chats_with_assistant_prefill(ASSISTANT_PREFILL_TEXTS)), Generated(generated, 40)
 
 
 class ValidPrefillPrompts:
@@ -79,23 +83,28 @@ class ValidPrefillPrompts:
     def __call__(self, messages: Messages) -> Any:
         *earlier, last = messages
         if not (earlier and last["role"] == "assistant" and last["content"].strip()):
-            return NO_PREFILL
-        prompts, marked = [], last | {"content": last["content"] + END_MARKER}
+            return SKIP_CHAT_WITHOUT_PREFILL
+        prompts, marked = [], last | {"content": last["content"] + PREFILL_END_SENTINEL}
         for render_finished, render_prompt in self._renderers:
             whole, before = render_finished([*earlier, marked]), render_prompt(earlier)
             kept = all(message["content"].strip() in str(whole) for message in messages)
-            if isinstance(whole, Raised) or isinstance(before, Raised) or END_MARKER not in whole or not kept:
-                return CHAT_NOT_RENDERED
-            prompts += [whole.rpartition(END_MARKER)[0], before + last["content"]]
+            if (
+                isinstance(whole, Raised)
+                or isinstance(before, Raised)
+                or PREFILL_END_SENTINEL not in whole
+                or not kept
+            ):
+                return SKIP_CHAT_THAT_TEMPLATE_REJECTS
+            prompts += [whole.rpartition(PREFILL_END_SENTINEL)[0], before + last["content"]]
             # A runtime may emit an empty reasoning block first.
-            if END_MARKER in (
+            if PREFILL_END_SENTINEL in (
                 with_reasoning := str(render_finished([*earlier, marked | dict.fromkeys(REASONING_KEYS, "")]))
             ):
-                prompts.append(with_reasoning.rpartition(END_MARKER)[0])
+                prompts.append(with_reasoning.rpartition(PREFILL_END_SENTINEL)[0])
         return list(dict.fromkeys(prompts))
 
     @cached_property
-    def trims_messages(self) -> bool:
+    def template_trims_messages(self) -> bool:
         render_finished, _ = self._renderers[0]
         return render_finished(
             [TWO_TURN_CHAT[0], TWO_TURN_CHAT[1] | {"content": "Answer "}]
@@ -107,7 +116,7 @@ class ValidPrefillPrompts:
         def is_trimmed(failure: Failure) -> bool:
             return (
                 not failure.raised
-                and self.trims_messages
+                and self.template_trims_messages
                 and to_text(failure.actual) in [to_text(prompt).rstrip() for prompt in failure.expected]
             )
 
@@ -115,7 +124,7 @@ class ValidPrefillPrompts:
             if failure.raised:
                 return default_summary(failure)
             if is_trimmed(failure):
-                return TRIMMED_SUMMARY
+                return PREFILL_WHITESPACE_TRIMMED_MESSAGE
             return describe_prompt_difference(list(map(to_text, failure.expected)), to_text(failure.actual))
 
         return {
@@ -128,7 +137,7 @@ class ValidPrefillPrompts:
 
 
 @rule("chat.prefill", {"continued prompt": "messages"})
-def test_prefill(
+def test_final_assistant_message_is_continued(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """A final assistant message is continued exactly: the prompt ends with its text, including whitespace."""
@@ -152,12 +161,12 @@ def test_prefill(
             "continued prompt",
             operation,
             expected,
-            *_prefill_sources(vocabulary),
+            *_fixed_and_generated_prefill_chats(vocabulary),
             **valid_prompts.claim_options(),
         )
 
 
-class _PrefillEcho(PromptEcho):
+class _PrefillPromptEcho(PromptEcho):
     def __init__(
         self, route: Endpoint, files: Loaded, model: Model, valid_prompts: ValidPrefillPrompts
     ) -> None:
@@ -175,9 +184,11 @@ class _PrefillEcho(PromptEcho):
 
 
 @rule("chat.prefill", {"continued ids": "messages"}, opens=Server)
-def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_server_continues_final_assistant_message(
+    runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """The same holds for a server that supports prefill."""
-    if not runtime.provides(Server) or runtime.provides(Tokenizer):  # test_prefill covers a tokenizer
+    if not runtime.provides(Server) or runtime.provides(Tokenizer):  # the test above covers a tokenizer
         return
 
     def decode(ids: Any) -> str:
@@ -190,7 +201,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
     for route in routes[:1]:
         chat_echo, prefill_echo = (
             PromptEcho(route, files, model),
-            _PrefillEcho(route, files, model, valid_prompts),
+            _PrefillPromptEcho(route, files, model, valid_prompts),
         )
         if not chat_echo.can_be_decoded(check):
             continue
@@ -207,7 +218,9 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
             chat_echo.pipeline(echoed_prompt)(SIMPLE_CHAT) in with_added_bos(model, expected_prompts)
         ):
             chats = Sweep(
-                lambda: _prefill_chats(PREFILL_TEXTS[: check.effort.pick(2, 3, len(PREFILL_TEXTS))])
+                lambda: _chats_with_assistant_prefill(
+                    ASSISTANT_PREFILL_TEXTS[: check.effort.pick(2, 3, len(ASSISTANT_PREFILL_TEXTS))]
+                )
             )
             check.that(
                 "continued ids",

@@ -2,20 +2,23 @@
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Files
-from llm_conformance.fixtures.model import TEMPLATE_PLACES
+from llm_conformance.fixtures.model import CHAT_TEMPLATE_LOCATIONS
 from llm_conformance.harness.api import Check, Failure, Given, Sweep, same
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn_in_generation_prompt
 from llm_conformance.suites.shared.files.model_files import (
-    FOLLOW_UP,
+    CHAT_WITH_FOLLOW_UP,
     SIMPLE_CHATS,
-    SINGLE_TURN,
-    SYSTEM_TURN,
+    SINGLE_USER_MESSAGE_CHAT,
+    SYSTEM_MESSAGE_ONLY,
     ModelFiles,
     claim,
     file_rule,
 )
-from llm_conformance.suites.shared.files.steps import replace_input, text_after_answer
+from llm_conformance.suites.shared.files.steps import (
+    replace_input_with_constant,
+    text_after_assistant_message,
+)
 from llm_conformance.suites.shared.files.tool_samples import SAMPLE_TOOLS
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.template import RENDER_SECONDS, TWO_TURN_CHAT, hung_or_crashed, is_refusal
@@ -27,7 +30,7 @@ CHATS_UP_TO_TWO_TURNS = SIMPLE_CHATS[:4]
 def test_template_is_readable(files: ModelFiles, check: Check) -> None:
     """A saved chat template is not empty, and is encoded as UTF-8."""
     read_template = files.operation(Files.template)
-    for place in ["tokenizer.chat_template"] if files.is_gguf else TEMPLATE_PLACES:
+    for place in ["tokenizer.chat_template"] if files.is_gguf else CHAT_TEMPLATE_LOCATIONS:
         if place.endswith(".jinja") and files.model.file(place):
             passed = claim(
                 check,
@@ -63,20 +66,20 @@ def test_template_is_readable(files: ModelFiles, check: Check) -> None:
 def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
     """The template renders simple single-turn and multi-turn chats without dropping a message."""
     template, render = (
-        files.describe_place(files.template_place),
-        files.template_renderer(files.template_place),
+        files.describe_place(files.chat_template_location),
+        files.template_renderer(files.chat_template_location),
     )
-    single_turn = files.single_turn_output
+    single_turn = files.rendered_single_user_message
     if (
         "Question" not in str(single_turn)
-        and not hung_or_crashed(files.simple_chat_outputs[-1])
-        and "Question" in str(render(SYSTEM_TURN + SINGLE_TURN))
+        and not hung_or_crashed(files.rendered_simple_chats[-1])
+        and "Question" in str(render(SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT))
     ):
         check.skip("the chat template renders a user message only if there is also a system message")
         return
 
     raises = isinstance(single_turn, Raised) and not hung_or_crashed(single_turn)
-    needs_tools = raises and isinstance(render.using(tools=SAMPLE_TOOLS)(SINGLE_TURN), str)
+    needs_tools = raises and isinstance(render.using(tools=SAMPLE_TOOLS)(SINGLE_USER_MESSAGE_CHAT), str)
 
     def is_deliberate_limit(failure: Failure) -> bool:
         return needs_tools or (is_refusal(failure.actual) and len(failure.input) > 1)
@@ -110,11 +113,11 @@ def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
             "it. Check that the template reads the keys role and content, and the roles user and assistant."
         )
 
-    for chat, output in zip(SIMPLE_CHATS, files.simple_chat_outputs, strict=False):
-        if chat[:1] == SYSTEM_TURN and is_refusal(output):
+    for chat, output in zip(SIMPLE_CHATS, files.rendered_simple_chats, strict=False):
+        if chat[:1] == SYSTEM_MESSAGE_ONLY and is_refusal(output):
             continue  # many templates deliberately reject system messages
-        for text in ("Answer", "Sequel") if chat == FOLLOW_UP else (chat[-1]["content"],):
-            label, expected = f"{text} in {files.template_place}", lambda _, text=text: text
+        for text in ("Answer", "Sequel") if chat == CHAT_WITH_FOLLOW_UP else (chat[-1]["content"],):
+            label, expected = f"{text} in {files.chat_template_location}", lambda _, text=text: text
             if not check.that(
                 label,
                 render,
@@ -130,17 +133,17 @@ def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
 @file_rule("chat.prefix", tokenizer=False)
 def test_system_message_is_not_dropped(files: ModelFiles, check: Check) -> None:
     """The template either renders a system message or rejects it."""
-    prompt = files.chat()(SYSTEM_TURN + SINGLE_TURN)
+    prompt = files.chat()(SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT)
     if isinstance(prompt, str) and "Question" in prompt:
         claim(
             check,
-            f"system message in {files.template_place}",
+            f"system message in {files.chat_template_location}",
             files.chat(),
             "Rules",
-            [SYSTEM_TURN + SINGLE_TURN],
+            [SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT],
             lambda _: (
-                f"{files.describe_place(files.template_place)} silently drops the system message, so the "
-                "model never sees those instructions. Render it into the prompt, or reject it with "
+                f"{files.describe_place(files.chat_template_location)} silently drops the system message, so "
+                "the model never sees those instructions. Render it into the prompt, or reject it with "
                 "raise_exception."
             ),
             relation=relations.contains,
@@ -151,7 +154,7 @@ def test_system_message_is_not_dropped(files: ModelFiles, check: Check) -> None:
 @file_rule("chat.prefix")
 def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
     """The generation prompt ends where the answer begins, and is a prefix of the next turn's prompt."""
-    render, place = files.chat(), files.template_place
+    render, place = files.chat(), files.chat_template_location
     chats = [chat for chat in CHATS_UP_TO_TWO_TURNS if len(chat) > 2 and "Answer" in str(render(chat))]
     if not chats:
         return
@@ -162,14 +165,14 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
         check,
         f"generation prompt of {place}",
         render,
-        render_finished.after(replace_input, value=TWO_TURN_CHAT),
-        [SINGLE_TURN] if comparable else [],
+        render_finished.after(replace_input_with_constant, value=TWO_TURN_CHAT),
+        [SINGLE_USER_MESSAGE_CHAT] if comparable else [],
         lambda _: (
             f"With add_generation_prompt, {files.describe_place(place)} does not end the prompt with the "
             "header that it puts before an assistant message. The model may continue the user's turn, or "
             "write the header itself. Render the assistant's header under {% if add_generation_prompt %}."
         ),
-        relation=relations.has_all_text_before_answer,
+        relation=relations.prompt_has_full_assistant_header,
         warn=True,
     )
     if not passed:
@@ -210,17 +213,17 @@ def test_end_token_is_not_doubled(files: ModelFiles, check: Check) -> None:
     end_token = files.vocabulary.token_text(files.turn_end_ids[0])
     claim(
         check,
-        f"one end token in {files.template_place}",
-        files.chat(prompt=False).then(text_after_answer),
+        f"one end token in {files.chat_template_location}",
+        files.chat(prompt=False).then(text_after_assistant_message),
         end_token * 2,
         [TWO_TURN_CHAT],
         lambda _: (
-            f"Without add_generation_prompt, {files.describe_place(files.template_place)} ends a chat with "
-            f"{files.describe_token(files.turn_end_ids[0])} twice. Training data and cached prompts get an "
-            "extra end token that the next turn's prompt does not have. Remove the second one, usually {{ "
-            "eos_token }}, from the template."
+            f"Without add_generation_prompt, {files.describe_place(files.chat_template_location)} ends a "
+            f"chat with {files.describe_token(files.turn_end_ids[0])} twice. Training data and cached "
+            "prompts get an extra end token that the next turn's prompt does not have. Remove the second "
+            "one, usually {{ eos_token }}, from the template."
         ),
-        relation=relations.lacks,
+        relation=relations.does_not_contain,
         warn=True,
     )
 
@@ -229,7 +232,7 @@ def test_end_token_is_not_doubled(files: ModelFiles, check: Check) -> None:
 def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
     """Every saved copy of the chat template renders the same prompts."""
     main = files.source or files
-    render, place = main.chat(), main.template_place
+    render, place = main.chat(), main.chat_template_location
     chats = [chat for chat in CHATS_UP_TO_TWO_TURNS if isinstance(render(chat), str)]
     if not files.is_gguf and place.endswith(".jinja"):
         claim(
@@ -237,7 +240,7 @@ def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
             "no byte-order mark",
             render,
             "\ufeff",
-            [SINGLE_TURN],
+            [SINGLE_USER_MESSAGE_CHAT],
             lambda _: (
                 f"{place} was saved with a byte-order mark (BOM). Runtimes treat it as text, so every prompt "
                 "starts with U+FEFF. Save the file as UTF-8 without a BOM."

@@ -10,19 +10,19 @@ from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.formats.config import flattened_config
 from llm_conformance.fixtures.formats.safetensors_file import SAFETENSORS_INDEX
 from llm_conformance.fixtures.settings import (
-    GGUF_TYPES,
-    NOT_A_STRING,
-    OBJECT,
-    SETTING_TYPES,
+    ANY_TYPE_EXCEPT_STRING,
+    EXPECTED_CONFIG_VALUE_TYPES,
+    EXPECTED_GGUF_VALUE_TYPES,
+    JSON_OBJECT_TYPE,
+    config_values_with_expected_types,
     describe_mistyped_setting,
-    is_of_type,
-    typed_settings,
+    has_expected_json_type,
 )
 from llm_conformance.harness.api import Check, Failure
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 
-JSON_FILES = (
+MODEL_JSON_FILENAMES = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
@@ -56,20 +56,20 @@ def test_json_files_are_utf8(files: ModelFiles, check: Check) -> None:
             "byte-order mark."
         )
 
-    fix = fixes.from_edits(files, lambda failure: [{"place": failure.input, "encoding": "utf-8"}])
-    for name in filter(files.model.file, JSON_FILES):
+    fix = fixes.fix_from_edits(files, lambda failure: [{"place": failure.input, "encoding": "utf-8"}])
+    for name in filter(files.model.file, MODEL_JSON_FILENAMES):
         claim(check, "encoding", files.operation(Files.encoding), "utf-8", [name], explain, fix=fix)
 
 
 @file_rule("agreement.config", gguf=False, tokenizer=False)
-def test_setting_types(files: ModelFiles, check: Check) -> None:
+def test_config_value_types(files: ModelFiles, check: Check) -> None:
     """Common settings have the types that runtimes expect."""
 
     def explain(failure: Failure) -> str:
         problem = (
             f"{files.describe_place(failure.input)} is {json.dumps(failure.actual, ensure_ascii=False)[:80]}"
         )
-        if failure.expected == NOT_A_STRING and isinstance(failure.actual, str):
+        if failure.expected == ANY_TYPE_EXCEPT_STRING and isinstance(failure.actual, str):
             return (
                 f"{problem}, a string, but should be a boolean. Runtimes treat any non-empty string as true. "
                 "Write true or false, without quotes."
@@ -79,19 +79,26 @@ def test_setting_types(files: ModelFiles, check: Check) -> None:
             "use the value."
         )
 
-    def convert_type_edits(failure: Failure) -> Iterator[fixes.Edit]:
+    def convert_type_edits(failure: Failure) -> Iterator[fixes.FileEdit]:
         """Fixes a number or a boolean in quotes, and an integer written with a decimal point."""
         with contextlib.suppress(ValueError):
             value = json.loads(failure.actual.lower()) if isinstance(failure.actual, str) else failure.actual
             value = int(value) if isinstance(value, float) and value.is_integer() else value
-            if isinstance(value, int | float) and is_of_type(value, failure.expected):
+            if isinstance(value, int | float) and has_expected_json_type(value, failure.expected):
                 yield {"place": failure.input, "set": value}
 
-    fix = fixes.from_edits(files, convert_type_edits)
-    for file in SETTING_TYPES:
-        for place, _, expected_type in typed_settings(files.model, file):
+    fix = fixes.fix_from_edits(files, convert_type_edits)
+    for file in EXPECTED_CONFIG_VALUE_TYPES:
+        for place, _, expected_type in config_values_with_expected_types(files.model, file):
             claim(
-                check, "types", files.setting, expected_type, [place], explain, relation=is_of_type, fix=fix
+                check,
+                "types",
+                files.setting,
+                expected_type,
+                [place],
+                explain,
+                relation=has_expected_json_type,
+                fix=fix,
             )
 
 
@@ -106,7 +113,7 @@ def test_gguf_value_types(files: ModelFiles, check: Check) -> None:
         )
 
     scalar_keys = [key for key, value in files.model.header.values.items() if not isinstance(value, list)]
-    for pattern, expected_type in GGUF_TYPES.items():
+    for pattern, expected_type in EXPECTED_GGUF_VALUE_TYPES.items():
         keys = [key for key in scalar_keys if re.fullmatch(pattern, key)]
         claim(check, "GGUF types", files.operation(Files.value_type), expected_type, keys, explain)
 
@@ -117,7 +124,7 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
     if describe_mistyped_setting(files.model):
         return
     if files.model.config:
-        _claim_legacy_rope_keys(files, check)
+        _claim_rope_settings_readable_by_transformers_4(files, check)
 
     class_place = "tokenizer_config.json: tokenizer_class"
     claim(
@@ -130,8 +137,8 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
             f"{files.describe_place(failure.input)} is {failure.actual}, which transformers 5 writes but "
             "transformers 4 cannot load. Change it to PreTrainedTokenizerFast, which both versions load."
         ),
-        relation=relations.none_of,
-        fix=fixes.set_setting(files, class_place, "PreTrainedTokenizerFast"),
+        relation=relations.is_none_of,
+        fix=fixes.fix_by_setting_value(files, class_place, "PreTrainedTokenizerFast"),
         warn=True,
     )
 
@@ -141,19 +148,19 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
         check,
         "extra special tokens",
         files.setting,
-        OBJECT,
+        JSON_OBJECT_TYPE,
         [place] if files.model.setting(place) else [],
         lambda failure: (
             f"{files.describe_place(failure.input)} is a list, which transformers 5 writes but transformers "
             "4 cannot load. Rename the key to additional_special_tokens, which both versions read."
         ),
-        relation=is_of_type,
-        fix=fixes.from_edits(files, lambda _: edits),
+        relation=has_expected_json_type,
+        fix=fixes.fix_from_edits(files, lambda _: edits),
         warn=True,
     )
 
 
-def _claim_legacy_rope_keys(files: ModelFiles, check: Check) -> None:
+def _claim_rope_settings_readable_by_transformers_4(files: ModelFiles, check: Check) -> None:
     def legacy_settings(failure: Failure) -> dict[str, Any]:
         top_level = {key: value for key, value in failure.actual.items() if "." not in key}
         scaling = {key.partition(".")[2]: value for key, value in failure.actual.items() if "." in key}
@@ -163,13 +170,16 @@ def _claim_legacy_rope_keys(files: ModelFiles, check: Check) -> None:
             scaling["original_max_position_embeddings"] = length
         return (top_level | {"rope_scaling": scaling}) if scaling else top_level
 
-    def legacy_key_edits(failure: Failure) -> Iterator[fixes.Edit]:
+    def legacy_key_edits(failure: Failure) -> Iterator[fixes.FileEdit]:
         for key, value in legacy_settings(failure).items():
             if key == "rope_scaling":
                 for inner_key, inner_value in value.items():
-                    yield {"place": fixes.text_config_place(files, f"{key}.{inner_key}"), "set": inner_value}
+                    yield {
+                        "place": fixes.text_config_key_location(files, f"{key}.{inner_key}"),
+                        "set": inner_value,
+                    }
             else:
-                yield {"place": fixes.text_config_place(files, key), "set": value}
+                yield {"place": fixes.text_config_key_location(files, key), "set": value}
 
     def explain(failure: Failure) -> str:
         addition = json.dumps(legacy_settings(failure))[1:-1]
@@ -179,5 +189,5 @@ def _claim_legacy_rope_keys(files: ModelFiles, check: Check) -> None:
             f"their defaults. Add this next to rope_parameters: {addition}"
         )
 
-    read, fix = files.operation(Files.respelled), fixes.from_edits(files, legacy_key_edits)
+    read, fix = files.operation(Files.respelled), fixes.fix_from_edits(files, legacy_key_edits)
     claim(check, "RoPE's spelling", read, {}, ["config.json"], explain, warn=True, fix=fix)

@@ -6,15 +6,19 @@ from llm_conformance.fixtures.gguf_vocabulary import LLAMA_CPP_STOP_TOKENS
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import (
-    FOLLOW_UP,
-    SINGLE_TURN,
-    SYSTEM_TURN,
+    CHAT_WITH_FOLLOW_UP,
+    SINGLE_USER_MESSAGE_CHAT,
+    SYSTEM_MESSAGE_ONLY,
     ModelFiles,
     claim,
     file_rule,
 )
-from llm_conformance.suites.shared.files.steps import or_default, replace_input, text_after_answer
-from llm_conformance.suites.shared.steps import count_leading
+from llm_conformance.suites.shared.files.steps import (
+    default_if_none,
+    replace_input_with_constant,
+    text_after_assistant_message,
+)
+from llm_conformance.suites.shared.steps import count_leading_token
 from llm_conformance.suites.shared.template import TWO_TURN_CHAT
 
 
@@ -26,7 +30,7 @@ def test_eos_is_not_appended(files: ModelFiles, check: Check) -> None:
     eos_effect = (
         "The model will treat the prompt as finished, and answer with nothing or with unrelated text."
     )
-    place = files.add_token_flag_place("eos")
+    place = files.add_bos_or_eos_setting_location("eos")
     advice = "Set it to false."
     if files.has_tokenizer_json:
         advice = "Set it to false, and remove EOS from the post_processor in tokenizer.json if it is there."
@@ -41,7 +45,7 @@ def test_eos_is_not_appended(files: ModelFiles, check: Check) -> None:
             f"from training. {eos_effect} {advice}"
         ),
         relation=relations.is_falsy,
-        fix=fixes.set_setting(files, place, False),
+        fix=fixes.fix_by_setting_value(files, place, False),
     )
     if not (passed and files.has_tokenizer_json):
         return
@@ -77,8 +81,8 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
     """The tokenizer files agree on whether to add BOS to a text, and add it at most once."""
     if not files.has_tokenizer_json or (bos := files.special_token_id("bos")) is None:
         return
-    count_bos = files.operation(Files.added_bos_eos).then(count_leading, id=bos)
-    place = files.add_token_flag_place("bos")
+    count_bos = files.operation(Files.added_bos_eos).then(count_leading_token, id=bos)
+    place = files.add_bos_or_eos_setting_location("bos")
     claim(
         check,
         "one BOS",
@@ -96,8 +100,8 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
     def explain(failure: Failure) -> str:
         if failure.expected:
             behavior = "adds"
-        elif files.prepended_ids:
-            behavior = f"adds {files.describe_token(files.prepended_ids[0])} and not"
+        elif files.ids_prepended_to_every_text:
+            behavior = f"adds {files.describe_token(files.ids_prepended_to_every_text[0])} and not"
         else:
             behavior = "does not add"
         return (
@@ -107,7 +111,7 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
             "training. Make both match what was used in training."
         )
 
-    expected = count_bos.after(replace_input, value="before")
+    expected = count_bos.after(replace_input_with_constant, value="before")
     claim(
         check,
         "BOS as declared",
@@ -120,17 +124,17 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
 
 
 @file_rule("special.bos", gguf=True)
-def test_gguf_adds_bos_like_source(files: ModelFiles, check: Check) -> None:
+def test_gguf_adds_bos_like_original_model(files: ModelFiles, check: Check) -> None:
     """A GGUF adds BOS exactly when its source model does."""
-    source, place = files.source, files.add_token_flag_place("bos")
+    source, place = files.source, files.add_bos_or_eos_setting_location("bos")
     if not (source and source.is_causal_lm):
         return
-    declared = source.model.setting(source.add_token_flag_place("bos"))
+    declared = source.model.setting(source.add_bos_or_eos_setting_location("bos"))
     if declared is None and not source.has_tokenizer_json:
         return
-    if source.prepended_ids not in ([], [source.special_token_id("bos")]):
+    if source.ids_prepended_to_every_text not in ([], [source.special_token_id("bos")]):
         return
-    source_adds_bos = bool(source.prepended_ids)
+    source_adds_bos = bool(source.ids_prepended_to_every_text)
     # If the template writes BOS, the model needs one, whatever the source does with raw text.
     template_writes_bos = any(
         prompt.startswith(source.model.token("bos") or "\0") for prompt in source.sample_prompts
@@ -142,7 +146,7 @@ def test_gguf_adds_bos_like_source(files: ModelFiles, check: Check) -> None:
     claim(
         check,
         "BOS of the GGUF",
-        files.setting.then(or_default, default=bool(files.prepended_ids)),
+        files.setting.then(default_if_none, default=bool(files.ids_prepended_to_every_text)),
         source_adds_bos,
         [place],
         lambda _: (
@@ -158,9 +162,15 @@ def test_chat_starts_with_one_bos(files: ModelFiles, check: Check) -> None:
     """A chat prompt starts with BOS if the tokenizer adds BOS to raw text, and never starts with two."""
     if not (files.sample_prompts and (bos := files.model.token("bos"))):
         return
-    template, render = files.describe_place(files.template_place), files.chat()
+    template, render = files.describe_place(files.chat_template_location), files.chat()
     chats = [
-        chat for chat in (SINGLE_TURN, FOLLOW_UP, SYSTEM_TURN + SINGLE_TURN) if isinstance(render(chat), str)
+        chat
+        for chat in (
+            SINGLE_USER_MESSAGE_CHAT,
+            CHAT_WITH_FOLLOW_UP,
+            SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT,
+        )
+        if isinstance(render(chat), str)
     ]
     claim(
         check,
@@ -175,7 +185,7 @@ def test_chat_starts_with_one_bos(files: ModelFiles, check: Check) -> None:
         relation=relations.does_not_start_with,
     )
     # Runtimes that load a GGUF add BOS themselves if the template leaves it out.
-    if not files.is_gguf and files.prepended_ids == [files.special_token_id("bos")]:
+    if not files.is_gguf and files.ids_prepended_to_every_text == [files.special_token_id("bos")]:
         claim(
             check,
             "BOS in chats",
@@ -192,7 +202,7 @@ def test_chat_starts_with_one_bos(files: ModelFiles, check: Check) -> None:
         )
 
 
-def _llama_cpp_stops_by_name(files: ModelFiles, id: int) -> bool:
+def _llama_cpp_hard_codes_stop_token(files: ModelFiles, id: int) -> bool:
     return files.vocabulary.token_text(id) in LLAMA_CPP_STOP_TOKENS
 
 
@@ -202,16 +212,18 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
     if not files.is_causal_lm:
         return
     render = files.chat()  # raises Unsupported, with the reason, if there is no working template
-    end_ids, stop_ids, places = files.turn_end_ids, files.stop_ids, files.stop_id_places
-    if "Answer" not in str(render(FOLLOW_UP)):
+    end_ids, stop_ids, places = files.turn_end_ids, files.stop_ids, files.stop_id_setting_locations
+    if "Answer" not in str(render(CHAT_WITH_FOLLOW_UP)):
         raise Unsupported("the chat template does not render earlier assistant messages; see chat.prefix")
-    closing_ids = files.added_token_ids_in(text_after_answer(str(files.chat(prompt=False)(TWO_TURN_CHAT))))
+    closing_ids = files.added_token_ids_in(
+        text_after_assistant_message(str(files.chat(prompt=False)(TWO_TURN_CHAT)))
+    )
     if not closing_ids and not files.stops_at_turn_end:
-        _claim_answer_has_end_token(files, check)
+        _claim_assistant_turn_has_end_token(files, check)
         return
 
     def may_stop_anyway(_: Failure) -> bool:
-        return _llama_cpp_stops_by_name(files, end_ids[0]) if files.is_gguf else not places
+        return _llama_cpp_hard_codes_stop_token(files, end_ids[0]) if files.is_gguf else not places
 
     def explain(failure: Failure) -> str:
         stopping = (
@@ -239,20 +251,20 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
         claim(
             check,
             f"end of turn by {places[0]}",
-            files.ids_at_places,
+            files.read_token_id_settings,
             end_ids,
             [places],
             explain,
             warn=may_stop_anyway,
             relation=relations.contains_any,
-            fix=fixes.add_stop_id(files, places, end_ids),
+            fix=fixes.fix_by_adding_stop_id(files, places, end_ids),
         )
-    elif eos_places := files.model.token_places("eos"):
+    elif eos_places := files.model.special_token_locations("eos"):
         end_tokens = list(map(files.vocabulary.token_text, end_ids))
         claim(
             check,
             "end of turn",
-            files.ids_at_places,
+            files.read_token_id_settings,
             end_tokens,
             [eos_places[:1]],
             explain,
@@ -265,55 +277,55 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
 def test_generation_stops_after_tool_call(files: ModelFiles, check: Check) -> None:
     """Generation also stops on the token that ends a tool call."""
     # If ordinary answers do not stop either, that finding is enough.
-    if not (files.is_causal_lm and files.stop_id_places and files.stops_at_turn_end):
+    if not (files.is_causal_lm and files.stop_id_setting_locations and files.stops_at_turn_end):
         return
-    end_ids, place = files.tool_call_end_ids, files.stop_id_places[0]
-    if files.is_gguf and any(_llama_cpp_stops_by_name(files, id) for id in end_ids):
+    end_ids, place = files.tool_call_end_ids, files.stop_id_setting_locations[0]
+    if files.is_gguf and any(_llama_cpp_hard_codes_stop_token(files, id) for id in end_ids):
         return  # a GGUF has keys for only three stop ids, so it may have to rely on the name
     claim(
         check,
         f"end of a tool call by {place}",
-        files.ids_at_places,
+        files.read_token_id_settings,
         end_ids,
-        [files.stop_id_places] if end_ids else [],
+        [files.stop_id_setting_locations] if end_ids else [],
         lambda _: (
             f"A turn that calls a tool ends with {files.describe_token(end_ids[0])}, but generation stops "
             f"only on {files.describe_tokens(files.stop_ids)}. The model will run on past the call, and make "
             f"up the tool's result. Add {end_ids[0]} to {files.describe_place(place)}."
         ),
         relation=relations.contains_any,
-        fix=fixes.add_stop_id(files, [place], end_ids),
+        fix=fixes.fix_by_adding_stop_id(files, [place], end_ids),
     )
 
 
-def _claim_answer_has_end_token(files: ModelFiles, check: Check) -> None:
+def _claim_assistant_turn_has_end_token(files: ModelFiles, check: Check) -> None:
     candidates = (files.special_token_id("eos"), *files.stop_ids)
     stop_ids = [id for id in candidates if id in files.stop_ids and files.is_token(id)]
     claim(
         check,
         "an end token",
-        files.chat(prompt=False).then(text_after_answer),
+        files.chat(prompt=False).then(text_after_assistant_message),
         files.vocabulary.token_text(stop_ids[0]) if stop_ids else "an end token",
         [TWO_TURN_CHAT],
         lambda failure: (
-            f"{files.describe_place(files.template_place)} ends an assistant turn with {failure.actual!r}, "
-            "which contains no token that could stop generation. A model that was fine-tuned with this "
-            "template will run on past its answer. Use the template that belongs to this tokenizer, or end "
-            f"assistant turns with {failure.expected}."
+            f"{files.describe_place(files.chat_template_location)} ends an assistant turn with "
+            f"{failure.actual!r}, which contains no token that could stop generation. A model that was "
+            "fine-tuned with this template will run on past its answer. Use the template that belongs to "
+            f"this tokenizer, or end assistant turns with {failure.expected}."
         ),
         relation=relations.contains,
     )
 
 
 @file_rule("special.stop")
-def test_stop_ids(files: ModelFiles, check: Check) -> None:
+def test_stop_ids_include_eos_and_no_ordinary_token(files: ModelFiles, check: Check) -> None:
     """Generation stops on the tokenizer's EOS, and does not stop on any ordinary token."""
-    if not (files.is_generative and (places := files.stop_id_places)):
+    if not (files.is_generative and (places := files.stop_id_setting_locations)):
         return
 
     def explain(failure: Failure) -> str:
         ids = failure.actual if isinstance(failure.actual, list) else [failure.actual]
-        invalid = next(id for id in ids if not relations.all_in_ranges([id], failure.expected))
+        invalid = next(id for id in ids if not relations.all_ids_in_ranges([id], failure.expected))
         effect = (
             "Answers will be cut off wherever that text occurs"
             if files.is_ordinary_token(invalid)
@@ -324,9 +336,9 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
             f"{effect}. Replace it with the id of an end token, as an integer."
         )
 
-    allowed = files.control_id_ranges(*files.stop_ids)
+    allowed = files.control_token_id_ranges(*files.stop_ids)
     passed = claim(
-        check, "stop ids", files.setting, allowed, places, explain, relation=relations.all_in_ranges
+        check, "stop ids", files.setting, allowed, places, explain, relation=relations.all_ids_in_ranges
     )
     if files.is_gguf and files.model.setting("tokenizer.ggml.model") == "gpt2":
         claim(
@@ -351,7 +363,7 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
     claim(
         check,
         f"EOS by {places[0]}",
-        files.ids_at_places,
+        files.read_token_id_settings,
         sorted({eos, *source.stop_ids}) if files.is_gguf else [eos],
         [places],
         lambda _: (
@@ -361,5 +373,5 @@ def test_stop_ids(files: ModelFiles, check: Check) -> None:
         ),
         relation=relations.contains_any,
         warn=bool(files.turn_end_ids),
-        fix=fixes.add_stop_id(files, places, [eos]),
+        fix=fixes.fix_by_adding_stop_id(files, places, [eos]),
     )

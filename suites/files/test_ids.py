@@ -8,25 +8,25 @@ from llm_conformance.harness.api import Check, Failure, Sweep, same
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.files.model_settings import (
-    ADDED_TOKENS_IN_CONFIG,
+    ADDED_TOKENS_IN_TOKENIZER_CONFIG,
     ADDED_TOKENS_IN_TOKENIZER_JSON,
-    MARKER_PATTERN,
-    MEDIA_TOKEN_KEYS,
+    MULTIMODAL_TOKEN_CONFIG_KEYS,
+    SPECIAL_TOKEN_LIKE_PATTERN,
 )
-from llm_conformance.suites.shared.files.steps import replace_input
+from llm_conformance.suites.shared.files.steps import replace_input_with_constant
 
-ADDED_TOKEN_PLACES = (
-    ADDED_TOKENS_IN_CONFIG,
+ADDED_TOKEN_LIST_LOCATIONS = (
+    ADDED_TOKENS_IN_TOKENIZER_CONFIG,
     "added_tokens.json",
     ADDED_TOKENS_IN_TOKENIZER_JSON,
     "tokenizer.json: post_processor",
 )
-EXTRA_SPECIAL_TOKEN_PLACES = [
+EXTRA_SPECIAL_TOKEN_LIST_LOCATIONS = [
     "tokenizer_config.json: additional_special_tokens",
     "tokenizer_config.json: extra_special_tokens",
     "special_tokens_map.json: additional_special_tokens",
 ]
-MISSING_TOKEN_EFFECT = (
+WHY_MISSING_TOKEN_MATTERS = (
     "When transformers loads the tokenizer it will add the token under a new id that the model never "
     "learned, and other runtimes will split it into pieces."
 )
@@ -36,7 +36,7 @@ MISSING_TOKEN_EFFECT = (
 def test_added_token_lists_agree(files: ModelFiles, check: Check) -> None:
     """Every list of added tokens in the model's files gives each token the same id."""
     token_to_id = files.token_to_id
-    for place in ADDED_TOKEN_PLACES:
+    for place in ADDED_TOKEN_LIST_LOCATIONS:
         if not place.startswith("tokenizer.json"):
             files.model.json(place.partition(": ")[0])  # raises a clear error if the file is unreadable
 
@@ -78,16 +78,16 @@ def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
     claim(
         check,
         "named tokens",
-        files.id_at_place,
+        files.read_token_id_setting,
         "a token of the vocabulary",
-        [files.model.token_places(role)[0] for role in roles],
+        [files.model.special_token_locations(role)[0] for role in roles],
         lambda failure: (
             f"{files.describe_place(failure.input)} is {failure.actual}, which is not in the vocabulary. "
-            f"{MISSING_TOKEN_EFFECT} Set it to a token that this tokenizer has."
+            f"{WHY_MISSING_TOKEN_MATTERS} Set it to a token that this tokenizer has."
         ),
         relation=relations.is_not_unknown_token,
     )
-    for place in EXTRA_SPECIAL_TOKEN_PLACES if files.has_tokenizer_json else []:
+    for place in EXTRA_SPECIAL_TOKEN_LIST_LOCATIONS if files.has_tokenizer_json else []:
         claim(
             check,
             place,
@@ -96,8 +96,8 @@ def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
             [place],
             lambda failure: (
                 f"{files.describe_place(failure.input)} lists {failure.actual[0]}, which is not in "
-                f"tokenizer.json. {MISSING_TOKEN_EFFECT} Remove it from the list, or add it to the tokenizer "
-                "and resize the embeddings."
+                f"tokenizer.json. {WHY_MISSING_TOKEN_MATTERS} Remove it from the list, or add it to the "
+                "tokenizer and resize the embeddings."
             ),
         )
 
@@ -119,8 +119,10 @@ def test_special_tokens_map_agrees(files: ModelFiles, check: Check) -> None:
         return failure.input.endswith(("pad_token", "unk_token")) or ids <= set(files.stop_ids)
 
     for role in ("bos", "eos", "pad", "unk"):
-        if len(files.model.token_places(role)) == 2:
-            expected = files.setting.after(replace_input, value=f"tokenizer_config.json: {role}_token")
+        if len(files.model.special_token_locations(role)) == 2:
+            expected = files.setting.after(
+                replace_input_with_constant, value=f"tokenizer_config.json: {role}_token"
+            )
             place = f"special_tokens_map.json: {role}_token"
             claim(
                 check,
@@ -140,13 +142,15 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
     if not files.is_generative:
         return
     if (bos := files.special_token_id("bos")) is not None:
-        tokenizer_bos = files.id_at_place.after(replace_input, value=files.model.token_places("bos")[0])
+        tokenizer_bos = files.read_token_id_setting.after(
+            replace_input_with_constant, value=files.model.special_token_locations("bos")[0]
+        )
         claim(
             check,
             "BOS id",
             files.setting,
             tokenizer_bos,
-            files.config_places("bos_token_id"),
+            files.config_locations_that_set("bos_token_id"),
             lambda failure: (
                 f"{files.describe_place(failure.input)} is {files.describe_token(failure.actual)}, but the "
                 f"tokenizer's BOS is {files.describe_token(bos)}. Runtimes and converters that take BOS from "
@@ -154,18 +158,22 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             ),
             relation=relations.absent_or_equal,
             warn=lambda failure: (
-                bos not in files.prompt_control_ids
+                bos not in files.added_token_ids_in_prompts
                 and files.is_token(failure.actual)
                 and not files.is_ordinary_token(failure.actual)
             ),
         )
 
-    eos, eos_place = files.special_token_id("eos"), files.model.config_place("eos_token_id")
-    if eos is not None and eos_place not in files.stop_id_places and files.model.setting(eos_place):
+    eos, eos_place = files.special_token_id("eos"), files.model.config_key_location("eos_token_id")
+    if (
+        eos is not None
+        and eos_place not in files.stop_id_setting_locations
+        and files.model.setting(eos_place)
+    ):
         claim(
             check,
             "EOS id",
-            files.ids_at_places,
+            files.read_token_id_settings,
             sorted({eos, *files.stop_ids}),
             [[eos_place]],
             lambda failure: (
@@ -176,12 +184,14 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             relation=relations.contains_any,
         )
 
-    media_places = [place for key in MEDIA_TOKEN_KEYS for place in files.config_places(key)]
+    media_places = [
+        place for key in MULTIMODAL_TOKEN_CONFIG_KEYS for place in files.config_locations_that_set(key)
+    ]
     claim(
         check,
         "media tokens",
         files.setting,
-        files.control_id_ranges(*map(files.model.setting, media_places)),
+        files.control_token_id_ranges(*map(files.model.setting, media_places)),
         # Some architectures mark media with a negative id, which their processor inserts.
         [place for place in media_places if not str(files.model.setting(place)).startswith("-")],
         lambda failure: (
@@ -190,7 +200,7 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             "will use it as their placeholder. Give the config and the tokenizer the id that the model was "
             "trained with."
         ),
-        relation=relations.all_in_ranges,
+        relation=relations.all_ids_in_ranges,
     )
 
 
@@ -202,15 +212,17 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
         check,
         "BOS of the GGUF",
         files.setting,
-        files.control_id_ranges(files.model.setting(key)),
+        files.control_token_id_ranges(files.model.setting(key)),
         [key],
         lambda failure: (
             f"{files.describe_place(key)} is {files.describe_token(failure.actual)}, but should be a special "
             "token. Every prompt that gets a BOS will start with the wrong token. Set it to the id of the "
             "model's BOS token."
         ),
-        relation=relations.all_in_ranges,
-        warn=lambda _: not files.prepended_ids and "bos_token" not in (files.model.chat_template or ""),
+        relation=relations.all_ids_in_ranges,
+        warn=lambda _: (
+            not files.ids_prepended_to_every_text and "bos_token" not in (files.model.chat_template or "")
+        ),
     )
     if (source := files.source) is None:
         return
@@ -235,23 +247,23 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
         "added tokens of the GGUF",
         files.token_to_id,
         source.token_to_id,
-        Sweep(lambda: _tokens_that_conversion_preserves(source)),
+        Sweep(lambda: _added_tokens_kept_by_gguf_conversion(source)),
         explain_added_token,
         warn=lambda failure: _affects_only_reserved_tokens(files, failure.input, failure.expected),
     )
-    if (bos := source.special_token_id("bos")) is not None and bos in source.prompt_control_ids:
+    if (bos := source.special_token_id("bos")) is not None and bos in source.added_token_ids_in_prompts:
         relation = (
             relations.absent_or_equal if files.model.setting("tokenizer.ggml.model") == "llama" else same
         )
         claim(check, "BOS of the source", files.setting, bos, [key], explain_bos, relation=relation)
 
 
-def _tokens_that_conversion_preserves(source: ModelFiles) -> list[str]:
+def _added_tokens_kept_by_gguf_conversion(source: ModelFiles) -> list[str]:
     """llama.cpp's converter drops added tokens that have no row, and replaces U+2581 in ordinary ones."""
     return [
         token.text
         for id, token in source.vocabulary.added.items()
         if id < source.vocabulary.rows
         and token.text.strip()
-        and (token.special or MARKER_PATTERN.fullmatch(token.text))
+        and (token.special or SPECIAL_TOKEN_LIKE_PATTERN.fullmatch(token.text))
     ]

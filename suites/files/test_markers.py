@@ -5,32 +5,38 @@ from llm_conformance.fixtures.gguf_vocabulary import LLAMA_CPP_STOP_TOKENS
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import (
-    FOLLOW_UP,
-    SINGLE_TURN,
-    SYSTEM_TURN,
+    CHAT_WITH_FOLLOW_UP,
+    SINGLE_USER_MESSAGE_CHAT,
+    SYSTEM_MESSAGE_ONLY,
     ModelFiles,
     claim,
     file_rule,
 )
 from llm_conformance.suites.shared.files.model_settings import (
-    ADDED_TOKENS_IN_CONFIG,
+    ADDED_TOKENS_IN_TOKENIZER_CONFIG,
     ADDED_TOKENS_IN_TOKENIZER_JSON,
-    MARKER_PATTERN,
+    SPECIAL_TOKEN_LIKE_PATTERN,
 )
 from llm_conformance.suites.shared.relations import one_of
 
 
 @file_rule("special.stable")
-def test_template_markers_are_tokens(files: ModelFiles, check: Check) -> None:
+def test_template_special_tokens_are_in_vocabulary(files: ModelFiles, check: Check) -> None:
     """Each marker that the chat template writes, such as <|im_end|>, is a token in the vocabulary."""
     render = files.chat()
     chats = [
-        chat for chat in (FOLLOW_UP, SINGLE_TURN, SYSTEM_TURN + SINGLE_TURN) if isinstance(render(chat), str)
+        chat
+        for chat in (
+            CHAT_WITH_FOLLOW_UP,
+            SINGLE_USER_MESSAGE_CHAT,
+            SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT,
+        )
+        if isinstance(render(chat), str)
     ]
-    without_added_tokens = files.vocabulary.added_pattern.sub(" ", " ".join(files.sample_prompts))
+    without_added_tokens = files.vocabulary.added_token_regex.sub(" ", " ".join(files.sample_prompts))
     markers = [
         marker
-        for marker in dict.fromkeys(MARKER_PATTERN.findall(without_added_tokens))
+        for marker in dict.fromkeys(SPECIAL_TOKEN_LIKE_PATTERN.findall(without_added_tokens))
         if marker[1] in "|｜" or "_" in marker
     ]
     claim(
@@ -54,13 +60,13 @@ def test_control_token_flags(files: ModelFiles, check: Check) -> None:
     """Control tokens are marked as special, and are recognized whatever text surrounds them."""
     if not files.has_tokenizer_json:
         return
-    added, used_ids = files.vocabulary.added, {*files.prompt_control_ids, *files.stop_ids}
+    added, used_ids = files.vocabulary.added, {*files.added_token_ids_in_prompts, *files.stop_ids}
     is_special = files.operation(Files.listed_as).using(place=ADDED_TOKENS_IN_TOKENIZER_JSON, field="special")
-    if files.model.setting(ADDED_TOKENS_IN_CONFIG):
+    if files.model.setting(ADDED_TOKENS_IN_TOKENIZER_CONFIG):
         claim(
             check,
             "special in both files",
-            files.operation(Files.listed_as).using(place=ADDED_TOKENS_IN_CONFIG, field="special"),
+            files.operation(Files.listed_as).using(place=ADDED_TOKENS_IN_TOKENIZER_CONFIG, field="special"),
             is_special,
             Sweep(lambda: [token.text for token in added.values()]),
             lambda failure: (
@@ -109,7 +115,7 @@ def test_control_token_flags(files: ModelFiles, check: Check) -> None:
 @file_rule("special.stable", gguf=True)
 def test_gguf_control_token_types(files: ModelFiles, check: Check) -> None:
     """A GGUF does not store control tokens as ordinary text."""
-    markers = MARKER_PATTERN.findall(" ".join(files.sample_prompts))
+    markers = SPECIAL_TOKEN_LIKE_PATTERN.findall(" ".join(files.sample_prompts))
     ids = {files.read(files.token_to_id, text) for text in set(markers)} - {None}
     ids |= {id for id in files.stop_ids if files.is_token(id) and not files.is_ordinary_token(id)}
     if source := files.source:

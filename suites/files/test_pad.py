@@ -9,11 +9,11 @@ from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
-from llm_conformance.suites.shared.files.model_settings import NO_SPECIAL_TOKENS_IN_RANK_FILE
+from llm_conformance.suites.shared.files.model_settings import RANK_FILE_HAS_NO_SPECIAL_TOKENS_REASON
 from llm_conformance.suites.shared.files.used_rows import (
-    RANDOM_ROW_STATE,
-    row_state_pipeline,
-    sample_unused_ids,
+    ROW_LOOKS_RANDOMLY_INITIALIZED,
+    sample_unused_token_ids,
+    untrained_row_detector,
 )
 
 # Matches <pad>, [PAD], <|PAD_TOKEN|> and <|finetune_right_pad_id|>, but not <|scratchpad|> or <|image_pad|>.
@@ -24,14 +24,14 @@ MAX_RESERVED_PAD_CANDIDATES = 8  # each one costs a read of the weights
 @file_rule("pad.no_collision")
 def test_pad_token(files: ModelFiles, check: Check) -> None:
     """The pad token has an embedding row, and is neither an ordinary token nor an end token."""
-    if files.has_only_rank_file:
-        raise Unsupported(NO_SPECIAL_TOKENS_IN_RANK_FILE)
+    if files.has_only_tiktoken_rank_file:
+        raise Unsupported(RANK_FILE_HAS_NO_SPECIAL_TOKENS_REASON)
     if files.is_gguf:
         places = ["tokenizer.ggml.padding_token_id"]
     else:
-        places = files.model.token_places("pad") or ["tokenizer_config.json: pad_token"]
-        places += files.config_places("pad_token_id")
-    pad_by_place = {place: files.read(files.id_at_place, place) for place in places}
+        places = files.model.special_token_locations("pad") or ["tokenizer_config.json: pad_token"]
+        places += files.config_locations_that_set("pad_token_id")
+    pad_by_place = {place: files.read(files.read_token_id_setting, place) for place in places}
     # Report each pad token once, however many files declare it.
     places_by_pad: dict[str, list[str]] = {}
     for place, pad in pad_by_place.items():
@@ -74,13 +74,13 @@ def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad
             )
         return f"{declaration}, so padding a batch will crash. {suggest_replacement()}"
 
-    fix = fixes.from_edits(
-        files, lambda _: fixes.set_token_edits(files, places, _find_unused_token(files, rows))
+    fix = fixes.fix_from_edits(
+        files, lambda _: fixes.edits_setting_special_token(files, places, _find_unused_token(files, rows))
     )
     passed = places[0].endswith("_id") or claim(
         check,
         "pad is a token",
-        files.id_at_place,
+        files.read_token_id_setting,
         "a token of the vocabulary",
         inputs,
         explain_unknown_token,
@@ -91,7 +91,7 @@ def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad
     passed = passed and claim(
         check,
         "pad has a row",
-        files.id_at_place,
+        files.read_token_id_setting,
         row_count or rows,
         inputs,
         lambda _: (
@@ -107,11 +107,11 @@ def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad
         claim(
             check,
             "pad is no text",
-            files.id_at_place,
-            files.control_id_ranges(),
+            files.read_token_id_setting,
+            files.control_token_id_ranges(),
             inputs,
             explain_not_special,
-            relation=relations.all_in_ranges,
+            relation=relations.all_ids_in_ranges,
             fix=fix,
         )
     elif files.is_generative:
@@ -136,11 +136,11 @@ def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad
         claim(
             check,
             "pad has no other use",
-            files.id_at_place,
-            sorted({*end_ids, *files.prompt_control_ids}),
+            files.read_token_id_setting,
+            sorted({*end_ids, *files.added_token_ids_in_prompts}),
             inputs,
             explain_collision,
-            relation=relations.none_of,
+            relation=relations.is_none_of,
             fix=fix,
             warn=True,
         )
@@ -153,7 +153,7 @@ def _find_unused_token(files: ModelFiles, rows: int) -> int | None:
     Being absent from the templates is not enough: a model may be fine-tuned to read or write any token.
     """
     in_use = {
-        *files.prompt_control_ids,
+        *files.added_token_ids_in_prompts,
         *files.stop_ids,
         *files.tool_call_end_ids,
         files.special_token_id("bos"),
@@ -175,20 +175,23 @@ def _find_unused_token(files: ModelFiles, rows: int) -> int | None:
     )
     reserved = [id for id, token in candidates.items() if token.reserved][:MAX_RESERVED_PAD_CANDIDATES]
     return next(
-        itertools.chain(named_like_pad, (id for id in reserved if _has_untrained_rows(files, id))), None
+        itertools.chain(
+            named_like_pad, (id for id in reserved if _token_has_untrained_embeddings(files, id))
+        ),
+        None,
     )
 
 
-def _has_untrained_rows(files: ModelFiles, id: int) -> bool:
+def _token_has_untrained_embeddings(files: ModelFiles, id: int) -> bool:
     """Whether both the embedding row and the LM head row are untrained. False if they cannot be read."""
     try:
         names = [name for name in (files.weights.embedding, files.weights.head) if name]
         if not names or not all(id < (files.weights.rows(name) or 0) for name in names):
             return False
         states = [
-            files.read(row_state_pipeline(files, name, sample_unused_ids(files, name, [id])), id)
+            files.read(untrained_row_detector(files, name, sample_unused_token_ids(files, name, [id])), id)
             for name in names
         ]
     except (ModelError, Unsupported):  # the weights.* properties report these
         return False
-    return {"trained", RANDOM_ROW_STATE}.isdisjoint(states)
+    return {"trained", ROW_LOOKS_RANDOMLY_INITIALIZED}.isdisjoint(states)

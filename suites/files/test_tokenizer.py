@@ -10,14 +10,14 @@ from llm_conformance.suites.files.sample_texts import SAMPLE_SENTENCES, characte
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.files.model_settings import (
-    ADDED_TOKENS_IN_CONFIG,
+    ADDED_TOKENS_IN_TOKENIZER_CONFIG,
     ADDED_TOKENS_IN_TOKENIZER_JSON,
     GGUF_TOKENS_KEY,
 )
-from llm_conformance.suites.shared.files.steps import or_default
+from llm_conformance.suites.shared.files.steps import default_if_none
 from llm_conformance.suites.shared.relations import at_least
 
-TRAINING_SETTING_EFFECTS = {
+WHY_LEFTOVER_TRAINING_SETTINGS_MATTER = {
     "truncation": "Runtimes that load this file directly will silently truncate longer prompts.",
     "padding": "Runtimes that load this file directly will feed pad tokens to the model.",
     "model.dropout": "The same text will get different ids each time it is encoded.",
@@ -25,7 +25,7 @@ TRAINING_SETTING_EFFECTS = {
 DELETE_STALE_FILE_ADVICE = (
     "Runtimes and converters that read this file will tokenize differently. Delete it if it is out of date."
 )
-CONVERT_AGAIN_ADVICE = (
+RECONVERT_GGUF_ADVICE = (
     "In llama.cpp, the model will get different ids than it was trained on. Convert the model again from "
     "this folder."
 )
@@ -41,10 +41,10 @@ def test_no_training_settings_or_duplicate_ids(files: ModelFiles, check: Check) 
         "leftover settings",
         files.setting,
         None,
-        [f"tokenizer.json: {key}" for key in TRAINING_SETTING_EFFECTS],
+        [f"tokenizer.json: {key}" for key in WHY_LEFTOVER_TRAINING_SETTINGS_MATTER],
         lambda failure: (
             f"{files.describe_place(failure.input)} is enabled, which is usually left over from training. "
-            f"{TRAINING_SETTING_EFFECTS[failure.input.partition(': ')[2]]} Set it to null."
+            f"{WHY_LEFTOVER_TRAINING_SETTINGS_MATTER[failure.input.partition(': ')[2]]} Set it to null."
         ),
         relation=relations.is_falsy,
         # Embedding models are published with these settings on purpose.
@@ -65,7 +65,7 @@ def test_no_training_settings_or_duplicate_ids(files: ModelFiles, check: Check) 
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_enough_merges(files: ModelFiles, check: Check) -> None:
+def test_bpe_has_enough_merges(files: ModelFiles, check: Check) -> None:
     """A BPE tokenizer.json has enough merges to produce its tokens."""
     if files.has_tokenizer_json and files.read(files.operation(Files.merges)) is not None:
         merged_tokens = sum(len(token) > 1 for token in files.vocabulary.pieces.values() if token.isascii())
@@ -87,7 +87,7 @@ def test_enough_merges(files: ModelFiles, check: Check) -> None:
 @file_rule("agreement.encode", gguf=False)
 def test_added_token_flags_agree(files: ModelFiles, check: Check) -> None:
     """Added tokens have the same matching flags in tokenizer.json and tokenizer_config.json."""
-    if not (files.has_tokenizer_json and files.model.setting(ADDED_TOKENS_IN_CONFIG)):
+    if not (files.has_tokenizer_json and files.model.setting(ADDED_TOKENS_IN_TOKENIZER_CONFIG)):
         return
     tokens, read_field = Sweep(lambda: list(files.vocabulary.ids)), files.operation(Files.listed_as)
     for flag in ("lstrip", "rstrip", "single_word", "normalized"):
@@ -100,12 +100,15 @@ def test_added_token_flags_agree(files: ModelFiles, check: Check) -> None:
             )
 
         def is_minor(failure: Failure, flag: str = flag) -> bool:
-            return flag == "normalized" or files.vocabulary.ids[failure.input] not in files.prompt_control_ids
+            return (
+                flag == "normalized"
+                or files.vocabulary.ids[failure.input] not in files.added_token_ids_in_prompts
+            )
 
         claim(
             check,
             f"{flag} in both files",
-            read_field.using(place=ADDED_TOKENS_IN_CONFIG, field=flag),
+            read_field.using(place=ADDED_TOKENS_IN_TOKENIZER_CONFIG, field=flag),
             read_field.using(place=ADDED_TOKENS_IN_TOKENIZER_JSON, field=flag),
             tokens,
             explain,
@@ -130,12 +133,12 @@ def test_simple_sentences_round_trip(files: ModelFiles, check: Check) -> None:
                 "through the wrong tokenizer class. Prompts or answers will be garbled. Restore those two "
                 "keys from the base model's file."
             ),
-            relation=relations.same_words,
+            relation=relations.same_words_ignoring_case,
         )
 
 
 @file_rule("agreement.encode", gguf=False)
-def test_legacy_files_agree(files: ModelFiles, check: Check) -> None:
+def test_slow_tokenizer_files_agree_with_tokenizer_json(files: ModelFiles, check: Check) -> None:
     """A tokenizer.model, vocab.json or merges.txt has the same tokens and merges as tokenizer.json."""
     if not files.has_tokenizer_json:
         return
@@ -143,7 +146,9 @@ def test_legacy_files_agree(files: ModelFiles, check: Check) -> None:
     file = sentencepiece_file(files.model)
     if file and file.path.name != "sentencepiece.bpe.model" and sentencepiece_of(files.model):
         name = file.path.name
-        if _claim_same_entries(files, check, name, "token", tables.sentencepiece_pieces, tables.json_pieces):
+        if _claim_same_tokens_merges_or_scores(
+            files, check, name, "token", tables.sentencepiece_pieces, tables.json_pieces
+        ):
             claim(
                 check,
                 f"ids by {name}",
@@ -158,8 +163,12 @@ def test_legacy_files_agree(files: ModelFiles, check: Check) -> None:
                 warn=_differs_only_in_first_word,
             )
     if files.model.json("vocab.json") and files.model.file("merges.txt"):
-        _claim_same_entries(files, check, "vocab.json", "token", tables.vocab_json_pieces, tables.json_pieces)
-        _claim_same_entries(files, check, "merges.txt", "merge", tables.merges_txt, tables.json_merges)
+        _claim_same_tokens_merges_or_scores(
+            files, check, "vocab.json", "token", tables.vocab_json_pieces, tables.json_pieces
+        )
+        _claim_same_tokens_merges_or_scores(
+            files, check, "merges.txt", "merge", tables.merges_txt, tables.json_merges
+        )
 
 
 def _differs_only_in_first_word(failure: Failure) -> bool:
@@ -186,7 +195,7 @@ def test_tekken_json_agrees(files: ModelFiles, check: Check) -> None:
         )
 
 
-def _claim_same_entries(
+def _claim_same_tokens_merges_or_scores(
     files: ModelFiles, check: Check, location: str, entry_kind: str, read_copy: Any, read_original: Any
 ) -> bool:
     """Compares the tokens, merges or scores at `location` with those in the original tokenizer."""
@@ -209,7 +218,7 @@ def _claim_same_entries(
         )
         if difference["of"] > 1:
             problem += f" In total, {difference['of']:,} entries differ."
-        return f"{problem} {CONVERT_AGAIN_ADVICE if files.source else DELETE_STALE_FILE_ADVICE}"
+        return f"{problem} {RECONVERT_GGUF_ADVICE if files.source else DELETE_STALE_FILE_ADVICE}"
 
     pipeline = files.operation(Files.difference).using(
         copy=read_copy, original=read_original, source=source.model.folder, leave=sorted(ignored_ids)
@@ -251,18 +260,22 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
     if not (source and tokenizer_type in ("gpt2", "llama")):
         return
     if tokenizer_type == "llama" and sentencepiece_of(source.model):
-        if _claim_same_entries(
+        if _claim_same_tokens_merges_or_scores(
             files, check, tokens, "token", tables.gguf_pieces, tables.sentencepiece_pieces
         ):
             scores = files.describe_place("tokenizer.ggml.scores")
-            _claim_same_entries(
+            _claim_same_tokens_merges_or_scores(
                 files, check, scores, "score", tables.gguf_scores, tables.sentencepiece_scores
             )
     elif source.has_tokenizer_json:
-        passed = _claim_same_entries(files, check, tokens, "token", tables.gguf_pieces, tables.json_pieces)
+        passed = _claim_same_tokens_merges_or_scores(
+            files, check, tokens, "token", tables.gguf_pieces, tables.json_pieces
+        )
         if passed and tokenizer_type == "gpt2":
             merges = files.describe_place("tokenizer.ggml.merges")
-            _claim_same_entries(files, check, merges, "merge", tables.gguf_merges, tables.json_merges)
+            _claim_same_tokens_merges_or_scores(
+                files, check, merges, "merge", tables.gguf_merges, tables.json_merges
+            )
     if tokenizer_type == "llama":
         place, source_adds_space = "tokenizer.ggml.add_space_prefix", source.vocabulary.adds_prefix_space
         if source_adds_space:
@@ -272,7 +285,7 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
         claim(
             check,
             "leading space",
-            files.setting.then(or_default, default=True),
+            files.setting.then(default_if_none, default=True),
             source_adds_space,
             [place],
             lambda _: (

@@ -28,16 +28,16 @@ def test_pre_tokenizer_matches_vocabulary(files: ModelFiles, check: Check) -> No
         files.is_gguf
         and (files.model.setting(GGUF_PRE_TOKENIZER_KEY) or "default") not in PRE_TOKENIZER_REGEXES
     ):
-        _claim_pre_tokenizer_name(files, check)
+        _claim_gguf_pre_tokenizer_name_is_right(files, check)
         return
     split = files.operation(Files.split)
     if files.is_gguf:
         split = split.using(patterns=PRE_TOKENIZER_REGEXES)
     source = files.source
     if source and source.has_tokenizer_json and not source.vocabulary.adds_prefix_space:
-        _claim_splits_like_source(files, source, check, split)
+        _claim_gguf_pre_tokenizes_like_original_model(files, source, check, split)
     elif not files.vocabulary.adds_prefix_space:
-        _claim_tokens_are_not_split(files, check, split)
+        _claim_pre_tokenizer_keeps_tokens_whole(files, check, split)
 
 
 def _describe_gguf_pre_tokenizer(files: ModelFiles) -> str:
@@ -45,7 +45,7 @@ def _describe_gguf_pre_tokenizer(files: ModelFiles) -> str:
     return f"{files.describe_place(GGUF_PRE_TOKENIZER_KEY)} is {name}"
 
 
-def _claim_tokens_are_not_split(files: ModelFiles, check: Check, split: Pipeline) -> None:
+def _claim_pre_tokenizer_keeps_tokens_whole(files: ModelFiles, check: Check, split: Pipeline) -> None:
     """BPE learns tokens only within the pieces of its pre-tokenizer, so the right one splits almost none."""
 
     def explain(failure: Failure) -> str:
@@ -71,13 +71,13 @@ def _claim_tokens_are_not_split(files: ModelFiles, check: Check, split: Pipeline
         max_share,
         [sample_size],
         explain,
-        relation=relations.share_at_most,
+        relation=relations.split_token_fraction_at_most,
         # A vocabulary that was extended, or taken from another model, may have some unreachable tokens.
         warn=lambda failure: not files.is_gguf and failure.actual["share"] < 0.05,
     )
 
 
-def _claim_pre_tokenizer_name(files: ModelFiles, check: Check) -> None:
+def _claim_gguf_pre_tokenizer_name_is_right(files: ModelFiles, check: Check) -> None:
     """For a GGUF pre-tokenizer whose regexes we do not have, only the name can be checked."""
     source = files.source
     expected = pre_tokenizer_name(source.model) if source and source.has_tokenizer_json else None
@@ -111,10 +111,15 @@ def _claim_pre_tokenizer_name(files: ModelFiles, check: Check) -> None:
         show=lambda failure: (expected or "a name that llama.cpp knows", failure.actual),
     ):
         name = files.model.setting(GGUF_PRE_TOKENIZER_KEY)
-        check.skip(f"this suite does not have the regexes of llama.cpp's pre-tokenizer {name}")
+        check.skip(
+            "text splitting is not checked, because llm-conformance does not have the regexes of llama.cpp's "
+            f"pre-tokenizer {name}"
+        )
 
 
-def _claim_splits_like_source(files: ModelFiles, source: ModelFiles, check: Check, split: Pipeline) -> None:
+def _claim_gguf_pre_tokenizes_like_original_model(
+    files: ModelFiles, source: ModelFiles, check: Check, split: Pipeline
+) -> None:
     texts = character_class_combinations()
 
     def explain(failure: Failure) -> str:
@@ -133,7 +138,7 @@ def _find_matching_pre_tokenizer(source: ModelFiles, texts: list[str]) -> str | 
     """The first llama.cpp pre-tokenizer that splits all of these texts as the source model does."""
     expected = [source.read(source.operation(Files.split), text) for text in texts]
     for name, regexes in PRE_TOKENIZER_REGEXES.items():
-        splitter = tables.regex_splitter(tuple(regexes))
+        splitter = tables.regex_pre_tokenizer(tuple(regexes))
         if expected == [[piece for piece, _ in splitter.pre_tokenize_str(text)] for text in texts]:
             return name
     return None

@@ -10,12 +10,16 @@ from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import fixes, relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.files.model_settings import GGUF_TOKENS_KEY
-from llm_conformance.suites.shared.files.steps import add_rows, first_dimension, replace_input
+from llm_conformance.suites.shared.files.steps import (
+    add_to_row_count,
+    first_dimension,
+    replace_input_with_constant,
+)
 from llm_conformance.suites.shared.files.weights import (
     is_peft_adapter,
-    require_weights,
-    row_reader,
     sample_embedding_ids,
+    tensor_row_reader,
+    weights_or_skip,
 )
 from llm_conformance.suites.shared.relations import at_least
 
@@ -26,12 +30,12 @@ VOCAB_SIZE_OVERRIDE_KEYS = re.compile(
 
 
 @file_rule("weights.shapes", gguf=False)
-def test_tokens_have_rows(files: ModelFiles, check: Check) -> None:
+def test_every_token_has_an_embedding_row(files: ModelFiles, check: Check) -> None:
     """The stored tensors fit the tokenizer and the config. Every token has a row in the embedding."""
     vocabulary, row_count = files.vocabulary, files.embedding_row_count
     if row_count is None:
         raise Unsupported("the model has no weights or config that give the size of its embedding")
-    if files.has_only_rank_file:
+    if files.has_only_tiktoken_rank_file:
         claim(
             check,
             "rows for tokens",
@@ -66,7 +70,7 @@ def test_tokens_have_rows(files: ModelFiles, check: Check) -> None:
 
     def is_unused_media_or_mask_token(failure: Failure) -> bool:
         """A text model often shares its tokenizer with a multimodal or masked-LM sibling."""
-        return failure.actual not in files.prompt_control_ids and bool(
+        return failure.actual not in files.added_token_ids_in_prompts and bool(
             re.search("image|video|audio|mask", failure.input)
         )
 
@@ -95,7 +99,7 @@ def test_tokens_have_rows(files: ModelFiles, check: Check) -> None:
 
 
 @file_rule("weights.shapes", gguf=False)
-def test_rows_have_tokens(files: ModelFiles, check: Check) -> None:
+def test_most_embedding_rows_have_a_token(files: ModelFiles, check: Check) -> None:
     """Most rows of the embedding belong to a token."""
     if files.is_causal_lm and files.embedding_row_count:
         size = files.vocabulary.size
@@ -119,11 +123,11 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
     """The embedding and the LM head have the number of rows that the files declare."""
     weights, model = files.weights, files.model
     if files.is_gguf:
-        place = files.gguf_architecture_key("vocab_size")
-        declared = files.operation(Files.length).after(replace_input, value=GGUF_TOKENS_KEY)
+        place = files.gguf_key_with_architecture_prefix("vocab_size")
+        declared = files.operation(Files.length).after(replace_input_with_constant, value=GGUF_TOKENS_KEY)
     else:
-        place = model.config_place("vocab_size")
-        declared = files.setting.after(replace_input, value=place)
+        place = model.config_key_location("vocab_size")
+        declared = files.setting.after(replace_input_with_constant, value=place)
     if files.is_gguf and model.setting(GGUF_TOKENS_KEY):
         for key in (place, "tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
             claim(
@@ -138,8 +142,8 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
                     "its tokens. Convert the model again."
                 ),
             )
-    require_weights(files)
-    if not files.is_gguf and (type(model.setting(place)) is not int or _overrides_vocab_size(files)):
+    weights_or_skip(files)
+    if not files.is_gguf and (type(model.setting(place)) is not int or _config_overrides_vocab_size(files)):
         return
 
     def explain(failure: Failure) -> str:
@@ -168,7 +172,7 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
     input_only_rows = architecture(model.model_type).input_only_rows
     names = [name for name in (weights.embedding, weights.head) if weights.rows(name)]
     if input_only_rows and weights.embedding in names:
-        expected = declared.then(add_rows, extra=input_only_rows)
+        expected = declared.then(add_to_row_count, extra=input_only_rows)
         claim(check, "embedding rows", count_rows, expected, [names.pop(0)], explain)
     passed = claim(check, "rows", count_rows, declared, Sweep(names.copy), explain)
     if passed and input_only_rows and weights.rows(weights.embedding) and weights.rows(weights.head):
@@ -176,11 +180,11 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
             check,
             "input-only ids",
             count_rows,
-            count_rows.after(replace_input, value=weights.head),
+            count_rows.after(replace_input_with_constant, value=weights.head),
             [weights.embedding],
             lambda failure: (
                 f"Ids {failure.expected} to "
-                f"{failure.actual - 1}{_example_token_clause(files, failure.expected)} have a row in "
+                f"{failure.actual - 1}{_such_as_token_phrase(files, failure.expected)} have a row in "
                 f"{failure.input} but not in {weights.head}, so the model can read them but never generate "
                 "them. This architecture is designed that way. However, a repetition penalty that indexes "
                 "the logits by the prompt's ids will go out of range, and llama.cpp rejects such a GGUF. Do "
@@ -191,13 +195,13 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
         )
 
 
-def _overrides_vocab_size(files: ModelFiles) -> bool:
+def _config_overrides_vocab_size(files: ModelFiles) -> bool:
     config = files.model.text_config
     keys = [key for key, value in config.items() if value not in (None, config["vocab_size"])]
     return any(map(VOCAB_SIZE_OVERRIDE_KEYS.search, keys))
 
 
-def _example_token_clause(files: ModelFiles, id: int) -> str:
+def _such_as_token_phrase(files: ModelFiles, id: int) -> str:
     try:
         return f", such as {files.describe_token(id)}," if files.is_token(id) else ""
     except Unsupported:  # the model has no tokenizer
@@ -207,7 +211,7 @@ def _example_token_clause(files: ModelFiles, id: int) -> str:
 @file_rule("weights.shapes", gguf=False, tokenizer=False)
 def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
     """An LM head is stored unless it is tied, and a tied LM head equals the embedding."""
-    weights, model = require_weights(files), files.model
+    weights, model = weights_or_skip(files), files.model
     top_level_flag, flag = (
         model.config.get("tie_word_embeddings"),
         model.text_config.get("tie_word_embeddings"),
@@ -219,12 +223,12 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
     ):
         return
     assert weights.embedding
-    place, rows = model.config_place("tie_word_embeddings"), weights.rows(weights.embedding)
+    place, rows = model.config_key_location("tie_word_embeddings"), weights.rows(weights.embedding)
     flag_places = [place] if top_level_flag is None else sorted({place, "config.json: tie_word_embeddings"})
 
-    def set_tie_flag(tied: bool, assumes: str) -> fixes.Fix:
+    def set_tie_flag(tied: bool, assumes: str) -> fixes.FixBuilder:
         edits = [{"place": flag_place, "set": tied} for flag_place in flag_places]
-        return fixes.from_edits(files, lambda _: edits, assumes)
+        return fixes.fix_from_edits(files, lambda _: edits, assumes)
 
     # An LM head under a name that we do not recognize would still have one row per id.
     possible_heads = {
@@ -259,7 +263,7 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
         names = [weights.embedding, weights.head]
         dtypes = {weights.tensors[name]["dtype"] for name in names}
         max_distance = 0.0 if len(dtypes) == 1 and dtypes != {"U32"} else 0.2  # allow for quantization
-        readers = [row_reader(files, name) for name in names]
+        readers = [tensor_row_reader(files, name) for name in names]
         claim(
             check,
             "tied head",

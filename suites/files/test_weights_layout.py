@@ -11,20 +11,20 @@ from llm_conformance.harness.api import Check, Failure, Sweep
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.files.steps import (
+    default_if_none,
     first_dimension,
     layer_numbers,
-    or_default,
-    replace_input,
+    replace_input_with_constant,
 )
 from llm_conformance.suites.shared.files.weights import (
     MIN_REAL_HIDDEN_SIZE,
-    PLACEHOLDER_WEIGHTS_REASON,
+    PLACEHOLDER_WEIGHTS_SKIP_REASON,
     is_peft_adapter,
-    require_weights,
+    weights_or_skip,
 )
 
 # Patterns that training wrappers leave in tensor names, and how to save the model without them.
-ADVICE_BY_WRAPPER_PATTERN = {
+ADVICE_BY_TRAINING_WRAPPER_PATTERN = {
     r"(^|\.)_orig_mod\.": "Save model._orig_mod, the model that torch.compile wraps.",
     r"^module\.": "Save model.module, the model that DistributedDataParallel wraps.",
     r"_(fsdp|checkpoint)_wrapped_module\.": "Unwrap the model before saving it.",
@@ -44,7 +44,7 @@ GGUF_TO_CONFIG_KEY = {
 @file_rule("weights.shapes", tokenizer=False)
 def test_checkpoint_is_complete(files: ModelFiles, check: Check) -> None:
     """Every shard, layer and tensor is present, with the name and shape that the config implies."""
-    weights = require_weights(files)
+    weights = weights_or_skip(files)
     is_single_file = not files.is_gguf and files.model.file("model.safetensors") is not None
 
     def explain(failure: Failure) -> str:
@@ -64,13 +64,13 @@ def test_checkpoint_is_complete(files: ModelFiles, check: Check) -> None:
     )
     if not (has_all_files or is_single_file) or is_peft_adapter(files):
         return
-    if not files.is_gguf and not _claim_saved_correctly(files, check):
+    if not files.is_gguf and not _claim_checkpoint_was_saved_correctly(files, check):
         return
-    if weights.layer_prefix and _claim_layer_count(files, check) and not files.is_gguf:
-        _claim_tensor_shapes(files, check, weights.layer_prefix)
+    if weights.layer_name_prefix and _claim_layer_count_matches_config(files, check) and not files.is_gguf:
+        _claim_tensor_shapes_match_config(files, check, weights.layer_name_prefix)
 
 
-def _claim_tensor_shapes(files: ModelFiles, check: Check, prefix: str) -> None:
+def _claim_tensor_shapes_match_config(files: ModelFiles, check: Check, prefix: str) -> None:
     config, quantization = files.model.text_config, files.read(files.operation(Files.packing))
     # Quantizers change the names and shapes of matrices, so only the vectors can be checked then.
     is_quantized = quantization["declared"] or quantization["packed"]
@@ -102,7 +102,7 @@ def _claim_tensor_shapes(files: ModelFiles, check: Check, prefix: str) -> None:
     claim(check, "tensors", files.operation(Files.shape), expected, Sweep(names.copy), explain)
 
 
-def _claim_saved_correctly(files: ModelFiles, check: Check) -> bool:
+def _claim_checkpoint_was_saved_correctly(files: ModelFiles, check: Check) -> bool:
     """Returns whether the tensors' names and shapes are sane enough to compare with the config."""
     weights = files.weights
     claim(
@@ -142,11 +142,11 @@ def _claim_saved_correctly(files: ModelFiles, check: Check) -> bool:
         "names",
         files.operation(Files.names),
         [],
-        Sweep(lambda: list(ADVICE_BY_WRAPPER_PATTERN)),
+        Sweep(lambda: list(ADVICE_BY_TRAINING_WRAPPER_PATTERN)),
         lambda failure: (
             f"Tensor names such as {failure.actual[0]} come from a training wrapper. Loaders will not find "
             "these tensors, and transformers will only warn and run with random weights. "
-            f"{ADVICE_BY_WRAPPER_PATTERN[failure.input]}"
+            f"{ADVICE_BY_TRAINING_WRAPPER_PATTERN[failure.input]}"
         ),
         show=lambda failure: ([], failure.actual[:5]),
     )
@@ -163,7 +163,7 @@ def _claim_saved_correctly(files: ModelFiles, check: Check) -> bool:
             f"{failure.actual}. This happens when a single rank saves under ZeRO-3 or FSDP. The model will "
             "not load. Gather the full state dict, and save that."
         ),
-        relation=relations.absent_or_matrix,
+        relation=relations.shape_is_absent_or_matrix,
     )
 
     def explain_quantization(failure: Failure) -> str:
@@ -196,15 +196,15 @@ def _claim_saved_correctly(files: ModelFiles, check: Check) -> bool:
     return names_are_valid and shapes_are_valid
 
 
-def _layer_count_place(files: ModelFiles) -> str | None:
+def _layer_count_setting_location(files: ModelFiles) -> str | None:
     if files.is_gguf:
-        return files.gguf_architecture_key("block_count")
-    keys = [key for key in ("num_hidden_layers", "n_layer") if files.config_places(key)]
-    return files.model.config_place(keys[0]) if keys else None
+        return files.gguf_key_with_architecture_prefix("block_count")
+    keys = [key for key in ("num_hidden_layers", "n_layer") if files.config_locations_that_set(key)]
+    return files.model.config_key_location(keys[0]) if keys else None
 
 
-def _claim_layer_count(files: ModelFiles, check: Check) -> bool:
-    model, prefix, place = files.model, files.weights.layer_prefix, _layer_count_place(files)
+def _claim_layer_count_matches_config(files: ModelFiles, check: Check) -> bool:
+    model, prefix, place = files.model, files.weights.layer_name_prefix, _layer_count_setting_location(files)
     if not (place and prefix and type(model.setting(place)) is int):
         return False
     # Multi-token prediction (MTP) layers are stored after the model's own layers.
@@ -229,7 +229,7 @@ def _claim_layer_count(files: ModelFiles, check: Check) -> bool:
         check,
         f"layers by {place}",
         files.operation(Files.names).then(layer_numbers, prefix=prefix),
-        files.setting.after(replace_input, value=place),
+        files.setting.after(replace_input_with_constant, value=place),
         [f"^{re.escape(prefix)}\\d+\\."],
         explain,
         relation=relations.has_at_least_layers if has_mtp_layers else relations.has_exactly_layers,
@@ -237,17 +237,20 @@ def _claim_layer_count(files: ModelFiles, check: Check) -> bool:
 
 
 @file_rule("weights.shapes", gguf=True, tokenizer=False)
-def test_gguf_matches_source(files: ModelFiles, check: Check) -> None:
+def test_gguf_hyperparameters_match_original_model(files: ModelFiles, check: Check) -> None:
     """A GGUF has the same hyperparameters as its source model, and keeps an untied LM head."""
     source = files.source
     if not (source and files.weights.tensors and source.model.config):
         return
     config = source.model.text_config
     if not expected_layer_shapes(config):
-        raise Unsupported("this suite does not know how this architecture's config maps to GGUF metadata")
-    hidden_size = files.model.setting(files.gguf_architecture_key("embedding_length"))
+        raise Unsupported(
+            "the GGUF's hyperparameters are not checked, because llm-conformance does not know how this "
+            "architecture's config maps to GGUF metadata"
+        )
+    hidden_size = files.model.setting(files.gguf_key_with_architecture_prefix("embedding_length"))
     if type(hidden_size) is int and hidden_size < MIN_REAL_HIDDEN_SIZE <= config["hidden_size"]:
-        raise Unsupported(PLACEHOLDER_WEIGHTS_REASON)
+        raise Unsupported(PLACEHOLDER_WEIGHTS_SKIP_REASON)
     llama_cpp_defaults = {"rope.freq_base": 10000.0, "attention.head_count_kv": config["num_attention_heads"]}
 
     def explain(failure: Failure) -> str:
@@ -261,13 +264,15 @@ def test_gguf_matches_source(files: ModelFiles, check: Check) -> None:
         )
 
     for gguf_key, config_key in GGUF_TO_CONFIG_KEY.items():
-        places = source.config_places(config_key) or source.config_places(f"rope_parameters.{config_key}")
+        places = source.config_locations_that_set(config_key) or source.config_locations_that_set(
+            f"rope_parameters.{config_key}"
+        )
         claim(
             check,
             "converted sizes",
-            files.setting.then(or_default, default=llama_cpp_defaults.get(gguf_key)),
-            source.setting.after(replace_input, value=places[-1] if places else ""),
-            [files.gguf_architecture_key(gguf_key)] if places else [],
+            files.setting.then(default_if_none, default=llama_cpp_defaults.get(gguf_key)),
+            source.setting.after(replace_input_with_constant, value=places[-1] if places else ""),
+            [files.gguf_key_with_architecture_prefix(gguf_key)] if places else [],
             explain,
             relation=relations.approximately_equal,
         )
@@ -326,7 +331,7 @@ def test_lora_adapter_matches_config(files: ModelFiles, check: Check) -> None:
             check,
             "rank",
             files.operation(Files.shape).then(first_dimension),
-            files.setting.after(replace_input, value="adapter_config.json: r"),
+            files.setting.after(replace_input_with_constant, value="adapter_config.json: r"),
             Sweep(lambda: [name for name in files.weights.tensors if name.endswith("lora_A.weight")]),
             lambda failure: (
                 f"{failure.input} has rank {failure.actual}, but r in adapter_config.json is "

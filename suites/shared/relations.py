@@ -18,13 +18,13 @@ def one_of(actual: Any, expected: list[Any]) -> bool:
     return actual in expected
 
 
-def as_ranges(ids: Iterable[int]) -> list[list[int]]:
+def ids_as_ranges(ids: Iterable[int]) -> list[list[int]]:
     """[first, last] of each run of consecutive ids."""
     runs = [list(run) for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
     return [[run[0][1], run[-1][1]] for run in runs]
 
 
-def in_ranges(actual: int | None, expected: list[list[int]]) -> bool:
+def id_in_ranges(actual: int | None, expected: list[list[int]]) -> bool:
     return actual is not None and any(first <= actual <= last for first, last in expected)
 
 

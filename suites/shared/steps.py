@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-Call = Callable[[Any, Any], Any]
+RuntimeOperation = Callable[[Any, Any], Any]
 
 
 def keep_only_ids(ids: list[int], among: list[int]) -> list[int]:
     return [id for id in ids if id in among]
 
 
-def keep_ids_between_words(ids: list[int], among: list[int], words: list[int]) -> list[int]:
+def keep_ids_between_marker_words(ids: list[int], among: list[int], words: list[int]) -> list[int]:
     """From the first of `words` to the last, keep only `words` and the ids in `among`."""
     positions = [index for index, id in enumerate(ids) if id in words]
     return keep_only_ids(ids[positions[0] : positions[-1] + 1], among + words) if positions else []
@@ -27,25 +27,28 @@ def add_bos_eos(ids: list[int], before: list[int], after: list[int]) -> list[int
     return before + ids + after
 
 
-def count_leading(ids: list[int], id: int) -> int:
+def count_leading_token(ids: list[int], id: int) -> int:
     return next((index for index, other in enumerate(ids) if other != id), len(ids))
 
 
-def one_by_one(loaded: Any, inputs: list[Any], call: Call) -> list[Any]:
+def one_by_one(loaded: Any, inputs: list[Any], call: RuntimeOperation) -> list[Any]:
+    """Calls a single-input operation on each input, as the reference for a batch call."""
     return [call(loaded, input) for input in inputs]
 
 
-def fingerprint(value: list[int] | str) -> dict[str, Any]:
+def length_and_hash(value: list[int] | str) -> dict[str, Any]:
     return {"length": len(value), "sha256": hashlib.sha256(ascii(value).encode()).hexdigest()[:16]}
 
 
-def encode_run(loaded: Any, run: dict[str, Any], encode: Call, decode: Call | None = None) -> Any:
+def encode_run(
+    loaded: Any, run: dict[str, Any], encode: RuntimeOperation, decode: RuntimeOperation | None = None
+) -> Any:
     """The fingerprint of a repeated pattern's ids or, with `decode`, of the text that they decode to."""
     ids = encode(loaded, run["pattern"] * run["times"])
-    return fingerprint(decode(loaded, ids) if decode else ids)
+    return length_and_hash(decode(loaded, ids) if decode else ids)
 
 
-def slowdown(loaded: Any, run: dict[str, Any], encode: Call, limit: float, clock: str) -> float:
+def slowdown(loaded: Any, run: dict[str, Any], encode: RuntimeOperation, limit: float, clock: str) -> float:
     """How many times longer it takes to encode 8 times as much text.
 
     Returns the best of up to three attempts, so that timing noise does not exceed `limit`.
@@ -73,6 +76,6 @@ def mask_values_per_message(masked: dict[str, list[int]], edges: list[list[int]]
     return [sorted(set(mask[start:end])) for start, end in spans] if len(ids) == len(mask) else []
 
 
-def text_between_marks(text: str, marks: str) -> str:
+def text_between_delimiters(text: str, marks: str) -> str:
     """All text between the opening mark `marks[0]` and the closing mark `marks[1]`, joined."""
     return "".join(part.partition(marks[1])[0] for part in text.split(marks[0])[1:])

@@ -15,8 +15,8 @@ from llm_conformance.harness.api import Loaded, NotJudged, Pipeline
 RENDER_SECONDS = 5
 TWO_TURN_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 NOT_RENDERED = NotJudged("chat-not-rendered", "the model's chat template cannot render this conversation")
-_HANGING_TEMPLATES: dict[Model, Raised] = {}  # so that a run waits for an endless loop only once
-_NEEDS_CONTENT_PARTS: dict[Model, bool] = {}
+_TEMPLATE_HANG_BY_MODEL: dict[Model, Raised] = {}  # so that a run waits for an endless loop only once
+_NEEDS_CONTENT_PARTS_BY_MODEL: dict[Model, bool] = {}
 
 
 def is_refusal(outcome: Any) -> bool:
@@ -64,12 +64,14 @@ def chat_operations(
 
 def model_needs_content_parts(files: Loaded, model: Model) -> bool:
     """`needs_content_parts` for the model's own template, cached."""
-    if model.chat_template and model not in _NEEDS_CONTENT_PARTS:
+    if model.chat_template and model not in _NEEDS_CONTENT_PARTS_BY_MODEL:
         pipeline = _model_template_pipeline(files, model, True)
         if hung_or_crashed(outcome := pipeline(TWO_TURN_CHAT[:1])):
-            _HANGING_TEMPLATES[model] = outcome
-        _NEEDS_CONTENT_PARTS[model] = model not in _HANGING_TEMPLATES and needs_content_parts(pipeline)
-    return _NEEDS_CONTENT_PARTS.get(model, False)
+            _TEMPLATE_HANG_BY_MODEL[model] = outcome
+        _NEEDS_CONTENT_PARTS_BY_MODEL[model] = model not in _TEMPLATE_HANG_BY_MODEL and needs_content_parts(
+            pipeline
+        )
+    return _NEEDS_CONTENT_PARTS_BY_MODEL.get(model, False)
 
 
 def renderer(
@@ -84,19 +86,19 @@ def renderer(
     pipeline = _model_template_pipeline(files, model, prompt).using(**variables)
 
     def render(messages: Messages) -> str | Raised:
-        outcome = _HANGING_TEMPLATES.get(model) or pipeline(messages)
+        outcome = _TEMPLATE_HANG_BY_MODEL.get(model) or pipeline(messages)
         if hung_or_crashed(outcome):
-            _HANGING_TEMPLATES[model] = outcome
-            raise _unusable_template(outcome)
+            _TEMPLATE_HANG_BY_MODEL[model] = outcome
+            raise _unusable_template_error(outcome)
         return outcome
 
     if isinstance(outcome := render(TWO_TURN_CHAT[:1]), Raised):
-        raise _unusable_template(outcome)
+        raise _unusable_template_error(outcome)
     render([*TWO_TURN_CHAT, TWO_TURN_CHAT[0]])  # raises if the template hangs only on longer chats
     return render
 
 
-def _unusable_template(error: Raised) -> Unsupported:
+def _unusable_template_error(error: Raised) -> Unsupported:
     return Unsupported(f"the chat template does not render ({error}); run with --runtime files for details")
 
 

@@ -12,7 +12,7 @@ from llm_conformance.harness.api import ClaimOptions, Failure, default_summary
 _SPACES_REMOVED_BY_CLEANUP = re.compile(r" +(?=[.?!,']|n't)|(?<=') +")
 
 
-def decoded_text_options(
+def claim_options_for_decoded_text(
     model: Model, *, may_drop_space: bool = False, also_allow: Callable[[Any, str], bool] | None = None
 ) -> ClaimOptions:
     """The options for a claim that compares decoded text.
@@ -60,7 +60,7 @@ def _pattern_with_optional_spaces(vocabulary: Vocabulary, text: str, may_drop_sp
         pattern, text = " ?", text[1:]
     if not vocabulary.adds_prefix_space:
         return pattern + re.escape(text)
-    first, *rest = re.split(f"({vocabulary.added_pattern.pattern}) ?", text)
+    first, *rest = re.split(f"({vocabulary.added_token_regex.pattern}) ?", text)
     pattern += " ?" + re.escape(first)
     for token, following_text in zip(rest[::2], rest[1::2], strict=True):
         pattern += re.escape(token) + " ?" + re.escape(following_text)

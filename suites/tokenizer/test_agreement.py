@@ -13,20 +13,22 @@ from llm_conformance.harness.api import Check, Given, Loaded, Pipeline, Source, 
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.template import chat_operations, renderer
 from llm_conformance.suites.shared.text import sweeps, texts
-from llm_conformance.suites.shared.text.expected import expected_encoding, expected_text
-from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
+from llm_conformance.suites.shared.text.expected import expected_decoded_text, expected_encoding
+from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
 
 
 @rule("agreement.encode", {"ordinary text": "text", "special tokens": "text", "batches": "texts"})
-def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check) -> None:
+def test_encode_matches_reference_tokenizer(
+    tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check
+) -> None:
     """A runtime gives the same ids as the model's own tokenizer file. This is checked on generated text, on
     every vocabulary entry and across Unicode. A batch gives the same ids as its texts do one at a time.
     """
     oracle = oracle.independent_of(tokenizer.runtime.path)
     main, *others = tokenizer.operations(Tokenizer.encode, adds=False)
     swept = [
-        sweeps.boundary_texts(vocabulary, check.effort),
-        *sweeps.vocabulary_entries(vocabulary, check.effort, main.traits["remote"]),
+        sweeps.pre_tokenizer_edge_case_texts(vocabulary, check.effort),
+        *sweeps.text_of_every_token(vocabulary, check.effort, main.traits["remote"]),
     ]
     generated = texts.texts(vocabulary)
     check.that(
@@ -34,14 +36,14 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
         main,
         expected_encoding(oracle),
         *swept,
-        sweeps.unicode_probes(check.effort),
+        sweeps.texts_for_every_code_point(check.effort),
         generated,
     )
     check.that("ordinary text", others, expected_encoding(oracle), generated)
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
         with_added_tokens = [
-            sweeps.added_token_contexts(vocabulary),
+            sweeps.added_tokens_in_every_context(vocabulary),
             texts.texts_with_added_tokens(vocabulary),
         ]
         check.that(
@@ -58,25 +60,29 @@ def test_encode(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check
 
 
 @rule("agreement.decode", {"ordinary ids": "ids", "special ids": "ids", "batches": "id lists"})
-def test_decode(
+def test_decode_matches_reference_tokenizer(
     tokenizer: Loaded, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """A runtime decodes ids to the same text as the model's own tokenizer file. This is checked on ids that
     form valid UTF-8. A batch gives the same text as its rows do one at a time.
     """
     oracle = oracle.independent_of(tokenizer.runtime.path)
-    allowed = decoded_text_options(model, may_drop_space=vocabulary.may_drop_space)
-    ordinary = [sweeps.boundary_id_lists(vocabulary), texts.id_lists(vocabulary)]
+    allowed = claim_options_for_decoded_text(model, may_drop_space=vocabulary.may_drop_space)
+    ordinary = [sweeps.streaming_edge_case_id_lists(vocabulary), texts.id_lists(vocabulary)]
     check.that(
-        "ordinary ids", tokenizer.operations(Tokenizer.decode), expected_text(oracle), *ordinary, **allowed
+        "ordinary ids",
+        tokenizer.operations(Tokenizer.decode),
+        expected_decoded_text(oracle),
+        *ordinary,
+        **allowed,
     )
 
     decode = tokenizer.operation(Tokenizer.decode, skips=False)
     with_added_tokens = [
-        sweeps.added_token_id_contexts(vocabulary),
+        sweeps.added_token_ids_in_every_context(vocabulary),
         texts.id_lists_with_added_tokens(vocabulary),
     ]
-    check.that("special ids", decode, expected_text(oracle), *with_added_tokens, **allowed)
+    check.that("special ids", decode, expected_decoded_text(oracle), *with_added_tokens, **allowed)
 
     for batch in tokenizer.operations(Tokenizer.decode_batch):
         single = tokenizer.operation(Tokenizer.decode, skips=batch.traits["skips"])
@@ -93,13 +99,13 @@ def test_decode(
         "pad_id after reloading": "name",
     },
 )
-def test_save_load(
+def test_tokenizer_survives_save_and_load(
     reloaded: Loaded, tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """A tokenizer behaves the same after it has been used, saved and loaded again."""
     inputs: dict[Role[Any, Any], list[Source]] = {
         Tokenizer.encode: [
-            sweeps.added_token_contexts(vocabulary),
+            sweeps.added_tokens_in_every_context(vocabulary),
             texts.texts_with_added_tokens(vocabulary),
         ],
         Tokenizer.decode: [texts.id_lists_with_added_tokens(vocabulary)],

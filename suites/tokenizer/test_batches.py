@@ -24,7 +24,7 @@ from llm_conformance.suites.shared.text import texts, trainers
 from llm_conformance.suites.shared.text.expected import expected_encoding
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 
-SIDES = ("left", "right")
+PADDING_SIDES = ("left", "right")
 
 
 def _padding_settings() -> list[dict[str, Any]]:
@@ -32,16 +32,16 @@ def _padding_settings() -> list[dict[str, Any]]:
         {},
         {"multiple": 8},
         {"length": 6},
-        *({"length": 4, "truncate": side} for side in SIDES),
+        *({"length": 4, "truncate": side} for side in PADDING_SIDES),
     ]
     return [
         {"special": special, "side": side, **length_settings}
-        for special, side, length_settings in product((False, True), SIDES, lengths)
+        for special, side, length_settings in product((False, True), PADDING_SIDES, lengths)
     ]
 
 
 @cached_with_key
-def _padded_batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
+def _padding_test_batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     example = {"texts": ["One", "One two three four five 語 six seven", ""]}
     generated = st.builds(
         lambda batch_texts, settings: {"texts": batch_texts} | settings,
@@ -67,7 +67,7 @@ def _describe_padding_difference(failure: Failure) -> str:
 
 
 @rule("agreement.encode", {"padded batches": "padding"})
-def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+def test_batch_padding_and_truncation(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     """Padding and truncation, on either side, keep each row's ids and its BOS and EOS. The attention mask
     covers exactly those ids. The special tokens mask marks every id that did not come from the text.
     """
@@ -87,7 +87,7 @@ def test_padding(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> Non
             "padded batches",
             operation.using(pad=pad),
             by_hand,
-            *_padded_batches(vocabulary),
+            *_padding_test_batches(vocabulary),
             explain=explain_wrong_output(_describe_padding_difference),
         )
 
@@ -116,14 +116,19 @@ def _expected_offsets(oracle: Oracle) -> Any:
     return expected
 
 
-def _excuse_different_ids(failure: Failure) -> NotJudged | None:
+def _skip_if_token_ids_differ(failure: Failure) -> NotJudged | None:
     if not failure.raised and [row[0] for row in failure.actual] != [row[0] for row in failure.expected]:
-        return NotJudged("other-ids", "the ids already differ, which is reported separately")
+        return NotJudged(
+            "other-ids",
+            "offsets are not compared, because the token ids already differ, which is reported separately",
+        )
     return None
 
 
 @rule("agreement.encode", {"offsets": "text"})
-def test_offsets(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check) -> None:
+def test_token_character_offsets(
+    tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, check: Check
+) -> None:
     """A token's offsets point to the characters that it was made from."""
 
     def explain(failure: Failure) -> str:
@@ -144,7 +149,7 @@ def test_offsets(tokenizer: Loaded, oracle: Oracle, vocabulary: Vocabulary, chec
         _expected_offsets(oracle),
         texts.texts(vocabulary, 300),
         relation=trainers.offsets_match,
-        excuse=_excuse_different_ids,
+        excuse=_skip_if_token_ids_differ,
         show=lambda failure: ([[id, *span] for id, span, _ in failure.expected], failure.actual),
         explain=explain_wrong_output(explain),
     )

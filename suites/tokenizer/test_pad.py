@@ -6,11 +6,13 @@ from llm_conformance.fixtures.facts import declared_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, default_summary, rule
-from llm_conformance.suites.shared.relations import as_ranges, in_ranges
+from llm_conformance.suites.shared.relations import id_in_ranges, ids_as_ranges
 
 
 @rule("pad.no_collision", {"effective pad": "name"})
-def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_pad_id_is_not_an_ordinary_token(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """The pad id is within the vocabulary, and is never the id of ordinary text. This is checked on the id
     that the tokenizer actually uses, after the runtime's own fallback.
     """
@@ -24,7 +26,10 @@ def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Che
     if name := model.token("pad"):
         declared += [lookup(name) for lookup in tokenizer.operations(Tokenizer.special_id)]
     if pad is not None and pad in declared and pad not in non_text_ids:
-        raise Unsupported("the unsuitable pad token comes from the model's files; see the file checks")
+        raise Unsupported(
+            "the unsuitable pad token comes from the model's files and not from the runtime; run with "
+            "--runtime files for details"
+        )
     eos_ids = [id for id in declared_ids(model, "eos") if id not in declared]
 
     def explain(failure: Failure) -> str:
@@ -45,9 +50,9 @@ def test_pad(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Che
     check.that(
         "effective pad",
         operation,
-        lambda _: as_ranges(id for id in non_text_ids if id not in eos_ids),
+        lambda _: ids_as_ranges(id for id in non_text_ids if id not in eos_ids),
         Given(["pad"]),
-        relation=in_ranges,
+        relation=id_in_ranges,
         warn=lambda failure: failure.actual in eos_ids,
         explain=explain,
     )

@@ -30,15 +30,15 @@ from llm_conformance.suites.shared.relations import is_below, same_text_ignoring
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
     expected_encoding,
-    expected_joined_tokens,
     expected_roundtrip,
+    expected_text_from_token_bytes,
     optional_oracle,
 )
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
-from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
+from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
 
-MAX_SLOWDOWN = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
-SPLIT_ON_PURPOSE = NotJudged(
+MAX_SLOWDOWN_FOR_8X_INPUT = 25  # for 8 times the input: linear code takes about 8 to 11, quadratic about 64
+SKIP_TEXT_THAT_RUNTIME_CHUNKS = NotJudged(
     "split-on-purpose", "the runtime documents that it splits text of this length into chunks"
 )
 
@@ -48,21 +48,23 @@ SPLIT_ON_PURPOSE = NotJudged(
     dict.fromkeys(["ordinary text", "special tokens", "default flags"], "text"),
     reports_loading=Tokenizer,
 )
-def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_text_survives_encode_and_decode(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """Decoding a text's ids gives the text back, apart from changes that the model's files require. This also
     holds next to special tokens, and with the runtime's default flags.
     """
-    allowed = decoded_text_options(model, also_allow=lambda text, actual: actual == text)
+    allowed = claim_options_for_decoded_text(model, also_allow=lambda text, actual: actual == text)
     encode, decode = (
         tokenizer.operation(Tokenizer.encode, adds=False),
         tokenizer.operation(Tokenizer.decode, skips=False),
     )
-    ordinary = [sweeps.boundary_texts(vocabulary, check.effort), texts.texts(vocabulary)]
+    ordinary = [sweeps.pre_tokenizer_edge_case_texts(vocabulary, check.effort), texts.texts(vocabulary)]
     check.that("ordinary text", encode.then(decode), expected_roundtrip(model), *ordinary, **allowed)
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
         with_added_tokens = [
-            sweeps.added_token_contexts(vocabulary),
+            sweeps.added_tokens_in_every_context(vocabulary),
             texts.texts_with_added_tokens(vocabulary),
         ]
         check.that(
@@ -86,16 +88,20 @@ def test_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Ch
 
 
 @rule("roundtrip.text", {"declared loss": "text"})
-def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_warn_if_tokenizer_file_is_lossy(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """If the model's files themselves change text, that is reported once, as a warning on the library that
     defines their format.
     """
     oracle = optional_oracle(model)
-    if not (oracle and vocabulary.reasons_text_changes and str(oracle.library) == tokenizer.runtime.path):
+    if not (
+        oracle and vocabulary.reasons_roundtrip_is_lossy and str(oracle.library) == tokenizer.runtime.path
+    ):
         return
     probes = chain(
-        sweeps.boundary_texts(vocabulary, check.effort).members(),
-        sweeps.unicode_probes(Effort.QUICK).members(),
+        sweeps.pre_tokenizer_edge_case_texts(vocabulary, check.effort).members(),
+        sweeps.texts_for_every_code_point(Effort.QUICK).members(),
     )
     lossy = (
         text for text in probes if (ids := oracle.encode(text)) is not None and oracle.decode(ids) != text
@@ -111,13 +117,15 @@ def test_declared_loss(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, 
         warn=lambda failure: not failure.raised,
         explain=lambda _: (
             "Encoding and then decoding changes some text, because of how the model's tokenizer file is "
-            f"configured: {'; '.join(vocabulary.reasons_text_changes)}."
+            f"configured: {'; '.join(vocabulary.reasons_roundtrip_is_lossy)}."
         ),
     )
 
 
 @rule("roundtrip.every_id", {"single ids": "ids", "any ids": "ids"})
-def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_every_token_id_decodes(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """Every id that the model can generate decodes without an error and without extra text."""
 
     def is_allowed_placeholder(ids: list[int], actual: str) -> bool:
@@ -128,16 +136,19 @@ def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check
             return bool(looks_like_placeholder) and ids[0] not in vocabulary.pieces
         return token is not None and (not actual or bool(token.reserved and looks_like_placeholder))
 
-    allowed = decoded_text_options(
+    allowed = claim_options_for_decoded_text(
         model, may_drop_space=vocabulary.may_drop_space, also_allow=is_allowed_placeholder
     )
     for operation in tokenizer.operations(Tokenizer.decode):
         unpacked = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
-        ids = [sweeps.unusual_ids(vocabulary), sweeps.valid_utf8_ids(vocabulary, unpacked)]
+        ids = [
+            sweeps.byte_special_and_unassigned_ids(vocabulary),
+            sweeps.valid_utf8_ids(vocabulary, unpacked),
+        ]
         check.that(
             "single ids",
             operation,
-            expected_joined_tokens(vocabulary),
+            expected_text_from_token_bytes(vocabulary),
             *ids,
             **allowed | {"relation": same_text_ignoring_fffd},
         )
@@ -148,17 +159,19 @@ def test_every_id(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check
 
 
 @rule("roundtrip.stream", {"streaming": "ids"})
-def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_streaming_decode_matches_full_decode(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """Each of a runtime's streaming decoders produces the same text as decoding all ids at once."""
     tokenizer.operation(Tokenizer.stream)
-    allowed = decoded_text_options(
+    allowed = claim_options_for_decoded_text(
         model, may_drop_space=vocabulary.may_drop_space or bool(tokenizer.limit(STREAM_TRIMS))
     )
     for operation in tokenizer.operations(Tokenizer.stream):
         sources: list[Source] = [
-            sweeps.unusual_ids(vocabulary),
-            sweeps.boundary_id_lists(vocabulary),
-            sweeps.added_token_id_contexts(vocabulary),
+            sweeps.byte_special_and_unassigned_ids(vocabulary),
+            sweeps.streaming_edge_case_id_lists(vocabulary),
+            sweeps.added_token_ids_in_every_context(vocabulary),
         ]
         sources += [
             texts.id_lists(vocabulary),
@@ -176,7 +189,7 @@ def test_stream(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
 @cache
 def _expected_streamed_text(vocabulary: Vocabulary, never_flushes: bool) -> Callable[[list[int]], str | None]:
     def expected(ids: list[int]) -> str | None:
-        text = expected_joined_tokens(vocabulary)(ids)
+        text = expected_text_from_token_bytes(vocabulary)(ids)
         # A decoder with no final flush must hold back what could be an incomplete character.
         return None if never_flushes and text and text.endswith("\ufffd") else text
 
@@ -184,7 +197,9 @@ def _expected_streamed_text(vocabulary: Vocabulary, never_flushes: bool) -> Call
 
 
 @rule("roundtrip.long_runs", dict.fromkeys(["growth", "long ids", "long text"], "run"))
-def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_long_repeated_texts_encode_correctly(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """Long, repetitive texts give the right ids in roughly linear time. Up to a megabyte is either encoded or
     rejected with a documented error, and 8 times the input takes less than 25 times as long.
     """
@@ -193,13 +208,15 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
         tokenizer.operation(Tokenizer.decode, skips=False),
     )
     clock = "perf_counter" if encode.traits["remote"] else "process_time"
-    timed = Pipeline(tokenizer).then(steps.slowdown, encode=encode.function, limit=MAX_SLOWDOWN, clock=clock)
+    timed = Pipeline(tokenizer).then(
+        steps.slowdown, encode=encode.function, limit=MAX_SLOWDOWN_FOR_8X_INPUT, clock=clock
+    )
     # One character of each class, and one that most vocabularies can encode only as bytes.
     runs = [Given([{"pattern": pattern, "times": 8000}]) for pattern in "a !語😀"]
     linear = check.that(
         "growth",
         timed,
-        lambda _: MAX_SLOWDOWN,
+        lambda _: MAX_SLOWDOWN_FOR_8X_INPUT,
         *runs,
         relation=is_below,
         stop_at_first=True,
@@ -207,7 +224,7 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
     )
     if not linear:
         check.note("Encoding time is not linear in the input, so the longest texts were not tried.")
-    long_runs = sweeps.long_runs(check.effort if linear else Effort.QUICK)
+    long_runs = sweeps.long_repeated_texts(check.effort if linear else Effort.QUICK)
 
     def is_split_on_purpose(run: dict[str, Any]) -> bool:
         limit, length = tokenizer.limit(SPLITS), len(run["pattern"]) * run["times"]
@@ -215,7 +232,7 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
         return bool(limit) and length > limit["run" if is_single_run else "text"]
 
     def keeps_prefix_space(run: dict[str, Any], actual: Any, _: Any) -> bool:
-        return vocabulary.adds_prefix_space and actual == steps.fingerprint(
+        return vocabulary.adds_prefix_space and actual == steps.length_and_hash(
             " " + run["pattern"] * run["times"]
         )
 
@@ -225,22 +242,24 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
     by_text = [run for run in long_runs.members() if run not in by_ids]
     pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)
     if oracle:
-        expected_ids_fingerprint = _expected_fingerprint(expected_encoding(oracle), check.effort)
+        expected_ids_fingerprint = _expected_length_and_hash(expected_encoding(oracle), check.effort)
         check.that(
             "long ids",
             pipeline,
-            lambda run: SPLIT_ON_PURPOSE if is_split_on_purpose(run) else expected_ids_fingerprint(run),
+            lambda run: (
+                SKIP_TEXT_THAT_RUNTIME_CHUNKS if is_split_on_purpose(run) else expected_ids_fingerprint(run)
+            ),
             replace(long_runs, members=by_ids.copy),
-            explain=explain_wrong_output(_describe_long_ids),
+            explain=explain_wrong_output(_describe_wrong_ids_for_long_text),
             stop_at_first=True,
         )
     if tokenizer.limit(SPLITS) or not oracle:
         check.that(
             "long text",
             pipeline.using(decode=decode.function),
-            _expected_fingerprint(expected_roundtrip(model), check.effort),
+            _expected_length_and_hash(expected_roundtrip(model), check.effort),
             replace(long_runs, members=by_text.copy),
-            explain=explain_wrong_output(_describe_long_text),
+            explain=explain_wrong_output(_describe_long_text_roundtrip_failure),
             allows=keeps_prefix_space,
             stop_at_first=True,
         )
@@ -249,29 +268,29 @@ def test_long_runs(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, chec
 def _describe_slowdown(failure: Failure) -> str:
     return (
         f"Encoding time is not linear on a long run of {failure.input['pattern']!r}. Text that is 8 times "
-        f"longer takes {failure.actual:.0f} times as long, and the limit is {MAX_SLOWDOWN}."
+        f"longer takes {failure.actual:.0f} times as long, and the limit is {MAX_SLOWDOWN_FOR_8X_INPUT}."
     )
 
 
-def _describe_long_ids(failure: Failure) -> str:
+def _describe_wrong_ids_for_long_text(failure: Failure) -> str:
     return (
-        f"{_describe_run(failure.input)} is encoded to different ids than the model's tokenizer file gives. "
-        f"{_describe_lengths(failure, 'tokens')}"
+        f"{_describe_repeated_text(failure.input)} is encoded to different ids than the model's tokenizer "
+        f"file gives. {_describe_length_difference(failure, 'tokens')}"
     )
 
 
-def _describe_long_text(failure: Failure) -> str:
+def _describe_long_text_roundtrip_failure(failure: Failure) -> str:
     return (
-        f"{_describe_run(failure.input)} is changed by encoding and decoding it. "
-        f"{_describe_lengths(failure, 'characters')}"
+        f"{_describe_repeated_text(failure.input)} is changed by encoding and decoding it. "
+        f"{_describe_length_difference(failure, 'characters')}"
     )
 
 
-def _describe_run(run: dict[str, Any]) -> str:
+def _describe_repeated_text(run: dict[str, Any]) -> str:
     return f"The text {run['pattern']!r} repeated {run['times']:,} times"
 
 
-def _describe_lengths(failure: Failure, unit: str) -> str:
+def _describe_length_difference(failure: Failure, unit: str) -> str:
     expected, actual = failure.expected["length"], failure.actual["length"]
     if expected == actual:
         return f"The number of {unit} is correct, but some of them differ."
@@ -279,10 +298,12 @@ def _describe_lengths(failure: Failure, unit: str) -> str:
 
 
 @cache
-def _expected_fingerprint(expected: Callable[[str], Any], effort: Effort) -> Callable[[dict[str, Any]], Any]:
+def _expected_length_and_hash(
+    expected: Callable[[str], Any], effort: Effort
+) -> Callable[[dict[str, Any]], Any]:
     def fingerprint(text: str) -> Any:
         value = expected(text)
-        return value if isinstance(value, NotJudged) else steps.fingerprint(value)
+        return value if isinstance(value, NotJudged) else steps.length_and_hash(value)
 
     @cache
     def cached_fingerprint(pattern: str, times: int) -> Any:

@@ -32,21 +32,21 @@ from llm_conformance.suites.shared.template import (
 )
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
-    DISPUTED_TOKEN,
+    SKIP_AMBIGUOUS_ADDED_TOKEN,
     declared_bos_eos,
-    expected_text,
+    expected_decoded_text,
     has_one_correct_encoding,
     optional_oracle,
 )
-from llm_conformance.suites.shared.text.summaries import explain_wrong_output, list_tokens
-from llm_conformance.suites.tokenizer.decoded_text import decoded_text_options
+from llm_conformance.suites.shared.text.summaries import explain_wrong_output, format_token_list
+from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
 
-TOKEN_OF_ANOTHER_MODEL = NotJudged(
-    "token-of-another-model", "the stored input refers to a token of another model"
+SKIP_TOKEN_OF_ANOTHER_MODEL = NotJudged(
+    "token-of-another-model", "the saved test input is skipped, because it refers to a token of another model"
 )
 
 
-def _describe_wrong_id(failure: Failure) -> str:
+def _describe_wrong_special_token_id(failure: Failure) -> str:
     start = f"The special token {failure.input} has id {failure.expected} in the model's files"
     if failure.actual is None:
         return f"{start}, but this runtime has no id for it."
@@ -54,19 +54,21 @@ def _describe_wrong_id(failure: Failure) -> str:
 
 
 @rule("special.ids", {"named tokens": "text"})
-def test_ids(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+def test_special_token_ids_match_files(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
     """Each named special token has the id that the model's tokenizer file gives it."""
     check.that(
         "named tokens",
         tokenizer.operation(Tokenizer.special_id),
-        lambda name: vocabulary.control_tokens.get(name, TOKEN_OF_ANOTHER_MODEL),
+        lambda name: vocabulary.control_tokens.get(name, SKIP_TOKEN_OF_ANOTHER_MODEL),
         Given(list(vocabulary.control_tokens)),
-        explain=explain_wrong_output(_describe_wrong_id),
+        explain=explain_wrong_output(_describe_wrong_special_token_id),
     )
 
 
 @rule("special.stable", {"parsing on": "text", "parsing off": "text"})
-def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_special_tokens_parse_in_any_context(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """A special token's text encodes to its single id in any context, and to ordinary tokens when special
     token parsing is off.
     """
@@ -74,7 +76,7 @@ def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
 
     def expected_special_ids(text: str) -> Any:
         if not has_one_correct_encoding(vocabulary, text, True):
-            return DISPUTED_TOKEN
+            return SKIP_AMBIGUOUS_ADDED_TOKEN
         # The oracle applies flags such as single_word, which restrict where a token matches.
         ids = oracle and oracle.encode(text)
         return steps.keep_only_ids(
@@ -85,12 +87,12 @@ def test_stable(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: 
         return explain_wrong_output(
             lambda failure: (
                 f"With special token parsing {state}, {failure.input!r} is encoded with the wrong special "
-                f"tokens. Expected {list_tokens(vocabulary, failure.expected)}, "
-                f"got {list_tokens(vocabulary, failure.actual)}."
+                f"tokens. Expected {format_token_list(vocabulary, failure.expected)}, "
+                f"got {format_token_list(vocabulary, failure.actual)}."
             )
         )
 
-    sources = [sweeps.added_token_contexts(vocabulary), texts.texts_with_added_tokens(vocabulary)]
+    sources = [sweeps.added_tokens_in_every_context(vocabulary), texts.texts_with_added_tokens(vocabulary)]
     if not controls:
         return
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
@@ -115,7 +117,7 @@ def _special_ids_without_parsing(oracle: Oracle | None, text: str, controls: lis
 
 
 @rule("special.stable", {"skipping": "ids"})
-def test_skipping(
+def test_skip_special_tokens_removes_only_those(
     tokenizer: Loaded, oracle: Oracle, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """Decoding with special tokens skipped removes those tokens and nothing else."""
@@ -124,16 +126,18 @@ def test_skipping(
     encoded = [ids for text in texts.special_token_lookalikes(vocabulary) if (ids := oracle.encode(text))]
     lookalikes = Sweep(lambda: encoded, shrinker=cut)
     sources = [
-        sweeps.added_token_id_contexts(vocabulary),
+        sweeps.added_token_ids_in_every_context(vocabulary),
         texts.id_lists_with_added_tokens(vocabulary),
         lookalikes,
     ]
-    allowed = decoded_text_options(model, may_drop_space=vocabulary.may_drop_space)
-    check.that("skipping", operations, expected_text(oracle, skip=True), *sources, **allowed)
+    allowed = claim_options_for_decoded_text(model, may_drop_space=vocabulary.may_drop_space)
+    check.that("skipping", operations, expected_decoded_text(oracle, skip=True), *sources, **allowed)
 
 
 @rule("special.bos", {"raw text": "text"})
-def test_bos(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_bos_and_eos_are_added_once(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """Each text gets BOS and EOS exactly once, as the model's files declare or the caller requests."""
     sources = [
         Sweep(lambda: ["", "a", " ", "\n"]),
@@ -174,7 +178,7 @@ def _requested_bos_eos(operation: Pipeline, model: Model) -> tuple[list[int], li
 
 
 @rule("special.bos", {"chat": "messages"})
-def test_chat_bos(
+def test_chat_prompt_has_one_bos(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """When the runtime applies the chat template, the prompt begins with the template's single BOS, and never
@@ -188,7 +192,7 @@ def test_chat_bos(
     counts = [1] if first_prompt.startswith(name) else [0, 1]
     check.that(
         "chat",
-        [operation.then(steps.count_leading, id=vocabulary.ids[name]) for operation in operations],
+        [operation.then(steps.count_leading_token, id=vocabulary.ids[name]) for operation in operations],
         lambda messages: counts if isinstance(render(messages), str) else NOT_RENDERED,
         sweeps.simple_chats(),
         relation=one_of,
@@ -199,15 +203,19 @@ def test_chat_bos(
 
 
 @rule("special.stop", {"end of turn": "id"})
-def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_runtime_stops_at_end_of_turn(
+    tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """The runtime stops generating on the token that ends an assistant turn."""
     stops_on, end = tokenizer.operation(Tokenizer.stops_on), turn_end_token_id(files, model, vocabulary)
-    if end not in _stop_ids(model) and stops_on(end) is False:
-        raise Unsupported("the model's own config does not stop at the end of a turn; see the file checks")
+    if end not in _eos_token_ids_in_config(model) and stops_on(end) is False:
+        raise Unsupported(
+            "the model's own config does not stop at the end of a turn; run with --runtime files for details"
+        )
     check.that(
         "end of turn",
         stops_on,
-        lambda id: id == end or TOKEN_OF_ANOTHER_MODEL,
+        lambda id: id == end or SKIP_TOKEN_OF_ANOTHER_MODEL,
         Given([end]),
         explain=explain_wrong_output(
             lambda _: (
@@ -219,13 +227,15 @@ def test_stop(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabu
 
 
 @rule("special.stop", {"declared stops": "id"})
-def test_declared_stops(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_runtime_stops_on_every_eos_token_id(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """A runtime that takes its stop tokens from the model's config stops on all of them."""
-    declared = _stop_ids(model)
+    declared = _eos_token_ids_in_config(model)
     check.that(
         "declared stops",
         tokenizer.operations(Tokenizer.stops_on, reads_config=True),
-        lambda id: id in declared or TOKEN_OF_ANOTHER_MODEL,
+        lambda id: id in declared or SKIP_TOKEN_OF_ANOTHER_MODEL,
         Given(declared),
         explain=explain_wrong_output(
             lambda failure: (
@@ -237,7 +247,9 @@ def test_declared_stops(tokenizer: Loaded, model: Model, vocabulary: Vocabulary,
 
 
 @rule("special.stop", {"ordinary text": "id"})
-def test_no_stop_on_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_runtime_does_not_stop_on_ordinary_word(
+    tokenizer: Loaded, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """A runtime does not stop on an ordinary word."""
     words = (
         id
@@ -260,6 +272,6 @@ def test_no_stop_on_text(tokenizer: Loaded, model: Model, vocabulary: Vocabulary
             )
 
 
-def _stop_ids(model: Model) -> list[int]:
+def _eos_token_ids_in_config(model: Model) -> list[int]:
     ids = (model.generation_config or model.text_config).get("eos_token_id")
     return [id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]

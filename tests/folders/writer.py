@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from llm_conformance.fixtures.families import TOKENIZERS
 from llm_conformance.fixtures.formats.layers import layer_shapes
-from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, tokenizer_json
+from llm_conformance.fixtures.formats.ranks import META_RANKS, read_tiktoken_ranks, tokenizer_json_from_ranks
 
 ADDED_TOKENS = [
     "<|bos|>",
@@ -57,9 +57,9 @@ CONFIG = {
 
 @functools.cache
 def _tokenizer():
-    ranks = dict(itertools.islice(read_ranks(META_RANKS.path).items(), ORDINARY_TOKEN_COUNT))
+    ranks = dict(itertools.islice(read_tiktoken_ranks(META_RANKS.path).items(), ORDINARY_TOKEN_COUNT))
     added = [{"id": id, "content": name, **ADDED_TOKEN_FLAGS} for id, name in enumerate(ADDED_TOKENS, BOS)]
-    return json.dumps(tokenizer_json(ranks, TOKENIZERS["llama3"].pattern, added))
+    return json.dumps(tokenizer_json_from_ranks(ranks, TOKENIZERS["llama3"].pattern, added))
 
 
 def random(*shape):

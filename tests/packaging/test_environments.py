@@ -147,19 +147,20 @@ def test_an_unknown_version_lists_the_nearest_releases(version):
 def test_a_failed_install_leaves_no_folder():
     with pytest.raises(store.NotInstallable, match=r"toy 1\.1\.0 could not be installed.*part>=99"):
         locate(TOY, "1.1.0", Options())
-    assert not [path for path in store.root().iterdir() if path.is_dir()]
+    assert not [path for path in store.environments_folder().iterdir() if path.is_dir()]
 
 
 def test_an_interrupted_install_does_not_count_as_complete():
     code = """
 import os
 from llm_conformance.harness.environments import store
-store.install_once("toy", "1", "", lambda folder: (folder.mkdir(), (folder / "half").touch(), os._exit(9)))
+install = lambda folder: (folder.mkdir(), (folder / "half").touch(), os._exit(9))
+store.install_release_unless_present("toy", "1", "", install)
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 9
-    assert (store.root() / "toy-1/half").exists() and store.list_installed() == []
-    entry = store.install_once("toy", "1", "", Path.mkdir)
-    assert store.list_installed() == [entry] and not (entry.folder / "half").exists()
+    assert (store.environments_folder() / "toy-1/half").exists() and store.list_installed_releases() == []
+    entry = store.install_release_unless_present("toy", "1", "", Path.mkdir)
+    assert store.list_installed_releases() == [entry] and not (entry.folder / "half").exists()
 
 
 def test_concurrent_runs_install_a_release_once():
@@ -171,7 +172,9 @@ def test_concurrent_runs_install_a_release_once():
         subprocess.run(["sleep", "0.1"])
 
     with ThreadPoolExecutor() as pool:
-        entries = set(pool.map(lambda _: store.install_once("toy", "1", "", install), range(3)))
+        entries = set(
+            pool.map(lambda _: store.install_release_unless_present("toy", "1", "", install), range(3))
+        )
     assert len(calls) == len(entries) == 1
 
 
@@ -241,7 +244,9 @@ assert "--override-channels --channel conda-forge" in " ".join(sys.argv)
 print({json.dumps(listing)!r}) if "search" in sys.argv else os.mkdir(sys.argv[sys.argv.index("--prefix") + 1])
 """)
     (tmp_path / installer).chmod(0o755)
-    assert locate(program, "latest", Options()).program == store.root() / "toy-10/bin/toy-server"
+    assert (
+        locate(program, "latest", Options()).program == store.environments_folder() / "toy-10/bin/toy-server"
+    )
     with pytest.raises(Missing):
         locate(program, None, Options())
     releases.ensure_installed(program, "b7").make_default()

@@ -42,7 +42,7 @@ def test_a_ledger_with_every_documented_key_loads():
 def test_a_ledger_of_the_first_release_loads():
     """Some of its entries pair a signature with another kind of input, which is only a warning."""
     assert all(
-        "cannot match this claim's type of input" in warning
+        "it expects another type of input" in warning
         for warning in assert_loads_completely(LEDGERS["79ac62f"])
     )
 

@@ -3,7 +3,7 @@
 import pytest
 from browser import CHROMIUM, Browser
 
-from llm_conformance.reports.publish import publish
+from llm_conformance.reports.publish import write_all_reports
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def show(browser, tmp_path):
     url = (tmp_path / "report.html").as_uri()
 
     def show(run, suffix="", **options):
-        publish(run, tmp_path)
+        write_all_reports(run, tmp_path)
         browser.open(url + suffix, **options)
 
     browser.messages.clear()

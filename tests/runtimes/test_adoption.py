@@ -10,7 +10,7 @@ from fakes.models import TEMPLATE
 from folders.faults import TOKENIZER_FAULTS
 
 import llm_conformance
-from llm_conformance.reports.publish import save
+from llm_conformance.reports.publish import save_results_json
 from llm_conformance.reports.results import Run
 
 
@@ -52,7 +52,7 @@ def test_a_baseline_does_not_accept_its_fault_on_more_inputs(model, old, worse):
         with support.session("tokenizer", **options) as fake:
             return support.judge(fake, model.path, "fake", "roundtrip.text")
 
-    save(Run([judged(old)]), model.path.parent / "before")
+    save_results_json(Run([judged(old)]), model.path.parent / "before")
     options = {"baseline": model.path.parent / "before", "models": (str(model.path),), "seed": 7}
     assert judged(old, **options).status == "known"
     result = judged(worse, **options)
@@ -83,7 +83,7 @@ def test_a_baseline_does_not_accept_files_that_got_worse(model, property, file, 
         with support.session(base=str(base), **options) as session:
             return support.judge(session, model.path, "files", property)
 
-    save(Run([judged(old)]), model.path.parent / "before")
+    save_results_json(Run([judged(old)]), model.path.parent / "before")
     options = {"baseline": model.path.parent / "before", "models": (str(model.path),)}
     assert judged(old, **options).status == "known"
     assert judged(worse, **options).status == "fail"

@@ -15,7 +15,7 @@ from fakes.models import write_model
 from support import ROOT, command, judge, session, with_fake_runtime
 
 from llm_conformance.reports.merge import merge, read_runs
-from llm_conformance.reports.publish import FILE_HEADERS
+from llm_conformance.reports.publish import REPORT_FILE_HEADER_PATTERNS
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
     done = command("check", "llama32", "--runtime=llama-models", "--property=special.ids", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert read(tmp_path).results[0].status.judged
-    assert all((tmp_path / name).stat().st_size for name in FILE_HEADERS)
+    assert all((tmp_path / name).stat().st_size for name in REPORT_FILE_HEADER_PATTERNS)
 
 
 def test_an_interrupted_run_keeps_what_it_had(tmp_path):

@@ -11,7 +11,7 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
 from llm_conformance.fixtures.errors import Unsupported
 from llm_conformance.fixtures.families import CONVERTER_PROBE_TEXT, TOKENIZERS
-from llm_conformance.fixtures.formats.ranks import META_RANKS, read_ranks, write_ranks
+from llm_conformance.fixtures.formats.ranks import META_RANKS, read_tiktoken_ranks, write_tiktoken_ranks
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.files import scripted_folder
@@ -72,8 +72,8 @@ def test_llama_4_rank_file_encodes_like_metas_tokenizer(tmp_path):
 
 
 def test_unknown_rank_file_has_no_oracle_but_is_still_round_tripped(search, tmp_path):
-    ranks = {piece: rank for piece, rank in read_ranks(META_RANKS.path).items() if rank < 2000}
-    write_ranks(tmp_path / "own.tiktoken", ranks | {b"\xff\xfe": 2000})
+    ranks = {piece: rank for piece, rank in read_tiktoken_ranks(META_RANKS.path).items() if rank < 2000}
+    write_tiktoken_ranks(tmp_path / "own.tiktoken", ranks | {b"\xff\xfe": 2000})
     with pytest.raises(Unsupported, match="contains no pre-tokenizer pattern"):
         oracle_of(resolve(str(tmp_path)))
     result = judge(search, tmp_path, "tiktoken", "roundtrip.text")

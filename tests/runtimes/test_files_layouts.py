@@ -141,7 +141,7 @@ def test_path_that_is_not_a_model_is_rejected(model, tmp_path):
         (tmp_path / "nothing", "no file or folder"),
         (tmp_path / "nothing.gguf", "no file"),
         (model.path / "config.json", "Give its folder"),
-        ("not a/hub/id", "not a file, folder, profile name"),
+        ("not a/hub/id", "not a file, folder, built-in model name"),
     ]:
         with pytest.raises(ModelError, match=phrase):
             resolve(str(name))

@@ -69,12 +69,12 @@ def test_nothing_is_written_without_an_unambiguous_fix(model, tmp_path, name):
     if name:
         FAULTS[name][3](model)
     report = run_fix(model, tmp_path / "fixed")
-    assert not (tmp_path / "fixed").exists() and "wrote nothing" in next(report.lines())
+    assert not (tmp_path / "fixed").exists() and "wrote nothing" in next(report.terminal_lines())
 
 
 def test_tying_the_head_says_what_it_assumes(model, tmp_path):
     FAULTS["no head"][3](model)
-    assert "The fix assumes that" in "\n".join(run_fix(model, tmp_path / "fixed").lines())
+    assert "The fix assumes that" in "\n".join(run_fix(model, tmp_path / "fixed").terminal_lines())
     assert json.loads((tmp_path / "fixed" / "config.json").read_text())["tie_word_embeddings"] is True
 
 
@@ -148,7 +148,9 @@ def test_only_files_from_an_earlier_fix_are_replaced_or_deleted(model, tmp_path)
     with pytest.raises(UsageError, match="has changed since"):
         run_fix(other, out, properties=properties)
     (out / "tokenizer_config.json").write_bytes(written)
-    assert "deleted" in next(run_fix(Folder(tmp_path / "healthy"), out, properties=properties).lines())
+    assert "deleted" in next(
+        run_fix(Folder(tmp_path / "healthy"), out, properties=properties).terminal_lines()
+    )
     assert read_files(out) == {"notes.json": b"mine"}
 
 

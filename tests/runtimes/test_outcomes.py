@@ -12,7 +12,7 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.search.check import StoredInput
 from llm_conformance.harness.search.database import FailureDatabase
-from llm_conformance.harness.workers.gaps import read_gaps
+from llm_conformance.harness.workers.gaps import read_declared_gaps
 
 
 def test_results_count_each_outcome(tmp_path):
@@ -56,7 +56,7 @@ def test_a_missing_capability_is_unsupported_only_if_declared(tmp_path, monkeypa
 def test_every_adapter_declares_its_gaps_with_an_id_and_a_scope(name):
     file = installed_adapters()[name].ADAPTER.gaps
     assert file and file.is_file()
-    for gap in read_gaps(file).gaps:
+    for gap in read_declared_gaps(file).gaps:
         assert gap.id != "refused" and (gap.on is not None or gap.config or gap.only_on), gap
 
 

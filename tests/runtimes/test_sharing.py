@@ -10,7 +10,7 @@ from support import command, judge, session, with_fake_runtime
 
 from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.llama_cpp import server
-from llm_conformance.fixtures.oracle import JsonOracle
+from llm_conformance.fixtures.oracle import TokenizerJsonOracle
 from llm_conformance.harness.search import drawing
 
 
@@ -30,7 +30,7 @@ def judge_encoding(model, **options):
 def test_a_second_run_reuses_the_inputs_and_the_oracles_outputs(tmp_path, monkeypatch):
     model = write_model(tmp_path / "model")
     first = judge_encoding(model)
-    monkeypatch.setattr(JsonOracle, "encode", None)
+    monkeypatch.setattr(TokenizerJsonOracle, "encode", None)
     monkeypatch.setattr(drawing, "draw", None)
     assert judge_encoding(model) == first
     assert first[0] == "pass"

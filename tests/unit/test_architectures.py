@@ -16,7 +16,7 @@ from llm_conformance.fixtures.twins.architectures import WINDOW, shrink, without
 from llm_conformance.harness.ledger.signatures.caches import (
     CacheGrowsPastPosition,
     FeedsNonEmptyCache,
-    HistoryHasStep,
+    UsesCacheOperation,
 )
 from llm_conformance.suites.model.histories import ORDINARY_IDS, history_from_plan, plan_from_history
 from llm_conformance.suites.model.recompute import recompute_history
@@ -121,7 +121,7 @@ SIGNATURES = [
     FeedsNonEmptyCache("several"),
     FeedsNonEmptyCache("any"),
     CacheGrowsPastPosition(8),
-    HistoryHasStep("save"),
+    UsesCacheOperation("save"),
 ]
 
 

@@ -9,7 +9,7 @@ from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import BadAdapter, CannotJudge, Raised, Unsupported, describe_exception
 from llm_conformance.adapters.protocol import Url, functions_marked_with, operation, provides
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.workers.gaps import Gap, Release
+from llm_conformance.harness.workers.gaps import Gap, RuntimeRelease
 
 
 def undecorated(loaded, input): ...
@@ -95,7 +95,9 @@ def test_api_key_is_redacted_from_messages(monkeypatch):
     )
 
 
-TESTED_RELEASE = Release("toy 1", old=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")])
+TESTED_RELEASE = RuntimeRelease(
+    "toy 1", old=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")]
+)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,6 @@ TESTED_RELEASE = Release("toy 1", old=False, gaps=[Gap("listed", shows="gap"), G
     ],
 )
 def test_refusals_and_setup_errors_are_not_findings(release, message, blame, outcome):
-    assert release.raise_unless_finding(Raised("Error", "", "runtime")) is None
+    assert release.raise_unless_runtime_is_at_fault(Raised("Error", "", "runtime")) is None
     with pytest.raises(outcome):
-        release.raise_unless_finding(Raised("Error", message, blame))
+        release.raise_unless_runtime_is_at_fault(Raised("Error", message, blame))

@@ -9,7 +9,7 @@ from support import ROOT
 
 from llm_conformance.adapters.protocol import functions_marked_with
 from llm_conformance.adapters.registry import default_runtimes, installed_adapters
-from llm_conformance.fixtures.assets import source_digest
+from llm_conformance.fixtures.assets import package_source_hash
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS
 from llm_conformance.harness.ledger.signatures import signatures
 from llm_conformance.harness.rules import properties
@@ -80,6 +80,6 @@ def test_an_adapters_operations_and_digest_include_nested_packages(tmp_path, mon
         ("nested.one.two.three", "encode")
     }
 
-    before = source_digest.__wrapped__("nested")
+    before = package_source_hash.__wrapped__("nested")
     (deep / "data.toml").write_text("a = 1")
-    assert source_digest.__wrapped__("nested") != before
+    assert package_source_hash.__wrapped__("nested") != before

@@ -23,7 +23,7 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
-from llm_conformance.reports.differences import is_ids
+from llm_conformance.reports.differences import is_token_id_list
 
 PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
 # ENTRIES has every entry that test_numerical_ledger.py does not test.
@@ -68,7 +68,7 @@ def pinned_failure(entry):
     candidates = [
         case for case in PINNED[entry.id] if (case["claim"], case["input"]) == (entry.claim, entry.input)
     ]
-    [pinned] = [case for case in candidates if "way" not in case or entry.covers_pipeline(case["way"])]
+    [pinned] = [case for case in candidates if "way" not in case or entry.applies_to_pipeline(case["way"])]
     return pinned
 
 
@@ -96,7 +96,7 @@ def with_second_fault(output, model, is_truncated=False):
         ]
     if type(output) is int:
         return [output // 2, output - 15, output + 15, output * 2 + 1]
-    if output and is_ids(output):
+    if output and is_token_id_list(output):
         texts, z = vocabulary_of(model).utf8_tokens, id_of_letter_z(model)
         words = [id for id in output if re.search("[A-Za-z]", texts.get(id, ""))]
         return [[id for id in output if id not in words[:1]], [] if words else output, [*output, z], [z]]
@@ -133,7 +133,7 @@ def other_faults(pinned, model):
             yield pinned | {"actual": output}
     # The input has more text, away from the trigger, and that text is lost too.
     input, expected = pinned["input"], pinned["expected"]
-    if all(isinstance(value, str) or (value and is_ids(value)) for value in (input, expected)):
+    if all(isinstance(value, str) or (value and is_token_id_list(value)) for value in (input, expected)):
         longer = [
             f"z{value}" if isinstance(value, str) else [id_of_letter_z(model), *value]
             for value in (input, expected)

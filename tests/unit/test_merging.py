@@ -7,12 +7,12 @@ from report_support import finding, result
 
 from llm_conformance.harness.cli import main
 from llm_conformance.reports.merge import merge
-from llm_conformance.reports.publish import save
+from llm_conformance.reports.publish import save_results_json
 from llm_conformance.reports.results import Outcomes, Run
 
 
 def job(folder, status="pass", **settings):
-    save(Run([result(status, model=folder.name)], settings=settings), folder)
+    save_results_json(Run([result(status, model=folder.name)], settings=settings), folder)
     return str(folder)
 
 

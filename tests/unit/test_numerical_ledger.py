@@ -16,8 +16,8 @@ from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
 from llm_conformance.harness.rules import input_kind
-from llm_conformance.harness.search.triage import DEFAULT_MAX_ERROR
-from llm_conformance.harness.workers.gaps import read_gaps
+from llm_conformance.harness.search.triage import DEFAULT_MAX_KNOWN_LOGIT_ERROR
+from llm_conformance.harness.workers.gaps import read_declared_gaps
 from llm_conformance.suites.model.measure import logit_error
 from llm_conformance.suites.model.outputs import report_next_token_mismatch
 
@@ -54,7 +54,7 @@ def for_each_entry(entries):
 
 
 def entry_matches(entry, failure):
-    return entry.matches(failure) and failure.size <= (entry.max_error or DEFAULT_MAX_ERROR)
+    return entry.matches(failure) and failure.size <= (entry.max_error or DEFAULT_MAX_KNOWN_LOGIT_ERROR)
 
 
 def matches_logit_error(entry, size):
@@ -114,7 +114,7 @@ def test_an_entry_that_matches_unrelated_logits_must_pin_its_error(entry):
     adapter = installed_adapters()[entry.runtime].ADAPTER
     if not releases.is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
         return  # the fault is fixed, so the entry applies to no current release
-    twins = [resolve(f"tiny:{name}") for name in read_gaps(adapter.gaps).architectures]
+    twins = [resolve(f"tiny:{name}") for name in read_declared_gaps(adapter.gaps).architectures]
     # RecurrentGemma keeps state from its last call, so its faults have no exact size.
     pinned = {
         twin.name for twin in twins if entry.applies_to_model(twin) and has_facts(twin, entry.pinned_on)

@@ -12,10 +12,10 @@ from report_support import HOSTILE, acts_on_a_terminal, finding, hostile_run, re
 from llm_conformance.harness.cli import main
 from llm_conformance.reports import markdown, terminal
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import schema
-from llm_conformance.reports.junit import junit
+from llm_conformance.reports.formats import load_json_schema
+from llm_conformance.reports.junit import render_junit_xml
 from llm_conformance.reports.merge import merge, read_runs
-from llm_conformance.reports.publish import FILE_HEADERS, publish, save
+from llm_conformance.reports.publish import REPORT_FILE_HEADER_PATTERNS, save_results_json, write_all_reports
 from llm_conformance.reports.results import Finding, Result, Run, Status
 from llm_conformance.reports.text import printable
 
@@ -25,12 +25,12 @@ def read(path):
 
 
 def written(folder, *results, **fields):
-    save(Run(list(results), **fields), folder)
+    save_results_json(Run(list(results), **fields), folder)
     return str(folder / "results.json")
 
 
 def test_the_schema_describes_every_field():
-    described = schema("results")
+    described = load_json_schema("results")
     jsonschema.Draft202012Validator.check_schema(described)
     assert described["properties"].keys() == {"format", *Run.__dataclass_fields__}
     assert described["$defs"]["result"]["properties"].keys() == Result.__dataclass_fields__.keys()
@@ -39,11 +39,11 @@ def test_the_schema_describes_every_field():
 
 
 def test_a_run_reads_back_as_it_was(tmp_path):
-    publish(hostile_run(), tmp_path)
+    write_all_reports(hostile_run(), tmp_path)
     assert read(tmp_path) == hostile_run()
-    assert {file.name for file in tmp_path.iterdir()} == FILE_HEADERS.keys()
-    publish(Run(), tmp_path)  # our own files are ours to replace, whatever they hold
-    publish(Run(), tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == REPORT_FILE_HEADER_PATTERNS.keys()
+    write_all_reports(Run(), tmp_path)  # our own files are ours to replace, whatever they hold
+    write_all_reports(Run(), tmp_path)
 
 
 def test_infinity_is_not_written_as_a_number(tmp_path):
@@ -64,7 +64,7 @@ def test_a_write_that_fails_leaves_the_old_file_whole(tmp_path, monkeypatch):
 
 
 def test_a_partial_run_says_so_in_every_view(tmp_path):
-    publish(Run([result("pass")]), tmp_path)
+    write_all_reports(Run([result("pass")]), tmp_path)
     written(tmp_path, result("pass"), partial=True)
     assert not (tmp_path / "junit.xml").exists()  # the green one of the run before
     assert main(["report", str(tmp_path), "--out", str(tmp_path)]) == 0
@@ -73,11 +73,11 @@ def test_a_partial_run_says_so_in_every_view(tmp_path):
         assert "cut short" in (tmp_path / name).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", FILE_HEADERS)
+@pytest.mark.parametrize("name", REPORT_FILE_HEADER_PATTERNS)
 def test_a_file_of_someone_elses_is_not_overwritten(name, tmp_path):
     (tmp_path / name).write_text('{"accuracy": 0.9}')
     with pytest.raises(UsageError, match=name):
-        publish(Run([result("pass")]), tmp_path)
+        write_all_reports(Run([result("pass")]), tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ['{"accuracy": 0.9}']
 
 
@@ -131,7 +131,7 @@ def test_report_merges_jobs_with_their_bundles(tmp_path):
         assert cells == [("r", "1", "fail", 2), ("s", "1", "pass", 1), ("r", "2", "pass", 1)]
     assert [each.repro for each in results[0].findings] == ["repro/x", None, None]
     copied = {str(file.relative_to(out)) for file in out.rglob("*") if file.is_file()}
-    assert copied == {*FILE_HEADERS, "repro/x/repro.py", "repro/x.zip"}
+    assert copied == {*REPORT_FILE_HEADER_PATTERNS, "repro/x/repro.py", "repro/x.zip"}
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_report_merges_jobs_with_their_bundles(tmp_path):
     ],
 )
 def test_one_job_can_turn_a_checked_report_red(job, flags, status, tmp_path):
-    save(job, tmp_path / "a")
+    save_results_json(job, tmp_path / "a")
     command = [
         "report",
         str(tmp_path / "a"),
@@ -188,14 +188,17 @@ def test_diff(old, new, sections, tmp_path, capsys):
 
 
 def test_hostile_text_stays_text_on_a_terminal(tmp_path, capsys):
-    save(hostile_run(), tmp_path / "new")
+    save_results_json(hostile_run(), tmp_path / "new")
     main(["diff", written(tmp_path / "old"), str(tmp_path / "new")])
-    for text in (capsys.readouterr().out, terminal.render(hostile_run(), tmp_path, "", colour=False)):
+    for text in (
+        capsys.readouterr().out,
+        terminal.render_terminal_report(hostile_run(), tmp_path, "", colour=False),
+    ):
         assert "</script>" in text and not acts_on_a_terminal(text)
 
 
 def test_hostile_text_stays_text_in_markdown():
-    text = markdown.markdown(hostile_run())
+    text = markdown.render_markdown(hostile_run())
     assert not acts_on_a_terminal(text)
     blocks = MarkdownIt("commonmark").enable("table").parse(text)
     parts = [part for block in blocks for part in block.children or []]
@@ -216,17 +219,19 @@ def test_markdown_stays_within_the_size_of_a_job_summary():
         )
         for n in range(999)
     ]
-    text = markdown.markdown(Run([*many, result("fail", findings=[finding(summary="the news")])]))
+    text = markdown.render_markdown(Run([*many, result("fail", findings=[finding(summary="the news")])]))
     assert len(text.encode()) < 1 << 20 and "the news" in text and "too long" in text
 
 
 def test_hostile_text_stays_text_in_junit():
-    root = ElementTree.fromstring(junit(hostile_run()))
+    root = ElementTree.fromstring(render_junit_xml(hostile_run()))
     assert root.find(".//failure").get("message").startswith(printable(HOSTILE))
     assert not root.findall(".//img")
 
 
 def test_junit_counts_and_is_never_green_on_nothing():
-    root = ElementTree.fromstring(junit(Run([result(status, property=status) for status in Status])))
+    root = ElementTree.fromstring(
+        render_junit_xml(Run([result(status, property=status) for status in Status]))
+    )
     assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["8", "1", "1", "3"]
-    assert ElementTree.fromstring(junit(Run([result("unsupported")]))).get("errors") == "1"
+    assert ElementTree.fromstring(render_junit_xml(Run([result("unsupported")]))).get("errors") == "1"

@@ -3,7 +3,7 @@
 import pytest
 from report_support import finding, result
 
-from llm_conformance.reports.faults import is_new
+from llm_conformance.reports.faults import is_new_since_earlier_run
 from llm_conformance.reports.results import Outcomes
 
 
@@ -30,7 +30,7 @@ def wrong_logits(*sizes, held=(), way="cached(cache=default)"):
     ],
 )
 def test_wrong_logits_are_new_if_they_grow_or_spread(old, new, expected):
-    assert is_new(new, new.findings[0], [old]) == expected
+    assert is_new_since_earlier_run(new, new.findings[0], [old]) == expected
 
 
 @pytest.mark.parametrize("stored", [[], ['"rope_theta" is wrong']])
@@ -39,4 +39,7 @@ def test_an_earlier_release_accepts_the_setting_that_it_stored(stored, value, ex
     case = {"input": "rope_theta", "expected": 10000.0}
     old = result("fail", runtime="files", findings=[finding(**case, actual=20000.0, marks=stored)])
     found = finding(**case, actual=value, marks=[f'"rope_theta" is {value}'])
-    assert is_new(result("fail", runtime="files", outcomes=Outcomes()), found, [old]) == expected
+    assert (
+        is_new_since_earlier_run(result("fail", runtime="files", outcomes=Outcomes()), found, [old])
+        == expected
+    )

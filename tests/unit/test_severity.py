@@ -8,13 +8,13 @@ from support import TESTS
 
 from llm_conformance.harness.rules import properties, suites_folder
 from llm_conformance.reports import severity
-from llm_conformance.reports.changes import compare
-from llm_conformance.reports.junit import junit
-from llm_conformance.reports.markdown import markdown
+from llm_conformance.reports.changes import compare_runs
+from llm_conformance.reports.junit import render_junit_xml
+from llm_conformance.reports.markdown import render_markdown
 from llm_conformance.reports.merge import read_runs
-from llm_conformance.reports.publish import publish
+from llm_conformance.reports.publish import write_all_reports
 from llm_conformance.reports.results import Run, Severity, Status
-from llm_conformance.reports.terminal import render
+from llm_conformance.reports.terminal import render_terminal_report
 
 
 def tokens(*pieces):
@@ -91,7 +91,9 @@ def test_a_file_of_an_earlier_release_gets_severities():
 
 
 def test_a_stored_severity_is_not_derived_again(tmp_path):
-    publish(Run([result("fail", findings=[finding(severity=Severity.LOW, kind="crash")])]), tmp_path)
+    write_all_reports(
+        Run([result("fail", findings=[finding(severity=Severity.LOW, kind="crash")])]), tmp_path
+    )
     [run] = read_runs([tmp_path]).values()
     assert run.results[0].findings[0].severity is Severity.LOW
 
@@ -104,10 +106,10 @@ def test_every_text_report_lists_the_worst_fault_first(tmp_path):
     one_cell = Run([result("fail", findings=findings)])
     cells = Run([result("fail", property=found.claim, findings=[found]) for found in findings])
     reports = [
-        render(one_cell, tmp_path, "", colour=False),
-        markdown(one_cell),
-        junit(one_cell).decode(),
-        " ".join(change.detail for change in compare(Run(), cells).newly_failing),
+        render_terminal_report(one_cell, tmp_path, "", colour=False),
+        render_markdown(one_cell),
+        render_junit_xml(one_cell).decode(),
+        " ".join(change.detail for change in compare_runs(Run(), cells).newly_failing),
     ]
     for report in reports:
         assert report.index("Fault high") < report.index("Fault medium") < report.index("Fault low")

@@ -5,16 +5,16 @@ from pathlib import Path
 import pytest
 from report_support import finding, result
 
-from llm_conformance.reports.junit import junit
-from llm_conformance.reports.markdown import markdown
+from llm_conformance.reports.junit import render_junit_xml
+from llm_conformance.reports.markdown import render_markdown
 from llm_conformance.reports.results import Run, Severity, Status
-from llm_conformance.reports.terminal import render
+from llm_conformance.reports.terminal import render_terminal_report
 
 PYTEST_OWN_LINES = 22  # its header, a progress line for each runtime, and its last line
 
 
 def report(*results, verdict="", verbose=False):
-    return render(Run(list(results)), Path("out"), verdict, colour=False, verbose=verbose)
+    return render_terminal_report(Run(list(results)), Path("out"), verdict, colour=False, verbose=verbose)
 
 
 def known(name, severity):
@@ -70,7 +70,7 @@ def test_a_run_that_judged_nothing_says_why():
 @pytest.mark.parametrize(("expected", "actual"), [(49152, 49152), ([[0, 16]], [[0, 0]]), ([7, 16], [7, 0])])
 def test_values_that_mean_nothing_alone_are_left_to_the_summary(expected, actual):
     run = Run([result("fail", findings=[finding(expected=expected, actual=actual)])])
-    for text in (report(*run.results, verbose=True), markdown(run), junit(run).decode()):
+    for text in (report(*run.results, verbose=True), render_markdown(run), render_junit_xml(run).decode()):
         assert "It differs." in text and str(expected) not in text
 
 

@@ -38,7 +38,7 @@ def dropping(letters):
 def run_check(function, source, entries=()):
     runtime = SimpleNamespace(
         run=lambda _, steps, inputs, seconds: list(map(function, inputs)),
-        raise_unless_finding=lambda _: None,
+        raise_unless_runtime_is_at_fault=lambda _: None,
     )
     loaded = SimpleNamespace(
         runtime=runtime,
@@ -47,7 +47,7 @@ def run_check(function, source, entries=()):
     )
     pinned = [entry for entry in entries if entry.input is not None]
     listed = SimpleNamespace(
-        pinned=pinned, entries_for_claim=lambda _: list(entries), error_mismatch_note=lambda *_: None
+        pinned=pinned, entries_for_claim=lambda _: list(entries), note_if_logit_error_changed=lambda *_: None
     )
     with closing(RunCache()) as run_cache:
         check = CellCheck(
@@ -71,7 +71,7 @@ def test_every_input_is_counted_and_every_failing_one_belongs_to_a_finding(texts
     check = run_check(dropping(lost), sweep_of(texts, pack=pack))
     assert check.tally.judged == len(texts)
     assert check.tally.failed == sum(not lost.isdisjoint(text) for text in texts)
-    assert sum(sum(fault.counts.values()) for fault in check.triage.new) == sum(
+    assert sum(sum(fault.failure_count_by_pipeline.values()) for fault in check.triage.new) == sum(
         not lost.isdisjoint(text) for text in texts
     )
     assert set(inputs(check.triage.new)) <= lost

@@ -41,7 +41,7 @@ def test_an_array_or_a_view_round_trips_exactly(array):
 
 def test_a_function_tag_from_another_run_is_plain_data(monkeypatch):
     stored = json.loads(wire.dumps(wire.dumps))
-    monkeypatch.setattr(wire, "TAG", "another")
+    monkeypatch.setattr(wire, "TYPE_TAG_KEY", "another")
     assert wire.loads(wire.dumps(stored)) == stored
 
 

@@ -4,7 +4,11 @@ import pytest
 from report_support import finding, result
 
 from llm_conformance.reports.causes import causes
-from llm_conformance.reports.differences import first_difference, format_value, nested_difference
+from llm_conformance.reports.differences import (
+    describe_first_difference,
+    describe_nested_difference,
+    format_value_briefly,
+)
 from llm_conformance.reports.results import Status
 
 
@@ -14,9 +18,9 @@ def failing(property="p", model="m", runtime="r", **fields):
 
 def test_long_id_lists_name_the_first_different_token():
     expected, pieces = list(range(40)), {str(id): f"<{id}>" for id in range(99)}
-    sentence = first_difference(expected, [*expected[:30], 77, *expected[31:]], pieces)
+    sentence = describe_first_difference(expected, [*expected[:30], 77, *expected[31:]], pieces)
     assert "token 30" in sentence and 'expected [30] ("<30>"), got [77] ("<77>")' in sentence
-    assert format_value([1, 100], pieces) == "[1, 100]"
+    assert format_value_briefly([1, 100], pieces) == "[1, 100]"
 
 
 @pytest.mark.parametrize(
@@ -29,16 +33,16 @@ def test_long_id_lists_name_the_first_different_token():
     ],
 )
 def test_long_texts_name_the_first_different_character(expected, actual, ending):
-    sentence = first_difference("a" * 200 + expected, "a" * 200 + actual, {})
+    sentence = describe_first_difference("a" * 200 + expected, "a" * 200 + actual, {})
     assert sentence == f'First difference at character 200, after "aaaaaaaaaaaa": {ending}'
 
 
 def test_short_texts_need_no_sentence():
-    assert first_difference("a!", "a", {}) == ""
+    assert describe_first_difference("a!", "a", {}) == ""
 
 
 def test_nested_values_name_the_item_that_differs():
-    sentence = nested_difference({"ids": [[1], [2, 3]]}, {"ids": [[1], [2, 4]]})
+    sentence = describe_nested_difference({"ids": [[1], [2, 3]]}, {"ids": [[1], [2, 4]]})
     assert sentence == 'Item ["ids"][1][1] of the result is 4, and should be 3.'
 
 

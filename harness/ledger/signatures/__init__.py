@@ -18,15 +18,15 @@ class ExceptionText(str):
 class Signature(ABC):
     name: ClassVar[str]
     # The input kinds (see inputs.schema.json) that it accepts; None means all.
-    kinds: ClassVar[tuple[str, ...] | None] = None
+    accepted_input_kinds: ClassVar[tuple[str, ...] | None] = None
     # If true, `matches` gets the oracle's full output instead of the reported form.
-    needs_raw_expected: ClassVar[bool] = False
+    needs_full_reference_output: ClassVar[bool] = False
     # If true, it recognises its fault on inputs of any size. A failure that it rejects is then a different
     # fault, and must not be shrunk to an input that it matches.
-    matches_any_size: ClassVar[bool] = False
+    matches_without_shrinking: ClassVar[bool] = False
 
     def accepts_input_kind(self, kind: str | None) -> bool:
-        return self.kinds is None or kind in self.kinds
+        return self.accepted_input_kinds is None or kind in self.accepted_input_kinds
 
     @abstractmethod
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:

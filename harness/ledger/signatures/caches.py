@@ -12,7 +12,7 @@ from llm_conformance.harness.ledger.signatures import Signature
 class CacheSignature(Signature):
     """Matches a failure whose input contains the trigger that `without_trigger` removes."""
 
-    kinds: ClassVar[tuple[str, ...]] = ("chunks", "history")
+    accepted_input_kinds: ClassVar[tuple[str, ...]] = ("chunks", "history")
     raises: str  # a regex for the exception. If it is empty, the signature matches wrong logits instead
     wrong: bool = False  # match wrong logits as well as that exception
 
@@ -42,8 +42,10 @@ class FeedsNonEmptyCache(CacheSignature):
 
     def without_trigger(self, input: Any) -> Any:
         steps = []
-        for (step, value), cached in zip(_as_history(input), _lengths_before_steps(input), strict=True):
-            if step != "extend" or not cached or not self._is_trigger(value):
+        for (step, value), cached in zip(
+            _as_cache_operation_list(input), _cache_length_before_each_operation(input), strict=True
+        ):
+            if step != "extend" or not cached or not self._chunk_triggers_fault(value):
                 steps.append([step, value])
             elif self.tokens == "several":
                 steps += [[step, [token]] for token in value]
@@ -51,9 +53,9 @@ class FeedsNonEmptyCache(CacheSignature):
                 steps.append([step, [*value, value[0] ^ 1]])  # add an adjacent id, to make it two tokens
             else:
                 break
-        return _in_format_of(input, steps)
+        return _cache_operations_in_input_format(input, steps)
 
-    def _is_trigger(self, chunk: list[int]) -> bool:
+    def _chunk_triggers_fault(self, chunk: list[int]) -> bool:
         return self.tokens in ("any", "several" if len(chunk) > 1 else "one")
 
 
@@ -67,17 +69,19 @@ class CacheGrowsPastPosition(CacheSignature):
 
     def without_trigger(self, input: Any) -> Any:
         steps = []
-        for (step, value), cached in zip(_as_history(input), _lengths_before_steps(input), strict=True):
+        for (step, value), cached in zip(
+            _as_cache_operation_list(input), _cache_length_before_each_operation(input), strict=True
+        ):
             if step == "extend" and cached + len(value) > self.position:
                 if cached < self.position:
                     steps.append([step, value[: self.position - cached]])
                 break
             steps.append([step, value])
-        return _in_format_of(input, steps)
+        return _cache_operations_in_input_format(input, steps)
 
 
 @dataclass(frozen=True)
-class HistoryHasStep(CacheSignature):
+class UsesCacheOperation(CacheSignature):
     """The history contains this step, such as "trim"."""
 
     name = "after_step"
@@ -87,8 +91,10 @@ class HistoryHasStep(CacheSignature):
 
     def without_trigger(self, input: Any) -> Any:
         dependent_step = {"save": "load", "fork": "switch"}.get(self.step)
-        steps = [item for item in _as_history(input) if item[0] not in (self.step, dependent_step)]
-        return _in_format_of(input, steps)
+        steps = [
+            item for item in _as_cache_operation_list(input) if item[0] not in (self.step, dependent_step)
+        ]
+        return _cache_operations_in_input_format(input, steps)
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class BatchHistoryHasStep(CacheSignature):
     """The history of a batched cache contains one of these steps."""
 
     name = "in_rows"
-    kinds = ("batch history",)
+    accepted_input_kinds = ("batch history",)
     any_of: Sequence[str]
     raises: str = ""
     wrong: bool = False
@@ -113,7 +119,7 @@ class ChunkAfterSingleToken(CacheSignature):
     """A batched cache is fed several tokens at once, after it was fed a single token."""
 
     name = "several_after_one"
-    kinds = ("batch history",)
+    accepted_input_kinds = ("batch history",)
     raises: str = ""
 
     def without_trigger(self, input: Any) -> Any:
@@ -126,18 +132,18 @@ class ChunkAfterSingleToken(CacheSignature):
         return steps
 
 
-def _is_history(input: Any) -> bool:
+def _is_cache_operation_list(input: Any) -> bool:
     return isinstance(input[0][0], str)
 
 
-def _as_history(input: Any) -> list[Any]:
-    return input if _is_history(input) else [["extend", chunk] for chunk in input]
+def _as_cache_operation_list(input: Any) -> list[Any]:
+    return input if _is_cache_operation_list(input) else [["extend", chunk] for chunk in input]
 
 
-def _lengths_before_steps(input: Any) -> Iterator[int]:
+def _cache_length_before_each_operation(input: Any) -> Iterator[int]:
     """Yields the number of tokens in the cache before each step."""
     length, saved_length, fork_lengths = 0, 0, list[int]()
-    for step, value in _as_history(input):
+    for step, value in _as_cache_operation_list(input):
         yield length
         if step == "extend":
             length += len(value)
@@ -155,8 +161,8 @@ def _lengths_before_steps(input: Any) -> Iterator[int]:
                 length = fork_lengths.pop(0)
 
 
-def _in_format_of(input: Any, steps: list[Any]) -> Any:
+def _cache_operations_in_input_format(input: Any, steps: list[Any]) -> Any:
     """Drops the steps after the last `extend`, and returns a list of chunks if `input` is one."""
     while len(steps) > 1 and steps[-1][0] != "extend":
         steps.pop()
-    return steps if _is_history(input) else [chunk for _, chunk in steps]
+    return steps if _is_cache_operation_list(input) else [chunk for _, chunk in steps]

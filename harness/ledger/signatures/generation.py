@@ -15,10 +15,10 @@ import numpy as np
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
 from llm_conformance.fixtures.twins.reference import ReferenceModel
-from llm_conformance.harness.inputs import OPTION_GROUP_KEYS
+from llm_conformance.harness.inputs import INPUT_KEYS_HOLDING_RUNTIME_OPTIONS
 from llm_conformance.harness.ledger.signatures import Signature
 
-IGNORABLE_SETTINGS = (
+CONFIG_KEYS_A_RUNTIME_MAY_IGNORE = (
     "sliding_window",
     "rope_scaling",
     "short_factor",
@@ -26,7 +26,7 @@ IGNORABLE_SETTINGS = (
     "attention_bias",
     "mlp_bias",
 )
-FLOAT16_NOISE = 0.03  # in standard deviations of the logits
+FLOAT16_LOGIT_TOLERANCE = 0.03  # in standard deviations of the logits
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class WithOptions(Signature):
     """
 
     name = "with_options"
-    kinds = ("session", "batch", "penalty", "arrivals", "speeches")
+    accepted_input_kinds = ("session", "batch", "penalty", "arrivals", "speeches")
     any_of: Sequence[str]
     all_of: Sequence[str] = ()
     warm: bool = False  # the fault needs a cache hit, so the first request must be correct
@@ -67,7 +67,7 @@ class WithOptions(Signature):
         return not (self.spares_longest and _unpadded_row_is_wrong(input, actual, ["pad_to_multiple_of"]))
 
     def without_trigger(self, input: Any) -> Any:
-        groups = [group for group in OPTION_GROUP_KEYS if group in input]
+        groups = [group for group in INPUT_KEYS_HOLDING_RUNTIME_OPTIONS if group in input]
         if not all(any(name in input[group] for group in groups) for name in self.all_of):
             return input
         return input | {
@@ -85,8 +85,8 @@ class WholePromptCached(Signature):
     """
 
     name = "whole_prompt_cached"
-    kinds = ("session",)
-    needs_raw_expected = True
+    accepted_input_kinds = ("session",)
+    needs_full_reference_output = True
     raises: str
 
     def __post_init__(self) -> None:
@@ -116,7 +116,7 @@ class InBatch(Signature):
     """The fault needs a batch with "several" rows, or with "padded" rows."""
 
     name = "in_batch"
-    kinds = ("batch",)
+    accepted_input_kinds = ("batch",)
     rows: str
     padded_by: Sequence[str] = ("pad_to_multiple_of",)  # options that pad even rows of equal length
     raises: str = ""  # a regex for the exception, if the fault can raise one
@@ -152,18 +152,21 @@ class InBatch(Signature):
 
 
 @dataclass(frozen=True)
-class IgnoresSettings(Signature):
+class IgnoresConfigSettings(Signature):
     """The next-token logits are what the reference model gives if these config settings are removed."""
 
     name = "ignores_settings"
-    kinds = ("prompt",)
-    needs_raw_expected = True
+    accepted_input_kinds = ("prompt",)
+    needs_full_reference_output = True
     settings: Sequence[str]
     model: Model | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not set(self.settings) <= set(IGNORABLE_SETTINGS):
-            raise ValueError(f"each item of settings must be one of {', '.join(IGNORABLE_SETTINGS)}")
+        if not set(self.settings) <= set(CONFIG_KEYS_A_RUNTIME_MAY_IGNORE):
+            raise ValueError(
+                "in an ignores_settings ledger signature, each item of settings must be one of "
+                f"{', '.join(CONFIG_KEYS_A_RUNTIME_MAY_IGNORE)}"
+            )
 
     def for_model(self, model: Model) -> Self:
         return replace(self, model=model)
@@ -179,9 +182,10 @@ class IgnoresSettings(Signature):
         top_three = np.sort(predicted)[:-4:-1]
         ranking_error = np.abs(top_three - predicted[actual["likeliest"]]).max() / correct.std()
         # The reported error is rounded to two digits.
-        allowed_difference = 0.05 * predicted_error + min(predicted_error, FLOAT16_NOISE)
+        allowed_difference = 0.05 * predicted_error + min(predicted_error, FLOAT16_LOGIT_TOLERANCE)
         return bool(
-            ranking_error <= FLOAT16_NOISE and abs(actual["e"] - predicted_error) <= allowed_difference
+            ranking_error <= FLOAT16_LOGIT_TOLERANCE
+            and abs(actual["e"] - predicted_error) <= allowed_difference
         )
 
     def _logits_without_settings(self, prompt: list[int]) -> Any:

@@ -12,48 +12,52 @@ import regex
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.claim import is_subsequence
 from llm_conformance.harness.ledger.signatures import Signature
-from llm_conformance.harness.ledger.signatures.text import UsesVocabulary
+from llm_conformance.harness.ledger.signatures.text import SignatureWithVocabulary
 
-Script = dict[str, Any]  # the `ids` that the scripted model generates, with `stop` and `max_tokens`
+ForcedOutputRequest = dict[
+    str, Any
+]  # the `ids` that the scripted model generates, with `stop` and `max_tokens`
 
 
 @dataclass(frozen=True)
-class StopStringSignature(UsesVocabulary, Signature):
+class StopStringSignature(SignatureWithVocabulary, Signature):
     """The base class for faults that one of a request's stop strings triggers."""
 
-    kinds = ("script",)
-    needs_raw_expected = True
+    accepted_input_kinds = ("script",)
+    needs_full_reference_output = True
 
-    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+    def explains_wrong_completion(
+        self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
+    ) -> bool:
         raise NotImplementedError
 
-    def is_triggered_by(self, script: Script, stop: str) -> bool:
+    def stop_string_triggers_fault(self, script: ForcedOutputRequest, stop: str) -> bool:
         return stop in self.generated_text(script)
 
-    def generated_text(self, script: Script, token_count: int | None = None) -> str:
+    def generated_text(self, script: ForcedOutputRequest, token_count: int | None = None) -> str:
         """The text of the first tokens, by default up to max_tokens. It ends at the first special token."""
         ids = script["ids"][: script["max_tokens"] if token_count is None else token_count]
         ordinary_ids = list(takewhile(self.vocabulary.pieces.__contains__, ids))
         return self.vocabulary.to_bytes(ordinary_ids).decode(errors="ignore")
 
-    def text_after_each_token(self, script: Script) -> list[str]:
+    def text_after_each_token(self, script: ForcedOutputRequest) -> list[str]:
         return [self.generated_text(script, count) for count in range(script["max_tokens"] + 1)]
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(actual, list) and isinstance(expected, list) and isinstance(actual[0], str)):
             return False
         return any(
-            self.explains_text(input, stop, text, actual[0])
+            self.explains_wrong_completion(input, stop, text, actual[0])
             for stop in _stop_strings(input)
             for text, _ in expected
         )
 
     def without_trigger(self, input: Any) -> Any:
-        harmless = [stop for stop in _stop_strings(input) if not self.is_triggered_by(input, stop)]
+        harmless = [stop for stop in _stop_strings(input) if not self.stop_string_triggers_fault(input, stop)]
         return input if harmless == _stop_strings(input) else input | {"stop": harmless}
 
 
-def _stop_strings(script: Script) -> list[str]:
+def _stop_strings(script: ForcedOutputRequest) -> list[str]:
     return [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
 
 
@@ -62,7 +66,9 @@ class StopStringNotRemoved(StopStringSignature):
 
     name = "stop_kept"
 
-    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+    def explains_wrong_completion(
+        self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
+    ) -> bool:
         with_stop = (text for text in self.text_after_each_token(script) if text.startswith(expected + stop))
         return actual.rstrip("\ufffd") == next(with_stop, None)
 
@@ -72,11 +78,17 @@ class StopStringMatchedAsTokens(StopStringSignature):
 
     name = "stop_as_tokens"
 
-    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+    def explains_wrong_completion(
+        self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
+    ) -> bool:
         only_generated_text = is_subsequence(actual.rstrip("\ufffd"), self.generated_text(script))
-        return only_generated_text and actual.startswith(expected) and self.is_triggered_by(script, stop)
+        return (
+            only_generated_text
+            and actual.startswith(expected)
+            and self.stop_string_triggers_fault(script, stop)
+        )
 
-    def is_triggered_by(self, script: Script, stop: str) -> bool:
+    def stop_string_triggers_fault(self, script: ForcedOutputRequest, stop: str) -> bool:
         assert self.model
         ids, text, stop_ids = (
             script["ids"],
@@ -93,7 +105,9 @@ class PartialStopStringLost(StopStringSignature):
 
     name = "stop_start_lost"
 
-    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+    def explains_wrong_completion(
+        self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
+    ) -> bool:
         # A server may buffer whole tokens, for as long as the text ends with the start of any stop string.
         texts, stop_strings = self.text_after_each_token(script), _stop_strings(script)
         buffered = [
@@ -105,7 +119,7 @@ class PartialStopStringLost(StopStringSignature):
         lost = expected[len(actual) :].rstrip("\ufffd")
         return stop.startswith(lost) or (actual == last_flushed and _ends_with_prefix_of(expected, stop))
 
-    def is_triggered_by(self, script: Script, stop: str) -> bool:
+    def stop_string_triggers_fault(self, script: ForcedOutputRequest, stop: str) -> bool:
         return _ends_with_prefix_of(self.generated_text(script), stop)
 
 
@@ -118,7 +132,9 @@ class NonListStopIgnored(StopStringSignature):
 
     name = "stop_as_string"
 
-    def explains_text(self, script: Script, stop: str, expected: str, actual: str) -> bool:
+    def explains_wrong_completion(
+        self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
+    ) -> bool:
         return script["stop"] == stop and actual == self.generated_text(script)
 
     def without_trigger(self, input: Any) -> Any:
@@ -130,7 +146,7 @@ class PromptIncludesWholeCompletion(Signature):
     """A series of requests fails, and one prompt is an earlier prompt plus its whole completion."""
 
     name = "whole_answer_resent"
-    kinds = ("requests",)
+    accepted_input_kinds = ("requests",)
     raises: str  # a pattern for the error
 
     def __post_init__(self) -> None:
@@ -152,19 +168,19 @@ class PromptIncludesWholeCompletion(Signature):
 
 
 @dataclass(frozen=True)
-class DifferentChatTemplate(UsesVocabulary, Signature):
+class DifferentChatTemplate(SignatureWithVocabulary, Signature):
     """The prompt contains the messages, but formatted with a different chat template than the model's."""
 
     name = "other_frame"
-    kinds = ("messages", "text")
-    matches_any_size = True
+    accepted_input_kinds = ("messages", "text")
+    matches_without_shrinking = True
     # The templates that the server may use. Each has a pattern for a `turn` of any role, or patterns keyed by
     # role, and one for the `end` of the prompt. {} stands for a message, and a space for any whitespace.
     frames: Sequence[Mapping[str, str]] = ()
 
     def __post_init__(self) -> None:
         for template in self.frames:
-            _prompt_pattern(template, [(role, "a") for role in ("system", "assistant", "user")])
+            _chat_prompt_regex(template, [(role, "a") for role in ("system", "assistant", "user")])
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if not (isinstance(expected, list) and isinstance(actual, list)) or actual == expected[1:]:
@@ -176,33 +192,36 @@ class DifferentChatTemplate(UsesVocabulary, Signature):
         if text == expected_text:
             return False
         if self.frames:
-            return any(self._uses_template(template, turns, expected_text, text) for template in self.frames)
+            return any(
+                self._prompt_matches_template(template, turns, expected_text, text)
+                for template in self.frames
+            )
         if not self.vocabulary.added.keys() & actual[1:]:  # an unformatted prompt has only the last message
             turns = turns[-1:]
         return is_subsequence("".join(word for _, content in turns for word in content.split()), text)
 
-    def _uses_template(
+    def _prompt_matches_template(
         self, template: Mapping[str, str], turns: list[tuple[str, str]], expected: str, actual: str
     ) -> bool:
         assert self.model
-        pattern, actual = _prompt_pattern(template, turns), _normalize(actual)
+        pattern, actual = _chat_prompt_regex(template, turns), _normalize_nfc_and_spaces(actual)
         # A template may include the BOS token, or start after it.
         found = map(pattern.fullmatch, (actual, actual.removeprefix(self.model.token("bos") or "")))
         added_token_count = len(self.vocabulary.added_tokens_in(turns[-1][1]))
         # A claim may add words to the last message. The expected prompt then has them too.
         return any(
             len(self.vocabulary.added_tokens_in(last_message)) <= added_token_count
-            and "".join(last_message.split()) in "".join(_normalize(expected).split())
+            and "".join(last_message.split()) in "".join(_normalize_nfc_and_spaces(expected).split())
             for match in found
             if match and (last_message := match["last"]) is not None
         )
 
 
-def _prompt_pattern(template: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
+def _chat_prompt_regex(template: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
     """Matches the messages in that template. The group `last` is the last one, with any words around it."""
     parts = []
     for number, (role, text) in enumerate(turns, start=1):
-        message = regex.escape(_normalize(text).strip())
+        message = regex.escape(_normalize_nfc_and_spaces(text).strip())
         if number == len(turns):
             message = f"(?P<last>.*?{message}.*?)"
         turn = template.get(role, template.get("turn", "")).replace(" ", r"\s*").replace("{role}", role)
@@ -211,7 +230,7 @@ def _prompt_pattern(template: Mapping[str, str], turns: list[tuple[str, str]]) -
     return regex.compile(r"\s*".join(["(?s)", *parts, template.get("end", "").replace(" ", r"\s*"), ""]))
 
 
-def _normalize(text: str) -> str:
+def _normalize_nfc_and_spaces(text: str) -> str:
     """Removes the differences that NFC normalization and SentencePiece's ▁ cause."""
     return unicodedata.normalize("NFC", text).replace("▁", " ")
 
@@ -219,18 +238,18 @@ def _normalize(text: str) -> str:
 @dataclass(frozen=True)
 class FirstTokenMissing(Signature):
     name = "lacks_first_id"
-    kinds = ("messages", "text")
+    accepted_input_kinds = ("messages", "text")
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         return isinstance(expected, list) and actual == expected[1:]
 
 
 @dataclass(frozen=True)
-class BufferedTokensLost(UsesVocabulary, Signature):
+class BufferedTokensLost(SignatureWithVocabulary, Signature):
     """A server buffers tokens while their text is invalid UTF-8, and loses part of the buffer."""
 
     name = "held_back"
-    kinds = ("ids",)
+    accepted_input_kinds = ("ids",)
     which: Literal["last", "any"] = "last"  # only the buffer at the end of the output is lost, or any buffer
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
@@ -250,13 +269,13 @@ class BufferedTokensLost(UsesVocabulary, Signature):
         buffer: list[int] = []
         for id in input:
             buffer.append(id)
-            if not self._keeps_buffering(buffer):
+            if not self._server_would_keep_buffering(buffer):
                 if self.which == "last" or self.vocabulary.text(buffer) is not None:
                     flushed += buffer
                 buffer = []
         return flushed
 
-    def _keeps_buffering(self, buffer: list[int]) -> bool:
+    def _server_would_keep_buffering(self, buffer: list[int]) -> bool:
         """Invalid text also stays buffered during a run of byte tokens, or a possible stop string."""
         _, invalid, rest = self.vocabulary.to_bytes(buffer).decode(errors="replace").rpartition("\ufffd")
         if not invalid:

@@ -15,13 +15,13 @@ from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.claim import is_subsequence
 from llm_conformance.harness.ledger.signatures import Signature
-from llm_conformance.reports.differences import is_ids
+from llm_conformance.reports.differences import is_token_id_list
 
 TEXT_INPUT_KINDS = ("text", "texts", "ids", "id lists", "prompt", "messages", "run", "files")
 
 
 @dataclass(frozen=True, kw_only=True)
-class UsesVocabulary:
+class SignatureWithVocabulary:
     """Base class for signatures that need the model's vocabulary."""
 
     model: Model | None = field(default=None, repr=False)
@@ -34,7 +34,7 @@ class UsesVocabulary:
         assert self.model
         return vocabulary_of(self.model)
 
-    def compile(self, pattern: str) -> Any:
+    def compile_token_regex(self, pattern: str) -> Any:
         """Compile a regex in which @special, @added and so on match those tokens of the model."""
         if not regex.search("@(added|special|stripping|pad|config_pad)", pattern):
             return regex.compile(pattern)
@@ -53,7 +53,7 @@ class UsesVocabulary:
             pattern = pattern.replace(f"@{name}", f"(?:{'|'.join(texts) or '(?!)'})")
         return regex.compile(pattern)
 
-    def remove_pattern(self, value: Any, pattern: Any) -> Any:
+    def remove_regex_matches(self, value: Any, pattern: Any) -> Any:
         """Remove a pattern from every text in `value`, and the tokens that overlap it from every id list."""
 
         def remove_from_ids(ids: list[int]) -> list[int]:
@@ -75,7 +75,7 @@ class UsesVocabulary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputDifference(UsesVocabulary):
+class OutputDifferenceConstraint(SignatureWithVocabulary):
     """Optional keys that say how the output differs from the expected one. An exception matches none."""
 
     differs_in: str | None = None  # both decode to the same text once this regex is deleted from each
@@ -84,15 +84,15 @@ class OutputDifference(UsesVocabulary):
     swaps: Sequence[int] = ()  # [expected id, the id that the output has instead]
 
     @cached_property
-    def _differs_in(self) -> Any:
-        return self.compile(self.differs_in or "")
+    def _ignored_text_regex(self) -> Any:
+        return self.compile_token_regex(self.differs_in or "")
 
-    def fits(self, expected: Any, actual: Any) -> bool:
+    def allows_difference(self, expected: Any, actual: Any) -> bool:
         if self.swaps:
             return _is_id_swapped(expected, actual, *self.swaps)
         if self.differs_in is None and not self.only:
             return True
-        expected_text, actual_text = (self._comparable_text(value) for value in (expected, actual))
+        expected_text, actual_text = (self._output_as_text(value) for value in (expected, actual))
         if expected_text is None or actual_text is None or type(expected) is not type(actual):
             return False
         if self.only == "drops" and not is_subsequence(actual_text, expected_text):
@@ -103,10 +103,12 @@ class OutputDifference(UsesVocabulary):
             return False
         if self.differs_in is None:
             return True
-        return self._differs_in.sub("", expected_text) == self._differs_in.sub("", actual_text)
+        return self._ignored_text_regex.sub("", expected_text) == self._ignored_text_regex.sub(
+            "", actual_text
+        )
 
-    def _comparable_text(self, value: Any) -> str | None:
-        if is_ids(value):
+    def _output_as_text(self, value: Any) -> str | None:
+        if is_token_id_list(value):
             value = self.vocabulary.to_bytes(value).decode(errors="replace")
         elif isinstance(value, list) and len(value) == 2:  # a server's text and finish_reason
             value = value[0]
@@ -118,7 +120,7 @@ class OutputDifference(UsesVocabulary):
 
 
 @dataclass(frozen=True)
-class MatchesPatterns(OutputDifference, Signature):
+class FailureMatchesRegexes(OutputDifferenceConstraint, Signature):
     """Each given regex is found in that part of the finding. Values other than text are matched as JSON."""
 
     name = "shows"
@@ -130,23 +132,26 @@ class MatchesPatterns(OutputDifference, Signature):
         for pattern in (self.input, self.expected, self.actual, self.differs_in or ""):
             regex.compile(pattern)
         if not (self.input or self.expected or self.actual):
-            raise ValueError("the signature needs a pattern for input, expected or actual")
+            raise ValueError(
+                "a `shows` ledger signature needs a pattern for input, expected or actual, to match failures "
+                "against"
+            )
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         found = (
-            _pattern_found(self.input, input)
-            and _pattern_found(self.expected, expected)
-            and _pattern_found(self.actual, actual)
+            _regex_matches_value(self.input, input)
+            and _regex_matches_value(self.expected, expected)
+            and _regex_matches_value(self.actual, actual)
         )
-        return found and self.fits(expected, actual)
+        return found and self.allows_difference(expected, actual)
 
 
 @dataclass(frozen=True)
-class TextTrigger(OutputDifference, Signature):
+class InputContainsText(OutputDifferenceConstraint, Signature):
     """The input, decoded if it is ids, contains `pattern`, and the output matches the regex `actual`."""
 
     name = "text"
-    kinds = TEXT_INPUT_KINDS
+    accepted_input_kinds = TEXT_INPUT_KINDS
     pattern: str
     actual: str = ""
     keeps_rest: bool = False  # for id inputs: the ordinary tokens outside the pattern are in the output
@@ -155,27 +160,31 @@ class TextTrigger(OutputDifference, Signature):
         regex.compile(self.pattern), regex.compile(self.actual), regex.compile(self.differs_in or "")
 
     @cached_property
-    def _trigger(self) -> Any:
-        return self.compile(self.pattern)
+    def _trigger_regex(self) -> Any:
+        return self.compile_token_regex(self.pattern)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         rest = self.without_trigger(input)
-        if self.keeps_rest and is_ids(rest):
+        if self.keeps_rest and is_token_id_list(rest):
             kept = self.vocabulary.to_bytes(id for id in rest if id not in self.vocabulary.added)
-            if not is_subsequence(kept.decode(errors="ignore").strip(), self._comparable_text(actual) or ""):
+            if not is_subsequence(kept.decode(errors="ignore").strip(), self._output_as_text(actual) or ""):
                 return False
-        return rest != input and _pattern_found(self.actual, actual) and self.fits(expected, actual)
+        return (
+            rest != input
+            and _regex_matches_value(self.actual, actual)
+            and self.allows_difference(expected, actual)
+        )
 
     def without_trigger(self, input: Any) -> Any:
-        return self.remove_pattern(input, self._trigger)
+        return self.remove_regex_matches(input, self._trigger_regex)
 
 
 @dataclass(frozen=True)
-class Rewrites(UsesVocabulary, Signature):
+class OutputReplacesText(SignatureWithVocabulary, Signature):
     """The output is the expected text with `pattern` replaced by `to`."""
 
     name = "rewrites"
-    kinds = TEXT_INPUT_KINDS
+    accepted_input_kinds = TEXT_INPUT_KINDS
     pattern: str
     to: str = ""
 
@@ -183,18 +192,20 @@ class Rewrites(UsesVocabulary, Signature):
         regex.compile(self.pattern)
 
     @cached_property
-    def _trigger(self) -> Any:
-        return self.compile(self.pattern)
+    def _trigger_regex(self) -> Any:
+        return self.compile_token_regex(self.pattern)
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if not (isinstance(expected, str) and isinstance(actual, str) and self._trigger.search(expected)):
+        if not (
+            isinstance(expected, str) and isinstance(actual, str) and self._trigger_regex.search(expected)
+        ):
             return False
         # Runtimes differ in prefix spaces, and in how many U+FFFD they give for invalid bytes.
         ignored_characters = str.maketrans("", "", " \ufffd")
         # A pattern such as @pad can match several tokens, of which the runtime uses only one.
-        texts = {found[0] for found in self._trigger.finditer(expected)}
+        texts = {found[0] for found in self._trigger_regex.finditer(expected)}
         rewritten = [
-            self._trigger.sub(self.to, expected),
+            self._trigger_regex.sub(self.to, expected),
             *(expected.replace(text, self.to) for text in texts),
         ]
         return actual.translate(ignored_characters) in [
@@ -202,19 +213,19 @@ class Rewrites(UsesVocabulary, Signature):
         ]
 
     def without_trigger(self, input: Any) -> Any:
-        return self.remove_pattern(input, self._trigger)
+        return self.remove_regex_matches(input, self._trigger_regex)
 
 
 @dataclass(frozen=True)
-class KeepsWhitespace(UsesVocabulary, Signature):
+class KeepsWhitespaceAfterRstripToken(SignatureWithVocabulary, Signature):
     """The output differs only by keeping whitespace after a token that should strip it (rstrip)."""
 
     name = "keeps_whitespace"
-    kinds = TEXT_INPUT_KINDS
+    accepted_input_kinds = TEXT_INPUT_KINDS
 
     @cached_property
-    def _trigger(self) -> Any:
-        return self.compile(r"(?<=@stripping)\s+")
+    def _trigger_regex(self) -> Any:
+        return self.compile_token_regex(r"(?<=@stripping)\s+")
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if type(expected) is not type(actual):  # an exception
@@ -224,19 +235,19 @@ class KeepsWhitespace(UsesVocabulary, Signature):
         ]
         if not all(isinstance(text, str) for text in texts) or texts[0] == texts[1]:
             return False
-        expected_text, actual_text = (self._trigger.sub("", text).lstrip(" ") for text in texts)
-        return expected_text == actual_text and bool(self._trigger.search(texts[1]))
+        expected_text, actual_text = (self._trigger_regex.sub("", text).lstrip(" ") for text in texts)
+        return expected_text == actual_text and bool(self._trigger_regex.search(texts[1]))
 
     def without_trigger(self, input: Any) -> Any:
-        return self._trigger.sub("", input) if isinstance(input, str) else input
+        return self._trigger_regex.sub("", input) if isinstance(input, str) else input
 
 
 @dataclass(frozen=True)
-class IdTrigger(OutputDifference, Signature):
+class InputContainsTokenId(OutputDifferenceConstraint, Signature):
     """The input contains one of the given ids, and the output matches the regex `actual`."""
 
     name = "ids"
-    kinds = ("ids", "id lists", "prompt", "penalty", "files")
+    accepted_input_kinds = ("ids", "id lists", "prompt", "penalty", "files")
     actual: str = ""
     ranges: list[list[int]] = field(default_factory=list)  # inclusive
     which: Literal["", "no token", "part of a character"] = ""
@@ -246,19 +257,24 @@ class IdTrigger(OutputDifference, Signature):
         if self.which not in ("", "no token", "part of a character"):
             raise ValueError('`which` must be "no token" or "part of a character"')
         if not (self.ranges or self.which) or any(len(bounds) != 2 for bounds in self.ranges):
-            raise ValueError("the signature needs `which`, or `ranges` as a list of [first, last] pairs")
+            raise ValueError(
+                "an `ids` ledger signature needs `which`, or `ranges` as a list of [first, last] token id "
+                "pairs"
+            )
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         return (
             self.without_trigger(input) != input
-            and _pattern_found(self.actual, actual)
-            and self.fits(expected, actual)
+            and _regex_matches_value(self.actual, actual)
+            and self.allows_difference(expected, actual)
         )
 
     def without_trigger(self, input: Any) -> Any:
-        return map_texts_and_ids(input, str, lambda ids: [id for id in ids if not self._triggers(id)])
+        return map_texts_and_ids(
+            input, str, lambda ids: [id for id in ids if not self._id_triggers_fault(id)]
+        )
 
-    def _triggers(self, id: int) -> bool:
+    def _id_triggers_fault(self, id: int) -> bool:
         if self.which == "no token":
             return id not in self.vocabulary.pieces and id not in self.vocabulary.added
         if self.which == "part of a character":
@@ -277,7 +293,7 @@ def _is_id_swapped(expected: Any, actual: Any, right_id: int, wrong_id: int) -> 
     )
 
 
-def _pattern_found(pattern: str, value: Any) -> bool:
+def _regex_matches_value(pattern: str, value: Any) -> bool:
     return regex.search(pattern, value if isinstance(value, str) else json.dumps(value)) is not None
 
 

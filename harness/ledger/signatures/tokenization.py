@@ -8,46 +8,50 @@ from typing import Any
 import regex
 
 from llm_conformance.fixtures.assembled import tokenizer_json
-from llm_conformance.fixtures.formats.tables import regex_splitter
+from llm_conformance.fixtures.formats.tables import regex_pre_tokenizer
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.ledger.signatures import Signature
-from llm_conformance.harness.ledger.signatures.text import TEXT_INPUT_KINDS, UsesVocabulary, map_texts_and_ids
-from llm_conformance.reports.differences import is_ids
+from llm_conformance.harness.ledger.signatures.text import (
+    TEXT_INPUT_KINDS,
+    SignatureWithVocabulary,
+    map_texts_and_ids,
+)
+from llm_conformance.reports.differences import is_token_id_list
 
 
 @dataclass(frozen=True)
-class NotNormalized(UsesVocabulary, Signature):
+class SkipsNormalizer(SignatureWithVocabulary, Signature):
     """The output ids encode the original text, although the model's normalizer should have changed it."""
 
     name = "not_normalized"
-    kinds = TEXT_INPUT_KINDS
+    accepted_input_kinds = TEXT_INPUT_KINDS
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if not (is_ids(expected) and is_ids(actual)):
+        if not (is_token_id_list(expected) and is_token_id_list(actual)):
             return False
         expected_text, actual_text = (self.vocabulary.text(ids) for ids in (expected, actual))
         return (
             actual_text is not None
             and actual_text != expected_text
-            and self._normalized(actual_text) == expected_text
+            and self._apply_model_normalizer(actual_text) == expected_text
         )
 
     def without_trigger(self, input: Any) -> Any:
-        return map_texts_and_ids(input, self._normalized, list)
+        return map_texts_and_ids(input, self._apply_model_normalizer, list)
 
-    def _normalized(self, text: str) -> str:
+    def _apply_model_normalizer(self, text: str) -> str:
         assert self.model
         return self.vocabulary.text(oracle_of(self.model).encode(text) or []) or text
 
 
 @dataclass(frozen=True)
-class NewerUnicodeLetters(UsesVocabulary, Signature):
+class NewerUnicodeLetters(SignatureWithVocabulary, Signature):
     """Same text, different tokenization, at a letter or digit that the `regex` package knows but the oracle's
     older Unicode tables do not.
     """
 
     name = "newer_letters"
-    kinds = TEXT_INPUT_KINDS
+    accepted_input_kinds = TEXT_INPUT_KINDS
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         are_lists = isinstance(expected, list) and isinstance(actual, list)
@@ -58,7 +62,7 @@ class NewerUnicodeLetters(UsesVocabulary, Signature):
         )
 
     def without_trigger(self, input: Any) -> Any:
-        splitter = regex_splitter((r"[\p{L}\p{N}]",))
+        splitter = regex_pre_tokenizer((r"[\p{L}\p{N}]",))
 
         def keep_if_known(found: Any) -> str:
             return found[0] if len(splitter.pre_tokenize_str(f".{found[0]}")) == 2 else ""
@@ -69,15 +73,15 @@ class NewerUnicodeLetters(UsesVocabulary, Signature):
 
 
 @dataclass(frozen=True)
-class PartialCharacters(UsesVocabulary, Signature):
+class WrongIdsAtPartialCharacters(SignatureWithVocabulary, Signature):
     """The ids are wrong only at tokens that contain part of a multi-byte character."""
 
     name = "partial_characters"
-    kinds = ("text",)
-    matches_any_size = True
+    accepted_input_kinds = ("text",)
+    matches_without_shrinking = True
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        if not (is_ids(expected) and is_ids(actual) and len(expected) == len(actual)):
+        if not (is_token_id_list(expected) and is_token_id_list(actual) and len(expected) == len(actual)):
             return False
         pairs = zip(expected, actual, strict=True)
         return all(
@@ -86,7 +90,7 @@ class PartialCharacters(UsesVocabulary, Signature):
         )
 
 
-class UsesMergesOnly(UsesVocabulary):
+class SignatureWithMergesOnlyBpe(SignatureWithVocabulary):
     """Base class for signatures that imitate a runtime which reads only the vocabulary and merges."""
 
     @cached_property
@@ -101,20 +105,20 @@ class UsesMergesOnly(UsesVocabulary):
 
 
 @dataclass(frozen=True)
-class Gpt2PreTokenizer(UsesMergesOnly, Signature):
+class UsesGpt2PreTokenizer(SignatureWithMergesOnlyBpe, Signature):
     """The ids are those that result from using GPT-2's pre-tokenizer instead of the model's own."""
 
     name = "gpt2_pre_tokenizer"
-    kinds = ("text", "messages")
-    matches_any_size = True
+    accepted_input_kinds = ("text", "messages")
+    matches_without_shrinking = True
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
-        return is_ids(expected) and actual == self._retokenized(expected)
+        return is_token_id_list(expected) and actual == self._retokenize_with_gpt2_regex(expected)
 
     def without_trigger(self, input: Any) -> Any:
-        return map_texts_and_ids(input, self._without_differences, list)
+        return map_texts_and_ids(input, self._without_differently_split_text, list)
 
-    def _retokenized(self, ids: list[int]) -> list[int]:
+    def _retokenize_with_gpt2_regex(self, ids: list[int]) -> list[int]:
         from tokenizers.pre_tokenizers import ByteLevel
 
         vocabulary, splitter, result = self.vocabulary, ByteLevel(add_prefix_space=False), list[int]()
@@ -127,7 +131,7 @@ class Gpt2PreTokenizer(UsesMergesOnly, Signature):
                 result += [token.id for word, _ in words for token in self._merges_only_bpe.tokenize(word)]
         return result
 
-    def _without_differences(self, text: str) -> str:
+    def _without_differently_split_text(self, text: str) -> str:
         """Keeps the tokens that both pre-tokenizers give at the same offset."""
 
         def with_end_offsets(ids: list[int]) -> list[tuple[int, int]]:
@@ -136,26 +140,28 @@ class Gpt2PreTokenizer(UsesMergesOnly, Signature):
 
         assert self.model
         ids = oracle_of(self.model).encode(text) or []
-        gpt2_tokens = set(with_end_offsets(self._retokenized(ids)))
+        gpt2_tokens = set(with_end_offsets(self._retokenize_with_gpt2_regex(ids)))
         kept = [id for end, id in with_end_offsets(ids) if (end, id) in gpt2_tokens]
         return text if kept == ids else self.vocabulary.to_bytes(kept).decode(errors="ignore")
 
 
 @dataclass(frozen=True)
-class TokenUnreachableByMerges(UsesMergesOnly, Signature):
+class TokenUnreachableByMerges(SignatureWithMergesOnlyBpe, Signature):
     """The runtime splits a token that no merges produce, and that the oracle emits through ignore_merges."""
 
     name = "whole_pieces"
-    kinds = TEXT_INPUT_KINDS
+    accepted_input_kinds = TEXT_INPUT_KINDS
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         are_lists = isinstance(expected, list) and isinstance(actual, list)
-        return are_lists and actual == [id for token_id in expected for id in self._ids_by_merges(token_id)]
+        return are_lists and actual == [
+            id for token_id in expected for id in self._retokenize_with_merges_only(token_id)
+        ]
 
     def without_trigger(self, input: Any) -> Any:
         return map_texts_and_ids(input, self._without_unreachable_tokens, list)
 
-    def _ids_by_merges(self, id: int) -> list[int]:
+    def _retokenize_with_merges_only(self, id: int) -> list[int]:
         if id not in self.vocabulary.pieces:
             return [id]
         return [token.id for token in self._merges_only_bpe.tokenize(self._merges_only_bpe.id_to_token(id))]
@@ -163,5 +169,5 @@ class TokenUnreachableByMerges(UsesMergesOnly, Signature):
     def _without_unreachable_tokens(self, text: str) -> str:
         assert self.model
         ids = oracle_of(self.model).encode(text) or []
-        kept = [id for id in ids if self._ids_by_merges(id) == [id]]
+        kept = [id for id in ids if self._retokenize_with_merges_only(id) == [id]]
         return text if kept == ids else self.vocabulary.to_bytes(kept).decode(errors="ignore")

@@ -9,7 +9,7 @@ import regex
 
 from llm_conformance.harness.ledger.signatures import Signature
 
-REMOVED = object()
+REMOVED_NODE_SENTINEL = object()
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class JsonNodeSignature(Signature):
     """
 
     name = "node"
-    kinds = ("conversation", "answer")
+    accepted_input_kinds = ("conversation", "answer")
     at: str = "(?!)"  # must match a whole path, such as calls.0.arguments.word
     value: str = ""  # must occur in the node's text, or in its JSON
     beside: str = ""  # another path that the input must have
@@ -42,77 +42,102 @@ class JsonNodeSignature(Signature):
         if self.at != JsonNodeSignature.at and self.without_trigger(input) == input:
             return False
         if self.surplus and isinstance(actual, int) and isinstance(expected, int):
-            return actual - expected in self._allowed_length_differences(input)
+            return actual - expected in self._allowed_token_count_differences(input)
         if isinstance(actual, dict) and isinstance(expected, dict) and self.differs:
-            wrong_fields = {key for key in expected if _as_text(actual.get(key)) != _as_text(expected[key])}
+            wrong_fields = {
+                key
+                for key in expected
+                if _json_value_as_text(actual.get(key)) != _json_value_as_text(expected[key])
+            }
             return (
                 wrong_fields <= set(self.differs)
                 and (
-                    self.differs_in is None or self._flatten_fields(actual) == self._flatten_fields(expected)
+                    self.differs_in is None
+                    or self._join_fields_allowed_to_differ(actual)
+                    == self._join_fields_allowed_to_differ(expected)
                 )
-                and bool(regex.search(self.actual, _as_text(actual)))
+                and bool(regex.search(self.actual, _json_value_as_text(actual)))
             )
         are_prompts = type(actual) is str and isinstance(expected, str)  # an exception is a subclass of str
         if (
             are_prompts
             and self.differs_in is not None
-            and self._strip_ignored(actual) != self._strip_ignored(expected)
+            and self._remove_ignored_text(actual) != self._remove_ignored_text(expected)
         ):
             return False
-        return bool(self.actual and regex.search(self.actual, _as_text(actual)))
+        return bool(self.actual and regex.search(self.actual, _json_value_as_text(actual)))
 
-    def _allowed_length_differences(self, input: Any) -> range:
+    def _allowed_token_count_differences(self, input: Any) -> range:
         """A template may not render every triggering node, so any one of them may count alone."""
         minimum, maximum = self.surplus
-        texts = [_as_text(node) for path, node in _walk(input, "") if self._is_trigger(path, node)] or [""]
+        texts = [
+            _json_value_as_text(node)
+            for path, node in _json_nodes_with_paths(input, "")
+            if self._node_triggers_fault(path, node)
+        ] or [""]
         # No text has more tokens than bytes.
         minimums = [minimum - len(text.encode()) if self.dropped else minimum for text in texts]
         return range(min(*minimums, sum(minimums)), max(maximum, maximum * len(texts)) + 1)
 
-    def _flatten_fields(self, message: dict[str, Any]) -> str:
+    def _join_fields_allowed_to_differ(self, message: dict[str, Any]) -> str:
         """Joins the fields of `differs` in order, so that text may move from one field to the next."""
-        nodes = [pair for key in self.differs for pair in sorted(_walk(message.get(key), ""))]
+        nodes = [
+            pair for key in self.differs for pair in sorted(_json_nodes_with_paths(message.get(key), ""))
+        ]
         leaves = [(path, node) for path, node in nodes if not isinstance(node, dict | list)]
-        return "".join(path + self._strip_ignored(_as_text(node)) for path, node in leaves)
+        return "".join(path + self._remove_ignored_text(_json_value_as_text(node)) for path, node in leaves)
 
-    def _strip_ignored(self, text: str) -> str:
+    def _remove_ignored_text(self, text: str) -> str:
         return regex.sub(self.differs_in, "", text)
 
-    def _is_trigger(self, path: str, node: Any) -> bool:
-        return bool(regex.fullmatch(self.at, path) and regex.search(self.value, _as_text(node)))
+    def _node_triggers_fault(self, path: str, node: Any) -> bool:
+        return bool(regex.fullmatch(self.at, path) and regex.search(self.value, _json_value_as_text(node)))
 
     def without_trigger(self, input: Any) -> Any:
         """A triggering string is replaced with "a". Any other triggering node is removed."""
 
         def remove_triggers(node: Any, path: str) -> Any:
-            if self._is_trigger(path, node):
-                return "a" if isinstance(node, str) and not regex.search(self.value, "a") else REMOVED
+            if self._node_triggers_fault(path, node):
+                return (
+                    "a"
+                    if isinstance(node, str) and not regex.search(self.value, "a")
+                    else REMOVED_NODE_SENTINEL
+                )
             if not isinstance(node, dict | list):
                 return node
-            children = {key: remove_triggers(child, _child_path(path, key)) for key, child in _children(node)}
-            kept = {key: child for key, child in children.items() if child is not REMOVED}
+            children = {
+                key: remove_triggers(child, _child_json_path(path, key))
+                for key, child in _json_children(node)
+            }
+            kept = {key: child for key, child in children.items() if child is not REMOVED_NODE_SENTINEL}
             return kept if isinstance(node, dict) else list(kept.values())
 
-        if self.beside and not any(regex.fullmatch(self.beside, path) for path, _ in _walk(input, "")):
+        if self.beside and not any(
+            regex.fullmatch(self.beside, path) for path, _ in _json_nodes_with_paths(input, "")
+        ):
             return input
         return remove_triggers(input, "")
 
 
-def _as_text(value: Any) -> str:
+def _json_value_as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def _children(node: Any) -> list[tuple[Any, Any]]:
+def _json_children(node: Any) -> list[tuple[Any, Any]]:
     if isinstance(node, dict):
         return list(node.items())
     return list(enumerate(node)) if isinstance(node, list) else []
 
 
-def _child_path(path: str, key: Any) -> str:
+def _child_json_path(path: str, key: Any) -> str:
     return f"{path}.{key}".removeprefix(".")
 
 
-def _walk(node: Any, path: str) -> list[tuple[str, Any]]:
+def _json_nodes_with_paths(node: Any, path: str) -> list[tuple[str, Any]]:
     """The (path, node) pairs of a node and all its descendants."""
-    descendants = (pair for key, child in _children(node) for pair in _walk(child, _child_path(path, key)))
+    descendants = (
+        pair
+        for key, child in _json_children(node)
+        for pair in _json_nodes_with_paths(child, _child_json_path(path, key))
+    )
     return [(path, node), *descendants]

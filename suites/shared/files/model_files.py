@@ -25,11 +25,15 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_settings import (
-    MARKER_PATTERN,
+    SPECIAL_TOKEN_LIKE_PATTERN,
     ModelSettings,
     malformed_files_error,
 )
-from llm_conformance.suites.shared.files.tool_samples import ONE_CALL_MESSAGE, SAMPLE_TOOLS, TWO_CALLS_MESSAGE
+from llm_conformance.suites.shared.files.tool_samples import (
+    MESSAGE_WITH_ONE_TOOL_CALL,
+    MESSAGE_WITH_TWO_TOOL_CALLS,
+    SAMPLE_TOOLS,
+)
 from llm_conformance.suites.shared.template import (
     RENDER_SECONDS,
     TWO_TURN_CHAT,
@@ -39,20 +43,20 @@ from llm_conformance.suites.shared.template import (
 
 # Each message is one distinct word, so that it is easy to find in a prompt. The user says "Question", the
 # assistant "Answer", and the user then "Sequel". The system message is "Rules".
-SINGLE_TURN = TWO_TURN_CHAT[:1]
-FOLLOW_UP = [*TWO_TURN_CHAT, {"role": "user", "content": "Sequel"}]
-SYSTEM_TURN = [{"role": "system", "content": "Rules"}]
+SINGLE_USER_MESSAGE_CHAT = TWO_TURN_CHAT[:1]
+CHAT_WITH_FOLLOW_UP = [*TWO_TURN_CHAT, {"role": "user", "content": "Sequel"}]
+SYSTEM_MESSAGE_ONLY = [{"role": "system", "content": "Rules"}]
 SIMPLE_CHATS = [
-    SINGLE_TURN,
-    FOLLOW_UP,
-    SYSTEM_TURN + SINGLE_TURN,
-    SYSTEM_TURN + FOLLOW_UP,
-    TWO_TURN_CHAT + FOLLOW_UP,
+    SINGLE_USER_MESSAGE_CHAT,
+    CHAT_WITH_FOLLOW_UP,
+    SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT,
+    SYSTEM_MESSAGE_ONLY + CHAT_WITH_FOLLOW_UP,
+    TWO_TURN_CHAT + CHAT_WITH_FOLLOW_UP,
 ]
 # With these relations the "expected" value is a forbidden one, so reports put these words before it.
-NEGATED_RELATION_PREFIXES: dict[Any, str] = {
-    relations.none_of: "none of",
-    relations.lacks: "no",
+REPORT_PREFIX_BY_NEGATED_COMPARISON: dict[Any, str] = {
+    relations.is_none_of: "none of",
+    relations.does_not_contain: "no",
     relations.does_not_start_with: "no leading",
 }
 
@@ -71,7 +75,7 @@ class ModelFiles(ModelSettings):
     def template_renderer(self, place: str, prompt: bool = True) -> Pipeline:
         """Renders messages with the template saved at `place`. `prompt` is add_generation_prompt."""
         roles = [role for role in ("bos", "eos", "pad", "unk") if self.model.token(role)]
-        tokens = {f"{role}_token": self.model.token_places(role)[0] for role in roles}
+        tokens = {f"{role}_token": self.model.special_token_locations(role)[0] for role in roles}
         render = (
             self.operation(Files.chat).using(place=place, tokens=tokens, prompt=prompt).within(RENDER_SECONDS)
         )
@@ -81,58 +85,65 @@ class ModelFiles(ModelSettings):
 
     def chat(self, prompt: bool = True) -> Pipeline:
         """Renders messages with the model's main template. Raises Unsupported if that is broken."""
-        render = self.template_renderer(self.template_place, prompt)
+        render = self.template_renderer(self.chat_template_location, prompt)
         if not self.template_renders:
             raise Unsupported("the chat template does not render; see chat.prefix")
         return render
 
     @property
-    def template_place(self) -> str:
+    def chat_template_location(self) -> str:
         if not self.model.templates:
             raise Unsupported("the model has no chat template")
         return next(iter(self.model.templates))
 
     @cached_property
-    def simple_chat_outputs(self) -> list[Any]:
+    def rendered_simple_chats(self) -> list[Any]:
         """The prompt or the error for each of SIMPLE_CHATS. Stops at a hang, since each costs a timeout."""
         outputs: list[Any] = []
         for chat in SIMPLE_CHATS if self.model.templates else []:
-            outputs.append(self.template_renderer(self.template_place)(chat))
+            outputs.append(self.template_renderer(self.chat_template_location)(chat))
             if hung_or_crashed(outputs[-1]):
                 break
         return outputs
 
     @property
-    def single_turn_output(self) -> Any:
-        return self.simple_chat_outputs[0] if self.simple_chat_outputs else None
+    def rendered_single_user_message(self) -> Any:
+        return self.rendered_simple_chats[0] if self.rendered_simple_chats else None
 
     @property
     def template_renders(self) -> bool:
         """Whether the template renders a single user message, and hangs on none of the simple chats."""
-        return isinstance(self.single_turn_output, str) and not hung_or_crashed(self.simple_chat_outputs[-1])
+        return isinstance(self.rendered_single_user_message, str) and not hung_or_crashed(
+            self.rendered_simple_chats[-1]
+        )
 
     @cached_property
     def sample_prompts(self) -> list[str]:
         """The prompts for up to three simple chats. Empty if there is no working template."""
         if not self.template_renders:
             return []
-        return [output for output in self.simple_chat_outputs[:3] if isinstance(output, str)]
+        return [output for output in self.rendered_simple_chats[:3] if isinstance(output, str)]
 
     @cached_property
-    def prompt_control_ids(self) -> list[int]:
+    def added_token_ids_in_prompts(self) -> list[int]:
         """The ids of the added tokens that appear in ordinary prompts, including BOS."""
-        return sorted({*self.prepended_ids, *self.added_token_ids_in(" ".join(self.sample_prompts))})
+        return sorted(
+            {*self.ids_prepended_to_every_text, *self.added_token_ids_in(" ".join(self.sample_prompts))}
+        )
 
     @cached_property
     def turn_end_ids(self) -> list[int]:
         """The ids that can end an assistant turn. The first one comes right after the answer."""
         if not self.sample_prompts:
             return []
-        as_last_turn, as_earlier_turn = self.chat(prompt=False)(TWO_TURN_CHAT), self.chat()(FOLLOW_UP)
+        as_last_turn, as_earlier_turn = (
+            self.chat(prompt=False)(TWO_TURN_CHAT),
+            self.chat()(CHAT_WITH_FOLLOW_UP),
+        )
         # After the last turn only the first token counts, since some templates then append an extra EOS.
-        ends = self._added_ids_after_answer(as_last_turn)[:1]
-        ends = list(dict.fromkeys(ends + self._added_ids_after_answer(as_earlier_turn)))
-        opening_ids = self.added_token_ids_in(self.single_turn_output.partition("Question")[0])
+        ends = self._added_token_ids_after_assistant_message(as_last_turn)[:1]
+        ends = list(dict.fromkeys(ends + self._added_token_ids_after_assistant_message(as_earlier_turn)))
+        opening_ids = self.added_token_ids_in(self.rendered_single_user_message.partition("Question")[0])
         return ends[:1] + [id for id in ends[1:] if id not in opening_ids]
 
     @property
@@ -146,7 +157,10 @@ class ModelFiles(ModelSettings):
             return []
         # Some templates end a turn with one call differently from a turn with two.
         render = self.chat(prompt=False).using(tools=SAMPLE_TOOLS)
-        prompts = [render([*SINGLE_TURN, message]) for message in (ONE_CALL_MESSAGE, TWO_CALLS_MESSAGE)]
+        prompts = [
+            render([*SINGLE_USER_MESSAGE_CHAT, message])
+            for message in (MESSAGE_WITH_ONE_TOOL_CALL, MESSAGE_WITH_TWO_TOOL_CALLS)
+        ]
         tails = [
             prompt.rpartition("Argument")[2]
             for prompt in prompts
@@ -158,11 +172,11 @@ class ModelFiles(ModelSettings):
     @cached_property
     def user_turn_header(self) -> str | None:
         """The text that starts a user turn, from the last point where it differs from an assistant turn's."""
-        match = re.search("(?s)Question(.*)Answer(.*)Sequel", str(self.chat()(FOLLOW_UP)))
+        match = re.search("(?s)Question(.*)Answer(.*)Sequel", str(self.chat()(CHAT_WITH_FOLLOW_UP)))
         if not match:
             return None
         before_assistant, before_user = (
-            re.findall(rf"{MARKER_PATTERN.pattern}|\w+|\S", gap) for gap in match.groups()
+            re.findall(rf"{SPECIAL_TOKEN_LIKE_PATTERN.pattern}|\w+|\S", gap) for gap in match.groups()
         )
         user_only = [index for index, piece in enumerate(before_user) if piece not in before_assistant]
         if not user_only:
@@ -172,12 +186,12 @@ class ModelFiles(ModelSettings):
         is_role_name = before_user[last].isalpha() and last > 0 and last - 1 not in user_only
         return "".join(before_user[last - 1 if is_role_name else last :])
 
-    def _added_ids_after_answer(self, prompt: Any) -> list[int]:
+    def _added_token_ids_after_assistant_message(self, prompt: Any) -> list[int]:
         """The first run of consecutive added tokens after the assistant's answer."""
         if not isinstance(prompt, str) or "Answer" not in prompt:
             return []
         tail = prompt.rpartition("Answer")[2].partition("Sequel")[0]
-        runs = re.findall(f"(?:{self.vocabulary.added_pattern.pattern})+", tail)
+        runs = re.findall(f"(?:{self.vocabulary.added_token_regex.pattern})+", tail)
         return next(filter(None, map(self.added_token_ids_in, runs)), [])
 
 
@@ -197,7 +211,7 @@ def claim(
             raise malformed_files_error(failure.raised)
 
     options |= {"explain": describe, "excuse": require_readable}
-    if prefix := NEGATED_RELATION_PREFIXES.get(options.get("relation")):
+    if prefix := REPORT_PREFIX_BY_NEGATED_COMPARISON.get(options.get("relation")):
         options["show"] = lambda failure: (
             f"{prefix} {json.dumps(failure.expected, ensure_ascii=False)}",
             failure.actual,
@@ -209,7 +223,7 @@ def claim(
 
 
 @functools.lru_cache(maxsize=1)
-def open_file_sets(runtime: Runtime, model: Model) -> list[ModelFiles]:
+def open_folder_and_gguf(runtime: Runtime, model: Model) -> list[ModelFiles]:
     """The model's own files, followed by its GGUF if one was given with --gguf."""
     main = ModelFiles(runtime.open(model, Files), model)
     if model.conversion in (None, model):
@@ -218,7 +232,7 @@ def open_file_sets(runtime: Runtime, model: Model) -> list[ModelFiles]:
     return [main, ModelFiles(runtime.open(model, Files, gguf=True), model.conversion, source=main)]
 
 
-def check_file_sets(
+def run_rule_on_folder_and_gguf(
     file_sets: list[ModelFiles], check: Check, run_rule: Callable[[ModelFiles], None]
 ) -> None:
     """Runs a rule on the folder and on the GGUF. An error in one does not prevent checking the other."""
@@ -252,8 +266,10 @@ def file_rule(
                     vocabulary_of(files.model)  # raises if there is no readable tokenizer
                 function(files, check)
 
-            file_sets = [files for files in open_file_sets(runtime, model) if gguf in (None, files.is_gguf)]
-            check_file_sets(file_sets, check, run_rule)
+            file_sets = [
+                files for files in open_folder_and_gguf(runtime, model) if gguf in (None, files.is_gguf)
+            ]
+            run_rule_on_folder_and_gguf(file_sets, check, run_rule)
 
         run_on_file_sets.__name__, run_on_file_sets.__doc__ = function.__name__, function.__doc__
         run_on_file_sets.__module__ = function.__module__

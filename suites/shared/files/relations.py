@@ -37,7 +37,7 @@ def is_not_unknown_token(actual: Any, expected: str) -> bool:
     return not isinstance(actual, str)
 
 
-def all_in_ranges(actual: Any, expected: list[list[int]]) -> bool:
+def all_ids_in_ranges(actual: Any, expected: list[list[int]]) -> bool:
     if actual is None:
         return True
     ids = actual if isinstance(actual, list) else [actual]
@@ -53,7 +53,7 @@ def contains_any(actual: list[Any], expected: list[int]) -> bool:
     return any(id in actual for id in expected)
 
 
-def none_of(actual: Any, forbidden: list[Any]) -> bool:
+def is_none_of(actual: Any, forbidden: list[Any]) -> bool:
     return actual not in forbidden
 
 
@@ -69,12 +69,12 @@ def does_not_start_with(actual: str | None, forbidden: str) -> bool:
     return not (actual or "").startswith(forbidden)
 
 
-def lacks(actual: str, forbidden: str) -> bool:
+def does_not_contain(actual: str, forbidden: str) -> bool:
     """Whether the text does not contain `forbidden`, ignoring whitespace."""
     return "".join(forbidden.split()) not in "".join(actual.split())
 
 
-def has_all_text_before_answer(prompt: str, finished_chat: str) -> bool:
+def prompt_has_full_assistant_header(prompt: str, finished_chat: str) -> bool:
     """Ignores whitespace. The prompt may have more after that text, such as an opening <think>."""
     return "".join(prompt.split()).startswith("".join(finished_chat.rpartition("Answer")[0].split()))
 
@@ -84,7 +84,7 @@ def first_is_prefix_of_second(actual: list[Any], expected: str) -> bool:
     return second[: len(first)] == first
 
 
-def same_words(actual: str, expected: str) -> bool:
+def same_words_ignoring_case(actual: str, expected: str) -> bool:
     return actual.lower().split() == expected.lower().split()
 
 
@@ -92,7 +92,7 @@ def at_most(actual: float, limit: float) -> bool:
     return actual <= limit
 
 
-def absent_or_matrix(shape: list[int] | None, expected: str) -> bool:
+def shape_is_absent_or_matrix(shape: list[int] | None, expected: str) -> bool:
     return shape is None or (len(shape) >= 2 and 0 not in shape)
 
 
@@ -104,7 +104,7 @@ def has_at_least_layers(layers: list[int], count: int) -> bool:
     return has_exactly_layers(layers[:count], count)
 
 
-def share_at_most(actual: dict[str, Any], limit: float) -> bool:
+def split_token_fraction_at_most(actual: dict[str, Any], limit: float) -> bool:
     return actual["share"] <= limit
 
 

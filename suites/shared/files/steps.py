@@ -5,24 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 
-def replace_input(_: Any, value: Any) -> Any:
+def replace_input_with_constant(_: Any, value: Any) -> Any:
     """Lets the actual and the expected value of a claim come from different settings."""
     return value
 
 
-def or_default(value: Any, default: Any) -> Any:
+def default_if_none(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-def add_rows(rows: int, extra: int) -> int:
+def add_to_row_count(rows: int, extra: int) -> int:
     return rows + extra
 
 
-def text_after_answer(prompt: str) -> str:
+def text_after_assistant_message(prompt: str) -> str:
     return prompt.rpartition("Answer")[2]
 
 
-def text_after_question(prompt: str) -> str:
+def text_after_user_message(prompt: str) -> str:
     return prompt.rpartition("Question")[2]
 
 

@@ -1,6 +1,6 @@
 """A sample tool and calls to it, for rendering chat templates."""
 
-_PARAMETERS = {
+_SAMPLE_TOOL_PARAMETERS_SCHEMA = {
     "type": "object",
     "properties": {"word": {"type": "string", "description": "Any"}},
     "required": ["word"],
@@ -8,14 +8,22 @@ _PARAMETERS = {
 SAMPLE_TOOLS = [
     {
         "type": "function",
-        "function": {"name": "look_up", "description": "Finds a word", "parameters": _PARAMETERS},
+        "function": {
+            "name": "look_up",
+            "description": "Finds a word",
+            "parameters": _SAMPLE_TOOL_PARAMETERS_SCHEMA,
+        },
     }
 ]
-_TOOL_CALL = {
+_SAMPLE_TOOL_CALL = {
     "id": "call12345",
     "type": "function",
     "function": {"name": "look_up", "arguments": {"word": "Argument"}},
 }
-ONE_CALL_MESSAGE = {"role": "assistant", "content": "", "tool_calls": [_TOOL_CALL]}
-TWO_CALLS_MESSAGE = {"role": "assistant", "content": "", "tool_calls": [_TOOL_CALL, _TOOL_CALL]}
+MESSAGE_WITH_ONE_TOOL_CALL = {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_TOOL_CALL]}
+MESSAGE_WITH_TWO_TOOL_CALLS = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [_SAMPLE_TOOL_CALL, _SAMPLE_TOOL_CALL],
+}
 TOOL_RESULT_MESSAGE = {"role": "tool", "tool_call_id": "call12345", "content": "Result"}

@@ -7,10 +7,12 @@ from llm_conformance.fixtures.weights import Weights
 from llm_conformance.suites.shared.files.model_files import ModelFiles
 
 MIN_REAL_HIDDEN_SIZE = 256  # a GGUF with a smaller hidden size may have placeholder weights
-PLACEHOLDER_WEIGHTS_REASON = "this GGUF has only placeholder weights, which exist so that its tokenizer loads"
+PLACEHOLDER_WEIGHTS_SKIP_REASON = (
+    "this GGUF has only placeholder weights, which exist so that its tokenizer loads"
+)
 
 
-def require_weights(files: ModelFiles) -> Weights:
+def weights_or_skip(files: ModelFiles) -> Weights:
     if not files.model.weights_fetched:
         raise Unsupported("the weights of a model on the Hub are downloaded only with --real-weights")
     if not files.weights.tensors:
@@ -30,7 +32,7 @@ def is_peft_adapter(files: ModelFiles) -> bool:
     )
 
 
-def row_reader(files: ModelFiles, name: str) -> Function:
+def tensor_row_reader(files: ModelFiles, name: str) -> Function:
     """The operation that reads rows of this tensor as floats."""
     return files.operation(Files.rows, mlx=is_mlx_quantized(files, name)).function
 
@@ -65,6 +67,6 @@ def quantization_error(files: ModelFiles, name: str) -> float:
 def sample_embedding_ids(files: ModelFiles) -> list[int]:
     """Evenly spaced ids, plus the last ids and the stop ids, whose rows fine-tuning is sure to change."""
     rows = files.weights.rows(files.weights.embedding) or 0
-    stop_ids = files.read(files.ids_at_places, files.stop_id_places)
+    stop_ids = files.read(files.read_token_id_settings, files.stop_id_setting_locations)
     ids = {*range(0, rows, rows // 64 + 1), *range(rows)[-8:], *stop_ids}
     return sorted(id for id in ids if id in range(rows))

@@ -12,10 +12,13 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import NotJudged, cached_with_key
 from llm_conformance.suites.shared.text.texts import added_token_texts
 
-Expected = Callable[[Any], Any]
-NO_ORACLE = NotJudged("no-oracle", "the model's tokenizer file does not determine the correct result")
-DISPUTED_TOKEN = NotJudged(
-    "disputed-token", "runtimes may legitimately differ on an added token in this text"
+ExpectedValueFunction = Callable[[Any], Any]
+SKIP_WITHOUT_REFERENCE_RESULT = NotJudged(
+    "no-oracle", "the model's tokenizer file does not determine the correct result"
+)
+SKIP_AMBIGUOUS_ADDED_TOKEN = NotJudged(
+    "disputed-token",
+    "this text is skipped, because runtimes may legitimately differ in how they encode an added token in it",
 )
 
 
@@ -41,12 +44,12 @@ def has_one_correct_encoding(vocabulary: Vocabulary, text: str, parses: bool | N
     )
 
 
-def _none_as_not_judged(value: Any) -> Any:
-    return NO_ORACLE if value is None else value
+def _skip_if_no_reference_result(value: Any) -> Any:
+    return SKIP_WITHOUT_REFERENCE_RESULT if value is None else value
 
 
 @cached_with_key
-def expected_encoding(oracle: Oracle, parses: bool | None = None) -> Expected:
+def expected_encoding(oracle: Oracle, parses: bool | None = None) -> ExpectedValueFunction:
     vocabulary = oracle.vocabulary
     missing_bytes = (
         set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.token_format == "byte-level" else set()
@@ -54,29 +57,32 @@ def expected_encoding(oracle: Oracle, parses: bool | None = None) -> Expected:
 
     def expected(text: str) -> Any:
         if not has_one_correct_encoding(vocabulary, text, parses):
-            return DISPUTED_TOKEN
+            return SKIP_AMBIGUOUS_ADDED_TOKEN
         # When a byte with no token is dropped, runtimes differ on whether its neighbours can merge.
         if missing_bytes and not missing_bytes.isdisjoint(text.encode()):
-            return NotJudged("byte-without-token", "the text contains a byte that has no token")
-        return _none_as_not_judged(oracle.encode(text, parse=bool(parses)))
+            return NotJudged(
+                "byte-without-token",
+                "this text is skipped, because it contains a byte that has no token in the vocabulary",
+            )
+        return _skip_if_no_reference_result(oracle.encode(text, parse=bool(parses)))
 
     return expected
 
 
 @cache
-def expected_text(oracle: Oracle, skip: bool = False) -> Expected:
+def expected_decoded_text(oracle: Oracle, skip: bool = False) -> ExpectedValueFunction:
     def expected(ids: list[int]) -> Any:
         return (
-            NO_ORACLE
+            SKIP_WITHOUT_REFERENCE_RESULT
             if oracle.vocabulary.text(ids) is None
-            else _none_as_not_judged(oracle.decode(ids, skip))
+            else _skip_if_no_reference_result(oracle.decode(ids, skip))
         )
 
     return expected
 
 
 @cache
-def expected_joined_tokens(vocabulary: Vocabulary) -> Expected:
+def expected_text_from_token_bytes(vocabulary: Vocabulary) -> ExpectedValueFunction:
     """Expects the tokens' bytes, joined. This needs no oracle. None means that any text is accepted."""
 
     def expected(ids: list[int]) -> str | None:
@@ -90,28 +96,34 @@ def expected_joined_tokens(vocabulary: Vocabulary) -> Expected:
 
 
 @cache
-def expected_roundtrip(model: Model, parses: bool | None = None, with_bos_eos: bool = False) -> Expected:
+def expected_roundtrip(
+    model: Model, parses: bool | None = None, with_bos_eos: bool = False
+) -> ExpectedValueFunction:
     """Expects decode(encode(text)) to be the text, apart from changes that the model's files require."""
     vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
     before, after = declared_bos_eos(model) if with_bos_eos else ([], [])
 
     def expected(text: str) -> Any:
         if not has_one_correct_encoding(vocabulary, text, parses):
-            return DISPUTED_TOKEN
-        if not vocabulary.reasons_text_changes:
+            return SKIP_AMBIGUOUS_ADDED_TOKEN
+        if not vocabulary.reasons_roundtrip_is_lossy:
             return f"{vocabulary.text(before)}{text}{vocabulary.text(after)}"
         if oracle:
             ids = oracle.encode(text, parse=bool(parses))
             if ids is None or vocabulary.unknown_id in ids:  # runtimes decode the unknown token differently
-                return NO_ORACLE
-            return _none_as_not_judged(oracle.decode(before + ids + after))
-        return text if not with_bos_eos and _certainly_roundtrips(vocabulary, text) else NO_ORACLE
+                return SKIP_WITHOUT_REFERENCE_RESULT
+            return _skip_if_no_reference_result(oracle.decode(before + ids + after))
+        return (
+            text
+            if not with_bos_eos and _certainly_roundtrips(vocabulary, text)
+            else SKIP_WITHOUT_REFERENCE_RESULT
+        )
 
     return expected
 
 
 def _certainly_roundtrips(vocabulary: Vocabulary, text: str) -> bool:
-    """Whether nothing in `reasons_text_changes` can affect this text. Used when there is no oracle."""
+    """Whether nothing in `reasons_roundtrip_is_lossy` can affect this text. Used when there is no oracle."""
     if (
         vocabulary.normalizes
         or vocabulary.token_format == "other"
@@ -146,7 +158,8 @@ def declared_bos_eos(model: Model) -> tuple[list[int], list[int]]:
             ids = []
         if declared is not None and declared != bool(ids):
             raise Unsupported(
-                f"the model's files disagree on whether {role.upper()} is added; see the file checks"
+                f"the model's files disagree on whether {role.upper()} is added; run with --runtime files "
+                "for details"
             )
         sides.append(ids)
     return sides[0], sides[1]

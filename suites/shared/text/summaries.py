@@ -13,7 +13,7 @@ def explain_wrong_output(describe: Callable[[Failure], str]) -> Callable[[Failur
     return lambda failure: default_summary(failure) if failure.raised else describe(failure)
 
 
-def list_tokens(vocabulary: Vocabulary, ids: list[int]) -> str:
+def format_token_list(vocabulary: Vocabulary, ids: list[int]) -> str:
     """The tokens' texts, quoted. An id that has no token is shown as a number."""
     shown = [repr(text) if (text := vocabulary.token_text(id)) else str(id) for id in ids[:MAX_TOKENS_SHOWN]]
     if len(ids) > MAX_TOKENS_SHOWN:

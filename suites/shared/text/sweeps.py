@@ -15,11 +15,11 @@ from llm_conformance.suites.shared.text.texts import (
 )
 
 # One character of each class that pre-tokenizers distinguish.
-CHARACTER_CLASSES = [*"aA1 \n\r\t.'語\u0301", "'s"]
+ONE_CHARACTER_PER_PRE_TOKENIZER_CLASS = [*"aA1 \n\r\t.'語\u0301", "'s"]
 
 
 @cache
-def unicode_probes(effort: Effort) -> Sweep:
+def texts_for_every_code_point(effort: Effort) -> Sweep:
     """A probe for each code point, even unassigned ones, since runtimes use different Unicode versions."""
 
     def probes() -> Iterator[str]:
@@ -35,12 +35,12 @@ def unicode_probes(effort: Effort) -> Sweep:
 
 
 @cache
-def boundary_texts(vocabulary: Vocabulary, effort: Effort) -> Sweep:
+def pre_tokenizer_edge_case_texts(vocabulary: Vocabulary, effort: Effort) -> Sweep:
     """Every short string of character classes, and each unusual fragment at the start, middle and end."""
 
     def members() -> Iterator[str]:
         for length in range(effort.pick(2, 3, 4) + 1):
-            yield from map("".join, itertools.product(CHARACTER_CLASSES, repeat=length))
+            yield from map("".join, itertools.product(ONE_CHARACTER_PER_PRE_TOKENIZER_CLASS, repeat=length))
         for fragment in [*SPACES, *TOKENIZER_MARKERS, *special_token_lookalikes(vocabulary)]:
             yield from (
                 fragment,
@@ -55,7 +55,7 @@ def boundary_texts(vocabulary: Vocabulary, effort: Effort) -> Sweep:
 
 
 @cache
-def added_token_contexts(vocabulary: Vocabulary) -> Sweep:
+def added_tokens_in_every_context(vocabulary: Vocabulary) -> Sweep:
     """Each added token, with every combination of text before and after it."""
 
     def members() -> Iterator[str]:
@@ -68,7 +68,7 @@ def added_token_contexts(vocabulary: Vocabulary) -> Sweep:
 
 
 @cache
-def vocabulary_entries(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
+def text_of_every_token(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
     """The text of every vocabulary entry.
 
     Entries are packed 64 to a call, except in nightly runs where a call is not a `remote` request.
@@ -93,7 +93,7 @@ def valid_utf8_ids(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
 
 
 @cache
-def unusual_ids(vocabulary: Vocabulary) -> Sweep:
+def byte_special_and_unassigned_ids(vocabulary: Vocabulary) -> Sweep:
     """Single bytes, partial characters, added tokens and ids with no token, each decoded alone."""
     byte_ids = set(vocabulary.byte_ids.values())
     return Sweep(
@@ -102,7 +102,7 @@ def unusual_ids(vocabulary: Vocabulary) -> Sweep:
 
 
 @cache
-def boundary_id_lists(vocabulary: Vocabulary) -> Sweep:
+def streaming_edge_case_id_lists(vocabulary: Vocabulary) -> Sweep:
     """Every short list of the tokens at which streaming decoders flush, buffer or strip text."""
     ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     boundary_ids = [ids[text] for text in ("a", " a", " ", "  ", "\n", " .", "語") if text in ids]
@@ -115,7 +115,7 @@ def boundary_id_lists(vocabulary: Vocabulary) -> Sweep:
 
 
 @cache
-def added_token_id_contexts(vocabulary: Vocabulary) -> Sweep:
+def added_token_ids_in_every_context(vocabulary: Vocabulary) -> Sweep:
     """Each added token's id, alone and next to the ids of a word, a space and a newline."""
     ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     around = [[], *([ids[text]] for text in ("a", " a", " ", "\n") if text in ids)]
@@ -129,7 +129,7 @@ def added_token_id_contexts(vocabulary: Vocabulary) -> Sweep:
     )
 
 
-def role_sequences() -> list[list[str]]:
+def chat_role_sequences() -> list[list[str]]:
     return [
         [*system, *["user", "assistant"] * exchanges, "user"]
         for exchanges, system in itertools.product(range(3), [[], ["system"]])
@@ -141,7 +141,7 @@ def simple_chats() -> Sweep:
     """Chats of one to three turns, with and without a system message, then unusual message contents."""
 
     def members() -> Iterator[list[dict[str, str]]]:
-        for roles in role_sequences():
+        for roles in chat_role_sequences():
             yield [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
         pairs = map("".join, itertools.product("a1 \n.", repeat=2))
         for content in ["", *pairs, *(f"{edge}a{edge}" for edge in SPACES + TOKENIZER_MARKERS)]:
@@ -151,7 +151,7 @@ def simple_chats() -> Sweep:
 
 
 @cache
-def long_runs(effort: Effort) -> Sweep:
+def long_repeated_texts(effort: Effort) -> Sweep:
     """Repeated patterns, just longer than the sizes at which runtimes split text into chunks."""
     runs = [*"a \n1!é語😀", "\r\n", "ab "]
     lines = ["a" + "".join(gap) for size in (2, 3) for gap in itertools.product(" \n", repeat=size)]

@@ -16,15 +16,15 @@ from llm_conformance.harness.api import Generated, Sequences, cached_with_key
 # Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
 SPACES = [*" \n\t\r\x0b\x0c\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2028\u2029\u202f\u205f\u3000\ufeff"]
 SPACES += map(chr, range(0x2000, 0x200C))
-CONTRACTIONS = [
+ENGLISH_CONTRACTION_SUFFIXES = [
     mark + case(end)
     for mark in "'’"
     for end in ("s", "t", "re", "ve", "m", "ll", "d")
     for case in (str.lower, str.upper)
 ]
 PUNCTUATION = [*"!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", "...", "--", "==", "。", "“", "—", "¿"]
-DIGITS = [*"0123456789", "٣", "३", "３", "²", "½", "Ⅷ"]
-LETTERS = [*"aAzZéÉßİıſKǅΩяאعकก한あア語", "ﬁ", "Ａ", "𝐀", "𠀀"]
+DIGIT_TEST_CHARACTERS = [*"0123456789", "٣", "३", "３", "²", "½", "Ⅷ"]
+TEST_LETTERS_FROM_MANY_SCRIPTS = [*"aAzZéÉßİıſKǅΩяאعकก한あア語", "ﬁ", "Ａ", "𝐀", "𠀀"]
 COMBINING_MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"]
 EMOJI = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
 # Characters and strings that tokenizers use internally, but that can also occur in ordinary text.
@@ -39,12 +39,12 @@ TOKENIZER_MARKERS = [
     "{{",
 ]
 # Most of Unicode is unassigned, so a uniformly random character would rarely be in a vocabulary.
-CHARACTERS = st.sampled_from([0x7F, 0xFF, 0xFF, 0xFFFF, 0x10FFFF]).flatmap(
+RANDOM_CHARACTER_STRATEGY = st.sampled_from([0x7F, 0xFF, 0xFF, 0xFFFF, 0x10FFFF]).flatmap(
     lambda last: st.characters(codec="utf-8", max_codepoint=last)
 )
 
 
-def _strings_of(alphabet: list[str], max_length: int) -> SearchStrategy[str]:
+def _strings_from_alphabet(alphabet: list[str], max_length: int) -> SearchStrategy[str]:
     return st.lists(st.sampled_from(alphabet), min_size=1, max_size=max_length).map("".join)
 
 
@@ -72,37 +72,37 @@ def added_token_texts(vocabulary: Vocabulary) -> list[str]:
 
 
 @cache
-def text_fragments(vocabulary: Vocabulary) -> SearchStrategy[str]:
+def text_fragment_strategy(vocabulary: Vocabulary) -> SearchStrategy[str]:
     words = st.sampled_from(list(vocabulary.utf8_tokens.values()))
     return st.one_of(
-        st.sampled_from(LETTERS),
+        st.sampled_from(TEST_LETTERS_FROM_MANY_SCRIPTS),
         words,
         st.builds(lambda left, right: left[len(left) // 2 :] + right[: len(right) // 2 + 1], words, words),
-        _strings_of(SPACES[:4], 4),
+        _strings_from_alphabet(SPACES[:4], 4),
         st.builds(str.__mul__, st.sampled_from(SPACES), st.sampled_from([1, 1, 2, 3, 8, 17])),
-        _strings_of(DIGITS, 7),
-        st.sampled_from(CONTRACTIONS),
-        st.builds(str.__add__, st.sampled_from(["", " "]), _strings_of(PUNCTUATION, 3)),
+        _strings_from_alphabet(DIGIT_TEST_CHARACTERS, 7),
+        st.sampled_from(ENGLISH_CONTRACTION_SUFFIXES),
+        st.builds(str.__add__, st.sampled_from(["", " "]), _strings_from_alphabet(PUNCTUATION, 3)),
         st.sampled_from(COMBINING_MARKS + EMOJI),
         st.sampled_from(TOKENIZER_MARKERS),
         st.sampled_from(special_token_lookalikes(vocabulary) or [""]),
-        CHARACTERS,
+        RANDOM_CHARACTER_STRATEGY,
     )
 
 
-def _concatenated(parts: SearchStrategy[str], max_parts: int = 10) -> SearchStrategy[str]:
+def _concatenated_strings_strategy(parts: SearchStrategy[str], max_parts: int = 10) -> SearchStrategy[str]:
     return st.lists(parts, max_size=max_parts).map("".join)
 
 
 @cached_with_key
 def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
-    return Sequences(_concatenated(text_fragments(vocabulary)), examples)
+    return Sequences(_concatenated_strings_strategy(text_fragment_strategy(vocabulary)), examples)
 
 
 @cached_with_key
 def texts_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
     """Added tokens, with arbitrary text around and between them."""
-    context = _concatenated(text_fragments(vocabulary), 2)
+    context = _concatenated_strings_strategy(text_fragment_strategy(vocabulary), 2)
     token = st.builds(str.__add__, st.sampled_from(added_token_texts(vocabulary) or [""]), context)
     return Sequences(
         st.builds(str.__add__, context, st.lists(token, min_size=1, max_size=3).map("".join)), 400
@@ -111,8 +111,8 @@ def texts_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
 
 @cached_with_key
 def batches_of_texts(vocabulary: Vocabulary) -> Generated:
-    text = _concatenated(
-        text_fragments(vocabulary) | st.sampled_from(added_token_texts(vocabulary) or [""]), 5
+    text = _concatenated_strings_strategy(
+        text_fragment_strategy(vocabulary) | st.sampled_from(added_token_texts(vocabulary) or [""]), 5
     )
     return Generated(st.lists(text, min_size=1, max_size=4), 80)
 
@@ -124,13 +124,16 @@ def _id_lists_from_fragments(
     ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     boundary_ids = [
         ids[text]
-        for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *CONTRACTIONS])
+        for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *ENGLISH_CONTRACTION_SUFFIXES])
         if (text := "".join(pair)) in ids
     ]
-    characters = st.sampled_from(LETTERS + EMOJI + SPACES + TOKENIZER_MARKERS) | CHARACTERS
+    characters = (
+        st.sampled_from(TEST_LETTERS_FROM_MANY_SCRIPTS + EMOJI + SPACES + TOKENIZER_MARKERS)
+        | RANDOM_CHARACTER_STRATEGY
+    )
     parts = st.one_of(
-        _one_id_from(list(vocabulary.utf8_tokens)),
-        _one_id_from(boundary_ids),
+        _single_id_list_strategy(list(vocabulary.utf8_tokens)),
+        _single_id_list_strategy(boundary_ids),
         characters.map(lambda text: [vocabulary.byte_ids.get(byte) for byte in text.encode()]).map(
             lambda found: [] if None in found else found
         ),
@@ -139,7 +142,7 @@ def _id_lists_from_fragments(
     return st.lists(parts, max_size=8).map(lambda lists: [id for part in lists for id in part])
 
 
-def _one_id_from(ids: list[int]) -> SearchStrategy[list[int]]:
+def _single_id_list_strategy(ids: list[int]) -> SearchStrategy[list[int]]:
     return st.sampled_from(ids).map(lambda id: [id]) if ids else st.just([])
 
 
@@ -151,14 +154,16 @@ def id_lists(vocabulary: Vocabulary) -> Sequences:
 
 @cached_with_key
 def id_lists_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
-    token = _one_id_from([vocabulary.ids[name] for name in added_token_texts(vocabulary)])
+    token = _single_id_list_strategy([vocabulary.ids[name] for name in added_token_texts(vocabulary)])
     return Sequences(_id_lists_from_fragments(vocabulary, token, token.map(list)), 300)
 
 
 @cached_with_key
 def any_id_lists(vocabulary: Vocabulary) -> Sequences:
     """Anything a model can generate, including invalid UTF-8 and ids that have no token."""
-    partial_character = _one_id_from([id for id in vocabulary.pieces if id not in vocabulary.utf8_tokens])
+    partial_character = _single_id_list_strategy(
+        [id for id in vocabulary.pieces if id not in vocabulary.utf8_tokens]
+    )
     anything = st.integers(0, vocabulary.rows - 1).map(lambda id: [id])
     return Sequences(
         _id_lists_from_fragments(vocabulary, partial_character, partial_character.map(list), anything), 400
@@ -180,7 +185,7 @@ def _build_chat(system: str | None, exchanges: list[tuple[str, str]], last: str)
 @cached_with_key
 def chats(vocabulary: Vocabulary) -> Generated:
     """Chats that end with a user message, since servers treat a final assistant message as a prefill."""
-    content = _concatenated(text_fragments(vocabulary), 3)
+    content = _concatenated_strings_strategy(text_fragment_strategy(vocabulary), 3)
     exchanges = st.lists(st.tuples(content, content), max_size=3)
     return Generated(st.builds(_build_chat, st.none() | content, exchanges, content), 80)
 
@@ -188,8 +193,8 @@ def chats(vocabulary: Vocabulary) -> Generated:
 @cached_with_key
 def multi_turn_chats(vocabulary: Vocabulary, with_system: bool) -> Generated:
     """Chats with at least one assistant message. Each assistant message begins with a letter."""
-    content = _concatenated(text_fragments(vocabulary), 3)
-    answer = st.builds(str.__add__, st.sampled_from(LETTERS[:4]), content)
+    content = _concatenated_strings_strategy(text_fragment_strategy(vocabulary), 3)
+    answer = st.builds(str.__add__, st.sampled_from(TEST_LETTERS_FROM_MANY_SCRIPTS[:4]), content)
     exchanges = st.lists(st.tuples(content, answer), min_size=1, max_size=3)
     system = st.none() | content if with_system else st.none()
     return Generated(st.builds(_build_chat, system, exchanges, content), 40)

@@ -44,7 +44,7 @@ def cut_by_hand(loaded: Any, chat: dict[str, Any], whole: Any, **options: Any) -
     return {"ids": out["ids"][: chat["limit"]], "mask": out["mask"][: chat["limit"]], "end": out["ids"][-1]}
 
 
-def is_same_truncation(actual: dict[str, Any], expected: dict[str, Any], may_append_end: bool) -> bool:
+def truncated_chat_matches(actual: dict[str, Any], expected: dict[str, Any], may_append_end: bool) -> bool:
     """With `may_append_end`, the last id may instead be the chat's end token, masked out of the loss."""
     (*ids, last_id), (*mask, last_flag) = expected["ids"], expected["mask"]
     valid_ids, valid_masks = [[*ids, last_id]], [[*mask, last_flag]]
