@@ -80,7 +80,7 @@ class Raised:
         "access",  # an external server is unreachable, or rejects our requests
     ] = "runtime"
     # The runtime's function that raised the exception, such as "core.py: decode".
-    place: str = field(default="", compare=False)
+    raised_in_function: str = field(default="", compare=False)
 
     FATAL = ("crash", "hang")
 

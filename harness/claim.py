@@ -89,7 +89,7 @@ class Claim:
         return bool(self.relation(actual, expected) or (self.allows and self.allows(input, actual, expected)))
 
     @property
-    def original_claim(self) -> "Claim":
+    def stated(self) -> "Claim":
         """The claim as the property stated it."""
         return self.derived_from_claim or self
 

@@ -39,7 +39,7 @@ SUITES_FOLDER = suites_folder()
 RECORDER_PLUGIN_NAME = "llm-conformance-recorder"
 
 
-class Matrix:
+class CellsOfRun:
     """The cells of this run, and the session that judges those given to this process."""
 
     def __init__(self, options: Options) -> None:
@@ -55,7 +55,7 @@ class Matrix:
         return without_keys(self.session.judge(cell), api_keys_in_use(self.options))
 
 
-MATRIX_STASH_KEY = pytest.StashKey[Matrix]()
+MATRIX_STASH_KEY = pytest.StashKey[CellsOfRun]()
 
 
 def pytest_marker_name(runtime: str) -> str:
@@ -81,7 +81,7 @@ def pytest_configure(config: pytest.Config) -> None:
         options = read_options(config.option, strict=bool(config.getini("strict")))
         if hasattr(config, "workerinput"):
             options = replace(options, seed=config.workerinput["llm_conformance_seed"])
-        config.stash[MATRIX_STASH_KEY] = matrix = Matrix(options)
+        config.stash[MATRIX_STASH_KEY] = matrix = CellsOfRun(options)
         config.add_cleanup(matrix.session.__exit__)
         if not hasattr(config, "workerinput"):
             check_output_folder(options.out)
@@ -114,11 +114,11 @@ def pytest_configure_node(node: Any) -> None:
 
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.File | None:
     if module_path.resolve().is_relative_to(SUITES_FOLDER):
-        return SuiteFile.from_parent(parent, path=module_path)
+        return SuiteFileCollector.from_parent(parent, path=module_path)
     return None
 
 
-class SuiteFile(pytest.File):
+class SuiteFileCollector(pytest.File):
     def collect(self) -> Iterator["CellPytestItem"]:
         file = self.path.resolve()
         for cell in self.config.stash[MATRIX_STASH_KEY].cells:

@@ -170,4 +170,4 @@ def why_failure_matters(id: str, claim: str) -> str:
 
 @cache
 def _read_effects_toml() -> dict[str, str]:
-    return tomllib.objects_to_load((suites_folder() / "effects.toml").read_text(encoding="utf-8"))
+    return tomllib.loads((suites_folder() / "effects.toml").read_text(encoding="utf-8"))

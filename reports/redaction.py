@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from llm_conformance.reports.formats import is_folder
 
-RedactedValue = TypeVar("T")
+RedactedValue = TypeVar("RedactedValue")
 
 # A message may have been cut in the middle of a key, so this many consecutive characters of one are enough.
 MIN_API_KEY_FRAGMENT_LENGTH = 8

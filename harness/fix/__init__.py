@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llm_conformance.adapters.registry import FILES
 from llm_conformance.harness.destinations import raise_if_inside_model_folder
-from llm_conformance.harness.fix.copies import EditedFiles
+from llm_conformance.harness.fix.copies import EditedModelFiles
 from llm_conformance.harness.fix.output import replace_corrected_files
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import select
@@ -76,7 +76,7 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
     if folder is None:
         return replace(report, deleted_files=replace_corrected_files(options.fix, {}))
     validate_fix_folder(replace(options, models=(str(folder),)))
-    edited = EditedFiles(folder)
+    edited = EditedModelFiles(folder)
     with tempfile.TemporaryDirectory() as scratch:
         recheck = replace(options, out=Path(scratch), baseline=None, gguf=None, known=(), no_known=True)
         with Session(recheck) as session:
@@ -91,7 +91,7 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
     return replace(report, written_files=list(edited.changed_files()), diff=list(edited.diff()))
 
 
-def _apply_fixes(edited: EditedFiles, results: list[Result]) -> list[Finding]:
+def _apply_fixes(edited: EditedModelFiles, results: list[Result]) -> list[Finding]:
     """Returns the findings whose fix changed a file."""
     # Restoring the base model's value takes priority over any other value that would work.
     results = sorted(results, key=lambda result: not result.property.startswith("base."))
@@ -99,7 +99,7 @@ def _apply_fixes(edited: EditedFiles, results: list[Result]) -> list[Finding]:
     return [finding for finding in findings if finding.fix and edited.apply(finding.fix["edits"])]
 
 
-def _build_corrected_folder(edited: EditedFiles, out: Path) -> Path:
+def _build_corrected_folder(edited: EditedModelFiles, out: Path) -> Path:
     """Fills `out` with the corrected files, and with links to all of the model's other files."""
     out.mkdir()
     for name, content in edited.changed_files().items():

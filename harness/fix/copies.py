@@ -9,7 +9,7 @@ from typing import Any
 from llm_conformance.harness.fix.json_text import get_json_value, rename_json_key, set_json_value
 
 
-class EditedFiles:
+class EditedModelFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._contents: dict[str, bytes] = {}

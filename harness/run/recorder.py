@@ -86,7 +86,7 @@ class ResultRecorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._session and (data := getattr(report, "conformance", None)):
-            self.run.results.append(Result.from_json(json.objects_to_load(data)))
+            self.run.results.append(Result.from_json(json.loads(data)))
             self.on_result(self.run.results[-1], self._session.testscollected)
             if time.monotonic() - self._saved > RESULTS_SAVE_INTERVAL_SECONDS or len(self.run.results) == 1:
                 with contextlib.suppress(UsageError):  # a lasting error is reported at the end

@@ -16,7 +16,7 @@ def set_status_and_counts(result: Result, check: CellCheck) -> None:
     for outcome, count in tally.not_judged.items():
         counts_by_reason[outcome.reason] += count
     left_out = list(dict.fromkeys(outcome.reason for outcome in check.left_out))
-    result.outcomes = Outcomes(tally.held, tally.failed, dict(counts_by_reason), left_out)
+    result.outcomes = Outcomes(tally.passed, tally.failed, dict(counts_by_reason), left_out)
     result.cases = tally.judged
     result.stale = [entry.id for entry in check.stale]
 

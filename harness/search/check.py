@@ -179,7 +179,7 @@ class CellCheck:
             for trials in self.trials.search(claim, source):
                 for trial in trials:
                     tally.count(trial.outcome, trial.cases)
-                self.sample += [(claim, trial) for trial in trials if trial.sampled]
+                self.sample += [(claim, trial) for trial in trials if trial.is_recorded_in_results]
                 is_new = self.triage.add_failures(failures_in(trial.outcome for trial in trials), source)
                 if stop := is_new and claim.stop_at_first:
                     break

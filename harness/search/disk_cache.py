@@ -18,8 +18,8 @@ from llm_conformance.harness.options import Effort
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.reports.formats import write_atomically
 
-Parameters = ParamSpec("P")
-ReturnValue = TypeVar("T")
+Parameters = ParamSpec("Parameters")
+ReturnValue = TypeVar("ReturnValue")
 
 _DISK_CACHE_KEY_BY_OBJECT: dict[Any, Any] = {}
 

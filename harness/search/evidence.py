@@ -25,7 +25,7 @@ def finding_from_failure(failure: Failure, cell: Result) -> Finding:
     )
     raised = failure.raised
     finding.marks = (
-        symptom_tags_of_exception(raised.type, raised.message, raised.place)
+        symptom_tags_of_exception(raised.type, raised.message, raised.raised_in_function)
         if raised
         else symptom_tags_of_wrong_value(cell, finding)
     )
@@ -34,5 +34,5 @@ def finding_from_failure(failure: Failure, cell: Result) -> Finding:
 
 def stable_case_id(claim: Claim, input: Any) -> str:
     """An id that is the same in every run with this claim, pipeline and input."""
-    case = json.dumps([claim.label, claim.original_claim.pipeline.name, input])
+    case = json.dumps([claim.label, claim.stated.pipeline.name, input])
     return hashlib.sha256(case.encode()).hexdigest()[:12]

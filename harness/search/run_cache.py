@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from llm_conformance.adapters.errors import CannotJudge
 
-CachedValue = TypeVar("T")
+CachedValue = TypeVar("CachedValue")
 
 MIN_FREE_TEMP_BYTES = 32 << 20
 

@@ -9,13 +9,13 @@ from llm_conformance.harness.outcomes import NotJudged
 
 @dataclass
 class OutcomeCounts:
-    held: int = 0
+    passed: int = 0
     failed: int = 0
     not_judged: Counter[NotJudged] = field(default_factory=Counter)
 
     @property
     def judged(self) -> int:
-        return self.held + self.failed
+        return self.passed + self.failed
 
     def count(self, outcome: CaseOutcome, cases: int = 1) -> None:
         if isinstance(outcome, NotJudged):
@@ -23,9 +23,9 @@ class OutcomeCounts:
         elif isinstance(outcome, Failure):
             self.failed += cases
         else:
-            self.held += cases
+            self.passed += cases
 
     def add(self, other: "OutcomeCounts") -> None:
-        self.held += other.held
+        self.passed += other.passed
         self.failed += other.failed
         self.not_judged.update(other.not_judged)

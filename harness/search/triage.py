@@ -168,9 +168,7 @@ class Triage:
                 fault.count(failure)
                 if input != failure.input:
                     cleaned.append(input)
-            failures = (
-                self._trials.failures(failures[0].claim.original_claim, unique(cleaned)) if cleaned else []
-            )
+            failures = self._trials.failures(failures[0].claim.stated, unique(cleaned)) if cleaned else []
         return unexplained
 
     def _match_known_fault(self, failure: Failure) -> tuple[Fault | None, Any]:

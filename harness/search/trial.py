@@ -29,7 +29,7 @@ class InputOutcome(NamedTuple):
     input: Any
     outcome: CaseOutcome
     cases: int = 1  # a pack that passes counts for all of its members; `input` is the first of them
-    sampled: bool = False  # recorded in results.json; every run samples the same positions
+    is_recorded_in_results: bool = False  # recorded in results.json; every run samples the same positions
 
 
 class Trials:
@@ -63,7 +63,7 @@ class Trials:
                     1 + len(inputs) // INPUTS_RECORDED_PER_BATCH,
                 )
                 yield [
-                    InputOutcome(inputs[index], outcome, sampled=index % stride == 0)
+                    InputOutcome(inputs[index], outcome, is_recorded_in_results=index % stride == 0)
                     for index, outcome in enumerate(outcomes)
                 ]
 
@@ -92,7 +92,7 @@ class Trials:
                 yield InputOutcome(first, outcome, count, sampled)
                 continue
             separately = self.judge(claim, packs()[index])
-            yield InputOutcome(first, separately[0], sampled=sampled)
+            yield InputOutcome(first, separately[0], is_recorded_in_results=sampled)
             yield from map(InputOutcome, packs()[index][1:], separately[1:])
             if isinstance(outcome, Failure) and not failures_in(separately):
                 yield InputOutcome(concatenated, outcome)

@@ -79,7 +79,7 @@ class RuntimeRelease:
     """An installed release of a runtime, with the gaps that apply to the current model."""
 
     name: str  # includes the version, and the URL if there is one
-    old: bool  # older than the tested release
+    is_older_than_tested: bool  # older than the tested release
     gaps: Sequence[Gap] | None  # None if the adapter has no gaps.toml
 
     def declared_gap_error(self, capability: str) -> DeclaredAbsent | None:
@@ -94,7 +94,7 @@ class RuntimeRelease:
         message = f"{self.name} lacks the capability {capability}"
         if detail:
             message += f" ({detail})"
-        if self.old or self.gaps is None:
+        if self.is_older_than_tested or self.gaps is None:
             return DeclaredAbsent(capability, message)
         return CannotJudge(
             f"{message}. This is reported as an error, because the adapter's list of known limitations "
@@ -114,7 +114,7 @@ class RuntimeRelease:
         self.raise_if_declared_gap(str(raised))
         if raised.blame == "installation":
             raise CannotJudge(f"{self.name} cannot import one of its dependencies: {raised}")
-        if raised.blame == "adapter" and self.old:
+        if raised.blame == "adapter" and self.is_older_than_tested:
             raise DeclaredAbsent(OLD_RELEASE, f"{self.name} is too old to have the API under test ({raised})")
         if raised.blame == "adapter":
             raise CannotJudge(f"llm-conformance's adapter does not match the API of {self.name}: {raised}")
@@ -129,8 +129,8 @@ class RuntimeRelease:
         self.raise_if_declared_gap(message)
         if match := re.fullmatch(r"([\w.-]+)(?:: (.*))?", message, re.DOTALL):
             raise self.missing_capability_error(match[1], match[2] or "")
-        if self.old or self.gaps is None:
-            raise DeclaredAbsent(OLD_RELEASE if self.old else REFUSED, message)
+        if self.is_older_than_tested or self.gaps is None:
+            raise DeclaredAbsent(OLD_RELEASE if self.is_older_than_tested else REFUSED, message)
         raise CannotJudge(
             f"In {self.name}, {message}. This is reported as an error, because the adapter's list of known "
             "limitations (gaps.toml) does not declare that."

@@ -83,7 +83,7 @@ class WorkerProcess:
         self._received = bytearray()
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def request(self, method: str, timeout: float, **arguments: Any) -> Any:

@@ -35,7 +35,7 @@ class Runtime(WorkerSupervisor):
         self._opened: dict[str, Loaded | Exception] = {}
 
     @cached_property
-    def provider_function_by_kind(self) -> dict[type[Kind], Function]:
+    def providers(self) -> dict[type[Kind], Function]:
         return {
             function.provides: function for function in self._adapter_functions_with_decorator("provides")
         }
@@ -52,7 +52,7 @@ class Runtime(WorkerSupervisor):
         return self.adapter.limit(name)
 
     def provides(self, kind: type[Kind]) -> bool:
-        return kind in self.provider_function_by_kind
+        return kind in self.providers
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> Loaded:
         self._switch_model(model)
@@ -69,16 +69,12 @@ class Runtime(WorkerSupervisor):
         return loaded
 
     def takes(self, kind: type[Kind]) -> Collection[str]:
-        return (
-            inspect.signature(self.provider_function_by_kind[kind]).parameters.keys()
-            if kind in self.provider_function_by_kind
-            else ()
-        )
+        return inspect.signature(self.providers[kind]).parameters.keys() if kind in self.providers else ()
 
     def _create_handle_for_loading(
         self, model: Model, kind: type[Kind], parameters: dict[str, Any]
     ) -> Loaded:
-        if kind not in self.provider_function_by_kind:
+        if kind not in self.providers:
             task = TASK_DESCRIPTION_BY_LOADABLE_KIND.get(kind.name, f"load a {kind.name}")
             raise Unsupported(f"{self.name} is skipped for this check, because its adapter does not {task}")
         accepted = self.takes(kind)
@@ -98,7 +94,7 @@ class Runtime(WorkerSupervisor):
             environment.url,
             options.timeout,
         )
-        load = self.provider_function_by_kind[kind](model, context, **parameters)
+        load = self.providers[kind](model, context, **parameters)
         for other in self._opened.values() if kind.is_server else []:
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other

@@ -142,7 +142,7 @@ class WorkerSupervisor:
 
     def _ensure_loaded(self, handle: WorkerObjectHandle) -> int:
         """Loads the handle's object unless the current worker already has. Returns its id in the worker."""
-        if self._process and not self._process.alive:  # it died while idle
+        if self._process and not self._process.is_alive:  # it died while idle
             self.close()
         if handle not in self._handle_ids:
             result = self._load_in_worker(handle)

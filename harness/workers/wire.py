@@ -30,7 +30,7 @@ def loads(line: bytes | bytearray) -> Any:
 
 def _encode_non_json_value(value: Any) -> Any:
     if isinstance(value, Raised):
-        return {TYPE_TAG_KEY: ["raised", value.type, value.message, value.blame, value.place]}
+        return {TYPE_TAG_KEY: ["raised", value.type, value.message, value.blame, value.raised_in_function]}
     if isinstance(value, Path):
         return {TYPE_TAG_KEY: ["path", str(value)]}
     if inspect.isfunction(value):

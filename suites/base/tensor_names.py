@@ -89,7 +89,7 @@ def map_base_tensor_names_to_model(files: ModelFiles, base: ModelFiles) -> dict[
 def _has_tied_embeddings(files: ModelFiles) -> bool:
     return bool(
         files.model.text_config.get(
-            "tie_word_embeddings", not architecture(files.model.model_type).untied_head
+            "tie_word_embeddings", not architecture(files.model.model_type).lm_head_untied_by_default
         )
     )
 

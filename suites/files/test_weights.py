@@ -246,7 +246,7 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
             check,
             "a head",
             files.operation(Files.head).using(
-                names=LM_HEAD_PATTERN, default=not architecture(model.model_type).untied_head
+                names=LM_HEAD_PATTERN, default=not architecture(model.model_type).lm_head_untied_by_default
             ),
             "a stored head, or the embedding",
             [place],

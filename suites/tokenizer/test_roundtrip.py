@@ -143,7 +143,7 @@ def test_every_token_id_decodes(
         unpacked = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
         ids = [
             sweeps.byte_special_and_unassigned_ids(vocabulary),
-            sweeps.valid_utf8_ids(vocabulary, unpacked),
+            sweeps.ids_of_valid_utf8_tokens(vocabulary, unpacked),
         ]
         check.that(
             "single ids",
@@ -179,7 +179,7 @@ def test_streaming_decode_matches_full_decode(
             texts.any_id_lists(vocabulary),
         ]
         if check.effort.pick(False, not operation.traits["slow"], True):
-            sources.append(sweeps.valid_utf8_ids(vocabulary, False))
+            sources.append(sweeps.ids_of_valid_utf8_tokens(vocabulary, False))
         expected = _expected_streamed_text(vocabulary, operation.traits["never_flushes"])
         check.that(
             "streaming", operation, expected, *sources, **allowed | {"relation": same_text_ignoring_fffd}

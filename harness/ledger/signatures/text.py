@@ -44,7 +44,7 @@ class SignatureWithVocabulary:
         groups: dict[str, Any] = {
             "added": list(added),
             "special": [id for id, token in added.items() if token.special],
-            "stripping": [id for id, token in added.items() if token.strips],
+            "stripping": [id for id, token in added.items() if token.strips_adjacent_whitespace],
             "pad": pads or declared_ids(self.model, "eos"),
             "config_pad": pads or (ends[:1] if isinstance(ends, list) else [ends]),
         }

@@ -10,7 +10,7 @@ from llm_conformance.suites.shared.files.steps import text_after_user_message
 def claim_no_user_turn_in_generation_prompt(
     files: ModelFiles, check: Check, fix: FixBuilder | None = None
 ) -> None:
-    if header := files.user_turn_header:
+    if header := files.text_that_starts_user_turn:
         claim(
             check,
             f"no user's turn in the generation prompt of {files.chat_template_location}",

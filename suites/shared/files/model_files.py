@@ -170,7 +170,7 @@ class ModelFiles(ModelSettings):
         return [id for id in dict.fromkeys(ids) if self.vocabulary.added[id].special or id in self.stop_ids]
 
     @cached_property
-    def user_turn_header(self) -> str | None:
+    def text_that_starts_user_turn(self) -> str | None:
         """The text that starts a user turn, from the last point where it differs from an assistant turn's."""
         match = re.search("(?s)Question(.*)Answer(.*)Sequel", str(self.chat()(CHAT_WITH_FOLLOW_UP)))
         if not match:

@@ -87,7 +87,7 @@ def text_of_every_token(vocabulary: Vocabulary, effort: Effort, remote: bool) ->
 
 
 @cache
-def valid_utf8_ids(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
+def ids_of_valid_utf8_tokens(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
     """Every id whose token is valid UTF-8 by itself."""
     return Sweep(lambda: ([id] for id in vocabulary.utf8_tokens), pack=1 if unpacked else 64, shrinker=cut)
 
