@@ -58,7 +58,7 @@ class CellsOfRun:
 MATRIX_STASH_KEY = pytest.StashKey[CellsOfRun]()
 
 
-def pytest_marker_name(runtime: str) -> str:
+def marker_name_for(runtime: str) -> str:
     return re.sub(r"\W", "_", runtime)
 
 
@@ -76,7 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
     gc.set_threshold(50_000)  # a sweep allocates millions of lists, none of them in a reference cycle
     for kind, names in {"profile": PROFILES, "suite": suites(), "runtime": installed_adapters()}.items():
         for name in names:
-            config.addinivalue_line("markers", f"{pytest_marker_name(name)}: the {kind} {name}")
+            config.addinivalue_line("markers", f"{marker_name_for(name)}: the {kind} {name}")
     try:
         options = read_options(config.option, strict=bool(config.getini("strict")))
         if hasattr(config, "workerinput"):
@@ -137,7 +137,7 @@ class CellPytestItem(pytest.Item):
         self.cell = cell
         self.result: Result | None = None
         self.add_marker(suite_of_property(cell.property))
-        self.add_marker(pytest_marker_name(cell.runtime_name()))
+        self.add_marker(marker_name_for(cell.runtime_name()))
         if cell.model in PROFILES:
             self.add_marker(cell.model)
 

@@ -13,7 +13,7 @@ from support import ROOT, command
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.plugin import pytest_marker_name
+from llm_conformance.harness.plugin import marker_name_for
 from llm_conformance.harness.run.plan import plan
 
 
@@ -29,7 +29,7 @@ def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime(jobs)
     runtime_by_environment = dict(re.findall(r"\[testenv:(\S+)\]\ncommands = .*--runtime=(\S+)", config))
 
     expected = {"files-tested": "files"} | {
-        f"{pytest_marker_name(name)}-{release}": f"{name}=={release}"
+        f"{marker_name_for(name)}-{release}": f"{name}=={release}"
         for name in installed_adapters().keys() - {"files", "url"}
         for release in ("tested", "latest")
     }
