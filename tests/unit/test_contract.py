@@ -96,7 +96,7 @@ def test_api_key_is_redacted_from_messages(monkeypatch):
 
 
 TESTED_RELEASE = RuntimeRelease(
-    "toy 1", old=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")]
+    "toy 1", is_older_than_tested=False, gaps=[Gap("listed", shows="gap"), Gap("declared", "trim")]
 )
 
 
@@ -111,7 +111,7 @@ TESTED_RELEASE = RuntimeRelease(
         (TESTED_RELEASE, "trim: its state is recurrent", "unsupported", Unsupported),
         (TESTED_RELEASE, "trim-past-window", "unsupported", CannotJudge),
         (replace(TESTED_RELEASE, gaps=None), "", "unsupported", Unsupported),
-        (replace(TESTED_RELEASE, old=True), "", "adapter", Unsupported),
+        (replace(TESTED_RELEASE, is_older_than_tested=True), "", "adapter", Unsupported),
     ],
 )
 def test_refusals_and_setup_errors_are_not_findings(release, message, blame, outcome):
