@@ -16,6 +16,7 @@ from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.make_model import make_model
 from llm_conformance.harness.repro.origins import AssetOrigins
 from llm_conformance.harness.repro.trial_run import ScriptRun, run_script
+from llm_conformance.harness.repro.writers import write_script
 from llm_conformance.harness.workers.supervisor import LOAD_TIMEOUT_SECONDS
 from llm_conformance.reports.formats import to_json, write_atomically
 from llm_conformance.reports.redaction import without_keys
@@ -40,7 +41,7 @@ def write_bundle(case: ReproCase, out: Path) -> str | None:
 def _write_files(case: ReproCase, out: Path) -> str:
     finding, origins = case.finding, script.asset_origins_of(case)
     summary = " ".join(filter(None, [finding.description, *finding.narrowed]))
-    repro = script.repro_script(case, origins, evidence.redact(summary, case, origins))
+    repro = write_script(case, origins, evidence.redact(summary, case, origins))
     files = {name: file.read_bytes() for name, file in origins.bundled_files().items()}
     if origins.built_by_script:
         builder_files = make_model(origins, case.runtime.options.real_weights)

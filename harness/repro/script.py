@@ -13,11 +13,12 @@ from typing import Any
 import numpy
 
 from llm_conformance.harness.claim import same
-from llm_conformance.harness.repro import imports, make_model, pins
+from llm_conformance.harness.repro import imports, make_model
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.code import SourceCode, names_defined
 from llm_conformance.harness.repro.draft import ScriptDraft
 from llm_conformance.harness.repro.folding import remove_unsupported_guards
+from llm_conformance.harness.repro.header import script_header
 from llm_conformance.harness.repro.inlining import inline_calls, reachable_definitions
 from llm_conformance.harness.repro.literals import LINE_WIDTH, literal
 from llm_conformance.harness.repro.origins import AssetOrigins
@@ -25,7 +26,7 @@ from llm_conformance.harness.workers.handles import Step
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.reports.merge import MADE
 from llm_conformance.reports.redaction import public_name
-from llm_conformance.reports.text import first_sentence, printable
+from llm_conformance.reports.text import printable
 
 FILE_NAME = "repro.py"
 SERVED_MODEL_VARIABLE = "LLM_CONFORMANCE_SERVED_MODEL"
@@ -95,12 +96,9 @@ def repro_script(case: ReproCase, origins: AssetOrigins, summary: str) -> Script
     import_lines = "".join(f"{line}\n" for line in standard + others)
     definitions, main, helper_source = writer.lay_out(definitions, main)
 
-    declared = [*case.runtime.adapter.requirements, *case.failure.claim.pipeline.loaded.load.requirements]
-    versions = pins.installed_package_versions(
-        case.runtime, [*declared, *imports.imported_packages(source), *writer.draft.extra_requirements]
+    head, versions = script_header(
+        case, summary, origins.usage, list(imports.imported_packages(source)), writer.draft.extra_requirements
     )
-    head = _docstring(_title(case) + summary, origins.usage) + "\n"
-    head += pins.pep723_header(case.runtime, versions, writer.draft.extra_requirements).rstrip("\n")
     body, files = "\n\n".join(filter(None, [definitions, main])), {}
     if helper_source:
         module, purpose = (
@@ -123,22 +121,6 @@ def _assemble_file(head: str, import_lines: str, prelude: str, body: str) -> byt
     sections = [head, "\n".join(standard), prelude, "\n".join(others)]
     gap = "\n" if body.startswith(("def ", "class ", "@")) else ""
     return "\n\n".join([*filter(None, sections), gap + body.lstrip("\n")]).encode()
-
-
-def _docstring(summary: str, usage: str) -> str:
-    """The script's docstring, whose first line states the fault."""
-    first = first_sentence(summary)
-    rest = summary.removeprefix(first).lstrip()
-    lines = [*textwrap.wrap(first, 2 * LINE_WIDTH), "", *textwrap.wrap(rest, LINE_WIDTH - 5)]
-    lines.append(f"`python {usage}` exits 1 while the bug is present, and 0 once it is fixed.")
-    # The summary contains untrusted text from the model, which must not be able to close the string.
-    escaped = "\n".join(line.encode("unicode_escape").decode() for line in lines)
-    return '"""' + re.sub('(?<=")"|^"', r'\\"', escaped) + '\n"""'
-
-
-def _title(case: ReproCase) -> str:
-    adapter = case.runtime.adapter
-    return f"{adapter.name} {case.runtime.version}: " if adapter.module or adapter.program else ""
 
 
 def _prelude(case: ReproCase, origins: AssetOrigins) -> str:

@@ -1,0 +1,9 @@
+"""Chooses how a finding's repro.py is written."""
+
+from llm_conformance.harness.repro import script
+from llm_conformance.harness.repro.case import ReproCase
+from llm_conformance.harness.repro.origins import AssetOrigins
+
+
+def write_script(case: ReproCase, origins: AssetOrigins, summary: str) -> script.Script:
+    return script.repro_script(case, origins, summary)
