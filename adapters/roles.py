@@ -107,7 +107,10 @@ class Tokenizer(Kind):
     """The model's tokenizer, with its chat template and stop tokens."""
 
     name = "tokenizer"
-    parameters: ClassVar = {"reloaded": "Use, save and reload the tokenizer first"}
+    parameters: ClassVar = {
+        "reloaded": "Use, save and reload the tokenizer first",
+        "minimal": "Use the smallest vocabulary possible, to shorten an exception's repro script",
+    }
     has_vocabulary = True
 
     encode: Role[str, list[int]] = Role("Token ids", "parses", "adds", "default", "refuses_special", "remote")

@@ -44,12 +44,14 @@ ADAPTER = Adapter(
 
 
 @provides(roles.Tokenizer)
-def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
+def tokenizer_of(model: Model, context: Context, reloaded: bool = False, minimal: bool = False) -> Load:
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
     # We supply the special token ids ourselves, so this adapter has no `special_id` operation.
     vocabulary = vocabulary_of(model)
     ranks, pattern, notes = ranks_and_pattern(model)
+    if minimal:
+        return Load(load_byte_encoding, {"pattern": pattern})
     special_tokens = {token.text: id for id, token in vocabulary.added.items() if not token.reserved}
     arguments = {
         "ranks": ranks,
@@ -93,6 +95,13 @@ def load_encoding(ranks: Path, pattern: str, special_tokens: dict[str, int], voc
     return Encoding(
         "model", pat_str=pattern, mergeable_ranks=pieces, special_tokens=special_tokens | reserved
     )
+
+
+def load_byte_encoding(pattern: str) -> Encoding:
+    from tiktoken import Encoding
+
+    single_bytes = {bytes([byte]): byte for byte in range(256)}
+    return Encoding("bytes", pat_str=pattern, mergeable_ranks=single_bytes, special_tokens={})
 
 
 def load_pickled_copy(ranks: Path, pattern: str, special_tokens: dict[str, int], vocab_size: int) -> Encoding:

@@ -17,6 +17,7 @@ from llm_conformance.harness.repro.code import (
     names_defined,
     rename,
 )
+from llm_conformance.harness.repro.draft import VARIABLE_NAME_OVERRIDES
 from llm_conformance.harness.repro.folding import fold_constants
 
 # Expressions that never need parentheses.
@@ -181,9 +182,8 @@ class _CallSite:
 
         def unique_name(name: str) -> str:
             numbered = (f"{name}_{number}" for number in itertools.count(2))
-            free = (
-                candidate for candidate in numbered if candidate not in taken and candidate not in use_counts
-            )
+            candidates = itertools.chain([VARIABLE_NAME_OVERRIDES.get(name, name)], numbered)
+            free = (other for other in candidates if other not in taken and other not in use_counts)
             return name if name not in taken or name in {"_", *imported} else next(free)
 
         names, assignments = {name: unique_name(name) for name in self.local_names}, []

@@ -183,7 +183,9 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
 
     assert outcome.reproduces(case.failure.raised), outcome.output
     if not case.failure.raised:
-        assert approximately_equal(actual, case.failure.actual), outcome.output
+        # Only a script that is made from the adapter's own source computes the very same value.
+        if is_made_from_adapter_source(case, files):
+            assert approximately_equal(actual, case.failure.actual), outcome.output
         assert "expected:" in outcome.output
 
     for name in files:
@@ -195,6 +197,11 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
             ast.parse(source, feature_version=(3, 9))
             assert not any(word in source for word in ("import llm_conformance", "pytest", "hypothesis"))
     assert not any(word in files["repro.py"] for word in (b"llm_conformance", b"excepthook"))
+
+
+def is_made_from_adapter_source(case, files):
+    generic = script.repro_script(case, script.asset_origins_of(case), "").files["repro.py"]
+    return generic.partition(b"# /// script")[2] == files["repro.py"].partition(b"# /// script")[2]
 
 
 def approximately_equal(from_script, from_worker):
