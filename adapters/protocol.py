@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 Loaded = TypeVar("Loaded")
+WritesScripts = Callable[["FailedCase"], Iterable[list[str]]]
 
 # Names of the limits that properties read, each with the meaning of its value.
 SPLITS = "splits"  # {"run": n, "text": n}: longer runs and texts are split into pieces before encoding
@@ -148,6 +149,35 @@ class Operation(Generic[Input, Output]):
         return function
 
 
+@dataclass(frozen=True)
+class FailedCase:
+    """What a script template knows about a failure. The model is a tiny one, in float32 on the CPU."""
+
+    operation: Function
+    claim: str  # its label, such as "split"
+    input: Any  # every string in it is a plain word, so it can be formatted into source code as it is
+    options: Mapping[str, Any]  # the operation's keyword arguments
+    oracle_options: Mapping[str, Any]  # the same for the oracle, if the runtime computes the expected value
+    raised: bool
+    expected: Any
+    actual: Any
+    reported: Any  # `actual` as the finding shows it
+    tolerance: float | None
+    load: Load
+    folder: str  # source code for the path of the bundle's copy of the model's folder; it uses `Path`
+    literal: Callable[[Any], str]  # returns source code for any other value
+    call: Function  # as in Context
+
+
+@dataclass(frozen=True)
+class Template:
+    """The metadata that `template` attaches to a function."""
+
+    operations: tuple[Function, ...]
+    claims: tuple[str, ...]
+    try_in_worker: bool
+
+
 def provides(kind: type[Kind] | str) -> Callable[[F], F]:
     """Mark `function(model, context, **parameters) -> Load` as a kind's provider. It runs in the harness."""
     kind_class = validation.kind_named(kind)
@@ -181,6 +211,24 @@ def operation(
     return Operation(
         resolved_role, validation.traits_with_defaults(resolved_role, traits), when, replaces, expected, calls
     )
+
+
+def template(
+    *operations: Function, claims: Iterable[str], try_in_worker: bool = True
+) -> Callable[[WritesScripts], WritesScripts]:
+    """Mark `function(case)` as writing short repro scripts for these operations. It runs in the harness.
+
+    It yields alternative scripts, best first, each as a list of lines with imports anywhere among them. The
+    harness runs them in the worker, and keeps one that shows the fault. Without `try_in_worker`, for scripts
+    that are slow or could damage the worker, it keeps the first. If none is left, it writes a script from the
+    operation's source code, so templates are optional.
+    """
+
+    def mark(function: WritesScripts) -> WritesScripts:
+        function.template_for = Template(operations, tuple(claims), try_in_worker)  # type: ignore[attr-defined]
+        return function
+
+    return mark
 
 
 def functions_marked_with(adapter: ModuleType, mark: str) -> list[Any]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 SUPPORTED_STEPS = ["trim", "fork", "save", "load"]
 SUPPORTED_BATCH_STEPS = ["merge", "select", "extract", "trim"]
+MAX_KV_SIZE = 40
 
 
 @operation(roles.Twin.caches)
@@ -38,7 +39,7 @@ def caches(model: Module, _: None) -> list[CacheClass]:
                 "name": "max_kv_size",
                 "steps": SUPPORTED_STEPS,
                 "batch_steps": SUPPORTED_BATCH_STEPS,
-                "max_tokens": 40,
+                "max_tokens": MAX_KV_SIZE,
             }
         )
     if any(hasattr(layer, "to_quantized") for layer in make_cache_of_kind(model, "default")):
@@ -49,7 +50,7 @@ def caches(model: Module, _: None) -> list[CacheClass]:
 def make_cache_of_kind(model: Module, kind: str) -> Any:
     from mlx_lm.models.cache import make_prompt_cache
 
-    cache = make_prompt_cache(model, max_kv_size=40 if kind == "max_kv_size" else None)
+    cache = make_prompt_cache(model, max_kv_size=MAX_KV_SIZE if kind == "max_kv_size" else None)
     if kind == "8-bit":
         return [
             layer.to_quantized(group_size=32, bits=8) if hasattr(layer, "to_quantized") else layer

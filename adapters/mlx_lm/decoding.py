@@ -25,12 +25,15 @@ def inaccurate_draft_model(model: Module) -> Any:
     return draft
 
 
+def with_quantization_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    defaults = {"kv_group_size": 32, "quantized_kv_start": 0} if "kv_bits" in options else {}
+    return defaults | options
+
+
 def generation_arguments(options: dict[str, Any]) -> dict[str, Any]:
     from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-    arguments = dict(options)
-    if "kv_bits" in options:
-        arguments = {"kv_group_size": 32, "quantized_kv_start": 0} | arguments
+    arguments = with_quantization_defaults(options)
     if "top_k" in options:
         arguments["sampler"] = make_sampler(temp=1.0, top_k=arguments.pop("top_k"))
     if "repetition_penalty" in options:

@@ -80,13 +80,17 @@ def make_cache_of_kind(model: PreTrainedModel, kind: str, max_length: int, rows:
     return None  # The model creates the cache that suits its layers.
 
 
+def cache_argument_of(model: PreTrainedModel) -> str:
+    parameters = model.forward.__annotations__
+    return next(
+        (name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values"
+    )
+
+
 def forward_batch(model: PreTrainedModel, rows: list[list[int]], cache: Cache, **inputs: Any) -> Any:
     import torch
 
-    parameters = model.forward.__annotations__
-    cache_argument = next(
-        (name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values"
-    )
+    cache_argument = cache_argument_of(model)
     output = model(
         torch.tensor(rows, device=model.device), use_cache=True, **{cache_argument: cache}, **inputs
     )

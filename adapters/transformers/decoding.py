@@ -19,6 +19,7 @@ NO_TOKEN_BANS = {"encoder_no_repeat_ngram_size": 0, "min_length": 0} | dict.from
     ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"]
 )
 NEVER_STOP = {"eos_token_id": 10**7, "forced_eos_token_id": None, "pad_token_id": 0}
+CONTINUOUS_BATCH_SIZES = {"page_size": 4, "num_blocks": 512, "max_batch_tokens": 64}
 
 
 def inaccurate_draft_model(model: PreTrainedModel) -> PreTrainedModel:
@@ -171,7 +172,7 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
 
     if not (model._supports_attention_backend and model._supports_sdpa):
         raise NotImplementedError("paged-attention")
-    sizes = {"page_size": 4, "num_blocks": 512, "max_batch_tokens": 64} | case["options"]
+    sizes = CONTINUOUS_BATCH_SIZES | case["options"]
     config = ContinuousBatchingConfig(**sizes, return_logprobs=True, auto_switch_to_flash=False)
     generation_config, finished = GenerationConfig(do_sample=False, eos_token_id=-1), dict[str, Any]()
     context_manager = model.continuous_batching_context_manager(

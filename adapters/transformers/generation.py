@@ -29,6 +29,16 @@ GENERATION_DEFAULTS = {
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
 }
+SHORT_HEAD_CONFIG = {
+    "pad_token_id": None,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "cross_attention_layers": [1],
+    "rope_scaling": {"rope_type": "default"},
+}
 
 
 def pad_id_of(model: PreTrainedModel) -> int:
@@ -116,9 +126,7 @@ def warm_generate(model: PreTrainedModel, session: Session, cold: bool = False) 
     return answers
 
 
-def pad_batch(
-    model: PreTrainedModel, batch: Batch, left: bool = True
-) -> tuple[list[list[int]], list[list[int]]]:
+def pad_batch(pad_id: int, batch: Batch, left: bool = True) -> tuple[list[list[int]], list[list[int]]]:
     """Input ids and attention mask, padded as a tokenizer would, including `pad_to_multiple_of`."""
     multiple = batch["options"].get("pad_to_multiple_of", 1)
     width = max(map(len, batch["prompts"]))
@@ -128,7 +136,7 @@ def pad_batch(
         padding = [value] * (width - len(row))
         return padding + row if left else row + padding
 
-    ids = [pad_row(row, pad_id_of(model)) for row in batch["prompts"]]
+    ids = [pad_row(row, pad_id) for row in batch["prompts"]]
     mask = [pad_row([1] * len(row), 0) for row in batch["prompts"]]
     return ids, mask
 
@@ -152,7 +160,15 @@ def left_padded_generate(model: PreTrainedModel, batch: Batch, alone: bool = Fal
             generate_greedy(model, [row], [[1] * len(row)], count, **options)[0][0]
             for row in batch["prompts"]
         ]
-    return generate_greedy(model, *pad_batch(model, batch), count, **options)[0]
+    return generate_greedy(model, *pad_batch(pad_id_of(model), batch), count, **options)[0]
+
+
+def needs_position_ids(model: PreTrainedModel) -> bool:
+    """The caller must pass position ids, except to RoBERTa-like models, which derive them from the pad id."""
+    derives_positions = any(
+        hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
+    )
+    return "position_ids" in model.forward.__annotations__ and not derives_positions
 
 
 @operation(
@@ -170,14 +186,10 @@ def padded_forward(model: PreTrainedModel, batch: Batch, alone: bool = False) ->
         return [
             padded_forward(model, batch | {"prompts": [row], "options": {}})[0] for row in batch["prompts"]
         ]
-    rows = pad_batch(model, batch, left="padding_side" in batch["options"])
+    rows = pad_batch(pad_id_of(model), batch, left="padding_side" in batch["options"])
     ids, mask = (torch.tensor(values, device=model.device) for values in rows)
     inputs = {"attention_mask": mask, "use_cache": False}
-    # The caller must pass position ids, except to RoBERTa-like models, which derive them from the pad id.
-    derives_positions = any(
-        hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
-    )
-    if "position_ids" in model.forward.__annotations__ and not derives_positions:
+    if needs_position_ids(model):
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     logits = model(ids, **inputs).logits.float()
     return [
@@ -193,13 +205,13 @@ def short_head_of(model: Model, context: Context, embedding_rows: int, head_rows
 
 
 def build_short_head_model(embedding_rows: int, head_rows: int) -> PreTrainedModel:
+    import copy
+
     import torch
     from transformers.models.mllama.modeling_mllama import MllamaForCausalLM, MllamaTextConfig
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    layers = {"num_hidden_layers": 2, "cross_attention_layers": [1], "rope_scaling": {"rope_type": "default"}}
-    model = MllamaForCausalLM(MllamaTextConfig(vocab_size=head_rows, pad_token_id=None, **sizes, **layers))
+    model = MllamaForCausalLM(MllamaTextConfig(vocab_size=head_rows, **copy.deepcopy(SHORT_HEAD_CONFIG)))
     model.set_input_embeddings(torch.nn.Embedding(embedding_rows, 16))
     return model.eval()
 

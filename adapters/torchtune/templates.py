@@ -1,0 +1,101 @@
+"""Templates for short repro scripts, which call torchtune directly."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from llm_conformance.adapters.protocol import FailedCase, template
+from llm_conformance.adapters.shared import templates as shared
+from llm_conformance.adapters.shared.templates import Lines, call, keywords
+from llm_conformance.adapters.torchtune import cache, generation, model
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+def _build(case: FailedCase) -> Lines:
+    family, settings = case.load.arguments["family"], case.load.arguments["settings"]
+    return [
+        "import torch",
+        f"from torchtune.models.{family} import {family}",
+        f"model = {family}({keywords(case, settings)})",
+        "model.eval().requires_grad_(False)",
+    ]
+
+
+@template(cache.cached, claims=["one pass", "split"])
+def forward_passes(case: FailedCase) -> Iterator[Lines]:
+    if case.options["cache"] != "default":
+        return
+    [tokens], new = shared.last_pass(shared.cache_steps(case))
+    capacity, start = len(tokens) + 3, 0
+    lines = [f"ids = torch.tensor([{tokens}])"]
+    if not case.raised:
+        lines.append(f"expected = model(ids)[:, -{new}:]  # before the model has caches")
+    lines += [
+        f"model.setup_caches(1, torch.float32, decoder_max_seq_len={capacity})",
+        f"mask = torch.ones(1, {capacity}, {capacity}, dtype=torch.bool).tril()",
+    ]
+    for chunk in case.input:
+        end = start + len(chunk)
+        arguments = f"mask=mask[:, {start}:{end}], input_pos=torch.arange({start}, {end})[None]"
+        lines.append(f"{'actual = ' if end == len(tokens) else ''}model(ids[:, {start}:{end}], {arguments})")
+        start = end
+    for seed in shared.SEEDS:
+        yield [
+            f"torch.manual_seed({seed})",
+            *_build(case),
+            f"for weight in model.parameters():  {shared.NOISE_COMMENT}",
+            "    weight += 0.1 * torch.randn_like(weight)",
+            "",
+            *shared.compare_logits(case, "torch", lines, []),
+        ]
+
+
+@template(model.uncached, claims=["next token"])
+def next_token(case: FailedCase) -> Iterator[Lines]:
+    settings = case.load.arguments["settings"]
+    module, converter = case.load.arguments["converter"].split(":")
+    sizes = [
+        case.literal(settings[name])
+        for name in ("num_heads", "num_kv_heads", "embed_dim", "head_dim")
+        if name in settings
+    ]
+    saved = f'load_file({case.folder} / "model.safetensors")'
+    yield [
+        "from pathlib import Path",
+        "from safetensors.torch import load_file",
+        f"from {module} import {converter}",
+        *_build(case),
+        f"weights = {call(converter, saved, *sizes)}",
+        'weights.setdefault("output.weight", weights["tok_embeddings.weight"])  # A tied head is not stored.',
+        "model.load_state_dict({name: weights[name] for name in model.state_dict()})",
+        "",
+        *shared.compare_with_reference_model(
+            case, f"model(torch.tensor([{case.input}]))[0, -1].log_softmax(-1)"
+        ),
+    ]
+
+
+@template(generation.sampled_generate, claims=["penalties"], try_in_worker=False)
+def input_only_id(case: FailedCase) -> Iterator[Lines]:
+    embedding_rows, head_rows = case.load.arguments["embedding_rows"], case.load.arguments["head_rows"]
+    sizes = "num_layers=1, num_heads=2, num_kv_heads=2, embed_dim=16, max_seq_len=64"
+    options = [
+        f"{name}=torch.Generator().manual_seed({seed})" for name, seed in case.input["options"].items()
+    ]
+    yield [
+        "import torch",
+        "from torchtune.generation import generate",
+        "from torchtune.models.llama3 import llama3",
+        "from torchtune.modules.model_fusion import FusionEmbedding",
+        "torch.manual_seed(0)",
+        f"model = llama3({head_rows}, {sizes})",
+        f"model.tok_embeddings = FusionEmbedding({head_rows}, {embedding_rows - head_rows}, 16)",
+        "model.eval()",
+        "",
+        f"ids = torch.tensor([{case.input['prompt']}])",
+        f"tokens, logits = {call('generate', 'model, ids, max_generated_tokens=3', *options)}",
+        "actual = (~torch.isclose(logits[0, -3], model(ids)[0, -1], atol=1e-4)).nonzero().flatten().tolist()",
+        *shared.compare_changed_logits(case),
+    ]
