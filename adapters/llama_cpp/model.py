@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.adapters.llama_cpp.server import post, program_output, serve
+from llm_conformance.adapters.llama_cpp.repro import script_lines
+from llm_conformance.adapters.llama_cpp.server import COMMAND, post, program_output, serve
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.adapters.shared.served import ServerLoad, server_command
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 GGUF_NOTE = "llama.cpp ran a float32 GGUF that llm-conformance wrote."
+TWIN_FLAGS = ["-c", "2048", "-t", "1"]
 
 
 @provides(roles.Twin)
@@ -40,14 +44,22 @@ def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype
         raise Unsupported(
             f"the tiny test model's GGUF cannot represent {rope.scaling_type(config)} RoPE scaling"
         )
-    arguments = {
+    arguments: dict[str, Any] = {
         "program": context.program,
         "gguf": BuiltFolder(gguf_copy.write_twin_gguf, {"twin": folder}, copied_into_bundle=True)
         / gguf_copy.FILE_NAME,
         **context.call(flags_for_build, program=context.program),
         "model_type": config["model_type"],
     }
-    return Load(start_twin_servers, arguments, (*notes, GGUF_NOTE), memoize=True)
+    command = [*COMMAND, *TWIN_FLAGS, *arguments["float32_flags"]]
+    return ServerLoad(
+        start_twin_servers,
+        arguments,
+        (*notes, GGUF_NOTE),
+        memoize=True,
+        server=server_command(arguments["gguf"], command, program=context.program),
+        template=partial(script_lines, draft_flags=arguments["draft_flags"]),
+    )
 
 
 def flags_for_build(program: Path) -> dict[str, list[str]]:
@@ -70,7 +82,7 @@ def start_twin_servers(
 ) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as servers:
         # Start a server now, so that a GGUF that cannot be loaded is not blamed on the first input.
-        common_flags = ["-c", "2048", "-t", "1", "--slot-save-path", "$STATE"]
+        common_flags = [*TWIN_FLAGS, "--slot-save-path", "$STATE"]
         ports = {"uncached": servers.enter_context(serve(program, gguf, common_flags + float32_flags))}
         start = lambda *flags: serve(program, gguf, [*common_flags, *flags])  # noqa: E731
         yield {

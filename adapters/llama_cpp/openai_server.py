@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.llama_cpp.server import COMMAND
+from llm_conformance.adapters.llama_cpp.server import COMMAND, LOG_FLAGS
 from llm_conformance.adapters.protocol import Context, Load, provides
 from llm_conformance.adapters.shared.served import launched
 
@@ -19,4 +19,4 @@ def provide_server(model: Model, context: Context) -> Load:
 
     # llama-server's idle threads busy-wait, which starves the client on a machine with few cores.
     flags = ["--jinja", "--offline", "--threads", "1"]
-    return launched(scripted_gguf(model), [*COMMAND, *flags], program=context.program)
+    return launched(scripted_gguf(model), [*COMMAND, *flags], log_flags=LOG_FLAGS, program=context.program)

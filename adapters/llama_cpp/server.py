@@ -20,8 +20,9 @@ from llm_conformance.adapters.shared.launcher import LOG_FILE, NAME, inherited_e
 # `-ngl 0` is not enough: without `--device none`, large batches are still offloaded to a GPU.
 COMMAND = [
     *("-m", f"{NAME}.gguf", "--host", "127.0.0.1", "--port", "$PORT", "--device", "none"),
-    *("--log-verbosity", "1", "--log-file", LOG_FILE),
+    *("--log-verbosity", "1"),
 ]
+LOG_FLAGS = ["--log-file", LOG_FILE]
 
 
 def program_output(program: Path | str, flag: str) -> str:
@@ -34,7 +35,7 @@ def program_output(program: Path | str, flag: str) -> str:
 @contextlib.contextmanager
 def serve(program: Path, gguf: Path, flags: Sequence[str] = ()) -> Iterator[int]:
     """Yields the server's port."""
-    with running_server(gguf, [*COMMAND, *flags], program, ready="/health") as server:
+    with running_server(gguf, [*COMMAND, *LOG_FLAGS, *flags], program, ready="/health") as server:
         yield server["port"]
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files import chat
-from llm_conformance.adapters.llama_cpp.server import post, serve
+from llm_conformance.adapters.llama_cpp.server import COMMAND, post, serve
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
+from llm_conformance.adapters.shared.served import ServerLoad, server_command
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
@@ -42,7 +43,8 @@ def tokenizer_of(model: Model, context: Context) -> Load:
         flags += ["--chat-template", "chatml"]
     arguments = {"program": context.program, "gguf": gguf, "flags": flags}
     note = f"{model.name}: llama.cpp reads the tokenizer from {source}."
-    return Load(serve, arguments, notes=(note,), theirs=True)
+    server = server_command(gguf, [*COMMAND, *flags], program=context.program)
+    return ServerLoad(serve, arguments, notes=(note,), theirs=True, server=server)
 
 
 def template_hangs(template: str) -> bool:

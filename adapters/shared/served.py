@@ -1,19 +1,15 @@
-"""What a server adapter's provider returns: how to launch the server, and shell scripts for repro bundles."""
+"""What a server adapter's provider returns: how to launch the server, in a run and in a repro script."""
 
 from __future__ import annotations
 
-import json
-import shlex
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.protocol import Function, Load
-from llm_conformance.adapters.shared import client
-from llm_conformance.adapters.shared.launcher import ISOLATED_ENVIRON, NAME, launch
+from llm_conformance.adapters.protocol import Load
+from llm_conformance.adapters.shared.launcher import NAME, launch
 
 if TYPE_CHECKING:
-    from llm_conformance.adapters.values import Body
     from llm_conformance.fixtures.assets import Asset
 
 LOOPBACK = ("--host", "127.0.0.1", "--port", "$PORT")
@@ -23,64 +19,34 @@ SCRIPTED_MODEL_NOTE = (
 )
 
 
-def launched(model: Asset, command: Sequence[str], *notes: str, **arguments: Any) -> Load:
-    """A Load that starts a server. The keyword arguments are passed to `running_server`."""
-    arguments = {"model": model, "command": list(command), **arguments}
-    return Load(launch, arguments, (SCRIPTED_MODEL_NOTE, *notes), memoize=True, shell=_shell_scripts)
+@dataclass(frozen=True)
+class ServerLoad(Load):
+    """A Load whose repro scripts start or reach a server, and send it plain HTTP requests."""
+
+    # The result of `server_command`, or else an external server's `url`, `model` and `key_variable`.
+    server: Mapping[str, Any] = field(default_factory=dict)
+    # For operations that start servers themselves. It is called as template(operation, input, actual,
+    # expected, relation_keywords), and returns the script's last lines, or none if it does not fit the case.
+    # They can use `model`, `start(*flags)`, which returns a port, and `send(port, path, body)`.
+    template: Callable[..., list[str]] | None = field(default=None, compare=False)
 
 
-def _shell_scripts(
-    arguments: Mapping[str, Any], operation: Function, input: Any, **options: Any
-) -> dict[str, str]:
-    server = {"url": "http://127.0.0.1:${PORT:-8000}/v1", "model": NAME}
-    return {"serve.sh": _serve_sh(**arguments), **request_sh(server, operation, input, **options)}
+def server_command(model: Asset, command: Sequence[str], **arguments: Any) -> dict[str, Any]:
+    """Takes the arguments of `running_server`."""
+    return {"model": model, "name": NAME, "command": list(command), **arguments}
 
 
-def _serve_sh(
-    model: str,
-    command: Sequence[str],
-    program: Path | None = None,
-    environ: Mapping[str, str] | None = None,
-    side_files: Mapping[str, str] | None = None,
-    then: Sequence[str] = (),
-) -> str:
-    """The arguments come from our own adapters, so any $ in them is meant for the shell to expand."""
-    name = program.name if program else "python"
-    lines = [
-        "#!/bin/sh",
-        "# Starts the server. Run make_model.py first, with the same arguments as repro.py.",
-        "PORT=${PORT:-8000} STATE=$(mktemp -d)",
-        f'cp -R "$(dirname "$0")/{model}" "$STATE/{NAME}{Path(model).suffix}"',
-        'cd "$STATE" || exit',
-        *[f"printf %s {shlex.quote(text)} > {file}" for file, text in (side_files or {}).items()],
-        *[
-            f'export {variable}="{value}"'
-            for variable, value in {**ISOLATED_ENVIRON, **(environ or {})}.items()
-        ],
-    ]
-    if then:
-        lines.append(f"(sleep 3; {shlex.join([name, *then])}) &")
-    quoted = [f'"{argument}"' if "$" in argument else shlex.quote(argument) for argument in command]
-    lines.append(" ".join(["exec", name, *quoted]))
-    return "\n".join(lines) + "\n"
+def launched(
+    model: Asset, command: Sequence[str], *notes: str, log_flags: Sequence[str] = (), **arguments: Any
+) -> Load:
+    """A Load that starts a server. The other keyword arguments are passed to `running_server`.
 
-
-def request_sh(server: Mapping[str, Any], operation: Function, input: Any, **options: Any) -> dict[str, str]:
-    requests: list[Body] = input if isinstance(input, list) else [input | options]
-    key = f' -H "Authorization: Bearer ${server["key_variable"]}"' if "key_variable" in server else ""
-    concurrent = operation is client.at_once
-    lines = [
-        "#!/bin/sh",
-        "# curl reads no .curlrc (-q) and uses no proxy, so requests go only to this address.",
-    ]
-    for request in requests:
-        url = server["url"].rstrip("/") + client.endpoint_path(request)
-        body = client.http_body(dict(server), request)
-        timeout = " --max-time 0.05" if request.get("hangs_up") else ""
-        lines += [
-            f'curl -q --noproxy "*" -sS -N{timeout} "{url}" -H "Content-Type: application/json"{key} \\',
-            f"  -d {shlex.quote(json.dumps(body))}{' &' if concurrent else ''}",
-        ]
-    if concurrent:
-        lines.append("wait")
-    return {"request.sh": "\n".join(lines) + "\n"}
+    Repro scripts leave out the `log_flags`, which make the server write its log to a file.
+    """
+    return ServerLoad(
+        launch,
+        {"model": model, "command": [*command, *log_flags], **arguments},
+        (SCRIPTED_MODEL_NOTE, *notes),
+        memoize=True,
+        server=server_command(model, command, **arguments),
+    )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Context, Load, Url, provides
 from llm_conformance.adapters.shared import client
-from llm_conformance.adapters.shared.served import SCRIPTED_MODEL_NOTE, request_sh
+from llm_conformance.adapters.shared.served import SCRIPTED_MODEL_NOTE, ServerLoad
 from llm_conformance.adapters.shared.transport import ServerError, fetch, redact_api_key
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ def provide_server(model: Model, context: Context) -> Load:
     name = os.environ.get(SERVED_MODEL_VARIABLE) or context.call(
         find_served_model, server=server, model_name=model.name
     )
-    return Load(connect, server | {"model": name}, (SCRIPTED_MODEL_NOTE,), memoize=True, shell=request_sh)
+    server["model"] = name
+    return ServerLoad(connect, server, (SCRIPTED_MODEL_NOTE,), memoize=True, server=server)
 
 
 def connect(**server: Any) -> dict[str, Any]:

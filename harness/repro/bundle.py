@@ -4,17 +4,20 @@ import hashlib
 import io
 import json
 import re
-import shlex
 import zipfile
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llm_conformance.fixtures.assets import Asset, BuiltFolder, UserFiles
+from llm_conformance.fixtures.assets import BuiltFolder, UserFiles
 from llm_conformance.harness.privacy import api_keys_of
 from llm_conformance.harness.repro import ScriptError, evidence, script, stored
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.make_model import make_model
 from llm_conformance.harness.repro.origins import AssetOrigins
+from llm_conformance.harness.repro.server import writer
+from llm_conformance.harness.repro.server.exchange import ServerCase, server_case
+from llm_conformance.harness.repro.server.public import Moved, on_public_model
 from llm_conformance.harness.repro.trial_run import ScriptRun, run_script
 from llm_conformance.harness.repro.writers import write_script
 from llm_conformance.harness.workers.supervisor import LOAD_TIMEOUT_SECONDS
@@ -23,6 +26,16 @@ from llm_conformance.reports.redaction import without_keys
 from llm_conformance.reports.results import Status
 
 BUNDLES_FOLDER = "repro"
+
+
+@dataclass(frozen=True)
+class _Version:
+    """One way of showing a finding."""
+
+    script: script.Script
+    origins: AssetOrigins
+    needs_weights: bool  # whether make_model.py downloads a hub model's checkpoint
+    lead: evidence.Lead | None = None
 
 
 def write_bundle(case: ReproCase, out: Path) -> str | None:
@@ -41,31 +54,70 @@ def write_bundle(case: ReproCase, out: Path) -> str | None:
 def _write_files(case: ReproCase, out: Path) -> str:
     finding, origins = case.finding, script.asset_origins_of(case)
     summary = " ".join(filter(None, [finding.description, *finding.narrowed]))
-    repro = write_script(case, origins, evidence.redact(summary, case, origins))
-    files = {name: file.read_bytes() for name, file in origins.bundled_files().items()}
-    if origins.built_by_script:
-        builder_files = make_model(origins, case.runtime.options.real_weights)
-        for name, content in builder_files.items():
-            if repro.files.get(name, content) != content:
-                raise ScriptError(f"repro.py and make_model.py need different data files named {name}")
-        files |= builder_files
-    # An expected value may be another response from the server, and so may contain its API key.
-    for name, content in (repro.files | _shell_scripts(case, origins)).items():
-        files[name] = content if name.endswith(".npy") else _remove_api_keys(content, case)
-
-    finding.repro_arguments = [str(asset.path) for asset in origins.arguments if isinstance(asset, UserFiles)]
-    script_run = _run_repro(case, origins, files) if finding.status is Status.FAIL else None
+    for version in _versions(case, origins, evidence.redact(summary, case, origins)):
+        files = _script_files(case, version)
+        arguments = version.origins.arguments
+        finding.repro_arguments = [str(asset.path) for asset in arguments if isinstance(asset, UserFiles)]
+        script_run = _run_repro(case, version.origins, files) if finding.status is Status.FAIL else None
+        if script_run is None or script_run.reproduces(case.failure.raised):
+            break
     if script_run:
         finding.reproduced = script_run.reproduces(case.failure.raised)
         finding.repro_note = "" if finding.reproduced else evidence.why_not_reproduced(script_run)
     files[stored.FILE_NAME] = to_json(_stored_case(case, origins).to_json())
-    files[evidence.FILE_NAME] = evidence.evidence_text(case, origins, repro.versions, script_run).encode()
+    text = evidence.evidence_text(case, origins, version.script.versions, script_run, version.lead)
+    files[evidence.FILE_NAME] = text.encode()
 
     name = _bundle_name(case, origins)
     for relative, content in files.items():
         write_atomically(out / BUNDLES_FOLDER / name / relative, content)
     write_atomically(out / BUNDLES_FOLDER / f"{name}.zip", _zip_archive(name, files))
     return f"{BUNDLES_FOLDER}/{name}"
+
+
+def _versions(case: ReproCase, origins: AssetOrigins, summary: str) -> Iterator[_Version]:
+    """The scripts that could show the finding, best first."""
+    if (original := server_case(case)) is None:
+        repro = writer.native_script(case, origins, summary) or write_script(case, origins, summary)
+        yield _Version(repro, origins, case.runtime.options.real_weights)
+        return
+    if moved := on_public_model(case, original):
+        public_origins = AssetOrigins([moved.case.server["model"]], takes_arguments=False)
+        # A new finding's summary quotes the scripted model.
+        public_summary = summary if case.finding.known else f"{moved.summary} {case.rule}"
+        if public_script := writer.openai_script(case, moved.case, public_origins, public_summary):
+            yield _server_version(case, moved.case, public_script, public_origins, moved)
+    repro = writer.openai_script(case, original, origins, summary) or write_script(case, origins, summary)
+    yield _server_version(case, original, repro, origins)
+
+
+def _server_version(
+    case: ReproCase,
+    served: ServerCase,
+    repro: script.Script,
+    origins: AssetOrigins,
+    moved: Moved | None = None,
+) -> _Version:
+    commands = writer.shell_commands(case, served, origins)
+    files = repro.files | writer.side_files(served) | commands.files(bool(origins.built_by_script))
+    public_values = moved.shown if moved else None
+    lead = evidence.Lead(origins, commands.start, commands.requests, served.comments, public_values)
+    return _Version(replace(repro, files=files), origins, moved is not None, lead)
+
+
+def _script_files(case: ReproCase, version: _Version) -> dict[str, bytes]:
+    origins, repro = version.origins, version.script
+    files = {name: file.read_bytes() for name, file in origins.bundled_files().items()}
+    if origins.built_by_script:
+        builder_files = make_model(origins, version.needs_weights)
+        for name, content in builder_files.items():
+            if repro.files.get(name, content) != content:
+                raise ScriptError(f"repro.py and make_model.py need different data files named {name}")
+        files |= builder_files
+    # An expected value may be another response from the server, and so may contain its API key.
+    for name, content in repro.files.items():
+        files[name] = content if name.endswith(".npy") else _remove_api_keys(content, case)
+    return files
 
 
 def _remove_api_keys(content: bytes, case: ReproCase) -> bytes:
@@ -77,28 +129,6 @@ def _stored_case(case: ReproCase, origins: AssetOrigins) -> stored.StoredCase:
     record = stored.StoredCase.from_case(case)
     public = evidence.redact(record, case, origins)
     return replace(public, model=record.model, gguf=record.gguf, base=record.base)
-
-
-def _shell_scripts(case: ReproCase, origins: AssetOrigins) -> dict[str, bytes]:
-    pipeline = case.failure.claim.pipeline
-    if not (pipeline.steps and (load := pipeline.loaded.load).shell):
-        return {}
-    arguments = {
-        name: origins.label(value) if isinstance(value, Asset) else value
-        for name, value in load.arguments.items()
-    }
-    first = pipeline.steps[0]
-    scripts = load.shell(
-        arguments, first.function, pipeline.prepare_input(case.failure.input), **first.options
-    )
-    if path := script.served_model_path(case):  # it appears as a JSON string inside single quotes
-        default = re.sub(r"[^\w.-]", "_", Path(path).name)
-        quoted, variable = (
-            shlex.quote(json.dumps(path))[1:-1],
-            f'"${{{script.SERVED_MODEL_VARIABLE}:-{default}}}"',
-        )
-        scripts = {name: text.replace(quoted, f"\"'{variable}'\"") for name, text in scripts.items()}
-    return {name: text.encode() for name, text in scripts.items()}
 
 
 def _run_repro(case: ReproCase, origins: AssetOrigins, files: dict[str, bytes]) -> ScriptRun:

@@ -4,24 +4,38 @@ import hashlib
 import json
 import platform
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_conformance.fixtures.assets import MAX_HASHED_BYTES
+from llm_conformance.fixtures.conversions.public_model import HUB_ID
 from llm_conformance.harness.privacy import api_keys_of, path_labels
-from llm_conformance.harness.repro import pins, script
+from llm_conformance.harness.repro import make_model, pins, script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.origins import AssetOrigins
 from llm_conformance.harness.repro.trial_run import ScriptRun
 from llm_conformance.reports.redaction import without_keys, without_paths
+from llm_conformance.reports.results import Status
 from llm_conformance.reports.text import printable
 
 T = TypeVar("T")
 FILE_NAME = "evidence.txt"
 MAX_LINE_LENGTH = 2000
 MAX_OUTPUT_LINES = 12
+
+
+@dataclass(frozen=True)
+class Lead:
+    """What the evidence of a server's fault starts with: the commands that show it in a terminal."""
+
+    origins: AssetOrigins  # of the model that they use
+    start: str
+    requests: list[str]
+    comments: tuple[str, ...]
+    public_values: tuple[Any, Any] | None  # (expected, actual), if they use the public model
 
 
 def redact(value: T, case: ReproCase, origins: AssetOrigins) -> T:
@@ -31,12 +45,20 @@ def redact(value: T, case: ReproCase, origins: AssetOrigins) -> T:
     return without_paths(without_keys(value, api_keys_of([case.runtime.adapter])), labels)
 
 
-def reproduction_status(case: ReproCase, script_run: ScriptRun | None) -> str:
+def reproduction_status(case: ReproCase, script_run: ScriptRun | None, moved: bool) -> list[str]:
+    """Says what was run: the runtime always, the public model for a moved finding, and perhaps the script."""
+    lines = ["yes: this failure occurred in the run that wrote this bundle"]
+    if moved:
+        lines.append(f"the same build of the runtime also showed it on {HUB_ID}, with the requests above")
     if script_run is None:
-        return "not run, because this is a known failure"
+        reason = "a warning" if case.finding.status is Status.WARN else "a known fault"
+        return [*lines, f"repro.py was written from that case but not run, since this is {reason}"]
     if script_run.reproduces(case.failure.raised):
-        return "yes: repro.py was run once and exited 1"
-    return f"NO: {why_not_reproduced(script_run)}"
+        return [*lines, "repro.py was then run once, showed it too, and exited 1"]
+    return [
+        f"NO: {why_not_reproduced(script_run)}",
+        "the failure did occur in the run that wrote this bundle",
+    ]
 
 
 def why_not_reproduced(script_run: ScriptRun) -> str:
@@ -51,11 +73,16 @@ def why_not_reproduced(script_run: ScriptRun) -> str:
 
 
 def evidence_text(
-    case: ReproCase, origins: AssetOrigins, versions: dict[str, str], script_run: ScriptRun | None
+    case: ReproCase,
+    origins: AssetOrigins,
+    versions: dict[str, str],
+    script_run: ScriptRun | None,
+    lead: Lead | None = None,
 ) -> str:
     finding, runtime, options = case.finding, case.runtime, case.runtime.options
     loaded = case.failure.claim.pipeline.loaded
-    instructions = [f"uv run {origins.usage}    (or use python, if the packages are installed)"]
+    script_origins, moved = lead.origins if lead else origins, bool(lead and lead.public_values)
+    instructions = [f"uv run {script_origins.usage}    (or use python, if the packages are installed)"]
     if runtime.adapter.program:
         instructions.append(
             f"{runtime.adapter.program} is taken from ${script.program_variable(case)} if set, or else PATH"
@@ -64,31 +91,38 @@ def evidence_text(
         instructions.append(
             f"set ${script.SERVED_MODEL_VARIABLE} to the model path that the server expects in requests"
         )
-    if loaded.load.shell:
+    if lead:
         instructions.append("request.sh sends the request with curl; serve.sh, if present, starts the server")
+    values = {"expected": [_as_json(finding.expected)], "actual": [_as_json(finding.actual)]}
     rows = {
+        **(_lead_rows(lead, values) if lead else {}),
         "severity": [finding.severity.value],
         "runtime": [f"{runtime.adapter.name} {runtime.version}"],
         "packages": [f"{name} {version}" for name, version in versions.items()],
         "platform": [f"{platform.platform()}, Python {pins.python_version(runtime)}"],
         "device": [f"{options.device}, {options.dtype}"] if loaded.kind.runs_model else [],
-        "model": [case.model.name],
-        "revision": [case.model.revision] if case.model.revision else [],
-        "stand-ins": [*case.model.notes, *runtime.adapter.notes, *loaded.load.notes],
+        "model": [
+            f"{HUB_ID}; first found on {case.model.name}, as case.json records" if moved else case.model.name
+        ],
+        "revision": [case.model.revision] if case.model.revision and not moved else [],
+        "stand-ins": [*runtime.adapter.notes]
+        if moved
+        else [*case.model.notes, *runtime.adapter.notes, *loaded.load.notes],
         "property": [f"{case.property}: {case.rule}"],
         "call": [finding.call] if finding.call else [],
         "operations": finding.ways,
-        "diagnosis": finding.narrowed,
-        "input": [_as_json(finding.input)],
-        "expected": [_as_json(finding.expected)],
-        "actual": [_as_json(finding.actual)],
-        "tokens": [f"{id} {_as_json(text)}" for id, text in list(finding.pieces.items())[:20]],
+        "diagnosis": [] if moved else finding.narrowed,
+        "input": [] if moved else [_as_json(finding.input)],
+        **({} if lead else values),
+        "tokens": []
+        if moved
+        else [f"{id} {_as_json(text)}" for id, text in list(finding.pieces.items())[:20]],
         "upstream": [finding.known["upstream"]] if finding.known and finding.known["upstream"] else [],
         "found by": [f"llm-conformance {metadata.version('llm-conformance')}"],
         "to run": instructions,
-        "reproduced": [reproduction_status(case, script_run)],
-        "output": script_run.output.strip().splitlines()[-MAX_OUTPUT_LINES:] if script_run else [],
-        "sha256": list(_file_hash_lines(origins)),
+        "reproduced": reproduction_status(case, script_run, moved),
+        "output": _last_lines(script_run.output, is_server=bool(lead)) if script_run else [],
+        "sha256": list(_file_hash_lines(script_origins)),
     }
     lines = [
         f"{name if index == 0 else '':12}" + printable(value).replace("\n", "\\n")
@@ -96,6 +130,27 @@ def evidence_text(
         for index, value in enumerate(values)
     ]
     return "".join(f"{_truncate(line)}\n" for line in lines)
+
+
+def _lead_rows(lead: Lead, values: dict[str, list[str]]) -> dict[str, list[str]]:
+    if lead.public_values:
+        expected, actual = lead.public_values
+        values = {"expected": [_as_json(expected)], "actual": [_as_json(actual)]}
+    build = [f"uv run {lead.origins.usage.replace(script.FILE_NAME, make_model.FILE_NAME)}"]
+    return {
+        "build": build if lead.origins.built_by_script else [],
+        "start": [lead.start] if lead.start else [],
+        "request": [*(f"# {comment}" for comment in lead.comments), *lead.requests],
+        **values,
+    }
+
+
+def _last_lines(output: str, is_server: bool) -> list[str]:
+    """Of the tracebacks in a server's log, only the exceptions are kept, so that the first one fits too."""
+    lines = output.strip().splitlines()
+    if is_server:
+        lines = [line for line in lines if line and not line.startswith((" ", "---", "Traceback"))]
+    return lines[-MAX_OUTPUT_LINES:]
 
 
 def _truncate(line: str) -> str:

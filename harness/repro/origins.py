@@ -9,8 +9,10 @@ from llm_conformance.reports.merge import MADE
 
 
 class AssetOrigins:
-    def __init__(self, values: Iterable[Any]) -> None:
-        """`values` are all the arguments of the script's calls."""
+    def __init__(self, values: Iterable[Any], takes_arguments: bool = True) -> None:
+        """`values` are all the arguments of the script's calls. Without `takes_arguments`, the script always
+        downloads its hub models.
+        """
         self.direct = _unique_assets(_containing_asset(value) for value in values if isinstance(value, Asset))
         self.all_assets = _unique_assets(
             source for asset in self.direct for source in _with_build_inputs(asset)
@@ -18,7 +20,7 @@ class AssetOrigins:
         built = [asset for asset in self.all_assets if isinstance(asset, BuiltFolder)]
         self.bundled = [asset for asset in built if asset.copied_into_bundle]
         self.built_by_script = [asset for asset in built if not asset.copied_into_bundle]
-        user_files = [asset for asset in self.all_assets if isinstance(asset, UserFiles)]
+        user_files = [asset for asset in self.all_assets if isinstance(asset, UserFiles) and takes_arguments]
         # The script's positional arguments: first the required ones, then those that have a default.
         self.required: list[Asset] = [asset for asset in user_files if not asset.hub_id]
         self.arguments: list[Asset] = [*self.required, *[asset for asset in user_files if asset.hub_id]]
@@ -27,7 +29,7 @@ class AssetOrigins:
     @property
     def builds_from_user_files(self) -> bool:
         return any(
-            isinstance(source, UserFiles)
+            isinstance(source, UserFiles) and source in self.arguments
             for asset in self.built_by_script
             for source in _with_build_inputs(asset)
         )

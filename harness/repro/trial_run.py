@@ -21,11 +21,24 @@ from llm_conformance.reports.merge import MADE
 # server that it started.
 KILL_ON_PARENT_EXIT = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
 UNCAUGHT_EXCEPTION = re.compile(r'repro\.py", line \d+, in <module>\n(?:[ \t].*\n)*(?:[\w<>]+\.)*(\w.*)')
+NOT_READ_BY_MAKE_MODEL = (script.FILE_NAME, "serve.sh", "request.sh", "case.json", "evidence.txt")
 COMPARED_WORDS = 4  # two exceptions count as the same if this many leading words agree
 FATAL_OUTPUT_PATTERNS = {"crash": rf"{script.CHILD_EXIT_MESSAGE} -?[1-9]", "hang": r"Timeout \(\d+:"}
 FATAL_EXCEPTION_PATTERNS = {
     "crash": r"^(Connection|RemoteDisconnected|BrokenPipe)",
     "hang": r"^(Timeout|timeout)",
+}
+
+# How a server's script reports a request that failed, by what our own client said about it.
+SERVER_ERROR = re.compile(r"^actual: +((?:HTTP \d|no response|the server exited).*)", re.MULTILINE)
+SERVER_ERROR_PATTERNS = {
+    r"\w+: HTTP (\d+)": r"HTTP \1",
+    r"ServerError: the stream (has an error event|breaks off)": "HTTP 200",
+    r"crash: |ServerError: the connection closed": (
+        "no response .(Remote|ConnectionReset|BrokenPipe|Incomplete)|the server exited"
+    ),
+    r"hang: ": "no response .[Tt]imeout",
+    r"RuntimeError: the server exited": "the server exited",
 }
 
 
@@ -47,17 +60,28 @@ class ScriptRun:
         """
         if self.status != 1:
             return False
+        if not self.uncaught_exception and (server_error := SERVER_ERROR.search(self.output)):
+            pattern = raised and server_error_pattern(raised)
+            return bool(pattern and re.match(pattern, server_error[1]))
         if raised is None:
             return self.uncaught_exception is None and "actual:" in self.output
         if raised.type in Raised.FATAL:
             patterns = FATAL_EXCEPTION_PATTERNS if self.uncaught_exception else FATAL_OUTPUT_PATTERNS
             return re.search(patterns[raised.type], self.uncaught_exception or self.output) is not None
-        original_words = _stable_words(str(raised).partition("\n")[0])
-        script_words = _stable_words(self.uncaught_exception or "")
+        original_words = stable_words(str(raised).partition("\n")[0])
+        script_words = stable_words(self.uncaught_exception or "")
         return script_words[:COMPARED_WORDS] == original_words[:COMPARED_WORDS]
 
 
-def _stable_words(message: str) -> list[str]:
+def server_error_pattern(raised: Raised) -> str | None:
+    """What a server's script prints for this error. None if only our own client can detect it."""
+    for error, printed in SERVER_ERROR_PATTERNS.items():
+        if match := re.match(error, str(raised)):
+            return match.expand(printed)
+    return None
+
+
+def stable_words(message: str) -> list[str]:
     """The message's words without paths and numbers, which vary between runs. Escaped as a script would."""
     escaped = message.encode("unicode_escape").decode()
     return re.findall(r"\b[A-Za-z]+\b", re.sub(r"\S*/\S*", "", escaped))
@@ -76,7 +100,7 @@ def run_script(
         _write_files(files, folder)
         if make_model.FILE_NAME in files and not arguments:
             # make_model.py needs our packages, which the runtime's interpreter may lack.
-            builder_files = tuple(item for item in files.items() if item[0] != script.FILE_NAME)
+            builder_files = tuple(item for item in files.items() if item[0] not in NOT_READ_BY_MAKE_MODEL)
             if (built := _build_model_once(builder_files, seconds)).is_dir():
                 (folder / MADE).symlink_to(built)
         return _run_process([str(python), script.FILE_NAME, *arguments], folder, environ, seconds)

@@ -151,7 +151,7 @@ class Session(AbstractContextManager["Session"]):
         found, result.held_inputs = findings.all(), findings.held_inputs()
         rule = rule_text(cell.property, files=result.runtime == FILES)
         for finding, failure in found:
-            if finding.status is not Status.WARN and bundles:
+            if bundles:
                 case = ReproCase(model, runtime, cell.property, rule, finding, failure)
                 finding.repro = write_bundle(case, self.options.out)
         result.findings = [finding for finding, _ in found]

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import os
-import subprocess
 import time
 import urllib.parse
 
@@ -14,7 +12,6 @@ pytest.importorskip("transformers")
 from fakes.openai_server import json_response, serve_locally
 
 from llm_conformance.adapters.shared import client, transport
-from llm_conformance.adapters.shared.served import request_sh
 from llm_conformance.adapters.shared.transport import ServerError
 
 KEY = "sk-open/sesame+1"
@@ -161,7 +158,7 @@ def test_an_escaped_key_is_redacted_from_errors(echo, status):
         client.chat(server_at(url), CHAT, stream=True)
 
 
-def test_neither_the_client_nor_request_sh_uses_a_proxy(tmp_path, monkeypatch):
+def test_the_client_uses_no_proxy(monkeypatch):
     proxied = []
     with (
         serve_locally(lambda *_: HELLO) as url,
@@ -172,8 +169,4 @@ def test_neither_the_client_nor_request_sh_uses_a_proxy(tmp_path, monkeypatch):
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         assert client.chat(server_at(url), CHAT)["text"] == "Hello"
-        script = request_sh(server_at(url), client.chat, CHAT)["request.sh"]
-        curl = subprocess.run(
-            ["sh", "-c", script], env=os.environ | {"HOME": str(tmp_path)}, capture_output=True
-        )
-    assert (b"Hello" in curl.stdout, proxied) == (True, [])
+    assert proxied == []

@@ -1,0 +1,1 @@
+"""Repro scripts for faults that show over HTTP: start the server, send the requests, print the result."""

@@ -1,0 +1,289 @@
+"""The part of a script that sends OpenAI-protocol requests, reads the responses and compares them.
+
+The tables below give common functions of the suites as plain expressions. The source of any other function is
+copied into the script, so a new property needs no entry here.
+"""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_conformance.adapters.values import Body
+from llm_conformance.harness.repro import script
+from llm_conformance.harness.repro.case import ReproCase
+from llm_conformance.harness.repro.draft import ScriptDraft
+from llm_conformance.harness.repro.literals import literal
+from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
+from llm_conformance.harness.repro.server.start import Start, indented, source_of, wrapped
+
+# What a function reads from one response, in terms of the fields of `_fields`.
+READERS = {
+    "response_text": "{text}",
+    "text_and_finish_reason": "[{text}, {finish_reason}]",
+    "prompt_tokens": '({usage} or {{}}).get("prompt_tokens")',
+    "parsed_message": '{{"reasoning": {reasoning}.strip(), "content": {text}.strip(),\n'
+    '          "calls": {parsed_calls},\n'
+    '          "finish_reason": {finish_reason}}}',
+}
+# These read each response of a list.
+LIST_READERS = {
+    "texts_and_finish_reasons": "[{text}, {finish_reason}]",
+    "texts_finish_reasons_and_usage": "[{text}, {finish_reason}, "
+    '[({usage} or {{}}).get(f"{{kind}}_tokens") for kind in ("prompt", "completion", "total")]]',
+    "cached_token_counts": '(({usage} or {{}}).get("prompt_tokens_details") or {{}})'
+    '.get("cached_tokens") or 0',
+}
+# For violations of the protocol in a stream: what to look at, and its correct value.
+STREAM_CHECKS = {
+    "it does not end with one [DONE]": (
+        '{"last event": events[-1], "[DONE] events": events.count("[DONE]")}',
+        {"last event": "[DONE]", "[DONE] events": 1},
+    ),
+    "its chunks have different ids": ('{"ids": len({str(chunk.get("id")) for chunk in chunks})}', {"ids": 1}),
+    "finish_reason does not come once": (
+        '{"finish reasons": len(reasons)}',
+        {"finish reasons": 1},
+    ),
+    "a choice's index is not 0": (
+        '{"indexes": list({choice.get("index") for choice in choices})}',
+        {"indexes": [0]},
+    ),
+}
+REPLY_FIELDS = ("text", "reasoning", "calls", "finish_reason", "usage")
+READ_STREAM = {
+    "events": 'events = re.findall(r"(?m)^data: ?(.*?)\\r?$", {send}.read().decode())',
+    "chunks": 'chunks = [json.loads(event) for event in events if event.startswith("{{")]',
+    "choices": 'choices = [choice for event in events if event.startswith("{{") '
+    'for choice in json.loads(event).get("choices") or []]',
+    "reasons": 'reasons = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]',
+    "pieces": 'pieces = [piece for choice in choices for piece in choice["delta"].get("tool_calls") or []]',
+    "calls": 'calls = [{{key: "".join((p.get("function") or {{}}).get(key) or "" for p in pieces '
+    'if p.get("index") == index)\n'
+    '          for key in ("name", "arguments")}} '
+    'for index in dict.fromkeys(p.get("index") for p in pieces)]',
+}
+READ_WHOLE = {
+    "usage": 'usage = json.load({send}).get("usage")',
+    "choice": 'choice = json.load({send})["choices"][0]',
+    "calls": 'calls = [call["function"] for call in choice["message"].get("tool_calls") or []]',
+}
+PARSE_ARGUMENTS = """\
+for call in calls:
+    with contextlib.suppress(ValueError):
+        call["arguments"] = json.loads(call["arguments"])"""
+# trial_run.py recognizes these messages.
+REQUIRE_RESPONSE = """\
+try:
+    response = {send}
+    text = response.read().decode(errors="replace")
+except (OSError, http.client.HTTPException) as error:
+    time.sleep(1)  # lets the server finish its log
+    sys.exit(f"expected: a response\\nactual:   no response ({{error!r}})")
+if {failed}:
+    sys.exit(f"expected: a complete response\\nactual:   HTTP {{response.status}} {{{shown}!a}}")"""
+STREAM_FAILED = (
+    """response.status != 200 or '"error":' in text or not re.search('"finish_reason": ?"', text)"""
+)
+
+
+class NoTemplate(Exception):
+    """The generic writer must write this script."""
+
+
+def path_of(start: Start, request: Body) -> str:
+    return start.root + ("/chat/completions" if "messages" in request else "/completions")
+
+
+def _body(request: Body, model_name: Any) -> Body:
+    return {"model": model_name} | {name: value for name, value in request.items() if name != "hangs_up"}
+
+
+def require_response(send: str, stream: bool = False) -> str:
+    failed = STREAM_FAILED if stream else "response.status != 200"
+    return REQUIRE_RESPONSE.format(
+        send=send, failed=failed, shown="text.splitlines()[-4:]" if stream else "text"
+    )
+
+
+def _fields(chat: bool, stream: bool) -> dict[str, str]:
+    """An expression for each field of the client's reply."""
+    parsed_calls = '[{"name": call["name"], "arguments": call["arguments"]} for call in calls]'
+    message = 'choice["delta"]' if stream else 'choice["message"]'
+    text = f'({message}.get("content") or "")' if chat else 'choice["text"]'
+    reasoning = f'({message}.get("reasoning_content") or {message}.get("reasoning") or "")' if chat else '""'
+    fields = {"calls": "calls" if chat else "[]", "parsed_calls": parsed_calls if chat else "[]"}
+    if not stream:
+        ending = {"finish_reason": 'choice.get("finish_reason")', "usage": "usage"}
+        return fields | ending | {"text": text, "reasoning": reasoning}
+    return fields | {
+        "text": f'"".join({text.strip("()") if chat else text} for choice in choices)',
+        "reasoning": f'"".join({reasoning[1:-1]} for choice in choices)' if chat else '""',
+        "finish_reason": "reasons[-1] if reasons else None",
+        "usage": 'next((chunk["usage"] for chunk in chunks[::-1] if chunk.get("usage")), None)',
+    }
+
+
+def _steps_needed(expression: str, send: str, stream: bool) -> list[str]:
+    """The lines that define the variables that the expression uses, directly or not."""
+    lines: list[str] = []
+    for name, line in reversed((READ_STREAM if stream else READ_WHOLE).items()):
+        if re.search(rf'(?<!["\w] )(?<!["\w]){name}\b|in {name}\b', "\n".join([expression, *lines])):
+            lines.insert(0, line.format(send=send))
+    if len([line for line in lines if send in line]) > 1:  # the request must be sent only once
+        loaded = f"json.load({send})"
+        lines = [f"response = {loaded}", *(line.replace(loaded, "response") for line in lines)]
+    return [*lines, PARSE_ARGUMENTS] if 'call["arguments"]' in expression else lines
+
+
+@dataclass
+class RequestWriter:
+    case: ServerCase
+    start: Start
+    draft: ScriptDraft
+
+    def lines(self) -> list[str]:
+        case = self.case
+        lines = [f"# {comment}" for comment in case.comments]
+        if case.raised:
+            return [*lines, *self._exchange(case.tested, "", ""), 'print("The server responded correctly.")']
+        if case.tested.reader_names == ["protocol_violations"]:
+            if not (case.tested.requests[0].get("stream") and case.actual[0] in STREAM_CHECKS):
+                raise NoTemplate
+            expression, expected = STREAM_CHECKS[case.actual[0]]
+            lines += self._exchange(case.tested, "actual", expression)
+            return [*lines, self.draft.assign("expected", expected), *printed("actual == expected")]
+        if isinstance(case.expected, Exchange):
+            lines += [*self._judged_exchange(case.expected, "expected"), ""]
+        lines += self._judged_exchange(case.tested, "actual")
+        return [*lines, *comparison(self.draft, case.relation, case.expected, case.actual)]
+
+    def _judged_exchange(self, exchange: Exchange, target: str) -> list[str]:
+        names, table = exchange.reader_names, READERS if exchange.is_single else LIST_READERS
+        if names and names[0] in table and names[1:] in ([], ["missing_as_zero"]):
+            return self._exchange(exchange, target, table[names[0]])
+        call = target
+        for step in exchange.readers:
+            call = self.draft.call(step.function, [call], step.options)
+        source = self.draft.namespace.source("")
+        if not names or re.search(r'\["(flaws|ids|events)"\]', source):
+            raise NoTemplate
+        reply = ",\n          ".join(
+            f'"{name}": {{{name}}}' for name in REPLY_FIELDS if f'"{name}"' in source or f"'{name}'" in source
+        )
+        lines = self._exchange(exchange, target, "{{" + reply + "}}")
+        if any("echo_words" in step.options for step in exchange.readers):
+            lines.insert(0, "# The test model answers with rare words that encode the ids of its prompt.")
+        return [*lines, f"{target} = {call}"]
+
+    def _exchange(self, exchange: Exchange, target: str, template: str) -> list[str]:
+        bodies = [_body(request, self.start.model_name) for request in exchange.requests]
+        if exchange.is_single:
+            *lines, value = self._read(exchange.requests[0], template)
+            items = [f"{literal(name)}: {source_of(value)}" for name, value in bodies[0].items()]
+            return [*wrapped("request = {", items, "}"), *lines, *([f"{target} = {value}"] if value else [])]
+        lines, calls, defined = [], [], set()
+        for request, body in zip(exchange.requests, bodies, strict=True):
+            if (name := _function_name(request)) not in defined:
+                defined.add(name)
+                *steps, value = (
+                    self._hang_up(request) if request.get("hangs_up") else self._read(request, template)
+                )
+                lines += [
+                    f"def {name}(request):",
+                    *indented([*steps, *([f"return {value}"] if value else [])]),
+                    "",
+                ]
+            separator = ", " if exchange.operation == "at_once" else "("
+            calls.append(f"{'pool.submit(' if separator == ', ' else ''}{name}{separator}{source_of(body)})")
+        if exchange.operation == "at_once":
+            lines.append(f"pool = concurrent.futures.ThreadPoolExecutor({len(calls)})")
+            lines += ["futures = [", *indented([f"{call}," for call in calls]), "]"]
+            lines.append(f"{target or 'responses'} = [future.result() for future in futures]")
+        elif not target:
+            return lines + calls
+        else:
+            lines += [f"{target} = [", *indented([f"{call}," for call in calls]), "]"]
+        if target and any(request.get("hangs_up") for request in exchange.requests):
+            lines.append(f"{target} = [result for result in {target} if result is not None]")
+        return lines
+
+    def _read(self, request: Body, template: str) -> list[str]:
+        """Lines that send `request`, and last the expression for the result. No template asks for none."""
+        send, stream = f"send({literal(path_of(self.start, request))}, request)", bool(request.get("stream"))
+        if not template:
+            return [require_response(send, stream), ""]
+        is_final = template in (expression for expression, _ in STREAM_CHECKS.values())
+        value = template if is_final else template.format(**_fields("messages" in request, stream))
+        value = re.sub(r'(?<!join)\((choice\["message"\]\.get\("content"\) or "")\)(?!\.)', r"\1", value)
+        return [*_steps_needed(value, send, stream), value]
+
+    def _hang_up(self, request: Body) -> list[str]:
+        lines = [f"path, body = {literal(path_of(self.start, request))}, request", *self.start.connect]
+        if request.get("stream"):
+            lines += ["with connection.getresponse() as response:", "    response.read(1)"]
+        return [*lines, "connection.close()", ""]
+
+
+def _function_name(request: Body) -> str:
+    prefixes = ["cancelled_" if request.get("hangs_up") else "", "streamed_" if request.get("stream") else ""]
+    return "".join(prefixes) + ("chat" if "messages" in request else "completion")
+
+
+def printed(condition: str, label: str = "") -> list[str]:
+    return [
+        f'print("expected:{label}", ascii(expected))',
+        'print("actual:  ", ascii(actual))',
+        f"sys.exit(0 if {condition} else 1)",
+    ]
+
+
+def comparison(draft: ScriptDraft, relation: Any, expected: Any, actual: Any) -> list[str]:
+    """The script's last lines. If `expected` is an Exchange, the script has already computed its value."""
+    name, left, label = getattr(relation, "__name__", ""), "actual", ""
+    if isinstance(expected, Exchange):
+        return printed(
+            "actual == expected" if name == "same" else draft.call(relation, ["actual", "expected"], {})
+        )
+    if name == "is_valid_text":
+        ignored = [c for c in expected["ignored"] if c in "".join([actual, *expected["texts"]])]
+        left += "".join(f'.replace({literal(character)}, "")' for character in expected["ignored"])
+        label = f" (ignoring {literal(literal(''.join(ignored)))[1:-1]})" if ignored else ""
+        drop = str.maketrans("", "", expected["ignored"])
+        name, expected = "one_of", list(dict.fromkeys(text.translate(drop) for text in expected["texts"]))
+    elif name == "is_valid_length":
+        name, expected = "one_of", expected["lengths"]
+    if name == "one_of":
+        valid = [value for index, value in enumerate(expected) if value not in expected[:index]]
+        name, expected = ("same", valid[0]) if len(valid) == 1 else (name, valid)
+    condition, kind = {
+        "same": (f"{left} == expected", ""),
+        "one_of": (f"{left} in expected", " one of"),
+        "all_valid": ("all(result in valid for result, valid in zip(actual, expected))", " for each, one of"),
+        "each_at_least": ("all(count >= least for count, least in zip(actual, expected))", " at least"),
+        "same_json": ("json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)", ""),
+        "has_no_call": ('not actual["calls"] and actual["finish_reason"] != "tool_calls"', ""),
+    }.get(name) or (draft.call(relation, ["actual", "expected"], {}), "")
+    return [draft.assign("expected", expected), *printed(condition, label + kind)]
+
+
+def curl_commands(case: ReproCase, server_case: ServerCase, start: Start) -> list[str]:
+    """curl reads no .curlrc (-q) and uses no proxy, so a request and its key go only to this address."""
+    key = server_case.server.get("key_variable")
+    headers = '-H "Content-Type: application/json"' + (f' -H "Authorization: Bearer ${key}"' if key else "")
+    concurrent, commands = server_case.tested.operation == "at_once", []
+    for request in server_case.tested.requests:
+        url = start.shell_url + path_of(start, request)
+        url = f'"{url}"' if start.shell_command else shlex.quote(url)
+        body = shlex.quote(json.dumps(_body(request, start.shell_model_name)))
+        if path := script.served_model_path(case):  # it appears as a JSON string inside single quotes
+            default = re.sub(r"[^\w.-]", "_", Path(path).name)
+            variable = f'"${{{script.SERVED_MODEL_VARIABLE}:-{default}}}"'
+            body = body.replace(shlex.quote(json.dumps(path))[1:-1], f"\"'{variable}'\"")
+        options = "-sSN --max-time 0.05" if request.get("hangs_up") else "-sSN"
+        commands.append(
+            f'curl -q --noproxy "*" {options} {url} {headers} -d {body}{" &" if concurrent else ""}'
+        )
+    return [*commands, "wait"] if concurrent else commands

@@ -1,0 +1,167 @@
+"""A server's script exits 1 while the fault is there and 0 without it, on a public model if possible."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import support
+
+pytest.importorskip("transformers")
+
+from fakes import agent_server, proxies
+from fakes.openai_server import CorrectServer, json_response, serve_locally
+
+from llm_conformance.fixtures.conversions.public_model import HUB_ID, public_model
+from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.scripted.control_words import control_words_of
+from llm_conformance.fixtures.scripted.files import scripted_folder
+from llm_conformance.harness.options import Effort
+from llm_conformance.harness.repro.server import openai, public
+from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.tools import outputs
+
+
+def forward_unchanged(body, forward):
+    return forward(body)
+
+
+@contextmanager
+def deployment(model, server_class):
+    """Yields a function that judges a property behind a faulty proxy, and then repairs the proxy."""
+    current = {}
+    with serve_locally(server_class(scripted_folder(resolve(model)).path)) as correct_server:
+        faulty = proxies.proxy(correct_server, lambda body, forward: current["fault"](body, forward))
+        with serve_locally(faulty) as url:
+
+            def find(property, fault):
+                current["fault"] = fault
+                with support.session(urls={"url": url}, effort=Effort.DEFAULT) as session:
+                    result = support.judge(session, model, "url", property)
+                current["fault"] = forward_unchanged
+                assert result.findings, result.reason
+                return [(finding, session.options.out / finding.repro) for finding in result.findings]
+
+            yield find
+
+
+@pytest.fixture(scope="module")
+def find_in_server():
+    with deployment("llama32", CorrectServer) as find:
+        yield find
+
+
+@pytest.fixture(scope="module")
+def find_in_agent():
+    with deployment("agent", agent_server.AgentServer) as find:
+        yield find
+
+
+@pytest.fixture
+def no_download(monkeypatch):
+    monkeypatch.setattr(public, "public_model", lambda: pytest.fail("the public model was requested"))
+
+
+def run(*command, **environ):
+    return subprocess.run(command, env=os.environ | environ, capture_output=True, text=True)
+
+
+def assert_scripts_judge_correctly(found):
+    for finding, bundle in found:
+        assert finding.reproduced is not False, (bundle / "evidence.txt").read_text()
+        repaired = run(sys.executable, bundle / "repro.py")
+        assert repaired.returncode == 0, repaired.stdout + repaired.stderr
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(("property", "claim", "fault"), proxies.FAULTS.values(), ids=proxies.FAULTS)
+def test_the_script_of_a_server_fault(find_in_server, no_download, property, claim, fault):
+    assert_scripts_judge_correctly(find_in_server(property, fault))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("property", "claim", "fault"), agent_server.FAULTS.values(), ids=agent_server.FAULTS
+)
+def test_the_script_of_a_tool_fault(find_in_agent, no_download, property, claim, fault):
+    assert_scripts_judge_correctly(find_in_agent(property, fault))
+
+
+def test_a_script_is_short_says_what_the_model_generates_and_uses_no_proxy(find_in_server, no_download):
+    def fails_on_a_stop_string(body, forward):
+        return json_response({"error": '"""\n\x1b[2J'}, 500) if "stop" in body else forward(body)
+
+    found, proxied = find_in_server("serve.usage", fails_on_a_stop_string), []
+    assert_scripts_judge_correctly(found)
+    _, bundle = found[0]
+    source = (bundle / "repro.py").read_text(encoding="ascii")
+    assert [file.name for file in bundle.glob("*.py")] == ["repro.py"] and source.count("\n") <= 45
+    assert 'make the test model generate the tokens "A" " online"' in source
+    assert (bundle / "evidence.txt").read_text().startswith("request ")
+
+    with serve_locally(lambda *seen: proxied.append(seen) or json_response({})) as url:
+        environ = dict.fromkeys(("http_proxy", "HTTP_PROXY", "all_proxy"), url.removesuffix("/v1"))
+        environ |= {"no_proxy": "", "NO_PROXY": ""}
+        assert run(sys.executable, bundle / "repro.py", **environ).returncode == 0
+        assert "A online" in run("sh", bundle / "request.sh", **environ).stdout
+    assert proxied == []
+
+
+def test_known_faults_and_warnings_say_what_was_run(no_download):
+    with support.session() as session:
+        findings = support.judge(session, "phi3", "llama.cpp", "serve.stop").findings
+    assert {finding.status for finding in findings} == {"known", "warn"}
+    for finding in findings:
+        evidence = (session.options.out / finding.repro / "evidence.txt").read_text()
+        assert finding.reproduced is None
+        assert (
+            "yes: this failure occurred in the run" in evidence and "but not run, since this is" in evidence
+        )
+
+
+def stop_findings():
+    with support.session(no_known=True, effort=Effort.DEFAULT) as session:
+        findings = support.judge(session, "llama32", "llama.cpp", "serve.stop").findings
+    assert findings and all(finding.reproduced for finding in findings)
+    return [session.options.out / finding.repro for finding in findings]
+
+
+@pytest.mark.nightly
+def test_without_the_public_model_the_scripted_one_stays(monkeypatch):
+    monkeypatch.setattr(public, "public_model", lambda: None)
+    assert all("rare words" in (bundle / "repro.py").read_text() for bundle in stop_findings())
+
+
+@pytest.mark.nightly
+def test_stop_faults_move_to_the_public_model_and_are_confirmed_only_once(monkeypatch):
+    if public_model() is None:
+        pytest.skip(f"{HUB_ID} cannot be fetched")
+    stop_findings()
+    monkeypatch.setattr(public._Mover, "_ask_server", lambda *_: pytest.fail("the outcome was not cached"))
+    for bundle in stop_findings():
+        assert "SmolLM2" in (bundle / "serve.sh").read_text()
+        assert "rare words" not in (bundle / "repro.py").read_text()
+        assert json.loads((bundle / "case.json").read_bytes())["model"] == "llama32"
+
+
+@pytest.mark.parametrize(
+    ("stop", "moved"),
+    [(" https", " autumn"), ("ttp", "utum"), ("line ht", "mmer au"), (" https#", " autumn#"), ("#", "#")],
+)
+def test_a_stop_string_keeps_its_position_among_the_tokens(stop, moved):
+    assert public._moved_stop(stop, ["A", " online", " https"], ["spring", " summer", " autumn"]) == moved
+
+
+@pytest.mark.parametrize("suffix_length", [0, 5])
+def test_a_scripted_prompt_can_be_read_back(suffix_length):
+    words, ids = control_words_of(resolve("llama32")), [32, 2930, 0, 128009]
+    prompt = words.prompt_for(ids, suffix_length)
+    assert words.read_prompt(prompt) == (ids, "")
+    assert words.read_prompt(f"{prompt} online") == (ids, " online")
+    assert words.read_prompt("Say") == words.read_prompt("") == ([], "")
+
+
+def test_the_templates_name_functions_that_exist():
+    assert {*openai.READERS, *openai.LIST_READERS} <= {*vars(responses), *vars(outputs)}
