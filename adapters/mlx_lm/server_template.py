@@ -1,4 +1,7 @@
-"""The template for a session of requests. Its script starts the real mlx_lm.server on the tiny checkpoint."""
+"""The template for a session of requests. Its script starts the real mlx_lm.server on a tiny checkpoint.
+
+It cannot be tried in the worker, so it keeps the checkpoint's weights, and the prompts that these gave.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,11 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Answer, Session
 
 THREAD_DIED = "mlx_lm.server generation thread died"
+RAISE_ERROR_REPLY = [
+    '    if "error" in (reply := json.load(server.getresponse())):',
+    '        raise ValueError(reply["error"])',
+    "    return reply",
+]
 ROUNDED_DRAFT = [
     "import shutil",
     "import tempfile",
@@ -36,6 +44,7 @@ def session_outputs(folder: str, session: Session) -> list[Answer]:
 
 def _client(case: FailedCase) -> Lines:
     settings = {"max_tokens": case.input["generate"], "top_logprobs": 11, **case.input["sampling"]}
+    raises_reply = case.raised and case.actual.type == "ValueError"  # as `serving.server` does
     return [
         *(f"import {name}" for name in ("atexit", "json", "socket", "subprocess", "sys", "time")),
         "from http.client import HTTPConnection",
@@ -53,7 +62,7 @@ def _client(case: FailedCase) -> Lines:
         "def complete(server, prompt):",
         f'    body = {{"prompt": prompt, {case.literal(settings)[1:]}',
         '    server.request("POST", "/v1/completions", json.dumps(body))',
-        "    return json.load(server.getresponse())",
+        *(RAISE_ERROR_REPLY if raises_reply else ["    return json.load(server.getresponse())"]),
         "",
     ]
 
@@ -65,14 +74,11 @@ def _raising_from_log(case: FailedCase, requests: Lines) -> Lines:
     return [
         "import re",
         "try:",
-        *(f"    replies.append({request})" for request in requests),
+        *(f'    print(ascii({request}["choices"][0]["text"]))' for request in requests),
         "finally:",
         "    print(logged := Path(log.name).read_text())",
         f'    if error := re.search("{pattern}", logged):',
         f"        raise {name}(error[1])",
-        "for reply in replies:",
-        '    if "error" in reply:',
-        '        raise ValueError(reply["error"])',
     ]
 
 
@@ -94,9 +100,8 @@ def _compare_completions(case: FailedCase, request: str, cold_request: str) -> L
 
 @template(serving.server, claims=["reuse", "reused tokens"], try_in_worker=False)
 def served_session(case: FailedCase) -> Iterator[Lines]:
-    if case.load.function is not model.load_model or (
-        case.raised and not hasattr(builtins, case.actual.type)
-    ):
+    exception = getattr(builtins, case.actual.type, None) if case.raised else Exception
+    if case.load.function is not model.load_model or not isinstance(exception, type):
         return
     outputs = case.expected
     if case.claim == "reused tokens":
@@ -116,7 +121,7 @@ def served_session(case: FailedCase) -> Iterator[Lines]:
         'os.environ["MLX_DISABLE_COMPILE"] = "1"  # On a CPU, compiling needs a C++ compiler.',
         f"model = {case.folder}  # a tiny random model, with one token for each character",
         *(ROUNDED_DRAFT if drafts else []),
-        *(["import tempfile", "log, replies = tempfile.NamedTemporaryFile(), []"] if case.raised else []),
+        *(["import tempfile", "log = tempfile.NamedTemporaryFile()"] if case.raised else []),
         *_client(case),
         "server = " + shared.call("start_server", *flags, 'f"--draft-model={draft}"' if drafts else ""),
     ]

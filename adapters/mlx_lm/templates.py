@@ -43,14 +43,15 @@ def _from_checkpoint(case: FailedCase) -> Lines:
 
 def _with_each_model(case: FailedCase, body: Lines) -> Iterator[Lines]:
     described = case.call(describe_model, folder=case.load.arguments["folder"])
-    for seed in shared.SEEDS:
+    noise = f"model.apply(lambda w: w + 0.1 * mx.random.normal(w.shape))  {shared.NOISE_COMMENT}"
+    for weights, seed in shared.weights_and_seeds(case, [[noise]]):
         yield [
             f"from {described['module']} import Model, ModelArgs",
             *START,
             f"mx.random.seed({seed})",
             f"config = dict({keywords(case, described['config'])})",
             "model = Model(ModelArgs.from_dict(config))",
-            f"model.apply(lambda w: w + 0.1 * mx.random.normal(w.shape))  {shared.NOISE_COMMENT}",
+            *weights,
             "model.eval()",
             "",
             *body,

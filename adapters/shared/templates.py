@@ -37,6 +37,13 @@ def call(function: str, *arguments: str) -> str:
     return f"{function}({', '.join(filter(None, arguments))})"
 
 
+def weights_and_seeds(case: FailedCase, changes: list[Lines]) -> list[tuple[Lines, int]]:
+    """The alternatives for a model's weights. An exception rarely needs any but the default ones."""
+    if case.raised:
+        return [(change, 0) for change in [[], *changes]]
+    return [(change, seed) for change in changes for seed in SEEDS]
+
+
 def without_defaults(config: dict[str, Any], parse: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
     """The config without the settings that make no difference to what `parse` returns."""
 
@@ -63,13 +70,13 @@ def without_defaults(config: dict[str, Any], parse: Callable[[dict[str, Any]], A
 def compare_logits(case: FailedCase, library: str, calls: Lines, reference: Lines) -> Lines:
     """`calls` sets `actual`, and `reference` sets `expected`. `library` is "torch" or "mx"."""
     if case.raised:
-        return [*calls, 'print("tokens:", actual.argmax(-1).tolist())']
+        return [*calls, 'print("likeliest tokens:", actual.argmax(-1).tolist())']
     return [
         *calls,
         "",
         *reference,
-        'print("expected: tokens", expected.argmax(-1).tolist())',
-        'print("actual:   tokens", actual.argmax(-1).tolist())',
+        'print("expected: likeliest tokens", expected.argmax(-1).tolist())',
+        'print("actual:   likeliest tokens", actual.argmax(-1).tolist())',
         f'print("largest logit difference:", {library}.abs(actual - expected).max().item())',
         "import sys",
         f"sys.exit(0 if {library}.allclose(actual, expected, atol={case.tolerance:g}) else 1)",

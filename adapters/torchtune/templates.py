@@ -41,12 +41,15 @@ def forward_passes(case: FailedCase) -> Iterator[Lines]:
         arguments = f"mask=mask[:, {start}:{end}], input_pos=torch.arange({start}, {end})[None]"
         lines.append(f"{'actual = ' if end == len(tokens) else ''}model(ids[:, {start}:{end}], {arguments})")
         start = end
-    for seed in shared.SEEDS:
+    noise = [
+        f"for weight in model.parameters():  {shared.NOISE_COMMENT}",
+        "    weight += 0.1 * torch.randn_like(weight)",
+    ]
+    for weights, seed in shared.weights_and_seeds(case, [noise]):
         yield [
             f"torch.manual_seed({seed})",
             *_build(case),
-            f"for weight in model.parameters():  {shared.NOISE_COMMENT}",
-            "    weight += 0.1 * torch.randn_like(weight)",
+            *weights,
             "",
             *shared.compare_logits(case, "torch", lines, []),
         ]

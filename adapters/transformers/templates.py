@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from functools import lru_cache
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,16 +24,18 @@ PLAIN_OPTIONS = {
     "prompt_lookup_num_tokens",
     "use_cache",
 }
+EACH_WEIGHT = f"for weight in model.parameters():  {shared.NOISE_COMMENT}"
 # The second is longer, but it is what `load_random_model` does.
-WEIGHT_CHANGES = (
-    ["    weight += 0.1 * torch.randn_like(weight)"],
+WEIGHT_CHANGES = [
+    [EACH_WEIGHT, "    weight += 0.1 * torch.randn_like(weight)"],
     [
+        EACH_WEIGHT,
         "    if weight.ndim > 1:",
         "        weight.normal_(0, weight.shape[-1] ** -0.5)",
         "    else:",
         "        weight += 0.1 * torch.randn_like(weight)",
     ],
-)
+]
 ROW_METHODS = {
     "reorder": "cache.reorder_cache(torch.tensor({}))",
     "select": "cache.batch_select_indices(torch.tensor({}))",
@@ -52,6 +53,7 @@ def describe_model(folder: Path) -> dict[str, Any]:
 def _describe_config(saved: bytes) -> dict[str, Any]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.generation import GenerateDecoderOnlyOutput
 
     config = shared.without_defaults(
         json.loads(saved), lambda config: AutoConfig.for_model(**config).to_dict()
@@ -61,6 +63,9 @@ def _describe_config(saved: bytes) -> dict[str, Any]:
     return {
         "config": config,
         "cache_argument": cache.cache_argument_of(empty),
+        "generate_argument": "cache"
+        if "cache" in GenerateDecoderOnlyOutput.__annotations__
+        else "past_key_values",
         "needs_position_ids": generation.needs_position_ids(empty),
         "pad_id": generation.pad_id_of(empty),
     }
@@ -80,14 +85,13 @@ def _with_each_model(case: FailedCase, body: Lines, settings: str = "") -> Itera
     config = dict(_described(case)["config"])
     model_type = case.literal(config.pop("model_type"))
     build = call("AutoModelForCausalLM.from_config", "config", settings)
-    for weights, seed in product(WEIGHT_CHANGES, shared.SEEDS):
+    for weights, seed in shared.weights_and_seeds(case, WEIGHT_CHANGES):
         yield [
             "import torch",
             "from transformers import AutoConfig, AutoModelForCausalLM",
             f"torch.manual_seed({seed})",
             f"config = {call('AutoConfig.for_model', model_type, keywords(case, config))}",
             f"model = {build}.eval().requires_grad_(False)",
-            f"for weight in model.parameters():  {shared.NOISE_COMMENT}",
             *weights,
             "",
             *body,
@@ -101,7 +105,7 @@ def _crop(count: int) -> Lines:
     return ["import sys", "try:", f"    cache.crop(-{count})", *refusal]
 
 
-def _new_cache(kind: str, rows: int, length: int) -> Lines:
+def _new_cache(kind: str, argument: str, rows: int, length: int) -> Lines:
     """No lines for the default cache, which the model creates."""
     if kind == "static":
         return [
@@ -114,7 +118,7 @@ def _new_cache(kind: str, rows: int, length: int) -> Lines:
         return [
             "from transformers import QuantizedCache",
             'cache = QuantizedCache("fp8", model.config)',
-            f"model({warm_up}, past_key_values=cache)  # The first pass sets the scale.",
+            f"model({warm_up}, {argument}=cache)  # The first pass sets the scale.",
         ]
     return []
 
@@ -138,7 +142,7 @@ def forward_passes(case: FailedCase) -> Iterator[Lines]:
         given = f"{argument}=cache" if has_cache else ""
         return call("model", f"torch.tensor({rows})", given, positions, "use_cache=True")
 
-    lines, start = _new_cache(kind, len(steps[0][1]), capacity), 0
+    lines, start = _new_cache(kind, argument, len(steps[0][1]), capacity), 0
     for index, (step, value) in enumerate(steps):
         if step == "extend":
             end = start + len(value[0])
@@ -160,7 +164,7 @@ def forward_passes(case: FailedCase) -> Iterator[Lines]:
 
     rows, new = shared.last_pass(steps)
     if "cache" in case.oracle_options:
-        reference = _new_cache(kind, len(rows), len(rows[0]) + 3)
+        reference = _new_cache(kind, argument, len(rows), len(rows[0]) + 3)
         reference.append(f"expected = {forward(rows, bool(reference))}.logits[:, -{new}:]")
     else:
         reference = [f"expected = model(torch.tensor({rows}), use_cache=False).logits[:, -{new}:]"]
@@ -246,19 +250,17 @@ def reused_cache(case: FailedCase) -> Iterator[Lines]:
         return
     counts_tokens = case.claim == "reused tokens" and not case.raised
     options = keywords(case, case.input["options"]).replace('"itself"', "model")
-    argument, outputs = _described(case)["cache_argument"], shared.session_outputs(case)
+    argument, outputs = _described(case)["generate_argument"], shared.session_outputs(case)
     lines, cached = _generation_config(case, **case.input["sampling"]), list[Any]()
     for output in outputs:
         prompt = shared.ids_source(output["prompt"], outputs)
         if reused := reusable_prefix_length(cached, output["prompt"]):
-            lines.append(f"cache = output.{'cache' if argument == 'cache' else 'past_key_values'}")
+            lines.append(f"cache = output.{argument}")
             lines += _crop(len(cached) - reused) if reused < len(cached) else []
         if counts_tokens and output is outputs[-1]:
             hook = "lambda module, inputs, output: fed.append(inputs[0].numel())"
             lines += ["fed = []", f"model.get_input_embeddings().register_forward_hook({hook})"]
-        lines.append(
-            f"output = {_generate(f'[{prompt}]', 'past_key_values=cache' if reused else '', options)}"
-        )
+        lines.append(f"output = {_generate(f'[{prompt}]', f'{argument}=cache' if reused else '', options)}")
         if shared.is_continued(output, outputs):
             lines.append(f"{output['name']} = output.sequences[0, {len(output['prompt'])}:].tolist()")
         cached = output["prompt"] + output["tokens"][:-1]

@@ -29,7 +29,7 @@ PRINTED_VALUE = re.compile(r"^(?:expected|actual): *(.*)", re.MULTILINE)
 def script_from_template(case: ReproCase, origins: AssetOrigins, summary: str) -> Script | None:
     try:
         source = _best_source(case, origins) if _is_simple(case, origins) else None
-    except (CannotJudge, Unsupported):  # a call in the worker failed
+    except (CannotJudge, Unsupported, LookupError):  # a call in the worker failed, or an output is incomplete
         return None
     if source is None:
         return None

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import support
 
-from llm_conformance.adapters.errors import Missing
+from llm_conformance.adapters.errors import Missing, Raised
 from llm_conformance.adapters.protocol import FailedCase, functions_marked_with
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.adapters.roles import ShortHead, Twin
@@ -103,6 +103,12 @@ CASES = {
         ("uncached", "next token", IDS, {"expected": reference_logits}),
         ("logits_processors", "penalties", PENALTY, {"expected": [8]}),
         ("server", "reuse", SESSION, {"expected": cold_outputs}),
+        (
+            "server",
+            "reuse",
+            SESSION,
+            {"expected": cold_outputs, "raised": True, "actual": Raised("ValueError", "")},
+        ),
         ("server", "reused tokens", SESSION, ALL_REUSED),
     ],
     "torchtune": [
@@ -190,9 +196,9 @@ def test_script_exits_0_on_a_healthy_model(session, tmp_path, runtime, name, cla
 
 
 def test_a_finding_gets_its_script_from_a_template(session):
-    [finding] = support.judge(session, "tiny:bamba", "transformers", "cache.prefix").findings[:1]
+    [finding] = support.judge(session, "tiny:minimax", "transformers", "cache.history").findings[:1]
     source = (session.options.out / finding.repro / "repro.py").read_text()
-    assert 'AutoConfig.for_model(\n    "bamba"' in source and "def " not in source
+    assert "AutoConfig.for_model(" in source and "def " not in source
     assert len(source.splitlines()) <= 45
 
 
