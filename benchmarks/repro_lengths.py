@@ -41,9 +41,8 @@ def main() -> None:
     for group, by_fault in sorted(lengths.items()):
         longest = max(by_fault, key=by_fault.__getitem__)
         median = statistics.median(by_fault.values())
-        print(
-            f"{group}: {len(by_fault)} scripts, median {median:g} lines, longest {by_fault[longest]} ({longest})"
-        )
+        print(f"{group}: {len(by_fault)} scripts, median {median:g} lines")
+        print(f"  the longest has {by_fault[longest]}: {longest}")
 
 
 if __name__ == "__main__":

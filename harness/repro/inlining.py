@@ -5,7 +5,7 @@ import builtins
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from llm_conformance.harness.repro.code import (
     SourceCode,
@@ -37,15 +37,11 @@ FUNCTION_ONLY_NODES = (ast.Yield, ast.YieldFrom, ast.Nonlocal, ast.Global)
 NESTED_SCOPE_NODES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.JoinedStr)
 
 
-def inline_calls(
-    definitions: str, main: str, may_inline: Callable[[str], bool], inputs: Collection[str] = ()
-) -> tuple[str, str]:
+def inline_calls(definitions: str, main: str, may_inline: Callable[[str], bool]) -> tuple[str, str]:
     """Returns the remaining definitions and the new main code.
 
     A function is inlined if `may_inline` accepts its name, and it is used only once or is a one-liner.
-    Branches that the values of the `inputs` variables rule out are removed.
     """
-    main = fold_constants(main, inputs) if inputs else main
     definitions = reachable_definitions(definitions, globals_used(main))
     definitions_code, code = SourceCode(definitions), SourceCode(main)
     functions = {node.name: node for node in definitions_code.tree.body if isinstance(node, ast.FunctionDef)}
@@ -55,7 +51,7 @@ def inline_calls(
         if function and may_inline(function.name) and (uses[function.name] == 1 or _is_one_liner(function)):
             changed = _CallSite(definitions_code, function, code, statement, call).inline()
             if changed and is_valid_python(changed):
-                return inline_calls(definitions, changed, may_inline, inputs)
+                return inline_calls(definitions, changed, may_inline)
     return definitions, main
 
 

@@ -142,7 +142,6 @@ class _ScriptWriter:
     def __init__(self, case: ReproCase, origins: AssetOrigins) -> None:
         self.case = case
         self.failure = case.failure
-        self.inputs = ["expected"]
         self.draft = ScriptDraft(origins, weights=case.runtime.options.real_weights)
         if program := case.runtime.environment.program:
             name = literal(case.runtime.adapter.program)
@@ -173,7 +172,6 @@ class _ScriptWriter:
             if repr(input := pipeline.prepare_input(self.failure.input)) not in input_variables:
                 input_variables[repr(input)] = name = self.draft.new_variable(_input_name(pipeline.steps[0]))
                 values.append(self.draft.assign(name, input) + self._token_comment(input))
-        self.inputs += input_variables.values()
         if not oracles and self._compares_values():
             expected = self.failure.expected
             values.append(self.draft.assign("expected", expected) + self._token_comment(expected))
@@ -201,7 +199,7 @@ class _ScriptWriter:
         if helper_source.count("\n") <= MAX_INLINE_LOAD_LINES or not pipelines[0].loaded.kind.runs_model:
             helper_source = ""
         moved = {name for node in ast.parse(helper_source).body for name in names_defined(node)}
-        definitions, main = inline_calls(definitions, main, lambda name: name not in moved, self.inputs)
+        definitions, main = inline_calls(definitions, main, lambda name: name not in moved)
         code = SourceCode(definitions)
         kept = [node for node in code.tree.body if moved.isdisjoint(names_defined(node))]
         return "\n\n".join(code.text_between(*code.line_span(node)) for node in kept), main, helper_source

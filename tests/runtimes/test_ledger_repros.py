@@ -73,6 +73,16 @@ if sys.orig_argv[1] == "repro.py":
 """
 
 
+def model_types_of(entry):
+    """The architectures that an entry names, starting with those on which its pinned input fails."""
+    types = []
+    for facts in (entry.pinned_on, {"model_type": entry.model_type}, entry.only_on):
+        for alternative in facts if isinstance(facts, list) else [facts]:
+            named = alternative.get("model_type", [])
+            types += [named] if isinstance(named, str) else named
+    return list(dict.fromkeys(types))
+
+
 class CaseFinder:
     """Finds each entry's case by running cells on the ledger's inputs only."""
 
@@ -105,9 +115,7 @@ class CaseFinder:
         except Missing as reason:
             return str(reason)
         tried, unreachable = [], []
-        pinned = entry.pinned_on.get("model_type") if isinstance(entry.pinned_on, dict) else None
-        types = entry.model_type or (pinned if isinstance(pinned, list) else ["llama"])
-        tiny = [f"tiny:{name}" for name in types]
+        tiny = [f"tiny:{name}" for name in model_types_of(entry) or ["llama"]]
         for name in (
             [*tiny, *PROFILES]
             if entry.property.startswith("cache")

@@ -103,24 +103,3 @@ def test_inlining_keeps_the_value(definitions, main, is_inlined):
     remaining, changed = inline_calls(definitions + "\n", main + "\n", lambda _: True)
     assert actual_of(f"{remaining}\n{changed}") == actual_of(f"{definitions}\n{main}")
     assert not (is_inlined and "def f" in remaining)
-
-
-@pytest.mark.parametrize(
-    ("main", "is_folded"),
-    [
-        ("o = case['o']\nactual = 1 if 'a' in o else 2", True),
-        ("o, rows = case['o'], []\nif o.get('b', 1) > 1:\n    rows.append(1)\nactual = rows", True),
-        ("actual = 1 if case.get('none') is None and len(case['o']) else 2", True),
-        ("rows = []\nrows += [1]\nactual = 1 if rows else 2", False),
-        ("rows = case.get('none', [])\nlist.append(rows, 1)\nactual = 1 if rows else 2", False),
-        ("o = case['o']\no.pop('a')\nactual = 1 if 'a' in case['o'] else 2", False),
-        ("case['o']['b'] = 1\nactual = 1 if 'b' in case['o'] else 2", False),
-        ("actual = [1 if 'o' in case else 2 for case in [{}]]", False),
-        ("o = case['o']\no = {}\nactual = 1 if o else 2", False),
-    ],
-)
-def test_a_branch_is_removed_only_if_the_input_rules_it_out(main, is_folded):
-    main = f"case = {{'o': {{'a': 1}}}}\n{main}\n"
-    _, changed = inline_calls("", main, lambda _: True, ["case"])
-    assert actual_of(changed) == actual_of(main)
-    assert ("if " not in changed) == is_folded
