@@ -25,8 +25,7 @@ READERS = {
     "text_and_finish_reason": "[{text}, {finish_reason}]",
     "prompt_tokens": '({usage} or {{}}).get("prompt_tokens")',
     "parsed_message": '{{"reasoning": {reasoning}.strip(), "content": {text}.strip(),\n'
-    '          "calls": {parsed_calls},\n'
-    '          "finish_reason": {finish_reason}}}',
+    '          "calls": {parsed_calls}, "finish_reason": {finish_reason}}}',
 }
 # These read each response of a list.
 LIST_READERS = {
@@ -108,9 +107,10 @@ def require_response(send: str, stream: bool = False) -> str:
     )
 
 
-def _fields(chat: bool, stream: bool) -> dict[str, str]:
+def _fields(chat: bool, stream: bool, arguments_are_json: bool) -> dict[str, str]:
     """An expression for each field of the client's reply."""
-    parsed_calls = '[{"name": call["name"], "arguments": call["arguments"]} for call in calls]'
+    arguments = 'json.loads(call["arguments"])' if arguments_are_json else 'call["arguments"]'
+    parsed_calls = f'[{{"name": call["name"], "arguments": {arguments}}} for call in calls]'
     message = 'choice["delta"]' if stream else 'choice["message"]'
     text = f'({message}.get("content") or "")' if chat else 'choice["text"]'
     reasoning = f'({message}.get("reasoning_content") or {message}.get("reasoning") or "")' if chat else '""'
@@ -135,7 +135,7 @@ def _steps_needed(expression: str, send: str, stream: bool) -> list[str]:
     if len([line for line in lines if send in line]) > 1:  # the request must be sent only once
         loaded = f"json.load({send})"
         lines = [f"response = {loaded}", *(line.replace(loaded, "response") for line in lines)]
-    return [*lines, PARSE_ARGUMENTS] if 'call["arguments"]' in expression else lines
+    return [*lines, PARSE_ARGUMENTS] if ': call["arguments"]' in expression else lines
 
 
 @dataclass
@@ -216,9 +216,21 @@ class RequestWriter:
         if not template:
             return [require_response(send, stream), ""]
         is_final = template in (expression for expression, _ in STREAM_CHECKS.values())
-        value = template if is_final else template.format(**_fields("messages" in request, stream))
+        value = (
+            template
+            if is_final
+            else template.format(**_fields("messages" in request, stream, self._arguments_are_json))
+        )
         value = re.sub(r'(?<!join)\((choice\["message"\]\.get\("content"\) or "")\)(?!\.)', r"\1", value)
         return [*_steps_needed(value, send, stream), value]
+
+    @property
+    def _arguments_are_json(self) -> bool:
+        """Whether a correct response has complete arguments, and the wrong one has too."""
+        actual, name = self.case.actual, getattr(self.case.relation, "__name__", "")
+        if name not in ("same_json", "same_calls", "has_no_call"):
+            return False
+        return all(isinstance(call["arguments"], dict) for call in actual["calls"])
 
     def _hang_up(self, request: Body) -> list[str]:
         lines = [f"path, body = {literal(path_of(self.start, request))}, request", *self.start.connect]

@@ -42,7 +42,7 @@ def source_of(value: Any) -> str:
 def wrapped(opening: str, items: Iterable[str], closing: str) -> list[str]:
     lines = [opening]
     for item in items:
-        if lines[-1] != opening and len(lines[-1]) + len(item) + len(closing) > LINE_WIDTH:
+        if lines[-1] != opening and len(lines[-1]) + len(item) > LINE_WIDTH:
             lines[-1:] = [lines[-1].rstrip(), " " * 4]
         lines[-1] += f"{item}, "
     return [*lines[:-1], lines[-1].removesuffix(", ") + closing]
