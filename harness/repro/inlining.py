@@ -5,7 +5,7 @@ import builtins
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from llm_conformance.harness.repro.code import (
     SourceCode,
@@ -17,6 +17,7 @@ from llm_conformance.harness.repro.code import (
     names_defined,
     rename,
 )
+from llm_conformance.harness.repro.draft import VARIABLE_NAME_OVERRIDES
 from llm_conformance.harness.repro.folding import fold_constants
 
 # Expressions that never need parentheses.
@@ -36,15 +37,11 @@ FUNCTION_ONLY_NODES = (ast.Yield, ast.YieldFrom, ast.Nonlocal, ast.Global)
 NESTED_SCOPE_NODES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.JoinedStr)
 
 
-def inline_calls(
-    definitions: str, main: str, may_inline: Callable[[str], bool], inputs: Collection[str] = ()
-) -> tuple[str, str]:
+def inline_calls(definitions: str, main: str, may_inline: Callable[[str], bool]) -> tuple[str, str]:
     """Returns the remaining definitions and the new main code.
 
     A function is inlined if `may_inline` accepts its name, and it is used only once or is a one-liner.
-    Branches that the values of the `inputs` variables rule out are removed.
     """
-    main = fold_constants(main, inputs) if inputs else main
     definitions = reachable_definitions(definitions, globals_used(main))
     definitions_code, code = SourceCode(definitions), SourceCode(main)
     functions = {node.name: node for node in definitions_code.tree.body if isinstance(node, ast.FunctionDef)}
@@ -54,7 +51,7 @@ def inline_calls(
         if function and may_inline(function.name) and (uses[function.name] == 1 or _is_one_liner(function)):
             changed = _CallSite(definitions_code, function, code, statement, call).inline()
             if changed and is_valid_python(changed):
-                return inline_calls(definitions, changed, may_inline, inputs)
+                return inline_calls(definitions, changed, may_inline)
     return definitions, main
 
 
@@ -181,9 +178,8 @@ class _CallSite:
 
         def unique_name(name: str) -> str:
             numbered = (f"{name}_{number}" for number in itertools.count(2))
-            free = (
-                candidate for candidate in numbered if candidate not in taken and candidate not in use_counts
-            )
+            candidates = itertools.chain([VARIABLE_NAME_OVERRIDES.get(name, name)], numbered)
+            free = (other for other in candidates if other not in taken and other not in use_counts)
             return name if name not in taken or name in {"_", *imported} else next(free)
 
         names, assignments = {name: unique_name(name) for name in self.local_names}, []

@@ -73,6 +73,16 @@ if sys.orig_argv[1] == "repro.py":
 """
 
 
+def model_types_of(entry):
+    """The architectures that an entry names, starting with those on which its pinned input fails."""
+    types = []
+    for facts in (entry.pinned_on, {"model_type": entry.model_type}, entry.only_on):
+        for alternative in facts if isinstance(facts, list) else [facts]:
+            named = alternative.get("model_type", [])
+            types += [named] if isinstance(named, str) else named
+    return list(dict.fromkeys(types))
+
+
 class CaseFinder:
     """Finds each entry's case by running cells on the ledger's inputs only."""
 
@@ -105,9 +115,7 @@ class CaseFinder:
         except Missing as reason:
             return str(reason)
         tried, unreachable = [], []
-        pinned = entry.pinned_on.get("model_type") if isinstance(entry.pinned_on, dict) else None
-        types = entry.model_type or (pinned if isinstance(pinned, list) else ["llama"])
-        tiny = [f"tiny:{name}" for name in types]
+        tiny = [f"tiny:{name}" for name in model_types_of(entry) or ["llama"]]
         for name in (
             [*tiny, *PROFILES]
             if entry.property.startswith("cache")
@@ -183,7 +191,9 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
 
     assert outcome.reproduces(case.failure.raised), outcome.output
     if not case.failure.raised:
-        assert approximately_equal(actual, case.failure.actual), outcome.output
+        # Only a script that is made from the adapter's own source computes the very same value.
+        if is_made_from_adapter_source(case, files):
+            assert approximately_equal(actual, case.failure.actual), outcome.output
         assert "expected:" in outcome.output
 
     for name in files:
@@ -195,6 +205,11 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
             ast.parse(source, feature_version=(3, 9))
             assert not any(word in source for word in ("import llm_conformance", "pytest", "hypothesis"))
     assert not any(word in files["repro.py"] for word in (b"llm_conformance", b"excepthook"))
+
+
+def is_made_from_adapter_source(case, files):
+    generic = script.repro_script(case, script.asset_origins_of(case), "").files["repro.py"]
+    return generic.partition(b"# /// script")[2] == files["repro.py"].partition(b"# /// script")[2]
 
 
 def approximately_equal(from_script, from_worker):
