@@ -54,7 +54,7 @@ def test_definitions_of_many_modules_share_one_script(tmp_path, monkeypatch):
             def entry(
                 x: int, by: int = HIGH
             ) -> str:
-                from llm_conformance.suites.shared.steps import keep as only
+                from llm_conformance.suites.shared.steps import keep_only_ids as only
                 return f"é{helper(x)}" + one.helper(x) + str(only([by, 3], [by]))
             """,
     }
