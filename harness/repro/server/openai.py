@@ -7,17 +7,19 @@ copied into the script, so a new property needs no entry here.
 import json
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llm_conformance.adapters.values import Body
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
+from llm_conformance.harness.repro.code import globals_used
 from llm_conformance.harness.repro.draft import ScriptDraft
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
 from llm_conformance.harness.repro.server.start import Start, indented, source_of, wrapped
+from llm_conformance.harness.repro.server.violations import first_check
 
 # What a function reads from one response, in terms of the fields of `_fields`.
 READERS = {
@@ -35,22 +37,6 @@ LIST_READERS = {
     "cached_token_counts": '(({usage} or {{}}).get("prompt_tokens_details") or {{}})'
     '.get("cached_tokens") or 0',
 }
-# For violations of the protocol in a stream: what to look at, and its correct value.
-STREAM_CHECKS = {
-    "it does not end with one [DONE]": (
-        '{"last event": events[-1], "[DONE] events": events.count("[DONE]")}',
-        {"last event": "[DONE]", "[DONE] events": 1},
-    ),
-    "its chunks have different ids": ('{"ids": len({str(chunk.get("id")) for chunk in chunks})}', {"ids": 1}),
-    "finish_reason does not come once": (
-        '{"finish reasons": len(reasons)}',
-        {"finish reasons": 1},
-    ),
-    "a choice's index is not 0": (
-        '{"indexes": list({choice.get("index") for choice in choices})}',
-        {"indexes": [0]},
-    ),
-}
 REPLY_FIELDS = ("text", "reasoning", "calls", "finish_reason", "usage")
 READ_STREAM = {
     "events": 'events = re.findall(r"(?m)^data: ?(.*?)\\r?$", {send}.read().decode())',
@@ -67,6 +53,7 @@ READ_STREAM = {
 READ_WHOLE = {
     "usage": 'usage = json.load({send}).get("usage")',
     "choice": 'choice = json.load({send})["choices"][0]',
+    "pieces": 'pieces = choice["message"].get("tool_calls") or []',
     "calls": 'calls = [call["function"] for call in choice["message"].get("tool_calls") or []]',
 }
 PARSE_ARGUMENTS = """\
@@ -130,7 +117,7 @@ def _steps_needed(expression: str, send: str, stream: bool) -> list[str]:
     """The lines that define the variables that the expression uses, directly or not."""
     lines: list[str] = []
     for name, line in reversed((READ_STREAM if stream else READ_WHOLE).items()):
-        if re.search(rf'(?<!["\w] )(?<!["\w]){name}\b|in {name}\b', "\n".join([expression, *lines])):
+        if name in globals_used("\n".join([f"({expression})", *lines])):
             lines.insert(0, line.format(send=send))
     if len([line for line in lines if send in line]) > 1:  # the request must be sent only once
         loaded = f"json.load({send})"
@@ -143,18 +130,20 @@ class RequestWriter:
     case: ServerCase
     start: Start
     draft: ScriptDraft
+    _defined: dict[str, str] = field(default_factory=dict)  # the template of each function in the script
 
     def lines(self) -> list[str]:
         case = self.case
         lines = [f"# {comment}" for comment in case.comments]
         if case.raised:
             return [*lines, *self._exchange(case.tested, "", ""), 'print("The server responded correctly.")']
-        if case.tested.reader_names == ["protocol_violations"]:
-            if not (case.tested.requests[0].get("stream") and case.actual[0] in STREAM_CHECKS):
+        if case.tested.reader_names in (["protocol_violations"], ["tool_call_violations"]):
+            if not (check := first_check(case.actual, bool(case.tested.requests[0].get("stream")))):
                 raise NoTemplate
-            expression, expected = STREAM_CHECKS[case.actual[0]]
-            lines += self._exchange(case.tested, "actual", expression)
-            return [*lines, self.draft.assign("expected", expected), *printed("actual == expected")]
+            label, expression, expected = check
+            template = f"{{{literal(label)}: {expression}}}".replace("{", "{{").replace("}", "}}")
+            lines += self._exchange(case.tested, "actual", template)
+            return [*lines, self.draft.assign("expected", {label: expected}), *printed("actual == expected")]
         if isinstance(case.expected, Exchange):
             lines += [*self._judged_exchange(case.expected, "expected"), ""]
         lines += self._judged_exchange(case.tested, "actual")
@@ -184,10 +173,10 @@ class RequestWriter:
             *lines, value = self._read(exchange.requests[0], template)
             items = [f"{literal(name)}: {source_of(value)}" for name, value in bodies[0].items()]
             return [*wrapped("request = {", items, "}"), *lines, *([f"{target} = {value}"] if value else [])]
-        lines, calls, defined = [], [], set()
+        lines, calls = [], []
         for request, body in zip(exchange.requests, bodies, strict=True):
-            if (name := _function_name(request)) not in defined:
-                defined.add(name)
+            if self._defined.get(name := _function_name(request)) != template:
+                self._defined[name] = template
                 *steps, value = (
                     self._hang_up(request) if request.get("hangs_up") else self._read(request, template)
                 )
@@ -215,12 +204,7 @@ class RequestWriter:
         send, stream = f"send({literal(path_of(self.start, request))}, request)", bool(request.get("stream"))
         if not template:
             return [require_response(send, stream), ""]
-        is_final = template in (expression for expression, _ in STREAM_CHECKS.values())
-        value = (
-            template
-            if is_final
-            else template.format(**_fields("messages" in request, stream, self._arguments_are_json))
-        )
+        value = template.format(**_fields("messages" in request, stream, self._arguments_are_json))
         value = re.sub(r'(?<!join)\((choice\["message"\]\.get\("content"\) or "")\)(?!\.)', r"\1", value)
         return [*_steps_needed(value, send, stream), value]
 

@@ -1,0 +1,59 @@
+"""How a script shows each violation of the protocol that the shared client reports."""
+
+from typing import Any
+
+# By the client's wording: a label, an expression over the variables in openai.py, and its correct value.
+Check = tuple[str, str, Any]
+CALL_IDS = '{piece.get("id") for piece in pieces} - {None, ""}'
+CALL_INDEXES = 'dict.fromkeys(piece.get("index") for piece in pieces)'
+IN_WHOLE_RESPONSE: dict[str, Check] = {
+    "its role is not assistant": ("role", 'choice["message"].get("role")', "assistant"),
+    "its choice's index is not 0": ("index", 'choice.get("index")', 0),
+    "a call has no id of its own": ("calls without their own id", f"len(pieces) - len({CALL_IDS})", 0),
+    "a call's type is not function": (
+        "wrong types",
+        '[piece.get("type") for piece in pieces if piece.get("type") != "function"]',
+        [],
+    ),
+}
+IN_STREAM: dict[str, Check] = {
+    "it does not end with one [DONE]": (
+        "events from [DONE] on",
+        'events[events.index("[DONE]"):] if "[DONE]" in events else []',
+        ["[DONE]"],
+    ),
+    "its chunks have different ids": ("different ids", 'len({str(chunk.get("id")) for chunk in chunks})', 1),
+    "finish_reason does not come once": ("finish reasons", "len(reasons)", 1),
+    "a choice's index is not 0": ("indexes", 'list({choice.get("index") for choice in choices})', [0]),
+    "a chunk has no list of choices": (
+        "chunks without choices",
+        '[chunk for chunk in chunks if not isinstance(chunk.get("choices"), list)]',
+        [],
+    ),
+    "its role is not assistant": (
+        "wrong roles",
+        'list({choice["delta"].get("role") for choice in choices} - {"assistant", None, ""})',
+        [],
+    ),
+    "a call has no id of its own": (
+        "calls without their own id",
+        f"max(len({CALL_INDEXES}) - len({CALL_IDS}), 0)",
+        0,
+    ),
+    "a call's id changes between chunks": ("extra ids", f"max(len({CALL_IDS}) - len({CALL_INDEXES}), 0)", 0),
+    "the calls' indexes do not count from 0": (
+        "wrong indexes",
+        f"[index for position, index in enumerate({CALL_INDEXES}) if index != position]",
+        [],
+    ),
+    "a call's type is not function": (
+        "wrong types",
+        'list({piece.get("type") for piece in pieces} - {"function", None, ""})',
+        [],
+    ),
+}
+
+
+def first_check(violations: list[str], stream: bool) -> Check | None:
+    checks = IN_STREAM if stream else IN_WHOLE_RESPONSE
+    return next((checks[violation] for violation in violations if violation in checks), None)
