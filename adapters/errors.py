@@ -82,7 +82,7 @@ class Raised:
     # The runtime's function that raised the exception, such as "core.py: decode".
     raised_in_function: str = field(default="", compare=False)
 
-    FATAL = ("crash", "hang")
+    CRASH_AND_HANG_TYPES = ("crash", "hang")
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

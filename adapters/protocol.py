@@ -144,7 +144,7 @@ class Operation(Generic[Input, Output]):
     def __call__(
         self, function: Callable[Concatenate[Loaded, Input, Options], Output]
     ) -> Callable[Concatenate[Loaded, Input, Options], Output]:
-        validation.check_operation(function, self.role, self.replaces)
+        validation.validate_operation_signature(function, self.role, self.replaces)
         function.operation = self  # type: ignore[attr-defined]
         return function
 
@@ -180,10 +180,10 @@ class Template:
 
 def provides(kind: type[Kind] | str) -> Callable[[F], F]:
     """Mark `function(model, context, **parameters) -> Load` as a kind's provider. It runs in the harness."""
-    kind_class = validation.kind_named(kind)
+    kind_class = validation.look_up_loadable_kind(kind)
 
     def mark(function: F) -> F:
-        validation.check_provider(function, kind_class)
+        validation.validate_provider_signature(function, kind_class)
         function.provides = kind_class  # type: ignore[attr-defined]
         return function
 
@@ -207,7 +207,7 @@ def operation(
 
     `calls` names the runtime's function or route in findings. Set it if the body is more than a single call.
     """
-    resolved_role = validation.role_named(role)
+    resolved_role = validation.look_up_operation_role(role)
     return Operation(
         resolved_role, validation.traits_with_defaults(resolved_role, traits), when, replaces, expected, calls
     )

@@ -11,7 +11,7 @@ from llm_conformance.adapters.errors import BadAdapter
 from llm_conformance.adapters.protocol import functions_marked_with
 
 ADAPTER_ENTRY_POINT_GROUP = "llm_conformance.adapters"
-FILES = "files"  # the name of the pseudo-runtime that checks a model's own files
+FILES_RUNTIME = "files"  # the name of the pseudo-runtime that checks a model's own files
 
 
 @cache
@@ -21,7 +21,7 @@ def installed_adapters() -> dict[str, ModuleType]:
     names += [entry.module for entry in entry_points(group=ADAPTER_ENTRY_POINT_GROUP)]
     modules = map(_import_adapter, names)
     by_name = {module.ADAPTER.name: module for module in modules if hasattr(module, "ADAPTER")}
-    return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES, item[0])))
+    return dict(sorted(by_name.items(), key=lambda item: (item[0] != FILES_RUNTIME, item[0])))
 
 
 def default_runtimes() -> list[str]:

@@ -310,7 +310,7 @@ class Files(Kind):
     tied_head_distance: Role[list[str], float] = Role("Distance between a stored head and its tied embedding")
     median_row_norm: Role[str, float] = Role("A matrix's typical row norm")
     moved: Role[int, bool] = Role("Whether a row differs from the base model's beyond rounding")
-    row_state: Role[int, str] = Role('Either "trained", or how the row looks untrained')
+    row_state: Role[int, str] = Role('Whether an embedding row is "trained", or else the sign that it is not')
 
 
 KINDS = {kind.name: kind for kind in Kind.__subclasses__()}

@@ -13,7 +13,7 @@ from llm_conformance.adapters.roles import KINDS, ROLES, Kind, Role, Traits
 OPERATION_TRAIT_TYPES = get_type_hints(Traits)
 
 
-def kind_named(kind: type[Kind] | str) -> type[Kind]:
+def look_up_loadable_kind(kind: type[Kind] | str) -> type[Kind]:
     name = kind if isinstance(kind, str) else kind.name
     if name not in KINDS:
         raise BadAdapter(
@@ -23,7 +23,7 @@ def kind_named(kind: type[Kind] | str) -> type[Kind]:
     return KINDS[name]
 
 
-def role_named(role: Role[Any, Any] | str) -> Role[Any, Any]:
+def look_up_operation_role(role: Role[Any, Any] | str) -> Role[Any, Any]:
     if (known := ROLES.get(str(role))) is None:
         raise BadAdapter(
             f"@operation was given the unknown role {role!r}, which is not a task that an adapter can "
@@ -61,7 +61,7 @@ def _value_has_trait_type(value: Any, trait_type: Any) -> bool:
     )
 
 
-def check_operation(function: Callable[..., Any], role: Role[Any, Any], replaces: Any) -> None:
+def validate_operation_signature(function: Callable[..., Any], role: Role[Any, Any], replaces: Any) -> None:
     try:
         inspect.signature(function).bind_partial("loaded", "input", **dict.fromkeys(role.takes))
     except TypeError:
@@ -75,7 +75,7 @@ def check_operation(function: Callable[..., Any], role: Role[Any, Any], replaces
         )
 
 
-def check_provider(function: Callable[..., Any], kind: type[Kind]) -> None:
+def validate_provider_signature(function: Callable[..., Any], kind: type[Kind]) -> None:
     """A provider may have extra parameters if they are optional, and do not look like typos of the kind's."""
     for parameter in list(inspect.signature(function).parameters.values())[2:]:
         if parameter.name in kind.parameters:

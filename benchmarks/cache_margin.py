@@ -14,7 +14,7 @@ from transformers import DynamicCache
 
 from llm_conformance.adapters.transformers.cache import cached
 from llm_conformance.adapters.transformers.model import load_model, uncached
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin
 from llm_conformance.suites.model.histories import extend_steps, history_from_plan
 from llm_conformance.suites.model.measure import logit_error
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--real-weights", action="store_true")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    model = resolve(options.model, real_weights=options.real_weights)
+    model = resolve_model_argument(options.model, real_weights=options.real_weights)
 
     print(f"| Type | Noise | {' | '.join(INJECTED_BUGS)} | Margin |")
     for dtype in ("float32", "float16", "bfloat16"):

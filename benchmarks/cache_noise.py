@@ -30,7 +30,7 @@ def print_noise(session: Session, name: str, runtime: str) -> None:
         except Unsupported:
             continue
         source = prompt_split_cases(Effort.DEFAULT, EXAMPLE_COUNT, cache.max_tokens)
-        cases = [case for batch in source.batches(session.options) for case in batch]
+        cases = [case for batch in source.input_batches(session.options) for case in batch]
         noise = max(
             max(map(logit_error, cache.operation(Twin.cached)(case), cache.oracle()(case))) for case in cases
         )

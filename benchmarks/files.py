@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy
 import psutil
 
-from llm_conformance.adapters.files.rows import SAMPLED_ROWS
+from llm_conformance.adapters.files.rows import ROWS_SAMPLED_FOR_STATISTICS
 from llm_conformance.fixtures.formats.layers import layer_shapes
 from llm_conformance.fixtures.profiles import PROFILES, profile_model
 
@@ -65,7 +65,10 @@ def write_sparse_checkpoint(
     with (folder / "model.safetensors").open("wb") as file:
         data_start = file.write(len(header_json).to_bytes(8, "little") + header_json)
         for name in matrices:
-            for row in [*range(0, ordinary_count, math.ceil(ordinary_count / SAMPLED_ROWS)), *added_rows]:
+            for row in [
+                *range(0, ordinary_count, math.ceil(ordinary_count / ROWS_SAMPLED_FOR_STATISTICS)),
+                *added_rows,
+            ]:
                 file.seek(data_start + header[name]["data_offsets"][0] + 2 * width * row)
                 file.write((rng.standard_normal(width, "float32").view("u4") >> 16).astype("<u2"))
         return file.truncate(data_start + end)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.fixtures.families import TOKENIZERS
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.families import KNOWN_TOKENIZERS
+from llm_conformance.fixtures.resolve import resolve_model_argument
 
 
 def llama3_without_pad(out: Path) -> None:
@@ -30,7 +30,7 @@ def wide_special_token(out: Path) -> None:
 def qwen2_split(out: Path) -> None:
     """SmolLM2's vocabulary with Qwen2's pre-tokenizer, which is Llama 3's but splits every digit."""
     _copy_profile_files("smollm2", out)
-    pattern = {"Regex": TOKENIZERS["llama3"].pattern.replace("{1,3}", "")}
+    pattern = {"Regex": KNOWN_TOKENIZERS["llama3"].pattern.replace("{1,3}", "")}
     with _edit_json(out / "tokenizer.json") as tokenizer:
         tokenizer["pre_tokenizer"]["pretokenizers"] = [
             {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False},
@@ -46,7 +46,7 @@ def llama4_without_experts(out: Path) -> None:
 
 
 def _copy_profile_files(profile: str, out: Path) -> None:
-    folder = resolve(profile, None, False).folder
+    folder = resolve_model_argument(profile, None, False).folder
     assert folder is not None
     out.mkdir(parents=True, exist_ok=True)
     for file in folder.path.glob("*.json"):

@@ -12,7 +12,7 @@ from unittest import mock
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.ledger import Entry
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.rules import select
+from llm_conformance.harness.rules import select_property_ids
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
 
@@ -60,7 +60,7 @@ def main() -> None:
         Session(Options(effort=arguments.effort, out=Path(out))) as session,
     ):
         for model in arguments.models:
-            for property in select(arguments.property or NUMERICAL_PROPERTIES):
+            for property in select_property_ids(arguments.property or NUMERICAL_PROPERTIES):
                 print_matched_errors(session, Cell(model, arguments.runtime, property))
 
 

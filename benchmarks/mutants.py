@@ -28,7 +28,7 @@ from unittest import mock
 from mutation import sites
 
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.rules import select
+from llm_conformance.harness.rules import select_property_ids
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
 from llm_conformance.reports.results import Status
@@ -88,7 +88,7 @@ def private_session(
 
 
 def cells_of(area: Area) -> list[Cell]:
-    ids = [id for name in area["properties"] for id in select([name])]
+    ids = [id for name in area["properties"] for id in select_property_ids([name])]
     return [Cell(model, area["runtime"], id) for model in area["models"] for id in ids]
 
 

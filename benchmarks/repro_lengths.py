@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from llm_conformance.harness.repro import make_model
-from llm_conformance.reports.merge import bundle_folder, read_runs
+from llm_conformance.reports.merge import find_repro_folder, read_result_files
 
 MODEL_PROPERTIES = ("cache.", "generate.", "pad.batch", "agreement.logits", "weights.input_only_ids")
 
@@ -32,10 +32,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="output folders of runs")
     lengths: dict[str, dict[str, int]] = defaultdict(dict)
-    for file, run in read_runs(parser.parse_args().results).items():
+    for file, run in read_result_files(parser.parse_args().results).items():
         for cell in run.results:
             for finding in cell.findings:
-                if bundle := bundle_folder(file.parent, finding.repro):
+                if bundle := find_repro_folder(file.parent, finding.repro):
                     fault = finding.known["id"] if finding.known else bundle.name
                     lengths[group_of(cell.property)].setdefault(fault, script_length(bundle))
     for group, by_fault in sorted(lengths.items()):

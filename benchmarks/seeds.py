@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.plan import plan_cells
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.search.run_cache import RunCache
 from llm_conformance.harness.search.sources import Sweep
@@ -37,7 +37,7 @@ def main(models: list[str]) -> int:
         options = Options(models=tuple(models), properties=PROPERTIES, out=Path(out))
         run_caches = {seed: RunCache() for seed in SEEDS}
         with Session(options) as session:
-            for cell in plan(options):
+            for cell in plan_cells(options):
                 session.close_runtimes_except(cell.runtime, "files")
                 for seed in SEEDS:  # in one session, so that each runtime loads each model once
                     session.options, session.run_cache = replace(options, seed=seed), run_caches[seed]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.run.cell import Cell
-from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.plan import plan_cells
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.search.check import StoredInput
 from llm_conformance.harness.search.run_cache import RunCache
@@ -46,7 +46,7 @@ def run_suite_with_seeds(model: str, runtime: str, suite: str, seeds: int, out: 
         start = session.judge(Cell(model, runtime, STARTUP_PROPERTY[suite]), StoredInput("", None)).seconds
         for seed in range(seeds):
             session.options, session.run_cache = replace(options, seed=seed), RunCache()
-            results = [session.judge(cell) for cell in plan(options)]
+            results = [session.judge(cell) for cell in plan_cells(options)]
             seconds.append(sum(result.seconds for result in results))
             statuses.append(" ".join(result.status for result in results))
             for finding in (f for result in results for f in result.findings if f.status == "fail"):

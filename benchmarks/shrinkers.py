@@ -7,7 +7,7 @@ A call is one round trip to a worker. Sizes count characters, or steps and token
 import re
 from statistics import mean
 
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.options import Effort, Options
@@ -37,7 +37,7 @@ def has_step(name):
 
 def input_kinds():
     """For each kind of input, yield (name, source, strategy, call budget, size function, faults)."""
-    text = texts(vocabulary_of(resolve("llama32")))
+    text = texts(vocabulary_of(resolve_model_argument("llama32")))
     triggers = [r"\r", r" [.,!?]", r"\d{3}", r"[a-z][A-Z]", r"[^\0-\uffff]"]
     yield "texts", text, text.strategy, 150, len, [re.compile(pattern).search for pattern in triggers]
 
@@ -77,7 +77,7 @@ def shrink_with_both(source, strategy, budget, value, fault):
 
     getattr(source, "shrink_results", []).clear()  # otherwise one shrink would influence the next
     our_result = source.shrink(value, first_failing, Options())
-    hypothesis_result = drawing.shrink(strategy, EXAMPLE_COUNT, SEED, value, fails, budget)
+    hypothesis_result = drawing.shrink_example(strategy, EXAMPLE_COUNT, SEED, value, fails, budget)
     return our_result, len([batch for batch in our_calls if batch]), hypothesis_result, len(hypothesis_calls)
 
 
@@ -86,7 +86,7 @@ def main():
         "| Inputs | Shrinks | Our size | Hypothesis's | Our calls | Hypothesis's |\n|---|---|---|---|---|---|"
     )
     for name, source, strategy, budget, measure, faults in input_kinds():
-        examples = drawing.draw(strategy, EXAMPLE_COUNT, SEED)
+        examples = drawing.generate_examples(strategy, EXAMPLE_COUNT, SEED)
         starts = [
             (value, fault)
             for fault in faults

@@ -25,7 +25,7 @@ from llm_conformance.adapters.errors import Missing, Unsupported
 from llm_conformance.adapters.registry import default_runtimes
 from llm_conformance.adapters.roles import Server, Tokenizer, Twin
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.plan import plan_cells
 from llm_conformance.harness.run.session import Session
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -94,7 +94,7 @@ def run_scaled_search(factor: int, out: Path) -> None:
         mock.patch.object(Effort, "scale", lambda _, examples: factor * examples),
         Session(options) as session,
     ):
-        for cell in plan(options):
+        for cell in plan_cells(options):
             session.judge(cell)
 
 

@@ -4,26 +4,26 @@ from llm_conformance.harness.check import Check
 from llm_conformance.harness.claim import (
     ClaimOptions,
     Failure,
-    a_result,
-    default_summary,
+    classify_text_change,
+    default_failure_summary,
+    equals_expected,
+    expect_any_result,
     is_subsequence,
-    kind_of_change,
-    returns,
-    same,
+    returns_without_raising,
 )
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.rules import rule
-from llm_conformance.harness.search.disk_cache import cached_with_key, disk_cached
+from llm_conformance.harness.search.disk_cache import disk_cached, memoize_with_disk_cache_key
 from llm_conformance.harness.search.sources import (
-    FirstFailing,
+    FindFirstFailingInput,
     Generated,
     Given,
     Sequences,
     Source,
     Sweep,
     cut,
-    unique,
+    without_duplicates,
 )
 from llm_conformance.harness.settings import Settings
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
@@ -35,7 +35,7 @@ __all__ = [
     "ClaimOptions",
     "Effort",
     "Failure",
-    "FirstFailing",
+    "FindFirstFailingInput",
     "Generated",
     "Given",
     "Loaded",
@@ -47,15 +47,15 @@ __all__ = [
     "Source",
     "Status",
     "Sweep",
-    "a_result",
-    "cached_with_key",
+    "classify_text_change",
     "cut",
-    "default_summary",
+    "default_failure_summary",
     "disk_cached",
+    "equals_expected",
+    "expect_any_result",
     "is_subsequence",
-    "kind_of_change",
-    "returns",
+    "memoize_with_disk_cache_key",
+    "returns_without_raising",
     "rule",
-    "same",
-    "unique",
+    "without_duplicates",
 ]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from llm_conformance.reports.merge import read_runs
-from llm_conformance.reports.redaction import public_name
+from llm_conformance.reports.merge import read_result_files
+from llm_conformance.reports.redaction import anonymized_path_name
 from llm_conformance.reports.results import Result
 
 
@@ -16,7 +16,7 @@ class Baseline:
         self._baseline_names = {models[0]: names.pop()} if len(names) == len(models) == 1 else {}
 
     def results_with_findings(self, model: str, runtime: str) -> list[Result]:
-        model_path = Path(public_name(self._baseline_names.get(model, model)))
+        model_path = Path(anonymized_path_name(self._baseline_names.get(model, model)))
         return [
             result
             for result in self._results
@@ -27,7 +27,7 @@ class Baseline:
 def read_baseline(file: Path | None, models: tuple[str, ...]) -> Baseline:
     if file is None:
         return Baseline([])
-    runs = read_runs([file]).values()
+    runs = read_result_files([file]).values()
     return Baseline(
         [result for run in runs for result in run.results], () if "tiny:all" in models else models
     )

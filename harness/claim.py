@@ -20,15 +20,15 @@ from llm_conformance.reports.faults import error_magnitude
 from llm_conformance.reports.results import Status
 
 
-def same(actual: Any, expected: Any) -> bool:
+def equals_expected(actual: Any, expected: Any) -> bool:
     return actual == expected
 
 
-def returns(actual: Any, expected: Any) -> bool:
+def returns_without_raising(actual: Any, expected: Any) -> bool:
     return True  # an exception fails every claim
 
 
-def a_result(_: Any) -> str:
+def expect_any_result(_: Any) -> str:
     return "a result"
 
 
@@ -68,7 +68,7 @@ class Claim:
     label: str  # names the claim within its property, for the ledger and for stored cases
     pipeline: Pipeline
     expected: Pipeline | Callable[[Any], Any]
-    relation: Callable[[Any, Any], Any] = same
+    relation: Callable[[Any, Any], Any] = equals_expected
     allows: Callable[[Any, Any, Any], bool] | None = None
     warn: bool | Callable[["Failure"], Any] = False
     excuse: Callable[["Failure"], NotJudged | None] | None = None
@@ -89,7 +89,7 @@ class Claim:
         return bool(self.relation(actual, expected) or (self.allows and self.allows(input, actual, expected)))
 
     @property
-    def stated(self) -> "Claim":
+    def original_claim(self) -> "Claim":
         """The claim as the property stated it."""
         return self.derived_from_claim or self
 
@@ -100,8 +100,8 @@ class Claim:
         return Claim(
             self.label,
             self.expected,
-            a_result,
-            returns,
+            expect_any_result,
+            returns_without_raising,
             warn=self.warn,
             excuse=self.excuse,
             derived_from_claim=self,
@@ -128,20 +128,24 @@ class Failure:
 
     @cached_property
     def size(self) -> float:
-        return error_magnitude(self.shown[1])
+        return error_magnitude(self.reported_values[1])
 
     @cached_property
     def kind(self) -> str:
         """Failures of one kind are reported together, and shrinking keeps the kind."""
         if self.raised:
-            return self.raised.type if self.raised.type in Raised.FATAL else f"raises {self.raised.type}"
+            return (
+                self.raised.type
+                if self.raised.type in Raised.CRASH_AND_HANG_TYPES
+                else f"raises {self.raised.type}"
+            )
         if self.claim.kind:
             return self.claim.kind(self)
         texts = isinstance(self.actual, str) and isinstance(self.expected, str)
-        return kind_of_change(self.expected, self.actual) if texts else "differs"
+        return classify_text_change(self.expected, self.actual) if texts else "differs"
 
     @cached_property
-    def shown(self) -> tuple[Any, Any]:
+    def reported_values(self) -> tuple[Any, Any]:
         """(expected, actual), as reports and ledger signatures see them."""
         if self.raised:
             computed = isinstance(self.claim.expected, Pipeline) and self.claim.show
@@ -154,7 +158,7 @@ class Failure:
 CaseOutcome = CasePassed | Failure | NotJudged
 
 
-def kind_of_change(expected: str, actual: str) -> str:
+def classify_text_change(expected: str, actual: str) -> str:
     if is_subsequence(actual, expected):
         return "drops text"
     return "adds text" if is_subsequence(expected, actual) else "changes text"
@@ -180,9 +184,9 @@ def token_texts_by_id(failure: Failure, values: list[Any]) -> dict[str, str]:
         return {}
 
 
-def default_summary(failure: Failure) -> str:
+def default_failure_summary(failure: Failure) -> str:
     """The default summary: the call, its input, and how its result differs from the expected one."""
-    input, (expected, actual) = failure.input, failure.shown
+    input, (expected, actual) = failure.input, failure.reported_values
     pieces = token_texts_by_id(failure, [input, expected, actual])
     call = failure.claim.pipeline.call
     if ", then " in call:
@@ -192,7 +196,7 @@ def default_summary(failure: Failure) -> str:
         verb = {"crash": "kills the process", "hang": "does not return"}.get(raised.type, failure.kind)
         message = raised.message.partition("\n")[0][:200].rstrip(".")
         summary = f"{call} {verb}{on_input}: {message}." if message else f"{call} {verb}{on_input}."
-        if expected not in (None, a_result(input)):
+        if expected not in (None, expect_any_result(input)):
             summary += f" It should return {format_value_briefly(expected, pieces)}."
         return summary
     if difference := describe_first_difference(expected, actual, pieces):

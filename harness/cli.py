@@ -13,7 +13,7 @@ from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.fixtures.assets import cache_folder
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 SUBCOMMAND_DESCRIPTIONS = {
     "check": "test models on the installed runtimes",
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _parse_and_run_subcommand(sys.argv[1:] if argv is None else argv)
     except (UsageError, Missing, CannotJudge, ModelError) as error:
-        print(f"llm-conformance: {printable(str(error))}", file=sys.stderr)
+        print(f"llm-conformance: {escape_unprintable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -10,9 +10,9 @@ from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_folder, is_same_file
 from llm_conformance.reports.merge import RESULTS_FILENAME
-from llm_conformance.reports.redaction import public_name
+from llm_conformance.reports.redaction import anonymized_path_name
 
-DEFAULT_OUT = Path("reports/latest")
+DEFAULT_REPORT_FOLDER = Path("reports/latest")
 ModelNames = Iterable[str | None]  # as given on the command line
 
 
@@ -50,22 +50,22 @@ def raise_if_inside_model_folder(flag: str, path: Path, models: ModelNames) -> N
         )
 
 
-def output_folder(given: str | os.PathLike[str] | None, models: ModelNames) -> Path:
+def resolve_report_folder(given: str | os.PathLike[str] | None, models: ModelNames) -> Path:
     """The folder for reports. When run from inside a model's folder, the default is in the cache folder."""
     if given is not None:
         raise_if_inside_model_folder("--out", Path(given), models)
         return Path(given).absolute()
-    return working_folder(models) / DEFAULT_OUT
+    return working_folder_outside_models(models) / DEFAULT_REPORT_FOLDER
 
 
-def working_folder(models: ModelNames) -> Path:
+def working_folder_outside_models(models: ModelNames) -> Path:
     """The current folder, or a substitute in the cache folder if the current one belongs to a model."""
-    if enclosing_model_folder(Path.cwd() / DEFAULT_OUT, models):
-        return cache_folder().absolute() / "runs" / public_name(str(Path.cwd())).lstrip("./")
+    if enclosing_model_folder(Path.cwd() / DEFAULT_REPORT_FOLDER, models):
+        return cache_folder().absolute() / "runs" / anonymized_path_name(str(Path.cwd())).lstrip("./")
     return Path.cwd()
 
 
-def require_baseline_kept(baseline: Path, out: Path) -> None:
+def raise_if_output_overwrites_baseline(baseline: Path, out: Path) -> None:
     """Raises UsageError if the run's results would overwrite the baseline, or be read as a part of it."""
     if baseline.is_dir() and not (baseline / RESULTS_FILENAME).is_file():  # searched recursively for results
         real = Path(os.path.realpath(out))

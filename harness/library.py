@@ -12,9 +12,9 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from llm_conformance.harness.destinations import output_folder
+from llm_conformance.harness.destinations import resolve_report_folder
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.merge import RESULTS_FILENAME, read_runs
+from llm_conformance.reports.merge import RESULTS_FILENAME, read_result_files
 from llm_conformance.reports.results import Finding, Result, Status
 
 __all__ = ["Finding", "Report", "Result", "Status", "UsageError", "check"]
@@ -74,7 +74,7 @@ def check(
     for name, values in {"runtime": runtimes, "property": properties, "known": known}.items():
         arguments += [f"--{name}={each}" for each in ([values] if isinstance(values, str) else values)]
     arguments += ["--strict", *flags] if strict else flags
-    wanted = output_folder(out, [os.fspath(each) for each in (model, base) if each])
+    wanted = resolve_report_folder(out, [os.fspath(each) for each in (model, base) if each])
     with _lock_free_output_folder(wanted, wait=out is not None) as folder:
         done = subprocess.run(
             [*CLI_SUBPROCESS_COMMAND, "check", *arguments, f"--out={folder}", "--", os.fspath(model)],
@@ -87,7 +87,7 @@ def check(
         if not done.stdout.strip():  # it ended before it printed a report
             last_line = done.stderr.strip().rpartition("\n")[2]
             raise UsageError(last_line or f"The run exited with status {done.returncode}.")
-        [run] = read_runs([folder / RESULTS_FILENAME]).values()
+        [run] = read_result_files([folder / RESULTS_FILENAME]).values()
     return Report(done.returncode, run.results, done.stdout, folder)
 
 

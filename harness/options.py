@@ -12,7 +12,11 @@ from typing import Any, TypeVar
 
 from llm_conformance.adapters.protocol import Adapter, Url
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.destinations import DEFAULT_OUT, output_folder, require_baseline_kept
+from llm_conformance.harness.destinations import (
+    DEFAULT_REPORT_FOLDER,
+    raise_if_output_overwrites_baseline,
+    resolve_report_folder,
+)
 from llm_conformance.reports.errors import UsageError
 
 T = TypeVar("T")
@@ -50,7 +54,7 @@ class Options:
     device: str = "cpu"
     dtype: str = "float32"
     timeout: float = 120
-    out: Path = DEFAULT_OUT
+    out: Path = DEFAULT_REPORT_FOLDER
     strict: bool = False
     shard: tuple[int, int] = (1, 1)  # (this shard, number of shards)
     baseline: Path | None = None
@@ -86,7 +90,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--shard": {"default": "1/1", "metavar": "I/N", "help": "judge only the Ith of N equal parts of the run"},
     "--out": {
         "metavar": "DIR",
-        "help": f"default: {DEFAULT_OUT}, or the cache folder if run inside a model's folder",
+        "help": f"default: {DEFAULT_REPORT_FOLDER}, or the cache folder if run inside a model's folder",
     },
 }
 
@@ -169,9 +173,9 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
 
 
 def read_out(parsed: argparse.Namespace) -> Path:
-    out = output_folder(parsed.out, [*parsed.model, parsed.base])
+    out = resolve_report_folder(parsed.out, [*parsed.model, parsed.base])
     if parsed.baseline:
-        require_baseline_kept(Path(parsed.baseline), out)
+        raise_if_output_overwrites_baseline(Path(parsed.baseline), out)
     return out
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from llm_conformance.adapters.errors import BadAdapter
-from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.adapters.registry import FILES_RUNTIME, installed_adapters
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.fix import validate_fix_folder, write_fixes
@@ -24,16 +24,16 @@ from llm_conformance.harness.options import Options, add_arguments, read_options
 from llm_conformance.harness.privacy import api_keys_in_use
 from llm_conformance.harness.rules import properties, suite_of_property, suites, suites_folder
 from llm_conformance.harness.run.cell import Cell
-from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.plan import plan_cells
 from llm_conformance.harness.run.recorder import ResultRecorder
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.run.verdict import result_fails_run
 from llm_conformance.reports import terminal
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import check_output_folder
-from llm_conformance.reports.redaction import without_keys
+from llm_conformance.reports.redaction import redact_api_keys
 from llm_conformance.reports.results import Result, Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 SUITES_FOLDER = suites_folder()
 RECORDER_PLUGIN_NAME = "llm-conformance-recorder"
@@ -48,11 +48,11 @@ class CellsOfRun:
 
     @cached_property
     def cells(self) -> dict[Cell, int]:
-        return {cell: place for place, cell in enumerate(plan(self.options))}
+        return {cell: place for place, cell in enumerate(plan_cells(self.options))}
 
     def judge(self, cell: Cell) -> Result:
-        self.session.close_runtimes_except(cell.runtime, FILES)
-        return without_keys(self.session.judge(cell), api_keys_in_use(self.options))
+        self.session.close_runtimes_except(cell.runtime, FILES_RUNTIME)
+        return redact_api_keys(self.session.judge(cell), api_keys_in_use(self.options))
 
 
 MATRIX_STASH_KEY = pytest.StashKey[CellsOfRun]()
@@ -68,7 +68,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     try:
         add_arguments(group.addoption)
     except BadAdapter as error:
-        raise pytest.UsageError(printable(str(error))) from None
+        raise pytest.UsageError(escape_unprintable(str(error))) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -91,9 +91,9 @@ def pytest_configure(config: pytest.Config) -> None:
             if _pytest_will_run_suites(config):
                 recorder.write_initial_results_file()
             for warning in matrix.session.warnings:
-                print(f"llm-conformance: warning: {printable(warning)}", file=sys.stderr)
+                print(f"llm-conformance: warning: {escape_unprintable(warning)}", file=sys.stderr)
     except UsageError as error:
-        raise pytest.UsageError(printable(str(error))) from None
+        raise pytest.UsageError(escape_unprintable(str(error))) from None
     if getattr(config.option, "dist", None) == "load":
         config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellPytestItem
         config.option.loadscopereorder = False  # the plan has the slow runtimes first
@@ -193,7 +193,7 @@ def terminal_summary_text(recorder: ResultRecorder, colour: bool, verbose: bool)
         recorder.run, recorder.options.out, recorder.reason, colour, verbose
     )
     if recorder.fixes:
-        text += "\n" + "".join(f"{printable(line)}\n" for line in recorder.fixes)
+        text += "\n" + "".join(f"{escape_unprintable(line)}\n" for line in recorder.fixes)
     return text
 
 

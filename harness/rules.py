@@ -13,13 +13,13 @@ from types import ModuleType
 from typing import Any
 
 from llm_conformance.adapters.protocol import F, Function
-from llm_conformance.adapters.registry import FILES
+from llm_conformance.adapters.registry import FILES_RUNTIME
 from llm_conformance.adapters.roles import KINDS, Kind
 from llm_conformance.reports.errors import UsageError
 
 # The parameters that the harness passes to a rule. Any other one names something that the runtime loads.
 PARAMETERS_SUPPLIED_BY_HARNESS = ("check", "model", "runtime", "vocabulary", "oracle", "files")
-LOADING = "loading"  # the claim label of the finding that a runtime cannot load a model
+MODEL_LOADING_CLAIM_LABEL = "loading"  # the claim label of the finding that a runtime cannot load a model
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,16 @@ class Rule:
     opens: type[Kind] | None = None
 
     @property
-    def needs(self) -> list[str]:
+    def parameter_names(self) -> list[str]:
         return list(inspect.signature(self.function).parameters)
 
     @property
     def objects_to_load(self) -> list[tuple[type[Kind], dict[str, Any]]]:
-        return [to_load(name) for name in self.needs if name not in PARAMETERS_SUPPLIED_BY_HARNESS]
+        return [
+            loadable_kind_for_parameter(name)
+            for name in self.parameter_names
+            if name not in PARAMETERS_SUPPLIED_BY_HARNESS
+        ]
 
     @property
     def kinds(self) -> list[type[Kind]]:
@@ -54,7 +58,7 @@ class Rule:
         return " ".join((inspect.getdoc(self.function) or "").partition("\n\n")[0].split())
 
 
-def to_load(parameter: str) -> tuple[type[Kind], dict[str, Any]]:
+def loadable_kind_for_parameter(parameter: str) -> tuple[type[Kind], dict[str, Any]]:
     """A parameter names a kind, or a switch of a kind's provider, such as `reloaded`."""
     for kind in KINDS.values():
         if parameter == kind.name or parameter in kind.parameters:
@@ -129,29 +133,29 @@ def suites() -> list[str]:
     return list(dict.fromkeys(map(suite_of_property, properties())))
 
 
-def input_kind(id: str, claim: str, runtime: str) -> str | None:
+def claim_input_type(id: str, claim: str, runtime: str) -> str | None:
     """The claim's kind of input in inputs.schema.json, or None if the property has no such claim."""
-    if runtime == FILES:
+    if runtime == FILES_RUNTIME:
         return "files"
     kinds = {label: kind for each in properties()[id] for label, kind in each.inputs.items()}
-    return "name" if claim == LOADING else kinds.get(claim)
+    return "name" if claim == MODEL_LOADING_CLAIM_LABEL else kinds.get(claim)
 
 
 def suite_of_property(id: str) -> str:
     return id.partition(".")[0]
 
 
-def rule_text(id: str, files: bool | None = None) -> str:
+def property_description(id: str, files: bool | None = None) -> str:
     """The property's description: for the model's files, for runtimes, or by default for both."""
     return " ".join(dict.fromkeys(each.text for each in properties()[id] if files in (None, each.files)))
 
 
 def property_one_line_description(id: str) -> str:
     """The rule's first sentence."""
-    return re.split(r"(?<=\.) ", rule_text(id))[0]
+    return re.split(r"(?<=\.) ", property_description(id))[0]
 
 
-def select(names: Iterable[str]) -> list[str]:
+def select_property_ids(names: Iterable[str]) -> list[str]:
     """The ids of the properties with these ids or suites, or of all if none is named."""
     names = list(names)
     for name in names:

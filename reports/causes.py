@@ -47,7 +47,7 @@ class FindingInCell:
 
 
 @dataclass(frozen=True)
-class Cause:
+class FindingGroup:
     """One fault, with all the findings that show it."""
 
     occurrences: list[FindingInCell]  # the most severe first, and among those the one with the shortest input
@@ -85,7 +85,7 @@ class Cause:
         return "~".join([url_safe(self.result.runtime), *self.identity_keys[:MAX_FAULT_IDS_IN_URL_FRAGMENT]])
 
 
-def causes(results: list[Result]) -> list[Cause]:
+def group_findings_by_fault(results: list[Result]) -> list[FindingGroup]:
     """New faults first, then warnings, then known faults. Each group is sorted by severity."""
     groups: list[list[FindingInCell]] = []
     for result in results:
@@ -93,7 +93,7 @@ def causes(results: list[Result]) -> list[Cause]:
             _add_finding_to_matching_group(
                 FindingInCell(result, finding, symptom_of(result, finding)), groups
             )
-    faults = [Cause(sorted(group, key=_best_example_sort_key)) for group in groups]
+    faults = [FindingGroup(sorted(group, key=_best_example_sort_key)) for group in groups]
     statuses = [Status.FAIL, Status.WARN, Status.KNOWN]
     return sorted(faults, key=lambda fault: (statuses.index(fault.finding.status), fault.severity.rank))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llm_conformance.reports.causes import Cause
+from llm_conformance.reports.causes import FindingGroup
 from llm_conformance.reports.results import Result, Severity, runtime_label
 
 
@@ -10,7 +10,7 @@ from llm_conformance.reports.results import Result, Severity, runtime_label
 class RuntimeSummary:
     label: str  # the runtime's name and version
     cells: list[Result]
-    faults: list[Cause]  # new, known and warnings alike, the most severe first
+    faults: list[FindingGroup]  # new, known and warnings alike, the most severe first
 
     @property
     def judged(self) -> int:
@@ -20,7 +20,7 @@ class RuntimeSummary:
         return sum(fault.severity is severity for fault in self.faults)
 
 
-def compare_runtimes(results: list[Result], faults: list[Cause]) -> list[RuntimeSummary]:
+def summarize_faults_by_runtime(results: list[Result], faults: list[FindingGroup]) -> list[RuntimeSummary]:
     """The runtime with the most severe faults comes first. `faults` is `causes(results)`."""
     faults = sorted(faults, key=lambda fault: fault.severity.rank)
     summaries = [

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from llm_conformance.reports.results import Result, Run, Status, runtime_label
-from llm_conformance.reports.text import counted
+from llm_conformance.reports.text import count_with_plural_noun
 
 MAX_NAMES_LISTED = 12
 CONFIG_PROPERTY_ID = "agreement.config"  # any config.json can pass it, so it cannot make a run pass alone
@@ -43,7 +43,7 @@ def message_if_nothing_judged(results: list[Result]) -> str | None:
     return None if properties else "Nothing was judged."
 
 
-def alerts(run: Run) -> Iterator[str]:
+def incomplete_run_alerts(run: Run) -> Iterator[str]:
     """Reasons why a run does not pass even if it has no failure."""
     if run.partial:
         yield "The run was cut short: these results are partial."
@@ -53,7 +53,7 @@ def alerts(run: Run) -> Iterator[str]:
         yield f"No tokenizer property was judged for {', '.join(run.unread)}."
 
 
-def judged(results: list[Result]) -> str:
+def judged_counts_by_runtime_line(results: list[Result]) -> str:
     by_runtime = defaultdict(list)
     for result in results:
         by_runtime[runtime_label(result)].append(result.status.judged)
@@ -63,10 +63,10 @@ def judged(results: list[Result]) -> str:
 
 def coverage_summary_line(results: list[Result]) -> str:
     cells = [result for result in results if result.status.judged]
-    line = f"Judged {len(cells):,} of {counted(len(results), 'cell')}"
+    line = f"Judged {len(cells):,} of {count_with_plural_noun(len(results), 'cell')}"
     if partly := sum(bool(result.reason) for result in cells):
         line += f" ({partly:,} only in part)"
-    line += f" on {counted(sum(result.cases for result in results), 'case')}"
+    line += f" on {count_with_plural_noun(sum(result.cases for result in results), 'case')}"
     if skipped := sum(sum(result.outcomes.not_judged.values()) for result in results if result.outcomes):
         line += f"; {skipped:,} more had no verdict"
     return f"{line}."

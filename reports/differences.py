@@ -6,7 +6,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from llm_conformance.reports.text import shortened
+from llm_conformance.reports.text import truncate_with_ellipsis
 
 MAX_IDS_SHOWN = 6
 MAX_CHARACTERS_SHOWN = 40
@@ -39,7 +39,9 @@ def format_value_briefly(value: Any, pieces: Mapping[str, str]) -> str:
     """A short form of a value for use in a sentence. Token ids are followed by their text."""
     ids = [value] if type(value) is int else value
     if not (ids and is_token_id_list(ids) and all(str(id) in pieces for id in ids[:MAX_IDS_SHOWN])):
-        return shortened(json.dumps(value, ensure_ascii=False, default=str), 3 * MAX_CHARACTERS_SHOWN)
+        return truncate_with_ellipsis(
+            json.dumps(value, ensure_ascii=False, default=str), 3 * MAX_CHARACTERS_SHOWN
+        )
     numbers = ", ".join(map(str, ids[:MAX_IDS_SHOWN]))
     if len(ids) > MAX_IDS_SHOWN:
         numbers += ", ..."

@@ -9,10 +9,10 @@ from llm_conformance.reports.differences import (
     is_token_id_list,
 )
 from llm_conformance.reports.results import Finding
-from llm_conformance.reports.text import printable, shortened
+from llm_conformance.reports.text import escape_unprintable, truncate_with_ellipsis
 
 
-def evidence_of(finding: Finding) -> dict[str, str]:
+def input_and_output_lines(finding: Finding) -> dict[str, str]:
     """One printable line for the input, and for the expected and actual output where those are readable."""
     lines = {} if finding.input is None else {"input": _format_value_with_token_texts(finding.input, finding)}
     if finding.is_exception:
@@ -23,7 +23,7 @@ def evidence_of(finding: Finding) -> dict[str, str]:
     lines |= {name: _format_value_with_token_texts(value, finding) for name, value in values.items()}
     difference = describe_first_difference(finding.expected, finding.actual, finding.pieces)
     if values and difference not in finding.summary:
-        lines["difference"] = printable(difference)
+        lines["difference"] = escape_unprintable(difference)
     return lines
 
 
@@ -32,4 +32,4 @@ def _format_value_with_token_texts(value: Any, finding: Finding) -> str:
     text = json.dumps(value, ensure_ascii=False)
     if is_token_id_list(value) and value and all(str(id) in finding.pieces for id in value):
         text += "  " + " ".join(json.dumps(finding.pieces[str(id)], ensure_ascii=False) for id in value)
-    return printable(shortened(text))
+    return escape_unprintable(truncate_with_ellipsis(text))

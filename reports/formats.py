@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from llm_conformance.reports.errors import UsageError
 
-FORMAT = 1
+FILE_FORMAT_VERSION = 1
 MAX_JSON_NESTING_DEPTH = (
     64  # levels of nested lists and objects; the JSON parser accepts more than the reports can render
 )
@@ -60,10 +60,10 @@ def read_json(file: Path, kind: str, member: str | None = None) -> dict[str, Any
     except JSON_AND_ZIP_PARSE_ERRORS as error:
         raise UsageError(f"{file} is damaged, or is not a {kind} file: {error}") from error
     found = data.get("format") if isinstance(data, dict) else None
-    if isinstance(found, int) and found > FORMAT:
+    if isinstance(found, int) and found > FILE_FORMAT_VERSION:
         raise UsageError(
-            f"{file} has file format version {found}, but this release reads only version {FORMAT}: upgrade "
-            "llm-conformance."
+            f"{file} has file format version {found}, but this release reads only version "
+            f"{FILE_FORMAT_VERSION}: upgrade llm-conformance."
         )
     if breach := describe_schema_violation(load_json_schema(kind), data):
         raise UsageError(f"{file} is not a valid {kind} file: {breach}")

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from llm_conformance.reports import coverage
-from llm_conformance.reports.causes import Cause, causes
-from llm_conformance.reports.comparison import compare_runtimes
-from llm_conformance.reports.evidence import evidence_of
+from llm_conformance.reports.causes import FindingGroup, group_findings_by_fault
+from llm_conformance.reports.comparison import summarize_faults_by_runtime
+from llm_conformance.reports.evidence import input_and_output_lines
 from llm_conformance.reports.results import (
     Result,
     Run,
@@ -18,7 +18,7 @@ from llm_conformance.reports.results import (
     totals,
     worst,
 )
-from llm_conformance.reports.text import printable, shortened, web_link
+from llm_conformance.reports.text import escape_unprintable, truncate_with_ellipsis, url_if_safe_to_link
 
 MARKDOWN_TITLE = "# llm-conformance"
 MAX_PER_MODEL_TABLES = 6  # with more models than this, the tiny ones are the rows of a single table
@@ -28,7 +28,7 @@ MAX_JOB_SUMMARY_BYTES = 900_000  # GitHub drops a job summary of more than 1 MiB
 
 def inline_code_span(text: str, in_table: bool = False) -> str:
     """The text as a code span, in which nothing is read as markup, a link or a mention."""
-    text = printable(text).replace("\n", "\\n")
+    text = escape_unprintable(text).replace("\n", "\\n")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     padding = " " if len(fence) > 1 or not text else ""
     # A table is split into cells before code spans are read, at any bar that has no backslash.
@@ -45,7 +45,7 @@ def render_markdown(run: Run) -> str:
         blocks.append(f"**{nothing}**")
     blocks += [f"**No tokenizer property was judged for** {inline_code_span(model)}" for model in run.unread]
     blocks.append(coverage.coverage_summary_line(run.results))
-    faults = causes(run.results)
+    faults = group_findings_by_fault(run.results)
     # Sections that need action come first, so that they survive the truncation below.
     blocks += [
         *_faults_section(faults, Status.FAIL),
@@ -63,9 +63,9 @@ def render_markdown(run: Run) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _runtime_comparison_section(run: Run, faults: list[Cause]) -> Iterator[str]:
+def _runtime_comparison_section(run: Run, faults: list[FindingGroup]) -> Iterator[str]:
     rows = [["Runtime", "Cells judged", "High", "Medium", "Low"], ["---"] * 5]
-    for runtime in compare_runtimes(run.results, faults):
+    for runtime in summarize_faults_by_runtime(run.results, faults):
         counts = [str(runtime.count(severity)) for severity in Severity]
         rows.append(
             [
@@ -125,7 +125,7 @@ def _format_worst_status(statuses: list[Status]) -> str:
     return "-" if status is Status.UNSUPPORTED else status
 
 
-def _faults_section(faults: list[Cause], status: Status) -> Iterator[str]:
+def _faults_section(faults: list[FindingGroup], status: Status) -> Iterator[str]:
     titles = {Status.FAIL: "## New failures", Status.WARN: "## Warnings", Status.KNOWN: "## Known failures"}
     if matching := [fault for fault in faults if fault.finding.status is status]:
         yield titles[status]
@@ -139,12 +139,12 @@ def format_cell_label(result: Result) -> str:
     )
 
 
-def _format_fault(cause: Cause) -> str:
+def _format_fault(cause: FindingGroup) -> str:
     result, finding, known = cause.result, cause.finding, cause.finding.known or {}
     note = " ".join(filter(None, [finding.description, *finding.narrowed, finding.effect]))
     lines = [
         f"- **{cause.severity.upper()}** {format_cell_label(result)}: "
-        f"{inline_code_span(shortened(note, 1000))}"
+        f"{inline_code_span(truncate_with_ellipsis(note, 1000))}"
     ]
     cells = (occurrence.result for occurrence in cause.occurrences)
     others = list(dict.fromkeys(format_cell_label(cell) for cell in cells if cell is not result))
@@ -152,11 +152,13 @@ def _format_fault(cause: Cause) -> str:
     if len(others) > MAX_OTHER_CELLS_LISTED_PER_FAULT:
         lines.append(f"  - and in {len(others) - MAX_OTHER_CELLS_LISTED_PER_FAULT} more cells")
     if known:
-        lines.append(f"  - example: {inline_code_span(shortened(finding.summary, 1000))}")
-    lines += [f"  - {name}: {inline_code_span(value)}" for name, value in evidence_of(finding).items()]
+        lines.append(f"  - example: {inline_code_span(truncate_with_ellipsis(finding.summary, 1000))}")
+    lines += [
+        f"  - {name}: {inline_code_span(value)}" for name, value in input_and_output_lines(finding).items()
+    ]
     if stance := stance_of(finding):
         lines.append(f"  - stance: {inline_code_span(stance)}")
-    if link := web_link(known.get("upstream")):
+    if link := url_if_safe_to_link(known.get("upstream")):
         lines.append(f"  - upstream: <{link}>")
     lines += [f"  - repro: {inline_code_span(text)}" for text in (finding.repro, finding.repro_note) if text]
     return "\n".join(lines)
@@ -176,7 +178,7 @@ def _fixed_and_unjudged_sections(run: Run) -> Iterator[str]:
 def _unjudged_cells_section(run: Run, title: str, labels: tuple[str, ...]) -> list[str]:
     lines = [
         f"- {each.label}: {inline_code_span(each.where)}, {inline_code_span(each.models)}: "
-        f"{inline_code_span(shortened(each.reason, 1000))}"
+        f"{inline_code_span(truncate_with_ellipsis(each.reason, 1000))}"
         for each in coverage.group_unjudged_cells_by_reason(run.results)
         if each.label in labels
     ]

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file, read_json, write_atomically
-from llm_conformance.reports.redaction import public_name
+from llm_conformance.reports.redaction import anonymized_path_name
 from llm_conformance.reports.results import Outcomes, Result, Run, Status, worst
 from llm_conformance.reports.severity import severity_of
-from llm_conformance.reports.text import shortened
+from llm_conformance.reports.text import truncate_with_ellipsis
 
 RESULTS_FILENAME = "results.json"
-MADE = "made"  # the folder of a bundle that its make_model.py fills
+BUILT_MODEL_SUBFOLDER = "made"  # the folder of a bundle that its make_model.py fills
 
 
-def read_runs(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run]:
+def read_result_files(paths: Iterable[Path], skip: Path | None = None) -> dict[Path, Run]:
     """Each path is a result file, a folder that holds one, or a folder of such folders.
 
     `skip` is the output folder: an earlier merged report in it is not read as an input.
@@ -42,7 +42,7 @@ def _read_result_file(file: Path) -> Run:
     data = read_json(file, "results")
     run = Run.from_json(data)
     for result, stored_result in zip(run.results, data["results"], strict=True):
-        result.model = public_name(result.model)
+        result.model = anonymized_path_name(result.model)
         for finding, stored_finding in zip(result.findings, stored_result["findings"], strict=True):
             if "severity" not in stored_finding:
                 finding.severity = severity_of(result, finding)
@@ -55,7 +55,7 @@ def _is_earlier_merged_report(folder: Path, file: Path) -> bool:
     )
 
 
-def merge(runs: Iterable[Run]) -> Run:
+def merge_runs(runs: Iterable[Run]) -> Run:
     runs = list(runs)
     cells: dict[tuple[str, str, str | None, str], Result] = {}
     for run in runs:
@@ -92,7 +92,7 @@ def describe_missing_or_repeated_shards(runs: Iterable[Run]) -> Iterator[str]:
         names = ", ".join(sorted(runtimes[run_key]))
         of_run = f"of {total} of the run of {names} on {system or 'one platform'}"
         if missing := [str(number) for number in range(1, total + 1) if not count[number]]:
-            yield f"Missing: shard {shortened(', '.join(missing))} {of_run}."
+            yield f"Missing: shard {truncate_with_ellipsis(', '.join(missing))} {of_run}."
         if repeated := [str(number) for number in sorted(count) if count[number] > allowed]:
             yield f"Given more than once: shard {', '.join(repeated)} {of_run}."
 
@@ -116,7 +116,7 @@ def _merge_results_of_same_cell(first: Result, second: Result) -> Result:
     )
 
 
-def bundle_folder(root: Path, repro: str | None) -> Path | None:
+def find_repro_folder(root: Path, repro: str | None) -> Path | None:
     """A finding's bundle, if it is there. A result file can point only at a folder in its own repro/."""
     if not repro or not re.fullmatch(r"repro/\w[\w.-]{0,200}", repro):
         return None
@@ -127,11 +127,15 @@ def bundle_folder(root: Path, repro: str | None) -> Path | None:
 def copy_repro_folders(run: Run, root: Path, out: Path) -> None:
     """Copy a run's bundles from `root` to `out`. A finding whose bundle is gone no longer names it."""
     for finding in [finding for result in run.results for finding in result.findings if finding.repro]:
-        folder = bundle_folder(root, finding.repro)
+        folder = find_repro_folder(root, finding.repro)
         if folder is None:
             finding.repro, finding.repro_note = None, "The repro folder was not found next to results.json."
         elif root.resolve() != out.resolve():
             for file in [*folder.rglob("*"), folder.with_name(f"{folder.name}.zip")]:
                 # A model that make_model.py has built there may hold a licensed vocabulary.
-                if file.is_file() and not file.is_symlink() and folder / MADE not in file.parents:
+                if (
+                    file.is_file()
+                    and not file.is_symlink()
+                    and folder / BUILT_MODEL_SUBFOLDER not in file.parents
+                ):
                     write_atomically(out / file.relative_to(root), file.read_bytes())

@@ -10,7 +10,7 @@ from rich.table import Column
 from rich.text import Text
 
 from llm_conformance.reports.results import Result, Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 
 class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
@@ -40,7 +40,7 @@ class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     def count_finished_cell(self, result: Result, total: int) -> None:
         self._left -= Counter([result.runtime])
         self._failing += result.status is Status.FAIL
-        doing = printable(f"{result.model} on {result.runtime}")
+        doing = escape_unprintable(f"{result.model} on {result.runtime}")
         left = ", ".join(f"{runtime} {count}" for runtime, count in self._left.items()) or "nothing"
         state = f"{self._failing} failing; left: {left}" if self._failing else f"left: {left}"
         self._bar.update(

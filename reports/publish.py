@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llm_conformance.reports import junit, markdown
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.formats import FORMAT, to_json, write_atomically
+from llm_conformance.reports.formats import FILE_FORMAT_VERSION, to_json, write_atomically
 from llm_conformance.reports.merge import RESULTS_FILENAME
 from llm_conformance.reports.page import page
 from llm_conformance.reports.results import Run
@@ -17,7 +17,7 @@ from llm_conformance.reports.results import Run
 HTML_REPORT_FILENAME = "report.html"
 # How each of our files begins. A file of the same name that begins differently is not ours.
 REPORT_FILE_HEADER_PATTERNS = {
-    RESULTS_FILENAME: rf'\{{\s*"format":\s*{FORMAT},\s*"(partial|results)"',
+    RESULTS_FILENAME: rf'\{{\s*"format":\s*{FILE_FORMAT_VERSION},\s*"(partial|results)"',
     HTML_REPORT_FILENAME: r'<!doctype html>\s*<html lang="en" data-generator="llm-conformance">',
     "summary.md": rf"{markdown.MARKDOWN_TITLE}\n\n(\d+ \w+|no results)[^\n]* cases\.",
     "junit.xml": rf'<\?xml[^>]*>\s*<testsuites name="{junit.JUNIT_ROOT_SUITE_NAME}"',
@@ -44,7 +44,7 @@ def save_results_json(run: Run, out: Path) -> None:
     check_output_folder(out)
     with _write_errors_as_usage_errors(out):
         # `partial` comes first, where a person who opens the file sees it.
-        content = {"format": FORMAT, "partial": run.partial, **asdict(run)}
+        content = {"format": FILE_FORMAT_VERSION, "partial": run.partial, **asdict(run)}
         write_atomically(out / RESULTS_FILENAME, to_json(content), durable=True)
         if run.partial:  # if this run is killed, the previous reports must not be mistaken for its own
             for name in REPORT_FILE_HEADER_PATTERNS.keys() - {RESULTS_FILENAME}:

@@ -33,7 +33,7 @@ ABSOLUTE_PATH_PATTERN = re.compile(rf"{PATH_START}(?<!:/)(?:/[\w.@+=~-]*[\w]){{2
 SYSTEM_FOLDERS = ("bin", "dev", "etc", "lib", "proc", "sys", "usr")
 
 
-def without_keys(value: RedactedValue, keys: Mapping[str, str]) -> RedactedValue:
+def redact_api_keys(value: RedactedValue, keys: Mapping[str, str]) -> RedactedValue:
     """Replaces each API key with the name of its environment variable. `keys` maps the names to the keys."""
     for variable, key in keys.items():
         value = _map_nested_strings(value, _make_api_key_redactor(key, f"${variable}"))
@@ -95,7 +95,7 @@ def _base64_forms_of_api_key(key: bytes) -> list[str]:
     return [base64.b64encode(key[start:]).decode().rstrip("=") for start in range(3)]
 
 
-def public_name(name: str) -> str:
+def anonymized_path_name(name: str) -> str:
     """An absolute path as ".../DIGEST/NAME", and any other name as it is.
 
     The digest is that of the parent folder. So two models keep different names, and one model keeps its name
@@ -108,7 +108,7 @@ def public_name(name: str) -> str:
     return f".../{digest}/{path.name}"
 
 
-def without_paths(value: RedactedValue, labels: Mapping[str, str]) -> RedactedValue:
+def redact_local_paths(value: RedactedValue, labels: Mapping[str, str]) -> RedactedValue:
     """Replaces each path in `labels` with its label, and any other local path with its public name."""
     longest_first = sorted(labels, key=len, reverse=True)
     known = re.compile(f"{PATH_START}(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'}){PATH_END}")
@@ -118,7 +118,7 @@ def without_paths(value: RedactedValue, labels: Mapping[str, str]) -> RedactedVa
             return text
         text = known.sub(lambda found: labels[found[0]], text)
         return ABSOLUTE_PATH_PATTERN.sub(
-            lambda found: public_name(found[0]) if _is_local_path(found[0]) else found[0], text
+            lambda found: anonymized_path_name(found[0]) if _is_local_path(found[0]) else found[0], text
         )
 
     # An input was generated, so it holds no path of the user's, and it must replay as it is.

@@ -12,12 +12,12 @@ from rich.padding import Padding
 from rich.text import Text
 
 from llm_conformance.reports import coverage
-from llm_conformance.reports.causes import Cause, causes
-from llm_conformance.reports.comparison import RuntimeSummary, compare_runtimes
-from llm_conformance.reports.evidence import evidence_of
+from llm_conformance.reports.causes import FindingGroup, group_findings_by_fault
+from llm_conformance.reports.comparison import RuntimeSummary, summarize_faults_by_runtime
+from llm_conformance.reports.evidence import input_and_output_lines
 from llm_conformance.reports.results import FILES, Result, Run, Severity, Status, runtime_label, totals
 from llm_conformance.reports.terminal_matrix import COLOUR_BY_STATUS, print_status_tables
-from llm_conformance.reports.text import counted, printable, shortened
+from llm_conformance.reports.text import count_with_plural_noun, escape_unprintable, truncate_with_ellipsis
 
 COLOUR_BY_SEVERITY = {Severity.HIGH: "bold red", Severity.MEDIUM: "yellow", Severity.LOW: "dim"}
 # These two keep a passing run on one screen.
@@ -30,7 +30,7 @@ def one_line_status(result: Result) -> str:
     """One line on why a cell did not pass."""
     finding = result.main_finding
     detail = finding.summary if finding else result.reason or ", ".join(result.stale)
-    return printable(f"{result.status}: {detail}").partition("\n")[0]
+    return escape_unprintable(f"{result.status}: {detail}").partition("\n")[0]
 
 
 def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verbose: bool = False) -> str:
@@ -40,7 +40,7 @@ def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verb
     console = Console(
         file=output, force_terminal=colour, width=width, highlight=False, markup=False, emoji=False
     )
-    faults = causes(run.results)
+    faults = group_findings_by_fault(run.results)
     unlisted = [f for f in faults if f.finding.status is not Status.KNOWN and not f.finding.in_baseline]
     new = [fault for fault in unlisted if fault.finding.status is Status.FAIL]
     warnings = [fault for fault in unlisted if fault.finding.status is Status.WARN]
@@ -51,7 +51,7 @@ def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verb
         _print_fault(console, fault, out, verbose)
     if new:
         _print_next_steps(console, new, verbose)
-    _print_runtime_table(console, compare_runtimes(run.results, faults), new + warnings, verbose)
+    _print_runtime_table(console, summarize_faults_by_runtime(run.results, faults), new + warnings, verbose)
     for warning in warnings:
         _print_fault(console, warning, out, verbose)
     if verbose:
@@ -65,18 +65,20 @@ def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verb
     if run.results:
         _print_totals(console, run, out, verbose)
     if new:
-        console.print(f"{counted(len(new), 'new fault')}, described at the top.", style="bold red")
+        console.print(
+            f"{count_with_plural_noun(len(new), 'new fault')}, described at the top.", style="bold red"
+        )
     if verdict:
-        console.print(printable(verdict), style="bold red", soft_wrap=True)
+        console.print(escape_unprintable(verdict), style="bold red", soft_wrap=True)
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 
-def _fault_description(fault: Cause) -> str:
+def _fault_description(fault: FindingGroup) -> str:
     finding = fault.finding
-    return printable(" ".join(filter(None, [finding.summary, *finding.narrowed, finding.effect])))
+    return escape_unprintable(" ".join(filter(None, [finding.summary, *finding.narrowed, finding.effect])))
 
 
-def _warnings_that_fit_on_screen(warnings: list[Cause], width: int) -> list[Cause]:
+def _warnings_that_fit_on_screen(warnings: list[FindingGroup], width: int) -> list[FindingGroup]:
     """The others get at most one line, in the table."""
     lines = 0
     for index, warning in enumerate(warnings):
@@ -87,7 +89,7 @@ def _warnings_that_fit_on_screen(warnings: list[Cause], width: int) -> list[Caus
     return warnings
 
 
-def _print_fault(console: Console, fault: Cause, out: Path, verbose: bool) -> None:
+def _print_fault(console: Console, fault: FindingGroup, out: Path, verbose: bool) -> None:
     result, finding = fault.result, fault.finding
     is_warning = finding.status is Status.WARN
     where = f"  {result.property}  {runtime_label(result)}  {result.model}"
@@ -95,21 +97,23 @@ def _print_fault(console: Console, fault: Cause, out: Path, verbose: bool) -> No
         where += "  (warning)"
     console.print()
     console.print(
-        Text.assemble((fault.severity.upper(), COLOUR_BY_SEVERITY[fault.severity]), printable(where)),
+        Text.assemble(
+            (fault.severity.upper(), COLOUR_BY_SEVERITY[fault.severity]), escape_unprintable(where)
+        ),
         soft_wrap=True,
     )
     console.print(Padding(Text(_fault_description(fault)), (0, 2)))
     if is_warning and not verbose:
         return
     for name, value in _fault_detail_rows(fault, out):
-        console.print(Text.assemble((f"  {name:11}", "dim"), printable(value)), soft_wrap=True)
+        console.print(Text.assemble((f"  {name:11}", "dim"), escape_unprintable(value)), soft_wrap=True)
     if verbose:
         _print_suggested_ledger_entries(console, fault)
 
 
-def _fault_detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
+def _fault_detail_rows(fault: FindingGroup, out: Path) -> list[tuple[str, str]]:
     result, finding = fault.result, fault.finding
-    rows = list(evidence_of(finding).items())
+    rows = list(input_and_output_lines(finding).items())
     if finding.call not in finding.summary:
         rows.insert(0, ("call", finding.call))
     if finding.count > 1:
@@ -119,7 +123,7 @@ def _fault_detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
         for cell in (occurrence.result for occurrence in fault.occurrences)
         if cell is not result
     )
-    rows.append(("also in", shortened(", ".join(other_cells))))
+    rows.append(("also in", truncate_with_ellipsis(", ".join(other_cells))))
     if finding.fix:
         rows.append(("fix", "Add --fix DIR to get a corrected copy of the file."))
     if finding.repro:
@@ -129,7 +133,7 @@ def _fault_detail_rows(fault: Cause, out: Path) -> list[tuple[str, str]]:
     return [(name, value) for name, value in rows if value]
 
 
-def _print_suggested_ledger_entries(console: Console, fault: Cause) -> None:
+def _print_suggested_ledger_entries(console: Console, fault: FindingGroup) -> None:
     entries = list(
         dict.fromkeys(filter(None, (occurrence.finding.entry for occurrence in fault.occurrences)))
     )
@@ -138,7 +142,7 @@ def _print_suggested_ledger_entries(console: Console, fault: Cause) -> None:
     console.print(
         "  To accept this fault, save the TOML below in a file and pass it to --known:", soft_wrap=True
     )
-    text = printable("\n".join(entries[:MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN]).rstrip())
+    text = escape_unprintable("\n".join(entries[:MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN]).rstrip())
     console.print(textwrap.indent(text, "    "), style="dim", soft_wrap=True)
     if len(entries) > MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN:
         console.print(
@@ -147,7 +151,7 @@ def _print_suggested_ledger_entries(console: Console, fault: Cause) -> None:
         )
 
 
-def _print_next_steps(console: Console, new: list[Cause], verbose: bool) -> None:
+def _print_next_steps(console: Console, new: list[FindingGroup], verbose: bool) -> None:
     steps = []
     if any(fault.result.runtime == FILES for fault in new):
         steps.append("Correct the model's files as described above.")
@@ -162,19 +166,21 @@ def _print_next_steps(console: Console, new: list[Cause], verbose: bool) -> None
 
 
 def _print_runtime_table(
-    console: Console, runtimes: list[RuntimeSummary], described: list[Cause], verbose: bool
+    console: Console, runtimes: list[RuntimeSummary], described: list[FindingGroup], verbose: bool
 ) -> None:
     """Each runtime's row is followed by its worst faults, except those that are `described` in full."""
     runtimes = [runtime for runtime in runtimes if runtime.judged or runtime.faults]
     if not runtimes:
         return
-    width = max(len("Runtime"), *(len(printable(runtime.label)) for runtime in runtimes))
+    width = max(len("Runtime"), *(len(escape_unprintable(runtime.label)) for runtime in runtimes))
     console.print()
     console.print(f"{'Runtime':{width}}  Cells judged  High  Medium  Low", style="bold", soft_wrap=True)
     with_faults = sum(bool(runtime.faults) for runtime in runtimes)
     limit = None if verbose else max(1, MAX_FAULT_LINES_IN_TABLE // max(1, with_faults))
     for runtime in runtimes:
-        row = Text(f"{printable(runtime.label):{width}}  {f'{runtime.judged}/{len(runtime.cells)}':>12}")
+        row = Text(
+            f"{escape_unprintable(runtime.label):{width}}  {f'{runtime.judged}/{len(runtime.cells)}':>12}"
+        )
         for severity in Severity:
             count = runtime.count(severity)
             row.append(f"  {count or '-':>{len(severity)}}", COLOUR_BY_SEVERITY[severity] if count else "dim")
@@ -183,7 +189,7 @@ def _print_runtime_table(
             _print_fault_line(console, fault, verbose)
 
 
-def _print_fault_line(console: Console, fault: Cause, verbose: bool) -> None:
+def _print_fault_line(console: Console, fault: FindingGroup, verbose: bool) -> None:
     finding, known = fault.finding, fault.finding.known or {}
     properties = ", ".join(fault.properties) if verbose else fault.result.property
     if finding.in_baseline:
@@ -194,7 +200,8 @@ def _print_fault_line(console: Console, fault: Cause, verbose: bool) -> None:
     if verbose and known:
         text += f" [{known['id']}] {known.get('upstream') or ''}"
     line = Text.assemble(
-        (f"  {fault.severity:7}", COLOUR_BY_SEVERITY[fault.severity]), printable(text).replace("\n", " ")
+        (f"  {fault.severity:7}", COLOUR_BY_SEVERITY[fault.severity]),
+        escape_unprintable(text).replace("\n", " "),
     )
     if not verbose:
         line.truncate(console.width, overflow="ellipsis")
@@ -221,15 +228,20 @@ def _print_errors_skips_and_notes(
     width = max((len(label) for label, _ in remarks), default=0)
     for label, remark in dict.fromkeys(remarks):
         style = COLOUR_BY_STATUS.get(label, "dim")
-        console.print(Text.assemble((f"{label:{width}}  ", style), printable(remark)), soft_wrap=True)
+        console.print(
+            Text.assemble((f"{label:{width}}  ", style), escape_unprintable(remark)), soft_wrap=True
+        )
 
 
 def _print_totals(console: Console, run: Run, out: Path, verbose: bool) -> None:
     console.print()
     console.print(coverage.coverage_summary_line(run.results), soft_wrap=True)
-    console.print(printable(f"{totals(run.results)}; seed {run.settings.get('seed')}."), style="bold")
     console.print(
-        printable(f"Full report: {_path_relative_to_cwd_if_inside(out / 'report.html')}"), soft_wrap=True
+        escape_unprintable(f"{totals(run.results)}; seed {run.settings.get('seed')}."), style="bold"
+    )
+    console.print(
+        escape_unprintable(f"Full report: {_path_relative_to_cwd_if_inside(out / 'report.html')}"),
+        soft_wrap=True,
     )
     if not verbose:
         console.print(

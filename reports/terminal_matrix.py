@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llm_conformance.reports.results import Result, Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 COLOUR_BY_STATUS: dict[str, str] = {
     Status.FAIL: "bold red",
@@ -51,13 +51,13 @@ def _print_status_table(console: Console, title: str, results: list[Result], row
             count += 1
         table = Table(box=None, pad_edge=False)
         table.add_column(
-            Text(printable(title), overflow="fold"), max_width=max(MAX_TITLE_WIDTH, *map(len, rows))
+            Text(escape_unprintable(title), overflow="fold"), max_width=max(MAX_TITLE_WIDTH, *map(len, rows))
         )
         for name, version in columns[:count]:
-            table.add_column(Text(printable(f"{name}\n{version}")))
+            table.add_column(Text(escape_unprintable(f"{name}\n{version}")))
         for row in rows:
             cells = [_styled_status(statuses.get((row, column))) for column in columns[:count]]
-            table.add_row(Text(printable(row)), *cells)
+            table.add_row(Text(escape_unprintable(row)), *cells)
         console.print()
         console.print(table)
         columns = columns[count:]

@@ -16,7 +16,7 @@ from llm_conformance.adapters.protocol import operation
 from llm_conformance.fixtures.formats.folder import read_json
 
 NUMPY_DTYPE_BY_SAFETENSORS_DTYPE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-SAMPLED_ROWS = 1024
+ROWS_SAMPLED_FOR_STATISTICS = 1024
 MIN_QUANTIZATION_BLOCK_SIZE = 16  # the fewest values that share one scale in any quantization format
 
 
@@ -148,7 +148,7 @@ def sampled_row_statistics(path: Path, name: str, read: Any, tokens: int) -> dic
     """Statistics of a sample of the first `tokens` rows. "spread" is their median distance from the mean."""
     import numpy
 
-    sample = read(path, range(0, tokens, math.ceil(tokens / SAMPLED_ROWS)), name)
+    sample = read(path, range(0, tokens, math.ceil(tokens / ROWS_SAMPLED_FOR_STATISTICS)), name)
     rows = numpy.nan_to_num(sample, posinf=0, neginf=0)
     norms, mean = numpy.linalg.norm(rows, axis=1), rows.mean(axis=0)
     spread = numpy.median(numpy.linalg.norm(rows - mean, axis=1))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
 
 SUPPORTED_STEPS = ["trim", "fork", "save", "load"]
-SUPPORTED_BATCH_STEPS = ["merge", "select", "extract", "trim"]
+BATCH_CACHE_OPERATIONS = ["merge", "select", "extract", "trim"]
 MAX_KV_SIZE = 40
 
 
@@ -30,7 +30,7 @@ def caches(model: Module, _: None) -> list[CacheClass]:
     If mlx-lm ignores `max_kv_size` or `kv_bits`, it makes the default cache. generate.steps reports that.
     """
     classes: list[CacheClass] = [
-        {"name": "default", "steps": SUPPORTED_STEPS, "batch_steps": SUPPORTED_BATCH_STEPS}
+        {"name": "default", "steps": SUPPORTED_STEPS, "batch_steps": BATCH_CACHE_OPERATIONS}
     ]
     if not hasattr(model, "make_cache"):
         # This cache drops tokens by design once it is full, so inputs must fit.
@@ -38,7 +38,7 @@ def caches(model: Module, _: None) -> list[CacheClass]:
             {
                 "name": "max_kv_size",
                 "steps": SUPPORTED_STEPS,
-                "batch_steps": SUPPORTED_BATCH_STEPS,
+                "batch_steps": BATCH_CACHE_OPERATIONS,
                 "max_tokens": MAX_KV_SIZE,
             }
         )

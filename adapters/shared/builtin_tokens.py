@@ -23,10 +23,10 @@ def llama3_limits(source: str) -> tuple[Limit, ...]:
 
 def standard_rank_file(model: Model, family: str) -> Asset | None:
     """The family's tiktoken rank file from Meta's package, or None if the model has another vocabulary."""
-    from llm_conformance.fixtures.families import TOKENIZERS
-    from llm_conformance.fixtures.vocabulary import packaged_ranks
+    from llm_conformance.fixtures.families import KNOWN_TOKENIZERS
+    from llm_conformance.fixtures.vocabulary import matching_llama_models_rank_file
 
-    if (ranks := packaged_ranks(model)) != TOKENIZERS[family].file:
+    if (ranks := matching_llama_models_rank_file(model)) != KNOWN_TOKENIZERS[family].file:
         return None
     require_standard_tokens(model, family)
     return ranks
@@ -34,11 +34,11 @@ def standard_rank_file(model: Model, family: str) -> Asset | None:
 
 def require_standard_tokens(model: Model, family: str) -> None:
     """Raise Unsupported if the model adds tokens, since the family's tokenizer class cannot know them."""
-    from llm_conformance.fixtures.families import TOKENIZERS
+    from llm_conformance.fixtures.families import KNOWN_TOKENIZERS
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
-    standard = TOKENIZERS[family]
-    names, rows = [*standard.control_tokens, *standard.other_tokens], standard.rows
+    standard = KNOWN_TOKENIZERS[family]
+    names, rows = [*standard.control_tokens, *standard.other_hard_coded_special_tokens], standard.rows
     vocabulary = vocabulary_of(model)
     extra_tokens = [
         token.text for token in vocabulary.added.values() if not token.reserved and token.text not in names

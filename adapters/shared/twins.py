@@ -10,7 +10,7 @@ from llm_conformance.adapters.protocol import Context, Function, Load
 from llm_conformance.fixtures.assets import Asset, BuiltFolder
 from llm_conformance.fixtures.families import FALLBACK_CONFIG
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.settings import require_valid_config
+from llm_conformance.fixtures.settings import raise_if_config_has_wrong_type
 from llm_conformance.fixtures.twins import architectures
 from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, numpy_twin
 
@@ -54,7 +54,7 @@ def twin_source_config(model: Model) -> architectures.Config:
     classes = str(model.config.get("architectures") or "CausalLM")
     if model.config.get("is_encoder_decoder") or not GENERATIVE_CLASS_PATTERN.search(classes):
         raise Unsupported("the model is not a decoder-only language model, so cache tests do not apply")
-    require_valid_config(model)
+    raise_if_config_has_wrong_type(model)
     return architectures.without_code(model.config)
 
 

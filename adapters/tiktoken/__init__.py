@@ -68,19 +68,19 @@ def ranks_and_pattern(model: Model) -> tuple[Asset, str, tuple[str, ...]]:
     A tokenizer.json that was converted from a rank file is converted back.
     """
     from llm_conformance.fixtures.assets import BuiltFolder
-    from llm_conformance.fixtures.formats.ranks import write_json_ranks
-    from llm_conformance.fixtures.ranked import family_with_token_count, rank_tokenizer_of
-    from llm_conformance.fixtures.vocabulary import packaged_ranks, vocabulary_of
+    from llm_conformance.fixtures.formats.ranks import write_ranks_from_tokenizer_json
+    from llm_conformance.fixtures.ranked import known_tokenizer_with_vocab_size, rank_tokenizer_of
+    from llm_conformance.fixtures.vocabulary import matching_llama_models_rank_file, vocabulary_of
 
     vocabulary, file = vocabulary_of(model), model.file("tokenizer.json")
-    family = family_with_token_count(len(vocabulary.pieces))
-    if family and (packaged := packaged_ranks(model)):
+    family = known_tokenizer_with_vocab_size(len(vocabulary.pieces))
+    if family and (packaged := matching_llama_models_rank_file(model)):
         return packaged, family.pattern, ()
-    if (rank_file := rank_tokenizer_of(model)) and not (file and rank_file.pattern_is_guessed):
+    if (rank_file := rank_tokenizer_of(model)) and not (file and rank_file.pre_tokenizer_regex_is_guessed):
         note = f"{model.name}: its split pattern is not known, so tiktoken was given Llama 3's pattern."
-        return rank_file.file, rank_file.pattern, (note,) if rank_file.pattern_is_guessed else ()
+        return rank_file.file, rank_file.pattern, (note,) if rank_file.pre_tokenizer_regex_is_guessed else ()
     if family and file and vocabulary.token_format == "byte-level":
-        folder = BuiltFolder(write_json_ranks, {"tokenizer": file, "count": family.ranks})
+        folder = BuiltFolder(write_ranks_from_tokenizer_json, {"tokenizer": file, "count": family.ranks})
         return folder / "ranks.tiktoken", family.pattern, ()
     raise Unsupported("tiktoken needs a rank file or tekken.json, and this model has neither")
 

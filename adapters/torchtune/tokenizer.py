@@ -27,7 +27,7 @@ DOCUMENTED_REFUSALS = ["System prompts are not supported in MistralChatTemplate"
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
+    from llm_conformance.fixtures.tokenizer_files import load_sentencepiece_processor, sentencepiece_file
     from llm_conformance.fixtures.vocabulary import vocabulary_of
 
     if ranks := standard_rank_file(model, "llama3"):
@@ -37,7 +37,7 @@ def tokenizer_of(model: Model, context: Context) -> Load:
         return Load(load_phi3, {"file": file}, theirs=True)
     vocabulary = vocabulary_of(model)
     if model.model_type in ("mistral", "mixtral") and (file := sentencepiece_file(model)):
-        if max(vocabulary.size, vocabulary.rows) > len(sentencepiece_of(model)):
+        if max(vocabulary.size, vocabulary.rows) > len(load_sentencepiece_processor(model)):
             raise Unsupported(
                 "this runtime reads only tokenizer.model, but the model has token ids beyond it"
             )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     )
 
 SUPPORTED_STEPS = ["trim", "fork", "reset"]  # transformers has no format for saving a cache.
-SUPPORTED_BATCH_STEPS = ["reorder", "select", "repeat", "trim"]  # It cannot merge caches either.
+BATCH_CACHE_OPERATIONS = ["reorder", "select", "repeat", "trim"]  # It cannot merge caches either.
 # Parts of the errors with which cache_utils.py refuses to crop a full sliding window or a recurrent state.
 CROP_REFUSAL_MESSAGES = ("does not track past states", "beyond the recorded history", "more tokens than its")
 FP8_WARM_UP_IDS = list(range(20, 60))
@@ -32,7 +32,7 @@ def caches(model: PreTrainedModel, _: None) -> list[CacheClass]:
         model, "_supports_static_cache", False
     )
     return [
-        {"name": "default", "steps": SUPPORTED_STEPS, "batch_steps": SUPPORTED_BATCH_STEPS},
+        {"name": "default", "steps": SUPPORTED_STEPS, "batch_steps": BATCH_CACHE_OPERATIONS},
         # A static cache has a fixed batch size.
         {
             "name": "static",

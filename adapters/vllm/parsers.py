@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def parser_flags(model: Model, context: Context, sample: Sample) -> tuple[list[str], list[str]]:
     """Returns the server's flags, and notes about them for the report."""
-    from llm_conformance.fixtures.call_formats import FORMATS, call_format
+    from llm_conformance.fixtures.call_formats import TOOL_CALL_FORMATS, call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder
 
     listed_format, folder = call_format(model), scripted_folder(model)
@@ -29,7 +29,7 @@ def parser_flags(model: Model, context: Context, sample: Sample) -> tuple[list[s
         matching = context.call(matching_parsers, folder=folder, sample=sample)
         if not matching:
             raise Lacks("tool-call-parser")
-        preferred = [other.vllm_tool_parser for other in reversed(FORMATS)]
+        preferred = [other.vllm_tool_parser for other in reversed(TOOL_CALL_FORMATS)]
         tool_parser, *alternatives = sorted(matching, key=lambda name: (*preferred, name).index(name))
         has_think_tags = "<think>" in model.tool_template and "</think>" in model.tool_template
         reasoning_parser = "qwen3" if has_think_tags else ""

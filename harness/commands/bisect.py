@@ -9,11 +9,15 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.commands.replay import add_saved_case_arguments, read_saved_case_arguments
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.options import check_runtime_name
-from llm_conformance.harness.run.replay import ReplayOutcome, Verdict, replay
+from llm_conformance.harness.run.replay import ReplayOutcome, ReplayVerdict, replay
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
-WORD_BY_REPLAY_VERDICT = {Verdict.FAILING: "fails", Verdict.FIXED: "passes", Verdict.COULD_NOT_RUN: "skipped"}
+WORD_BY_REPLAY_VERDICT = {
+    ReplayVerdict.FAILING: "fails",
+    ReplayVerdict.FIXED: "passes",
+    ReplayVerdict.COULD_NOT_RUN: "skipped",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,13 +56,16 @@ def run(arguments: argparse.Namespace) -> int:
         outcome = replay(case, f"{adapter.name}=={version}", places)
         reason = f": {outcome.reason}" if outcome.reason else ""
         print(
-            printable(f"{adapter.name} {version} {WORD_BY_REPLAY_VERDICT[outcome.verdict]}{reason}"),
+            escape_unprintable(f"{adapter.name} {version} {WORD_BY_REPLAY_VERDICT[outcome.verdict]}{reason}"),
             flush=True,
         )
         return outcome
 
-    for flag, version, expected in [("--bad", bad, Verdict.FAILING), ("--good", good, Verdict.FIXED)]:
-        if (verdict := replay_on(version).verdict) is Verdict.COULD_NOT_RUN:
+    for flag, version, expected in [
+        ("--bad", bad, ReplayVerdict.FAILING),
+        ("--good", good, ReplayVerdict.FIXED),
+    ]:
+        if (verdict := replay_on(version).verdict) is ReplayVerdict.COULD_NOT_RUN:
             raise CannotJudge(f"The case cannot be run on {version}. Pass a different release as {flag}.")
         if verdict is not expected:
             raise UsageError(
@@ -87,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def bisect_versions(versions: Sequence[str], verdict_on: Callable[[str], Verdict]) -> Sequence[str]:
+def bisect_versions(versions: Sequence[str], verdict_on: Callable[[str], ReplayVerdict]) -> Sequence[str]:
     """Narrows `versions` to the two between which the verdict changes.
 
     Any versions that remain between those two could not be run.
@@ -96,7 +103,7 @@ def bisect_versions(versions: Sequence[str], verdict_on: Callable[[str], Verdict
     while untried := [version for version in versions[1:-1] if version not in skipped]:
         middle = untried[len(untried) // 2]
         verdict, index = verdict_on(middle), versions.index(middle)
-        if verdict is Verdict.COULD_NOT_RUN:
+        if verdict is ReplayVerdict.COULD_NOT_RUN:
             skipped.add(middle)
         else:
             versions = versions[index:] if verdict is first else versions[: index + 1]

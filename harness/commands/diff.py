@@ -7,8 +7,8 @@ from llm_conformance.reports import markdown
 from llm_conformance.reports.changes import CellChange, compare_runs
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import is_same_file
-from llm_conformance.reports.merge import merge, read_runs
-from llm_conformance.reports.text import printable, shortened
+from llm_conformance.reports.merge import merge_runs, read_result_files
+from llm_conformance.reports.text import escape_unprintable, truncate_with_ellipsis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    old_runs, new_runs = read_runs([arguments.old]), read_runs([arguments.new])
+    old_runs, new_runs = read_result_files([arguments.old]), read_result_files([arguments.new])
     shared = [file for file in new_runs if any(is_same_file(file, other) for other in old_runs)]
     if shared and len(old_runs) != len(new_runs):  # as in `diff reports reports/latest`
         raise UsageError(
             f"The result file {shared[0]} is inside both OLD and NEW, which would hide its changes. Name it "
             "directly."
         )
-    old, new = merge(old_runs.values()), merge(new_runs.values())
+    old, new = merge_runs(old_runs.values()), merge_runs(new_runs.values())
     changes = compare_runs(old, new)
     for title, section in changes.sections().items():
         if section:
@@ -48,7 +48,7 @@ def _format_change_as_text(change: CellChange) -> str:
     lines = [f"  {cell.property}  {cell.runtime}  {cell.model}  ({change.status_transition_text})"]
     if change.detail:
         lines.append(f"    {_change_summary_with_severity(change)}")
-    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+    return "\n".join(escape_unprintable(line).replace("\n", "\\n") for line in lines)
 
 
 def _format_change_as_markdown(change: CellChange) -> str:
@@ -64,4 +64,6 @@ def _format_change_as_markdown(change: CellChange) -> str:
 
 
 def _change_summary_with_severity(change: CellChange) -> str:
-    return shortened(f"{change.severity.upper()}: {change.detail}" if change.severity else change.detail)
+    return truncate_with_ellipsis(
+        f"{change.severity.upper()}: {change.detail}" if change.severity else change.detail
+    )

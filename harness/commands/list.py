@@ -11,8 +11,8 @@ from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
-from llm_conformance.harness.environments import installed_versions, locate, releases, store
-from llm_conformance.harness.rules import properties, property_one_line_description, rule_text
+from llm_conformance.harness.environments import find_runtime_environment, installed_versions, releases, store
+from llm_conformance.harness.rules import properties, property_description, property_one_line_description
 
 NameAndDescriptionRows = Iterator[tuple[str, str]]
 
@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     if rows := list(_installed_release_table_rows()):
         tables.append(_format_table(f"Releases in {store.environments_folder()}", rows))
     rules = [
-        (id, rule_text(id) if arguments.rules else property_one_line_description(id)) for id in properties()
+        (id, property_description(id) if arguments.rules else property_one_line_description(id))
+        for id in properties()
     ]
     tables.append(_format_table("Properties", rules, wrap=arguments.rules))
     print("\n\n".join(tables))
@@ -57,7 +58,7 @@ def _installation_status(adapter: Adapter, places: options.Options) -> str:
     if not releases.has_installable_releases(adapter):
         return "built in"
     try:
-        versions = installed_versions(adapter, locate(adapter, None, places))
+        versions = installed_versions(adapter, find_runtime_environment(adapter, None, places))
     except Missing:
         versions = []
     if not versions:

@@ -8,12 +8,12 @@ from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness import options
 from llm_conformance.harness.privacy import api_keys_in_use
 from llm_conformance.harness.repro.stored import StoredCase, read_case
-from llm_conformance.harness.run.replay import Verdict, replay
-from llm_conformance.reports.evidence import evidence_of
-from llm_conformance.reports.redaction import without_keys
-from llm_conformance.reports.text import as_one_line_json, printable
+from llm_conformance.harness.run.replay import ReplayVerdict, replay
+from llm_conformance.reports.evidence import input_and_output_lines
+from llm_conformance.reports.redaction import redact_api_keys
+from llm_conformance.reports.text import as_one_line_json, escape_unprintable
 
-EXIT_CODE_BY_VERDICT = {Verdict.FIXED: 0, Verdict.FAILING: 1, Verdict.COULD_NOT_RUN: 2}
+EXIT_CODE_BY_VERDICT = {ReplayVerdict.FIXED: 0, ReplayVerdict.FAILING: 1, ReplayVerdict.COULD_NOT_RUN: 2}
 
 
 def add_saved_case_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,16 +57,16 @@ def run(arguments: argparse.Namespace) -> int:
     runtime = arguments.runtime or case.runtime
     if runtime.partition("==")[0] != case.runtime:
         case = replace(case, way=None)  # another runtime has other calls
-    done = without_keys(replay(case, runtime, places), api_keys_in_use(places))
+    done = redact_api_keys(replay(case, runtime, places), api_keys_in_use(places))
     where = " ".join(filter(None, [done.result.runtime, done.result.runtime_version]))
     lines = [f"{done.verdict}: {case.property} on {where}, {case.model} (found on {case.runtime_version})"]
     if done.finding:
         lines.append(f"  {done.finding.summary}")
-    values = evidence_of(done.finding) if done.finding else {"input": as_one_line_json(case.input)}
+    values = input_and_output_lines(done.finding) if done.finding else {"input": as_one_line_json(case.input)}
     lines += [f"  {name:11}{value}" for name, value in values.items()]
     if done.reason:
         lines.append(f"  {done.reason}")
         if not (case.model in PROFILES or case.model.startswith("tiny:") or done.result.runtime_version):
             lines.append("  If the model has moved, name it with --model.")
-    print(printable("\n".join(lines)))
+    print(escape_unprintable("\n".join(lines)))
     return EXIT_CODE_BY_VERDICT[done.verdict]

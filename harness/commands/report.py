@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.privacy import path_labels
+from llm_conformance.harness.privacy import local_path_replacements
 from llm_conformance.reports import terminal
 from llm_conformance.reports.coverage import message_if_nothing_judged
 from llm_conformance.reports.errors import UsageError
@@ -14,13 +14,13 @@ from llm_conformance.reports.merge import (
     RESULTS_FILENAME,
     copy_repro_folders,
     describe_missing_or_repeated_shards,
-    merge,
-    read_runs,
+    merge_runs,
+    read_result_files,
 )
 from llm_conformance.reports.publish import HTML_REPORT_FILENAME, check_output_folder, write_all_reports
-from llm_conformance.reports.redaction import without_paths
+from llm_conformance.reports.redaction import redact_local_paths
 from llm_conformance.reports.results import Run, Status, totals
-from llm_conformance.reports.text import counted, printable
+from llm_conformance.reports.text import count_with_plural_noun, escape_unprintable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     out = arguments.out
-    runs = read_runs(arguments.results, skip=out)
+    runs = read_result_files(arguments.results, skip=out)
     in_place = any(is_same_file(file, out / RESULTS_FILENAME) for file in runs)
     if in_place and len(runs) > 1:
         raise UsageError(
@@ -58,18 +58,20 @@ def run(arguments: argparse.Namespace) -> int:
             copy_repro_folders(job, file.parent, out)
     except OSError as error:
         raise UsageError(f"Cannot copy the repro folders to {out}: {error}") from error
-    merged = merge(runs.values())
+    merged = merge_runs(runs.values())
     if not in_place:
         merged.settings["merged_files"] = len(runs)
-    write_all_reports(without_paths(merged, path_labels(Options())), out)
+    write_all_reports(redact_local_paths(merged, local_path_replacements(Options())), out)
     if arguments.verbose:
         print(terminal.render_terminal_report(merged, out, "", sys.stdout.isatty(), verbose=True), end="")
-    print(f"{totals(merged.results)}, from {counted(len(runs), 'result file')}.")
+    print(f"{totals(merged.results)}, from {count_with_plural_noun(len(runs), 'result file')}.")
     problems = _problems_with_exit_codes(runs, arguments.expect)
     for _, problem in problems:
-        print(printable(problem))
+        print(escape_unprintable(problem))
     print(
-        printable(f"Wrote {out / HTML_REPORT_FILENAME}, with {RESULTS_FILENAME}, summary.md and junit.xml.")
+        escape_unprintable(
+            f"Wrote {out / HTML_REPORT_FILENAME}, with {RESULTS_FILENAME}, summary.md and junit.xml."
+        )
     )
     return min((status for status, _ in problems), default=0) if arguments.check else 0
 

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from llm_conformance.fixtures.errors import Unsupported
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
 from llm_conformance.harness.destinations import raise_if_inside_model_folder
 from llm_conformance.reports.errors import UsageError
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model, out = resolve(arguments.model, arguments.gguf), arguments.out
+    model, out = resolve_model_argument(arguments.model, arguments.gguf), arguments.out
     raise_if_inside_model_folder("scripted", out, [arguments.model])
     files: dict[str, Path] = {}
     unsupported_reasons = []
@@ -44,10 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error.strerror or error}.") from error
     for message in unsupported_reasons:
-        print(printable(f"llm-conformance: warning: {message}."), file=sys.stderr)
+        print(escape_unprintable(f"llm-conformance: warning: {message}."), file=sys.stderr)
     check = f"llm-conformance check {shlex.quote(str(out))} --url http://127.0.0.1:PORT/v1"
     print(
-        printable(f"Wrote {', '.join(files)} to {out}.\nLoad this model into your server, then run: {check}")
+        escape_unprintable(
+            f"Wrote {', '.join(files)} to {out}.\nLoad this model into your server, then run: {check}"
+        )
     )
     return 0
 

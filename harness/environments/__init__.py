@@ -32,7 +32,7 @@ class Environment:
     url: str | None = None
 
 
-def locate(adapter: Adapter, version: str | None, options: Options) -> Environment:
+def find_runtime_environment(adapter: Adapter, version: str | None, options: Options) -> Environment:
     """Installs the version if necessary. Raises Missing or CannotJudge, with a message for the user."""
     if adapter.url and adapter.name not in options.urls:
         raise Missing(f"{adapter.name} needs a running server: pass its address with {adapter.url.option}")

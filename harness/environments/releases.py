@@ -69,7 +69,7 @@ def is_older_than_tested(adapter: Adapter, version: str) -> bool:
     return known and Version(version_sort_key(adapter, version).base_version) < Version(pinned or "")
 
 
-def is_in_range(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
+def version_is_in_range(adapter: Adapter, versions: Sequence[str], bounds: SpecifierSet) -> bool:
     """Whether a release, given by all of its version numbers, is within the bounds.
 
     If it has both a build number and a semantic version, each bound is compared with the one of its type.

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llm_conformance.adapters.registry import FILES
+from llm_conformance.adapters.registry import FILES_RUNTIME
 from llm_conformance.harness.destinations import raise_if_inside_model_folder
 from llm_conformance.harness.fix.copies import EditedModelFiles
 from llm_conformance.harness.fix.output import replace_corrected_files
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.rules import select
+from llm_conformance.harness.rules import select_property_ids
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.results import Finding, Result, Status, totals
-from llm_conformance.reports.text import shortened
+from llm_conformance.reports.text import truncate_with_ellipsis
 
 # One fault can hide another: a missing stop id for tool calls is found only once ordinary turns stop.
 MAX_FIX_ROUNDS = 4
@@ -47,7 +47,7 @@ class FixReport:
                 yield f"  {finding.headline} The fix assumes that {assumption}."
             else:
                 yield f"  {finding.headline}"
-        yield from ["", *(shortened(line, 300) for line in self.diff), ""]
+        yield from ["", *(truncate_with_ellipsis(line, 300) for line in self.diff), ""]
         judged = [result for result in self.results_after_fix if result.status is not Status.UNSUPPORTED]
         yield f"With the corrected files, the checks on the model's files give {totals(judged)}."
         for result in judged:
@@ -82,7 +82,9 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
         with Session(recheck) as session:
             for round in range(MAX_FIX_ROUNDS + 1):
                 model = _build_corrected_folder(edited, Path(scratch) / str(round))
-                cells = [Cell(str(model), FILES, id) for id in select(options.properties)]
+                cells = [
+                    Cell(str(model), FILES_RUNTIME, id) for id in select_property_ids(options.properties)
+                ]
                 report.results_after_fix = [session.judge(cell, bundles=False) for cell in cells]
                 if round == MAX_FIX_ROUNDS or not (fixed := _apply_fixes(edited, report.results_after_fix)):
                     break

@@ -16,7 +16,7 @@ import regex
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.fixtures.facts import RequiredModelFacts, has_facts, validate_model_fact_names
+from llm_conformance.fixtures.facts import RequiredModelFacts, model_has_facts, validate_model_fact_names
 from llm_conformance.fixtures.formats.readable import raise_if_nested_too_deeply
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
@@ -27,8 +27,8 @@ from llm_conformance.harness.ledger.encoding import (
     PROPERTIES_THAT_TOKENIZE_TEXT,
     RuntimeEncoder,
 )
-from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signatures
-from llm_conformance.harness.rules import input_kind, properties, suite_of_property
+from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signature_classes_by_name
+from llm_conformance.harness.rules import claim_input_type, properties, suite_of_property
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import describe_schema_violation, read_with_size_limit
@@ -67,19 +67,19 @@ class Entry:
     def applies(self, runtime: Runtime, model: Model) -> bool:
         return (
             runtime.adapter.name == self.runtime
-            and releases.is_in_range(runtime.adapter, runtime.versions, self.versions)
+            and releases.version_is_in_range(runtime.adapter, runtime.versions, self.versions)
             and self.applies_to_model(model)
         )
 
     def applies_to_model(self, model: Model) -> bool:
         type_matches = not self.model_type or model.model_type in self.model_type
-        return type_matches and has_facts(model, self.only_on)
+        return type_matches and model_has_facts(model, self.only_on)
 
     def applies_to_pipeline(self, pipeline: str) -> bool:
         return re.search(self.ways, pipeline) is not None
 
     def matches(self, failure: Failure) -> bool:
-        expected, actual = failure.shown
+        expected, actual = failure.reported_values
         if failure.raised:
             actual = ExceptionText(actual)
         return self.signature.matches(
@@ -107,7 +107,7 @@ class CellLedger:
         self.pinned = [
             entry
             for entry in self._entries
-            if entry.property == property and has_facts(model, entry.pinned_on)
+            if entry.property == property and model_has_facts(model, entry.pinned_on)
         ]
 
     def _entries_for_property(self, property: str) -> list[Entry]:
@@ -128,7 +128,7 @@ class CellLedger:
 
     def entries_for_claim(self, claim: str) -> list[Entry]:
         """The entries that apply to this claim, and whose signature accepts its type of input."""
-        kind = input_kind(self._property, claim, self._runtime.adapter.name)
+        kind = claim_input_type(self._property, claim, self._runtime.adapter.name)
         return [
             entry
             for entry in self._entries
@@ -216,7 +216,7 @@ def ledger_schema_error(content: dict[str, Any]) -> str | None:
 
 
 def _parse_entry(table: dict[str, Any]) -> Entry:
-    parameters, signature_classes = dict(table["signature"]), signatures()
+    parameters, signature_classes = dict(table["signature"]), signature_classes_by_name()
     if (name := parameters.pop("name")) not in signature_classes:
         raise ValueError(
             f"there is no signature {name!r} for matching failures to a known fault; in the ledger entry, "
@@ -248,7 +248,7 @@ def _reasons_entry_cannot_apply(
     ]
     if entry.property not in properties():
         return warnings
-    if (kind := input_kind(entry.property, entry.claim, entry.runtime)) is None:
+    if (kind := claim_input_type(entry.property, entry.claim, entry.runtime)) is None:
         labels = [label for rule in properties()[entry.property] for label in rule.inputs]
         return [*warnings, _unknown_name_warning("claim", entry.claim, labels)]
     if validate and (input_error := input_validation_error(entry.input, kind, adapters.get(entry.runtime))):

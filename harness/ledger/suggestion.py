@@ -18,9 +18,9 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.claim import Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.inputs import INPUT_KEYS_HOLDING_RUNTIME_OPTIONS
-from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures import signature_classes_by_name
 from llm_conformance.harness.ledger.signatures.text import OutputDifferenceConstraint
-from llm_conformance.harness.rules import input_kind
+from llm_conformance.harness.rules import claim_input_type
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.differences import is_token_id_list, strip_common_prefix_and_suffix
 from llm_conformance.reports.results import Finding
@@ -46,7 +46,9 @@ def suggested_ledger_entry(
         json.dumps([finding.claim, finding.ways, finding.input, model.model_type]).encode()
     ).hexdigest()[:6]
     size = max(failure.size for failure in failures)
-    signature = _narrowest_matching_signature(failures, input_kind(property, first.claim.label, name), model)
+    signature = _narrowest_matching_signature(
+        failures, claim_input_type(property, first.claim.label, name), model
+    )
     table = {
         "id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()),
         "runtime": name,
@@ -69,7 +71,9 @@ def suggested_ledger_entry(
 
 def _affected_version_specifier(runtime: Runtime) -> str:
     with contextlib.suppress(InvalidSpecifier):
-        if releases.is_in_range(runtime.adapter, runtime.versions, SpecifierSet(f">={runtime.version}")):
+        if releases.version_is_in_range(
+            runtime.adapter, runtime.versions, SpecifierSet(f">={runtime.version}")
+        ):
             return f">={runtime.version}"
     return ""
 
@@ -78,11 +82,13 @@ def _narrowest_matching_signature(failures: list[Failure], kind: str | None, mod
     """The narrowest signature among those that match the first failure and as many others as possible."""
 
     def score(table: TomlTable) -> tuple[bool, int]:
-        signature = signatures()[table["name"]](**{k: v for k, v in table.items() if k != "name"})
+        signature = signature_classes_by_name()[table["name"]](
+            **{k: v for k, v in table.items() if k != "name"}
+        )
         if not signature.accepts_input_kind(kind):
             return False, 0
         signature = signature.for_model(model)
-        matched = [signature.matches(failure.input, *failure.shown) for failure in failures]
+        matched = [signature.matches(failure.input, *failure.reported_values) for failure in failures]
         return matched[0], sum(matched)
 
     return max(_candidate_signatures(failures, model), key=score)
@@ -91,7 +97,7 @@ def _narrowest_matching_signature(failures: list[Failure], kind: str | None, mod
 def _candidate_signatures(failures: list[Failure], model: Model) -> Iterator[TomlTable]:
     """Signatures that can remove their trigger come first, since they let the search find further faults."""
     first = failures[0]
-    input, actual = first.input, first.shown[1]
+    input, actual = first.input, first.reported_values[1]
     error = ""
     if first.raised:
         message_start = actual.partition("\n")[0].partition("/")[0][:60]
@@ -131,7 +137,7 @@ def _output_difference_constraint(failures: list[Failure], model: Model) -> Toml
     with contextlib.suppress(Unsupported, ModelError):  # the model has no vocabulary
         for shape in shapes:
             if all(
-                OutputDifferenceConstraint(model=model, **shape).allows_difference(*failure.shown)
+                OutputDifferenceConstraint(model=model, **shape).allows_difference(*failure.reported_values)
                 for failure in failures
                 if not failure.raised
             ):
@@ -140,7 +146,7 @@ def _output_difference_constraint(failures: list[Failure], model: Model) -> Toml
 
 
 def _candidate_text_signatures(failures: list[Failure], constraint: TomlTable) -> Iterator[TomlTable]:
-    input, (expected, actual) = failures[0].input, failures[0].shown
+    input, (expected, actual) = failures[0].input, failures[0].reported_values
     if not failures[0].raised and isinstance(expected, str) and isinstance(actual, str):
         start, removed, inserted = strip_common_prefix_and_suffix(expected, actual)
         if 0 < len(removed) <= MAX_SUGGESTED_REGEX_LENGTH and "\\" not in inserted:

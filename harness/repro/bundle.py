@@ -14,6 +14,7 @@ from llm_conformance.harness.privacy import api_keys_of
 from llm_conformance.harness.repro import ScriptError, evidence, script, stored
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.make_model import make_model
+from llm_conformance.harness.repro.minimal_setup import with_minimal_setup
 from llm_conformance.harness.repro.origins import AssetOrigins
 from llm_conformance.harness.repro.server import writer
 from llm_conformance.harness.repro.server.exchange import ServerCase, server_case
@@ -22,7 +23,7 @@ from llm_conformance.harness.repro.trial_run import ScriptRun, run_script
 from llm_conformance.harness.repro.writers import write_script
 from llm_conformance.harness.workers.supervisor import LOAD_TIMEOUT_SECONDS
 from llm_conformance.reports.formats import to_json, write_atomically
-from llm_conformance.reports.redaction import without_keys
+from llm_conformance.reports.redaction import redact_api_keys
 from llm_conformance.reports.results import Status
 
 BUNDLES_FOLDER = "repro"
@@ -52,6 +53,7 @@ def write_bundle(case: ReproCase, out: Path) -> str | None:
 
 
 def _write_files(case: ReproCase, out: Path) -> str:
+    case = with_minimal_setup(case)
     finding, origins = case.finding, script.asset_origins_of(case)
     summary = " ".join(filter(None, [finding.description, *finding.narrowed]))
     for version in _versions(case, origins, evidence.redact(summary, case, origins)):
@@ -107,7 +109,9 @@ def _server_version(
 
 def _script_files(case: ReproCase, version: _Version) -> dict[str, bytes]:
     origins, repro = version.origins, version.script
-    files = {name: file.read_bytes() for name, file in origins.bundled_files().items()}
+    files = {}
+    if repro.reads_bundled_model:
+        files = {name: file.read_bytes() for name, file in origins.bundled_files().items()}
     if origins.built_by_script:
         builder_files = make_model(origins, version.needs_weights)
         for name, content in builder_files.items():
@@ -121,7 +125,7 @@ def _script_files(case: ReproCase, version: _Version) -> dict[str, bytes]:
 
 
 def _remove_api_keys(content: bytes, case: ReproCase) -> bytes:
-    return without_keys(content.decode(), api_keys_of([case.runtime.adapter])).encode()
+    return redact_api_keys(content.decode(), api_keys_of([case.runtime.adapter])).encode()
 
 
 def _stored_case(case: ReproCase, origins: AssetOrigins) -> stored.StoredCase:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from llm_conformance.fixtures.assets import Asset, BuiltFolder, FileInAsset, PackageFile, UserFiles
+from llm_conformance.fixtures.assets import Asset, BuiltFolder, FileInFolder, PackageFile, UserFiles
 from llm_conformance.fixtures.hub import WEIGHT_FILES
 from llm_conformance.harness.repro import ScriptError
 from llm_conformance.harness.repro.code import dotted_name, rename
@@ -97,7 +97,7 @@ class ScriptDraft:
         )
 
     def _asset_variable(self, name: str, asset: Asset) -> str:
-        key = (asset_key(asset.parent), asset.name) if isinstance(asset, FileInAsset) else asset_key(asset)
+        key = (asset_key(asset.parent), asset.name) if isinstance(asset, FileInFolder) else asset_key(asset)
         if key not in self._variables:
             expression = self.path(asset)
             self._variables[key] = self.new_variable(name)
@@ -108,7 +108,7 @@ class ScriptDraft:
         """An expression for the asset's path."""
         if isinstance(asset, BuiltFolder):
             return f'HERE / "{self.origins.folder(asset)}"'
-        if isinstance(asset, FileInAsset):
+        if isinstance(asset, FileInFolder):
             whole = (
                 self._asset_variable("folder", asset.parent)
                 if isinstance(asset.parent, UserFiles)

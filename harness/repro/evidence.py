@@ -10,16 +10,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_conformance.fixtures.assets import MAX_HASHED_BYTES
+from llm_conformance.fixtures.assets import MAX_FILE_BYTES_TO_HASH
 from llm_conformance.fixtures.conversions.public_model import HUB_ID
-from llm_conformance.harness.privacy import api_keys_of, path_labels
+from llm_conformance.harness.privacy import api_keys_of, local_path_replacements
 from llm_conformance.harness.repro import make_model, pins, script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.origins import AssetOrigins
 from llm_conformance.harness.repro.trial_run import ScriptRun
-from llm_conformance.reports.redaction import without_keys, without_paths
+from llm_conformance.reports.redaction import redact_api_keys, redact_local_paths
 from llm_conformance.reports.results import Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 T = TypeVar("T")
 FILE_NAME = "evidence.txt"
@@ -40,9 +40,9 @@ class Lead:
 
 def redact(value: T, case: ReproCase, origins: AssetOrigins) -> T:
     """Bundles are shared, so remove API keys and local paths. Files get the names that the scripts use."""
-    labels = path_labels(case.runtime.options)
+    labels = local_path_replacements(case.runtime.options)
     labels |= {str(asset.path): origins.label(asset) for asset in origins.all_assets}
-    return without_paths(without_keys(value, api_keys_of([case.runtime.adapter])), labels)
+    return redact_local_paths(redact_api_keys(value, api_keys_of([case.runtime.adapter])), labels)
 
 
 def reproduction_status(case: ReproCase, script_run: ScriptRun | None, moved: bool) -> list[str]:
@@ -125,7 +125,7 @@ def evidence_text(
         "sha256": list(_file_hash_lines(script_origins)),
     }
     lines = [
-        f"{name if index == 0 else '':12}" + printable(value).replace("\n", "\\n")
+        f"{name if index == 0 else '':12}" + escape_unprintable(value).replace("\n", "\\n")
         for name, values in redact(rows, case, origins).items()
         for index, value in enumerate(values)
     ]
@@ -174,6 +174,6 @@ def _file_hash_lines(origins: AssetOrigins) -> Iterator[str]:
 @cache
 def _sha256(file: Path, size: int, modified_ns: int) -> str:
     """`modified_ns` is only a part of the cache key."""
-    if size > MAX_HASHED_BYTES:
+    if size > MAX_FILE_BYTES_TO_HASH:
         return f"not hashed: {size:,} bytes".ljust(64)
     return hashlib.sha256(file.read_bytes()).hexdigest()

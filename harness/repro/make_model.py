@@ -3,7 +3,7 @@
 from llm_conformance.harness.repro import imports, pins
 from llm_conformance.harness.repro.draft import ScriptDraft
 from llm_conformance.harness.repro.origins import AssetOrigins
-from llm_conformance.reports.merge import MADE
+from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
 
 FILE_NAME = "make_model.py"
 # Packages that are imported indirectly, keyed by a name whose presence in a script shows that.
@@ -14,7 +14,10 @@ def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
     """Returns the script and its data files, by file name."""
     draft = ScriptDraft(origins, weights, prefix="model-")
     finished = draft.new_variable("finished")
-    draft.setup += [f'{finished} = HERE / "{MADE}" / "finished"', f"{finished}.unlink(missing_ok=True)"]
+    draft.setup += [
+        f'{finished} = HERE / "{BUILT_MODEL_SUBFOLDER}" / "finished"',
+        f"{finished}.unlink(missing_ok=True)",
+    ]
     for asset in origins.built_by_script:
         draft.setup.append("")
         out = draft.argument("out", asset)
@@ -28,6 +31,6 @@ def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
         *[package for marker, package in IMPLIED_REQUIREMENTS.items() if marker in source],
     ]
     head = pins.pep723_header(None, pins.installed_package_versions(None, requirements))
-    head += f'"""Builds the model files that repro.py loads, in the folder "{MADE}"."""'
+    head += f'"""Builds the model files that repro.py loads, in the folder "{BUILT_MODEL_SUBFOLDER}"."""'
     sections = [head, "\n".join(standard), "\n".join(others), "\n" + body.lstrip("\n")]
     return {FILE_NAME: "\n\n".join(filter(None, sections)).encode(), **draft.data}

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_conformance.fixtures.assets import Asset, BuiltFolder, FileInAsset, PackageFile, UserFiles
-from llm_conformance.reports.merge import MADE
+from llm_conformance.fixtures.assets import Asset, BuiltFolder, FileInFolder, PackageFile, UserFiles
+from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
 
 
 class AssetOrigins:
@@ -13,7 +13,9 @@ class AssetOrigins:
         """`values` are all the arguments of the script's calls. Without `takes_arguments`, the script always
         downloads its hub models.
         """
-        self.direct = _unique_assets(_containing_asset(value) for value in values if isinstance(value, Asset))
+        self.direct = _unique_assets(
+            _outermost_folder_of(value) for value in values if isinstance(value, Asset)
+        )
         self.all_assets = _unique_assets(
             source for asset in self.direct for source in _with_build_inputs(asset)
         )
@@ -39,13 +41,13 @@ class AssetOrigins:
         peers = self.bundled if asset.copied_into_bundle else self.built_by_script
         number = [peer.digest for peer in peers].index(asset.digest) + 1
         name = "model" if number == 1 else f"model-{number}"
-        return name if asset.copied_into_bundle else f"{MADE}/{name}"
+        return name if asset.copied_into_bundle else f"{BUILT_MODEL_SUBFOLDER}/{name}"
 
     def label(self, asset: Asset) -> str:
         """A name for the asset that contains no local path."""
         if isinstance(asset, BuiltFolder):
             return self.folder(asset)
-        if isinstance(asset, FileInAsset):
+        if isinstance(asset, FileInFolder):
             return f"{self.label(asset.parent)}/{asset.name}"
         if isinstance(asset, PackageFile):
             return f"{asset.package}/{asset.resource}"
@@ -85,8 +87,8 @@ def _unique_assets(assets: Iterable[Asset]) -> list[Asset]:
     return list({asset_key(asset): asset for asset in assets}.values())
 
 
-def _containing_asset(asset: Asset) -> Asset:
-    return _containing_asset(asset.parent) if isinstance(asset, FileInAsset) else asset
+def _outermost_folder_of(asset: Asset) -> Asset:
+    return _outermost_folder_of(asset.parent) if isinstance(asset, FileInFolder) else asset
 
 
 def _with_build_inputs(asset: Asset) -> Iterator[Asset]:
@@ -94,5 +96,5 @@ def _with_build_inputs(asset: Asset) -> Iterator[Asset]:
     if isinstance(asset, BuiltFolder) and not asset.copied_into_bundle:
         for value in asset.arguments.values():
             if isinstance(value, Asset):
-                yield from _with_build_inputs(_containing_asset(value))
+                yield from _with_build_inputs(_outermost_folder_of(value))
     yield asset

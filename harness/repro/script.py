@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 
-from llm_conformance.harness.claim import same
+from llm_conformance.harness.claim import equals_expected
 from llm_conformance.harness.repro import imports, make_model
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.code import SourceCode, names_defined
@@ -22,11 +22,11 @@ from llm_conformance.harness.repro.header import script_header
 from llm_conformance.harness.repro.inlining import inline_calls, reachable_definitions
 from llm_conformance.harness.repro.literals import LINE_WIDTH, literal
 from llm_conformance.harness.repro.origins import AssetOrigins
-from llm_conformance.harness.workers.handles import Step
+from llm_conformance.harness.workers.handles import PipelineStep
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
-from llm_conformance.reports.merge import MADE
-from llm_conformance.reports.redaction import public_name
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
+from llm_conformance.reports.redaction import anonymized_path_name
+from llm_conformance.reports.text import escape_unprintable
 
 FILE_NAME = "repro.py"
 SERVED_MODEL_VARIABLE = "LLM_CONFORMANCE_SERVED_MODEL"
@@ -49,6 +49,7 @@ except BaseException:  # Escape the control characters in the message before pri
 class Script:
     files: dict[str, bytes]  # repro.py and its data
     versions: dict[str, str]
+    reads_bundled_model: bool = True  # false if it builds its own model from a config
 
 
 def pipelines_of(case: ReproCase) -> list[Pipeline]:
@@ -81,7 +82,9 @@ def served_model_path(case: ReproCase) -> str | None:
     Scripts must not contain that path, so they read it from an environment variable.
     """
     values = case.failure.claim.pipeline.loaded.load.arguments.values() if case.runtime.adapter.url else []
-    return next((value for value in values if isinstance(value, str) and public_name(value) != value), None)
+    return next(
+        (value for value in values if isinstance(value, str) and anonymized_path_name(value) != value), None
+    )
 
 
 def timeout_of(case: ReproCase) -> float:
@@ -207,13 +210,13 @@ class _ScriptWriter:
     def _compares_values(self) -> bool:
         """If the fault is an exception, the script compares values only if the expected one is short."""
         claim, expected = self.failure.claim, self.failure.expected
-        short = claim.relation is same and not _has_arrays(expected) and len(ascii(expected)) < 200
+        short = claim.relation is equals_expected and not _has_arrays(expected) and len(ascii(expected)) < 200
         return short or not self.failure.raised
 
     def _final_lines(self) -> list[str]:
         if not self._compares_values():
             return [f'print("actual:", ascii(actual)[:{MAX_PRINTED_LENGTH}])']
-        if (relation := self.failure.claim.relation) is same:
+        if (relation := self.failure.claim.relation) is equals_expected:
             return [*self._print_lines(), "sys.exit(0 if actual == expected else 1)"]
         holds = self.draft.new_variable("holds")
         comparison = f"{holds} = {self.draft.call(relation, ['actual', 'expected'], {})}"
@@ -225,7 +228,9 @@ class _ScriptWriter:
             # Under `uv run`, make_model.py gets the packages that its own header lists.
             setup.append('python = [os.environ["UV"], "run"] if "UV" in os.environ else [sys.executable]')
             run = f'subprocess.check_call([*python, HERE / "{make_model.FILE_NAME}", *sys.argv[1:]])'
-            unless_finished = _indented_block(f'if not (HERE / "{MADE}" / "finished").exists():', [run])
+            unless_finished = _indented_block(
+                f'if not (HERE / "{BUILT_MODEL_SUBFOLDER}" / "finished").exists():', [run]
+            )
             setup += [run] if origins.builds_from_user_files else unless_finished
 
     def _with_load(self, loaded: Loaded, name: str, lines: list[str]) -> list[str]:
@@ -241,7 +246,7 @@ class _ScriptWriter:
         value = input_variables[repr(pipeline.prepare_input(self.failure.input))]
         for step, following in zip(pipeline.steps, [*pipeline.steps[1:], None], strict=True):
             target = self.draft.new_variable(_input_name(following)) if following else result
-            loaded = [names[pipeline.loaded]] if step.takes_loaded else []
+            loaded = [names[pipeline.loaded]] if step.takes_loaded_object else []
             yield f"{target} = {self.draft.call(step.function, [*loaded, value], step.options)}"
             value = target
 
@@ -252,7 +257,11 @@ class _ScriptWriter:
             return [f"socket.setdefaulttimeout({seconds})", *lines]
         if raised and raised.type == "hang":
             return [f"faulthandler.dump_traceback_later({seconds}, exit=True)  # exits 1 on a hang", *lines]
-        if raised and raised.type not in raised.FATAL and printable(str(raised)) != str(raised):
+        if (
+            raised
+            and raised.type not in raised.CRASH_AND_HANG_TYPES
+            and escape_unprintable(str(raised)) != str(raised)
+        ):
             traceback = self.draft.namespace.add_import("import traceback", "traceback")
             return [*_indented_block("try:", lines), ESCAPED_TRACEBACK.format(traceback)]
         return lines
@@ -303,13 +312,13 @@ def _indented_block(opening: str, lines: list[str]) -> list[str]:
     return [opening, *[textwrap.indent(line, "    ") for line in lines]]
 
 
-def _parameter_name(step: Step, index: int) -> str:
+def _parameter_name(step: PipelineStep, index: int) -> str:
     return list(inspect.signature(step.function).parameters)[index]
 
 
-def _input_name(step: Step) -> str:
+def _input_name(step: PipelineStep) -> str:
     """The name of the parameter through which the step receives its input."""
-    return _parameter_name(step, 1 if step.takes_loaded else 0)
+    return _parameter_name(step, 1 if step.takes_loaded_object else 0)
 
 
 def _loaded_objects(pipelines: list[Pipeline]) -> list[Loaded]:

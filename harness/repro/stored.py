@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_conformance.harness.options import Effort, Options
-from llm_conformance.harness.privacy import anonymize_path, restore_path
+from llm_conformance.harness.privacy import anonymize_path, restore_anonymized_path
 from llm_conformance.harness.repro.case import ReproCase
-from llm_conformance.reports.formats import FORMAT, read_json
+from llm_conformance.reports.formats import FILE_FORMAT_VERSION, read_json
 
 FILE_NAME = "case.json"
 # The options that determine which claims a property makes, and on which inputs.
@@ -41,7 +41,7 @@ class StoredCase:
             runtime_version=case.runtime.version,
             property=case.property,
             claim=finding.claim,
-            way=case.failure.claim.stated.pipeline.name,
+            way=case.failure.claim.original_claim.pipeline.name,
             input=finding.input,
             expected=finding.expected,
             actual=finding.actual,
@@ -52,7 +52,7 @@ class StoredCase:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": FILE_FORMAT_VERSION, **asdict(self)}
 
     def options(self, places: Options) -> Options:
         """The options of the original run, with the runtimes' locations taken from `places`."""
@@ -74,5 +74,7 @@ def read_case(path: Path) -> StoredCase:
     if path.name == "repro.py":
         path = path.parent
     data = read_json(path / FILE_NAME if path.is_dir() else path, "case", member=FILE_NAME)
-    data |= {name: restore_path(data[name]) for name in ("model", "gguf", "base") if data.get(name)}
+    data |= {
+        name: restore_anonymized_path(data[name]) for name in ("model", "gguf", "base") if data.get(name)
+    }
     return StoredCase(**{name: data[name] for name in StoredCase.__dataclass_fields__ if name in data})

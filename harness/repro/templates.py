@@ -35,7 +35,7 @@ def script_from_template(case: ReproCase, origins: AssetOrigins, summary: str) -
         return None
     packages = [name for name in _imported_packages(source) if name not in sys.stdlib_module_names]
     header, versions = script_header(case, summary, origins.usage, packages)
-    return Script({FILE_NAME: f"{header}\n\n{source}".encode("ascii")}, versions)
+    return Script({FILE_NAME: f"{header}\n\n{source}".encode("ascii")}, versions, MODEL_FOLDER in source)
 
 
 def _is_simple(case: ReproCase, origins: AssetOrigins) -> bool:
@@ -46,7 +46,9 @@ def _is_simple(case: ReproCase, origins: AssetOrigins) -> bool:
         bool(pipeline.steps)
         and (options.device, options.dtype) == ("cpu", "float32")
         and origins.all_assets == origins.bundled[:1]
-        and not (raised and (raised.type in Raised.FATAL or _has_control_characters(raised.message)))
+        and not (
+            raised and (raised.type in Raised.CRASH_AND_HANG_TYPES or _has_control_characters(raised.message))
+        )
         and _has_only_plain_words(pipeline.prepare_input(failure.input))
     )
 
@@ -86,7 +88,7 @@ def failed_case(case: ReproCase) -> FailedCase:
         raised=failure.raised is not None,
         expected=failure.expected,
         actual=failure.actual,
-        reported=failure.shown[1],
+        reported=failure.reported_values[1],
         tolerance=getattr(claim.relation, "keywords", limits).get("tolerance"),
         load=pipeline.loaded.load,
         folder=MODEL_FOLDER,

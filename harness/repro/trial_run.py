@@ -15,7 +15,7 @@ from pathlib import Path
 
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness.repro import make_model, script
-from llm_conformance.reports.merge import MADE
+from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
 
 # When the harness exits for any reason, its end of the pipe closes, and this kills the script along with any
 # server that it started.
@@ -65,7 +65,7 @@ class ScriptRun:
             return bool(pattern and re.match(pattern, server_error[1]))
         if raised is None:
             return self.uncaught_exception is None and "actual:" in self.output
-        if raised.type in Raised.FATAL:
+        if raised.type in Raised.CRASH_AND_HANG_TYPES:
             patterns = FATAL_EXCEPTION_PATTERNS if self.uncaught_exception else FATAL_OUTPUT_PATTERNS
             return re.search(patterns[raised.type], self.uncaught_exception or self.output) is not None
         original_words = stable_words(str(raised).partition("\n")[0])
@@ -102,7 +102,7 @@ def run_script(
             # make_model.py needs our packages, which the runtime's interpreter may lack.
             builder_files = tuple(item for item in files.items() if item[0] not in NOT_READ_BY_MAKE_MODEL)
             if (built := _build_model_once(builder_files, seconds)).is_dir():
-                (folder / MADE).symlink_to(built)
+                (folder / BUILT_MODEL_SUBFOLDER).symlink_to(built)
         return _run_process([str(python), script.FILE_NAME, *arguments], folder, environ, seconds)
 
 
@@ -113,7 +113,7 @@ def _build_model_once(files: tuple[tuple[str, bytes], ...], seconds: float) -> P
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     _write_files(dict(files), folder)
     _run_process([sys.executable, make_model.FILE_NAME], folder, {}, seconds)
-    return folder / MADE
+    return folder / BUILT_MODEL_SUBFOLDER
 
 
 def _write_files(files: Mapping[str, bytes], folder: Path) -> None:

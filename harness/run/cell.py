@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from llm_conformance.adapters.registry import FILES
+from llm_conformance.adapters.registry import FILES_RUNTIME
 from llm_conformance.harness.rules import Rule, properties
 
-EVERY_ARCHITECTURE = "tiny:all"
+ALL_TINY_MODELS_NAME = "tiny:all"
 
 
 @dataclass(frozen=True)
@@ -18,4 +18,8 @@ class Cell:
         return self.runtime.partition("==")[0]
 
     def rules(self) -> list[Rule]:
-        return [rule for rule in properties()[self.property] if rule.files == (self.runtime_name() == FILES)]
+        return [
+            rule
+            for rule in properties()[self.property]
+            if rule.files == (self.runtime_name() == FILES_RUNTIME)
+        ]

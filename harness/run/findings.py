@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_conformance.adapters.registry import FILES
+from llm_conformance.adapters.registry import FILES_RUNTIME
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.claim import Claim, Failure, default_summary
+from llm_conformance.harness.claim import Claim, Failure, default_failure_summary
 from llm_conformance.harness.ledger.suggestion import suggested_ledger_entry
 from llm_conformance.harness.outcomes import CASE_PASSED
-from llm_conformance.harness.rules import LOADING, why_failure_matters
+from llm_conformance.harness.rules import MODEL_LOADING_CLAIM_LABEL, why_failure_matters
 from llm_conformance.harness.run.narrowing import count_other_failing_api_calls, notes_on_likely_cause
 from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.evidence import finding_from_failure, stable_case_id
@@ -19,7 +19,7 @@ from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.faults import is_new_since_earlier_run
 from llm_conformance.reports.results import Finding, Result, Severity, Status
 from llm_conformance.reports.severity import Harm, classify_harm, severity_of
-from llm_conformance.reports.text import shortened
+from llm_conformance.reports.text import truncate_with_ellipsis
 
 MAX_STORED_SYMPTOM_TAGS = 40
 MAX_FAILURES_EXAMINED_PER_FAULT = 200  # for a fault's severity, and for its suggested ledger entry
@@ -38,7 +38,7 @@ WHY_IT_MATTERS_BY_HARM = {
 
 
 @dataclass(frozen=True)
-class Findings:
+class FindingBuilder:
     """Builds the findings of one cell."""
 
     check: CellCheck
@@ -61,13 +61,13 @@ class Findings:
         return sorted(held - failed)  # a server may answer the same request differently twice
 
     def _build_finding(self, fault: Fault) -> Finding:
-        is_about_files, failure = self.runtime.name == FILES, fault.example
+        is_about_files, failure = self.runtime.name == FILES_RUNTIME, fault.example
         if not (fault.entry or is_about_files):
             count_other_failing_api_calls(fault, self.check)
         claim, finding = failure.claim, finding_from_failure(failure, self.cell)
         finding.severity = self._worst_severity(fault)
-        finding.summary = claim.explain(failure) if claim.explain else default_summary(failure)
-        finding.summary = shortened(finding.summary, MAX_SUMMARY_LENGTH)
+        finding.summary = claim.explain(failure) if claim.explain else default_failure_summary(failure)
+        finding.summary = truncate_with_ellipsis(finding.summary, MAX_SUMMARY_LENGTH)
         if "logit error" in finding.summary.lower():
             finding.summary += f" {LOGIT_ERROR_DEFINITION}"
         finding.ways = list(dict.fromkeys([*finding.ways, *fault.failure_count_by_pipeline]))
@@ -99,7 +99,7 @@ class Findings:
 
     def _why_it_matters(self, finding: Finding) -> str:
         """Why this very finding matters."""
-        if finding.claim == LOADING:
+        if finding.claim == MODEL_LOADING_CLAIM_LABEL:
             return WHY_LOAD_FAILURE_MATTERS
         if finding.status is Status.WARN:  # the result is allowed, and its summary names the risk
             return ""
@@ -122,7 +122,7 @@ class Findings:
         if finding.in_baseline:
             finding.status = Status.KNOWN
             return
-        if self.runtime.name != FILES:
+        if self.runtime.name != FILES_RUNTIME:
             finding.narrowed = notes_on_likely_cause(fault, self.check, self.model)
         if not is_new_since_earlier_run(self.cell, replace(finding, failing={}), self.baseline):
             finding.narrowed.append(
@@ -143,12 +143,14 @@ def _truncate_nested_value(value: Any, max_length: int) -> Any:
         return {key: _truncate_nested_value(item, max_length) for key, item in value.items()}
     if isinstance(value, list):
         return [_truncate_nested_value(item, max_length) for item in value[:max_length]]
-    return shortened(value, max_length) if isinstance(value, str) else value
+    return truncate_with_ellipsis(value, max_length) if isinstance(value, str) else value
 
 
-def load_failure(failed: LoadFailed) -> Failure:
+def failure_from_load_error(failed: LoadFailed) -> Failure:
     """Represents a failed load as the failure of a claim whose pipeline has no steps."""
     assert isinstance(failed.handle, Loaded)
-    claim = Claim(LOADING, Pipeline(failed.handle), lambda name: name, explain=lambda _: f"{failed}")
+    claim = Claim(
+        MODEL_LOADING_CLAIM_LABEL, Pipeline(failed.handle), lambda name: name, explain=lambda _: f"{failed}"
+    )
     kind = failed.handle.kind.name
     return Failure(claim, kind, kind, failed.raised)

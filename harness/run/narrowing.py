@@ -79,7 +79,7 @@ def _rerun_needs_worker_restart(failure: Failure) -> bool:
 
 def _try_without_each_tokenizer_step(failure: Failure, model: Model) -> Iterator[str]:
     """Leaves out each step of the model's tokenizer in turn, to see whether that gives the runtime's ids."""
-    text, (expected, actual) = failure.input, failure.shown
+    text, (expected, actual) = failure.input, failure.reported_values
     if not (
         model.file("tokenizer.json")
         and isinstance(text, str)
@@ -123,7 +123,7 @@ def _try_without_each_tokenizer_step(failure: Failure, model: Model) -> Iterator
 
 def _find_template_line_of_missing_text(failure: Failure, model: Model) -> Iterator[str]:
     """If a prompt lacks text that exactly one line of the chat template renders, names that line."""
-    expected, actual = failure.shown
+    expected, actual = failure.reported_values
     if isinstance(failure.input, list | dict) and isinstance(expected, str) and isinstance(actual, str):
         missing = strip_common_prefix_and_suffix(expected, actual)[1].strip().partition("\n")[0][:30]
         lines = [n for n, line in enumerate((model.chat_template or "").split("\n"), 1) if missing in line]

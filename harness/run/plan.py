@@ -1,22 +1,22 @@
 """Decides which cells a run judges, and in which order."""
 
 from llm_conformance.adapters.protocol import functions_marked_with
-from llm_conformance.adapters.registry import FILES, default_runtimes, installed_adapters
+from llm_conformance.adapters.registry import FILES_RUNTIME, default_runtimes, installed_adapters
 from llm_conformance.adapters.roles import Architectures, Kind
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.rules import properties, select
-from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
+from llm_conformance.harness.rules import properties, select_property_ids
+from llm_conformance.harness.run.cell import ALL_TINY_MODELS_NAME, Cell
 from llm_conformance.harness.run.session import Session
 
 
-def plan(options: Options) -> list[Cell]:
+def plan_cells(options: Options) -> list[Cell]:
     """The cells, grouped by runtime, so that each is imported once and few are in memory at a time."""
     cells = []
     for runtime in options.runtimes or sorted(default_runtimes(), key=_runtime_sort_key):
-        ids = _properties_for_runtime(runtime, select(options.properties))
+        ids = _properties_for_runtime(runtime, select_property_ids(options.properties))
         for model in options.models or PROFILES:
-            if model == EVERY_ARCHITECTURE:
+            if model == ALL_TINY_MODELS_NAME:
                 cells += _cells_for_all_architectures(runtime, ids, options)
             else:
                 cells += [Cell(model, runtime, id) for id in ids]
@@ -41,7 +41,7 @@ def _properties_for_runtime(runtime: str, ids: list[str]) -> list[str]:
 
 def _runtime_sort_key(runtime: str) -> tuple[bool, bool]:
     """`files` first, then runtimes that run models. The fast ones come last, to balance xdist's processes."""
-    return runtime != FILES, not any(kind.runs_model for kind in _loadable_kinds_of_runtime(runtime))
+    return runtime != FILES_RUNTIME, not any(kind.runs_model for kind in _loadable_kinds_of_runtime(runtime))
 
 
 def _loadable_kinds_of_runtime(runtime: str) -> list[type[Kind]]:

@@ -14,16 +14,16 @@ import pytest
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.privacy import path_labels
-from llm_conformance.harness.rules import properties, rule_text, select
+from llm_conformance.harness.privacy import local_path_replacements
+from llm_conformance.harness.rules import properties, property_description, select_property_ids
 from llm_conformance.harness.run.verdict import (
     exit_code_and_reason,
     models_without_tokenizer_checks,
-    withhold_fixed,
+    undo_fixed_status_if_runtime_fails,
 )
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.publish import save_results_json, write_all_reports
-from llm_conformance.reports.redaction import without_paths
+from llm_conformance.reports.redaction import redact_local_paths
 from llm_conformance.reports.results import Result, Run
 
 RESULTS_SAVE_INTERVAL_SECONDS = 3
@@ -46,7 +46,7 @@ class ResultRecorder:
         self.on_plan: Callable[[Iterable[str]], None] = lambda runtimes: None
         self.status, self.reason = exit_code_and_reason([], options)
         self.run = Run(
-            rules={id: rule_text(id) for id in select(options.properties)},
+            rules={id: property_description(id) for id in select_property_ids(options.properties)},
             settings={
                 "llm_conformance": version("llm-conformance"),
                 "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -72,7 +72,7 @@ class ResultRecorder:
 
     def _run_without_local_paths(self) -> Run:
         """The run without local paths, for the report files that users share. The terminal keeps them."""
-        return without_paths(self.run, path_labels(self.options))
+        return redact_local_paths(self.run, local_path_replacements(self.options))
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
@@ -102,7 +102,7 @@ class ResultRecorder:
         results.sort(
             key=lambda r: (r.model, runtimes.index(r.runtime), r.runtime_version or "", ids.index(r.property))
         )
-        withhold_fixed(results)
+        undo_fixed_status_if_runtime_fails(results)
         self.run.partial = (
             len(results) < session.testscollected or session.exitstatus == pytest.ExitCode.INTERRUPTED
         )

@@ -10,7 +10,7 @@ from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro.stored import StoredCase
-from llm_conformance.harness.rules import LOADING, input_kind, properties
+from llm_conformance.harness.rules import MODEL_LOADING_CLAIM_LABEL, claim_input_type, properties
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
 from llm_conformance.harness.search.check import StoredInput
@@ -19,7 +19,7 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.results import Finding, Result, Status
 
 
-class Verdict(StrEnum):
+class ReplayVerdict(StrEnum):
     FAILING = "still failing"
     FIXED = "fixed"
     COULD_NOT_RUN = "could not run"
@@ -27,7 +27,7 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class ReplayOutcome:
-    verdict: Verdict
+    verdict: ReplayVerdict
     result: Result  # includes the runtime's version
     finding: Finding | None = None  # how it fails now
     reason: str = ""  # why it could not run
@@ -42,7 +42,7 @@ def replay(
         raise UsageError(f"There is no runtime {cell.runtime_name()!r} in this installation.")
     if case.property not in properties():
         raise UsageError(f"There is no property {case.property!r} in this release of llm-conformance.")
-    if (kind := input_kind(case.property, case.claim, cell.runtime_name())) is None:
+    if (kind := claim_input_type(case.property, case.claim, cell.runtime_name())) is None:
         raise UsageError(
             f"The property {case.property} has no claim {case.claim!r} in this release of llm-conformance, "
             "so the saved failing case cannot be replayed."
@@ -56,12 +56,14 @@ def replay(
         result = session.judge(cell, only=StoredInput(case.claim, case.input, case.way))
         failures = [finding for finding in result.findings if finding.status is Status.FAIL]
         if same_claim := [finding for finding in failures if finding.claim == case.claim]:
-            return ReplayOutcome(Verdict.FAILING, result, same_claim[0])
+            return ReplayOutcome(ReplayVerdict.FAILING, result, same_claim[0])
         if failures:
-            return ReplayOutcome(Verdict.COULD_NOT_RUN, result, reason=failures[0].summary)
-        if result.status.judged or (case.claim == LOADING and _model_now_loads(session, cell, case, result)):
-            return ReplayOutcome(Verdict.FIXED, result)
-    return ReplayOutcome(Verdict.COULD_NOT_RUN, result, reason=result.reason)
+            return ReplayOutcome(ReplayVerdict.COULD_NOT_RUN, result, reason=failures[0].summary)
+        if result.status.judged or (
+            case.claim == MODEL_LOADING_CLAIM_LABEL and _model_now_loads(session, cell, case, result)
+        ):
+            return ReplayOutcome(ReplayVerdict.FIXED, result)
+    return ReplayOutcome(ReplayVerdict.COULD_NOT_RUN, result, reason=result.reason)
 
 
 def _model_now_loads(session: Session, cell: Cell, case: StoredCase, result: Result) -> bool:

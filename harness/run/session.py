@@ -11,30 +11,40 @@ from types import ModuleType
 from typing import Any
 
 from llm_conformance.adapters.errors import CannotJudge, Missing, Unsupported
-from llm_conformance.adapters.registry import FILES, installed_adapters
+from llm_conformance.adapters.registry import FILES_RUNTIME, installed_adapters
 from llm_conformance.adapters.roles import Architectures, Files
 from llm_conformance.fixtures.errors import ModelError, Unreachable
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.settings import describe_mistyped_setting
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.baseline import read_baseline
-from llm_conformance.harness.destinations import working_folder
+from llm_conformance.harness.destinations import working_folder_outside_models
 from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, CellLedger, read_ledger
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.outcomes import NotJudged
 from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.case import ReproCase
-from llm_conformance.harness.rules import LOADING, input_kind, properties, rule_text, to_load
-from llm_conformance.harness.run.cell import EVERY_ARCHITECTURE, Cell
-from llm_conformance.harness.run.findings import Findings, load_failure
+from llm_conformance.harness.rules import (
+    MODEL_LOADING_CLAIM_LABEL,
+    claim_input_type,
+    loadable_kind_for_parameter,
+    properties,
+    property_description,
+)
+from llm_conformance.harness.run.cell import ALL_TINY_MODELS_NAME, Cell
+from llm_conformance.harness.run.findings import FindingBuilder, failure_from_load_error
 from llm_conformance.harness.run.status import set_status_and_counts
-from llm_conformance.harness.run.verdict import withhold_fixed
-from llm_conformance.harness.search.check import Blocker, CellCheck, StoredInput
+from llm_conformance.harness.run.verdict import undo_fixed_status_if_runtime_fails
+from llm_conformance.harness.search.check import BlockingFault, CellCheck, StoredInput
 from llm_conformance.harness.search.database import FailureDatabase
-from llm_conformance.harness.search.run_cache import RunCache, require_temp_space, temp_folder_full_error
+from llm_conformance.harness.search.run_cache import (
+    RunCache,
+    raise_if_temp_folder_full,
+    temp_folder_full_error,
+)
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
 from llm_conformance.reports.results import Outcomes, Result, Status
@@ -62,7 +72,7 @@ class Session(AbstractContextManager["Session"]):
     def model(self, name: str) -> Model:
         if name not in self._models:
             try:
-                self._models[name] = resolve(
+                self._models[name] = resolve_model_argument(
                     name,
                     self.options.gguf,
                     self.options.real_weights,
@@ -107,9 +117,9 @@ class Session(AbstractContextManager["Session"]):
         )
         try:
             model, runtime = self.model(cell.model), self.runtime(cell.runtime)
-            require_temp_space()
+            raise_if_temp_folder_full()
             result.runtime_version, result.model_revision = runtime.version, model.revision
-            if cell.model == EVERY_ARCHITECTURE:
+            if cell.model == ALL_TINY_MODELS_NAME:
                 raise CannotJudge(
                     f"{result.runtime} could not list its architectures: {_listing_error(runtime)}"
                 )
@@ -131,11 +141,11 @@ class Session(AbstractContextManager["Session"]):
     ) -> None:
         database = None
         if self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles:
-            folder = working_folder([*self.options.models, self.options.base])
+            folder = working_folder_outside_models([*self.options.models, self.options.base])
             database = FailureDatabase(folder, cell.model, result.runtime, cell.property)
         earlier_failures = [
             stored_input
-            for stored_input in (database.load_inputs() if database else [])
+            for stored_input in (database.load_earlier_failing_inputs() if database else [])
             if _is_valid_input(stored_input, cell, runtime)
         ]
         result.outcomes = Outcomes()
@@ -145,11 +155,11 @@ class Session(AbstractContextManager["Session"]):
         )
         self._run_rules(cell, model, runtime, check)
 
-        findings = Findings(
+        findings = FindingBuilder(
             check, model, runtime, result, self._baseline.results_with_findings(cell.model, result.runtime)
         )
         found, result.held_inputs = findings.all(), findings.held_inputs()
-        rule = rule_text(cell.property, files=result.runtime == FILES)
+        rule = property_description(cell.property, files=result.runtime == FILES_RUNTIME)
         for finding, failure in found:
             if bundles:
                 case = ReproCase(model, runtime, cell.property, rule, finding, failure)
@@ -163,7 +173,7 @@ class Session(AbstractContextManager["Session"]):
                 check.errors.append(reason)
         if database:
             failing = [
-                StoredInput(finding.claim, finding.input, failure.claim.stated.pipeline.name)
+                StoredInput(finding.claim, finding.input, failure.claim.original_claim.pipeline.name)
                 for finding, failure in found
                 if finding.status is Status.FAIL
             ]
@@ -174,9 +184,9 @@ class Session(AbstractContextManager["Session"]):
         if result.cases:
             limits = [f"{limit.description} ({limit.source})" for limit in runtime.adapter.limits]
             result.notes = list(dict.fromkeys([*model.notes, *runtime.adapter.notes, *check.notes, *limits]))
-        withhold_fixed([result])
+        undo_fixed_status_if_runtime_fails([result])
 
-    def _blocker_is_known(self, blocker: Blocker, blocked: Cell) -> bool:
+    def _blocker_is_known(self, blocker: BlockingFault, blocked: Cell) -> bool:
         """Whether the blocking property has only known faults, or is itself blocked by known faults."""
         cell = replace(blocked, property=blocker.property)
         result = self._results.get(cell) or self.judge(cell, bundles=False)
@@ -195,27 +205,27 @@ class Session(AbstractContextManager["Session"]):
             "runtime": lambda: runtime,
             "vocabulary": lambda: vocabulary_of(model),
             "oracle": lambda: oracle_of(model),
-            "files": lambda: self.runtime(FILES).open(model, Files),
+            "files": lambda: self.runtime(FILES_RUNTIME).open(model, Files),
         }
 
         def argument_for(name: str) -> Any:
             if name in providers:
                 return providers[name]()
-            kind, parameters = to_load(name)
+            kind, parameters = loadable_kind_for_parameter(name)
             return runtime.open(model, kind, **parameters)
 
         for rule in cell.rules():
             try:
                 with check.part():
-                    rule.function(*map(argument_for, rule.needs))
+                    rule.function(*map(argument_for, rule.parameter_names))
             except Missing:  # a part of the runtime is not installed, such as an extra
                 raise
             except LoadFailed as failed:
                 reporter = _property_reporting_load_failure(failed, cell, model, runtime)
                 if cell.property == reporter:
-                    check.report_failure(load_failure(failed))
+                    check.record_failure_found_outside_search(failure_from_load_error(failed))
                 else:
-                    check.blocked_by(reporter, str(failed), LOADING)
+                    check.blocked_by(reporter, str(failed), MODEL_LOADING_CLAIM_LABEL)
             except Exception as error:
                 check.errors.append(_error_reason(error, model))
 
@@ -235,7 +245,7 @@ def _property_reporting_load_failure(failed: LoadFailed, cell: Cell, model: Mode
 
 def _list_architectures(runtime: Runtime) -> list[str]:
     """Includes the tested release's architectures, so that a newer release cannot drop one unnoticed."""
-    names = runtime.call(runtime.providers[Architectures])
+    names = runtime.call(runtime.provider_function_by_kind[Architectures])
     if not runtime.environment.old:
         names = names + runtime.gaps.architectures
     return list(dict.fromkeys(names))
@@ -250,7 +260,7 @@ def _listing_error(runtime: Runtime) -> str:
 
 
 def _is_valid_input(stored_input: StoredInput, cell: Cell, runtime: Runtime) -> bool:
-    kind = input_kind(cell.property, stored_input.claim, cell.runtime_name())
+    kind = claim_input_type(cell.property, stored_input.claim, cell.runtime_name())
     return kind is not None and not input_validation_error(stored_input.input, kind, runtime.module)
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from llm_conformance.adapters.registry import FILES, default_runtimes
+from llm_conformance.adapters.registry import FILES_RUNTIME, default_runtimes
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import import_suites_package, properties, suite_of_property
 from llm_conformance.reports.coverage import message_if_nothing_judged
@@ -16,7 +16,7 @@ def result_fails_run(result: Result, strict: bool) -> bool:
     )
 
 
-def withhold_fixed(results: list[Result]) -> None:
+def undo_fixed_status_if_runtime_fails(results: list[Result]) -> None:
     """A ledger entry's input also passes if the whole feature breaks, so a failing runtime fixed nothing."""
     failing = {
         _model_and_runtime_of(result) for result in results if result.status in (Status.FAIL, Status.ERROR)
@@ -54,7 +54,7 @@ def models_without_tokenizer_checks(results: list[Result]) -> list[str]:
 
 def _is_judged_tokenizer_result(result: Result) -> bool:
     return result.status.judged and import_suites_package().judges_tokenizer(
-        result.property, result.runtime == FILES
+        result.property, result.runtime == FILES_RUNTIME
     )
 
 

@@ -34,7 +34,7 @@ class StoredInput:
     pipeline: str | None = None  # the pipeline's name; None means every pipeline of the claim
 
 
-class Blocker(NamedTuple):
+class BlockingFault(NamedTuple):
     """A fault in another property that prevents checking a part of this one."""
 
     property: str
@@ -66,7 +66,7 @@ class CellCheck:
         self.sample: list[tuple[Claim, InputOutcome]] = []  # stored for a later run to compare with
         # Claims or sources that were skipped entirely; their cases are not counted.
         self.left_out: list[NotJudged] = []
-        self.blockers: list[Blocker] = []
+        self.blockers: list[BlockingFault] = []
         self.notes: list[str] = []
         self.errors: list[str] = []
         self.retried: list[StoredInput] = []  # the earlier failures that were run again
@@ -116,11 +116,11 @@ class CellCheck:
             if capability and not outcome.raised and self._release().declared_gap_error(capability):
                 self.lacks(capability)
             else:
-                self.report_failure(outcome)
+                self.record_failure_found_outside_search(outcome)
         return outcome == CASE_PASSED
 
     def blocked_by(self, property: str, reason: str, claim: str | None = None) -> None:
-        self.blockers.append(Blocker(property, reason, claim))
+        self.blockers.append(BlockingFault(property, reason, claim))
 
     def lacks(self, capability: str) -> None:
         with self.part():
@@ -150,7 +150,7 @@ class CellCheck:
     def note(self, text: str) -> None:
         self.notes.append(text)
 
-    def report_failure(self, failure: Failure) -> None:
+    def record_failure_found_outside_search(self, failure: Failure) -> None:
         """Record a failure that was found outside a search."""
         self.tally.count(failure)
         self.triage.add_failures([failure], Given([]))
@@ -224,7 +224,7 @@ class CellCheck:
             if mismatch := self._cell_ledger.note_if_logit_error_changed(entry, outcome):
                 self.triage.exclude_ledger_entry(entry)
                 self.note(mismatch)
-            self.report_failure(outcome)
+            self.record_failure_found_outside_search(outcome)
         elif outcome == CASE_PASSED:
             self._entry_input_failed.setdefault(entry, False)
             self.tally.count(outcome)

@@ -17,7 +17,7 @@ class FailureDatabase:
         self._database = DirectoryBasedExampleDatabase(folder / ".hypothesis/examples")
         self._key = json.dumps(["llm-conformance", *cell]).encode()
 
-    def load_inputs(self) -> list[StoredInput]:
+    def load_earlier_failing_inputs(self) -> list[StoredInput]:
         return [
             StoredInput(*json.loads(stored).values()) for stored in sorted(self._database.fetch(self._key))
         ]

@@ -24,7 +24,9 @@ ReturnValue = TypeVar("ReturnValue")
 _DISK_CACHE_KEY_BY_OBJECT: dict[Any, Any] = {}
 
 
-def cached_with_key(function: Callable[Parameters, ReturnValue]) -> Callable[Parameters, ReturnValue]:
+def memoize_with_disk_cache_key(
+    function: Callable[Parameters, ReturnValue],
+) -> Callable[Parameters, ReturnValue]:
     """Like `functools.cache`, but also gives the result a key that is the same in every run.
 
     The key is the function's name and arguments, which must be JSON values or objects with a `digest`.
@@ -44,7 +46,7 @@ def cached_with_key(function: Callable[Parameters, ReturnValue]) -> Callable[Par
 def disk_cached(effort: Effort, owner: Any, details: Any, compute: Callable[[], list[Any]]) -> list[Any]:
     """Returns `compute()`, which must depend only on `owner` and `details`.
 
-    The result is cached on disk if `owner` was returned by a `cached_with_key` function.
+    The result is cached on disk if `owner` was returned by a `memoize_with_disk_cache_key` function.
     """
     if owner not in _DISK_CACHE_KEY_BY_OBJECT or effort is Effort.NIGHTLY:  # nightly seeds are never reused
         return compute()

@@ -23,7 +23,7 @@ RANDOM_BYTES_PER_EXAMPLE = 8192  # the most that Hypothesis uses for one value
 GENERATION_ATTEMPTS_PER_EXAMPLE = 10  # a strategy may reject a value, or have few distinct ones
 
 
-def draw(strategy: SearchStrategy[Any], count: int, seed: str) -> list[Any]:
+def generate_examples(strategy: SearchStrategy[Any], count: int, seed: str) -> list[Any]:
     """Up to `count` distinct values, each after a round trip through JSON."""
     values: dict[str, Any] = {}
     fuzz = _make_hypothesis_test(
@@ -36,7 +36,7 @@ def draw(strategy: SearchStrategy[Any], count: int, seed: str) -> list[Any]:
     return list(values.values())
 
 
-def shrink(
+def shrink_example(
     strategy: SearchStrategy[Any],
     count: int,
     seed: str,
@@ -44,9 +44,9 @@ def shrink(
     fails: Callable[[Any], bool],
     max_calls: int,
 ) -> Any:
-    """Shrink a value from `draw`, calling `fails` at most `max_calls` times.
+    """Shrink a value from `generate_examples`, calling `fails` at most `max_calls` times.
 
-    A value that `draw` does not produce for this seed and count is returned unchanged.
+    A value that `generate_examples` does not produce for this seed and count is returned unchanged.
     """
     target, verdicts, smallest = json.dumps(value), dict[str, bool](), value
 

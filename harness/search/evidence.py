@@ -11,7 +11,7 @@ from llm_conformance.reports.results import Finding, Result
 
 def finding_from_failure(failure: Failure, cell: Result) -> Finding:
     """A Finding with the failure's data. Its summary is still empty."""
-    expected, actual = failure.shown
+    expected, actual = failure.reported_values
     finding = Finding(
         summary="",
         input=failure.input,
@@ -34,5 +34,5 @@ def finding_from_failure(failure: Failure, cell: Result) -> Finding:
 
 def stable_case_id(claim: Claim, input: Any) -> str:
     """An id that is the same in every run with this claim, pipeline and input."""
-    case = json.dumps([claim.label, claim.stated.pipeline.name, input])
+    case = json.dumps([claim.label, claim.original_claim.pipeline.name, input])
     return hashlib.sha256(case.encode()).hexdigest()[:12]

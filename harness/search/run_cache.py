@@ -14,7 +14,7 @@ CachedValue = TypeVar("CachedValue")
 MIN_FREE_TEMP_BYTES = 32 << 20
 
 
-def require_temp_space() -> None:
+def raise_if_temp_folder_full() -> None:
     """Runtimes also write to the temporary folder, and a full disk must not be reported as their fault."""
     if shutil.disk_usage(tempfile.gettempdir()).free < MIN_FREE_TEMP_BYTES:
         raise temp_folder_full_error()

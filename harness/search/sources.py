@@ -13,7 +13,7 @@ from llm_conformance.harness.search.disk_cache import disk_cached
 from llm_conformance.harness.settings import Settings
 
 # Given candidates, returns the first that still fails, or None.
-FirstFailing = Callable[[list[Any]], Any]
+FindFirstFailingInput = Callable[[list[Any]], Any]
 
 
 class Source(ABC):
@@ -22,9 +22,9 @@ class Source(ABC):
     max_failures_reported: ClassVar[int] = 1  # how many failures of one kind are shrunk and reported
 
     @abstractmethod
-    def batches(self, options: Settings) -> Iterator[list[Any]]: ...
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]: ...
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         return value
 
 
@@ -35,7 +35,7 @@ class Given(Source):
     inputs: Sequence[Any]
     max_failures_reported = 10
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         yield list(self.inputs)
 
 
@@ -50,12 +50,12 @@ class Sweep(Source):
     members: Callable[[], Iterable[Any]]
     pack: int = 1
     batch: int = 16384
-    shrinker: Callable[[Any, FirstFailing], Any] | None = None
+    shrinker: Callable[[Any, FindFirstFailingInput], Any] | None = None
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         return split_into_batches(self.members(), self.batch)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         return self.shrinker(value, first_failing) if self.shrinker else value
 
 
@@ -68,14 +68,14 @@ class Sequences(Source):
     max_failures_reported = 3
     BATCH_SIZE = 2000  # limits how many inputs are in memory at a time
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         total = options.effort.scale(self.examples)
         for start in range(0, total, self.BATCH_SIZE):
             yield _generate_inputs_with_disk_cache(
                 self, min(self.BATCH_SIZE, total - start), f"{options.seed}:{start}", options
             )
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         return cut(value, first_failing)
 
 
@@ -85,15 +85,15 @@ class Generated(Source):
 
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
-    shrink_calls: int = 150
-    shrinker: Callable[[Any, FirstFailing], Any] | None = None  # replaces Hypothesis's shrinker
+    max_shrink_calls: int = 150
+    shrinker: Callable[[Any, FindFirstFailingInput], Any] | None = None  # replaces Hypothesis's shrinker
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         yield _generate_inputs_with_disk_cache(
             self, options.effort.scale(self.examples), str(options.seed), options
         )
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         if self.shrinker:
             return self.shrinker(value, first_failing)
 
@@ -101,18 +101,20 @@ class Generated(Source):
             return first_failing([candidate]) is not None
 
         count = options.effort.scale(self.examples)
-        return drawing.shrink(self.strategy, count, str(options.seed), value, fails, self.shrink_calls)
+        return drawing.shrink_example(
+            self.strategy, count, str(options.seed), value, fails, self.max_shrink_calls
+        )
 
 
 def _generate_inputs_with_disk_cache(
     source: Sequences | Generated, count: int, seed: str, options: Settings
 ) -> list[Any]:
     return disk_cached(
-        options.effort, source, [count, seed], lambda: drawing.draw(source.strategy, count, seed)
+        options.effort, source, [count, seed], lambda: drawing.generate_examples(source.strategy, count, seed)
     )
 
 
-def cut(value: Any, first_failing: FirstFailing) -> Any:
+def cut(value: Any, first_failing: FindFirstFailingInput) -> Any:
     """Shrink a text or an id list by deleting slices of it, then by substituting simpler characters.
 
     Hypothesis's shrinker ends with longer texts after five times as many calls (benchmarks/shrinkers.py). It
@@ -121,7 +123,9 @@ def cut(value: Any, first_failing: FirstFailing) -> Any:
     width = len(value)
     while width:
         starts = range(0, len(value) - width + 1, max(1, width // 4))
-        smaller = first_failing(unique(value[:start] + value[start + width :] for start in starts))
+        smaller = first_failing(
+            without_duplicates(value[:start] + value[start + width :] for start in starts)
+        )
         if smaller is None:
             width = width - 1 if width <= 4 else width // 2
         else:
@@ -137,7 +141,7 @@ def cut(value: Any, first_failing: FirstFailing) -> Any:
     return value
 
 
-def unique(values: Iterable[Any]) -> list[Any]:
+def without_duplicates(values: Iterable[Any]) -> list[Any]:
     return list({repr(value): value for value in values}.values())
 
 

@@ -11,7 +11,7 @@ from llm_conformance.harness.inputs import undeclared_option_error
 from llm_conformance.harness.ledger import CellLedger, Entry
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.evidence import finding_from_failure
-from llm_conformance.harness.search.sources import Given, Source, Sweep, unique
+from llm_conformance.harness.search.sources import Given, Source, Sweep, without_duplicates
 from llm_conformance.harness.search.trial import Trials
 from llm_conformance.reports.faults import Symptom, symptom_of
 from llm_conformance.reports.results import Result, Status
@@ -168,7 +168,11 @@ class Triage:
                 fault.count(failure)
                 if input != failure.input:
                     cleaned.append(input)
-            failures = self._trials.failures(failures[0].claim.stated, unique(cleaned)) if cleaned else []
+            failures = (
+                self._trials.failures(failures[0].claim.original_claim, without_duplicates(cleaned))
+                if cleaned
+                else []
+            )
         return unexplained
 
     def _match_known_fault(self, failure: Failure) -> tuple[Fault | None, Any]:

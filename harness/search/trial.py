@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Raised
-from llm_conformance.harness.claim import CaseOutcome, Claim, Failure, a_result
+from llm_conformance.harness.claim import CaseOutcome, Claim, Failure, expect_any_result
 from llm_conformance.harness.outcomes import CASE_PASSED, NotJudged
 from llm_conformance.harness.search.disk_cache import disk_cached
 from llm_conformance.harness.search.run_cache import RunCache
@@ -73,7 +73,7 @@ class Trials:
             yield from ((source, index) for index in range(self._run_cache[source]))
             return
         count = 0
-        for count, batch in enumerate(source.batches(self._options), start=1):
+        for count, batch in enumerate(source.input_batches(self._options), start=1):
             self._run_cache[source, count - 1] = batch
             yield source, count - 1
         self._run_cache[source] = count
@@ -116,7 +116,7 @@ class Trials:
             elif isinstance(value, Raised):
                 outcomes.append(
                     _skip_if_mismatch_is_inconclusive(
-                        Failure(claim.reference_does_not_raise_claim, input, a_result(None), value)
+                        Failure(claim.reference_does_not_raise_claim, input, expect_any_result(None), value)
                     )
                 )
             elif isinstance(actual := next(outputs), NotJudged):

@@ -15,7 +15,7 @@ from typing import Literal, NoReturn
 from packaging.specifiers import SpecifierSet
 
 from llm_conformance.adapters.errors import BadAdapter, CannotJudge, DeclaredAbsent, Raised
-from llm_conformance.fixtures.facts import RequiredModelFacts, has_facts, validate_model_fact_names
+from llm_conformance.fixtures.facts import RequiredModelFacts, model_has_facts, validate_model_fact_names
 from llm_conformance.fixtures.model import Model
 
 # The reason ids of refusals that no gaps.toml declares.
@@ -59,7 +59,7 @@ class DeclaredGaps:
             model.model_type in (gap.on or [])
             or (gap.refusal and untested)
             or (gap.config and re.search(gap.config, json.dumps(model.config)))
-            or (gap.only_on and has_facts(model, gap.only_on))
+            or (gap.only_on and model_has_facts(model, gap.only_on))
         )
 
 

@@ -25,12 +25,12 @@ class WorkerObjectHandle:
 
 
 @dataclass(frozen=True)
-class Step:
+class PipelineStep:
     function: Function
     options: dict[str, Any]
 
     @property
-    def takes_loaded(self) -> bool:
+    def takes_loaded_object(self) -> bool:
         """True for operations, and for other functions whose first parameter is named `loaded`."""
         return hasattr(self.function, "operation") or self.function.__code__.co_varnames[:1] == ("loaded",)
 
@@ -51,5 +51,5 @@ class Step:
         return self.function.__name__ + (f"({', '.join(options)})" if options else "")
 
 
-def pipeline_name_from_steps(steps: Sequence[Step]) -> str:
-    return " > ".join(str(step) for step in steps if step.takes_loaded) or "load"
+def pipeline_name_from_steps(steps: Sequence[PipelineStep]) -> str:
+    return " > ".join(str(step) for step in steps if step.takes_loaded_object) or "load"

@@ -12,7 +12,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.calls import runtime_api_called_by
 from llm_conformance.harness.settings import Settings
 from llm_conformance.harness.workers.handles import (
-    Step,
+    PipelineStep,
     WorkerObjectHandle,
     loadable_kind_display_name,
     pipeline_name_from_steps,
@@ -30,7 +30,7 @@ class RuntimeView(Protocol):
         """Where it is installed."""
 
     @property
-    def by_url(self) -> bool:
+    def is_external_server(self) -> bool:
         """Whether it is an external server, which the user started and gave by URL."""
 
     @property
@@ -48,7 +48,11 @@ class RuntimeView(Protocol):
         """Loads the model's tokenizer, twin or other kind, once. Raises Unsupported or LoadFailed."""
 
     def run(
-        self, handle: WorkerObjectHandle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
+        self,
+        handle: WorkerObjectHandle,
+        steps: Sequence[PipelineStep],
+        inputs: list[Any],
+        seconds: float | None,
     ) -> list[Any]: ...
 
     def raise_unless_runtime_is_at_fault(self, raised: Raised) -> None: ...
@@ -97,18 +101,18 @@ class Pipeline:
     """A sequence of calls that a worker makes on an input, and that a repro script can repeat."""
 
     loaded: Loaded
-    steps: tuple[Step, ...] = ()
+    steps: tuple[PipelineStep, ...] = ()
     seconds: float | None = None
     prepare: Callable[[Any], Any] | None = None
 
     def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":
         """Append another pipeline, or a top-level function, which receives this pipeline's output."""
-        steps = following.steps if isinstance(following, Pipeline) else (Step(following, options),)
+        steps = following.steps if isinstance(following, Pipeline) else (PipelineStep(following, options),)
         return replace(self, steps=self.steps + steps)
 
     def after(self, function: Function, **options: Any) -> "Pipeline":
         """Prepend a function, whose output becomes this pipeline's input."""
-        return replace(self, steps=(Step(function, options), *self.steps))
+        return replace(self, steps=(PipelineStep(function, options), *self.steps))
 
     def given(self, prepare: Callable[[Any], Any]) -> "Pipeline":
         """Convert each input in the harness first. A repro script then contains only the converted input."""
@@ -117,7 +121,7 @@ class Pipeline:
     def using(self, **options: Any) -> "Pipeline":
         """Add keyword arguments to the last step."""
         last = self.steps[-1]
-        return replace(self, steps=(*self.steps[:-1], Step(last.function, last.options | options)))
+        return replace(self, steps=(*self.steps[:-1], PipelineStep(last.function, last.options | options)))
 
     def within(self, seconds: float) -> "Pipeline":
         """Set the timeout for one input."""
@@ -145,7 +149,7 @@ class Pipeline:
     @property
     def call(self) -> str:
         """Describes the pipeline by the runtime's own function names, where the adapter's source has them."""
-        calls = [_describe_pipeline_step(step) for step in self.steps if step.takes_loaded]
+        calls = [_describe_pipeline_step(step) for step in self.steps if step.takes_loaded_object]
         description = ", then ".join(calls) or f"loading the {loadable_kind_display_name(self.loaded.kind)}"
         variant = self.loaded.load.variant
         return f"{description} ({variant})" if variant else description
@@ -179,7 +183,7 @@ class Pipeline:
         self.loaded.runtime.raise_unless_runtime_is_at_fault(raised)
 
 
-def _describe_pipeline_step(step: Step) -> str:
+def _describe_pipeline_step(step: PipelineStep) -> str:
     operations = [value for value in step.options.values() if hasattr(value, "operation")]
     calls = " and ".join(
         dict.fromkeys(filter(None, map(runtime_api_called_by, operations or [step.function])))

@@ -9,7 +9,7 @@ from typing import Any
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.protocol import Context, Function
 from llm_conformance.adapters.roles import Kind
-from llm_conformance.adapters.validation import kind_named
+from llm_conformance.adapters.validation import look_up_loadable_kind
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.workers.handles import loadable_kind_display_name
@@ -35,7 +35,7 @@ class Runtime(WorkerSupervisor):
         self._opened: dict[str, Loaded | Exception] = {}
 
     @cached_property
-    def providers(self) -> dict[type[Kind], Function]:
+    def provider_function_by_kind(self) -> dict[type[Kind], Function]:
         return {
             function.provides: function for function in self._adapter_functions_with_decorator("provides")
         }
@@ -45,18 +45,18 @@ class Runtime(WorkerSupervisor):
         return self.adapter.name
 
     @property
-    def by_url(self) -> bool:
+    def is_external_server(self) -> bool:
         return self.adapter.url is not None
 
     def limit(self, name: str) -> Any:
         return self.adapter.limit(name)
 
     def provides(self, kind: type[Kind]) -> bool:
-        return kind in self.providers
+        return kind in self.provider_function_by_kind
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> Loaded:
         self._switch_model(model)
-        key = _loaded_object_cache_key(kind := kind_named(kind), parameters)
+        key = _loaded_object_cache_key(kind := look_up_loadable_kind(kind), parameters)
         if key not in self._opened:
             try:
                 opened = self._create_handle_for_loading(model, kind, parameters)
@@ -69,12 +69,16 @@ class Runtime(WorkerSupervisor):
         return loaded
 
     def takes(self, kind: type[Kind]) -> Collection[str]:
-        return inspect.signature(self.providers[kind]).parameters.keys() if kind in self.providers else ()
+        return (
+            inspect.signature(self.provider_function_by_kind[kind]).parameters.keys()
+            if kind in self.provider_function_by_kind
+            else ()
+        )
 
     def _create_handle_for_loading(
         self, model: Model, kind: type[Kind], parameters: dict[str, Any]
     ) -> Loaded:
-        if kind not in self.providers:
+        if kind not in self.provider_function_by_kind:
             task = TASK_DESCRIPTION_BY_LOADABLE_KIND.get(kind.name, f"load a {kind.name}")
             raise Unsupported(f"{self.name} is skipped for this check, because its adapter does not {task}")
         accepted = self.takes(kind)
@@ -94,7 +98,7 @@ class Runtime(WorkerSupervisor):
             environment.url,
             options.timeout,
         )
-        load = self.providers[kind](model, context, **parameters)
+        load = self.provider_function_by_kind[kind](model, context, **parameters)
         for other in self._opened.values() if kind.is_server else []:
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other

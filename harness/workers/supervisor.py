@@ -18,7 +18,7 @@ from llm_conformance.harness.environments import releases
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.workers.gaps import RuntimeRelease, read_declared_gaps
 from llm_conformance.harness.workers.handles import (
-    Step,
+    PipelineStep,
     WorkerObjectHandle,
     loadable_kind_display_name,
     pipeline_name_from_steps,
@@ -57,7 +57,7 @@ class WorkerSupervisor:
 
     @cached_property
     def _environment(self) -> environments.Environment:
-        return environments.locate(self.adapter, self.requested, self.options)
+        return environments.find_runtime_environment(self.adapter, self.requested, self.options)
 
     @cached_property
     def _version_and_path_or_error(self) -> tuple[environments.Environment, list[str], str] | Exception:
@@ -119,7 +119,7 @@ class WorkerSupervisor:
                 gap
                 for gap in self.gaps.gaps
                 if self.gaps.applies(gap, self._model, old)
-                and releases.is_in_range(self.adapter, self.versions, SpecifierSet(gap.versions))
+                and releases.version_is_in_range(self.adapter, self.versions, SpecifierSet(gap.versions))
             ]
             name = f"{self.adapter.name} {self.version}{self._at_url_clause}"
             self._release = RuntimeRelease(name, old, gaps if self.adapter.gaps else None)
@@ -223,7 +223,11 @@ class WorkerSupervisor:
         return value
 
     def run(
-        self, handle: WorkerObjectHandle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
+        self,
+        handle: WorkerObjectHandle,
+        steps: Sequence[PipelineStep],
+        inputs: list[Any],
+        seconds: float | None,
     ) -> list[Any]:
         """The output for each input.
 
@@ -243,9 +247,13 @@ class WorkerSupervisor:
             return before if len(before) < died.index else [*before, died.outcome]
 
     def _run_in_worker(
-        self, handle: WorkerObjectHandle, steps: Sequence[Step], inputs: list[Any], seconds: float | None
+        self,
+        handle: WorkerObjectHandle,
+        steps: Sequence[PipelineStep],
+        inputs: list[Any],
+        seconds: float | None,
     ) -> list[Any]:
-        calls = [[step.function, step.takes_loaded, assets_to_paths(step.options)] for step in steps]
+        calls = [[step.function, step.takes_loaded_object, assets_to_paths(step.options)] for step in steps]
         timeout = seconds or self.options.timeout
         outputs = self._send_request_to_worker(
             "run", timeout, handle=self._ensure_loaded(handle), steps=calls, inputs=inputs

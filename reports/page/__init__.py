@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from llm_conformance.reports import coverage, legend
-from llm_conformance.reports.causes import causes, url_safe
+from llm_conformance.reports.causes import group_findings_by_fault, url_safe
 from llm_conformance.reports.page.areas import area_of
 from llm_conformance.reports.page.cards import Card, FaultCard, NoticeCard, fault_cards, notice_cards
 from llm_conformance.reports.page.matrix import UNTESTED, build_sections
@@ -18,7 +18,7 @@ from llm_conformance.reports.page.next_steps import Explainer
 from llm_conformance.reports.page.overview import build_overview
 from llm_conformance.reports.page.tokens import escape_invisible
 from llm_conformance.reports.results import FILES, Result, Run, Status, runtime_label
-from llm_conformance.reports.text import counted, printable, shortened
+from llm_conformance.reports.text import count_with_plural_noun, escape_unprintable, truncate_with_ellipsis
 
 HERE = Path(__file__).parent
 SCRIPTS = ("filters.js", "matrix.js", "page.js")  # joined into one script, in this order
@@ -28,7 +28,7 @@ STATUS_SYMBOLS = dict(zip(Status, "✕!◆↑△✓?–", strict=True))
 
 def page(run: Run, out: Path) -> str:
     """`out` is the run's output folder, which holds its repro bundles."""
-    faults = causes(run.results)
+    faults = group_findings_by_fault(run.results)
     cards, notices = fault_cards(faults, run, out), notice_cards(run.results)
     explainer = Explainer(run)
     script = "\n".join((HERE / name).read_text(encoding="utf-8") for name in SCRIPTS)
@@ -44,8 +44,8 @@ def page(run: Run, out: Path) -> str:
         "cards_of": _card_lookup(cards, notices),
     }
     return environment.get_template("page.jinja").render(
-        alerts=list(coverage.alerts(run)),
-        coverage_line=coverage.judged(run.results),
+        alerts=list(coverage.incomplete_run_alerts(run)),
+        coverage_line=coverage.judged_counts_by_runtime_line(run.results),
         overview=build_overview(run.results, faults, cards),
         cards=cards,
         notices=notices,
@@ -67,15 +67,15 @@ def _template_environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: escape_unprintable(value) if type(value) is str else value,
     )
     environment.filters |= {
         "area": area_of,
         "escape_invisible": escape_invisible,
         "label": runtime_label,
-        "counted": counted,
-        "printable": printable,
-        "shortened": shortened,
+        "counted": count_with_plural_noun,
+        "printable": escape_unprintable,
+        "shortened": truncate_with_ellipsis,
         "url_safe": url_safe,
     }
     environment.tests["result"] = lambda value: isinstance(value, Result)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from llm_conformance.reports.causes import Cause, url_safe
-from llm_conformance.reports.evidence import evidence_of
-from llm_conformance.reports.merge import MADE, bundle_folder
+from llm_conformance.reports.causes import FindingGroup, url_safe
+from llm_conformance.reports.evidence import input_and_output_lines
+from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER, find_repro_folder
 from llm_conformance.reports.page.next_steps import check_command, list_names
 from llm_conformance.reports.page.plot import Plot, plot_of
 from llm_conformance.reports.page.tokens import Token, token_diff
@@ -23,13 +23,21 @@ from llm_conformance.reports.results import (
     runtime_label,
     stance_of,
 )
-from llm_conformance.reports.text import printable, shortened, web_link
+from llm_conformance.reports.text import escape_unprintable, truncate_with_ellipsis, url_if_safe_to_link
 
 MAX_SCRIPT_LENGTH = 100_000
 MAX_VALUE_LENGTH = 3000
 MAX_HEADLINE_LENGTH = 300
 # The files of a bundle that repro.py does not read.
-NOT_SCRIPT_INPUTS = ("repro.py", "evidence.txt", "case.json", "request.sh", "serve.sh", "__pycache__", MADE)
+NOT_SCRIPT_INPUTS = (
+    "repro.py",
+    "evidence.txt",
+    "case.json",
+    "request.sh",
+    "serve.sh",
+    "__pycache__",
+    BUILT_MODEL_SUBFOLDER,
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class NoticeCard:
 Card = FaultCard | NoticeCard
 
 
-def fault_cards(faults: list[Cause], run: Run, out: Path) -> list[FaultCard]:
+def fault_cards(faults: list[FindingGroup], run: Run, out: Path) -> list[FaultCard]:
     """One card for each fault, in the same order."""
     uses = Counter((fault.result.runtime, key) for fault in faults for key in fault.identity_keys)
     cards = []
@@ -122,9 +130,9 @@ def _version_and_status(cell: Result, status: Status) -> str:
     return url_safe(f"{cell.runtime_version}-{status}")
 
 
-def _fault_card(fault: Cause, anchor: str, run: Run, out: Path) -> FaultCard:
+def _fault_card(fault: FindingGroup, anchor: str, run: Run, out: Path) -> FaultCard:
     finding = fault.finding
-    headline = shortened(finding.headline, MAX_HEADLINE_LENGTH)
+    headline = truncate_with_ellipsis(finding.headline, MAX_HEADLINE_LENGTH)
     explanation = finding.description.removeprefix(headline).strip()
     paragraphs = [explanation, " ".join(finding.narrowed), finding.effect]
     entries = [occurrence.finding.entry for occurrence in fault.occurrences if occurrence.finding.entry]
@@ -135,9 +143,11 @@ def _fault_card(fault: Cause, anchor: str, run: Run, out: Path) -> FaultCard:
         severity=fault.severity,
         headline=headline,
         where=f"{list_names(fault.properties, 3)} · {list_names(fault.models, 3)}",
-        description=[shortened(paragraph, MAX_VALUE_LENGTH) for paragraph in paragraphs if paragraph],
-        example=shortened(finding.summary, MAX_VALUE_LENGTH) if finding.known else "",
-        error=evidence_of(finding).get("error", ""),
+        description=[
+            truncate_with_ellipsis(paragraph, MAX_VALUE_LENGTH) for paragraph in paragraphs if paragraph
+        ],
+        example=truncate_with_ellipsis(finding.summary, MAX_VALUE_LENGTH) if finding.known else "",
+        error=input_and_output_lines(finding).get("error", ""),
         diff=token_diff(finding),
         plot=plot_of(finding),
         raw_values=_raw_values(finding),
@@ -159,11 +169,11 @@ def _raw_values(finding: Finding) -> dict[str, str]:
     as_json = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
     if as_json["expected"] == as_json["actual"] or str(finding.expected) == str(finding.actual):
         del as_json["expected"], as_json["actual"]
-    return {name: shortened(text, MAX_VALUE_LENGTH) for name, text in as_json.items()}
+    return {name: truncate_with_ellipsis(text, MAX_VALUE_LENGTH) for name, text in as_json.items()}
 
 
 def _upstream_link(finding: Finding) -> str | None:
-    return web_link((finding.known or {}).get("upstream"))
+    return url_if_safe_to_link((finding.known or {}).get("upstream"))
 
 
 def _facts_for_bug_report(cell: Result, finding: Finding, run: Run) -> str:
@@ -186,8 +196,8 @@ def _facts_for_bug_report(cell: Result, finding: Finding, run: Run) -> str:
         ("found by", f"llm-conformance {run.settings.get('llm_conformance', '')}, {cell.property}"),
     ]
     # Line breaks are escaped so that a value cannot pose as another fact.
-    lines = [printable(f"{name}: {value}").replace("\n", "\\n") for name, value in facts if value]
-    body = "\n".join(shortened(line, 2 * MAX_VALUE_LENGTH) for line in lines)
+    lines = [escape_unprintable(f"{name}: {value}").replace("\n", "\\n") for name, value in facts if value]
+    body = "\n".join(truncate_with_ellipsis(line, 2 * MAX_VALUE_LENGTH) for line in lines)
     longest_backtick_run = max(map(len, re.findall("`+", body)), default=0)
     fence = "`" * max(3, longest_backtick_run + 1)
     text = f"{fence}text\n{body}\n{fence}\n"
@@ -197,11 +207,11 @@ def _facts_for_bug_report(cell: Result, finding: Finding, run: Run) -> str:
 
 
 def _repro_url(finding: Finding, out: Path) -> str | None:
-    return f"./{quote(str(finding.repro))}" if bundle_folder(out, finding.repro) else None
+    return f"./{quote(str(finding.repro))}" if find_repro_folder(out, finding.repro) else None
 
 
 def _read_repro(finding: Finding, out: Path) -> Repro | None:
-    folder, url = bundle_folder(out, finding.repro), _repro_url(finding, out)
+    folder, url = find_repro_folder(out, finding.repro), _repro_url(finding, out)
     if folder is None or url is None:
         return None
     script = (folder / "repro.py").read_text(encoding="utf-8", errors="replace")

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 
 from llm_conformance.reports.page.areas import Area, area_of
 from llm_conformance.reports.results import FILES, Result, Run, Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 BLOCKED_BY_PREFIX = "blocked-by-"  # followed by a property id, this is a reason id
 # reports/ cannot import the adapters or the suites. A test compares these tables with them.
@@ -161,7 +161,7 @@ def check_command(model: str, runtime: str | None = None, property_id: str | Non
         words += ["--runtime", runtime]
     if property_id:
         words += ["--property", property_id]
-    return printable(shlex.join([*words, *flags])).replace("\n", "\\n")
+    return escape_unprintable(shlex.join([*words, *flags])).replace("\n", "\\n")
 
 
 def list_names(names: list[str], limit: int = MAX_NAMES_LISTED) -> str:

@@ -6,8 +6,8 @@ filters.js recounts it when a filter is set. The numbers here are for the page w
 from collections import Counter
 from dataclasses import dataclass
 
-from llm_conformance.reports.causes import Cause
-from llm_conformance.reports.comparison import compare_runtimes
+from llm_conformance.reports.causes import FindingGroup
+from llm_conformance.reports.comparison import summarize_faults_by_runtime
 from llm_conformance.reports.page.areas import Area, area_of
 from llm_conformance.reports.page.cards import FaultCard
 from llm_conformance.reports.results import FILES, Result, Severity, Status
@@ -38,7 +38,7 @@ class Overview:
     groups: dict[str, list[RuntimeRow]]
 
 
-def build_overview(results: list[Result], faults: list[Cause], cards: list[FaultCard]) -> Overview:
+def build_overview(results: list[Result], faults: list[FindingGroup], cards: list[FaultCard]) -> Overview:
     """`cards` has one card for each of `faults`, in the same order."""
     card_of = {id(fault): card for fault, card in zip(faults, cards, strict=True)}
     attempted = [cell for cell in results if cell.status.judged or cell.status is Status.ERROR]
@@ -46,7 +46,7 @@ def build_overview(results: list[Result], faults: list[Cause], cards: list[Fault
     # The files runtime alone has this area, and its totals already show it.
     areas = [area for area in areas if area is not Area.FILES]
     groups: dict[str, list[RuntimeRow]] = {SERVERS: [], LIBRARIES: [], MODEL_FILES: [], UNTESTED: []}
-    for summary in compare_runtimes(results, faults):
+    for summary in summarize_faults_by_runtime(results, faults):
         cells = summary.cells
         own_cards = sorted((card_of[id(fault)] for fault in summary.faults), key=_worst_first)
         # The model's files are no alternative to a runtime, so neither is measured against the other.

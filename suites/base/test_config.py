@@ -246,9 +246,9 @@ def test_sampling_defaults_match_base(pair: Comparison) -> None:
     def explain(failure: Failure) -> str:
         actual = "missing" if failure.actual is None else json.dumps(failure.actual)
         return (
-            f"{files.describe_place(failure.input)} is {actual}, but is {json.dumps(failure.expected)} in "
-            "the base model. Runtimes that take their defaults from that file will sample differently. "
-            "Unless the change is intended, copy the base model's values."
+            f"{files.describe_setting_location(failure.input)} is {actual}, but is "
+            f"{json.dumps(failure.expected)} in the base model. Runtimes that take their defaults from that "
+            "file will sample differently. Unless the change is intended, copy the base model's values."
         )
 
     fix = fixes.fix_from_edits(files, restore_missing_key_edits)

@@ -63,7 +63,9 @@ def test_eos_matches_base(pair: Comparison) -> None:
     right_eos = end_ids[0] if needs_new_eos else base_eos
 
     def explain(failure: Failure) -> str:
-        problem = f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}"
+        problem = (
+            f"{files.describe_setting_location(place)} is {_describe_token_or_missing(files, failure.actual)}"
+        )
         if eos == base_eos:
             problem += (
                 ", as in the base model, but assistant turns now end with "
@@ -128,7 +130,8 @@ def test_stop_ids_match_base(pair: Comparison) -> None:
         reason = "The base model stops on" if id in base.stop_ids else "The new chat template ends turns with"
         return (
             f"{reason} {files.describe_token(id)}, but this model does not stop on it. Generation will run "
-            f"on whenever the model writes that token. Add {id} to {files.describe_place(places[0])}."
+            f"on whenever the model writes that token. Add {id} to "
+            f"{files.describe_setting_location(places[0])}."
         )
 
     for id in dict.fromkeys(required):
@@ -165,8 +168,9 @@ def test_added_bos_and_eos_match_base(pair: Comparison) -> None:
             base_bos,
             [place],
             lambda failure: (
-                f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}, but "
-                f"the base model's BOS is {base.describe_token(base_bos)}. {RESTORE_BOS_EOS_ADVICE}"
+                f"{files.describe_setting_location(place)} is "
+                f"{_describe_token_or_missing(files, failure.actual)}, but the base model's BOS is "
+                f"{base.describe_token(base_bos)}. {RESTORE_BOS_EOS_ADVICE}"
             ),
             warn=template_writes_bos
             and files.ids_prepended_to_every_text == base.ids_prepended_to_every_text,
@@ -219,7 +223,7 @@ def _claim_add_bos_or_eos_matches_base(pair: Comparison, role: str) -> None:
             difference = f"This model adds {role.upper()} to each text, but the base model does not"
         else:
             difference = f"The base model adds {role.upper()} to each text, but this model does not"
-        return f"{difference} (see {files.describe_place(place)}). {RESTORE_BOS_EOS_ADVICE}"
+        return f"{difference} (see {files.describe_setting_location(place)}). {RESTORE_BOS_EOS_ADVICE}"
 
     template_starts_with_bos = (
         role == "bos"
@@ -258,9 +262,10 @@ def test_pad_token_is_kept(pair: Comparison) -> None:
             [place],
             lambda failure: (
                 f"The base model pads with {base.describe_token(base_pad)}, but "
-                f"{files.describe_place(place)} is {_describe_token_or_missing(files, failure.actual)}. "
-                "Training then pads with an end token, so a trainer that masks padding never teaches the "
-                "model to stop. Restore the base model's pad token."
+                f"{files.describe_setting_location(place)} is "
+                f"{_describe_token_or_missing(files, failure.actual)}. Training then pads with an end token, "
+                "so a trainer that masks padding never teaches the model to stop. Restore the base model's "
+                "pad token."
             ),
             relation=relations.is_none_of,
             warn=True,

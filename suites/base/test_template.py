@@ -25,7 +25,7 @@ from llm_conformance.suites.shared.files.tool_samples import (
     TOOL_RESULT_MESSAGE,
 )
 from llm_conformance.suites.shared.files.weights import is_peft_adapter
-from llm_conformance.suites.shared.template import TWO_TURN_CHAT, is_refusal
+from llm_conformance.suites.shared.template import TWO_TURN_CHAT, template_called_raise_exception
 
 CHAT_WITH_OUTER_WHITESPACE = [{"role": "user", "content": " Question\n"}]
 
@@ -57,7 +57,7 @@ def test_prompts_match_base(pair: Comparison) -> None:
             lambda _: (
                 "The base model has a chat template, but this model has none. Runtimes will reject every "
                 "chat, or fall back to a different format. Copy the template from the base model "
-                f"({base.describe_place(base.chat_template_location)})."
+                f"({base.describe_setting_location(base.chat_template_location)})."
             ),
             relation=relations.is_truthy,
             fix=restore,
@@ -128,7 +128,7 @@ def _claim_new_template_works(pair: Comparison, chats: list[Any]) -> None:
     )
 
     def explain(failure: Failure) -> str:
-        template = f"The new chat template ({files.describe_place(files.chat_template_location)})"
+        template = f"The new chat template ({files.describe_setting_location(files.chat_template_location)})"
         chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
         if failure.raised:
             return (
@@ -144,7 +144,7 @@ def _claim_new_template_works(pair: Comparison, chats: list[Any]) -> None:
         render,
         lambda messages: messages[-1]["content"],
         # A format may deliberately reject system messages or a second turn.
-        Sweep([chat for chat in chats if not is_refusal(render(chat))].copy),
+        Sweep([chat for chat in chats if not template_called_raise_exception(render(chat))].copy),
         relation=relations.contains,
         explain=explain,
     )
@@ -215,7 +215,7 @@ def _first_difference_offset(first: str, second: str) -> int:
 
 
 def _explain_prompt_difference(pair: Comparison, failure: Failure) -> str:
-    template = pair.files.describe_place(pair.files.chat_template_location)
+    template = pair.files.describe_setting_location(pair.files.chat_template_location)
     if failure.raised:
         return (
             f"{template} fails on a chat that the base model's template renders ({failure.raised}). Copy the "

@@ -141,9 +141,9 @@ def _pre_tokenizer_is_known(pair: Comparison, side: ModelFiles) -> bool:
             name,
             [key],
             lambda failure: (
-                f"{pair.files.describe_place(key)} is {failure.actual or 'missing'}, but the base model's "
-                f"pre-tokenizer is {name}. Text may get different ids than in training. Convert the model "
-                "again with a current converter."
+                f"{pair.files.describe_setting_location(key)} is {failure.actual or 'missing'}, but the base "
+                f"model's pre-tokenizer is {name}. Text may get different ids than in training. Convert the "
+                "model again with a current converter."
             ),
         )
     return False
@@ -291,10 +291,10 @@ def test_tokenizer_options_match_base(pair: Comparison) -> None:
             pair.base.setting,
             [f"tokenizer_config.json: {key}" for key in keys],
             lambda failure: (
-                f"{pair.files.describe_place(failure.input)} is {str(failure.actual).lower()}, but is "
-                f"{str(failure.expected).lower()} in the base model. With transformers, text may be encoded "
-                "or decoded differently than in training. Unless the change is intended, restore the base "
-                "model's value."
+                f"{pair.files.describe_setting_location(failure.input)} is {str(failure.actual).lower()}, "
+                f"but is {str(failure.expected).lower()} in the base model. With transformers, text may be "
+                "encoded or decoded differently than in training. Unless the change is intended, restore the "
+                "base model's value."
             ),
             warn=True,
         )

@@ -16,22 +16,22 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Sweep,
-    default_summary,
+    default_failure_summary,
     rule,
 )
 from llm_conformance.suites.shared.relations import starts_with
 from llm_conformance.suites.shared.template import (
-    NOT_RENDERED,
+    SKIP_CHAT_THAT_DOES_NOT_RENDER,
     TWO_TURN_CHAT,
     chat_operations,
-    default_variable_sets,
-    renderer,
+    chat_template_renderer,
+    default_template_variable_sets,
 )
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
     SKIP_WITHOUT_REFERENCE_RESULT,
     expected_encoding,
-    optional_oracle,
+    reference_tokenizer_or_none,
 )
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output, format_token_list
 
@@ -45,12 +45,17 @@ def _template_renderer_matching_runtime(
     operation: Pipeline, files: Loaded, model: Model
 ) -> Callable[[Messages], Any]:
     """If the runtime sets template variables such as enable_thinking itself, render with the same values."""
-    default = renderer(files, model)
-    if not (operation.traits["sets_thinking"] and (variable_sets := default_variable_sets(model)[1:])):
+    default = chat_template_renderer(files, model)
+    if not (
+        operation.traits["sets_thinking"] and (variable_sets := default_template_variable_sets(model)[1:])
+    ):
         return default
     output = operation(TWO_TURN_CHAT[:1])
     runtime_prompt = vocabulary_of(model).text(output) if isinstance(output, list) else output
-    candidates = [*(renderer(files, model, **variables) for variables in variable_sets), default]
+    candidates = [
+        *(chat_template_renderer(files, model, **variables) for variables in variable_sets),
+        default,
+    ]
     bos = model.token("bos") or ""
 
     def words_after_bos(prompt: Any) -> list[str]:
@@ -69,8 +74,8 @@ def test_prompt_matches_chat_template(
     """A runtime builds the same prompt from chat messages as the model's template does. This is checked on
     both the prompt's text and its ids.
     """
-    render, oracle = renderer(files, model), optional_oracle(model)
-    sources = [sweeps.simple_chats(), texts.chats(vocabulary)]
+    render, oracle = chat_template_renderer(files, model), reference_tokenizer_or_none(model)
+    sources = [sweeps.simple_chats(), texts.random_chats(vocabulary)]
 
     # If the template drops system messages, a runtime may move them into a user turn, so skip those chats.
     keeps_system_message = "Rules" in str(
@@ -80,7 +85,7 @@ def test_prompt_matches_chat_template(
     def expected_prompt(messages: Messages, render: Any, omitted_prefix: str = "") -> Any:
         prompt = render(messages)
         if not isinstance(prompt, str) or (messages[0]["role"] == "system" and not keeps_system_message):
-            return NOT_RENDERED
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER
         return prompt.removeprefix(omitted_prefix)
 
     def expected_prompt_ids(messages: Messages, render: Any) -> Any:
@@ -110,7 +115,9 @@ def test_prompt_matches_chat_template(
             partial(expected_prompt_ids, render=_template_renderer_matching_runtime(operation, files, model)),
             *sources,
             warn=adds_bos,
-            explain=lambda failure: EXTRA_BOS_MESSAGE if adds_bos(failure) else default_summary(failure),
+            explain=lambda failure: (
+                EXTRA_BOS_MESSAGE if adds_bos(failure) else default_failure_summary(failure)
+            ),
         )
 
 
@@ -130,7 +137,7 @@ def test_prompt_ids_are_prefix_of_next_turn(
 ) -> None:
     """A turn's prompt is a token prefix of the next turn's, so that a cache can be reused."""
     tokenizer.operation(Tokenizer.chat)
-    oracle = optional_oracle(model)
+    oracle = reference_tokenizer_or_none(model)
 
     def template_keeps_prefix(messages: Messages, render: Any) -> bool:
         """If not, the template is at fault rather than the runtime, and the file checks report it."""

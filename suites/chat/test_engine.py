@@ -6,7 +6,12 @@ from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Given, Loaded, rule
-from llm_conformance.suites.shared.template import NOT_RENDERED, TWO_TURN_CHAT, is_refusal, template_pipeline
+from llm_conformance.suites.shared.template import (
+    SKIP_CHAT_THAT_DOES_NOT_RENDER,
+    TWO_TURN_CHAT,
+    template_called_raise_exception,
+    template_pipeline,
+)
 
 JINJA_FEATURES_TEMPLATE = """\
 {% set state = namespace(count=0) %}
@@ -37,9 +42,9 @@ def test_jinja_features_render_correctly(
 
     def expected(messages: Messages) -> Any:
         prompt = template_pipeline(files, model, JINJA_FEATURES_TEMPLATE, prompt=False)(messages)
-        if is_refusal(prompt):
+        if template_called_raise_exception(prompt):
             return {"refused": prompt.message}
-        return prompt if isinstance(prompt, str) else NOT_RENDERED
+        return prompt if isinstance(prompt, str) else SKIP_CHAT_THAT_DOES_NOT_RENDER
 
     operations = [
         operation.using(template=JINJA_FEATURES_TEMPLATE)

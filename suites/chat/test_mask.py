@@ -20,17 +20,17 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Sweep,
-    cached_with_key,
+    memoize_with_disk_cache_key,
     rule,
 )
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.files import relations as is_
 from llm_conformance.suites.shared.files.model_files import CHAT_WITH_FOLLOW_UP, ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.template import (
-    NOT_RENDERED,
+    SKIP_CHAT_THAT_DOES_NOT_RENDER,
     TWO_TURN_CHAT,
     chat_operations,
-    renderer,
+    chat_template_renderer,
     template_pipeline,
 )
 from llm_conformance.suites.shared.text import sweeps, texts, trainers
@@ -50,7 +50,7 @@ FALLBACK_TEMPLATE_WITH_GENERATION_TAGS = (
 )
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def _chats_ending_with_assistant_message(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     def chat_with_content(content: str) -> Messages:
         return [message | {"content": content} for message in TWO_TURN_CHAT * 2]
@@ -61,7 +61,7 @@ def _chats_ending_with_assistant_message(vocabulary: Vocabulary) -> tuple[Sweep,
         *map(chat_with_content, ["Same", "é語😀", "😀 a", " a ", "a\n", ""]),
     ]
     return Sweep(members.copy), Generated(
-        texts.chats(vocabulary).strategy.map(lambda chat: [*chat, TWO_TURN_CHAT[1]]), 60
+        texts.random_chats(vocabulary).strategy.map(lambda chat: [*chat, TWO_TURN_CHAT[1]]), 60
     )
 
 
@@ -87,7 +87,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         return
     if has_blocks:
         operations = chat_operations(tokenizer, Tokenizer.mask, files, model, own_format=False)
-        render = renderer(files, model, prompt=False, marks=GENERATION_BLOCK_DELIMITERS)
+        render = chat_template_renderer(files, model, prompt=False, marks=GENERATION_BLOCK_DELIMITERS)
     else:
         check.note(
             f"{model.name}: its chat template has no {{% generation %}} blocks, so assistant masks were "
@@ -105,7 +105,7 @@ def test_assistant_mask(tokenizer: Loaded, files: Loaded, model: Model, oracle: 
         if not isinstance(marked := render(messages), str) or set(GENERATION_BLOCK_DELIMITERS) & set(
             str(messages)
         ):
-            return NOT_RENDERED
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER
         parts = re.split(f"[{GENERATION_BLOCK_DELIMITERS}]", marked)
         if (ids := oracle.encode("".join(parts))) is None:
             return SKIP_WITHOUT_REFERENCE_RESULT
@@ -247,7 +247,7 @@ def test_generation_blocks_cover_assistant_messages(files: ModelFiles, check: Ch
     if not GENERATION_TAG_PATTERN.search(files.model.chat_template or ""):
         raise Unsupported("the chat template has no {% generation %} block")
     where, chat = (
-        files.describe_place(files.chat_template_location),
+        files.describe_setting_location(files.chat_template_location),
         [*CHAT_WITH_FOLLOW_UP, {"role": "assistant", "content": "Reply"}],
     )
     blocks = (

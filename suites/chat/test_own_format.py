@@ -10,9 +10,9 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Failure, Loaded, Sweep, rule
 from llm_conformance.suites.shared import steps
-from llm_conformance.suites.shared.template import NOT_RENDERED, renderer
+from llm_conformance.suites.shared.template import SKIP_CHAT_THAT_DOES_NOT_RENDER, chat_template_renderer
 from llm_conformance.suites.shared.text import sweeps
-from llm_conformance.suites.shared.text.expected import optional_oracle
+from llm_conformance.suites.shared.text.expected import reference_tokenizer_or_none
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output, format_token_list
 
 
@@ -60,11 +60,11 @@ def test_built_in_chat_format_uses_template_special_tokens(
 ) -> None:
     """If that code implements the template's format, it puts the same special tokens between messages."""
     operations = tokenizer.operations(Tokenizer.chat, own_format=True)
-    if not (operations and model.chat_template and (oracle := optional_oracle(model))):
+    if not (operations and model.chat_template and (oracle := reference_tokenizer_or_none(model))):
         return
     chats, marker_words = _chats_with_unique_word_per_message(oracle.vocabulary)
     render, special = (
-        renderer(files, model),
+        chat_template_renderer(files, model),
         [id for id, token in oracle.vocabulary.added.items() if token.special],
     )
     among = {"among": special, "words": list(marker_words.values())}
@@ -73,7 +73,9 @@ def test_built_in_chat_format_uses_template_special_tokens(
         ids = oracle.encode(prompt) if isinstance(prompt := render(messages), str) else None
         has_every_message = ids and len(steps.keep_only_ids(ids, among["words"])) == len(messages)
         return (
-            steps.keep_ids_between_marker_words(ids, **among) if ids and has_every_message else NOT_RENDERED
+            steps.keep_ids_between_marker_words(ids, **among)
+            if ids and has_every_message
+            else SKIP_CHAT_THAT_DOES_NOT_RENDER
         )
 
     def explain(failure: Failure) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.roles import Server, Tokenizer
 from llm_conformance.adapters.values import Body, Messages
-from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import (
@@ -18,12 +18,12 @@ from llm_conformance.harness.api import (
     NotJudged,
     Runtime,
     Sweep,
-    cached_with_key,
-    default_summary,
-    kind_of_change,
+    classify_text_change,
+    default_failure_summary,
+    memoize_with_disk_cache_key,
     rule,
 )
-from llm_conformance.suites.shared.prompts import REASONING_KEYS, describe_prompt_difference
+from llm_conformance.suites.shared.prompts import MESSAGE_REASONING_FIELD_NAMES, describe_prompt_difference
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho, with_added_bos
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
@@ -32,8 +32,8 @@ from llm_conformance.suites.shared.server.scripted_model import most_similar
 from llm_conformance.suites.shared.template import (
     TWO_TURN_CHAT,
     chat_operations,
-    default_variable_sets,
-    renderer,
+    chat_template_renderer,
+    default_template_variable_sets,
     with_and_without_bos,
 )
 from llm_conformance.suites.shared.text import texts
@@ -57,10 +57,10 @@ def _chats_with_assistant_prefill(contents: list[str]) -> list[Messages]:
     return [*chats, [*TWO_TURN_CHAT, *TWO_TURN_CHAT]]
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def _fixed_and_generated_prefill_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     """The last user message of each generated chat is turned into the assistant's prefill."""
-    generated = texts.chats(vocabulary).strategy.map(
+    generated = texts.random_chats(vocabulary).strategy.map(
         lambda chat: [*chat[:-1], TWO_TURN_CHAT[0], chat[-1] | {"role": "assistant"}]
     )
     return Sweep(lambda: _chats_with_assistant_prefill(ASSISTANT_PREFILL_TEXTS)), Generated(generated, 40)
@@ -74,9 +74,9 @@ class ValidPrefillPrompts:
     """
 
     def __init__(self, files: Loaded, model: Model, sets_thinking: bool) -> None:
-        settings = default_variable_sets(model) if sets_thinking else [{}]
+        settings = default_template_variable_sets(model) if sets_thinking else [{}]
         self._renderers = [
-            [renderer(files, model, prompt, **variables) for prompt in (False, True)]
+            [chat_template_renderer(files, model, prompt, **variables) for prompt in (False, True)]
             for variables in settings
         ]
 
@@ -98,7 +98,9 @@ class ValidPrefillPrompts:
             prompts += [whole.rpartition(PREFILL_END_SENTINEL)[0], before + last["content"]]
             # A runtime may emit an empty reasoning block first.
             if PREFILL_END_SENTINEL in (
-                with_reasoning := str(render_finished([*earlier, marked | dict.fromkeys(REASONING_KEYS, "")]))
+                with_reasoning := str(
+                    render_finished([*earlier, marked | dict.fromkeys(MESSAGE_REASONING_FIELD_NAMES, "")])
+                )
             ):
                 prompts.append(with_reasoning.rpartition(PREFILL_END_SENTINEL)[0])
         return list(dict.fromkeys(prompts))
@@ -122,7 +124,7 @@ class ValidPrefillPrompts:
 
         def explain(failure: Failure) -> str:
             if failure.raised:
-                return default_summary(failure)
+                return default_failure_summary(failure)
             if is_trimmed(failure):
                 return PREFILL_WHITESPACE_TRIMMED_MESSAGE
             return describe_prompt_difference(list(map(to_text, failure.expected)), to_text(failure.actual))
@@ -130,7 +132,7 @@ class ValidPrefillPrompts:
         return {
             "relation": one_of,
             "show": lambda failure: (most_similar(failure.expected, failure.actual), failure.actual),
-            "kind": lambda failure: kind_of_change(*map(to_text, failure.shown)),
+            "kind": lambda failure: classify_text_change(*map(to_text, failure.reported_values)),
             "warn": is_trimmed,
             "explain": explain,
         }
@@ -141,7 +143,7 @@ def test_final_assistant_message_is_continued(
     tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check
 ) -> None:
     """A final assistant message is continued exactly: the prompt ends with its text, including whitespace."""
-    bos_texts = list(map(vocabulary.token_text, declared_ids(model, "bos")))
+    bos_texts = list(map(vocabulary.token_text, declared_special_token_ids(model, "bos")))
     for operation in chat_operations(tokenizer, Tokenizer.prefill, files, model):
         valid_prompts = ValidPrefillPrompts(files, model, operation.traits["sets_thinking"])
 

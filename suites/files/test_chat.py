@@ -3,7 +3,7 @@
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.model import CHAT_TEMPLATE_LOCATIONS
-from llm_conformance.harness.api import Check, Failure, Given, Sweep, same
+from llm_conformance.harness.api import Check, Failure, Given, Sweep, equals_expected
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.generation_prompt import claim_no_user_turn_in_generation_prompt
 from llm_conformance.suites.shared.files.model_files import (
@@ -21,7 +21,12 @@ from llm_conformance.suites.shared.files.steps import (
 )
 from llm_conformance.suites.shared.files.tool_samples import SAMPLE_TOOLS
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import RENDER_SECONDS, TWO_TURN_CHAT, hung_or_crashed, is_refusal
+from llm_conformance.suites.shared.template import (
+    TEMPLATE_RENDER_TIMEOUT_SECONDS,
+    TWO_TURN_CHAT,
+    hung_or_crashed,
+    template_called_raise_exception,
+)
 
 CHATS_UP_TO_TWO_TURNS = SIMPLE_CHATS[:4]
 
@@ -54,9 +59,9 @@ def test_template_is_readable(files: ModelFiles, check: Check) -> None:
                 "a template",
                 [place],
                 lambda failure: (
-                    f"{files.describe_place(failure.input)} is empty. Runtimes will reject every chat, or "
-                    "render an empty prompt. Copy the template from the base model, or delete this one if "
-                    "the model has no template."
+                    f"{files.describe_setting_location(failure.input)} is empty. Runtimes will reject every "
+                    "chat, or render an empty prompt. Copy the template from the base model, or delete this "
+                    "one if the model has no template."
                 ),
                 relation=relations.absent_or_not_blank,
             )
@@ -66,7 +71,7 @@ def test_template_is_readable(files: ModelFiles, check: Check) -> None:
 def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
     """The template renders simple single-turn and multi-turn chats without dropping a message."""
     template, render = (
-        files.describe_place(files.chat_template_location),
+        files.describe_setting_location(files.chat_template_location),
         files.template_renderer(files.chat_template_location),
     )
     single_turn = files.rendered_single_user_message
@@ -82,7 +87,7 @@ def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
     needs_tools = raises and isinstance(render.using(tools=SAMPLE_TOOLS)(SINGLE_USER_MESSAGE_CHAT), str)
 
     def is_deliberate_limit(failure: Failure) -> bool:
-        return needs_tools or (is_refusal(failure.actual) and len(failure.input) > 1)
+        return needs_tools or (template_called_raise_exception(failure.actual) and len(failure.input) > 1)
 
     def explain(failure: Failure) -> str:
         chat = "a chat with a single user message"
@@ -90,8 +95,9 @@ def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
             chat = f"a chat with the roles {', '.join(message['role'] for message in failure.input)}"
         if hung_or_crashed(failure.actual):
             return (
-                f"{template} hangs on {chat}: rendering does not finish within {RENDER_SECONDS} s and 4 GB "
-                "of memory. Look for an endless loop or a recursive macro."
+                f"{template} hangs on {chat}: rendering does not finish within "
+                f"{TEMPLATE_RENDER_TIMEOUT_SECONDS} s and 4 GB of memory. Look for an endless loop or a "
+                "recursive macro."
             )
         if needs_tools:
             return (
@@ -114,7 +120,7 @@ def test_template_renders_simple_chats(files: ModelFiles, check: Check) -> None:
         )
 
     for chat, output in zip(SIMPLE_CHATS, files.rendered_simple_chats, strict=False):
-        if chat[:1] == SYSTEM_MESSAGE_ONLY and is_refusal(output):
+        if chat[:1] == SYSTEM_MESSAGE_ONLY and template_called_raise_exception(output):
             continue  # many templates deliberately reject system messages
         for text in ("Answer", "Sequel") if chat == CHAT_WITH_FOLLOW_UP else (chat[-1]["content"],):
             label, expected = f"{text} in {files.chat_template_location}", lambda _, text=text: text
@@ -142,9 +148,9 @@ def test_system_message_is_not_dropped(files: ModelFiles, check: Check) -> None:
             "Rules",
             [SYSTEM_MESSAGE_ONLY + SINGLE_USER_MESSAGE_CHAT],
             lambda _: (
-                f"{files.describe_place(files.chat_template_location)} silently drops the system message, so "
-                "the model never sees those instructions. Render it into the prompt, or reject it with "
-                "raise_exception."
+                f"{files.describe_setting_location(files.chat_template_location)} silently drops the system "
+                "message, so the model never sees those instructions. Render it into the prompt, or reject "
+                "it with raise_exception."
             ),
             relation=relations.contains,
             warn=True,
@@ -168,9 +174,10 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
         render_finished.after(replace_input_with_constant, value=TWO_TURN_CHAT),
         [SINGLE_USER_MESSAGE_CHAT] if comparable else [],
         lambda _: (
-            f"With add_generation_prompt, {files.describe_place(place)} does not end the prompt with the "
-            "header that it puts before an assistant message. The model may continue the user's turn, or "
-            "write the header itself. Render the assistant's header under {% if add_generation_prompt %}."
+            f"With add_generation_prompt, {files.describe_setting_location(place)} does not end the prompt "
+            "with the header that it puts before an assistant message. The model may continue the user's "
+            "turn, or write the header itself. Render the assistant's header under {% if "
+            "add_generation_prompt %}."
         ),
         relation=relations.prompt_has_full_assistant_header,
         warn=True,
@@ -180,7 +187,7 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
     two_prompts = (
         files.operation(Files.turns)
         .using(chat=render.function, **render.steps[-1].options)
-        .within(RENDER_SECONDS)
+        .within(TEMPLATE_RENDER_TIMEOUT_SECONDS)
     )
     claim(
         check,
@@ -189,9 +196,9 @@ def test_prompt_is_prefix_of_next_turn(files: ModelFiles, check: Check) -> None:
         "two prompts, of which the second begins with the first",
         Sweep(chats.copy),
         lambda _: (
-            f"With {files.describe_place(place)}, one turn's prompt is not a prefix of the next turn's "
-            "prompt. Servers cannot reuse their prompt cache past the first difference, and training on "
-            "whole chats shows the model different tokens than inference does. Unless this is intended, "
+            f"With {files.describe_setting_location(place)}, one turn's prompt is not a prefix of the next "
+            "turn's prompt. Servers cannot reuse their prompt cache past the first difference, and training "
+            "on whole chats shows the model different tokens than inference does. Unless this is intended, "
             "render earlier turns exactly as they were first prompted."
         ),
         relation=relations.first_is_prefix_of_second,
@@ -218,8 +225,8 @@ def test_end_token_is_not_doubled(files: ModelFiles, check: Check) -> None:
         end_token * 2,
         [TWO_TURN_CHAT],
         lambda _: (
-            f"Without add_generation_prompt, {files.describe_place(files.chat_template_location)} ends a "
-            f"chat with {files.describe_token(files.turn_end_ids[0])} twice. Training data and cached "
+            f"Without add_generation_prompt, {files.describe_setting_location(files.chat_template_location)} "
+            f"ends a chat with {files.describe_token(files.turn_end_ids[0])} twice. Training data and cached "
             "prompts get an extra end token that the next turn's prompt does not have. Remove the second "
             "one, usually {{ eos_token }}, from the template."
         ),
@@ -255,14 +262,15 @@ def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
         def explain(failure: Failure, copy: str = copy) -> str:
             if failure.actual is None:
                 return (
-                    f"The source model has a chat template, but there is no {files.describe_place(copy)}. "
-                    "Without it, llama.cpp falls back to ChatML. Convert the model again, or add the "
-                    "template with gguf-new-metadata."
+                    "The source model has a chat template, but there is no "
+                    f"{files.describe_setting_location(copy)}. Without it, llama.cpp falls back to ChatML. "
+                    "Convert the model again, or add the template with gguf-new-metadata."
                 )
             return (
-                f"{files.describe_place(copy)} and {main.describe_place(place)} render different prompts for "
-                "the same messages. Runtimes do not all read the same copy, so some will use a format that "
-                "the model was not trained on. Put the template that was used in training in both places."
+                f"{files.describe_setting_location(copy)} and {main.describe_setting_location(place)} render "
+                "different prompts for the same messages. Runtimes do not all read the same copy, so some "
+                "will use a format that the model was not trained on. Put the template that was used in "
+                "training in both places."
             )
 
         def is_harmless(failure: Failure, copy: str = copy) -> bool:
@@ -271,7 +279,7 @@ def test_template_copies_agree(files: ModelFiles, check: Check) -> None:
             return is_vocab_only or copy.startswith("chat_template.json")
 
         render_copy = files.template_renderer(copy)
-        relation = same if files.source else relations.equal_if_both_set
+        relation = equals_expected if files.source else relations.equal_if_both_set
         for chat in chats:
             if not check.that(
                 f"prompts by {copy}",

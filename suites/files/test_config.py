@@ -67,7 +67,8 @@ def test_config_value_types(files: ModelFiles, check: Check) -> None:
 
     def explain(failure: Failure) -> str:
         problem = (
-            f"{files.describe_place(failure.input)} is {json.dumps(failure.actual, ensure_ascii=False)[:80]}"
+            f"{files.describe_setting_location(failure.input)} is "
+            f"{json.dumps(failure.actual, ensure_ascii=False)[:80]}"
         )
         if failure.expected == ANY_TYPE_EXCEPT_STRING and isinstance(failure.actual, str):
             return (
@@ -108,8 +109,8 @@ def test_gguf_value_types(files: ModelFiles, check: Check) -> None:
 
     def explain(failure: Failure) -> str:
         return (
-            f"{files.describe_place(failure.input)} is stored as {failure.actual}, but llama.cpp requires "
-            f"{failure.expected} and will reject the file. Store the value as {failure.expected}."
+            f"{files.describe_setting_location(failure.input)} is stored as {failure.actual}, but llama.cpp "
+            f"requires {failure.expected} and will reject the file. Store the value as {failure.expected}."
         )
 
     scalar_keys = [key for key, value in files.model.header.values.items() if not isinstance(value, list)]
@@ -134,8 +135,9 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
         ["TokenizersBackend"],
         [class_place] if files.model.tokenizer_config else [],
         lambda failure: (
-            f"{files.describe_place(failure.input)} is {failure.actual}, which transformers 5 writes but "
-            "transformers 4 cannot load. Change it to PreTrainedTokenizerFast, which both versions load."
+            f"{files.describe_setting_location(failure.input)} is {failure.actual}, which transformers 5 "
+            "writes but transformers 4 cannot load. Change it to PreTrainedTokenizerFast, which both "
+            "versions load."
         ),
         relation=relations.is_none_of,
         fix=fixes.fix_by_setting_value(files, class_place, "PreTrainedTokenizerFast"),
@@ -151,8 +153,9 @@ def test_older_releases_can_read_settings(files: ModelFiles, check: Check) -> No
         JSON_OBJECT_TYPE,
         [place] if files.model.setting(place) else [],
         lambda failure: (
-            f"{files.describe_place(failure.input)} is a list, which transformers 5 writes but transformers "
-            "4 cannot load. Rename the key to additional_special_tokens, which both versions read."
+            f"{files.describe_setting_location(failure.input)} is a list, which transformers 5 writes but "
+            "transformers 4 cannot load. Rename the key to additional_special_tokens, which both versions "
+            "read."
         ),
         relation=has_expected_json_type,
         fix=fixes.fix_from_edits(files, lambda _: edits),

@@ -41,8 +41,8 @@ def test_eos_is_not_appended(files: ModelFiles, check: Check) -> None:
         False,
         [place],
         lambda _: (
-            f"{files.describe_place(place)} is true, so every prompt ends with EOS. This is often left over "
-            f"from training. {eos_effect} {advice}"
+            f"{files.describe_setting_location(place)} is true, so every prompt ends with EOS. This is often "
+            f"left over from training. {eos_effect} {advice}"
         ),
         relation=relations.is_falsy,
         fix=fixes.fix_by_setting_value(files, place, False),
@@ -105,10 +105,10 @@ def test_tokenizer_files_agree_on_bos(files: ModelFiles, check: Check) -> None:
         else:
             behavior = "does not add"
         return (
-            f"{files.describe_place(place)} is {str(failure.actual).lower()}, but the post_processor in "
-            f"tokenizer.json {behavior} {files.describe_token(bos)}. A GGUF follows add_bos_token and the "
-            "tokenizers library follows the post_processor, so only some runtimes start prompts as in "
-            "training. Make both match what was used in training."
+            f"{files.describe_setting_location(place)} is {str(failure.actual).lower()}, but the "
+            f"post_processor in tokenizer.json {behavior} {files.describe_token(bos)}. A GGUF follows "
+            "add_bos_token and the tokenizers library follows the post_processor, so only some runtimes "
+            "start prompts as in training. Make both match what was used in training."
         )
 
     expected = count_bos.after(replace_input_with_constant, value="before")
@@ -151,7 +151,7 @@ def test_gguf_adds_bos_like_original_model(files: ModelFiles, check: Check) -> N
         [place],
         lambda _: (
             f"{difference} In llama.cpp, prompts will start differently than with the source model. Set "
-            f"{files.describe_place(place)} to {str(source_adds_bos).lower()}."
+            f"{files.describe_setting_location(place)} to {str(source_adds_bos).lower()}."
         ),
         warn=not source_adds_bos and template_writes_bos,
     )
@@ -162,7 +162,7 @@ def test_chat_starts_with_one_bos(files: ModelFiles, check: Check) -> None:
     """A chat prompt starts with BOS if the tokenizer adds BOS to raw text, and never starts with two."""
     if not (files.sample_prompts and (bos := files.model.token("bos"))):
         return
-    template, render = files.describe_place(files.chat_template_location), files.chat()
+    template, render = files.describe_setting_location(files.chat_template_location), files.chat()
     chats = [
         chat
         for chat in (
@@ -239,9 +239,9 @@ def test_generation_stops_at_turn_end(files: ModelFiles, check: Check) -> None:
                     "Although llama.cpp recognizes that token by its name, other GGUF runtimes will run on "
                     "past the answer."
                 )
-            return f"{problem} {effect} Set {files.describe_place(places[0])} to {end_ids[0]}."
+            return f"{problem} {effect} Set {files.describe_setting_location(places[0])} to {end_ids[0]}."
         place = (
-            files.describe_place(places[0])
+            files.describe_setting_location(places[0])
             if places
             else "eos_token_id in the model's generation_config.json"
         )
@@ -291,7 +291,7 @@ def test_generation_stops_after_tool_call(files: ModelFiles, check: Check) -> No
         lambda _: (
             f"A turn that calls a tool ends with {files.describe_token(end_ids[0])}, but generation stops "
             f"only on {files.describe_tokens(files.stop_ids)}. The model will run on past the call, and make "
-            f"up the tool's result. Add {end_ids[0]} to {files.describe_place(place)}."
+            f"up the tool's result. Add {end_ids[0]} to {files.describe_setting_location(place)}."
         ),
         relation=relations.contains_any,
         fix=fixes.fix_by_adding_stop_id(files, [place], end_ids),
@@ -308,7 +308,7 @@ def _claim_assistant_turn_has_end_token(files: ModelFiles, check: Check) -> None
         files.vocabulary.token_text(stop_ids[0]) if stop_ids else "an end token",
         [TWO_TURN_CHAT],
         lambda failure: (
-            f"{files.describe_place(files.chat_template_location)} ends an assistant turn with "
+            f"{files.describe_setting_location(files.chat_template_location)} ends an assistant turn with "
             f"{failure.actual!r}, which contains no token that could stop generation. A model that was "
             "fine-tuned with this template will run on past its answer. Use the template that belongs to "
             f"this tokenizer, or end assistant turns with {failure.expected}."
@@ -332,8 +332,8 @@ def test_stop_ids_include_eos_and_no_ordinary_token(files: ModelFiles, check: Ch
             else "Runtimes may never stop on it"
         )
         return (
-            f"{files.describe_place(failure.input)} makes {files.describe_token(invalid)} a stop token. "
-            f"{effect}. Replace it with the id of an end token, as an integer."
+            f"{files.describe_setting_location(failure.input)} makes {files.describe_token(invalid)} a stop "
+            f"token. {effect}. Replace it with the id of an end token, as an integer."
         )
 
     allowed = files.control_token_id_ranges(*files.stop_ids)
@@ -348,9 +348,9 @@ def test_stop_ids_include_eos_and_no_ordinary_token(files: ModelFiles, check: Ch
             "the id of the EOS token",
             places[:1],
             lambda failure: (
-                f"There is no {files.describe_place(failure.input)}. By default llama.cpp then uses id 11, "
-                "which is an ordinary token, so answers will be cut off at it. Set the key to the id of the "
-                "model's EOS token."
+                f"There is no {files.describe_setting_location(failure.input)}. By default llama.cpp then "
+                "uses id 11, which is an ordinary token, so answers will be cut off at it. Set the key to "
+                "the id of the model's EOS token."
             ),
             relation=relations.is_integer,
         )
@@ -369,7 +369,7 @@ def test_stop_ids_include_eos_and_no_ordinary_token(files: ModelFiles, check: Ch
         lambda _: (
             f"Generation does not stop on the tokenizer's EOS token, {source.describe_token(eos)}. Trainers "
             "append that token to each example, and the model will run on whenever it ends a text with it. "
-            f"Put {eos} in {files.describe_place(places[0])}."
+            f"Put {eos} in {files.describe_setting_location(places[0])}."
         ),
         relation=relations.contains_any,
         warn=bool(files.turn_end_ids),

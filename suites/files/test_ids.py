@@ -4,7 +4,7 @@ from typing import Any
 
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.tokens import AddedToken
-from llm_conformance.harness.api import Check, Failure, Sweep, same
+from llm_conformance.harness.api import Check, Failure, Sweep, equals_expected
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim, file_rule
 from llm_conformance.suites.shared.files.model_settings import (
@@ -48,9 +48,9 @@ def test_added_token_lists_agree(files: ModelFiles, check: Check) -> None:
             if files.is_token(listed_id) and files.vocabulary.token_text(listed_id) != token:
                 conflict += f", and has {files.describe_token(listed_id)} at the listed id"
             return (
-                f"{files.describe_place(place)} gives {token} the id {listed_id}, but the tokenizer "
-                f"{conflict}. Runtimes read different files, so they will give the model different ids. "
-                "Correct the wrong entry, or save the whole tokenizer again into an empty folder."
+                f"{files.describe_setting_location(place)} gives {token} the id {listed_id}, but the "
+                f"tokenizer {conflict}. Runtimes read different files, so they will give the model different "
+                "ids. Correct the wrong entry, or save the whole tokenizer again into an empty folder."
             )
 
         tokens = files.read(files.operation(Files.listed), place)
@@ -82,8 +82,8 @@ def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
         "a token of the vocabulary",
         [files.model.special_token_locations(role)[0] for role in roles],
         lambda failure: (
-            f"{files.describe_place(failure.input)} is {failure.actual}, which is not in the vocabulary. "
-            f"{WHY_MISSING_TOKEN_MATTERS} Set it to a token that this tokenizer has."
+            f"{files.describe_setting_location(failure.input)} is {failure.actual}, which is not in the "
+            f"vocabulary. {WHY_MISSING_TOKEN_MATTERS} Set it to a token that this tokenizer has."
         ),
         relation=relations.is_not_unknown_token,
     )
@@ -95,8 +95,8 @@ def test_special_tokens_exist(files: ModelFiles, check: Check) -> None:
             [],
             [place],
             lambda failure: (
-                f"{files.describe_place(failure.input)} lists {failure.actual[0]}, which is not in "
-                f"tokenizer.json. {WHY_MISSING_TOKEN_MATTERS} Remove it from the list, or add it to the "
+                f"{files.describe_setting_location(failure.input)} lists {failure.actual[0]}, which is not "
+                f"in tokenizer.json. {WHY_MISSING_TOKEN_MATTERS} Remove it from the list, or add it to the "
                 "tokenizer and resize the embeddings."
             ),
         )
@@ -152,9 +152,10 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             tokenizer_bos,
             files.config_locations_that_set("bos_token_id"),
             lambda failure: (
-                f"{files.describe_place(failure.input)} is {files.describe_token(failure.actual)}, but the "
-                f"tokenizer's BOS is {files.describe_token(bos)}. Runtimes and converters that take BOS from "
-                f"the config will use the wrong token. Set it to {bos}."
+                f"{files.describe_setting_location(failure.input)} is "
+                f"{files.describe_token(failure.actual)}, but the tokenizer's BOS is "
+                f"{files.describe_token(bos)}. Runtimes and converters that take BOS from the config will "
+                f"use the wrong token. Set it to {bos}."
             ),
             relation=relations.absent_or_equal,
             warn=lambda failure: (
@@ -177,8 +178,8 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
             sorted({eos, *files.stop_ids}),
             [[eos_place]],
             lambda failure: (
-                f"{files.describe_place(eos_place)} is {files.describe_token(failure.actual[0])}, but the "
-                f"tokenizer's EOS is {files.describe_token(eos)}. Runtimes that do not read "
+                f"{files.describe_setting_location(eos_place)} is {files.describe_token(failure.actual[0])}, "
+                f"but the tokenizer's EOS is {files.describe_token(eos)}. Runtimes that do not read "
                 f"generation_config.json will not stop at the end of an answer. Set it to {eos}."
             ),
             relation=relations.contains_any,
@@ -195,10 +196,10 @@ def test_config_ids_match_tokenizer(files: ModelFiles, check: Check) -> None:
         # Some architectures mark media with a negative id, which their processor inserts.
         [place for place in media_places if not str(files.model.setting(place)).startswith("-")],
         lambda failure: (
-            f"{files.describe_place(failure.input)} is {files.describe_token(failure.actual)}, but should be "
-            "a special token. The model inserts image, video or audio features at that id, and no prompt "
-            "will use it as their placeholder. Give the config and the tokenizer the id that the model was "
-            "trained with."
+            f"{files.describe_setting_location(failure.input)} is {files.describe_token(failure.actual)}, "
+            "but should be a special token. The model inserts image, video or audio features at that id, and "
+            "no prompt will use it as their placeholder. Give the config and the tokenizer the id that the "
+            "model was trained with."
         ),
         relation=relations.all_ids_in_ranges,
     )
@@ -215,9 +216,9 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
         files.control_token_id_ranges(files.model.setting(key)),
         [key],
         lambda failure: (
-            f"{files.describe_place(key)} is {files.describe_token(failure.actual)}, but should be a special "
-            "token. Every prompt that gets a BOS will start with the wrong token. Set it to the id of the "
-            "model's BOS token."
+            f"{files.describe_setting_location(key)} is {files.describe_token(failure.actual)}, but should "
+            "be a special token. Every prompt that gets a BOS will start with the wrong token. Set it to the "
+            "id of the model's BOS token."
         ),
         relation=relations.all_ids_in_ranges,
         warn=lambda _: (
@@ -238,7 +239,7 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
     def explain_bos(failure: Failure) -> str:
         actual = "missing" if failure.actual is None else files.describe_token(failure.actual)
         return (
-            f"{files.describe_place(key)} is {actual}, but the source model's BOS is "
+            f"{files.describe_setting_location(key)} is {actual}, but the source model's BOS is "
             f"{source.describe_token(bos)}. Prompts will start with the wrong token. Set it to {bos}."
         )
 
@@ -253,7 +254,9 @@ def test_gguf_special_ids(files: ModelFiles, check: Check) -> None:
     )
     if (bos := source.special_token_id("bos")) is not None and bos in source.added_token_ids_in_prompts:
         relation = (
-            relations.absent_or_equal if files.model.setting("tokenizer.ggml.model") == "llama" else same
+            relations.absent_or_equal
+            if files.model.setting("tokenizer.ggml.model") == "llama"
+            else equals_expected
         )
         claim(check, "BOS of the source", files.setting, bos, [key], explain_bos, relation=relation)
 

@@ -82,7 +82,7 @@ def test_control_token_flags(files: ModelFiles, check: Check) -> None:
         "stop tokens are special",
         is_special,
         True,
-        [added[id].text for id in files.stop_ids if id in added and not added[id].disputed],
+        [added[id].text for id in files.stop_ids if id in added and not added[id].files_disagree_on_special],
         lambda failure: (
             f"The stop token {failure.input} is not marked as special in tokenizer.json, so it will be "
             'printed at the end of answers. Set its "special" field to true.'

@@ -43,7 +43,7 @@ def test_pad_token(files: ModelFiles, check: Check) -> None:
 def _claim_pad_is_usable(files: ModelFiles, check: Check, places: list[str], pad: Any) -> None:
     row_count = files.embedding_row_count
     rows, vocab_size = files.read(row_count) if row_count else files.vocabulary.size, files.vocabulary.size
-    location = files.describe_place(places[0])
+    location = files.describe_setting_location(places[0])
     if len(places) > 1:
         location += f" (and in {', '.join(place.partition(':')[0] for place in places[1:])})"
     declaration = f"{location} is {files.describe_token(pad)}"

@@ -4,7 +4,7 @@ from typing import Any
 
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.formats import tables
-from llm_conformance.fixtures.tokenizer_files import sentencepiece_file, sentencepiece_of
+from llm_conformance.fixtures.tokenizer_files import load_sentencepiece_processor, sentencepiece_file
 from llm_conformance.harness.api import Check, Failure, Sweep, cut
 from llm_conformance.suites.files.sample_texts import SAMPLE_SENTENCES, character_class_combinations
 from llm_conformance.suites.shared.files import relations
@@ -43,8 +43,9 @@ def test_no_training_settings_or_duplicate_ids(files: ModelFiles, check: Check) 
         None,
         [f"tokenizer.json: {key}" for key in WHY_LEFTOVER_TRAINING_SETTINGS_MATTER],
         lambda failure: (
-            f"{files.describe_place(failure.input)} is enabled, which is usually left over from training. "
-            f"{WHY_LEFTOVER_TRAINING_SETTINGS_MATTER[failure.input.partition(': ')[2]]} Set it to null."
+            f"{files.describe_setting_location(failure.input)} is enabled, which is usually left over from "
+            f"training. {WHY_LEFTOVER_TRAINING_SETTINGS_MATTER[failure.input.partition(': ')[2]]} Set it to "
+            "null."
         ),
         relation=relations.is_falsy,
         # Embedding models are published with these settings on purpose.
@@ -144,7 +145,7 @@ def test_slow_tokenizer_files_agree_with_tokenizer_json(files: ModelFiles, check
         return
     # sentencepiece.bpe.model is skipped, because fairseq models deliberately shift its ids.
     file = sentencepiece_file(files.model)
-    if file and file.path.name != "sentencepiece.bpe.model" and sentencepiece_of(files.model):
+    if file and file.path.name != "sentencepiece.bpe.model" and load_sentencepiece_processor(files.model):
         name = file.path.name
         if _claim_same_tokens_merges_or_scores(
             files, check, name, "token", tables.sentencepiece_pieces, tables.json_pieces
@@ -203,7 +204,7 @@ def _claim_same_tokens_merges_or_scores(
     # An added token may replace a SentencePiece token, and converters may write byte tokens differently.
     ignored_ids = set[int]()
     if {read_copy, read_original} & {tables.sentencepiece_pieces, tables.sentencepiece_scores}:
-        processor = sentencepiece_of(source.model)
+        processor = load_sentencepiece_processor(source.model)
         ignored_ids = {*source.vocabulary.added, *filter(processor.is_byte, range(len(processor)))}
     if read_original is tables.sentencepiece_scores:
         ignored_ids |= files.vocabulary.added.keys()
@@ -230,7 +231,7 @@ def _claim_same_tokens_merges_or_scores(
 def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
     """A GGUF has its source model's tokens, and the merges or scores that its tokenizer type needs."""
     tokenizer_type, source = files.model.setting("tokenizer.ggml.model"), files.source
-    tokens = files.describe_place(GGUF_TOKENS_KEY)
+    tokens = files.describe_setting_location(GGUF_TOKENS_KEY)
     claim(
         check,
         "one id per text",
@@ -250,20 +251,20 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
         "the merges",
         ["tokenizer.ggml.merges"],
         lambda failure: (
-            f"There is no {files.describe_place(failure.input)}, and llama.cpp rejects a BPE tokenizer "
-            "without merges. Old converters drop merges that tokenizer.json stores as pairs. Convert the "
-            "model again with a current converter."
+            f"There is no {files.describe_setting_location(failure.input)}, and llama.cpp rejects a BPE "
+            "tokenizer without merges. Old converters drop merges that tokenizer.json stores as pairs. "
+            "Convert the model again with a current converter."
         ),
         relation=relations.is_truthy,
     ):
         return
     if not (source and tokenizer_type in ("gpt2", "llama")):
         return
-    if tokenizer_type == "llama" and sentencepiece_of(source.model):
+    if tokenizer_type == "llama" and load_sentencepiece_processor(source.model):
         if _claim_same_tokens_merges_or_scores(
             files, check, tokens, "token", tables.gguf_pieces, tables.sentencepiece_pieces
         ):
-            scores = files.describe_place("tokenizer.ggml.scores")
+            scores = files.describe_setting_location("tokenizer.ggml.scores")
             _claim_same_tokens_merges_or_scores(
                 files, check, scores, "score", tables.gguf_scores, tables.sentencepiece_scores
             )
@@ -272,7 +273,7 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
             files, check, tokens, "token", tables.gguf_pieces, tables.json_pieces
         )
         if passed and tokenizer_type == "gpt2":
-            merges = files.describe_place("tokenizer.ggml.merges")
+            merges = files.describe_setting_location("tokenizer.ggml.merges")
             _claim_same_tokens_merges_or_scores(
                 files, check, merges, "merge", tables.gguf_merges, tables.json_merges
             )
@@ -290,6 +291,6 @@ def test_gguf_vocabulary(files: ModelFiles, check: Check) -> None:
             [place],
             lambda _: (
                 f"{difference} The first word of a prompt will get different ids in llama.cpp. Set "
-                f"{files.describe_place(place)} to {str(source_adds_space).lower()}."
+                f"{files.describe_setting_location(place)} to {str(source_adds_space).lower()}."
             ),
         )

@@ -42,7 +42,7 @@ def test_pre_tokenizer_matches_vocabulary(files: ModelFiles, check: Check) -> No
 
 def _describe_gguf_pre_tokenizer(files: ModelFiles) -> str:
     name = files.model.setting(GGUF_PRE_TOKENIZER_KEY) or "missing"
-    return f"{files.describe_place(GGUF_PRE_TOKENIZER_KEY)} is {name}"
+    return f"{files.describe_setting_location(GGUF_PRE_TOKENIZER_KEY)} is {name}"
 
 
 def _claim_pre_tokenizer_keeps_tokens_whole(files: ModelFiles, check: Check, split: Pipeline) -> None:
@@ -88,7 +88,7 @@ def _claim_gguf_pre_tokenizer_name_is_right(files: ModelFiles, check: Check) -> 
     )
 
     def explain(failure: Failure) -> str:
-        problem = f"{files.describe_place(GGUF_PRE_TOKENIZER_KEY)} is {failure.actual}"
+        problem = f"{files.describe_setting_location(GGUF_PRE_TOKENIZER_KEY)} is {failure.actual}"
         if failure.actual in LLAMA_CPP_PRE_TOKENIZERS:
             return (
                 f"{problem}, but llama.cpp's converter identifies the source model's pre-tokenizer as "

@@ -137,7 +137,7 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
                 declared,
                 [key] if model.setting(key) is not None else [],
                 lambda failure: (
-                    f"{files.describe_place(failure.input)} counts {failure.actual:,} tokens, but "
+                    f"{files.describe_setting_location(failure.input)} counts {failure.actual:,} tokens, but "
                     f"{GGUF_TOKENS_KEY} has {failure.expected:,}. Runtimes will reject the file or misread "
                     "its tokens. Convert the model again."
                 ),
@@ -150,9 +150,9 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
         stored = f"{failure.input} has {failure.actual:,} rows"
         if files.is_gguf:
             return (
-                f"{stored}, but {files.describe_place(GGUF_TOKENS_KEY)} has {failure.expected:,} tokens, so "
-                "llama.cpp will reject the file. In the source model, make the embedding, the LM head and "
-                "vocab_size the same size, and convert it again."
+                f"{stored}, but {files.describe_setting_location(GGUF_TOKENS_KEY)} has {failure.expected:,} "
+                "tokens, so llama.cpp will reject the file. In the source model, make the embedding, the LM "
+                "head and vocab_size the same size, and convert it again."
             )
         other_sizes = {weights.rows(name) for name in (weights.embedding, weights.head)} - {
             None,
@@ -164,12 +164,12 @@ def test_row_counts_match_vocab_size(files: ModelFiles, check: Check) -> None:
             else f"Set vocab_size to {failure.actual}."
         )
         return (
-            f"{stored}, but {files.describe_place(place)} requires {failure.expected:,}. The model will not "
-            f"load. {advice}"
+            f"{stored}, but {files.describe_setting_location(place)} requires {failure.expected:,}. The "
+            f"model will not load. {advice}"
         )
 
     count_rows = files.operation(Files.shape).then(first_dimension)
-    input_only_rows = architecture(model.model_type).input_only_rows
+    input_only_rows = architecture(model.model_type).embedding_rows_beyond_lm_head
     names = [name for name in (weights.embedding, weights.head) if weights.rows(name)]
     if input_only_rows and weights.embedding in names:
         expected = declared.then(add_to_row_count, extra=input_only_rows)
@@ -251,7 +251,7 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
             "a stored head, or the embedding",
             [place],
             lambda _: (
-                f"The checkpoint has no lm_head, and {files.describe_place(place)} is "
+                f"The checkpoint has no lm_head, and {files.describe_setting_location(place)} is "
                 f"{'missing' if flag is None else 'false'}. Loading it in transformers initializes a random "
                 "LM head, so the model will generate garbage. If the base model ties its embeddings, set "
                 "tie_word_embeddings to true. Otherwise save the model again with its LM head."
@@ -273,9 +273,9 @@ def test_tie_word_embeddings(files: ModelFiles, check: Check) -> None:
             max_distance,
             [names],
             lambda _: (
-                f"{files.describe_place(place)} is true, but the stored {weights.head} differs from "
-                f"{weights.embedding}. They were trained or merged separately, and runtimes that follow the "
-                "flag will discard the LM head. Set it to false."
+                f"{files.describe_setting_location(place)} is true, but the stored {weights.head} differs "
+                f"from {weights.embedding}. They were trained or merged separately, and runtimes that follow "
+                "the flag will discard the LM head. Set it to false."
             ),
             relation=relations.at_most,
             fix=set_tie_flag(False, "the stored LM head is the one that was trained"),

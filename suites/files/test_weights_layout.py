@@ -221,8 +221,8 @@ def _claim_layer_count_matches_config(files: ModelFiles, check: Check) -> bool:
                 "initialize that layer randomly"
             )
         return (
-            f"{files.describe_place(place)} is {failure.expected}, but {problem}. After pruning or stacking "
-            "layers, renumber them from 0 and update the count."
+            f"{files.describe_setting_location(place)} is {failure.expected}, but {problem}. After pruning "
+            "or stacking layers, renumber them from 0 and update the count."
         )
 
     return claim(
@@ -258,7 +258,7 @@ def test_gguf_hyperparameters_match_original_model(files: ModelFiles, check: Che
         if failure.actual is not None and files.model.setting(failure.input) is None:
             actual = f"missing and defaults to {failure.actual}"
         return (
-            f"{files.describe_place(failure.input)} is {actual}, but the source model has "
+            f"{files.describe_setting_location(failure.input)} is {actual}, but the source model has "
             f"{failure.expected}. In llama.cpp, the GGUF will not behave like the model that was trained. "
             "Convert the model again with a current converter."
         )

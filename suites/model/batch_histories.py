@@ -93,8 +93,8 @@ class BatchHistoryCases(Source):
     source: Source
     max_tokens: int  # in one row
 
-    def batches(self, options: Any) -> Iterator[list[Any]]:
-        return ([case for case in batch if case] for batch in self.source.batches(options))
+    def input_batches(self, options: Any) -> Iterator[list[Any]]:
+        return ([case for case in batch if case] for batch in self.source.input_batches(options))
 
     def shrink(self, value: Any, first_failing: Any, options: Any) -> Any:
         def smaller_histories(case: History) -> Iterator[History]:

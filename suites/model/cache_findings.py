@@ -46,7 +46,7 @@ def _errors_by_position(failure: Failure) -> Iterator[tuple[int, float]]:
 
 
 def describe_worst_error(failure: Failure) -> str:
-    return describe_logit_error(failure.shown[1]["error"])
+    return describe_logit_error(failure.reported_values[1]["error"])
 
 
 def explain_single_pass(cache: CacheUnderTest, failure: Failure) -> str:

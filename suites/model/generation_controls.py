@@ -9,7 +9,14 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
-from llm_conformance.harness.api import Check, Failure, NotJudged, Pipeline, a_result, returns
+from llm_conformance.harness.api import (
+    Check,
+    Failure,
+    NotJudged,
+    Pipeline,
+    expect_any_result,
+    returns_without_raising,
+)
 from llm_conformance.suites.model import outputs, requests
 from llm_conformance.suites.model.cache_selection import capability_id
 from llm_conformance.suites.model.controls import CacheUnderTest, relation_holds
@@ -39,11 +46,18 @@ def check_single_prompt(
             return f"{call} fails on a single prompt, with no cache reuse or padding: {failure.raised}"
         return (
             f"{call} gives different logits than uncached forward passes on a single prompt, with no cache "
-            f"reuse or padding ({describe_logit_error(failure.shown[1]['e'])})."
+            f"reuse or padding ({describe_logit_error(failure.reported_values[1]['e'])})."
         )
 
     if cache is None:
-        return check.control("one prompt", operation, a_result, case, relation=returns, explain=explain)
+        return check.control(
+            "one prompt",
+            operation,
+            expect_any_result,
+            case,
+            relation=returns_without_raising,
+            explain=explain,
+        )
     return check.control(
         "one prompt",
         operation,

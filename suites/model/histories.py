@@ -13,7 +13,14 @@ from typing import Any
 from hypothesis import strategies as st
 
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
-from llm_conformance.harness.api import Effort, FirstFailing, Generated, Settings, Source, unique
+from llm_conformance.harness.api import (
+    Effort,
+    FindFirstFailingInput,
+    Generated,
+    Settings,
+    Source,
+    without_duplicates,
+)
 
 Plan = list[tuple[str, int]]
 History = list[list[Any]]
@@ -127,12 +134,12 @@ class HistoryCases(Source):
     def strategy(self) -> st.SearchStrategy[list[Any]]:
         return st.builds(self.build_case, self.plan_strategy, st.integers(0, len(ORDINARY_IDS) - 1))
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
-        yield unique(map(self.build_case, self.fixed_plans))
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
+        yield without_duplicates(map(self.build_case, self.fixed_plans))
         if self.examples:
-            yield from Generated(self.strategy, self.examples).batches(options)
+            yield from Generated(self.strategy, self.examples).input_batches(options)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         tried: list[Any] = [value, []]
         while True:
             for candidate in map(self.build_case, _smaller_plans(plan_from_history(value))):

@@ -151,7 +151,7 @@ def _error_at_step(actual: Output, expected: Output, step: int) -> float:
 
 def describe_output_mismatch(failure: Failure, tolerance: float, other_run: str) -> str:
     """Says what `report_output_mismatch` found, as a predicate whose subject is the runtime's call."""
-    expected, actual = failure.shown
+    expected, actual = failure.reported_values
     if "answers" in actual:
         return f"returns {pluralize(actual['answers'], 'output')} instead of {expected['answers']}"
     tokens, expected_tokens = actual.get("tokens", []), expected.get("tokens", [])

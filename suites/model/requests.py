@@ -14,7 +14,15 @@ from typing import Any
 from hypothesis import strategies as st
 
 from llm_conformance.fixtures.twins.architectures import WINDOW
-from llm_conformance.harness.api import Effort, FirstFailing, Generated, Given, Settings, Source, unique
+from llm_conformance.harness.api import (
+    Effort,
+    FindFirstFailingInput,
+    Generated,
+    Given,
+    Settings,
+    Source,
+    without_duplicates,
+)
 from llm_conformance.suites.model.histories import ORDINARY_IDS, SIZES_NEAR_GROWTH_STEP, varied_token_ids
 
 Case = dict[str, Any]
@@ -47,10 +55,10 @@ class GenerationCases(Source):
     # the same fault.
     shrink_results: list[tuple[Case, Case]]
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
-        return self.source.batches(options)
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
+        return self.source.input_batches(options)
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         def shrink_candidates(case: Case) -> Iterator[Case]:
             earlier_results = [result for start, result in self.shrink_results if start == case]
             if case in earlier_results:
@@ -64,7 +72,10 @@ class GenerationCases(Source):
 
 
 def shrink_greedily(
-    value: Any, smaller_values: Callable[[Any], Iterable[Any]], first_failing: FirstFailing, max_calls: int
+    value: Any,
+    smaller_values: Callable[[Any], Iterable[Any]],
+    first_failing: FindFirstFailingInput,
+    max_calls: int,
 ) -> list[Any]:
     """Tries candidates one at a time. Returns each failing value that it reached, with the smallest last."""
     tried, path = [value], [value]
@@ -163,7 +174,7 @@ def _sources_with_options(
     else:
         combined = {"sampling": all_enabled["sampling"]} if "sampling" in option_values else all_enabled
         settings = [{}, *_each_option_alone(option_values), combined]
-    fixed_by_setting = unique([case | setting for case in fixed] for setting in settings)
+    fixed_by_setting = without_duplicates([case | setting for case in fixed] for setting in settings)
     sources: list[Source] = list(map(Given, fixed_by_setting))
     combinations = st.fixed_dictionaries(
         {group: _option_subset_strategy(options) for group, options in option_values.items()}

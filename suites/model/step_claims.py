@@ -97,7 +97,7 @@ def _report_step_mismatch(failure: Failure) -> tuple[Case, Case]:
 
 def _explain_step_mismatch(describe_case: Callable[[Case], str], failure: Failure) -> str:
     call, case = describe_call(failure), describe_case(failure.input)
-    expected, actual = failure.shown
+    expected, actual = failure.reported_values
     if failure.raised:
         return f"{call} fails: {str(failure.raised).rstrip('.')}. {case}"
     if "prompts" in actual:
@@ -122,7 +122,7 @@ def _explain_step_mismatch(describe_case: Callable[[Case], str], failure: Failur
 
 def _describe_wrong_step(failure: Failure) -> str:
     """Finds which part of the output is wrong, by measuring the step again with parts of it left out."""
-    actual = failure.shown[1]
+    actual = failure.reported_values[1]
     output = failure.actual[actual["answer"]]
 
     def is_wrong(*keys: str) -> bool:

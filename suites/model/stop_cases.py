@@ -124,9 +124,9 @@ def stop_string_sources(vocabulary: Vocabulary, traits: Traits, effort: Effort) 
         raise Unsupported("the vocabulary has too few lowercase words to build stop strings from")
     a, b, c, d, e, f, g, filler, stop_id, *start_ids = word_ids
     multibyte_ids = [
-        [vocabulary.byte_ids[byte] for byte in character.encode()]
+        [vocabulary.token_id_by_byte[byte] for byte in character.encode()]
         for character in MULTIBYTE_CHARACTERS
-        if set(character.encode()) <= set(vocabulary.byte_ids)
+        if set(character.encode()) <= set(vocabulary.token_id_by_byte)
     ]
     stop_strings = [
         text[a],  # a whole token

@@ -5,15 +5,26 @@ from llm_conformance.adapters.roles import ModelConfig
 from llm_conformance.fixtures.formats.config import flattened_config, only_in_rope_parameters
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.settings import describe_mistyped_setting
-from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Runtime, default_summary, rule
-from llm_conformance.suites.shared.relations import same_setting
+from llm_conformance.harness.api import (
+    Check,
+    Failure,
+    Given,
+    NotJudged,
+    Runtime,
+    default_failure_summary,
+    rule,
+)
+from llm_conformance.suites.shared.relations import same_config_setting
 
 CHECKED_CONFIG_KEYS = (
     *("rope_theta", "rope_local_base_freq", "partial_rotary_factor", "original_max_position_embeddings"),
     *("sliding_window", "sliding_window_pattern", "layer_types"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
-SETTING_ABSENT = NotJudged("setting-not-held", "this setting is missing from config.json or from the runtime")
+SETTING_ABSENT = NotJudged(
+    "setting-not-held",
+    "the setting cannot be compared, because config.json does not state it or the runtime does not report it",
+)
 
 
 @rule("agreement.config", {"settings": "text"}, reports_loading=ModelConfig)
@@ -35,7 +46,7 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
 
     def explain(failure: Failure) -> str:
         if failure.raised:
-            return default_summary(failure)
+            return default_failure_summary(failure)
         name = failure.input
         headline = f"config.json sets {name} to {failure.expected}, but the runtime uses {failure.actual}."
         if name in only_in_rope_parameters(model.config):
@@ -49,6 +60,6 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
         read_setting,
         lambda name: values[name] if name in loaded_names else SETTING_ABSENT,
         Given(loaded_names),
-        relation=same_setting,
+        relation=same_config_setting,
         explain=explain,
     )

@@ -62,7 +62,7 @@ def test_logits(runtime: Runtime, model: Model, check: Check) -> None:
     # The reference is independent of the runtime, so in float32 on a CPU no noise has to be measured.
     is_exact = (check.options.dtype, check.options.device) == ("float32", "cpu")
     tolerance = FLOAT32_TOLERANCE if is_exact else cache_classes(twin, model)[0].tolerance
-    if architecture(model.model_type).gemma_block:
+    if architecture(model.model_type).has_gemma_layer_layout:
         tolerance = max(tolerance, GEMMA_TOLERANCE)
     check.that(
         "next token",
@@ -96,7 +96,7 @@ def _explain_reference_mismatch(failure: Failure) -> str:
         return f"A forward pass on {prompt} fails: {failure.raised}"
     return (
         f"On {prompt}, the next-token logits differ from a float64 reference implementation of the same "
-        f"checkpoint ({describe_logit_error(failure.shown[1]['e'])})."
+        f"checkpoint ({describe_logit_error(failure.reported_values[1]['e'])})."
     )
 
 
@@ -148,7 +148,7 @@ def _explain_default_generation(failure: Failure) -> str:
         return f"Generation with default options fails on an ordinary prompt: {failure.raised}"
     return (
         "On an ordinary prompt, generation with default options gives different logits than an uncached "
-        f"forward pass ({describe_logit_error(failure.shown[1]['e'])})."
+        f"forward pass ({describe_logit_error(failure.reported_values[1]['e'])})."
     )
 
 
@@ -158,7 +158,7 @@ def _explain_masked_token(vocabulary: Vocabulary, failure: Failure) -> str:
     id = failure.input[0]
     return (
         f"Generation with default options gives wrong logits when the prompt contains id {id}, the text "
-        f"{vocabulary.token_text(id)!r} ({describe_logit_error(failure.shown[1]['e'])}). "
+        f"{vocabulary.token_text(id)!r} ({describe_logit_error(failure.reported_values[1]['e'])}). "
         "The id appears to be masked as padding. Pass the model's pad id explicitly."
     )
 
@@ -234,4 +234,4 @@ def _embedding_and_head_rows(model: Model) -> tuple[int, int]:
     if embedding and head:
         return embedding, head
     declared = model.text_config.get("vocab_size", 0)
-    return declared + architecture(model.model_type).input_only_rows, declared
+    return declared + architecture(model.model_type).embedding_rows_beyond_lm_head, declared

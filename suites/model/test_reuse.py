@@ -145,7 +145,7 @@ def _explain_reuse(cache: CacheUnderTest, failure: Failure) -> str:
         count = len(failure.input["requests"])
         sent = "a single request" if count == 1 else f"a sequence of {count} requests"
         return f"{call} fails on {sent} that {cold_run} can serve: {failure.raised}"
-    actual = failure.shown[1]
+    actual = failure.reported_values[1]
     mismatch = outputs.describe_output_mismatch(failure, cache.tolerance, cold_run)
     if "answers" in actual:
         return f"{call} {mismatch}."
@@ -166,7 +166,7 @@ def _explain_batch(cache: CacheUnderTest, failure: Failure) -> str:
     batch = f"a batch with {pluralize(len(lengths), 'prompt')} of length {join_with_and(lengths)}"
     if failure.raised:
         return f"{call} fails on {batch}, although each prompt works alone: {failure.raised}"
-    actual = failure.shown[1]
+    actual = failure.reported_values[1]
     mismatch = outputs.describe_output_mismatch(failure, cache.tolerance, "the same prompt run alone")
     summary = f"In {batch}, {call} {mismatch}."
     if "answers" in actual:

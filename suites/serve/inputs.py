@@ -7,7 +7,15 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from llm_conformance.harness.api import Effort, Generated, Given, Sequences, Sweep, cached_with_key, cut
+from llm_conformance.harness.api import (
+    Effort,
+    Generated,
+    Given,
+    Sequences,
+    Sweep,
+    cut,
+    memoize_with_disk_cache_key,
+)
 from llm_conformance.suites.shared.server.scripted_model import ScriptedModel
 from llm_conformance.suites.shared.text import texts
 
@@ -19,7 +27,7 @@ SYNTAX_TEXTS = [
 TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER = "é", "語", "😀"
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def common_word_ids(scripted: ScriptedModel) -> tuple[int, ...]:
     """Single-token words that start differently, and are long enough to contain a stop string."""
     ids_by_start = {
@@ -30,14 +38,14 @@ def common_word_ids(scripted: ScriptedModel) -> tuple[int, ...]:
     return tuple(sorted(id for id in ids_by_start.values() if scripted.can_generate([id]))[:32])
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
     nightly = [
-        *texts.SPACES,
-        *texts.TOKENIZER_MARKERS,
-        *texts.COMBINING_MARKS,
-        *texts.EMOJI,
-        *texts.PUNCTUATION,
+        *texts.WHITESPACE_TEST_CHARACTERS,
+        *texts.STRINGS_TOKENIZERS_USE_INTERNALLY,
+        *texts.COMBINING_TEST_CHARACTERS,
+        *texts.EMOJI_TEST_STRINGS,
+        *texts.PUNCTUATION_TEST_STRINGS,
     ]
     members = [scripted.encode(text) for text in SYNTAX_TEXTS + effort.pick([], [], nightly)]
     for character in (TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER):
@@ -45,22 +53,22 @@ def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
     return Sweep(lambda: members, pack=8, shrinker=cut)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def final_characters(scripted: ScriptedModel) -> Sweep:
     """A server buffers what may be the start of a character or a marker, and must flush it at the end."""
-    unusual = [text for text in texts.TOKENIZER_MARKERS if len(text) == 1 and text > "\uf000"]
+    unusual = [text for text in texts.STRINGS_TOKENIZERS_USE_INTERNALLY if len(text) == 1 and text > "\uf000"]
     characters = [" ", "\n", "<", FOUR_BYTE_CHARACTER, *unusual]
     members = [scripted.encode_as_bytes(character.encode()) for character in characters]
     return Sweep(lambda: members)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def repeated_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     lengths = effort.pick([36], [36], [36, 100])
     return Sweep(lambda: [[common_word_ids(scripted)[0]] * length for length in lengths])
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def invalid_utf8(scripted: ScriptedModel) -> Sweep:
     """Fragments of a character: at the end, before a word, after a valid byte, and at the end of a token."""
     character, word = THREE_BYTE_CHARACTER.encode(), [common_word_ids(scripted)[0]]
@@ -74,7 +82,7 @@ def invalid_utf8(scripted: ScriptedModel) -> Sweep:
     return Sweep(lambda: [*members, *([id] for id in islice(ending_mid_character, 1))])
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     """Named added tokens, one reserved token and one id without a token, each between two words."""
     vocabulary, (before, after) = scripted.vocabulary, common_word_ids(scripted)[:2]
@@ -86,19 +94,19 @@ def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     return Sweep(lambda: [[before, id, after] for id in ids])
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
-    source = texts.any_id_lists if allow_invalid_utf8 else texts.id_lists
+    source = texts.random_unrestricted_id_lists if allow_invalid_utf8 else texts.random_valid_utf8_id_lists
     return Sequences(source(scripted.vocabulary).strategy, 3)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def leading_whitespace(scripted: ScriptedModel) -> Given:
     word = common_word_ids(scripted)[0]
     return Given([[word], [*scripted.encode_as_bytes(b"\n"), word]])
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def stop_string_positions(scripted: ScriptedModel) -> Sweep:
     """A stop string in each possible position. transformers needs seconds per list, so lists are reused."""
     a, b, c = ids = list(common_word_ids(scripted)[:3])
@@ -119,7 +127,7 @@ def stop_string_positions(scripted: ScriptedModel) -> Sweep:
     return Sweep(lambda: members)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def max_tokens_edge_cases(scripted: ScriptedModel) -> Sweep:
     """The limit falls on the first token, just before and on the stop token, and inside a character."""
     ids = [scripted.first_token_id, *common_word_ids(scripted)[:2]]
@@ -151,9 +159,9 @@ def _script_strategy(scripted: ScriptedModel) -> SearchStrategy[dict[str, Any]]:
     return scripts()
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def random_stop_strings(scripted: ScriptedModel) -> Generated:
-    return Generated(_script_strategy(scripted), 3, shrink_calls=40)
+    return Generated(_script_strategy(scripted), 3, max_shrink_calls=40)
 
 
 def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: Any) -> dict[str, Any]:
@@ -165,7 +173,7 @@ def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: A
     return {"script": script, "chat": chat, "stream": stream, **options}
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     """The last request is never cancelled, so that there is always a response to check."""
     stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.token_text(common_word_ids(scripted)[1])]])
@@ -178,10 +186,10 @@ def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     groups = st.builds(
         lambda others, last: [*others, last], st.lists(may_hang_up, min_size=1, max_size=5), waits
     )
-    return Generated(groups, 2, shrink_calls=20)
+    return Generated(groups, 2, max_shrink_calls=20)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def concurrent_requests(scripted: ScriptedModel) -> Given:
     """One prompt with different limits beside another prompt, with and without a client that disconnects."""
     word_ids = list(common_word_ids(scripted))
@@ -198,7 +206,7 @@ def concurrent_requests(scripted: ScriptedModel) -> Given:
     return Given([completions, [cancelled, *streamed_chats]])
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def sequential_requests(scripted: ScriptedModel) -> Given:
     """Prompts that repeat, share a prefix, continue an earlier completion, or follow a cancelled request."""
     word_ids = list(common_word_ids(scripted))

@@ -113,7 +113,7 @@ def _describe_concurrent(failure: Failure) -> str:
 
 def _format_first_difference(failure: Failure) -> tuple[str, str]:
     """The first (expected, actual) responses that differ. Usage is shown only if nothing else differs."""
-    expected, actual = next(pair for pair in zip(*failure.shown, strict=True) if pair[0] != pair[1])
+    expected, actual = next(pair for pair in zip(*failure.reported_values, strict=True) if pair[0] != pair[1])
     if expected[:2] == actual[:2]:
         return f"usage {expected[2]}", f"usage {actual[2]}"
     return (

@@ -57,7 +57,7 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
             Given([{"turns": list(TURN_DESCRIPTIONS), "fields": fields} for fields in field_sets]),
             relation=each_at_least,
             # We cannot know what caching a server behind --url promises.
-            warn=lambda f: server.runtime.by_url and not f.raised,
+            warn=lambda f: server.runtime.is_external_server and not f.raised,
             explain=partial(_explain, endpoint),
         )
 

@@ -12,8 +12,8 @@ from llm_conformance.harness.api import (
     Given,
     Loaded,
     Sweep,
-    cached_with_key,
-    kind_of_change,
+    classify_text_change,
+    memoize_with_disk_cache_key,
     rule,
 )
 from llm_conformance.suites.shared.prompts import common_prefix_length
@@ -38,7 +38,7 @@ def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def _fixed_and_random_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     members = [
         _chat(("user", "One")),
@@ -48,7 +48,7 @@ def _fixed_and_random_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
         *(_chat(("user", text)) for text in TRICKY_TEXTS[1:]),
     ]
     fixed = Sweep(lambda: members, shrinker=_shrink_last_message)
-    return fixed, Generated(texts.chats(vocabulary).strategy, 2, 30)
+    return fixed, Generated(texts.random_chats(vocabulary).strategy, 2, 30)
 
 
 def _shrink_last_message(chat: list[dict[str, str]], first_failing: Any) -> Any:
@@ -76,7 +76,7 @@ def _shrink_from_ends(text: str, first_failing: Any) -> str:
     return text
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     fixed = Sweep(lambda: TRICKY_TEXTS[:1], shrinker=_shrink_from_ends)
     return fixed, Generated(texts.texts(vocabulary).strategy, 2, 30)
@@ -120,16 +120,18 @@ def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabul
 
 
 def _failure_kind(vocabulary: Vocabulary, failure: Failure) -> str:
-    expected, actual = (vocabulary.text(ids) if isinstance(ids, list) else None for ids in failure.shown)
+    expected, actual = (
+        vocabulary.text(ids) if isinstance(ids, list) else None for ids in failure.reported_values
+    )
     if expected is None or actual is None:
         return "differs"
     if expected == actual:
         return "cuts text otherwise"  # the stored name for "same text, different tokenization"
-    return kind_of_change(expected, actual)
+    return classify_text_change(expected, actual)
 
 
 def _describe_difference(scripted: ScriptedModel, failure: Failure) -> str:
-    expected, actual = failure.shown
+    expected, actual = failure.reported_values
     if isinstance(actual, str):
         return (
             "The model's echo of its prompt could not be decoded, so the server changed the prompt or the "

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, kind_of_change, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, classify_text_change, rule
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import responses
@@ -51,8 +51,8 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
 
 
 def _failure_kind(failure: Failure) -> str:
-    (expected, _), (actual, _) = failure.shown
-    return "differs" if actual == expected else kind_of_change(expected, actual)
+    (expected, _), (actual, _) = failure.reported_values
+    return "differs" if actual == expected else classify_text_change(expected, actual)
 
 
 def _missed_stop_token_unknown_to_gguf(scripted: ScriptedModel, endpoint: Endpoint, failure: Failure) -> bool:
@@ -79,7 +79,7 @@ def _describe_request(scripted: ScriptedModel, failure: Failure) -> str:
 
 
 def _describe_difference(scripted: ScriptedModel, endpoint: Endpoint, failure: Failure) -> str:
-    (expected, expected_reason), (actual, reason) = failure.shown
+    (expected, expected_reason), (actual, reason) = failure.reported_values
     limits = describe_limits(failure.input)
     subject = f"With {limits}, the server" if limits else "For output with a stop token, the server"
     if actual == expected:

@@ -12,7 +12,7 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Source,
-    kind_of_change,
+    classify_text_change,
     rule,
 )
 from llm_conformance.suites.serve import inputs
@@ -68,7 +68,7 @@ def _check_endpoint(endpoint: Endpoint, scripted: ScriptedModel, check: Check) -
         accepted = [text]
         if endpoint.chat:
             accepted += [text.removeprefix(" "), text.lstrip()]
-        elif vocabulary.may_drop_space:
+        elif vocabulary.decoding_may_drop_leading_space:
             accepted.append(text.removeprefix(" "))
         return valid | {"texts": accepted}
 
@@ -80,11 +80,12 @@ def _check_endpoint(endpoint: Endpoint, scripted: ScriptedModel, check: Check) -
             *sources,
             relation=responses.is_valid_text,
             show=lambda f: (most_similar(f.expected["texts"], f.actual), f.actual),
-            kind=lambda f: kind_of_change(*f.shown),
+            kind=lambda f: classify_text_change(*f.reported_values),
             explain=request_explainer(
                 partial(describe_output, prefix=prefix),
                 lambda f: (
-                    f"The server returned {f.actual!r}, but the generated tokens decode to {f.shown[0]!r}."
+                    f"The server returned {f.actual!r}, but the generated tokens decode to "
+                    f"{f.reported_values[0]!r}."
                 ),
             ),
         )

@@ -87,7 +87,7 @@ def _excuse_wrong_stop(failure: Failure) -> NotJudged | None:
 
 
 def _describe_completion_count(failure: Failure) -> str:
-    valid_counts, usage = failure.shown
+    valid_counts, usage = failure.reported_values
     prompt, completion, total = usage.values()
     expected = " or ".join(map(str, valid_counts))
     if completion is None:

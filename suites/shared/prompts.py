@@ -2,7 +2,11 @@
 
 from typing import Any
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where a message may hold its reasoning
+MESSAGE_REASONING_FIELD_NAMES = (
+    "reasoning_content",
+    "thinking",
+    "reasoning",
+)  # where a message may hold its reasoning
 
 
 def common_prefix_length(one: Any, other: Any) -> int:

@@ -40,7 +40,7 @@ def each_at_least(actual: list[int], expected: list[int]) -> bool:
     return len(actual) == len(expected) and all(map(at_least, actual, expected))
 
 
-def same_setting(actual: Any, expected: Any) -> bool:
+def same_config_setting(actual: Any, expected: Any) -> bool:
     """A single id equals a list of that id. Lists of layer types are compared by their pattern, since
     releases name the types differently.
     """

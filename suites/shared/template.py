@@ -12,21 +12,23 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Loaded, NotJudged, Pipeline
 
-RENDER_SECONDS = 5
+TEMPLATE_RENDER_TIMEOUT_SECONDS = 5
 TWO_TURN_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
-NOT_RENDERED = NotJudged("chat-not-rendered", "the model's chat template cannot render this conversation")
+SKIP_CHAT_THAT_DOES_NOT_RENDER = NotJudged(
+    "chat-not-rendered", "the model's chat template cannot render this conversation"
+)
 _TEMPLATE_HANG_BY_MODEL: dict[Model, Raised] = {}  # so that a run waits for an endless loop only once
 _NEEDS_CONTENT_PARTS_BY_MODEL: dict[Model, bool] = {}
 
 
-def is_refusal(outcome: Any) -> bool:
+def template_called_raise_exception(outcome: Any) -> bool:
     """Whether the template called raise_exception. Jinja's own errors are subclasses of TemplateError."""
     return isinstance(outcome, Raised) and outcome.type == "TemplateError"
 
 
 def hung_or_crashed(outcome: Any) -> bool:
     """Whether rendering hung, crashed or ran out of memory."""
-    return isinstance(outcome, Raised) and outcome.type in (*Raised.FATAL, "MemoryError")
+    return isinstance(outcome, Raised) and outcome.type in (*Raised.CRASH_AND_HANG_TYPES, "MemoryError")
 
 
 def needs_content_parts(render: Pipeline) -> bool:
@@ -48,7 +50,7 @@ def template_pipeline(files: Loaded, model: Model, template: str, prompt: bool) 
     """Renders messages with `template` and the model's special tokens. `prompt` is add_generation_prompt."""
     tokens = {f"{role}_token": text for role in ("bos", "eos", "pad", "unk") if (text := model.token(role))}
     pipeline = files.operation(Files.render).using(template=template, tokens=tokens, prompt=prompt)
-    return pipeline.within(RENDER_SECONDS)
+    return pipeline.within(TEMPLATE_RENDER_TIMEOUT_SECONDS)
 
 
 def chat_operations(
@@ -74,7 +76,7 @@ def model_needs_content_parts(files: Loaded, model: Model) -> bool:
     return _NEEDS_CONTENT_PARTS_BY_MODEL.get(model, False)
 
 
-def renderer(
+def chat_template_renderer(
     files: Loaded, model: Model, prompt: bool = True, **variables: Any
 ) -> Callable[[Messages], str | Raised]:
     """A function that renders messages to text. `prompt` is add_generation_prompt.
@@ -104,7 +106,7 @@ def _unusable_template_error(error: Raised) -> Unsupported:
 
 def turn_end_token_id(files: Loaded, model: Model, vocabulary: Vocabulary) -> int:
     """The id of the special token that the template puts right after an assistant message."""
-    text = renderer(files, model, prompt=False)(TWO_TURN_CHAT)
+    text = chat_template_renderer(files, model, prompt=False)(TWO_TURN_CHAT)
     following = vocabulary.added_tokens_in(text.rpartition("Answer")[2]) if isinstance(text, str) else []
     if not following:
         raise Unsupported("the chat template does not end an assistant's turn with a special token")
@@ -121,16 +123,16 @@ def with_and_without_bos(bos_texts: list[str], rendered: list[str]) -> list[str]
     ]
 
 
-def date_variable(template: str | None) -> dict[str, str]:
+def todays_date_template_variable(template: str | None) -> dict[str, str]:
     """llama.cpp always passes today's date. Without it, Llama 3.1's template assumes a day in 2024."""
     return {"date_string": date.today().strftime("%d %b %Y")} if "date_string" in str(template) else {}
 
 
-def default_variable_sets(model: Model) -> list[dict[str, Any]]:
+def default_template_variable_sets(model: Model) -> list[dict[str, Any]]:
     """Each set of variables that a runtime may pass by default: none, thinking on or off, and the date."""
     variable_sets: list[dict[str, Any]] = [{}]
     if "enable_thinking" in str(model.chat_template):
         variable_sets += [{"enable_thinking": True}, {"enable_thinking": False}]
-    if today := date_variable(model.chat_template):
+    if today := todays_date_template_variable(model.chat_template):
         variable_sets += [variables | today for variables in variable_sets]
     return variable_sets

@@ -7,7 +7,7 @@ from typing import Any
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import ClaimOptions, Failure, default_summary
+from llm_conformance.harness.api import ClaimOptions, Failure, default_failure_summary
 
 _SPACES_REMOVED_BY_CLEANUP = re.compile(r" +(?=[.?!,']|n't)|(?<=') +")
 
@@ -40,7 +40,7 @@ def claim_options_for_decoded_text(
 
     def explain(failure: Failure) -> str:
         if not is_cleaned_up(failure):
-            return default_summary(failure)
+            return default_failure_summary(failure)
         return (
             "Decoding removes spaces before punctuation, because clean_up_tokenization_spaces is true in "
             "tokenizer_config.json. That alters code and exact quotations. Set it to false."

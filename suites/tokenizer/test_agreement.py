@@ -11,7 +11,7 @@ from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Check, Given, Loaded, Pipeline, Source, Sweep, rule
 from llm_conformance.suites.shared import steps
-from llm_conformance.suites.shared.template import chat_operations, renderer
+from llm_conformance.suites.shared.template import chat_operations, chat_template_renderer
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import expected_decoded_text, expected_encoding
 from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
@@ -67,8 +67,8 @@ def test_decode_matches_reference_tokenizer(
     form valid UTF-8. A batch gives the same text as its rows do one at a time.
     """
     oracle = oracle.independent_of(tokenizer.runtime.path)
-    allowed = claim_options_for_decoded_text(model, may_drop_space=vocabulary.may_drop_space)
-    ordinary = [sweeps.streaming_edge_case_id_lists(vocabulary), texts.id_lists(vocabulary)]
+    allowed = claim_options_for_decoded_text(model, may_drop_space=vocabulary.decoding_may_drop_leading_space)
+    ordinary = [sweeps.streaming_edge_case_id_lists(vocabulary), texts.random_valid_utf8_id_lists(vocabulary)]
     check.that(
         "ordinary ids",
         tokenizer.operations(Tokenizer.decode),
@@ -127,7 +127,7 @@ def test_tokenizer_survives_save_and_load(
 def _chats_the_template_accepts(files: Loaded, model: Model) -> list[Messages]:
     """Leaves out chats on which the template raises, since a runtime must then raise too."""
     try:
-        render = renderer(files, model)
+        render = chat_template_renderer(files, model)
     except Unsupported:
         return []
     return [chat for chat in sweeps.simple_chats().members() if isinstance(render(chat), str)]

@@ -16,8 +16,8 @@ from llm_conformance.harness.api import (
     NotJudged,
     Pipeline,
     Sweep,
-    cached_with_key,
-    default_summary,
+    default_failure_summary,
+    memoize_with_disk_cache_key,
     rule,
 )
 from llm_conformance.suites.shared.text import texts, trainers
@@ -40,7 +40,7 @@ def _padding_settings() -> list[dict[str, Any]]:
     ]
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def _padding_test_batches(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     example = {"texts": ["One", "One two three four five 語 six seven", ""]}
     generated = st.builds(
@@ -63,7 +63,7 @@ def _describe_padding_difference(failure: Failure) -> str:
                     f"Padding or truncating a batch gives the wrong {part} for the text {text!r}. "
                     f"Expected {expected.get(key)}, got {actual.get(key)}."
                 )
-    return default_summary(failure)
+    return default_failure_summary(failure)
 
 
 @rule("agreement.encode", {"padded batches": "padding"})
@@ -92,7 +92,7 @@ def test_batch_padding_and_truncation(tokenizer: Loaded, vocabulary: Vocabulary,
         )
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def _expected_offsets(oracle: Oracle) -> Any:
     def expected(text: str) -> Any:
         """Computed from each token's bytes. A token with part of a character spans the whole character."""

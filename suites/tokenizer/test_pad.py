@@ -2,10 +2,10 @@
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Tokenizer
-from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, default_summary, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, default_failure_summary, rule
 from llm_conformance.suites.shared.relations import id_in_ranges, ids_as_ranges
 
 
@@ -22,7 +22,7 @@ def test_pad_id_is_not_an_ordinary_token(
         raise Unsupported("the model has no pad token, and the runtime does not substitute one")
 
     non_text_ids = [id for id in range(vocabulary.rows) if id not in vocabulary.pieces]
-    declared = declared_ids(model, "pad")
+    declared = declared_special_token_ids(model, "pad")
     if name := model.token("pad"):
         declared += [lookup(name) for lookup in tokenizer.operations(Tokenizer.special_id)]
     if pad is not None and pad in declared and pad not in non_text_ids:
@@ -30,11 +30,11 @@ def test_pad_id_is_not_an_ordinary_token(
             "the unsuitable pad token comes from the model's files and not from the runtime; run with "
             "--runtime files for details"
         )
-    eos_ids = [id for id in declared_ids(model, "eos") if id not in declared]
+    eos_ids = [id for id in declared_special_token_ids(model, "eos") if id not in declared]
 
     def explain(failure: Failure) -> str:
         if failure.raised:
-            return default_summary(failure)
+            return default_failure_summary(failure)
         if failure.actual is None:
             return (
                 f"The model's files set the pad token to {declared_name}, but the runtime has no pad token."

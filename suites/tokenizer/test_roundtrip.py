@@ -32,7 +32,7 @@ from llm_conformance.suites.shared.text.expected import (
     expected_encoding,
     expected_roundtrip,
     expected_text_from_token_bytes,
-    optional_oracle,
+    reference_tokenizer_or_none,
 )
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
@@ -94,7 +94,7 @@ def test_warn_if_tokenizer_file_is_lossy(
     """If the model's files themselves change text, that is reported once, as a warning on the library that
     defines their format.
     """
-    oracle = optional_oracle(model)
+    oracle = reference_tokenizer_or_none(model)
     if not (
         oracle and vocabulary.reasons_roundtrip_is_lossy and str(oracle.library) == tokenizer.runtime.path
     ):
@@ -137,7 +137,7 @@ def test_every_token_id_decodes(
         return token is not None and (not actual or bool(token.reserved and looks_like_placeholder))
 
     allowed = claim_options_for_decoded_text(
-        model, may_drop_space=vocabulary.may_drop_space, also_allow=is_allowed_placeholder
+        model, may_drop_space=vocabulary.decoding_may_drop_leading_space, also_allow=is_allowed_placeholder
     )
     for operation in tokenizer.operations(Tokenizer.decode):
         unpacked = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
@@ -154,7 +154,11 @@ def test_every_token_id_decodes(
         )
     mixed = tokenizer.operation(Tokenizer.decode, skips=False)
     check.that(
-        "any ids", mixed, lambda _: None, texts.any_id_lists(vocabulary), relation=same_text_ignoring_fffd
+        "any ids",
+        mixed,
+        lambda _: None,
+        texts.random_unrestricted_id_lists(vocabulary),
+        relation=same_text_ignoring_fffd,
     )
 
 
@@ -165,7 +169,8 @@ def test_streaming_decode_matches_full_decode(
     """Each of a runtime's streaming decoders produces the same text as decoding all ids at once."""
     tokenizer.operation(Tokenizer.stream)
     allowed = claim_options_for_decoded_text(
-        model, may_drop_space=vocabulary.may_drop_space or bool(tokenizer.limit(STREAM_TRIMS))
+        model,
+        may_drop_space=vocabulary.decoding_may_drop_leading_space or bool(tokenizer.limit(STREAM_TRIMS)),
     )
     for operation in tokenizer.operations(Tokenizer.stream):
         sources: list[Source] = [
@@ -174,9 +179,9 @@ def test_streaming_decode_matches_full_decode(
             sweeps.added_token_ids_in_every_context(vocabulary),
         ]
         sources += [
-            texts.id_lists(vocabulary),
+            texts.random_valid_utf8_id_lists(vocabulary),
             texts.id_lists_with_added_tokens(vocabulary),
-            texts.any_id_lists(vocabulary),
+            texts.random_unrestricted_id_lists(vocabulary),
         ]
         if check.effort.pick(False, not operation.traits["slow"], True):
             sources.append(sweeps.ids_of_valid_utf8_tokens(vocabulary, False))
@@ -237,7 +242,7 @@ def test_long_repeated_texts_encode_correctly(
         )
 
     # If the right ids are not known, the text must at least survive the round trip.
-    oracle = optional_oracle(model)
+    oracle = reference_tokenizer_or_none(model)
     by_ids = [run for run in long_runs.members() if oracle and not is_split_on_purpose(run)]
     by_text = [run for run in long_runs.members() if run not in by_ids]
     pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Tokenizer
-from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle
 from llm_conformance.fixtures.tokens import Vocabulary
@@ -24,10 +24,10 @@ from llm_conformance.harness.api import (
 from llm_conformance.suites.shared import steps
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.template import (
-    NOT_RENDERED,
+    SKIP_CHAT_THAT_DOES_NOT_RENDER,
     TWO_TURN_CHAT,
     chat_operations,
-    renderer,
+    chat_template_renderer,
     turn_end_token_id,
 )
 from llm_conformance.suites.shared.text import sweeps, texts
@@ -36,7 +36,7 @@ from llm_conformance.suites.shared.text.expected import (
     declared_bos_eos,
     expected_decoded_text,
     has_one_correct_encoding,
-    optional_oracle,
+    reference_tokenizer_or_none,
 )
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output, format_token_list
 from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
@@ -72,7 +72,7 @@ def test_special_tokens_parse_in_any_context(
     """A special token's text encodes to its single id in any context, and to ordinary tokens when special
     token parsing is off.
     """
-    controls, oracle = list(vocabulary.control_tokens.values()), optional_oracle(model)
+    controls, oracle = list(vocabulary.control_tokens.values()), reference_tokenizer_or_none(model)
 
     def expected_special_ids(text: str) -> Any:
         if not has_one_correct_encoding(vocabulary, text, True):
@@ -130,7 +130,7 @@ def test_skip_special_tokens_removes_only_those(
         texts.id_lists_with_added_tokens(vocabulary),
         lookalikes,
     ]
-    allowed = claim_options_for_decoded_text(model, may_drop_space=vocabulary.may_drop_space)
+    allowed = claim_options_for_decoded_text(model, may_drop_space=vocabulary.decoding_may_drop_leading_space)
     check.that("skipping", operations, expected_decoded_text(oracle, skip=True), *sources, **allowed)
 
 
@@ -169,7 +169,7 @@ def _requested_bos_eos(operation: Pipeline, model: Model) -> tuple[list[int], li
     def requested(role: str) -> list[int]:
         if operation.traits["adds"] not in (role, "both"):
             return []
-        if not (declared := declared_ids(model, role)):
+        if not (declared := declared_special_token_ids(model, role)):
             raise Unsupported(f"the model has no {role.upper()} token to add")
         used = [id for id in declared if isinstance(encoded, list) and id in encoded]
         return (used or declared)[:1]
@@ -184,7 +184,10 @@ def test_chat_prompt_has_one_bos(
     """When the runtime applies the chat template, the prompt begins with the template's single BOS, and never
     with two.
     """
-    operations, render = chat_operations(tokenizer, Tokenizer.chat, files, model), renderer(files, model)
+    operations, render = (
+        chat_operations(tokenizer, Tokenizer.chat, files, model),
+        chat_template_renderer(files, model),
+    )
     name = model.token("bos") or ""
     first_prompt = str(render(TWO_TURN_CHAT[:1]))
     if name not in vocabulary.ids or first_prompt.startswith(name * 2):
@@ -193,7 +196,7 @@ def test_chat_prompt_has_one_bos(
     check.that(
         "chat",
         [operation.then(steps.count_leading_token, id=vocabulary.ids[name]) for operation in operations],
-        lambda messages: counts if isinstance(render(messages), str) else NOT_RENDERED,
+        lambda messages: counts if isinstance(render(messages), str) else SKIP_CHAT_THAT_DOES_NOT_RENDER,
         sweeps.simple_chats(),
         relation=one_of,
         explain=explain_wrong_output(
@@ -256,7 +259,7 @@ def test_runtime_does_not_stop_on_ordinary_word(
         for id, text in vocabulary.utf8_tokens.items()
         if text.isascii() and text.isalpha() and len(text) > 2
     )
-    for word in islice((id for id in words if id not in declared_ids(model, "eos")), 1):
+    for word in islice((id for id in words if id not in declared_special_token_ids(model, "eos")), 1):
         for operation in tokenizer.operations(Tokenizer.stops_on):
             check.control(
                 "ordinary text",

@@ -8,7 +8,7 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from llm_conformance.harness.api import FirstFailing, Generated, Settings, Source, Sweep
+from llm_conformance.harness.api import FindFirstFailingInput, Generated, Settings, Source, Sweep
 from llm_conformance.suites.tools.messages import (
     ENUM_PARAMETER,
     ENUM_VALUES,
@@ -160,9 +160,9 @@ class _FilteredSource(Source):
     source: Source
     applies: Callable[[Json], bool]
 
-    def batches(self, options: Settings) -> Iterator[list[Any]]:
-        for batch in self.source.batches(options):
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
+        for batch in self.source.input_batches(options):
             yield [conversation for conversation in batch if self.applies(conversation)]
 
-    def shrink(self, value: Any, first_failing: FirstFailing, options: Settings) -> Any:
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
         return self.source.shrink(value, first_failing, options)

@@ -38,7 +38,7 @@ def open_server_with_parser(runtime: Runtime, files: Loaded, builder: TurnScript
     model, sample = builder.scripted.model, builder.sample_call()
     parameters = {"parsing": sample} if "parsing" in runtime.takes(Server) else {}
     server = runtime.open(model, Server, **parameters)
-    if runtime.by_url:
+    if runtime.is_external_server:
         require_scripted_model(server, files, model)
     return server
 

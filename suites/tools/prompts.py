@@ -6,7 +6,10 @@ from itertools import product
 from typing import Any, Unpack
 
 from llm_conformance.harness.api import Check, ClaimOptions, NotJudged, Pipeline, Source
-from llm_conformance.suites.shared.template import NOT_RENDERED, date_variable
+from llm_conformance.suites.shared.template import (
+    SKIP_CHAT_THAT_DOES_NOT_RENDER,
+    todays_date_template_variable,
+)
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.tool_template import (
     CONVERSATION_WITH_ONE_CALL,
@@ -35,10 +38,12 @@ def valid_prompts(
         for parts, empty, keys, with_name in product(parts_choices, ("", None), key_choices, (True, False)):
             format = replace(native, empty_content=empty, reasoning_keys=keys, results_include_name=with_name)
             requests.append(template.request(conversation | {"parts": parts}, format))
-        if today := date_variable(template.source):
+        if today := todays_date_template_variable(template.source):
             requests += [{**request, "switches": request["switches"] | today} for request in requests]
     rendered = [template.render(edit_request(request) if edit_request else request) for request in requests]
-    return NOT_RENDERED if rendered[0] is None else list(dict.fromkeys(filter(None, rendered)))
+    return (
+        SKIP_CHAT_THAT_DOES_NOT_RENDER if rendered[0] is None else list(dict.fromkeys(filter(None, rendered)))
+    )
 
 
 def check_simplest_first(

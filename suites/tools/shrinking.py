@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llm_conformance.harness.api import FirstFailing
+from llm_conformance.harness.api import FindFirstFailingInput
 
 REQUIRED_KEYS = ("turns", "name", "arguments")  # inside a call's arguments, these are ordinary keys
 JsonPath = tuple[Any, ...]
 
 
-def json_shrinker(max_attempts: int) -> Callable[[Any, FirstFailing], Any]:
+def json_shrinker(max_attempts: int) -> Callable[[Any, FindFirstFailingInput], Any]:
     """The shrinker tries one candidate at a time: first with parts removed, then with shorter strings."""
 
-    def shrink(value: Any, first_failing: FirstFailing) -> Any:
+    def shrink(value: Any, first_failing: FindFirstFailingInput) -> Any:
         attempts: set[str] = set()
         while len(attempts) < max_attempts:
             untried = ((edit, result) for edit, result in _candidates(value) if repr(edit) not in attempts)

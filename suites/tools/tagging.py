@@ -35,7 +35,7 @@ class TaggedConversation:
         ]
         self.request: Conversation = template.request(conversation | {"turns": tagged_turns}, format)
         for tool in self.request["tools"]:
-            self._tag_tool(tool["function"])
+            self._insert_markers_in_tool(tool["function"])
 
     def _tag_text(self, text: str) -> tuple[str, str]:
         """Returns the tagged text, and its tag."""
@@ -101,7 +101,7 @@ class TaggedConversation:
             self._expect(aspect, description, within_call(pattern))
         return call | {"arguments": arguments}
 
-    def _tag_tool(self, tool: Json) -> None:
+    def _insert_markers_in_tool(self, tool: Json) -> None:
         text, tag = self._tag_text(tool["description"])
         tool["description"] = text
         description = f"the description of {tool['name']}"

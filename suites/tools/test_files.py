@@ -11,7 +11,10 @@ from llm_conformance.harness.api import Check, Failure, Given, NotJudged, Sweep
 from llm_conformance.suites.shared.files.model_files import ModelFiles, file_rule
 from llm_conformance.suites.shared.prompts import common_prefix_length
 from llm_conformance.suites.shared.relations import starts_with
-from llm_conformance.suites.shared.template import NOT_RENDERED, is_refusal
+from llm_conformance.suites.shared.template import (
+    SKIP_CHAT_THAT_DOES_NOT_RENDER,
+    template_called_raise_exception,
+)
 from llm_conformance.suites.tools import outputs
 from llm_conformance.suites.tools.conversations import conversations_where
 from llm_conformance.suites.tools.messages import Json, calls_in, tools_for
@@ -92,7 +95,7 @@ def _check_aspect(
 ) -> bool:
     """States the claim on the conversation `only`, or else on every conversation that has this aspect."""
     label, why_it_matters = CLAIMS_BY_VARIANT[variant] if variant else CLAIMS_BY_ASPECT[aspect]
-    template_name = template.files.describe_place(template.location)
+    template_name = template.files.describe_setting_location(template.location)
     format, as_parts = template.message_format, variant == "results as parts"
     if variant == "arguments as object":
         format = replace(format, arguments_as_string=False)
@@ -125,8 +128,10 @@ def _check_aspect(
         Any other exception is reported by the claims that are not warnings.
         """
         may_reject = bool(variant) or failure.input != CONVERSATION_WITH_ONE_CALL
-        if (is_refusal(failure.actual) and may_reject) or (failure.raised and aspect in WARNING_ONLY_ASPECTS):
-            return NOT_RENDERED
+        if (template_called_raise_exception(failure.actual) and may_reject) or (
+            failure.raised and aspect in WARNING_ONLY_ASPECTS
+        ):
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER
         return None
 
     def explain(failure: Failure) -> str:
@@ -146,7 +151,9 @@ def _check_aspect(
             f.actual,
         ),
         excuse=excuse,
-        warn=lambda f: warn or variant or aspect in WARNING_ONLY_ASPECTS or is_refusal(f.actual),
+        warn=lambda f: (
+            warn or variant or aspect in WARNING_ONLY_ASPECTS or template_called_raise_exception(f.actual)
+        ),
         explain=explain,
     )
 
@@ -191,7 +198,7 @@ def test_turn_opens(files: ModelFiles, check: Check) -> None:
         after_user = text_after(conversation | {"turns": []}, "Question")
         after_result = text_after(conversation, "Result")
         if not (after_user and after_result):
-            return NOT_RENDERED
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER
         # The model itself generates this after a user message too, for example an empty reasoning block.
         generated_by_model = after_user[1][common_prefix_length(*after_user) :]
         return outputs.text_from_last_result("Result" + after_result[1].removesuffix(generated_by_model))
@@ -207,10 +214,10 @@ def test_turn_opens(files: ModelFiles, check: Check) -> None:
         ),
         relation=starts_with,
         explain=lambda _: (
-            f"After a tool result, {files.describe_place(template.location)} does not end the prompt with "
-            "the assistant header. The model may continue the tool result, or generate the header itself. "
-            "Render the header under {% if add_generation_prompt %}, whatever the role of the last message "
-            "is."
+            f"After a tool result, {files.describe_setting_location(template.location)} does not end the "
+            "prompt with the assistant header. The model may continue the tool result, or generate the "
+            "header itself. Render the header under {% if add_generation_prompt %}, whatever the role of the "
+            "last message is."
         ),
     )
 
@@ -228,15 +235,18 @@ def test_prefix(files: ModelFiles, check: Check) -> None:
         def first_prompt(conversation: Json) -> Any:
             prompt = template.render(make_request(conversation | {"turns": []}))
             return (
-                prompt if prompt and template.render(make_request(conversation)) is not None else NOT_RENDERED
+                prompt
+                if prompt and template.render(make_request(conversation)) is not None
+                else SKIP_CHAT_THAT_DOES_NOT_RENDER
             )
 
         def explain(failure: Failure) -> str:
             switches = "".join(f" and {name}={value}" for name, value in failure.input["switches"].items())
             return (
-                f"With {files.describe_place(template.location)}{switches}, a conversation's first prompt is "
-                f"not a prefix of the {later_prompt}. Servers cannot reuse their cache past the first "
-                "difference, and the model sees different tokens in training on whole chats than in serving."
+                f"With {files.describe_setting_location(template.location)}{switches}, a conversation's "
+                f"first prompt is not a prefix of the {later_prompt}. Servers cannot reuse their cache past "
+                "the first difference, and the model sees different tokens in training on whole chats than "
+                "in serving."
             )
 
         check.that(

@@ -5,13 +5,20 @@ from typing import Any
 
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Conversation
-from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Loaded, NotJudged, default_summary, kind_of_change, rule
+from llm_conformance.harness.api import (
+    Check,
+    Loaded,
+    NotJudged,
+    classify_text_change,
+    default_failure_summary,
+    rule,
+)
 from llm_conformance.suites.shared.prompts import describe_prompt_difference, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
-from llm_conformance.suites.shared.template import NOT_RENDERED, with_and_without_bos
+from llm_conformance.suites.shared.template import SKIP_CHAT_THAT_DOES_NOT_RENDER, with_and_without_bos
 from llm_conformance.suites.tools.conversations import conversation_sources
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
@@ -22,7 +29,7 @@ from llm_conformance.suites.tools.tool_template import CONVERSATION_WITHOUT_CALL
 def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A conversation with tools, calls, results and reasoning renders exactly as in the model's template."""
     template = require_tool_template(files, model)
-    bos_texts = list(map(vocabulary.token_text, declared_ids(model, "bos")))
+    bos_texts = list(map(vocabulary.token_text, declared_special_token_ids(model, "bos")))
 
     def expected_prompts(conversation: Json, via_openai: bool, may_omit_bos: bool) -> Any:
         valid = valid_prompts(template, conversation, via_openai)
@@ -42,7 +49,7 @@ def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             conversation_sources(template),
             relation=one_of,
             show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
-            kind=lambda f: kind_of_change(*f.shown),
+            kind=lambda f: classify_text_change(*f.reported_values),
             explain=lambda f: (
                 f"The runtime fails on a conversation with tools that the chat template accepts: {f.raised}"
                 if f.raised
@@ -74,9 +81,11 @@ def test_own_format(tokenizer: Loaded, files: Loaded, model: Model, check: Check
         check.that(
             "prompt by its own code",
             operation.given(simplified_request),
-            lambda conversation: template.render(simplified_request(conversation)) or NOT_RENDERED,
+            lambda conversation: (
+                template.render(simplified_request(conversation)) or SKIP_CHAT_THAT_DOES_NOT_RENDER
+            ),
             *conversation_sources(template),
             explain=lambda f: (
-                default_summary(f) if f.raised else describe_prompt_difference([f.expected], f.actual)
+                default_failure_summary(f) if f.raised else describe_prompt_difference([f.expected], f.actual)
             ),
         )

@@ -17,7 +17,7 @@ from llm_conformance.harness.api import (
     Loaded,
     NotJudged,
     Runtime,
-    default_summary,
+    default_failure_summary,
     rule,
 )
 from llm_conformance.suites.shared.prompts import describe_prompt_difference, with_longest_common_prefix
@@ -82,7 +82,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
     def describe_length(failure: Failure) -> str:
         return (
             f"The server's prompt for a conversation with tools has {failure.actual} tokens, "
-            f"but the model's chat template gives {failure.shown[0]}."
+            f"but the model's chat template gives {failure.reported_values[0]}."
         )
 
     def describe_where(failure: Failure) -> str:
@@ -115,7 +115,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
             relation=one_of,
             show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
             excuse=excuse,
-            explain=lambda f: default_summary(f) if f.raised else probe.describe_difference(f.input),
+            explain=lambda f: default_failure_summary(f) if f.raised else probe.describe_difference(f.input),
         )
 
 

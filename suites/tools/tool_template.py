@@ -16,8 +16,8 @@ from llm_conformance.adapters.values import Conversation
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Loaded, Pipeline
 from llm_conformance.suites.shared.files.model_files import ModelFiles
-from llm_conformance.suites.shared.prompts import REASONING_KEYS
-from llm_conformance.suites.shared.template import RENDER_SECONDS, hung_or_crashed
+from llm_conformance.suites.shared.prompts import MESSAGE_REASONING_FIELD_NAMES
+from llm_conformance.suites.shared.template import TEMPLATE_RENDER_TIMEOUT_SECONDS, hung_or_crashed
 from llm_conformance.suites.tools.messages import (
     SIMPLE_CALL,
     Json,
@@ -53,7 +53,9 @@ class ToolTemplate:
     def render_pipeline(self, add_generation_prompt: bool = True) -> Pipeline:
         chat = self.files.template_renderer(self.location, add_generation_prompt)
         operation = self.files.operation(Files.conversation)
-        return operation.using(chat=chat.function, **chat.steps[-1].options).within(RENDER_SECONDS)
+        return operation.using(chat=chat.function, **chat.steps[-1].options).within(
+            TEMPLATE_RENDER_TIMEOUT_SECONDS
+        )
 
     def render(self, request: Conversation, add_generation_prompt: bool = True) -> str | None:
         """None if the template fails on the request or rejects it."""
@@ -87,7 +89,7 @@ class ToolTemplate:
 
     @cached_property
     def _variables(self) -> list[str]:
-        names = self.files.operation(Files.variables).within(RENDER_SECONDS)(self.source)
+        names = self.files.operation(Files.variables).within(TEMPLATE_RENDER_TIMEOUT_SECONDS)(self.source)
         return names if isinstance(names, list) else []
 
     @cached_property
@@ -109,7 +111,7 @@ class ToolTemplate:
     def message_format(self) -> MessageFormat:
         """The format that the template expects."""
         without_reasoning = self._format_that_renders_calls or MessageFormat()
-        for key, turn in product(REASONING_KEYS, (REASONING_AND_CALL_TURN, REASONING_TURN)):
+        for key, turn in product(MESSAGE_REASONING_FIELD_NAMES, (REASONING_AND_CALL_TURN, REASONING_TURN)):
             format = replace(without_reasoning, reasoning_keys=(key,))
             request = _build_request(CONVERSATION_WITHOUT_CALLS, format, {})
             if "Thought" in (self.render_with_turn(request, turn, format) or ""):

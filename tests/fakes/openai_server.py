@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_conformance.adapters.shared.sessions import reusable_prefix_length
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 
 
@@ -53,7 +53,7 @@ class CorrectServer:
         torch.set_num_threads(1)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder)
-        self.vocabulary = vocabulary_of(resolve(str(folder)))
+        self.vocabulary = vocabulary_of(resolve_model_argument(str(folder)))
         self.stop_ids = torch.tensor(self.model.generation_config.eos_token_id).flatten().tolist()
         self.generated, self.lock = {}, threading.Lock()
         self.prompts = collections.deque(maxlen=8)

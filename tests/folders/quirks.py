@@ -7,7 +7,7 @@ import shutil
 from folders.writer import Folder
 from llm_conformance.fixtures.assets import PackageFile
 from llm_conformance.fixtures.errors import Unreachable
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 
 ROPE_PARAMETERS_ONLY = {
     "rope_theta": ...,
@@ -48,7 +48,7 @@ def write_sentencepiece_only_model(path, model_type):
 
 def write_llama_2_tokenizer(path, legacy):
     """Phi-3 has Llama 2's tokenizer."""
-    phi3 = resolve("phi3")
+    phi3 = resolve_model_argument("phi3")
     path.mkdir(parents=True)
     shutil.copy(phi3.file("tokenizer.json").path, path)
     (path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32064}))

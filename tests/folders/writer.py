@@ -8,9 +8,13 @@ import gguf
 import numpy
 from safetensors.numpy import load_file, save_file
 
-from llm_conformance.fixtures.families import TOKENIZERS
+from llm_conformance.fixtures.families import KNOWN_TOKENIZERS
 from llm_conformance.fixtures.formats.layers import layer_shapes
-from llm_conformance.fixtures.formats.ranks import META_RANKS, read_tiktoken_ranks, tokenizer_json_from_ranks
+from llm_conformance.fixtures.formats.ranks import (
+    LLAMA3_RANK_FILE,
+    read_tiktoken_ranks,
+    tokenizer_json_from_ranks,
+)
 
 ADDED_TOKENS = [
     "<|bos|>",
@@ -57,9 +61,9 @@ CONFIG = {
 
 @functools.cache
 def _tokenizer():
-    ranks = dict(itertools.islice(read_tiktoken_ranks(META_RANKS.path).items(), ORDINARY_TOKEN_COUNT))
+    ranks = dict(itertools.islice(read_tiktoken_ranks(LLAMA3_RANK_FILE.path).items(), ORDINARY_TOKEN_COUNT))
     added = [{"id": id, "content": name, **ADDED_TOKEN_FLAGS} for id, name in enumerate(ADDED_TOKENS, BOS)]
-    return json.dumps(tokenizer_json_from_ranks(ranks, TOKENIZERS["llama3"].pattern, added))
+    return json.dumps(tokenizer_json_from_ranks(ranks, KNOWN_TOKENIZERS["llama3"].pattern, added))
 
 
 def random(*shape):

@@ -18,7 +18,7 @@ from support import command
 from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.harness.environments import conda, locate, releases, store
+from llm_conformance.harness.environments import conda, find_runtime_environment, releases, store
 from llm_conformance.harness.options import Options
 
 TOY = Adapter("toy", "pip install toy", module="toy", requirements=("toy",))
@@ -108,7 +108,7 @@ def with_torch():
 
 
 def test_a_release_gets_the_dependency_versions_of_its_date_and_never_downloads_torch(index):
-    old, new = (locate(TOY, version, Options()) for version in ("1.0", "latest"))
+    old, new = (find_runtime_environment(TOY, version, Options()) for version in ("1.0", "latest"))
     code = "import toy, part; print(toy.version, part.version)"
     assert (run_python(old, code), run_python(new, code)) == (["1.0.0", "1"], ["2.0.0", "2"])
     assert (old.version, new.version) == ("1.0.0", "2.0.0")
@@ -117,7 +117,7 @@ def test_a_release_gets_the_dependency_versions_of_its_date_and_never_downloads_
 
 
 def test_torch_and_its_dependencies_are_shared_without_shadowing_the_release():
-    environment = locate(with_torch(), "2.0.0", Options())
+    environment = find_runtime_environment(with_torch(), "2.0.0", Options())
     code = "import importlib.util as u; print(*(bool(u.find_spec(n)) for n in ['torch', 'sympy', 'pytest']))"
     assert run_python(environment, code) == ["True", "True", "False"]
     assert run_python(environment, "import jinja2; print(jinja2.version)") == ["0.1"]
@@ -125,15 +125,15 @@ def test_torch_and_its_dependencies_are_shared_without_shadowing_the_release():
 
 def test_a_release_that_needs_a_newer_torch_is_refused():
     with pytest.raises(store.NotInstallable, match="needs torch>=99"):
-        locate(with_torch(), "1.2.0", Options())
+        find_runtime_environment(with_torch(), "1.2.0", Options())
 
 
 def test_an_installed_release_needs_no_index(index, monkeypatch):
-    first = locate(TOY, "1.0.0", Options())
+    first = find_runtime_environment(TOY, "1.0.0", Options())
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{index.server_port}/gone")
-    assert locate(TOY, "1.0", Options()) == first
+    assert find_runtime_environment(TOY, "1.0", Options()) == first
     with pytest.raises(CannotJudge, match="Cannot list the releases of toy"):
-        locate(TOY, "2.0.0", Options())
+        find_runtime_environment(TOY, "2.0.0", Options())
 
 
 @pytest.mark.parametrize("version", ["1.0.5", "soon", "../x"])
@@ -141,12 +141,12 @@ def test_an_unknown_version_lists_the_nearest_releases(version):
     with pytest.raises(
         CannotJudge, match=r"There is no toy .* nearest releases: .*1\.1\.0, 1\.2\.0, 2\.0\.0\.$"
     ):
-        locate(TOY, version, Options())
+        find_runtime_environment(TOY, version, Options())
 
 
 def test_a_failed_install_leaves_no_folder():
     with pytest.raises(store.NotInstallable, match=r"toy 1\.1\.0 could not be installed.*part>=99"):
-        locate(TOY, "1.1.0", Options())
+        find_runtime_environment(TOY, "1.1.0", Options())
     assert not [path for path in store.environments_folder().iterdir() if path.is_dir()]
 
 
@@ -180,14 +180,16 @@ def test_concurrent_runs_install_a_release_once():
 
 def test_only_a_release_from_the_install_command_is_used_by_default():
     entry = releases.ensure_installed(TOY, "1.0.0")
-    assert locate(TOY, None, Options()).python == Path(sys.executable)
+    assert find_runtime_environment(TOY, None, Options()).python == Path(sys.executable)
     entry.make_default()
-    assert locate(TOY, None, Options()).version == "1.0.0"
+    assert find_runtime_environment(TOY, None, Options()).version == "1.0.0"
 
 
 def test_the_version_in_the_current_environment_is_not_installed_again(index):
     adapter = installed_adapters()["tiktoken"].ADAPTER
-    assert locate(adapter, metadata.version("tiktoken"), Options()).python == Path(sys.executable)
+    assert find_runtime_environment(adapter, metadata.version("tiktoken"), Options()).python == Path(
+        sys.executable
+    )
     assert index.requested_paths == []
 
 
@@ -201,10 +203,12 @@ def test_install_and_list_with_a_user_supplied_interpreter():
 
     adapter, current = installed_adapters()["tiktoken"].ADAPTER, metadata.version("tiktoken")
     options = Options(pythons={"tiktoken": python})
-    assert locate(adapter, None, options).old
-    assert locate(adapter, current, options).python == python  # the worker reports the mismatch
+    assert find_runtime_environment(adapter, None, options).old
+    assert (
+        find_runtime_environment(adapter, current, options).python == python
+    )  # the worker reports the mismatch
     with_both = replace(options, runtimes=("tiktoken", f"tiktoken=={current}"))
-    assert locate(adapter, current, with_both).python == Path(sys.executable)
+    assert find_runtime_environment(adapter, current, with_both).python == Path(sys.executable)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +240,7 @@ def test_a_program_comes_from_conda_forge(installer, listing, tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     conda.available_versions.cache_clear()
     with pytest.raises(Missing, match="put micromamba, mamba or conda on PATH"):
-        locate(program, "7", Options())
+        find_runtime_environment(program, "7", Options())
 
     (tmp_path / installer).write_text(f"""#!{sys.executable}
 import os, sys
@@ -245,9 +249,10 @@ print({json.dumps(listing)!r}) if "search" in sys.argv else os.mkdir(sys.argv[sy
 """)
     (tmp_path / installer).chmod(0o755)
     assert (
-        locate(program, "latest", Options()).program == store.environments_folder() / "toy-10/bin/toy-server"
+        find_runtime_environment(program, "latest", Options()).program
+        == store.environments_folder() / "toy-10/bin/toy-server"
     )
     with pytest.raises(Missing):
-        locate(program, None, Options())
+        find_runtime_environment(program, None, Options())
     releases.ensure_installed(program, "b7").make_default()
-    assert locate(program, None, Options()).version == "7"
+    assert find_runtime_environment(program, None, Options()).version == "7"

@@ -14,7 +14,7 @@ from support import ROOT, command
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.plugin import marker_name_for
-from llm_conformance.harness.run.plan import plan
+from llm_conformance.harness.run.plan import plan_cells
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,8 @@ def test_each_environment_has_all_its_shards_within_githubs_job_limit(jobs):
 
 def test_shards_partition_the_cells_evenly():
     options = Options(models=("llama32", "phi3", "agent"), properties=("cache",))
-    shards = [plan(replace(options, shard=(index, 4))) for index in (1, 2, 3, 4)]
-    assert Counter(cell for shard in shards for cell in shard) == Counter(plan(options))
+    shards = [plan_cells(replace(options, shard=(index, 4))) for index in (1, 2, 3, 4)]
+    assert Counter(cell for shard in shards for cell in shard) == Counter(plan_cells(options))
     groups = [{(cell.model, cell.runtime) for cell in shard} for shard in shards]
     assert sum(map(len, groups)) == len(set().union(*groups))
     assert max(map(len, groups)) - min(map(len, groups)) <= 1

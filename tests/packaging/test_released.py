@@ -15,7 +15,7 @@ from fakes.models import write_model
 from support import ROOT, TESTS, command, with_fake_runtime
 
 from llm_conformance.harness.ledger import read_ledger
-from llm_conformance.reports.merge import read_runs
+from llm_conformance.reports.merge import read_result_files
 
 FORMAT_1 = TESTS / "format_1"
 RELEASE = "79ac62f"
@@ -48,7 +48,7 @@ def contains_all_of(new, old):
 
 @pytest.mark.parametrize("name", ["results.json", "run/results.json", "b560c57-run/results.json"])
 def test_stored_results_can_be_read_and_reported(name, tmp_path):
-    [run] = read_runs([FORMAT_1 / name]).values()
+    [run] = read_result_files([FORMAT_1 / name]).values()
     assert contains_all_of({"format": 1, **asdict(run)}, json.loads((FORMAT_1 / name).read_bytes()))
     assert command("report", FORMAT_1 / name, "--out", tmp_path).returncode == 0
 

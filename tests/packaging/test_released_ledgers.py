@@ -8,7 +8,7 @@ import pytest
 from fakes.models import write_model
 from support import ROOT, TESTS
 
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.ledger import read_ledger
 from llm_conformance.harness.ledger.signatures import ExceptionText
@@ -79,14 +79,14 @@ def test_the_released_built_in_ledger_loads_as_a_user_ledger(release, folder, tm
 
 
 def test_a_signature_without_the_newer_keys_matches_what_it_used_to(tmp_path):
-    model = resolve(str(write_model(tmp_path / "model")))
+    model = resolve_model_argument(str(write_model(tmp_path / "model")))
     entries = {entry.id: entry for entry in read_ledger([LEDGERS["b560c57"]])}
 
     def matches(id, expected, actual):
         return entries[id].signature.for_model(model).matches(entries[id].input, expected, actual)
 
     def ids(text):
-        return [vocabulary_of(model).byte_ids[byte] for byte in text.encode()]
+        return [vocabulary_of(model).token_id_by_byte[byte] for byte in text.encode()]
 
     assert matches("text", "a", "anything")
     assert matches("text", "a", ExceptionText("KeyError: 1"))

@@ -9,12 +9,12 @@ import support
 from folders.base_faults import BASE_CONVERSION_FAULTS, BASE_FAULTS, INTENDED_CHANGES, make_turn_row_untrained
 from folders.writer import Folder
 
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.harness.repro.stored import read_case
-from llm_conformance.harness.rules import select
+from llm_conformance.harness.rules import select_property_ids
 from llm_conformance.harness.run import session as session_module
 
-PROPERTIES = select(["base"])
+PROPERTIES = select_property_ids(["base"])
 
 
 @pytest.fixture
@@ -138,6 +138,6 @@ def test_missing_base_is_named_in_the_error(model, tmp_path):
     ],
 )
 def test_base_declared_in_the_files_is_suggested(model, file, content):
-    assert resolve(str(model.path)).notes == ()
+    assert resolve_model_argument(str(model.path)).notes == ()
     model.write(file, content)
-    assert "--base org/base" in resolve(str(model.path)).notes[-1]
+    assert "--base org/base" in resolve_model_argument(str(model.path)).notes[-1]

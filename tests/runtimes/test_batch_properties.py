@@ -7,7 +7,7 @@ import support
 from fakes import toy_generation
 
 from llm_conformance.harness.inputs import input_validation_error
-from llm_conformance.harness.ledger.signatures.caches import BatchHistoryHasStep, ChunkAfterSingleToken
+from llm_conformance.harness.ledger.signatures.caches import PrefillAfterSingleToken, UsesBatchCacheOperation
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.suites.model import batch_histories, stop_cases
 
@@ -147,7 +147,7 @@ def test_every_generated_batch_history_is_a_valid_stored_input():
     steps = ["merge", "select", "reorder", "repeat", "extract", "trim"]
     options = Options(effort=Effort.NIGHTLY)
     for source in batch_histories.batch_history_sources(options.effort, 10, 40, steps):
-        for case in chain.from_iterable(source.batches(options)):
+        for case in chain.from_iterable(source.input_batches(options)):
             assert input_validation_error(case, "batch history", None) is None
 
 
@@ -160,13 +160,13 @@ def test_a_stored_history_must_match_the_number_of_rows(step):
 
 def test_batch_history_signatures_remove_only_their_trigger():
     one, two = ["extend", [[1], [2]]], ["extend", [[3, 4], [5, 6]]]
-    assert ChunkAfterSingleToken().without_trigger([two, one]) == [two, one]
-    assert ChunkAfterSingleToken().without_trigger([one, two]) == [
+    assert PrefillAfterSingleToken().without_trigger([two, one]) == [two, one]
+    assert PrefillAfterSingleToken().without_trigger([one, two]) == [
         one,
         ["extend", [[3], [5]]],
         ["extend", [[4], [6]]],
     ]
-    selected = BatchHistoryHasStep(["select"], raises="IndexError")
+    selected = UsesBatchCacheOperation(["select"], raises="IndexError")
     history = [one, ["select", [0, 1]], two]
     assert selected.without_trigger(history) == [one]
     assert selected.matches(history, {}, "IndexError: 0")

@@ -19,7 +19,7 @@ from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro import bundle
 from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.repro.trial_run import ScriptRun
-from llm_conformance.harness.run.replay import Verdict, replay
+from llm_conformance.harness.run.replay import ReplayVerdict, replay
 
 OUTPUT_BY_BUG = {
     "wrong": f"expected: {VOCAB_SIZE}\nactual:   {HOSTILE!a}",
@@ -69,7 +69,7 @@ def run_repro(folder, *arguments, bug):
 
 
 def exception_of(finding):
-    if finding.kind in Raised.FATAL:
+    if finding.kind in Raised.CRASH_AND_HANG_TYPES:
         return Raised(finding.kind, "")
     return Raised(*finding.actual.split(": ", 1)) if finding.kind.startswith("raises") else None
 
@@ -98,12 +98,12 @@ def test_script_and_replay_distinguish_broken_from_fixed(bug, find_bug, model, t
     status, output = run_repro(moved, bug=bug)
     assert status == 2 and output.startswith("usage: python repro.py MODEL_FOLDER")
 
-    assert replay_verdict(moved) is Verdict.FAILING
+    assert replay_verdict(moved) is ReplayVerdict.FAILING
     monkeypatch.setenv("FICKLE", "")
-    assert replay_verdict(moved) is Verdict.FIXED
+    assert replay_verdict(moved) is ReplayVerdict.FIXED
     shutil.rmtree(model)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert replay_verdict(moved) is Verdict.COULD_NOT_RUN
+    assert replay_verdict(moved) is ReplayVerdict.COULD_NOT_RUN
 
 
 def test_a_different_failure_does_not_count_as_reproduced(find_bug, model):
@@ -176,3 +176,13 @@ def test_replay_command_on_a_real_runtime(find_bug, model, tmp_path):
     done = support.command("replay", folder, "--runtime=tokenizers", "--model", moved)
     assert done.returncode == 0 and done.stdout.startswith("fixed: special.ids on tokenizers")
     assert not acts_on_a_terminal(done.stdout)
+
+
+def test_an_exception_that_needs_no_vocabulary_gets_a_script_without_one(tmp_path):
+    with support.session(out=tmp_path) as session:
+        [finding] = support.judge(session, "llama32", "tiktoken", "roundtrip.long_runs").findings
+    folder = tmp_path / finding.repro
+    assert "llama-models" not in (folder / "repro.py").read_text()
+    assert read_case(folder).expected == finding.expected
+    done = subprocess.run([sys.executable, folder / "repro.py"], capture_output=True, text=True)
+    assert (done.returncode, "PanicException" in done.stderr) == (1, True), done.stderr

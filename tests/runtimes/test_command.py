@@ -14,7 +14,7 @@ import pytest
 from fakes.models import write_model
 from support import ROOT, command, judge, session, with_fake_runtime
 
-from llm_conformance.reports.merge import merge, read_runs
+from llm_conformance.reports.merge import merge_runs, read_result_files
 from llm_conformance.reports.publish import REPORT_FILE_HEADER_PATTERNS
 
 
@@ -166,7 +166,7 @@ def test_a_config_alone_makes_no_run_green(tmp_path):
 
 
 def read(path):
-    return merge(read_runs([path]).values())
+    return merge_runs(read_result_files([path]).values())
 
 
 def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):

@@ -7,7 +7,7 @@ from folders.quirks import ROPE_PARAMETERS_ONLY
 from support import judge, session
 
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
 
 
@@ -46,7 +46,7 @@ def test_the_logits_check_is_blocked_by_misread_rope_settings(shared_session, mo
 
 def test_the_twin_uses_the_same_rope_keys_as_the_model(model):
     model.set("config.json", **ROPE_PARAMETERS_ONLY)
-    folder = numpy_twin(resolve(str(model.path))).path
+    folder = numpy_twin(resolve_model_argument(str(model.path))).path
     written = json.loads((folder / "config.json").read_text())
     assert ("rope_theta" in written, written["rope_parameters"]) == (
         False,

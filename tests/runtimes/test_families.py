@@ -10,10 +10,10 @@ from support import judge, session, shared
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
 from llm_conformance.fixtures.errors import Unsupported
-from llm_conformance.fixtures.families import CONVERTER_PROBE_TEXT, TOKENIZERS
-from llm_conformance.fixtures.formats.ranks import META_RANKS, read_tiktoken_ranks, write_tiktoken_ranks
+from llm_conformance.fixtures.families import KNOWN_TOKENIZERS, PRE_TOKENIZER_DETECTION_TEXT
+from llm_conformance.fixtures.formats.ranks import LLAMA3_RANK_FILE, read_tiktoken_ranks, write_tiktoken_ranks
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
@@ -36,7 +36,7 @@ def published_model(search, name):
 
 def folder_with(tmp_path, file):
     shutil.copy(file.path, tmp_path / "tokenizer.model")
-    return resolve(str(tmp_path))
+    return resolve_model_argument(str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_llama_4_rank_file_encodes_like_metas_tokenizer(tmp_path):
     from llama_models.llama4.tokenizer import Tokenizer as MetaTokenizer
 
     model, text = (
-        folder_with(tmp_path, TOKENIZERS["llama4"].file),
-        f"<|header_start|>{CONVERTER_PROBE_TEXT}<|eot|>",
+        folder_with(tmp_path, KNOWN_TOKENIZERS["llama4"].file),
+        f"<|header_start|>{PRE_TOKENIZER_DETECTION_TEXT}<|eot|>",
     )
     oracle, expected = (
         oracle_of(model),
@@ -72,10 +72,10 @@ def test_llama_4_rank_file_encodes_like_metas_tokenizer(tmp_path):
 
 
 def test_unknown_rank_file_has_no_oracle_but_is_still_round_tripped(search, tmp_path):
-    ranks = {piece: rank for piece, rank in read_tiktoken_ranks(META_RANKS.path).items() if rank < 2000}
+    ranks = {piece: rank for piece, rank in read_tiktoken_ranks(LLAMA3_RANK_FILE.path).items() if rank < 2000}
     write_tiktoken_ranks(tmp_path / "own.tiktoken", ranks | {b"\xff\xfe": 2000})
     with pytest.raises(Unsupported, match="contains no pre-tokenizer pattern"):
-        oracle_of(resolve(str(tmp_path)))
+        oracle_of(resolve_model_argument(str(tmp_path)))
     result = judge(search, tmp_path, "tiktoken", "roundtrip.text")
     assert result.status == "pass"
     assert any("pattern is not known" in note for note in result.notes)
@@ -129,7 +129,7 @@ def test_tokenizer_json_that_disagrees_with_tekken_json_is_reported(search, tmp_
 
     model = published_model(search, NEMO)
     content = json.loads(tokenizer_json(model).path.read_bytes())
-    content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = TOKENIZERS["llama3"].pattern
+    content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = KNOWN_TOKENIZERS["llama3"].pattern
     (tmp_path / "tokenizer.json").write_text(json.dumps(content))
     shutil.copy(model.file("tekken.json").path, tmp_path)
     findings = judge(search, tmp_path, "files", "agreement.encode").findings
@@ -180,14 +180,14 @@ def test_scripted_model_loads_with_the_original_models_tokenizer_class(model, mo
     auto = pytest.importorskip("transformers").AutoTokenizer
     model.set("config.json", model_type=model_type)
     model.set("tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    scripted = scripted_folder(resolve(str(model.path)))
+    scripted = scripted_folder(resolve_model_argument(str(model.path)))
     assert type(auto.from_pretrained(scripted.path)) is type(auto.from_pretrained(model.path))
 
 
 def test_without_tokenizer_json_an_invalid_byte_may_only_erase_its_own_byte_run(tmp_path):
     write_sentencepiece_only_model(tmp_path / "model", "mistral")
     (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 2}')
-    answers = scripted_model_of(resolve(str(tmp_path / "model")))
+    answers = scripted_model_of(resolve_model_argument(str(tmp_path / "model")))
     texts = answers.valid_texts(
         [answers.first_token_id, *answers.encode_as_bytes(b"\n\xaa"), answers.first_token_id]
     )["texts"]

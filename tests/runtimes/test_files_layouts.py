@@ -14,8 +14,8 @@ from llm_conformance.fixtures import hub
 from llm_conformance.fixtures.conversions.gguf_graft import gguf_with_dummy_weights
 from llm_conformance.fixtures.errors import ModelError, Unreachable
 from llm_conformance.fixtures.formats.gguf_file import Header
-from llm_conformance.fixtures.formats.ranks import META_RANKS
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.formats.ranks import LLAMA3_RANK_FILE
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.repro.stored import read_case
 from llm_conformance.harness.run.replay import replay
@@ -104,7 +104,7 @@ def test_template_saved_as_utf_16(session, model):
 
 @pytest.mark.parametrize("turns", [0, 2])
 def test_template_that_hangs(session, model, monkeypatch, turns):
-    monkeypatch.setattr("llm_conformance.suites.shared.files.model_files.RENDER_SECONDS", 1)
+    monkeypatch.setattr("llm_conformance.suites.shared.files.model_files.TEMPLATE_RENDER_TIMEOUT_SECONDS", 1)
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     model.template("{{ bos_token }}", f"{{% if messages[{turns}:] %}}{loop}{{% endif %}}")
     result = support.judge(session, model.path, "files", "chat.prefix")
@@ -144,14 +144,14 @@ def test_path_that_is_not_a_model_is_rejected(model, tmp_path):
         ("not a/hub/id", "not a file, folder, built-in model name"),
     ]:
         with pytest.raises(ModelError, match=phrase):
-            resolve(str(name))
+            resolve_model_argument(str(name))
 
 
 def test_notes_mention_ignored_pickles_and_remote_code(model):
     model.remove("model.safetensors")
     model.write("pytorch_model.bin", b"never opened")
     model.set("config.json", auto_map={"AutoModel": "own.Model"})
-    pickled, code = resolve(str(model.path)).notes
+    pickled, code = resolve_model_argument(str(model.path)).notes
     assert "pickle" in pickled
     assert "never run" in code
 
@@ -184,7 +184,7 @@ def test_hub_errors_are_explained(monkeypatch, kind, phrase):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(Unreachable, match=phrase):
-        resolve("org/name")
+        resolve_model_argument("org/name")
 
 
 @pytest.mark.parametrize("weights", [False, True])
@@ -194,14 +194,17 @@ def test_hub_id_with_a_revision(model, monkeypatch, weights):
         "huggingface_hub.snapshot_download",
         lambda id, **options: downloads.append((id, options)) or model.path,
     )
-    found = resolve("org/name@v2", real_weights=weights)
+    found = resolve_model_argument("org/name@v2", real_weights=weights)
     [(id, options)] = downloads
     assert (id, options["revision"], found.folder.revision) == ("org/name", "v2", "v2")
     assert (hub.WEIGHT_FILES[0] in options["allow_patterns"]) == found.weights_fetched == weights
 
 
 def test_standalone_gguf_has_the_same_tokens_and_template_as_its_source(model, tmp_path):
-    lone, source = resolve(str(model.convert(tmp_path / "model.gguf"))), resolve(str(model.path))
+    lone, source = (
+        resolve_model_argument(str(model.convert(tmp_path / "model.gguf"))),
+        resolve_model_argument(str(model.path)),
+    )
     for resolved in (lone, source):
         assert (resolved.chat_template, resolved.token("eos"), resolved.token("unk")) == (
             TEMPLATE,
@@ -225,7 +228,10 @@ def test_gguf_header_reader_agrees_with_the_gguf_package(model, tmp_path):
 def test_tokenizer_test_gguf_keeps_the_users_wrong_metadata(model, tmp_path):
     wrong = {"tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.eos_token_id": STOP - 1, "general.name": "Phi3"}
     file = model.convert(tmp_path / "model.gguf", wrong)
-    theirs, graft = Header(file), Header(gguf_with_dummy_weights(resolve(str(model.path), file)).path)
+    theirs, graft = (
+        Header(file),
+        Header(gguf_with_dummy_weights(resolve_model_argument(str(model.path), file)).path),
+    )
     keys = [key for key in theirs.values if key.startswith("tokenizer.") or key == "general.name"]
     assert [(graft.values[key], graft.types[key]) for key in keys] == [
         (theirs.values[key], theirs.types[key]) for key in keys
@@ -243,7 +249,7 @@ def test_bfloat16_rows(tmp_path):
 
 
 def test_folder_in_metas_original_format(session, tmp_path):
-    shutil.copy(META_RANKS.path, tmp_path)
+    shutil.copy(LLAMA3_RANK_FILE.path, tmp_path)
     (tmp_path / "params.json").write_text('{"vocab_size": 128256}')
     assert support.judge(session, tmp_path, "files", "weights.shapes").status == "pass"
     assert vocabulary_of(session.model(str(tmp_path))).control_tokens["<|eot_id|>"] == 128009

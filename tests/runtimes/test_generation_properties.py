@@ -7,7 +7,11 @@ import pytest
 import support
 from fakes import toy_generation
 
-from llm_conformance.harness.ledger.signatures.generation import InBatch, WholePromptCached, WithOptions
+from llm_conformance.harness.ledger.signatures.generation import (
+    NeedsBatchedInput,
+    NeedsGenerationOptions,
+    WholePromptCached,
+)
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.suites.model import outputs, requests
 
@@ -161,13 +165,13 @@ def test_wrong_logits_fail_even_if_the_tokens_match(logits):
 def test_generated_and_shrunk_sessions_never_have_an_empty_prompt():
     options = Options(effort=Effort.NIGHTLY)
     for source in requests.session_sources({"options": {}, "sampling": {}}, options.effort):
-        for session in chain.from_iterable(source.batches(options)):
+        for session in chain.from_iterable(source.input_batches(options)):
             for case in [session, *source.smaller_cases(session)]:
                 assert all(requests.prompt_lengths(case))
 
 
 def test_a_signature_that_needs_a_cache_hit_does_not_match_the_first_request():
-    signature = WithOptions(["draft"], warm=True)
+    signature = NeedsGenerationOptions(["draft"], warm=True)
     session = requests.continuation_session(options={"draft": 3, "chunk": 2})
     assert signature.matches(session, {}, {"answer": 1})
     assert not signature.matches(session, {}, {"answer": 0})
@@ -176,7 +180,7 @@ def test_a_signature_that_needs_a_cache_hit_does_not_match_the_first_request():
 
 
 def test_a_signature_with_all_of_needs_both_options():
-    signature = WithOptions(["penalty"], all_of=["seed"])
+    signature = NeedsGenerationOptions(["penalty"], all_of=["seed"])
     assert signature.matches(
         requests.continuation_session(sampling={"penalty": 1, "seed": 0}), {}, {"answer": 1}
     )
@@ -199,6 +203,9 @@ def test_whole_prompt_cached_matches_only_a_fully_cached_prompt():
 
 
 def test_a_padding_signature_does_not_match_a_wrong_unpadded_row():
-    batch, signature = {"prompts": [[8], [45, 82]], "options": {}}, InBatch("padded", spares_longest=True)
+    batch, signature = (
+        {"prompts": [[8], [45, 82]], "options": {}},
+        NeedsBatchedInput("padded", spares_longest=True),
+    )
     assert signature.matches(batch, {}, {"answer": 0})
     assert not signature.matches(batch, {}, {"answer": 0, "wrong": [0, 1]})

@@ -10,7 +10,7 @@ from support import ROOT, command, judge, session
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, ledger_schema_error, read_ledger
-from llm_conformance.harness.rules import input_kind
+from llm_conformance.harness.rules import claim_input_type
 from llm_conformance.reports.errors import UsageError
 
 ENTRY = """
@@ -190,7 +190,7 @@ def test_the_built_in_ledger_passes_the_validation_of_user_ledgers():
     warnings = []
     assert {ledger_schema_error(tomllib.loads(file.read_text())) for file in BUILT_IN_LEDGERS} == {None}
     for entry in read_ledger(BUILT_IN_LEDGERS, warn=warnings.append):
-        kind = input_kind(entry.property, entry.claim, entry.runtime)
+        kind = claim_input_type(entry.property, entry.claim, entry.runtime)
         assert input_validation_error(entry.input, kind, installed_adapters()[entry.runtime]) is None, (
             entry.id
         )

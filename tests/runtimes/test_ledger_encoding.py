@@ -8,10 +8,10 @@ from folders.quirks import write_llama_2_tokenizer, write_sentencepiece_only_mod
 from support import judge, session
 
 from llm_conformance.fixtures.errors import Unreachable
-from llm_conformance.fixtures.families import TOKENIZER_CLASS_IGNORED
+from llm_conformance.fixtures.families import MODEL_TYPES_IGNORING_TOKENIZER_CLASS
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.ledger import CellLedger, read_ledger
-from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures import signature_classes_by_name
 
 # In a chat, this trigger spans the end of a message and the template's text after it.
 FAULT = "misses special after newline"
@@ -94,7 +94,7 @@ def test_list_of_ignored_tokenizer_classes_matches_transformers():
 
     generic = ("TokenizersBackend", "MistralCommonBackend")
     ignored = {name for name, used in auto.TOKENIZER_MAPPING_NAMES.items() if used in generic}
-    assert ignored & CAUSAL.keys() <= TOKENIZER_CLASS_IGNORED <= ignored
+    assert ignored & CAUSAL.keys() <= MODEL_TYPES_IGNORING_TOKENIZER_CLASS <= ignored
 
 
 def test_tokens_held_back_for_different_stop_strings_are_one_fault(tmp_path):
@@ -102,7 +102,7 @@ def test_tokens_held_back_for_different_stop_strings_are_one_fault(tmp_path):
     write_sentencepiece_only_model(tmp_path / "model", "mistral")
     with session() as quick:
         model = quick.model(str(tmp_path / "model"))
-    signature = signatures()["stop_start_lost"]().for_model(model)
+    signature = signature_classes_by_name()["stop_start_lost"]().for_model(model)
     script = {"ids": oracle_of(model).encode("An item https"), "stop": [" https#", "ms#"], "max_tokens": 3}
     right = [[" An item https", "length"]]
     assert signature.matches(script, right, [" An", "length"])

@@ -22,7 +22,7 @@ from folders.templates import PUBLISHED_TEMPLATES, link_qwen3_with_template
 from llm_conformance.adapters.errors import Missing
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.errors import Unreachable
-from llm_conformance.fixtures.facts import has_facts
+from llm_conformance.fixtures.facts import model_has_facts
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
@@ -44,7 +44,7 @@ FAMILIES = [
 def runtime_spec_for(entry):
     """The installed runtime, or else the first release in the entry's version range."""
     adapter = installed_adapters()[entry.runtime].ADAPTER
-    if releases.is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
+    if releases.version_is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
         return entry.runtime
     [first] = [bound.version for bound in entry.versions if bound.operator == ">="]
     return f"{entry.runtime}=={first}"
@@ -126,7 +126,7 @@ class CaseFinder:
             except Unreachable:
                 unreachable.append(name)
                 continue
-            if entry.applies(runtime, model) and has_facts(model, entry.pinned_on):
+            if entry.applies(runtime, model) and model_has_facts(model, entry.pinned_on):
                 cell = Cell(name, spec, entry.property)
                 if cell not in self.results:
                     self.results[cell] = self.session.judge(cell)

@@ -8,7 +8,7 @@ from support import shared
 
 from llm_conformance.adapters.llama_cpp import ADAPTER, identify
 from llm_conformance.adapters.roles import Twin
-from llm_conformance.harness.environments import locate, releases
+from llm_conformance.harness.environments import find_runtime_environment, releases
 from llm_conformance.harness.options import Options
 from llm_conformance.suites.model import requests
 
@@ -48,7 +48,9 @@ def test_drafts_are_both_accepted_and_rejected():
         reuse = start_twin(session).operation(Twin.reuse)
         draft = {"--model-draft": reuse.traits["options"]["--model-draft"][0]}
         [case, _] = next(
-            requests.session_sources({"options": {}}, session.options.effort)[0].batches(session.options)
+            requests.session_sources({"options": {}}, session.options.effort)[0].input_batches(
+                session.options
+            )
         )
         drafted, accepted = map(
             sum, zip(*(answer["passes"] for answer in reuse(case | {"options": draft})), strict=True)
@@ -94,7 +96,7 @@ def test_build_numbers_and_semantic_versions_are_parsed(tmp_path, line, versions
     first, _, *others = identify(str(program))
     assert [first, *others] == versions
     for version in versions:
-        environment = locate(ADAPTER, version, Options(programs={"llama.cpp": program}))
+        environment = find_runtime_environment(ADAPTER, version, Options(programs={"llama.cpp": program}))
         assert (environment.version, environment.old) == (first, old)
 
 
@@ -111,4 +113,4 @@ def test_build_numbers_and_semantic_versions_are_parsed(tmp_path, line, versions
     ],
 )
 def test_version_range_may_use_build_numbers_or_semantic_versions(versions, bounds, holds):
-    assert releases.is_in_range(ADAPTER, versions, SpecifierSet(bounds)) == holds
+    assert releases.version_is_in_range(ADAPTER, versions, SpecifierSet(bounds)) == holds

@@ -12,7 +12,7 @@ from support import TESTS, command
 from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.repro.stored import read_case
-from llm_conformance.harness.rules import input_kind, properties
+from llm_conformance.harness.rules import claim_input_type, properties
 from llm_conformance.harness.run.replay import replay
 from llm_conformance.harness.search.trial import Trials
 from llm_conformance.reports.errors import UsageError
@@ -169,7 +169,7 @@ def test_every_input_of_our_own_would_be_taken_back(tmp_path, monkeypatch, runti
             seen.clear()
             support.judge(session, model or write_model(tmp_path), runtime, id)
             for label, inputs in seen.items():
-                kind, adapter = input_kind(id, label, runtime), session.runtime(runtime).module
+                kind, adapter = claim_input_type(id, label, runtime), session.runtime(runtime).module
                 assert [input_validation_error(each, kind, adapter) for each in inputs] == [None] * len(
                     inputs
                 ), (id, label)

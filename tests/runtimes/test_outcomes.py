@@ -101,7 +101,9 @@ def test_a_nightly_run_deletes_a_stored_input_only_after_it_passes(tmp_path, mon
         model = write_model(tmp_path / "model", *faults)
         with session("tokenizer", effort=Effort.NIGHTLY) as fake:
             status = judge(fake, model, "fake", "special.ids").status
-        return status, FailureDatabase(tmp_path, str(model), "fake", "special.ids").load_inputs()
+        return status, FailureDatabase(
+            tmp_path, str(model), "fake", "special.ids"
+        ).load_earlier_failing_inputs()
 
     stored = [StoredInput("named tokens", "<|end|>", "special_id")]
     assert run_nightly("second id") == ("fail", stored)

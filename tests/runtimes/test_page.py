@@ -7,7 +7,7 @@ from report_support import HOSTILE, acts_on_a_terminal, finding, hostile_run, re
 
 from llm_conformance.reports.page.tokens import token_diff
 from llm_conformance.reports.results import Outcomes, Run, Severity, Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 
 def row(runtime):
@@ -86,9 +86,9 @@ def test_hostile_text_stays_text(browser, show, tmp_path):
     (tmp_path / "repro/x").mkdir(parents=True)
     (tmp_path / "repro/x/repro.py").write_text(HOSTILE, encoding="utf-8")
     show(run)
-    assert browser.texts(".headline")[0].startswith(" ".join(printable(HOSTILE).split()))
+    assert browser.texts(".headline")[0].startswith(" ".join(escape_unprintable(HOSTILE).split()))
     browser.click("td[data-status=unsupported] button")
-    assert " ".join(printable(HOSTILE).split()) in browser.texts("dialog .reason")[0]
+    assert " ".join(escape_unprintable(HOSTILE).split()) in browser.texts("dialog .reason")[0]
     browser.evaluate("all('details').forEach(details => details.open = true)")
     assert "</script><img" in browser.texts("pre.script")[0]
     assert browser.evaluate("[document.scripts.length, document.images.length]") == [1, 0]

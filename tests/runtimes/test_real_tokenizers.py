@@ -140,6 +140,6 @@ def test_text_with_a_byte_that_has_no_token_is_not_judged(search):
 
 
 def test_generated_texts_vary_and_have_no_lone_surrogate(search):
-    [generated] = texts(vocabulary_of(search.model("llama32"))).batches(search.options)
+    [generated] = texts(vocabulary_of(search.model("llama32"))).input_batches(search.options)
     assert len(generated) > 500
     assert not any("\ud800" <= character <= "\udfff" for text in generated for character in text)

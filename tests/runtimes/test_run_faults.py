@@ -15,7 +15,7 @@ from fakes.models import write_model
 from support import ROOT, TESTS, command, judge, session, wait_for, with_fake_runtime
 
 from llm_conformance.fixtures.errors import TooLarge
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 
 PROGRAM = Path(sys.executable).with_name("llm-conformance")
 
@@ -59,7 +59,7 @@ def test_an_interrupt_while_the_command_is_importing(tmp_path):
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("{}")])
 def test_a_damaged_file_of_the_cache_is_built_again(tmp_path, monkeypatch, damage):
     monkeypatch.setenv("LLM_CONFORMANCE_CACHE", str(tmp_path))
-    folder = resolve("llama32").folder
+    folder = resolve_model_argument("llama32").folder
     content = (folder.path / "tokenizer_config.json").read_bytes()
     damage(folder.path / "tokenizer_config.json")
     assert (folder.path / "tokenizer_config.json").read_bytes() == content
@@ -181,7 +181,7 @@ PAST_A_LIMIT = {
         m.write("tokenizer.json", '{"model": {"vocab": {' + '"a":0,' * 2_000_001) or m.path
     ),
     "4,000,000": lambda m: m.write("tokenizer.json", "[" + "0," * 4_000_001) or m.path,
-    "has 2,000,001 ids": lambda m: (
+    "has 2,000,001 tokens": lambda m: (
         m.edit("tokenizer.json", lambda t: t["added_tokens"][-1].update(id=2_000_000)) or m.path
     ),
     "sliding_window_pattern": lambda m: m.set("config.json", sliding_window_pattern=10000) or m.path,
@@ -196,7 +196,7 @@ PAST_A_LIMIT = {
 @pytest.mark.parametrize("words", PAST_A_LIMIT)
 def test_a_model_past_a_limit_is_refused_whole(model, words):
     with pytest.raises(TooLarge, match=words):
-        resolve(str(PAST_A_LIMIT[words](model)))
+        resolve_model_argument(str(PAST_A_LIMIT[words](model)))
 
 
 @pytest.mark.parametrize("key", ["num_key_value_heads", "pad_token_id"])

@@ -16,7 +16,7 @@ from fakes.openai_server import CorrectServer, json_response, serve_locally
 from fakes.proxies import FAULTS, proxy
 
 from llm_conformance.adapters import url as url_adapter
-from llm_conformance.harness.rules import select
+from llm_conformance.harness.rules import select_property_ids
 from llm_conformance.harness.run import session as session_module
 
 KEY = "sk-open-sesame"
@@ -47,7 +47,7 @@ def judge(monkeypatch):
 
 
 def test_a_correct_proxy_passes(judge, correct_server):
-    results = judge(proxy(correct_server), *select(["serve"]))
+    results = judge(proxy(correct_server), *select_property_ids(["serve"]))
     assert [(cell.status, cell.reason, cell.findings) for cell in results] == [("pass", "", [])] * 5
 
 
@@ -94,7 +94,8 @@ def test_a_server_that_never_responds_ends_every_cell_after_one_wait(judge, monk
     monkeypatch.setattr(url_adapter, "PROBE_TIMEOUT_FRACTION", 1 / 600)
     paths, finished = [], threading.Event()
     results = judge(
-        lambda path, *_: paths.append(path) or json_response(finished.wait(5)), *select(["serve"])
+        lambda path, *_: paths.append(path) or json_response(finished.wait(5)),
+        *select_property_ids(["serve"]),
     )
     finished.set()
     assert {(cell.status, "no response within 0.2 s" in cell.reason) for cell in results} == {("error", True)}

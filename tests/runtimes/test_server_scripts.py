@@ -15,7 +15,7 @@ from fakes import agent_server, proxies
 from fakes.openai_server import CorrectServer, json_response, serve_locally
 
 from llm_conformance.fixtures.conversions.public_model import HUB_ID, public_model
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
@@ -32,7 +32,7 @@ def forward_unchanged(body, forward):
 def deployment(model, server_class):
     """Yields a function that judges a property behind a faulty proxy, and then repairs the proxy."""
     current = {}
-    with serve_locally(server_class(scripted_folder(resolve(model)).path)) as correct_server:
+    with serve_locally(server_class(scripted_folder(resolve_model_argument(model)).path)) as correct_server:
         faulty = proxies.proxy(correct_server, lambda body, forward: current["fault"](body, forward))
         with serve_locally(faulty) as url:
 
@@ -156,7 +156,7 @@ def test_a_stop_string_keeps_its_position_among_the_tokens(stop, moved):
 
 @pytest.mark.parametrize("suffix_length", [0, 5])
 def test_a_scripted_prompt_can_be_read_back(suffix_length):
-    words, ids = control_words_of(resolve("llama32")), [32, 2930, 0, 128009]
+    words, ids = control_words_of(resolve_model_argument("llama32")), [32, 2930, 0, 128009]
     prompt = words.prompt_for(ids, suffix_length)
     assert words.read_prompt(prompt) == (ids, "")
     assert words.read_prompt(f"{prompt} online") == (ids, " online")

@@ -12,9 +12,9 @@ import support
 from folders.quirks import write_sentencepiece_only_model
 
 from llm_conformance.adapters.shared.launcher import is_responding
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
-from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures import signature_classes_by_name
 
 
 def llama_servers():
@@ -68,7 +68,7 @@ def test_the_scripted_command_overwrites_nothing(tmp_path):
 
 @pytest.fixture(scope="module")
 def llama32():
-    return resolve("llama32")
+    return resolve_model_argument("llama32")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def llama32():
 def test_a_stop_signature_matches_only_its_own_fault(
     llama32, name, stop, expected, matching_output, other_output
 ):
-    signature = signatures()[name]().for_model(llama32)
+    signature = signature_classes_by_name()[name]().for_model(llama32)
     script = {"ids": [32, 2930, 3788, 3885, 128009], "stop": stop, "max_tokens": 7}
     assert not signature.matches(script, [[expected, "stop"]], [other_output, "stop"])
     assert not signature.matches(script, [[expected, "stop"]], "ServerError: HTTP 500")
@@ -106,7 +106,7 @@ def test_a_stop_signature_matches_only_its_own_fault(
 def test_held_back_matches_only_the_loss_of_buffered_tokens(
     llama32, which, ids, expected, matching_output, other_output
 ):
-    signature = signatures()["held_back"](which).for_model(llama32)
+    signature = signature_classes_by_name()["held_back"](which).for_model(llama32)
     assert not signature.matches(ids, expected, other_output)
     assert not matching_output or signature.matches(ids, expected, matching_output)
 
@@ -114,7 +114,9 @@ def test_held_back_matches_only_the_loss_of_buffered_tokens(
 def test_a_run_of_byte_tokens_is_buffered_as_a_whole(tmp_path):
     """tokenizers decodes the whole run as U+FFFD if any byte in it is invalid."""
     write_sentencepiece_only_model(tmp_path / "model", "mistral")
-    signature = signatures()["held_back"]().for_model(resolve(str(tmp_path / "model")))
+    signature = signature_classes_by_name()["held_back"]().for_model(
+        resolve_model_argument(str(tmp_path / "model"))
+    )
     ids = [771 + byte for byte in b"A\xce\xc2\xa6"]
     assert signature.matches(ids, "A\ufffd\xa6", "A")
     assert not signature.matches(ids, "A\ufffd\xa6", "")

@@ -31,7 +31,7 @@ def test_a_second_run_reuses_the_inputs_and_the_oracles_outputs(tmp_path, monkey
     model = write_model(tmp_path / "model")
     first = judge_encoding(model)
     monkeypatch.setattr(TokenizerJsonOracle, "encode", None)
-    monkeypatch.setattr(drawing, "draw", None)
+    monkeypatch.setattr(drawing, "generate_examples", None)
     assert judge_encoding(model) == first
     assert first[0] == "pass"
     assert judge_encoding(model, seed=1)[0] == "error"

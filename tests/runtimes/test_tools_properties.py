@@ -10,9 +10,9 @@ from fakes.openai_server import serve_locally
 from fakes.proxies import proxy
 from folders.templates import link_qwen3_with_template
 
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.files import scripted_folder
-from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures import signature_classes_by_name
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.run import session as session_module
 from llm_conformance.suites.tools.shrinking import json_shrinker
@@ -22,7 +22,7 @@ from llm_conformance.suites.tools.shrinking import json_shrinker
 def judge():
     """All tests share one session and one URL, so that the vocabulary is read only once."""
     current = {}
-    with serve_locally(AgentServer(scripted_folder(resolve("agent")).path)) as correct_server:
+    with serve_locally(AgentServer(scripted_folder(resolve_model_argument("agent")).path)) as correct_server:
         faulty = proxy(correct_server, lambda body, forward: current["fault"](body, forward))
         with (
             serve_locally(faulty) as url,
@@ -93,7 +93,9 @@ def test_the_shrinker_keeps_the_trigger_and_the_required_keys_of_a_call():
 
 
 def test_the_node_signature_matches_only_its_own_fault():
-    signature = signatures()["node"](at=r"calls\.\d+\.arguments\.\w+", value=r"\A\s", differs=["calls"])
+    signature = signature_classes_by_name()["node"](
+        at=r"calls\.\d+\.arguments\.\w+", value=r"\A\s", differs=["calls"]
+    )
     padded, plain = ({"calls": [{"name": "f", "arguments": {"word": word}}]} for word in (" b", "a"))
     expected = padded | {"content": ""}
     assert signature.without_trigger(padded) == plain

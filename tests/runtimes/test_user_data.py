@@ -12,9 +12,9 @@ from folders.writer import Folder
 
 import llm_conformance
 from llm_conformance.fixtures.errors import Unreachable
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.harness.cli import main
-from llm_conformance.harness.destinations import require_baseline_kept
+from llm_conformance.harness.destinations import raise_if_output_overwrites_baseline
 from llm_conformance.reports.errors import UsageError
 
 QUICK = ["--runtime=files", "--effort=quick", "-j1"]
@@ -55,9 +55,9 @@ def test_a_baseline_is_kept_under_any_name(tmp_path, baseline, out, refused):
     (tmp_path / "kept.json").symlink_to("link/results.json")
     if refused:
         with pytest.raises(UsageError, match="overwrite its baseline"):
-            require_baseline_kept(tmp_path / baseline, tmp_path / out)
+            raise_if_output_overwrites_baseline(tmp_path / baseline, tmp_path / out)
     else:
-        require_baseline_kept(tmp_path / baseline, tmp_path / out)
+        raise_if_output_overwrites_baseline(tmp_path / baseline, tmp_path / out)
 
 
 def test_the_command_keeps_a_baseline_that_is_a_folder_of_runs(model, tmp_path):
@@ -133,7 +133,7 @@ def test_offline_a_cached_model_needs_only_the_files_that_runtimes_read(model, t
         (repository / name).write_text(content)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert resolve("org/name").revision == commit
+    assert resolve_model_argument("org/name").revision == commit
     (snapshot / "generation_config.json").unlink()
     with pytest.raises(Unreachable, match="lacks files"):
-        resolve("org/name")
+        resolve_model_argument("org/name")

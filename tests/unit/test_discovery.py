@@ -11,7 +11,7 @@ from llm_conformance.adapters.protocol import functions_marked_with
 from llm_conformance.adapters.registry import default_runtimes, installed_adapters
 from llm_conformance.fixtures.assets import package_source_hash
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS
-from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures import signature_classes_by_name
 from llm_conformance.harness.rules import properties
 
 
@@ -56,7 +56,7 @@ def test_every_operation_and_provider_is_found():
 
 def test_every_signature_and_ledger_file_is_found():
     sources = "".join(file.read_text() for file in (ROOT / "harness/ledger/signatures").rglob("*.py"))
-    assert len(signatures()) == sources.count('\n    name = "')
+    assert len(signature_classes_by_name()) == sources.count('\n    name = "')
     ledgers = [file for file in (ROOT / "harness").rglob("*.toml") if "[[known]]" in file.read_text()]
     assert sorted(file.name for file in ledgers) == sorted(file.name for file in BUILT_IN_LEDGERS)
 

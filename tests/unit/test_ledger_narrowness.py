@@ -20,7 +20,7 @@ from unit import test_numerical_ledger
 
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
 from llm_conformance.reports.differences import is_token_id_list
@@ -55,8 +55,8 @@ def model_named(tmp_path_factory):
             link_qwen3_with_template(root / name, name.removeprefix("templates/"))
         try:
             if (root / name).exists():
-                return resolve(str(root / name))
-            return resolve(str(shared(f"models/{name}")) if "/" in name else name)
+                return resolve_model_argument(str(root / name))
+            return resolve_model_argument(str(shared(f"models/{name}")) if "/" in name else name)
         except Unreachable as reason:
             pytest.skip(str(reason))
 
@@ -75,7 +75,7 @@ def pinned_failure(entry):
 def matches(entry, model, case):
     expected, raised = case.get("expected"), case.get("raised")
     shown = expected, raised or case["actual"]
-    failure = SimpleNamespace(input=case["input"], expected=expected, shown=shown, raised=raised)
+    failure = SimpleNamespace(input=case["input"], expected=expected, reported_values=shown, raised=raised)
     return replace(entry, signature=entry.signature.for_model(model)).matches(failure)
 
 

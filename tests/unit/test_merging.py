@@ -6,7 +6,7 @@ import pytest
 from report_support import finding, result
 
 from llm_conformance.harness.cli import main
-from llm_conformance.reports.merge import merge
+from llm_conformance.reports.merge import merge_runs
 from llm_conformance.reports.publish import save_results_json
 from llm_conformance.reports.results import Outcomes, Run
 
@@ -64,5 +64,5 @@ def test_a_cell_of_several_jobs_adds_up_their_cases():
         result("fail", outcomes=Outcomes(1, 1), held_inputs=["c"], findings=[finding(failing={"b": 1.0})]),
         result("pass"),
     ]
-    [cell] = merge(Run([each]) for each in cells).results
+    [cell] = merge_runs(Run([each]) for each in cells).results
     assert (cell.outcomes, cell.held_inputs) == (Outcomes(3, 1, {"why": 1}), ["a", "c"])

@@ -8,14 +8,14 @@ import pytest
 
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.fixtures.facts import has_facts
-from llm_conformance.fixtures.resolve import resolve
+from llm_conformance.fixtures.facts import model_has_facts
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.twins.checkpoint import numpy_twin, read_twin_config
 from llm_conformance.fixtures.twins.reference import ReferenceModel
 from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
-from llm_conformance.harness.rules import input_kind
+from llm_conformance.harness.rules import claim_input_type
 from llm_conformance.harness.search.triage import DEFAULT_MAX_KNOWN_LOGIT_ERROR
 from llm_conformance.harness.workers.gaps import read_declared_gaps
 from llm_conformance.suites.model.measure import logit_error
@@ -25,7 +25,7 @@ INPUT_KINDS_WITH_LOGITS = ("chunks", "history", "batch history", "session", "bat
 ENTRIES = [
     entry
     for entry in read_ledger(BUILT_IN_LEDGERS)
-    if input_kind(entry.property, entry.claim, entry.runtime)
+    if claim_input_type(entry.property, entry.claim, entry.runtime)
     in (*INPUT_KINDS_WITH_LOGITS, "speeches", "penalty")
 ]
 # The logit error between two unrelated rows of logits: the minimum and the median of 100 pairs.
@@ -76,7 +76,7 @@ def matches_logit_error(entry, size):
 
 def compares_logits(entry):
     """Entries with the signature `ignores_settings` are tested on real logits below instead."""
-    kind = input_kind(entry.property, entry.claim, entry.runtime)
+    kind = claim_input_type(entry.property, entry.claim, entry.runtime)
     return (
         kind in INPUT_KINDS_WITH_LOGITS
         and entry.property != "cache.hit"
@@ -86,7 +86,7 @@ def compares_logits(entry):
 
 def model_from_config(tmp_path, **config):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    return resolve(str(tmp_path))
+    return resolve_model_argument(str(tmp_path))
 
 
 @for_each_entry(ENTRIES)
@@ -112,12 +112,14 @@ def test_an_entry_that_matches_unrelated_logits_must_pin_its_error(entry):
         return
     assert not matches_logit_error(entry, 2.5 * UNRELATED_ERRORS[1])
     adapter = installed_adapters()[entry.runtime].ADAPTER
-    if not releases.is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
+    if not releases.version_is_in_range(adapter, [releases.tested_version(adapter) or "0"], entry.versions):
         return  # the fault is fixed, so the entry applies to no current release
-    twins = [resolve(f"tiny:{name}") for name in read_declared_gaps(adapter.gaps).architectures]
+    twins = [
+        resolve_model_argument(f"tiny:{name}") for name in read_declared_gaps(adapter.gaps).architectures
+    ]
     # RecurrentGemma keeps state from its last call, so its faults have no exact size.
     pinned = {
-        twin.name for twin in twins if entry.applies_to_model(twin) and has_facts(twin, entry.pinned_on)
+        twin.name for twin in twins if entry.applies_to_model(twin) and model_has_facts(twin, entry.pinned_on)
     }
     assert pinned or entry.pinned_error
     assert pinned - {"tiny:recurrent_gemma"} <= entry.pinned_error.keys()
@@ -130,7 +132,7 @@ def test_an_entry_does_not_apply_to_an_unaffected_model(entry, tmp_path):
         tmp_path, model_type="qwen2", sliding_window=4096, use_sliding_window=False
     )
     assert not entry.applies_to_model(unaffected)
-    assert not entry.applies_to_model(resolve("tiny:qwen2"))
+    assert not entry.applies_to_model(resolve_model_argument("tiny:qwen2"))
 
 
 @pytest.mark.parametrize(

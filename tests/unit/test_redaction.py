@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 from report_support import finding, hostile_run
 
-from llm_conformance.reports.redaction import public_name, without_keys, without_paths
+from llm_conformance.reports.redaction import anonymized_path_name, redact_api_keys, redact_local_paths
 
 KEY = "sk-Ab3/dE+f9Gh=Zq\\7'x\"&Lm%41NoPq"
 ENCODINGS = {
@@ -25,7 +25,7 @@ ENCODINGS = {
 
 
 def redacted(value, key=KEY):
-    return without_keys(value, {"KEY": key})
+    return redact_api_keys(value, {"KEY": key})
 
 
 @pytest.mark.parametrize("outer", ["plain", "JSON", "repr"])
@@ -54,7 +54,7 @@ def test_ordinary_text_stays(key):
 def test_paths_go_but_routes_and_inputs_stay(tmp_path):
     kept = f"POST /v1/chat/completions to http://127.0.0.1:1{tmp_path}, /usr/bin/env and a/b/c"
     found = finding(summary=f"{kept} in '/my dir/m/a.json', /home/ann/x and {tmp_path}/y.", input="/home/a/b")
-    public = without_paths(found, {"/my dir/m": "MODEL"})
-    others = f"{public_name('/home/ann/x')} and {public_name(f'{tmp_path}/y')}"
+    public = redact_local_paths(found, {"/my dir/m": "MODEL"})
+    others = f"{anonymized_path_name('/home/ann/x')} and {anonymized_path_name(f'{tmp_path}/y')}"
     assert (public.summary, public.input) == (f"{kept} in 'MODEL/a.json', {others}.", "/home/a/b")
-    assert "ann" not in others and without_paths(public, {}) == public
+    assert "ann" not in others and redact_local_paths(public, {}) == public

@@ -14,14 +14,14 @@ from llm_conformance.reports import markdown, terminal
 from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import load_json_schema
 from llm_conformance.reports.junit import render_junit_xml
-from llm_conformance.reports.merge import merge, read_runs
+from llm_conformance.reports.merge import merge_runs, read_result_files
 from llm_conformance.reports.publish import REPORT_FILE_HEADER_PATTERNS, save_results_json, write_all_reports
 from llm_conformance.reports.results import Finding, Result, Run, Status
-from llm_conformance.reports.text import printable
+from llm_conformance.reports.text import escape_unprintable
 
 
 def read(path):
-    return merge(read_runs([path]).values())
+    return merge_runs(read_result_files([path]).values())
 
 
 def written(folder, *results, **fields):
@@ -204,7 +204,7 @@ def test_hostile_text_stays_text_in_markdown():
     parts = [part for block in blocks for part in block.children or []]
     assert {part.type for part in parts} <= {"text", "code_inline", "strong_open", "strong_close"}
     assert not any("script" in part.content or "@" in part.content for part in parts if part.type == "text")
-    assert any(printable(HOSTILE).replace("\n", "\\n") in part.content for part in parts)
+    assert any(escape_unprintable(HOSTILE).replace("\n", "\\n") in part.content for part in parts)
     assert sum(block.type == "th_open" for block in blocks) == 5 + 3  # the comparison, and the matrix
 
 
@@ -225,7 +225,7 @@ def test_markdown_stays_within_the_size_of_a_job_summary():
 
 def test_hostile_text_stays_text_in_junit():
     root = ElementTree.fromstring(render_junit_xml(hostile_run()))
-    assert root.find(".//failure").get("message").startswith(printable(HOSTILE))
+    assert root.find(".//failure").get("message").startswith(escape_unprintable(HOSTILE))
     assert not root.findall(".//img")
 
 

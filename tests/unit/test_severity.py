@@ -11,7 +11,7 @@ from llm_conformance.reports import severity
 from llm_conformance.reports.changes import compare_runs
 from llm_conformance.reports.junit import render_junit_xml
 from llm_conformance.reports.markdown import render_markdown
-from llm_conformance.reports.merge import read_runs
+from llm_conformance.reports.merge import read_result_files
 from llm_conformance.reports.publish import write_all_reports
 from llm_conformance.reports.results import Run, Severity, Status
 from llm_conformance.reports.terminal import render_terminal_report
@@ -84,7 +84,7 @@ def test_the_checks_that_severities_and_effects_name_exist():
 
 
 def test_a_file_of_an_earlier_release_gets_severities():
-    [run] = read_runs([TESTS / "format_1/run/results.json"]).values()
+    [run] = read_result_files([TESTS / "format_1/run/results.json"]).values()
     by_entry = {f.known["id"]: f.severity for cell in run.results for f in cell.findings if f.known}
     assert by_entry["torchtune-generate-pads-with-id-0"] == "high"
     assert by_entry["tiktoken-panics-on-long-whitespace"] == "low"
@@ -94,7 +94,7 @@ def test_a_stored_severity_is_not_derived_again(tmp_path):
     write_all_reports(
         Run([result("fail", findings=[finding(severity=Severity.LOW, kind="crash")])]), tmp_path
     )
-    [run] = read_runs([tmp_path]).values()
+    [run] = read_result_files([tmp_path]).values()
     assert run.results[0].findings[0].severity is Severity.LOW
 
 

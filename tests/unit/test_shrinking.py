@@ -11,7 +11,7 @@ from support import SEEDED
 
 from llm_conformance.harness.api import Effort, Generated, Sequences, cut
 from llm_conformance.harness.options import Options
-from llm_conformance.harness.search.drawing import draw
+from llm_conformance.harness.search.drawing import generate_examples
 from llm_conformance.suites.model import histories, requests
 
 LISTS = st.lists(st.integers(0, 1000), max_size=8)
@@ -23,7 +23,7 @@ def first_failing(fails):
 
 
 def generated_inputs(source, **options):
-    return [value for batch in source.batches(Options(**options)) for value in batch]
+    return [value for batch in source.input_batches(Options(**options)) for value in batch]
 
 
 def test_a_seed_gives_the_requested_number_of_distinct_inputs():
@@ -43,11 +43,11 @@ def test_literals_of_loaded_modules_change_no_input(tmp_path):
     code = """
 import literals
 from hypothesis.strategies import integers
-from llm_conformance.harness.search.drawing import draw
-print(draw(integers(0, 10**6), 200, "0"))
+from llm_conformance.harness.search.drawing import generate_examples
+print(generate_examples(integers(0, 10**6), 200, "0"))
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.strip() == str(draw(st.integers(0, 10**6), 200, "0")), done.stderr
+    assert done.stdout.strip() == str(generate_examples(st.integers(0, 10**6), 200, "0")), done.stderr
 
 
 @SEEDED
@@ -77,7 +77,7 @@ def test_hypothesis_shrinks_a_generated_input(seed):
 
 
 def test_shrinking_respects_its_call_limit_and_skips_inputs_it_did_not_generate():
-    source, calls = Generated(LISTS, 30, shrink_calls=5), []
+    source, calls = Generated(LISTS, 30, max_shrink_calls=5), []
     start = max(generated_inputs(source), key=len)
     assert source.shrink(start, calls.append, Options()) == start and len(calls) == 5
     assert source.shrink([-1], calls.append, Options()) == [-1] and len(calls) == 5

@@ -15,7 +15,7 @@ from support import SEEDED
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness.api import Given, Pipeline, Sweep, cut
 from llm_conformance.harness.ledger import Entry
-from llm_conformance.harness.ledger.signatures import signatures
+from llm_conformance.harness.ledger.signatures import signature_classes_by_name
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.search.check import CellCheck
 from llm_conformance.harness.search.run_cache import RunCache
@@ -27,7 +27,7 @@ LETTER_SETS = st.sets(st.sampled_from(LETTERS), max_size=3)
 
 
 def ledger_entry(pattern, input=None):
-    signature = signatures()["rewrites"](pattern=pattern)
+    signature = signature_classes_by_name()["rewrites"](pattern=pattern)
     return Entry(pattern, "toy", SpecifierSet(), "roundtrip.text", "text", input, signature, "It is lost.")
 
 

@@ -3,7 +3,7 @@
 import pytest
 from report_support import finding, result
 
-from llm_conformance.reports.causes import causes
+from llm_conformance.reports.causes import group_findings_by_fault
 from llm_conformance.reports.differences import (
     describe_first_difference,
     describe_nested_difference,
@@ -47,7 +47,7 @@ def test_nested_values_name_the_item_that_differs():
 
 
 def test_one_change_is_one_cause_across_properties_and_models():
-    [cause] = causes(
+    [cause] = group_findings_by_fault(
         [
             failing("roundtrip.text", input="a long . text", expected="a long . text", actual="a long. text"),
             failing("agreement.decode", "other", input=[662], expected=" .", actual="."),
@@ -58,13 +58,13 @@ def test_one_change_is_one_cause_across_properties_and_models():
 
 def test_other_changes_and_other_runtimes_are_other_causes():
     results = [failing(), failing(runtime="s"), failing(input="a\tb", expected="a\tb")]
-    assert len(causes(results)) == 3
+    assert len(group_findings_by_fault(results)) == 3
 
 
 def test_new_faults_come_first_and_known_ones_group_by_entry():
     known = finding(Status.KNOWN, known={"id": "listed", "reason": "It is listed."})
     results = [*(result("known", property=each, findings=[known]) for each in "ab"), failing()]
-    assert [(each.finding.status, len(each.occurrences)) for each in causes(results)] == [
+    assert [(each.finding.status, len(each.occurrences)) for each in group_findings_by_fault(results)] == [
         ("fail", 1),
         ("known", 2),
     ]
@@ -72,4 +72,4 @@ def test_new_faults_come_first_and_known_ones_group_by_entry():
 
 def test_a_link_outlasts_the_seed_and_the_version():
     later = result("fail", version="2", findings=[finding(input="c d", expected="c d", actual="cd")])
-    assert len({causes([each])[0].anchor for each in (result("fail"), later)}) == 1
+    assert len({group_findings_by_fault([each])[0].anchor for each in (result("fail"), later)}) == 1

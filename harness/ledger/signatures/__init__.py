@@ -44,7 +44,7 @@ class Signature(ABC):
         return self
 
 
-def signatures() -> dict[str, type[Signature]]:
+def signature_classes_by_name() -> dict[str, type[Signature]]:
     for module in pkgutil.iter_modules(__path__, __name__ + "."):
         importlib.import_module(module.name)
     classes = Signature.__subclasses__()

@@ -98,7 +98,7 @@ class UsesCacheOperation(CacheSignature):
 
 
 @dataclass(frozen=True)
-class BatchHistoryHasStep(CacheSignature):
+class UsesBatchCacheOperation(CacheSignature):
     """The history of a batched cache contains one of these steps."""
 
     name = "in_rows"
@@ -115,7 +115,7 @@ class BatchHistoryHasStep(CacheSignature):
 
 
 @dataclass(frozen=True)
-class ChunkAfterSingleToken(CacheSignature):
+class PrefillAfterSingleToken(CacheSignature):
     """A batched cache is fed several tokens at once, after it was fed a single token."""
 
     name = "several_after_one"

@@ -30,7 +30,7 @@ FLOAT16_LOGIT_TOLERANCE = 0.03  # in standard deviations of the logits
 
 
 @dataclass(frozen=True)
-class WithOptions(Signature):
+class NeedsGenerationOptions(Signature):
     """The fault needs one of the options in `any_of`, together with all of those in `all_of`.
 
     An item of `any_of` may include a value, as in "prefill_chunk_size=1".
@@ -112,7 +112,7 @@ class WholePromptCached(Signature):
 
 
 @dataclass(frozen=True)
-class InBatch(Signature):
+class NeedsBatchedInput(Signature):
     """The fault needs a batch with "several" rows, or with "padded" rows."""
 
     name = "in_batch"

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import regex
 
-from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
@@ -40,12 +40,12 @@ class SignatureWithVocabulary:
             return regex.compile(pattern)
         assert self.model
         added = self.vocabulary.added
-        pads, ends = declared_ids(self.model, "pad"), self.model.text_config.get("eos_token_id")
+        pads, ends = declared_special_token_ids(self.model, "pad"), self.model.text_config.get("eos_token_id")
         groups: dict[str, Any] = {
             "added": list(added),
             "special": [id for id, token in added.items() if token.special],
             "stripping": [id for id, token in added.items() if token.strips_adjacent_whitespace],
-            "pad": pads or declared_ids(self.model, "eos"),
+            "pad": pads or declared_special_token_ids(self.model, "eos"),
             "config_pad": pads or (ends[:1] if isinstance(ends, list) else [ends]),
         }
         for name, ids in groups.items():

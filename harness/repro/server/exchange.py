@@ -12,7 +12,7 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.literals import literal
-from llm_conformance.harness.workers.handles import Step
+from llm_conformance.harness.workers.handles import PipelineStep
 from llm_conformance.harness.workers.pipeline import Pipeline
 
 CLIENT_MODULE = "llm_conformance.adapters.shared.client"
@@ -23,7 +23,7 @@ MAX_TOKENS_LISTED = 12
 class Exchange:
     operation: str  # the client's function: chat, completions, in_turn or at_once
     requests: list[Body]
-    readers: tuple[Step, ...]  # they turn the client's output into the value that is compared
+    readers: tuple[PipelineStep, ...]  # they turn the client's output into the value that is compared
 
     @property
     def is_single(self) -> bool:
@@ -72,7 +72,7 @@ def _exchange(pipeline: Pipeline, input: Any) -> Exchange | None:
     if not pipeline.steps or pipeline.steps[0].function.__module__ != CLIENT_MODULE:
         return None
     first, *readers = pipeline.steps
-    if any(step.takes_loaded for step in readers):
+    if any(step.takes_loaded_object for step in readers):
         return None
     prepared = pipeline.prepare_input(input)
     requests = prepared if isinstance(prepared, list) else [prepared | first.options]

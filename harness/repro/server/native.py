@@ -46,7 +46,9 @@ def _call_lines(draft: ScriptDraft, pipeline: Pipeline, input: object, target: s
     value = draft.new_variable("request")
     assignment = draft.assign(value, pipeline.prepare_input(input))
     for step in pipeline.steps:
-        value = draft.call(step.function, ["port", value] if step.takes_loaded else [value], step.options)
+        value = draft.call(
+            step.function, ["port", value] if step.takes_loaded_object else [value], step.options
+        )
     return [assignment, f"{target} = {value}"]
 
 

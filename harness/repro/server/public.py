@@ -27,7 +27,7 @@ from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase, prompt_text
 from llm_conformance.harness.repro.trial_run import stable_words
-from llm_conformance.harness.workers.handles import Step
+from llm_conformance.harness.workers.handles import PipelineStep
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.reports.formats import write_atomically
@@ -188,7 +188,7 @@ class _Mover:
             return
         lengths = list(dict.fromkeys(map(len, original.expected)))
         comment = "The expected length is that of the model's own chat template and tokenizer.json."
-        readers = (Step(prompt_tokens, {}),)
+        readers = (PipelineStep(prompt_tokens, {}),)
         moved = self._send(
             original.tested.operation, [request | {"max_tokens": 1}], lengths, comment, readers
         )
@@ -204,7 +204,7 @@ class _Mover:
         elif not (original.raised or moved.raised or moved.relation(moved.actual, moved.expected)):
             failure = replace(self.case.failure, expected=moved.expected, actual=moved.actual)
             if failure.kind == self.case.failure.kind:
-                yield Moved(moved, failure.shown)
+                yield Moved(moved, failure.reported_values)
 
     def _scripted_words(self, request: Body) -> list[str]:
         """The text of each token before the script's stop token. Empty unless all are ordinary text."""
@@ -243,7 +243,7 @@ class _Mover:
         requests: list[Body],
         expected: Any,
         comment: str = "",
-        readers: tuple[Step, ...] = (),
+        readers: tuple[PipelineStep, ...] = (),
     ) -> ServerCase:
         tested = Exchange(operation, requests, readers or self.original.tested.readers)
         return replace(

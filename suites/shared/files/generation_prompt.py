@@ -18,9 +18,10 @@ def claim_no_user_turn_in_generation_prompt(
             header,
             [SINGLE_USER_MESSAGE_CHAT],
             lambda failure: (
-                f"With add_generation_prompt, {files.describe_place(files.chat_template_location)} ends the "
-                f"prompt with {failure.actual!r}, which starts a user turn. The model will write the user's "
-                "next message, or answer an empty one. End the prompt with only the assistant's header."
+                "With add_generation_prompt, "
+                f"{files.describe_setting_location(files.chat_template_location)} ends the prompt with "
+                f"{failure.actual!r}, which starts a user turn. The model will write the user's next "
+                "message, or answer an empty one. End the prompt with only the assistant's header."
             ),
             relation=relations.does_not_contain,
             fix=fix,

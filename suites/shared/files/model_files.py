@@ -35,7 +35,7 @@ from llm_conformance.suites.shared.files.tool_samples import (
     SAMPLE_TOOLS,
 )
 from llm_conformance.suites.shared.template import (
-    RENDER_SECONDS,
+    TEMPLATE_RENDER_TIMEOUT_SECONDS,
     TWO_TURN_CHAT,
     hung_or_crashed,
     needs_content_parts,
@@ -77,7 +77,9 @@ class ModelFiles(ModelSettings):
         roles = [role for role in ("bos", "eos", "pad", "unk") if self.model.token(role)]
         tokens = {f"{role}_token": self.model.special_token_locations(role)[0] for role in roles}
         render = (
-            self.operation(Files.chat).using(place=place, tokens=tokens, prompt=prompt).within(RENDER_SECONDS)
+            self.operation(Files.chat)
+            .using(place=place, tokens=tokens, prompt=prompt)
+            .within(TEMPLATE_RENDER_TIMEOUT_SECONDS)
         )
         if place not in self._needs_content_parts:
             self._needs_content_parts[place] = needs_content_parts(render)

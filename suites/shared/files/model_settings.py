@@ -196,7 +196,7 @@ class ModelSettings:
             return self.operation(Files.length).after(replace_input_with_constant, value=GGUF_TOKENS_KEY)
         for place in (self.model.config_key_location("vocab_size"), "params.json: vocab_size"):
             if type(size := self.model.setting(place)) is int and size > 0:
-                extra = architecture(self.model.model_type).input_only_rows
+                extra = architecture(self.model.model_type).embedding_rows_beyond_lm_head
                 pipeline = self.setting.after(replace_input_with_constant, value=place)
                 return pipeline.then(add_to_row_count, extra=extra) if extra else pipeline
         return None
@@ -239,7 +239,7 @@ class ModelSettings:
     def describe_tokens(self, ids: list[int]) -> str:
         return " and ".join(map(self.describe_token, ids))
 
-    def describe_place(self, place: str) -> str:
+    def describe_setting_location(self, place: str) -> str:
         """For messages, such as "eos_token_id in config.json"."""
         if self.model.gguf and self.is_gguf:
             return f"{place} in {self.model.gguf.path.name}"

@@ -5,7 +5,7 @@ Where a comparison ignores `expected`, that value is only a description for repo
 
 from typing import Any
 
-from llm_conformance.suites.shared.relations import same_setting
+from llm_conformance.suites.shared.relations import same_config_setting
 
 
 def absent_or_equal(actual: Any, expected: Any) -> bool:
@@ -125,7 +125,7 @@ def same_config_value(actual: Any, expected: Any) -> bool:
     """Allows for a GGUF's rounding to float32, and for releases that name layer types differently."""
     if isinstance(actual, float) and isinstance(expected, (int, float)):
         return abs(actual - expected) <= 1e-6 * abs(expected)
-    return same_setting(actual, expected)
+    return same_config_setting(actual, expected)
 
 
 def same_dimensions(shape: list[int] | None, expected: list[int]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body
-from llm_conformance.fixtures.facts import declared_ids
+from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
@@ -14,7 +14,7 @@ from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN, SPANS,
 from llm_conformance.harness.api import Check, Loaded, NotJudged, Pipeline
 from llm_conformance.suites.shared.server.endpoints import Endpoint, is_crash_or_hang
 from llm_conformance.suites.shared.server.responses import echoed_prompt
-from llm_conformance.suites.shared.template import default_variable_sets, renderer
+from llm_conformance.suites.shared.template import chat_template_renderer, default_template_variable_sets
 from llm_conformance.suites.shared.text.expected import declared_bos_eos, expected_encoding
 
 SECOND_PART_TEXT = "More"
@@ -38,8 +38,8 @@ class PromptEcho:
         """
         self.endpoint, self._model, self._two_parts, self._margin = endpoint, model, two_parts, extra_tokens
         self._encode = expected_encoding(oracle_of(model), True)
-        variable_sets = default_variable_sets(model) if endpoint.chat else []
-        self._renderers = [renderer(files, model, **variables) for variables in variable_sets]
+        variable_sets = default_template_variable_sets(model) if endpoint.chat else []
+        self._renderers = [chat_template_renderer(files, model, **variables) for variables in variable_sets]
 
     def can_be_decoded(self, check: Check) -> bool:
         """An echo has no content prefix, so a parser that waits for one may withhold or reject it."""
@@ -134,7 +134,9 @@ class PromptEcho:
 
 def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
     """A server may add BOS to a prompt that has none. Only serve.prompt warns about that."""
-    return id_lists + [[bos, *ids] for ids in id_lists for bos in declared_ids(model, "bos") if bos != ids[0]]
+    return id_lists + [
+        [bos, *ids] for ids in id_lists for bos in declared_special_token_ids(model, "bos") if bos != ids[0]
+    ]
 
 
 @cache

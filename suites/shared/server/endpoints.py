@@ -19,7 +19,11 @@ from llm_conformance.fixtures.scripted.control_words import (
 )
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
-from llm_conformance.suites.shared.template import TWO_TURN_CHAT, model_needs_content_parts, renderer
+from llm_conformance.suites.shared.template import (
+    TWO_TURN_CHAT,
+    chat_template_renderer,
+    model_needs_content_parts,
+)
 
 MAX_MESSAGE_TOKENS = 80  # what a chat's messages may add to the template's own tokens
 PROBE_OUTPUT_LENGTH = 8
@@ -163,7 +167,7 @@ def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model)
         return
     word_id, word = next(iter(endpoint.control_words.script_words.items()))
     question = [{"role": "user", "content": f"Say {word}"}]
-    prompt = str(renderer(files, model)(question))
+    prompt = str(chat_template_renderer(files, model)(question))
     if word_id not in (ids := encode(prompt)):
         raise Unsupported("the chat template drops the user's message; run with --runtime files for details")
     endpoint = replace(
@@ -173,7 +177,7 @@ def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model)
         suffix_length=ids[::-1].index(word_id),
     )
     yield endpoint
-    answered = str(renderer(files, model, prompt=False)([*question, TWO_TURN_CHAT[1]]))
+    answered = str(chat_template_renderer(files, model, prompt=False)([*question, TWO_TURN_CHAT[1]]))
     prefixes = []
     if answered.startswith(prompt):
         prefixes.append(answered.removeprefix(prompt).rpartition(TWO_TURN_CHAT[1]["content"])[0])
@@ -205,7 +209,7 @@ def _probe(candidates: list[Endpoint]) -> Endpoint:
 
     response, request = responses[default], default.script_request(script)
     runtime = default.server.runtime
-    name = f"The server at {runtime.path}" if runtime.by_url else runtime.name
+    name = f"The server at {runtime.path}" if runtime.is_external_server else runtime.name
     problem = f"{name} failed a first simple request to {default.path} for the tiny test model"
     if isinstance(response, Raised):
         problem += f" ({response})."
@@ -238,7 +242,7 @@ def _then_with_measured_suffix(candidates: list[Endpoint]) -> Iterator[Endpoint]
 
 
 def is_crash_or_hang(output: Any) -> bool:
-    return isinstance(output, Raised) and output.type in Raised.FATAL
+    return isinstance(output, Raised) and output.type in Raised.CRASH_AND_HANG_TYPES
 
 
 def _text_or_empty(response: Any) -> str:

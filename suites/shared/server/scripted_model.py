@@ -19,8 +19,8 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.control_words import control_words_of, script_encoder
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import Failure, NotJudged, default_summary
-from llm_conformance.suites.shared.text.expected import optional_oracle
+from llm_conformance.harness.api import Failure, NotJudged, default_failure_summary
+from llm_conformance.suites.shared.text.expected import reference_tokenizer_or_none
 
 CANNOT_GENERATE = NotJudged("unscriptable", "the tiny test model cannot be made to generate this output")
 MAX_TOKENS_SHOWN = 12
@@ -75,7 +75,7 @@ class ScriptedModel:
         A special token may be printed, be skipped or end the response. Invalid UTF-8 may be dropped or
         become U+FFFD.
         """
-        vocabulary, oracle = self.vocabulary, optional_oracle(self.model)
+        vocabulary, oracle = self.vocabulary, reference_tokenizer_or_none(self.model)
         if not self.can_generate(ids) or set(ids) & set(self.stop_ids):
             return CANNOT_GENERATE
         printed = [id for id in ids if id in vocabulary.pieces or not _may_be_skipped(vocabulary, id)]
@@ -88,7 +88,7 @@ class ScriptedModel:
                 decodings += [text for variant in variants if (text := oracle.decode(variant)) is not None]
             if vocabulary.token_format == "sentencepiece" and not self.model.file("tokenizer.json"):
                 decodings += [_decode_dropping_invalid_runs(vocabulary, variant) for variant in variants]
-        if vocabulary.may_drop_space and not all(id in vocabulary.pieces for id in ids):
+        if vocabulary.decoding_may_drop_leading_space and not all(id in vocabulary.pieces for id in ids):
             ignored += " "  # a dummy prefix space may or may not follow a special token
         return {"texts": list(dict.fromkeys(decodings)), "ignored": ignored}
 
@@ -132,7 +132,7 @@ class ScriptedModel:
 
     def encode_as_bytes(self, content: bytes) -> list[int]:
         """One token for each byte. Empty if the vocabulary lacks any of them."""
-        byte_ids = self.vocabulary.byte_ids
+        byte_ids = self.vocabulary.token_id_by_byte
         return [byte_ids[byte] for byte in content] if all(byte in byte_ids for byte in content) else []
 
     def format_tokens(self, ids: list[int]) -> str:
@@ -167,7 +167,7 @@ def describe_limits(script: dict[str, Any]) -> str:
 
 def _decode_dropping_invalid_runs(vocabulary: Vocabulary, ids: list[int]) -> str:
     """With a converted SentencePiece file, one invalid byte turns its whole run of bytes into U+FFFD."""
-    first_byte_id = vocabulary.byte_ids.get(0, 0)  # the 256 byte tokens are consecutive
+    first_byte_id = vocabulary.token_id_by_byte.get(0, 0)  # the 256 byte tokens are consecutive
     runs = groupby(ids, range(first_byte_id, first_byte_id + 256).__contains__)
     return "".join("\ufffd" if (text := vocabulary.text(run)) is None else text for _, run in runs)
 
@@ -175,7 +175,7 @@ def _decode_dropping_invalid_runs(vocabulary: Vocabulary, ids: list[int]) -> str
 def _may_be_skipped(vocabulary: Vocabulary, id: int) -> bool:
     """Converters also mark a token as special if it merely looks like one."""
     token = vocabulary.added.get(id)
-    if token is None or token.special or token.disputed or token.reserved:
+    if token is None or token.special or token.files_disagree_on_special or token.reserved:
         return True
     return token.text.startswith("<|") or re.fullmatch(CONTROL_TOKEN_PATTERN, token.text) is not None
 
@@ -197,8 +197,8 @@ def request_explainer(
         raised = failure.raised
         if not raised:
             problem = describe_difference(failure)
-        elif raised.type in raised.FATAL:
-            problem = default_summary(failure)
+        elif raised.type in raised.CRASH_AND_HANG_TYPES:
+            problem = default_failure_summary(failure)
         else:
             problem = f"A valid request failed: {raised.message.rstrip('.')}."
         return f"{problem} {describe_request(failure)}".rstrip()

@@ -9,7 +9,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import NotJudged, cached_with_key
+from llm_conformance.harness.api import NotJudged, memoize_with_disk_cache_key
 from llm_conformance.suites.shared.text.texts import added_token_texts
 
 ExpectedValueFunction = Callable[[Any], Any]
@@ -22,7 +22,7 @@ SKIP_AMBIGUOUS_ADDED_TOKEN = NotJudged(
 )
 
 
-def optional_oracle(model: Model) -> Oracle | None:
+def reference_tokenizer_or_none(model: Model) -> Oracle | None:
     try:
         return oracle_of(model)
     except Unsupported:
@@ -48,11 +48,13 @@ def _skip_if_no_reference_result(value: Any) -> Any:
     return SKIP_WITHOUT_REFERENCE_RESULT if value is None else value
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def expected_encoding(oracle: Oracle, parses: bool | None = None) -> ExpectedValueFunction:
     vocabulary = oracle.vocabulary
     missing_bytes = (
-        set(range(256)) - vocabulary.byte_ids.keys() if vocabulary.token_format == "byte-level" else set()
+        set(range(256)) - vocabulary.token_id_by_byte.keys()
+        if vocabulary.token_format == "byte-level"
+        else set()
     )
 
     def expected(text: str) -> Any:
@@ -100,7 +102,7 @@ def expected_roundtrip(
     model: Model, parses: bool | None = None, with_bos_eos: bool = False
 ) -> ExpectedValueFunction:
     """Expects decode(encode(text)) to be the text, apart from changes that the model's files require."""
-    vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
+    vocabulary, oracle = vocabulary_of(model), reference_tokenizer_or_none(model)
     before, after = declared_bos_eos(model) if with_bos_eos else ([], [])
 
     def expected(text: str) -> Any:
@@ -131,13 +133,13 @@ def _certainly_roundtrips(vocabulary: Vocabulary, text: str) -> bool:
         or "▁" in text
     ):
         return False
-    return all(byte in vocabulary.byte_ids for byte in text.encode())
+    return all(byte in vocabulary.token_id_by_byte for byte in text.encode())
 
 
 @cache
 def declared_bos_eos(model: Model) -> tuple[list[int], list[int]]:
     """The ids added before and after each text. Raises Unsupported if the files are silent or disagree."""
-    vocabulary, oracle = vocabulary_of(model), optional_oracle(model)
+    vocabulary, oracle = vocabulary_of(model), reference_tokenizer_or_none(model)
     from_oracle = oracle.added_bos_eos() if oracle else None
     add_flags = {
         role: model.setting(f"tokenizer.ggml.add_{role}_token")

@@ -6,10 +6,10 @@ from functools import cache
 from typing import Any
 
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Effort, FirstFailing, Sweep, cut
+from llm_conformance.harness.api import Effort, FindFirstFailingInput, Sweep, cut
 from llm_conformance.suites.shared.text.texts import (
-    SPACES,
-    TOKENIZER_MARKERS,
+    STRINGS_TOKENIZERS_USE_INTERNALLY,
+    WHITESPACE_TEST_CHARACTERS,
     added_token_texts,
     special_token_lookalikes,
 )
@@ -41,7 +41,11 @@ def pre_tokenizer_edge_case_texts(vocabulary: Vocabulary, effort: Effort) -> Swe
     def members() -> Iterator[str]:
         for length in range(effort.pick(2, 3, 4) + 1):
             yield from map("".join, itertools.product(ONE_CHARACTER_PER_PRE_TOKENIZER_CLASS, repeat=length))
-        for fragment in [*SPACES, *TOKENIZER_MARKERS, *special_token_lookalikes(vocabulary)]:
+        for fragment in [
+            *WHITESPACE_TEST_CHARACTERS,
+            *STRINGS_TOKENIZERS_USE_INTERNALLY,
+            *special_token_lookalikes(vocabulary),
+        ]:
             yield from (
                 fragment,
                 f"a{fragment}",
@@ -95,7 +99,7 @@ def ids_of_valid_utf8_tokens(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
 @cache
 def byte_special_and_unassigned_ids(vocabulary: Vocabulary) -> Sweep:
     """Single bytes, partial characters, added tokens and ids with no token, each decoded alone."""
-    byte_ids = set(vocabulary.byte_ids.values())
+    byte_ids = set(vocabulary.token_id_by_byte.values())
     return Sweep(
         lambda: ([id] for id in range(vocabulary.rows) if id in byte_ids or id not in vocabulary.utf8_tokens)
     )
@@ -144,7 +148,11 @@ def simple_chats() -> Sweep:
         for roles in chat_role_sequences():
             yield [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
         pairs = map("".join, itertools.product("a1 \n.", repeat=2))
-        for content in ["", *pairs, *(f"{edge}a{edge}" for edge in SPACES + TOKENIZER_MARKERS)]:
+        for content in [
+            "",
+            *pairs,
+            *(f"{edge}a{edge}" for edge in WHITESPACE_TEST_CHARACTERS + STRINGS_TOKENIZERS_USE_INTERNALLY),
+        ]:
             yield [{"role": "user", "content": content}]
 
     return Sweep(members)
@@ -173,7 +181,7 @@ def long_repeated_texts(effort: Effort) -> Sweep:
     return Sweep(lambda: members, batch=1, shrinker=_shrink_repeat_count)
 
 
-def _shrink_repeat_count(run: dict[str, Any], first_failing: FirstFailing) -> dict[str, Any]:
+def _shrink_repeat_count(run: dict[str, Any], first_failing: FindFirstFailingInput) -> dict[str, Any]:
     """Bisect the length to within 1%, since each step can take a second."""
     passing = 0
     while run["times"] - passing > 1 + run["times"] // 100:

@@ -11,24 +11,28 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Generated, Sequences, cached_with_key
+from llm_conformance.harness.api import Generated, Sequences, memoize_with_disk_cache_key
 
 # Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
-SPACES = [*" \n\t\r\x0b\x0c\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2028\u2029\u202f\u205f\u3000\ufeff"]
-SPACES += map(chr, range(0x2000, 0x200C))
+WHITESPACE_TEST_CHARACTERS = [
+    *" \n\t\r\x0b\x0c\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2028\u2029\u202f\u205f\u3000\ufeff"
+]
+WHITESPACE_TEST_CHARACTERS += map(chr, range(0x2000, 0x200C))
 ENGLISH_CONTRACTION_SUFFIXES = [
     mark + case(end)
     for mark in "'’"
     for end in ("s", "t", "re", "ve", "m", "ll", "d")
     for case in (str.lower, str.upper)
 ]
-PUNCTUATION = [*"!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", "...", "--", "==", "。", "“", "—", "¿"]
+PUNCTUATION_TEST_STRINGS = [*"!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", "...", "--", "==", "。", "“", "—", "¿"]
 DIGIT_TEST_CHARACTERS = [*"0123456789", "٣", "३", "３", "²", "½", "Ⅷ"]
 TEST_LETTERS_FROM_MANY_SCRIPTS = [*"aAzZéÉßİıſKǅΩяאعकก한あア語", "ﬁ", "Ａ", "𝐀", "𠀀"]
-COMBINING_MARKS = [*"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"]
-EMOJI = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
+COMBINING_TEST_CHARACTERS = [
+    *"\u0301\u0308\u0323\u093e\u0e31\u064e\u20e3\u200d\ufe0f\U0001f3fd\u1161\xad\u202e"
+]
+EMOJI_TEST_STRINGS = ["😀", "❤", "🇯🇵", "👩\u200d🔬"]
 # Characters and strings that tokenizers use internally, but that can also occur in ordinary text.
-TOKENIZER_MARKERS = [
+STRINGS_TOKENIZERS_USE_INTERNALLY = [
     *"\x00\x01\x7f\x80\ufffd\uffff\ue000▁ĠĊĀ",
     "##",
     "</w>",
@@ -66,7 +70,7 @@ def added_token_texts(vocabulary: Vocabulary) -> list[str]:
     non_special = [
         token.text
         for token in vocabulary.added.values()
-        if not (token.special or token.disputed or token.reserved)
+        if not (token.special or token.files_disagree_on_special or token.reserved)
     ]
     return [*vocabulary.control_tokens, *non_special]
 
@@ -78,13 +82,17 @@ def text_fragment_strategy(vocabulary: Vocabulary) -> SearchStrategy[str]:
         st.sampled_from(TEST_LETTERS_FROM_MANY_SCRIPTS),
         words,
         st.builds(lambda left, right: left[len(left) // 2 :] + right[: len(right) // 2 + 1], words, words),
-        _strings_from_alphabet(SPACES[:4], 4),
-        st.builds(str.__mul__, st.sampled_from(SPACES), st.sampled_from([1, 1, 2, 3, 8, 17])),
+        _strings_from_alphabet(WHITESPACE_TEST_CHARACTERS[:4], 4),
+        st.builds(
+            str.__mul__, st.sampled_from(WHITESPACE_TEST_CHARACTERS), st.sampled_from([1, 1, 2, 3, 8, 17])
+        ),
         _strings_from_alphabet(DIGIT_TEST_CHARACTERS, 7),
         st.sampled_from(ENGLISH_CONTRACTION_SUFFIXES),
-        st.builds(str.__add__, st.sampled_from(["", " "]), _strings_from_alphabet(PUNCTUATION, 3)),
-        st.sampled_from(COMBINING_MARKS + EMOJI),
-        st.sampled_from(TOKENIZER_MARKERS),
+        st.builds(
+            str.__add__, st.sampled_from(["", " "]), _strings_from_alphabet(PUNCTUATION_TEST_STRINGS, 3)
+        ),
+        st.sampled_from(COMBINING_TEST_CHARACTERS + EMOJI_TEST_STRINGS),
+        st.sampled_from(STRINGS_TOKENIZERS_USE_INTERNALLY),
         st.sampled_from(special_token_lookalikes(vocabulary) or [""]),
         RANDOM_CHARACTER_STRATEGY,
     )
@@ -94,12 +102,12 @@ def _concatenated_strings_strategy(parts: SearchStrategy[str], max_parts: int = 
     return st.lists(parts, max_size=max_parts).map("".join)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def texts(vocabulary: Vocabulary, examples: int = 1000) -> Sequences:
     return Sequences(_concatenated_strings_strategy(text_fragment_strategy(vocabulary)), examples)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def texts_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
     """Added tokens, with arbitrary text around and between them."""
     context = _concatenated_strings_strategy(text_fragment_strategy(vocabulary), 2)
@@ -109,7 +117,7 @@ def texts_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
     )
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def batches_of_texts(vocabulary: Vocabulary) -> Generated:
     text = _concatenated_strings_strategy(
         text_fragment_strategy(vocabulary) | st.sampled_from(added_token_texts(vocabulary) or [""]), 5
@@ -124,17 +132,24 @@ def _id_lists_from_fragments(
     ids = {text: id for id, text in vocabulary.utf8_tokens.items()}
     boundary_ids = [
         ids[text]
-        for pair in itertools.product(["", " "], [*SPACES, *PUNCTUATION, *ENGLISH_CONTRACTION_SUFFIXES])
+        for pair in itertools.product(
+            ["", " "], [*WHITESPACE_TEST_CHARACTERS, *PUNCTUATION_TEST_STRINGS, *ENGLISH_CONTRACTION_SUFFIXES]
+        )
         if (text := "".join(pair)) in ids
     ]
     characters = (
-        st.sampled_from(TEST_LETTERS_FROM_MANY_SCRIPTS + EMOJI + SPACES + TOKENIZER_MARKERS)
+        st.sampled_from(
+            TEST_LETTERS_FROM_MANY_SCRIPTS
+            + EMOJI_TEST_STRINGS
+            + WHITESPACE_TEST_CHARACTERS
+            + STRINGS_TOKENIZERS_USE_INTERNALLY
+        )
         | RANDOM_CHARACTER_STRATEGY
     )
     parts = st.one_of(
         _single_id_list_strategy(list(vocabulary.utf8_tokens)),
         _single_id_list_strategy(boundary_ids),
-        characters.map(lambda text: [vocabulary.byte_ids.get(byte) for byte in text.encode()]).map(
+        characters.map(lambda text: [vocabulary.token_id_by_byte.get(byte) for byte in text.encode()]).map(
             lambda found: [] if None in found else found
         ),
         *extra_fragments,
@@ -146,20 +161,20 @@ def _single_id_list_strategy(ids: list[int]) -> SearchStrategy[list[int]]:
     return st.sampled_from(ids).map(lambda id: [id]) if ids else st.just([])
 
 
-@cached_with_key
-def id_lists(vocabulary: Vocabulary) -> Sequences:
+@memoize_with_disk_cache_key
+def random_valid_utf8_id_lists(vocabulary: Vocabulary) -> Sequences:
     """Ordinary ids that decode to valid UTF-8, including sequences that no encoder would produce."""
     return Sequences(_id_lists_from_fragments(vocabulary), 600)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def id_lists_with_added_tokens(vocabulary: Vocabulary) -> Sequences:
     token = _single_id_list_strategy([vocabulary.ids[name] for name in added_token_texts(vocabulary)])
     return Sequences(_id_lists_from_fragments(vocabulary, token, token.map(list)), 300)
 
 
-@cached_with_key
-def any_id_lists(vocabulary: Vocabulary) -> Sequences:
+@memoize_with_disk_cache_key
+def random_unrestricted_id_lists(vocabulary: Vocabulary) -> Sequences:
     """Anything a model can generate, including invalid UTF-8 and ids that have no token."""
     partial_character = _single_id_list_strategy(
         [id for id in vocabulary.pieces if id not in vocabulary.utf8_tokens]
@@ -170,7 +185,7 @@ def any_id_lists(vocabulary: Vocabulary) -> Sequences:
     )
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def batches_of_id_lists(vocabulary: Vocabulary) -> Generated:
     return Generated(st.lists(id_lists_with_added_tokens(vocabulary).strategy, min_size=1, max_size=4), 60)
 
@@ -182,15 +197,15 @@ def _build_chat(system: str | None, exchanges: list[tuple[str, str]], last: str)
     return [{"role": role, "content": text} for role, text in [*turns, ("user", last)]]
 
 
-@cached_with_key
-def chats(vocabulary: Vocabulary) -> Generated:
+@memoize_with_disk_cache_key
+def random_chats(vocabulary: Vocabulary) -> Generated:
     """Chats that end with a user message, since servers treat a final assistant message as a prefill."""
     content = _concatenated_strings_strategy(text_fragment_strategy(vocabulary), 3)
     exchanges = st.lists(st.tuples(content, content), max_size=3)
     return Generated(st.builds(_build_chat, st.none() | content, exchanges, content), 80)
 
 
-@cached_with_key
+@memoize_with_disk_cache_key
 def multi_turn_chats(vocabulary: Vocabulary, with_system: bool) -> Generated:
     """Chats with at least one assistant message. Each assistant message begins with a letter."""
     content = _concatenated_strings_strategy(text_fragment_strategy(vocabulary), 3)
