@@ -73,7 +73,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--gguf": {"metavar": "FILE", "help": "your own GGUF conversion, to compare with the model"},
     "--base": {"metavar": "MODEL", "help": "the model that it was fine-tuned from, to check what changed"},
     "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "how many inputs to try"},
-    "--seed": {"type": int, "metavar": "N", "help": "default: 0, and a fresh one at nightly effort"},
+    "--seed": {"type": int, "metavar": "N", "help": "default: 0, or random with --effort nightly"},
     "--known": _repeatable("FILE", "a ledger of known failures to add"),
     "--no-known": {"action": "store_true", "help": "report known faults as new ones"},
     "--baseline": {"metavar": "FILE", "help": "an earlier results.json: fail only on new or worse faults"},

@@ -31,7 +31,7 @@ ISOLATED_ENVIRON = {
     **dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"), "1"),
 }
 # Servers read options from these variables, including their API key, address, model and template.
-IGNORED_VARIABLE_PREFIXES = ("LLAMA_", "AIP_", "OLLAMA_", "VLLM_", "LLM_CONFORMANCE_")
+UNINHERITED_ENV_VAR_PREFIXES = ("LLAMA_", "AIP_", "OLLAMA_", "VLLM_", "LLM_CONFORMANCE_")
 # However this process ends, its end of the pipe closes. The shell then removes the folder and the server.
 CLEANUP_WRAPPER = 'exec 3<&0; (read _ <&3; rm -rf "$0"; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null'
 
@@ -109,7 +109,7 @@ def running_server(
 
 def inherited_environ() -> dict[str, str]:
     return {
-        name: value for name, value in os.environ.items() if not name.startswith(IGNORED_VARIABLE_PREFIXES)
+        name: value for name, value in os.environ.items() if not name.startswith(UNINHERITED_ENV_VAR_PREFIXES)
     }
 
 

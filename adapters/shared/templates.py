@@ -163,7 +163,7 @@ def ids_source(ids: list[Any], outputs: list[Any]) -> str:
     return f"[{source}]"
 
 
-def is_continued(output: Any, outputs: list[Any]) -> bool:
+def is_used_in_a_later_prompt(output: Any, outputs: list[Any]) -> bool:
     """Whether a prompt contains ids that this request generated."""
     return any(output["tokens"][0] in other["prompt"] for other in outputs)
 

@@ -71,7 +71,7 @@ def _describe_config(saved: bytes) -> dict[str, Any]:
     }
 
 
-def _described(case: FailedCase) -> dict[str, Any]:
+def _model_description(case: FailedCase) -> dict[str, Any]:
     return case.call(describe_model, folder=case.load.arguments["folder"])
 
 
@@ -82,7 +82,7 @@ def _from_checkpoint(case: FailedCase, settings: str = "") -> Lines:
 
 
 def _with_each_model(case: FailedCase, body: Lines, settings: str = "") -> Iterator[Lines]:
-    config = dict(_described(case)["config"])
+    config = dict(_model_description(case)["config"])
     model_type = case.literal(config.pop("model_type"))
     build = call("AutoModelForCausalLM.from_config", "config", settings)
     for weights, seed in shared.weights_and_seeds(case, WEIGHT_CHANGES):
@@ -133,7 +133,7 @@ def _new_cache(kind: str, argument: str, rows: int, length: int) -> Lines:
 def forward_passes(case: FailedCase) -> Iterator[Lines]:
     if not shared.ends_with_comparable_pass(case, steps := shared.cache_steps(case)):
         return
-    kind, argument = case.options.get("cache", "default"), _described(case)["cache_argument"]
+    kind, argument = case.options.get("cache", "default"), _model_description(case)["cache_argument"]
     records = case.operation is cache.rollback
     length = sum(len(value[0]) for step, value in steps if step == "extend")
     capacity = length + 3 if case.operation is cache.cached else length
@@ -213,7 +213,7 @@ def generation_steps(case: FailedCase) -> Iterator[Lines]:
 
 @template(generation.left_padded_generate, claims=["batch"])
 def padded_generation(case: FailedCase) -> Iterator[Lines]:
-    pad_id, row = _described(case)["pad_id"], shared.wrong_output(case)
+    pad_id, row = _model_description(case)["pad_id"], shared.wrong_output(case)
     ids, mask = generation.pad_batch(pad_id, case.input)
     options = {name: value for name, value in case.input["options"].items() if name in PLAIN_OPTIONS}
     given_mask = "" if "attention_mask" in case.input["options"] else f"attention_mask=torch.tensor({mask})"
@@ -230,7 +230,7 @@ def padded_generation(case: FailedCase) -> Iterator[Lines]:
 
 @template(generation.padded_forward, claims=["batch"])
 def padded_pass(case: FailedCase) -> Iterator[Lines]:
-    described, row, options = _described(case), shared.wrong_output(case), case.input["options"]
+    described, row, options = _model_description(case), shared.wrong_output(case), case.input["options"]
     ids, mask = generation.pad_batch(described["pad_id"], case.input, left="padding_side" in options)
     positions = "position_ids=(mask.cumsum(1) - 1).clamp(min=0)" if described["needs_position_ids"] else ""
     lines = [
@@ -250,7 +250,7 @@ def reused_cache(case: FailedCase) -> Iterator[Lines]:
         return
     counts_tokens = case.claim == "reused tokens" and not case.raised
     options = keywords(case, case.input["options"]).replace('"itself"', "model")
-    argument, outputs = _described(case)["generate_argument"], shared.session_outputs(case)
+    argument, outputs = _model_description(case)["generate_argument"], shared.session_outputs(case)
     lines, cached = _generation_config(case, **case.input["sampling"]), list[Any]()
     for output in outputs:
         prompt = shared.ids_source(output["prompt"], outputs)
@@ -261,7 +261,7 @@ def reused_cache(case: FailedCase) -> Iterator[Lines]:
             hook = "lambda module, inputs, output: fed.append(inputs[0].numel())"
             lines += ["fed = []", f"model.get_input_embeddings().register_forward_hook({hook})"]
         lines.append(f"output = {_generate(f'[{prompt}]', f'{argument}=cache' if reused else '', options)}")
-        if shared.is_continued(output, outputs):
+        if shared.is_used_in_a_later_prompt(output, outputs):
             lines.append(f"{output['name']} = output.sequences[0, {len(output['prompt'])}:].tolist()")
         cached = output["prompt"] + output["tokens"][:-1]
     if counts_tokens:

@@ -25,7 +25,7 @@ from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.ledger.encoding import (
     ENCODE_PROPERTY_ID,
     PROPERTIES_THAT_TOKENIZE_TEXT,
-    RuntimeEncoder,
+    RuntimeTokenizerEncode,
 )
 from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signature_classes_by_name
 from llm_conformance.harness.rules import claim_input_type, properties, suite_of_property
@@ -117,7 +117,7 @@ class CellLedger:
     def _entries_for_known_encode_faults(self) -> list[Entry]:
         """The known faults of the runtime's `encode`, adapted to match the failures of this property."""
         encoder, direct = (
-            RuntimeEncoder(self._runtime, self._model),
+            RuntimeTokenizerEncode(self._runtime, self._model),
             self._entries_for_property(self._property),
         )
         return [

@@ -36,7 +36,7 @@ class EncodingFault(Signature):
     needs_full_reference_output = matches_without_shrinking = True
     signature: Signature
     ways: str  # the entry's regex for pipeline names
-    encoder: "RuntimeEncoder"
+    encoder: "RuntimeTokenizerEncode"
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if self in self.encoder.known_faults_explaining_failure(input, expected, actual):
@@ -59,7 +59,7 @@ class EncodingFault(Signature):
         )
 
 
-class RuntimeEncoder:
+class RuntimeTokenizerEncode:
     """A runtime's `encode` for one model. It is loaded only when a failure needs explaining."""
 
     def __init__(self, runtime: Runtime, model: Model) -> None:

@@ -36,7 +36,7 @@ class _Version:
     script: script.Script
     origins: AssetOrigins
     needs_weights: bool  # whether make_model.py downloads a hub model's checkpoint
-    lead: evidence.Lead | None = None
+    terminal_commands: evidence.TerminalCommands | None = None
 
 
 def write_bundle(case: ReproCase, out: Path) -> str | None:
@@ -67,7 +67,9 @@ def _write_files(case: ReproCase, out: Path) -> str:
         finding.reproduced = script_run.reproduces(case.failure.raised)
         finding.repro_note = "" if finding.reproduced else evidence.why_not_reproduced(script_run)
     files[stored.FILE_NAME] = to_json(_stored_case(case, origins).to_json())
-    text = evidence.evidence_text(case, origins, version.script.versions, script_run, version.lead)
+    text = evidence.evidence_text(
+        case, origins, version.script.versions, script_run, version.terminal_commands
+    )
     files[evidence.FILE_NAME] = text.encode()
 
     name = _bundle_name(case, origins)
@@ -103,8 +105,10 @@ def _server_version(
     commands = writer.shell_commands(case, served, origins)
     files = repro.files | writer.side_files(served) | commands.files(bool(origins.built_by_script))
     public_values = moved.shown if moved else None
-    lead = evidence.Lead(origins, commands.start, commands.requests, served.comments, public_values)
-    return _Version(replace(repro, files=files), origins, moved is not None, lead)
+    terminal_commands = evidence.TerminalCommands(
+        origins, commands.start, commands.requests, served.comments, public_values
+    )
+    return _Version(replace(repro, files=files), origins, moved is not None, terminal_commands)
 
 
 def _script_files(case: ReproCase, version: _Version) -> dict[str, bytes]:

@@ -28,7 +28,7 @@ MAX_OUTPUT_LINES = 12
 
 
 @dataclass(frozen=True)
-class Lead:
+class TerminalCommands:
     """What the evidence of a server's fault starts with: the commands that show it in a terminal."""
 
     origins: AssetOrigins  # of the model that they use
@@ -77,11 +77,14 @@ def evidence_text(
     origins: AssetOrigins,
     versions: dict[str, str],
     script_run: ScriptRun | None,
-    lead: Lead | None = None,
+    terminal_commands: TerminalCommands | None = None,
 ) -> str:
     finding, runtime, options = case.finding, case.runtime, case.runtime.options
     loaded = case.failure.claim.pipeline.loaded
-    script_origins, moved = lead.origins if lead else origins, bool(lead and lead.public_values)
+    script_origins, moved = (
+        terminal_commands.origins if terminal_commands else origins,
+        bool(terminal_commands and terminal_commands.public_values),
+    )
     instructions = [f"uv run {script_origins.usage}    (or use python, if the packages are installed)"]
     if runtime.adapter.program:
         instructions.append(
@@ -91,11 +94,11 @@ def evidence_text(
         instructions.append(
             f"set ${script.SERVED_MODEL_VARIABLE} to the model path that the server expects in requests"
         )
-    if lead:
+    if terminal_commands:
         instructions.append("request.sh sends the request with curl; serve.sh, if present, starts the server")
     values = {"expected": [_as_json(finding.expected)], "actual": [_as_json(finding.actual)]}
     rows = {
-        **(_lead_rows(lead, values) if lead else {}),
+        **(_lead_rows(terminal_commands, values) if terminal_commands else {}),
         "severity": [finding.severity.value],
         "runtime": [f"{runtime.adapter.name} {runtime.version}"],
         "packages": [f"{name} {version}" for name, version in versions.items()],
@@ -113,7 +116,7 @@ def evidence_text(
         "operations": finding.ways,
         "diagnosis": [] if moved else finding.narrowed,
         "input": [] if moved else [_as_json(finding.input)],
-        **({} if lead else values),
+        **({} if terminal_commands else values),
         "tokens": []
         if moved
         else [f"{id} {_as_json(text)}" for id, text in list(finding.pieces.items())[:20]],
@@ -121,7 +124,7 @@ def evidence_text(
         "found by": [f"llm-conformance {metadata.version('llm-conformance')}"],
         "to run": instructions,
         "reproduced": reproduction_status(case, script_run, moved),
-        "output": _last_lines(script_run.output, is_server=bool(lead)) if script_run else [],
+        "output": _last_lines(script_run.output, is_server=bool(terminal_commands)) if script_run else [],
         "sha256": list(_file_hash_lines(script_origins)),
     }
     lines = [
@@ -132,15 +135,15 @@ def evidence_text(
     return "".join(f"{_truncate(line)}\n" for line in lines)
 
 
-def _lead_rows(lead: Lead, values: dict[str, list[str]]) -> dict[str, list[str]]:
-    if lead.public_values:
-        expected, actual = lead.public_values
+def _lead_rows(terminal_commands: TerminalCommands, values: dict[str, list[str]]) -> dict[str, list[str]]:
+    if terminal_commands.public_values:
+        expected, actual = terminal_commands.public_values
         values = {"expected": [_as_json(expected)], "actual": [_as_json(actual)]}
-    build = [f"uv run {lead.origins.usage.replace(script.FILE_NAME, make_model.FILE_NAME)}"]
+    build = [f"uv run {terminal_commands.origins.usage.replace(script.FILE_NAME, make_model.FILE_NAME)}"]
     return {
-        "build": build if lead.origins.built_by_script else [],
-        "start": [lead.start] if lead.start else [],
-        "request": [*(f"# {comment}" for comment in lead.comments), *lead.requests],
+        "build": build if terminal_commands.origins.built_by_script else [],
+        "start": [terminal_commands.start] if terminal_commands.start else [],
+        "request": [*(f"# {comment}" for comment in terminal_commands.comments), *terminal_commands.requests],
         **values,
     }
 

@@ -16,7 +16,7 @@ from llm_conformance.harness.workers.handles import loadable_kind_display_name
 from llm_conformance.harness.workers.pipeline import Loaded
 from llm_conformance.harness.workers.supervisor import LoadFailed, WorkerSupervisor
 
-# What an adapter does when it provides each kind. It completes the message "its adapter does not ...".
+# What a runtime does for each kind. It completes the message "this suite cannot make it ...".
 TASK_DESCRIPTION_BY_LOADABLE_KIND = {
     "config": "read config.json",
     "twin": "run a model's forward pass directly",
@@ -80,7 +80,9 @@ class Runtime(WorkerSupervisor):
     ) -> Loaded:
         if kind not in self.provider_function_by_kind:
             task = TASK_DESCRIPTION_BY_LOADABLE_KIND.get(kind.name, f"load a {kind.name}")
-            raise Unsupported(f"{self.name} is skipped for this check, because its adapter does not {task}")
+            raise Unsupported(
+                f"{self.name} is skipped for this check, because this suite cannot make it {task}"
+            )
         accepted = self.takes(kind)
         for name in parameters.keys() - set(accepted):
             raise Unsupported(

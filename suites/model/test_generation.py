@@ -101,7 +101,9 @@ def _explain_reference_mismatch(failure: Failure) -> str:
 
 
 @rule("pad.no_collision", {"ordinary prompt": "prompt", "generation": "prompt"})
-def test_generation_pad(runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+def test_generation_does_not_mask_real_tokens(
+    runtime: Runtime, model: Model, vocabulary: Vocabulary, check: Check
+) -> None:
     """With default options, generation does not mask an ordinary text token as padding."""
     if not runtime.provides(Twin):
         return
@@ -224,7 +226,7 @@ def _explain_input_only_id(failure: Failure) -> str:
     when = f"when the prompt contains id {failure.input['prompt'][1]}, which has no row in lm_head"
     if failure.raised:
         return f"Generation with {options} fails {when}: {failure.raised}"
-    return f"Generation with {options} changes the logit of an unrelated token {when}."
+    return f"Generation with {options} changes the logit of some other token {when}."
 
 
 def _embedding_and_head_rows(model: Model) -> tuple[int, int]:

@@ -59,7 +59,7 @@ def test_rope_parameters_and_the_legacy_keys_give_the_same_twin(model_type, new,
 
 def test_the_seed_determines_the_weights(tmp_path):
     def weights(seed):
-        twin.write_twin(tmp_path, twin.default_config("phi3"), seed)
+        twin.write_random_tiny_checkpoint(tmp_path, twin.default_config("phi3"), seed)
         return (tmp_path / "model.safetensors").read_bytes()
 
     assert weights(0) == weights(0) != weights(1)

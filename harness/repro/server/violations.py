@@ -6,7 +6,7 @@ from typing import Any
 Check = tuple[str, str, Any]
 CALL_IDS = '{piece.get("id") for piece in pieces} - {None, ""}'
 CALL_INDEXES = 'dict.fromkeys(piece.get("index") for piece in pieces)'
-IN_WHOLE_RESPONSE: dict[str, Check] = {
+RESPONSE_VIOLATION_CHECKS: dict[str, Check] = {
     "its role is not assistant": ("role", 'choice["message"].get("role")', "assistant"),
     "its choice's index is not 0": ("index", 'choice.get("index")', 0),
     "a call has no id of its own": ("calls without their own id", f"len(pieces) - len({CALL_IDS})", 0),
@@ -16,7 +16,7 @@ IN_WHOLE_RESPONSE: dict[str, Check] = {
         [],
     ),
 }
-IN_STREAM: dict[str, Check] = {
+STREAM_VIOLATION_CHECKS: dict[str, Check] = {
     "it does not end with one [DONE]": (
         "events from [DONE] on",
         'events[events.index("[DONE]"):] if "[DONE]" in events else []',
@@ -55,5 +55,5 @@ IN_STREAM: dict[str, Check] = {
 
 
 def first_check(violations: list[str], stream: bool) -> Check | None:
-    checks = IN_STREAM if stream else IN_WHOLE_RESPONSE
+    checks = STREAM_VIOLATION_CHECKS if stream else RESPONSE_VIOLATION_CHECKS
     return next((checks[violation] for violation in violations if violation in checks), None)
