@@ -32,7 +32,7 @@ def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load
     vocabulary_of(model)  # raises if the file is unreadable, which is not the runtime's fault
     if (file := model.file("tokenizer.json")) is None:
         raise Unsupported("the model has no tokenizer.json")
-    return Load(load_after_saving_tokenizer if reloaded else load_tokenizer, {"file": file}, theirs=True)
+    return Load(load_save_and_reload_tokenizer if reloaded else load_tokenizer, {"file": file}, theirs=True)
 
 
 def load_tokenizer(file: Path) -> Tokenizer:
@@ -44,7 +44,7 @@ def load_tokenizer(file: Path) -> Tokenizer:
     return tokenizer
 
 
-def load_after_saving_tokenizer(file: Path) -> Tokenizer:
+def load_save_and_reload_tokenizer(file: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = load_tokenizer(file)

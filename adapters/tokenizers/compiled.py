@@ -30,7 +30,7 @@ def has_compile_method(_: object = None) -> bool:
 def tokenizer_of(model: Model, context: Context, reloaded: bool = False) -> Load:
     load = uncompiled.tokenizer_of(model, context, reloaded)
     if context.call(has_compile_method):
-        return replace(load, function=load_after_saving_tokenizer if reloaded else load_tokenizer)
+        return replace(load, function=load_save_and_reload_tokenizer if reloaded else load_tokenizer)
     return load
 
 
@@ -46,7 +46,7 @@ def load_tokenizer(file: Path) -> Tokenizer:
     return load_uncompiled_tokenizer(file).compile()
 
 
-def load_after_saving_tokenizer(file: Path) -> Tokenizer:
+def load_save_and_reload_tokenizer(file: Path) -> Tokenizer:
     with tempfile.NamedTemporaryFile() as saved:
         load_uncompiled_tokenizer(file).save(saved.name)
         return load_tokenizer(Path(saved.name))

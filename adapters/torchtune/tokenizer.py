@@ -141,6 +141,7 @@ def decode_skipping(tokenizer: ModelTokenizer, ids: list[int]) -> str:
 
 @operation(roles.Tokenizer.decode, skips=True, default=True, ends_at_eos=True)
 def decode_by_default(tokenizer: ModelTokenizer, ids: list[int]) -> str:
+    """Decodes with the default arguments."""
     return tokenizer.decode(ids)
 
 

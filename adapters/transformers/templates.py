@@ -295,7 +295,7 @@ def continuous_batch(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(stopping.forced_generate, claims=["stop tokens"])
-def forced_stop(case: FailedCase) -> Iterator[Lines]:
+def stop_script_with_forced_tokens(case: FailedCase) -> Iterator[Lines]:
     [row, *others], options = case.input["rows"], case.input["options"]
     if others or options.keys() - PLAIN_OPTIONS:
         return

@@ -40,6 +40,7 @@ ADAPTER = Adapter(
 
 @provides(roles.Server)
 def provide_server(model: Model, context: Context) -> Load:
+    """Tells a worker process how to connect to the server at --url."""
     server = {
         "url": context.url,
         "key_variable": API_KEY_VARIABLE,

@@ -98,7 +98,7 @@ def evidence_text(
         instructions.append("request.sh sends the request with curl; serve.sh, if present, starts the server")
     values = {"expected": [_as_json(finding.expected)], "actual": [_as_json(finding.actual)]}
     rows = {
-        **(_lead_rows(terminal_commands, values) if terminal_commands else {}),
+        **(_terminal_command_rows(terminal_commands, values) if terminal_commands else {}),
         "severity": [finding.severity.value],
         "runtime": [f"{runtime.adapter.name} {runtime.version}"],
         "packages": [f"{name} {version}" for name, version in versions.items()],
@@ -135,7 +135,9 @@ def evidence_text(
     return "".join(f"{_truncate(line)}\n" for line in lines)
 
 
-def _lead_rows(terminal_commands: TerminalCommands, values: dict[str, list[str]]) -> dict[str, list[str]]:
+def _terminal_command_rows(
+    terminal_commands: TerminalCommands, values: dict[str, list[str]]
+) -> dict[str, list[str]]:
     if terminal_commands.public_values:
         expected, actual = terminal_commands.public_values
         values = {"expected": [_as_json(expected)], "actual": [_as_json(actual)]}

@@ -102,7 +102,7 @@ class Pipeline:
 
     loaded: Loaded
     steps: tuple[PipelineStep, ...] = ()
-    seconds: float | None = None
+    seconds: float | None = None  # the time limit for one input, if it is not --timeout
     prepare: Callable[[Any], Any] | None = None
 
     def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":

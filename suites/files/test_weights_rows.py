@@ -27,8 +27,8 @@ from llm_conformance.suites.shared.files.weights import (
 SAFETENSORS_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 GGUF_FLOAT_TYPES = (0, 1, 30)  # F32, F16 and BF16
 MAX_WEIGHT_VALUES_PER_READ = 1 << 19
-MAX_READS_TO_SCAN_WHOLE_MATRIX = 128  # an unquantized matrix up to this size is read completely
-READS_PER_SAMPLED_MATRIX = 32
+MAX_ROW_BLOCKS_FOR_FULL_SCAN = 128  # an unquantized matrix up to this size is read completely
+ROW_BLOCKS_PER_SAMPLED_MATRIX = 32
 MAX_LAYER_TENSORS_SCANNED_FOR_NAN = 400  # besides the embedding and the LM head
 
 
@@ -110,10 +110,10 @@ def _row_ranges_to_scan_for_nan(files: ModelFiles, check: Check, name: str) -> l
         [name, max(0, stop - rows_per_span), stop] for stop in range(rows, 0, -rows_per_span)
     ]
     is_float = tensor["dtype"] in (*SAFETENSORS_FLOAT_TYPES, *GGUF_FLOAT_TYPES)
-    max_spans = MAX_READS_TO_SCAN_WHOLE_MATRIX if is_float else READS_PER_SAMPLED_MATRIX
+    max_spans = MAX_ROW_BLOCKS_FOR_FULL_SCAN if is_float else ROW_BLOCKS_PER_SAMPLED_MATRIX
     if len(spans) > max_spans and check.effort is not Effort.NIGHTLY:
-        end_count = min(READS_PER_SAMPLED_MATRIX // 2, math.ceil(512 / rows_per_span))
-        stride = math.ceil(len(spans) / (READS_PER_SAMPLED_MATRIX - end_count))
+        end_count = min(ROW_BLOCKS_PER_SAMPLED_MATRIX // 2, math.ceil(512 / rows_per_span))
+        stride = math.ceil(len(spans) / (ROW_BLOCKS_PER_SAMPLED_MATRIX - end_count))
         rest_from_start = spans[end_count:][::-1]
         spans = spans[:end_count] + rest_from_start[::stride][::-1]
         scanned = sum(stop - start for _, start, stop in spans)

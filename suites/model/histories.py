@@ -135,6 +135,7 @@ class HistoryCases(Source):
         return st.builds(self.build_case, self.plan_strategy, st.integers(0, len(ORDINARY_IDS) - 1))
 
     def input_batches(self, options: Settings) -> Iterator[list[Any]]:
+        """Groups of test cases. Each case is a sequence of operations on one cache."""
         yield without_duplicates(map(self.build_case, self.fixed_plans))
         if self.examples:
             yield from Generated(self.strategy, self.examples).input_batches(options)
