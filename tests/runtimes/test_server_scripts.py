@@ -1,7 +1,10 @@
 """A server's script exits 1 while the fault is there and 0 without it, on a public model if possible."""
 
+import inspect
+import io
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -14,12 +17,14 @@ pytest.importorskip("transformers")
 from fakes import agent_server, proxies
 from fakes.openai_server import CorrectServer, json_response, serve_locally
 
+from llm_conformance.adapters.shared import client
 from llm_conformance.fixtures.conversions.public_model import HUB_ID, public_model
 from llm_conformance.fixtures.resolve import resolve
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.server import openai, public
+from llm_conformance.harness.repro.server.violations import IN_STREAM, IN_WHOLE_RESPONSE
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.tools import outputs
 
@@ -87,6 +92,18 @@ def test_the_script_of_a_server_fault(find_in_server, no_download, property, cla
 )
 def test_the_script_of_a_tool_fault(find_in_agent, no_download, property, claim, fault):
     assert_scripts_judge_correctly(find_in_agent(property, fault))
+
+
+@pytest.mark.nightly
+def test_a_script_can_cancel_a_request(find_in_server):
+    def fails_after_a_cancelled_request(body, forward):
+        """Of the requests in a series, only those that follow a cancelled one are streamed."""
+        status, content_type, content = forward(body)
+        return status, content_type, content.replace(b"online", b"offline") if body.get("stream") else content
+
+    found = find_in_server("serve.concurrent", fails_after_a_cancelled_request)
+    assert any("def cancelled_" in (bundle / "repro.py").read_text() for _, bundle in found)
+    assert_scripts_judge_correctly(found)
 
 
 def test_a_script_is_short_says_what_the_model_generates_and_uses_no_proxy(find_in_server, no_download):
@@ -165,3 +182,21 @@ def test_a_scripted_prompt_can_be_read_back(suffix_length):
 
 def test_the_templates_name_functions_that_exist():
     assert {*openai.READERS, *openai.LIST_READERS} <= {*vars(responses), *vars(outputs)}
+
+
+CALL = {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+MESSAGE = {"role": "assistant", "tool_calls": [CALL]}
+CORRECT = {
+    "id": "b",
+    "choices": [{"index": 0, "message": MESSAGE, "delta": MESSAGE, "finish_reason": "stop"}],
+}
+
+
+@pytest.mark.parametrize(("stream", "checks"), [(False, IN_WHOLE_RESPONSE), (True, IN_STREAM)])
+def test_a_correct_response_passes_the_check_for_each_violation(stream, checks):
+    content = f"data: {json.dumps(CORRECT)}\n\ndata: [DONE]\n\n" if stream else json.dumps(CORRECT)
+    for wording, (_, expression, expected) in checks.items():
+        assert f'"{wording}"' in inspect.getsource(client)
+        variables = {"json": json, "re": re, "reply": io.BytesIO(content.encode())}
+        exec("\n".join(openai._steps_needed(expression, "reply", stream)), variables)
+        assert eval(expression, variables) == expected, wording

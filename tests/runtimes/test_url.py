@@ -65,4 +65,4 @@ def test_a_refused_connection_is_an_error_with_the_address(tmp_path, server):
 def test_the_url_is_required_and_must_not_contain_a_key(tmp_path):
     assert "pass its address with --remote-url" in run_check(tmp_path).stdout
     done = run_check(tmp_path, f"--remote-url=http://me:{KEY}@127.0.0.1/200")
-    assert (done.returncode, "A key goes in $REMOTE_KEY" in done.stderr) == (2, True)
+    assert (done.returncode, "Put the API key in $REMOTE_KEY" in done.stderr) == (2, True)

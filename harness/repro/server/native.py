@@ -6,6 +6,7 @@ The script has those operations as they are, and a minimal `post` of its own.
 
 import ast
 
+from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.draft import ScriptDraft
@@ -20,10 +21,10 @@ if server.poll() is not None:
 print("The server started.")"""
 
 
-def post_function(must_succeed: bool) -> list[str]:
+def post_function(raised: Raised | None) -> list[str]:
     lines = ["return json.load(send(port, path, body))"]
-    if must_succeed:
-        lines = [require_response("send(port, path, body)"), "return json.loads(text)"]
+    if raised:
+        lines = [require_response("send(port, path, body)", raised), "return json.loads(text)"]
     return [f"def {POST}(port, path, body):", *indented(lines), ""]
 
 
@@ -31,7 +32,7 @@ def operation_lines(case: ReproCase, draft: ScriptDraft) -> list[str]:
     failure, (tested, *oracles) = case.failure, script.pipelines_of(case)
     if not tested.steps:
         return [REQUIRE_STARTED]
-    lines = post_function(must_succeed=bool(failure.raised))
+    lines = post_function(failure.raised)
     for oracle in oracles:
         lines += _call_lines(draft, oracle, failure.input, "expected")
     lines += _call_lines(draft, tested, failure.input, "actual")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.values import Body
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
@@ -20,6 +21,7 @@ from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
 from llm_conformance.harness.repro.server.start import Start, indented, source_of, wrapped
 from llm_conformance.harness.repro.server.violations import first_check
+from llm_conformance.harness.repro.trial_run import server_error_pattern
 
 # What a function reads from one response, in terms of the fields of `_fields`.
 READERS = {
@@ -61,13 +63,11 @@ for call in calls:
     with contextlib.suppress(ValueError):
         call["arguments"] = json.loads(call["arguments"])"""
 # trial_run.py recognizes these messages.
-REQUIRE_RESPONSE = """\
-try:
-    response = {send}
-    text = response.read().decode(errors="replace")
+CATCH_NO_RESPONSE = """\
 except (OSError, http.client.HTTPException) as error:
     time.sleep(1)  # lets the server finish its log
-    sys.exit(f"expected: a response\\nactual:   no response ({{error!r}})")
+    sys.exit(f"expected: a response\\nactual:   no response ({error!r})")"""
+REQUIRE_SUCCESS = """\
 if {failed}:
     sys.exit(f"expected: a complete response\\nactual:   HTTP {{response.status}} {{{shown}!a}}")"""
 STREAM_FAILED = (
@@ -87,11 +87,15 @@ def _body(request: Body, model_name: Any) -> Body:
     return {"model": model_name} | {name: value for name, value in request.items() if name != "hangs_up"}
 
 
-def require_response(send: str, stream: bool = False) -> str:
-    failed = STREAM_FAILED if stream else "response.status != 200"
-    return REQUIRE_RESPONSE.format(
-        send=send, failed=failed, shown="text.splitlines()[-4:]" if stream else "text"
+def require_response(send: str, raised: Raised, stream: bool = False) -> str:
+    """Lines that end the script if the request fails."""
+    lines = [f"response = {send}", 'text = response.read().decode(errors="replace")']
+    if "no response" in (server_error_pattern(raised) or ""):
+        lines = ["try:", *indented(lines), CATCH_NO_RESPONSE]
+    failed, shown = (
+        (STREAM_FAILED, "text.splitlines()[-4:]") if stream else ("response.status != 200", "text")
     )
+    return "\n".join([*lines, REQUIRE_SUCCESS.format(failed=failed, shown=shown)])
 
 
 def _fields(chat: bool, stream: bool, arguments_are_json: bool) -> dict[str, str]:
@@ -200,10 +204,10 @@ class RequestWriter:
         return lines
 
     def _read(self, request: Body, template: str) -> list[str]:
-        """Lines that send `request`, and last the expression for the result. No template asks for none."""
+        """Lines that send `request`, and last the expression for its result, if the script needs one."""
         send, stream = f"send({literal(path_of(self.start, request))}, request)", bool(request.get("stream"))
-        if not template:
-            return [require_response(send, stream), ""]
+        if self.case.raised:
+            return [require_response(send, self.case.raised, stream), ""]
         value = template.format(**_fields("messages" in request, stream, self._arguments_are_json))
         value = re.sub(r'(?<!join)\((choice\["message"\]\.get\("content"\) or "")\)(?!\.)', r"\1", value)
         return [*_steps_needed(value, send, stream), value]

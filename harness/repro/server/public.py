@@ -213,10 +213,9 @@ class _Mover:
         return [texts[id] for id in ids] if all(id in texts for id in ids) else []
 
     def _operations(self) -> list[str]:
-        """A completion is shorter and faster than a chat, so it comes first if it has the fault too."""
+        """The endpoints that have the fault. A completion comes first, since it is shorter and faster."""
         operation, ways = self.original.tested.operation, self.case.finding.ways
-        has_fault = ways[0].replace("chat", "completions") in ways
-        return list(dict.fromkeys(["completions", operation] if has_fault else [operation]))
+        return [name for name in PROMPTS if ways[0].replace(operation, name) in ways]
 
     def _request(self, operation: str, **fields: Any) -> Body:
         [request] = self.original.tested.requests
