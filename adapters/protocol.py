@@ -125,9 +125,6 @@ class Load:
     memoize: bool = False
     variant: str = ""  # prefix for its pipelines' names, when a property tests several loads of one kind
     requirements: tuple[str, ...] = ()  # distributions that repro scripts need, besides the adapter's
-    # Returns extra files for a repro bundle, by name. It is called as shell(arguments, operation, input,
-    # **operation_options), and each Asset in `arguments` is replaced by its path within the bundle.
-    shell: Callable[..., Mapping[str, str]] | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,13 @@ def environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def public_model_only_at_night(request, monkeypatch):
+    """Moving a server's finding to the public model downloads it and starts a second server."""
+    if not request.node.get_closest_marker("nightly"):
+        monkeypatch.setattr("llm_conformance.harness.repro.server.public.public_model", lambda: None)
+
+
 @pytest.fixture(scope="module")
 def session():
     with support.session() as session:

@@ -162,6 +162,8 @@ def runs(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         patch.setenv("OMP_NUM_THREADS", "1")
+        if not any(item.get_closest_marker("nightly") for item in items):
+            patch.setattr("llm_conformance.harness.repro.server.public.public_model", lambda: None)
         with support.session(out=folder, effort=Effort.DEFAULT) as session:
             finder = CaseFinder(session, patch)
             for entry in [item.callspec.params["entry"] for item in items]:
