@@ -84,7 +84,7 @@ def test_script_and_replay_distinguish_broken_from_fixed(bug, find_bug, model, t
     assert finding.reproduced, finding.repro_note
     assert finding.repro_arguments == [str(model)]
     evidence = (folder / "evidence.txt").read_text()
-    assert "yes: repro.py was run once" in evidence
+    assert "repro.py was then run once, showed it too" in evidence
     assert evidence.splitlines()[0].split() == ["severity", finding.severity]
 
     moved = shutil.move(folder, tmp_path / "elsewhere")

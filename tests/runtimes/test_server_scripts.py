@@ -24,7 +24,7 @@ from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.server import openai, public
-from llm_conformance.harness.repro.server.violations import IN_STREAM, IN_WHOLE_RESPONSE
+from llm_conformance.harness.repro.server.violations import STREAM_VIOLATION_CHECKS, RESPONSE_VIOLATION_CHECKS
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.tools import outputs
 
@@ -192,7 +192,7 @@ CORRECT = {
 }
 
 
-@pytest.mark.parametrize(("stream", "checks"), [(False, IN_WHOLE_RESPONSE), (True, IN_STREAM)])
+@pytest.mark.parametrize(("stream", "checks"), [(False, RESPONSE_VIOLATION_CHECKS), (True, STREAM_VIOLATION_CHECKS)])
 def test_a_correct_response_passes_the_check_for_each_violation(stream, checks):
     content = f"data: {json.dumps(CORRECT)}\n\ndata: [DONE]\n\n" if stream else json.dumps(CORRECT)
     for wording, (_, expression, expected) in checks.items():
