@@ -161,7 +161,11 @@ def test_no_case_overfills_a_cache_with_max_kv_size(session):
 
 @pytest.mark.parametrize(
     ("architecture", "ignored"),
-    [("qwen2", []), ("llama", ["max_kv_size"]), ("longcat_flash", ["kv_bits", "max_kv_size"])],
+    [
+        ("qwen2", []),
+        ("llama", ["max_kv_size"]),
+        pytest.param("longcat_flash", ["kv_bits", "max_kv_size"], marks=pytest.mark.nightly),
+    ],
 )
 def test_an_option_that_mlx_lm_ignores_is_a_finding(session, architecture, ignored):
     findings = support.judge(session, f"tiny:{architecture}", "mlx-lm", "generate.steps").findings

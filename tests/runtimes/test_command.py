@@ -178,7 +178,7 @@ def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
 
 def test_an_interrupted_run_keeps_what_it_had(tmp_path):
     arguments = [Path(sys.executable).with_name("llm-conformance"), "check", "llama32", "--out", tmp_path]
-    arguments += ["--runtime=tiktoken", "--runtime=tokenizers", "--effort=nightly"]  # outlasts the first save
+    arguments += ["--runtime=files", "--runtime=tokenizers", "--effort=nightly"]  # outlasts the first save
     # A process that was started in the background hands down an ignored SIGINT.
     with subprocess.Popen(arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
         while run.poll() is None and not ((tmp_path / "results.json").exists() and read(tmp_path).results):

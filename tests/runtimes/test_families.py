@@ -94,6 +94,7 @@ def test_ledger_entry_for_an_ignored_tokenizer_class_is_not_stale(tmp_path):
         assert judge(quick, tmp_path / "model", "transformers", "agreement.encode").status == "pass"
 
 
+@pytest.mark.nightly
 def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
     model, text = published_model(search, GEMMA), "def f():\n    return  12345 \t猫"
     assert vocabulary_of(model).utf8_tokens[138] == "  "
@@ -106,7 +107,9 @@ def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
     ("name", "runtime", "property", "is_expected_finding"),
     [
         (QWEN3, "llama.cpp", "agreement.encode", lambda f: (f.expected, f.actual) == ([1953], [64, 53839])),
-        (DEEPSEEK, "llama.cpp", "agreement.encode", lambda f: "~" in f.input),
+        pytest.param(
+            DEEPSEEK, "llama.cpp", "agreement.encode", lambda f: "~" in f.input, marks=pytest.mark.nightly
+        ),
         (QWEN3, "mlx-lm", "roundtrip.stream", lambda f: (f.input, f.actual) == ([151669], "!")),
         (GPT_OSS, "files", "special.stop", lambda f: f.expected == [200012]),
         (DEEPSEEK, "files", "special.bos", lambda f: "add_bos_token" in f.summary),

@@ -192,7 +192,9 @@ CORRECT = {
 }
 
 
-@pytest.mark.parametrize(("stream", "checks"), [(False, RESPONSE_VIOLATION_CHECKS), (True, STREAM_VIOLATION_CHECKS)])
+@pytest.mark.parametrize(
+    ("stream", "checks"), [(False, RESPONSE_VIOLATION_CHECKS), (True, STREAM_VIOLATION_CHECKS)]
+)
 def test_a_correct_response_passes_the_check_for_each_violation(stream, checks):
     content = f"data: {json.dumps(CORRECT)}\n\ndata: [DONE]\n\n" if stream else json.dumps(CORRECT)
     for wording, (_, expression, expected) in checks.items():

@@ -110,7 +110,10 @@ def test_a_published_template_gets_at_most_a_warning(session, tmp_path, name):
     )
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3.1", "Llama-3.2", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name",
+    ["DeepSeek-V3.1", *(pytest.param(name, marks=pytest.mark.nightly) for name in ("Llama-3.2", "gpt-oss"))],
+)
 def test_most_cases_are_judged_at_default_effort_on_a_template_that_refuses_some(tmp_path, name):
     model = write_template_only_model(tmp_path, shared(f"templates/{name}.jinja").read_text())
     with new_session(effort=Effort.DEFAULT) as session:

@@ -135,5 +135,5 @@ def test_offline_a_cached_model_needs_only_the_files_that_runtimes_read(model, t
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert resolve_model_argument("org/name").revision == commit
     (snapshot / "generation_config.json").unlink()
-    with pytest.raises(Unreachable, match="lacks files"):
+    with pytest.raises(Unreachable, match="not fully cached"):
         resolve_model_argument("org/name")

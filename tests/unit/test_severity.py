@@ -76,7 +76,7 @@ def test_the_severity_of(expected, property, fields):
 
 def test_the_checks_that_severities_and_effects_name_exist():
     claims = {(id, label) for id, rules in properties().items() for rule in rules for label in rule.inputs}
-    named = {name for key, names in vars(severity).items() if key.endswith("_CHECKS") for name in names}
+    named = {name for key, names in vars(severity).items() if key.startswith("CHECKS_") for name in names}
     assert named and named <= {name for pair in claims for name in pair}
     effects = tomllib.loads((suites_folder() / "effects.toml").read_text())
     assert set(effects) <= {key for id, label in claims for key in (id, f"{id}: {label}")}
