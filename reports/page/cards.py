@@ -55,7 +55,7 @@ class OccurrenceLine:
     """One line of a card's list of the cells in which the fault was found."""
 
     cell: Result
-    finding: Finding
+    finding: Finding  # the failing input and output that this cell recorded for the fault
     repro_url: str | None
 
 

@@ -24,7 +24,7 @@ from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.server import openai, public
-from llm_conformance.harness.repro.server.violations import STREAM_VIOLATION_CHECKS, RESPONSE_VIOLATION_CHECKS
+from llm_conformance.harness.repro.server.violations import RESPONSE_VIOLATION_CHECKS, STREAM_VIOLATION_CHECKS
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.tools import outputs
 
