@@ -295,7 +295,7 @@ def continuous_batch(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(stopping.forced_generate, claims=["stop tokens"])
-def stop_script_with_forced_tokens(case: FailedCase) -> Iterator[Lines]:
+def script_for_stop_condition_fault(case: FailedCase) -> Iterator[Lines]:
     [row, *others], options = case.input["rows"], case.input["options"]
     if others or options.keys() - PLAIN_OPTIONS:
         return
