@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import multiprocessing
+import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.files import chat
-from llm_conformance.adapters.llama_cpp.server import COMMAND, post, serve
+from llm_conformance.adapters.llama_cpp.server import COMMAND, persistent_connection, serve
+from llm_conformance.adapters.llama_cpp.server import post as post_with_http_client
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.shared.served import ServerLoad, server_command
 
@@ -61,6 +64,20 @@ def template_hangs(template: str) -> bool:
     child.start()
     child.join()
     return child.exitcode == -signal.SIGPROF
+
+
+def post(port: int, path: str, body: Any) -> Any:
+    """In a sweep, http.client takes as long as the server. It repeats any request that does not succeed."""
+    connection, content = persistent_connection("127.0.0.1", port), json.dumps(body)
+    if connection.sock:
+        request = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nContent-Length: {len(content)}\r\n\r\n"
+        with contextlib.suppress(ConnectionError, ValueError), connection.sock.makefile("rb") as response:
+            connection.sock.sendall((request + content).encode())
+            head = b" ".join(iter(lambda: response.readline().strip(), b""))
+            if length := re.match(rb"HTTP/1.1 200 .*Content-Length: (\d+)", head):
+                return json.loads(response.read(int(length[1])).decode())
+        connection.close()
+    return post_with_http_client(port, path, body)
 
 
 @operation(roles.Tokenizer.encode, parses=True, default=True, remote=True)

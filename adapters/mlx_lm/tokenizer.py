@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +39,18 @@ if TYPE_CHECKING:
 
 @provides(roles.Tokenizer)
 def tokenizer_of(model: Model, context: Context) -> Load:
-    return Load(load_tokenizer_wrapper, {"folder": tokenizer_folder(model)}, theirs=True)
+    folder = tokenizer_folder(model)
+    context.call(import_transformers_without_torch)
+    return Load(load_tokenizer_wrapper, {"folder": folder}, theirs=True)
+
+
+def import_transformers_without_torch() -> None:
+    """As in a plain installation of mlx-lm. If transformers finds torch, importing it takes seconds."""
+    if "torch" not in sys.modules and "transformers" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        with contextlib.suppress(Exception):  # loading the tokenizer reports it
+            importlib.import_module("transformers").is_torch_available()
+        del sys.modules["torch"]
 
 
 def load_tokenizer_wrapper(folder: Path) -> TokenizerWrapper:
@@ -109,18 +123,21 @@ def generate_from_text(tokenizer: TokenizerWrapper, messages: Messages) -> list[
     import mlx.nn as nn
     from mlx_lm import generate
 
-    model_inputs, eos_id = [], min(tokenizer.eos_token_ids)
+    model_inputs = []
 
     def record_and_predict_eos(tokens: Any, **_: object) -> Any:
         model_inputs.append(tokens[0].tolist())
-        return (mx.arange(eos_id + 1) == eos_id).astype(mx.float32)[None, None]
+        return mx.zeros((1, 1, 1))
 
     model = type(
         "RecordingModel", (nn.Module,), {"layers": [], "__call__": staticmethod(record_and_predict_eos)}
     )()
-    generate(
-        model, tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    )
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    eos_token_ids, tokenizer.eos_token_ids = tokenizer.eos_token_ids, {0}  # so that one logit is enough
+    try:
+        generate(model, tokenizer, prompt)
+    finally:
+        tokenizer.eos_token_ids = eos_token_ids
     return [id for call in model_inputs[:-1] for id in call]  # the last call receives the generated EOS
 
 

@@ -39,9 +39,17 @@ def _properties_for_runtime(runtime: str, ids: list[str]) -> list[str]:
     return usable or ids
 
 
-def _runtime_sort_key(runtime: str) -> tuple[bool, bool]:
-    """`files` first, then runtimes that run models. The fast ones come last, to balance xdist's processes."""
-    return runtime != FILES_RUNTIME, not any(kind.runs_model for kind in _loadable_kinds_of_runtime(runtime))
+def _runtime_sort_key(runtime: str) -> tuple[bool, ...]:
+    """`files` first, then the slowest runtimes, so that xdist's processes finish at about the same time."""
+    kinds, adapter = _loadable_kinds_of_runtime(runtime), installed_adapters()[runtime].ADAPTER
+    return (
+        runtime != FILES_RUNTIME,
+        not any(kind.is_server for kind in kinds),
+        not any(kind.runs_model for kind in kinds),
+        "transformers" not in adapter.requirements,  # importing these two takes seconds
+        "torch" not in adapter.requirements,
+        "tokenizers" not in adapter.requirements,
+    )
 
 
 def _loadable_kinds_of_runtime(runtime: str) -> list[type[Kind]]:

@@ -30,14 +30,15 @@ def memoize_with_disk_cache_key(
     """Like `functools.cache`, but also gives the result a key that is the same in every run.
 
     The key is the function's name and arguments, which must be JSON values or objects with a `digest`.
-    `disk_cached` uses it to store work that depends on the result.
+    `disk_cached` uses it to store work that depends on the result, or on a member of a resulting tuple.
     """
 
     @functools.cache
     def call_and_register(*arguments: Any, **keywords: Any) -> ReturnValue:
         value = function(*arguments, **keywords)
         identifiers = [getattr(argument, "digest", argument) for argument in (*arguments, *keywords.values())]
-        _DISK_CACHE_KEY_BY_OBJECT[value] = [function.__name__, identifiers, list(keywords)]
+        for index, member in enumerate(value if isinstance(value, tuple) else [value]):
+            _DISK_CACHE_KEY_BY_OBJECT[member] = [function.__name__, identifiers, list(keywords), index]
         return value
 
     return cast(Callable[Parameters, ReturnValue], functools.wraps(function)(call_and_register))

@@ -29,6 +29,8 @@ WORKER_ENV_VARS = {
 }
 # On a tiny model, threads cost more time than they save, and other runtimes need the cores.
 SINGLE_THREAD_ENV_VARS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Page faults take a fifth of the time to import and load a runtime. With these, glibc's heap uses huge pages.
+ALLOCATOR_ENV_VARS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"}
 SERVER_LOST_EXIT_CODE = 86  # the worker exits with this when its runtime's server has died
 # Users, schedulers and the kernel's out-of-memory killer send these signals. A bug rarely causes them.
 EXTERNAL_KILL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -70,7 +72,7 @@ class WorkerProcess:
                 "tag": wire.TYPE_TAG_KEY,
                 "lost_server": SERVER_LOST_EXIT_CODE,
             }
-            defaults = {} if all_cores else SINGLE_THREAD_ENV_VARS
+            defaults = ALLOCATOR_ENV_VARS | ({} if all_cores else SINGLE_THREAD_ENV_VARS)
             self._process = subprocess.Popen(
                 [python, WORKER_SCRIPT, json.dumps(setup)],
                 stdin=subprocess.PIPE,

@@ -63,7 +63,8 @@ def _fixed_and_generated_prefill_chats(vocabulary: Vocabulary) -> tuple[Sweep, G
     generated = texts.random_chats(vocabulary).strategy.map(
         lambda chat: [*chat[:-1], TWO_TURN_CHAT[0], chat[-1] | {"role": "assistant"}]
     )
-    return Sweep(lambda: _chats_with_assistant_prefill(ASSISTANT_PREFILL_TEXTS)), Generated(generated, 40)
+    fixed = Sweep(lambda: _chats_with_assistant_prefill(ASSISTANT_PREFILL_TEXTS))
+    return fixed, Generated(generated, 40, shrinker=texts.shrink_chat)
 
 
 class ValidPrefillPrompts:

@@ -55,15 +55,16 @@ def slowdown(loaded: Any, run: dict[str, Any], encode: RuntimeOperation, limit: 
     """
     now, ratios = getattr(time, clock), [float("inf")]
     while len(ratios) <= 3 and min(ratios) >= limit:
-        # Time eight short texts against one long one, so that a busy machine slows both sides equally.
+        # By the wall clock, time eight short texts, so that a busy machine slows both sides equally.
         # No text is repeated, because a runtime could cache it.
         lengths = [run["times"] + 8 * len(ratios) + index for index in range(8)]
+        timed = lengths[:2] if clock == "process_time" else lengths
         started = now()
-        for length in lengths:
+        for length in timed:
             encode(loaded, run["pattern"] * length)
         halfway = now()
         encode(loaded, run["pattern"] * sum(lengths))
-        ratios.append(8 * (now() - halfway) / (halfway - started))
+        ratios.append(len(timed) * (now() - halfway) / (halfway - started))
         if now() - halfway > 5:  # too slow to be noise, and more attempts would look like a hang
             break
     return round(min(ratios), 1)

@@ -24,10 +24,10 @@ def claim_options_for_decoded_text(
     cleans_up = model.tokenizer_config.get("clean_up_tokenization_spaces")
 
     def matches(actual: str, expected: str) -> bool:
-        return (
-            re.fullmatch(_pattern_with_optional_spaces(vocabulary, expected, may_drop_space), actual)
-            is not None
-        )
+        if not vocabulary.adds_prefix_space:  # compiling a pattern for each text is slow
+            return actual == expected or (may_drop_space and f" {actual}" == expected)
+        pattern = _pattern_with_optional_spaces(vocabulary, expected, may_drop_space)
+        return re.fullmatch(pattern, actual) is not None
 
     def allows(input: Any, actual: str, expected: str) -> bool:
         return matches(actual, expected) or bool(also_allow and also_allow(input, actual))
@@ -58,8 +58,6 @@ def _pattern_with_optional_spaces(vocabulary: Vocabulary, text: str, may_drop_sp
     pattern = ""
     if may_drop_space and text.startswith(" "):
         pattern, text = " ?", text[1:]
-    if not vocabulary.adds_prefix_space:
-        return pattern + re.escape(text)
     first, *rest = re.split(f"({vocabulary.added_token_regex.pattern}) ?", text)
     pattern += " ?" + re.escape(first)
     for token, following_text in zip(rest[::2], rest[1::2], strict=True):

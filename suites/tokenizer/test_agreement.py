@@ -28,18 +28,17 @@ def test_encode_matches_reference_tokenizer(
     main, *others = tokenizer.operations(Tokenizer.encode, adds=False)
     swept = [
         sweeps.pre_tokenizer_edge_case_texts(vocabulary, check.effort),
-        *sweeps.text_of_every_token(vocabulary, check.effort, main.traits["remote"]),
+        *sweeps.text_of_every_token(vocabulary, check.effort, main.traits["remote"], check.options.seed),
     ]
-    generated = texts.texts(vocabulary)
     check.that(
         "ordinary text",
         main,
         expected_encoding(oracle),
         *swept,
-        sweeps.texts_for_every_code_point(check.effort),
-        generated,
+        sweeps.texts_for_every_code_point(check.effort, check.options.seed),
+        texts.texts(vocabulary),
     )
-    check.that("ordinary text", others, expected_encoding(oracle), generated)
+    check.that("ordinary text", others, expected_encoding(oracle), texts.texts(vocabulary, 300))
 
     for operation in tokenizer.operations(Tokenizer.encode, adds=False, refuses_special=False):
         with_added_tokens = [

@@ -82,6 +82,11 @@ def test_text_survives_encode_and_decode(
     by_default = encode_default.then(decode_default)
     if by_default.name != encode.then(decode).name:
         with_bos_eos = bool(encode_default.traits["adds"]) and not decode_default.traits["skips"]
+        if check.effort is Effort.DEFAULT:  # flags rarely depend on how the text is split
+            ordinary = [
+                sweeps.pre_tokenizer_edge_case_texts(vocabulary, Effort.QUICK),
+                texts.texts(vocabulary, 300),
+            ]
         check.that(
             "default flags", by_default, expected_roundtrip(model, None, with_bos_eos), *ordinary, **allowed
         )
@@ -143,7 +148,7 @@ def test_every_token_id_decodes(
         unpacked = check.effort is Effort.NIGHTLY and not operation.traits["remote"]
         ids = [
             sweeps.byte_special_and_unassigned_ids(vocabulary),
-            sweeps.ids_of_valid_utf8_tokens(vocabulary, unpacked),
+            sweeps.ids_of_valid_utf8_tokens(vocabulary, check.effort, check.options.seed, unpacked),
         ]
         check.that(
             "single ids",
@@ -184,7 +189,7 @@ def test_streaming_decode_matches_full_decode(
             texts.random_unrestricted_id_lists(vocabulary),
         ]
         if check.effort.pick(False, not operation.traits["slow"], True):
-            sources.append(sweeps.ids_of_valid_utf8_tokens(vocabulary, False))
+            sources.append(sweeps.ids_of_valid_utf8_tokens(vocabulary, check.effort, check.options.seed, False))
         expected = _expected_streamed_text(vocabulary, operation.traits["never_flushes"])
         check.that(
             "streaming", operation, expected, *sources, **allowed | {"relation": same_text_ignoring_fffd}
@@ -217,7 +222,8 @@ def test_long_repeated_texts_encode_correctly(
         steps.slowdown, encode=encode.function, limit=MAX_SLOWDOWN_FOR_8X_INPUT, clock=clock
     )
     # One character of each class, and one that most vocabularies can encode only as bytes.
-    runs = [Given([{"pattern": pattern, "times": 8000}]) for pattern in "a !語😀"]
+    patterns = "a " if check.effort is Effort.QUICK else "a !語😀"
+    runs = [Given([{"pattern": pattern, "times": 8000}]) for pattern in patterns]
     linear = check.that(
         "growth",
         timed,
@@ -244,6 +250,8 @@ def test_long_repeated_texts_encode_correctly(
     # If the right ids are not known, the text must at least survive the round trip.
     oracle = reference_tokenizer_or_none(model)
     by_ids = [run for run in long_runs.members() if oracle and not is_split_on_purpose(run)]
+    if limit := tokenizer.limit(SPLITS):
+        by_ids.append({"pattern": "a", "times": limit["run"]})  # the longest run that must not be split
     by_text = [run for run in long_runs.members() if run not in by_ids]
     pipeline = Pipeline(tokenizer).then(steps.encode_run, encode=encode.function)
     if oracle:

@@ -1,9 +1,9 @@
-"""Exhaustive tokenizer inputs, for domains that are finite. They do not depend on the seed."""
+"""Exhaustive tokenizer inputs, for domains that are finite. Quick effort samples the large ones by seed."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.harness.api import Effort, FindFirstFailingInput, Sweep, cut
@@ -16,22 +16,34 @@ from llm_conformance.suites.shared.text.texts import (
 
 # One character of each class that pre-tokenizers distinguish.
 ONE_CHARACTER_PER_PRE_TOKENIZER_CLASS = [*"aA1 \n\r\t.'語\u0301", "'s"]
+# CJK ideographs, Hangul syllables and private use: each block has had one class since Unicode 3.0.
+BLOCKS_OF_ONE_CLASS = [(0x3400, 0x4DB5), (0x4E00, 0x9FA5), (0xAC00, 0xD7A3), (0xE000, 0xF8FF)]
+QUICK_SAMPLE_SIZE = 10_300  # every 13th of 128,000
+
+Member = TypeVar("Member")
+
+
+def _sample_if_quick(members: Sequence[Member], effort: Effort, seed: int) -> Sequence[Member]:
+    """Evenly spaced members. Consecutive seeds together cover them all."""
+    stride = effort.pick(1 + len(members) // QUICK_SAMPLE_SIZE, 1, 1)
+    return members[seed % stride :: stride]
 
 
 @cache
-def texts_for_every_code_point(effort: Effort) -> Sweep:
-    """A probe for each code point, even unassigned ones, since runtimes use different Unicode versions."""
+def texts_for_every_code_point(effort: Effort, seed: int = 0) -> Sweep:
+    """A text for each code point, even unassigned ones, since runtimes use different Unicode versions."""
 
-    def probes() -> Iterator[str]:
-        points = effort.pick(range(0, 0x20000, 13), range(0x20000), range(0x110000))
-        # A character alone encodes the same way in any class. Adjacent digits and 's reveal its class.
-        return (
-            f"1{character}23 {character}'s\n"
-            for character in map(chr, points)
-            if not "\ud800" <= character <= "\udfff"
-        )
+    def members() -> Iterator[str]:
+        blocks = [] if effort is Effort.NIGHTLY else BLOCKS_OF_ONE_CLASS
+        class_is_known = {point for first, last in blocks for point in range(first + 1, last) if point % 64}
+        for point in _sample_if_quick(range(effort.pick(0x20000, 0x20000, 0x110000)), effort, seed):
+            if point in class_is_known:
+                yield chr(point)
+            elif not 0xD800 <= point <= 0xDFFF:
+                # A character alone encodes the same way in any class. Adjacent digits and 's reveal it.
+                yield f"1{chr(point)}23 {chr(point)}'s"
 
-    return Sweep(probes, pack=64, shrinker=cut)
+    return Sweep(members, pack=64, shrinker=cut)
 
 
 @cache
@@ -72,12 +84,12 @@ def added_tokens_in_every_context(vocabulary: Vocabulary) -> Sweep:
 
 
 @cache
-def text_of_every_token(vocabulary: Vocabulary, effort: Effort, remote: bool) -> list[Sweep]:
+def text_of_every_token(vocabulary: Vocabulary, effort: Effort, remote: bool, seed: int = 0) -> list[Sweep]:
     """The text of every vocabulary entry.
 
     Entries are packed 64 to a call, except in nightly runs where a call is not a `remote` request.
     """
-    words = list(vocabulary.utf8_tokens.values())[:: effort.pick(13, 1, 1)]
+    words = _sample_if_quick(list(vocabulary.utf8_tokens.values()), effort, seed)
     if effort is Effort.NIGHTLY and not remote:
         return [Sweep(lambda: words, shrinker=cut)]
     # A digit separates packed entries. Entries that the digit could merge with are encoded alone.
@@ -91,9 +103,10 @@ def text_of_every_token(vocabulary: Vocabulary, effort: Effort, remote: bool) ->
 
 
 @cache
-def ids_of_valid_utf8_tokens(vocabulary: Vocabulary, unpacked: bool) -> Sweep:
+def ids_of_valid_utf8_tokens(vocabulary: Vocabulary, effort: Effort, seed: int, unpacked: bool) -> Sweep:
     """Every id whose token is valid UTF-8 by itself."""
-    return Sweep(lambda: ([id] for id in vocabulary.utf8_tokens), pack=1 if unpacked else 64, shrinker=cut)
+    ids = _sample_if_quick(list(vocabulary.utf8_tokens), effort, seed)
+    return Sweep(lambda: ([id] for id in ids), pack=1 if unpacked else 64, shrinker=cut)
 
 
 @cache
@@ -166,12 +179,12 @@ def long_repeated_texts(effort: Effort) -> Sweep:
     prose = "It's 1234 m,  or so.\n\n"
     patterns = {
         2**12: runs,
-        2**15: effort.pick(runs[:2], runs[:5] + lines, runs + lines),
+        2**15: effort.pick(runs[:2], runs[:5] + lines[:4], runs + lines),
         2**16: effort.pick([], [], runs + lines),
         100_000: effort.pick([], [prose], [*runs, prose]),
-        2**18: effort.pick([], [], [*runs, prose]),
+        2**18: effort.pick([], ["a"], [*runs, prose]),
         500_000: effort.pick([], [], [*runs[:5], prose]),
-        2**20 - 64: effort.pick([], runs[:2], [*runs[:5], prose]),
+        2**20 - 64: effort.pick([], [" "], [*runs[:5], prose]),
     }
     members = [
         {"pattern": pattern, "times": (size + 61) // len(pattern)}

@@ -5,13 +5,14 @@ Uniformly random text would rarely hit the boundaries at which tokenizers go wro
 
 import itertools
 import re
-from functools import cache
+from functools import cache, partial
 
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
+from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Generated, Sequences, memoize_with_disk_cache_key
+from llm_conformance.harness.api import FindFirstFailingInput, Generated, Sequences, cut, memoize_with_disk_cache_key
 
 # Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
 WHITESPACE_TEST_CHARACTERS = [
@@ -195,6 +196,27 @@ def _build_chat(system: str | None, exchanges: list[tuple[str, str]], last: str)
     for question, answer in exchanges:
         turns += [("user", question), ("assistant", answer)]
     return [{"role": role, "content": text} for role, text in [*turns, ("user", last)]]
+
+
+def shrink_chat(chat: Messages, first_failing: FindFirstFailingInput) -> Messages:
+    """Drop the system message and whole exchanges, then `cut` each message. For calls that are cheap."""
+    while True:
+        start = int(chat[0]["role"] == "system")
+        shorter = [chat[:index] + chat[index + 2 :] for index in range(start, len(chat) - 2, 2)]
+        if not (failing := first_failing([chat[1:], *shorter] if start else shorter)):
+            break
+        chat = failing
+
+    def with_content(index: int, content: str) -> Messages:
+        return [*chat[:index], chat[index] | {"content": content}, *chat[index + 1 :]]
+
+    def first_failing_content(index: int, contents: list[str]) -> str | None:
+        failing = first_failing([with_content(index, content) for content in contents])
+        return failing and failing[index]["content"]
+
+    for index in range(len(chat)):
+        chat = with_content(index, cut(chat[index]["content"], partial(first_failing_content, index)))
+    return chat
 
 
 @memoize_with_disk_cache_key
