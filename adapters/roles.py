@@ -18,7 +18,9 @@ if TYPE_CHECKING:
         BatchHistory,
         Body,
         CacheClass,
+        ChatCall,
         Conversation,
+        EncodeCall,
         Ending,
         History,
         LimitedChat,
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
         Rows,
         Session,
         Speeches,
+        StreamState,
     )
 
 Input = TypeVar("Input")
@@ -55,6 +58,9 @@ class Traits(TypedDict, total=False):
     slow: Annotated[bool, "Only nightly effort sweeps every id"]
     never_flushes: Annotated[bool, "Has no flush call, so may withhold an incomplete character"]
     marks_special: Annotated[bool, "Also returns a special-tokens mask"]
+    omits: Annotated[Collection[str], "Arguments that it does not take"]
+    ids_only: Annotated[bool, "Takes one text or pair, and returns only `input_ids`"]
+    markers: Annotated[Mapping[str, int], "Special tokens that it adds to each message, by role"]
     reads_config: Annotated[bool, "Must match the model's config files"]
     omits_bos: Annotated[bool, "May omit BOS from the text and add it when tokenizing"]
     sets_thinking: Annotated[bool, "Sets `enable_thinking` or `date_string` by default"]
@@ -122,8 +128,18 @@ class Tokenizer(Kind):
         "marks_special",
         takes=["pad"],
     )
+    encode_call: Role[EncodeCall, dict[str, Any]] = Role(
+        "The fields that a Hugging Face tokenizer returns for these arguments",
+        "omits",
+        "ids_only",
+        takes=["pad"],
+    )
+    decode_tokens: Role[list[int], str] = Role("Decoded text, by way of token strings", "skips")
+    decode_cleaned: Role[list[int], str] = Role("Decoded text, without spaces before punctuation")
+    size: Role[object, int] = Role("The vocabulary size, with or without added tokens")
     offsets: Role[str, list[list[Any]]] = Role("Each token's id, start character and end character (or None)")
     stream: Role[list[int], str] = Role("Streamed text, concatenated", "slow", "never_flushes")
+    stream_state: Role[list[int], StreamState] = Role("What a reused streaming decoder emits and records")
     special_id: Role[str, int | list[int] | None] = Role("A special token's id")
     pad_id: Role[object, int | None] = Role("The effective pad id", "reads_config")
     stops_on: Role[int, bool] = Role("Whether generation stops on an id", "reads_config")
@@ -132,6 +148,9 @@ class Tokenizer(Kind):
         "Prompt text from `template`, or its error under `refused`", takes=["template"]
     )
     chat: Role[Messages, list[int]] = Role("Chat prompt ids", "own_format", "sets_thinking")
+    chat_call: Role[ChatCall, Any] = Role(
+        "What `apply_chat_template` returns for these arguments", takes=["template", "pad"]
+    )
     prefill: Role[Messages, str] = Role(
         "Prompt that continues the final assistant message", "omits_bos", "sets_thinking"
     )
@@ -140,6 +159,7 @@ class Tokenizer(Kind):
         "own_format",
         takes=["template"],
     )
+    marked: Role[Messages, Masked] = Role("Like `mask`, with images, tool calls or the like", "markers")
     truncated: Role[LimitedChat, Masked] = Role(
         "Like `mask`, right-truncated", "own_format", takes=["template"]
     )

@@ -134,6 +134,19 @@ class Masked(TypedDict):
     special: NotRequired[list[int]]  # special_tokens_mask: 1 for padding and added special tokens
 
 
+# Keyword arguments for a Hugging Face tokenizer, and for its `apply_chat_template`. Both may also have the
+# tokenizer's `truncation_side`. A result made of arrays is returned as lists, under the key "arrays".
+EncodeCall = dict[str, Any]
+ChatCall = dict[str, Any]
+
+
+class StreamState(TypedDict):
+    before_flush: str  # the pieces that were emitted before the stream was ended
+    streamed: str  # all pieces
+    text: str  # the decoder's own record of the text
+    ids: list[int]  # and of the ids
+
+
 class LimitedChat(TypedDict):
     messages: Messages
     limit: int  # maximum number of tokens

@@ -27,12 +27,15 @@ from llm_conformance.adapters.transformers.tokenizer import (  # noqa: F401
     token_to_id,
     tokenizer_folder,
 )
+from llm_conformance.adapters.transformers.tokenizer_arguments import CLEAN_UP_ON, can_turn_on_clean_up
+from llm_conformance.adapters.transformers.training import with_attributes
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
     from llm_conformance.adapters.values import (
         Messages,
+        StreamState,
     )
     from llm_conformance.fixtures.model import Model
 
@@ -99,6 +102,52 @@ def naive_detokenizer(tokenizer: TokenizerWrapper, ids: list[int]) -> str:
     from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer
 
     return stream_decode(NaiveStreamingDetokenizer(tokenizer), ids)
+
+
+def has_detokenizer_per_caller(tokenizer: TokenizerWrapper) -> bool:
+    return tokenizer.detokenizer is not tokenizer.detokenizer
+
+
+def state_after_streaming(detokenizer: Any, ids: list[int], other: Any) -> StreamState:
+    """`other` decodes the same ids at the same time, as for a concurrent request."""
+    before_flush = ""
+    for id in ids:
+        other.add_token(id)
+        detokenizer.add_token(id)
+        before_flush += detokenizer.last_segment
+    detokenizer.finalize()
+    streamed = before_flush + detokenizer.last_segment
+    detokenizer.finalize()  # nothing is left, so this must add nothing
+    return {
+        "before_flush": before_flush,
+        "streamed": streamed,
+        "text": detokenizer.text,
+        "ids": detokenizer.tokens,
+    }
+
+
+@operation(roles.Tokenizer.stream_state, calls="tokenizer.detokenizer", when=has_detokenizer_per_caller)
+def detokenizer_state(tokenizer: TokenizerWrapper, ids: list[int]) -> StreamState:
+    return state_after_streaming(tokenizer.detokenizer, ids, tokenizer.detokenizer)
+
+
+@operation(roles.Tokenizer.stream_state, calls="NaiveStreamingDetokenizer", when=has_detokenizer_per_caller)
+def naive_detokenizer_state(tokenizer: TokenizerWrapper, ids: list[int]) -> StreamState:
+    from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer
+
+    reused = NaiveStreamingDetokenizer(tokenizer)
+    state_after_streaming(reused, ids, tokenizer.detokenizer)
+    reused.reset()
+    return state_after_streaming(reused, ids, tokenizer.detokenizer)
+
+
+@operation(
+    roles.Tokenizer.stream_state,
+    calls="NaiveStreamingDetokenizer with clean_up_tokenization_spaces set",
+    when=lambda tokenizer: has_detokenizer_per_caller(tokenizer) and can_turn_on_clean_up(tokenizer),
+)
+def cleaning_detokenizer_state(tokenizer: TokenizerWrapper, ids: list[int]) -> StreamState:
+    return with_attributes(tokenizer, CLEAN_UP_ON, None, lambda: naive_detokenizer_state(tokenizer, ids))
 
 
 @operation(roles.Tokenizer.stops_on, calls="tokenizer.eos_token_ids", reads_config=True)

@@ -162,6 +162,16 @@ def special_id(tokenizer: ModelTokenizer, name: str) -> int | None:
     return tokenizer.special_tokens[name]
 
 
+@operation(roles.Tokenizer.size, calls="tokenizer.vocab_size", when=is_not_qwen)
+def vocab_size(tokenizer: ModelTokenizer, _: object) -> int:
+    return tokenizer.vocab_size
+
+
+@operation(roles.Tokenizer.size, calls="tokenizer.base_vocab_size", when=is_llama3)
+def base_vocab_size(tokenizer: ModelTokenizer, _: object) -> int:
+    return tokenizer.base_vocab_size
+
+
 @operation(roles.Tokenizer.pad_id)
 def pad_id(tokenizer: ModelTokenizer, _: object) -> int:
     return tokenizer.pad_id
@@ -199,6 +209,43 @@ def loss_mask(tokenizer: ModelTokenizer, messages: Messages, template: None = No
     turns = [Message(**message, masked=message["role"] != "assistant") for message in messages]
     sample = tokenizer({"messages": turns})
     return {"ids": sample["tokens"], "mask": [int(not masked) for masked in sample["mask"]]}
+
+
+@operation(
+    roles.Tokenizer.marked,
+    calls="tokenizer.tokenize_messages with images and tool calls",
+    markers={"user": 1, "assistant": 1},
+    when=is_llama3,
+)
+def with_images_and_calls(tokenizer: ModelTokenizer, messages: Messages) -> Masked:
+    """Each user message starts with an image, and each assistant message is a tool call."""
+    from torchtune.data import Message
+
+    turns = []
+    for message in messages:
+        images = [{"type": "image"}] if message["role"] == "user" else []
+        content, is_call = (
+            [*images, {"type": "text", "content": message["content"]}],
+            message["role"] == "assistant",
+        )
+        turns.append(Message(message["role"], content, masked=not is_call, ipython=is_call, eot=not is_call))
+    ids, masked = tokenizer.tokenize_messages(turns)
+    return {"ids": ids, "mask": [int(not flag) for flag in masked]}
+
+
+@operation(
+    roles.Tokenizer.marked,
+    calls="tokenizer.tokenize_messages(add_eos=True)",
+    markers={"assistant": 2},
+    when=lambda tokenizer: type(tokenizer).__name__.startswith("Phi3"),
+)
+def with_eos_after_answers(tokenizer: ModelTokenizer, messages: Messages) -> Masked:
+    """EOS follows each assistant message, and the next message then starts with BOS."""
+    from torchtune.data import Message
+
+    turns = [Message(**message, masked=message["role"] != "assistant") for message in messages]
+    ids, masked = tokenizer.tokenize_messages(turns, add_eos=True)
+    return {"ids": ids, "mask": [int(not flag) for flag in masked]}
 
 
 @operation(

@@ -19,26 +19,32 @@ def is_fast_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
     return not is_mistral_common(tokenizer) and tokenizer.is_fast
 
 
-def encode_with_padding_settings(
-    tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, encode: Any
+def with_attributes(
+    tokenizer: PreTrainedTokenizerBase, attributes: dict[str, Any], pad: int | None, call: Any
 ) -> Any:
-    """Call `encode` with the batch's padding options, and restore the tokenizer's settings afterwards."""
-    settings = {"padding_side": batch["side"], "truncation_side": batch.get("truncate", "right")}
-    if not tokenizer.pad_token:
-        settings["pad_token"] = tokenizer.convert_ids_to_tokens(pad)
-    original = {name: getattr(tokenizer, name) for name in settings}
+    """The result of `call()` while the tokenizer has these attributes. `pad` is a fallback pad id."""
+    if pad is not None and not tokenizer.pad_token:
+        attributes = attributes | {"pad_token": tokenizer.convert_ids_to_tokens(pad)}
+    original = {name: getattr(tokenizer, name) for name in attributes}
     try:
-        for name, value in settings.items():
+        for name, value in attributes.items():
             setattr(tokenizer, name, value)
-        return encode(
-            padding="max_length" if "length" in batch else "longest",
-            max_length=batch.get("length"),
-            pad_to_multiple_of=batch.get("multiple"),
-            return_attention_mask=True,
-        )
+        return call()
     finally:
         for name, value in original.items():
             setattr(tokenizer, name, value)
+
+
+def encode_with_padding_settings(
+    tokenizer: PreTrainedTokenizerBase, batch: Padding, pad: int, encode: Any
+) -> Any:
+    sides = {"padding_side": batch["side"], "truncation_side": batch.get("truncate", "right")}
+    padding = {
+        "padding": "max_length" if "length" in batch else "longest",
+        "max_length": batch.get("length"),
+        "pad_to_multiple_of": batch.get("multiple"),
+    }
+    return with_attributes(tokenizer, sides, pad, lambda: encode(**padding, return_attention_mask=True))
 
 
 def split_into_rows(encoded: Any) -> list[Any]:

@@ -1,15 +1,17 @@
 """Runtimes that format chats with their own code instead of the model's chat template."""
 
 import re
-from itertools import islice
+from functools import partial
+from itertools import islice, product
 from typing import Any
 
 from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Loaded, Sweep, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, Pipeline, Sweep, rule
 from llm_conformance.suites.shared import steps
+from llm_conformance.suites.shared.relations import contains_each, ids_as_ranges
 from llm_conformance.suites.shared.template import SKIP_CHAT_THAT_DOES_NOT_RENDER, chat_template_renderer
 from llm_conformance.suites.shared.text import sweeps
 from llm_conformance.suites.shared.text.expected import reference_tokenizer_or_none
@@ -52,6 +54,48 @@ def test_built_in_chat_format_keeps_messages(tokenizer: Loaded, vocabulary: Voca
             )
         ),
     )
+
+
+@rule("chat.agrees", {"message markers": "messages"})
+def test_built_in_chat_format_marks_messages(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+    """An image, a tool call or the like adds its special tokens, and changes neither text nor loss mask."""
+    layout = {"added": ids_as_ranges(sorted(vocabulary.added)), "size": vocabulary.size}
+
+    def expected(operation: Pipeline, messages: Messages) -> Any:
+        unmarked = tokenizer.operation(Tokenizer.mask, own_format=True)
+        if not isinstance(plain := unmarked.then(steps.text_and_marker_count, **layout)(messages), dict):
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER
+        added = sum(dict(operation.traits["markers"]).get(message["role"], 0) for message in messages)
+        return plain | {"markers": plain["markers"] + added}
+
+    chats = [[{"role": role, "content": "Text"} for role in roles] for roles in sweeps.chat_role_sequences()]
+    for operation in tokenizer.operations(Tokenizer.marked):
+        check.that(
+            "message markers",
+            operation.then(steps.text_and_marker_count, **layout),
+            partial(expected, operation),
+            Sweep(chats.copy),
+        )
+
+
+@rule("chat.agrees", {"message text": "messages"})
+def test_built_in_chat_format_keeps_text(tokenizer: Loaded, vocabulary: Vocabulary, check: Check) -> None:
+    """The text of each message is in the prompt unchanged."""
+    chats = [
+        [{"role": role, "content": f"{'ABCDEF'[index]}x é\n\n y."} for index, role in enumerate(roles)]
+        for roles in sweeps.chat_role_sequences()
+    ]
+    decodes = tokenizer.operations(Tokenizer.decode, ends_at_eos=False)
+    for operation, decode in product(tokenizer.operations(Tokenizer.chat, own_format=True), decodes[:1]):
+        check.that(
+            "message text",
+            operation.then(steps.without_ids_in_ranges, ranges=ids_as_ranges(sorted(vocabulary.added))).then(
+                decode
+            ),
+            lambda messages: [message["content"] for message in messages],
+            Sweep(chats.copy),
+            relation=contains_each,
+        )
 
 
 @rule("chat.agrees", {"turn markers": "messages"})

@@ -32,6 +32,21 @@ def starts_with(actual: list[int], expected: list[int]) -> bool:
     return actual[: len(expected)] == expected
 
 
+def contains_each(actual: str, expected: list[str]) -> bool:
+    return all(part in actual for part in expected)
+
+
+def is_consistent_stream(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
+    """Only the last word may be held back until the stream ends, and incomplete bytes must not vanish."""
+    finished_words = actual["text"].rstrip().rpartition(" ")[0].rstrip()
+    return (
+        actual["ids"] == expected["ids"]
+        and actual["text"].endswith("\ufffd") == expected["incomplete"]
+        and actual["streamed"] == actual["text"]
+        and actual["before_flush"].startswith(finished_words)
+    )
+
+
 def at_least(actual: float, expected: float) -> bool:
     return actual >= expected
 

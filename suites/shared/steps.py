@@ -17,10 +17,20 @@ def keep_only_ids(ids: list[int], among: list[int]) -> list[int]:
     return [id for id in ids if id in among]
 
 
+def without_ids_in_ranges(ids: list[int], ranges: list[list[int]]) -> list[int]:
+    return [id for id in ids if not any(first <= id <= last for first, last in ranges)]
+
+
 def keep_ids_between_marker_words(ids: list[int], among: list[int], words: list[int]) -> list[int]:
     """From the first of `words` to the last, keep only `words` and the ids in `among`."""
     positions = [index for index, id in enumerate(ids) if id in words]
     return keep_only_ids(ids[positions[0] : positions[-1] + 1], among + words) if positions else []
+
+
+def without_spaces_before(text: str, marks: str) -> str:
+    for mark in marks:
+        text = text.replace(f" {mark}", mark)
+    return text
 
 
 def add_bos_eos(ids: list[int], before: list[int], after: list[int]) -> list[int]:
@@ -71,10 +81,24 @@ def slowdown(loaded: Any, run: dict[str, Any], encode: RuntimeOperation, limit: 
 
 
 def mask_values_per_message(masked: dict[str, list[int]], edges: list[list[int]]) -> list[list[int]]:
-    """For each message, the distinct mask values from its first id through its end-of-turn token."""
+    """For each message, the distinct mask values from its first id through its end-of-turn token.
+
+    The first message also includes all that precedes it, such as BOS.
+    """
     ids, mask = masked["ids"], masked["mask"]
     spans = [(ids.index(first), ids.index(last) + 2) for first, last in edges if first in ids and last in ids]
+    spans[:1] = [(0, end) for _, end in spans[:1]]
     return [sorted(set(mask[start:end])) for start, end in spans] if len(ids) == len(mask) else []
+
+
+def text_and_marker_count(masked: dict[str, list[int]], added: list[list[int]], size: int) -> dict[str, Any]:
+    """The ordinary ids with their mask values, and the number of others. `added` has ranges of ids."""
+    text = [
+        [id, flag]
+        for id, flag in zip(masked["ids"], masked["mask"])  # noqa: B905 (Python 3.9)
+        if id < size and without_ids_in_ranges([id], added)
+    ]
+    return {"text": text, "markers": len(masked["ids"]) - len(text)}
 
 
 def text_between_delimiters(text: str, marks: str) -> str:

@@ -21,7 +21,7 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.shared.text import texts, trainers
-from llm_conformance.suites.shared.text.expected import expected_encoding
+from llm_conformance.suites.shared.text.expected import expected_encoding, pad_id_or_substitute
 from llm_conformance.suites.shared.text.summaries import explain_wrong_output
 
 PADDING_SIDES = ("left", "right")
@@ -72,11 +72,7 @@ def test_batch_padding_and_truncation(tokenizer: Loaded, vocabulary: Vocabulary,
     covers exactly those ids. The special tokens mask marks every id that did not come from the text.
     """
     for operation in tokenizer.operations(Tokenizer.encode_padded):
-        runtime_pads = [pad_id("pad") for pad_id in tokenizer.operations(Tokenizer.pad_id)]
-        pad = next((id for id in [*runtime_pads, *vocabulary.added] if isinstance(id, int)), None)
-        if pad is None:
-            check.skip("padding is not tested, since the vocabulary has no token to pad with")
-            continue
+        pad = pad_id_or_substitute(tokenizer, vocabulary)
         calls = {
             "bare": tokenizer.operation(Tokenizer.encode, adds=False).function,
             "framed": tokenizer.operation(Tokenizer.encode, default=True).function,

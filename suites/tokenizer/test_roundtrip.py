@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 from llm_conformance.adapters.protocol import NAMES_SPARE_ROWS, SPLITS, STREAM_TRIMS
@@ -26,7 +26,7 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.shared import steps
-from llm_conformance.suites.shared.relations import is_below, same_text_ignoring_fffd
+from llm_conformance.suites.shared.relations import is_below, is_consistent_stream, same_text_ignoring_fffd
 from llm_conformance.suites.shared.text import sweeps, texts
 from llm_conformance.suites.shared.text.expected import (
     expected_encoding,
@@ -189,11 +189,59 @@ def test_streaming_decode_matches_full_decode(
             texts.random_unrestricted_id_lists(vocabulary),
         ]
         if check.effort.pick(False, not operation.traits["slow"], True):
-            sources.append(sweeps.ids_of_valid_utf8_tokens(vocabulary, check.effort, check.options.seed, False))
+            sources.append(
+                sweeps.ids_of_valid_utf8_tokens(vocabulary, check.effort, check.options.seed, False)
+            )
         expected = _expected_streamed_text(vocabulary, operation.traits["never_flushes"])
         check.that(
             "streaming", operation, expected, *sources, **allowed | {"relation": same_text_ignoring_fffd}
         )
+
+
+@rule("roundtrip.stream", {"stream state": "ids"})
+def test_streaming_decoder_is_prompt_and_keeps_records(
+    tokenizer: Loaded, vocabulary: Vocabulary, check: Check
+) -> None:
+    """It holds back at most the last word, and its record of the text and ids is that of its own stream."""
+
+    def excuse(failure: Failure) -> NotJudged | None:
+        if failure.raised:
+            return None
+        streamed, decoded = (
+            failure.actual["streamed"],
+            tokenizer.operation(Tokenizer.decode, skips=False)(failure.input),
+        )
+        plain_streams = [operation(failure.input) for operation in tokenizer.operations(Tokenizer.stream)]
+        if streamed in plain_streams and not same_text_ignoring_fffd(streamed.strip(), str(decoded).strip()):
+            return NotJudged("other-text", "the streamed text is already wrong, which is reported separately")
+        return None
+
+    for operation in tokenizer.operations(Tokenizer.stream_state):
+        parts = [[id] for id, text in vocabulary.utf8_tokens.items() if text in ("a", " a", " ", ".", "\n")]
+        byte_ids = [vocabulary.token_id_by_byte.get(byte, -1) for byte in "語".encode()]
+        id_lists = []
+        if -1 not in byte_ids:
+            id_lists = [part + byte_ids[:2] for part in parts]
+            parts.append(byte_ids)
+        id_lists += [list(chain(*members)) for size in (1, 3) for members in product(parts, repeat=size)]
+        check.that(
+            "stream state",
+            operation,
+            lambda ids: {"ids": ids, "incomplete": vocabulary.text(ids) is None},
+            Sweep(id_lists.copy),
+            relation=is_consistent_stream,
+            excuse=excuse,
+            explain=explain_wrong_output(_describe_inconsistent_stream),
+        )
+
+
+def _describe_inconsistent_stream(failure: Failure) -> str:
+    state = failure.actual
+    return (
+        f"Streaming the ids {failure.input} emits {state['before_flush']!r} before the stream ends, and "
+        f"{state['streamed']!r} in all. The decoder records the text {state['text']!r} and the ids "
+        f"{state['ids']}."
+    )
 
 
 @cache

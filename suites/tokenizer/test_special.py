@@ -22,7 +22,7 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.shared import steps
-from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.relations import at_least, one_of
 from llm_conformance.suites.shared.template import (
     SKIP_CHAT_THAT_DOES_NOT_RENDER,
     TWO_TURN_CHAT,
@@ -62,6 +62,20 @@ def test_special_token_ids_match_files(tokenizer: Loaded, vocabulary: Vocabulary
         lambda name: vocabulary.control_tokens.get(name, SKIP_TOKEN_OF_ANOTHER_MODEL),
         Given(list(vocabulary.control_tokens)),
         explain=explain_wrong_output(_describe_wrong_special_token_id),
+    )
+
+
+@rule("special.ids", {"vocabulary size": "name"})
+def test_vocabulary_size_covers_ordinary_tokens(
+    tokenizer: Loaded, vocabulary: Vocabulary, check: Check
+) -> None:
+    """The vocabulary size that a runtime reports covers every ordinary token."""
+    check.that(
+        "vocabulary size",
+        tokenizer.operations(Tokenizer.size),
+        lambda _: len(vocabulary.pieces) - len(vocabulary.whitespace_token_ids),
+        Given(["size"]),
+        relation=at_least,
     )
 
 

@@ -149,6 +149,18 @@ def stream(fake, ids):
     return "".join(fake.inner.decode(piece, skip_special_tokens=False) for piece in pieces)
 
 
+@operation(roles.Tokenizer.stream_state)
+def stream_state(fake, ids):
+    text = fake.inner.decode(ids, skip_special_tokens=False)
+    before_flush = "" if "streams only at the end" in fake.faults else text
+    return {"before_flush": before_flush, "streamed": text, "text": text, "ids": ids}
+
+
+@operation(roles.Tokenizer.size)
+def size(fake, _):
+    return 256 if "counts only bytes" in fake.faults else fake.inner.get_vocab_size()
+
+
 @operation(roles.Tokenizer.special_id)
 def special_id(fake, name):
     if "second id" in fake.faults and name == "<|end|>":

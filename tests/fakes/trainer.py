@@ -5,6 +5,7 @@ import json
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import Adapter, Load, operation, provides
 from llm_conformance.adapters.transformers import tokenizer as real
+from llm_conformance.adapters.transformers import tokenizer_arguments as arguments
 from llm_conformance.adapters.transformers import training
 
 ADAPTER = Adapter("fake", "it is part of the tests", module="transformers", requirements=("transformers",))
@@ -50,6 +51,44 @@ def collated(tokenizer, batch, pad):
     if "pads are not special" in tokenizer.faults:
         return [row | {"special": list(map(min, row["special"], row["mask"]))} for row in rows]
     return rows
+
+
+encode_unparsed = real.encode_unparsed
+
+
+@operation(roles.Tokenizer.encode_call)
+def encode_call(tokenizer, call, pad):
+    if "ignores the stride" in tokenizer.faults:
+        call = call | {"stride": 0}
+    return arguments.call_tokenizer(tokenizer, call, pad)
+
+
+@operation(roles.Tokenizer.chat_call)
+def chat_call(tokenizer, call, template, pad):
+    ignored = {
+        "drops documents": "documents",
+        "does not pad": "padding",
+        "trusts text": "sanitize_control_tokens",
+    }
+    call = {name: call[name] for name in call if name not in map(ignored.get, tokenizer.faults)}
+    if "does not pad" in tokenizer.faults:
+        call.pop("return_tensors", None)
+    return arguments.call_template(tokenizer, call, template, pad)
+
+
+@operation(roles.Tokenizer.decode_tokens, skips=True)
+def decode_tokens(tokenizer, ids):
+    join = (
+        arguments.join_tokens if "tokens keep special" in tokenizer.faults else arguments.join_tokens_skipping
+    )
+    return join(tokenizer, ids)
+
+
+@operation(roles.Tokenizer.decode_cleaned)
+def decode_cleaned(tokenizer, ids):
+    return (real.decode if "does not clean up" in tokenizer.faults else arguments.decode_cleaning_up)(
+        tokenizer, ids
+    )
 
 
 @operation(roles.Tokenizer.offsets)
@@ -107,9 +146,22 @@ def loss_mask(tokenizer, messages, template=None):
     return {"ids": ids, "mask": mask}
 
 
+@operation(roles.Tokenizer.marked, markers={"user": 1})
+def marked(tokenizer, messages):
+    image = "" if "drops images" in tokenizer.faults else tokenizer.bos_token
+    return loss_mask(
+        tokenizer,
+        [
+            each | {"content": image + each["content"]} if each["role"] == "user" else each
+            for each in messages
+        ],
+    )
+
+
 @operation(roles.Tokenizer.chat, own_format=True)
 def own_format(tokenizer, messages):
     """Llama 3's chat format."""
     body = "<|begin_of_text|>{}" if "begins each message" in tokenizer.faults else "{}"
     turn = "<|start_header_id|>{role}<|end_header_id|>\n\n" + body.format("{content}") + "<|eot_id|>"
-    return real.encode(tokenizer, "".join(turn.format(**message) for message in messages))
+    text = "".join(turn.format(**message) for message in messages)
+    return real.encode(tokenizer, text.replace("\n\n ", " ") if "joins lines" in tokenizer.faults else text)

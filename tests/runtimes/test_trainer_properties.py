@@ -19,6 +19,9 @@ PLANTED = {
     "cuts the mask's start": ("chat.mask", "truncated chat"),
     "counts bytes": ("agreement.encode", "offsets"),
     "batch keeps special": ("agreement.decode", "batches"),
+    "ignores the stride": ("agreement.encode", "call arguments"),
+    "tokens keep special": ("agreement.decode", "token strings"),
+    "does not clean up": ("agreement.decode", "cleaned text"),
     "drops switches": ("tools.prompt", "prompt"),
     "escapes": ("tools.prompt", "prompt with tools"),
     "finds the first": ("chat.prefill", "continued prompt"),
@@ -64,6 +67,21 @@ def use_llama32_tokenizer(fake, folder, *planted):
 def test_a_built_in_chat_format_must_use_the_templates_special_tokens(fake, tmp_path, planted, claims):
     result = judge(fake, use_llama32_tokenizer(fake, tmp_path, *planted), "fake", "chat.agrees")
     assert result.cases and [finding.claim for finding in result.findings] == claims
+
+
+@pytest.mark.parametrize(
+    ("fault", "claim"),
+    [
+        ("drops documents", "template arguments"),
+        ("does not pad", "chat batches"),
+        ("trusts text", "sanitized chat"),
+        ("drops images", "message markers"),
+        ("joins lines", "message text"),
+    ],
+)
+def test_a_planted_fault_in_a_chat_call_fails(fake, tmp_path, fault, claim):
+    result = judge(fake, write_model(tmp_path, fault, chat_template=TEMPLATE), "fake", "chat.agrees")
+    assert {finding.claim for finding in result.findings} == {claim}
 
 
 def test_a_loss_mask_that_covers_a_user_message_fails(fake, tmp_path):

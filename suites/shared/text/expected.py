@@ -5,11 +5,12 @@ from functools import cache
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
+from llm_conformance.adapters.roles import Tokenizer
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import Oracle, oracle_of
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import NotJudged, memoize_with_disk_cache_key
+from llm_conformance.harness.api import Loaded, NotJudged, memoize_with_disk_cache_key
 from llm_conformance.suites.shared.text.texts import added_token_texts
 
 ExpectedValueFunction = Callable[[Any], Any]
@@ -27,6 +28,15 @@ def reference_tokenizer_or_none(model: Model) -> Oracle | None:
         return oracle_of(model)
     except Unsupported:
         return None
+
+
+def pad_id_or_substitute(tokenizer: Loaded, vocabulary: Vocabulary) -> int:
+    """The runtime's pad id, or else that of any added token."""
+    runtime_pads = [pad_id("pad") for pad_id in tokenizer.operations(Tokenizer.pad_id)]
+    for id in [*runtime_pads, *vocabulary.added]:
+        if isinstance(id, int):
+            return id
+    raise Unsupported("padding is not tested, since the vocabulary has no token to pad with")
 
 
 def has_one_correct_encoding(vocabulary: Vocabulary, text: str, parses: bool | None) -> bool:

@@ -12,7 +12,13 @@ from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import FindFirstFailingInput, Generated, Sequences, cut, memoize_with_disk_cache_key
+from llm_conformance.harness.api import (
+    FindFirstFailingInput,
+    Generated,
+    Sequences,
+    cut,
+    memoize_with_disk_cache_key,
+)
 
 # Whitespace by any definition: Unicode's, Python's and C's differ, and so do tokenizers.
 WHITESPACE_TEST_CHARACTERS = [
