@@ -203,34 +203,18 @@ def test_streaming_decoder_is_prompt_and_keeps_records(
     tokenizer: Loaded, vocabulary: Vocabulary, check: Check
 ) -> None:
     """It holds back at most the last word, and its record of the text and ids is that of its own stream."""
-
-    def excuse(failure: Failure) -> NotJudged | None:
-        if failure.raised:
-            return None
-        streamed, decoded = (
-            failure.actual["streamed"],
-            tokenizer.operation(Tokenizer.decode, skips=False)(failure.input),
-        )
-        plain_streams = [operation(failure.input) for operation in tokenizer.operations(Tokenizer.stream)]
-        if streamed in plain_streams and not same_text_ignoring_fffd(streamed.strip(), str(decoded).strip()):
-            return NotJudged("other-text", "the streamed text is already wrong, which is reported separately")
-        return None
-
     for operation in tokenizer.operations(Tokenizer.stream_state):
-        parts = [[id] for id, text in vocabulary.utf8_tokens.items() if text in ("a", " a", " ", ".", "\n")]
+        ids = {text: id for id, text in vocabulary.utf8_tokens.items() if text in ("a", " a", " ", ".", "\n")}
+        id_lists = [list(members) for size in (1, 3) for members in product(ids.values(), repeat=size)]
         byte_ids = [vocabulary.token_id_by_byte.get(byte, -1) for byte in "語".encode()]
-        id_lists = []
-        if -1 not in byte_ids:
-            id_lists = [part + byte_ids[:2] for part in parts]
-            parts.append(byte_ids)
-        id_lists += [list(chain(*members)) for size in (1, 3) for members in product(parts, repeat=size)]
+        if " a" in ids and -1 not in byte_ids:
+            id_lists += [[ids[" a"], *byte_ids[:count]] for count in (1, 2, 3)]
         check.that(
             "stream state",
             operation,
             lambda ids: {"ids": ids, "incomplete": vocabulary.text(ids) is None},
             Sweep(id_lists.copy),
             relation=is_consistent_stream,
-            excuse=excuse,
             explain=explain_wrong_output(_describe_inconsistent_stream),
         )
 

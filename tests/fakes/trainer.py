@@ -56,7 +56,7 @@ def collated(tokenizer, batch, pad):
 encode_unparsed = real.encode_unparsed
 
 
-@operation(roles.Tokenizer.encode_call)
+@operation(roles.Tokenizer.encode_call, when=lambda tokenizer: "counts bytes" not in tokenizer.faults)
 def encode_call(tokenizer, call, pad):
     if "ignores the stride" in tokenizer.faults:
         call = call | {"stride": 0}

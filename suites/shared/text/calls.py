@@ -87,7 +87,7 @@ def encode_by_hand(
         return "the ids of each text, in order"
 
     def joined(texts: list[list[Token]]) -> list[Token]:
-        row, remaining = [], iter(texts)
+        row, remaining = list[Token](), iter(texts)
         for part in parts:
             row += (
                 [part]
