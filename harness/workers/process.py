@@ -29,7 +29,7 @@ WORKER_ENV_VARS = {
 }
 # On a tiny model, threads cost more time than they save, and other runtimes need the cores.
 SINGLE_THREAD_ENV_VARS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-# Page faults take a fifth of the time to import and load a runtime. With these, glibc's heap uses huge pages.
+# With these, glibc's heap uses huge pages, which makes loading a tokenizer about a tenth faster.
 ALLOCATOR_ENV_VARS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216"}
 SERVER_LOST_EXIT_CODE = 86  # the worker exits with this when its runtime's server has died
 # Users, schedulers and the kernel's out-of-memory killer send these signals. A bug rarely causes them.
