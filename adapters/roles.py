@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
         Answer,
         Arrivals,
+        AttentionSteps,
         Batch,
         BatchHistory,
+        Beam,
+        BeamSearch,
         Body,
         CacheClass,
         ChatCall,
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
         History,
         LimitedChat,
         Logits,
+        Lookups,
         Masked,
         Messages,
         Padding,
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
         Rows,
         Session,
         Speeches,
+        StoredPrompts,
         StreamState,
     )
 
@@ -78,6 +83,8 @@ class Traits(TypedDict, total=False):
     stops_on_runs: Annotated[bool, "Supports multi-token stop sequences"]
     drops_stop: Annotated[bool, "Omits the stop token from its output"]
     arrivals: Annotated[Collection[str], "Which of `joins`, `cached`, `leaves` and `withdrawn` it supports"]
+    row_options: Annotated[Mapping[str, Any], "Values of the options that each request can set for itself"]
+    plain_only: Annotated[bool, "Runs only on a plain twin"]
     ids: Annotated[bool, "Settings give tokens by id, as in a GGUF"]
     mlx: Annotated[bool, "Reads MLX-quantized weights"]
     refusals: Annotated[Collection[str], "Any role: exact messages of documented refusals"]
@@ -219,13 +226,21 @@ class Twin(Kind):
         "options",
         "effects",
         "quantizes",
+        "plain_only",
     )
     continuous: Role[Arrivals, list[Answer]] = Role(
-        "Generation with continuous batching", "options", "arrivals"
+        "Generation with continuous batching", "options", "arrivals", "row_options", "plain_only"
     )
     stops: Role[Speeches, list[Ending]] = Role(
         "Each forced row's output until it stops", "options", "per_row", "stops_on_runs", "drops_stop"
     )
+    beams: Role[BeamSearch, list[Beam]] = Role(
+        "Beam search in which `score(ids)` gives each next id's log probability", "options", takes=["score"]
+    )
+    attention: Role[AttentionSteps, list[list[list[int]]]] = Role(
+        "For each fed row, the ids that each of its tokens attends to", "options"
+    )
+    prompt_store: Role[StoredPrompts, Lookups] = Role("Lookups in a store of prompt caches", "options")
 
 
 class ShortHead(Kind):

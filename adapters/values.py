@@ -70,6 +70,12 @@ class ContinuousBatchRequest(TypedDict):
     cached: NotRequired[int]  # it comes with a cache of this many of its prompt's tokens
     leaves: NotRequired[int]  # it is cancelled after generating this many tokens
     withdrawn: NotRequired[int]  # it is cancelled before any output: while queued (1) or during prefill (2)
+    # Its own options, which override the batch's: `repetition_penalty`, `temperature`, `top_k`, `top_p`, and
+    #   rank: 2          always pick the second most likely token
+    #   stop_below: 30   every id below 30 is a stop token
+    #   segment: 2       submit the prompt in segments of two tokens
+    #   streaming: 1     return its tokens as they are generated
+    options: NotRequired[dict[str, Any]]
 
 
 class Arrivals(TypedDict):
@@ -93,6 +99,7 @@ class Speeches(TypedDict):
 
     rows: list[ForcedRow]
     stop_strings: NotRequired[list[str]]
+    only_used_tokens: NotRequired[bool]  # to save time, the vocabulary may be cut down to the ids in `rows`
     options: dict[str, Any]
 
 
@@ -101,6 +108,40 @@ class Ending(TypedDict):
 
     tokens: list[int]  # without padding
     finish_reason: NotRequired[str]
+
+
+class BeamSearch(TypedDict):
+    prompts: list[list[int]]
+    generate: int  # maximum number of new tokens
+    stops: list[int]  # stop tokens
+    options: dict[str, Any]
+
+
+class Beam(TypedDict):
+    tokens: list[int]  # without padding
+    score: float  # after the length penalty
+    logprob: float  # the sum over its tokens
+
+
+class AttentionSteps(TypedDict):
+    """Passes of one attention layer. suites/model/attention.py defines what the options mean."""
+
+    steps: BatchHistory  # only "extend" and "reorder". Id 0 is left padding
+    options: dict[str, Any]
+
+
+class StoredPrompts(TypedDict):
+    """Prompts whose KV caches are put in a store in this order, and prompts that are then looked up."""
+
+    stored: list[list[int]]
+    limit: int  # the store has room for this many caches
+    prompts: list[list[int]]
+    options: dict[str, Any]  # with `recurrent`, the caches cannot be trimmed
+
+
+class Lookups(TypedDict):
+    sizes: list[float]  # the number of stored caches, according to each of the store's counters
+    found: list[list[list[int]]]  # for each prompt: the ids in the cache that it got, and the ids left to run
 
 
 class Penalty(TypedDict):
@@ -193,3 +234,7 @@ class Answer(TypedDict):
     score: NotRequired[float]  # in beam search: the sum of `logprobs`
     reused: NotRequired[int]  # in a Session: how many prompt tokens came from the cache
     passes: NotRequired[Any]  # any record of the work done, such as the size of each forward pass
+    renormalized: NotRequired[bool]  # `logprobs` are those after `temperature`, `top_k` and `top_p`
+    fed: NotRequired[list[list[int]]]  # the input ids of each forward pass, with any drafted tokens
+    prompt_counts: NotRequired[dict[str, int]]  # what the runtime reports as the prompt's length, by name
+    token_counts: NotRequired[dict[str, int]]  # the same for the number of generated tokens

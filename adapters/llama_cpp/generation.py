@@ -1,7 +1,8 @@
-"""Generation in llama-server. Each input gets a new server, since some server state cannot be erased."""
+"""Generation in llama-server. A session gets a new server, since some server state cannot be erased."""
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
@@ -30,6 +31,11 @@ def start_server_with_options(twin: dict[str, Any], options: dict[str, Any]) -> 
     return twin["start"](*twin["float32_flags"], *flags)
 
 
+def server_without_reuse(twin: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Requests that use neither flags nor the prompt cache can share the server that is always running."""
+    return start_server_with_options(twin, options) if options else nullcontext(twin["ports"]["uncached"])
+
+
 @operation(
     roles.Twin.reuse,
     calls="POST /completion with cache_prompt",
@@ -40,7 +46,8 @@ def start_server_with_options(twin: dict[str, Any], options: dict[str, Any]) -> 
 )
 def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> list[Answer]:
     answers: list[Answer] = []
-    with start_server_with_options(twin, {} if cold else session["options"]) as port:
+    server = server_without_reuse(twin, {}) if cold else start_server_with_options(twin, session["options"])
+    with server as port:
         for request in session["requests"]:
             prompt = next_prompt(answers, request)
             reply = request_completion(
@@ -69,7 +76,7 @@ def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> l
             request_completion(twin["ports"]["uncached"], row, count, cache_prompt=False) for row in prompts
         ]
     else:
-        with start_server_with_options(twin, batch["options"]) as port:
+        with server_without_reuse(twin, batch["options"]) as port:
             replies = request_completion(port, prompts, count, cache_prompt=False)
         replies = replies if len(prompts) > 1 else [replies]
     return [{"tokens": reply["tokens"], "logits": logprob_rows(reply)} for reply in replies]
@@ -85,7 +92,7 @@ def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> l
 def completion(twin: dict[str, Any], batch: Batch) -> list[Answer]:
     flags, answers = dict(batch["options"]), list[Any]()
     sampling = {"top_k": flags.pop("top_k"), "temperature": 1, "seed": 0} if "top_k" in flags else {}
-    with start_server_with_options(twin, flags) as port:
+    with server_without_reuse(twin, flags) as port:
         for prompt in batch["prompts"]:
             reply = request_completion(port, prompt, batch["generate"], cache_prompt=False, **sampling)
             answer = {

@@ -91,6 +91,7 @@ def start_twin_servers(
             "draft_flags": draft_flags,
             "servers": servers,
             "ports": ports,
+            "uncached_logits": {},
             "gguf": gguf,
             "model_type": model_type,
         }
@@ -117,6 +118,10 @@ def count_cached_tokens(reply: dict[str, Any]) -> int:
 def uncached(twin: dict[str, Any], tokens: list[int]) -> Logits:
     import numpy as np
 
-    # This uses a separate server, because a request without `cache_prompt` still overwrites its slot.
-    reply = request_completion(twin["ports"]["uncached"], tokens, 1, cache_prompt=False)
-    return np.array(logprob_rows(reply), np.float32)
+    # A request gives only the last row, so the oracle asks for the same prefixes again and again.
+    known, key = twin["uncached_logits"], tuple(tokens)
+    if key not in known:
+        # This uses a separate server, because a request without `cache_prompt` still overwrites its slot.
+        reply = request_completion(twin["ports"]["uncached"], tokens, 1, cache_prompt=False)
+        known[key] = np.array(logprob_rows(reply), np.float32)
+    return known[key]

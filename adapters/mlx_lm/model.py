@@ -25,7 +25,15 @@ def load_model(folder: str, device: str = "cpu", dtype: str = "float32") -> Modu
     loaded = utils.load_model(Path(folder))
     model = loaded[0] if isinstance(loaded, tuple) else loaded  # Old releases omit the config.
     model.set_dtype(getattr(mx, dtype))
-    return model
+    return model.apply(in_column_order) if device == "cpu" else model
+
+
+def in_column_order(weight: Any) -> Any:
+    """The same values. The BLAS in mlx's Linux wheels multiplies by them up to three times faster."""
+    import mlx.core as mx
+
+    is_twin_matrix = weight.ndim == 2 and weight.dtype == mx.float32 and weight.size < 100_000
+    return mx.contiguous(weight.T).T if is_twin_matrix and hasattr(mx, "contiguous") else weight
 
 
 def build_model(folder: str) -> Module:
@@ -56,6 +64,13 @@ def load_random_model(folder: str, seed: int = 0, device: str = "cpu", dtype: st
     model.set_dtype(getattr(mx, dtype))
     model.eval()
     return model
+
+
+def has_stop_sequences(_: object) -> bool:
+    """False for the releases whose generation and cache APIs differ from those of the tested one."""
+    import importlib
+
+    return hasattr(importlib.import_module("mlx_lm.generate"), "StopSequences")
 
 
 def forward_batch(model: Module, rows: list[list[int]], cache: Any) -> Logits:

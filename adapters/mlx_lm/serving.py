@@ -28,10 +28,9 @@ def start_engine(model: Module, flags: list[str]) -> Any:
     from mlx_lm.server import LRUPromptCache, ResponseGenerator
 
     tokenizer = one_character_tokenizer(model)
-    rounded = copy.deepcopy(model).apply(
-        lambda weight: mx.round(weight * 32) / 32
-    )  # an imperfect draft model
-    models = {"main": model, "rounded": rounded}
+    models = {"main": model}
+    if "--draft-model=rounded" in flags:  # an imperfect draft model
+        models["rounded"] = copy.deepcopy(model).apply(lambda weight: mx.round(weight * 32) / 32)
     mx.eval(models)
 
     def fake_load(name: str, return_config: bool = False, **_: Any) -> tuple[Any, ...]:
@@ -62,7 +61,7 @@ def post_completion(engine: Any, body: dict[str, Any]) -> Any:
     with server_socket, ThreadPool(1) as pool:  # an error response ends only when the socket closes
         handling = pool.apply_async(mlx_lm.server.APIHandler, (engine, server_socket, ("client", 0), None))
         while not handling.ready() and engine._generation_thread.is_alive():
-            handling.wait(0.005)
+            handling.wait(0.02)
     if not handling.ready():
         return None
     handling.get()  # re-raises any exception from the handler

@@ -40,8 +40,9 @@ def cached(model: TransformerDecoder, chunks: list[list[int]], cache: str) -> li
         ids = torch.tensor([tokens], device=weight.device)
         return model(ids, mask=causal_mask[positions], input_pos=positions)[0].float().cpu().numpy()
 
-    if cache == "after_reset":  # like a trainer that loads new weights between generations
-        forward([9, 10, 11], 0)
+    if cache == "after_reset":  # like a trainer that loads a checkpoint after its weights have diverged
+        with model.tok_embeddings.register_forward_hook(lambda _, __, embeddings: embeddings * torch.nan):
+            forward([9] * max_length, 0)  # a mask does not hide NaN, so the reset must clear every entry
         model.load_state_dict(state_dict)
         model.reset_caches()
     return [forward(chunk, sum(map(len, chunks[:index]))) for index, chunk in enumerate(chunks)]

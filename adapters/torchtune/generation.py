@@ -27,7 +27,7 @@ def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
     import torch
     from torchtune.generation import generate
 
-    ids = torch.tensor([prompt], device=model.tok_embeddings.weight.device)
+    ids = torch.tensor(prompt, device=model.tok_embeddings.weight.device)
     return generate(model, ids, max_generated_tokens=1)[1][0].float().cpu().numpy()
 
 
@@ -46,9 +46,10 @@ def run_generate(model: TransformerDecoder, batch: Batch, **options: Any) -> lis
         model = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
         with weight.device:
             model.setup_caches(len(ids), weight.dtype, decoder_max_seq_len=ids.shape[1] + count)
-    torch.manual_seed(0)
-    top_k = batch["options"].get("top_k", 1)
-    tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, top_k=top_k, **options)
+    if not options.get("rng"):
+        torch.manual_seed(0)
+    options.setdefault("top_k", batch["options"].get("top_k", 1))
+    tokens, logits = generate(model, ids, max_generated_tokens=count, pad_id=pad_id, **options)
     new_tokens = tokens[:, ids.shape[1] :].tolist()
     new_logits = logits[:, -len(new_tokens[0]) :].float().cpu().numpy()
     return [{"tokens": row, "logits": new_logits[index]} for index, row in enumerate(new_tokens)]
@@ -71,6 +72,13 @@ def plain_generate(model: TransformerDecoder, batch: Batch) -> list[Answer]:
 
     rng = torch.Generator(model.tok_embeddings.weight.device).manual_seed(0)
     answers = run_generate(model, batch, rng=rng if "rng" in batch["options"] else None)
+    return [answer | {"prompt": row} for answer, row in zip(answers, batch["prompts"], strict=True)]
+
+
+@operation(roles.Twin.steps, calls="generation.generate with temperature=2e-5", plain_only=True)
+def generate_at_low_temperature(model: TransformerDecoder, batch: Batch) -> list[Answer]:
+    """This is greedy without `top_k`. The scaled logits would overflow in half precision."""
+    answers = run_generate(model, batch, temperature=2e-5, top_k=None)
     return [answer | {"prompt": row} for answer, row in zip(answers, batch["prompts"], strict=True)]
 
 

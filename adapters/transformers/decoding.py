@@ -20,6 +20,9 @@ NO_TOKEN_BANS = {"encoder_no_repeat_ngram_size": 0, "min_length": 0} | dict.from
 )
 NEVER_STOP = {"eos_token_id": 10**7, "forced_eos_token_id": None, "pad_token_id": 0}
 CONTINUOUS_BATCH_SIZES = {"page_size": 4, "num_blocks": 512, "max_batch_tokens": 64}
+# The manager creates only the processors that its own config needs. With top_k=1 it is still greedy.
+SAMPLING_PROCESSORS = {"do_sample": True, "temperature": 0.5, "top_k": 1, "top_p": 0.5}
+GREEDY_REQUEST = {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
 
 
 def inaccurate_draft_model(model: PreTrainedModel) -> PreTrainedModel:
@@ -153,6 +156,16 @@ def has_continuous_batching_config(_: object) -> bool:
     return hasattr(getattr(transformers, "ContinuousBatchingConfig", None), "page_size")
 
 
+def request_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    sampling = {name: type(value)(options[name]) for name, value in GREEDY_REQUEST.items() if name in options}
+    arguments: dict[str, Any] = GREEDY_REQUEST | sampling if sampling else {}
+    if "stop_below" in options:
+        arguments["eos_token_id"] = list(range(options["stop_below"]))
+    if "streaming" in options:
+        arguments["streaming"] = True
+    return arguments
+
+
 # A low max_requests_per_batch makes requests join as others finish. A low max_batch_tokens splits prompts.
 @operation(
     roles.Twin.continuous,
@@ -162,19 +175,32 @@ def has_continuous_batching_config(_: object) -> bool:
         {"scheduler_type": "prefill_first", "max_requests_per_batch": 2, "max_batch_tokens": 6},
     ],
     arrivals=["joins"],
+    row_options={
+        "top_k": [4, 2, 16],
+        "temperature": [0.7, 2.0],
+        "top_p": [0.8, 0.6],
+        "stop_below": [64, 20],
+        "streaming": [1],
+    },
     when=has_continuous_batching_config,
     expected=lambda _: True,
 )
 def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
     from unittest.mock import patch
 
+    import torch
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     if not (model._supports_attention_backend and model._supports_sdpa):
         raise NotImplementedError("paged-attention")
-    sizes = CONTINUOUS_BATCH_SIZES | case["options"]
-    config = ContinuousBatchingConfig(**sizes, return_logprobs=True, auto_switch_to_flash=False)
-    generation_config, finished = GenerationConfig(do_sample=False, eos_token_id=-1), dict[str, Any]()
+    samples = any(row.get("options", {}).keys() & GREEDY_REQUEST.keys() for row in case["rows"])
+    settings = (
+        CONTINUOUS_BATCH_SIZES | case["options"] | ({"per_request_processors": True} if samples else {})
+    )
+    config = ContinuousBatchingConfig(**settings, return_logprobs=True, auto_switch_to_flash=False)
+    sampling = SAMPLING_PROCESSORS if samples else {"do_sample": False}
+    generation_config, finished = GenerationConfig(**sampling, eos_token_id=-1), dict[str, Any]()
+    torch.manual_seed(0)
     context_manager = model.continuous_batching_context_manager(
         generation_config, continuous_batching_config=config, warmup=False
     )
@@ -185,12 +211,14 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
                 str(index): row for index, row in enumerate(case["rows"]) if bool(row.get("joins")) == late
             }
             for request_id, row in rows.items():
-                manager.add_request(row["prompt"], request_id, max_new_tokens=row["generate"])
+                own = request_arguments(row.get("options", {}))
+                manager.add_request(row["prompt"], request_id, max_new_tokens=row["generate"], **own)
             while rows.keys() - finished.keys():
                 if result := manager.get_result(timeout=0.1):
-                    finished[result.request_id] = result
                     if result.error:
                         raise RuntimeError(result.error)
+                    if result.is_finished():
+                        finished[result.request_id] = result
                 elif not manager.is_running():
                     raise RuntimeError(manager.background_thread_status.fatal_error)
     results = [finished[str(index)] for index in range(len(finished))]
@@ -200,6 +228,7 @@ def continuous_batching(model: PreTrainedModel, case: Arrivals) -> list[Answer]:
             "tokens": result.generated_tokens,
             "logits": [[] for _ in result.generated_tokens],
             "logprobs": result.logprobs,
+            "renormalized": samples,
         }
         for result in results
     ]

@@ -25,6 +25,7 @@ def caches_to_test(
 ) -> list[tuple[CacheUnderTest, int]]:
     """Each cache class that this model has, with the number of examples to generate for it (possibly 0)."""
     default, *others = cache_classes(twin, model)
+    examples = default.examples(examples)
     caches = [_probe_cache(default, examples, check)]
     for cache in others:
         with check.part(f"The {cache.name} cache was not tested"):
@@ -85,6 +86,7 @@ def truncate_at_refused_trim(cache: CacheUnderTest, failure: Failure) -> Failure
 
 def excuse_refused_trim_or_tie(cache: CacheUnderTest, failure: Failure) -> NotJudged | None:
     truncated = truncate_at_refused_trim(cache, failure)
-    if relation_holds(cache.relation, truncated.actual, truncated.expected):
+    refused_before_any_pass = truncated is not failure and not truncated.expected
+    if refused_before_any_pass or relation_holds(cache.relation, truncated.actual, truncated.expected):
         return TRIM_REFUSED
     return excuse_top_k_tie(cache, truncated)

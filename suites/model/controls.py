@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar
 
 from llm_conformance.adapters.errors import CannotJudge, Lacks, Raised, Unsupported
 from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Role, Twin
+from llm_conformance.fixtures.families import architecture
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import FIRST_ORDINARY_ID, WINDOW
-from llm_conformance.harness.api import Check, Loaded, Pipeline
+from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, numpy_twin, read_twin_config
+from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
 from llm_conformance.suites.model.histories import MAX_CASE_TOKENS, token_chunks
 from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE, logit_error, logits_match
 from llm_conformance.suites.model.recompute import recompute, truncate_vocabulary
@@ -30,6 +32,9 @@ SMALLEST_BUG_ERROR = {"twin": 0.66, "real": 0.09}
 MAX_CAUSALITY_NOISE = 1e-2
 CAUSAL_CAPABILITY = "causal-attention"
 MAX_POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
+QUICK_STRIDE = 4
+
+Item = TypeVar("Item")
 
 
 class NotCausal(Lacks):
@@ -132,6 +137,31 @@ class CacheUnderTest:
     single_pass_fails: bool = False
     can_trim_past_window: bool = True
     twin_size: dict[str, int] = field(default_factory=dict)  # the provider's parameters, for a widened twin
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether this is a float32 Llama or Phi-3 twin with only full attention.
+
+        Its cache has no window edge or recurrent state, so it gets fewer generated cases. In return it hosts
+        the claims about code that does not depend on the model, which other architectures would only repeat.
+        """
+        options, model_type = self.twin.runtime.options, self.model.model_type
+        if options.real_weights or options.dtype != "float32" or model_type not in MODEL_TYPES:
+            return False
+        window = read_twin_config(numpy_twin(self.model).path).get("sliding_window")
+        return window != WINDOW and not architecture(model_type).has_gemma_layer_layout
+
+    def examples(self, count: int) -> int:
+        """How many cases to generate, if a model that is not plain gets `count`."""
+        is_nightly = self.twin.runtime.options.effort is Effort.NIGHTLY
+        return count // 3 if self.is_plain and not is_nightly else count
+
+    def sample(self, items: Collection[Item], few: int = QUICK_STRIDE) -> list[Item]:
+        """All items. At quick effort a plain model gets only some, chosen by the seed, if over `few`."""
+        options = self.twin.runtime.options
+        if options.effort is Effort.QUICK and self.is_plain and len(items) > few:
+            return list(items)[options.seed % min(QUICK_STRIDE, len(items)) :: QUICK_STRIDE]
+        return list(items)
 
     def operation(self, role: Role[Any, Any]) -> Pipeline:
         return self.limit_vocabulary(self.twin.operation(role).using(cache=self.name))

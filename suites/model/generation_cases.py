@@ -1,7 +1,8 @@
 """Inputs of `generate.steps`, and of the continuous batching claim of `cache.batch`."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from llm_conformance.suites.model.requests import (
     TOKEN_OFFSETS,
     Case,
     GenerationCases,
+    option_subset_strategy,
     smaller_sizes,
 )
 
@@ -44,16 +46,27 @@ def make_generation_case(rows: int, length: int, new_tokens: int, offset: int = 
     return {"prompts": prompts, "generate": new_tokens, "options": {}}
 
 
-def generation_sources(option_sets: Collection[Case], effort: Effort) -> list[Source]:
+def traced_case(options: Case) -> Case:
+    """The prompt's last two tokens occur earlier, and its last token alone occurs before that."""
+    a, b, c, d, e = islice(varied_token_ids(), 5)
+    drafts = options.keys() & {"assistant_model", "draft_model"}
+    return {"prompts": [[b, e, a, b, c, d, e, a, b]], "generate": 12 if drafts else 5, "options": options}
+
+
+def generation_sources(
+    option_sets: Collection[Case], effort: Effort, examples: int, is_plain: bool
+) -> list[Source]:
     fixed = [make_generation_case(1, 4, WINDOW + 1)]  # fills the sliding window while it generates
     if effort is not Effort.QUICK:
         fixed.append(make_generation_case(2, WINDOW + 3, 3))  # the prompts are longer than the window
+    if is_plain and effort is not Effort.NIGHTLY:  # there is no window to fill
+        fixed = [make_generation_case(len(fixed), 5, 5)]
     if effort is Effort.NIGHTLY:
         fixed.append(make_generation_case(1, CACHE_GROWTH_STEP - 2, 5))  # makes the cache reallocate
     strategy = st.builds(
         make_generation_case, st.integers(1, 2), PROMPT_LENGTHS, st.integers(1, WINDOW + 4), TOKEN_OFFSETS
     )
-    return sources_for_option_sets(option_sets, fixed, strategy, 6, _smaller_generation_cases, effort)
+    return sources_for_option_sets(option_sets, fixed, strategy, examples, _smaller_generation_cases, effort)
 
 
 def single_generation_source(case: Case) -> Source:
@@ -70,9 +83,7 @@ def _smaller_generation_cases(case: Case) -> Iterator[Case]:
     return (make_generation_case(*shape) | {"options": case["options"]} for shape in shapes if all(shape))
 
 
-def _make_continuous_batch(
-    plan: Sequence[dict[str, int]], supported_keys: Collection[str], offset: int = 0
-) -> Case:
+def _make_continuous_batch(plan: Sequence[Case], supported_keys: Collection[str], offset: int = 0) -> Case:
     """Every second prompt shares a prefix with the first, since the runtime may share their cache blocks.
 
     adapters/values.py explains the optional keys of a request: `joins`, `cached`, `leaves` and `withdrawn`.
@@ -86,14 +97,21 @@ def _make_continuous_batch(
         for key in supported_keys:
             if value := min(row.get(key, 0), limits[key]):
                 request[key] = value
+        if row.get("options"):
+            request["options"] = row["options"]
         rows.append(request)
     return {"rows": rows, "options": {}}
 
 
 def continuous_batch_sources(
-    option_sets: Collection[Case], supported_keys: Collection[str], effort: Effort
+    option_sets: Collection[Case],
+    supported_keys: Collection[str],
+    row_options: Mapping[str, Sequence[Any]],
+    effort: Effort,
+    examples: int,
 ) -> list[Source]:
-    fixed_plan = [
+    """Each request draws its `row_options` independently of the others."""
+    fixed_plan: list[Case] = [
         {"length": WINDOW + 2, "generate": 6},
         {"length": 2, "generate": 2},
         {"length": WINDOW + 4, "generate": 3, "joins": 3, "cached": WINDOW + 1},
@@ -102,8 +120,9 @@ def continuous_batch_sources(
         {"length": 4, "generate": 1, "joins": 3, "withdrawn": 2},
         {"length": 1, "generate": 1, "withdrawn": 1},
     ]
+    own_options = {"options": option_subset_strategy(row_options)} if row_options else {}
     row_strategy = st.fixed_dictionaries(
-        {"length": PROMPT_LENGTHS, "generate": st.integers(1, WINDOW)},
+        {"length": PROMPT_LENGTHS, "generate": st.integers(1, WINDOW), **own_options},
         optional={
             "joins": st.integers(1, WINDOW),
             "cached": PROMPT_LENGTHS,
@@ -121,8 +140,33 @@ def continuous_batch_sources(
             for key in (*supported_keys, "generate", "length"):
                 sizes = [size for size in smaller_sizes(row.get(key, 0)) if size or key in supported_keys]
                 plans += [[*rows[:index], row | {key: size}, *rows[index + 1 :]] for size in sizes]
+            for name in row.get("options", {}):
+                fewer = {other: value for other, value in row["options"].items() if other != name}
+                plans.append([*rows[:index], row | {"options": fewer}, *rows[index + 1 :]])
         for plan in filter(None, plans):
             yield _make_continuous_batch(plan, supported_keys) | {"options": case["options"]}
 
     fixed = [_make_continuous_batch(fixed_plan, supported_keys)]
-    return sources_for_option_sets(option_sets, fixed, strategy, 6, smaller_cases, effort)
+    sources = sources_for_option_sets(option_sets, fixed, strategy, examples, smaller_cases, effort)
+    if row_options:
+        case = _make_continuous_batch(_plan_with_every_row_option(row_options), supported_keys)
+        sources.append(GenerationCases(Given([case]), smaller_cases, {"options": {}}, []))
+    return sources
+
+
+def _plan_with_every_row_option(row_options: Mapping[str, Sequence[Any]]) -> list[Case]:
+    """A row without options, one for each option, and one with the last value of all of them.
+
+    The rows finish their prompts and leave the batch in another order than they entered it.
+    """
+    own = [{}, *({name: values[0]} for name, values in row_options.items())]
+    own.append({name: values[-1] for name, values in row_options.items()})
+    return [
+        {
+            "length": 1 + (3 + 5 * row) % 7,
+            "generate": 3 + 2 * row % 3,
+            "joins": 2 * (row % 2),
+            "options": options,
+        }
+        for row, options in enumerate(own)
+    ]

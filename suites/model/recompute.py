@@ -110,6 +110,16 @@ def reused_token_counts(outputs: list[dict[str, Any]]) -> list[int]:
     return [output["reused"] for output in outputs]
 
 
+def generated_tokens(outputs: list[dict[str, Any]]) -> list[list[int]]:
+    return [output["tokens"] for output in outputs]
+
+
+def count_sampled_tokens(outputs: list[dict[str, Any]]) -> int:
+    """How many tokens were not the most likely one."""
+    steps = [step for output in outputs for step in zip(output["tokens"], output["logits"], strict=False)]
+    return sum(bool(row[token] < max(row)) for token, row in steps if len(row))
+
+
 def without_options(case: dict[str, Any]) -> dict[str, Any]:
     return case | {"options": {}}
 

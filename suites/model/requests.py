@@ -90,12 +90,14 @@ def shrink_greedily(
             return path
 
 
-def session_sources(option_values: OptionValues, effort: Effort) -> list[Source]:
+def session_sources(option_values: OptionValues, effort: Effort, examples: int = 8) -> list[Source]:
     strategy = partial(_session_strategy, effort)
-    return _sources_with_options(_fixed_sessions(), strategy, _smaller_sessions, option_values, effort, 8)
+    return _sources_with_options(
+        _fixed_sessions(), strategy, _smaller_sessions, option_values, effort, examples
+    )
 
 
-def batch_sources(option_values: OptionValues, effort: Effort) -> list[Source]:
+def batch_sources(option_values: OptionValues, effort: Effort, examples: int) -> list[Source]:
     def batch_strategy(long_prompt: bool) -> st.SearchStrategy[Case]:
         lengths = st.lists(PROMPT_LENGTHS, min_size=1, max_size=effort.pick(4, 5, 10))
         if long_prompt:
@@ -106,7 +108,7 @@ def batch_sources(option_values: OptionValues, effort: Effort) -> list[Source]:
 
     # Runtimes take shortcuts on a batch of one row, padded or not.
     fixed = [make_batch([WINDOW + 5, 1, 4, WINDOW, 4], NEW_TOKENS), make_batch([3], 1)]
-    return _sources_with_options(fixed, batch_strategy, _smaller_batches, option_values, effort, 12)
+    return _sources_with_options(fixed, batch_strategy, _smaller_batches, option_values, effort, examples)
 
 
 def conversation_sources(option_values: OptionValues) -> list[Source]:
@@ -177,7 +179,7 @@ def _sources_with_options(
     fixed_by_setting = without_duplicates([case | setting for case in fixed] for setting in settings)
     sources: list[Source] = list(map(Given, fixed_by_setting))
     combinations = st.fixed_dictionaries(
-        {group: _option_subset_strategy(options) for group, options in option_values.items()}
+        {group: option_subset_strategy(options) for group, options in option_values.items()}
     )
     for long_prompt, count in effort.pick([], [(False, examples)], [(False, examples), (True, 1)]):
         sources.append(Generated(st.builds(operator.or_, case_strategy(long_prompt), combinations), count))
@@ -185,7 +187,7 @@ def _sources_with_options(
     return [GenerationCases(source, smaller_cases, option_values, shrink_results) for source in sources]
 
 
-def _option_subset_strategy(options: Mapping[str, Sequence[Any]]) -> st.SearchStrategy[Case]:
+def option_subset_strategy(options: Mapping[str, Sequence[Any]]) -> st.SearchStrategy[Case]:
     return st.fixed_dictionaries({}, optional={name: st.sampled_from(options[name]) for name in options})
 
 

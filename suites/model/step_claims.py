@@ -1,7 +1,7 @@
 """The claim that every generated step matches an uncached pass, and the summary of its failures."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from llm_conformance.suites.model.controls import CacheUnderTest
 from llm_conformance.suites.model.measure import round_error_or_nan
 from llm_conformance.suites.model.requests import Case
 from llm_conformance.suites.model.stepwise import (
+    errors_by_output,
+    expected_count,
     format_step_errors,
     step_errors,
     steps_match_uncached,
@@ -28,6 +30,11 @@ def has_option(options: Case, name: str) -> bool:
     return name in options or name in (f"{key}={value}" for key, value in options.items())
 
 
+@lru_cache(maxsize=1)  # claims that use the same pipeline object share its outputs
+def with_uncached_logits(operation: Pipeline) -> Pipeline:
+    return operation.then(with_uncached, oracle=operation.loaded.operation(Twin.uncached).function)
+
+
 def check_steps_match_uncached(
     check: Check,
     label: str,
@@ -37,7 +44,10 @@ def check_steps_match_uncached(
     expected_shapes: Callable[[Case], list[list[Any]]],
     describe_case: Callable[[Case], str],
 ) -> bool:
-    """`expected_shapes` returns [prompt, number of tokens] for each output. `describe_case` is a sentence."""
+    """`expected_shapes` returns [prompt, token limit, own options] for each output.
+
+    `describe_case` returns a sentence.
+    """
 
     def expected(case: Case) -> Case:
         quantizing_options = operation.traits.get("quantizes", {})
@@ -46,16 +56,17 @@ def check_steps_match_uncached(
         ]
         # A log probability is a difference between logits, so it has twice their noise.
         tolerance = max([2 * cache.tolerance, *quantization_errors])
+        shapes = expected_shapes(case)
         return {
-            "answers": expected_shapes(case),
-            "options": case["options"],
+            "answers": [[prompt, limit] for prompt, limit, _ in shapes],
+            "options": [case["options"] | own for _, _, own in shapes],
             "quantized": bool(quantization_errors),
             "tolerance": tolerance,
         }
 
     return check.that(
         label,
-        operation.then(with_uncached, oracle=cache.twin.operation(Twin.uncached).function),
+        with_uncached_logits(operation),
         expected,
         *sources,
         relation=steps_match_uncached,
@@ -72,11 +83,12 @@ def _report_step_mismatch(failure: Failure) -> tuple[Case, Case]:
     prompts, expected_prompts = [output["prompt"] for output in failure.actual], [ids for ids, _ in shapes]
     if prompts != expected_prompts:
         return {"prompts": expected_prompts}, {"prompts": prompts, "e": "NaN"}
-    for index, (output, (_, count)) in enumerate(zip(failure.actual, shapes, strict=True)):
+    for index, (output, (_, limit)) in enumerate(zip(failure.actual, shapes, strict=True)):
+        count = expected_count(output, limit, failure.expected["options"][index])
         counts = {key: len(output[key]) for key in OUTPUT_FIELD_NOUNS if key in output}
         if set(counts.values()) != {count}:
             return {"count": count}, {"answer": index, "counts": counts, "e": "NaN"}
-    errors = [step_errors(output, failure.expected["options"]) for output in failure.actual]
+    errors = errors_by_output(failure.actual, failure.expected)
     index = next((index for index, sizes in enumerate(errors) if max(sizes) > tolerance), 0)
     step = next((step for step, size in enumerate(errors[index]) if size > tolerance), 0)
     wrong = failure.actual[index]
@@ -127,13 +139,16 @@ def _describe_wrong_step(failure: Failure) -> str:
 
     def is_wrong(*keys: str) -> bool:
         reduced = {
-            key: output[key] for key in ("prompt", "tokens", "uncached", "barred", *keys) if key in output
+            key: output[key]
+            for key in ("prompt", "tokens", "uncached", "barred", "renormalized", *keys)
+            if key in output
         }
-        errors = step_errors({"logits": []} | reduced, failure.expected["options"])
+        errors = step_errors({"logits": []} | reduced, failure.expected["options"][actual["answer"]])
         return errors[actual["step"]] > failure.expected["tolerance"]
 
     if is_wrong():
-        return "picks a less likely token"
+        is_ranked = "rank" in failure.expected["options"][actual["answer"]]
+        return "picks a different token" if is_ranked else "picks a less likely token"
     if is_wrong("logits"):
         return "gives different logits"
     if is_wrong("logprobs"):

@@ -52,7 +52,7 @@ def _make_stop_token_case(plan: Sequence[tuple[list[int], int, list[list[int]]]]
     return {"rows": rows, "options": {}}
 
 
-def stop_token_sources(traits: Traits, effort: Effort, max_rows: int) -> list[Source]:
+def stop_token_sources(traits: Traits, effort: Effort, max_rows: int, examples: int) -> list[Source]:
     both_stops = [[STOP_ID], [SECOND_STOP_ID]]
     fixed_plans = [
         # Rows stop at the first token, in the middle, at the limit, and never. Forced ids follow each stop.
@@ -85,7 +85,7 @@ def stop_token_sources(traits: Traits, effort: Effort, max_rows: int) -> list[So
         lambda plan: _make_stop_token_case(plan, traits)
     )
     smaller_cases = partial(_smaller_stop_cases, per_row=traits["per_row"])
-    return sources_for_option_sets(traits["options"], fixed, strategy, 8, smaller_cases, effort)
+    return sources_for_option_sets(traits["options"], fixed, strategy, examples, smaller_cases, effort)
 
 
 def _smaller_stop_cases(case: Case, per_row: bool = False) -> Iterator[Case]:
@@ -115,7 +115,7 @@ def _smaller_stop_cases(case: Case, per_row: bool = False) -> Iterator[Case]:
 def stop_string_sources(vocabulary: Vocabulary, traits: Traits, effort: Effort) -> list[Source]:
     """Covers each way in which a stop string can align with tokens.
 
-    All cases use one list of stop strings, since a runtime can take seconds to prepare each new list.
+    Matching stop strings against a whole vocabulary can take seconds, so only one case asks for that.
     """
     text = vocabulary.utf8_tokens
     lowercase_ids = (id for id, word in text.items() if re.fullmatch(" [a-z]{5,6}", word))
@@ -145,7 +145,7 @@ def stop_string_sources(vocabulary: Vocabulary, traits: Traits, effort: Effort) 
             {"prompt": [start, a, c, d, filler], "says": [*ids, filler], "limit": limit, "stops": [[stop_id]]}
             for start, ids in zip(start_ids, forced_rows, strict=False)
         ]
-        return {"rows": rows, "stop_strings": stop_strings, "options": {}}
+        return {"rows": rows, "stop_strings": stop_strings, "only_used_tokens": True, "options": {}}
 
     piece = st.sampled_from([[id] for id in (a, b, c, d, e, f, g, filler)] + multibyte_ids)
     forced_ids = st.lists(piece, min_size=1, max_size=5).map(
@@ -153,7 +153,10 @@ def stop_string_sources(vocabulary: Vocabulary, traits: Traits, effort: Effort) 
     )
     strategy = st.builds(make_case, st.lists(forced_ids, min_size=1, max_size=3), st.integers(1, 8))
     sources = sources_for_option_sets([], [make_case(fixed_rows)], strategy, 3, _smaller_stop_cases, effort)
-    for options in traits["options"]:
-        case = make_case(fixed_rows[:2]) | {"options": options}
-        sources.append(GenerationCases(Given([case]), _smaller_stop_cases, {"options": {}}, []))
-    return sources
+    cases = [make_case(fixed_rows[:2]) | {"options": options} for options in traits["options"]]
+    if effort is not Effort.QUICK:
+        whole_vocabulary = {"stop_strings": [stop_strings[2], stop_strings[-1]], "only_used_tokens": False}
+        cases.append(make_case(fixed_rows) | whole_vocabulary)
+    return sources + [
+        GenerationCases(Given([case]), _smaller_stop_cases, {"options": {}}, []) for case in cases
+    ]

@@ -10,6 +10,7 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Loaded, rule
 from llm_conformance.suites.model import cache_findings, requests
+from llm_conformance.suites.model.attention import check_attention
 from llm_conformance.suites.model.batch_histories import batch_history_sources, plan_from_batch_history
 from llm_conformance.suites.model.cache_selection import (
     caches_to_test,
@@ -23,7 +24,7 @@ from llm_conformance.suites.model.generation_controls import block_if_batching_b
 from llm_conformance.suites.model.measure import logit_error
 from llm_conformance.suites.model.recompute import recompute_batch
 from llm_conformance.suites.model.step_claims import check_steps_match_uncached
-from llm_conformance.suites.model.wording import join_with_and, pluralize
+from llm_conformance.suites.model.wording import format_options, join_with_and, pluralize
 
 BATCH_STEP_PARTICIPLES = {
     "merge": "merged",
@@ -35,10 +36,11 @@ BATCH_STEP_PARTICIPLES = {
 }
 
 
-@rule("cache.batch", {"rows": "batch history", "running batch": "arrivals"})
+@rule("cache.batch", {"rows": "batch history", "running batch": "arrivals", "attention": "attention steps"})
 def test_batch(twin: Loaded, model: Model, check: Check) -> None:
     """Each row of a batched KV cache keeps its own logits when rows are merged, extracted, reordered,
-    repeated or selected. The same is true in continuous batching, where requests join and leave.
+    repeated or selected. The same is true in continuous batching, where requests join and leave, and
+    each has its own options. Attention masks hide exactly what they should.
     """
     if not twin.operations(Twin.batch_history) + twin.operations(Twin.continuous):
         raise Unsupported(f"{twin.runtime.name} has no API to rearrange the rows of a batched KV cache")
@@ -60,10 +62,22 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
                 show=partial(_report_errors_by_pass, cache),
                 explain=partial(_explain_row_mismatch, cache),
             )
+    if default.is_plain:
+        check_attention(check, default)
     if not block_if_batching_broken(default, [WINDOW + 5, 1, 4], check):
         for operation in default.twin.operations(Twin.continuous):
             traits = operation.traits
-            sources = continuous_batch_sources(traits["options"], traits["arrivals"], check.effort)
+            if traits["plain_only"] and not default.is_plain:
+                continue
+            row_options = traits["row_options"] if default.is_plain else {}
+            examples = 3 if row_options else default.examples(6)
+            sources = continuous_batch_sources(
+                default.sample(traits["options"], few=1),
+                traits["arrivals"],
+                row_options,
+                check.effort,
+                examples,
+            )
             check_steps_match_uncached(
                 check, "running batch", operation, default, sources, _expected_shapes, _describe_requests
             )
@@ -113,7 +127,7 @@ def _describe_batch_step(step: str, size: Any) -> str:
 
 def _expected_shapes(case: requests.Case) -> list[list[Any]]:
     rows = [row for row in case["rows"] if "withdrawn" not in row]
-    return [[row["prompt"], row.get("leaves", row["generate"])] for row in rows]
+    return [[row["prompt"], row.get("leaves", row["generate"]), row.get("options", {})] for row in rows]
 
 
 def _describe_requests(case: requests.Case) -> str:
@@ -122,6 +136,8 @@ def _describe_requests(case: requests.Case) -> str:
         details = [f"a {len(row['prompt'])}-token prompt with {pluralize(row['generate'], 'new token')}"]
         if "cached" in row:
             details.append(f"with {pluralize(row['cached'], 'token')} already cached")
+        if "options" in row:
+            details.append(f"with {format_options(row['options'])}")
         if "joins" in row:
             details.append(f"joining at step {row['joins']}")
         if "leaves" in row:

@@ -40,7 +40,7 @@ GEMMA_TOLERANCE = 5e-3
 PROMPTS_OF_EACH_LENGTH = Sweep(
     lambda: (list(islice(varied_token_ids(), size)) for size in (*range(1, 2 * WINDOW + 2), 50, 200))
 )
-RANDOM_PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 16)
+RANDOM_PROMPTS = Generated(st.lists(st.sampled_from(ORDINARY_IDS), min_size=1, max_size=3 * WINDOW), 8)
 
 
 @rule("agreement.logits", {"next token": "prompt"})

@@ -44,7 +44,7 @@ def test_reuse(twin: Loaded, model: Model, check: Check) -> None:
             "sampling": _sampling_options_to_test(operation, cache, check),
         }
         check_options_take_effect(operation, option_values, cache, check)
-        sources = requests.session_sources(option_values, check.effort)
+        sources = requests.session_sources(option_values, check.effort, cache.examples(8))
         _check_outputs_match(check, "reuse", operation, cold, sources, cache, _explain_reuse, without_options)
     if check.effort is Effort.NIGHTLY:
         twin.runtime.close()  # mlx keeps a thread for every server that was ever started
@@ -72,7 +72,7 @@ def test_batch(twin: Loaded, model: Model, check: Check) -> None:
             case = requests.single_row_batch(options={name: values[0]})
             if cache_is_broken or not check_single_prompt(alone, case, cache if is_correct else None, check):
                 del options[name]
-        sources = requests.batch_sources({"options": options}, check.effort)
+        sources = requests.batch_sources({"options": options}, check.effort, cache.examples(12))
         _check_outputs_match(check, "batch", operation, alone, sources, cache, _explain_batch)
 
 

@@ -11,16 +11,17 @@ from llm_conformance.suites.model import requests
 from llm_conformance.suites.model.cache_selection import without_refused_steps
 from llm_conformance.suites.model.controls import CacheUnderTest, default_cache
 from llm_conformance.suites.model.histories import token_chunks
+from llm_conformance.suites.model.prompt_store import check_prompt_store
 from llm_conformance.suites.model.recompute import reused_token_counts
 from llm_conformance.suites.model.wording import all_options, describe_call, pluralize
 from llm_conformance.suites.shared.relations import each_at_least
 
 
-@rule("cache.hit", {"reused tokens": "session"})
+@rule("cache.hit", {"reused tokens": "session", "store": "stored prompts"})
 def test_hit(twin: Loaded, model: Model, check: Check) -> None:
     """A repeated prompt, a growing conversation and an edited last turn all reuse the prompt cache, under
     every request option. Reused tokens are counted, and nothing is timed. Recomputing is only a `warn` if
-    the runtime documents it.
+    the runtime documents it. A full store of prompt caches evicts the oldest.
     """
     cache = default_cache(twin, model, Twin.reuse, "does not reuse cached prompt prefixes between requests")
     if cache.block_if_broken(check):
@@ -40,6 +41,8 @@ def test_hit(twin: Loaded, model: Model, check: Check) -> None:
             warn=partial(_is_documented_cache_miss, documentation),
             explain=partial(_explain_cache_miss, documentation),
         )
+    if cache.is_plain:
+        check_prompt_store(check, cache)
 
 
 def _can_crop_past_window(cache: CacheUnderTest, check: Check) -> bool:

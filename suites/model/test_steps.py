@@ -8,13 +8,14 @@ from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, Source, rule
-from llm_conformance.suites.model import outputs
+from llm_conformance.suites.model import outputs, passes
 from llm_conformance.suites.model.cache_selection import capability_id
 from llm_conformance.suites.model.controls import CacheUnderTest, default_cache
 from llm_conformance.suites.model.generation_cases import (
     generation_sources,
     make_generation_case,
     single_generation_source,
+    traced_case,
 )
 from llm_conformance.suites.model.generation_controls import (
     DIFFERENT_OPTION,
@@ -23,25 +24,36 @@ from llm_conformance.suites.model.generation_controls import (
     report_no_effect,
 )
 from llm_conformance.suites.model.measure import FLOAT32_TOLERANCE
-from llm_conformance.suites.model.recompute import without_options
+from llm_conformance.suites.model.recompute import count_sampled_tokens, generated_tokens, without_options
 from llm_conformance.suites.model.requests import Case
-from llm_conformance.suites.model.step_claims import check_steps_match_uncached, has_option
+from llm_conformance.suites.model.step_claims import (
+    check_steps_match_uncached,
+    has_option,
+    with_uncached_logits,
+)
 from llm_conformance.suites.model.stepwise import beam_scores, beam_scores_match, search_beams
 from llm_conformance.suites.model.ties import excuse_top_k_tie
 from llm_conformance.suites.model.wording import describe_call, pluralize
+from llm_conformance.suites.shared.relations import at_least
 
 
-@rule("generate.steps", dict.fromkeys(["steps", "beams", "option applies"], "batch"))
+@rule(
+    "generate.steps",
+    dict.fromkeys(["steps", "beams", "option applies", "passes", "samples", "seeded"], "batch"),
+)
 def test_steps(twin: Loaded, model: Model, check: Check) -> None:
     """Every generated token and its reported probabilities match an uncached pass over the same tokens. This
     covers greedy decoding, sampling, beam search, chunked prefill, speculative decoding with rejected drafts,
-    and a cache that is quantized during generation.
+    and a cache that is quantized during generation. Chunks and drafts are those that the options ask for.
     """
     cache = default_cache(twin, model, Twin.steps, "has no generation API to test")
     if cache.block_if_broken(check):
         return
     for operation in cache.twin.operations(Twin.steps):
-        _check_generation_call(check, operation, cache)
+        if not operation.traits["plain_only"]:
+            _check_generation_call(check, operation, cache)
+        elif cache.is_plain:
+            _check_traced_call(check, operation, cache)
 
 
 def _check_generation_call(check: Check, operation: Pipeline, cache: CacheUnderTest) -> None:
@@ -50,7 +62,10 @@ def _check_generation_call(check: Check, operation: Pipeline, cache: CacheUnderT
             check, "steps", operation, cache, sources, _expected_shapes, _describe_case
         )
 
-    all_steps_match = check_steps(generation_sources(operation.traits["options"], check.effort))
+    option_sets = cache.sample(operation.traits["options"])
+    all_steps_match = check_steps(
+        generation_sources(option_sets, check.effort, cache.examples(6), cache.is_plain)
+    )
 
     def steps_match(case: Case) -> bool:
         """An input with wrong steps is reported under the claim "steps", and not again under another."""
@@ -58,11 +73,67 @@ def _check_generation_call(check: Check, operation: Pipeline, cache: CacheUnderT
 
     _check_options_take_effect(check, operation, cache, steps_match)
     _check_beam_search(check, operation, cache, steps_match)
+    if cache.is_plain:
+        _check_sampling(check, operation, option_sets)
+
+
+def _check_traced_call(check: Check, operation: Pipeline, cache: CacheUnderTest) -> None:
+    option_sets = cache.sample(operation.traits["options"], few=3) or [{}]
+    sources = [single_generation_source(traced_case(options)) for options in option_sets]
+    if check_steps_match_uncached(
+        check, "steps", operation, cache, sources, _expected_shapes, _describe_case
+    ):
+        check.that(
+            "passes",
+            with_uncached_logits(operation),
+            lambda case: case["options"],
+            *(sources if operation.traits["options"] else []),
+            relation=passes.passes_are_right,
+            show=lambda failure: ({"problems": []}, {"problems": _problems(failure)}),
+            explain=_explain_wrong_passes,
+        )
+
+
+def _problems(failure: Failure) -> list[str]:
+    return [problem for output in failure.actual for problem in passes.problems(output, failure.expected)]
+
+
+def _explain_wrong_passes(failure: Failure) -> str:
+    problem = f"fails: {str(failure.raised).rstrip('.')}" if failure.raised else _problems(failure)[0]
+    return f"{describe_call(failure)} {problem}. {_describe_case(failure.input)}"
+
+
+def _check_sampling(check: Check, operation: Pipeline, option_sets: list[Case]) -> None:
+    """A greedy token is always within `top_k`, so the claim "steps" passes even if nothing is sampled."""
+
+    def explain(problem: str, failure: Failure) -> str:
+        outcome = f"fails: {str(failure.raised).rstrip('.')}" if failure.raised else problem
+        return f"{describe_call(failure)} {outcome}. {_describe_case(failure.input)}"
+
+    for options in option_sets:
+        case = Given([make_generation_case(3, 2, WINDOW) | {"options": options}])
+        if "rng" in options:
+            check.that(
+                "seeded",
+                operation.then(generated_tokens),
+                operation.then(generated_tokens),
+                case,
+                explain=partial(explain, "samples different tokens on two runs with the same seed"),
+            )
+        elif "top_k" in options and options.keys() <= {"top_k", "num_return_sequences"}:
+            check.that(
+                "samples",
+                operation.then(count_sampled_tokens),
+                lambda _: 1,
+                case,
+                relation=at_least,
+                explain=partial(explain, "does not sample: it picks the most likely token at every step"),
+            )
 
 
 def _expected_shapes(case: Case) -> list[list[Any]]:
     per_prompt = case["options"].get("num_return_sequences", case["options"].get("num_beams", 1))
-    return [[prompt, case["generate"]] for prompt in case["prompts"] for _ in range(per_prompt)]
+    return [[prompt, case["generate"], {}] for prompt in case["prompts"] for _ in range(per_prompt)]
 
 
 def _describe_case(case: Case) -> str:

@@ -10,16 +10,17 @@ from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Check, Failure, Loaded, Runtime, rule
 from llm_conformance.suites.model import stop_cases
+from llm_conformance.suites.model.beam_endings import check_beam_endings
 from llm_conformance.suites.model.controls import default_cache
 from llm_conformance.suites.model.generation_controls import block_if_batching_broken
 from llm_conformance.suites.model.requests import Case
 from llm_conformance.suites.model.wording import describe_call, pluralize
 
 
-@rule("generate.stop", {"stop tokens": "speeches"})
+@rule("generate.stop", {"stop tokens": "speeches", "beam endings": "beam search"})
 def test_stop_tokens(twin: Loaded, model: Model, check: Check) -> None:
     """Generation ends each row at its first stop token, stop string or token limit. A finished row gets no
-    more tokens while other rows continue.
+    more tokens while other rows continue. Beams that end early are ranked by their length penalty.
     """
     missing_feature = "cannot be forced to generate given token ids; serve.stop tests its stopping instead"
     cache = default_cache(twin, model, Twin.stops, missing_feature)
@@ -27,14 +28,18 @@ def test_stop_tokens(twin: Loaded, model: Model, check: Check) -> None:
         return
     max_rows = 1 if block_if_batching_broken(cache, [3, 3, 3], check) else 4
     for operation in cache.twin.operations(Twin.stops):
+        traits = operation.traits.copy()
+        traits["options"] = cache.sample(traits["options"], few=1)
         check.that(
             "stop tokens",
             operation,
             partial(_expected_completions, omits_stop_token=operation.traits["drops_stop"]),
-            *stop_cases.stop_token_sources(operation.traits, check.effort, max_rows),
+            *stop_cases.stop_token_sources(traits, check.effort, max_rows, cache.examples(8)),
             relation=completions_match,
             explain=partial(_explain_wrong_stop, str),
         )
+    if cache.is_plain:
+        check_beam_endings(check, cache)
 
 
 @rule("generate.stop", {"stop strings": "speeches"})

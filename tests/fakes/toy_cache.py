@@ -203,6 +203,8 @@ def batch_history(model, steps, cache):
             row = rows[value[0]] if "extract_does_not_copy" in flaws else copy.deepcopy(rows[value[0]])
             results += [] if "extract_returns_nothing" in flaws else [forward(model, value[1], row)]
         elif step == "trim":
+            if "refuses_trim_past_window" in flaws and any(row.position > 8 for row in rows):
+                break
             for row in rows:
                 row.entries = [entries[:-value] for entries in row.entries]
                 row.position -= value

@@ -130,10 +130,15 @@ def log_softmax(row):
     return row - np.logaddexp.reduce(row)
 
 
-@operation(roles.Twin.steps, options=[{"num_beams": 2}, {"draft": 1}], effects=["draft"])
+@operation(
+    roles.Twin.steps,
+    options=[{"num_beams": 2}, {"draft": 1}, {"top_k": 2}, {"top_k": 2, "rng": 0}],
+    effects=["draft"],
+)
 def decode(model, batch):
     flaws, options, outputs = model.flaw.split(" + "), batch["options"], []
     width, steps = options.get("num_beams", 1), batch["generate"]
+    random = np.random.default_rng(None if "ignores the seed" in flaws else 0)
     if "ends a token early" in flaws and steps > 1:
         steps -= 1
     for prompt in batch["prompts"]:
@@ -149,6 +154,8 @@ def decode(model, batch):
                 best = np.argsort(row)[::-1]
                 if "takes the second best" in flaws and width == 1:
                     best = best[1:]
+                if "top_k" in options and "never samples" not in flaws:
+                    best = random.permutation(best[:2])
                 for id in best[: 1 if "beams never branch" in flaws and step else width]:
                     more = {"tokens": [int(id)], "logits": [logits], "logprobs": [row[id]], "score": row[id]}
                     longer.append(beam | {key: beam[key] + value for key, value in more.items()})
@@ -157,22 +164,101 @@ def decode(model, batch):
     return outputs
 
 
-@operation(roles.Twin.continuous, arrivals=["joins", "cached", "leaves"])
+@operation(
+    roles.Twin.steps,
+    options=[
+        {"prefill_chunk_size": 4},
+        {"prompt_lookup_num_tokens": 3},
+        {"draft_model": 1, "num_draft_tokens": 2},
+    ],
+    plain_only=True,
+)
+def traced(model, batch):
+    [prompt], options, flaw = batch["prompts"], batch["options"], model.flaw
+    output = greedy_decode(model, prompt, batch["generate"])
+    ids, known, fed = prompt + output["tokens"], len(prompt), []
+    chunk = known if flaw == "ignores the chunk size" else options.get("prefill_chunk_size", known)
+    fed += [prompt[:-1][start : start + chunk] for start in range(0, known - 1, chunk)]
+    while known < len(ids):
+        draft = []
+        if "prompt_lookup_num_tokens" in options:
+            widths = [1] if flaw == "looks up one token" else [2, 1]
+            ends = [
+                end for n in widths for end in range(n, known) if ids[end - n : end] == ids[known - n : known]
+            ]
+            draft = ids[ends[0] : known][:3] if ends else []
+        if "draft_model" in options:
+            steps = list(zip(ids[known - 1 :], ids[known : known + 2], strict=False))
+            draft = [id if last % 3 and flaw != "drafts badly" else id + 1 for last, id in steps]
+        fed.append([ids[known - 1], *draft])
+        known += 1 + max(n for n in range(len(draft) + 1) if draft[:n] == ids[known : known + n])
+    counts = {"prompt_tokens": len(prompt) - (flaw == "miscounts the prompt")}
+    return [{"prompt": prompt, "fed": fed, "prompt_counts": counts, **output}]
+
+
+@operation(
+    roles.Twin.continuous,
+    arrivals=["joins", "cached", "leaves"],
+    row_options={"rank": [2], "stop_below": [64]},
+)
 def continuous_batch(model, case):
-    outputs = []
+    outputs, flaw = [], model.flaw
     for row in case["rows"]:
-        seen = (
-            row["prompt"][row.get("cached", 0) :]
-            if model.flaw == "loses the cache of a joining row"
-            else row["prompt"]
+        seen = row["prompt"][row.get("cached", 0) if flaw == "loses the cache of a joining row" else 0 :]
+        count = row["generate"] if flaw == "a cancelled row continues" else row.get("leaves", row["generate"])
+        rank, stop_below = (
+            case["rows"][0] if flaw == f"shares {name}" else row for name in ("rank", "stop_below")
         )
-        count = (
-            row["generate"]
-            if model.flaw == "a cancelled row continues"
-            else row.get("leaves", row["generate"])
-        )
-        outputs.append({"prompt": row["prompt"], **greedy_decode(model, seen, count)})
+        tokens, logits = [], []
+        while len(tokens) < count and min(tokens, default=128) >= stop_below.get("options", {}).get(
+            "stop_below", 0
+        ):
+            logits.append(model.logits(seen + tokens)[-1])
+            tokens.append(int(np.argsort(logits[-1])[-rank.get("options", {}).get("rank", 1)]))
+        outputs.append({"prompt": row["prompt"], "tokens": tokens, "logits": logits})
     return outputs
+
+
+@operation(roles.Twin.attention, options=[{"window": 4, "batched": True}])
+def attention(model, case):
+    rows, results = [[], []], []
+    window = case["options"].get("window", 99) + (model.flaw == "mask one too wide")
+    for step, value in case["steps"]:
+        if step == "reorder":
+            rows = [rows[index] for index in value]
+            continue
+        rows = [row + new for row, new in zip(rows, value, strict=True)]
+        hidden = set() if model.flaw == "mask shows padding" else {0}
+        for row in rows:
+            ends = range(len(row) - len(value[0]) + 1, len(row) + 1)
+            results.append([sorted(set(row[:end][-window:]) - hidden) for end in ends])
+    return results
+
+
+@operation(roles.Twin.prompt_store, options=[{"recurrent": True}])
+def prompt_store(model, case):
+    newest_first = list(dict.fromkeys(map(tuple, reversed(case["stored"]))))
+    kept = newest_first[:: -1 if model.flaw == "evicts the newest" else 1][: case["limit"]]
+    found = []
+    for prompt in case["prompts"]:
+        cached = max((list(ids) for ids in kept if prompt[: len(ids)] == list(ids)), key=len, default=[])
+        found.append([cached, prompt[len(cached) :]])
+    return {"sizes": [len(kept)], "found": found}
+
+
+@operation(roles.Twin.beams, options=[{"num_beams": 1, "length_penalty": 2.0, "early_stopping": True}])
+def one_beam(model, case, score):
+    beams, penalty = (
+        [],
+        1 if model.flaw == "ignores the length penalty" else case["options"]["length_penalty"],
+    )
+    for prompt in case["prompts"]:
+        tokens, total = [], 0.0
+        while len(tokens) < case["generate"] and not set(tokens) & set(case["stops"]):
+            id, logprob = max(score(prompt + tokens).items(), key=lambda item: item[1])
+            tokens, total = [*tokens, id], total + logprob
+        beams.append({"tokens": tokens, "score": total / len(tokens) ** penalty, "logprob": total})
+    return beams
 
 
 @operation(roles.Twin.stops, per_row=True, stops_on_runs=True)

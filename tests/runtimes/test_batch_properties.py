@@ -9,6 +9,7 @@ from fakes import toy_generation
 from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.ledger.signatures.caches import PrefillAfterSingleToken, UsesBatchCacheOperation
 from llm_conformance.harness.options import Effort, Options
+from llm_conformance.harness.rules import claim_input_type
 from llm_conformance.suites.model import batch_histories, stop_cases
 
 
@@ -36,8 +37,9 @@ def test_a_correct_runtime_passes(judge, property):
     assert (result.status, result.findings) == ("pass", []), result.reason
 
 
-def test_a_correct_batched_cache_passes(judge_rows):
-    assert judge_rows("window").status == "pass"
+@pytest.mark.parametrize("architecture", ["window", "refuses_trim_past_window"])
+def test_a_correct_batched_cache_passes(judge_rows, architecture):
+    assert judge_rows(architecture).status == "pass"
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,30 @@ def test_a_bug_in_a_generation_step_is_found_and_described(judge, flaw, claim, o
     finding = judge("generate.steps", flaw).findings[0]
     assert (finding.status, finding.claim, finding.input["options"]) == ("fail", claim, options)
     assert summary in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("property", "flaw", "claim", "summary"),
+    [
+        ("generate.steps", "ignores the chunk size", "passes", "but should feed [8, 45, 82, 119]"),
+        ("generate.steps", "looks up one token", "passes", "but should draft [82, 119, 44]"),
+        ("generate.steps", "drafts badly", "passes", "its draft model should give 2 tokens"),
+        ("generate.steps", "miscounts the prompt", "passes", "reports 0 as prompt_tokens"),
+        ("generate.steps", "never samples", "samples", "does not sample"),
+        ("generate.steps", "ignores the seed", "seeded", "with the same seed"),
+        ("generate.stop", "ignores the length penalty", "beam endings", "with score"),
+        ("cache.batch", "shares rank", "running batch", "with rank=2"),
+        ("cache.batch", "shares stop_below", "running batch", "with stop_below=64"),
+        ("cache.batch", "mask one too wide", "attention", "attend to"),
+        ("cache.batch", "mask shows padding", "attention", "attend to [0, "),
+        ("cache.hit", "evicts the newest", "store", "should return a cache of"),
+    ],
+)
+def test_a_bug_that_leaves_greedy_logits_alone_is_found(judge, property, flaw, claim, summary):
+    finding = judge(property, flaw).findings[0]
+    assert (finding.status, finding.claim) == ("fail", claim)
+    assert summary in finding.summary
+    assert input_validation_error(finding.input, claim_input_type(property, claim, "toy"), None) is None
 
 
 LEDGER = """

@@ -26,7 +26,7 @@ ENTRIES = [
     entry
     for entry in read_ledger(BUILT_IN_LEDGERS)
     if claim_input_type(entry.property, entry.claim, entry.runtime)
-    in (*INPUT_KINDS_WITH_LOGITS, "speeches", "penalty")
+    in (*INPUT_KINDS_WITH_LOGITS, "speeches", "penalty", "attention steps")
 ]
 # The logit error between two unrelated rows of logits: the minimum and the median of 100 pairs.
 RANDOM_PAIR_ERRORS = sorted(
@@ -37,6 +37,7 @@ UNRELATED_ERRORS = (RANDOM_PAIR_ERRORS[0], RANDOM_PAIR_ERRORS[50])
 ENTRIES_FOR_ALL_MODELS = {
     "llama-cpp-reports-drafted-tokens-as-certain",
     "mlx-lm-draft-penalty-skips-prompt",
+    "mlx-lm-loaded-batch-window-fails",
     "mlx-lm-penalty-writes-past-logits",
     "mlx-lm-server-draft-cache-one-short",
     "mlx-lm-server-penalty-skips-cached-tokens",

@@ -37,7 +37,7 @@ class NeedsGenerationOptions(Signature):
     """
 
     name = "with_options"
-    accepted_input_kinds = ("session", "batch", "penalty", "arrivals", "speeches")
+    accepted_input_kinds = ("session", "batch", "penalty", "arrivals", "speeches", "attention steps")
     any_of: Sequence[str]
     all_of: Sequence[str] = ()
     warm: bool = False  # the fault needs a cache hit, so the first request must be correct
