@@ -18,10 +18,12 @@ OPTION_SETS: list[dict[str, Any]] = [
     {"cache": "none", "additive": True},
     {"cache": "none", "window": 4, "right_padding": 1},
     {"cache": "none", "sinks": True},
+    {"cache": "none", "batched": True, "bits": 8},
+    {"cache": "none", "batched": True, "bits": 8, "kv_heads": 4},
     {"step": 3},
     {"window": 4, "copied": True},
     {"additive": True},
-    {"bits": 4, "step": 3, "kv_heads": 2},
+    {"bits": 4, "step": 3, "kv_heads": 4},
     {"bits": 8, "window": 4, "copied": True},
     {"bits": 8, "additive": True},
     {"max_size": 5, "step": 2},
@@ -39,7 +41,11 @@ OPTION_SETS: list[dict[str, Any]] = [
 def make_cache(options: dict[str, Any], padding: list[int]) -> Any:
     from mlx_lm.models import cache as caches
 
-    if "batched" in options:
+    if "bits" in options:
+        cache = caches.QuantizedKVCache(32, options["bits"])
+    elif options.get("cache") == "none":
+        return None
+    elif "batched" in options:
         given, size = [0] * len(padding) if "prepared" in options else padding, options.get("max_size")
         cache = caches.BatchRotatingKVCache(size, given) if size else caches.BatchKVCache(given)
         if "prepared" in options:
@@ -47,16 +53,18 @@ def make_cache(options: dict[str, Any], padding: list[int]) -> Any:
     elif "max_size" in options:
         cache = caches.RotatingKVCache(options["max_size"], options.get("keep", 0))
     else:
-        cache = caches.QuantizedKVCache(32, options["bits"]) if "bits" in options else caches.KVCache()
+        cache = caches.KVCache()
     if "step" in options:
         cache.step = options["step"]
     return cache
 
 
-def make_mask(states: Any, cache: Any, options: dict[str, Any]) -> Any:
+def make_mask(states: Any, cache: Any, options: dict[str, Any], left_padding: list[int]) -> Any:
     import mlx.core as mx
     from mlx_lm.models.base import create_attention_mask, create_causal_mask
 
+    if "batched" in options and options.get("cache") == "none":
+        return create_causal_mask(states.shape[1], left_padding=mx.array(left_padding))
     if "right_padding" in options:
         padding = mx.array([options["right_padding"]] * len(states))
         return create_causal_mask(states.shape[1], window_size=options.get("window"), right_padding=padding)
@@ -77,18 +85,18 @@ def attended_ids(_: object, case: AttentionSteps) -> list[list[list[int]]]:
     from mlx_lm.models.base import scaled_dot_product_attention
 
     options, padding, results = case["options"], [row.count(0) for row in case["steps"][0][1]], []
-    cache: Any = None if options.get("cache") == "none" else make_cache(options, padding)
-    sinks = mx.array([100.0, 100.0]) if "sinks" in options else None
+    cache = make_cache(options, padding)
+    sinks = mx.full(4, 100.0) if "sinks" in options else None
     for step, value in case["steps"]:
         if step == "reorder":
             cache.filter(value)
             continue
         one_hot = mx.array(np.eye(128, dtype=np.float32)[value])
-        mask = make_mask(one_hot, cache, options)
-        keys, values = (mx.stack([one_hot] * options.get("kv_heads", 1), axis=1) for _ in range(2))
+        mask = make_mask(one_hot, cache, options, padding)
+        keys, values = (mx.stack([one_hot] * options.get("kv_heads", 2), axis=1) for _ in range(2))
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
-        queries = mx.zeros((len(value), 2, len(value[0]), 128))
+        queries = mx.zeros((len(value), 4, len(value[0]), 128))
         weights = scaled_dot_product_attention(queries, keys, values, cache, 1.0, mask, sinks)
         mx.eval(weights)  # An error raised while numpy reads a lazy array would abort the process.
         results += [[(row > 0.01).nonzero()[0].tolist() for row in rows] for rows in np.array(weights)[:, -1]]

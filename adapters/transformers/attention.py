@@ -25,6 +25,7 @@ FOR_EACH_SPAN: list[dict[str, Any]] = [
 ]
 OTHERS: list[dict[str, Any]] = [
     {"cache": "dynamic", "copied": True},
+    {"cache": "dynamic", "window": 4, "attn_implementation": "eager"},
     {"cache": "dynamic", "window": 4, "after_full_layer": True, "reset": True},
     {"cache": "dynamic", "chunk": 4, "after_full_layer": True},
     {"cache": "dynamic", "window": 4, "hybrid": True, "batched": True, "reset": True},
