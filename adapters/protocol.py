@@ -123,6 +123,7 @@ class Load:
     # Calls are slow and deterministic. The harness then reuses recent outputs, and tries a ledger entry's
     # stored input before it shrinks a failure.
     memoize: bool = False
+    concurrency: int = 1  # how many calls it can serve at once, from as many threads
     variant: str = ""  # prefix for its pipelines' names, when a property tests several loads of one kind
     requirements: tuple[str, ...] = ()  # distributions that repro scripts need, besides the adapter's
 

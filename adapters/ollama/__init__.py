@@ -66,6 +66,7 @@ def provide_server(
     load = launched(
         scripted_folder(model) if imported else scripted_gguf(model),
         ["serve"],
+        concurrency=4,
         program=context.program,
         environ=ENVIRON,
         side_files={"Modelfile": "\n".join(lines) + "\n"},

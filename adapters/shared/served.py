@@ -37,7 +37,12 @@ def server_command(model: Asset, command: Sequence[str], **arguments: Any) -> di
 
 
 def launched(
-    model: Asset, command: Sequence[str], *notes: str, log_flags: Sequence[str] = (), **arguments: Any
+    model: Asset,
+    command: Sequence[str],
+    *notes: str,
+    log_flags: Sequence[str] = (),
+    concurrency: int = 1,
+    **arguments: Any,
 ) -> Load:
     """A Load that starts a server. The other keyword arguments are passed to `running_server`.
 
@@ -48,5 +53,6 @@ def launched(
         {"model": model, "command": [*command, *log_flags], **arguments},
         (SCRIPTED_MODEL_NOTE, *notes),
         memoize=True,
+        concurrency=concurrency,
         server=server_command(model, command, **arguments),
     )

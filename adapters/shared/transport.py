@@ -13,6 +13,7 @@ import json
 import os
 import re
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ MAX_BYTES_PER_TOKEN, MAX_OVERHEAD_BYTES = 4 << 10, 64 << 10
 # A gateway in front of someone else's server returns these whatever the request is.
 GATEWAY_STATUSES = (408, 429, 502, 503, 504)
 RETRY_SECONDS = (0.25, 1, 4)
+_HEALTH_CHECK_LOCK = threading.Lock()  # concurrent requests must not each restart the server
 
 
 class ServerError(Exception):
@@ -146,12 +148,7 @@ def can_still_generate(server: dict[str, Any]) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def health_checks(server: dict[str, Any]) -> Iterator[None]:
-    """Checks the server before a request, and again after an error.
-
-    A request can break a server without ending its process. The next request must not be blamed for that.
-    """
+def _make_ready(server: dict[str, Any]) -> None:
     if server.get("broken") and "restart" in server:
         server["restart"]()
     elif server.get("broken") and not can_still_generate(server):
@@ -164,6 +161,16 @@ def health_checks(server: dict[str, Any]) -> Iterator[None]:
             server["timeout_at_start"] = str(error)  # so that a run waits for it only once
     if "timeout_at_start" in server:
         raise TimeoutError(server["timeout_at_start"])
+
+
+@contextlib.contextmanager
+def health_checks(server: dict[str, Any]) -> Iterator[None]:
+    """Checks the server before a request, and again after an error.
+
+    A request can break a server without ending its process. The next request must not be blamed for that.
+    """
+    with _HEALTH_CHECK_LOCK:
+        _make_ready(server)
     try:
         yield
     except ServerError as error:

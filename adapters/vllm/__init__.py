@@ -60,4 +60,6 @@ def provide_server(model: Model, context: Context, parsing: Sample | None = None
         file.name: file.read_text(encoding="utf-8") for file in sorted(CPU_WORKER_FOLDER.glob("*.py"))
     }
     flags, notes = parser_flags(model, context, parsing) if parsing else ([], [])
-    return launched(scripted_folder(model), command + flags, *notes, environ=ENVIRON, side_files=side_files)
+    return launched(
+        scripted_folder(model), command + flags, *notes, concurrency=8, environ=ENVIRON, side_files=side_files
+    )

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any, ClassVar
 
 from hypothesis.strategies import SearchStrategy
 
+from llm_conformance.harness.options import Effort
 from llm_conformance.harness.search import drawing
 from llm_conformance.harness.search.disk_cache import disk_cached
 from llm_conformance.harness.settings import Settings
@@ -72,7 +74,7 @@ class Sequences(Source):
         total = options.effort.scale(self.examples)
         for start in range(0, total, self.BATCH_SIZE):
             yield _generate_inputs_with_disk_cache(
-                self, min(self.BATCH_SIZE, total - start), f"{options.seed}:{start}", options
+                self, min(self.BATCH_SIZE, total - start), f"{options.seed}:{start}", options.effort
             )
 
     def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
@@ -90,7 +92,7 @@ class Generated(Source):
 
     def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         yield _generate_inputs_with_disk_cache(
-            self, options.effort.scale(self.examples), str(options.seed), options
+            self, options.effort.scale(self.examples), str(options.seed), options.effort
         )
 
     def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
@@ -106,11 +108,32 @@ class Generated(Source):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Subset(Source):
+    """Every `step`th input of another source from `start` on, among those for which `applies` is true.
+
+    Subsets of one source let slow pipelines each try different inputs.
+    """
+
+    source: Source
+    applies: Callable[[Any], Any] = lambda _: True
+    start: int = 0
+    step: int = 1
+
+    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
+        for batch in self.source.input_batches(options):
+            yield list(filter(self.applies, batch[self.start :: self.step]))
+
+    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
+        return self.source.shrink(value, first_failing, options)
+
+
+@lru_cache(maxsize=4)  # for subsets
 def _generate_inputs_with_disk_cache(
-    source: Sequences | Generated, count: int, seed: str, options: Settings
+    source: Sequences | Generated, count: int, seed: str, effort: Effort
 ) -> list[Any]:
     return disk_cached(
-        options.effort, source, [count, seed], lambda: drawing.generate_examples(source.strategy, count, seed)
+        effort, source, [count, seed], lambda: drawing.generate_examples(source.strategy, count, seed)
     )
 
 

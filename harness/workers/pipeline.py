@@ -17,6 +17,7 @@ from llm_conformance.harness.workers.handles import (
     loadable_kind_display_name,
     pipeline_name_from_steps,
 )
+from llm_conformance.harness.workers.together import run_together
 
 
 class RuntimeView(Protocol):
@@ -45,7 +46,10 @@ class RuntimeView(Protocol):
         """The parameters that the adapter accepts when it loads this kind."""
 
     def open(self, model: Model, kind: type[Kind] | str, **parameters: Any) -> "Loaded":
-        """Loads the model's tokenizer, twin or other kind, once. Raises Unsupported or LoadFailed."""
+        """Loads the model's tokenizer, twin or other kind, once. Raises Unsupported or LoadFailed.
+
+        With the parameter `stand_in`, the adapter is given that model instead.
+        """
 
     def run(
         self,
@@ -70,6 +74,12 @@ class Loaded(WorkerObjectHandle):
     model: Model
     variant: Callable[..., "Loaded"]  # loads the same model and kind, with these parameters for the provider
     variants: Collection[str] = ()  # the parameters that the provider takes
+    stand_in: Model | None = None  # what the adapter was given in place of the model
+
+    @property
+    def served(self) -> Model:
+        """The model whose token ids the loaded object uses."""
+        return self.stand_in or self.model
 
     def operations(self, role: Role[Any, Any], **traits: Unpack[Traits]) -> list["Pipeline"]:
         """Every operation of this role that has these traits."""
@@ -104,6 +114,7 @@ class Pipeline:
     steps: tuple[PipelineStep, ...] = ()
     seconds: float | None = None  # the time limit for one input, if it is not --timeout
     prepare: Callable[[Any], Any] | None = None
+    inputs_are_independent: bool = False  # so several may run at once
 
     def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":
         """Append another pipeline, or a top-level function, which receives this pipeline's output."""
@@ -122,6 +133,10 @@ class Pipeline:
         """Add keyword arguments to the last step."""
         last = self.steps[-1]
         return replace(self, steps=(*self.steps[:-1], PipelineStep(last.function, last.options | options)))
+
+    def concurrently(self) -> "Pipeline":
+        """Allow several inputs to run at once, if the loaded object can take them."""
+        return replace(self, inputs_are_independent=True)
 
     def within(self, seconds: float) -> "Pipeline":
         """Set the timeout for one input."""
@@ -166,9 +181,32 @@ class Pipeline:
 
         The list ends early, with a Raised, at an input that kills the worker.
         """
-        return self.loaded.runtime.run(
-            self.loaded, self.steps, list(map(self.prepare_input, inputs)), self.seconds
-        )
+        prepared, size = list(map(self.prepare_input, inputs)), self.loaded.load.concurrency
+        if not self.inputs_are_independent or min(size, len(inputs)) < 2:
+            return self._run_steps(self.steps, prepared)
+        outputs: list[Any] = []
+        for start in range(0, len(prepared), size):
+            outputs += self._run_together(prepared[start : start + size])
+            if _ends_worker(outputs[-1]):
+                break
+        return outputs
+
+    def _run_together(self, group: list[Any]) -> list[Any]:
+        """An error may be caused by a neighbour, so each input that gets one is run again alone."""
+        calls = [[step.function, step.takes_loaded_object, step.options] for step in self.steps]
+        [together] = self._run_steps([PipelineStep(run_together, {"steps": calls})], [group])
+        outputs: list[Any] = []
+        for index, input in enumerate(group):
+            answered = [] if isinstance(together, Raised) else together[index]
+            outputs += answered or self._run_steps(self.steps, [input])
+            if _ends_worker(outputs[-1]):
+                return outputs
+        if _ends_worker(together):  # no input does that alone, but it must still be reported
+            return [replace(together, message=f"with {len(group)} concurrent requests, {together.message}")]
+        return outputs
+
+    def _run_steps(self, steps: Sequence[PipelineStep], inputs: list[Any]) -> list[Any]:
+        return self.loaded.runtime.run(self.loaded, steps, inputs, self.seconds)
 
     def prepare_input(self, input: Any) -> Any:
         return self.prepare(input) if self.prepare else input
@@ -181,6 +219,10 @@ class Pipeline:
                 if raised.message in traits.get("refusals", ()):
                     raise DeclaredAbsent("documented-refusal", raised.message)
         self.loaded.runtime.raise_unless_runtime_is_at_fault(raised)
+
+
+def _ends_worker(output: Any) -> bool:
+    return isinstance(output, Raised) and output.type in Raised.CRASH_AND_HANG_TYPES
 
 
 def _describe_pipeline_step(step: PipelineStep) -> str:

@@ -83,7 +83,8 @@ class Runtime(WorkerSupervisor):
             raise Unsupported(
                 f"{self.name} is skipped for this check, because this suite cannot make it {task}"
             )
-        accepted = self.takes(kind)
+        accepted, parameters = self.takes(kind), dict(parameters)
+        stand_in = parameters.pop("stand_in", None)
         for name in parameters.keys() - set(accepted):
             raise Unsupported(
                 f"{self.name} is skipped for this check, because its adapter cannot load the "
@@ -100,12 +101,13 @@ class Runtime(WorkerSupervisor):
             environment.url,
             options.timeout,
         )
-        load = self.provider_function_by_kind[kind](model, context, **parameters)
+        load = self.provider_function_by_kind[kind](stand_in or model, context, **parameters)
         for other in self._opened.values() if kind.is_server else []:
             if isinstance(other, Loaded) and other.load == load:  # the parameters made no difference
                 return other
+        variant = partial(self.open, model, kind, **({"stand_in": stand_in} if stand_in else {}))
         return Loaded(
-            kind, load, runtime=self, model=model, variant=partial(self.open, model, kind), variants=accepted
+            kind, load, runtime=self, model=model, stand_in=stand_in, variant=variant, variants=accepted
         )
 
     def _switch_model(self, model: Model) -> None:
@@ -117,4 +119,5 @@ class Runtime(WorkerSupervisor):
 
 
 def _loaded_object_cache_key(kind: type[Kind], parameters: dict[str, Any]) -> str:
-    return repr((kind.name, sorted(parameters.items())))
+    hashable = {name: id(value) if name == "stand_in" else value for name, value in parameters.items()}
+    return repr((kind.name, sorted(hashable.items())))

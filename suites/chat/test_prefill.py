@@ -170,10 +170,8 @@ def test_final_assistant_message_is_continued(
 
 
 class _PrefillPromptEcho(PromptEcho):
-    def __init__(
-        self, route: Endpoint, files: Loaded, model: Model, valid_prompts: ValidPrefillPrompts
-    ) -> None:
-        super().__init__(route, files, model, extra_tokens=12)  # enough extra tokens to reveal a closed turn
+    def __init__(self, route: Endpoint, files: Loaded, valid_prompts: ValidPrefillPrompts) -> None:
+        super().__init__(route, files, extra_tokens=12)  # enough extra tokens to reveal a closed turn
         self._prefill_prompts = valid_prompts
 
     def request(self, input: Any) -> Body:
@@ -198,13 +196,11 @@ def test_server_continues_final_assistant_message(
         return ids if isinstance(ids, str) else vocabulary.to_bytes(ids).decode(errors="replace")
 
     valid_prompts = ValidPrefillPrompts(files, model, sets_thinking=True)
-    routes = [
-        route for route in working_endpoints(runtime.open(model, Server), files, model, check) if route.chat
-    ]
+    routes = [route for route in working_endpoints(runtime.open(model, Server), files, check) if route.chat]
     for route in routes[:1]:
         chat_echo, prefill_echo = (
-            PromptEcho(route, files, model),
-            _PrefillPromptEcho(route, files, model, valid_prompts),
+            PromptEcho(route, files),
+            _PrefillPromptEcho(route, files, valid_prompts),
         )
         if not chat_echo.can_be_decoded(check):
             continue

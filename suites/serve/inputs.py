@@ -1,6 +1,5 @@
-"""Outputs for the scripted model to generate. Requests are slow, so there are few, and each tests a lot."""
+"""Outputs for the scripted model to generate, in the ids of the model's own vocabulary."""
 
-import re
 from itertools import islice
 from typing import Any
 
@@ -25,17 +24,6 @@ SYNTAX_TEXTS = [
     *(" .", " 's", "  "),
 ]
 TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER = "é", "語", "😀"
-
-
-@memoize_with_disk_cache_key
-def common_word_ids(scripted: ScriptedModel) -> tuple[int, ...]:
-    """Single-token words that start differently, and are long enough to contain a stop string."""
-    ids_by_start = {
-        text[1:3]: id
-        for id, text in islice(scripted.vocabulary.utf8_tokens.items(), 20_000)
-        if re.fullmatch(" [a-z]{5,6}", text)
-    }
-    return tuple(sorted(id for id in ids_by_start.values() if scripted.can_generate([id]))[:32])
 
 
 @memoize_with_disk_cache_key
@@ -65,27 +53,23 @@ def final_characters(scripted: ScriptedModel) -> Sweep:
 @memoize_with_disk_cache_key
 def repeated_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     lengths = effort.pick([36], [36], [36, 100])
-    return Sweep(lambda: [[common_word_ids(scripted)[0]] * length for length in lengths])
+    return Sweep(lambda: [[scripted.common_word_ids[0]] * length for length in lengths])
 
 
 @memoize_with_disk_cache_key
 def invalid_utf8(scripted: ScriptedModel) -> Sweep:
     """Fragments of a character: at the end, before a word, after a valid byte, and at the end of a token."""
-    character, word = THREE_BYTE_CHARACTER.encode(), [common_word_ids(scripted)[0]]
+    character, word = THREE_BYTE_CHARACTER.encode(), [scripted.common_word_ids[0]]
     fragments = [scripted.encode_as_bytes(fragment) for fragment in (character[1:2], character[:2])]
     members = [fragment + rest for fragment in fragments for rest in ([], word) if fragment]
     members.append(scripted.encode_as_bytes(b"\n" + character[1:2]) + word)
-    tokens = (
-        (id, piece.decode(errors="surrogateescape")) for id, piece in scripted.vocabulary.pieces.items()
-    )
-    ending_mid_character = (id for id, text in tokens if re.fullmatch(r"\w+[\udcc2-\udcf4]", text))
-    return Sweep(lambda: [*members, *([id] for id in islice(ending_mid_character, 1))])
+    return Sweep(lambda: [*members, *([id] for id in islice(scripted.ids_ending_mid_character, 1))])
 
 
 @memoize_with_disk_cache_key
 def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
     """Named added tokens, one reserved token and one id without a token, each between two words."""
-    vocabulary, (before, after) = scripted.vocabulary, common_word_ids(scripted)[:2]
+    vocabulary, (before, after) = scripted.vocabulary, scripted.common_word_ids[:2]
     ids = [vocabulary.ids[name] for name in texts.added_token_texts(vocabulary)]
     ids = [id for id in ids if id not in scripted.stop_ids]
     ids = ids[:: max(1, len(ids) // effort.pick(2, 2, 64))]
@@ -97,19 +81,36 @@ def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
 @memoize_with_disk_cache_key
 def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
     source = texts.random_unrestricted_id_lists if allow_invalid_utf8 else texts.random_valid_utf8_id_lists
-    return Sequences(source(scripted.vocabulary).strategy, 3)
+    return Sequences(source(scripted.vocabulary).strategy, 8)
+
+
+@memoize_with_disk_cache_key
+def random_characters(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
+    """Common words, and texts as one token per byte, which every vocabulary has."""
+    characters = st.sampled_from(SYNTAX_TEXTS) | st.characters(codec="ascii") | st.characters(codec="utf-8")
+    contents = characters.map(str.encode)
+    if allow_invalid_utf8:
+        fragments = st.builds(
+            lambda c, end: c.encode()[:end],
+            st.characters(min_codepoint=0x800, codec="utf-8"),
+            st.integers(1, 2),
+        )
+        contents = st.one_of(contents, fragments, st.binary(min_size=1, max_size=1))
+    words = st.sampled_from(scripted.common_word_ids).map(lambda id: [id])
+    pieces = st.lists(words | contents.map(scripted.encode_as_bytes), min_size=1, max_size=5)
+    return Sequences(pieces.map(lambda lists: [id for ids in lists for id in ids]), 32)
 
 
 @memoize_with_disk_cache_key
 def leading_whitespace(scripted: ScriptedModel) -> Given:
-    word = common_word_ids(scripted)[0]
+    word = scripted.common_word_ids[0]
     return Given([[word], [*scripted.encode_as_bytes(b"\n"), word]])
 
 
 @memoize_with_disk_cache_key
 def stop_string_positions(scripted: ScriptedModel) -> Sweep:
-    """A stop string in each possible position. transformers needs seconds per list, so lists are reused."""
-    a, b, c = ids = list(common_word_ids(scripted)[:3])
+    """A stop string in each possible position."""
+    a, b, c = ids = scripted.common_word_ids[:3]
     one, two, three = map(scripted.vocabulary.token_text, ids)
     several = [three, one + one + two, TWO_BYTE_CHARACTER, "Say"]  # "Say" occurs only in the prompt
     inside_tokens, near_misses = [two[2:-1], one[3:] + three[:3]], [two + "#", three[-2:] + "#"]
@@ -130,7 +131,7 @@ def stop_string_positions(scripted: ScriptedModel) -> Sweep:
 @memoize_with_disk_cache_key
 def max_tokens_edge_cases(scripted: ScriptedModel) -> Sweep:
     """The limit falls on the first token, just before and on the stop token, and inside a character."""
-    ids = [scripted.first_token_id, *common_word_ids(scripted)[:2]]
+    ids = [scripted.first_token_id, *scripted.common_word_ids[:2]]
     members = [scripted.script(ids, max_tokens=limit) for limit in (1, len(ids), len(ids) + 1)]
     members.append(
         scripted.script([*ids[:2], *scripted.encode_as_bytes(TWO_BYTE_CHARACTER.encode())], max_tokens=3)
@@ -140,7 +141,7 @@ def max_tokens_edge_cases(scripted: ScriptedModel) -> Sweep:
 
 def _script_strategy(scripted: ScriptedModel) -> SearchStrategy[dict[str, Any]]:
     """Uses only a few different pieces of text, so that stop strings overlap the text and each other."""
-    pieces = [[id] for id in common_word_ids(scripted)[:3]]
+    pieces = [[id] for id in scripted.common_word_ids[:3]]
     pieces += [scripted.encode(text) for text in ("\n", "#", THREE_BYTE_CHARACTER)]
 
     @st.composite
@@ -161,7 +162,13 @@ def _script_strategy(scripted: ScriptedModel) -> SearchStrategy[dict[str, Any]]:
 
 @memoize_with_disk_cache_key
 def random_stop_strings(scripted: ScriptedModel) -> Generated:
-    return Generated(_script_strategy(scripted), 3, max_shrink_calls=40)
+    return Generated(_script_strategy(scripted), 40, max_shrink_calls=40)
+
+
+@memoize_with_disk_cache_key
+def random_limits(scripted: ScriptedModel) -> Generated:
+    scripts = _script_strategy(scripted).map(lambda script: script | {"stop": []})
+    return Generated(scripts, 16, max_shrink_calls=20)
 
 
 def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: Any) -> dict[str, Any]:
@@ -176,7 +183,7 @@ def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: A
 @memoize_with_disk_cache_key
 def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     """The last request is never cancelled, so that there is always a response to check."""
-    stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.token_text(common_word_ids(scripted)[1])]])
+    stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.token_text(scripted.common_word_ids[1])]])
     scripts = st.builds(lambda script, stop: script | {"stop": stop}, _script_strategy(scripted), stop_lists)
     flag = st.booleans()
     may_hang_up = st.builds(
@@ -186,13 +193,13 @@ def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     groups = st.builds(
         lambda others, last: [*others, last], st.lists(may_hang_up, min_size=1, max_size=5), waits
     )
-    return Generated(groups, 2, max_shrink_calls=20)
+    return Generated(groups, 10, max_shrink_calls=20)
 
 
 @memoize_with_disk_cache_key
 def concurrent_requests(scripted: ScriptedModel) -> Given:
     """One prompt with different limits beside another prompt, with and without a client that disconnects."""
-    word_ids = list(common_word_ids(scripted))
+    word_ids = scripted.common_word_ids
     ids, other_ids = [scripted.first_token_id, *word_ids[:7]], [scripted.first_token_id, *word_ids[7:14]]
     scripts = [
         scripted.script(ids),
@@ -209,7 +216,7 @@ def concurrent_requests(scripted: ScriptedModel) -> Given:
 @memoize_with_disk_cache_key
 def sequential_requests(scripted: ScriptedModel) -> Given:
     """Prompts that repeat, share a prefix, continue an earlier completion, or follow a cancelled request."""
-    word_ids = list(common_word_ids(scripted))
+    word_ids = scripted.common_word_ids
     # These two share more than the 16 tokens of one block in vLLM's prefix cache.
     short = scripted.script([scripted.first_token_id, *word_ids[:17]], max_tokens=4)
     fork = scripted.script([scripted.first_token_id, *word_ids[:15], *word_ids[20:22]])

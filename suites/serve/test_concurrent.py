@@ -7,10 +7,11 @@ from typing import Any
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Loaded, Source, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, Runtime, rule
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     CANNOT_GENERATE,
     ScriptedModel,
@@ -22,14 +23,14 @@ from llm_conformance.suites.shared.server.scripted_model import (
 RequestCase = dict[str, Any]  # see inputs.py
 
 
-@rule("serve.concurrent", {"sent together": "requests", "sent in turn": "requests"})
-def test_concurrent(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+@rule("serve.concurrent", {"sent together": "requests", "sent in turn": "requests"}, opens=Server)
+def test_concurrent(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """A request gets the same response as when sent alone, even if it is concurrent with others, repeated, or
     sent after a cancelled one.
     """
     scripted = scripted_model_of(model)
     for loaded, endpoints in groupby(
-        working_endpoints(server, files, model, check), lambda endpoint: endpoint.server
+        working_endpoints(open_server(runtime, model), files, check), lambda endpoint: endpoint.server
     ):
         _check_server(loaded, list(endpoints), scripted, check)
 
@@ -56,6 +57,8 @@ def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedM
 
     def valid_completions(requests: list[RequestCase]) -> Any:
         """Accepts a lost leading space, which serve.text reports."""
+        if any(endpoints[0].served_ids(request["script"]["ids"]) is None for request in requests):
+            return CANNOT_GENERATE
         expected = []
         for request in _not_cancelled(requests):
             remaining_ids = request["script"]["ids"][continued_length(request) :]
@@ -76,16 +79,14 @@ def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedM
         explain=request_explainer(partial(_describe_requests, "one after another"), _describe_sequential),
     )
 
-    sources: list[Source] = [inputs.concurrent_requests(scripted)]
-    if endpoints[0].gets_slow_inputs:
-        sources.append(inputs.random_concurrent_requests(scripted))
     # The server is compared with itself, so that a fault on a single request is not reported again here.
     alone = sequential.given(lambda requests: request_bodies(_not_cancelled(requests)))
     check.that(
         "sent together",
         concurrent.given(request_bodies).then(responses.texts_finish_reasons_and_usage),
         alone.then(responses.texts_finish_reasons_and_usage),
-        *sources,
+        inputs.concurrent_requests(scripted),
+        inputs.random_concurrent_requests(scripted),
         explain=request_explainer(partial(_describe_requests, "concurrently"), _describe_concurrent),
     )
 

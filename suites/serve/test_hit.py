@@ -11,11 +11,11 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, rule
-from llm_conformance.suites.serve.inputs import common_word_ids
+from llm_conformance.harness.api import Check, Effort, Failure, Given, Loaded, Runtime, rule
 from llm_conformance.suites.shared.relations import each_at_least
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
 
 LONG_MESSAGE_TOKENS = 40
@@ -36,11 +36,11 @@ TURN_DESCRIPTIONS = {
 }
 
 
-@rule("cache.hit", {"cached tokens": "turns"})
-def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+@rule("cache.hit", {"cached tokens": "turns"}, opens=Server)
+def test_hit(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """For a server, this is checked with the `cached_tokens` that it reports."""
-    filler = [vocabulary.utf8_tokens[id].strip() for id in common_word_ids(scripted_model_of(model))]
-    for endpoint in working_endpoints(server, files, model, check):
+    filler = [vocabulary.utf8_tokens[id].strip() for id in scripted_model_of(model).common_word_ids]
+    for endpoint in working_endpoints(open_server(runtime, model), files, check):
         operation = endpoint.server.operation(Server.in_turn).given(partial(_requests_for, endpoint, filler))
         operation = operation.then(responses.cached_token_counts)
         counts = operation({"turns": ["first", "repeated"], "fields": {"top_p": 1}})
@@ -48,7 +48,7 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
             check.lacks("cached-token-count")
             continue
         field_sets: list[Any] = [{}]
-        if endpoint.gets_slow_inputs:
+        if endpoint.chat or check.effort is Effort.NIGHTLY:
             field_sets += HARMLESS_FIELDS[: check.effort.pick(1, 4, 4)]
         check.that(
             "cached tokens",
@@ -57,7 +57,7 @@ def test_hit(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary
             Given([{"turns": list(TURN_DESCRIPTIONS), "fields": fields} for fields in field_sets]),
             relation=each_at_least,
             # We cannot know what caching a server behind --url promises.
-            warn=lambda f: server.runtime.is_external_server and not f.raised,
+            warn=lambda f: runtime.is_external_server and not f.raised,
             explain=partial(_explain, endpoint),
         )
 

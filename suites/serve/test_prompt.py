@@ -3,14 +3,22 @@
 from functools import partial
 from typing import Any
 
+from hypothesis import strategies as st
+
+from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
+from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import (
     Check,
+    Effort,
     Failure,
     Generated,
     Given,
     Loaded,
+    Runtime,
+    Source,
+    Subset,
     Sweep,
     classify_text_change,
     memoize_with_disk_cache_key,
@@ -21,6 +29,7 @@ from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho
 from llm_conformance.suites.shared.server.endpoints import working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
     most_similar,
@@ -38,17 +47,29 @@ def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
+PLAIN_CHATS = [
+    _chat(("user", "One")),
+    _chat(("system", " One\n"), ("user", "Two ")),
+    _chat(("user", "One"), ("assistant", "\nTwo "), ("user", "Three")),
+]
+
+
 @memoize_with_disk_cache_key
 def _fixed_and_random_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     members = [
-        _chat(("user", "One")),
-        _chat(("system", " One\n"), ("user", "Two ")),
-        _chat(("user", "One"), ("assistant", "\nTwo "), ("user", "Three")),
         _chat(("system", "One"), ("user", TRICKY_TEXTS[0])),  # replaces any default system prompt
         *(_chat(("user", text)) for text in TRICKY_TEXTS[1:]),
     ]
     fixed = Sweep(lambda: members, shrinker=_shrink_last_message)
     return fixed, Generated(texts.random_chats(vocabulary).strategy, 2, 30)
+
+
+@memoize_with_disk_cache_key
+def _chats_in_any_order() -> Generated:
+    """Every role in every position, except that the last message is the user's. The texts are plain."""
+    roles = st.lists(st.sampled_from(["user", "assistant", "system", "developer"]), min_size=1, max_size=4)
+    words = ["One", "Two", "Three", "Rules", "Question"]
+    return Generated(roles.map(lambda before: _chat(*zip([*before, "user"], words, strict=False))), 16, 20)
 
 
 def _shrink_last_message(chat: list[dict[str, str]], first_failing: Any) -> Any:
@@ -82,41 +103,67 @@ def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
     return fixed, Generated(texts.texts(vocabulary).strategy, 2, 30)
 
 
-@rule("serve.prompt", {"chat": "messages", "content in parts": "messages", "completion": "text"})
-def test_prompt(server: Loaded, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
+@rule(
+    "serve.prompt",
+    {"chat": "messages", "roles": "messages", "content in parts": "messages", "completion": "text"},
+    opens=Server,
+)
+def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """A server gives the model the token ids that the model's own chat template and tokenizer produce."""
-    bos = [vocabulary.ids.get(model.token("bos") or "")]
+    small = open_server(runtime, model)
+    for endpoint in working_endpoints(small, files, check):
+        echo = PromptEcho(endpoint, files)
+        if not endpoint.chat:
+            _check_echo(check, "completion", echo, Given(["One"]))
+        elif echo.can_be_decoded(check):
+            _check_echo(check, "chat", echo, Sweep(PLAIN_CHATS.copy, shrinker=_shrink_last_message))
+            _check_echo(
+                check, "content in parts", PromptEcho(endpoint, files, two_parts=True), Given([SIMPLE_CHAT])
+            )
+            renders = Subset(_chats_in_any_order(), echo.has_expected_prompt)
+            _check_echo(check, "roles", echo, renders)
+    if small.stand_in and check.effort is Effort.QUICK:
+        return
+    # These inputs test the tokenizer, so they need the model's own vocabulary.
+    for endpoint in working_endpoints(open_server(runtime, model, small=False), files, check):
+        echo = PromptEcho(endpoint, files)
+        if not endpoint.chat:
+            _check_echo(
+                check, "completion", echo, *_fixed_and_random_texts(vocabulary)[: check.effort.pick(1, 1, 2)]
+            )
+        elif echo.can_be_decoded(check):
+            _check_echo(check, "chat", echo, *_fixed_and_random_chats(vocabulary))
+
+
+def _check_echo(check: Check, label: str, echo: PromptEcho, *sources: Source) -> None:
+    endpoint, model = echo.endpoint, echo.endpoint.server.model
+    bos = [vocabulary_of(endpoint.server.served).ids.get(model.token("bos") or "")]
 
     def only_adds_bos(failure: Failure) -> bool:
         """Like chat.agrees, this only warns if BOS is added to a chat whose template has none."""
         is_chat = isinstance(failure.input, list)
         return is_chat and any(ids[:1] != bos and failure.actual == bos + ids for ids in failure.expected)
 
-    def check_echo(label: str, echo: PromptEcho, *sources: Any) -> None:
-        check.that(
-            label,
-            echo.pipeline(responses.echoed_prompt),
-            echo.expected_prompts,
-            *sources,
-            relation=one_of,
-            show=lambda f: (most_similar(f.expected, f.actual), f.actual),
-            kind=partial(_failure_kind, vocabulary),
-            warn=only_adds_bos,
-            explain=request_explainer(
-                lambda _: ECHO_METHOD, partial(_describe_difference, scripted_model_of(model))
-            ),
+    def in_original_ids(failure: Failure) -> tuple[Any, Any]:
+        expected, actual = (
+            endpoint.original_ids(most_similar(failure.expected, failure.actual)),
+            failure.actual,
         )
+        return expected, endpoint.original_ids(actual) if isinstance(actual, list) else actual
 
-    for endpoint in working_endpoints(server, files, model, check):
-        echo = PromptEcho(endpoint, files, model)
-        source_count = 2 if endpoint.gets_slow_inputs else 1
-        if not endpoint.chat:
-            check_echo("completion", echo, *_fixed_and_random_texts(vocabulary)[:source_count])
-        elif echo.can_be_decoded(check):
-            check_echo("chat", echo, *_fixed_and_random_chats(vocabulary)[:source_count])
-            check_echo(
-                "content in parts", PromptEcho(endpoint, files, model, two_parts=True), Given([SIMPLE_CHAT])
-            )
+    check.that(
+        label,
+        echo.pipeline(responses.echoed_prompt),
+        echo.expected_prompts,
+        *sources,
+        relation=one_of,
+        show=in_original_ids,
+        kind=partial(_failure_kind, vocabulary_of(model)),
+        warn=only_adds_bos,
+        explain=request_explainer(
+            lambda _: ECHO_METHOD, partial(_describe_difference, scripted_model_of(model))
+        ),
+    )
 
 
 def _failure_kind(vocabulary: Vocabulary, failure: Failure) -> str:

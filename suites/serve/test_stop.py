@@ -1,14 +1,25 @@
 """Where a server stops generating, and the finish_reason that it reports."""
 
 from functools import partial
-from typing import Any
+from itertools import product
 
+from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, classify_text_change, rule
+from llm_conformance.harness.api import (
+    Check,
+    Failure,
+    Given,
+    Loaded,
+    Runtime,
+    Source,
+    classify_text_change,
+    rule,
+)
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
     describe_limits,
@@ -18,28 +29,32 @@ from llm_conformance.suites.shared.server.scripted_model import (
 )
 
 
-@rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"))
-def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+@rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"), opens=Server)
+def test_stop(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """Stop tokens, stop strings and `max_tokens` end the response at the right place, with the right
     `finish_reason`.
     """
     scripted = scripted_model_of(model)
-    before, after = inputs.common_word_ids(scripted)[:2]
+    before, after = scripted.common_word_ids[:2]
     stop_token_scripts = [
         scripted.script([scripted.first_token_id, before, id, after]) for id in scripted.stop_ids[:8]
     ]
-    sources_by_claim: dict[str, list[Any]] = {
-        "stop tokens": [Given(stop_token_scripts)],
-        "stop strings": [inputs.stop_string_positions(scripted), inputs.random_stop_strings(scripted)],
-        "max_tokens": [inputs.max_tokens_edge_cases(scripted)],
+    fixed_by_claim: dict[str, Source] = {
+        "stop tokens": Given(stop_token_scripts),
+        "stop strings": inputs.stop_string_positions(scripted),
+        "max_tokens": inputs.max_tokens_edge_cases(scripted),
     }
-    for endpoint in working_endpoints(server, files, model, check):
-        for label, sources in sources_by_claim.items():
+    for endpoint in working_endpoints(open_server(runtime, model), files, check):
+        pipelines = endpoint.unstreamed_and_streamed(
+            endpoint.script_request, responses.text_and_finish_reason
+        )
+        for (label, fixed), stream in product(fixed_by_claim.items(), (False, True)):
+            generated = endpoint.share_of(inputs.random_stop_strings(scripted), stream)
             check.that(
                 label,
-                endpoint.unstreamed_and_streamed(endpoint.script_request, responses.text_and_finish_reason),
-                scripted.valid_completions,
-                *(sources if endpoint.gets_slow_inputs else sources[:1]),
+                pipelines[stream],
+                endpoint.if_servable(scripted.valid_completions),
+                *([fixed, generated] if label == "stop strings" else [fixed]),
                 relation=one_of,
                 show=lambda f: (most_similar(f.expected, f.actual), f.actual),
                 kind=_failure_kind,

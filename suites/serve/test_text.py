@@ -3,14 +3,17 @@
 from functools import partial
 from typing import Any
 
+from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
     Check,
+    Effort,
     Failure,
     Given,
     Loaded,
     NotJudged,
     Pipeline,
+    Runtime,
     Source,
     classify_text_change,
     rule,
@@ -18,6 +21,7 @@ from llm_conformance.harness.api import (
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
     describe_protocol_violations,
@@ -32,17 +36,22 @@ HAS_FORMAT_MARKER = NotJudged(
 )
 
 
-@rule("serve.text", dict.fromkeys(CLAIMS, "ids"))
-def test_text(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+@rule("serve.text", dict.fromkeys(CLAIMS, "ids"), opens=Server)
+def test_text(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """A server's response is the decoding of the ids that the model generated, whether streamed or not. No
     list of ids makes the request fail, and the response follows the protocol.
     """
-    scripted = scripted_model_of(model)
-    for endpoint in working_endpoints(server, files, model, check):
-        _check_endpoint(endpoint, scripted, check)
+    scripted, small = scripted_model_of(model), open_server(runtime, model)
+    # Tokens from all over the vocabulary need a server that has them.
+    whole = small if check.effort is Effort.QUICK else open_server(runtime, model, small=False)
+    for server in dict.fromkeys([small, whole]):
+        for endpoint in working_endpoints(server, files, check):
+            _check_endpoint(endpoint, scripted, check, gets_common_inputs=server is small)
 
 
-def _check_endpoint(endpoint: Endpoint, scripted: ScriptedModel, check: Check) -> None:
+def _check_endpoint(
+    endpoint: Endpoint, scripted: ScriptedModel, check: Check, gets_common_inputs: bool
+) -> None:
     vocabulary, effort, usual_prefix = scripted.vocabulary, check.effort, [scripted.first_token_id]
 
     def pipelines(extract: Any, prefix: list[int] = usual_prefix) -> list[Pipeline]:
@@ -72,41 +81,61 @@ def _check_endpoint(endpoint: Endpoint, scripted: ScriptedModel, check: Check) -
             accepted.append(text.removeprefix(" "))
         return valid | {"texts": accepted}
 
-    def check_text(label: str, expected: Any, *sources: Source, prefix: list[int] = usual_prefix) -> None:
-        check.that(
-            label,
-            pipelines(responses.response_text, prefix),
-            expected,
-            *sources,
-            relation=responses.is_valid_text,
-            show=lambda f: (most_similar(f.expected["texts"], f.actual), f.actual),
-            kind=lambda f: classify_text_change(*f.reported_values),
-            explain=request_explainer(
-                partial(describe_output, prefix=prefix),
-                lambda f: (
-                    f"The server returned {f.actual!r}, but the generated tokens decode to "
-                    f"{f.reported_values[0]!r}."
+    def check_text(
+        label: str,
+        expected: Any,
+        fixed: list[Source],
+        generated: list[Source],
+        prefix: list[int] = usual_prefix,
+    ) -> None:
+        for stream, pipeline in enumerate(pipelines(responses.response_text, prefix)):
+            check.that(
+                label,
+                pipeline,
+                endpoint.if_servable(expected),
+                *fixed,
+                *(endpoint.share_of(source, bool(stream)) for source in generated),
+                relation=responses.is_valid_text,
+                show=lambda f: (most_similar(f.expected["texts"], f.actual), f.actual),
+                kind=lambda f: classify_text_change(*f.reported_values),
+                explain=request_explainer(
+                    partial(describe_output, prefix=prefix),
+                    lambda f: (
+                        f"The server returned {f.actual!r}, but the generated tokens decode to "
+                        f"{f.reported_values[0]!r}."
+                    ),
                 ),
-            ),
-        )
+            )
 
-    valid_utf8: list[Source] = [inputs.tricky_texts(scripted, effort), inputs.final_characters(scripted)]
-    invalid_utf8: list[Source] = [inputs.invalid_utf8(scripted)]
-    if endpoint.gets_slow_inputs:
-        valid_utf8.append(inputs.repeated_tokens(scripted, effort))
-        valid_utf8.append(inputs.random_id_lists(scripted, allow_invalid_utf8=False))
-        invalid_utf8.append(inputs.random_id_lists(scripted, allow_invalid_utf8=True))
     added_tokens = inputs.added_tokens(scripted, effort)
-    check_text("text", expected_texts, *valid_utf8)
-    check_text("stray bytes", expected_texts, *invalid_utf8)
-    check_text("added tokens", expected_texts, added_tokens)
+    if endpoint.server.stand_in is None:
+        check_text("text", expected_texts, [], [inputs.random_id_lists(scripted, allow_invalid_utf8=False)])
+        check_text(
+            "stray bytes", expected_texts, [], [inputs.random_id_lists(scripted, allow_invalid_utf8=True)]
+        )
+    if endpoint.server.stand_in is None or effort is Effort.QUICK:
+        check_text("added tokens", expected_texts, [added_tokens], [])
+    if not gets_common_inputs:
+        return
+    valid_utf8: list[Source] = [inputs.tricky_texts(scripted, effort), inputs.final_characters(scripted)]
+    if endpoint.chat or effort is Effort.NIGHTLY:
+        valid_utf8.append(inputs.repeated_tokens(scripted, effort))
     check_text(
-        "leading whitespace", expected_with_leading_whitespace, inputs.leading_whitespace(scripted), prefix=[]
+        "text", expected_texts, valid_utf8, [inputs.random_characters(scripted, allow_invalid_utf8=False)]
     )
+    check_text(
+        "stray bytes",
+        expected_texts,
+        [inputs.invalid_utf8(scripted)],
+        [inputs.random_characters(scripted, allow_invalid_utf8=True)],
+    )
+    leading_whitespace = inputs.leading_whitespace(scripted)
+    check_text("leading whitespace", expected_with_leading_whitespace, [leading_whitespace], [], prefix=[])
 
     # A server has a visible choice only for added tokens. It must choose the same whether it streams or not.
     unstreamed, streamed = pipelines(responses.response_text)
-    comparable = [ids for ids in added_tokens.members() if not isinstance(expected_texts(ids), NotJudged)]
+    oracle = endpoint.if_servable(expected_texts)
+    comparable = [ids for ids in added_tokens.members() if not isinstance(oracle(ids), NotJudged)]
     check.that(
         "streamed as whole",
         streamed,
@@ -123,6 +152,6 @@ def _check_endpoint(endpoint: Endpoint, scripted: ScriptedModel, check: Check) -
         "well formed",
         pipelines(responses.protocol_violations),
         lambda _: [],
-        Given([list(inputs.common_word_ids(scripted)[:1])]),
+        Given([scripted.common_word_ids[:1]]),
         explain=request_explainer(describe_output, describe_protocol_violations),
     )

@@ -3,12 +3,14 @@
 from functools import partial
 from typing import Any
 
+from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, Runtime, rule
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.echo import UNREADABLE_ECHO, PromptEcho
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
     request_explainer,
@@ -27,11 +29,11 @@ def _usage_pipelines(endpoint: Endpoint, make_request: Any, extract: Any) -> lis
     return [unstreamed, streamed.given(lambda input: make_request(input) | INCLUDE_USAGE)]
 
 
-@rule("serve.usage", {"completion tokens": "script"})
-def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+@rule("serve.usage", {"completion tokens": "script"}, opens=Server)
+def test_completion(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """The token counts that a server reports are correct and add up, whether streamed or not."""
     scripted = scripted_model_of(model)
-    ids = [scripted.first_token_id, *inputs.common_word_ids(scripted)[:3]]
+    ids = [scripted.first_token_id, *scripted.common_word_ids[:3]]
     # The bytes of one character arrive in one event, so a server that counts events gets this wrong.
     split_character = [*ids[:2], *scripted.encode_as_bytes(inputs.FOUR_BYTE_CHARACTER.encode()), ids[2]]
     scripts = [
@@ -39,12 +41,13 @@ def test_completion(server: Loaded, files: Loaded, model: Model, check: Check) -
         scripted.script(ids, max_tokens=3),
         scripted.script(ids, stop=[scripted.vocabulary.token_text(ids[2])]),
     ]
-    for endpoint in working_endpoints(server, files, model, check):
+    for endpoint in working_endpoints(open_server(runtime, model), files, check):
         check.that(
             "completion tokens",
             _usage_pipelines(endpoint, endpoint.script_request, responses.text_and_usage),
-            partial(_valid_completion_counts, scripted, endpoint),
+            endpoint.if_servable(partial(_valid_completion_counts, scripted, endpoint)),
             Given(scripts),
+            endpoint.share_of(inputs.random_limits(scripted)),
             relation=responses.completion_tokens_match,
             excuse=_excuse_wrong_stop,
             show=lambda f: (f.expected["counts"], f.actual[1]),
@@ -100,11 +103,15 @@ def _describe_completion_count(failure: Failure) -> str:
     )
 
 
-@rule("serve.usage", {"prompt tokens of a chat": "messages", "prompt tokens of a completion": "text"})
-def test_prompt_count(server: Loaded, files: Loaded, model: Model, check: Check) -> None:
+@rule(
+    "serve.usage",
+    {"prompt tokens of a chat": "messages", "prompt tokens of a completion": "text"},
+    opens=Server,
+)
+def test_prompt_count(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """`prompt_tokens` is the number of ids that the model received, including any that came from a cache."""
-    for endpoint in working_endpoints(server, files, model, check):
-        echo, text = PromptEcho(endpoint, files, model, extra_tokens=12), "Count 12 語"
+    for endpoint in working_endpoints(open_server(runtime, model), files, check):
+        echo, text = PromptEcho(endpoint, files, extra_tokens=12), "Count 12 語"
         if not echo.can_be_decoded(check):
             continue
         check.that(

@@ -1,32 +1,33 @@
 """Fixed and random assistant turns and conversations with tools and reasoning. messages.py has the format."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import json
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from llm_conformance.harness.api import FindFirstFailingInput, Generated, Settings, Source, Sweep
+from llm_conformance.harness.api import Generated, Source, Subset, Sweep, memoize_with_disk_cache_key
+from llm_conformance.suites.shared import json_schemas
+from llm_conformance.suites.shared.json_schemas import PROPERTY_NAMES
 from llm_conformance.suites.tools.messages import (
+    DEFAULT_DESCRIPTION,
     ENUM_PARAMETER,
     ENUM_VALUES,
     OPTIONAL_PARAMETER,
+    PLAIN_DESCRIPTION,
     SIMPLE_CALL,
     Json,
-    calls_in,
-    tools_for,
 )
 from llm_conformance.suites.tools.shrinking import json_shrinker
 from llm_conformance.suites.tools.tool_template import ToolTemplate
 
 TOOL_NAMES = ["look_up", "look_up_all", "get-time", "Run2"]  # one is a prefix of another
-# Some of these are also keys in a JSON schema or in a tool call.
-ARGUMENT_NAMES = ["count", "file_path", "items", "name", "type", "word"]
 PADDED_STRINGS = ["  a ", "\na\n", ""]
 JSON_LIKE_STRINGS = ["12", "true", '{"n": 1}', "null"]
 STRINGS_TO_ESCAPE = ['a "b" \\n\\', "a\n\n\tb", "é語😀", "a < b && c > d", "{a}, [b]:", "it's"]
+JSON_CHARACTERS = '"\\/{}[]:,\b\f\n\r\t\x01\x7f\u2028'
 SCALAR_VALUES: list[Any] = [0, -12, 123456789012, 1.5, -2.5e-07, True, False]
 NESTED_ARGUMENTS = {
     "items": [{"count": 1, "word": "a"}],
@@ -41,18 +42,12 @@ def tool_call(name: str = TOOL_NAMES[0], /, **arguments: Any) -> Json:
 
 def turn_with_arguments(values: list[Any]) -> Json:
     """A turn with one call, which has an argument for each value."""
-    return {"calls": [tool_call(**dict(zip(ARGUMENT_NAMES, values, strict=False)))]}
-
-
-def partial_markers(template: ToolTemplate) -> list[str]:
-    """Texts that start like one of the template's markers, but are not complete."""
-    long_markers = [marker for marker in template.markers if len(marker) > 6]
-    return list(dict.fromkeys(marker[:end] for marker in long_markers for end in (5, -1)))
+    return {"calls": [tool_call(**dict(zip(PROPERTY_NAMES, values, strict=False)))]}
 
 
 def fixed_turns(template: ToolTemplate) -> list[Json]:
     """Each turn tests one kind of difficulty, so that a failure needs few requests to shrink."""
-    partials = partial_markers(template) or ["<tool"]
+    partials = template.partial_markers or ["<tool"]
     argument_lists = [
         PADDED_STRINGS,
         JSON_LIKE_STRINGS,
@@ -77,51 +72,116 @@ def fixed_turns(template: ToolTemplate) -> list[Json]:
     ]
 
 
-def _text_strategy(template: ToolTemplate) -> SearchStrategy[str]:
-    pieces = [
-        *PADDED_STRINGS,
-        *JSON_LIKE_STRINGS,
-        *STRINGS_TO_ESCAPE,
-        *partial_markers(template),
-        " ",
-        "word",
-    ]
-    return st.lists(st.sampled_from(pieces), min_size=1, max_size=2).map("".join)
-
-
-def _arguments_strategy(texts: SearchStrategy[str]) -> SearchStrategy[Json]:
-    """Keys are sorted, which puts the optional one last. A server's grammar may allow no other order."""
-
-    def objects(values: SearchStrategy[Any]) -> SearchStrategy[Json]:
-        unsorted = st.dictionaries(st.sampled_from([*ARGUMENT_NAMES, OPTIONAL_PARAMETER]), values, max_size=3)
-        return unsorted.map(lambda arguments: dict(sorted(arguments.items())))
-
-    scalars = texts | st.sampled_from(SCALAR_VALUES)
-    arrays = st.lists(texts, max_size=3) | st.lists(st.integers(-999, 999), max_size=3)
-    flat = objects(scalars | arrays)
-    return objects(st.one_of(scalars, scalars, arrays, flat, st.lists(flat, min_size=1, max_size=1)))
-
-
-def turn_strategy(template: ToolTemplate, **optional_call_keys: SearchStrategy[Any]) -> SearchStrategy[Json]:
-    texts = _text_strategy(template)
-    one_call = st.fixed_dictionaries(
-        {"name": st.sampled_from(TOOL_NAMES), "arguments": _arguments_strategy(texts)},
-        optional=optional_call_keys,
+def _texts(special_texts: tuple[str, ...]) -> SearchStrategy[str]:
+    pieces = st.one_of(
+        st.sampled_from(["a", "word", " ", "One Two"]),
+        st.sampled_from(JSON_CHARACTERS),
+        st.sampled_from([*special_texts, "<"]),
+        st.sampled_from([*PADDED_STRINGS, *JSON_LIKE_STRINGS, *STRINGS_TO_ESCAPE]),
     )
-    calls = st.lists(one_call, min_size=1, max_size=2, unique_by=lambda call: str(call["name"]))
-    return st.one_of(
+    return st.lists(pieces, min_size=1, max_size=3).map("".join)
+
+
+@st.composite
+def _calls(draw: st.DrawFn, texts: SearchStrategy[str], with_results: bool) -> list[Json]:
+    """Each has its own tool. The optional parameter is last, since a grammar may allow no other order."""
+    calls = []
+    for tool in draw(st.permutations(TOOL_NAMES))[: draw(st.sampled_from([1, 1, 1, 2]))]:
+        call: Json = {"name": tool, "arguments": {}, "schemas": {}}
+        names = draw(st.permutations([*PROPERTY_NAMES, OPTIONAL_PARAMETER]))[
+            : draw(st.sampled_from([1, 1, 2, 2, 3]))
+        ]
+        for name in sorted(names):
+            if draw(st.integers(0, 3)) == 0:  # its schema is inferred
+                call["arguments"][name] = draw(texts)
+                continue
+            schema = draw(json_schemas.schemas())
+            value = draw(json_schemas.instances(schema, texts))
+            match draw(st.integers(0, 9)):
+                case 9:
+                    schema = json_schemas.behind_reference(schema, name.title())
+                case 8:
+                    schema = schema | {"title": name.title(), "default": value}
+            call["schemas"][name] = schema
+            if name != OPTIONAL_PARAMETER or draw(st.booleans()):
+                call["arguments"][name] = value
+        optional = {"closed": st.just(True)} | ({"result": texts} if with_results else {})
+        calls.append(call | draw(st.fixed_dictionaries({}, optional=optional)))
+    return calls
+
+
+def _turns(texts: SearchStrategy[str], with_results: bool) -> SearchStrategy[Json]:
+    calls = _calls(texts, with_results)
+    only_calls = st.fixed_dictionaries({"calls": calls})
+    kinds = [
+        only_calls,
+        only_calls,
         st.fixed_dictionaries({"calls": calls}, optional={"content": texts, "reasoning": texts}),
-        st.fixed_dictionaries({"calls": calls}),
         st.fixed_dictionaries({"content": texts}, optional={"reasoning": texts}),
+    ]
+    return st.sampled_from(kinds).flatmap(lambda kind: kind)
+
+
+def _rarely(**strategies: SearchStrategy[Any]) -> SearchStrategy[Json]:
+    """A dict that has each of these keys one time in five."""
+
+    @st.composite
+    def some_keys(draw: st.DrawFn) -> Json:
+        return {key: draw(values) for key, values in strategies.items() if draw(st.integers(0, 4)) == 4}
+
+    return some_keys()
+
+
+@memoize_with_disk_cache_key
+def random_turns(special_texts: tuple[str, ...], can_burst: bool) -> Generated:
+    """Assistant turns, with options for how they are tokenized and streamed."""
+    streaming = {"piece": st.integers(2, 5)} | ({"burst": st.integers(2, 12)} if can_burst else {})
+    turns = st.builds(dict.__or__, _turns(_texts(special_texts), with_results=False), _rarely(**streaming))
+    return Generated(turns, 320, shrinker=json_shrinker(max_attempts=40))
+
+
+def random_conversations(template: ToolTemplate) -> Generated:
+    return _random_conversations(template.special_texts, json.dumps(template.switch_settings))
+
+
+@memoize_with_disk_cache_key
+def _random_conversations(special_texts: tuple[str, ...], switch_settings: str) -> Generated:
+    texts = _texts(special_texts)
+    message = st.fixed_dictionaries(
+        {"role": st.sampled_from(["user", "system", "developer"]), "content": st.sampled_from(["One", "Two"])}
     )
+    messages, true = st.lists(message, min_size=1, max_size=2), st.just(True)
+    order = _rarely(before=messages, user=st.just("Three"), unprompted=true, results_reversed=true)
+    turn = st.builds(dict.__or__, _turns(texts, with_results=True), order)
+    required = st.fixed_dictionaries(
+        {
+            "turns": st.sampled_from([1, 1, 2, 3]).flatmap(lambda n: st.lists(turn, min_size=n, max_size=n)),
+            "description": st.sampled_from([*[PLAIN_DESCRIPTION] * 4, DEFAULT_DESCRIPTION]),
+        },
+        optional={"system": st.just("Rules"), "switches": st.sampled_from(json.loads(switch_settings))},
+    )
+    conversations = st.builds(dict.__or__, required, _rarely(parts=true, after=messages))
+    return Generated(
+        conversations.map(_with_one_schema_per_tool), 120, shrinker=json_shrinker(max_attempts=80)
+    )
+
+
+def _with_one_schema_per_tool(conversation: Json) -> Json:
+    """A later call to a tool repeats the arguments of the first."""
+    first_calls: dict[str, Json] = {}
+    turns = [
+        turn | {"calls": [first_calls.setdefault(call["name"], call) for call in turn["calls"]]}
+        if "calls" in turn
+        else turn
+        for turn in conversation["turns"]
+    ]
+    return conversation | {"turns": turns}
 
 
 @cache
-def conversation_sources(
-    template: ToolTemplate, examples: int = 100, shrink_attempts: int = 200
-) -> tuple[Sweep, Generated]:
+def fixed_conversations(template: ToolTemplate) -> Sweep:
     results = [PADDED_STRINGS[0], JSON_LIKE_STRINGS[2], *STRINGS_TO_ESCAPE[:3]]
-    fixed: list[Json] = [
+    conversations: list[Json] = [
         {"turns": []},
         *({"turns": [{"calls": [SIMPLE_CALL | {"result": result}]}]} for result in results),
         {"turns": [{"calls": [SIMPLE_CALL]}], "parts": True},
@@ -135,34 +195,17 @@ def conversation_sources(
             for switches in template.switch_settings
         ),
     ]
-    turns = turn_strategy(template, result=_text_strategy(template))
-    random = st.fixed_dictionaries(
-        {"turns": st.lists(turns, min_size=1, max_size=3)},
-        optional={
-            "system": st.just("Rules"),
-            "parts": st.just(True),
-            "switches": st.sampled_from(template.switch_settings),
-        },
-    ).filter(lambda conversation: bool(tools_for(calls_in(conversation))))
-    shrinker = json_shrinker(shrink_attempts)
-    return Sweep(fixed.copy, shrinker=shrinker), Generated(random, examples, shrinker=shrinker)
+    plain = [conversation | {"description": PLAIN_DESCRIPTION} for conversation in conversations]
+    return Sweep(plain.copy, shrinker=json_shrinker(max_attempts=80))
 
 
-def conversations_where(template: ToolTemplate, applies: Callable[[Json], bool]) -> tuple[Sweep, Source]:
-    """The conversations that one claim is about, such as those with parallel calls."""
-    fixed, random = conversation_sources(template)
-    members = [conversation for conversation in fixed.members() if applies(conversation)]
-    return Sweep(members.copy, shrinker=fixed.shrinker), _FilteredSource(random, applies)
-
-
-@dataclass(frozen=True, eq=False)
-class _FilteredSource(Source):
-    source: Source
-    applies: Callable[[Json], bool]
-
-    def input_batches(self, options: Settings) -> Iterator[list[Any]]:
-        for batch in self.source.input_batches(options):
-            yield [conversation for conversation in batch if self.applies(conversation)]
-
-    def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
-        return self.source.shrink(value, first_failing, options)
+def conversations_where(
+    template: ToolTemplate, applies: Callable[[Json], Any], step: int = 1
+) -> list[Source]:
+    """The fixed and the random conversations that one claim is about. `step` thins out the random ones."""
+    fixed = fixed_conversations(template)
+    members = list(filter(applies, fixed.members()))
+    return [
+        Sweep(members.copy, shrinker=fixed.shrinker),
+        Subset(random_conversations(template), applies, step=step),
+    ]

@@ -10,10 +10,12 @@ from llm_conformance.adapters.values import Body, Reply
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN
 from llm_conformance.harness.api import Failure, Loaded, NotJudged, Pipeline, Runtime
 from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.responses import echoed_prompt
+from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.outputs import parsed_message
-from llm_conformance.suites.tools.tool_template import chat_completions_body
+from llm_conformance.suites.tools.tool_template import ToolTemplate, chat_completions_body
 from llm_conformance.suites.tools.turn_scripts import TurnScript, TurnScriptBuilder
 
 # Request fields that make a server return the generated ids: vLLM's, and llama-server's.
@@ -24,6 +26,7 @@ CANNOT_RENDER_TURN = NotJudged(
 REASONING_NOT_PARSED = NotJudged(
     "reasoning-not-parsed", "the server does not parse even the simplest reasoning block"
 )
+CALLS_NOT_PARSED = NotJudged("calls-not-parsed", "the server does not parse even the simplest tool call")
 NO_STREAM_INTERVAL = NotJudged(
     "stream-interval", "the server has no option to pass its parser several tokens per chunk"
 )
@@ -33,13 +36,16 @@ OUTPUT_CONSTRAINED = NotJudged(
 )
 
 
-def open_server_with_parser(runtime: Runtime, files: Loaded, builder: TurnScriptBuilder) -> Loaded:
+def open_server_with_parser(
+    runtime: Runtime, files: Loaded, template: ToolTemplate, small: bool = True
+) -> Loaded:
     """If the adapter takes no `parsing` sample, its server detects the tool-call format by itself."""
-    model, sample = builder.scripted.model, builder.sample_call()
+    model = template.files.model
+    sample = TurnScriptBuilder(template, scripted_model_of(model), template.switch_settings).sample_call()
     parameters = {"parsing": sample} if "parsing" in runtime.takes(Server) else {}
-    server = runtime.open(model, Server, **parameters)
+    server = open_server(runtime, model, small, **parameters)
     if runtime.is_external_server:
-        require_scripted_model(server, files, model)
+        require_scripted_model(server, files)
     return server
 
 
@@ -47,8 +53,8 @@ class ToolCallDriver:
     """Sends the test cases that turn_scripts.py describes to one server."""
 
     def __init__(self, server: Loaded, builder: TurnScriptBuilder) -> None:
-        self.builder, self.chat = builder, server.operation(Server.chat)
-        self.parses_reasoning = True  # until a check shows that it does not
+        self.builder, self.chat = builder, server.operation(Server.chat).concurrently()
+        self.parses_calls = self.parses_reasoning = True  # until a check shows that it does not
         self._constrained: dict[str, bool] = {}  # for each case that failed
 
     def script(self, case: Json) -> TurnScript:
@@ -61,9 +67,14 @@ class ToolCallDriver:
             return CANNOT_RENDER_TURN
         if script.expected_message["reasoning"] and not self.parses_reasoning:
             return REASONING_NOT_PARSED
+        if script.expected_message["calls"] and not self.parses_calls:
+            return CALLS_NOT_PARSED
         if "burst" in case and not self.supports_stream_interval:
             return NO_STREAM_INTERVAL
         return script.expected_message
+
+    def can_judge(self, case: Json) -> bool:
+        return not isinstance(self.expected_message(case), NotJudged)
 
     def unstreamed_and_streamed(self, extract: Any, **fields: Any) -> list[Pipeline]:
         def request(case: Json) -> Body:

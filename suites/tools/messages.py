@@ -1,20 +1,20 @@
 """Expands a conversation from the short form that test cases store into OpenAI-style messages and tools.
 
-A conversation has `turns`, and optionally a `system` message, template `switches`, and `parts`, which sends
-tool results as lists of content parts. A turn is one assistant message, with optional `reasoning`, `content`
-and `calls`. A call has a `name`, `arguments`, and optionally its `result`. User messages are filled in.
+docs/tools.md describes the form. User messages and tool definitions are filled in.
 """
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
-from llm_conformance.fixtures.formats.messages import with_content_parts
+from llm_conformance.fixtures.formats.messages import developer_as_system, with_content_parts
+from llm_conformance.suites.shared.json_schemas import is_valid, with_definitions_at_root
 
 Json = dict[str, Any]
 # A tool's schema is derived from its call. It makes these two parameters optional and an enum.
 OPTIONAL_PARAMETER, ENUM_PARAMETER, ENUM_VALUES = "zone", "mode", ["fast", "slow"]
-TOOL_DESCRIPTION = 'Finds "é" <&>'  # template engines escape these characters differently
+DEFAULT_DESCRIPTION = 'Finds "é" <&>'  # template engines escape these characters differently
+PLAIN_DESCRIPTION = "Finds"
 SIMPLE_CALL: Json = {"name": "look_up", "arguments": {"word": "a"}}
 JSON_SCHEMA_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
@@ -28,6 +28,7 @@ class MessageFormat:
     reasoning_keys: tuple[str, ...] = ()
     call_id_includes_name: bool = False  # for templates that render only the id, and not the tool's name
     results_include_name: bool = True
+    developer_is_system: bool = False
 
 
 def infer_schema(value: Any, key: str = "") -> Json:
@@ -49,17 +50,34 @@ def calls_in(conversation: Json) -> list[Json]:
     return [call for turn in conversation["turns"] for call in turn.get("calls", [])]
 
 
-def tools_for(calls: list[Json]) -> list[Json]:
+def parameters_schema(call: Json) -> Json:
+    """Each argument has its schema from `schemas` if that accepts it, and otherwise an inferred one.
+
+    So a call stays valid however it is shrunk. A schema without an argument is an optional parameter.
+    """
+    arguments, parameters = call["arguments"], infer_schema(call["arguments"])
+    for name, schema in call.get("schemas", {}).items():
+        if name not in arguments or is_valid(arguments[name], schema):
+            parameters["properties"][name] = schema
+    for name, schema in parameters["properties"].items():
+        parameters["properties"][name] = schema | {"description": f"The {name}"}
+    if call.get("closed"):
+        parameters["additionalProperties"] = False
+    return with_definitions_at_root(parameters)
+
+
+def tools_for(calls: list[Json], description: str = DEFAULT_DESCRIPTION) -> list[Json]:
     """Tool definitions that fit the calls. Empty if two calls to one tool need different schemas."""
     tools: dict[str, Json] = {}
     for call in calls or [SIMPLE_CALL]:
-        parameters = infer_schema(call["arguments"])
-        for name, schema in parameters["properties"].items():
-            schema["description"] = f"The {name}"
-        tool = {"name": call["name"], "description": TOOL_DESCRIPTION, "parameters": parameters}
+        tool = {"name": call["name"], "description": description, "parameters": parameters_schema(call)}
         if tools.setdefault(call["name"], tool) != tool:
             return []
     return [{"type": "function", "function": tool} for tool in tools.values()]
+
+
+def tools_of(conversation: Json) -> list[Json]:
+    return tools_for(calls_in(conversation), conversation.get("description", DEFAULT_DESCRIPTION))
 
 
 def assistant_message(turn: Json, format: MessageFormat, first_call_number: int = 0) -> Json:
@@ -84,10 +102,11 @@ def build_messages(conversation: Json, format: MessageFormat) -> list[Json]:
     messages = [{"role": "system", "content": conversation["system"]}] if "system" in conversation else []
     call_count = 0
     for turn in conversation["turns"]:
-        if not messages or messages[-1]["role"] != "tool":
+        messages += map(dict, turn.get("before", []))
+        follows_result = bool(messages) and messages[-1]["role"] == "tool"
+        if "user" in turn or not (follows_result or turn.get("unprompted")):
             messages.append({"role": "user", "content": turn.get("user", "Question")})
-        message = assistant_message(turn, format, call_count)
-        messages.append(message)
+        message, results = assistant_message(turn, format, call_count), []
         for call, tool_call in zip(turn.get("calls", []), message.get("tool_calls", []), strict=True):
             result = {
                 "role": "tool",
@@ -96,11 +115,22 @@ def build_messages(conversation: Json, format: MessageFormat) -> list[Json]:
             }
             if format.results_include_name:
                 result["name"] = call["name"]
-            messages += with_content_parts([result]) if conversation.get("parts") else [result]
-            call_count += 1
-    if not messages or messages[-1]["role"] != "tool":
+            results += with_content_parts([result]) if conversation.get("parts") else [result]
+        messages += [message, *(reversed(results) if turn.get("results_reversed") else results)]
+        call_count += len(results)
+    messages += map(dict, conversation.get("after", []))
+    if not messages or messages[-1]["role"] not in ("tool", "user"):
         messages.append({"role": "user", "content": "Sequel" if conversation["turns"] else "Question"})
-    return messages
+    return developer_as_system(messages) if format.developer_is_system else messages
+
+
+def in_usual_order(conversation: Json) -> Json:
+    """The conversation with only alternating turns, and results in the order of their calls."""
+    unusual = ("before", "user", "unprompted", "results_reversed")
+    turns = [
+        {key: value for key, value in turn.items() if key not in unusual} for turn in conversation["turns"]
+    ]
+    return {key: value for key, value in conversation.items() if key != "after"} | {"turns": turns}
 
 
 def map_strings(value: Any, function: Any) -> Any:

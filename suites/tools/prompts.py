@@ -1,16 +1,18 @@
 """The valid prompts for a conversation with tools. The claims on libraries and on servers share this."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from typing import Any, Unpack
 
-from llm_conformance.harness.api import Check, ClaimOptions, NotJudged, Pipeline, Source
+from llm_conformance.harness.api import Check, ClaimOptions, NotJudged, Pipeline
 from llm_conformance.suites.shared.template import (
     SKIP_CHAT_THAT_DOES_NOT_RENDER,
     todays_date_template_variable,
 )
-from llm_conformance.suites.tools.messages import Json
+from llm_conformance.suites.tools.conversations import conversations_where
+from llm_conformance.suites.tools.messages import PLAIN_DESCRIPTION, Json, calls_in, tools_of
 from llm_conformance.suites.tools.tool_template import (
     CONVERSATION_WITH_ONE_CALL,
     CONVERSATION_WITHOUT_CALLS,
@@ -27,16 +29,24 @@ def valid_prompts(
 ) -> Any:
     """With `via_openai`, this allows each way of converting OpenAI messages to the template's format."""
     native = template.message_format
-    if not template.request(conversation)["tools"]:
+    if not tools_of(conversation):
         return NO_TOOL_SCHEMA
-    requests = [template.request(conversation, native)]
+    formats = [native]
+    if via_openai and '"developer"' in json.dumps(conversation):
+        # A server may rename the role. It must, if the template would otherwise lose the message.
+        renamed = replace(native, developer_is_system=True)
+        formats = [renamed] if template.drops_a_message(conversation, native) else [native, renamed]
+    requests = [template.request(conversation, format) for format in formats]
     if via_openai:
+        if template.drops_a_message(conversation, formats[0]):
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER  # a server may preserve the message in some other way
         key_choices = [native.reasoning_keys]
         if native.reasoning_keys != ("reasoning_content",):
             key_choices.append(())  # a server may drop reasoning that the template reads under an unusual key
         parts_choices = [False, True] if conversation.get("parts") else [False]
-        for parts, empty, keys, with_name in product(parts_choices, ("", None), key_choices, (True, False)):
-            format = replace(native, empty_content=empty, reasoning_keys=keys, results_include_name=with_name)
+        choices = product(formats, parts_choices, ("", None), key_choices, (True, False))
+        for format, parts, empty, keys, with_name in choices:
+            format = replace(format, empty_content=empty, reasoning_keys=keys, results_include_name=with_name)
             requests.append(template.request(conversation | {"parts": parts}, format))
         if today := todays_date_template_variable(template.source):
             requests += [{**request, "switches": request["switches"] | today} for request in requests]
@@ -49,26 +59,46 @@ def valid_prompts(
 def check_simplest_first(
     check: Check,
     label: str,
+    template: ToolTemplate,
     pipeline: Pipeline,
     expected: Callable[[Json], Any],
-    sources: Sequence[Source],
     can_continue: Callable[[Json], bool] = lambda _: False,
+    step: int = 1,
     **options: Unpack[ClaimOptions],
-) -> bool:
-    """Checks a request with only tools, then one with a call, and then the sources. False if it stops early.
+) -> Callable[[Json], bool]:
+    """Checks a request with only tools, then one with a call, and then longer conversations.
 
-    A fault that affects every tool or every call would otherwise be found again in each conversation.
-    `can_continue` says whether longer conversations are worth checking although that simple one failed.
+    A fault that affects every description, tool or call would be found again in each conversation. So the
+    search goes on without the feature that fails. Returns which conversations it covered.
+    `can_continue` says whether a feature is worth keeping although its simplest conversation failed.
     """
-    for feature, simplest in (("tools", CONVERSATION_WITHOUT_CALLS), ("a call", CONVERSATION_WITH_ONE_CALL)):
+
+    def works(feature: str, simplest: Json) -> bool:
         if isinstance(expected(simplest), NotJudged):
-            continue
-        held = check.control(f"{label} with {feature}", pipeline, expected, simplest, **options)
-        if not (held or can_continue(simplest)):
-            check.skip(f"longer conversations were not tested, because the simplest one with {feature} fails")
+            return True
+        return check.control(
+            f"{label} with {feature}", pipeline, expected, simplest, **options
+        ) or can_continue(simplest)
+
+    plain = {"description": PLAIN_DESCRIPTION}
+    any_description_works = works("tools", CONVERSATION_WITHOUT_CALLS)
+    if not (any_description_works or works("tools", CONVERSATION_WITHOUT_CALLS | plain)):
+        check.skip("longer conversations were not tested, because the simplest one with tools fails")
+        return lambda _: False
+    calls_work = works("a call", CONVERSATION_WITH_ONE_CALL | plain)
+    if not calls_work:
+        check.skip("conversations with calls were not tested, because the simplest one fails")
+
+    def is_covered(conversation: Json) -> bool:
+        has_working_description = (
+            any_description_works or conversation.get("description") == PLAIN_DESCRIPTION
+        )
+        if not has_working_description or (calls_in(conversation) and not calls_work):
             return False
-    check.that(label, pipeline, expected, *sources, **options)
-    return True
+        return not isinstance(expected(conversation), NotJudged)
+
+    check.that(label, pipeline, expected, *conversations_where(template, is_covered, step), **options)
+    return is_covered
 
 
 def simplest_first_claims(label: str) -> dict[str, str]:

@@ -5,7 +5,13 @@ from typing import Any
 
 from llm_conformance.harness.api import FindFirstFailingInput
 
-REQUIRED_KEYS = ("turns", "name", "arguments")  # inside a call's arguments, these are ordinary keys
+# Inside a call's arguments, these are ordinary keys. Without `description`, a more difficult one is used.
+REQUIRED_KEYS = ("turns", "name", "arguments", "description")
+# The other keywords of a schema are kept, so that it stays well-formed.
+REMOVABLE_KEYWORDS = (
+    *("title", "default", "format", "pattern", "minLength", "maxLength", "uniqueItems", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"),
+)
 JsonPath = tuple[Any, ...]
 
 
@@ -33,15 +39,24 @@ def _candidates(value: Any) -> Iterator[tuple[Any, Any]]:
     """Yields (edit, smaller value) pairs."""
     nodes = sorted(_descendants(value, ()), key=lambda pair: len(pair[0]))
     for path, node in nodes:
-        if "arguments" in path[:-1] or path[-1] not in REQUIRED_KEYS:
+        if _is_removable(path):
             yield (path, node), _replace_at(value, path, None)
     for path, node in nodes:
-        is_tool_name = path[-1] == "name" and "arguments" not in path
-        if isinstance(node, str) and node and not is_tool_name:
+        is_name = path[-1] in ("name", "role") and "arguments" not in path
+        if isinstance(node, str) and node and not is_name and "schemas" not in path:
             half = len(node) // 2
             for simpler in dict.fromkeys(["a", node[:half], node[half:], node[1:], node[:-1]]):
                 if simpler and simpler != node:
                     yield (path, simpler), _replace_at(value, path, simpler)
+
+
+def _is_removable(path: JsonPath) -> bool:
+    if "schemas" in path[:-2]:
+        return path[-1] in REMOVABLE_KEYWORDS
+    if "arguments" in path[:-1] or "schemas" in path[:-1]:
+        return True
+    is_in_message = len(path) > 2 and path[-3] in ("before", "after")
+    return not is_in_message and path[-1] not in REQUIRED_KEYS
 
 
 def _descendants(value: Any, path: JsonPath) -> Iterator[tuple[JsonPath, Any]]:

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from llm_conformance.adapters.values import Conversation
-from llm_conformance.suites.tools.messages import ENUM_VALUES, Json, MessageFormat, map_strings
+from llm_conformance.suites.tools.messages import (
+    ENUM_VALUES,
+    Json,
+    MessageFormat,
+    in_usual_order,
+    map_strings,
+    strings_in,
+    tools_of,
+)
 from llm_conformance.suites.tools.tool_template import ToolTemplate
 
 TAG_PATTERN = r"Mark\d+x"
@@ -24,6 +32,7 @@ class TaggedConversation:
         self._tag_count = 0
         self._previous_tag = ""  # the last tag before the current turn
         self.patterns: dict[str, dict[str, str]] = {}
+        conversation = in_usual_order(conversation)
         turns = conversation["turns"]
         tagged_turns = [
             self._tag_turn(
@@ -34,6 +43,7 @@ class TaggedConversation:
             for index, turn in enumerate(turns)
         ]
         self.request: Conversation = template.request(conversation | {"turns": tagged_turns}, format)
+        self.request["tools"] = tools_of(conversation)  # the tagged arguments no longer fit their schemas
         for tool in self.request["tools"]:
             self._insert_markers_in_tool(tool["function"])
 
@@ -97,7 +107,8 @@ class TaggedConversation:
             description, pattern = f"the key {key}", rf"{key}(?![\\'])"
             if not isinstance(value, str | list | dict):
                 description += f" with {json.dumps(value)}"
-                pattern += f".{{0,{MAX_KEY_VALUE_DISTANCE}}}?(?i:{re.escape(json.dumps(value))})"
+                spellings = "|".join(map(re.escape, dict.fromkeys([json.dumps(value), str(value)])))
+                pattern += f".{{0,{MAX_KEY_VALUE_DISTANCE}}}?(?i:{spellings})"
             self._expect(aspect, description, within_call(pattern))
         return call | {"arguments": arguments}
 
@@ -111,7 +122,7 @@ class TaggedConversation:
             self._expect("tools", f"the name {name}", rf"\A.*{re.escape(name)}")
         for key, value in _nested_items(tool["parameters"]["properties"]):
             if key in ("enum", "required") and isinstance(value, list):
-                for name in value:
+                for name in filter(str.isidentifier, strings_in(value)):
                     self._expect(
                         "descriptions", f"the name {name} within a parameter's schema", rf"\A.*{name}"
                     )

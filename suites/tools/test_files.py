@@ -17,7 +17,7 @@ from llm_conformance.suites.shared.template import (
 )
 from llm_conformance.suites.tools import outputs
 from llm_conformance.suites.tools.conversations import conversations_where
-from llm_conformance.suites.tools.messages import Json, calls_in, tools_for
+from llm_conformance.suites.tools.messages import Json, calls_in, in_usual_order, tools_for
 from llm_conformance.suites.tools.prompts import NO_TOOL_SCHEMA
 from llm_conformance.suites.tools.tagging import TAG_PATTERN, TaggedConversation
 from llm_conformance.suites.tools.tool_template import (
@@ -100,7 +100,14 @@ def _check_aspect(
     if variant == "arguments as object":
         format = replace(format, arguments_as_string=False)
 
+    tagged: dict[str, TaggedConversation] = {}
+
     def with_tags(conversation: Json) -> TaggedConversation:
+        if (key := repr(conversation)) not in tagged:
+            tagged[key] = add_tags(conversation)
+        return tagged[key]
+
+    def add_tags(conversation: Json) -> TaggedConversation:
         turns = conversation["turns"]
         if format.empty_content is None and aspect != "content":  # it renders calls only if content is None
             turns = [turn | {"content": ""} if turn.get("calls") else turn for turn in turns]
@@ -113,7 +120,13 @@ def _check_aspect(
         return request
 
     def has_aspect(conversation: Json) -> bool:
-        return bool(with_tags(conversation).patterns.get(aspect))
+        """Leaves out what the format cannot express, such as parallel calls."""
+        if not with_tags(conversation).patterns.get(aspect):
+            return False
+        request = tagged_request(conversation)
+        return bool(template.render(request)) or not template_called_raise_exception(
+            template.render_pipeline()(request)
+        )
 
     def expected_patterns(conversation: Json) -> Any:
         if not (patterns := with_tags(conversation).patterns.get(aspect)):
@@ -173,6 +186,49 @@ def _call_ends_turn(template: ToolTemplate) -> bool:
     with_call, with_text = (template.render_turn(turn, {}) or "" for turn in (CALL_TURN, {}))
     usual_end = with_text.rpartition("Answer")[2].strip()
     return bool(usual_end) and not with_call.rstrip().endswith(usual_end)
+
+
+@file_rule("tools.prompt", tokenizer=False)
+def test_no_message_lost(files: ModelFiles, check: Check) -> None:
+    """In whatever order messages come, the template renders each once or rejects the conversation."""
+    template = cached_tool_template(files)
+    template.require_tool_support()
+
+    def tagged_request(conversation: Json) -> Conversation:
+        request = template.request(conversation)
+        for index, message in enumerate(request["messages"]):
+            if message["role"] not in ("assistant", "tool"):
+                message["content"] = f"Mark{index}x"
+        return request
+
+    def expected_patterns(conversation: Json) -> Any:
+        request = tagged_request(conversation)
+        if template.render(request) is None:
+            return SKIP_CHAT_THAT_DOES_NOT_RENDER
+        return {
+            f"message {index + 1} (role {message['role']})": f"Mark{index}x"
+            for index, message in enumerate(request["messages"])
+            if message["role"] not in ("assistant", "tool")
+        }
+
+    check.that(
+        f"messages in any order in {template.location}",
+        template.render_pipeline().given(tagged_request),
+        expected_patterns,
+        *conversations_where(
+            template, lambda each: each != in_usual_order(each) and template.render(tagged_request(each))
+        ),
+        relation=outputs.each_occurs_once,
+        show=lambda f: (
+            [f"{item}, once" for item in outputs.missing_or_repeated(f.actual, f.expected)],
+            f.actual,
+        ),
+        warn=True,  # a server can rename or merge such messages first
+        explain=lambda f: (
+            f"{files.describe_setting_location(template.location)} {_describe_wrong_item(f)}, and raises no "
+            "error. The protocol allows such a conversation."
+        ),
+    )
 
 
 @file_rule("tools.prompt", tokenizer=False)

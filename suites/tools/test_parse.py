@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hypothesis import strategies as st
-
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
@@ -15,11 +13,10 @@ from llm_conformance.harness.api import (
     ClaimOptions,
     Effort,
     Failure,
-    Generated,
     Given,
     Loaded,
     Runtime,
-    Source,
+    Subset,
     Sweep,
     rule,
 )
@@ -37,6 +34,7 @@ from llm_conformance.suites.tools.shrinking import json_shrinker
 from llm_conformance.suites.tools.tool_template import (
     CALL_TURN,
     REASONING_AND_CALL_TURN,
+    REASONING_TURN,
     require_tool_template,
 )
 from llm_conformance.suites.tools.turn_scripts import TEXT_TURN, TurnScriptBuilder
@@ -65,8 +63,8 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
             f"tool-call parsing is tested only in servers, and no {runtime.name} server is tested"
         )
     template = require_tool_template(files, model)
-    builder = TurnScriptBuilder(template, scripted_model_of(model), template.switch_settings)
-    server = open_server_with_parser(runtime, files, builder)
+    server = open_server_with_parser(runtime, files, template)
+    builder = TurnScriptBuilder(template, scripted_model_of(server.served), template.switch_settings)
     builder = _keep_working_switch_settings(builder, server, files, check)
     if not builder.switch_settings:
         return  # each setting already has a finding, or is blocked by another property
@@ -83,16 +81,15 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
         if driver.was_excused_as_constrained(CALL_TURN):
             check.lacks("template-call-format")
         else:
-            check.skip(
-                "other messages were not tested, because the server does not parse the simplest tool call"
-            )
-        return
-    if (script := builder.build(REASONING_AND_CALL_TURN)) and script.expected_message["reasoning"]:
+            check.skip("other tool calls were not tested, because the server does not parse the simplest one")
+        driver.parses_calls = False
+    with_reasoning = REASONING_AND_CALL_TURN if driver.parses_calls else TEXT_TURN | REASONING_TURN
+    if (script := builder.build(with_reasoning)) and script.expected_message["reasoning"]:
         driver.parses_reasoning = check.control(
             "plain reasoning",
             unstreamed,
             driver.expected_message,
-            REASONING_AND_CALL_TURN,
+            with_reasoning,
             **options | {"warn": _keeps_reasoning_as_content},
         )
     _check_all_messages(driver, check)
@@ -113,7 +110,7 @@ def _keep_working_switch_settings(
             continue
         seen_suffixes.append(suffix)
         if not driver.parses_correctly(case):
-            require_scripted_model(server, files, builder.scripted.model)
+            require_scripted_model(server, files)
         server_suffix = driver.echoed_suffix_ids(switches)
         if server_suffix is not None and server_suffix != suffix:
             adjusted = replace(builder, switch_settings=[switches], suffix_length=len(server_suffix))
@@ -157,9 +154,18 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
     unstreamed, streamed = driver.unstreamed_and_streamed(outputs.parsed_message)
     if not driver.supports_stream_interval:
         check.lacks("stream-interval")
-    fixed, random, streaming_only = _case_sources(driver, check.effort)
-    check.that("message", unstreamed, driver.expected_message, fixed, random, **options)
-    check.that("message", streamed, driver.expected_message, fixed, random, streaming_only, **options)
+    fixed, streaming_only = _fixed_cases(driver, check.effort)
+    random = conversations.random_turns(
+        driver.builder.template.special_texts, driver.supports_stream_interval
+    )
+    for start, (pipeline, sweeps) in enumerate([(unstreamed, [fixed]), (streamed, [fixed, streaming_only])]):
+        sources = [
+            Sweep(list(filter(driver.can_judge, cases)).copy, shrinker=TURN_SHRINKER) for cases in sweeps
+        ]
+        share = Subset(random, driver.can_judge, start=start, step=2)
+        check.that("message", pipeline, driver.expected_message, *sources, share, **options)
+    if not driver.parses_calls:
+        return
 
     two_calls = driver.builder.build(TWO_CALLS_TURN)
     call_turn = TWO_CALLS_TURN if two_calls and len(two_calls.expected_message["calls"]) > 1 else CALL_TURN
@@ -198,8 +204,8 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
     )
 
 
-def _case_sources(driver: ToolCallDriver, effort: Effort) -> tuple[Source, Source, Source]:
-    """Fixed cases, random cases, and cases that differ only in how they are streamed."""
+def _fixed_cases(driver: ToolCallDriver, effort: Effort) -> tuple[list[Json], list[Json]]:
+    """Cases for every request, and cases that differ only in how they are streamed."""
     builder, template = driver.builder, driver.builder.template
     fixed = conversations.fixed_turns(template)
     if builder.arguments_are_json:
@@ -211,22 +217,11 @@ def _case_sources(driver: ToolCallDriver, effort: Effort) -> tuple[Source, Sourc
     if not builder.build(complex_turn):
         complex_turn = {"calls": calls[:1]}
     streaming_only = [complex_turn | {"piece": 1}, CALL_TURN | {"piece": 3}]
-    streaming_options = {"piece": st.integers(2, 5)}
     if driver.supports_stream_interval:
         streaming_only += [complex_turn | {"burst": size} for size in (2, 5, 64)]
-        streaming_options["burst"] = st.integers(2, 12)
     if effort is Effort.QUICK:
         fixed, streaming_only = [TWO_CALLS_TURN, *fixed[2::3]], streaming_only[1:3]
-    random = st.builds(
-        dict.__or__,
-        conversations.turn_strategy(template),
-        st.fixed_dictionaries({}, optional=streaming_options),
-    )
-    return (
-        Sweep(fixed.copy, shrinker=TURN_SHRINKER),
-        Generated(random, 4, shrinker=TURN_SHRINKER),
-        Sweep(streaming_only.copy, shrinker=TURN_SHRINKER),
-    )
+    return fixed, streaming_only
 
 
 def _truncated_cases(driver: ToolCallDriver, turn: Json, check: Check) -> list[Json]:
@@ -251,10 +246,21 @@ def _message_claim_options(driver: ToolCallDriver) -> ClaimOptions:
 
     return {
         "relation": outputs.same_json,
+        "allows": _differs_only_in_number_form,
         "excuse": driver.excuse_constrained_output,
         "kind": lambda f: f"changes {_first_wrong_field(f)}",
         "explain": _explainer(driver, describe_difference),
     }
+
+
+def _differs_only_in_number_form(case: Json, actual: Json, expected: Json) -> bool:
+    """Where the schema says "number", 1.0 is as good as 1."""
+
+    def as_floats(message: Json) -> Any:
+        return json.loads(json.dumps(message), parse_int=float)
+
+    has_number = any('"number"' in json.dumps(call.get("schemas")) for call in case.get("calls", []))
+    return has_number and outputs.same_json(as_floats(actual), as_floats(expected))
 
 
 def _first_wrong_field(failure: Failure) -> str:

@@ -19,7 +19,7 @@ from llm_conformance.harness.api import (
 from llm_conformance.suites.shared.prompts import describe_prompt_difference, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.template import SKIP_CHAT_THAT_DOES_NOT_RENDER, with_and_without_bos
-from llm_conformance.suites.tools.conversations import conversation_sources
+from llm_conformance.suites.tools.conversations import conversations_where
 from llm_conformance.suites.tools.messages import Json
 from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
 from llm_conformance.suites.tools.tool_template import CONVERSATION_WITHOUT_CALLS, require_tool_template
@@ -44,9 +44,9 @@ def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
         check_simplest_first(
             check,
             "prompt",
+            template,
             operation.given(partial(template.request, format=template.openai_format if via_openai else None)),
             partial(expected_prompts, via_openai=via_openai, may_omit_bos=operation.traits["omits_bos"]),
-            conversation_sources(template),
             relation=one_of,
             show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
             kind=lambda f: classify_text_change(*f.reported_values),
@@ -84,7 +84,9 @@ def test_own_format(tokenizer: Loaded, files: Loaded, model: Model, check: Check
             lambda conversation: (
                 template.render(simplified_request(conversation)) or SKIP_CHAT_THAT_DOES_NOT_RENDER
             ),
-            *conversation_sources(template),
+            *conversations_where(
+                template, lambda conversation: template.render(simplified_request(conversation))
+            ),
             explain=lambda f: (
                 default_failure_summary(f) if f.raised else describe_prompt_difference([f.expected], f.actual)
             ),

@@ -10,6 +10,7 @@ from llm_conformance.adapters.values import Body, Conversation
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import SPANS, control_words_of, smallest_span
+from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import (
     Check,
     Failure,
@@ -17,6 +18,7 @@ from llm_conformance.harness.api import (
     Loaded,
     NotJudged,
     Runtime,
+    Subset,
     default_failure_summary,
     rule,
 )
@@ -30,25 +32,27 @@ from llm_conformance.suites.shared.server.echo import (
 )
 from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
 from llm_conformance.suites.shared.server.responses import echoed_prompt
-from llm_conformance.suites.shared.server.scripted_model import request_explainer, scripted_model_of
+from llm_conformance.suites.shared.server.scripted_model import request_explainer
 from llm_conformance.suites.shared.template import TWO_TURN_CHAT
 from llm_conformance.suites.tools import outputs
-from llm_conformance.suites.tools.conversations import conversation_sources, tool_call
+from llm_conformance.suites.tools.conversations import random_conversations, tool_call
 from llm_conformance.suites.tools.driver import open_server_with_parser
-from llm_conformance.suites.tools.messages import Json
+from llm_conformance.suites.tools.messages import PLAIN_DESCRIPTION, Json
 from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
 from llm_conformance.suites.tools.tool_template import (
-    CONVERSATION_WITH_ONE_CALL,
     CONVERSATION_WITHOUT_CALLS,
     ToolTemplate,
     chat_completions_body,
     require_tool_template,
 )
-from llm_conformance.suites.tools.turn_scripts import TurnScriptBuilder
 
-CONVERSATION_TO_ECHO: Json = {
-    "turns": [{"calls": [tool_call(word='é "a"', count=1) | {"result": '{"n": 1}'}]}]
-}
+CONVERSATIONS_TO_ECHO: list[Json] = [
+    {"turns": [{"calls": [call]}], "description": PLAIN_DESCRIPTION, **more}
+    for call, more in [
+        (tool_call(word='é "a"', count=1) | {"result": '{"n": 1}'}, {}),
+        (tool_call(), {"after": [{"role": "user", "content": "Sequel"}]}),
+    ]
+]
 MAX_ECHO_TOKENS = 384
 ONLY_TOKENIZATION_DIFFERS = "The prompt has the right text, but is tokenized differently."
 WRONG_LENGTH = NotJudged(
@@ -65,12 +69,13 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
         return
     template = require_tool_template(files, model)
     # A server without a tool parser rejects requests with tools.
-    builder = TurnScriptBuilder(template, scripted_model_of(model), template.switch_settings)
-    server = open_server_with_parser(runtime, files, builder)
-    probe = _PromptProbe(server, template, model)
+    server = open_server_with_parser(
+        runtime, files, template, small=False
+    )  # a length tests the tokenizer too
+    probe = _PromptProbe(server, open_server_with_parser(runtime, files, template), template)
     count = probe.count_prompt_tokens(CONVERSATION_WITHOUT_CALLS)
     if isinstance(count, Raised):
-        endpoint = require_scripted_model(server, files, model)
+        endpoint = require_scripted_model(server, files)
         without_tools = server.operation(Server.chat)({"messages": TWO_TURN_CHAT[:1], "max_tokens": 1})
         is_rejected = isinstance(without_tools, Raised) and not is_crash_or_hang(without_tools)
         if endpoint and endpoint.content_prefix_ids and is_rejected:
@@ -95,42 +100,55 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
             return UNREADABLE_ECHO
         return None if probe.has_valid_length(failure.input) else WRONG_LENGTH
 
-    if check_simplest_first(
+    is_covered = check_simplest_first(
         check,
         "prompt's length",
+        template,
         probe.count_prompt_tokens,
         probe.expected_lengths,
-        conversation_sources(template, examples=4, shrink_attempts=30),
         can_continue=probe.only_tokenization_differs,
+        step=check.effort.pick(3, 2, 2),
         relation=outputs.is_valid_length,
         show=lambda f: (f.expected["lengths"][0], f.actual),
         explain=request_explainer(describe_where, describe_length),
-    ):
-        with_system = CONVERSATION_WITH_ONE_CALL | {"system": "Rules"}
-        check.that(
-            "prompt's ids",
-            probe.echo_prompt,
-            probe.expected_echoes,
-            Given(check.effort.pick([], [CONVERSATION_TO_ECHO], [CONVERSATION_TO_ECHO, with_system])),
-            relation=one_of,
-            show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
-            excuse=excuse,
-            explain=lambda f: default_failure_summary(f) if f.raised else probe.describe_difference(f.input),
+    )
+
+    def can_echo(conversation: Json) -> bool:
+        return (
+            is_covered(conversation) and probe.has_valid_length(conversation) and probe.can_echo(conversation)
         )
+
+    check.that(
+        "prompt's ids",
+        probe.echo_prompt,
+        probe.expected_echoes,
+        Given(list(filter(is_covered, check.effort.pick([], *[CONVERSATIONS_TO_ECHO] * 2)))),
+        Subset(random_conversations(template), can_echo, start=1, step=10),
+        relation=one_of,
+        allows=probe.is_same_text_in_small_vocabulary,
+        show=lambda f: (
+            probe.echoed_text(with_longest_common_prefix(f.expected, f.actual)),
+            probe.echoed_text(f.actual),
+        ),
+        kind=lambda _: "differs",
+        excuse=excuse,
+        explain=lambda f: default_failure_summary(f) if f.raised else probe.describe_difference(f.input),
+    )
 
 
 class _PromptProbe:
     """Observes a server's prompt in two ways: cheaply through prompt_tokens, and exactly through an echo."""
 
-    def __init__(self, server: Loaded, template: ToolTemplate, model: Model) -> None:
-        self._template, self._model = template, model
-        self._oracle, self._control_words = oracle_of(model), control_words_of(model)
+    def __init__(self, server: Loaded, echo_server: Loaded, template: ToolTemplate) -> None:
+        self._template, self._model, self._echo_model = template, server.served, echo_server.served
+        self._control_words = control_words_of(self._echo_model)
         self._differences: dict[str, str] = {}
         self._token_counts: dict[str, int] = {}
-        self._chat = server.operation(Server.chat)
+        self._chat, echo_chat = (each.operation(Server.chat).concurrently() for each in (server, echo_server))
+        self._count_echoed_tokens = echo_chat.given(self._one_token_body).then(outputs.prompt_tokens)
         self.count_prompt_tokens = self._chat.given(self._one_token_body).then(outputs.prompt_tokens)
         echo_words = list(self._control_words.echo_words.values())
-        self.echo_prompt = self._chat.given(self._echo_body).then(echoed_prompt, echo_words=echo_words)
+        self.echo_prompt = echo_chat.given(self._echo_body).then(echoed_prompt, echo_words=echo_words)
 
     def _request(self, conversation: Json) -> Conversation:
         return self._template.request(conversation, self._template.openai_format)
@@ -138,12 +156,15 @@ class _PromptProbe:
     def _one_token_body(self, conversation: Json) -> Body:
         return chat_completions_body(self._request(conversation), max_tokens=1)
 
-    def _valid_prompt_ids(self, conversation: Json, edit_request: Any = None) -> list[list[int]]:
+    def _valid_prompt_ids(
+        self, conversation: Json, edit_request: Any = None, model: Model | None = None
+    ) -> list[list[int]]:
+        model = model or self._model
         rendered = valid_prompts(self._template, conversation, via_openai=True, edit_request=edit_request)
         if isinstance(rendered, NotJudged):
             return []
-        encoded = [self._oracle.encode(text, parse=True) for text in rendered]
-        return with_added_bos(self._model, [ids for ids in encoded if ids])
+        encoded = [oracle_of(model).encode(text, parse=True) for text in rendered]
+        return with_added_bos(model, [ids for ids in encoded if ids])
 
     def server_uses_another_template(self) -> bool:
         """Whether even a chat without tools is wrong, and by more than its tokenization."""
@@ -175,7 +196,7 @@ class _PromptProbe:
     def _echo_span(self, conversation: Json) -> int:
         """Leaves room for the span selector, so that the echo reaches the start of the server's prompt."""
         if (key := json.dumps(conversation)) not in self._token_counts:
-            count = self.count_prompt_tokens(conversation)
+            count = self._count_echoed_tokens(conversation)
             self._token_counts[key] = count if isinstance(count, int) else 0
         return smallest_span(min(max(SPANS), self._token_counts[key] + 8))
 
@@ -191,11 +212,28 @@ class _PromptProbe:
 
     def expected_echoes(self, conversation: Json, max_span: int = MAX_ECHO_TOKENS) -> Any:
         span = self._echo_span(conversation)
-        valid = self._valid_prompt_ids(conversation, partial(self._insert_span_selector, span=span))
+        valid = self._valid_prompt_ids(
+            conversation, partial(self._insert_span_selector, span=span), self._echo_model
+        )
         return (
             valid
             if valid and span <= max_span and all(map(self._control_words.can_echo, valid))
             else CANNOT_ECHO
+        )
+
+    def can_echo(self, conversation: Json) -> bool:
+        return not isinstance(self.expected_echoes(conversation), NotJudged)
+
+    def echoed_text(self, ids: list[int]) -> str:
+        return vocabulary_of(self._echo_model).to_bytes(ids).decode(errors="replace")
+
+    def is_same_text_in_small_vocabulary(self, _: Json, actual: Any, expected: list[list[int]]) -> bool:
+        """Tokenization is judged in the model's own vocabulary only."""
+        is_small = self._echo_model is not self._model
+        return (
+            is_small
+            and isinstance(actual, list)
+            and self.echoed_text(actual) in map(self.echoed_text, expected)
         )
 
     def describe_difference(self, conversation: Json) -> str:
@@ -208,9 +246,7 @@ class _PromptProbe:
         valid = self.expected_echoes(conversation, max(SPANS) - 1)
         if isinstance(valid, NotJudged) or not isinstance(echoed := self.echo_prompt(conversation), list):
             return ""
-        *expected, actual = (
-            self._oracle.vocabulary.to_bytes(ids).decode(errors="replace") for ids in [*valid, echoed]
-        )
+        *expected, actual = map(self.echoed_text, [*valid, echoed])
         return (
             ONLY_TOKENIZATION_DIFFERS if actual in expected else describe_prompt_difference(expected, actual)
         )

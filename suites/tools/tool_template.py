@@ -24,8 +24,8 @@ from llm_conformance.suites.tools.messages import (
     MessageFormat,
     assistant_message,
     build_messages,
-    calls_in,
     tools_for,
+    tools_of,
 )
 
 MAX_SWITCHES = 4
@@ -49,21 +49,35 @@ class ToolTemplate:
         self.files, self.source = files, files.model.tool_template
         self.location = next(iter(files.model.tool_templates))  # the file and key that hold it
         self._hangs = False
+        self._pipelines: dict[bool, Pipeline] = {}
+        self._rendered: dict[str, str | None] = {}
 
     def render_pipeline(self, add_generation_prompt: bool = True) -> Pipeline:
-        chat = self.files.template_renderer(self.location, add_generation_prompt)
-        operation = self.files.operation(Files.conversation)
-        return operation.using(chat=chat.function, **chat.steps[-1].options).within(
-            TEMPLATE_RENDER_TIMEOUT_SECONDS
-        )
+        if add_generation_prompt not in self._pipelines:
+            chat = self.files.template_renderer(self.location, add_generation_prompt)
+            operation = self.files.operation(Files.conversation).within(TEMPLATE_RENDER_TIMEOUT_SECONDS)
+            self._pipelines[add_generation_prompt] = operation.using(
+                chat=chat.function, **chat.steps[-1].options
+            )
+        return self._pipelines[add_generation_prompt]
 
     def render(self, request: Conversation, add_generation_prompt: bool = True) -> str | None:
         """None if the template fails on the request or rejects it."""
-        if self._hangs:
-            return None
-        outcome = self.render_pipeline(add_generation_prompt)(request)
-        self._hangs = hung_or_crashed(outcome)
-        return outcome if isinstance(outcome, str) else None
+        if (key := repr([request, add_generation_prompt])) not in self._rendered and not self._hangs:
+            outcome = self.render_pipeline(add_generation_prompt)(request)
+            self._hangs = hung_or_crashed(outcome)
+            self._rendered[key] = outcome if isinstance(outcome, str) else None
+        return self._rendered.get(key)
+
+    def drops_a_message(self, conversation: Json, format: MessageFormat) -> bool:
+        """Whether the template leaves out a system, developer or user message, or rejects them all."""
+        request = self.request(conversation, format)
+        tags = []
+        for message in request["messages"]:
+            if message["role"] not in ("assistant", "tool"):
+                tags.append(f"Mark{len(tags)}x")
+                message["content"] = tags[-1]
+        return not all(map((self.render(request) or "").__contains__, tags))
 
     def render_with_turn(self, request: Conversation, turn: Json, format: MessageFormat) -> str | None:
         """Renders the request followed by an assistant turn, without a generation prompt."""
@@ -166,6 +180,19 @@ class ToolTemplate:
         return with_turn[len(prompt) :] if prompt and with_turn and with_turn.startswith(prompt) else None
 
     @cached_property
+    def special_texts(self) -> tuple[str, ...]:
+        """What means something in the call format: its punctuation, its markers, and their beginnings."""
+        rendered = " ".join(self.render_turn(CALL_TURN, switches) or "" for switches in self.switch_settings)
+        punctuation = sorted(set(re.findall(r"[^\w\s]", rendered)))
+        return (*punctuation, *self.partial_markers, *self.markers[:4])
+
+    @property
+    def partial_markers(self) -> list[str]:
+        """Texts that start like one of the markers, but are not complete."""
+        long_markers = [marker for marker in self.markers if len(marker) > 6]
+        return list(dict.fromkeys(marker[:end] for marker in long_markers for end in (5, -1)))
+
+    @cached_property
     def markers(self) -> list[str]:
         """The markers in an assistant turn, such as <tool_call>. Those specific to a call come first."""
 
@@ -180,7 +207,7 @@ class ToolTemplate:
 
 
 def _build_request(conversation: Json, format: MessageFormat, switches: dict[str, bool]) -> Conversation:
-    tools = tools_for(calls_in(conversation))
+    tools = tools_of(conversation)
     return {"messages": build_messages(conversation, format), "tools": tools, "switches": switches}
 
 

@@ -8,16 +8,26 @@ A test case is a turn (see messages.py) that may also have these keys:
 - `cut`: `max_tokens` truncates the output after this many tokens.
 """
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body, Sample
 from llm_conformance.fixtures.scripted.control_words import script_encoder, smallest_span
+from llm_conformance.suites.shared.json_schemas import is_valid
 from llm_conformance.suites.shared.server.scripted_model import ScriptedModel
-from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json, map_strings, strings_in, tools_for
+from llm_conformance.suites.tools.messages import (
+    SIMPLE_CALL,
+    Json,
+    map_strings,
+    parameters_schema,
+    strings_in,
+    tools_for,
+)
 from llm_conformance.suites.tools.tool_template import CALL_TURN, ToolTemplate, chat_completions_body
 
 MAX_TURN_TOKENS = 384
@@ -83,6 +93,8 @@ class TurnScriptBuilder:
         if not candidates:
             return None
         turn, switches = max(candidates, key=lambda pair: len(pair[0]))
+        if self._has_ambiguous_argument(turn, switches):
+            return None
         text = self._strip_turn_end(
             self.template.render_turn(turn, switches) or "", switches, "calls" in turn
         )
@@ -112,7 +124,12 @@ class TurnScriptBuilder:
             simpler_turns += [
                 without_content,
                 turn | {"calls": calls[:-1] or calls},
-                turn | {"calls": map_strings(calls, str.strip)},
+                turn
+                | {
+                    "calls": [
+                        call | {"arguments": map_strings(call["arguments"], str.strip)} for call in calls
+                    ]
+                },
             ]
             if "content" in turn:
                 simpler_turns.append(without_content | {"reasoning": turn["content"]})
@@ -121,8 +138,22 @@ class TurnScriptBuilder:
                 return self._rendered_part(simpler, switches)
         return turn
 
+    def _has_ambiguous_argument(self, turn: Json, switches: Json) -> bool:
+        """If the format does not quote strings: whether a schema allows both 1 and "1", or the like."""
+        as_text, as_number = (
+            self.template.render_turn({"calls": [SIMPLE_CALL | {"arguments": {"word": value}}]}, switches)
+            for value in ("12", 12)
+        )
+        return as_text == as_number and any(
+            is_valid(call["arguments"] | {name: other}, parameters_schema(call))
+            for call in turn.get("calls", [])
+            for name, value in call["arguments"].items()
+            for other in _values_that_read_alike(value)
+        )
+
     def _contains_marker(self, turn: Json) -> bool:
         """A marker is unambiguous only inside a JSON string, and a special token never is."""
+        turn = turn | {"calls": [call["arguments"] for call in turn.get("calls", [])]}
         unquoted = turn | {"calls": []} if self.arguments_are_json else turn
         if any(marker in text for text in strings_in(unquoted) for marker in self.template.markers):
             return True
@@ -191,3 +222,12 @@ class TurnScriptBuilder:
                 f"the chat template drops the user's message, or adds {MAX_TURN_TOKENS}+ tokens after it"
             )
         return ids[ids.index(word_id) + 1 :]
+
+
+def _values_that_read_alike(value: Any) -> list[Any]:
+    """For a string, the value that it spells. For any other value, its spellings as a string."""
+    if not isinstance(value, str):
+        return [json.dumps(value, ensure_ascii=False), str(value)]
+    with contextlib.suppress(ValueError):
+        return [parsed for parsed in [json.loads(value)] if not isinstance(parsed, str)]
+    return []

@@ -251,6 +251,7 @@ class BufferedTokensLost(SignatureWithVocabulary, Signature):
     name = "held_back"
     accepted_input_kinds = ("ids",)
     which: Literal["last", "any"] = "last"  # only the buffer at the end of the output is lost, or any buffer
+    by_lead_byte: bool = False  # it waits for as many bytes as a lead byte announces, whichever bytes follow
 
     def matches(self, input: Any, expected: Any, actual: Any) -> bool:
         if (
@@ -277,6 +278,12 @@ class BufferedTokensLost(SignatureWithVocabulary, Signature):
 
     def _server_would_keep_buffering(self, buffer: list[int]) -> bool:
         """Invalid text also stays buffered during a run of byte tokens, or a possible stop string."""
+        if self.by_lead_byte:
+            return bool(
+                re.search(
+                    rb"(?s)([\xc0-\xf7]|[\xe0-\xf7].|[\xf0-\xf7]..)\Z", self.vocabulary.to_bytes(buffer)
+                )
+            )
         _, invalid, rest = self.vocabulary.to_bytes(buffer).decode(errors="replace").rpartition("\ufffd")
         if not invalid:
             return False

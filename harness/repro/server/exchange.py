@@ -63,7 +63,8 @@ def server_case(case: ReproCase) -> ServerCase | None:
         return None
     tested, *references = exchanges
     expected = references[0] if references else failure.expected
-    comments = dict.fromkeys(_describe_output(case.model, request) for request in tested.requests)
+    served = failure.claim.pipeline.loaded.served
+    comments = dict.fromkeys(_describe_output(served, request) for request in tested.requests)
     comments.pop("", None)
     return ServerCase(server, tested, expected, failure.claim.relation, failure.actual, tuple(comments))
 

@@ -125,7 +125,7 @@ class _Mover:
 
     def with_continued_answer(self) -> Iterator[Moved]:
         """Completions of one script, whose prompts may end with the start of its output."""
-        requests, words = self.original.tested.requests, control_words_of(self.case.model)
+        requests, words = self.original.tested.requests, control_words_of(self._served)
         scripts = [words.read_prompt(prompt_text(request)) for request in requests]
         if any(set(request) != {"prompt", "max_tokens", "temperature"} for request in requests):
             return
@@ -152,8 +152,8 @@ class _Mover:
 
     def with_forced_token(self) -> Iterator[Moved]:
         """A script of one token, possibly repeated, or of the bytes of one of the public model's."""
-        [request], vocabulary = self.original.tested.requests, vocabulary_of(self.case.model)
-        ids = control_words_of(self.case.model).read_prompt(prompt_text(request))[0][:-1]
+        [request], vocabulary = self.original.tested.requests, vocabulary_of(self._served)
+        ids = control_words_of(self._served).read_prompt(prompt_text(request))[0][:-1]
         if not ids or not all(id in vocabulary.pieces for id in ids):
             return
         # A script may start with a word that only keeps the rest from being the start of the response.
@@ -182,7 +182,7 @@ class _Mover:
     def with_prompt_length(self) -> Iterator[Moved]:
         """If the finding is about the public model's own prompts, a wrong length shows in `usage`."""
         original, (request,) = self.original, self.original.tested.requests
-        if getattr(self.case.model.folder, "hub_id", None) != HUB_ID or self.case.model.gguf:
+        if getattr(self._served.folder, "hub_id", None) != HUB_ID or self._served.gguf:
             return
         if not isinstance(original.actual, list) or len(original.actual) in map(len, original.expected):
             return
@@ -208,8 +208,8 @@ class _Mover:
 
     def _scripted_words(self, request: Body) -> list[str]:
         """The text of each token before the script's stop token. Empty unless all are ordinary text."""
-        texts = vocabulary_of(self.case.model).utf8_tokens
-        ids = control_words_of(self.case.model).read_prompt(prompt_text(request))[0][:-1]
+        texts = vocabulary_of(self._served).utf8_tokens
+        ids = control_words_of(self._served).read_prompt(prompt_text(request))[0][:-1]
         return [texts[id] for id in ids] if all(id in texts for id in ids) else []
 
     def _operations(self) -> list[str]:
@@ -254,6 +254,10 @@ class _Mover:
             actual=tested.read(self._output(operation, requests)),
             comments=(comment,) if comment else (),
         )
+
+    @property
+    def _served(self) -> Model:
+        return self.case.failure.claim.pipeline.loaded.served
 
     @property
     def _needs_files(self) -> bool:
@@ -304,7 +308,7 @@ class _Mover:
         )
         if setup not in servers:
             load = replace(scripted.load, arguments={**scripted.load.arguments, "model": self._files})
-            servers[setup] = replace(scripted, load=load, model=self._model)
+            servers[setup] = replace(scripted, load=load, model=self._model, stand_in=None)
         [function] = [function for function in scripted.functions if function.__name__ == operation]
         pipeline = Pipeline(servers[setup]).then(function)
         if operation not in PROMPTS:

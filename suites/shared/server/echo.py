@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.adapters.values import Body
+from llm_conformance.adapters.values import Body, Messages
 from llm_conformance.fixtures.facts import declared_special_token_ids
-from llm_conformance.fixtures.formats.messages import with_content_parts
+from llm_conformance.fixtures.formats.messages import developer_as_system, with_content_parts
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN, SPANS, smallest_span
@@ -30,16 +30,18 @@ class PromptEcho:
     """Echoes prompts through one endpoint. An input is a list of messages, or the text of a completion."""
 
     def __init__(
-        self, endpoint: Endpoint, files: Loaded, model: Model, two_parts: bool = False, extra_tokens: int = 3
+        self, endpoint: Endpoint, files: Loaded, two_parts: bool = False, extra_tokens: int = 3
     ) -> None:
         """With `two_parts`, the last message is sent as two content parts.
 
         The echo is `extra_tokens` longer than the expected prompt, to reveal tokens that the server adds.
         """
+        model = endpoint.server.served
         self.endpoint, self._model, self._two_parts, self._margin = endpoint, model, two_parts, extra_tokens
         self._encode = expected_encoding(oracle_of(model), True)
         variable_sets = default_template_variable_sets(model) if endpoint.chat else []
         self._renderers = [chat_template_renderer(files, model, **variables) for variables in variable_sets]
+        self._prompts_by_input: dict[str, list[list[int]]] = {}
 
     def can_be_decoded(self, check: Check) -> bool:
         """An echo has no content prefix, so a parser that waits for one may withhold or reject it."""
@@ -65,6 +67,9 @@ class PromptEcho:
                 last["content"] += [{"type": "text", "text": SECOND_PART_TEXT}]
             input = [*(earlier if all_in_parts else input[:-1]), last]
         return self.endpoint.request(input, 2 * span)
+
+    def has_expected_prompt(self, input: Any) -> bool:
+        return bool(self._valid_prompts(input))
 
     def expected_prompts(self, input: Any) -> Any:
         """The ids of each valid prompt for the request that is sent for this input."""
@@ -107,6 +112,11 @@ class PromptEcho:
         return with_selector(span), span
 
     def _valid_prompts(self, input: Any) -> list[list[int]]:
+        if (key := repr(input)) not in self._prompts_by_input:
+            self._prompts_by_input[key] = self._render_and_encode(input)
+        return self._prompts_by_input[key]
+
+    def _render_and_encode(self, input: Any) -> list[list[int]]:
         if not self.endpoint.chat:
             ids = self._encode(input) if input else NO_EXPECTED_PROMPT
             if isinstance(ids, NotJudged):
@@ -115,21 +125,30 @@ class PromptEcho:
         # The protocol does not say how two content parts are joined.
         endings = [joiner + SECOND_PART_TEXT for joiner in ("", "\n", " ")] if self._two_parts else [""]
         chats = [[*input[:-1], input[-1] | {"content": input[-1]["content"] + ending}] for ending in endings]
-        rendered = [render(chat) for render in self._renderers for chat in chats]
-        if not all(isinstance(text, str) for text in rendered):
-            return []
-        if input[0]["role"] == "system" and self._template_drops_system_message():
-            return []  # a server may preserve the message in some other way
-        return self._encode_all(list(dict.fromkeys(rendered)))
+        readings = [chats]
+        if any(message["role"] == "developer" for message in input):
+            readings.insert(0, list(map(developer_as_system, chats)))
+        valid: list[Any] = []
+        for reading in readings:
+            rendered = [render(chat) for render in self._renderers for chat in reading]
+            if all(isinstance(text, str) for text in rendered) and not self._drops_instructions(reading[0]):
+                valid += rendered
+            elif not valid:
+                return []  # a server may preserve the message in some other way
+        return self._encode_all(list(dict.fromkeys(valid)))
 
     def _encode_all(self, rendered: list[Any]) -> list[list[int]]:
         """The ids of each text. Empty if the oracle cannot encode one of them."""
         id_lists = list(map(self._encode, rendered))
         return [] if any(isinstance(ids, NotJudged) for ids in id_lists) else id_lists
 
-    def _template_drops_system_message(self) -> bool:
-        chat = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "Question"}]
-        return "Rules" not in str(self._renderers[0](chat))
+    def _drops_instructions(self, chat: Messages) -> bool:
+        """Whether the template leaves out one of these system or developer messages."""
+        tags = {
+            index: f"Rule{index}x" for index, m in enumerate(chat) if m["role"] in ("system", "developer")
+        }
+        tagged = [message | {"content": tags.get(index, "Text")} for index, message in enumerate(chat)]
+        return bool(tags) and not all(map(str(self._renderers[0](tagged)).__contains__, tags.values()))
 
 
 def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:

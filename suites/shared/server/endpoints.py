@@ -17,8 +17,10 @@ from llm_conformance.fixtures.scripted.control_words import (
     script_encoder,
     smallest_span,
 )
+from llm_conformance.fixtures.scripted.small_vocabulary import new_id_by_original
 from llm_conformance.fixtures.vocabulary import vocabulary_of
-from llm_conformance.harness.api import Check, Effort, Loaded, Pipeline
+from llm_conformance.harness.api import Check, Loaded, Pipeline, Source, Subset
+from llm_conformance.suites.shared.server.scripted_model import CANNOT_GENERATE
 from llm_conformance.suites.shared.template import (
     TWO_TURN_CHAT,
     chat_template_renderer,
@@ -27,6 +29,7 @@ from llm_conformance.suites.shared.template import (
 
 MAX_MESSAGE_TOKENS = 80  # what a chat's messages may add to the template's own tokens
 PROBE_OUTPUT_LENGTH = 8
+INPUT_SHARES = 4
 MAX_MEASURED_SUFFIX_LENGTH = 64
 ENDPOINT_MISSING_PATTERN = "HTTP (404|405|501) from "
 
@@ -42,11 +45,30 @@ class Endpoint:
     extra_suffix_length: int = 0  # how many more those are than in the model's own template
     # What the model must generate first, for the server's parser to treat the rest as content.
     content_prefix_ids: Sequence[int] = ()
-    gets_slow_inputs: bool = True  # including the randomly generated ones
 
     @cached_property
     def operation(self) -> Pipeline:
-        return self.server.operation(Server.chat if self.chat else Server.completions)
+        return self.server.operation(Server.chat if self.chat else Server.completions).concurrently()
+
+    def served_ids(self, ids: Sequence[int]) -> list[int] | None:
+        """The model's ids as the server numbers them. None if its small vocabulary lacks one."""
+        if self.server.stand_in is None:
+            return list(ids)
+        new_id = new_id_by_original(self.server.stand_in)
+        if all(id in new_id and new_id[id] not in self.control_words.span_selectors for id in ids):
+            return [new_id[id] for id in ids]
+        return None
+
+    def original_ids(self, served_ids: Sequence[int]) -> list[int]:
+        """The inverse of `served_ids`."""
+        if self.server.stand_in is None:
+            return list(served_ids)
+        original = {new: id for id, new in new_id_by_original(self.server.stand_in).items()}
+        return [original.get(id, id) for id in served_ids]
+
+    def share_of(self, generated: Source, stream: bool = False) -> Source:
+        """Each endpoint, streamed and not, gets different inputs. They share most of their code."""
+        return Subset(generated, start=2 * int(not self.chat) + int(stream), step=INPUT_SHARES)
 
     @property
     def path(self) -> str:
@@ -67,11 +89,26 @@ class Endpoint:
         return {"messages" if self.chat else "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
 
     def script_request(self, script: dict[str, Any]) -> Body:
-        prompt = self.control_words.prompt_for([*self.content_prefix_ids, *script["ids"]], self.suffix_length)
-        request = self.request(prompt, len(self.content_prefix_ids) + script["max_tokens"])
+        """The script has the model's own ids, whichever vocabulary is served."""
+        ids = self.served_ids(script["ids"])
+        assert ids is not None
+        request = self.request_to_generate(ids, script["max_tokens"])
         if script["stop"]:
             request["stop"] = script["stop"]
         return request
+
+    def request_to_generate(self, served_ids: list[int], max_tokens: int) -> Body:
+        prompt = self.control_words.prompt_for([*self.content_prefix_ids, *served_ids], self.suffix_length)
+        return self.request(prompt, len(self.content_prefix_ids) + max_tokens)
+
+    def if_servable(self, expected: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wraps an oracle of scripts or id lists, so that it skips those that this server cannot generate."""
+
+        def oracle(input: Any) -> Any:
+            ids = input["ids"] if isinstance(input, dict) else input
+            return CANNOT_GENERATE if self.served_ids(ids) is None else expected(input)
+
+        return oracle
 
     def unstreamed_and_streamed(
         self, make_request: Callable[[Any], Body], extract: Callable[..., Any]
@@ -93,7 +130,7 @@ ProbeResult = Endpoint | Exception
 _PROBE_RESULTS: dict[Loaded, list[ProbeResult]] = {}
 
 
-def working_endpoints(server: Loaded, files: Loaded, model: Model, check: Check) -> list[Endpoint]:
+def working_endpoints(server: Loaded, files: Loaded, check: Check) -> list[Endpoint]:
     """The working endpoints of the server and its `imported` variant. Others are reported to `check`."""
     servers = [server]
     endpoints: list[Endpoint] = []
@@ -101,22 +138,20 @@ def working_endpoints(server: Loaded, files: Loaded, model: Model, check: Check)
         with check.part():
             servers.append(server.variant(imported=True))
     for loaded in servers:
-        for result in _probe_results(loaded, files, model):
+        for result in _probe_results(loaded, files):
             with check.part():
                 if isinstance(result, Exception):
                     raise result
-                # Endpoints share most of their code, and each token costs a server 10 to 20 ms.
-                gets_slow_inputs = not endpoints or check.effort is Effort.NIGHTLY
-                endpoints.append(replace(result, gets_slow_inputs=gets_slow_inputs))
+                endpoints.append(result)
     return endpoints
 
 
-def require_scripted_model(server: Loaded, files: Loaded, model: Model) -> Endpoint | None:
+def require_scripted_model(server: Loaded, files: Loaded) -> Endpoint | None:
     """Returns the chat endpoint, or None if the scripted model works only through /completions.
 
     Raises CannotJudge, with the likely cause, if it works through neither or there is no chat endpoint.
     """
-    chat, completions = _probe_results(server, files, model)
+    chat, completions = _probe_results(server, files)
     if isinstance(chat, Endpoint):
         return chat
     if isinstance(completions, Endpoint) and not isinstance(chat, Lacks):
@@ -124,10 +159,10 @@ def require_scripted_model(server: Loaded, files: Loaded, model: Model) -> Endpo
     raise next((error for error in (chat, completions) if isinstance(error, CannotJudge)), chat)
 
 
-def _probe_results(server: Loaded, files: Loaded, model: Model) -> list[ProbeResult]:
+def _probe_results(server: Loaded, files: Loaded) -> list[ProbeResult]:
     """The results for the chat endpoint and the completions endpoint. Each server is probed once."""
     if server not in _PROBE_RESULTS:
-        _PROBE_RESULTS[server] = _probe_both_endpoints(server, files, model)
+        _PROBE_RESULTS[server] = _probe_both_endpoints(server, files, server.served)
     return _PROBE_RESULTS[server]
 
 
@@ -195,10 +230,12 @@ def _probe(candidates: list[Endpoint]) -> Endpoint:
     tokens = dict(list(default.control_words.script_words.items())[:PROBE_OUTPUT_LENGTH])
     # Padded so that it needs as much context as the longest later request with its response.
     ids = [*tokens, *[next(iter(tokens))] * (default.max_echo_span * 3 // 2 - PROBE_OUTPUT_LENGTH)]
-    script, expected = {"ids": ids, "stop": [], "max_tokens": PROBE_OUTPUT_LENGTH}, " ".join(tokens.values())
+    expected = " ".join(tokens.values())
     responses: dict[Endpoint, Any] = {}
     for endpoint in _then_with_measured_suffix(candidates):
-        responses[endpoint] = response = endpoint.operation(endpoint.script_request(script))
+        responses[endpoint] = response = endpoint.operation(
+            endpoint.request_to_generate(ids, PROBE_OUTPUT_LENGTH)
+        )
         if is_crash_or_hang(response):
             break
         if _text_or_empty(response).strip() == expected:
@@ -207,7 +244,7 @@ def _probe(candidates: list[Endpoint]) -> Endpoint:
         if " ".join(expected.split()[2:-2]) in _text_or_empty(response):
             return endpoint
 
-    response, request = responses[default], default.script_request(script)
+    response, request = responses[default], default.request_to_generate(ids, PROBE_OUTPUT_LENGTH)
     runtime = default.server.runtime
     name = f"The server at {runtime.path}" if runtime.is_external_server else runtime.name
     problem = f"{name} failed a first simple request to {default.path} for the tiny test model"

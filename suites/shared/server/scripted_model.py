@@ -6,10 +6,10 @@ Where the protocol leaves a server a choice, each possible response is valid.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from difflib import SequenceMatcher
 from functools import cache, cached_property
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
@@ -61,6 +61,25 @@ class ScriptedModel:
         return max(
             id for id, text in self.vocabulary.utf8_tokens.items() if text == "A"
         )  # not the byte token
+
+    @cached_property
+    def common_word_ids(self) -> list[int]:
+        """Single-token words that start differently, and are long enough to contain a stop string."""
+        ids_by_start = {
+            text[1:3]: id
+            for id, text in islice(self.vocabulary.utf8_tokens.items(), 20_000)
+            if re.fullmatch(" [a-z]{5,6}", text)
+        }
+        return sorted(id for id in ids_by_start.values() if self.can_generate([id]))[:32]
+
+    @property
+    def ids_ending_mid_character(self) -> Iterator[int]:
+        """Tokens that consist of a word and the first byte of a further character."""
+        for id, piece in self.vocabulary.pieces.items():
+            if piece[-1:] >= b"\xc2" and re.fullmatch(
+                r"\w+[\udcc2-\udcf4]", piece.decode(errors="surrogateescape")
+            ):
+                yield id
 
     def can_generate(self, ids: list[int]) -> bool:
         return all(id < self.vocabulary.rows and id not in self.control_words.span_selectors for id in ids)
