@@ -104,7 +104,8 @@ class ToolCallDriver:
         response = self.chat(script.request | self._token_id_fields)
         if isinstance(response, Raised):
             return bool(self._token_id_fields) and self._error_follows_constrained_output(script, response)
-        lost_a_call = 0 < len(response["calls"]) < len(script.expected_message["calls"])
+        returned, generated = parsed_message(response)["calls"], script.expected_message["calls"]
+        lost_a_call = 0 < len(returned) < len(generated) and returned == generated[: len(returned)]
         if lost_a_call and response["finish_reason"] != "length":
             return False  # that is a fault, whether the parser or the grammar dropped the call
         if response["ids"]:
