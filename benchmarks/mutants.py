@@ -191,7 +191,7 @@ def main() -> None:
         tally = Counter[str]()
         for mutant, caught in zip(sample, pool.map(first_failing_cell, sample), strict=True):
             if caught:
-                outcome = "caught"
+                outcome = caught.partition(" ")[0]  # its cell's status: fail or error
             elif mutant.id in equivalent:
                 outcome = "equivalent"
             else:
@@ -199,7 +199,8 @@ def main() -> None:
             tally[outcome] += 1
             change = f"{mutant.before}  ->  {mutant.after}"
             print(f"{outcome:11}{mutant.id} in {mutant.function}: {caught or change}", flush=True)
-    print(dict(tally), f"{tally['caught']} of {tally.total() - tally['equivalent']} caught")
+    counted = tally.total() - tally["equivalent"]
+    print(dict(tally), f"Of {counted}, {tally['fail']} gave a finding, and {tally['error']} only an error.")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Times `check llama32`, and compares it with the first release and with the runtimes' loading time.
+"""Times `check llama32`, and `tools.parse` on llama-server, beside the previous release.
 
-Run it on an idle machine, from a clone that has the first release's commit. With the argument `scaling`, it
-times a search with ten times as many examples.
+Run it on an idle machine, from a clone that has that release's commit. With the argument `scaling`, it
+times a search with ten times as many examples. With `warm`, it skips the runs that fill the caches.
 """
 
+import compileall
 import contextlib
 import json
 import os
@@ -21,17 +22,14 @@ from unittest import mock
 
 import psutil
 
-from llm_conformance.adapters.errors import Missing, Unsupported
-from llm_conformance.adapters.registry import default_runtimes
-from llm_conformance.adapters.roles import Server, Tokenizer, Twin
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.run.plan import plan_cells
 from llm_conformance.harness.run.session import Session
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = Path(sys.executable).with_name("llm-conformance")
-FIRST_RELEASE = "79ac62f"
-TARGET_RATIOS = {"default": 1.25, "the first release's properties": 0.75, "quick": 0.5}
+RELEASE = "b560c57"
+TARGET_RATIO_BY_EFFORT = {"default": 0.6, "quick": 0.35}
 
 
 def measure_command(label: str, command: Sequence[Any], **environ: str) -> float:
@@ -53,24 +51,14 @@ def measure_command(label: str, command: Sequence[Any], **environ: str) -> float
 
 
 def unpack_release(folder: Path) -> None:
-    """Unpack the first release, so that the command runs it when `folder` is on PYTHONPATH."""
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
+    """Unpack the release, so that the command runs it when `folder` is on PYTHONPATH."""
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
     (folder / "tree").mkdir(parents=True)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder / "tree", check=True)
+    shutil.copytree(folder / "tree" / "api", folder / "llm_conformance")
     for package in ("adapters", "fixtures", "harness", "reports", "suites"):
         shutil.copytree(folder / "tree" / package, folder / "llm_conformance" / package)
-
-
-def time_runtime_loading() -> float:
-    """The time for all runtimes in turn to import, load a tokenizer and a twin, and start a server."""
-    started = time.monotonic()
-    with Session(Options()) as session:
-        for name in default_runtimes():
-            session.close_runtimes_except(name)
-            for kind in (Tokenizer, Twin, Server):
-                with contextlib.suppress(Missing, Unsupported):
-                    session.runtime(name).open(session.model("llama32"), kind)
-    return time.monotonic() - started
+    compileall.compile_dir(folder / "llm_conformance", quiet=2)
 
 
 def read_results(out: Path) -> list[dict[str, Any]]:
@@ -98,27 +86,26 @@ def run_scaled_search(factor: int, out: Path) -> None:
             session.judge(cell)
 
 
-def compare_with_first_release(folder: Path) -> None:
+def compare_with_release(folder: Path, caches_are_warm: bool) -> None:
     unpack_release(release := folder / "release")
-    check = [COMMAND, "check", "llama32", f"--out={folder / 'out'}"]
-    # Warm-up runs: they generate the inputs and build the files that the timed runs then find in the cache.
-    two_runtimes = ["--runtime=tokenizers", "--runtime=llama.cpp"]
-    measure_command("a first run, to fill the caches", check)
-    for flags, path in ((two_runtimes, release), ([*two_runtimes, "--effort=quick"], "")):
-        subprocess.run(check + flags, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True)
-    release_seconds = measure_command(FIRST_RELEASE, check, PYTHONPATH=str(release))
-    old_properties = [
-        f"--property={id}" for id in dict.fromkeys(cell["property"] for cell in read_results(folder / "out"))
-    ]
-    for (name, target), flags in zip(
-        TARGET_RATIOS.items(), ([], old_properties, ["--effort=quick"]), strict=True
-    ):
-        ratio = measure_command(name, check + flags) / release_seconds
-        print(f"  {ratio:.2f} times the first release's time (target: {target})")
+    check = [COMMAND, "check", f"--out={folder / 'out'}"]
+
+    def measure(label: str, flags: list[str], path: Path | str = "") -> float:
+        if not caches_are_warm:  # a first run generates the inputs and builds the models
+            subprocess.run(check + flags, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True)
+        return measure_command(label, check + flags, PYTHONPATH=str(path))
+
+    release_seconds = measure(RELEASE, ["llama32"], release)
+    for effort, target in TARGET_RATIO_BY_EFFORT.items():
+        ratio = measure(f"--effort {effort}", ["llama32", f"--effort={effort}"]) / release_seconds
+        print(f"  {ratio:.2f} times the release's time (target: {target})")
         print_slowest(read_results(folder / "out"))
-    print(f"{'importing and time_runtime_loading, on one core':44}{time_runtime_loading():7.1f} s")
-    for argument in ("--help", "list"):
-        measure_command(f"llm-conformance {argument}", [COMMAND, argument])
+    for label, path in ((RELEASE, release), ("now", "")):
+        flags = ["agent", "--runtime=llama.cpp", "--property=tools.parse"]
+        measure(f"tools.parse on llama-server, {label}", flags, path)
+        [cell] = read_results(folder / "out")
+        cases, seconds = cell["cases"], cell["seconds"]
+        print(f"  {cases} cases in {seconds:.1f} s, {cases / seconds:.1f} per second")
 
 
 if __name__ == "__main__":
@@ -131,5 +118,5 @@ if __name__ == "__main__":
                     measure_command(
                         f"generated examples times {factor}", [sys.executable, __file__, "scaled", factor]
                     )
-            case _:
-                compare_with_first_release(Path(scratch))
+            case arguments:
+                compare_with_release(Path(scratch), caches_are_warm=arguments == ["warm"])

@@ -20,5 +20,10 @@ def provide_server(model: Model, context: Context) -> Load:
     # llama-server's idle threads busy-wait, which starves the client on a machine with few cores.
     flags = ["--jinja", "--offline", "--threads", "1"]
     return launched(
-        scripted_gguf(model), [*COMMAND, *flags], log_flags=LOG_FLAGS, concurrency=2, program=context.program
+        scripted_gguf(model),
+        [*COMMAND, *flags],
+        log_flags=LOG_FLAGS,
+        concurrency=2,
+        slowness=1,
+        program=context.program,
     )

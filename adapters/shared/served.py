@@ -42,6 +42,7 @@ def launched(
     *notes: str,
     log_flags: Sequence[str] = (),
     concurrency: int = 1,
+    slowness: int = 3,
     **arguments: Any,
 ) -> Load:
     """A Load that starts a server. The other keyword arguments are passed to `running_server`.
@@ -54,5 +55,6 @@ def launched(
         (SCRIPTED_MODEL_NOTE, *notes),
         memoize=True,
         concurrency=concurrency,
+        slowness=slowness,
         server=server_command(model, command, **arguments),
     )

@@ -50,7 +50,7 @@ def provide_server(model: Model, context: Context) -> Load:
         find_served_model, server=server, model_name=model.name
     )
     server["model"] = name
-    return ServerLoad(connect, server, (SCRIPTED_MODEL_NOTE,), memoize=True, server=server)
+    return ServerLoad(connect, server, (SCRIPTED_MODEL_NOTE,), memoize=True, slowness=3, server=server)
 
 
 def connect(**server: Any) -> dict[str, Any]:

@@ -34,6 +34,7 @@ from llm_conformance.reports.errors import UsageError
 from llm_conformance.reports.formats import describe_schema_violation, read_with_size_limit
 
 BUILT_IN_LEDGERS = sorted(Path(__file__).with_name("known").rglob("*.toml"))
+INPUT_KEYS = {"input", "input_json"}  # TOML has no null
 RECORDED_LOGIT_ERROR_TOLERANCE = 0.1  # relative; a pinned_error is stored with two significant digits
 
 
@@ -203,7 +204,10 @@ def _one_entry_per_symptom(tables: list[dict[str, Any]]) -> list[dict[str, Any]]
     expanded = []
     for table in tables:
         first = {key: value for key, value in table.items() if key != "symptom"}
-        expanded += [first, *(first | symptom for symptom in table.get("symptom", []))]
+        without_input = {key: value for key, value in first.items() if key not in INPUT_KEYS}
+        expanded.append(first)
+        for symptom in table.get("symptom", []):
+            expanded.append((without_input if INPUT_KEYS & symptom.keys() else first) | symptom)
     return expanded
 
 
@@ -216,6 +220,8 @@ def ledger_schema_error(content: dict[str, Any]) -> str | None:
 
 
 def _parse_entry(table: dict[str, Any]) -> Entry:
+    if "input_json" in (table := dict(table)):
+        table["input"] = json.loads(table.pop("input_json"))
     parameters, signature_classes = dict(table["signature"]), signature_classes_by_name()
     if (name := parameters.pop("name")) not in signature_classes:
         raise ValueError(

@@ -58,7 +58,7 @@ def suggested_ledger_entry(
         **({} if signature["name"] in TEXT_SIGNATURE_NAMES else {"claims": [finding.claim]}),
         **({"model_type": [model.model_type]} if model.model_type else {}),
         "ways": f"^({'|'.join(map(_escape_for_ledger_regex, finding.ways))})$",
-        "input": finding.input,
+        **_input_keys(finding.input),
         "signature": signature,
         **({"max_error": float(f"{LOGIT_ERROR_MARGIN_FACTOR * size:.2g}")} if 0 < size < math.inf else {}),
         "reason": finding.headline,
@@ -67,6 +67,14 @@ def suggested_ledger_entry(
         return "[[known]]\n" + "".join(f"{key} = {_to_toml(value)}\n" for key, value in table.items())
     except NotRepresentableInToml:
         return ""
+
+
+def _input_keys(input: Any) -> TomlTable:
+    try:
+        _to_toml(input)
+    except NotRepresentableInToml:
+        return {"input_json": json.dumps(input)}
+    return {"input": input}
 
 
 def _affected_version_specifier(runtime: Runtime) -> str:

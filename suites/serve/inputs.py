@@ -193,7 +193,7 @@ def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     groups = st.builds(
         lambda others, last: [*others, last], st.lists(may_hang_up, min_size=1, max_size=5), waits
     )
-    return Generated(groups, 10, max_shrink_calls=20)
+    return Generated(groups, 12, max_shrink_calls=20)
 
 
 @memoize_with_disk_cache_key

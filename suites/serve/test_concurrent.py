@@ -7,11 +7,11 @@ from typing import Any
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Loaded, Runtime, rule
+from llm_conformance.harness.api import Check, Failure, Loaded, Runtime, Subset, rule
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
-from llm_conformance.suites.shared.server.opening import open_server
+from llm_conformance.suites.shared.server.opening import open_server, search_step
 from llm_conformance.suites.shared.server.scripted_model import (
     CANNOT_GENERATE,
     ScriptedModel,
@@ -86,7 +86,7 @@ def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedM
         concurrent.given(request_bodies).then(responses.texts_finish_reasons_and_usage),
         alone.then(responses.texts_finish_reasons_and_usage),
         inputs.concurrent_requests(scripted),
-        inputs.random_concurrent_requests(scripted),
+        Subset(inputs.random_concurrent_requests(scripted), step=search_step(server, check.effort)),
         explain=request_explainer(partial(_describe_requests, "concurrently"), _describe_concurrent),
     )
 

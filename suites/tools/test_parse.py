@@ -21,6 +21,7 @@ from llm_conformance.harness.api import (
     rule,
 )
 from llm_conformance.suites.shared.server.endpoints import require_scripted_model
+from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.scripted_model import (
     describe_protocol_violations,
     request_explainer,
@@ -162,7 +163,9 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
         sources = [
             Sweep(list(filter(driver.can_judge, cases)).copy, shrinker=TURN_SHRINKER) for cases in sweeps
         ]
-        share = Subset(random, driver.can_judge, start=start, step=2)
+        share = Subset(
+            random, driver.can_judge, start=start, step=2 * search_step(driver.chat.loaded, check.effort)
+        )
         check.that("message", pipeline, driver.expected_message, *sources, share, **options)
     if not driver.parses_calls:
         return

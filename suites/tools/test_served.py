@@ -31,6 +31,7 @@ from llm_conformance.suites.shared.server.echo import (
     with_added_bos,
 )
 from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.responses import echoed_prompt
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 from llm_conformance.suites.shared.template import TWO_TURN_CHAT
@@ -107,7 +108,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
         probe.count_prompt_tokens,
         probe.expected_lengths,
         can_continue=probe.only_tokenization_differs,
-        step=check.effort.pick(3, 2, 2),
+        step=2 * search_step(server, check.effort),
         relation=outputs.is_valid_length,
         show=lambda f: (f.expected["lengths"][0], f.actual),
         explain=request_explainer(describe_where, describe_length),
@@ -123,7 +124,9 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
         probe.echo_prompt,
         probe.expected_echoes,
         Given(list(filter(is_covered, check.effort.pick([], *[CONVERSATIONS_TO_ECHO] * 2)))),
-        Subset(random_conversations(template), can_echo, start=1, step=10),
+        Subset(
+            random_conversations(template), can_echo, start=1, step=15 * search_step(server, check.effort)
+        ),
         relation=one_of,
         allows=probe.is_same_text_in_small_vocabulary,
         show=lambda f: (

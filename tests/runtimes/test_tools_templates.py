@@ -32,6 +32,12 @@ BROKEN_TEMPLATES = {
         "warn",
         "results unchanged",
     ),
+    "drops a role": (
+        "for turn in messages",
+        'for turn in messages if turn.role != "developer"',
+        "warn",
+        "messages in any order",
+    ),
     "drops text": (
         "{{- text(turn.content) -}}",
         '{{- "" if turn.tool_calls else text(turn.content) -}}',
@@ -59,8 +65,9 @@ def statuses_and_claims(result):
     }
 
 
-def test_our_own_template_passes(session, tmp_path):
-    result = judge(session, write_template_only_model(tmp_path, AGENT_TEMPLATE), "files", "tools.prompt")
+@pytest.mark.parametrize("profile", ["agent", "llama32"])
+def test_our_own_template_passes(session, profile):
+    result = judge(session, profile, "files", "tools.prompt")
     assert (result.status, result.reason) == ("pass", "")
 
 
@@ -77,7 +84,7 @@ def test_a_broken_template_is_found(session, tmp_path, old, new, status, claim):
 
 
 def test_a_template_without_tools_is_unsupported(session):
-    assert judge(session, "llama32", "files", "tools.prompt").status == "unsupported"
+    assert judge(session, "phi3", "files", "tools.prompt").status == "unsupported"
 
 
 def test_the_template_named_tool_use_is_the_one_checked(session, tmp_path):
@@ -99,15 +106,21 @@ EXPECTED_WARNINGS = {
 }
 
 
-@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
+def test_a_template_that_fails_on_a_nullable_parameter_is_found(session, tmp_path):
+    model = write_template_only_model(tmp_path, shared("templates/Hermes-3.jinja").read_text())
+    result = judge(session, model, "files", "tools.prompt")
+    assert {finding.kind for finding in result.findings if finding.status == "fail"} == {
+        "raises RecursionError"
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLISHED_TEMPLATES if name != "Hermes-3"])
 def test_a_published_template_gets_at_most_a_warning(session, tmp_path, name):
     model = write_template_only_model(tmp_path, shared(f"templates/{name}.jinja").read_text())
     result = judge(session, model, "files", "tools.prompt")
     assert result.status in ("pass", "warn") and result.cases > 50
     assert name not in EXPECTED_WARNINGS or ("warn", EXPECTED_WARNINGS[name]) in statuses_and_claims(result)
-    assert name not in ("Qwen3", "Hermes-3") or ("warn", "results unchanged") not in statuses_and_claims(
-        result
-    )
+    assert name != "Qwen3" or ("warn", "results unchanged") not in statuses_and_claims(result)
 
 
 @pytest.mark.parametrize(
