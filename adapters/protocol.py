@@ -75,6 +75,8 @@ class Adapter:
     identify: Callable[[str], tuple[str, ...]] | None = None
     borrows: tuple[ModuleType, ...] = ()  # shared modules whose operations this adapter also offers
     environ: Mapping[str, str] = field(default_factory=dict)
+    # Packages that it imports if another runtime has installed them, and that take seconds to import.
+    hidden_packages: tuple[str, ...] = ()
     limits: tuple[Limit, ...] = ()
     notes: tuple[str, ...] = ()  # anything that is mocked or replaced, which reports must mention
     # A TOML file of everything that the tested release refuses or lacks. Any other refusal fails the run.

@@ -26,7 +26,12 @@ def provide_server(model: Model, context: Context, parsing: Sample | None = None
     folder = scripted_folder(model)
     if parsing and not (call_format(model).mlx_lm_has_parser or context.call(has_tool_parser, folder=folder)):
         raise Lacks("tool-call-parser")
-    return launched(folder, ["-m", "mlx_lm", "server", "--model", NAME, *LOOPBACK], concurrency=16)
+    return launched(
+        folder,
+        ["-m", "mlx_lm", "server", "--model", NAME, *LOOPBACK],
+        hidden_packages=["torch"],
+        concurrency=16,
+    )
 
 
 def has_tool_parser(folder: Path) -> bool:

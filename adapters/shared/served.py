@@ -17,6 +17,14 @@ SCRIPTED_MODEL_NOTE = (
     "Servers ran a tiny test model: the real tokenizer and chat template, "
     "with weights whose output we control."
 )
+# A process that the server spawns runs this file too, under another name.
+STARTER_SCRIPT = """\
+import gc, runpy, sys
+gc.set_threshold(50_000)
+sys.modules.update(dict.fromkeys({hidden}))
+if __name__ == "__main__":
+    runpy.run_module("{module}", run_name="__main__")
+"""
 
 
 @dataclass(frozen=True)
@@ -41,17 +49,24 @@ def launched(
     command: Sequence[str],
     *notes: str,
     log_flags: Sequence[str] = (),
+    hidden_packages: Sequence[str] = (),
     concurrency: int = 1,
     slowness: int = 3,
     **arguments: Any,
 ) -> Load:
     """A Load that starts a server. The other keyword arguments are passed to `running_server`.
 
-    Repro scripts leave out the `log_flags`, which make the server write its log to a file.
+    Repro scripts leave out the `log_flags`, which make the server write its log to a file, and do not hide
+    the `hidden_packages` from a `python -m` command, which only makes it start sooner.
     """
+    launch_options = {"model": model, "command": [*command, *log_flags], **arguments}
+    if hidden_packages:
+        _, module, *flags = command
+        starter = STARTER_SCRIPT.format(hidden=list(hidden_packages), module=module)
+        launch_options |= {"command": ["start.py", *flags], "side_files": {"start.py": starter}}
     return ServerLoad(
         launch,
-        {"model": model, "command": [*command, *log_flags], **arguments},
+        launch_options,
         (SCRIPTED_MODEL_NOTE, *notes),
         memoize=True,
         concurrency=concurrency,

@@ -12,5 +12,6 @@ ADAPTER = Adapter(
     requirements=("transformers", "torch", "tokenizers", "jinja2", "protobuf", "sentencepiece"),
     borrows=(client,),
     extras=("serving",),
+    hidden_packages=("torchao",),
     gaps=Path(__file__).with_name("gaps.toml"),
 )

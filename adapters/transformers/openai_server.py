@@ -57,4 +57,5 @@ def provide_server(model: Model, context: Context, parsing: Sample | None = None
     if call_text and not context.call(has_tool_parser, folder=scripted_folder(model), call_text=call_text):
         raise Lacks("tool-call-parser")
     command = ["-m", "transformers.cli.transformers", "serve", NAME, *LOOPBACK, "--device", "cpu"]
-    return replace(launched(scripted_folder(model), command), requirements=SERVING_PACKAGES)
+    load = launched(scripted_folder(model), command, hidden_packages=["torchao"])
+    return replace(load, requirements=SERVING_PACKAGES)
