@@ -32,6 +32,7 @@ WritesScripts = Callable[["FailedCase"], Iterable[list[str]]]
 SPLITS = "splits"  # {"run": n, "text": n}: longer runs and texts are split into pieces before encoding
 NAMES_SPARE_ROWS = "names_spare_rows"  # True: an id that has no token decodes to a reserved token's name
 STREAM_TRIMS = "stream_trims"  # True: streamed decoding drops a leading space
+GREEDY_ONLY = "greedy_only"  # True: as it is run here, its server cannot sample or report log probabilities
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Adapter:
     url: Url | None = None
     # If true, it runs only when --runtime or its URL option selects it, and only for the kinds it provides.
     on_demand: bool = False
+    # For a gateway: the runtime behind it, in its tested release. Its known faults show through the gateway.
+    backend: str = ""
     # When a specific release is installed: the extras to install, and the requirements that may be left out.
     extras: tuple[str, ...] = ()
     without: tuple[str, ...] = ()

@@ -269,6 +269,8 @@ class Server(Kind):
 
     chat: Role[Body, Reply] = Role("Response from /v1/chat/completions", takes=["stream"])
     completions: Role[Body, Reply] = Role("Response from /v1/completions", takes=["stream"])
+    responses: Role[Body, Reply] = Role("Response from /v1/responses", takes=["stream"])
+    messages: Role[Body, Reply] = Role("Response from /v1/messages", takes=["stream"])
     in_turn: Role[list[Body], list[Reply]] = Role("Responses to sequential requests")
     at_once: Role[list[Body], list[Reply]] = Role("Responses to concurrent requests")
 

@@ -151,8 +151,12 @@ class Penalty(TypedDict):
     options: dict[str, Any]
 
 
-# An OpenAI-protocol request body, without `model`. In a list of requests, the client disconnects early from
-# any that has the extra key `hangs_up`.
+# A neutral request: a chat-completions or completions body, without `model`. It may have these keys too:
+# - `protocol`: in a list of requests, the protocol to send it in, if its form does not imply that.
+# - `hangs_up`: in a list of requests, the client disconnects early.
+# - `may_refuse`: a 4xx status is a reply, not an error.
+# - `shows_reasoning`: ask for the reasoning, in a protocol that leaves it out by default.
+# - `native`: fields to add to the protocol's own body as they are.
 Body = dict[str, Any]
 
 
@@ -218,8 +222,13 @@ class Reply(TypedDict):
     calls: list[dict[str, Any]]  # tool calls, each with the id, type, name and arguments that the server sent
     ids: list[int] | None  # the generated ids, if the server reports them
     events: int  # number of streamed events
-    finish_reason: Any
+    choices: int  # all other fields describe the first
+    finish_reason: Any  # this and `usage` are in the terms of chat completions
+    stop_string: str | None  # the one that ended the response, if the protocol reports it
     usage: Any
+    logprobs: list[dict[str, Any]] | None  # for each token: `token`, `logprob`, `bytes` and `top`
+    refused: str | None  # the server's error, for a request with `may_refuse`
+    raw: NotRequired[dict[str, Any]]  # the response as it was received
     flaws: list[str]  # protocol violations that did not prevent parsing
 
 

@@ -10,6 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.adapters.protocol import Adapter, Url
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.harness.destinations import (
@@ -39,6 +40,7 @@ class Options:
     models: tuple[str, ...] = ()
     runtimes: tuple[str, ...] = ()  # each NAME or NAME==VERSION
     properties: tuple[str, ...] = ()
+    protocols: tuple[str, ...] = ()  # none means all that a server offers
     # Where runtimes are, by their names.
     pythons: Mapping[str, Path] = field(default_factory=dict)
     programs: Mapping[str, Path] = field(default_factory=dict)
@@ -67,9 +69,12 @@ def _repeatable(metavar: str, help: str) -> dict[str, Any]:
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "--runtime": _repeatable(
-        "NAME[==VERSION]", "a runtime to judge; default: all that are installed, except Ollama and vLLM"
+        "NAME[==VERSION]",
+        "a runtime to judge; default: all that are installed, except Ollama, vLLM and LiteLLM",
     ),
     "--property": _repeatable("ID", "a property or a suite; default: all"),
+    "--protocol": _repeatable("NAME", f"one of {', '.join(PROTOCOLS)}; default: all that a server offers")
+    | {"choices": list(PROTOCOLS)},
     "--gguf": {"metavar": "FILE", "help": "your own GGUF conversion, to compare with the model"},
     "--base": {"metavar": "MODEL", "help": "the model that it was fine-tuned from, to check what changed"},
     "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "how many inputs to try"},
@@ -153,6 +158,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         models=tuple(dict.fromkeys(parsed.model)),
         runtimes=tuple(dict.fromkeys([*parsed.runtime, *by_url])),
         properties=tuple(parsed.property),
+        protocols=tuple(parsed.protocol),
         gguf=Path(parsed.gguf) if parsed.gguf else None,
         base=parsed.base,
         effort=effort,

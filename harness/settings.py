@@ -13,6 +13,9 @@ class Settings(Protocol):
     def seed(self) -> int: ...
 
     @property
+    def protocols(self) -> tuple[str, ...]: ...
+
+    @property
     def real_weights(self) -> bool: ...
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from llm_conformance.reports import coverage
 from llm_conformance.reports.causes import FindingGroup, group_findings_by_fault
+from llm_conformance.reports.clients import client_verdicts
 from llm_conformance.reports.comparison import summarize_faults_by_runtime
 from llm_conformance.reports.evidence import input_and_output_lines
 from llm_conformance.reports.results import (
@@ -48,6 +49,7 @@ def render_markdown(run: Run) -> str:
     faults = group_findings_by_fault(run.results)
     # Sections that need action come first, so that they survive the truncation below.
     blocks += [
+        *_clients_section(run),
         *_faults_section(faults, Status.FAIL),
         *_fixed_and_unjudged_sections(run),
         *_runtime_comparison_section(run, faults),
@@ -61,6 +63,18 @@ def render_markdown(run: Run) -> str:
             blocks[index:] = ["The rest of the report is too long for a CI job summary: see report.html."]
             break
     return "\n\n".join(blocks) + "\n"
+
+
+def _clients_section(run: Run) -> Iterator[str]:
+    rows = [["Server", "Model", "Client", "Verdict", "Why"], ["---"] * 5]
+    for each in client_verdicts(run.results):
+        runtime, model, detail = (
+            inline_code_span(text, in_table=True) for text in (each.runtime, each.model, each.detail)
+        )
+        rows.append([runtime, model, each.client, each.status, detail if each.detail else ""])
+    if len(rows) > 2:
+        yield "## Will my client work?"
+        yield _format_markdown_table(rows)
 
 
 def _runtime_comparison_section(run: Run, faults: list[FindingGroup]) -> Iterator[str]:

@@ -119,6 +119,7 @@ class Result:
     model_revision: str | None = None  # the commit of a hub model
     # The ids of the sampled cases that held. Stored only if the cell has a finding that is in no ledger.
     held_inputs: list[str] = field(default_factory=list)
+    protocols: list[str] = field(default_factory=list)  # those of a server through which cases were judged
     outcomes: Outcomes | None = None  # None: nothing ran, or the file is from a release that did not count
 
     @builtins.property  # the field `property` hides the decorator

@@ -29,7 +29,17 @@ class Harm(Enum):
 
 
 # Each set holds property ids and claim labels.
-CHECKS_OF_SPEED_OR_METADATA = {"cache.hit", "serve.usage", "growth", "hit", "option applies", "well formed"}
+CHECKS_OF_SPEED_OR_METADATA = {
+    "cache.hit",
+    "serve.usage",
+    "growth",
+    "hit",
+    "option applies",
+    "well formed",
+    "serve.logprobs",
+    "n",
+    "stop sequence named",
+}
 CHECKS_WITH_UNUSUAL_INPUT = {"roundtrip.long_runs", "weights.input_only_ids", "stray bytes", "cut off"}
 CHECKS_WITH_SPECIAL_TOKEN_INPUT = {
     "special.ids",

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import textwrap
 from io import StringIO
+from itertools import groupby
 from pathlib import Path
 
 from rich.console import Console
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from llm_conformance.reports import coverage
 from llm_conformance.reports.causes import FindingGroup, group_findings_by_fault
+from llm_conformance.reports.clients import ClientVerdict, client_verdicts
 from llm_conformance.reports.comparison import RuntimeSummary, summarize_faults_by_runtime
 from llm_conformance.reports.evidence import input_and_output_lines
 from llm_conformance.reports.results import FILES, Result, Run, Severity, Status, runtime_label, totals
@@ -20,8 +22,9 @@ from llm_conformance.reports.terminal_matrix import COLOUR_BY_STATUS, print_stat
 from llm_conformance.reports.text import count_with_plural_noun, escape_unprintable, truncate_with_ellipsis
 
 COLOUR_BY_SEVERITY = {Severity.HIGH: "bold red", Severity.MEDIUM: "yellow", Severity.LOW: "dim"}
-# These two keep a passing run on one screen.
-MAX_WARNING_LINES = 14
+# These keep a passing run on one screen.
+MAX_SERVERS_WITH_VERDICTS = 6
+MAX_WARNING_LINES = 10
 MAX_FAULT_LINES_IN_TABLE = 18
 MAX_SUGGESTED_LEDGER_ENTRIES_SHOWN = 6
 
@@ -47,6 +50,7 @@ def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verb
     if not verbose:
         warnings = _warnings_that_fit_on_screen(warnings, width)
 
+    _print_client_verdicts(console, client_verdicts(run.results), verbose)
     for fault in new:
         _print_fault(console, fault, out, verbose)
     if new:
@@ -71,6 +75,27 @@ def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verb
     if verdict:
         console.print(escape_unprintable(verdict), style="bold red", soft_wrap=True)
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+def _print_client_verdicts(console: Console, verdicts: list[ClientVerdict], verbose: bool) -> None:
+    """One line for each server and model, and one more for each client that breaks."""
+    by_server = [
+        (server, list(own)) for server, own in groupby(verdicts, lambda each: (each.runtime, each.model))
+    ]
+    if len(by_server) > MAX_SERVERS_WITH_VERDICTS and not verbose:
+        return
+    if verdicts:
+        console.print("\nWill my client work?", style="bold")
+    for (runtime, model), own in by_server:
+        summary = "; ".join(f"{verdict.client}: {verdict.status}" for verdict in own)
+        console.print(escape_unprintable(f"{runtime}, {model}  {summary}"), soft_wrap=True)
+        shown = [each for each in own if each.detail and (verbose or each.status in ("breaks", "works"))]
+        for detail in dict.fromkeys(verdict.detail for verdict in shown):
+            clients = ", ".join(verdict.client for verdict in shown if verdict.detail == detail)
+            line = Text(escape_unprintable(f"  {clients}: {detail}").replace("\n", " "))
+            if not verbose:
+                line.truncate(console.width, overflow="ellipsis")
+            console.print(line, soft_wrap=True)
 
 
 def _fault_description(fault: FindingGroup) -> str:

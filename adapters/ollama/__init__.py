@@ -63,9 +63,15 @@ def provide_server(
         if not (names := call_format(model).ollama_renderer_and_parser):
             raise Unsupported("no Ollama RENDERER and PARSER are known for this template's tool-call format")
         lines += [f"{key} {name}" for key, name in zip(("RENDERER", "PARSER"), names, strict=True)]
+    notes = (
+        [f"{model.name}: for tool calls, Ollama's Modelfile had {' and '.join(lines[2:])}."]
+        if parsing
+        else []
+    )
     load = launched(
         scripted_folder(model) if imported else scripted_gguf(model),
         ["serve"],
+        *notes,
         concurrency=4,
         program=context.program,
         environ=ENVIRON,

@@ -63,6 +63,8 @@ def open_request(
     headers = {"Content-Type": "application/json"}
     if key:
         headers["Authorization"] = f"Bearer {key}"
+    if path == "/messages":
+        headers |= {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
     connection_class = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     timeout = seconds or socket.getdefaulttimeout()
     with contextlib.closing(connection_class(url.netloc, timeout=timeout)) as connection:
@@ -82,8 +84,8 @@ def open_request(
 def fetch_once(server: dict[str, Any], path: str, body: Any, seconds: float | None) -> tuple[int, str, bytes]:
     """Returns the status, content type and content of the response."""
     max_bytes = MAX_RESPONSE_BYTES
-    if body and "max_tokens" in body:
-        max_bytes = MAX_OVERHEAD_BYTES + MAX_BYTES_PER_TOKEN * body["max_tokens"]
+    for key in {"max_tokens", "max_output_tokens"}.intersection(body or ()):
+        max_bytes = MAX_OVERHEAD_BYTES + MAX_BYTES_PER_TOKEN * body[key] * body.get("n", 1)
     content, start = b"", time.monotonic()
     with open_request(server, path, body, seconds) as connection, connection.getresponse() as response:
         while len(content) <= max_bytes and (piece := response.read1(1 << 16)):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.protocol import Adapter, Context, Load, provides
+from llm_conformance.adapters.protocol import GREEDY_ONLY, Adapter, Context, Limit, Load, provides
 from llm_conformance.adapters.shared import client
 from llm_conformance.adapters.shared.launcher import NAME
 from llm_conformance.adapters.shared.served import LOOPBACK, launched
@@ -37,6 +37,7 @@ ADAPTER = Adapter(
         "vLLM's model worker was replaced by one that runs the model greedily in transformers on the CPU. "
         "The endpoints, templates, tokenizer, scheduler, prefix cache and stop handling were vLLM's own.",
     ),
+    limits=(Limit(GREEDY_ONLY, True, "The replacement worker cannot sample", "adapters/vllm/stand_in"),),
     gaps=Path(__file__).with_name("gaps.toml"),
     on_demand=True,
     # Only vLLM's real worker needs these: GPU kernels, and codecs that are tied to one torch version.

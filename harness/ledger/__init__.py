@@ -15,6 +15,7 @@ from typing import Any
 import regex
 from packaging.specifiers import SpecifierSet
 
+from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.facts import RequiredModelFacts, model_has_facts, validate_model_fact_names
 from llm_conformance.fixtures.formats.readable import raise_if_nested_too_deeply
@@ -110,6 +111,8 @@ class CellLedger:
             for entry in self._entries
             if entry.property == property and model_has_facts(model, entry.pinned_on)
         ]
+        # A gateway may hide its backend's faults, so their inputs are not pinned.
+        self._entries += _entries_of_backend(ledger, runtime, model, property)
 
     def _entries_for_property(self, property: str) -> list[Entry]:
         of_property = [entry for entry in self._ledger if property in (entry.property, *entry.also)]
@@ -154,6 +157,33 @@ class CellLedger:
             f"The known-fault entry {entry.id} was not applied to {self._model.name}: its example input has "
             f"a logit error of {recorded:g} in the tested release, but here it {observed}."
         )
+
+
+def _entries_of_backend(ledger: list[Entry], runtime: Runtime, model: Model, property: str) -> list[Entry]:
+    """A gateway sends every conversation to its backend as a chat, whichever protocol it came in."""
+    if not (name := runtime.adapter.backend):
+        return []
+    backend = installed_adapters()[name].ADAPTER
+    versions = [releases.tested_version(backend) or "0"]
+    entries = []
+    for entry in ledger:
+        if entry.runtime != name or property not in (entry.property, *entry.also):
+            continue
+        ways = [
+            re.escape(protocol + stream)
+            for stream in ("", "(stream=True)")
+            for protocol in PROTOCOLS
+            if entry.applies_to_pipeline(("completions" if protocol == "completions" else "chat") + stream)
+        ]
+        if (
+            ways
+            and entry.applies_to_model(model)
+            and releases.version_is_in_range(backend, versions, entry.versions)
+        ):
+            entries.append(
+                replace(entry, signature=entry.signature.for_model(model), ways=f"^({'|'.join(ways)})$")
+            )
+    return entries
 
 
 def read_ledger(

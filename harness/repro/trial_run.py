@@ -124,6 +124,8 @@ def _write_files(files: Mapping[str, bytes], folder: Path) -> None:
 
 def _run_process(command: list[str], folder: Path, environ: Mapping[str, str], seconds: float) -> ScriptRun:
     inherited = {name: value for name, value in os.environ.items() if name not in ("UV", "PYTHONSAFEPATH")}
+    # A program that was installed beside this package is found as if its environment were active.
+    inherited["PATH"] = os.pathsep.join([inherited.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     with tempfile.TemporaryFile() as log:
         with subprocess.Popen(
             ["/bin/sh", "-c", KILL_ON_PARENT_EXIT, "sh", *command],

@@ -17,7 +17,7 @@ def set_status_and_counts(result: Result, check: CellCheck) -> None:
         counts_by_reason[outcome.reason] += count
     left_out = list(dict.fromkeys(outcome.reason for outcome in check.left_out))
     result.outcomes = Outcomes(tally.passed, tally.failed, dict(counts_by_reason), left_out)
-    result.cases = tally.judged
+    result.cases, result.protocols = tally.judged, sorted(check.protocols)
     result.stale = [entry.id for entry in check.stale]
 
     errors = list(check.errors)

@@ -80,6 +80,9 @@ def exit_code_and_reason(results: list[Result], options: Options) -> tuple[int, 
         own = [result for result in results if result.model == model]
         if own and all(result.status is Status.MISSING for result in own):
             return 2, f"The model {model} was requested, but is not available."
+    for protocol in options.protocols if options.shard == (1, 1) else ():
+        if not any(protocol in result.protocols for result in results):
+            return 2, f"The protocol {protocol} was requested, but nothing was judged through it."
     for name, own in _results_by_requested_name(results, options):
         if all(result.status is Status.MISSING for result in own):
             return 2, f"{name} was requested, but is missing."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 from llm_conformance.adapters.errors import CannotJudge, DeclaredAbsent, Lacks, Unsupported
+from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.harness.claim import Claim, ClaimOptions, Failure
 from llm_conformance.harness.inputs import undeclared_option_error
 from llm_conformance.harness.ledger import CellLedger, Entry
@@ -68,6 +69,7 @@ class CellCheck:
         self.left_out: list[NotJudged] = []
         self.blockers: list[BlockingFault] = []
         self.notes: list[str] = []
+        self.protocols: set[str] = set()  # those of a server through which cases were judged
         self.errors: list[str] = []
         self.retried: list[StoredInput] = []  # the earlier failures that were run again
         self._claims: list[Claim] = []
@@ -113,6 +115,7 @@ class CellCheck:
         if isinstance(outcome, NotJudged):
             self.left_out.append(outcome)
         elif isinstance(outcome, Failure):
+            self._note_protocol(claim)
             if capability and not outcome.raised and self._release().declared_gap_error(capability):
                 self.lacks(capability)
             else:
@@ -189,9 +192,14 @@ class CellCheck:
                 self.left_out += tally.not_judged
             else:
                 self.tally.add(tally)
+                self._note_protocol(claim)
             if stop:
                 break
         return self.tally.failed == failed_before
+
+    def _note_protocol(self, claim: Claim) -> None:
+        if claim.pipeline.loaded.kind.is_server:
+            self.protocols |= PROTOCOLS.keys() & {claim.pipeline.function.operation.role.name}
 
     def _run_stored_inputs(self, claim: Claim) -> None:
         """Runs the inputs of ledger entries and of earlier nightly failures, or the input being replayed."""

@@ -196,8 +196,7 @@ def test_server_continues_final_assistant_message(
         return ids if isinstance(ids, str) else vocabulary.to_bytes(ids).decode(errors="replace")
 
     valid_prompts = ValidPrefillPrompts(files, model, sets_thinking=True)
-    routes = [route for route in working_endpoints(runtime.open(model, Server), files, check) if route.chat]
-    for route in routes[:1]:
+    for route in working_endpoints(runtime.open(model, Server), files, check, ["chat"])[:1]:
         chat_echo, prefill_echo = (
             PromptEcho(route, files),
             _PrefillPromptEcho(route, files, valid_prompts),

@@ -81,7 +81,7 @@ def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
 @memoize_with_disk_cache_key
 def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
     source = texts.random_unrestricted_id_lists if allow_invalid_utf8 else texts.random_valid_utf8_id_lists
-    return Sequences(source(scripted.vocabulary).strategy, 8)
+    return Sequences(source(scripted.vocabulary).strategy, 16)
 
 
 @memoize_with_disk_cache_key
@@ -98,7 +98,7 @@ def random_characters(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequ
         contents = st.one_of(contents, fragments, st.binary(min_size=1, max_size=1))
     words = st.sampled_from(scripted.common_word_ids).map(lambda id: [id])
     pieces = st.lists(words | contents.map(scripted.encode_as_bytes), min_size=1, max_size=5)
-    return Sequences(pieces.map(lambda lists: [id for ids in lists for id in ids]), 32)
+    return Sequences(pieces.map(lambda lists: [id for ids in lists for id in ids]), 56)
 
 
 @memoize_with_disk_cache_key
@@ -162,18 +162,19 @@ def _script_strategy(scripted: ScriptedModel) -> SearchStrategy[dict[str, Any]]:
 
 @memoize_with_disk_cache_key
 def random_stop_strings(scripted: ScriptedModel) -> Generated:
-    return Generated(_script_strategy(scripted), 40, max_shrink_calls=40)
+    return Generated(_script_strategy(scripted), 64, max_shrink_calls=40)
 
 
 @memoize_with_disk_cache_key
 def random_limits(scripted: ScriptedModel) -> Generated:
     scripts = _script_strategy(scripted).map(lambda script: script | {"stop": []})
-    return Generated(scripts, 16, max_shrink_calls=20)
+    return Generated(scripts, 24, max_shrink_calls=20)
 
 
 def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: Any) -> dict[str, Any]:
-    """One of several requests, as cases store it. There are two options.
+    """One of several requests, as cases store it. There are three options.
 
+    `protocol`: a chat is sent in this one, if the server has it and it can hold the request.
     `hangs_up`: the client disconnects early. `said`: this many of the script's tokens are appended to the
     prompt, as if the request continued an earlier completion.
     """
@@ -185,11 +186,11 @@ def random_concurrent_requests(scripted: ScriptedModel) -> Generated:
     """The last request is never cancelled, so that there is always a response to check."""
     stop_lists = st.sampled_from([[], ["A"], [scripted.vocabulary.token_text(scripted.common_word_ids[1])]])
     scripts = st.builds(lambda script, stop: script | {"stop": stop}, _script_strategy(scripted), stop_lists)
-    flag = st.booleans()
+    flag, protocols = st.booleans(), st.sampled_from(["chat", "responses", "messages"])
     may_hang_up = st.builds(
-        _request_case, scripts, flag, flag, hangs_up=st.sampled_from([False, False, True])
+        _request_case, scripts, flag, flag, protocol=protocols, hangs_up=st.sampled_from([False, False, True])
     )
-    waits = st.builds(_request_case, scripts, flag, flag)
+    waits = st.builds(_request_case, scripts, flag, flag, protocol=protocols)
     groups = st.builds(
         lambda others, last: [*others, last], st.lists(may_hang_up, min_size=1, max_size=5), waits
     )

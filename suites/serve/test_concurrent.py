@@ -37,7 +37,9 @@ def test_concurrent(runtime: Runtime, files: Loaded, model: Model, check: Check)
 
 def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedModel, check: Check) -> None:
     def endpoint_for(request: RequestCase) -> Endpoint:
-        return next((endpoint for endpoint in endpoints if endpoint.chat == request["chat"]), endpoints[0])
+        protocol = request.get("protocol", "chat") if request["chat"] else "completions"
+        able = [each for each in endpoints if not request["script"]["stop"] or each.can_express(stop=[])]
+        return next((endpoint for endpoint in able if endpoint.protocol == protocol), endpoints[0])
 
     def continued_length(request: RequestCase) -> int:
         """A prompt can include its own completion only if no template puts tokens between the two."""
@@ -46,6 +48,8 @@ def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedM
 
     def request_body(request: RequestCase) -> Body:
         body = endpoint_for(request).script_request(request["script"]) | {"stream": request["stream"]}
+        if endpoint_for(request).protocol not in ("chat", "completions"):
+            body["protocol"] = endpoint_for(request).protocol
         if length := continued_length(request):
             body["prompt"] += scripted.vocabulary.text(request["script"]["ids"][:length]) or ""
         if request.get("hangs_up"):
@@ -65,7 +69,10 @@ def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedM
             valid = scripted.valid_completions(request["script"] | {"ids": remaining_ids})
             if valid == CANNOT_GENERATE:
                 return CANNOT_GENERATE
-            expected.append([*valid, *([text.removeprefix(" "), reason] for text, reason in valid)])
+            valid += [[text.removeprefix(" "), reason] for text, reason in valid]
+            if endpoint_for(request).protocol == "responses":  # serve.stop reports a wrong status
+                valid += [[text, "stop"] for text, _ in valid]
+            expected.append(valid)
         return expected
 
     sequential, concurrent = server.operation(Server.in_turn), server.operation(Server.at_once)

@@ -40,7 +40,7 @@ TURN_DESCRIPTIONS = {
 def test_hit(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
     """For a server, this is checked with the `cached_tokens` that it reports."""
     filler = [vocabulary.utf8_tokens[id].strip() for id in scripted_model_of(model).common_word_ids]
-    for endpoint in working_endpoints(open_server(runtime, model), files, check):
+    for endpoint in working_endpoints(open_server(runtime, model), files, check, ["chat", "completions"]):
         operation = endpoint.server.operation(Server.in_turn).given(partial(_requests_for, endpoint, filler))
         operation = operation.then(responses.cached_token_counts)
         counts = operation({"turns": ["first", "repeated"], "fields": {"top_p": 1}})

@@ -6,6 +6,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from llm_conformance.adapters.roles import Server
+from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
@@ -28,8 +29,13 @@ from llm_conformance.suites.shared.prompts import common_prefix_length
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho
-from llm_conformance.suites.shared.server.endpoints import working_endpoints
-from llm_conformance.suites.shared.server.opening import open_server
+from llm_conformance.suites.shared.server.endpoints import (
+    MIN_RESPONSES_LIMIT,
+    Endpoint,
+    chosen_protocols,
+    working_endpoints,
+)
+from llm_conformance.suites.shared.server.opening import open_server, search_step
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
     most_similar,
@@ -40,6 +46,7 @@ from llm_conformance.suites.shared.text import texts
 
 # Echoing a prompt is slow, so each text holds many things that a server or a conversion may get wrong.
 TRICKY_TEXTS = [" Hi,\tit's $1234\n", "\ne\u0301\xa0語😀\r\n\\ ", 'a  7{{"b"}} <c>&\n\n\n']
+ROLES = ["user", "assistant", "system", "developer"]
 ECHO_METHOD = "This was measured by making the tiny test model echo the prompt that it received."
 
 
@@ -47,6 +54,7 @@ def _chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
+EACH_ROLE = [_chat((role, "One"), ("user", "Two")) for role in ROLES if role != "system"]
 PLAIN_CHATS = [
     _chat(("user", "One")),
     _chat(("system", " One\n"), ("user", "Two ")),
@@ -67,7 +75,7 @@ def _fixed_and_random_chats(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
 @memoize_with_disk_cache_key
 def _chats_in_any_order() -> Generated:
     """Every role in every position, except that the last message is the user's. The texts are plain."""
-    roles = st.lists(st.sampled_from(["user", "assistant", "system", "developer"]), min_size=1, max_size=4)
+    roles = st.lists(st.sampled_from(ROLES), min_size=1, max_size=4)
     words = ["One", "Two", "Three", "Rules", "Question"]
     return Generated(roles.map(lambda before: _chat(*zip([*before, "user"], words, strict=False))), 16, 20)
 
@@ -105,7 +113,13 @@ def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
 
 @rule(
     "serve.prompt",
-    {"chat": "messages", "roles": "messages", "content in parts": "messages", "completion": "text"},
+    {
+        "chat": "messages",
+        "roles": "messages",
+        "content in parts": "messages",
+        "completion": "text",
+        "stored history": "name",
+    },
     opens=Server,
 )
 def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocabulary, check: Check) -> None:
@@ -120,12 +134,20 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
             _check_echo(
                 check, "content in parts", PromptEcho(endpoint, files, two_parts=True), Given([SIMPLE_CHAT])
             )
-            renders = Subset(_chats_in_any_order(), echo.has_expected_prompt)
-            _check_echo(check, "roles", echo, renders)
+            renders = Subset(
+                _chats_in_any_order(), echo.has_expected_prompt, step=search_step(small, check.effort)
+            )
+            _check_echo(
+                check, "roles", echo, Given(list(filter(echo.has_expected_prompt, EACH_ROLE))), renders
+            )
+        if endpoint.protocol == "responses":
+            _check_unknown_history_is_refused(check, endpoint)
     if small.stand_in and check.effort is Effort.QUICK:
         return
     # These inputs test the tokenizer, so they need the model's own vocabulary.
-    for endpoint in working_endpoints(open_server(runtime, model, small=False), files, check):
+    whole = open_server(runtime, model, small=False)
+    protocols = chosen_protocols(check)
+    for endpoint in working_endpoints(whole, files, check, protocols if whole is small else protocols[:2]):
         echo = PromptEcho(endpoint, files)
         if not endpoint.chat:
             _check_echo(
@@ -133,6 +155,29 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
             )
         elif echo.can_be_decoded(check):
             _check_echo(check, "chat", echo, *_fixed_and_random_chats(vocabulary))
+
+
+def _check_unknown_history_is_refused(check: Check, endpoint: Endpoint) -> None:
+    """A server that accepts the id of a response that it never gave cannot be using it."""
+
+    def request(id: str) -> Body:
+        return endpoint.request("One", MIN_RESPONSES_LIMIT) | {
+            "may_refuse": True,
+            "native": {"previous_response_id": id},
+        }
+
+    check.that(
+        "stored history",
+        endpoint.operation.given(request).then(responses.was_refused),
+        lambda _: True,
+        Given(["resp_unknown"]),
+        explain=request_explainer(
+            lambda _: "It must use the stored conversation, or refuse the request.",
+            lambda _: (
+                "The server accepts a previous_response_id that it never issued, so it ignores that field."
+            ),
+        ),
+    )
 
 
 def _check_echo(check: Check, label: str, echo: PromptEcho, *sources: Source) -> None:

@@ -1,9 +1,10 @@
 """Where a server stops generating, and the finish_reason that it reports."""
 
 from functools import partial
-from itertools import product
+from typing import Any
 
 from llm_conformance.adapters.roles import Server
+from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
     Check,
@@ -21,6 +22,7 @@ from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
 from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
+    CANNOT_GENERATE,
     ScriptedModel,
     describe_limits,
     most_similar,
@@ -28,8 +30,11 @@ from llm_conformance.suites.shared.server.scripted_model import (
     scripted_model_of,
 )
 
+RESPONSES_STATUSES = {"stop": "completed", "length": "incomplete"}
+CLAIMS = ("stop tokens", "stop strings", "max_tokens", "max_completion_tokens", "stop sequence named")
 
-@rule("serve.stop", dict.fromkeys(("stop tokens", "stop strings", "max_tokens"), "script"), opens=Server)
+
+@rule("serve.stop", dict.fromkeys(CLAIMS, "script"), opens=Server)
 def test_stop(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """Stop tokens, stop strings and `max_tokens` end the response at the right place, with the right
     `finish_reason`.
@@ -39,30 +44,79 @@ def test_stop(runtime: Runtime, files: Loaded, model: Model, check: Check) -> No
     stop_token_scripts = [
         scripted.script([scripted.first_token_id, before, id, after]) for id in scripted.stop_ids[:8]
     ]
-    fixed_by_claim: dict[str, Source] = {
-        "stop tokens": Given(stop_token_scripts),
-        "stop strings": inputs.stop_string_positions(scripted),
-        "max_tokens": inputs.max_tokens_edge_cases(scripted),
-    }
     for endpoint in working_endpoints(open_server(runtime, model), files, check):
-        pipelines = endpoint.unstreamed_and_streamed(
-            endpoint.script_request, responses.text_and_finish_reason
-        )
-        for (label, fixed), stream in product(fixed_by_claim.items(), (False, True)):
-            generated = endpoint.share_of(inputs.random_stop_strings(scripted), stream)
-            check.that(
-                label,
-                pipelines[stream],
-                endpoint.if_servable(scripted.valid_completions),
-                *([fixed, generated] if label == "stop strings" else [fixed]),
-                relation=one_of,
-                show=lambda f: (most_similar(f.expected, f.actual), f.actual),
-                kind=_failure_kind,
-                warn=partial(_missed_stop_token_unknown_to_gguf, scripted, endpoint),
-                explain=request_explainer(
-                    partial(_describe_request, scripted), partial(_describe_difference, scripted, endpoint)
-                ),
+        check_endings = partial(_check_endings, check, scripted, endpoint)
+        check_endings("stop tokens", Given(stop_token_scripts))
+        if endpoint.can_express(stop=[]):
+            check_endings(
+                "stop strings", inputs.stop_string_positions(scripted), inputs.random_stop_strings(scripted)
             )
+        check_endings("max_tokens", inputs.max_tokens_edge_cases(scripted))
+        three_tokens = scripted.script([scripted.first_token_id, before, after])
+        if endpoint.protocol == "chat":
+            check_endings("max_completion_tokens", Given([three_tokens | {"max_tokens": 2}]))
+        if endpoint.protocol == "messages":
+            _check_stop_sequence_is_named(
+                check,
+                scripted,
+                endpoint,
+                three_tokens | {"stop": ["#", scripted.vocabulary.token_text(before)]},
+            )
+
+
+def _check_endings(
+    check: Check,
+    scripted: ScriptedModel,
+    endpoint: Endpoint,
+    label: str,
+    fixed: Source,
+    generated: Source | None = None,
+) -> None:
+    def request(script: dict[str, Any]) -> Body:
+        body = endpoint.script_request(script)
+        if label == "max_completion_tokens":  # the protocol's newer name for the limit
+            body[label] = body.pop("max_tokens")
+        return body
+
+    for stream, pipeline in enumerate(
+        endpoint.unstreamed_and_streamed(request, responses.text_and_finish_reason)
+    ):
+        check.that(
+            label,
+            pipeline,
+            endpoint.if_servable(scripted.valid_completions),
+            *([fixed, endpoint.share_of(generated, bool(stream))] if generated else [fixed]),
+            relation=one_of,
+            show=lambda f: (most_similar(f.expected, f.actual), f.actual),
+            kind=_failure_kind,
+            warn=partial(_missed_stop_token_unknown_to_gguf, scripted, endpoint),
+            explain=request_explainer(
+                partial(_describe_request, scripted), partial(_describe_difference, scripted, endpoint)
+            ),
+        )
+
+
+def _check_stop_sequence_is_named(
+    check: Check, scripted: ScriptedModel, endpoint: Endpoint, script: dict[str, Any]
+) -> None:
+    def stop_in_output(script: dict[str, Any]) -> Any:
+        text = scripted.vocabulary.text(script["ids"][: script["max_tokens"]]) or ""
+        found = [stop for stop in script["stop"] if stop in text]
+        return found[0] if len(found) == 1 else CANNOT_GENERATE
+
+    check.that(
+        "stop sequence named",
+        endpoint.unstreamed_and_streamed(endpoint.script_request, responses.reported_stop_string),
+        endpoint.if_servable(stop_in_output),
+        Given([script]),
+        kind=lambda _: "differs",
+        explain=request_explainer(
+            scripted.describe_script,
+            lambda f: (
+                f"The response does not have stop_reason stop_sequence with stop_sequence {f.expected!r}."
+            ),
+        ),
+    )
 
 
 def _failure_kind(failure: Failure) -> str:
@@ -93,16 +147,24 @@ def _describe_request(scripted: ScriptedModel, failure: Failure) -> str:
     return scripted.describe_script(failure) if failure.raised else scripted.describe_output(failure)
 
 
+def _limit_name(endpoint: Endpoint, failure: Failure) -> str:
+    if endpoint.protocol == "responses":
+        return "max_output_tokens"
+    return failure.claim.label if failure.claim.label.startswith("max_") else "max_tokens"
+
+
 def _describe_difference(scripted: ScriptedModel, endpoint: Endpoint, failure: Failure) -> str:
     (expected, expected_reason), (actual, reason) = failure.reported_values
-    limits = describe_limits(failure.input)
+    limits = describe_limits(failure.input).replace("max_tokens", _limit_name(endpoint, failure))
+    if endpoint.protocol == "responses":
+        reason, expected_reason = (RESPONSES_STATUSES.get(each, each) for each in (reason, expected_reason))
     subject = f"With {limits}, the server" if limits else "For output with a stop token, the server"
     if actual == expected:
-        summary = f"{subject} reported finish_reason {reason}, expected {expected_reason}."
+        summary = f"{subject} reported the finish reason {reason}, expected {expected_reason}."
     else:
         summary = f"{subject} returned {actual!r}, expected {expected!r}."
         if reason != expected_reason:
-            summary += f" It reported finish_reason {reason}, expected {expected_reason}."
+            summary += f" It reported the finish reason {reason}, expected {expected_reason}."
     if _missed_stop_token_unknown_to_gguf(scripted, endpoint, failure):
         summary += " The model's config lists a stop token at that point, but a GGUF has no field for it."
     return summary

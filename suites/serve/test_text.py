@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
@@ -20,17 +21,29 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import responses
-from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.endpoints import Endpoint, chosen_protocols, working_endpoints
 from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
-    describe_protocol_violations,
     most_similar,
     request_explainer,
     scripted_model_of,
 )
+from llm_conformance.suites.shared.server.well_formed import (
+    SDK_CLAIM,
+    check_sdk_accepts,
+    describe_protocol_violations,
+)
 
-CLAIMS = ("text", "stray bytes", "added tokens", "leading whitespace", "streamed as whole", "well formed")
+CLAIMS = (
+    "text",
+    "stray bytes",
+    "added tokens",
+    "leading whitespace",
+    "streamed as whole",
+    "well formed",
+    SDK_CLAIM,
+)
 HAS_FORMAT_MARKER = NotJudged(
     "format-marker", "the output contains a chat-format marker, such as <think>, that the server may parse"
 )
@@ -45,7 +58,9 @@ def test_text(runtime: Runtime, files: Loaded, model: Model, check: Check) -> No
     # Tokens from all over the vocabulary need a server that has them.
     whole = small if check.effort is Effort.QUICK else open_server(runtime, model, small=False)
     for server in dict.fromkeys([small, whole]):
-        for endpoint in working_endpoints(server, files, check):
+        for endpoint in working_endpoints(
+            server, files, check, PROTOCOLS if server is small else chosen_protocols(check)[:2]
+        ):
             _check_endpoint(endpoint, scripted, check, gets_common_inputs=server is small)
 
 
@@ -118,7 +133,7 @@ def _check_endpoint(
     if not gets_common_inputs:
         return
     valid_utf8: list[Source] = [inputs.tricky_texts(scripted, effort), inputs.final_characters(scripted)]
-    if endpoint.chat or effort is Effort.NIGHTLY:
+    if endpoint.protocol == "chat" or effort is Effort.NIGHTLY:
         valid_utf8.append(inputs.repeated_tokens(scripted, effort))
     check_text(
         "text", expected_texts, valid_utf8, [inputs.random_characters(scripted, allow_invalid_utf8=False)]
@@ -155,3 +170,6 @@ def _check_endpoint(
         Given([scripted.common_word_ids[:1]]),
         explain=request_explainer(describe_output, describe_protocol_violations),
     )
+    split_character = scripted.encode_as_bytes(inputs.FOUR_BYTE_CHARACTER.encode())
+    outputs = [scripted.common_word_ids[:1], [*split_character, *scripted.encode('"\n\ndata: a')]]
+    check_sdk_accepts(check, pipelines, oracle, [Given(outputs)], describe_output)

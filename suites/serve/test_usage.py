@@ -9,7 +9,7 @@ from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged
 from llm_conformance.suites.serve import inputs
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.echo import UNREADABLE_ECHO, PromptEcho
-from llm_conformance.suites.shared.server.endpoints import Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.endpoints import Endpoint, shortest_limit, working_endpoints
 from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
@@ -46,7 +46,7 @@ def test_completion(runtime: Runtime, files: Loaded, model: Model, check: Check)
             "completion tokens",
             _usage_pipelines(endpoint, endpoint.script_request, responses.text_and_usage),
             endpoint.if_servable(partial(_valid_completion_counts, scripted, endpoint)),
-            Given(scripts),
+            Given([script for script in scripts if not script["stop"] or endpoint.can_express(stop=[])]),
             endpoint.share_of(inputs.random_limits(scripted)),
             relation=responses.completion_tokens_match,
             excuse=_excuse_wrong_stop,
@@ -118,7 +118,9 @@ def test_prompt_count(runtime: Runtime, files: Loaded, model: Model, check: Chec
             f"prompt tokens of a {'chat' if endpoint.chat else 'completion'}",
             _usage_pipelines(
                 endpoint,
-                lambda input, echo=echo: echo.request(input) | {"max_tokens": 1},
+                lambda input, echo=echo: (
+                    echo.request(input) | {"max_tokens": shortest_limit(echo.endpoint.protocol)}
+                ),
                 responses.usage_counts,
             ),
             echo.pipeline(responses.echoed_prompt_length),

@@ -1,6 +1,7 @@
 """Makes a server's scripted model generate an assistant turn, and detects if the server constrained it."""
 
 import json
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,11 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body, Reply
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN
 from llm_conformance.harness.api import Failure, Loaded, NotJudged, Pipeline, Runtime
-from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.endpoints import (
+    is_crash_or_hang,
+    protocol_operation,
+    require_scripted_model,
+)
 from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.responses import echoed_prompt
 from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
@@ -52,10 +57,18 @@ def open_server_with_parser(
 class ToolCallDriver:
     """Sends the test cases that turn_scripts.py describes to one server."""
 
-    def __init__(self, server: Loaded, builder: TurnScriptBuilder) -> None:
-        self.builder, self.chat = builder, server.operation(Server.chat).concurrently()
+    def __init__(self, server: Loaded, builder: TurnScriptBuilder, protocol: str) -> None:
+        self.builder, self.protocol, self.operation = builder, protocol, protocol_operation(server, protocol)
+        # Only this protocol can return the generated ids. The others use the same grammar.
+        self._chat = protocol_operation(server, "chat")
         self.parses_calls = self.parses_reasoning = True  # until a check shows that it does not
         self._constrained: dict[str, bool] = {}  # for each case that failed
+
+    def with_builder(self, **changes: Any) -> "ToolCallDriver":
+        return ToolCallDriver(self.operation.loaded, replace(self.builder, **changes), self.protocol)
+
+    def for_each_setting(self) -> list["ToolCallDriver"]:
+        return [self.with_builder(switch_settings=[switches]) for switches in self.builder.switch_settings]
 
     def script(self, case: Json) -> TurnScript:
         script = self.builder.build(case)
@@ -78,30 +91,50 @@ class ToolCallDriver:
 
     def unstreamed_and_streamed(self, extract: Any, **fields: Any) -> list[Pipeline]:
         def request(case: Json) -> Body:
-            return self.script(case).request | fields
+            script = self.script(case)
+            shows_reasoning = (
+                self.protocol == "messages" and script.expected_message["reasoning"] and "cut" not in case
+            )
+            return script.request | fields | ({"shows_reasoning": True} if shows_reasoning else {})
 
         def streamed_request(case: Json) -> Body:
             return request(case) | ({"stream_interval": case["burst"]} if "burst" in case else {})
 
         return [
-            self.chat.given(request).then(extract),
-            self.chat.using(stream=True).given(streamed_request).then(extract),
+            self.operation.given(request).then(extract),
+            self.operation.using(stream=True).given(streamed_request).then(extract),
         ]
 
     def excuse_constrained_output(self, failure: Failure) -> NotJudged | None:
         """If a server's grammar forced the model to generate other tokens, the right message is unknown."""
         if is_crash_or_hang(failure.actual):
             return None
-        if (key := json.dumps(failure.input)) not in self._constrained:
-            self._constrained[key] = self._output_was_constrained(self.script(failure.input))
-        return OUTPUT_CONSTRAINED if self._constrained[key] else None
+        return OUTPUT_CONSTRAINED if self.output_is_constrained(failure.input) else None
+
+    def output_is_constrained(self, case: Json) -> bool:
+        if (key := json.dumps(case)) not in self._constrained:
+            self._constrained[key] = self._output_was_constrained(self.script(case))
+        return self._constrained[key]
 
     def was_excused_as_constrained(self, case: Json) -> bool:
         return self._constrained.get(json.dumps(case), False)
 
+    def describe_output(self, failure: Failure) -> str:
+        case = failure.input
+        ids = self.script(case).ids[: case.get("cut")]
+        text = self.builder.scripted.vocabulary.to_bytes(ids).decode(errors="replace")
+        clauses = [f"The model was made to generate {text!r}"]
+        if "piece" in case:
+            clauses.append(f"in tokens of at most {case['piece']} characters")
+        if "burst" in case:
+            clauses.append(f"with {case['burst']} tokens per chunk")
+        if "cut" in case:
+            clauses.append("and was then stopped by max_tokens")
+        return ", ".join(clauses) + "."
+
     def _output_was_constrained(self, script: TurnScript) -> bool:
         """The model generates its stop token at a fixed position, so only the server can end output early."""
-        response = self.chat(script.request | self._token_id_fields)
+        response = self._chat(script.request | self._token_id_fields)
         if isinstance(response, Raised):
             return bool(self._token_id_fields) and self._error_follows_constrained_output(script, response)
         returned, generated = parsed_message(response)["calls"], script.expected_message["calls"]
@@ -117,7 +150,7 @@ class ToolCallDriver:
         if script.request["max_tokens"] <= len(script.ids):
             return False
         at_stop, before_stop = (
-            self.chat(script.request | self._token_id_fields | {"max_tokens": max_tokens})
+            self._chat(script.request | self._token_id_fields | {"max_tokens": max_tokens})
             for max_tokens in (len(script.ids), len(script.ids) - 1)
         )
         for response in (at_stop, before_stop):
@@ -141,7 +174,7 @@ class ToolCallDriver:
     def _counts_tokens_correctly(self) -> bool:
         """A server need not count the stop token, and may treat a marker before it as a stop token too."""
         if (script := self._simplest_script) is None or isinstance(
-            response := self.chat(script.request), Raised
+            response := self._chat(script.request), Raised
         ):
             return False
         return len(script.ids) - 2 <= _completion_tokens(response) <= len(script.ids)
@@ -155,7 +188,7 @@ class ToolCallDriver:
         """The request fields that make this server return the generated ids. Empty if none do."""
         if script := self._simplest_script:
             for fields in TOKEN_ID_FIELDS:
-                response = self.chat(script.request | fields)
+                response = self._chat(script.request | fields)
                 if not isinstance(response, Raised) and response["ids"]:
                     return fields
         return {}
@@ -163,9 +196,9 @@ class ToolCallDriver:
     @cached_property
     def supports_stream_interval(self) -> bool:
         """Whether a request can make the server pass several tokens at once to its parser."""
-        if (script := self._simplest_script) is None:
+        if (script := self._simplest_script) is None or self.protocol != "chat":
             return False
-        stream = self.chat.using(stream=True)
+        stream = self._chat.using(stream=True)
         batched = stream(script.request | {"stream_interval": len(script.ids)})
         if isinstance(batched, Raised) or isinstance(usual := stream(script.request), Raised):
             return False
@@ -179,7 +212,7 @@ class ToolCallDriver:
     def echoed_suffix_ids(self, switches: Json) -> list[int] | None:
         """The ids that the server adds after the user's message. None if its parser withholds the echo."""
         scripted, request = self.builder.scripted, self.builder.template.request_before({}, switches)
-        response = self.chat(chat_completions_body(request, max_tokens=2 * DEFAULT_SPAN))
+        response = self.operation(chat_completions_body(request, max_tokens=2 * DEFAULT_SPAN))
         if isinstance(response, Raised):
             return None
         ids = echoed_prompt(response, list(scripted.control_words.echo_words.values()))

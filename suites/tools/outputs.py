@@ -76,4 +76,41 @@ def text_from_last_result(prompt: str) -> str:
 
 def tool_call_violations(response: Any) -> list[str]:
     """The protocol violations that concern tool calls. serve.text reports the others."""
-    return [flaw for flaw in response["flaws"] if "call" in flaw]
+    words = ("call", "indexes", "block", "content", "not added")
+    return [flaw for flaw in response["flaws"] if any(word in flaw for word in words)]
+
+
+def call_names_and_ending(response: Any) -> dict[str, Any]:
+    return {
+        "names": [call["name"] for call in response["calls"]],
+        "finish_reason": response["finish_reason"],
+        "tokens": (response["usage"] or {}).get("completion_tokens") or 0,
+        "refused": response["refused"] is not None,
+    }
+
+
+def obeys_restriction(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
+    """A server may enforce a call by not letting the model stop, so an unfinished response needs none."""
+    names = actual["names"]
+    if actual["refused"] or expected["restriction"] == "one call":
+        return len(names) <= 1
+    is_unfinished = actual["finish_reason"] == "length" or actual["tokens"] >= expected["max_tokens"]
+    has_other = expected["restriction"] == "named tool" and set(names) - {expected["name"]}
+    return bool(names or is_unfinished) and not has_other
+
+
+def has_calls_or_is_refused(actual: dict[str, Any], expected: list[str]) -> bool:
+    return bool(actual["refused"] or actual["names"] == expected)
+
+
+def has_equal_calls(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
+    """1.0 equals 1 here."""
+    return bool(actual["calls"] == expected["calls"])
+
+
+def prompt_tokens_unless_refused(response: Any) -> Any:
+    return "refused" if response["refused"] else prompt_tokens(response)
+
+
+def is_longer_or_refused(actual: Any, expected: Any) -> bool:
+    return bool(actual == "refused" or actual > expected)

@@ -25,9 +25,13 @@ NO_TOOL_SCHEMA = NotJudged(
 
 
 def valid_prompts(
-    template: ToolTemplate, conversation: Json, via_openai: bool, edit_request: Any = None
+    template: ToolTemplate,
+    conversation: Json,
+    via_openai: bool,
+    edit_request: Any = None,
+    protocol: str = "chat",
 ) -> Any:
-    """With `via_openai`, this allows each way of converting OpenAI messages to the template's format."""
+    """With `via_openai`, this allows each way of converting wire messages to the template's format."""
     native = template.message_format
     if not tools_of(conversation):
         return NO_TOOL_SCHEMA
@@ -41,13 +45,17 @@ def valid_prompts(
         if template.drops_a_message(conversation, formats[0]):
             return SKIP_CHAT_THAT_DOES_NOT_RENDER  # a server may preserve the message in some other way
         key_choices = [native.reasoning_keys]
-        if native.reasoning_keys != ("reasoning_content",):
-            key_choices.append(())  # a server may drop reasoning that the template reads under an unusual key
+        # A server may drop reasoning that the template reads under an unusual key, or that it did not sign.
+        if native.reasoning_keys != ("reasoning_content",) or protocol != "chat":
+            key_choices.append(())
         parts_choices = [False, True] if conversation.get("parts") else [False]
         choices = product(formats, parts_choices, ("", None), key_choices, (True, False))
         for format, parts, empty, keys, with_name in choices:
             format = replace(format, empty_content=empty, reasoning_keys=keys, results_include_name=with_name)
             requests.append(template.request(conversation | {"parts": parts}, format))
+        if protocol != "chat" and "enable_thinking" in template.switch_defaults:  # the server chooses
+            other = {"enable_thinking": not template.switch_defaults["enable_thinking"]}
+            requests += [{**request, "switches": request["switches"] | other} for request in requests]
         if today := todays_date_template_variable(template.source):
             requests += [{**request, "switches": request["switches"] | today} for request in requests]
     rendered = [template.render(edit_request(request) if edit_request else request) for request in requests]

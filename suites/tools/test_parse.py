@@ -1,11 +1,9 @@
 """How a server parses an assistant message that is rendered with the model's own template."""
 
 import json
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import (
@@ -20,25 +18,29 @@ from llm_conformance.harness.api import (
     Sweep,
     rule,
 )
-from llm_conformance.suites.shared.server.endpoints import require_scripted_model
+from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
 from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.scripted_model import (
-    describe_protocol_violations,
     request_explainer,
-    scripted_model_of,
+)
+from llm_conformance.suites.shared.server.well_formed import (
+    SDK_CLAIM,
+    check_sdk_accepts,
+    describe_protocol_violations,
 )
 from llm_conformance.suites.tools import conversations, outputs
 from llm_conformance.suites.tools.conversations import TOOL_NAMES, tool_call, turn_with_arguments
-from llm_conformance.suites.tools.driver import CANNOT_RENDER_TURN, ToolCallDriver, open_server_with_parser
+from llm_conformance.suites.tools.driver import CANNOT_RENDER_TURN, ToolCallDriver
 from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json
 from llm_conformance.suites.tools.shrinking import json_shrinker
 from llm_conformance.suites.tools.tool_template import (
     CALL_TURN,
     REASONING_AND_CALL_TURN,
     REASONING_TURN,
-    require_tool_template,
 )
-from llm_conformance.suites.tools.turn_scripts import TEXT_TURN, TurnScriptBuilder
+from llm_conformance.suites.tools.turn_scripts import TEXT_TURN
+from llm_conformance.suites.tools.variations import VARIATIONS
+from llm_conformance.suites.tools.working_drivers import all_drivers
 
 CLAIMS = (
     "plain answer",
@@ -48,6 +50,8 @@ CLAIMS = (
     "well formed",
     "tool_choice none",
     "cut off",
+    "variation",
+    SDK_CLAIM,
 )
 TWO_CALLS_TURN: Json = {"calls": [tool_call(TOOL_NAMES[1], word="a b"), SIMPLE_CALL]}
 TURN_SHRINKER = json_shrinker(max_attempts=20)
@@ -59,17 +63,23 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
     or not, and however it is tokenized. With `tool_choice` "none" no call is returned, and truncated output
     yields no call that the model did not make.
     """
-    if not runtime.provides(Server):
-        raise Unsupported(
-            f"tool-call parsing is tested only in servers, and no {runtime.name} server is tested"
+    for driver in all_drivers(runtime, files, model, check):
+        with check.part():
+            _check_protocol(driver, files, check)
+
+
+def _check_protocol(driver: ToolCallDriver, files: Loaded, check: Check) -> None:
+    if driver.protocol != "chat":  # it has no switches, so the server's own defaults apply
+        works = (
+            each
+            for each in driver.for_each_setting()
+            if each.parses_correctly(each.builder.simplest_case(each.builder.switch_settings[0]))
         )
-    template = require_tool_template(files, model)
-    server = open_server_with_parser(runtime, files, template)
-    builder = TurnScriptBuilder(template, scripted_model_of(server.served), template.switch_settings)
-    builder = _keep_working_switch_settings(builder, server, files, check)
+        driver = next(works, driver.for_each_setting()[0])
+    driver = _keep_working_switch_settings(driver, files, check)
+    builder = driver.builder
     if not builder.switch_settings:
         return  # each setting already has a finding, or is blocked by another property
-    driver = ToolCallDriver(server, builder)
     unstreamed, _ = driver.unstreamed_and_streamed(outputs.parsed_message)
     options = _message_claim_options(driver)
     if not check.control(
@@ -96,14 +106,12 @@ def test_parse(runtime: Runtime, files: Loaded, model: Model, check: Check) -> N
     _check_all_messages(driver, check)
 
 
-def _keep_working_switch_settings(
-    builder: TurnScriptBuilder, server: Loaded, files: Loaded, check: Check
-) -> TurnScriptBuilder:
+def _keep_working_switch_settings(driver: ToolCallDriver, files: Loaded, check: Check) -> ToolCallDriver:
     """Keeps one setting for each distinct generation prompt, if a text message is parsed correctly with it.
 
     A script depends on the length of the generation prompt, which also sets the parser's initial state.
     """
-    driver, working, seen_suffixes = ToolCallDriver(server, builder), list[Json](), list[list[int]]()
+    builder, working, seen_suffixes = driver.builder, list[Json](), list[list[int]]()
     unstreamed, _ = driver.unstreamed_and_streamed(outputs.parsed_message)
     for switches in builder.switch_settings:
         case, suffix = builder.simplest_case(switches), builder.suffix_ids(switches)
@@ -111,11 +119,11 @@ def _keep_working_switch_settings(
             continue
         seen_suffixes.append(suffix)
         if not driver.parses_correctly(case):
-            require_scripted_model(server, files)
+            require_scripted_model(driver.operation.loaded, files)
         server_suffix = driver.echoed_suffix_ids(switches)
         if server_suffix is not None and server_suffix != suffix:
-            adjusted = replace(builder, switch_settings=[switches], suffix_length=len(server_suffix))
-            adjusted_works = not switches and ToolCallDriver(server, adjusted).parses_correctly(case)
+            adjusted = driver.with_builder(switch_settings=[switches], suffix_length=len(server_suffix))
+            adjusted_works = not switches and adjusted.parses_correctly(case)
             if not adjusted_works or len(builder.switch_settings) > 1:
                 condition = "".join(f" with {name}={value}" for name, value in switches.items())
                 check.blocked_by(
@@ -129,7 +137,7 @@ def _keep_working_switch_settings(
         del options["excuse"]  # no grammar may forbid ordinary text
         if check.control("plain answer", unstreamed, driver.expected_message, case, **options):
             working.append(switches)
-    return replace(builder, switch_settings=working)
+    return driver.with_builder(switch_settings=working)
 
 
 def _misplaces_reasoning(generated: str, failure: Failure) -> bool:
@@ -153,30 +161,42 @@ def _keeps_reasoning_as_content(failure: Failure) -> bool:
 def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
     options = _message_claim_options(driver)
     unstreamed, streamed = driver.unstreamed_and_streamed(outputs.parsed_message)
-    if not driver.supports_stream_interval:
+    if driver.protocol == "chat" and not driver.supports_stream_interval:
         check.lacks("stream-interval")
     fixed, streaming_only = _fixed_cases(driver, check.effort)
     random = conversations.random_turns(
         driver.builder.template.special_texts, driver.supports_stream_interval
     )
+    # The protocols share one parser, so only the first gets the whole search.
+    step = search_step(driver.operation.loaded, check.effort) * (2 if driver.protocol == "chat" else 16)
     for start, (pipeline, sweeps) in enumerate([(unstreamed, [fixed]), (streamed, [fixed, streaming_only])]):
         sources = [
             Sweep(list(filter(driver.can_judge, cases)).copy, shrinker=TURN_SHRINKER) for cases in sweeps
         ]
-        share = Subset(
-            random, driver.can_judge, start=start, step=2 * search_step(driver.chat.loaded, check.effort)
-        )
+        share = Subset(random, driver.can_judge, start=start, step=step)
         check.that("message", pipeline, driver.expected_message, *sources, share, **options)
     if not driver.parses_calls:
         return
 
+    if driver.protocol == "chat":
+        _check_variations(driver, check)
     two_calls = driver.builder.build(TWO_CALLS_TURN)
     call_turn = TWO_CALLS_TURN if two_calls and len(two_calls.expected_message["calls"]) > 1 else CALL_TURN
+    whole_turn = call_turn | {"content": "Here", "reasoning": "Thought"}
+    shapes = [call_turn, whole_turn, call_turn | {"cut": len(driver.script(call_turn).ids) // 3}]
+    shapes = list(filter(driver.can_judge, shapes[: check.effort.pick(1, 3, 3)]))
+    check_sdk_accepts(
+        check,
+        driver.unstreamed_and_streamed,
+        driver.expected_message,
+        [Given(shapes[:2])],
+        driver.describe_output,
+    )
     check.that(
         "well formed",
         driver.unstreamed_and_streamed(outputs.tool_call_violations),
         lambda case: [] if driver.builder.build(case) else CANNOT_RENDER_TURN,
-        Given([call_turn]),
+        Given(shapes),
         excuse=lambda f: driver.excuse_constrained_output(f) if f.raised else None,
         explain=_explainer(driver, describe_protocol_violations),
     )
@@ -204,6 +224,32 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
                 f"{_to_json(f.actual['calls'])}, with finish_reason {f.actual['finish_reason']}."
             ),
         ),
+    )
+
+
+def _check_variations(driver: ToolCallDriver, check: Check) -> None:
+    """A parser need not accept what the template never renders, but must not change its meaning."""
+    turn = {"calls": [tool_call(count=12, word="é/a")]}
+
+    def loses_call(failure: Failure) -> bool:
+        return not is_crash_or_hang(failure.actual) and bool(failure.raised or not failure.actual["calls"])
+
+    def describe(failure: Failure) -> str:
+        outcome = (
+            "returned no call" if loses_call(failure) else f"returned {_to_json(failure.actual['calls'])}"
+        )
+        return f"For a call written with {failure.input['variation']}, as models may, the server {outcome}."
+
+    check.that(
+        "variation",
+        driver.unstreamed_and_streamed(outputs.parsed_message),
+        driver.expected_message,
+        Given(list(filter(driver.can_judge, (turn | {"variation": name} for name in VARIATIONS)))),
+        relation=outputs.has_equal_calls,
+        excuse=driver.excuse_constrained_output,
+        kind=lambda f: "loses the call" if loses_call(f) else "changes calls",
+        warn=loses_call,
+        explain=_explainer(driver, describe),
     )
 
 
@@ -274,20 +320,7 @@ def _first_wrong_field(failure: Failure) -> str:
 
 
 def _explainer(driver: ToolCallDriver, describe_difference: Any) -> Any:
-    def describe_output(failure: Failure) -> str:
-        case = failure.input
-        ids = driver.script(case).ids[: case.get("cut")]
-        text = driver.builder.scripted.vocabulary.to_bytes(ids).decode(errors="replace")
-        clauses = [f"The model was made to generate {text!r}"]
-        if "piece" in case:
-            clauses.append(f"in tokens of at most {case['piece']} characters")
-        if "burst" in case:
-            clauses.append(f"with {case['burst']} tokens per chunk")
-        if "cut" in case:
-            clauses.append("and was then stopped by max_tokens")
-        return ", ".join(clauses) + "."
-
-    return request_explainer(describe_output, describe_difference)
+    return request_explainer(driver.describe_output, describe_difference)
 
 
 def _to_json(value: Any) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.adapters.errors import Lacks, Raised
+from llm_conformance.adapters.http_protocols import PROTOCOLS, wire_body
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body, Conversation
 from llm_conformance.fixtures.model import Model
@@ -30,7 +31,13 @@ from llm_conformance.suites.shared.server.echo import (
     UNREADABLE_ECHO,
     with_added_bos,
 )
-from llm_conformance.suites.shared.server.endpoints import is_crash_or_hang, require_scripted_model
+from llm_conformance.suites.shared.server.endpoints import (
+    is_crash_or_hang,
+    offered_chat_protocols,
+    protocol_operation,
+    require_scripted_model,
+    shortest_limit,
+)
 from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.responses import echoed_prompt
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
@@ -61,19 +68,55 @@ WRONG_LENGTH = NotJudged(
 )
 
 
-@rule(
-    "tools.prompt", simplest_first_claims("prompt's length") | {"prompt's ids": "conversation"}, opens=Server
-)
+CLAIMS = simplest_first_claims("prompt's length") | {
+    "prompt's ids": "conversation",
+    "other tool type": "name",
+}
+NOT_IN_PROTOCOL = NotJudged("not-in-protocol", "the protocol has no form for this conversation")
+
+
+@rule("tools.prompt", CLAIMS, opens=Server)
 def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """Through a server, `prompt_tokens` is that prompt's length, and the model receives that prompt's ids."""
     if not runtime.provides(Server):
         return
     template = require_tool_template(files, model)
     # A server without a tool parser rejects requests with tools.
-    server = open_server_with_parser(
-        runtime, files, template, small=False
-    )  # a length tests the tokenizer too
-    probe = _PromptProbe(server, open_server_with_parser(runtime, files, template), template)
+    # A prompt's length tests the tokenizer too, so it needs the model's own vocabulary.
+    server, small = (open_server_with_parser(runtime, files, template, small) for small in (False, True))
+    for protocol in offered_chat_protocols(small, check):
+        with check.part():
+            _check_protocol(_PromptProbe(server, small, template, protocol), server, files, template, check)
+
+
+def _check_other_tool_type(probe: "_PromptProbe", check: Check) -> None:
+    """Codex sends tools of the type `custom`, whose input is free text."""
+    tools = {
+        "chat": {"type": "custom", "custom": {"name": "apply_patch", "description": "Edits files"}},
+        "responses": {"type": "custom", "name": "apply_patch", "description": "Edits files"},
+        "messages": {"type": "bash_20250124", "name": "bash"},
+    }
+    body = probe.shortest_body(CONVERSATION_WITHOUT_CALLS | {"description": PLAIN_DESCRIPTION})
+    functions = wire_body(body | {"protocol": probe.protocol})["tools"]
+    with_other = body | {"native": {"tools": [*functions, tools[probe.protocol]]}, "may_refuse": True}
+    check.that(
+        "other tool type",
+        probe.operation.given(lambda _: with_other).then(outputs.prompt_tokens_unless_refused),
+        probe.operation.given(lambda _: body).then(outputs.prompt_tokens),
+        Given([tools[probe.protocol]["type"]]),
+        relation=outputs.is_longer_or_refused,
+        explain=request_explainer(
+            lambda _: "A tool must reach the model, or the request must get a 4xx.",
+            lambda f: f"The server accepts a tool of the type {f.input}, but leaves it out of the prompt.",
+        ),
+    )
+
+
+def _check_protocol(
+    probe: "_PromptProbe", server: Loaded, files: Loaded, template: ToolTemplate, check: Check
+) -> None:
+    # The protocols share one renderer, so only the first gets the whole search.
+    step = search_step(server, check.effort) * (1 if probe.protocol == "chat" else 3)
     count = probe.count_prompt_tokens(CONVERSATION_WITHOUT_CALLS)
     if isinstance(count, Raised):
         endpoint = require_scripted_model(server, files)
@@ -108,11 +151,14 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
         probe.count_prompt_tokens,
         probe.expected_lengths,
         can_continue=probe.only_tokenization_differs,
-        step=2 * search_step(server, check.effort),
+        step=2 * step,
         relation=outputs.is_valid_length,
         show=lambda f: (f.expected["lengths"][0], f.actual),
         explain=request_explainer(describe_where, describe_length),
     )
+
+    if isinstance(count, int):
+        _check_other_tool_type(probe, check)
 
     def can_echo(conversation: Json) -> bool:
         return (
@@ -124,9 +170,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
         probe.echo_prompt,
         probe.expected_echoes,
         Given(list(filter(is_covered, check.effort.pick([], *[CONVERSATIONS_TO_ECHO] * 2)))),
-        Subset(
-            random_conversations(template), can_echo, start=1, step=15 * search_step(server, check.effort)
-        ),
+        Subset(random_conversations(template), can_echo, start=1, step=15 * step),
         relation=one_of,
         allows=probe.is_same_text_in_small_vocabulary,
         show=lambda f: (
@@ -142,28 +186,35 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
 class _PromptProbe:
     """Observes a server's prompt in two ways: cheaply through prompt_tokens, and exactly through an echo."""
 
-    def __init__(self, server: Loaded, echo_server: Loaded, template: ToolTemplate) -> None:
+    def __init__(self, server: Loaded, echo_server: Loaded, template: ToolTemplate, protocol: str) -> None:
+        self.protocol = protocol
         self._template, self._model, self._echo_model = template, server.served, echo_server.served
         self._control_words = control_words_of(self._echo_model)
         self._differences: dict[str, str] = {}
         self._token_counts: dict[str, int] = {}
-        self._chat, echo_chat = (each.operation(Server.chat).concurrently() for each in (server, echo_server))
-        self._count_echoed_tokens = echo_chat.given(self._one_token_body).then(outputs.prompt_tokens)
-        self.count_prompt_tokens = self._chat.given(self._one_token_body).then(outputs.prompt_tokens)
+        self.operation, echo_chat = (protocol_operation(each, protocol) for each in (server, echo_server))
+        self._count_echoed_tokens = echo_chat.given(self.shortest_body).then(outputs.prompt_tokens)
+        self.count_prompt_tokens = self.operation.given(self.shortest_body).then(outputs.prompt_tokens)
         echo_words = list(self._control_words.echo_words.values())
         self.echo_prompt = echo_chat.given(self._echo_body).then(echoed_prompt, echo_words=echo_words)
 
     def _request(self, conversation: Json) -> Conversation:
         return self._template.request(conversation, self._template.openai_format)
 
-    def _one_token_body(self, conversation: Json) -> Body:
-        return chat_completions_body(self._request(conversation), max_tokens=1)
+    def shortest_body(self, conversation: Json) -> Body:
+        return chat_completions_body(self._request(conversation), max_tokens=shortest_limit(self.protocol))
+
+    def _valid_prompts(self, conversation: Json, edit_request: Any = None) -> Any:
+        can_express = PROTOCOLS[self.protocol].can_express(self.shortest_body(conversation))
+        if not can_express or (conversation.get("switches") and self.protocol != "chat"):
+            return NOT_IN_PROTOCOL
+        return valid_prompts(self._template, conversation, True, edit_request, self.protocol)
 
     def _valid_prompt_ids(
         self, conversation: Json, edit_request: Any = None, model: Model | None = None
     ) -> list[list[int]]:
         model = model or self._model
-        rendered = valid_prompts(self._template, conversation, via_openai=True, edit_request=edit_request)
+        rendered = self._valid_prompts(conversation, edit_request)
         if isinstance(rendered, NotJudged):
             return []
         encoded = [oracle_of(model).encode(text, parse=True) for text in rendered]
@@ -178,14 +229,14 @@ class _PromptProbe:
         )
 
     def _has_valid_length_without_tools(self) -> bool:
-        body = self._one_token_body(CONVERSATION_WITHOUT_CALLS)
+        body = self.shortest_body(CONVERSATION_WITHOUT_CALLS)
         del body["tools"]
         valid = self._valid_prompt_ids(CONVERSATION_WITHOUT_CALLS, lambda request: request | {"tools": []})
-        return not valid or self._chat.then(outputs.prompt_tokens)(body) in map(len, valid)
+        return not valid or self.operation.then(outputs.prompt_tokens)(body) in map(len, valid)
 
     def expected_lengths(self, conversation: Json) -> Any:
         """Includes the prompts' texts, which the ledger uses to tell one wrong length from another."""
-        if isinstance(rendered := valid_prompts(self._template, conversation, via_openai=True), NotJudged):
+        if isinstance(rendered := self._valid_prompts(conversation), NotJudged):
             return rendered
         lengths = list(dict.fromkeys(map(len, self._valid_prompt_ids(conversation))))
         return {"lengths": lengths, "prompts": rendered} if lengths else NO_EXPECTED_PROMPT

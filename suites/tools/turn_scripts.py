@@ -5,6 +5,7 @@ A test case is a turn (see messages.py) that may also have these keys:
 - `switches`: the template switches to use. By default, the first setting that renders most of the turn.
 - `piece`: the output is split into tokens of at most this many characters. Added tokens stay whole.
 - `burst`: the server's parser gets this many tokens at a time, through `stream_interval`.
+- `variation`: the calls are written in one of the other ways that variations.py lists.
 - `cut`: `max_tokens` truncates the output after this many tokens.
 """
 
@@ -29,6 +30,7 @@ from llm_conformance.suites.tools.messages import (
     tools_for,
 )
 from llm_conformance.suites.tools.tool_template import CALL_TURN, ToolTemplate, chat_completions_body
+from llm_conformance.suites.tools.variations import vary
 
 MAX_TURN_TOKENS = 384
 TEXT_TURN: Json = {"content": "A plain answer, of some ten tokens or so"}
@@ -98,6 +100,10 @@ class TurnScriptBuilder:
         text = self._strip_turn_end(
             self.template.render_turn(turn, switches) or "", switches, "calls" in turn
         )
+        if "variation" in case:
+            text, usual = vary(text, case["variation"]), text
+            if text == usual:
+                return None
         ids = self._tokenize(text, case.get("piece"))
         if not 0 < len(ids) <= MAX_TURN_TOKENS or not self.scripted.can_generate(ids):
             return None

@@ -1,7 +1,8 @@
 """A model worker that lets vLLM's CUDA wheel serve a tiny model on a CPU. It uses a private vLLM interface.
 
-transformers computes the logits, and decoding is greedy. The cache slots hold token ids instead of keys and
-values, so the model sees whatever the scheduler's blocks point to, whether that is right or wrong.
+transformers computes the logits, and decoding is greedy within the request's grammar. The cache slots hold
+token ids instead of keys and values, so the model sees whatever the scheduler's blocks point to,
+whether that is right or wrong.
 """
 
 from typing import Any
@@ -48,10 +49,17 @@ class Worker(WorkerBase):  # type: ignore[misc]
 
     def sample_tokens(self, grammar: Any) -> Any:
         sampled: list[list[int]] = []
+        masks = (
+            dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=False))
+            if grammar
+            else {}
+        )
         for request_id, slots in self.step_slots.items():
             in_prompt = len(slots) < len(self.ids[request_id])
             sampled.append(
-                [] if in_prompt else [self.greedy_token([self.slots.get(slot, 0) for slot in slots])]
+                []
+                if in_prompt
+                else [self.greedy_token([self.slots.get(slot, 0) for slot in slots], masks.get(request_id))]
             )
             self.ids[request_id] += sampled[-1]
         return self.output(sampled)
@@ -61,9 +69,14 @@ class Worker(WorkerBase):  # type: ignore[misc]
         extra = {"req_id_to_index": indexes} if "req_id_to_index" in ModelRunnerOutput.__annotations__ else {}
         return ModelRunnerOutput(req_ids=list(indexes), sampled_token_ids=sampled, **extra)
 
-    def greedy_token(self, ids: list[int]) -> int:
+    def greedy_token(self, ids: list[int], bitmask: Any) -> int:
+        """A grammar's bitmask has one bit for each token, set if that token is allowed."""
         with torch.inference_mode():
-            return int(self.model(torch.tensor([ids]), use_cache=False, logits_to_keep=1).logits.argmax())
+            logits = self.model(torch.tensor([ids]), use_cache=False, logits_to_keep=1).logits.flatten()
+            if bitmask is not None:
+                allowed = (torch.as_tensor(bitmask)[:, None] >> torch.arange(32)) & 1
+                logits = logits.masked_fill(allowed.flatten()[: len(logits)] == 0, -torch.inf)
+            return int(logits.argmax())
 
     def layer_spec(self, spec: Any) -> Any:
         return spec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.float32)

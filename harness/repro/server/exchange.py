@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.control_words import control_words_of
@@ -21,13 +22,13 @@ MAX_TOKENS_LISTED = 12
 
 @dataclass(frozen=True)
 class Exchange:
-    operation: str  # the client's function: chat, completions, in_turn or at_once
+    operation: str  # the client's function: a protocol's name, in_turn or at_once
     requests: list[Body]
     readers: tuple[PipelineStep, ...]  # they turn the client's output into the value that is compared
 
     @property
     def is_single(self) -> bool:
-        return self.operation in ("chat", "completions")
+        return self.operation in PROTOCOLS
 
     @property
     def reader_names(self) -> list[str]:
@@ -76,7 +77,11 @@ def _exchange(pipeline: Pipeline, input: Any) -> Exchange | None:
     if any(step.takes_loaded_object for step in readers):
         return None
     prepared = pipeline.prepare_input(input)
-    requests = prepared if isinstance(prepared, list) else [prepared | first.options]
+    requests = (
+        prepared
+        if isinstance(prepared, list)
+        else [prepared | first.options | {"protocol": first.function.__name__}]
+    )
     without_defaults = [
         {name: value for name, value in request.items() if (name, value) != ("stream", False)}
         for request in requests
@@ -93,6 +98,8 @@ def prompt_text(request: Body) -> str:
 
 
 def _describe_output(model: Model, request: Body) -> str:
+    if control_words_of(model).die_word in prompt_text(request).split():
+        return "The prompt's rare words make the test model draw letters. Each one's logit is 0.35 below the last."
     ids, continuation = control_words_of(model).read_prompt(prompt_text(request))
     if not ids:
         return ""

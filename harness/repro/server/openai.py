@@ -4,6 +4,7 @@ The tables below give common functions of the suites as plain expressions. The s
 copied into the script, so a new property needs no entry here.
 """
 
+import inspect
 import json
 import re
 import shlex
@@ -12,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from llm_conformance.adapters.errors import Raised
+from llm_conformance.adapters.http_protocols import PROTOCOLS, protocol_name_of, wire_body
 from llm_conformance.adapters.values import Body
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
-from llm_conformance.harness.repro.code import globals_used
 from llm_conformance.harness.repro.draft import ScriptDraft
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
+from llm_conformance.harness.repro.server.reading import reading_for
 from llm_conformance.harness.repro.server.start import Start, indented, source_of, wrapped
 from llm_conformance.harness.repro.server.violations import first_check
 from llm_conformance.harness.repro.trial_run import server_error_pattern
@@ -27,6 +29,8 @@ from llm_conformance.harness.repro.trial_run import server_error_pattern
 READERS = {
     "response_text": "{text}",
     "text_and_finish_reason": "[{text}, {finish_reason}]",
+    "reported_stop_string": "{stop_string}",
+    "was_refused": "False",
     "prompt_tokens": '({usage} or {{}}).get("prompt_tokens")',
     "parsed_message": '{{"reasoning": {reasoning}.strip(), "content": {text}.strip(),\n'
     '          "calls": {parsed_calls}, "finish_reason": {finish_reason}}}',
@@ -39,29 +43,24 @@ LIST_READERS = {
     "cached_token_counts": '(({usage} or {{}}).get("prompt_tokens_details") or {{}})'
     '.get("cached_tokens") or 0',
 }
-REPLY_FIELDS = ("text", "reasoning", "calls", "finish_reason", "usage")
-READ_STREAM = {
-    "events": 'events = re.findall(r"(?m)^data: ?(.*?)\\r?$", {send}.read().decode())',
-    "chunks": 'chunks = [json.loads(event) for event in events if event.startswith("{{")]',
-    "choices": 'choices = [choice for event in events if event.startswith("{{") '
-    'for choice in json.loads(event).get("choices") or []]',
-    "reasons": 'reasons = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]',
-    "pieces": 'pieces = [piece for choice in choices for piece in choice["delta"].get("tool_calls") or []]',
-    "calls": 'calls = [{{key: "".join((p.get("function") or {{}}).get(key) or "" for p in pieces '
-    'if p.get("index") == index)\n'
-    '          for key in ("name", "arguments")}} '
-    'for index in dict.fromkeys(p.get("index") for p in pieces)]',
-}
-READ_WHOLE = {
-    "usage": 'usage = json.load({send}).get("usage")',
-    "choice": 'choice = json.load({send})["choices"][0]',
-    "pieces": 'pieces = choice["message"].get("tool_calls") or []',
-    "calls": 'calls = [call["function"] for call in choice["message"].get("tool_calls") or []]',
-}
-PARSE_ARGUMENTS = """\
-for call in calls:
-    with contextlib.suppress(ValueError):
-        call["arguments"] = json.loads(call["arguments"])"""
+REPLY_FIELDS = (
+    *("text", "reasoning", "calls", "finish_reason", "usage"),
+    *("refused", "stop_string", "choices", "logprobs"),
+)
+ACCEPT_REFUSAL = """\
+def unless_refused(response):
+    if 400 <= response.status < 500:
+        print("The server refuses the request, which is correct:", ascii(response.read()))
+        sys.exit(0)
+    return response
+"""
+READ_WITH_SDK = """\
+client = {sdk}(base_url={url}, api_key={key}, max_retries=0,
+               http_client=httpx2.Client(trust_env=False, timeout=120))
+try:
+    actual = {call}
+except Exception as error:
+    actual = repr(error)"""
 # trial_run.py recognizes these messages.
 CATCH_NO_RESPONSE = """\
 except (OSError, http.client.HTTPException) as error:
@@ -70,9 +69,8 @@ except (OSError, http.client.HTTPException) as error:
 REQUIRE_SUCCESS = """\
 if {failed}:
     sys.exit(f"expected: a complete response\\nactual:   HTTP {{response.status}} {{{shown}!a}}")"""
-STREAM_FAILED = (
-    """response.status != 200 or '"error":' in text or not re.search('"finish_reason": ?"', text)"""
-)
+STREAM_FAILED = """response.status != 200 or re.search('"error": ?[^n ]|event: error', text) or not re.search('{ending}', text)"""
+STREAM_ENDINGS = {"responses": "response.(completed|incomplete)", "messages": "message_delta"}
 
 
 class NoTemplate(Exception):
@@ -80,53 +78,27 @@ class NoTemplate(Exception):
 
 
 def path_of(start: Start, request: Body) -> str:
-    return start.root + ("/chat/completions" if "messages" in request else "/completions")
+    return start.root + PROTOCOLS[protocol_name_of(request)].path
 
 
 def _body(request: Body, model_name: Any) -> Body:
-    return {"model": model_name} | {name: value for name, value in request.items() if name != "hangs_up"}
+    return {"model": model_name} | wire_body(request)
 
 
-def require_response(send: str, raised: Raised, stream: bool = False) -> str:
+def require_response(send: str, raised: Raised, stream: bool = False, protocol: str = "chat") -> str:
     """Lines that end the script if the request fails."""
     lines = [f"response = {send}", 'text = response.read().decode(errors="replace")']
     if "no response" in (server_error_pattern(raised) or ""):
         lines = ["try:", *indented(lines), CATCH_NO_RESPONSE]
     failed, shown = (
-        (STREAM_FAILED, "text.splitlines()[-4:]") if stream else ("response.status != 200", "text")
+        (
+            STREAM_FAILED.format(ending=STREAM_ENDINGS.get(protocol, '"finish_reason": ?"')),
+            "text.splitlines()[-4:]",
+        )
+        if stream
+        else ("response.status != 200", "text")
     )
     return "\n".join([*lines, REQUIRE_SUCCESS.format(failed=failed, shown=shown)])
-
-
-def _fields(chat: bool, stream: bool, arguments_are_json: bool) -> dict[str, str]:
-    """An expression for each field of the client's reply."""
-    arguments = 'json.loads(call["arguments"])' if arguments_are_json else 'call["arguments"]'
-    parsed_calls = f'[{{"name": call["name"], "arguments": {arguments}}} for call in calls]'
-    message = 'choice["delta"]' if stream else 'choice["message"]'
-    text = f'({message}.get("content") or "")' if chat else 'choice["text"]'
-    reasoning = f'({message}.get("reasoning_content") or {message}.get("reasoning") or "")' if chat else '""'
-    fields = {"calls": "calls" if chat else "[]", "parsed_calls": parsed_calls if chat else "[]"}
-    if not stream:
-        ending = {"finish_reason": 'choice.get("finish_reason")', "usage": "usage"}
-        return fields | ending | {"text": text, "reasoning": reasoning}
-    return fields | {
-        "text": f'"".join({text.strip("()") if chat else text} for choice in choices)',
-        "reasoning": f'"".join({reasoning[1:-1]} for choice in choices)' if chat else '""',
-        "finish_reason": "reasons[-1] if reasons else None",
-        "usage": 'next((chunk["usage"] for chunk in chunks[::-1] if chunk.get("usage")), None)',
-    }
-
-
-def _steps_needed(expression: str, send: str, stream: bool) -> list[str]:
-    """The lines that define the variables that the expression uses, directly or not."""
-    lines: list[str] = []
-    for name, line in reversed((READ_STREAM if stream else READ_WHOLE).items()):
-        if name in globals_used("\n".join([f"({expression})", *lines])):
-            lines.insert(0, line.format(send=send))
-    if len([line for line in lines if send in line]) > 1:  # the request must be sent only once
-        loaded = f"json.load({send})"
-        lines = [f"response = {loaded}", *(line.replace(loaded, "response") for line in lines)]
-    return [*lines, PARSE_ARGUMENTS] if ': call["arguments"]' in expression else lines
 
 
 @dataclass
@@ -139,10 +111,14 @@ class RequestWriter:
     def lines(self) -> list[str]:
         case = self.case
         lines = [f"# {comment}" for comment in case.comments]
+        if any(request.get("may_refuse") for request in case.tested.requests):
+            lines.insert(0, ACCEPT_REFUSAL)
+        if case.tested.reader_names == ["raw_response"] and not case.raised:
+            return [*lines, *self._sdk_lines()]
         if case.raised:
             return [*lines, *self._exchange(case.tested, "", ""), 'print("The server responded correctly.")']
         if case.tested.reader_names in (["protocol_violations"], ["tool_call_violations"]):
-            if not (check := first_check(case.actual, bool(case.tested.requests[0].get("stream")))):
+            if not (check := first_check(case.actual, case.tested.requests[0])):
                 raise NoTemplate
             label, expression, expected = check
             template = f"{{{literal(label)}: {expression}}}".replace("{", "{{").replace("}", "}}")
@@ -152,6 +128,36 @@ class RequestWriter:
             lines += [*self._judged_exchange(case.expected, "expected"), ""]
         lines += self._judged_exchange(case.tested, "actual")
         return [*lines, *comparison(self.draft, case.relation, case.expected, case.actual)]
+
+    def _sdk_lines(self) -> list[str]:
+        """The same request through the protocol's official SDK."""
+        [request] = self.case.tested.requests
+        name, body = protocol_name_of(request), _body(request, self.start.model_name)
+        stream, own_keys = (
+            bool(body.pop("stream", False)),
+            ("model", "messages", "input", "prompt", "max_tokens"),
+        )
+        arguments = {key: body.pop(key) for key in own_keys if key in body} | {"extra_body": body}
+        reader = getattr(inspect.getmodule(self.case.relation), f"read_{name}")
+        package, root = (
+            ("anthropic.Anthropic", self.start.root.removesuffix("/v1"))
+            if name == "messages"
+            else ("openai.OpenAI", self.start.root)
+        )
+        for module in (package.partition(".")[0], "httpx2"):
+            self.draft.namespace.add_import(f"import {module}", module)
+        call = self.draft.call(reader, ["client", "request"], {"stream": stream})
+        url = f"{self.start.origin} + {literal(root)}" if root else self.start.origin
+        return [
+            *wrapped(
+                "request = {",
+                [f"{literal(key)}: {source_of(value)}" for key, value in arguments.items()],
+                "}",
+            ),
+            READ_WITH_SDK.format(sdk=package, url=url, key=self.start.api_key, call=call),
+            self.draft.assign("expected", self.case.actual["message"]),
+            *printed("actual == expected"),
+        ]
 
     def _judged_exchange(self, exchange: Exchange, target: str) -> list[str]:
         names, table = exchange.reader_names, READERS if exchange.is_single else LIST_READERS
@@ -206,11 +212,14 @@ class RequestWriter:
     def _read(self, request: Body, template: str) -> list[str]:
         """Lines that send `request`, and last the expression for its result, if the script needs one."""
         send, stream = f"send({literal(path_of(self.start, request))}, request)", bool(request.get("stream"))
+        if request.get("may_refuse"):
+            send = f"unless_refused({send})"
         if self.case.raised:
-            return [require_response(send, self.case.raised, stream), ""]
-        value = template.format(**_fields("messages" in request, stream, self._arguments_are_json))
+            return [require_response(send, self.case.raised, stream, protocol_name_of(request)), ""]
+        reading = reading_for(protocol_name_of(request), stream, self._arguments_are_json)
+        value = template.format(**reading.fields)
         value = re.sub(r'(?<!join)\((choice\["message"\]\.get\("content"\) or "")\)(?!\.)', r"\1", value)
-        return [*_steps_needed(value, send, stream), value]
+        return [*(reading.lines_for(value, send) or [send]), value]
 
     @property
     def _arguments_are_json(self) -> bool:
@@ -229,7 +238,13 @@ class RequestWriter:
 
 def _function_name(request: Body) -> str:
     prefixes = ["cancelled_" if request.get("hangs_up") else "", "streamed_" if request.get("stream") else ""]
-    return "".join(prefixes) + ("chat" if "messages" in request else "completion")
+    names = {
+        "chat": "chat",
+        "completions": "completion",
+        "responses": "create_response",
+        "messages": "create_message",
+    }
+    return "".join(prefixes) + names[protocol_name_of(request)]
 
 
 def printed(condition: str, label: str = "") -> list[str]:
@@ -282,8 +297,11 @@ def curl_commands(case: ReproCase, server_case: ServerCase, start: Start) -> lis
             default = re.sub(r"[^\w.-]", "_", Path(path).name)
             variable = f'"${{{script.SERVED_MODEL_VARIABLE}:-{default}}}"'
             body = body.replace(shlex.quote(json.dumps(path))[1:-1], f"\"'{variable}'\"")
+        own_headers = headers
+        if key and protocol_name_of(request) == "messages":
+            own_headers += f' -H "x-api-key: ${key}" -H "anthropic-version: 2023-06-01"'
         options = "-sSN --max-time 0.05" if request.get("hangs_up") else "-sSN"
         commands.append(
-            f'curl -q --noproxy "*" {options} {url} {headers} -d {body}{" &" if concurrent else ""}'
+            f'curl -q --noproxy "*" {options} {url} {own_headers} -d {body}{" &" if concurrent else ""}'
         )
     return [*commands, "wait"] if concurrent else commands

@@ -35,7 +35,7 @@ from llm_conformance.reports.formats import write_atomically
 # The model is confident of its answers to these, which start without a space.
 PROMPTS: dict[str, Body] = {
     "completions": {"prompt": "spring summer autumn winter\n" * 3},
-    "chat": {"messages": [{"role": "user", "content": "Hi"}]},
+    **{name: {"messages": [{"role": "user", "content": "Hi"}]} for name in ("chat", "responses", "messages")},
 }
 ANSWER_TOKENS = 12
 COMPARED_ERROR_WORDS = 11  # our client's own words, and the start of the server's message
@@ -94,7 +94,7 @@ class _Mover:
     def with_greedy_answer(self) -> Iterator[Moved]:
         """Each stop string gets the same position among the answer's tokens as it had in the script."""
         [request] = self.original.tested.requests
-        if not (scripted := self._scripted_words(request)):
+        if "max_tokens" not in request or not (scripted := self._scripted_words(request)):
             return
         stop = request.get("stop", [])
         original_stops = [stop] if isinstance(stop, str) else stop
@@ -171,7 +171,9 @@ class _Mover:
         if word:  # with nothing before it, a server may strip it
             expected["texts"] += [text.lstrip() for text in expected["texts"] if text != text.lstrip()]
         comment = f"logit_bias makes the model generate the token {literal(content)}."
-        for operation in self._operations():
+        for operation in filter(
+            ("completions", "chat").__contains__, self._operations()
+        ):  # the others have no logit_bias
             body = self._request(operation, max_tokens=count, logit_bias={str(forced[0]): 100.0})
             if "prompt" in body:
                 body["prompt"] = "Hello"
@@ -221,7 +223,7 @@ class _Mover:
         [request] = self.original.tested.requests
         return (
             PROMPTS[operation]
-            | {"temperature": 0}
+            | {"temperature": 0, "protocol": operation}
             | fields
             | ({"stream": True} if request.get("stream") else {})
         )
@@ -234,7 +236,8 @@ class _Mover:
         if isinstance(reply, Raised):
             return [], False
         tokens = map(vocabulary_of(self._model).token_text, script_encoder(self._model)(reply["text"]))
-        return list(tokens), reply["finish_reason"] == "stop"
+        answer = list(tokens)
+        return answer, reply["finish_reason"] == "stop" and len(answer) < ANSWER_TOKENS
 
     def _send(
         self,

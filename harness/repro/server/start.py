@@ -62,9 +62,12 @@ class Start:
     shell_url: str = f"http://127.0.0.1:{SHELL_PORT}"
     shell_model_name: str = ""
     files: Mapping[str, str] = field(default_factory=dict)
+    # Source code for an SDK's client.
+    origin: str = 'f"http://127.0.0.1:{port}"'
+    api_key: str = '"none"'
 
 
-def external_server(case: ReproCase, server: Mapping[str, Any]) -> Start:
+def external_server(case: ReproCase, server: Mapping[str, Any], speaks_messages: bool = False) -> Start:
     """A server behind --url. Like our client, the script uses no proxy and follows no redirect."""
     url, key = urlsplit(server["url"].rstrip("/")), literal(server["key_variable"])
     model_name, shell_model_name = server["model"], server["model"]
@@ -76,10 +79,26 @@ def external_server(case: ReproCase, server: Mapping[str, Any]) -> Start:
         f"headers = {{{JSON_HEADER}}}",
         f'if key := os.environ.get({key}, "").strip():',
         '    headers["Authorization"] = f"Bearer {key}"',
+        *(
+            ['    headers |= {"x-api-key": key, "anthropic-version": "2023-06-01"}']
+            if speaks_messages
+            else []
+        ),
         "",
         *_send_function(connect),
     ]
-    return Start(lines, model_name, connect, url.path, "", f"{url.scheme}://{url.netloc}", shell_model_name)
+    origin = f"{url.scheme}://{url.netloc}"
+    return Start(
+        lines,
+        model_name,
+        connect,
+        url.path,
+        "",
+        origin,
+        shell_model_name,
+        origin=literal(origin),
+        api_key='key or "none"',
+    )
 
 
 def launched_server(

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-# By the client's wording: a label, an expression over the variables in openai.py, and its correct value.
+from llm_conformance.adapters.http_protocols import protocol_name_of
+from llm_conformance.adapters.values import Body
+
+# By the client's wording: a label, an expression over the variables in reading.py, and its correct value.
 Check = tuple[str, str, Any]
 CALL_IDS = '{piece.get("id") for piece in pieces} - {None, ""}'
 CALL_INDEXES = 'dict.fromkeys(piece.get("index") for piece in pieces)'
@@ -54,6 +57,49 @@ STREAM_VIOLATION_CHECKS: dict[str, Check] = {
 }
 
 
-def first_check(violations: list[str], stream: bool) -> Check | None:
-    checks = STREAM_VIOLATION_CHECKS if stream else RESPONSE_VIOLATION_CHECKS
+ADDED_INDEXES = (
+    '[event.get("output_index") for event in events if event["type"] == "response.output_item.added"]'
+)
+BLOCK_INDEXES = '[event["index"] for event in events if event["type"] == "content_block_{}"]'
+# For Responses and Messages, streamed or not.
+EVENT_VIOLATION_CHECKS: dict[str, Check] = {
+    "an item's event has no output_index": ("items without output_index", f"{ADDED_INDEXES}.count(None)", 0),
+    "an event has no sequence_number": (
+        "events without sequence_number",
+        'sum("sequence_number" not in event for event in events)',
+        0,
+    ),
+    "its sequence numbers do not rise": (
+        "sequence numbers out of order",
+        '[b["sequence_number"] for a, b in zip(events, events[1:]) if b["sequence_number"] <= a["sequence_number"]]',
+        [],
+    ),
+    "the items' indexes do not count from 0": (
+        "wrong indexes",
+        f"[index for position, index in enumerate({ADDED_INDEXES}) if index != position]",
+        [],
+    ),
+    "an event belongs to an item that was not added": (
+        "indexes that were never added",
+        f'sorted({{event["output_index"] for event in events if "output_index" in event}} - set({ADDED_INDEXES}))',
+        [],
+    ),
+    "the blocks' indexes do not count from 0": (
+        "wrong indexes",
+        f"[index for position, index in enumerate({BLOCK_INDEXES.format('start')}) if index != position]",
+        [],
+    ),
+    "a block is never stopped": (
+        "blocks without a stop",
+        f"sorted(set({BLOCK_INDEXES.format('start')}) - set({BLOCK_INDEXES.format('stop')}))",
+        [],
+    ),
+    "its content is not a list": ("type of content", 'type(message["content"]).__name__', "list"),
+}
+
+
+def first_check(violations: list[str], request: Body) -> Check | None:
+    checks = STREAM_VIOLATION_CHECKS if request.get("stream") else RESPONSE_VIOLATION_CHECKS
+    if protocol_name_of(request) in ("responses", "messages"):
+        checks = EVENT_VIOLATION_CHECKS
     return next((checks[violation] for violation in violations if violation in checks), None)

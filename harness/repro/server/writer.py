@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from llm_conformance.adapters.http_protocols import protocol_name_of
 from llm_conformance.harness.repro import imports, script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.draft import ScriptDraft
@@ -30,7 +31,7 @@ STANDARD_MODULES = (
 TEMPLATE_NAMES = (
     *("model", "send", "start", "port", "folder", "environ", "server", "headers", "key", "pool"),
     *("futures", "response", "text", "choice", "message", "call", "calls", "events", "chunks", "choices"),
-    *("pieces", "reasons"),
+    *("pieces", "reasons", "items", "parts", "blocks", "prompt", "usage", "client", "unless_refused"),
 )
 
 
@@ -100,7 +101,9 @@ def native_script(case: ReproCase, origins: AssetOrigins, summary: str) -> scrip
 
 def _start(case: ReproCase, server_case: ServerCase, origins: AssetOrigins) -> Start:
     server = server_case.server
-    return external_server(case, server) if "url" in server else launched_server(case, server, origins)
+    if "url" not in server:
+        return launched_server(case, server, origins)
+    return external_server(case, server, "messages" in map(protocol_name_of, server_case.tested.requests))
 
 
 def _new_draft(origins: AssetOrigins) -> ScriptDraft:
@@ -122,6 +125,6 @@ def _assemble(
     standard = [module for module in STANDARD_MODULES if module.partition(".")[0] in used]
     others = [line for line in copied_imports if line.removeprefix("import ") not in standard]
     source = "\n".join([f"import {', '.join(standard)}", *others, "", body, ""])
-    packages = [] if case.runtime.adapter.url else imports.imported_packages(source)
+    packages = imports.imported_packages(source)
     header, versions = script_header(case, summary, draft.origins.usage, packages)
     return script.Script({script.FILE_NAME: f"{header}\n{source}".encode(), **draft.data}, versions)

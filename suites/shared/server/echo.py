@@ -122,8 +122,12 @@ class PromptEcho:
             if isinstance(ids, NotJudged):
                 return []
             return [before + ids + after for before, after in _valid_bos_eos(self._model)]
+        if not self.endpoint.can_express(messages=input):
+            return []
         # The protocol does not say how two content parts are joined.
-        endings = [joiner + SECOND_PART_TEXT for joiner in ("", "\n", " ")] if self._two_parts else [""]
+        endings = (
+            [joiner + SECOND_PART_TEXT for joiner in ("", "\n", " ", "\n\n")] if self._two_parts else [""]
+        )
         chats = [[*input[:-1], input[-1] | {"content": input[-1]["content"] + ending}] for ending in endings]
         readings = [chats]
         if any(message["role"] == "developer" for message in input):

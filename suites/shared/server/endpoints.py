@@ -1,12 +1,13 @@
-"""A server's two endpoints, and the probe that shows that the scripted model works through them."""
+"""A server's endpoint for each protocol, and the probe that shows that the scripted model works there."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from llm_conformance.adapters.errors import CannotJudge, Lacks, Raised, Unsupported
+from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.formats.messages import with_content_parts
@@ -28,8 +29,9 @@ from llm_conformance.suites.shared.template import (
 )
 
 MAX_MESSAGE_TOKENS = 80  # what a chat's messages may add to the template's own tokens
-PROBE_OUTPUT_LENGTH = 8
-INPUT_SHARES = 4
+PROBE_OUTPUT_LENGTH = 16
+INPUT_SHARES = 2 * len(PROTOCOLS)
+MIN_RESPONSES_LIMIT = 16  # the least max_output_tokens that the Responses API promises to accept
 MAX_MEASURED_SUFFIX_LENGTH = 64
 ENDPOINT_MISSING_PATTERN = "HTTP (404|405|501) from "
 
@@ -38,7 +40,7 @@ ENDPOINT_MISSING_PATTERN = "HTTP (404|405|501) from "
 class Endpoint:
     server: Loaded
     control_words: ControlWords
-    chat: bool  # /chat/completions, as opposed to /completions
+    protocol: str
     needs_content_parts: bool = False  # the template accepts content only as a list of parts
     max_echo_span: int = MAX_MESSAGE_TOKENS  # a longer echo may not fit in the context that was probed
     suffix_length: int = 0  # how many tokens the server adds after the last message
@@ -46,9 +48,17 @@ class Endpoint:
     # What the model must generate first, for the server's parser to treat the rest as content.
     content_prefix_ids: Sequence[int] = ()
 
+    @property
+    def chat(self) -> bool:
+        """Whether its input is a conversation, as opposed to the text of a completion."""
+        return self.protocol != "completions"
+
     @cached_property
     def operation(self) -> Pipeline:
-        return self.server.operation(Server.chat if self.chat else Server.completions).concurrently()
+        return protocol_operation(self.server, self.protocol)
+
+    def can_express(self, **fields: Any) -> bool:
+        return bool(PROTOCOLS[self.protocol].can_express(self.request("a", 1) | fields))
 
     def served_ids(self, ids: Sequence[int]) -> list[int] | None:
         """The model's ids as the server numbers them. None if its small vocabulary lacks one."""
@@ -68,11 +78,13 @@ class Endpoint:
 
     def share_of(self, generated: Source, stream: bool = False) -> Source:
         """Each endpoint, streamed and not, gets different inputs. They share most of their code."""
-        return Subset(generated, start=2 * int(not self.chat) + int(stream), step=INPUT_SHARES)
+        return Subset(
+            generated, start=2 * list(PROTOCOLS).index(self.protocol) + int(stream), step=INPUT_SHARES
+        )
 
     @property
     def path(self) -> str:
-        return "/chat/completions" if self.chat else "/completions"
+        return PROTOCOLS[self.protocol].path
 
     @property
     def serves_gguf(self) -> bool:
@@ -92,7 +104,10 @@ class Endpoint:
         """The script has the model's own ids, whichever vocabulary is served."""
         ids = self.served_ids(script["ids"])
         assert ids is not None
-        request = self.request_to_generate(ids, script["max_tokens"])
+        limit = script["max_tokens"]
+        if self.protocol == "responses" and limit > len(ids):  # it does not end the output
+            limit = max(limit, MIN_RESPONSES_LIMIT)
+        request = self.request_to_generate(ids, limit)
         if script["stop"]:
             request["stop"] = script["stop"]
         return request
@@ -106,7 +121,10 @@ class Endpoint:
 
         def oracle(input: Any) -> Any:
             ids = input["ids"] if isinstance(input, dict) else input
-            return CANNOT_GENERATE if self.served_ids(ids) is None else expected(input)
+            has_stop = isinstance(input, dict) and input["stop"]
+            if self.served_ids(ids) is None or (has_stop and not self.can_express(stop=[])):
+                return CANNOT_GENERATE
+            return expected(input)
 
         return oracle
 
@@ -127,23 +145,50 @@ class _ProbeCrashed(CannotJudge):
 
 # Either a working endpoint, or the reason why it cannot be used.
 ProbeResult = Endpoint | Exception
-_PROBE_RESULTS: dict[Loaded, list[ProbeResult]] = {}
+_PROBE_RESULTS: dict[tuple[Loaded, str], ProbeResult] = {}
 
 
-def working_endpoints(server: Loaded, files: Loaded, check: Check) -> list[Endpoint]:
+def protocol_operation(server: Loaded, protocol: str) -> Pipeline:
+    return server.operation(getattr(Server, protocol)).concurrently()
+
+
+def shortest_limit(protocol: str) -> int:
+    return MIN_RESPONSES_LIMIT if protocol == "responses" else 1
+
+
+def chosen_protocols(check: Check, among: Collection[str] = PROTOCOLS) -> list[str]:
+    return [name for name in among if name in (check.options.protocols or PROTOCOLS)]
+
+
+def working_endpoints(
+    server: Loaded, files: Loaded, check: Check, protocols: Collection[str] = PROTOCOLS
+) -> list[Endpoint]:
     """The working endpoints of the server and its `imported` variant. Others are reported to `check`."""
-    servers = [server]
-    endpoints: list[Endpoint] = []
+    pairs = [(server, protocol) for protocol in chosen_protocols(check, protocols)]
     if "imported" in server.variants:
+        with check.part():  # only the model differs, so the protocols' own code need not be tested again
+            pairs += [(server.variant(imported=True), protocol) for _, protocol in pairs[:2]]
+    endpoints: list[Endpoint] = []
+    for loaded, protocol in pairs:
         with check.part():
-            servers.append(server.variant(imported=True))
-    for loaded in servers:
-        for result in _probe_results(loaded, files):
-            with check.part():
-                if isinstance(result, Exception):
-                    raise result
-                endpoints.append(result)
+            if isinstance(result := _probe_result(loaded, files, protocol), Exception):
+                raise result
+            endpoints.append(result)
     return endpoints
+
+
+def offered_chat_protocols(server: Loaded, check: Check) -> list[str]:
+    """The chosen protocols that take a conversation, except those whose route the server lacks."""
+    offered = []
+    for protocol in chosen_protocols(check, [name for name in PROTOCOLS if name != "completions"]):
+        request = {"messages": TWO_TURN_CHAT[:1], "max_tokens": MIN_RESPONSES_LIMIT, "temperature": 0}
+        if protocol != "chat" and re.search(
+            ENDPOINT_MISSING_PATTERN, str(protocol_operation(server, protocol)(request))
+        ):
+            check.lacks(f"{protocol}-route")
+        else:
+            offered.append(protocol)
+    return offered
 
 
 def require_scripted_model(server: Loaded, files: Loaded) -> Endpoint | None:
@@ -151,7 +196,7 @@ def require_scripted_model(server: Loaded, files: Loaded) -> Endpoint | None:
 
     Raises CannotJudge, with the likely cause, if it works through neither or there is no chat endpoint.
     """
-    chat, completions = _probe_results(server, files)
+    chat, completions = (_probe_result(server, files, protocol) for protocol in ("chat", "completions"))
     if isinstance(chat, Endpoint):
         return chat
     if isinstance(completions, Endpoint) and not isinstance(chat, Lacks):
@@ -159,45 +204,41 @@ def require_scripted_model(server: Loaded, files: Loaded) -> Endpoint | None:
     raise next((error for error in (chat, completions) if isinstance(error, CannotJudge)), chat)
 
 
-def _probe_results(server: Loaded, files: Loaded) -> list[ProbeResult]:
-    """The results for the chat endpoint and the completions endpoint. Each server is probed once."""
-    if server not in _PROBE_RESULTS:
-        _PROBE_RESULTS[server] = _probe_both_endpoints(server, files, server.served)
-    return _PROBE_RESULTS[server]
+def _probe_result(server: Loaded, files: Loaded, protocol: str) -> ProbeResult:
+    """If another endpoint works, the address and the model are right.
 
-
-def _probe_both_endpoints(server: Loaded, files: Loaded, model: Model) -> list[ProbeResult]:
-    """If one endpoint works, the address and the model are right.
-
-    A crash of the other is then a finding, and a 404 means that the server does not have it.
+    A crash of this one is then a finding, and a 404 means that the server does not have it.
     """
-    results: list[ProbeResult] = []
-    for chat in (True, False):
+    result = _probe_once(server, files, protocol)
+    is_missing = isinstance(result, CannotJudge) and re.search(ENDPOINT_MISSING_PATTERN, str(result))
+    if not (is_missing or isinstance(result, _ProbeCrashed)) or not _model_runs(server, files):
+        return result
+    return result.endpoint if isinstance(result, _ProbeCrashed) else Lacks(f"{protocol}-route")
+
+
+def _model_runs(server: Loaded, files: Loaded) -> bool:
+    if any(isinstance(_probe_once(server, files, protocol), Endpoint) for protocol in PROTOCOLS):
+        return True
+    # The server may have a chat format although the model has no template. Any response then shows it.
+    return isinstance(_probe_once(server, files, "chat"), Unsupported) and not isinstance(
+        server.operation(Server.chat)({"messages": TWO_TURN_CHAT[:1], "max_tokens": 1}), Raised
+    )
+
+
+def _probe_once(server: Loaded, files: Loaded, protocol: str) -> ProbeResult:
+    if (server, protocol) not in _PROBE_RESULTS:
         try:
-            results.append(_probe(list(_candidate_settings(server, chat, files, model))))
+            result: ProbeResult = _probe(list(_candidate_settings(server, protocol, files, server.served)))
         except (Unsupported, CannotJudge) as error:
-            results.append(error)
-    one_works = any(isinstance(result, Endpoint) for result in results)
-    if isinstance(results[0], Unsupported) and isinstance(results[1], _ProbeCrashed):
-        # The server may have a chat format although the model has no template.
-        # Any response then shows that the model runs.
-        response = server.operation(Server.chat)({"messages": TWO_TURN_CHAT[:1], "max_tokens": 1})
-        one_works = not isinstance(response, Raised)
-    if not one_works:
-        return results
-    for index, capability in enumerate(("chat-route", "completions-route")):
-        result = results[index]
-        if isinstance(result, _ProbeCrashed):
-            results[index] = result.endpoint
-        elif isinstance(result, CannotJudge) and re.search(ENDPOINT_MISSING_PATTERN, str(result)):
-            results[index] = Lacks(capability)
-    return results
+            result = error
+        _PROBE_RESULTS[server, protocol] = result
+    return _PROBE_RESULTS[server, protocol]
 
 
-def _candidate_settings(server: Loaded, chat: bool, files: Loaded, model: Model) -> Iterator[Endpoint]:
+def _candidate_settings(server: Loaded, protocol: str, files: Loaded, model: Model) -> Iterator[Endpoint]:
     """The endpoint as the model's template implies, and then with each content prefix a parser may need."""
-    endpoint, encode = Endpoint(server, control_words_of(model), chat), script_encoder(model)
-    if not chat:
+    endpoint, encode = Endpoint(server, control_words_of(model), protocol), script_encoder(model)
+    if not endpoint.chat:
         yield endpoint
         return
     word_id, word = next(iter(endpoint.control_words.script_words.items()))

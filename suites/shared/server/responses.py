@@ -13,6 +13,14 @@ def text_and_finish_reason(response: Any) -> list[Any]:
     return [response["text"], response["finish_reason"]]
 
 
+def reported_stop_string(response: Any) -> str | None:
+    return response["stop_string"]
+
+
+def was_refused(response: Any) -> bool:
+    return response["refused"] is not None
+
+
 def protocol_violations(response: Any) -> list[str]:
     return response["flaws"]
 

@@ -223,7 +223,3 @@ def request_explainer(
         return f"{problem} {describe_request(failure)}".rstrip()
 
     return explain
-
-
-def describe_protocol_violations(failure: Failure) -> str:
-    return f"The response violates the OpenAI protocol: {'; '.join(failure.actual)}."

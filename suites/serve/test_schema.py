@@ -1,0 +1,96 @@
+"""Structured output: the scripted model generates valid and invalid instances under a JSON schema."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llm_conformance.adapters.roles import Server
+from llm_conformance.adapters.values import Body
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.api import Check, Given, Loaded, NotJudged, Pipeline, Runtime, Subset, rule
+from llm_conformance.suites.shared.server import schema_cases, schema_outputs
+from llm_conformance.suites.shared.server.endpoints import MIN_RESPONSES_LIMIT, Endpoint, working_endpoints
+from llm_conformance.suites.shared.server.opening import open_server, search_step
+from llm_conformance.suites.shared.server.schema_cases import SchemaCase, instance_text
+from llm_conformance.suites.shared.server.scripted_model import CANNOT_GENERATE, scripted_model_of
+
+CLAIMS = dict.fromkeys(("schema applies", "invalid instance", "valid instance"), "schema") | {
+    "json_object": "text"
+}
+OTHER_VALIDITY = NotJudged("other-validity", "the other check is the one for this instance")
+MAX_INSTANCE_TOKENS = 200
+
+
+@rule("serve.schema", CLAIMS, opens=Server)
+def test_schema(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
+    """Under a JSON schema, a valid answer comes through unchanged, and an invalid one never does. A schema
+    that cannot be enforced is refused with a 4xx.
+    """
+    protocols = ["chat", "responses", "messages"]
+    for endpoint in working_endpoints(open_server(runtime, model), files, check, protocols):
+        if endpoint.can_express(response_format={"type": "json_object"}):
+            _check_json_object(endpoint, check)
+        _check_schemas(endpoint, check)
+
+
+def _ids_for(endpoint: Endpoint, text: str) -> list[int]:
+    scripted = scripted_model_of(endpoint.server.served)
+    ids = scripted.encode(text)
+    return [*ids, scripted.stop_ids[0]] if ids and scripted.can_generate(ids) else []
+
+
+def _request(endpoint: Endpoint, text: str, response_format: dict[str, Any]) -> Body:
+    ids = _ids_for(endpoint, text)
+    request = endpoint.request_to_generate(ids, max(len(ids) + 1, MIN_RESPONSES_LIMIT))
+    return request | {"response_format": response_format, "may_refuse": True}
+
+
+def _expected(endpoint: Endpoint, text: str, schema: dict[str, Any]) -> Any:
+    if not 0 < len(_ids_for(endpoint, text)) <= MAX_INSTANCE_TOKENS:
+        return CANNOT_GENERATE
+    return {"schema": schema, "generated": text, "max_tokens": _request(endpoint, text, {})["max_tokens"]}
+
+
+def _check_json_object(endpoint: Endpoint, check: Check) -> None:
+    check.that(
+        "json_object",
+        endpoint.operation.given(lambda text: _request(endpoint, text, {"type": "json_object"})).then(
+            schema_outputs.text_and_ending
+        ),
+        lambda text: _expected(endpoint, text, {"type": "object"}),
+        Given(["Fine"]),
+        **schema_cases.nothing_invalid_options(lambda _: "The request had the response format json_object."),
+    )
+
+
+def _check_schemas(endpoint: Endpoint, check: Check) -> None:
+    pipeline: Pipeline = endpoint.operation.given(
+        lambda case: _request(endpoint, instance_text(case), schema_cases.response_format(case))
+    ).then(schema_outputs.text_and_ending)
+
+    def expected_if(valid: bool) -> Callable[[SchemaCase], Any]:
+        return lambda case: (
+            _expected(endpoint, instance_text(case), schema_cases.root_schema(case))
+            if schema_cases.is_valid(case) == valid
+            else OTHER_VALIDITY
+        )
+
+    nothing_invalid = schema_cases.nothing_invalid_options(schema_cases.describe_schema)
+    simplest = Given([schema_cases.SIMPLEST_INVALID_CASE])
+    if not check.that("schema applies", pipeline, expected_if(False), simplest, **nothing_invalid):
+        check.skip(
+            f"other schemas were not tested through {endpoint.protocol}, because the simplest is not enforced"
+        )
+        return
+    # The protocols share one grammar, so only the first gets the whole search.
+    step = search_step(endpoint.server, check.effort) * (1 if endpoint.protocol == "chat" else 6)
+    invalid, valid = (Subset(schema_cases.random_cases(each), step=step) for each in (False, True))
+    check.that("invalid instance", pipeline, expected_if(False), invalid, **nothing_invalid)
+    unchanged = schema_cases.unchanged_options(schema_cases.describe_schema)
+    check.that(
+        "valid instance",
+        pipeline,
+        expected_if(True),
+        Given([schema_cases.SIMPLEST_VALID_CASE]),
+        valid,
+        **unchanged,
+    )

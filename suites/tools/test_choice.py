@@ -1,0 +1,113 @@
+"""Request fields that restrict which tool calls a response may have. The model is made to disobey them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from llm_conformance.adapters.roles import Server
+from llm_conformance.adapters.values import Body
+from llm_conformance.fixtures.model import Model
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Runtime, Subset, rule
+from llm_conformance.suites.shared.server.opening import search_step
+from llm_conformance.suites.shared.server.scripted_model import request_explainer
+from llm_conformance.suites.tools import outputs
+from llm_conformance.suites.tools.conversations import TOOL_NAMES, random_turns, tool_call
+from llm_conformance.suites.tools.driver import ToolCallDriver
+from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json, tools_for
+from llm_conformance.suites.tools.tool_template import CALL_TURN
+from llm_conformance.suites.tools.turn_scripts import TEXT_TURN
+from llm_conformance.suites.tools.working_drivers import drivers_that_parse_calls
+
+OTHER_CALL = tool_call("other_tool")
+TWO_CALLS_TURN: Json = {"calls": [SIMPLE_CALL, tool_call(TOOL_NAMES[1])]}
+# For each claim: the request's fields, and the simplest output that disobeys them.
+RESTRICTIONS: dict[str, tuple[Json, Json]] = {
+    "required": ({"tool_choice": "required"}, TEXT_TURN),
+    "named tool": (
+        {"tool_choice": {"type": "function", "function": {"name": OTHER_CALL["name"]}}},
+        CALL_TURN,
+    ),
+    "one call": ({"parallel_tool_calls": False}, TWO_CALLS_TURN),
+}
+PROBLEM_BY_CLAIM = {
+    "required": "The request requires a tool call, but the response ends without one",
+    "named tool": f"The request names the tool {OTHER_CALL['name']}, but the response does not call that one",
+    "one call": "The request turns parallel tool calls off, but the response has several",
+}
+
+
+@rule("tools.choice", dict.fromkeys([*RESTRICTIONS, "obedient call"], "answer"), opens=Server)
+def test_choice(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
+    """`tool_choice` (required, or a named tool) and the switch for parallel calls are enforced or refused."""
+    for driver in drivers_that_parse_calls(runtime, files, model, check):
+        enforced = [label for label in RESTRICTIONS if _check_restriction(driver, check, label)]
+        _check_obedient_call(driver, check, enforced)
+
+
+def _check_restriction(driver: ToolCallDriver, check: Check, label: str) -> bool:
+    fields, simplest = RESTRICTIONS[label]
+
+    def request(case: Json) -> Body:
+        script = driver.script(case)
+        # Once a grammar has forced the model off its script, it would go on for as long as it may.
+        body = script.request | fields | {"max_tokens": len(script.ids) + 1, "may_refuse": True}
+        return body | {"tools": [*body["tools"], *tools_for([OTHER_CALL])]}
+
+    def expected(case: Json) -> Any:
+        if isinstance(message := driver.expected_message(case), NotJudged):
+            return message
+        return {"restriction": label, "name": OTHER_CALL["name"], "max_tokens": request(case)["max_tokens"]}
+
+    def disobeys(case: Json) -> bool:
+        count = len(driver.script(case).expected_message["calls"]) if driver.can_judge(case) else None
+        return (
+            count is not None
+            and {"required": count == 0, "named tool": count > 0, "one call": count > 1}[label]
+        )
+
+    def describe(failure: Failure) -> str:
+        return f"{PROBLEM_BY_CLAIM[label]}: its calls are {json.dumps(failure.actual['names'])}."
+
+    options: Any = {
+        "relation": outputs.obeys_restriction,
+        "show": lambda f: ("a response that obeys, or a 4xx", f.actual["names"]),
+        "explain": request_explainer(driver.describe_output, describe),
+    }
+    if not disobeys(simplest):  # the format has one call per turn
+        return False
+    pipeline = driver.operation.given(request).then(outputs.call_names_and_ending)
+    if not check.that(label, pipeline, expected, Given([simplest]), **options):
+        return False
+    turns = random_turns(driver.builder.template.special_texts, driver.supports_stream_interval)
+    more = Subset(turns, disobeys, step=24 * search_step(driver.operation.loaded, check.effort))
+    return check.that(label, pipeline, expected, more, **options)
+
+
+def _check_obedient_call(driver: ToolCallDriver, check: Check, enforced: list[str]) -> None:
+    """A restriction must not cost a call that obeys it."""
+
+    def pipelines() -> Iterator[Any]:
+        for label in enforced:
+            fields = RESTRICTIONS[label][0] | {"may_refuse": True}
+            yield driver.operation.given(
+                lambda case, fields=fields: driver.script(case).request | fields
+            ).then(outputs.call_names_and_ending)
+
+    check.that(
+        "obedient call",
+        pipelines(),
+        lambda case: (
+            [call["name"] for call in case.get("calls", [])]
+            if driver.can_judge(case)
+            else driver.expected_message(case)
+        ),
+        Given([{"calls": [OTHER_CALL]}]),
+        relation=outputs.has_calls_or_is_refused,
+        show=lambda f: (f.expected, f.actual["names"]),
+        explain=request_explainer(
+            driver.describe_output,
+            lambda f: (
+                f"The model obeyed the restriction, but the response has the calls {f.actual['names']}."
+            ),
+        ),
+    )
