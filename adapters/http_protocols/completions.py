@@ -24,7 +24,9 @@ def wire_request(request: Body) -> Body:
 
 
 def as_chat_choice(choice: Any) -> Any:
-    message, logprobs = {"role": "assistant", "content": choice["text"]}, choice.get("logprobs") or {}
+    if "text" not in choice and choice.keys() & {"message", "delta"}:
+        raise KeyError("text")
+    message, logprobs = {"role": "assistant", "content": choice.get("text")}, choice.get("logprobs") or {}
     tokens = logprobs.get("tokens") or []
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     entries = [
@@ -46,6 +48,8 @@ def parse_response(response: Any) -> Reply:
 
 def parse_stream(content: str, content_type: str) -> Reply:
     data, chunks, flaws = split_stream(content, content_type)
+    choices = [choice for chunk in chunks for choice in chunk.get("choices") or []]
+    flaws["a choice has no text"] = any("text" not in choice for choice in choices)
     for chunk in chunks:
         if chunk.get("choices"):
             chunk["choices"] = list(map(as_chat_choice, chunk["choices"]))

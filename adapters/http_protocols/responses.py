@@ -122,9 +122,10 @@ def parse_stream(content: str, content_type: str) -> Reply:
     indexes = [event.get("output_index") for event in events if event["type"].startswith(ITEM_EVENT_PREFIXES)]
     added = [event.get("output_index") for event in of_type("output_item.added")]
     streamed = assemble_items(response, [event["item"] for event in of_type("output_item.done")], {})
-    whole = assemble_items(response, response["output"], {})
+    whole = assemble_items(response, response["output"] or [], {})
     flaws |= {
         "it does not start with response.created": events[0]["type"] != "response.created",
+        "its final content is not a list": not isinstance(response["output"], list),
         "events follow its final event": events[-1] is not final[0],
         "an event has no sequence_number": None in numbers,
         "its sequence numbers do not rise": None not in numbers and numbers != sorted(set(numbers)),

@@ -29,6 +29,7 @@ ADAPTER = Adapter(
     module="litellm",
     requirements=("litellm",),
     extras=("proxy",),
+    without=("litellm-enterprise",),  # paid features, under another licence
     borrows=(client,),
     notes=("LiteLLM ran in front of llama-server, whose own faults show through it.",),
     gaps=Path(__file__).with_name("gaps.toml"),

@@ -24,7 +24,7 @@ ROLLS = 16
 def test_logprobs(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """Reported log probabilities, tokens and bytes are the true ones, whether streamed or not."""
     protocols = ["chat", "completions", "responses"]
-    for endpoint in working_endpoints(open_server(runtime, model), files, check, protocols):
+    for endpoint in working_endpoints(open_server(runtime, model), files, check, protocols, imported=False):
         with check.part():
             # Text completions have no bytes.
             if _check_values(Die(endpoint), check) and endpoint.chat:

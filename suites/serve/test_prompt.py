@@ -130,16 +130,18 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
         if not endpoint.chat:
             _check_echo(check, "completion", echo, Given(["One"]))
         elif echo.can_be_decoded(check):
-            _check_echo(check, "chat", echo, Sweep(PLAIN_CHATS.copy, shrinker=_shrink_last_message))
+            is_right = _check_echo(
+                check, "chat", echo, Sweep(PLAIN_CHATS.copy, shrinker=_shrink_last_message)
+            )
             _check_echo(
                 check, "content in parts", PromptEcho(endpoint, files, two_parts=True), Given([SIMPLE_CHAT])
             )
-            renders = Subset(
-                _chats_in_any_order(), echo.has_expected_prompt, step=search_step(small, check.effort)
-            )
-            _check_echo(
-                check, "roles", echo, Given(list(filter(echo.has_expected_prompt, EACH_ROLE))), renders
-            )
+            if is_right:
+                _check_roles(check, echo)
+            else:
+                check.skip(
+                    "unusual orders of roles were not tested, because ordinary chats are already wrong"
+                )
         if endpoint.protocol == "responses":
             _check_unknown_history_is_refused(check, endpoint)
     if small.stand_in and check.effort is Effort.QUICK:
@@ -155,6 +157,14 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
             )
         elif echo.can_be_decoded(check):
             _check_echo(check, "chat", echo, *_fixed_and_random_chats(vocabulary))
+
+
+def _check_roles(check: Check, echo: PromptEcho) -> None:
+    step = search_step(echo.endpoint.server, check.effort)
+    fixed = Given(list(filter(echo.has_expected_prompt, EACH_ROLE)))
+    _check_echo(
+        check, "roles", echo, fixed, Subset(_chats_in_any_order(), echo.has_expected_prompt, step=step)
+    )
 
 
 def _check_unknown_history_is_refused(check: Check, endpoint: Endpoint) -> None:
@@ -180,7 +190,7 @@ def _check_unknown_history_is_refused(check: Check, endpoint: Endpoint) -> None:
     )
 
 
-def _check_echo(check: Check, label: str, echo: PromptEcho, *sources: Source) -> None:
+def _check_echo(check: Check, label: str, echo: PromptEcho, *sources: Source) -> bool:
     endpoint, model = echo.endpoint, echo.endpoint.server.model
     bos = [vocabulary_of(endpoint.server.served).ids.get(model.token("bos") or "")]
 
@@ -196,7 +206,7 @@ def _check_echo(check: Check, label: str, echo: PromptEcho, *sources: Source) ->
         )
         return expected, endpoint.original_ids(actual) if isinstance(actual, list) else actual
 
-    check.that(
+    return check.that(
         label,
         echo.pipeline(responses.echoed_prompt),
         echo.expected_prompts,

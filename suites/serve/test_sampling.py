@@ -52,7 +52,7 @@ def test_sampling(runtime: Runtime, files: Loaded, model: Model, check: Check) -
     """Each sampling parameter has its documented effect or is refused. None is silently ignored, forced, or
     shared between requests.
     """
-    for endpoint in working_endpoints(open_server(runtime, model), files, check):
+    for endpoint in working_endpoints(open_server(runtime, model), files, check, imported=False):
         with check.part():
             _check_endpoint(Die(endpoint), check)
 

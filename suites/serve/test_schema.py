@@ -26,7 +26,7 @@ def test_schema(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
     that cannot be enforced is refused with a 4xx.
     """
     protocols = ["chat", "responses", "messages"]
-    for endpoint in working_endpoints(open_server(runtime, model), files, check, protocols):
+    for endpoint in working_endpoints(open_server(runtime, model), files, check, protocols, imported=False):
         if endpoint.can_express(response_format={"type": "json_object"}):
             _check_json_object(endpoint, check)
         _check_schemas(endpoint, check)

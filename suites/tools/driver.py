@@ -204,6 +204,12 @@ class ToolCallDriver:
             return False
         return 2 * batched["events"] <= usual["events"]
 
+    def refuses_to_show_reasoning(self) -> bool:
+        if self.protocol != "messages" or (script := self._simplest_script) is None:
+            return False
+        response = self.operation(script.request | {"shows_reasoning": True, "may_refuse": True})
+        return not isinstance(response, Raised) and response["refused"] is not None
+
     def parses_correctly(self, case: Json) -> bool:
         unstreamed, _ = self.unstreamed_and_streamed(parsed_message)
         expected = self.expected_message(case)

@@ -95,7 +95,10 @@ def _check_protocol(driver: ToolCallDriver, files: Loaded, check: Check) -> None
             check.skip("other tool calls were not tested, because the server does not parse the simplest one")
         driver.parses_calls = False
     with_reasoning = REASONING_AND_CALL_TURN if driver.parses_calls else TEXT_TURN | REASONING_TURN
-    if (script := builder.build(with_reasoning)) and script.expected_message["reasoning"]:
+    if driver.refuses_to_show_reasoning():
+        driver.parses_reasoning = False
+        check.skip("the server refuses a request for thinking blocks")
+    elif (script := builder.build(with_reasoning)) and script.expected_message["reasoning"]:
         driver.parses_reasoning = check.control(
             "plain reasoning",
             unstreamed,

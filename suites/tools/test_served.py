@@ -99,15 +99,16 @@ def _check_other_tool_type(probe: "_PromptProbe", check: Check) -> None:
     body = probe.shortest_body(CONVERSATION_WITHOUT_CALLS | {"description": PLAIN_DESCRIPTION})
     functions = wire_body(body | {"protocol": probe.protocol})["tools"]
     with_other = body | {"native": {"tools": [*functions, tools[probe.protocol]]}, "may_refuse": True}
+    kind = tools[probe.protocol]["type"]
     check.that(
         "other tool type",
         probe.operation.given(lambda _: with_other).then(outputs.prompt_tokens_unless_refused),
         probe.operation.given(lambda _: body).then(outputs.prompt_tokens),
-        Given([tools[probe.protocol]["type"]]),
+        Given(["apply_patch"]),
         relation=outputs.is_longer_or_refused,
         explain=request_explainer(
             lambda _: "A tool must reach the model, or the request must get a 4xx.",
-            lambda f: f"The server accepts a tool of the type {f.input}, but leaves it out of the prompt.",
+            lambda f: f"The server accepts a tool of the type {kind}, but leaves it out of the prompt.",
         ),
     )
 

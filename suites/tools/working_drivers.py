@@ -27,11 +27,16 @@ def drivers_that_parse_calls(
     runtime: Runtime, files: Loaded, model: Model, check: Check
 ) -> Iterator[ToolCallDriver]:
     for driver in all_drivers(runtime, files, model, check):
-        if working := next(
-            (each for each in driver.for_each_setting() if each.parses_correctly(CALL_TURN)), None
-        ):
+        if working := next((each for each in _variants(driver) if each.parses_correctly(CALL_TURN)), None):
             yield working
         elif driver.output_is_constrained(CALL_TURN):
             check.lacks("template-call-format")
         else:
             check.blocked_by("tools.parse", f"the simplest tool call is not parsed through {driver.protocol}")
+
+
+def _variants(driver: ToolCallDriver) -> Iterator[ToolCallDriver]:
+    """With each setting of the template's switches, and then for a server that has its own template."""
+    yield from driver.for_each_setting()
+    if (suffix := driver.echoed_suffix_ids({})) is not None:
+        yield driver.with_builder(switch_settings=[{}], suffix_length=len(suffix))

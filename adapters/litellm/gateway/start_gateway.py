@@ -25,6 +25,8 @@ signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 target = {"model": "llamafile/scripted", "api_base": f"http://127.0.0.1:{backend_port}/v1", "api_key": "none"}
 config = {
     "model_list": [{"model_name": "scripted", "litellm_params": target}],
+    # Like the other servers under test, it lives only as long as the run, on 127.0.0.1, and holds no secret.
+    "general_settings": {"dangerously_permit_weak_or_unset_master_key": True},
     "litellm_settings": {"telemetry": False},
     "router_settings": {
         "num_retries": 0,

@@ -99,7 +99,7 @@ def prompt_text(request: Body) -> str:
 
 def _describe_output(model: Model, request: Body) -> str:
     if control_words_of(model).die_word in prompt_text(request).split():
-        return "The prompt's rare words make the test model draw letters. Each one's logit is 0.35 below the last."
+        return "The prompt's rare words make the test model draw letters, whose logits fall by 0.35."
     ids, continuation = control_words_of(model).read_prompt(prompt_text(request))
     if not ids:
         return ""

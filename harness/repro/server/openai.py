@@ -69,7 +69,10 @@ except (OSError, http.client.HTTPException) as error:
 REQUIRE_SUCCESS = """\
 if {failed}:
     sys.exit(f"expected: a complete response\\nactual:   HTTP {{response.status}} {{{shown}!a}}")"""
-STREAM_FAILED = """response.status != 200 or re.search('"error": ?[^n ]|event: error', text) or not re.search('{ending}', text)"""
+STREAM_FAILED = (
+    """response.status != 200 or re.search('"error": ?[^n ]|event: error', text)"""
+    """ or not re.search('{ending}', text)"""
+)
 STREAM_ENDINGS = {"responses": "response.(completed|incomplete)", "messages": "message_delta"}
 
 

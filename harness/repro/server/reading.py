@@ -94,7 +94,8 @@ def _chunks(chat: bool) -> Reading:
         "choices": 'choices = [choice for event in events if event.startswith("{") '
         'for choice in json.loads(event).get("choices") or []]',
         "reasons": 'reasons = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]',
-        "pieces": 'pieces = [piece for choice in choices for piece in choice["delta"].get("tool_calls") or []]',
+        "pieces": 'pieces = [piece for choice in choices for piece in choice["delta"].get("tool_calls") or '
+        "[]]",
         "calls": 'calls = [{key: "".join((p.get("function") or {}).get(key) or "" for p in pieces '
         'if p.get("index") == index)\n'
         '          for key in ("name", "arguments")} '
@@ -105,7 +106,7 @@ def _chunks(chat: bool) -> Reading:
         "usage": 'next((chunk["usage"] for chunk in chunks[::-1] if chunk.get("usage")), None)',
     }
     if not chat:
-        text = '"".join(choice["text"] for choice in choices)'
+        text = '"".join(choice.get("text", "") for choice in choices)'
         return Reading(
             steps, fields | {"text": text, "logprobs": COMPLETION_LOGPROBS.replace("CHOICES", "choices")}
         )
@@ -113,7 +114,8 @@ def _chunks(chat: bool) -> Reading:
     entries = '[entry for choice in choices for entry in (choice.get("logprobs") or {}).get("content") or []]'
     fields |= {
         "text": f'"".join({delta}.get("content") or "" for choice in choices)',
-        "reasoning": f'"".join({delta}.get("reasoning_content") or {delta}.get("reasoning") or "" for choice in choices)',
+        "reasoning": f'"".join({delta}.get("reasoning_content") or {delta}.get("reasoning") or "" for '
+        "choice in choices)",
         "logprobs": LOGPROBS.replace("ENTRIES", entries),
     }
     return Reading(steps, fields)
@@ -129,7 +131,8 @@ def _responses(stream: bool) -> Reading:
         steps = {
             "events": JSON_EVENTS,
             "response": 'response = [event["response"] for event in events if "response" in event][-1]',
-            "items": 'items = [event["item"] for event in events if event["type"] == "response.output_item.done"]',
+            "items": 'items = [event["item"] for event in events if event["type"] == '
+            '"response.output_item.done"]',
             "parts": 'parts = [event for event in events if event["type"] == "response.output_text.delta"]',
         }
         text = '"".join(part["delta"] for part in parts)'
@@ -139,8 +142,10 @@ def _responses(stream: bool) -> Reading:
         "text": text,
         "reasoning": '"".join(part["text"] for item in items if item["type"] == "reasoning" '
         'for part in item.get("content") or item["summary"])',
-        "finish_reason": '"length" if response["status"] == "incomplete" else "tool_calls" if calls else "stop"',
-        "usage": '{"prompt_tokens": usage.get("input_tokens"), "completion_tokens": usage.get("output_tokens"), '
+        "finish_reason": '"length" if response["status"] == "incomplete" else "tool_calls" if calls else '
+        '"stop"',
+        "usage": '{"prompt_tokens": usage.get("input_tokens"), "completion_tokens": '
+        'usage.get("output_tokens"), '
         '"total_tokens": usage.get("total_tokens")}',
         "logprobs": LOGPROBS.replace(
             "ENTRIES", '[entry for part in parts for entry in part.get("logprobs") or []]'
@@ -160,11 +165,15 @@ def _messages(stream: bool) -> Reading:
     if stream:
         steps = {
             "events": JSON_EVENTS,
-            "message": 'message = [event["delta"] for event in events if event["type"] == "message_delta"][-1]',
-            "usage": 'usage = {name: count for event in events for name, count in (event.get("message", event).get("usage") or {}).items()}',
-            "blocks": 'blocks = [event["delta"] | {"index": event["index"]} for event in events if event["type"] == "content_block_delta"]',
+            "message": 'message = [event["delta"] for event in events if event["type"] == '
+            '"message_delta"][-1]',
+            "usage": 'usage = {name: count for event in events for name, count in (event.get("message", '
+            'event).get("usage") or {}).items()}',
+            "blocks": 'blocks = [event["delta"] | {"index": event["index"]} for event in events if '
+            'event["type"] == "content_block_delta"]',
             "calls": 'calls = [{"name": event["content_block"]["name"],\n'
-            '          "arguments": "".join(block.get("partial_json", "") for block in blocks if block["index"] == event["index"]) or "{}"}\n'
+            '          "arguments": "".join(block.get("partial_json", "") for block in blocks if '
+            'block["index"] == event["index"]) or "{}"}\n'
             '         for event in events if event.get("content_block", {}).get("type") == "tool_use"]',
         }
     steps["prompt"] = (
@@ -173,7 +182,8 @@ def _messages(stream: bool) -> Reading:
     fields = {
         "text": '"".join(block.get("text") or "" for block in blocks)',
         "reasoning": '"".join(block.get("thinking") or "" for block in blocks)',
-        "finish_reason": '{"max_tokens": "length", "tool_use": "tool_calls"}.get(message["stop_reason"], "stop")',
+        "finish_reason": '{"max_tokens": "length", "tool_use": "tool_calls"}.get(message["stop_reason"], '
+        '"stop")',
         "stop_string": 'message.get("stop_sequence") if message["stop_reason"] == "stop_sequence" else None',
         "usage": '{"prompt_tokens": prompt, "completion_tokens": usage["output_tokens"], '
         '"total_tokens": prompt + usage["output_tokens"]}',

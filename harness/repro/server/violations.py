@@ -26,6 +26,11 @@ STREAM_VIOLATION_CHECKS: dict[str, Check] = {
         ["[DONE]"],
     ),
     "its chunks have different ids": ("different ids", 'len({str(chunk.get("id")) for chunk in chunks})', 1),
+    "a choice has no text": (
+        "choices without text",
+        '[choice for choice in choices if "text" not in choice]',
+        [],
+    ),
     "finish_reason does not come once": ("finish reasons", "len(reasons)", 1),
     "a choice's index is not 0": ("indexes", 'list({choice.get("index") for choice in choices})', [0]),
     "a chunk has no list of choices": (
@@ -71,7 +76,8 @@ EVENT_VIOLATION_CHECKS: dict[str, Check] = {
     ),
     "its sequence numbers do not rise": (
         "sequence numbers out of order",
-        '[b["sequence_number"] for a, b in zip(events, events[1:]) if b["sequence_number"] <= a["sequence_number"]]',
+        '[b["sequence_number"] for a, b in zip(events, events[1:]) if b["sequence_number"] <= '
+        'a["sequence_number"]]',
         [],
     ),
     "the items' indexes do not count from 0": (
@@ -81,7 +87,8 @@ EVENT_VIOLATION_CHECKS: dict[str, Check] = {
     ),
     "an event belongs to an item that was not added": (
         "indexes that were never added",
-        f'sorted({{event["output_index"] for event in events if "output_index" in event}} - set({ADDED_INDEXES}))',
+        f'sorted({{event["output_index"] for event in events if "output_index" in event}} - '
+        f"set({ADDED_INDEXES}))",
         [],
     ),
     "the blocks' indexes do not count from 0": (
@@ -94,6 +101,7 @@ EVENT_VIOLATION_CHECKS: dict[str, Check] = {
         f"sorted(set({BLOCK_INDEXES.format('start')}) - set({BLOCK_INDEXES.format('stop')}))",
         [],
     ),
+    "its final content is not a list": ("type of output", 'type(response["output"]).__name__', "list"),
     "its content is not a list": ("type of content", 'type(message["content"]).__name__', "list"),
 }
 

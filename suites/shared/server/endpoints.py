@@ -161,13 +161,16 @@ def chosen_protocols(check: Check, among: Collection[str] = PROTOCOLS) -> list[s
 
 
 def working_endpoints(
-    server: Loaded, files: Loaded, check: Check, protocols: Collection[str] = PROTOCOLS
+    server: Loaded, files: Loaded, check: Check, protocols: Collection[str] = PROTOCOLS, imported: bool = True
 ) -> list[Endpoint]:
-    """The working endpoints of the server and its `imported` variant. Others are reported to `check`."""
-    pairs = [(server, protocol) for protocol in chosen_protocols(check, protocols)]
-    if "imported" in server.variants:
-        with check.part():  # only the model differs, so the protocols' own code need not be tested again
-            pairs += [(server.variant(imported=True), protocol) for _, protocol in pairs[:2]]
+    """The working endpoints of the server and of its `imported` variant. Others are reported to `check`."""
+    chosen = chosen_protocols(check, protocols)
+    pairs = [(server, protocol) for protocol in chosen]
+    if imported and "imported" in server.variants:
+        with check.part():  # only the model's files differ, so not every protocol need be tested again
+            pairs += [
+                (server.variant(imported=True), name) for name in chosen if name in ("chat", "completions")
+            ]
     endpoints: list[Endpoint] = []
     for loaded, protocol in pairs:
         with check.part():

@@ -23,7 +23,7 @@ def read_chat(client: Any, request: dict[str, Any], stream: bool) -> dict[str, A
 def read_completions(client: Any, request: dict[str, Any], stream: bool) -> dict[str, Any]:
     response = client.completions.create(**request, stream=stream)
     chunks = response if stream else [response]
-    return {"text": "".join(choice.text for chunk in chunks for choice in chunk.choices), "calls": []}
+    return {"text": "".join(choice.text or "" for chunk in chunks for choice in chunk.choices), "calls": []}
 
 
 def read_responses(client: Any, request: dict[str, Any], stream: bool) -> dict[str, Any]:
