@@ -111,9 +111,12 @@ class ToolCallDriver:
             return None
         return OUTPUT_CONSTRAINED if self.output_is_constrained(failure.input) else None
 
-    def output_is_constrained(self, case: Json) -> bool:
-        if (key := json.dumps(case)) not in self._constrained:
-            self._constrained[key] = self._output_was_constrained(self.script(case))
+    def output_is_constrained(self, case: Json, **fields: Any) -> bool:
+        if (key := json.dumps(case | fields)) not in self._constrained:
+            script = self.script(case)
+            self._constrained[key] = self._output_was_constrained(
+                replace(script, request=script.request | fields)
+            )
         return self._constrained[key]
 
     def was_excused_as_constrained(self, case: Json) -> bool:

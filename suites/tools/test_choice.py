@@ -1,7 +1,6 @@
 """Request fields that restrict which tool calls a response may have. The model is made to disobey them."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from llm_conformance.adapters.roles import Server
@@ -12,7 +11,7 @@ from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 from llm_conformance.suites.tools import outputs
 from llm_conformance.suites.tools.conversations import TOOL_NAMES, random_turns, tool_call
-from llm_conformance.suites.tools.driver import ToolCallDriver
+from llm_conformance.suites.tools.driver import OUTPUT_CONSTRAINED, ToolCallDriver
 from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json, tools_for
 from llm_conformance.suites.tools.tool_template import CALL_TURN
 from llm_conformance.suites.tools.turn_scripts import TEXT_TURN
@@ -40,8 +39,9 @@ PROBLEM_BY_CLAIM = {
 def test_choice(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """`tool_choice` (required, or a named tool) and the switch for parallel calls are enforced or refused."""
     for driver in drivers_that_parse_calls(runtime, files, model, check):
-        enforced = [label for label in RESTRICTIONS if _check_restriction(driver, check, label)]
-        _check_obedient_call(driver, check, enforced)
+        for label in RESTRICTIONS:
+            if _check_restriction(driver, check, label):
+                _check_obedient_call(driver, check, label)
 
 
 def _check_restriction(driver: ToolCallDriver, check: Check, label: str) -> bool:
@@ -83,31 +83,28 @@ def _check_restriction(driver: ToolCallDriver, check: Check, label: str) -> bool
     return check.that(label, pipeline, expected, more, **options)
 
 
-def _check_obedient_call(driver: ToolCallDriver, check: Check, enforced: list[str]) -> None:
-    """A restriction must not cost a call that obeys it."""
+def _check_obedient_call(driver: ToolCallDriver, check: Check, label: str) -> None:
+    """A restriction must not cost a call that obeys it, unless the server enforces it in its own format."""
+    fields = RESTRICTIONS[label][0]
 
-    def pipelines() -> Iterator[Any]:
-        for label in enforced:
-            fields = RESTRICTIONS[label][0] | {"may_refuse": True}
-            yield driver.operation.given(
-                lambda case, fields=fields: driver.script(case).request | fields
-            ).then(outputs.call_names_and_ending)
+    def expected_names(case: Json) -> Any:
+        message = driver.expected_message(case)
+        return message if isinstance(message, NotJudged) else [call["name"] for call in message["calls"]]
 
     check.that(
         "obedient call",
-        pipelines(),
-        lambda case: (
-            [call["name"] for call in case.get("calls", [])]
-            if driver.can_judge(case)
-            else driver.expected_message(case)
+        driver.operation.given(lambda case: driver.script(case).request | fields | {"may_refuse": True}).then(
+            outputs.call_names_and_ending
         ),
+        expected_names,
         Given([{"calls": [OTHER_CALL]}]),
         relation=outputs.has_calls_or_is_refused,
+        excuse=lambda f: OUTPUT_CONSTRAINED if driver.output_is_constrained(f.input, **fields) else None,
         show=lambda f: (f.expected, f.actual["names"]),
         explain=request_explainer(
             driver.describe_output,
             lambda f: (
-                f"The model obeyed the restriction, but the response has the calls {f.actual['names']}."
+                f"The model obeyed {json.dumps(fields)}, but the calls returned are {f.actual['names']}."
             ),
         ),
     )

@@ -1,4 +1,4 @@
-"""The signature for faults on conversations and assistant turns with tools. docs/ledger.md describes it."""
+"""Signatures of faults on conversations and assistant turns with tools. docs/ledger.md describes them."""
 
 import json
 from collections.abc import Sequence
@@ -8,8 +8,11 @@ from typing import Any
 import regex
 
 from llm_conformance.harness.ledger.signatures import Signature
+from llm_conformance.harness.ledger.signatures.text import SignatureWithVocabulary
 
 REMOVED_NODE_SENTINEL = object()
+MAX_TOKENS_OF_TURN_MARKERS = 8
+ROLE_NAMES = {"system", "developer", "user"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class JsonNodeSignature(Signature):
     """
 
     name = "node"
-    accepted_input_kinds = ("conversation", "answer")
+    accepted_input_kinds = ("conversation", "answer", "name")
     at: str = "(?!)"  # must match a whole path, such as calls.0.arguments.word
     value: str = ""  # must occur in the node's text, or in its JSON
     beside: str = ""  # another path that the input must have
@@ -141,3 +144,43 @@ def _json_nodes_with_paths(node: Any, path: str) -> list[tuple[str, Any]]:
         for pair in _json_nodes_with_paths(child, _child_json_path(path, key))
     )
     return [(path, node), *descendants]
+
+
+@dataclass(frozen=True)
+class MovedText(SignatureWithVocabulary, Signature):
+    """The prompt has all of its messages' texts, but those that match `text` are in another order."""
+
+    name = "moved_text"
+    accepted_input_kinds = ("conversation", "messages")
+    text: str = "(?!)"
+    role: str = "user"  # the conversation must have such a message in an unusual place
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if self.without_trigger(input) == input or type(actual) is not type(expected):
+            return False
+        if isinstance(actual, int):  # a length may change with the markers between two messages
+            return abs(actual - expected) <= MAX_TOKENS_OF_TURN_MARKERS
+        prompts = [self._text_of(prompt) for prompt in (expected, actual)]
+        moved = [sorted(regex.findall(self.text, prompt)) for prompt in prompts]
+        # The moved texts may take their turns' markers with them, or lose them.
+        others = [
+            set(regex.findall(r"\w+", regex.sub(self.text, " ", prompt))) - ROLE_NAMES for prompt in prompts
+        ]
+        return prompts[0] != prompts[1] and moved[0] == moved[1] and others[0] == others[1]
+
+    def _text_of(self, prompt: Any) -> str:
+        return (
+            prompt if isinstance(prompt, str) else self.vocabulary.to_bytes(prompt).decode(errors="replace")
+        )
+
+    def without_trigger(self, input: Any) -> Any:
+        def others(messages: list[Any]) -> list[Any]:
+            return [message for message in messages if message["role"] != self.role]
+
+        if isinstance(input, list):
+            return others(input[:-1]) + input[-1:]
+        turns = [
+            {key: value for key, value in turn.items() if key not in (self.role, "before")}
+            for turn in input["turns"]
+        ]
+        return {key: value for key, value in input.items() if key != "after"} | {"turns": turns}
