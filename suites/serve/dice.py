@@ -14,7 +14,6 @@ from llm_conformance.suites.shared.server import samples
 from llm_conformance.suites.shared.server.endpoints import Endpoint
 from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
 
-ROLLS = 112
 ROLLS_BETWEEN_SPACES = 16  # Ollama ends a response that repeats one token 31 times
 # For each end of each letter's range. A nightly run of all servers checks fewer than 100,000 of them.
 FALSE_ALARM_PROBABILITY = 1e-11
@@ -39,10 +38,10 @@ class Die:
                 "release wrote it, run `llm-conformance scripted` again."
             )
 
-    def request(self, fields: dict[str, Any], rolls: int = ROLLS) -> Body:
+    def request(self, fields: dict[str, Any], rolls: int = 0) -> Body:
         """Servers have their own default for top_p, so it is always set."""
         ids: list[int] = []
-        for roll in range(rolls):
+        for roll in range(rolls or rolls_for(fields)):
             if roll and roll % ROLLS_BETWEEN_SPACES == 0:
                 ids += self._scripted.encode_as_bytes(b" ")
             ids.append(DIE)
@@ -66,7 +65,14 @@ class Die:
         return {letter: weight / sum(kept) for letter, weight in zip(self.letters, kept, strict=False)}
 
     def count_ranges(self, fields: dict[str, Any]) -> dict[str, list[int]]:
-        return {letter: binomial_range(ROLLS, p) for letter, p in self.probabilities(fields).items()}
+        """For each letter, and for the rarest letters together, since a forced sampler removes those."""
+        probabilities = self.probabilities(fields)
+        letters = "".join(probabilities)
+        groups = [*letters, *(letters[start:] for start in range(2, len(letters) - 1))]
+        return {
+            group: binomial_range(rolls_for(fields), sum(probabilities[letter] for letter in group))
+            for group in groups
+        }
 
     def greedy_letters(self, fields: dict[str, Any], rolls: int) -> str | None:
         """With penalties and a bias, as OpenAI defines them. None if two letters nearly tie at some step."""
@@ -84,6 +90,11 @@ class Die:
                 return None
             text += best
         return text
+
+
+def rolls_for(fields: dict[str, Any]) -> int:
+    """Plain sampling needs the most, to show that the rare letters occur."""
+    return 112 if fields else 224
 
 
 def binomial_range(trials: int, probability: float) -> list[int]:

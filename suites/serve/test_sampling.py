@@ -21,7 +21,7 @@ from llm_conformance.harness.api import (
     memoize_with_disk_cache_key,
     rule,
 )
-from llm_conformance.suites.serve.dice import ROLLS, Die
+from llm_conformance.suites.serve.dice import Die, rolls_for
 from llm_conformance.suites.shared.server import samples
 from llm_conformance.suites.shared.server.endpoints import working_endpoints
 from llm_conformance.suites.shared.server.opening import open_server, search_step
@@ -38,7 +38,7 @@ VALUES_BY_FIELD: dict[str, list[Any]] = {
 EXTENSIONS = ("top_k", "min_p")  # OpenAI's protocols do not have them, so ignoring one is only a warning
 GREEDY_ROLLS = 16  # mlx-lm's penalties look back 20 tokens
 GREEDY_EXAMPLES: dict[str, list[Fields]] = {
-    "frequency_penalty": [{"frequency_penalty": 0.47}],
+    "frequency_penalty": [{"frequency_penalty": 0.78}],
     "presence_penalty": [{"presence_penalty": 0.85}],
     "logit_bias": [{"bias": {"3": 1.2}}, {"bias": {"3": 0.9}}, {"bias": {"0": -0.5}}],  # by the letter's rank
 }
@@ -98,7 +98,7 @@ def _check_counts(die: Die, check: Check, label: str, field_sets: list[Fields]) 
         kind=lambda f: _symptom(die, f.actual),
         warn=label in EXTENSIONS and die.endpoint.protocol != "messages",
         explain=request_explainer(
-            lambda _: f"The model drew {ROLLS} letters from a known distribution.",
+            lambda f: f"The model drew {rolls_for(f.input)} letters from a known distribution.",
             lambda f: _describe_counts(f.input, f.actual, f.expected),
         ),
     )
@@ -111,10 +111,12 @@ def _symptom(die: Die, counts: Any) -> str:
 def _describe_counts(fields: Fields, counts: dict[str, int], ranges: dict[str, list[int]]) -> str:
     setting = f"With {_format(fields)}" if fields else "At temperature 1 and top_p 1"
     if excluded := [letter for letter in counts if letter not in ranges]:
-        return f"{setting}, the server sampled {excluded}, although only {list(ranges)} may occur."
-    for letter, (low, high) in ranges.items():
-        if not low <= (count := counts.get(letter, 0)) <= high:
-            return f"{setting}, the server sampled {letter} {count} times, expected {low} to {high}."
+        allowed = [group for group in ranges if len(group) == 1]
+        return f"{setting}, the server sampled {excluded}, although only {allowed} may occur."
+    for group, (low, high) in ranges.items():
+        if not low <= (count := sum(counts.get(letter, 0) for letter in group)) <= high:
+            letters = " or ".join(group)
+            return f"{setting}, the server sampled {letters} {count} times, expected {low} to {high}."
     return f"{setting}, the server returned no text."
 
 

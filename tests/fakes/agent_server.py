@@ -10,8 +10,10 @@ FAULTS = {}
 
 class AgentServer(CorrectServer):
     def __call__(self, path, body, headers):
-        if not (body and "messages" in body):
+        if not (body and path.endswith("/chat/completions")):
             return super().__call__(path, body, headers)
+        if any(tool["type"] != "function" for tool in body.get("tools", [])):
+            return json_response({"error": "unknown tool type"}, 400)
         prompt = self.prompt_ids(body)
         ids = self.generate(tuple(prompt), body["max_tokens"])
         text = self.vocabulary.to_bytes([id for id in ids if id not in self.stop_ids]).decode(errors="ignore")
@@ -28,7 +30,15 @@ class AgentServer(CorrectServer):
             {"delta": {}, "finish_reason": reason}
         ]
         return event_stream_response(
-            [*(json.dumps({"choices": [choice | {"index": 0}]}) for choice in choices), "[DONE]"]
+            [
+                *(
+                    json.dumps(
+                        {"id": "one", "object": "chat.completion.chunk", "choices": [choice | {"index": 0}]}
+                    )
+                    for choice in choices
+                ),
+                "[DONE]",
+            ]
         )
 
     def prompt_ids(self, body):

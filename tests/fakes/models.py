@@ -29,3 +29,11 @@ def write_model(folder, *planted, **tokenizer_config):
     defaults = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(defaults | tokenizer_config))
     return folder
+
+
+def small_agent_folder():
+    """The `agent` profile with a few thousand tokens, on which a fake server is several times faster."""
+    from llm_conformance.fixtures.resolve import resolve_model_argument
+    from llm_conformance.suites.shared.server.opening import _small_model
+
+    return _small_model(resolve_model_argument("agent")).folder.path

@@ -61,6 +61,9 @@ class CorrectServer:
     def __call__(self, path, body, headers):
         if body is None:
             return json_response({"data": [{"id": "scripted"}]})
+        if not path.endswith("completions"):
+            return json_response({}, 404)
+        body = {"max_tokens": body.get("max_completion_tokens")} | body
         prompt = self.prompt_ids(body)
         pieces, reason = self.complete(prompt, body["max_tokens"], body.get("stop", []))
         counts = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
@@ -71,7 +74,8 @@ class CorrectServer:
 
         def choice(field, text, reason=None):
             fields = {field: {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
-            return {"id": "one", "choices": [{"index": 0, "finish_reason": reason, **fields}]}
+            kind = "chat.completion.chunk" if field == "delta" and "messages" in body else "completion"
+            return {"id": "one", "object": kind, "choices": [{"index": 0, "finish_reason": reason, **fields}]}
 
         if not body.get("stream"):
             return json_response(choice("message", "".join(pieces), reason) | {"usage": usage})
@@ -97,7 +101,10 @@ class CorrectServer:
         decoder, pieces = codecs.getincrementaldecoder("utf-8")("replace"), []
         for id in self.generate(tuple(prompt), limit):
             is_stop_token = id in self.stop_ids
-            pieces.append(decoder.decode(self.vocabulary.pieces.get(id, b""), final=is_stop_token))
+            is_special = id in self.vocabulary.added and self.vocabulary.added[id].special
+            pieces.append(
+                decoder.decode(b"" if is_special else self.vocabulary.to_bytes([id]), final=is_stop_token)
+            )
             text = "".join(pieces)
             matches = [text.index(string) for string in stop_strings if string in text]
             if matches:

@@ -16,10 +16,11 @@ from fakes.openai_server import CorrectServer, json_response, serve_locally
 from fakes.proxies import FAULTS, proxy
 
 from llm_conformance.adapters import url as url_adapter
-from llm_conformance.harness.rules import select_property_ids
 from llm_conformance.harness.run import session as session_module
 
 KEY = "sk-open-sesame"
+OPENAI = ("chat", "completions")  # test_protocols.py has the other protocols and properties
+PROPERTIES = ["serve.concurrent", "serve.prompt", "serve.stop", "serve.text", "serve.usage"]
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +41,17 @@ def judge(monkeypatch):
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
 
     def judge(respond, *properties, **options):
-        with serve_locally(respond) as url, support.session(urls={"url": url}, **options) as session:
+        with (
+            serve_locally(respond) as url,
+            support.session(urls={"url": url}, protocols=OPENAI, **options) as session,
+        ):
             return [support.judge(session, "llama32", "url", property) for property in properties]
 
     return judge
 
 
 def test_a_correct_proxy_passes(judge, correct_server):
-    results = judge(proxy(correct_server), *select_property_ids(["serve"]))
+    results = judge(proxy(correct_server), *PROPERTIES)
     assert [(cell.status, cell.reason, cell.findings) for cell in results] == [("pass", "", [])] * 5
 
 
@@ -95,7 +99,7 @@ def test_a_server_that_never_responds_ends_every_cell_after_one_wait(judge, monk
     paths, finished = [], threading.Event()
     results = judge(
         lambda path, *_: paths.append(path) or json_response(finished.wait(5)),
-        *select_property_ids(["serve"]),
+        *PROPERTIES,
     )
     finished.set()
     assert {(cell.status, "no response within 0.2 s" in cell.reason) for cell in results} == {("error", True)}
@@ -176,7 +180,15 @@ def test_a_bundle_repeats_the_request_and_contains_no_key(tmp_path, scripted, co
 
     environ, fixed = {"LLM_CONFORMANCE_API_KEY": KEY}, False
     with serve_locally(respond) as url:
-        flags = ["--url", url, "--property=serve.usage", "--effort=quick", "--out", tmp_path]
+        flags = [
+            "--url",
+            url,
+            "--property=serve.usage",
+            "--protocol=chat",
+            "--effort=quick",
+            "--out",
+            tmp_path,
+        ]
         done = support.command("check", scripted, *flags, env=environ)
         [result] = json.loads((tmp_path / "results.json").read_bytes())["results"]
         assert (done.returncode, {finding["reproduced"] for finding in result["findings"]}) == (1, {True})

@@ -43,7 +43,9 @@ def deployment(model, server_class):
 
             def find(property, fault):
                 current["fault"] = fault
-                with support.session(urls={"url": url}, effort=Effort.DEFAULT) as session:
+                with support.session(
+                    urls={"url": url}, protocols=("chat", "completions"), effort=Effort.DEFAULT
+                ) as session:
                     result = support.judge(session, model, "url", property)
                 current["fault"] = forward_unchanged
                 assert result.findings, result.reason

@@ -25,7 +25,7 @@ def llama_servers():
 
 
 def test_llama_server_stop_faults_are_found_and_reproduced_by_the_shell_scripts(tmp_path):
-    with support.session(no_known=True, out=tmp_path) as session:
+    with support.session(no_known=True, protocols=("chat", "completions"), out=tmp_path) as session:
         result = support.judge(session, "phi3", "llama.cpp", "serve.stop")
         program = session.runtime("llama.cpp").environment.program
         [server] = llama_servers()

@@ -6,6 +6,7 @@ import support
 pytest.importorskip("transformers")
 
 from fakes.agent_server import FAULTS, AgentServer, constrains_output, repeats_a_prefill
+from fakes.models import small_agent_folder
 from fakes.openai_server import serve_locally
 from fakes.proxies import proxy
 from folders.templates import link_qwen3_with_template
@@ -21,19 +22,21 @@ from llm_conformance.suites.tools.shrinking import json_shrinker
 @pytest.fixture(scope="module")
 def judge():
     """All tests share one session and one URL, so that the vocabulary is read only once."""
-    current = {}
-    with serve_locally(AgentServer(scripted_folder(resolve_model_argument("agent")).path)) as correct_server:
+    folder, current = small_agent_folder(), {}
+    with serve_locally(
+        AgentServer(scripted_folder(resolve_model_argument(str(folder))).path)
+    ) as correct_server:
         faulty = proxy(correct_server, lambda body, forward: current["fault"](body, forward))
         with (
             serve_locally(faulty) as url,
-            support.session(urls={"url": url}, effort=Effort.DEFAULT) as session,
+            support.session(urls={"url": url}, protocols=("chat",), effort=Effort.DEFAULT) as session,
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setattr(session_module, "write_bundle", lambda *_: None)
 
             def judge(property, fault=lambda body, forward: forward(body)):
                 current["fault"] = fault
-                return support.judge(session, "agent", "url", property)
+                return support.judge(session, folder, "url", property)
 
             yield judge
 
@@ -62,7 +65,7 @@ def test_constrained_output_is_counted_as_not_judged(judge):
 
 def test_llama_server_parses_what_the_template_renders(monkeypatch):
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
-    with support.session() as session:
+    with support.session(protocols=("chat",)) as session:
         result = support.judge(session, "agent", "llama.cpp", "tools.parse")
     assert (result.status, result.outcomes.left_out) == ("known", ["stream-interval"]), result.reason
     assert result.outcomes.held > 15

@@ -19,10 +19,13 @@ def letter_counts_of_each(responses: list[Any]) -> list[Any]:
 
 
 def counts_in_range(actual: Any, expected: dict[str, list[int]]) -> bool:
-    """`expected` has the least and the greatest count for each letter that may occur."""
+    """`expected` has the least and the greatest count for each letter that may occur, and for groups."""
     if actual == "refused":
         return True
-    in_range = all(low <= actual.get(letter, 0) <= high for letter, (low, high) in expected.items())
+    in_range = all(
+        low <= sum(actual.get(letter, 0) for letter in group) <= high
+        for group, (low, high) in expected.items()
+    )
     return in_range and actual.keys() <= expected.keys() and bool(actual)
 
 
