@@ -1,6 +1,7 @@
 """Structured output: the scripted model generates valid and invalid instances under a JSON schema."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from llm_conformance.adapters.roles import Server
@@ -28,48 +29,60 @@ def test_schema(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
     protocols = ["chat", "responses", "messages"]
     for endpoint in working_endpoints(open_server(runtime, model), files, check, protocols, imported=False):
         if endpoint.can_express(response_format={"type": "json_object"}):
-            _check_json_object(endpoint, check)
+            _check_json_object(_Scripts(endpoint), check)
         _check_schemas(endpoint, check)
 
 
-def _ids_for(endpoint: Endpoint, text: str) -> list[int]:
-    scripted = scripted_model_of(endpoint.server.served)
-    ids = scripted.encode(text)
-    return [*ids, scripted.stop_ids[0]] if ids and scripted.can_generate(ids) else []
+@dataclass(frozen=True)
+class _Scripts:
+    endpoint: Endpoint
+    form: str = "{}"  # of the model's whole output, around the JSON
+
+    def ids(self, text: str) -> list[int]:
+        scripted = scripted_model_of(self.endpoint.server.served)
+        ids = scripted.encode(self.form.format(text))
+        return [*ids, scripted.stop_ids[0]] if ids and scripted.can_generate(ids) else []
+
+    def request(self, text: str, response_format: dict[str, Any]) -> Body:
+        ids = self.ids(text)
+        request = self.endpoint.request_to_generate(ids, max(len(ids) + 1, MIN_RESPONSES_LIMIT))
+        return request | {"response_format": response_format, "may_refuse": True}
+
+    def expected(self, text: str, schema: dict[str, Any]) -> Any:
+        if not 0 < len(self.ids(text)) <= MAX_INSTANCE_TOKENS:
+            return CANNOT_GENERATE
+        return {"schema": schema, "generated": text, "max_tokens": self.request(text, {})["max_tokens"]}
+
+    def pipeline(self) -> Pipeline:
+        return self.endpoint.operation.given(
+            lambda case: self.request(instance_text(case), schema_cases.response_format(case))
+        ).then(schema_outputs.text_and_ending)
+
+    def passes_simplest_instance(self) -> bool:
+        output = self.pipeline()(case := schema_cases.SIMPLEST_VALID_CASE)
+        return isinstance(output, dict) and output["text"] == instance_text(case)
 
 
-def _request(endpoint: Endpoint, text: str, response_format: dict[str, Any]) -> Body:
-    ids = _ids_for(endpoint, text)
-    request = endpoint.request_to_generate(ids, max(len(ids) + 1, MIN_RESPONSES_LIMIT))
-    return request | {"response_format": response_format, "may_refuse": True}
-
-
-def _expected(endpoint: Endpoint, text: str, schema: dict[str, Any]) -> Any:
-    if not 0 < len(_ids_for(endpoint, text)) <= MAX_INSTANCE_TOKENS:
-        return CANNOT_GENERATE
-    return {"schema": schema, "generated": text, "max_tokens": _request(endpoint, text, {})["max_tokens"]}
-
-
-def _check_json_object(endpoint: Endpoint, check: Check) -> None:
+def _check_json_object(scripts: _Scripts, check: Check) -> None:
+    pipeline = scripts.endpoint.operation.given(lambda text: scripts.request(text, {"type": "json_object"}))
     check.that(
         "json_object",
-        endpoint.operation.given(lambda text: _request(endpoint, text, {"type": "json_object"})).then(
-            schema_outputs.text_and_ending
-        ),
-        lambda text: _expected(endpoint, text, {"type": "object"}),
+        pipeline.then(schema_outputs.text_and_ending),
+        lambda text: scripts.expected(text, {"type": "object"}),
         Given(["Fine"]),
         **schema_cases.nothing_invalid_options(lambda _: "The request had the response format json_object."),
     )
 
 
 def _check_schemas(endpoint: Endpoint, check: Check) -> None:
-    pipeline: Pipeline = endpoint.operation.given(
-        lambda case: _request(endpoint, instance_text(case), schema_cases.response_format(case))
-    ).then(schema_outputs.text_and_ending)
+    # For some models, a server's grammar wants a code block, which its parser then removes.
+    candidates = [_Scripts(endpoint), _Scripts(endpoint, "```json\n{}\n```")]
+    scripts = next(filter(_Scripts.passes_simplest_instance, candidates), candidates[0])
+    pipeline = scripts.pipeline()
 
     def expected_if(valid: bool) -> Callable[[SchemaCase], Any]:
         return lambda case: (
-            _expected(endpoint, instance_text(case), schema_cases.root_schema(case))
+            scripts.expected(instance_text(case), schema_cases.root_schema(case))
             if schema_cases.is_valid(case) == valid
             else OTHER_VALIDITY
         )
@@ -77,9 +90,7 @@ def _check_schemas(endpoint: Endpoint, check: Check) -> None:
     nothing_invalid = schema_cases.nothing_invalid_options(schema_cases.describe_schema)
     simplest = Given([schema_cases.SIMPLEST_INVALID_CASE])
     if not check.that("schema applies", pipeline, expected_if(False), simplest, **nothing_invalid):
-        check.skip(
-            f"other schemas were not tested through {endpoint.protocol}, because the simplest is not enforced"
-        )
+        check.skip(f"other schemas were not tested through {endpoint.protocol}, which ignores the simplest")
         return
     # The protocols share one grammar, so only the first gets the whole search.
     step = search_step(endpoint.server, check.effort) * (1 if endpoint.protocol == "chat" else 6)

@@ -29,6 +29,7 @@ class MessageFormat:
     call_id_includes_name: bool = False  # for templates that render only the id, and not the tool's name
     results_include_name: bool = True
     developer_is_system: bool = False
+    json_separators: tuple[str, str] = (", ", ": ")  # of arguments as a string
 
 
 def infer_schema(value: Any, key: str = "") -> Json:
@@ -85,7 +86,7 @@ def assistant_message(turn: Json, format: MessageFormat, first_call_number: int 
     for number, call in enumerate(turn.get("calls", []), start=first_call_number):
         name, arguments = call["name"], call["arguments"]
         if format.arguments_as_string:
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = json.dumps(arguments, ensure_ascii=False, separators=format.json_separators)
         id = f"functions.{name}:{number}" if format.call_id_includes_name else f"call{number:05}"
         tool_calls.append({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
     default_content = format.empty_content if tool_calls else "Answer"

@@ -49,13 +49,12 @@ def valid_prompts(
         if native.reasoning_keys != ("reasoning_content",) or protocol != "chat":
             key_choices.append(())
         parts_choices = [False, True] if conversation.get("parts") else [False]
+        if protocol == "messages" and native.arguments_as_string:  # the server gets them as an object
+            formats += [replace(format, json_separators=(",", ":")) for format in formats]
         choices = product(formats, parts_choices, ("", None), key_choices, (True, False))
         for format, parts, empty, keys, with_name in choices:
             format = replace(format, empty_content=empty, reasoning_keys=keys, results_include_name=with_name)
             requests.append(template.request(conversation | {"parts": parts}, format))
-        if protocol != "chat" and "enable_thinking" in template.switch_defaults:  # the server chooses
-            other = {"enable_thinking": not template.switch_defaults["enable_thinking"]}
-            requests += [{**request, "switches": request["switches"] | other} for request in requests]
         if today := todays_date_template_variable(template.source):
             requests += [{**request, "switches": request["switches"] | today} for request in requests]
     rendered = [template.render(edit_request(request) if edit_request else request) for request in requests]

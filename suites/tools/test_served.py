@@ -118,6 +118,7 @@ def _check_protocol(
 ) -> None:
     # The protocols share one renderer, so only the first gets the whole search.
     step = search_step(server, check.effort) * (1 if probe.protocol == "chat" else 3)
+    probe.adopt_servers_defaults()
     count = probe.count_prompt_tokens(CONVERSATION_WITHOUT_CALLS)
     if isinstance(count, Raised):
         endpoint = require_scripted_model(server, files)
@@ -158,7 +159,7 @@ def _check_protocol(
         explain=request_explainer(describe_where, describe_length),
     )
 
-    if isinstance(count, int):
+    if isinstance(count, int) and template.reads_tools_variable:
         _check_other_tool_type(probe, check)
 
     def can_echo(conversation: Json) -> bool:
@@ -188,7 +189,7 @@ class _PromptProbe:
     """Observes a server's prompt in two ways: cheaply through prompt_tokens, and exactly through an echo."""
 
     def __init__(self, server: Loaded, echo_server: Loaded, template: ToolTemplate, protocol: str) -> None:
-        self.protocol = protocol
+        self.protocol, self._default_switches = protocol, dict[str, Any]()
         self._template, self._model, self._echo_model = template, server.served, echo_server.served
         self._control_words = control_words_of(self._echo_model)
         self._differences: dict[str, str] = {}
@@ -209,7 +210,17 @@ class _PromptProbe:
         can_express = PROTOCOLS[self.protocol].can_express(self.shortest_body(conversation))
         if not can_express or (conversation.get("switches") and self.protocol != "chat"):
             return NOT_IN_PROTOCOL
+        conversation = conversation | self._default_switches
         return valid_prompts(self._template, conversation, True, edit_request, self.protocol)
+
+    def adopt_servers_defaults(self) -> None:
+        """Only chat completions can set switches. Otherwise the server decides whether the model thinks."""
+        simplest = CONVERSATION_WITHOUT_CALLS | {"description": PLAIN_DESCRIPTION}
+        default = self._template.switch_defaults.get("enable_thinking")
+        if self.protocol != "chat" and default is not None and not self.has_valid_length(simplest):
+            self._default_switches = {"switches": {"enable_thinking": not default}}
+            if not self.has_valid_length(simplest):
+                self._default_switches = {}
 
     def _valid_prompt_ids(
         self, conversation: Json, edit_request: Any = None, model: Model | None = None

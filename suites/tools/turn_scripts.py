@@ -60,9 +60,7 @@ class TurnScriptBuilder:
         return self._cache[key]
 
     def simplest_case(self, switches: Json) -> Json:
-        """A turn with only text, plus reasoning if the template requires that under these switches."""
-        case = TEXT_TURN | {"switches": switches}
-        return case if self.build(case) else case | {"reasoning": "Some thought"}
+        return TEXT_TURN | {"switches": switches}
 
     def sample_call(self) -> Sample:
         """A rendered call, by which an adapter can choose a parser."""
@@ -92,8 +90,8 @@ class TurnScriptBuilder:
         candidates = [
             (part, switches) for switches in settings if (part := self._rendered_part(turn, switches))
         ]
-        if not candidates:
-            return None
+        if not candidates:  # a prompt that opens a reasoning block may need one
+            return None if "reasoning" in turn else self.build(case | {"reasoning": "Some thought"})
         turn, switches = max(candidates, key=lambda pair: len(pair[0]))
         if self._has_ambiguous_argument(turn, switches):
             return None

@@ -121,12 +121,19 @@ class Endpoint:
 
         def oracle(input: Any) -> Any:
             ids = input["ids"] if isinstance(input, dict) else input
-            has_stop = isinstance(input, dict) and input["stop"]
-            if self.served_ids(ids) is None or (has_stop and not self.can_express(stop=[])):
+            stop = input["stop"] if isinstance(input, dict) else []
+            if self.served_ids(ids) is None or (stop and not self.can_express(stop=[])):
+                return CANNOT_GENERATE
+            if any(self._could_match_prefix(text) for text in ([stop] if isinstance(stop, str) else stop)):
                 return CANNOT_GENERATE
             return expected(input)
 
         return oracle
+
+    def _could_match_prefix(self, stop: str) -> bool:
+        """A server may look for a stop string in the markers before the content too."""
+        prefix = vocabulary_of(self.server.served).text(self.content_prefix_ids) or ""
+        return stop in prefix
 
     def unstreamed_and_streamed(
         self, make_request: Callable[[Any], Body], extract: Callable[..., Any]
