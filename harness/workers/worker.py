@@ -30,7 +30,7 @@ class Worker:
     """Each request names one of these methods."""
 
     def __init__(self, adapter: types.ModuleType, own_code: list[str], progress: mmap.mmap) -> None:
-        sys.modules.update(dict.fromkeys(adapter.ADAPTER.hidden_packages))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(adapter.ADAPTER.hidden_packages))
         self._adapter = adapter
         self._own_code = tuple(own_code)
         self._progress = progress

@@ -167,8 +167,9 @@ def random_stop_strings(scripted: ScriptedModel) -> Generated:
 
 @memoize_with_disk_cache_key
 def random_limits(scripted: ScriptedModel) -> Generated:
-    scripts = _script_strategy(scripted).map(lambda script: script | {"stop": []})
-    return Generated(scripts, 24, max_shrink_calls=20)
+    return Generated(
+        _script_strategy(scripted).map(lambda script: script | {"stop": []}), 24, max_shrink_calls=20
+    )
 
 
 def _request_case(script: dict[str, Any], chat: bool, stream: bool, **options: Any) -> dict[str, Any]:

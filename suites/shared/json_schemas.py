@@ -170,7 +170,7 @@ def _narrowed(schema: Schema) -> Schema:
         case "array":
             return {"maxItems": 3} | schema | {"items": _narrowed(schema["items"])}
         case "object":
-            members = schema.get("properties") or dict.fromkeys(
+            members: dict[str, Any] = schema.get("properties") or dict.fromkeys(
                 PROPERTY_NAMES[:2], schema["additionalProperties"]
             )
             narrowed = {name: _narrowed(member) for name, member in members.items()}

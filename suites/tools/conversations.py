@@ -113,7 +113,7 @@ def _calls(draw: st.DrawFn, texts: SearchStrategy[str], with_results: bool) -> l
 def _turns(texts: SearchStrategy[str], with_results: bool) -> SearchStrategy[Json]:
     calls = _calls(texts, with_results)
     only_calls = st.fixed_dictionaries({"calls": calls})
-    kinds = [
+    kinds: list[st.SearchStrategy[Any]] = [
         only_calls,
         only_calls,
         st.fixed_dictionaries({"calls": calls}, optional={"content": texts, "reasoning": texts}),

@@ -107,7 +107,7 @@ def build_messages(conversation: Json, format: MessageFormat) -> list[Json]:
         follows_result = bool(messages) and messages[-1]["role"] == "tool"
         if "user" in turn or not (follows_result or turn.get("unprompted")):
             messages.append({"role": "user", "content": turn.get("user", "Question")})
-        message, results = assistant_message(turn, format, call_count), []
+        message, results = assistant_message(turn, format, call_count), list[Json]()
         for call, tool_call in zip(turn.get("calls", []), message.get("tool_calls", []), strict=True):
             result = {
                 "role": "tool",

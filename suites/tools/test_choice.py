@@ -50,7 +50,7 @@ def _check_restriction(driver: ToolCallDriver, check: Check, label: str) -> bool
     def request(case: Json) -> Body:
         script = driver.script(case)
         # Once a grammar has forced the model off its script, it would go on for as long as it may.
-        body = script.request | fields | {"max_tokens": len(script.ids) + 1, "may_refuse": True}
+        body: Body = script.request | fields | {"max_tokens": len(script.ids) + 1, "may_refuse": True}
         return body | {"tools": [*body["tools"], *tools_for([OTHER_CALL])]}
 
     def expected(case: Json) -> Any:

@@ -91,7 +91,7 @@ def test_served(runtime: Runtime, files: Loaded, model: Model, check: Check) -> 
 
 def _check_other_tool_type(probe: "_PromptProbe", check: Check) -> None:
     """Codex sends tools of the type `custom`, whose input is free text."""
-    tools = {
+    tools: dict[str, Json] = {
         "chat": {"type": "custom", "custom": {"name": "apply_patch", "description": "Edits files"}},
         "responses": {"type": "custom", "name": "apply_patch", "description": "Edits files"},
         "messages": {"type": "bash_20250124", "name": "bash"},

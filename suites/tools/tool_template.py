@@ -72,7 +72,7 @@ class ToolTemplate:
     def drops_a_message(self, conversation: Json, format: MessageFormat) -> bool:
         """Whether the template leaves out a system, developer or user message, or rejects them all."""
         request = self.request(conversation, format)
-        tags = []
+        tags: list[str] = []
         for message in request["messages"]:
             if message["role"] not in ("assistant", "tool"):
                 tags.append(f"Mark{len(tags)}x")

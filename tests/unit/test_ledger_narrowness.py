@@ -47,7 +47,7 @@ EXCEPTIONS = [
 def model_named(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     write_quirky_models(root / "quirks")
-    write_model(root / "plain")
+    (write_model(root / "plain") / "generation_config.json").write_text('{"do_sample": true}')
 
     @cache
     def model_named(name):

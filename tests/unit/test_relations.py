@@ -11,7 +11,7 @@ ROWS = np.random.default_rng(0).standard_normal((3, 128))
 TOKENS = ROWS.argmax(axis=1).tolist()
 OUTPUT = {"prompt": [8, 45], "tokens": TOKENS, "logits": ROWS}
 STEPS = OUTPUT | {"uncached": ROWS, "logprobs": [stepwise.log_softmax(row).max() for row in ROWS]}
-EXPECTED_STEPS = {"answers": [[[8, 45], 3]], "options": {}, "quantized": False, "tolerance": 1e-3}
+EXPECTED_STEPS = {"answers": [[[8, 45], 3]], "options": [{}], "quantized": False, "tolerance": 1e-3}
 FORWARD = {"tokens": [], "logits": ROWS}
 
 

@@ -99,7 +99,7 @@ def test_a_batch_shrinks_to_the_rows_and_the_option_that_matter(seed):
     def fails(case):
         return "a" in case["options"] and len(set(map(len, case["prompts"]))) > 1
 
-    for source in requests.batch_sources({"options": {"a": [1, 2], "b": [True]}}, Effort.DEFAULT):
+    for source in requests.batch_sources({"options": {"a": [1, 2], "b": [True]}}, Effort.DEFAULT, 8):
         for start in filter(fails, generated_inputs(source, seed=seed)):
             small = source.shrink(start, first_failing(fails), Options())
             assert (sorted(map(len, small["prompts"])), small["options"]) == ([1, 2], {"a": 1})

@@ -42,8 +42,8 @@ def run_check(function, source, entries=()):
     )
     loaded = SimpleNamespace(
         runtime=runtime,
-        kind=SimpleNamespace(has_vocabulary=False),
-        load=SimpleNamespace(notes=(), memoize=False, variant=""),
+        kind=SimpleNamespace(has_vocabulary=False, is_server=False),
+        load=SimpleNamespace(notes=(), memoize=False, variant="", concurrency=1),
     )
     pinned = [entry for entry in entries if entry.input is not None]
     listed = SimpleNamespace(

@@ -12,7 +12,6 @@ from llm_conformance.harness.ledger.signatures.text import SignatureWithVocabula
 
 REMOVED_NODE_SENTINEL = object()
 MAX_TOKENS_OF_TURN_MARKERS = 8
-ROLE_NAMES = {"system", "developer", "user"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class JsonNodeSignature(Signature):
     # For a claim on a prompt's length: the minimum and maximum number of extra tokens per triggering node.
     surplus: Sequence[int] = ()
     dropped: bool = False  # the prompt may also be shorter by the node's own text
+    keeps_other_calls: bool = False  # calls may be lost, but each that is returned must be right
 
     def __post_init__(self) -> None:
         for pattern in (self.at, self.value, self.beside, self.actual, self.differs_in or ""):
@@ -54,6 +54,7 @@ class JsonNodeSignature(Signature):
             }
             return (
                 wrong_fields <= set(self.differs)
+                and not (self.keeps_other_calls and any(c not in expected["calls"] for c in actual["calls"]))
                 and (
                     self.differs_in is None
                     or self._join_fields_allowed_to_differ(actual)
@@ -162,11 +163,10 @@ class MovedText(SignatureWithVocabulary, Signature):
             return abs(actual - expected) <= MAX_TOKENS_OF_TURN_MARKERS
         prompts = [self._text_of(prompt) for prompt in (expected, actual)]
         moved = [sorted(regex.findall(self.text, prompt)) for prompt in prompts]
-        # The moved texts may take their turns' markers with them, or lose them.
-        others = [
-            set(regex.findall(r"\w+", regex.sub(self.text, " ", prompt))) - ROLE_NAMES for prompt in prompts
-        ]
-        return prompts[0] != prompts[1] and moved[0] == moved[1] and others[0] == others[1]
+        before, after = (set(regex.findall(r"\w+", regex.sub(self.text, " ", prompt))) for prompt in prompts)
+        # A developer message that is moved may become a system message.
+        has_same_words = before - after <= {"developer"} and after - before <= {"system"}
+        return prompts[0] != prompts[1] and moved[0] == moved[1] and has_same_words
 
     def _text_of(self, prompt: Any) -> str:
         return (
