@@ -112,6 +112,16 @@ class Context:
     call: Function
     url: str | None = None
     timeout: float = 120  # seconds after which a call counts as a hang
+    server: str = ""  # what is behind the URL, according to --server
+    budget: Mapping[str, int] = field(default_factory=dict)  # the `requests` and `tokens` for a real model
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What is known about an external server that runs the real model."""
+
+    bits_per_weight: float | None
+    uncached_fields: Mapping[str, Any]  # with these in a request, it does not use its prompt cache
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,8 @@ class Load:
     slowness: int = 1  # below nightly effort, its longest searches try this many times fewer inputs
     variant: str = ""  # prefix for its pipelines' names, when a property tests several loads of one kind
     requirements: tuple[str, ...] = ()  # distributions that repro scripts need, besides the adapter's
+    behind: str = ""  # for an external server: NAME[==VERSION] of the runtime whose known faults apply
+    deployment: Deployment | None = None
 
 
 @dataclass(frozen=True)

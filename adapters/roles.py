@@ -197,6 +197,9 @@ class Twin(Kind):
     runs_model = True
 
     uncached: Role[list[int], Logits] = Role("Uncached logits. The first such operation is the oracle")
+    greedy: Role[list[int], list[list[list[Any]]]] = Role(
+        "For each greedy step, the `top` ids with their log probabilities", takes=["steps", "top"]
+    )
     caches: Role[None, list[CacheClass]] = Role("Cache classes, default first")
     cached: Role[list[list[int]], list[Logits]] = Role("Logits per chunk, sharing one cache", takes=["cache"])
     one_pass: Role[list[int], Logits] = Role("Logits with an empty cache", takes=["cache"])
@@ -258,7 +261,10 @@ class ShortHead(Kind):
 
 
 class Server(Kind):
-    """An OpenAI-protocol server with the scripted model. `adapters/shared/client.py` implements its roles."""
+    """An OpenAI-protocol server with the scripted or the real model.
+
+    `adapters/shared/client.py` implements its roles.
+    """
 
     name = "server"
     parameters: ClassVar = {
@@ -273,6 +279,7 @@ class Server(Kind):
     messages: Role[Body, Reply] = Role("Response from /v1/messages", takes=["stream"])
     in_turn: Role[list[Body], list[Reply]] = Role("Responses to sequential requests")
     at_once: Role[list[Body], list[Reply]] = Role("Responses to concurrent requests")
+    spent: Role[object, dict[str, int]] = Role("The requests and tokens that a real model has cost so far")
 
 
 class Architectures(Kind):

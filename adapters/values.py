@@ -156,6 +156,7 @@ class Penalty(TypedDict):
 # - `hangs_up`: in a list of requests, the client disconnects early.
 # - `may_refuse`: a 4xx status is a reply, not an error.
 # - `shows_reasoning`: ask for the reasoning, in a protocol that leaves it out by default.
+# - `searches_context`: it does not count towards a real model's budget.
 # - `native`: fields to add to the protocol's own body as they are.
 Body = dict[str, Any]
 

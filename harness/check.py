@@ -70,3 +70,6 @@ class Check(Protocol):
 
     def note(self, text: str) -> None:
         """Add a note to the report about how this cell was checked."""
+
+    def measured(self, text: str) -> None:
+        """Add a figure that the user should see even if the cell passes."""

@@ -1,6 +1,6 @@
 """One statement that a property makes about a runtime, and an input on which it does not hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypedDict
@@ -164,8 +164,7 @@ def classify_text_change(expected: str, actual: str) -> str:
     return "adds text" if is_subsequence(expected, actual) else "changes text"
 
 
-def is_subsequence(part: str, whole: str) -> bool:
-    """Whether `part` is a subsequence of `whole`."""
+def is_subsequence(part: Iterable[Any], whole: Iterable[Any]) -> bool:
     rest = iter(whole)
     return all(character in rest for character in part)
 

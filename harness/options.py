@@ -45,6 +45,8 @@ class Options:
     pythons: Mapping[str, Path] = field(default_factory=dict)
     programs: Mapping[str, Path] = field(default_factory=dict)
     urls: Mapping[str, str] = field(default_factory=dict)
+    server: str = ""  # NAME or NAME==VERSION of what is behind --url
+    reference: Path | None = None
     gguf: Path | None = None
     base: str | None = None
     revision: str | None = None  # a hub model's commit, from a stored case
@@ -62,6 +64,21 @@ class Options:
     baseline: Path | None = None
     fix: Path | None = None
 
+    @property
+    def budget(self) -> dict[str, int]:
+        """What a run may spend on each real model behind a URL, apart from the search for its context
+        limit.
+        """
+        return {
+            "requests": self.effort.pick(300, 300, 3000),
+            "tokens": self.effort.pick(75, 150, 1500) * 1000,
+        }
+
+    @property
+    def longest_prompt(self) -> int | None:
+        """In the search for the context limit. Each is a little more than a limit that servers often have."""
+        return self.effort.pick(4096 + 128, 131_072 + 128, None)
+
 
 def _repeatable(metavar: str, help: str) -> dict[str, Any]:
     return {"action": "append", "default": [], "metavar": metavar, "help": f"{help} (repeatable)"}
@@ -75,6 +92,11 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--property": _repeatable("ID", "a property or a suite; default: all"),
     "--protocol": _repeatable("NAME", f"one of {', '.join(PROTOCOLS)}; default: all that a server offers")
     | {"choices": list(PROTOCOLS)},
+    "--server": {
+        "metavar": "NAME[==VERSION]",
+        "help": "the runtime behind --url, so that its known faults apply",
+    },
+    "--reference": {"metavar": "FILE", "help": "compare the server at --url with this output of `record`"},
     "--gguf": {"metavar": "FILE", "help": "your own GGUF conversion, to compare with the model"},
     "--base": {"metavar": "MODEL", "help": "the model that it was fine-tuned from, to check what changed"},
     "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "how many inputs to try"},
@@ -153,12 +175,23 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
     for runtime in parsed.runtime:
         check_runtime_name(runtime.partition("==")[0])
     where = read_places(parsed)
+    for flag in ("--server", "--reference"):
+        if _value(parsed, flag) and not where["urls"]:
+            raise UsageError(f"{flag} is for a running server: pass its address with --url.")
+    if parsed.server:
+        check_runtime_name(parsed.server.partition("==")[0])
+        if not re.fullmatch(r"[^=]+(==b?\d+(\.\d+)*)?", parsed.server):
+            raise UsageError(
+                f"--server takes NAME or NAME==VERSION, as in vllm==0.33.0, and not {parsed.server!r}."
+            )
     by_url = [name for name in where["urls"] if installed_adapters()[name].ADAPTER.on_demand]
     return Options(
         models=tuple(dict.fromkeys(parsed.model)),
         runtimes=tuple(dict.fromkeys([*parsed.runtime, *by_url])),
         properties=tuple(parsed.property),
         protocols=tuple(parsed.protocol),
+        server=parsed.server or "",
+        reference=Path(parsed.reference).absolute() if parsed.reference else None,
         gguf=Path(parsed.gguf) if parsed.gguf else None,
         base=parsed.base,
         effort=effort,

@@ -90,6 +90,8 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(recorder := ResultRecorder(options), RECORDER_PLUGIN_NAME)
             if _pytest_will_run_suites(config):
                 recorder.write_initial_results_file()
+                if "url" in options.urls:
+                    print(_budget_notice(options), file=sys.stderr)
             for warning in matrix.session.warnings:
                 print(f"llm-conformance: warning: {escape_unprintable(warning)}", file=sys.stderr)
     except UsageError as error:
@@ -97,6 +99,16 @@ def pytest_configure(config: pytest.Config) -> None:
     if getattr(config.option, "dist", None) == "load":
         config.option.dist = "loadfile"  # to xdist, a model in a runtime is a "file": see CellPytestItem
         config.option.loadscopereorder = False  # the plan has the slow runtimes first
+
+
+def _budget_notice(options: Options) -> str:
+    longest = f"{options.longest_prompt:,} tokens" if options.longest_prompt else "the model's context length"
+    return (
+        f"If the server runs the real model, this run uses at most {options.budget['requests']:,} requests "
+        f"and "
+        f"{options.budget['tokens']:,} tokens, four requests at a time. serve.context also sends ever longer "
+        f"prompts, of up to {longest}."
+    )
 
 
 def _pytest_will_run_suites(config: pytest.Config) -> bool:

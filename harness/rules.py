@@ -18,7 +18,16 @@ from llm_conformance.adapters.roles import KINDS, Kind
 from llm_conformance.reports.errors import UsageError
 
 # The parameters that the harness passes to a rule. Any other one names something that the runtime loads.
-PARAMETERS_SUPPLIED_BY_HARNESS = ("check", "model", "runtime", "vocabulary", "oracle", "files")
+PARAMETERS_SUPPLIED_BY_HARNESS = (
+    "check",
+    "model",
+    "runtime",
+    "vocabulary",
+    "oracle",
+    "files",
+    "reference",
+    "open_runtime",
+)
 MODEL_LOADING_CLAIM_LABEL = "loading"  # the claim label of the finding that a runtime cannot load a model
 
 
@@ -32,6 +41,7 @@ class Rule:
     inputs: Mapping[str, str]  # the kind of each claim's inputs, by its label
     reports_loading: type[Kind] | None = None
     opens: type[Kind] | None = None
+    real_model: bool = False
 
     @property
     def parameter_names(self) -> list[str]:
@@ -76,6 +86,7 @@ def rule(
     files: bool = False,
     reports_loading: type[Kind] | None = None,
     opens: type[Kind] | None = None,
+    real_model: bool = False,
 ) -> Callable[[F], F]:
     """Make a function a part of the property `id`. The first paragraph of its docstring is the rule.
 
@@ -84,11 +95,12 @@ def rule(
     in inputs.schema.json that a stored case or a ledger entry must have.
 
     A failure to load a kind is reported once, by the property that names the kind in `reports_loading`.
-    A rule that calls `runtime.open` itself names the kind that it `opens`.
+    A rule that calls `runtime.open` itself names the kind that it `opens`. A server that runs the real
+    model gets only the rules with `real_model`, and nothing else gets those.
     """
 
     def mark(function: F) -> F:
-        function.rule = Rule(id, function, files, inputs or {}, reports_loading, opens)  # type: ignore[attr-defined]
+        function.rule = Rule(id, function, files, inputs or {}, reports_loading, opens, real_model)  # type: ignore[attr-defined]
         return function
 
     return mark

@@ -23,3 +23,9 @@ class Settings(Protocol):
 
     @property
     def dtype(self) -> str: ...
+
+    @property
+    def timeout(self) -> float: ...
+
+    @property
+    def longest_prompt(self) -> int | None: ...

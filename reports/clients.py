@@ -9,7 +9,7 @@ CLIENT_BY_PROTOCOL = {"chat": "Chat with tools", "responses": "Responses", "mess
 # What every session of an agent depends on, in the order in which a request meets it. A medium fault in
 # these breaks the client, as does a high one in the properties after them.
 ESSENTIAL_CLAIMS = (
-    *("chat", "prompt's length with tools", "prompt's length with a call"),
+    *("chat", "chat length", "prompt's length with tools", "prompt's length with a call"),
     *("accepted by the SDK", "plain answer", "plain call"),
 )
 OTHER_PROPERTIES = ("serve.prompt", "tools.prompt", "serve.text", "tools.parse")
@@ -53,7 +53,9 @@ def _verdict(cells: dict[str, Result], protocol: str) -> tuple[str, str]:
         (rank, finding)
         for property in OTHER_PROPERTIES
         for finding in (cells[property].findings if property in cells else [])
-        if _goes_through(finding, protocol) and (rank := _breaking_rank(finding)) is not None
+        if _goes_through(finding, protocol)
+        and finding.claim != "unusable tools"
+        and (rank := _breaking_rank(finding)) is not None
     ]
     if faults:
         return "breaks", min(faults, key=lambda pair: pair[0])[1].headline

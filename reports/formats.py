@@ -17,7 +17,7 @@ FILE_FORMAT_VERSION = 1
 MAX_JSON_NESTING_DEPTH = (
     64  # levels of nested lists and objects; the JSON parser accepts more than the reports can render
 )
-MAX_BYTES_BY_FILE_TYPE = {"case": 16 << 20, "ledger": 16 << 20, "results": 512 << 20}
+MAX_BYTES_BY_FILE_TYPE = {"case": 16 << 20, "reference": 16 << 20, "ledger": 16 << 20, "results": 512 << 20}
 # zipfile passes on the errors of each decompressor, and has others for a password or an unknown method.
 JSON_AND_ZIP_PARSE_ERRORS = (
     ValueError,

@@ -9,6 +9,7 @@ from llm_conformance.reports.causes import FindingGroup, group_findings_by_fault
 from llm_conformance.reports.clients import client_verdicts
 from llm_conformance.reports.comparison import summarize_faults_by_runtime
 from llm_conformance.reports.evidence import input_and_output_lines
+from llm_conformance.reports.measurements import measurement_lines
 from llm_conformance.reports.results import (
     Result,
     Run,
@@ -46,6 +47,7 @@ def render_markdown(run: Run) -> str:
         blocks.append(f"**{nothing}**")
     blocks += [f"**No tokenizer property was judged for** {inline_code_span(model)}" for model in run.unread]
     blocks.append(coverage.coverage_summary_line(run.results))
+    blocks += map(inline_code_span, measurement_lines(run.results))
     faults = group_findings_by_fault(run.results)
     # Sections that need action come first, so that they survive the truncation below.
     blocks += [

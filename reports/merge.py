@@ -110,6 +110,9 @@ def _merge_results_of_same_cell(first: Result, second: Result) -> Result:
         findings=first.findings
         + [f for f in second.findings if (f.status, f.claim, f.ways, f.input) not in seen],
         notes=list(dict.fromkeys(first.notes + second.notes)),
+        protocols=sorted({*first.protocols, *second.protocols}),
+        measurements=list(dict.fromkeys(first.measurements + second.measurements)),
+        usage=dict(Counter(first.usage) + Counter(second.usage)),
         stale=list(dict.fromkeys(first.stale + second.stale)),
         held_inputs=[id for id in dict.fromkeys(first.held_inputs + second.held_inputs) if id not in failing],
         outcomes=sum(counts, Outcomes()) if counts else None,

@@ -120,6 +120,8 @@ class Result:
     # The ids of the sampled cases that held. Stored only if the cell has a finding that is in no ledger.
     held_inputs: list[str] = field(default_factory=list)
     protocols: list[str] = field(default_factory=list)  # those of a server through which cases were judged
+    measurements: list[str] = field(default_factory=list)  # figures that are shown even if the cell passes
+    usage: dict[str, int] = field(default_factory=dict)  # the requests and tokens that a real model cost
     outcomes: Outcomes | None = None  # None: nothing ran, or the file is from a release that did not count
 
     @builtins.property  # the field `property` hides the decorator

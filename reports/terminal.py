@@ -17,6 +17,7 @@ from llm_conformance.reports.causes import FindingGroup, group_findings_by_fault
 from llm_conformance.reports.clients import ClientVerdict, client_verdicts
 from llm_conformance.reports.comparison import RuntimeSummary, summarize_faults_by_runtime
 from llm_conformance.reports.evidence import input_and_output_lines
+from llm_conformance.reports.measurements import measurement_lines
 from llm_conformance.reports.results import FILES, Result, Run, Severity, Status, runtime_label, totals
 from llm_conformance.reports.terminal_matrix import COLOUR_BY_STATUS, print_status_tables
 from llm_conformance.reports.text import count_with_plural_noun, escape_unprintable, truncate_with_ellipsis
@@ -58,6 +59,9 @@ def render_terminal_report(run: Run, out: Path, verdict: str, colour: bool, verb
     _print_runtime_table(console, summarize_faults_by_runtime(run.results, faults), new + warnings, verbose)
     for warning in warnings:
         _print_fault(console, warning, out, verbose)
+    if measured := measurement_lines(run.results):
+        console.print()
+        console.print(escape_unprintable("\n".join(measured)), soft_wrap=True)
     if verbose:
         print_status_tables(console, run.results)
     # When a run fails because it judged too little, the reader needs the reasons without asking.
@@ -180,6 +184,8 @@ def _print_next_steps(console: Console, new: list[FindingGroup], verbose: bool) 
     steps = []
     if any(fault.result.runtime == FILES for fault in new):
         steps.append("Correct the model's files as described above.")
+    if any(fault.result.runtime == "url" for fault in new):
+        steps.append("Check the server's settings and model files first.")
     if any(fault.result.runtime != FILES for fault in new):
         steps.append(
             "For a fault in a runtime, run its repro script and attach it to a bug report for that runtime."

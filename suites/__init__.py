@@ -5,7 +5,7 @@ SUITES = (
     *("roundtrip", "agreement", "special", "pad", "chat", "weights"),
     *("cache", "generate", "serve", "tools", "base"),
 )
-FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "files", "base")
+FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "deployment", "files", "base")
 
 
 def judges_tokenizer(property: str, files: bool) -> bool:

@@ -39,6 +39,9 @@ def as_chat_choice(choice: Any) -> Any:
         }
         for index, token in enumerate(tokens)
     ]
+    # llama-server uses the form of chat completions. serve.logprobs reports that, and others can still read
+    # it.
+    entries = entries or [entry | {"is_in_other_form": True} for entry in logprobs.get("content") or []]
     return choice | {"message": message, "delta": message, "logprobs": {"content": entries}}
 
 

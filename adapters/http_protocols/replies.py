@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.values import Reply
 
 # Keys of a neutral request that no server receives.
-CLIENT_KEYS = ("protocol", "hangs_up", "may_refuse", "shows_reasoning", "native")
+CLIENT_KEYS = ("protocol", "hangs_up", "may_refuse", "shows_reasoning", "searches_context", "native")
 
 
 def make_reply(flaws: dict[str, Any], **fields: Any) -> Reply:
@@ -48,13 +48,17 @@ def call_id_flaws(calls: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def token_logprobs(entries: Any) -> list[dict[str, Any]] | None:
-    """From the form that chat completions and Responses share."""
+    """From the form that chat completions and Responses share.
+
+    Of two tokens with one text, the best stays.
+    """
     return [
         {
             "token": entry.get("token"),
             "logprob": entry.get("logprob"),
             "bytes": entry.get("bytes"),
-            "top": {top.get("token"): top.get("logprob") for top in entry.get("top_logprobs") or []},
+            "top": {top.get("token"): top.get("logprob") for top in (entry.get("top_logprobs") or [])[::-1]},
+            "is_in_other_form": entry.get("is_in_other_form", False),
         }
         for entry in entries or []
     ] or None

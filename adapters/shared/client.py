@@ -34,10 +34,12 @@ def http_body(server: dict[str, Any], request: Body) -> Body:
     return {"model": server["model"], **wire_body(request)}
 
 
-def send_request(server: dict[str, Any], request: Body) -> Reply:
+def send_request(server: dict[str, Any], request: Body, seconds: float | None = None) -> Reply:
     name, stream = protocol_name_of(request), bool(request.get("stream"))
+    if request.get("searches_context"):
+        server = server | {"searches_context": True}
     try:
-        content_type, content = fetch(server, endpoint_path(request), http_body(server, request))
+        content_type, content = fetch(server, endpoint_path(request), http_body(server, request), seconds)
     except ServerError as error:
         if error.code == 400 and "max_output_tokens" in str(error) and request["max_tokens"] < 16:
             raise NotImplementedError("short-output-limit") from None  # the protocol allows that minimum

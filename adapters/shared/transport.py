@@ -8,6 +8,7 @@ its `process` and a `restart` function. The functions here store what they learn
 from __future__ import annotations
 
 import contextlib
+import email.utils
 import http.client
 import json
 import os
@@ -19,12 +20,17 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from llm_conformance.adapters.shared.budget import reserve, settle
+
 MAX_RESPONSE_BYTES = 4 << 20  # for a request without max_tokens. The caller limits the time: see --timeout.
 # A token's chunk has about 300 bytes, or 2,000 with log probabilities. Far more means runaway output.
 MAX_BYTES_PER_TOKEN, MAX_OVERHEAD_BYTES = 4 << 10, 64 << 10
 # A gateway in front of someone else's server returns these whatever the request is.
 GATEWAY_STATUSES = (408, 429, 502, 503, 504)
 RETRY_SECONDS = (0.25, 1, 4)
+MAX_WAIT_IN_PROBE_SECONDS = (
+    4  # for Retry-After. That is half of --timeout, after which a call counts as a hang
+)
 _HEALTH_CHECK_LOCK = threading.Lock()  # concurrent requests must not each restart the server
 
 
@@ -67,8 +73,14 @@ def open_request(
         headers |= {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
     connection_class = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     timeout = seconds or socket.getdefaulttimeout()
-    with contextlib.closing(connection_class(url.netloc, timeout=timeout)) as connection:
-        connection.connect()
+    with contextlib.closing(
+        connection_class(url.netloc, timeout=server.get("connect_seconds", timeout))
+    ) as connection:
+        try:
+            connection.connect()
+        except TimeoutError:
+            raise ConnectionError(f"no connection to {url.netloc} within {connection.timeout} s") from None
+        connection.sock.settimeout(timeout)
         try:
             connection.request("POST" if body else "GET", url.path, body and json.dumps(body), headers)
             yield connection
@@ -81,8 +93,9 @@ def open_request(
             ) from error
 
 
-def fetch_once(server: dict[str, Any], path: str, body: Any, seconds: float | None) -> tuple[int, str, bytes]:
-    """Returns the status, content type and content of the response."""
+def fetch_once(server: dict[str, Any], path: str, body: Any, seconds: float | None) -> tuple[int, Any, bytes]:
+    """Returns the status, headers and content of the response."""
+    reserve(server, body)
     max_bytes = MAX_RESPONSE_BYTES
     for key in {"max_tokens", "max_output_tokens"}.intersection(body or ()):
         max_bytes = MAX_OVERHEAD_BYTES + MAX_BYTES_PER_TOKEN * body[key] * body.get("n", 1)
@@ -96,7 +109,17 @@ def fetch_once(server: dict[str, Any], path: str, body: Any, seconds: float | No
         raise ServerError(
             f"the response is longer than {max_bytes:,} bytes, far more than the request allows"
         )
-    return response.status, response.getheader("Content-Type", ""), content
+    settle(server, body, response.status, content)
+    return response.status, response.headers, content
+
+
+def seconds_to_wait(retry_after: str) -> float:
+    """The header has seconds or a date."""
+    with contextlib.suppress(ValueError):
+        return float(retry_after)
+    with contextlib.suppress(ValueError, TypeError):
+        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0
 
 
 def fetch(
@@ -104,15 +127,24 @@ def fetch(
 ) -> tuple[str, bytes]:
     """Returns the content type and content of a successful response. Gateway errors are retried."""
     retried_statuses = () if "process" in server else GATEWAY_STATUSES  # our own servers have no gateway
-    status, content_type, content = fetch_once(server, path, body, seconds)
-    if not server.get("unavailable"):  # only the first request of an outage waits for it to end
-        for pause in RETRY_SECONDS:
-            if status in retried_statuses:
-                time.sleep(pause)
-                status, content_type, content = fetch_once(server, path, body, seconds)
+    # Only the first request of an outage waits for it to end.
+    pauses, patience = [] if server.get("unavailable") else list(RETRY_SECONDS), MAX_WAIT_IN_PROBE_SECONDS
+    while True:
+        if (wait := server.get("retry_at", 0) - time.monotonic()) > 0:
+            if (patience := patience - wait / server["probe_seconds"]) < 0:
+                raise ConnectionError(
+                    f"the server asks to wait {wait:.0f} s before the next request (Retry-After)"
+                )
+            time.sleep(wait)
+        status, headers, content = fetch_once(server, path, body, seconds)
+        if status in retried_statuses and "Retry-After" in headers:
+            server["retry_at"] = time.monotonic() + seconds_to_wait(headers["Retry-After"])
+        if status not in retried_statuses or not pauses:
+            break
+        time.sleep(pauses.pop(0))
     server["unavailable"] = status in retried_statuses
     if status == 200:
-        return content_type, content
+        return headers.get("Content-Type", ""), content
     error_text = " ".join(redact_api_key(server, content.decode(errors="replace")).split())
     message = f"HTTP {status} from {path}: {error_text[:300]}"
     if status in retried_statuses:

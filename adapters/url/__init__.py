@@ -1,24 +1,22 @@
-"""Any OpenAI-protocol server that the user has started with the scripted model."""
+"""Any server that the user has started, with the real model or with its scripted model."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.protocol import Adapter, Context, Load, Url, provides
+from llm_conformance.adapters.errors import CannotJudge
+from llm_conformance.adapters.protocol import Adapter, Context, Deployment, Load, Url, operation, provides
 from llm_conformance.adapters.shared import client
 from llm_conformance.adapters.shared.served import SCRIPTED_MODEL_NOTE, ServerLoad
-from llm_conformance.adapters.shared.transport import ServerError, fetch, redact_api_key
+from llm_conformance.adapters.url import identity
+from llm_conformance.adapters.url.first_contact import API_KEY_VARIABLE, SERVED_MODEL_VARIABLE, contact
 
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
-API_KEY_VARIABLE = "LLM_CONFORMANCE_API_KEY"
-SERVED_MODEL_VARIABLE = "LLM_CONFORMANCE_SERVED_MODEL"
 PROBE_TIMEOUT_FRACTION = 1 / 8  # of --timeout, for listing models and for each endpoint's first token
 
 
@@ -29,7 +27,7 @@ def identify(url: str) -> tuple[str, ...]:
 
 ADAPTER = Adapter(
     "url",
-    "serve the model that `llm-conformance scripted` writes, and pass its address with --url",
+    "start a server, and pass its address with --url",
     identify=identify,
     borrows=(client,),
     url=Url("--url", API_KEY_VARIABLE),
@@ -41,34 +39,63 @@ ADAPTER = Adapter(
 @provides(roles.Server)
 def provide_server(model: Model, context: Context) -> Load:
     """Tells a worker process how to connect to the server at --url."""
-    server = {
+    server: dict[str, Any] = {
         "url": context.url,
         "key_variable": API_KEY_VARIABLE,
         "probe_seconds": PROBE_TIMEOUT_FRACTION * context.timeout,
     }
-    name = os.environ.get(SERVED_MODEL_VARIABLE) or context.call(
-        find_served_model, server=server, model_name=model.name
+    first = context.call(
+        contact,
+        server=server | {"budget": dict(context.budget), "spent": {}},
+        model_name=model.name,
+        served_name=os.environ.get(SERVED_MODEL_VARIABLE),
     )
-    server["model"] = name
-    return ServerLoad(connect, server, (SCRIPTED_MODEL_NOTE,), memoize=True, slowness=3, server=server)
+    if "problem" in first:
+        raise CannotJudge(f"The server at {context.url} cannot be tested: {first['problem']}")
+    server |= {"model": first["name"], "worked_at_start": True}
+    behind = context.server or first["software"]
+    notes = (
+        [f"The known faults of {behind.replace('==', ' ')} were applied to this server."] if behind else []
+    )
+    if _is_scripted(model) or _is_echo(model, first["text"]):
+        return ServerLoad(
+            connect,
+            server,
+            (SCRIPTED_MODEL_NOTE, *notes),
+            memoize=True,
+            slowness=3,
+            server=server,
+            behind=behind,
+        )
+    server |= {"budget": dict(context.budget), "spent": first["spent"]}
+    deployment = Deployment(first["bits"], identity.UNCACHED_FIELDS.get(behind.partition("==")[0], {}))
+    return ServerLoad(connect, server, tuple(notes), server=server, behind=behind, deployment=deployment)
 
 
 def connect(**server: Any) -> dict[str, Any]:
     return server
 
 
-def find_served_model(server: dict[str, Any], model_name: str) -> str:
-    """The model in /v1/models that is named after the folder, or else the only one listed.
+@operation(roles.Server.spent)
+def spent(server: dict[str, Any], _: object) -> dict[str, int]:
+    return server.get("spent", {})
 
-    No other listed model is tried, because requests to it might cost money.
-    """
-    names = []
-    # If more than the model list is broken, the first completion request will report it.
-    with contextlib.suppress(ServerError, OSError, ValueError, LookupError, TypeError, RecursionError):
-        _, listing = fetch(server, "/models", seconds=server["probe_seconds"])
-        names = [redact_api_key(server, str(entry["id"])) for entry in json.loads(listing)["data"]]
-    folder = Path(model_name).absolute().name
-    matching = [name for word in (folder, "scripted") for name in names if word in name]
-    if matching:
-        return matching[0]
-    return names[0] if len(names) == 1 else model_name
+
+def _is_scripted(model: Model) -> bool:
+    """Whether MODEL is itself a folder that `llm-conformance scripted` wrote."""
+    from llm_conformance.fixtures.scripted.files import SCRIPTED_SHAPE
+
+    return SCRIPTED_SHAPE.items() <= model.config.items()
+
+
+def _is_echo(model: Model, text: str) -> bool:
+    """The scripted model answers an ordinary prompt with rare words that encode it."""
+    from llm_conformance.fixtures.errors import Unsupported
+    from llm_conformance.fixtures.scripted.control_words import control_words_of
+
+    try:
+        echo_words = set(control_words_of(model).echo_words.values())
+    except Unsupported:
+        return False
+    words = text.split()
+    return 2 * sum(word in echo_words for word in words) > len(words)

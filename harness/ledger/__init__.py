@@ -94,7 +94,10 @@ class Entry:
 class CellLedger:
     """The ledger entries that apply to one cell."""
 
-    def __init__(self, ledger: list[Entry], runtime: Runtime, model: Model, property: str) -> None:
+    def __init__(
+        self, ledger: list[Entry], runtime: Runtime, model: Model, property: str, behind: str = ""
+    ) -> None:
+        """`behind` is NAME[==VERSION] of the runtime behind an external server, if that is known."""
         self._runtime, self._model, self._property = runtime, model, property
         self._ledger = [entry for entry in ledger if entry.runtime == runtime.adapter.name]
         self._entries = [
@@ -111,8 +114,13 @@ class CellLedger:
             for entry in self._entries
             if entry.property == property and model_has_facts(model, entry.pinned_on)
         ]
-        # A gateway may hide its backend's faults, so their inputs are not pinned.
-        self._entries += _entries_of_backend(ledger, runtime, model, property)
+        # A gateway or a setting may hide another runtime's faults, so their inputs are not pinned.
+        if backend := runtime.adapter.backend:
+            self._entries += filter(
+                None, map(_through_gateway, _entries_of(backend, ledger, model, property))
+            )
+        if behind:
+            self._entries += _entries_of(behind, ledger, model, property)
 
     def _entries_for_property(self, property: str) -> list[Entry]:
         of_property = [entry for entry in self._ledger if property in (entry.property, *entry.also)]
@@ -159,31 +167,30 @@ class CellLedger:
         )
 
 
-def _entries_of_backend(ledger: list[Entry], runtime: Runtime, model: Model, property: str) -> list[Entry]:
+def _entries_of(spec: str, ledger: list[Entry], model: Model, property: str) -> list[Entry]:
+    """The entries of another runtime. Without a version in `spec`, they are those of the tested release."""
+    name, _, version = spec.partition("==")
+    adapter = installed_adapters()[name].ADAPTER
+    versions = [version or releases.tested_version(adapter) or "0"]
+    return [
+        replace(entry, signature=entry.signature.for_model(model))
+        for entry in ledger
+        if entry.runtime == name
+        and property in (entry.property, *entry.also)
+        and entry.applies_to_model(model)
+        and releases.version_is_in_range(adapter, versions, entry.versions)
+    ]
+
+
+def _through_gateway(entry: Entry) -> Entry | None:
     """A gateway sends every conversation to its backend as a chat, whichever protocol it came in."""
-    if not (name := runtime.adapter.backend):
-        return []
-    backend = installed_adapters()[name].ADAPTER
-    versions = [releases.tested_version(backend) or "0"]
-    entries = []
-    for entry in ledger:
-        if entry.runtime != name or property not in (entry.property, *entry.also):
-            continue
-        ways = [
-            re.escape(protocol + stream)
-            for stream in ("", "(stream=True)")
-            for protocol in PROTOCOLS
-            if entry.applies_to_pipeline(("completions" if protocol == "completions" else "chat") + stream)
-        ]
-        if (
-            ways
-            and entry.applies_to_model(model)
-            and releases.version_is_in_range(backend, versions, entry.versions)
-        ):
-            entries.append(
-                replace(entry, signature=entry.signature.for_model(model), ways=f"^({'|'.join(ways)})$")
-            )
-    return entries
+    ways = [
+        re.escape(protocol + stream)
+        for stream in ("", "(stream=True)")
+        for protocol in PROTOCOLS
+        if entry.applies_to_pipeline(("completions" if protocol == "completions" else "chat") + stream)
+    ]
+    return replace(entry, ways=f"^({'|'.join(ways)})$") if ways else None
 
 
 def read_ledger(

@@ -60,7 +60,9 @@ def _write_files(case: ReproCase, out: Path) -> str:
         files = _script_files(case, version)
         arguments = version.origins.arguments
         finding.repro_arguments = [str(asset.path) for asset in arguments if isinstance(asset, UserFiles)]
-        script_run = _run_repro(case, version.origins, files) if finding.status is Status.FAIL else None
+        # Requests to a real model may cost money, and these would be outside the run's budget.
+        is_run = finding.status is Status.FAIL and not case.failure.claim.pipeline.loaded.load.deployment
+        script_run = _run_repro(case, version.origins, files) if is_run else None
         if script_run is None or script_run.reproduces(case.failure.raised):
             break
     if script_run:

@@ -51,8 +51,10 @@ def reproduction_status(case: ReproCase, script_run: ScriptRun | None, moved: bo
     if moved:
         lines.append(f"the same build of the runtime also showed it on {HUB_ID}, with the requests above")
     if script_run is None:
-        reason = "a warning" if case.finding.status is Status.WARN else "a known fault"
-        return [*lines, f"repro.py was written from that case but not run, since this is {reason}"]
+        reason = {Status.WARN: "this is a warning", Status.KNOWN: "this is a known fault"}.get(
+            case.finding.status, "requests to this server may cost money"
+        )
+        return [*lines, f"repro.py was written from that case but not run, since {reason}"]
     if script_run.reproduces(case.failure.raised):
         return [*lines, "repro.py was then run once, showed it too, and exited 1"]
     return [

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -29,12 +30,14 @@ from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.rules import (
     MODEL_LOADING_CLAIM_LABEL,
+    Rule,
     claim_input_type,
     loadable_kind_for_parameter,
     properties,
     property_description,
 )
 from llm_conformance.harness.run.cell import ALL_TINY_MODELS_NAME, Cell
+from llm_conformance.harness.run.external import SpendingMeter, external_server, rules_and_reason
 from llm_conformance.harness.run.findings import FindingBuilder, failure_from_load_error
 from llm_conformance.harness.run.status import set_status_and_counts
 from llm_conformance.harness.run.verdict import undo_fixed_status_if_runtime_fails
@@ -47,6 +50,7 @@ from llm_conformance.harness.search.run_cache import (
 )
 from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.harness.workers.supervisor import LoadFailed
+from llm_conformance.reports.formats import read_json
 from llm_conformance.reports.results import Outcomes, Result, Status
 
 BLOCKED_BY_PREFIX = "blocked-by-"  # followed by a property id, this is a reason id
@@ -63,6 +67,11 @@ class Session(AbstractContextManager["Session"]):
         self._models: dict[str, Model | ModelError] = {}
         self._runtimes: dict[str, Runtime] = {}
         self._results: dict[Cell, Result] = {}  # kept for looking up the status of a blocking cell
+        self._reference = read_json(options.reference, "reference")["cases"] if options.reference else None
+        self._meter = SpendingMeter()
+        self._helpers: dict[str, set[str]] = defaultdict(
+            set
+        )  # the other runtimes that each one's rules opened
         self.run_cache = RunCache()
 
     def __exit__(self, *_: object) -> None:
@@ -93,9 +102,9 @@ class Session(AbstractContextManager["Session"]):
         return self._runtimes[spec]
 
     def close_runtimes_except(self, *specs: str) -> None:
-        """Stop the workers of all runtimes except these."""
+        """Stop the workers of all runtimes except these, and those that their rules use."""
         for spec, runtime in self._runtimes.items():
-            if spec not in specs:
+            if spec not in specs and not any(spec in self._helpers[kept] for kept in specs):
                 runtime.close()
 
     def architectures(self, spec: str) -> list[str]:
@@ -149,11 +158,17 @@ class Session(AbstractContextManager["Session"]):
             if _is_valid_input(stored_input, cell, runtime)
         ]
         result.outcomes = Outcomes()
-        cell_ledger = CellLedger(self._ledger, runtime, model, cell.property)
+        server = external_server(runtime, model)
+        cell_ledger = CellLedger(
+            self._ledger, runtime, model, cell.property, server.load.behind if server else ""
+        )
         check = CellCheck(
             result, self.options, self.run_cache, lambda: runtime.release, cell_ledger, earlier_failures, only
         )
-        self._run_rules(cell, model, runtime, check)
+        rules, why_none = rules_and_reason(cell.rules(), server)
+        if why_none:
+            check.skip(why_none)
+        self._run_rules(rules, cell, model, runtime, check)
 
         findings = FindingBuilder(
             check, model, runtime, result, self._baseline.results_with_findings(cell.model, result.runtime)
@@ -165,6 +180,8 @@ class Session(AbstractContextManager["Session"]):
                 case = ReproCase(model, runtime, cell.property, rule, finding, failure)
                 finding.repro = write_bundle(case, self.options.out)
         result.findings = [finding for finding, _ in found]
+        if server and server.load.deployment:
+            result.usage = self._meter.since_last_reading(server)
         for blocker in dict.fromkeys(check.blockers):
             reason = f"{blocker.reason} (see {blocker.property})"
             if not only and self._blocker_is_known(blocker, cell):
@@ -197,8 +214,15 @@ class Session(AbstractContextManager["Session"]):
             return blocker.claim in known
         return bool(known) or any(reason.startswith(BLOCKED_BY_PREFIX) for reason in result.outcomes.left_out)
 
-    def _run_rules(self, cell: Cell, model: Model, runtime: Runtime, check: CellCheck) -> None:
+    def _run_rules(
+        self, rules: list[Rule], cell: Cell, model: Model, runtime: Runtime, check: CellCheck
+    ) -> None:
         """Call each of the property's functions with the arguments that it names."""
+
+        def open_runtime(name: str) -> Runtime:
+            self._helpers[cell.runtime].add(name)
+            return self.runtime(name)
+
         providers: dict[str, Any] = {
             "check": lambda: check,
             "model": lambda: model,
@@ -206,6 +230,8 @@ class Session(AbstractContextManager["Session"]):
             "vocabulary": lambda: vocabulary_of(model),
             "oracle": lambda: oracle_of(model),
             "files": lambda: self.runtime(FILES_RUNTIME).open(model, Files),
+            "reference": lambda: self._reference,
+            "open_runtime": lambda: open_runtime,
         }
 
         def argument_for(name: str) -> Any:
@@ -214,7 +240,7 @@ class Session(AbstractContextManager["Session"]):
             kind, parameters = loadable_kind_for_parameter(name)
             return runtime.open(model, kind, **parameters)
 
-        for rule in cell.rules():
+        for rule in rules:
             try:
                 with check.part():
                     rule.function(*map(argument_for, rule.parameter_names))

@@ -18,6 +18,7 @@ def set_status_and_counts(result: Result, check: CellCheck) -> None:
     left_out = list(dict.fromkeys(outcome.reason for outcome in check.left_out))
     result.outcomes = Outcomes(tally.passed, tally.failed, dict(counts_by_reason), left_out)
     result.cases, result.protocols = tally.judged, sorted(check.protocols)
+    result.measurements = check.measurements
     result.stale = [entry.id for entry in check.stale]
 
     errors = list(check.errors)

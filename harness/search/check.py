@@ -69,6 +69,7 @@ class CellCheck:
         self.left_out: list[NotJudged] = []
         self.blockers: list[BlockingFault] = []
         self.notes: list[str] = []
+        self.measurements: list[str] = []
         self.protocols: set[str] = set()  # those of a server through which cases were judged
         self.errors: list[str] = []
         self.retried: list[StoredInput] = []  # the earlier failures that were run again
@@ -152,6 +153,9 @@ class CellCheck:
 
     def note(self, text: str) -> None:
         self.notes.append(text)
+
+    def measured(self, text: str) -> None:
+        self.measurements.append(text)
 
     def record_failure_found_outside_search(self, failure: Failure) -> None:
         """Record a failure that was found outside a search."""

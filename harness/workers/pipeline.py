@@ -115,6 +115,7 @@ class Pipeline:
     seconds: float | None = None  # the time limit for one input, if it is not --timeout
     prepare: Callable[[Any], Any] | None = None
     inputs_are_independent: bool = False  # so several may run at once
+    outputs: dict[str, Any] | None = None  # if it remembers them, by their prepared input
 
     def then(self, following: "Pipeline | Function", **options: Any) -> "Pipeline":
         """Append another pipeline, or a top-level function, which receives this pipeline's output."""
@@ -137,6 +138,10 @@ class Pipeline:
     def concurrently(self) -> "Pipeline":
         """Allow several inputs to run at once, if the loaded object can take them."""
         return replace(self, inputs_are_independent=True)
+
+    def remembered(self) -> "Pipeline":
+        """Run each input once, so that a property can look at an output before it makes a claim about it."""
+        return replace(self, outputs={})
 
     def within(self, seconds: float) -> "Pipeline":
         """Set the timeout for one input."""
@@ -182,6 +187,12 @@ class Pipeline:
         The list ends early, with a Raised, at an input that kills the worker.
         """
         prepared, size = list(map(self.prepare_input, inputs)), self.loaded.load.concurrency
+        if self.outputs is not None:
+            key = repr(prepared[0])
+            if key not in self.outputs:
+                [self.outputs[key]] = self._run_steps(self.steps, prepared[:1])
+            output = self.outputs[key]
+            return [output, *([] if _ends_worker(output) or len(inputs) == 1 else self.run(inputs[1:]))]
         if not self.inputs_are_independent or min(size, len(inputs)) < 2:
             return self._run_steps(self.steps, prepared)
         outputs: list[Any] = []

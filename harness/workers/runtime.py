@@ -100,6 +100,8 @@ class Runtime(WorkerSupervisor):
             self.call,
             environment.url,
             options.timeout,
+            options.server,
+            options.budget,
         )
         load = self.provider_function_by_kind[kind](stand_in or model, context, **parameters)
         for other in self._opened.values() if kind.is_server else []:

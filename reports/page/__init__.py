@@ -12,6 +12,7 @@ from markupsafe import Markup
 from llm_conformance.reports import coverage, legend
 from llm_conformance.reports.causes import group_findings_by_fault, url_safe
 from llm_conformance.reports.clients import client_verdicts
+from llm_conformance.reports.measurements import measurement_lines
 from llm_conformance.reports.page.areas import area_of
 from llm_conformance.reports.page.cards import Card, FaultCard, NoticeCard, fault_cards, notice_cards
 from llm_conformance.reports.page.matrix import UNTESTED, build_sections
@@ -48,6 +49,7 @@ def page(run: Run, out: Path) -> str:
         alerts=list(coverage.incomplete_run_alerts(run)),
         coverage_line=coverage.judged_counts_by_runtime_line(run.results),
         verdicts=client_verdicts(run.results),
+        measurements=measurement_lines(run.results),
         overview=build_overview(run.results, faults, cards),
         cards=cards,
         notices=notices,

@@ -17,7 +17,8 @@ from llm_conformance.reports.text import escape_unprintable
 
 BLOCKED_BY_PREFIX = "blocked-by-"  # followed by a property id, this is a reason id
 # reports/ cannot import the adapters or the suites. A test compares these tables with them.
-SERVER_ONLY_RUNTIMES = ("ollama", "url", "vllm")
+SERVER_ONLY_RUNTIMES = ("litellm", "ollama", "url", "vllm")
+REAL_MODEL_PROPERTIES = ("serve.consistency", "serve.context", "serve.reference")
 # For properties that most models cannot be tested for: what the model needs, and a profile that has it.
 MODEL_REQUIREMENTS = {
     "tools.parse": ("a chat template with tool calls", "agent"),
@@ -94,6 +95,10 @@ class Explainer:
                 )
                 for blocker in blockers
             )
+        if cell.property in REAL_MODEL_PROPERTIES:
+            flags = ["--real-weights"] if cell.property == "serve.reference" else []
+            command = check_command(cell.model, "url", cell.property, *flags)
+            return (Step("Start a server with the real model, and pass its address:", command),)
         if area_of(cell.property) is Area.FILES:
             return (self._step_for_files(cell),)
         if self._is_blocked_by_options(cell):

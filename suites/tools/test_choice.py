@@ -10,29 +10,11 @@ from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged
 from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 from llm_conformance.suites.tools import outputs
-from llm_conformance.suites.tools.conversations import TOOL_NAMES, random_turns, tool_call
+from llm_conformance.suites.tools.conversations import random_turns
 from llm_conformance.suites.tools.driver import OUTPUT_CONSTRAINED, ToolCallDriver
-from llm_conformance.suites.tools.messages import SIMPLE_CALL, Json, tools_for
-from llm_conformance.suites.tools.tool_template import CALL_TURN
-from llm_conformance.suites.tools.turn_scripts import TEXT_TURN
+from llm_conformance.suites.tools.messages import Json, tools_for
+from llm_conformance.suites.tools.restrictions import OTHER_CALL, PROBLEM_BY_CLAIM, RESTRICTIONS
 from llm_conformance.suites.tools.working_drivers import drivers_that_parse_calls
-
-OTHER_CALL = tool_call("other_tool")
-TWO_CALLS_TURN: Json = {"calls": [SIMPLE_CALL, tool_call(TOOL_NAMES[1])]}
-# For each claim: the request's fields, and the simplest output that disobeys them.
-RESTRICTIONS: dict[str, tuple[Json, Json]] = {
-    "required": ({"tool_choice": "required"}, TEXT_TURN),
-    "named tool": (
-        {"tool_choice": {"type": "function", "function": {"name": OTHER_CALL["name"]}}},
-        CALL_TURN,
-    ),
-    "one call": ({"parallel_tool_calls": False}, TWO_CALLS_TURN),
-}
-PROBLEM_BY_CLAIM = {
-    "required": "The request requires a tool call, but the response ends without one",
-    "named tool": f"The request names the tool {OTHER_CALL['name']}, but the response does not call that one",
-    "one call": "The request turns parallel tool calls off, but the response has several",
-}
 
 
 @rule("tools.choice", dict.fromkeys([*RESTRICTIONS, "obedient call"], "answer"), opens=Server)

@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 from llm_conformance.adapters.errors import Lacks, Raised
-from llm_conformance.adapters.http_protocols import PROTOCOLS, wire_body
+from llm_conformance.adapters.http_protocols import wire_body
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body, Conversation
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import SPANS, control_words_of, smallest_span
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import (
@@ -27,26 +26,24 @@ from llm_conformance.suites.shared.prompts import describe_prompt_difference, wi
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server.echo import (
     CANNOT_ECHO,
-    NO_EXPECTED_PROMPT,
     UNREADABLE_ECHO,
-    with_added_bos,
 )
 from llm_conformance.suites.shared.server.endpoints import (
     is_crash_or_hang,
     offered_chat_protocols,
     protocol_operation,
     require_scripted_model,
-    shortest_limit,
 )
 from llm_conformance.suites.shared.server.opening import search_step
-from llm_conformance.suites.shared.server.responses import echoed_prompt
+from llm_conformance.suites.shared.server.responses import echoed_prompt, prompt_tokens_unless_refused
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 from llm_conformance.suites.shared.template import TWO_TURN_CHAT
 from llm_conformance.suites.tools import outputs
 from llm_conformance.suites.tools.conversations import random_conversations, tool_call
 from llm_conformance.suites.tools.driver import open_server_with_parser
 from llm_conformance.suites.tools.messages import PLAIN_DESCRIPTION, Json
-from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims, valid_prompts
+from llm_conformance.suites.tools.prompt_lengths import PromptLengths
+from llm_conformance.suites.tools.prompts import check_simplest_first, simplest_first_claims
 from llm_conformance.suites.tools.tool_template import (
     CONVERSATION_WITHOUT_CALLS,
     ToolTemplate,
@@ -72,7 +69,6 @@ CLAIMS = simplest_first_claims("prompt's length") | {
     "prompt's ids": "conversation",
     "other tool type": "name",
 }
-NOT_IN_PROTOCOL = NotJudged("not-in-protocol", "the protocol has no form for this conversation")
 
 
 @rule("tools.prompt", CLAIMS, opens=Server)
@@ -102,7 +98,7 @@ def _check_other_tool_type(probe: "_PromptProbe", check: Check) -> None:
     kind = tools[probe.protocol]["type"]
     check.that(
         "other tool type",
-        probe.operation.given(lambda _: with_other).then(outputs.prompt_tokens_unless_refused),
+        probe.operation.given(lambda _: with_other).then(prompt_tokens_unless_refused),
         probe.operation.given(lambda _: body).then(outputs.prompt_tokens),
         Given(["apply_patch"]),
         relation=outputs.is_longer_or_refused,
@@ -130,12 +126,6 @@ def _check_protocol(
         check.blocked_by("serve.prompt", "the server's prompt differs from the template's even without tools")
         return
 
-    def describe_length(failure: Failure) -> str:
-        return (
-            f"The server's prompt for a conversation with tools has {failure.actual} tokens, "
-            f"but the model's chat template gives {failure.reported_values[0]}."
-        )
-
     def describe_where(failure: Failure) -> str:
         return "The request had tools." if failure.raised else probe.describe_difference(failure.input)
 
@@ -156,7 +146,7 @@ def _check_protocol(
         step=2 * step,
         relation=outputs.is_valid_length,
         show=lambda f: (f.expected["lengths"][0], f.actual),
-        explain=request_explainer(describe_where, describe_length),
+        explain=request_explainer(describe_where, probe.describe_wrong_length),
     )
 
     if isinstance(count, int) and template.reads_tools_variable:
@@ -185,52 +175,19 @@ def _check_protocol(
     )
 
 
-class _PromptProbe:
-    """Observes a server's prompt in two ways: cheaply through prompt_tokens, and exactly through an echo."""
+class _PromptProbe(PromptLengths):
+    """Also observes a server's prompt exactly, through an echo."""
 
     def __init__(self, server: Loaded, echo_server: Loaded, template: ToolTemplate, protocol: str) -> None:
-        self.protocol, self._default_switches = protocol, dict[str, Any]()
-        self._template, self._model, self._echo_model = template, server.served, echo_server.served
+        super().__init__(server, template, protocol)
+        self._echo_model = echo_server.served
         self._control_words = control_words_of(self._echo_model)
         self._differences: dict[str, str] = {}
         self._token_counts: dict[str, int] = {}
-        self.operation, echo_chat = (protocol_operation(each, protocol) for each in (server, echo_server))
+        echo_chat = protocol_operation(echo_server, protocol)
         self._count_echoed_tokens = echo_chat.given(self.shortest_body).then(outputs.prompt_tokens)
-        self.count_prompt_tokens = self.operation.given(self.shortest_body).then(outputs.prompt_tokens)
         echo_words = list(self._control_words.echo_words.values())
         self.echo_prompt = echo_chat.given(self._echo_body).then(echoed_prompt, echo_words=echo_words)
-
-    def _request(self, conversation: Json) -> Conversation:
-        return self._template.request(conversation, self._template.openai_format)
-
-    def shortest_body(self, conversation: Json) -> Body:
-        return chat_completions_body(self._request(conversation), max_tokens=shortest_limit(self.protocol))
-
-    def _valid_prompts(self, conversation: Json, edit_request: Any = None) -> Any:
-        can_express = PROTOCOLS[self.protocol].can_express(self.shortest_body(conversation))
-        if not can_express or (conversation.get("switches") and self.protocol != "chat"):
-            return NOT_IN_PROTOCOL
-        conversation = conversation | self._default_switches
-        return valid_prompts(self._template, conversation, True, edit_request, self.protocol)
-
-    def adopt_servers_defaults(self) -> None:
-        """Only chat completions can set switches. Otherwise the server decides whether the model thinks."""
-        simplest = CONVERSATION_WITHOUT_CALLS | {"description": PLAIN_DESCRIPTION}
-        default = self._template.switch_defaults.get("enable_thinking")
-        if self.protocol != "chat" and default is not None and not self.has_valid_length(simplest):
-            self._default_switches = {"switches": {"enable_thinking": not default}}
-            if not self.has_valid_length(simplest):
-                self._default_switches = {}
-
-    def _valid_prompt_ids(
-        self, conversation: Json, edit_request: Any = None, model: Model | None = None
-    ) -> list[list[int]]:
-        model = model or self._model
-        rendered = self._valid_prompts(conversation, edit_request)
-        if isinstance(rendered, NotJudged):
-            return []
-        encoded = [oracle_of(model).encode(text, parse=True) for text in rendered]
-        return with_added_bos(model, [ids for ids in encoded if ids])
 
     def server_uses_another_template(self) -> bool:
         """Whether even a chat without tools is wrong, and by more than its tokenization."""
@@ -245,16 +202,6 @@ class _PromptProbe:
         del body["tools"]
         valid = self._valid_prompt_ids(CONVERSATION_WITHOUT_CALLS, lambda request: request | {"tools": []})
         return not valid or self.operation.then(outputs.prompt_tokens)(body) in map(len, valid)
-
-    def expected_lengths(self, conversation: Json) -> Any:
-        """Includes the prompts' texts, which the ledger uses to tell one wrong length from another."""
-        if isinstance(rendered := self._valid_prompts(conversation), NotJudged):
-            return rendered
-        lengths = list(dict.fromkeys(map(len, self._valid_prompt_ids(conversation))))
-        return {"lengths": lengths, "prompts": rendered} if lengths else NO_EXPECTED_PROMPT
-
-    def has_valid_length(self, conversation: Json) -> bool:
-        return self.count_prompt_tokens(conversation) in map(len, self._valid_prompt_ids(conversation))
 
     def only_tokenization_differs(self, conversation: Json) -> bool:
         return self.describe_difference(conversation) == ONLY_TOKENIZATION_DIFFERS

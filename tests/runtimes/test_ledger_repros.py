@@ -11,6 +11,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy
@@ -30,6 +31,7 @@ from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.trial_run import run_script
+from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
@@ -50,7 +52,13 @@ def runtime_spec_for(entry):
     return f"{entry.runtime}=={first}"
 
 
-ENTRIES = sorted(read_ledger(BUILT_IN_LEDGERS), key=runtime_spec_for)
+def needs_real_model(entry):
+    """test_real_model.py runs the scripts of such claims."""
+    rules = [rule for rule in properties()[entry.property] if entry.claim in rule.inputs]
+    return bool(rules) and all(rule.real_model for rule in rules)
+
+
+ENTRIES = sorted(filterfalse(needs_real_model, read_ledger(BUILT_IN_LEDGERS)), key=runtime_spec_for)
 # The last entry for each key wins, and entries that need no particular model sort last.
 SAMPLE = {
     (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry

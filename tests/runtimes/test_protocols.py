@@ -71,7 +71,7 @@ def test_a_correct_gateway_passes(judge, protocol):
         if cell.status not in ("pass", "unsupported")
     } == {}
     not_judged = {cell.property for cell in results if cell.status == "unsupported"}
-    assert not_judged == {
+    assert not_judged - {"serve.consistency", "serve.context", "serve.reference"} == {
         "messages": {"serve.logprobs"},
         "completions": {"serve.schema", "tools.choice", "tools.parse", "tools.prompt"},
     }.get(protocol, set())

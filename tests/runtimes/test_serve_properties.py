@@ -141,14 +141,20 @@ def response_with_text(text):
 
 
 def with_short_context(body, forward):
-    return json_response({"error": "the request exceeds the available context size"}, 400)
+    too_long = json_response({"error": "the request exceeds the available context size"}, 400)
+    return too_long if len(str(body)) > 200 else forward(body)
+
+
+def after_first_contact(response):
+    """The first request shows that the server has the scripted model."""
+    return lambda body, forward: forward(body) if body["max_tokens"] == 6 else response()
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda *_: response_with_text("Hello! How can I help?"), "serves another model"),
-        (lambda *_: response_with_text(os.urandom(8).hex()), "forces sampling"),
+        (after_first_contact(lambda: response_with_text("Hello! How can I help?")), "serves another model"),
+        (after_first_contact(lambda: response_with_text(os.urandom(8).hex())), "forces sampling"),
         (with_short_context, "context is probably too short"),
         (lambda *_: (200, "text/html", b"<html>Sign in</html>"), "does not follow the OpenAI protocol"),
         (lambda *_: (200, "text/event-stream", itertools.repeat(b" " * 65536)), "longer than"),

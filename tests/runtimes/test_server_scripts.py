@@ -17,13 +17,14 @@ pytest.importorskip("transformers")
 from fakes import agent_server, proxies
 from fakes.openai_server import CorrectServer, json_response, serve_locally
 
-from llm_conformance.adapters.shared import client
+from llm_conformance.adapters.http_protocols import chat, completions, replies
 from llm_conformance.fixtures.conversions.public_model import HUB_ID, public_model
 from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.server import openai, public
+from llm_conformance.harness.repro.server.reading import reading_for
 from llm_conformance.harness.repro.server.violations import RESPONSE_VIOLATION_CHECKS, STREAM_VIOLATION_CHECKS
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.tools import outputs
@@ -200,7 +201,7 @@ CORRECT = {
 def test_a_correct_response_passes_the_check_for_each_violation(stream, checks):
     content = f"data: {json.dumps(CORRECT)}\n\ndata: [DONE]\n\n" if stream else json.dumps(CORRECT)
     for wording, (_, expression, expected) in checks.items():
-        assert f'"{wording}"' in inspect.getsource(client)
+        assert f'"{wording}"' in "".join(map(inspect.getsource, (chat, completions, replies)))
         variables = {"json": json, "re": re, "reply": io.BytesIO(content.encode())}
-        exec("\n".join(openai._steps_needed(expression, "reply", stream)), variables)
+        exec("\n".join(reading_for("chat", stream, False).lines_for(expression, "reply")), variables)
         assert eval(expression, variables) == expected, wording

@@ -1,6 +1,7 @@
 """tools.prompt in the `files` runtime, on a correct template, on broken ones and on published ones."""
 
 import pytest
+import support
 from folders.templates import AGENT_TEMPLATE, PUBLISHED_TEMPLATES, write_template_only_model
 from support import judge, shared
 from support import session as new_session
@@ -106,9 +107,10 @@ EXPECTED_WARNINGS = {
 }
 
 
-def test_a_template_that_fails_on_a_nullable_parameter_is_found(session, tmp_path):
+def test_a_template_that_fails_on_a_nullable_parameter_is_found(tmp_path):
     model = write_template_only_model(tmp_path, shared("templates/Hermes-3.jinja").read_text())
-    result = judge(session, model, "files", "tools.prompt")
+    with support.session(effort=Effort.DEFAULT) as session:
+        result = judge(session, model, "files", "tools.prompt")
     assert {finding.kind for finding in result.findings if finding.status == "fail"} == {
         "raises RecursionError"
     }

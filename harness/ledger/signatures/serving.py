@@ -295,3 +295,37 @@ class BufferedTokensLost(SignatureWithVocabulary, Signature):
         stop_strings = self.vocabulary.ids if self.which == "any" else ()
         suffixes = [rest[start:] for start in range(len(rest))]
         return not rest or any(stop.startswith(suffix) for stop in stop_strings for suffix in suffixes)
+
+
+@dataclass(frozen=True)
+class DroppedMessage(SignatureWithVocabulary, Signature):
+    """The prompt lacks the turns of the messages with this role, and nothing else."""
+
+    name = "dropped_message"
+    accepted_input_kinds = ("messages",)
+    role: str = "system"
+    second_only: bool = False  # only a message that follows a first one of the same role
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if self.without_trigger(input) == input or not (
+            isinstance(expected, list) and isinstance(actual, list)
+        ):
+            return False
+        before, after = (
+            set(re.findall(r"\w+", self.vocabulary.to_bytes(ids).decode(errors="replace")))
+            for ids in (expected, actual)
+        )
+        dropped = {
+            word
+            for message in input
+            if message not in self.without_trigger(input)
+            for word in message["content"].split()
+        }
+        lost_words = before - after - (set() if self.second_only else {"system", self.role})
+        return is_subsequence(actual, expected) and lost_words == dropped
+
+    def without_trigger(self, input: Any) -> Any:
+        if not self.second_only:
+            return [message for message in input if message["role"] != self.role]
+        has_two = [message["role"] for message in input[:2]] == [self.role] * 2
+        return [input[0], *input[2:]] if has_two else input

@@ -64,8 +64,9 @@ def server_case(case: ReproCase) -> ServerCase | None:
         return None
     tested, *references = exchanges
     expected = references[0] if references else failure.expected
-    served = failure.claim.pipeline.loaded.served
-    comments = dict.fromkeys(_describe_output(served, request) for request in tested.requests)
+    loaded = failure.claim.pipeline.loaded
+    scripted_requests = [] if loaded.load.deployment else tested.requests
+    comments = dict.fromkeys(_describe_output(loaded.served, request) for request in scripted_requests)
     comments.pop("", None)
     return ServerCase(server, tested, expected, failure.claim.relation, failure.actual, tuple(comments))
 

@@ -15,6 +15,7 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.http_protocols import PROTOCOLS, protocol_name_of, wire_body
 from llm_conformance.adapters.values import Body
+from llm_conformance.harness.claim import equals_expected
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.draft import ScriptDraft
@@ -261,6 +262,7 @@ def printed(condition: str, label: str = "") -> list[str]:
 def comparison(draft: ScriptDraft, relation: Any, expected: Any, actual: Any) -> list[str]:
     """The script's last lines. If `expected` is an Exchange, the script has already computed its value."""
     name, left, label = getattr(relation, "__name__", ""), "actual", ""
+    name = "same" if relation is equals_expected else name
     if isinstance(expected, Exchange):
         return printed(
             "actual == expected" if name == "same" else draft.call(relation, ["actual", "expected"], {})

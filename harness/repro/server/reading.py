@@ -12,12 +12,16 @@ SEND = "SEND"  # in a step, the expression that sends the request
 JSON_EVENTS = 'events = [json.loads(data) for data in re.findall(r"(?m)^data: ?({.*)", SEND.read().decode())]'
 LOGPROBS = (
     '[entry | {"bytes": entry.get("bytes"), "top": {top.get("token"): top.get("logprob") for top in '
-    'entry.get("top_logprobs") or []}}\n          for entry in ENTRIES]'
+    '(entry.get("top_logprobs") or [])[::-1]}}\n          for entry in ENTRIES]'
 )
 COMPLETION_LOGPROBS = (
     '[{"token": token, "logprob": logprob, "top": top or {}} for choice in CHOICES\n'
     '          for token, logprob, top in zip(*((choice.get("logprobs") or {}).get(key) or [] '
     'for key in ("tokens", "token_logprobs", "top_logprobs")))]'
+)
+# llama-server's completions have the form of chat completions.
+OTHER_FORM = LOGPROBS.replace("entry | {", 'entry | {"is_in_other_form": True, ').replace(
+    "ENTRIES", '(choice.get("logprobs") or {}).get("content") or []'
 )
 
 
@@ -76,7 +80,12 @@ def _choice(chat: bool) -> Reading:
         return Reading(
             steps,
             fields
-            | {"text": 'choice["text"]', "logprobs": COMPLETION_LOGPROBS.replace("CHOICES", "[choice]")},
+            | {
+                "text": 'choice["text"]',
+                "logprobs": (
+                    f"{COMPLETION_LOGPROBS.replace('CHOICES', '[choice]')}\n          or {OTHER_FORM}"
+                ),
+            },
         )
     message = 'choice["message"]'
     fields |= {

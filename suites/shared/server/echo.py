@@ -121,7 +121,7 @@ class PromptEcho:
             ids = self._encode(input) if input else NO_EXPECTED_PROMPT
             if isinstance(ids, NotJudged):
                 return []
-            return [before + ids + after for before, after in _valid_bos_eos(self._model)]
+            return [before + ids + after for before, after in valid_bos_eos(self._model)]
         if not self.endpoint.can_express(messages=input):
             return []
         # The protocol does not say how two content parts are joined.
@@ -163,7 +163,7 @@ def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
 
 
 @cache
-def _valid_bos_eos(model: Model) -> list[tuple[list[int], list[int]]]:
+def valid_bos_eos(model: Model) -> list[tuple[list[int], list[int]]]:
     """Each valid pair of ids to add before and after a completion's prompt."""
     try:
         return [declared_bos_eos(model)]

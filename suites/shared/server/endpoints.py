@@ -193,7 +193,7 @@ def offered_chat_protocols(server: Loaded, check: Check) -> list[str]:
     for protocol in chosen_protocols(check, [name for name in PROTOCOLS if name != "completions"]):
         request = {"messages": TWO_TURN_CHAT[:1], "max_tokens": MIN_RESPONSES_LIMIT, "temperature": 0}
         if protocol != "chat" and re.search(
-            ENDPOINT_MISSING_PATTERN, str(protocol_operation(server, protocol)(request))
+            ENDPOINT_MISSING_PATTERN, str(protocol_operation(server, protocol).run([request]))
         ):
             check.lacks(f"{protocol}-route")
         else:

@@ -107,3 +107,23 @@ def cached_token_counts(responses: list[Any]) -> list[int | None]:
 def missing_as_zero(counts: list[int | None]) -> list[int]:
     """A server may omit a count that is 0."""
     return [count or 0 for count in counts]
+
+
+def prompt_tokens_unless_refused(response: Any) -> Any:
+    return "refused" if response["refused"] else (response["usage"] or {}).get("prompt_tokens")
+
+
+def is_one_of_or_refused(actual: Any, expected: list[int]) -> bool:
+    return actual == "refused" or actual in expected
+
+
+def prompt_tokens_or_refusal(response: Any) -> Any:
+    return response["refused"] or (response["usage"] or {}).get("prompt_tokens") or 0
+
+
+def is_at_least_or_refused(actual: Any, expected: int) -> bool:
+    return isinstance(actual, str) or actual >= expected
+
+
+def contains_none_of(actual: str, expected: list[str]) -> bool:
+    return not any(text in actual for text in expected)

@@ -56,9 +56,8 @@ def choices_and_tokens(response: Any) -> Any:
 
 
 def text_and_logprobs(response: Any) -> Any:
-    return (
-        "refused" if response["refused"] else {"text": response["text"], "tokens": response["logprobs"] or []}
-    )
+    entries = [entry for entry in response["logprobs"] or [] if not entry.get("is_in_other_form")]
+    return "refused" if response["refused"] else {"text": response["text"], "tokens": entries}
 
 
 def logprob_problems(actual: Any, expected: dict[str, Any]) -> list[str]:

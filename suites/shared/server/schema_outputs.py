@@ -50,3 +50,11 @@ def lets_nothing_invalid_through(actual: dict[str, Any], expected: dict[str, Any
 
 def is_unchanged_or_refused(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
     return bool(actual["refused"] or actual["text"] == expected["generated"])
+
+
+def is_valid_or_unfinished(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
+    """For a real model. An answer that reaches the limit must at least have begun an object."""
+    if actual["refused"] or violated_keyword(actual["text"], expected["schema"]) is None:
+        return True
+    is_unfinished = actual["finish_reason"] == "length" or actual["tokens"] >= expected["max_tokens"]
+    return is_unfinished and actual["text"][:1] in ("", "{", "`")

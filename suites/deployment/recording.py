@@ -1,0 +1,84 @@
+"""Records a model's greedy answers with their log probabilities.
+
+reports/reference.schema.json has the form.
+"""
+
+from typing import Any
+
+from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
+from llm_conformance.adapters.roles import Server, Twin
+from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.api import Loaded, Runtime
+from llm_conformance.suites.deployment.lengths import context_length, valid_prompt_ids
+from llm_conformance.suites.shared.server import predictions
+from llm_conformance.suites.shared.server.real_model import Prompt, endpoint_of
+from llm_conformance.suites.shared.server.stories import Story
+
+Case = dict[str, Any]
+STEPS = 12
+RECORDED_TOKENS = 20  # at each step. Few of a healthy server's five best are then unknown
+SHORT_STORIES = 5
+# Wrong positions show only far from the start. These share their beginning, which a server may cache.
+LONG_STORY_TOKENS = (200, 800, 800, 800)
+
+
+def reference_prompts(model: Model, seed: int) -> list[Prompt]:
+    longest = (context_length(model) or 1024) * 3 // 4
+    short = [(Story(f"{seed}:reference:{number}", 30), 0) for number in range(SHORT_STORIES)]
+    long = [
+        (Story(f"{seed}:reference", min(tokens, longest)), question)
+        for question, tokens in enumerate(LONG_STORY_TOKENS)
+    ]
+    kinds = [True, False] if model.chat_template else [False]
+    return [story.prompt(chat, question) for chat in kinds for story, question in short + long]
+
+
+def record(runtime: Runtime, files: Loaded, model: Model) -> list[Case]:
+    """From a trusted server, or from the weights in a local runtime."""
+    prompts = reference_prompts(model, runtime.options.seed)
+    if runtime.is_external_server:
+        return _from_server(runtime.open(model, Server), files, prompts)
+    greedy, vocabulary = runtime.open(model, Twin).operation(Twin.greedy), vocabulary_of(model)
+    cases = []
+    for prompt in prompts:
+        if not (valid := valid_prompt_ids(files, model, prompt)):
+            raise Unsupported("the model's files do not determine the ids of a prompt")
+        steps = []
+        for pairs in _unless_failed(greedy.using(steps=STEPS, top=RECORDED_TOKENS)(valid[0])):
+            top = {vocabulary.token_text(id): value for id, value in reversed(pairs)}
+            steps.append(predictions.make_step(vocabulary.token_text(pairs[0][0]), top))
+            if pairs[0][0] in vocabulary.control_tokens.values() and len(steps) > 1:
+                break
+        cases.append({"prompt": prompt, "prompt_tokens": len(valid[0]), "steps": steps})
+    return cases
+
+
+def _from_server(server: Loaded, files: Loaded, prompts: list[Prompt]) -> list[Case]:
+    if not server.load.deployment:
+        raise Unsupported("the server runs the scripted model, not the real one")
+    cases = []
+    for prompt in prompts:
+        endpoint = endpoint_of(server, files, "completions" if isinstance(prompt, str) else "chat")
+        if endpoint.is_offered and endpoint.has_logprobs:
+            request, ask = (
+                endpoint.request_with_logprobs(prompt, STEPS),
+                endpoint.operation.then(predictions.prediction),
+            )
+            output = ask(request | {"top_logprobs": RECORDED_TOKENS})
+            output = _unless_failed(
+                ask(request) if isinstance(output, Raised) else output
+            )  # it may allow fewer
+            if output["steps"]:
+                cases.append(
+                    {"prompt": prompt, "prompt_tokens": output["prompt_tokens"], "steps": output["steps"]}
+                )
+    if not cases:
+        raise Unsupported("the server does not give log probabilities")
+    return cases
+
+
+def _unless_failed(output: Any) -> Any:
+    if isinstance(output, Raised):
+        raise CannotJudge(f"The reference could not be computed: {output}")
+    return output
