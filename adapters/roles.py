@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Body,
         CacheClass,
         ChatCall,
+        Continuation,
         Conversation,
         EncodeCall,
         Ending,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
         Speeches,
         StoredPrompts,
         StreamState,
+        TopIds,
     )
 
 Input = TypeVar("Input")
@@ -197,8 +199,8 @@ class Twin(Kind):
     runs_model = True
 
     uncached: Role[list[int], Logits] = Role("Uncached logits. The first such operation is the oracle")
-    greedy: Role[list[int], list[list[list[Any]]]] = Role(
-        "For each greedy step, the `top` ids with their log probabilities", takes=["steps", "top"]
+    packed: Role[list[list[int]], list[Logits]] = Role(
+        "Logits per sample, with all of them packed into one row"
     )
     caches: Role[None, list[CacheClass]] = Role("Cache classes, default first")
     cached: Role[list[list[int]], list[Logits]] = Role("Logits per chunk, sharing one cache", takes=["cache"])
@@ -244,6 +246,24 @@ class Twin(Kind):
         "For each fed row, the ids that each of its tokens attends to", "options"
     )
     prompt_store: Role[StoredPrompts, Lookups] = Role("Lookups in a store of prompt caches", "options")
+
+
+class Checkpoint(Kind):
+    """The user's own weights, in the runtime whose format they have."""
+
+    name = "checkpoint"
+    parameters: ClassVar = {
+        "gguf": "Use the GGUF given with `--gguf`",
+        "source": (
+            'Use what is compared with: the "source", the "base" with the source as its adapter, or '
+            'the "folder"'
+        ),
+    }
+
+    greedy: Role[list[int], TopIds] = Role("The most likely ids at each greedy step", takes=["steps", "top"])
+    scores: Role[Continuation, TopIds] = Role(
+        "The most likely ids before each token of an answer", takes=["top"]
+    )
 
 
 class ShortHead(Kind):
@@ -297,6 +317,7 @@ class Files(Kind):
     parameters: ClassVar = {
         "gguf": "Use the user's GGUF, not the folder",
         "base": "Use the `--base` model",
+        "source": "Use the `--source` model",
         "assembled": "Use a folder with the tokenizer as tokenizer.json or tokenizer.model",
     }
 
@@ -354,6 +375,7 @@ class Files(Kind):
     tied_head_distance: Role[list[str], float] = Role("Distance between a stored head and its tied embedding")
     median_row_norm: Role[str, float] = Role("A matrix's typical row norm")
     moved: Role[int, bool] = Role("Whether a row differs from the base model's beyond rounding")
+    distance: Role[dict[str, Any], dict[str, Any]] = Role("How far a tensor is from its source")
     row_state: Role[int, str] = Role('Whether an embedding row is "trained", or else the sign that it is not')
 
 

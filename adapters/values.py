@@ -161,6 +161,14 @@ class Penalty(TypedDict):
 Body = dict[str, Any]
 
 
+TopIds = list[list[list[Any]]]  # for each step, [id, log probability] pairs, the most likely first
+
+
+class Continuation(TypedDict):
+    prompt: list[int]
+    answer: list[int]
+
+
 class Padding(TypedDict):
     """Texts to encode as a padded batch."""
 

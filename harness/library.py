@@ -58,6 +58,7 @@ def check(
     runtimes: Sequence[str] = (),
     properties: Sequence[str] = (),
     base: PathLike | None = None,
+    source: PathLike | None = None,
     gguf: PathLike | None = None,
     effort: Literal["quick", "default", "nightly"] = "default",
     seed: int | None = None,
@@ -69,12 +70,20 @@ def check(
     flags: Sequence[str] = (),
 ) -> Report:
     """Judge a model. `flags` are further command-line flags. Raises UsageError on a bad argument."""
-    single = {"base": base, "gguf": gguf, "effort": effort, "seed": seed, "baseline": baseline, "fix": fix}
+    single = {
+        "base": base,
+        "source": source,
+        "gguf": gguf,
+        "effort": effort,
+        "seed": seed,
+        "baseline": baseline,
+        "fix": fix,
+    }
     arguments = [f"--{name}={value}" for name, value in single.items() if value is not None]
     for name, values in {"runtime": runtimes, "property": properties, "known": known}.items():
         arguments += [f"--{name}={each}" for each in ([values] if isinstance(values, str) else values)]
     arguments += ["--strict", *flags] if strict else flags
-    wanted = resolve_report_folder(out, [os.fspath(each) for each in (model, base) if each])
+    wanted = resolve_report_folder(out, [os.fspath(each) for each in (model, base, source) if each])
     with _lock_free_output_folder(wanted, wait=out is not None) as folder:
         done = subprocess.run(
             [*CLI_SUBPROCESS_COMMAND, "check", *arguments, f"--out={folder}", "--", os.fspath(model)],

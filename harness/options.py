@@ -49,6 +49,7 @@ class Options:
     reference: Path | None = None
     gguf: Path | None = None
     base: str | None = None
+    source: str | None = None
     revision: str | None = None  # a hub model's commit, from a stored case
     effort: Effort = Effort.DEFAULT
     seed: int = 0
@@ -99,6 +100,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--reference": {"metavar": "FILE", "help": "compare the server at --url with this output of `record`"},
     "--gguf": {"metavar": "FILE", "help": "your own GGUF conversion, to compare with the model"},
     "--base": {"metavar": "MODEL", "help": "the model that it was fine-tuned from, to check what changed"},
+    "--source": {"metavar": "MODEL", "help": "the model or adapter that it was converted or merged from"},
     "--effort": {"choices": [*map(str, Effort)], "default": "default", "help": "how many inputs to try"},
     "--seed": {"type": int, "metavar": "N", "help": "default: 0, or random with --effort nightly"},
     "--known": _repeatable("FILE", "a ledger of known failures to add"),
@@ -194,6 +196,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         reference=Path(parsed.reference).absolute() if parsed.reference else None,
         gguf=Path(parsed.gguf) if parsed.gguf else None,
         base=parsed.base,
+        source=parsed.source,
         effort=effort,
         seed=effort.pick(0, 0, random.randrange(1 << 31)) if parsed.seed is None else parsed.seed,
         known=tuple(map(Path, parsed.known)),
@@ -212,7 +215,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
 
 
 def read_out(parsed: argparse.Namespace) -> Path:
-    out = resolve_report_folder(parsed.out, [*parsed.model, parsed.base])
+    out = resolve_report_folder(parsed.out, [*parsed.model, parsed.base, parsed.source])
     if parsed.baseline:
         raise_if_output_overwrites_baseline(Path(parsed.baseline), out)
     return out

@@ -30,7 +30,7 @@ def api_keys_in_use(options: Options) -> dict[str, str]:
 def local_path_replacements(options: Options) -> dict[str, str]:
     """Maps local folders, and the paths that the user passed, to the labels that replace them in reports."""
     labels = {Path.cwd(): ".", Path(sys.prefix): "PREFIX", cache_folder().absolute(): "CACHE"}
-    for name in filter(None, [*options.models, options.base, options.gguf]):
+    for name in filter(None, [*options.models, options.base, options.source, options.gguf]):
         if Path(name).is_absolute() or is_folder(name) or str(name).endswith(".gguf"):
             labels[Path(name).absolute()] = labels[Path(os.path.realpath(name))] = anonymized_path_name(
                 str(name)

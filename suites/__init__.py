@@ -3,9 +3,9 @@
 # The order of suites in reports, and of the folders whose rules describe a property. Others come last.
 SUITES = (
     *("roundtrip", "agreement", "special", "pad", "chat", "weights"),
-    *("cache", "generate", "serve", "tools", "base"),
+    *("cache", "generate", "packing", "serve", "tools", "base", "source"),
 )
-FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "deployment", "files", "base")
+FOLDERS = ("tokenizer", "chat", "model", "serve", "tools", "deployment", "files", "base", "source")
 
 
 def judges_tokenizer(property: str, files: bool) -> bool:

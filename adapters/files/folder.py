@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 
 @provides(roles.Files)
 def select_model_path(
-    model: Model, context: Context, gguf: bool = False, base: bool = False, assembled: bool = False
+    model: Model,
+    context: Context,
+    gguf: bool = False,
+    base: bool = False,
+    source: bool = False,
+    assembled: bool = False,
 ) -> Load:
     """The model's folder, or its GGUF if it has no folder. `roles.Files` describes the parameters."""
     from llm_conformance.fixtures.conversions.from_gguf import tokenizer_folder
@@ -30,6 +35,8 @@ def select_model_path(
     selected: Model | None = model
     if base:
         selected = model.base
+    elif source:
+        selected = model.source
     elif gguf:
         selected = model.conversion
     asset = selected and (tokenizer_folder(selected) if assembled else selected.folder or selected.gguf)

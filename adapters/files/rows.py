@@ -26,24 +26,36 @@ def read_row_bytes(tensor: dict[str, Any], ids: Any, bytes_per_row: int) -> Any:
     chunks = []
     with tensor["file"].open("rb", buffering=0) as stream:
         # Each run of consecutive ids is one read.
-        for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0]):
-            consecutive = [id for _, id in run]
+        runs = (
+            [id for _, id in run]
+            for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])
+        )
+        for consecutive in [ids] if isinstance(ids, range) and ids.step == 1 and ids else runs:
             stream.seek(tensor["offset"] + consecutive[0] * bytes_per_row)
             chunks.append(stream.read(len(consecutive) * bytes_per_row))
     return numpy.frombuffer(b"".join(chunks), "u1").reshape(len(ids), bytes_per_row)
 
 
 @operation(roles.Files.rows, when=is_folder)
-def float_rows(folder: Path, ids: Any, name: str) -> Any:
-    """Reads the rows `ids` of the unquantized safetensors tensor `name` as float32."""
+def float_rows(folder: Path, ids: Any, name: str, width: int = 0) -> Any:
+    """Reads the rows `ids` of the unquantized safetensors tensor `name` as float32.
+
+    By default a row is everything under one index of the first dimension.
+    """
     tensor = folder_tensors(folder)[name]
     if tensor["dtype"] not in NUMPY_DTYPE_BY_SAFETENSORS_DTYPE:
         raise NotImplementedError(f"packed-safetensors: {name} is stored as {tensor['dtype']}")
-    bytes_per_row = math.prod(tensor["shape"][1:]) * int(NUMPY_DTYPE_BY_SAFETENSORS_DTYPE[tensor["dtype"]][2])
+    bytes_per_row = (width or math.prod(tensor["shape"][1:])) * int(
+        NUMPY_DTYPE_BY_SAFETENSORS_DTYPE[tensor["dtype"]][2]
+    )
     values = read_row_bytes(tensor, ids, bytes_per_row).view(
         NUMPY_DTYPE_BY_SAFETENSORS_DTYPE[tensor["dtype"]]
     )
-    return (values.astype("u4") << 16).view("f4") if tensor["dtype"] == "BF16" else values.astype("f4")
+    if tensor["dtype"] != "BF16":
+        return values.astype("f4")
+    widened = values.astype("u4")
+    widened <<= 16
+    return widened.view("f4")
 
 
 @operation(roles.Files.rows, when=is_folder, mlx=True)
@@ -57,21 +69,25 @@ def mlx_rows(folder: Path, ids: Any, name: str) -> Any:
     module, config = name.removesuffix(".weight"), read_json(folder / "config.json").get("quantization") or {}
     module_config, tensors = config.get(module), folder_tensors(folder)
     group_size = (module_config if isinstance(module_config, dict) else config).get("group_size", 64)
-    group_count = tensors[f"{module}.scales"]["shape"][1]
-    packed = read_row_bytes(tensors[name], ids, 4 * tensors[name]["shape"][1])
-    stream = numpy.unpackbits(packed, 1, bitorder="little")
-    if stream.shape[1] % (group_count * group_size):
+    group_count, words = tensors[f"{module}.scales"]["shape"][-1], tensors[name]["shape"][-1]
+    bits, remainder = divmod(32 * words, group_count * group_size)
+    if remainder:
         raise ValueError(f"the shape of {name} does not match the group_size of {group_size} in config.json")
-    bits = stream.reshape(len(ids), group_count, group_size, -1)
-    codes = sum(bits[..., position] << position for position in range(bits.shape[-1]))
+    packed = read_row_bytes(tensors[name], ids, 4 * words)
+    if 8 % bits:
+        stream = numpy.unpackbits(packed, 1, bitorder="little").reshape(len(ids), -1, bits)
+        codes = numpy.packbits(stream, -1, bitorder="little")
+    else:
+        codes = numpy.stack([(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], axis=-1)
+    codes = codes.reshape(len(ids), group_count, group_size)
     if f"{module}.biases" in tensors:
-        scales = float_rows(folder, ids, f"{module}.scales")[..., None]
-        biases = float_rows(folder, ids, f"{module}.biases")[..., None]
+        scales = float_rows(folder, ids, f"{module}.scales", group_count)[..., None]
+        biases = float_rows(folder, ids, f"{module}.biases", group_count)[..., None]
         return (codes * scales + biases).reshape(len(ids), -1)
     scale_codes = read_row_bytes(tensors[f"{module}.scales"], ids, group_count)[..., None]
     # nvfp4 has groups of 16 with FP8 scales. The scales of mxfp4 and mxfp8 are powers of two.
     scales = fp4_or_fp8_value_table(4, 3)[scale_codes] if group_size == 16 else 2.0 ** (scale_codes - 127.0)
-    values = fp4_or_fp8_value_table(2, 1) if bits.shape[-1] == 4 else fp4_or_fp8_value_table(4, 3)
+    values = fp4_or_fp8_value_table(2, 1) if bits == 4 else fp4_or_fp8_value_table(4, 3)
     return (values[codes] * scales).reshape(len(ids), -1)
 
 

@@ -53,7 +53,7 @@ def launch(**launch_options: Any) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def running_server(
-    model: Path,
+    model: Path | None,
     command: Sequence[str],
     program: Path | None = None,
     environ: Mapping[str, str] | None = None,
@@ -70,8 +70,9 @@ def running_server(
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     folder, executable = tempfile.mkdtemp(prefix="server-"), str(program or sys.executable)
-    copy = shutil.copytree if model.is_dir() else shutil.copyfile  # Ollama refuses a symlink
-    copy(model, Path(folder, NAME + (model.suffix if model.is_file() else "")))
+    if model:
+        copy = shutil.copytree if model.is_dir() else shutil.copyfile  # Ollama refuses a symlink
+        copy(model, Path(folder, NAME + (model.suffix if model.is_file() else "")))
     for name, text in (side_files or {}).items():
         Path(folder, name).write_text(text, encoding="utf-8")
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.protocol import Context, Function, Load
+from llm_conformance.adapters.shared.checkpoints import weights_folder
 from llm_conformance.fixtures.assets import Asset, BuiltFolder
 from llm_conformance.fixtures.families import FALLBACK_CONFIG
 from llm_conformance.fixtures.model import Model
@@ -15,7 +16,6 @@ from llm_conformance.fixtures.twins import architectures
 from llm_conformance.fixtures.twins.checkpoint import MODEL_TYPES, numpy_twin
 
 MAX_PARAMETERS = 20_000_000
-HUB_KERNEL_PATTERN = re.compile(r'_implementation\w*": ("[^"]*|\{[^}]*)/')  # remote code from the Hub
 GENERATIVE_CLASS_PATTERN = re.compile("CausalLM|LMHead|ConditionalGeneration")
 TWIN_NOTE = "A tiny twin stood in for the model: the same architecture, scaled down, with random weights."
 
@@ -32,11 +32,7 @@ def checkpoint(
     if scale != 1 or (seed and context.real_weights):
         raise Unsupported("this checkpoint cannot be rebuilt with another size or other random weights")
     if context.real_weights:
-        if model.folder is None or not any(model.folder.path.glob("*.safetensors")):
-            raise Unsupported(f"--real-weights needs *.safetensors files, and {model.name} has none")
-        if "model_file" in model.config or HUB_KERNEL_PATTERN.search(json.dumps(model.config)):
-            raise Unsupported("the model's config.json refers to custom code, which is never run")
-        return model.folder, ()
+        return weights_folder(model), ()
     return numpy_twin(model, seed), (TWIN_NOTE,)
 
 

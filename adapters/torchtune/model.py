@@ -62,3 +62,18 @@ def uncached(model: TransformerDecoder, tokens: list[int]) -> Logits:
     import torch
 
     return model(torch.tensor([tokens], device=model.tok_embeddings.weight.device))[0].float().cpu().numpy()
+
+
+@operation(roles.Twin.packed, calls="model(tokens, mask=create_block_causal_mask(seq_lens), input_pos=...)")
+def packed(model: TransformerDecoder, samples: list[list[int]]) -> list[Logits]:
+    """As the recipes do with a packed dataset, where flex attention is not available."""
+    import torch
+    from torchtune.modules.attention_utils import create_block_causal_mask
+
+    device, lengths = model.tok_embeddings.weight.device, [len(sample) for sample in samples]
+    tokens = torch.tensor([[token for sample in samples for token in sample]], device=device)
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])[None]
+    mask = create_block_causal_mask([torch.tensor(lengths, device=device)])
+    return [
+        part.numpy() for part in model(tokens, mask=mask, input_pos=positions)[0].float().cpu().split(lengths)
+    ]

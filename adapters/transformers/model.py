@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.protocol import operation
@@ -75,20 +75,3 @@ def with_eager_attention(model: PreTrainedModel) -> PreTrainedModel:
 @operation(roles.Twin.uncached, calls="model(ids) with eager attention")
 def uncached_eager(model: PreTrainedModel, tokens: list[int]) -> Logits:
     return uncached(with_eager_attention(model), tokens)
-
-
-@operation(roles.Twin.greedy, calls="model(ids, past_key_values=cache)")
-def greedy(model: PreTrainedModel, tokens: list[int], steps: int, top: int) -> list[list[list[Any]]]:
-    """Without the penalties that the model's generation config may ask for."""
-    import torch
-    from transformers import GenerationConfig
-
-    ids = torch.tensor([tokens], device=model.device)
-    config = GenerationConfig(
-        max_new_tokens=steps, do_sample=False, output_logits=True, return_dict_in_generate=True
-    )
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), generation_config=config, repetition_penalty=1.0
-    )
-    best = [logits[0].float().log_softmax(-1).topk(top) for logits in output.logits]
-    return [[list(pair) for pair in zip(row.indices.tolist(), row.values.tolist())] for row in best]  # noqa: B905

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-j",
         type=_parse_jobs_option,
         metavar="N",
-        help="processes to use; default: auto, or 1 with --real-weights",
+        help="processes to use; default: auto, or 1 with --real-weights or --source",
     )
 
 
@@ -45,7 +45,9 @@ def _parse_jobs_option(value: str) -> str:
 
 def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
     """One process judges all cells of a model and runtime, so more processes than such pairs would idle."""
-    jobs = arguments.jobs or ("1" if arguments.real_weights else "auto")  # two checkpoints may not fit
+    jobs = arguments.jobs or (
+        "1" if arguments.real_weights or arguments.source else "auto"
+    )  # two checkpoints may not fit
     runtimes = (
         1
         if getattr(arguments, "url", None) and not arguments.runtime

@@ -32,6 +32,7 @@ def add_saved_case_arguments(parser: argparse.ArgumentParser) -> None:
         help="the path of the GGUF that the model was compared with, if it has moved",
     )
     parser.add_argument("--base", metavar="MODEL", help="the path of the base model, if it has moved")
+    parser.add_argument("--source", metavar="MODEL", help="the path of the source model, if it has moved")
     options.add_arguments(parser.add_argument, options.places())
 
 
@@ -39,7 +40,12 @@ def read_saved_case_arguments(arguments: argparse.Namespace) -> tuple[StoredCase
     """The case, and the options that say where runtimes are."""
     case = read_case(arguments.case)
     case = replace(case, model=arguments.model, revision=None) if arguments.model else case
-    case = replace(case, gguf=arguments.gguf or case.gguf, base=arguments.base or case.base)
+    case = replace(
+        case,
+        gguf=arguments.gguf or case.gguf,
+        base=arguments.base or case.base,
+        source=arguments.source or case.source,
+    )
     return case, options.Options(**options.read_places(arguments))
 
 

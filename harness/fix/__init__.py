@@ -64,7 +64,7 @@ class FixReport:
 def validate_fix_folder(options: Options) -> None:
     """Raises UsageError if the --fix path is a file, or is inside a model's folder."""
     assert options.fix
-    raise_if_inside_model_folder("--fix", options.fix, [*options.models, options.base])
+    raise_if_inside_model_folder("--fix", options.fix, [*options.models, options.base, options.source])
     if options.fix.exists() and not options.fix.is_dir():
         raise UsageError(f"--fix takes a folder, but {options.fix} is a file.")
 
@@ -78,7 +78,9 @@ def write_fixes(options: Options, folder: Path | None) -> FixReport:
     validate_fix_folder(replace(options, models=(str(folder),)))
     edited = EditedModelFiles(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        recheck = replace(options, out=Path(scratch), baseline=None, gguf=None, known=(), no_known=True)
+        recheck = replace(
+            options, out=Path(scratch), baseline=None, gguf=None, source=None, known=(), no_known=True
+        )
         with Session(recheck) as session:
             for round in range(MAX_FIX_ROUNDS + 1):
                 model = _build_corrected_folder(edited, Path(scratch) / str(round))

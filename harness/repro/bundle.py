@@ -135,10 +135,10 @@ def _remove_api_keys(content: bytes, case: ReproCase) -> bytes:
 
 
 def _stored_case(case: ReproCase, origins: AssetOrigins) -> stored.StoredCase:
-    """The redacted case. Its model, GGUF and base keep the names that `replay` needs to find them."""
+    """The redacted case. Its model, GGUF, base and source keep the names that `replay` needs to find them."""
     record = stored.StoredCase.from_case(case)
     public = evidence.redact(record, case, origins)
-    return replace(public, model=record.model, gguf=record.gguf, base=record.base)
+    return replace(public, model=record.model, gguf=record.gguf, base=record.base, source=record.source)
 
 
 def _run_repro(case: ReproCase, origins: AssetOrigins, files: dict[str, bytes]) -> ScriptRun:

@@ -56,8 +56,8 @@ class AssetOrigins:
 
     def placeholder(self, asset: Asset) -> str:
         """An argument's name in a usage line."""
-        if isinstance(asset, UserFiles) and asset.is_base:
-            return "BASE_FOLDER" if asset.path.is_dir() else "BASE_GGUF"
+        if isinstance(asset, UserFiles) and asset.option:
+            return f"{asset.option.upper()}_{'FOLDER' if asset.path.is_dir() else 'GGUF'}"
         if asset.path.is_dir():
             return "MODEL_FOLDER"
         return "GGUF_FILE" if asset.path.suffix == ".gguf" else "FILE"

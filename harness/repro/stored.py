@@ -30,6 +30,7 @@ class StoredCase:
     settings: dict[str, Any]
     revision: str | None = None  # of a hub model
     base: str | None = None  # as the user gave it
+    source: str | None = None
 
     @classmethod
     def from_case(cls, case: ReproCase) -> "StoredCase":
@@ -49,6 +50,7 @@ class StoredCase:
             settings={name: getattr(options, name) for name in STORED_OPTIONS},
             revision=case.model.revision,
             base=anonymize_path(options.base) if options.base else None,
+            source=anonymize_path(options.source) if options.source else None,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class StoredCase:
             gguf=Path(self.gguf) if self.gguf else None,
             revision=self.revision,
             base=self.base,
+            source=self.source,
             no_known=True,
             known=(),
         )
@@ -75,6 +78,8 @@ def read_case(path: Path) -> StoredCase:
         path = path.parent
     data = read_json(path / FILE_NAME if path.is_dir() else path, "case", member=FILE_NAME)
     data |= {
-        name: restore_anonymized_path(data[name]) for name in ("model", "gguf", "base") if data.get(name)
+        name: restore_anonymized_path(data[name])
+        for name in ("model", "gguf", "base", "source")
+        if data.get(name)
     }
     return StoredCase(**{name: data[name] for name in StoredCase.__dataclass_fields__ if name in data})

@@ -87,6 +87,7 @@ class Session(AbstractContextManager["Session"]):
                     self.options.real_weights,
                     self.options.revision,
                     self.options.base,
+                    self.options.source,
                 )
             except ModelError as error:
                 self._models[name] = error
@@ -150,7 +151,9 @@ class Session(AbstractContextManager["Session"]):
     ) -> None:
         database = None
         if self.options.effort is Effort.NIGHTLY and not self.options.no_known and bundles:
-            folder = working_folder_outside_models([*self.options.models, self.options.base])
+            folder = working_folder_outside_models(
+                [*self.options.models, self.options.base, self.options.source]
+            )
             database = FailureDatabase(folder, cell.model, result.runtime, cell.property)
         earlier_failures = [
             stored_input

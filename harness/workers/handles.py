@@ -8,7 +8,12 @@ from llm_conformance.adapters.protocol import Function, Load
 from llm_conformance.adapters.roles import Kind
 
 # What messages call the kinds whose own names would mean nothing to a user.
-DISPLAY_NAME_BY_LOADABLE_KIND = {"twin": "model", "short_head": "model", "config": "config.json"}
+DISPLAY_NAME_BY_LOADABLE_KIND = {
+    "twin": "model",
+    "checkpoint": "model",
+    "short_head": "model",
+    "config": "config.json",
+}
 
 
 def loadable_kind_display_name(kind: type[Kind]) -> str:

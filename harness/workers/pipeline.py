@@ -188,17 +188,23 @@ class Pipeline:
         """
         prepared, size = list(map(self.prepare_input, inputs)), self.loaded.load.concurrency
         if self.outputs is not None:
-            key = repr(prepared[0])
-            if key not in self.outputs:
-                [self.outputs[key]] = self._run_steps(self.steps, prepared[:1])
-            output = self.outputs[key]
-            return [output, *([] if _ends_worker(output) or len(inputs) == 1 else self.run(inputs[1:]))]
+            return self._run_remembering(prepared, self.outputs)
         if not self.inputs_are_independent or min(size, len(inputs)) < 2:
             return self._run_steps(self.steps, prepared)
         outputs: list[Any] = []
         for start in range(0, len(prepared), size):
             outputs += self._run_together(prepared[start : start + size])
             if _ends_worker(outputs[-1]):
+                break
+        return outputs
+
+    def _run_remembering(self, inputs: list[Any], known: dict[str, Any]) -> list[Any]:
+        outputs = []
+        for input in inputs:
+            if (key := repr(input)) not in known:
+                [known[key]] = self._run_steps(self.steps, [input])
+            outputs.append(known[key])
+            if _ends_worker(known[key]):
                 break
         return outputs
 

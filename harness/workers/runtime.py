@@ -20,6 +20,7 @@ from llm_conformance.harness.workers.supervisor import LoadFailed, WorkerSupervi
 TASK_DESCRIPTION_BY_LOADABLE_KIND = {
     "config": "read config.json",
     "twin": "run a model's forward pass directly",
+    "checkpoint": "run a checkpoint as it is stored",
     "short_head": "run a model with fewer output rows than embedding rows",
     "server": "start an OpenAI-compatible server",
     "architectures": "list the architectures that it supports",

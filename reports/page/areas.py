@@ -16,10 +16,13 @@ class Area(StrEnum):
 # By property id, or else by suite (the part of the id before the dot).
 AREAS = {
     **dict.fromkeys(["serve", "tools"], Area.SERVER),
-    **dict.fromkeys(["cache", "generate", "pad.batch", "weights.input_only_ids"], Area.GENERATION),
+    **dict.fromkeys(
+        ["cache", "generate", "packing", "source.logits", "pad.batch", "weights.input_only_ids"],
+        Area.GENERATION,
+    ),
     **dict.fromkeys(["agreement.logits", "agreement.config"], Area.GENERATION),
     **dict.fromkeys(["roundtrip", "agreement", "special", "pad", "chat"], Area.TOKENIZER),
-    **dict.fromkeys(["weights", "base"], Area.FILES),
+    **dict.fromkeys(["weights", "base", "source"], Area.FILES),
 }
 
 

@@ -95,6 +95,9 @@ class Explainer:
                 )
                 for blocker in blockers
             )
+        if cell.property.startswith("source."):
+            command = check_command("PATH", None, cell.property, "--source", "ORIGINAL")
+            return (Step("Name a converted or merged model, and the model that it came from:", command),)
         if cell.property in REAL_MODEL_PROPERTIES:
             flags = ["--real-weights"] if cell.property == "serve.reference" else []
             command = check_command(cell.model, "url", cell.property, *flags)

@@ -12,7 +12,7 @@ from llm_conformance.suites.shared.files.model_files import (
     open_folder_and_gguf,
     run_rule_on_folder_and_gguf,
 )
-from llm_conformance.suites.shared.files.weights import is_peft_adapter
+from llm_conformance.suites.shared.files.weights import is_peft_adapter, weights_or_skip
 
 PEFT_ADAPTER_HAS_NO_TOKENIZER_REASON = (
     "the PEFT adapter has no tokenizer of its own, and uses the base model's"
@@ -84,3 +84,11 @@ def base_rule(id: str) -> Callable[[BaseModelComparisonRule], Callable[..., None
         return rule(id, files=True)(compare_with_base)
 
     return decorate
+
+
+def skip_unless_model_and_base_have_weights(pair: Comparison) -> None:
+    weights_or_skip(pair.files)
+    try:
+        weights_or_skip(pair.base)
+    except Unsupported as reason:
+        raise Unsupported(f"for the base model, {reason}") from None

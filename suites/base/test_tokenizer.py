@@ -6,10 +6,12 @@ from functools import cache
 from llm_conformance.adapters.roles import Files
 from llm_conformance.fixtures.conversions.from_gguf import pre_tokenizer_of
 from llm_conformance.fixtures.conversions.pre_tokenizer_names import pre_tokenizer_name
+from llm_conformance.fixtures.formats.folder import value_at_dotted_path
 from llm_conformance.fixtures.tokenizer_files import sentencepiece_file
 from llm_conformance.harness.api import Effort, Failure, NotJudged, Pipeline, Source, Sweep, cut
 from llm_conformance.suites.base.comparison import Comparison, base_rule, has_tokenizer
 from llm_conformance.suites.shared.files import relations
+from llm_conformance.suites.shared.files.fixes import FileEdit, fix_from_edits
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim
 from llm_conformance.suites.shared.files.weights import is_peft_adapter
 from llm_conformance.suites.shared.text import sweeps, texts
@@ -30,6 +32,7 @@ TOKENIZER_CONFIG_OPTIONS = (
     "split_special_tokens",
     "clean_up_tokenization_spaces",
 )
+ENCODING_STEPS = ["normalizer", "pre_tokenizer", "model.ignore_merges"]
 RESTORE_TOKENIZER_ADVICE = "Copy the base model's tokenizer, and add any new tokens to that copy."
 
 
@@ -185,11 +188,11 @@ def _claim_token_ids_match_base(
                 f"The tokenizer fails on {failure.input!r} ({failure.raised}), which the base model's "
                 f"tokenizer can encode. {RESTORE_TOKENIZER_ADVICE}"
             )
-        advice = (
-            "Convert the model again with a current converter."
-            if pair.files.is_gguf
-            else RESTORE_TOKENIZER_ADVICE
-        )
+        advice = RESTORE_TOKENIZER_ADVICE
+        if pair.files.is_gguf:
+            advice = "Convert the model again with a current converter."
+        elif _edits_restoring_steps(pair, ENCODING_STEPS):
+            advice = "Restore those steps in tokenizer.json each time that transformers 5 has saved it."
         return (
             f"{failure.input!r} encodes to different ids than in the base "
             f"model{_describe_changed_tokenizer_component(pair)}. The weights were trained on the base "
@@ -205,7 +208,21 @@ def _claim_token_ids_match_base(
         excuse=excuse_changed_tokens,
         explain=explain,
         stop_at_first=True,
+        fix=fix_from_edits(pair.files, lambda _: _edits_restoring_steps(pair, ENCODING_STEPS)),
     )
+
+
+def _edits_restoring_steps(pair: Comparison, keys: list[str]) -> list[FileEdit]:
+    """They leave the vocabulary as it is, with any new tokens."""
+    if not (pair.files.has_tokenizer_json and pair.base.has_tokenizer_json):
+        return []
+    own, base = (side.model.json("tokenizer.json") for side in (pair.files, pair.base))
+    return [
+        {"place": f"tokenizer.json: {key}", "set": bool(value) if key.endswith("merges") else value}
+        for key in keys
+        if (value := value_at_dotted_path(base, key)) != value_at_dotted_path(own, key)
+        and (value or value_at_dotted_path(own, key))
+    ]
 
 
 def _describe_changed_tokenizer_component(pair: Comparison) -> str:
@@ -274,6 +291,7 @@ def _claim_same_decoded_text(pair: Comparison) -> None:
             "the base model. Answers will be garbled. Restore the decoder in tokenizer.json from the base "
             "model's file."
         ),
+        fix=fix_from_edits(pair.files, lambda _: _edits_restoring_steps(pair, ["decoder"])),
     )
 
 

@@ -6,20 +6,22 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.roles import Files
+from llm_conformance.fixtures.formats.lora import peft_target_tensor_name, strip_model_prefix
 from llm_conformance.fixtures.weights import NON_TEXT_MODULE_PATTERN
 from llm_conformance.harness.api import Failure, Sweep
-from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.base.tensor_names import (
-    LORA_NAME_PATTERN,
-    QUANTIZATION_TENSOR_SUFFIXES,
-    map_base_tensor_names_to_model,
-    peft_target_tensor_name,
+from llm_conformance.suites.base.comparison import (
+    Comparison,
+    base_rule,
     skip_unless_model_and_base_have_weights,
-    strip_model_prefix,
 )
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import claim
 from llm_conformance.suites.shared.files.steps import map_tensor_name
+from llm_conformance.suites.shared.files.tensor_names import (
+    LORA_NAME_PATTERN,
+    QUANTIZATION_TENSOR_SUFFIXES,
+    map_base_tensor_names_to_model,
+)
 from llm_conformance.suites.shared.files.weights import is_mlx_quantized, is_peft_adapter
 
 WRONG_BASE_MODEL_ADVICE = "Check that --base names the model that this one was derived from."

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 
 from llm_conformance.adapters.roles import Files
+from llm_conformance.fixtures.formats.lora import peft_target_tensor_name, strip_model_prefix
 from llm_conformance.harness.api import Sweep
-from llm_conformance.suites.base.comparison import Comparison, base_rule
-from llm_conformance.suites.base.tensor_names import (
-    peft_target_tensor_name,
+from llm_conformance.suites.base.comparison import (
+    Comparison,
+    base_rule,
     skip_unless_model_and_base_have_weights,
-    strip_model_prefix,
 )
 from llm_conformance.suites.shared.files import relations
 from llm_conformance.suites.shared.files.model_files import ModelFiles, claim

@@ -3,8 +3,9 @@
 import json
 
 from llm_conformance.harness.api import Check, Failure, Given
+from llm_conformance.suites.shared.prompt_ids import Prompt
 from llm_conformance.suites.shared.server import predictions
-from llm_conformance.suites.shared.server.real_model import Prompt, RealEndpoint
+from llm_conformance.suites.shared.server.real_model import RealEndpoint
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 
 GREEDY_CLAIMS = {"best token": "real prompt"}

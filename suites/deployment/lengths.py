@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
-from llm_conformance.harness.api import Check, Failure, Given, Loaded
+from llm_conformance.harness.api import Check, Failure, Given
+from llm_conformance.suites.shared.prompt_ids import Prompt, valid_lengths, valid_prompt_ids
 from llm_conformance.suites.shared.server import responses
-from llm_conformance.suites.shared.server.echo import NO_EXPECTED_PROMPT, valid_bos_eos
-from llm_conformance.suites.shared.server.real_model import Prompt, RealEndpoint
+from llm_conformance.suites.shared.server.echo import NO_EXPECTED_PROMPT
+from llm_conformance.suites.shared.server.real_model import RealEndpoint
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
-from llm_conformance.suites.shared.template import chat_template_renderer, default_template_variable_sets
 
 LENGTH_CLAIMS = {"chat length": "messages", "completion length": "text"}
 # The keys are stored as the kinds of findings.
@@ -24,22 +23,6 @@ ADVICE_BY_CAUSE = {
     "another tokenizer": "The server probably has another tokenizer, or another model.",
 }
 MIN_TRUNCATED_TOKENS = 200
-CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
-
-
-def valid_prompt_ids(files: Loaded, model: Model, prompt: Prompt, **variables: Any) -> list[list[int]]:
-    """Without `variables`, a server may set the template's own as it likes."""
-    encode = oracle_of(model).encode
-    if isinstance(prompt, str):
-        ids = encode(prompt)
-        return [before + ids + after for before, after in valid_bos_eos(model)] if ids else []
-    variable_sets = [defaults | variables for defaults in default_template_variable_sets(model)]
-    rendered = (chat_template_renderer(files, model, **each)(prompt) for each in variable_sets)
-    return [ids for text in dict.fromkeys(rendered) if isinstance(text, str) and (ids := encode(text))]
-
-
-def valid_lengths(files: Loaded, model: Model, prompt: Prompt, **variables: Any) -> list[int]:
-    return list(dict.fromkeys(map(len, valid_prompt_ids(files, model, prompt, **variables))))
 
 
 def check_prompt_lengths(
@@ -102,11 +85,3 @@ def _likely_cause(endpoint: RealEndpoint, prompt: Prompt, count: Any, valid: lis
     if others != prompt and count in valid_lengths(endpoint.files, model, others):
         return "dropped system message"
     return "another template"
-
-
-def context_length(model: Model) -> int | None:
-    if model.is_gguf_only:
-        values = [model.setting(f"{model.setting('general.architecture')}.context_length")]
-    else:
-        values = [model.text_config.get(key) for key in CONTEXT_LENGTH_KEYS]
-    return next((value for value in values if type(value) is int and value > 0), None)

@@ -6,14 +6,14 @@ reports/reference.schema.json has the form.
 from typing import Any
 
 from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
-from llm_conformance.adapters.roles import Server, Twin
+from llm_conformance.adapters.roles import Checkpoint, Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import Loaded, Runtime
-from llm_conformance.suites.deployment.lengths import context_length, valid_prompt_ids
+from llm_conformance.suites.shared.prompt_ids import Prompt, context_length, valid_prompt_ids
 from llm_conformance.suites.shared.server import predictions
-from llm_conformance.suites.shared.server.real_model import Prompt, endpoint_of
-from llm_conformance.suites.shared.server.stories import Story
+from llm_conformance.suites.shared.server.real_model import endpoint_of
+from llm_conformance.suites.shared.stories import Story
 
 Case = dict[str, Any]
 STEPS = 12
@@ -39,17 +39,18 @@ def record(runtime: Runtime, files: Loaded, model: Model) -> list[Case]:
     prompts = reference_prompts(model, runtime.options.seed)
     if runtime.is_external_server:
         return _from_server(runtime.open(model, Server), files, prompts)
-    greedy, vocabulary = runtime.open(model, Twin).operation(Twin.greedy), vocabulary_of(model)
-    cases = []
+    greedy, vocabulary = (
+        runtime.open(model, Checkpoint, source="folder").operation(Checkpoint.greedy),
+        vocabulary_of(model),
+    )
+    cases, seconds = [], 10 * runtime.options.timeout  # a large model on a CPU is slow, not hung
     for prompt in prompts:
         if not (valid := valid_prompt_ids(files, model, prompt)):
             raise Unsupported("the model's files do not determine the ids of a prompt")
         steps = []
-        for pairs in _unless_failed(greedy.using(steps=STEPS, top=RECORDED_TOKENS)(valid[0])):
+        for pairs in _unless_failed(greedy.using(steps=STEPS, top=RECORDED_TOKENS).within(seconds)(valid[0])):
             top = {vocabulary.token_text(id): value for id, value in reversed(pairs)}
             steps.append(predictions.make_step(vocabulary.token_text(pairs[0][0]), top))
-            if pairs[0][0] in vocabulary.control_tokens.values() and len(steps) > 1:
-                break
         cases.append({"prompt": prompt, "prompt_tokens": len(valid[0]), "steps": steps})
     return cases
 

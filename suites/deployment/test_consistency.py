@@ -14,11 +14,11 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, rule
 from llm_conformance.suites.deployment.greedy import GREEDY_CLAIMS, check_best_token
-from llm_conformance.suites.deployment.lengths import context_length
+from llm_conformance.suites.shared.prompt_ids import context_length
 from llm_conformance.suites.shared.server import predictions
 from llm_conformance.suites.shared.server.real_model import RealEndpoint, real_endpoints
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
-from llm_conformance.suites.shared.server.stories import Story
+from llm_conformance.suites.shared.stories import Story
 
 SHORT, LONG = 45, 600  # tokens. Servers process a long prompt in several batches
 STEPS = 12

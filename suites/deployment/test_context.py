@@ -9,11 +9,11 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, rule
-from llm_conformance.suites.deployment.lengths import context_length, valid_lengths
+from llm_conformance.suites.shared.prompt_ids import Prompt, context_length, valid_lengths
 from llm_conformance.suites.shared.server import responses
-from llm_conformance.suites.shared.server.real_model import Prompt, RealEndpoint, real_endpoints
+from llm_conformance.suites.shared.server.real_model import RealEndpoint, real_endpoints
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
-from llm_conformance.suites.shared.server.stories import Story
+from llm_conformance.suites.shared.stories import Story
 
 FIRST_SIZE = 256
 OVERSHOOT = 128  # limits are mostly powers of two, so each prompt is a little longer than one

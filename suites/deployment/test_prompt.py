@@ -4,8 +4,9 @@ from llm_conformance.adapters.values import Messages
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Loaded, rule
 from llm_conformance.suites.deployment.lengths import LENGTH_CLAIMS, check_prompt_lengths
-from llm_conformance.suites.shared.server.real_model import Prompt, offered_endpoints
-from llm_conformance.suites.shared.server.stories import Story
+from llm_conformance.suites.shared.prompt_ids import Prompt
+from llm_conformance.suites.shared.server.real_model import offered_endpoints
+from llm_conformance.suites.shared.stories import Story
 
 THINKING_CLAIMS = {"with thinking": True, "without thinking": False}
 NON_ASCII_TEXT = "Café: 語 (yes)"

@@ -9,17 +9,15 @@ from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline, Runtime, rule
 from llm_conformance.suites.deployment.greedy import GREEDY_CLAIMS, check_best_token
-from llm_conformance.suites.deployment.lengths import LENGTH_CLAIMS, check_prompt_lengths, valid_lengths
+from llm_conformance.suites.deployment.lengths import LENGTH_CLAIMS, check_prompt_lengths
 from llm_conformance.suites.deployment.recording import Case, record
 from llm_conformance.suites.shared import noise
+from llm_conformance.suites.shared.prompt_ids import valid_lengths
 from llm_conformance.suites.shared.server import predictions
 from llm_conformance.suites.shared.server.real_model import RealEndpoint, real_endpoints
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 
 MAX_SHORT_CHARACTERS, MIN_LONG_CHARACTERS = 400, 1200
-# Noise is about the same at every position, so the gap of long prompts may be this function of the short
-# ones'.
-GROWTH_FACTOR, GROWTH_MARGIN = 1.5, 0.3
 # The keys are stored as the kinds of findings.
 ADVICE_BY_CAUSE = {
     "grows with the position": "The difference grows with the prompt's length, so the server's RoPE settings "
@@ -145,7 +143,7 @@ def _diagnose(measured: dict[RealEndpoint, list[_Measurement]], model: Model, ch
     bits = next(iter(measured)).deployment.bits_per_weight
     # A date in the prompt is no longer the recorded one. A token that lost a near tie counts for much more.
     is_exact = all(each.output["steps"] for each in everything) and "strftime" not in str(model.chat_template)
-    allowed = noise.allowed_gap(bits if is_exact or (bits or 4) < 4 else None)
+    allowed = noise.precision_of(bits if is_exact or (bits or 4) < 4 else None).allowed_gap
     short_gap, long_gap = _mean_gap(short), _mean_gap(long)
     stated = f", and the server's have {bits:g} bits" if bits else ""
     level = f"{noise.describe_noise(short_gap)}{stated}" if is_exact else "a rough figure"
@@ -155,7 +153,7 @@ def _diagnose(measured: dict[RealEndpoint, list[_Measurement]], model: Model, ch
     )
     chats = [each for each in short if isinstance(each.case["prompt"], list)]
     texts = [each for each in short if each not in chats]
-    if long_gap > (limit := GROWTH_FACTOR * short_gap + GROWTH_MARGIN):
+    if long_gap > (limit := noise.allowed_gap_far_from_start(short_gap)):
         longer = [each for each in everything if each not in short]
         return _Diagnosis("grows with the position", round(limit, 2), tuple(longer))
     if texts and _mean_gap(chats) > (limit := max(allowed / 2, 3 * _mean_gap(texts) + 0.1)):

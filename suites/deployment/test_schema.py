@@ -7,7 +7,7 @@ from llm_conformance.harness.api import Check, Failure, Given, Loaded, rule
 from llm_conformance.suites.shared.server import schema_cases, schema_outputs
 from llm_conformance.suites.shared.server.real_model import RealEndpoint, real_endpoints
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
-from llm_conformance.suites.shared.server.stories import PLACES, Story
+from llm_conformance.suites.shared.stories import PLACES, Story
 
 MAX_TOKENS = 48
 

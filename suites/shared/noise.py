@@ -1,20 +1,39 @@
-"""How much quantization changes a model's predictions, as the `gap` of `server/predictions.py`.
+"""How much quantization changes a model's predictions. The `gap` is that of `server/predictions.py`.
 
-The figures are SmolLM2-135M's, which is about the most sensitive model in use: see docs/deployments.md.
+The figures are those of SmolLM2-135M, which is about the most sensitive model in use: see docs/benchmarks.md.
 """
 
-# (bits per weight, the largest gap that is typical of them, the largest that they can explain)
-NOISE_BY_PRECISION = [(16, 0.05, 0.2), (8, 0.18, 0.35), (4, 0.8, 1.1), (0, 1.3, 1.6)]
-ASSUMED_BITS = 4  # if the precision is unknown
+from typing import NamedTuple
+
+
+class Precision(NamedTuple):
+    bits: int
+    typical_gap: float  # these three are the worst that is still typical
+    typical_kl: float
+    typical_agreement: float
+    allowed_gap: float
+
+
+RUINED_GAP = 1.6
 UNRELATED_GAP = 2.0
+PRECISIONS = [
+    Precision(16, 0.05, 0.002, 0.95, 0.2),
+    Precision(8, 0.18, 0.01, 0.9, 0.35),
+    Precision(4, 0.9, 0.3, 0.7, 1.2),
+    Precision(3, 1.3, 0.8, 0.55, RUINED_GAP),
+]
+ASSUMED_BITS = 4  # if the precision is unknown
 
 
-def allowed_gap(bits: float | None) -> float:
-    return next(allowed for least, _, allowed in NOISE_BY_PRECISION if (bits or ASSUMED_BITS) >= least)
+def precision_of(bits: float | None) -> Precision:
+    return next((each for each in PRECISIONS if (bits or ASSUMED_BITS) >= each.bits), PRECISIONS[-1])
+
+
+def allowed_gap_far_from_start(gap_after_short_prompts: float) -> float:
+    """Noise is about the same at every position, whereas wrong positions matter more and more."""
+    return round(1.5 * gap_after_short_prompts + 0.3, 2)
 
 
 def describe_noise(gap: float) -> str:
-    for bits, typical, _ in NOISE_BY_PRECISION:
-        if gap <= typical:
-            return f"like {bits or 3}-bit weights"
-    return "more than any usable quantization causes"
+    fitting = (f"like {each.bits}-bit weights" for each in PRECISIONS if gap <= each.typical_gap)
+    return next(fitting, "more than any usable quantization causes")

@@ -167,6 +167,9 @@ class Folder:
         content, stored = self.json("tokenizer.json"), self.tensors
         defaults = {
             "llama.block_count": 2,
+            "llama.context_length": 2048,
+            "llama.feed_forward_length": 32,
+            "llama.attention.layer_norm_rms_epsilon": 1e-6,
             "llama.embedding_length": HIDDEN_SIZE,
             "llama.attention.head_count": 4,
             "llama.attention.head_count_kv": 2,
@@ -191,7 +194,12 @@ class Folder:
                 )
                 writer.add_key_value(key, value, stored_as)
         matrices = {"token_embd.weight": stored[EMBEDDING], "output.weight": stored[HEAD]}
-        matrices |= {f"blk.{layer}.attn_q.weight": random(HIDDEN_SIZE, HIDDEN_SIZE) for layer in range(2)}
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+        for name, tensor in stored.items():
+            if ".q_proj." in name or ".k_proj." in name:
+                tensor = tensor.reshape(-1, 2, 8, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
+            if gguf_name := names.get_name(name, (".weight",)):
+                matrices.setdefault(gguf_name, tensor)
         for name, matrix in (matrices | (tensors or {})).items():
             if name == "token_embd.weight":
                 writer.add_tensor(name, gguf.quantize(matrix, kind), raw_dtype=kind)

@@ -148,3 +148,8 @@ def at_least_as_many_rows(shape: list[int], expected: list[int]) -> bool:
 def lora_fits_target(shape: list[int], target_shape: list[int] | None) -> bool:
     """One dimension of a LoRA matrix is its rank. The other must be a dimension of the target tensor."""
     return target_shape is not None and any(size in target_shape for size in shape)
+
+
+def some_row_differs(actual: dict[str, Any], expected: float) -> bool:
+    """By more than the expected rounding. NaN differs too."""
+    return not actual["row_distance"] <= expected

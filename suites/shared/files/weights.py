@@ -3,6 +3,7 @@
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.protocol import Function
 from llm_conformance.adapters.roles import Files
+from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.weights import Weights
 from llm_conformance.suites.shared.files.model_files import ModelFiles
 
@@ -25,10 +26,15 @@ def weights_or_skip(files: ModelFiles) -> Weights:
 def is_peft_adapter(files: ModelFiles) -> bool:
     if files.is_gguf:
         return files.model.setting("general.type") == "adapter"
+    return files.model.is_adapter
+
+
+def has_placeholder_weights(gguf: Model, folder: Model) -> bool:
+    width = gguf.setting(f"{gguf.setting('general.architecture')}.embedding_length")
     return (
-        files.model.file("adapter_config.json") is not None
-        and not files.model.file("model.safetensors")
-        and not files.model.file("model.safetensors.index.json")
+        type(width) is int
+        and width < MIN_REAL_HIDDEN_SIZE
+        and width != folder.text_config.get("hidden_size", width)
     )
 
 

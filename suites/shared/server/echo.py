@@ -1,10 +1,8 @@
 """Makes the scripted model echo the prompt that it received, and computes what that prompt should be."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.values import Body, Messages
 from llm_conformance.fixtures.facts import declared_special_token_ids
 from llm_conformance.fixtures.formats.messages import developer_as_system, with_content_parts
@@ -12,10 +10,11 @@ from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN, SPANS, smallest_span
 from llm_conformance.harness.api import Check, Loaded, NotJudged, Pipeline
+from llm_conformance.suites.shared.prompt_ids import valid_bos_eos
 from llm_conformance.suites.shared.server.endpoints import Endpoint, is_crash_or_hang
 from llm_conformance.suites.shared.server.responses import echoed_prompt
 from llm_conformance.suites.shared.template import chat_template_renderer, default_template_variable_sets
-from llm_conformance.suites.shared.text.expected import declared_bos_eos, expected_encoding
+from llm_conformance.suites.shared.text.expected import expected_encoding
 
 SECOND_PART_TEXT = "More"
 SIMPLE_CHAT = [{"role": "user", "content": "One"}]
@@ -160,13 +159,3 @@ def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
     return id_lists + [
         [bos, *ids] for ids in id_lists for bos in declared_special_token_ids(model, "bos") if bos != ids[0]
     ]
-
-
-@cache
-def valid_bos_eos(model: Model) -> list[tuple[list[int], list[int]]]:
-    """Each valid pair of ids to add before and after a completion's prompt."""
-    try:
-        return [declared_bos_eos(model)]
-    except Unsupported:  # the model's files do not say
-        bos = oracle_of(model).vocabulary.ids.get(model.token("bos") or "")
-        return [([], [])] if bos is None else [([], []), ([bos], [])]

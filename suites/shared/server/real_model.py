@@ -11,9 +11,10 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.http_protocols import PROTOCOLS
 from llm_conformance.adapters.protocol import Deployment
-from llm_conformance.adapters.values import Body, Messages
+from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.formats.messages import with_content_parts
 from llm_conformance.harness.api import Check, Failure, Loaded, NotJudged, Pipeline
+from llm_conformance.suites.shared.prompt_ids import Prompt
 from llm_conformance.suites.shared.server.endpoints import (
     ENDPOINT_MISSING_PATTERN,
     chosen_protocols,
@@ -21,10 +22,9 @@ from llm_conformance.suites.shared.server.endpoints import (
     shortest_limit,
 )
 from llm_conformance.suites.shared.server.predictions import prediction
-from llm_conformance.suites.shared.server.stories import Story
+from llm_conformance.suites.shared.stories import Story
 from llm_conformance.suites.shared.template import model_needs_content_parts
 
-Prompt = str | Messages
 ANSWER_TOKENS = 24
 TOP_LOGPROBS = 5  # the most that every server allows
 CANDIDATE_PROMPTS = 4

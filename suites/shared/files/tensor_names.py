@@ -4,10 +4,9 @@ import re
 
 from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.fixtures.families import architecture
+from llm_conformance.fixtures.formats.lora import strip_model_prefix
 from llm_conformance.fixtures.weights import NON_TEXT_MODULE_PATTERN
-from llm_conformance.suites.base.comparison import Comparison
 from llm_conformance.suites.shared.files.model_files import ModelFiles
-from llm_conformance.suites.shared.files.weights import weights_or_skip
 
 # The tensors that quantizers store next to a module's weight, or in place of it.
 QUANTIZATION_TENSOR_SUFFIXES = (
@@ -27,27 +26,6 @@ BUFFER_NAME_PATTERN = re.compile(
     r"inv_freq$|\.(attn|attention)\.(masked_)?bias$|position_ids$|rope_freqs|rope_factors"
 )
 LORA_NAME_PATTERN = re.compile(r"\.lora_(embedding_)?[AaBb](\.weight)?$")
-
-
-def skip_unless_model_and_base_have_weights(pair: Comparison) -> None:
-    weights_or_skip(pair.files)
-    try:
-        weights_or_skip(pair.base)
-    except Unsupported as reason:
-        raise Unsupported(f"for the base model, {reason}") from None
-
-
-def strip_model_prefix(name: str) -> str:
-    """Removes prefixes such as "model.", which transformers adds or drops as needed when it loads."""
-    return re.sub(r"^((model|language_model|transformer)\.)+", "", name)
-
-
-def peft_target_tensor_name(name: str) -> str:
-    """The name, without its prefix, of the base tensor that an adapter's tensor changes or replaces."""
-    module = re.sub(r"\.(base_layer|modules_to_save|token_adapter)\b", "", name.removeprefix("base_model."))
-    return strip_model_prefix(
-        re.sub(LORA_NAME_PATTERN.pattern + r"|\.trainable_tokens_delta$", ".weight", module)
-    )
 
 
 def map_base_tensor_names_to_model(files: ModelFiles, base: ModelFiles) -> dict[str, str]:
