@@ -24,6 +24,7 @@ UNKNOWN_UPDATE = NotJudged(
     "unknown-update", "the adapter changes this tensor in a way that is not known here"
 )
 MAX_NAMES_SHOWN = 3
+SUM_ERROR = 0.005  # relative, of a residual that is the difference of two float32 sums
 MIN_SURVIVING_UPDATE = 0.5  # if rounding leaves more of it, that is only a warning
 # The keys are stored as the kinds of findings. A text continues "The tensors A, B and 5 more".
 PROBLEM_BY_CAUSE = {
@@ -180,7 +181,7 @@ class _TensorComparison:
             return "not finite"
         if abs(actual["slope"]) < 1e-3 and abs(actual["distance"] - 1) < 1e-3:
             return "zeroed"
-        if not update_is_applied(actual) and actual["unexplained"] <= allowed:
+        if not update_is_applied(actual) and actual["unexplained"] <= allowed + SUM_ERROR * actual["distance"]:
             return self._cause_of_wrong_update(actual, plan)
         if actual["distance"] <= allowed:
             return "damaged rows"
@@ -190,7 +191,7 @@ class _TensorComparison:
                     return "off by one"
                 return "not permuted" if layout == "same" else layout
         residual = math.sqrt(max(0, actual["distance"] ** 2 - (actual["slope"] - 1) ** 2))
-        if residual <= allowed * abs(actual["slope"]) and abs(actual["slope"] - 1) > allowed:
+        if residual <= (allowed + SUM_ERROR) * abs(actual["slope"]) and abs(actual["slope"] - 1) > allowed:
             return "scaled"
         is_local = actual["row_distance"] > 3 * actual["distance"] > 0
         return "damaged rows" if is_local and actual["row_distance"] > 0.5 else "differs"

@@ -174,7 +174,7 @@ def test_a_server_that_changes_its_answers_under_load_fails(judge, server):
     def respond(*arguments):
         running.append(None)
         time.sleep(0.03)
-        server.noise = lambda _, is_busy=len(running) > 1: 3 * is_busy
+        server.noise = lambda _: 3 if len(running) > 1 else 0
         response = server(*arguments)
         time.sleep(0.03)
         running.pop()
