@@ -18,20 +18,28 @@ from llm_conformance.suites.shared.stories import Story
 Case = dict[str, Any]
 STEPS = 12
 RECORDED_TOKENS = 20  # at each step. Few of a healthy server's five best are then unknown
-SHORT_STORIES = 5
-# Wrong positions show only far from the start. These share their beginning, which a server may cache.
-LONG_STORY_TOKENS = (200, 800, 800, 800)
+SHORT_STORIES = 4
+# Wrong positions show mostly far from the start. These stories share their beginning, which a server may
+# cache.
+LONG_CHAT_TOKENS, LONG_TEXT_TOKENS = (250, 2600, 2600, 2600), (600, 600)
+# RoPE has almost no effect at the first positions, whereas noise and damage do.
+OPENINGS = ("The", "In", "Once upon", "We", "def", "It was")
 
 
 def reference_prompts(model: Model, seed: int) -> list[Prompt]:
-    longest = (context_length(model) or 1024) * 3 // 4
-    short = [(Story(f"{seed}:reference:{number}", 30), 0) for number in range(SHORT_STORIES)]
-    long = [
-        (Story(f"{seed}:reference", min(tokens, longest)), question)
-        for question, tokens in enumerate(LONG_STORY_TOKENS)
-    ]
-    kinds = [True, False] if model.chat_template else [False]
-    return [story.prompt(chat, question) for chat in kinds for story, question in short + long]
+    longest, has_chat = (context_length(model) or 1024) * 3 // 4, bool(model.chat_template)
+    prompts: list[Prompt] = list(OPENINGS)
+    for chat, lengths in ((False, LONG_TEXT_TOKENS), (has_chat, LONG_CHAT_TOKENS)):
+        prompts += [Story(f"{seed}:{lengths}:{number}", 30).prompt(chat) for number in range(SHORT_STORIES)]
+        prompts += [
+            Story(f"{seed}:reference", min(tokens, longest)).prompt(chat, question)
+            for question, tokens in enumerate(lengths)
+        ]
+    return prompts
+
+
+def step_count(prompt: Prompt) -> int:
+    return 2 if prompt in OPENINGS else STEPS
 
 
 def record(runtime: Runtime, files: Loaded, model: Model) -> list[Case]:
@@ -48,7 +56,9 @@ def record(runtime: Runtime, files: Loaded, model: Model) -> list[Case]:
         if not (valid := valid_prompt_ids(files, model, prompt)):
             raise Unsupported("the model's files do not determine the ids of a prompt")
         steps = []
-        for pairs in _unless_failed(greedy.using(steps=STEPS, top=RECORDED_TOKENS).within(seconds)(valid[0])):
+        for pairs in _unless_failed(
+            greedy.using(steps=step_count(prompt), top=RECORDED_TOKENS).within(seconds)(valid[0])
+        ):
             top = {vocabulary.token_text(id): value for id, value in reversed(pairs)}
             steps.append(predictions.make_step(vocabulary.token_text(pairs[0][0]), top))
         cases.append({"prompt": prompt, "prompt_tokens": len(valid[0]), "steps": steps})
@@ -63,7 +73,7 @@ def _from_server(server: Loaded, files: Loaded, prompts: list[Prompt]) -> list[C
         endpoint = endpoint_of(server, files, "completions" if isinstance(prompt, str) else "chat")
         if endpoint.is_offered and endpoint.has_logprobs:
             request, ask = (
-                endpoint.request_with_logprobs(prompt, STEPS),
+                endpoint.request_with_logprobs(prompt, step_count(prompt)),
                 endpoint.operation.then(predictions.prediction),
             )
             output = ask(request | {"top_logprobs": RECORDED_TOKENS})

@@ -1,7 +1,9 @@
 """Compares a server's predictions with a reference, and tells noise from faults by their shape."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import mean
 from typing import Any
 
@@ -17,10 +19,12 @@ from llm_conformance.suites.shared.server import predictions
 from llm_conformance.suites.shared.server.real_model import RealEndpoint, real_endpoints
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 
-MAX_SHORT_CHARACTERS, MIN_LONG_CHARACTERS = 400, 1200
+# The longest prompt of each group, in characters.
+OPENING, SHORT, MEDIUM = 20, 400, 4000
+GROWS = "grows with the position"
 # The keys are stored as the kinds of findings.
 ADVICE_BY_CAUSE = {
-    "grows with the position": "The difference grows with the prompt's length, so the server's RoPE settings "
+    GROWS: "The difference grows with the prompt's length, so the server's RoPE settings "
     "(base or scaling) are probably wrong. A sliding window or hidden truncation would look the same.",
     "only in chats": "Text completions are right, so the server probably uses another chat template.",
     "another model": "The predictions are unrelated, so the server probably runs another model, or broken "
@@ -136,28 +140,32 @@ def _mean_gap(measurements: list[_Measurement]) -> float:
 def _diagnose(measured: dict[RealEndpoint, list[_Measurement]], model: Model, check: Check) -> _Diagnosis:
     """A single prompt's gap varies too much, so only the means of groups are judged."""
     everything = [each for own in measured.values() for each in own]
-    short = [each for each in everything if each.characters <= MAX_SHORT_CHARACTERS]
-    long = [each for each in everything if each.characters >= MIN_LONG_CHARACTERS]
+    openings, short, medium, long = (
+        [each for each in everything if least < each.characters <= most]
+        for least, most in pairwise([0, OPENING, SHORT, MEDIUM, math.inf])
+    )
     if not short:
         return _Diagnosis()
     bits = next(iter(measured)).deployment.bits_per_weight
     # A date in the prompt is no longer the recorded one. A token that lost a near tie counts for much more.
     is_exact = all(each.output["steps"] for each in everything) and "strftime" not in str(model.chat_template)
     allowed = noise.precision_of(bits if is_exact or (bits or 4) < 4 else None).allowed_gap
-    short_gap, long_gap = _mean_gap(short), _mean_gap(long)
+    short_gap, long_gap = _mean_gap(short), max(_mean_gap(medium), _mean_gap(long))
     stated = f", and the server's have {bits:g} bits" if bits else ""
     level = f"{noise.describe_noise(short_gap)}{stated}" if is_exact else "a rough figure"
     check.measured(
         f"Distance from the reference: log probabilities differ by {short_gap:.2f} after short prompts "
-        f"({level})" + (f", and by {long_gap:.2f} after long ones." if long else ".")
+        f"({level})" + (f", and by {long_gap:.2f} after long ones." if medium or long else ".")
     )
     chats = [each for each in short if isinstance(each.case["prompt"], list)]
     texts = [each for each in short if each not in chats]
-    if long_gap > (limit := noise.allowed_gap_far_from_start(short_gap)):
-        longer = [each for each in everything if each not in short]
-        return _Diagnosis("grows with the position", round(limit, 2), tuple(longer))
     if texts and _mean_gap(chats) > (limit := max(allowed / 2, 3 * _mean_gap(texts) + 0.1)):
         return _Diagnosis("only in chats", round(limit, 2), tuple(chats))
+    if short_gap > allowed and openings and _mean_gap(openings) < short_gap / 4:
+        return _Diagnosis(GROWS, allowed, tuple(short))
+    for group in (medium, long):
+        if _mean_gap(group) > (limit := noise.allowed_gap_far_from_start(short_gap)):
+            return _Diagnosis(GROWS, limit, tuple(group))
     if short_gap > allowed:
         return _Diagnosis(
             "another model" if short_gap > noise.UNRELATED_GAP else "too noisy", allowed, tuple(short)

@@ -181,7 +181,10 @@ class _TensorComparison:
             return "not finite"
         if abs(actual["slope"]) < 1e-3 and abs(actual["distance"] - 1) < 1e-3:
             return "zeroed"
-        if not update_is_applied(actual) and actual["unexplained"] <= allowed + SUM_ERROR * actual["distance"]:
+        if (
+            not update_is_applied(actual)
+            and actual["unexplained"] <= allowed + SUM_ERROR * actual["distance"]
+        ):
             return self._cause_of_wrong_update(actual, plan)
         if actual["distance"] <= allowed:
             return "damaged rows"
