@@ -49,6 +49,12 @@ INJECTED_BUGS = {
             "tiny:llama",
             ["cache.batch"],
         ),
+        "packed samples see each other": (
+            "masking_utils.py",
+            "find_packed_sequence_indices = lambda *_: None",
+            "tiny:llama",
+            ["packing.logits"],
+        ),
         "a model loses paged attention": (
             "models/llama/modeling_llama.py",
             "LlamaPreTrainedModel._supports_attention_backend = False",
@@ -117,6 +123,7 @@ INJECTED_BUGS = {
 # The other bugs are injected only in the nightly run.
 BUGS_IN_EVERY_RUN = (
     "rows are not selected",
+    "packed samples see each other",
     "a model loses paged attention",
     "DynamicCache refuses to be cropped",
 )
