@@ -12,7 +12,7 @@ from llm_conformance.adapters.http_protocols.replies import (
     split_stream,
     text_of_parts,
 )
-from llm_conformance.adapters.shared.transport import ServerError
+from llm_conformance.adapters.http_protocols.transport import ServerError
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Body, Reply

@@ -6,7 +6,7 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from llm_conformance.adapters.shared.transport import ServerError
+from llm_conformance.adapters.http_protocols.transport import ServerError
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Reply

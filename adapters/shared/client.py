@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.http_protocols import PROTOCOLS, protocol_name_of, wire_body
 from llm_conformance.adapters.http_protocols.replies import make_reply
-from llm_conformance.adapters.protocol import operation
-from llm_conformance.adapters.shared.transport import (
+from llm_conformance.adapters.http_protocols.transport import (
     ServerError,
     fetch,
     health_checks,
     open_request,
     redact_api_key,
 )
+from llm_conformance.adapters.protocol import operation
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Body, Reply

@@ -17,7 +17,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from llm_conformance.adapters.shared.transport import ServerError, can_generate, fetch
+from llm_conformance.adapters.http_protocols.transport import ServerError, can_generate, fetch
 
 NAME = "scripted"  # the model's name in requests, and the name of its copy in the server's folder
 LOG_FILE = (

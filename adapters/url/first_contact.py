@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from llm_conformance.adapters.http_protocols.transport import ServerError, fetch, redact_api_key
 from llm_conformance.adapters.shared.client import send_request
-from llm_conformance.adapters.shared.transport import ServerError, fetch, redact_api_key
 from llm_conformance.adapters.url import identity
 
 API_KEY_VARIABLE = "LLM_CONFORMANCE_API_KEY"

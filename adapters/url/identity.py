@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from llm_conformance.adapters.shared.transport import ServerError, fetch
+from llm_conformance.adapters.http_protocols.transport import ServerError, fetch
 
 # For each runtime, a pattern for a response. Its group, if there is one, is the version. A llama.cpp that was
 # built without its git history has no real build number.

@@ -11,8 +11,9 @@ pytest.importorskip("transformers")
 
 from fakes.openai_server import json_response, serve_locally
 
-from llm_conformance.adapters.shared import client, transport
-from llm_conformance.adapters.shared.transport import ServerError
+from llm_conformance.adapters.http_protocols import transport
+from llm_conformance.adapters.http_protocols.transport import ServerError
+from llm_conformance.adapters.shared import client
 
 KEY = "sk-open/sesame+1"
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8}

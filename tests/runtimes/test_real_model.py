@@ -18,7 +18,7 @@ from fakes.models import small_agent_folder
 from fakes.openai_server import json_response, serve_locally
 from fakes.word_model import WordModelServer
 
-from llm_conformance.adapters.shared import transport
+from llm_conformance.adapters.http_protocols import transport
 from llm_conformance.adapters.url.first_contact import choose_name
 from llm_conformance.adapters.url.identity import bits_per_weight, software_of
 from llm_conformance.harness.options import Options

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from llm_conformance.adapters.shared.budget import reserve, settle
+from llm_conformance.adapters.http_protocols.budget import reserve, settle
 
 MAX_RESPONSE_BYTES = 4 << 20  # for a request without max_tokens. The caller limits the time: see --timeout.
 # A token's chunk has about 300 bytes, or 2,000 with log probabilities. Far more means runaway output.
