@@ -71,6 +71,8 @@ class Adapter:
     module: str = ""  # its import name, if it is a Python package
     program: str = ""  # its executable, if it is not a Python package
     requirements: tuple[str, ...] = ()  # the distributions that repro scripts need, the runtime's own first
+    # A script that only a checkout of its source has. With one, the option --NAME-source gives that checkout.
+    converter: str = ""
     # Runs in the worker, in place of looking up `module`. Given the program or URL, it returns the version,
     # the path, and then any other version numbers of the same release.
     identify: Callable[[str], tuple[str, ...]] | None = None
@@ -90,6 +92,10 @@ class Adapter:
     # When a specific release is installed: the extras to install, and the requirements that may be left out.
     extras: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
+
+    @property
+    def checkout_option(self) -> str:
+        return f"--{self.name.replace('.', '-')}-source"
 
     def redact(self, text: str) -> str:
         """Remove the server's API key from the text."""
@@ -113,6 +119,7 @@ class Context:
     url: str | None = None
     timeout: float = 120  # seconds after which a call counts as a hang
     server: str = ""  # what is behind the URL, according to --server
+    checkout: Path | None = None  # of the runtime's source, if the user gave one
     budget: Mapping[str, int] = field(default_factory=dict)  # the `requests` and `tokens` for a real model
 
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         Messages,
         Padding,
         Penalty,
+        PortCase,
         Reply,
         Rows,
         Session,
@@ -264,6 +265,21 @@ class Checkpoint(Kind):
     scores: Role[Continuation, TopIds] = Role(
         "The most likely ids before each token of an answer", takes=["top"]
     )
+
+
+class Port(Kind):
+    """A runtime's port of an architecture: it loads tiny checkpoints that transformers saves.
+
+    `adapters/ports.py` saves them, and implements the roles that start with `original`.
+    """
+
+    name = "port"
+    runs_model = True
+
+    logits: Role[PortCase, Logits] = Role("The logits at each position, or their log-softmax")
+    layers: Role[PortCase, list[Logits]] = Role("The output of each layer")
+    original_logits: Role[PortCase, Logits] = Role("`logits` in transformers")
+    original_layers: Role[PortCase, list[Logits]] = Role("`layers` in transformers")
 
 
 class ShortHead(Kind):

@@ -169,6 +169,13 @@ class Continuation(TypedDict):
     answer: list[int]
 
 
+class PortCase(TypedDict):
+    change: dict[str, Any]  # to the config from which transformers builds the model
+    # The change that config.json shows, in the form of published checkpoints. None keeps the files as saved.
+    declared: dict[str, Any] | None
+    tokens: list[int]
+
+
 class Padding(TypedDict):
     """Texts to encode as a padded batch."""
 

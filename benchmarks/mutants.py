@@ -20,6 +20,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,6 @@ from llm_conformance.harness.run.session import Session
 from llm_conformance.reports.results import Status
 
 MUTATION_FOLDER = Path(__file__).resolve().parent / "mutation"
-SCOPE = tomllib.loads((MUTATION_FOLDER / "scope.toml").read_text())
 TRACE_FOLDER = MUTATION_FOLDER.parents[1] / "build" / "mutants"
 FAILING_STATUSES = (Status.FAIL, Status.ERROR)
 Area = dict[str, Any]
@@ -54,6 +54,14 @@ class Mutant:
     @property
     def id(self) -> str:
         return f"{self.area['runtime']}/{self.file}:{self.span[0]}:{self.span[1]} {self.kind}"
+
+
+def read_areas(scope: str) -> list[Area]:
+    table = tomllib.loads((MUTATION_FOLDER / f"{scope}.toml").read_text())
+    return [
+        area | {"skip": table["skip"], "trace": TRACE_FOLDER / f"{scope}-{area['runtime']}.json"}
+        for area in table["area"]
+    ]
 
 
 def package_folder(runtime: str) -> Path:
@@ -92,9 +100,9 @@ def cells_of(area: Area) -> list[Cell]:
     return [Cell(model, area["runtime"], id) for model in area["models"] for id in ids]
 
 
-def record_coverage(runtime: str) -> None:
+def record_coverage(scope: str, runtime: str) -> None:
     """For each cell that passes, record its duration and the lines that it executed."""
-    areas = [area for area in SCOPE["area"] if area["runtime"] == runtime]
+    areas = [area for area in read_areas(scope) if area["runtime"] == runtime]
     cells = sorted(
         dict.fromkeys(cell for area in areas for cell in cells_of(area)), key=lambda cell: cell.model
     )
@@ -116,14 +124,12 @@ def record_coverage(runtime: str) -> None:
             if int(number) in traced:
                 traced[int(number)][3][str(Path(file).relative_to(package))].append(int(line))
     TRACE_FOLDER.mkdir(parents=True, exist_ok=True)
-    (TRACE_FOLDER / f"{runtime}.json").write_text(json.dumps(list(traced.values())))
+    areas[0]["trace"].write_text(json.dumps(list(traced.values())))
 
 
 def find_mutants(area: Area) -> tuple[list[bool], list[Mutant]]:
     """Return whether each statement in the area is executed, and all of the area's mutants."""
-    traced = sorted(
-        json.loads((TRACE_FOLDER / f"{area['runtime']}.json").read_text()), key=lambda entry: entry[2]
-    )
+    traced = sorted(json.loads(area["trace"].read_text()), key=lambda entry: entry[2])
     covered, mutants, area_cells = [], [], cells_of(area)
     for file, pattern in area["code"].items():
         lines_by_cell = {
@@ -131,7 +137,7 @@ def find_mutants(area: Area) -> tuple[list[bool], list[Mutant]]:
         }
         source = (package_folder(area["runtime"]) / file).read_text()
         for statement in sites.mutable_statements(ast.parse(source)):
-            if not re.search(pattern, statement.function) or re.search(SCOPE["skip"], statement.function):
+            if not re.search(pattern, statement.function) or re.search(area["skip"], statement.function):
                 continue
             lines = statement.lines
             cells = [cell for cell in lines_by_cell if not lines_by_cell[cell].isdisjoint(lines)]
@@ -175,14 +181,15 @@ def main() -> None:
     parser.add_argument(
         "--trace", action="store_true", help="measure coverage again, after changing the suite"
     )
+    parser.add_argument("--scope", choices=["scope", "ports"], default="scope", help="a file in mutation/")
     arguments = parser.parse_args()
+    areas = read_areas(arguments.scope)
     equivalent = tomllib.loads((MUTATION_FOLDER / "equivalent.toml").read_text())
     with ProcessPoolExecutor(max_tasks_per_child=1) as pool:
-        runtimes = dict.fromkeys(area["runtime"] for area in SCOPE["area"])
-        untraced = [name for name in runtimes if not (TRACE_FOLDER / f"{name}.json").exists()]
-        list(pool.map(record_coverage, runtimes if arguments.trace else untraced))
+        untraced = {area["runtime"] for area in areas if arguments.trace or not area["trace"].exists()}
+        list(pool.map(partial(record_coverage, arguments.scope), untraced))
         shuffled, generator = [], random.Random(arguments.seed)
-        for area in SCOPE["area"]:
+        for area in areas:
             covered, mutants = find_mutants(area)
             print(f"{area['runtime']} {area['name']}: {sum(covered)} of {len(covered)} statements run")
             shuffled.append(iter(generator.sample(mutants, len(mutants))))

@@ -44,6 +44,7 @@ class Options:
     # Where runtimes are, by their names.
     pythons: Mapping[str, Path] = field(default_factory=dict)
     programs: Mapping[str, Path] = field(default_factory=dict)
+    checkouts: Mapping[str, Path] = field(default_factory=dict)
     urls: Mapping[str, str] = field(default_factory=dict)
     server: str = ""  # NAME or NAME==VERSION of what is behind --url
     reference: Path | None = None
@@ -130,6 +131,11 @@ def places() -> dict[str, dict[str, Any]]:
     for adapter in _adapters():
         if adapter.program:
             found[f"--{adapter.program}"] = {"metavar": "PATH", "help": f"use this {adapter.program} binary"}
+        if adapter.converter:
+            found[adapter.checkout_option] = {
+                "metavar": "DIR",
+                "help": f"a checkout of {adapter.name}, whose converter is then tested",
+            }
         if adapter.url:
             found[adapter.url.option] = {
                 "metavar": "URL",
@@ -237,13 +243,19 @@ def read_places(parsed: argparse.Namespace) -> dict[str, Any]:
             raise UsageError(f"--python takes NAME=PATH, not {assignment!r}.")
         check_runtime_name(name)
         pythons[name] = _executable("--python", path)
-    programs, urls = {}, {}
+    programs, checkouts, urls = {}, {}, {}
     for adapter in _adapters():
         if adapter.program and (given := _value(parsed, f"--{adapter.program}")):
             programs[adapter.name] = _executable(f"--{adapter.program}", given)
+        if adapter.converter and (given := _value(parsed, adapter.checkout_option)):
+            if not Path(given, adapter.converter).is_file():
+                raise UsageError(
+                    f"{given} is not a checkout of {adapter.name}: it has no {adapter.converter}."
+                )
+            checkouts[adapter.name] = Path(given).absolute()
         if adapter.url and (given := _value(parsed, adapter.url.option)):
             urls[adapter.name] = _address(adapter.url, given)
-    return {"pythons": pythons, "programs": programs, "urls": urls}
+    return {"pythons": pythons, "programs": programs, "checkouts": checkouts, "urls": urls}
 
 
 def _address(url: Url, given: str) -> str:

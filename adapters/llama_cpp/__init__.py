@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from llm_conformance.adapters import ports
 from llm_conformance.adapters.llama_cpp.server import program_output
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.shared import client
@@ -32,8 +33,9 @@ ADAPTER = Adapter(
     "llama.cpp",
     "llm-conformance install llama.cpp  (or put llama-server on PATH, or give --llama-server)",
     program="llama-server",
+    converter="convert_hf_to_gguf.py",
     identify=identify,
     environ={"GGML_NO_BACKTRACE": "1"},  # otherwise each abort spends seconds in a debugger
-    borrows=(client,),
+    borrows=(client, ports),
     gaps=Path(__file__).with_name("gaps.toml"),
 )

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from llm_conformance.adapters import ports
 from llm_conformance.adapters.protocol import STREAM_TRIMS, Adapter, Limit
 from llm_conformance.adapters.shared import client
 
@@ -11,7 +12,7 @@ ADAPTER = Adapter(
     module="mlx_lm",
     requirements=("mlx-lm", "mlx", "transformers", "tokenizers"),
     environ={"MLX_DISABLE_COMPILE": "1"},  # on a CPU, compiling needs a C++ compiler and takes seconds
-    borrows=(client,),
+    borrows=(client, ports),
     gaps=Path(__file__).with_name("gaps.toml"),
     limits=(
         Limit(

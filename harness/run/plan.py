@@ -2,7 +2,7 @@
 
 from llm_conformance.adapters.protocol import functions_marked_with
 from llm_conformance.adapters.registry import FILES_RUNTIME, default_runtimes, installed_adapters
-from llm_conformance.adapters.roles import Architectures, Kind
+from llm_conformance.adapters.roles import KINDS, Architectures, Kind, Port
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import properties, select_property_ids
@@ -58,14 +58,17 @@ def _loadable_kinds_of_runtime(runtime: str) -> list[type[Kind]]:
 
 
 def _cells_for_all_architectures(runtime: str, ids: list[str], options: Options) -> list[Cell]:
-    """The cells of `tiny:all`: each architecture that the runtime lists, with the properties that run it."""
-    if Architectures not in _loadable_kinds_of_runtime(runtime):
+    """The cells of `tiny:all`: each architecture that the runtime lists, with the properties that run it.
+
+    A runtime that lists none but has a converter gets those of transformers.
+    """
+    if Architectures in _loadable_kinds_of_runtime(runtime):
+        lister, kinds = runtime, {kind for kind in KINDS.values() if kind.runs_model}
+    elif runtime.partition("==")[0] in options.checkouts:
+        lister, kinds = "transformers", {Port}
+    else:
         return []
     with Session(options) as session:
-        names = session.architectures(runtime)
-    ids = [
-        id
-        for id in ids
-        if any(kind.runs_model for rule in properties()[id] for kind, _ in rule.objects_to_load)
-    ]
+        names = session.architectures(lister)
+    ids = [id for id in ids if any(kind in kinds for rule in properties()[id] for kind in rule.kinds)]
     return [Cell(f"tiny:{name}", runtime, id) for name in names for id in ids]

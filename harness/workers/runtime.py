@@ -21,6 +21,7 @@ TASK_DESCRIPTION_BY_LOADABLE_KIND = {
     "config": "read config.json",
     "twin": "run a model's forward pass directly",
     "checkpoint": "run a checkpoint as it is stored",
+    "port": "load a tiny checkpoint that transformers saved",
     "short_head": "run a model with fewer output rows than embedding rows",
     "server": "start an OpenAI-compatible server",
     "architectures": "list the architectures that it supports",
@@ -102,6 +103,7 @@ class Runtime(WorkerSupervisor):
             environment.url,
             options.timeout,
             options.server,
+            options.checkouts.get(self.name),
             options.budget,
         )
         load = self.provider_function_by_kind[kind](stand_in or model, context, **parameters)

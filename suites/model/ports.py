@@ -1,0 +1,167 @@
+"""Compares a runtime's port of an architecture with transformers, and looks for the cause of a difference."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from llm_conformance.adapters.errors import CannotJudge, Missing, Raised, Unsupported
+from llm_conformance.adapters.roles import Port
+from llm_conformance.fixtures.twins.architectures import WINDOW
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, Runtime
+from llm_conformance.suites.model.histories import varied_token_ids
+from llm_conformance.suites.model.measure import logit_error, round_error_or_nan
+from llm_conformance.suites.model.port_logits import (
+    PORT_TOLERANCE,
+    format_port_result,
+    port_error,
+    port_matches,
+)
+from llm_conformance.suites.model.variations import Config, neutralizations, variations
+from llm_conformance.suites.model.wording import describe_logit_error
+
+PUBLISHED, SAVED = "published", "saved"
+PORT_CLAIMS = dict.fromkeys(("published form", "saved form", "changed setting"), "text")
+RUNTIMES_WITH_PORTS = ("mlx-lm", "llama.cpp")
+TOKENS = list(islice(varied_token_ids(), 3 * WINDOW))
+MIN_EFFECT = 10 * PORT_TOLERANCE  # of a changed setting, on the logits of transformers
+IGNORED, DIFFERS, MISREAD = "ignores the setting", "differs", "misreads the saved files"
+
+
+def compare_with_transformers(port: Loaded, check: Check, open_runtime: Callable[[str], Runtime]) -> None:
+    comparison = _Comparison(port, check, open_runtime)
+    loads = not isinstance(comparison.ported(PUBLISHED), Raised)
+    is_right = loads and comparison.claim("published form", [PUBLISHED])
+    if loads and not is_right:
+        # The other checks go on without the faulty feature, so that it hides nothing.
+        is_right = comparison.switch_off_faulty_feature()
+    if is_right or isinstance(comparison.ported(SAVED), Raised):
+        comparison.claim("saved form", [SAVED])
+    if not loads:
+        check.skip("logits were not compared, because the runtime loads no form of the checkpoint")
+    elif not is_right:
+        check.skip("settings were not varied, because the logits are already wrong")
+    elif names := comparison.variations_to_judge():
+        comparison.claim("changed setting", names)
+
+
+class _Comparison:
+    """An input is PUBLISHED, SAVED or the name of a variation."""
+
+    def __init__(self, port: Loaded, check: Check, open_runtime: Callable[[str], Runtime]) -> None:
+        self.port, self.check, self._open_runtime = port, check, open_runtime
+        self.config: Config = port.load.arguments["config"]
+        self.switched_off: Config = {}
+        self._logits = port.operation(Port.logits).remembered()
+        self._original = port.operation(Port.original_logits).remembered()
+        self.ported, self.original = self._logits.given(self.case), self._original.given(self.case)
+
+    def case(self, name: str) -> dict[str, Any]:
+        base = {} if name == PUBLISHED else self.switched_off
+        change = base | variations(self.config | base).get(name, {})
+        return {"change": change, "declared": None if name == SAVED else change, "tokens": TOKENS}
+
+    def agree_on(self, case: dict[str, Any]) -> bool:
+        return _are_equal(self._logits(case), self._original(case))
+
+    def faulty_feature(self) -> str | None:
+        """The setting without which the difference goes away."""
+        for name, change in neutralizations(self.config).items():
+            if self.agree_on({"change": change, "declared": change, "tokens": TOKENS}):
+                return name
+        return None
+
+    def switch_off_faulty_feature(self) -> bool:
+        if name := self.faulty_feature():
+            self.switched_off = neutralizations(self.config)[name]
+        return bool(name)
+
+    def variations_to_judge(self) -> list[str]:
+        """Those that matter in transformers, and that the runtime does not refuse, which it may."""
+        if self.check.effort.pick(True, False, False):
+            return []
+        unchanged, names, refused = self.original(SAVED), [], []
+        for name in variations(self.config | self.switched_off):
+            changed = self.original(name)
+            if isinstance(changed, Raised) or not MIN_EFFECT < port_error(changed, unchanged) < float("inf"):
+                continue
+            output = self.ported(name)
+            is_refused = isinstance(output, Raised) and output.type not in Raised.CRASH_AND_HANG_TYPES
+            (refused if is_refused else names).append(name)
+        if refused:
+            self.check.note(f"{self.port.model.name} is refused with {' or '.join(refused)}.")
+        return names
+
+    def claim(self, label: str, names: list[str]) -> bool:
+        return self.check.that(
+            label,
+            self.ported,
+            self.original,
+            Given(names),
+            relation=port_matches,
+            kind=lambda f: (
+                f"{self.cause(f.input)} {f.input}" if label == "changed setting" else self.cause(f.input)
+            ),
+            show=lambda f: (
+                {"error": PORT_TOLERANCE},
+                {"cause": self.cause(f.input), "error": round_error_or_nan(port_error(f.actual, f.expected))},
+            ),
+            printed=format_port_result,
+            explain=self.explain,
+        )
+
+    def cause(self, name: str) -> str:
+        if name == SAVED:
+            return MISREAD
+        if name == PUBLISHED:
+            return f"needs {feature}" if (feature := self.faulty_feature()) else DIFFERS
+        undeclared = self._logits(self.case(name) | {"declared": self.switched_off})
+        return IGNORED if _are_equal(undeclared, self.ported(name)) else DIFFERS
+
+    def first_wrong_layer(self, name: str) -> str:
+        for operation in self.port.operations(Port.layers):
+            actual, expected = (
+                operation(case := self.case(name)),
+                self.port.operation(Port.original_layers)(case),
+            )
+            if not (isinstance(actual, Raised) or isinstance(expected, Raised)):
+                errors = list(map(logit_error, actual, expected))
+                wrong = (f"in layer {layer}" for layer, error in enumerate(errors) if error > PORT_TOLERANCE)
+                return f" The difference starts {next(wrong, 'in the last layer or the head')}."
+        return ""
+
+    def third_opinion(self, name: str) -> str:
+        case, model = self.case(name), self.port.model
+        for other in set(RUNTIMES_WITH_PORTS) - {self.port.runtime.name}:
+            with suppress(Missing, Unsupported, CannotJudge):
+                logits = self._open_runtime(other).open(model, Port).operation(Port.logits)(case)
+                if _are_equal(logits, self.original(name)):
+                    return f" {other} agrees with transformers."
+                if _are_equal(logits, self.ported(name)):
+                    return f" {other} has the same logits, so transformers is outvoted."
+        return ""
+
+    def explain(self, failure: Failure) -> str:
+        name, checkpoint = failure.input, f"a {self.port.model.model_type} checkpoint"
+        if failure.raised:
+            return (
+                f"{failure.claim.pipeline.call} fails on {checkpoint} that transformers saved: "
+                f"{failure.raised}"
+            )
+        size, cause = describe_logit_error(failure.reported_values[1]["error"]), self.cause(name)
+        if cause == MISREAD:
+            return (
+                f"The logits of {checkpoint} that transformers saved are wrong ({size}). They are right once "
+                "config.json also has the keys of a published one, such as rope_theta."
+            )
+        if cause == IGNORED:
+            return f"The setting {name} of {checkpoint} is ignored, so the logits are wrong ({size})."
+        setting = "" if name == PUBLISHED else f" with {name}"
+        summary = f"The logits of {checkpoint}{setting} differ from those of transformers ({size})."
+        if name == PUBLISHED and (feature := self.faulty_feature()):
+            summary += f" They agree once {feature} has no effect."
+        return summary + self.first_wrong_layer(name) + self.third_opinion(name)
+
+
+def _are_equal(actual: Any, expected: Any) -> bool:
+    return not (isinstance(actual, Raised) or isinstance(expected, Raised)) and port_matches(actual, expected)
