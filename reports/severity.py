@@ -40,7 +40,13 @@ CHECKS_OF_SPEED_OR_METADATA = {
     "n",
     "stop sequence named",
 }
-CHECKS_WITH_UNUSUAL_INPUT = {"roundtrip.long_runs", "weights.input_only_ids", "stray bytes", "cut off"}
+CHECKS_WITH_UNUSUAL_INPUT = {
+    "roundtrip.long_runs",
+    "weights.input_only_ids",
+    "stray bytes",
+    "cut off",
+    "changed setting",
+}
 CHECKS_WITH_SPECIAL_TOKEN_INPUT = {
     "special.ids",
     "special tokens",

@@ -25,6 +25,9 @@ from llm_conformance.adapters.protocol import Context, Load, provides
 if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
+# Text models that run in another type's module, as Mistral does in Llama's, and that transformers has too.
+TYPES_WITHOUT_OWN_MODULE = ("falcon_mamba", "iquestcoder", "minimax_m2", "mistral")
+
 
 @provides(roles.Twin)
 def twin_of(
@@ -43,9 +46,9 @@ def twin_of(
 
 @provides(roles.Architectures)
 def model_types() -> list[str]:
-    from mlx_lm import models
+    from mlx_lm import models, utils
 
-    found = []
+    found = [name for name in TYPES_WITHOUT_OWN_MODULE if name in utils.MODEL_REMAPPING]
     for module in pkgutil.iter_modules(models.__path__):
         try:
             if hasattr(importlib.import_module(f"mlx_lm.models.{module.name}"), "Model"):
