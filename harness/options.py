@@ -68,9 +68,7 @@ class Options:
 
     @property
     def budget(self) -> dict[str, int]:
-        """What a run may spend on each real model behind a URL, apart from the search for its context
-        limit.
-        """
+        """What a run may spend on each real model behind a URL, apart from `serve.context`."""
         return {
             "requests": self.effort.pick(300, 300, 3000),
             "tokens": self.effort.pick(75, 150, 1500) * 1000,

@@ -105,9 +105,8 @@ def _budget_notice(options: Options) -> str:
     longest = f"{options.longest_prompt:,} tokens" if options.longest_prompt else "the model's context length"
     return (
         f"If the server runs the real model, this run uses at most {options.budget['requests']:,} requests "
-        f"and "
-        f"{options.budget['tokens']:,} tokens, four requests at a time. serve.context also sends ever longer "
-        f"prompts, of up to {longest}."
+        f"and {options.budget['tokens']:,} tokens, four requests at a time. serve.context also sends ever "
+        f"longer prompts, of up to {longest}."
     )
 
 

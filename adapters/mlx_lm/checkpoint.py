@@ -27,9 +27,7 @@ def checkpoint_of(model: Model, context: Context) -> Load:
 
 
 def load_checkpoint(folder: str, device: str, dtype: str) -> Module:
-    """On a CPU, mlx multiplies by quantized weights dozens of times slower than by the same values as
-    floats.
-    """
+    """On a CPU, mlx multiplies dozens of times faster by floats than by the same values quantized."""
     from mlx_lm.utils import dequantize_model
 
     model = load_model(folder, device, dtype)

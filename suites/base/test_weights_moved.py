@@ -49,8 +49,7 @@ def test_some_weight_has_moved(pair: Comparison) -> None:
         [next(filter(has_moved, last_read), last_read[0])] if plans else [],
         lambda _: (
             "Every weight equals the base model's. If this model was fine-tuned, its adapter was not "
-            "merged, or the "
-            "wrong checkpoint was saved. To check a merge, add --source ADAPTER."
+            "merged, or the wrong checkpoint was saved. To check a merge, add --source ADAPTER."
         ),
         relation=relations.some_row_differs,
         show=lambda _: ("a tensor that differs", "none"),

@@ -30,8 +30,7 @@ ADVICE_BY_CAUSE = {
     "another model": "The predictions are unrelated, so the server probably runs another model, or broken "
     "weights.",
     "too noisy": "That is more than its precision explains. The weights may be damaged, further quantized "
-    "or from "
-    "another fine-tune, or the KV cache may have fewer than 8 bits.",
+    "or from another fine-tune, or the KV cache may have fewer than 8 bits.",
 }
 
 
@@ -66,9 +65,7 @@ def test_reference(
     reference: list[Case] | None,
     open_runtime: Callable[[str], Runtime],
 ) -> None:
-    """A real model's log probabilities match the reference within what the deployment's precision
-    explains.
-    """
+    """A real model's log probabilities match the reference, within what its precision explains."""
     if reference is None and check.options.real_weights:
         reference = record(open_runtime("transformers"), files, model)
     cases = reference or []
@@ -189,8 +186,7 @@ def _check_predictions(
         prompt = f"a prompt of {count} tokens" if count else "this prompt"
         return (
             f"After {prompt}, the server's log probabilities differ from the reference's by {gap:.2f} on "
-            f"average, "
-            f"where noise explains {case['allowed_gap']:.2f}. {ADVICE_BY_CAUSE[case['cause']]}"
+            f"average, where noise explains {case['allowed_gap']:.2f}. {ADVICE_BY_CAUSE[case['cause']]}"
         )
 
     check.that(

@@ -138,7 +138,9 @@ class _Comparison:
                 if _are_equal(logits, self.original(name)):
                     return f" {other} agrees with transformers."
                 if _are_equal(logits, self.ported(name)):
-                    return f" {other} has the same logits, so transformers is outvoted."
+                    if self.cause(name) != DIFFERS:
+                        return f" {other} has the same fault."
+                    return f" {other} has the same logits, so transformers is outvoted, and may be at fault."
         return ""
 
     def explain(self, failure: Failure) -> str:

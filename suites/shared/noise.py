@@ -20,13 +20,14 @@ PRECISIONS = [
     Precision(16, 0.05, 0.002, 0.95, 0.2),
     Precision(8, 0.18, 0.01, 0.9, 0.35),
     Precision(4, 0.9, 0.3, 0.7, 1.2),
-    Precision(3, 1.3, 0.8, 0.55, RUINED_GAP),
 ]
 ASSUMED_BITS = 4  # if the precision is unknown
 
 
 def precision_of(bits: float | None) -> Precision:
-    return next((each for each in PRECISIONS if (bits or ASSUMED_BITS) >= each.bits), PRECISIONS[-1])
+    """With fewer than 4 bits, any model that is not ruined passes."""
+    fitting = (each for each in PRECISIONS if (bits or ASSUMED_BITS) >= each.bits)
+    return next(fitting, PRECISIONS[-1]._replace(allowed_gap=RUINED_GAP))
 
 
 def allowed_gap_far_from_start(gap_after_short_prompts: float) -> float:
@@ -36,4 +37,4 @@ def allowed_gap_far_from_start(gap_after_short_prompts: float) -> float:
 
 def describe_noise(gap: float) -> str:
     fitting = (f"like {each.bits}-bit weights" for each in PRECISIONS if gap <= each.typical_gap)
-    return next(fitting, "more than any usable quantization causes")
+    return next(fitting, "more than 4-bit weights cause")

@@ -27,8 +27,7 @@ ADVICE_BY_CAUSE = {
     "ruined": "The model is ruined. If source.weights passes, it needs more bits.",
     "too noisy": "source.weights shows which tensors differ. If none do, compare the configs with --base.",
     "grows with the position": "The difference grows with the prompt's length, so its RoPE settings or its "
-    "window "
-    "are probably wrong. Compare the configs with --base.",
+    "window are probably wrong. Compare the configs with --base.",
 }
 
 
@@ -40,9 +39,7 @@ ADVICE_BY_CAUSE = {
 def test_logits(
     runtime: Runtime, model: Model, files: Loaded, check: Check, open_runtime: Callable[[str], Runtime]
 ) -> None:
-    """A conversion, quantization or merge predicts what its source predicts, within what its precision
-    explains.
-    """
+    """A conversion, quantization or merge predicts like its source, within what its precision explains."""
     for pair in pairs_of(model):
         with check.part():
             require_weights(pair)
@@ -101,8 +98,8 @@ def _compare(pair: Pair, tested: Loaded, source: Loaded, files: Loaded, check: C
     normal = noise.precision_of(bits)
     summary = (
         f"KL divergence from the source {kl:.3g}, with the same top token at {agreement:.0%} of steps. "
-        f"With {bits:g} "
-        f"bits, up to {normal.typical_kl:g} and at least {normal.typical_agreement:.0%} are normal."
+        f"It has {bits:g} bits; with {normal.bits}, up to {normal.typical_kl:g} and at least "
+        f"{normal.typical_agreement:.0%} are normal."
     )
     check.measured(f"{'The GGUF' if pair.model.is_gguf_only else pair.model.name}: {summary}")
 
@@ -119,8 +116,7 @@ def _compare(pair: Pair, tested: Loaded, source: Loaded, files: Loaded, check: C
             return f"{failure.claim.pipeline.call} fails on the model: {failure.raised}"
         return (
             f"The model does not predict what its source does. {summary} On the worst prompt, log "
-            f"probabilities "
-            f"differ by {failure.reported_values[1]['gap']}, where {bits:g} bits explain "
+            f"probabilities differ by {failure.reported_values[1]['gap']}, where {bits:g} bits explain "
             f"{failure.input['allowed_gap']:g}. {ADVICE_BY_CAUSE[failure.input['cause']]}"
         )
 

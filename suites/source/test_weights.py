@@ -34,30 +34,24 @@ PROBLEM_BY_CAUSE = {
     "not merged": "are the base model's, without the adapter's update. Merge the adapter before you save "
     "the model.",
     "lost to rounding": "have only {applied:.0%} of the adapter's update, which is smaller than a step of "
-    "{type}. "
-    "Merge into a base of higher precision, and quantize afterwards.",
+    "{type}. Merge into a base of higher precision, and quantize afterwards.",
     "wrong scale": "have {applied:.3g} times the adapter's update. Check the alpha and rank that the merge "
-    "used, and "
-    "that it ran only once.",
+    "used, and that it ran only once.",
     "not permuted": "are in the source's order, but llama.cpp needs the rows of each head permuted. "
-    "Convert the model "
-    "with convert_hf_to_gguf.py.",
+    "Convert the model with convert_hf_to_gguf.py.",
     "permuted": "have the rows of each head permuted, which this format and architecture do not expect.",
     "transposed": "are transposed.",
     "off by one": "differ from the right values by 1. Converters add 1 to Gemma's norms, exactly once.",
     "scaled": "are {slope:.3g} times the source's.",
     "damaged rows": "are right on the whole, but have damaged rows, such as row {row:,} of the first.",
     "differs": "differ from the source's by {distance:.2%} of their norm, where {type} explains "
-    "{allowed:.2%}. Check "
-    "that the source is the model that this one came from.",
+    "{allowed:.2%}. Check that the source is the model that this one came from.",
 }
 
 
 @rule("source.weights", files=True)
 def test_weights(runtime: Runtime, model: Model, check: Check) -> None:
-    """Each tensor of a conversion, quantization or merge is its source's, within what its precision
-    explains.
-    """
+    """Each tensor of a conversion, quantization or merge is its source's, within its precision."""
     for pair in pairs_of(model):
         with check.part():
             require_weights(pair)

@@ -10,9 +10,7 @@ SCALE_TOLERANCE = 0.1
 
 
 def update_is_applied(actual: dict[str, Any]) -> bool:
-    """Rounding errors are unrelated to a LoRA's update, so even a small update can be measured through
-    them.
-    """
+    """Rounding errors are unrelated to a LoRA's update, so even a small one can be measured."""
     return (
         "applied" not in actual or abs(actual["applied"] - 1) <= SCALE_TOLERANCE + 6 * actual["applied_noise"]
     )

@@ -88,6 +88,12 @@ INJECTED_BUGS = {
             "tiny:llama",
             ["cache.reuse"],
         ),
+        "a port leaves out an activation": (
+            "models/qwen3.py",
+            "MLP.__call__ = lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x))",
+            "tiny:qwen3",
+            ["agreement.logits"],
+        ),
         "penalties are ignored": (
             "sample_utils.py",
             "make_logits_processors = lambda *_, **__: []",

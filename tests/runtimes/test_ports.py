@@ -1,0 +1,70 @@
+"""agreement.logits compares a runtime's port of an architecture with transformers, and names the cause."""
+
+import os
+from pathlib import Path
+
+import pytest
+import support
+
+from llm_conformance.fixtures.twins.architectures import shrink, shrink_to_first_layers
+from llm_conformance.harness.options import Effort
+from llm_conformance.suites.model.variations import variations
+
+
+@pytest.fixture(scope="module")
+def judge():
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        support.session(effort=Effort.DEFAULT, no_known=True) as session,
+    ):
+        patch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
+        yield lambda name: support.judge(session, f"tiny:{name}", "mlx-lm", "agreement.logits")
+
+
+def test_a_right_port_passes_with_changed_settings_too(judge):
+    result = judge("qwen3")
+    assert (result.status, result.findings) == ("pass", [])
+    assert result.cases > 5
+
+
+def test_a_difference_names_its_setting_and_layer_and_hides_no_other(judge):
+    findings = {finding.input: finding for finding in judge("glm").findings}
+    assert (
+        "partial_rotary_factor has no effect. The difference starts in layer 0"
+        in findings["published"].summary
+    )
+    assert findings["rope_type=yarn"].actual["cause"] == "ignores the setting"
+
+
+def test_a_refused_checkpoint_is_still_compared_in_its_published_form(judge):
+    result = judge("granite")
+    assert [(finding.input, finding.kind) for finding in result.findings] == [("saved", "raises TypeError")]
+    assert result.outcomes.held > 5
+
+
+def test_neutral_settings_are_varied():
+    config = {"key_multiplier": 1.0, "mlp_bias": False, "use_cache": True, "num_attention_heads": 4}
+    assert list(variations(config).values()) == [{"key_multiplier": 1.5}, {"mlp_bias": True}]
+
+
+def test_a_twin_for_ports_keeps_the_pattern_of_layers():
+    config = {"num_hidden_layers": 48, "full_attention_interval": 4, "layer_types": ["a", "a", "a", "b"] * 12}
+    assert shrink(config)["layer_types"] == ["a", "b", "a", "b"]
+    assert shrink_to_first_layers(config) == config | {"num_hidden_layers": 6, "layer_types": list("aaabaa")}
+
+
+def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
+    process = support.command("check", "tiny:llama", f"--llama-cpp-source={tmp_path}", cwd=tmp_path)
+    assert process.returncode == 2
+    assert "it has no convert_hf_to_gguf.py" in process.stderr
+
+
+@pytest.mark.nightly
+def test_llama_cpp_is_judged_through_its_converter():
+    if not (checkout := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("$LLAMA_CPP_SOURCE does not name a checkout of llama.cpp")
+    with support.session(checkouts={"llama.cpp": Path(checkout)}, no_known=True) as session:
+        assert support.judge(session, "tiny:qwen2", "llama.cpp", "agreement.logits").status == "pass"
+        [finding] = support.judge(session, "tiny:mistral", "llama.cpp", "agreement.logits").findings
+    assert finding.actual["cause"] == "needs sliding_window"
+    assert finding.reproduced
