@@ -186,6 +186,8 @@ class Triage:
         for entry in seen:
             if self._entry_matches_failure(entry, failure):
                 return self.known[entry], cleaned[entry]
+        if any(entry.input == input and self._entry_matches_failure(entry, failure) for entry in cleaned):
+            return None, input  # it is the example of an entry that has not been seen yet
         # An input that triggers two faults matches neither signature. Once one trigger is removed, the other
         # signature must match.
         if sum(variant != input for variant in cleaned.values()) > 1:
