@@ -31,8 +31,8 @@ def precision_of(bits: float | None) -> Precision:
 
 
 def allowed_gap_far_from_start(gap_after_short_prompts: float) -> float:
-    """Noise is about the same at every position, whereas wrong positions matter more and more."""
-    return round(1.5 * gap_after_short_prompts + 0.3, 2)
+    """4-bit noise doubles over 2,600 tokens. A wrong RoPE base makes the gap 3 to 6 times as large."""
+    return round(2 * gap_after_short_prompts + 0.3, 2)
 
 
 def describe_noise(gap: float) -> str:
