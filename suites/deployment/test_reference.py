@@ -25,7 +25,8 @@ GROWS = "grows with the position"
 # The keys are stored as the kinds of findings.
 ADVICE_BY_CAUSE = {
     GROWS: "The difference grows with the prompt's length, so the server's RoPE settings "
-    "(base or scaling) are probably wrong. A sliding window or hidden truncation would look the same.",
+    "(base or scaling) are probably wrong. A sliding window, hidden truncation or attention weights that "
+    "were converted in the wrong order would look the same.",
     "only in chats": "Text completions are right, so the server probably uses another chat template.",
     "another model": "The predictions are unrelated, so the server probably runs another model, or broken "
     "weights.",
