@@ -30,16 +30,16 @@ IGNORED, DIFFERS, MISREAD = "ignores the setting", "differs", "misreads the save
 
 def compare_with_transformers(port: Loaded, check: Check, open_runtime: Callable[[str], Runtime]) -> None:
     comparison = _Comparison(port, check, open_runtime)
-    loads = not isinstance(comparison.ported(PUBLISHED), Raised)
-    is_right = loads and comparison.claim("published form", [PUBLISHED])
-    if loads and not is_right:
-        # The other checks go on without the faulty feature, so that it hides nothing.
-        is_right = comparison.switch_off_faulty_feature()
+    if isinstance(comparison.ported(PUBLISHED), Raised):
+        # The runtime may refuse only the twin's sizes, so this is no proof that it refuses a real checkpoint.
+        comparison.claim("saved form", [SAVED], warn=True)
+        check.lacks("loads-tiny-checkpoint")
+        return
+    # The other claims go on without a faulty feature, so that it hides nothing.
+    is_right = comparison.claim("published form", [PUBLISHED]) or comparison.switch_off_faulty_feature()
     if is_right or isinstance(comparison.ported(SAVED), Raised):
         comparison.claim("saved form", [SAVED])
-    if not loads:
-        check.skip("logits were not compared, because the runtime loads no form of the checkpoint")
-    elif not is_right:
+    if not is_right:
         check.skip("settings were not varied, because the logits are already wrong")
     elif names := comparison.variations_to_judge():
         comparison.claim("changed setting", names)
@@ -92,13 +92,14 @@ class _Comparison:
             self.check.note(f"{self.port.model.name} is refused with {' or '.join(refused)}.")
         return names
 
-    def claim(self, label: str, names: list[str]) -> bool:
+    def claim(self, label: str, names: list[str], warn: bool = False) -> bool:
         return self.check.that(
             label,
             self.ported,
             self.original,
             Given(names),
             relation=port_matches,
+            warn=warn,
             kind=lambda f: (
                 f"{self.cause(f.input)} {f.input}" if label == "changed setting" else self.cause(f.input)
             ),
