@@ -35,7 +35,7 @@ def port_arguments(model: Model, context: Context) -> dict[str, Any]:
         raise Unsupported("ports are compared with transformers only on the CPU, in float32")
     if model.model_type not in context.call(tiny_model.model_types):
         raise Unsupported(f"transformers has no causal language model of type {model.model_type}")
-    form = published_form(model.model_type)
+    form = published_form(str(model.model_type))
     given = twin_source_config(model) | form.pop("settings")
     full_config, errors = context.call(tiny_model.fill_config_defaults, given=given, fallbacks={}), []
     for scale in (1, 2):  # the first size may be too narrow for the architecture

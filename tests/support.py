@@ -19,6 +19,8 @@ from llm_conformance.harness.run.session import Session
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SHARED = ROOT.parent / "shared"
+LLAMA_CPP_CHECKOUT = {"llama.cpp": Path(path)} if (path := os.environ.get("LLAMA_CPP_SOURCE")) else {}
+NO_CHECKOUT = "$LLAMA_CPP_SOURCE does not name a checkout of llama.cpp"
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

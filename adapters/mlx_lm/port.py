@@ -48,7 +48,7 @@ def ported_layers(port: dict[str, Any], case: PortCase) -> list[Logits]:
     model, outputs = load_saved_model(port, case), []
 
     def record(layer: Module, *arguments: Any, **options: Any) -> Any:
-        output = type(layer).__base__.__call__(layer, *arguments, **options)
+        output = type(layer).__bases__[0].__call__(layer, *arguments, **options)
         outputs.append(output[0] if isinstance(output, tuple) else output)
         return output
 

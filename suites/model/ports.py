@@ -80,7 +80,7 @@ class _Comparison:
         """Those that matter in transformers, and that the runtime does not refuse, which it may."""
         if self.check.effort.pick(True, False, False):
             return []
-        unchanged, names, refused = self.original(SAVED), [], []
+        unchanged, names, refused = self.original(SAVED), list[str](), list[str]()
         for name in variations(self.config | self.switched_off):
             changed = self.original(name)
             if isinstance(changed, Raised) or not MIN_EFFECT < port_error(changed, unchanged) < float("inf"):

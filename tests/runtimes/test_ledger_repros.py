@@ -35,6 +35,7 @@ from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
+from llm_conformance.suites.model.ports import PORT_CLAIMS
 
 FAMILIES = [
     f"{publisher}/{folder.name}"
@@ -117,6 +118,8 @@ class CaseFinder:
         """The case, or a string with a reason to skip, or a list of results in which it did not fail."""
         if entry.claim == "growth":
             return "the result depends on timing, which would make this test flaky"
+        if entry.claim in PORT_CLAIMS and entry.runtime == "llama.cpp" and not support.LLAMA_CPP_CHECKOUT:
+            return support.NO_CHECKOUT
         self.session.close_runtimes_except(spec := runtime_spec_for(entry), "files")
         try:
             version = (runtime := self.session.runtime(spec)).version
@@ -172,7 +175,9 @@ def runs(request, tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         if not any(item.get_closest_marker("nightly") for item in items):
             patch.setattr("llm_conformance.harness.repro.server.public.public_model", lambda: None)
-        with support.session(out=folder, effort=Effort.DEFAULT) as session:
+        with support.session(
+            out=folder, effort=Effort.DEFAULT, checkouts=support.LLAMA_CPP_CHECKOUT
+        ) as session:
             finder = CaseFinder(session, patch)
             for entry in [item.callspec.params["entry"] for item in items]:
                 case = finder.case_of(entry)

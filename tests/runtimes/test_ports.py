@@ -1,8 +1,5 @@
 """agreement.logits compares a runtime's port of an architecture with transformers, and names the cause."""
 
-import os
-from pathlib import Path
-
 import pytest
 import support
 
@@ -60,10 +57,9 @@ def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
 
 
 @pytest.mark.nightly
+@pytest.mark.skipif(not support.LLAMA_CPP_CHECKOUT, reason=support.NO_CHECKOUT)
 def test_llama_cpp_is_judged_through_its_converter():
-    if not (checkout := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("$LLAMA_CPP_SOURCE does not name a checkout of llama.cpp")
-    with support.session(checkouts={"llama.cpp": Path(checkout)}, no_known=True) as session:
+    with support.session(checkouts=support.LLAMA_CPP_CHECKOUT, no_known=True) as session:
         assert support.judge(session, "tiny:qwen2", "llama.cpp", "agreement.logits").status == "pass"
         [finding] = support.judge(session, "tiny:mistral", "llama.cpp", "agreement.logits").findings
     assert finding.actual["cause"] == "needs sliding_window"

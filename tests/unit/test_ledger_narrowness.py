@@ -80,6 +80,8 @@ def matches(entry, model, case):
 
 
 def id_of_letter_z(model):
+    if model.architecture:  # a tiny:ARCH has no tokenizer
+        return 0
     return next(id for id, text in vocabulary_of(model).utf8_tokens.items() if text == "z")
 
 
