@@ -6,7 +6,7 @@ import sys
 
 # Chosen so that no job takes more than 2 hours on 2 cores.
 SHARDS = {"mlx_lm": 12, "transformers": 6}
-LINUX_ONLY = ("exllamav2", "exllamav3", "ollama", "vllm")
+LINUX_ONLY = ("exllamav2", "exllamav3", "ollama", "vllm", "litellm")
 
 
 def jobs() -> list[dict[str, str | int]]:

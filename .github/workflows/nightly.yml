@@ -79,7 +79,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v3
-      - run: scripts/setup && .venv/bin/llm-conformance install ollama vllm
+      - run: scripts/setup && .venv/bin/llm-conformance install ollama vllm litellm
       - run: scripts/test -m ""
 
   report:

@@ -27,6 +27,10 @@ def embedding_with_zero_row(id):
 
 
 # The last item is the keyword arguments for `Folder.convert`.
+BLOCK_TENSORS = [
+    *("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"),
+    *("ffn_norm", "ffn_gate", "ffn_up", "ffn_down"),
+]
 GGUF_FAULTS = {
     "an integer where a float belongs": (
         "agreement.config",
@@ -93,7 +97,7 @@ GGUF_FAULTS = {
         "weights.shapes",
         "fail",
         "layer 0 is missing",
-        {"tensors": {"blk.0.attn_q.weight": None}},
+        {"tensors": {f"blk.0.{name}.weight": None for name in BLOCK_TENSORS}},
     ),
     "untrained row": (
         "weights.trained",

@@ -129,6 +129,12 @@ class Folder:
         matrix[ids] = values(matrix) if callable(values) else values
         self.store({name: matrix})
 
+    def before_tuning(self):
+        """Changes one matrix, so that a new Folder looks like a fine-tune of this one."""
+        name = "model.layers.0.self_attn.q_proj.weight"
+        self.store({name: self.tensors[name] * 0.9})
+        return self
+
     def shard(self):
         tensors, places = self.tensors, {}
         self.remove("model.safetensors")

@@ -19,7 +19,7 @@ PROPERTIES = select_property_ids(["base"])
 
 @pytest.fixture
 def base(session, tmp_path):
-    folder, before = Folder(tmp_path / "base"), session.options
+    folder, before = Folder(tmp_path / "base").before_tuning(), session.options
     session.options = dataclasses.replace(before, base=str(folder.path), gguf=None)
     yield folder
     session.options = before
@@ -49,7 +49,7 @@ def assert_reported(results, property, status, phrase):
     assert [result.reason for result in results.values() if result.status == "error"] == []
 
 
-def test_identical_copy_passes_every_base_property(session, model, base):
+def test_plain_fine_tune_passes_every_base_property(session, model, base):
     assert [result.status for result in judge(session, model.path).values()] == ["pass"] * 5
 
 

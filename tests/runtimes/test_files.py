@@ -22,10 +22,7 @@ PROPERTIES = [
     for id, rules in properties().items()
     if any(rule.files for rule in rules) and not id.startswith("base.")
 ]
-INAPPLICABLE_PROPERTIES = {
-    "chat.mask",
-    "tools.prompt",
-}  # they need a template with generation blocks, or with tools
+INAPPLICABLE_PROPERTIES = {"chat.mask", "tools.prompt"}  # the template has no generation blocks and no tools
 
 
 @pytest.fixture
@@ -63,6 +60,7 @@ def test_healthy_folder(session, model, name):
     assert unexpected_results(results) == []
     assert {result.property for result in results if result.status != "pass"} <= {
         "chat.agrees",
+        "source.weights",
         *INAPPLICABLE_PROPERTIES,
     }
 
@@ -76,6 +74,7 @@ def test_healthy_gguf(session, model, tmp_path, split):
     assert {result.property for result in alone if result.status != "pass"} == {
         "chat.agrees",
         "roundtrip.text",
+        "source.weights",
         *INAPPLICABLE_PROPERTIES,
     }
     assert {result.property for result in with_source if result.status != "pass"} == INAPPLICABLE_PROPERTIES

@@ -127,7 +127,7 @@ def test_truncated_gguf(session, model, tmp_path, keep, phrase):
 
 def test_missing_part_of_a_gguf(session, model, tmp_path):
     model.convert(tmp_path / "model.gguf", split=2)
-    first, second = sorted(tmp_path.glob("*.gguf"))
+    first, second, *_ = sorted(tmp_path.glob("*.gguf"))
     second.unlink()
     [finding] = support.judge(session, first, "files", "weights.shapes").findings
     assert second.name in finding.summary

@@ -59,7 +59,7 @@ def test_the_files_pass_afterwards(model, tmp_path, name):
 
 @pytest.mark.parametrize("name", FIXABLE_BASE_FAULTS)
 def test_base_models_values_are_restored(model, tmp_path, name):
-    BASE_FAULTS[name][3](model, base := Folder(tmp_path / "base"))
+    BASE_FAULTS[name][3](model, base := Folder(tmp_path / "base").before_tuning())
     report = run_fix(model, tmp_path / "fixed", base=str(base.path))
     assert report.written_files and unexpected_results(report) == []
 
