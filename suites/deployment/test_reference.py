@@ -145,8 +145,9 @@ def _diagnose(measured: dict[RealEndpoint, list[_Measurement]], model: Model, ch
     if not short:
         return _Diagnosis()
     bits = next(iter(measured)).deployment.bits_per_weight
+    has_logprobs = all(each.output["steps"] for each in everything)
     # A date in the prompt is no longer the recorded one. A token that lost a near tie counts for much more.
-    is_exact = all(each.output["steps"] for each in everything) and "strftime" not in str(model.chat_template)
+    is_exact = has_logprobs and "strftime" not in str(model.chat_template)
     allowed = noise.precision_of(bits if is_exact or (bits or 4) < 4 else None).allowed_gap
     short_gap, long_gap = _mean_gap(short), max(_mean_gap(medium), _mean_gap(long))
     stated = f", and the server's have {bits:g} bits" if bits else ""
@@ -157,17 +158,19 @@ def _diagnose(measured: dict[RealEndpoint, list[_Measurement]], model: Model, ch
     )
     chats = [each for each in short if isinstance(each.case["prompt"], list)]
     texts = [each for each in short if each not in chats]
-    if texts and _mean_gap(chats) > (limit := max(allowed / 2, 3 * _mean_gap(texts) + 0.1)):
+    are_texts_right = texts and _mean_gap(texts) <= allowed
+    if are_texts_right and _mean_gap(chats) > (limit := max(allowed / 2, 3 * _mean_gap(texts) + 0.1)):
         return _Diagnosis("only in chats", round(limit, 2), tuple(chats))
-    if short_gap > allowed and openings and _mean_gap(openings) < short_gap / 4:
+    if has_logprobs and short_gap > allowed and openings and _mean_gap(openings) < short_gap / 4:
         return _Diagnosis(GROWS, allowed, tuple(short))
+    if short_gap > noise.UNRELATED_GAP:
+        return _Diagnosis("another model", allowed, tuple(short))
+    limit = max(noise.allowed_gap_far_from_start(short_gap), 0 if has_logprobs else allowed)
     for group in (medium, long):
-        if _mean_gap(group) > (limit := noise.allowed_gap_far_from_start(short_gap)):
+        if _mean_gap(group) > limit:
             return _Diagnosis(GROWS, limit, tuple(group))
     if short_gap > allowed:
-        return _Diagnosis(
-            "another model" if short_gap > noise.UNRELATED_GAP else "too noisy", allowed, tuple(short)
-        )
+        return _Diagnosis("too noisy", allowed, tuple(short))
     return _Diagnosis()
 
 

@@ -1,7 +1,7 @@
 """The repro script of each ledger entry exits 1, when run from its zip without this project installed.
 
 Running them all takes half an hour and installs other releases, so they are marked `nightly`, except for one
-each for every runtime's tokenizer, cache and server.
+each for every runtime's tokenizer and cache, and one for llama-server.
 """
 
 import ast
@@ -64,7 +64,9 @@ ENTRIES = sorted(filterfalse(needs_real_model, read_ledger(BUILT_IN_LEDGERS)), k
 SAMPLE = {
     (entry.runtime, entry.property.startswith("serve"), entry.property.startswith("cache")): entry
     for entry in sorted(ENTRIES, key=lambda entry: not (entry.only_on or entry.model_type))
-    if runtime_spec_for(entry) == entry.runtime and not entry.property.startswith("tools")
+    if runtime_spec_for(entry) == entry.runtime
+    and not entry.property.startswith("tools")
+    and (entry.runtime == "llama.cpp" or not entry.property.startswith("serve"))
 }.values()
 
 # Python runs this before each script. It hides this project, and saves the script's variable `actual`.

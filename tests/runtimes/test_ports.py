@@ -1,21 +1,31 @@
 """agreement.logits compares a runtime's port of an architecture with transformers, and names the cause."""
 
+from types import SimpleNamespace
+
 import pytest
 import support
 
+from llm_conformance.adapters.mlx_lm.port_template import port_script
+from llm_conformance.adapters.roles import Port
 from llm_conformance.fixtures.twins.architectures import shrink, shrink_to_first_layers
 from llm_conformance.harness.options import Effort
+from llm_conformance.harness.repro.in_worker import run_file
+from llm_conformance.harness.repro.literals import literal
+from llm_conformance.harness.repro.templates import assemble
+from llm_conformance.suites.model.ports import TOKENS
 from llm_conformance.suites.model.variations import variations
 
 
 @pytest.fixture(scope="module")
-def judge():
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        support.session(effort=Effort.DEFAULT, no_known=True) as session,
-    ):
-        patch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
-        yield lambda name: support.judge(session, f"tiny:{name}", "mlx-lm", "agreement.logits")
+def session():
+    with support.session(effort=Effort.DEFAULT, no_known=True) as session:
+        yield session
+
+
+@pytest.fixture
+def judge(session, monkeypatch):
+    monkeypatch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
+    return lambda name: support.judge(session, f"tiny:{name}", "mlx-lm", "agreement.logits")
 
 
 def test_a_right_port_passes_with_changed_settings_too(judge):
@@ -37,6 +47,17 @@ def test_a_refused_checkpoint_is_still_compared_in_its_published_form(judge):
     result = judge("granite")
     assert [(finding.input, finding.kind) for finding in result.findings] == [("saved", "raises TypeError")]
     assert result.outcomes.held > 5
+
+
+def test_the_script_exits_0_on_a_right_port(session, tmp_path):
+    worker, case = session.runtime("mlx-lm"), {"change": {}, "declared": {}, "tokens": TOKENS}
+    load = worker.open(session.model("tiny:qwen2"), Port).load
+    [lines] = port_script(
+        SimpleNamespace(call=worker.call, load=load, input=case, raised=False, literal=literal)
+    )
+    (script := tmp_path / "repro.py").write_text(assemble(lines))
+    status, output = worker.call(run_file, path=str(script))[:2]
+    assert status == 0, output
 
 
 def test_neutral_settings_are_varied():

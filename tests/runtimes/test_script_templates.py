@@ -9,6 +9,7 @@ import pytest
 import support
 
 from llm_conformance.adapters.errors import Missing, Raised
+from llm_conformance.adapters.mlx_lm.port_template import port_script
 from llm_conformance.adapters.protocol import FailedCase, functions_marked_with
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.adapters.roles import ShortHead, Twin
@@ -136,7 +137,7 @@ def find_template(runtime, name, claim):
 @pytest.mark.parametrize("runtime", CASES)
 def test_every_template_has_a_case(runtime):
     tested = {find_template(runtime, name, claim)[0] for name, claim, *_ in CASES[runtime]}
-    assert tested == set(templates_of(runtime))
+    assert tested == set(templates_of(runtime)) - {port_script}  # test_ports.py runs that one
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ CALL = {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "ar
 MESSAGE = {"role": "assistant", "tool_calls": [CALL]}
 CORRECT = {
     "id": "b",
-    "choices": [{"index": 0, "message": MESSAGE, "delta": MESSAGE, "finish_reason": "stop"}],
+    "choices": [{"index": 0, "message": MESSAGE, "delta": MESSAGE, "text": "", "finish_reason": "stop"}],
 }
 
 

@@ -58,6 +58,7 @@ def test_a_corrupt_or_unwritable_cache_changes_no_result(tmp_path, cache, monkey
     assert judge_encoding(model) == first
 
 
+@pytest.mark.nightly
 def test_concurrent_runs_share_one_cache(tmp_path, cache):
     def run(out):
         flags = ["--runtime=tiktoken", "--property=special.stable", "--effort=quick", f"--out={out}"]

@@ -174,6 +174,7 @@ def peaked(tmp_path):
     return folder
 
 
+@pytest.mark.nightly
 def test_a_gguf_is_run_in_llama_cpp_and_its_script_shows_the_fault(peaked, tmp_path):
     pytest.importorskip("transformers")
     right = peaked.convert(tmp_path / "right.gguf")

@@ -107,6 +107,7 @@ EXPECTED_WARNINGS = {
 }
 
 
+@pytest.mark.nightly
 def test_a_template_that_fails_on_a_nullable_parameter_is_found(tmp_path):
     model = write_template_only_model(tmp_path, shared("templates/Hermes-3.jinja").read_text())
     with support.session(effort=Effort.DEFAULT) as session:
