@@ -66,6 +66,7 @@ def test_the_wheel_runs_without_torch_and_names_what_is_missing(from_wheel, tmp_
     assert (tmp_path / "reports/latest/report.html").is_file()
 
 
+@pytest.mark.nightly
 def test_the_package_installs_from_a_git_url(source, tmp_path):
     bin = install(tmp_path / "venv", f"git+{source.as_uri()}")
     done, results = check(bin, tmp_path, "llama32", "--property=special.ids")

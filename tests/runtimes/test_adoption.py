@@ -31,6 +31,7 @@ def check(model, tmp_path):
 
 
 @pytest.mark.parametrize(("old", "new"), [("eats tabs", "eats accents"), ("eats accents", "cleans up")])
+@pytest.mark.nightly
 def test_a_baseline_accepts_its_faults_under_any_seed_and_no_other(check, tmp_path, old, new):
     assert check([old], out="before").returncode == 1
     baseline = "--baseline", tmp_path / "before" / "results.json"
@@ -100,6 +101,7 @@ def test_a_baseline_that_is_bad_or_would_be_overwritten_is_refused(check, tmp_pa
 
 
 @pytest.mark.parametrize("fault", ["eats tabs", "cleans up", "undecodable id"])
+@pytest.mark.nightly
 def test_the_printed_entries_cover_their_fault_and_no_other(check, tmp_path, fault):
     printed = check([fault], "-v").stdout
     assert "1 new fault," in printed, printed  # one cause, though two properties show it

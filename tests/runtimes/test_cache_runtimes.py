@@ -167,6 +167,7 @@ def test_no_case_overfills_a_cache_with_max_kv_size(session):
         pytest.param("longcat_flash", ["kv_bits", "max_kv_size"], marks=pytest.mark.nightly),
     ],
 )
+@pytest.mark.nightly
 def test_an_option_that_mlx_lm_ignores_is_a_finding(session, architecture, ignored):
     findings = support.judge(session, f"tiny:{architecture}", "mlx-lm", "generate.steps").findings
     options = [next(iter(found.input["options"])) for found in findings if found.claim == "option applies"]

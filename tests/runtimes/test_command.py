@@ -60,6 +60,7 @@ def test_a_run_that_judged_nothing_exits_2(check):
     assert (done.returncode, "Nothing was judged" in done.stdout) == (2, True)
 
 
+@pytest.mark.nightly
 def test_a_model_whose_tokenizer_was_never_judged_is_not_green(model, tmp_path):
     model.remove("tokenizer.json")
     model.set("config.json", model_type="none")
@@ -117,6 +118,7 @@ def test_results_that_cannot_be_written_are_still_shown(tmp_path):
     assert "1 pass" in done.stdout and f"Cannot write to {out}" in done.stdout
 
 
+@pytest.mark.nightly
 def test_jobs_give_the_same_results(check, tmp_path):
     def run(*jobs):
         flags = ["--runtime=fake", "--runtime=tokenizers", "--property=roundtrip.text", "--property=chat"]
@@ -176,6 +178,7 @@ def test_a_real_run_fits_the_schema_and_writes_every_view(tmp_path):
     assert all((tmp_path / name).stat().st_size for name in REPORT_FILE_HEADER_PATTERNS)
 
 
+@pytest.mark.nightly
 def test_an_interrupted_run_keeps_what_it_had(tmp_path):
     arguments = [Path(sys.executable).with_name("llm-conformance"), "check", "llama32", "--out", tmp_path]
     arguments += ["--runtime=files", "--runtime=tokenizers", "--effort=nightly"]  # outlasts the first save

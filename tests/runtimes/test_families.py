@@ -115,6 +115,7 @@ def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
         (DEEPSEEK, "files", "special.bos", lambda f: "add_bos_token" in f.summary),
     ],
 )
+@pytest.mark.nightly
 def test_the_search_finds_a_family_specific_fault(search, name, runtime, property, is_expected_finding):
     result = judge(search, published_model(search, name).name, runtime, property)
     assert result.status == "fail", result.reason

@@ -19,6 +19,7 @@ def runtime(request, session):
     return request.param
 
 
+@pytest.mark.nightly
 def test_the_twins_logits_match_the_reference_model(session, runtime):
     """Validates our own code: the GGUF, the conversion to torchtune's weights and the reference model."""
     for model in "llama32", "tiny:phi3":
@@ -44,6 +45,7 @@ def test_padded_batches_pass(session, runtime):
     assert result.status == "pass", result.reason
 
 
+@pytest.mark.nightly
 def test_the_real_prefix_reuse_faults_are_found(session, runtime):
     result = support.judge(session, "tiny:phi3", runtime, "cache.reuse")
     summaries = " ".join(finding.summary for finding in result.findings)

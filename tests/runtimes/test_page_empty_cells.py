@@ -122,6 +122,7 @@ def test_the_tables_agree_with_the_suites_and_the_adapters():
         ("tiktoken", "special.ids", None, ["--runtime=tiktoken", "--runtime=tokenizers"]),
     ],
 )
+@pytest.mark.nightly
 def test_the_suggested_command_gets_the_property_tested(
     runtime, property_id, removed_file, restriction, browser, model, tmp_path
 ):

@@ -33,6 +33,7 @@ def tokenizer(search, model, runtime):
 
 
 @pytest.mark.parametrize("runtime", [name for name in default_runtimes() if name != "files"])
+@pytest.mark.nightly
 def test_llama_cpps_public_vectors(search, runtime):
     separator = b"\n__ggml_vocab_test__\n"
     inputs = shared("gguf/ggml-vocab-llama-bpe.gguf.inp").read_bytes().split(separator)[:-1]
@@ -66,6 +67,7 @@ def model_argument(model):
 
 
 @pytest.mark.parametrize(("model", "runtime", "property", "is_expected_finding"), FAULTS)
+@pytest.mark.nightly
 def test_the_search_finds_a_real_fault_and_shrinks_it(search, model, runtime, property, is_expected_finding):
     result = judge(search, model_argument(model), runtime, property)
     assert result.status == "fail", result.reason

@@ -26,6 +26,7 @@ def default_interrupts():
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("runner", ["check", "pytest"])
+@pytest.mark.nightly
 def test_a_run_that_ends_before_its_first_cell_leaves_no_green_report(tmp_path, how, runner):
     out, environ = tmp_path / "out", with_fake_runtime(tmp_path) | {"FAKE_PIDS": str(tmp_path / "pids")}
     flags = ["--runtime=fake", "--property=roundtrip.text", "--effort=quick", f"--out={out}"]
@@ -57,6 +58,7 @@ def test_an_interrupt_while_the_command_is_importing(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("{}")])
+@pytest.mark.nightly
 def test_a_damaged_file_of_the_cache_is_built_again(tmp_path, monkeypatch, damage):
     monkeypatch.setenv("LLM_CONFORMANCE_CACHE", str(tmp_path))
     folder = resolve_model_argument("llama32").folder
