@@ -117,7 +117,7 @@ DEPLOYMENTS = {
     "RoPE scaled": Deployment("--rope-freq-scale 0.5", property=REFERENCE, kind=GROWS),
     "zeroed layer": Deployment(damage=zero_a_layer, property=REFERENCE, kind="too noisy"),
     "noisy weights": Deployment(damage=add_noise, property=REFERENCE, kind="too noisy"),
-    "unpermuted attention": Deployment(damage=unpermute_attention, property=REFERENCE, kind=GROWS),
+    "unpermuted attention": Deployment(damage=unpermute_attention, property=REFERENCE, kind="another model"),
     "norm epsilon": Deployment(
         "--override-kv llama.attention.layer_norm_rms_epsilon=float:0.01",
         property=REFERENCE,
