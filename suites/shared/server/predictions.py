@@ -13,7 +13,7 @@ TIE_TOLERANCE = 0.02
 
 
 def token_key(token: str) -> str:
-    """Servers spell a token's spaces in several ways, and may print a special token as nothing."""
+    """Servers write the spaces in a token in several ways, and may print a special token as nothing."""
     text = token.replace("\u0120", " ").replace("\u2581", " ").replace("\u010a", "\n")
     return "" if re.fullmatch(r"<.+>|\[[A-Z_/]+\]", text) or not text.isascii() else text.strip() or text
 
@@ -31,7 +31,7 @@ def best_token(step: dict[str, Any]) -> str:
     return max(step["top"], key=step["top"].get)
 
 
-def spells_text(tokens: list[str], text: str) -> bool:
+def tokens_match_text(tokens: list[str], text: str) -> bool:
     return re.sub(r"[^!-~]", "", text).startswith(re.sub(r"\s", "", "".join(tokens[:-1])))
 
 
@@ -42,7 +42,7 @@ def prediction(response: Any, skip: int = 0) -> dict[str, Any]:
     if not all(len(step["top"]) > 1 for step in steps[:1]) or not all(step["top"] for step in steps):
         steps = []  # it has no alternatives, or only those that are left after sampling
     # mlx-lm names the wrong token in each entry, which serve.logprobs reports.
-    if not spells_text([step["token"] for step in steps], text) and spells_text(
+    if not tokens_match_text([step["token"] for step in steps], text) and tokens_match_text(
         list(map(best_token, steps)), text
     ):
         steps = [step | {"token": best_token(step)} for step in steps]
