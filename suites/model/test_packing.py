@@ -49,13 +49,17 @@ def test_packing(twin: Loaded, model: Model, check: Check) -> None:
         ),
         "explain": _explain,
     }
+    refusals = 0
     for operation in operations:
         packed = Pipeline(cache.twin).then(packed_or_refused, packed=operation.function)
+        holds = check.that("packed", packed, alone, Given([SIMPLEST_PACK]), **options)
         if packed(SIMPLEST_PACK) == "refused":
             check.note(f"{operation.call} refuses a packed row of {model.name}.")
-            check.that("packed", packed, alone, Given([SIMPLEST_PACK]), **options)
-        elif check.that("packed", packed, alone, Given([SIMPLEST_PACK]), **options):
+            refusals += 1
+        elif holds:
             check.that("packed", packed, alone, PACKS, **options)
+    if refusals == len(operations):  # otherwise a runtime whose packing is wholly broken would pass
+        check.lacks("packed-rows")
 
 
 def _errors(failure: Failure) -> list[float]:

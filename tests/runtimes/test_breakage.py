@@ -55,6 +55,13 @@ INJECTED_BUGS = {
             "tiny:llama",
             ["packing.logits"],
         ),
+        "every packed row is refused": (
+            "data/data_collator.py",
+            "def _raise(*_, **__): raise ValueError('injected')\nDataCollatorWithFlattening.__call__ = "
+            "_raise",
+            "tiny:llama",
+            ["packing.logits"],
+        ),
         "a model loses paged attention": (
             "models/llama/modeling_llama.py",
             "LlamaPreTrainedModel._supports_attention_backend = False",
