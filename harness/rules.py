@@ -88,15 +88,17 @@ def rule(
     opens: type[Kind] | None = None,
     real_model: bool = False,
 ) -> Callable[[F], F]:
-    """Make a function a part of the property `id`. The first paragraph of its docstring is the rule.
+    """Registers a test function under a property id, such as "cache.prefix". Reports quote the first
+    paragraph of its docstring. docs/architecture.md lists the parameters that it can ask for.
 
-    It judges the runtimes, or with `files` the model's files alone. docs/architecture.md lists
-    the parameters that it can ask for. `inputs` gives, for the label of each claim on a runtime, the kind
-    in inputs.schema.json that a stored case or a ledger entry must have.
-
-    A failure to load a kind is reported once, by the property that names the kind in `reports_loading`.
-    A rule that calls `runtime.open` itself names the kind that it `opens`. A server that runs the real
-    model gets only the rules with `real_model`, and nothing else gets those.
+    Args:
+        inputs: for each `check.that(label, ...)` in the function, the type in inputs.schema.json against
+            which a saved failing input with that label is validated.
+        files: the function tests the model's files, and no runtime.
+        reports_loading: if a runtime cannot load this object, such as a Tokenizer, the failure is reported
+            under this property, and not under every other that needs the object.
+        opens: the object that the function loads itself, with `runtime.open`.
+        real_model: the function tests only a server at --url that runs the real weights.
     """
 
     def mark(function: F) -> F:

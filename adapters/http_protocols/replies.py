@@ -16,7 +16,9 @@ CLIENT_KEYS = ("protocol", "hangs_up", "may_refuse", "shows_reasoning", "searche
 
 
 def make_reply(flaws: dict[str, Any], **fields: Any) -> Reply:
-    """`flaws` says for each possible violation whether it occurred."""
+    """`flaws` maps a description of each way to violate the protocol to a value that is truthy if the
+    response does.
+    """
     defaults: Any = {"text": "", "reasoning": "", "calls": [], "ids": None, "events": 1, "choices": 1}
     defaults |= dict.fromkeys(("finish_reason", "stop_string", "usage", "logprobs", "refused"))
     return defaults | fields | {"flaws": [flaw for flaw, found in flaws.items() if found]}

@@ -31,6 +31,7 @@ def generate_greedy(model: Module, prompt: list[int], count: int, **options: Any
 
 @operation(roles.Twin.next_logits, calls="generate_step")
 def generate_by_default(model: Module, prompt: list[int]) -> Rows:
+    """The logits of the first token that the runtime generates with its default settings."""
     return generate_greedy(model, prompt, 1)["logits"]
 
 

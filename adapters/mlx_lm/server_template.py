@@ -99,7 +99,7 @@ def _compare_completions(case: FailedCase, request: str, cold_request: str) -> L
 
 
 @template(serving.server, claims=["reuse", "reused tokens"], try_in_worker=False)
-def served_session(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_served_session(case: FailedCase) -> Iterator[Lines]:
     exception = getattr(builtins, case.actual.type, None) if case.raised else Exception
     if case.load.function is not model.load_model or not isinstance(exception, type):
         return

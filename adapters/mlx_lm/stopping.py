@@ -37,6 +37,7 @@ def forcing_processor_for_row(row: ForcedRow) -> Any:
 
 @operation(roles.Twin.stops, calls="stream_generate", per_row=True)
 def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
+    """Makes stream_generate emit given ids for each row, and returns where and why it stopped."""
     from mlx_lm import stream_generate
 
     endings: list[Ending] = []
@@ -57,6 +58,7 @@ def forced_stream_generate(model: Module, case: Speeches) -> list[Ending]:
     stops_on_runs=True,
 )
 def forced_batch_generator(model: Module, case: Speeches) -> list[Ending]:
+    """Makes each row of a BatchGenerator emit given ids, and returns where and why the row stopped."""
     from mlx_lm.generate import BatchGenerator, StopSequences
 
     generator, rows = BatchGenerator(model, **case["options"]), case["rows"]
@@ -76,6 +78,7 @@ def forced_batch_generator(model: Module, case: Speeches) -> list[Ending]:
 
 @operation(roles.Twin.stops, calls="batch_generate", drops_stop=True)
 def forced_batch_generate(model: Module, case: Speeches) -> list[Ending]:
+    """Makes each row of batch_generate emit given ids, and returns the ids up to where it stopped."""
     from mlx_lm import batch_generate
 
     rows = case["rows"]

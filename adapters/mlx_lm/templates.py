@@ -95,7 +95,7 @@ def _merge(rows: list[list[list[int]]], kind: str, into_batch: bool) -> Lines:
     cache.batch_history,
     claims=["one pass", "quantized pass", "split", "history", "rows"],
 )
-def forward_passes(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_forward_passes(case: FailedCase) -> Iterator[Lines]:
     if not shared.ends_with_comparable_pass(case, steps := shared.cache_steps(case)):
         return
     kind, lines, saves = case.options["cache"], [], 0
@@ -151,7 +151,7 @@ def _logprobs(steps: str) -> str:
 
 
 @template(generation.batch_generator, claims=["batch"])
-def padded_generation(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_padded_generation(case: FailedCase) -> Iterator[Lines]:
     row, options = shared.wrong_output(case), case.input["options"]
     settings = keywords(case, {"max_tokens": case.input["generate"], **options})
     lines = [
@@ -167,7 +167,7 @@ def padded_generation(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(generation.prompt_cache, claims=["reuse"])
-def reused_cache(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_reused_cache(case: FailedCase) -> Iterator[Lines]:
     outputs, lines, cached = shared.session_outputs(case), [GENERATE_STEP], list[Any]()
     for output in outputs:
         if not (reused := reusable_prefix_length(cached, output["prompt"])):
@@ -186,7 +186,7 @@ def reused_cache(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(decoding.stream_generate, claims=["steps"])
-def generation_steps(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_generation_steps(case: FailedCase) -> Iterator[Lines]:
     options, prompt = dict(case.input["options"]), case.input["prompts"][shared.wrong_output(case)]
     drafts, penalty = options.pop("draft_model", None), options.pop("repetition_penalty", None)
     if "top_k" in options or (penalty and not drafts) or ("kv_bits" in options and not case.raised):
@@ -221,7 +221,7 @@ def generation_steps(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(decoding.stream_generate, claims=["option applies"])
-def ignored_cache_option(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_ignored_cache_option(case: FailedCase) -> Iterator[Lines]:
     options = decoding.with_quantization_defaults(case.input["options"])
     prompt = case.input["prompts"][0]
     if case.raised or "draft_model" in options:
@@ -251,7 +251,7 @@ def ignored_cache_option(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(model.uncached, claims=["next token"])
-def next_token(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_next_token_logits(case: FailedCase) -> Iterator[Lines]:
     logits = f"logits = model(mx.array([{case.input}]))[0, -1]"
     yield [
         *_from_checkpoint(case),
@@ -262,7 +262,7 @@ def next_token(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(generation.logits_processors, claims=["penalties"], try_in_worker=False)
-def input_only_id(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_input_only_id(case: FailedCase) -> Iterator[Lines]:
     yield [
         "import numpy as np",
         "from mlx_lm.sample_utils import make_logits_processors",

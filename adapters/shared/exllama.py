@@ -67,6 +67,7 @@ def encode_batch(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
 
 @operation(roles.Tokenizer.decode)
 def decode_special(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Decodes the ids, and keeps the text of special tokens."""
     import torch
 
     return tokenizer.decode(torch.tensor(ids, dtype=torch.long), decode_special_tokens=True)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 @operation(roles.Twin.next_logits, calls="generation.generate")
 def generate_by_default(model: TransformerDecoder, prompt: list[int]) -> Rows:
+    """The logits of the first token that the runtime generates with its default settings."""
     import torch
     from torchtune.generation import generate
 

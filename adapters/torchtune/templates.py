@@ -24,7 +24,7 @@ def _build(case: FailedCase) -> Lines:
 
 
 @template(cache.cached, claims=["one pass", "split"])
-def forward_passes(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_forward_passes(case: FailedCase) -> Iterator[Lines]:
     if case.options["cache"] != "default":
         return
     [tokens], new = shared.last_pass(shared.cache_steps(case))
@@ -56,7 +56,7 @@ def forward_passes(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(model.uncached, claims=["next token"])
-def next_token(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_next_token_logits(case: FailedCase) -> Iterator[Lines]:
     settings = case.load.arguments["settings"]
     module, converter = case.load.arguments["converter"].split(":")
     sizes = [
@@ -81,7 +81,7 @@ def next_token(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(generation.sampled_generate, claims=["penalties"], try_in_worker=False)
-def input_only_id(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_input_only_id(case: FailedCase) -> Iterator[Lines]:
     embedding_rows, head_rows = case.load.arguments["embedding_rows"], case.load.arguments["head_rows"]
     sizes = "num_layers=1, num_heads=2, num_kv_heads=2, embed_dim=16, max_seq_len=64"
     options = [

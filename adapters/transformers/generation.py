@@ -71,6 +71,7 @@ def generate_greedy(
 
 @operation(roles.Twin.next_logits)
 def generate_by_default(model: PreTrainedModel, prompt: list[int]) -> Rows:
+    """The logits of the first token that the runtime generates with its default settings."""
     import torch
 
     ids = torch.tensor([prompt], device=model.device)

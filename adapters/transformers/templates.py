@@ -130,7 +130,7 @@ def _new_cache(kind: str, argument: str, rows: int, length: int) -> Lines:
     cache.batch_history,
     claims=["one pass", "quantized pass", "split", "history", "rollback", "rows"],
 )
-def forward_passes(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_forward_passes(case: FailedCase) -> Iterator[Lines]:
     if not shared.ends_with_comparable_pass(case, steps := shared.cache_steps(case)):
         return
     kind, argument = case.options.get("cache", "default"), _model_description(case)["cache_argument"]
@@ -189,7 +189,7 @@ def _generate(ids: object, *arguments: str) -> str:
 
 
 @template(generation.left_padded_generate, decoding.generate, claims=["one prompt", "steps"])
-def generation_steps(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_generation_steps(case: FailedCase) -> Iterator[Lines]:
     prompts, options = case.input["prompts"], case.input["options"]
     if options.keys() - PLAIN_OPTIONS or options.get("cache_implementation") == "quantized":
         return
@@ -212,7 +212,7 @@ def generation_steps(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(generation.left_padded_generate, claims=["batch"])
-def padded_generation(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_padded_generation(case: FailedCase) -> Iterator[Lines]:
     pad_id, row = _model_description(case)["pad_id"], shared.wrong_output(case)
     ids, mask = generation.pad_batch(pad_id, case.input)
     options = {name: value for name, value in case.input["options"].items() if name in PLAIN_OPTIONS}
@@ -229,7 +229,7 @@ def padded_generation(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(generation.padded_forward, claims=["batch"])
-def padded_pass(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_padded_pass(case: FailedCase) -> Iterator[Lines]:
     described, row, options = _model_description(case), shared.wrong_output(case), case.input["options"]
     ids, mask = generation.pad_batch(described["pad_id"], case.input, left="padding_side" in options)
     positions = "position_ids=(mask.cumsum(1) - 1).clamp(min=0)" if described["needs_position_ids"] else ""
@@ -245,7 +245,7 @@ def padded_pass(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(generation.warm_generate, claims=["reuse", "reused tokens", "hit", "option applies"])
-def reused_cache(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_reused_cache(case: FailedCase) -> Iterator[Lines]:
     if case.claim in ("hit", "option applies") and not case.raised:
         return
     counts_tokens = case.claim == "reused tokens" and not case.raised
@@ -274,7 +274,7 @@ def reused_cache(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(decoding.continuous_batching, claims=["running batch"])
-def continuous_batch(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_continuous_batch(case: FailedCase) -> Iterator[Lines]:
     rows = case.input["rows"]
     if not case.raised or any(row.get("joins") for row in rows):
         return
@@ -295,7 +295,7 @@ def continuous_batch(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(stopping.forced_generate, claims=["stop tokens"])
-def script_for_stop_condition_fault(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_stop_tokens(case: FailedCase) -> Iterator[Lines]:
     [row, *others], options = case.input["rows"], case.input["options"]
     if others or options.keys() - PLAIN_OPTIONS:
         return
@@ -319,14 +319,14 @@ def script_for_stop_condition_fault(case: FailedCase) -> Iterator[Lines]:
 
 
 @template(model.uncached, model.uncached_eager, claims=["next token"])
-def next_token(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_next_token_logits(case: FailedCase) -> Iterator[Lines]:
     attention = 'attn_implementation="eager"' if case.operation is model.uncached_eager else ""
     logprobs = f"model(torch.tensor([{case.input}]), use_cache=False).logits[0, -1].log_softmax(-1)"
     yield _from_checkpoint(case, attention) + shared.compare_with_reference_model(case, logprobs)
 
 
 @template(generation.penalised_generate, claims=["penalties"], try_in_worker=False)
-def input_only_id(case: FailedCase) -> Iterator[Lines]:
+def repro_script_for_input_only_id(case: FailedCase) -> Iterator[Lines]:
     embedding_rows, head_rows = case.load.arguments["embedding_rows"], case.load.arguments["head_rows"]
     config = {"vocab_size": head_rows, **generation.SHORT_HEAD_CONFIG}
     flags = "max_new_tokens=3, output_logits=True, output_scores=True, return_dict_in_generate=True"

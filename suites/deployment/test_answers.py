@@ -54,7 +54,9 @@ REPEATED_LINES = "é語😀\n" * 6 + "é"
 
 
 @dataclass(frozen=True, eq=False)
-class _Answer:
+class _GreedyAnswer:
+    """What the served model says to one fixed prompt at temperature 0. Test inputs are cut from it."""
+
     endpoint: RealEndpoint
     model: Model
 
@@ -115,11 +117,11 @@ class _Answer:
         return f"Without limits, the model's greedy answer starts with {self.text[:60]!r}."
 
 
-def _answers(server: Loaded, files: Loaded, model: Model, check: Check) -> list[_Answer]:
-    return [_Answer(endpoint, model) for endpoint in real_endpoints(server, files, check)]
+def _answers(server: Loaded, files: Loaded, model: Model, check: Check) -> list[_GreedyAnswer]:
+    return [_GreedyAnswer(endpoint, model) for endpoint in real_endpoints(server, files, check)]
 
 
-def _stop_strings(answer: _Answer, seed: int) -> Iterator[Any]:
+def _stop_strings(answer: _GreedyAnswer, seed: int) -> Iterator[Any]:
     """A word, a piece that spans two words, the same as a plain string, and the start of one that never
     ends.
     """
@@ -156,7 +158,7 @@ def test_stop(server: Loaded, files: Loaded, model: Model, check: Check) -> None
             _check_stop_sequence_is_named(check, answer, scripts[:1])
 
 
-def _check_endings(check: Check, answer: _Answer, label: str, scripts: list[Script]) -> None:
+def _check_endings(check: Check, answer: _GreedyAnswer, label: str, scripts: list[Script]) -> None:
     def excuse(failure: Failure) -> NotJudged | None:
         """No near tie explains a stop string in the text, or the right text with the wrong reason."""
         stop, text = failure.input["stop"], "" if failure.raised else failure.actual[0]
@@ -190,7 +192,7 @@ def _check_endings(check: Check, answer: _Answer, label: str, scripts: list[Scri
     )
 
 
-def _check_stop_sequence_is_named(check: Check, answer: _Answer, scripts: list[Script]) -> None:
+def _check_stop_sequence_is_named(check: Check, answer: _GreedyAnswer, scripts: list[Script]) -> None:
     check.that(
         "stop sequence named",
         answer.pipelines(responses.reported_stop_string, answer.request)[0],
@@ -250,11 +252,11 @@ def test_text(server: Loaded, files: Loaded, model: Model, check: Check) -> None
             )
 
 
-def _prompt_tokens(answer: _Answer) -> Any:
+def _prompt_tokens(answer: _GreedyAnswer) -> Any:
     return responses.usage_counts(answer.endpoint.answer)["prompt_tokens"]
 
 
-def _check_text(check: Check, answer: _Answer) -> None:
+def _check_text(check: Check, answer: _GreedyAnswer) -> None:
     streamed = answer.pipelines(responses.response_text)[1]
     _check_same_text(check, "streamed as whole", streamed, answer, "without streaming")
     check.that(
@@ -267,7 +269,7 @@ def _check_text(check: Check, answer: _Answer) -> None:
     check_sdk_accepts(check, answer.pipelines, lambda _: True, [Given([answer.ids])], answer.describe)
 
 
-def _check_same_text(check: Check, label: str, pipeline: Pipeline, answer: _Answer, how: str) -> None:
+def _check_same_text(check: Check, label: str, pipeline: Pipeline, answer: _GreedyAnswer, how: str) -> None:
     check.that(
         label,
         pipeline,
@@ -287,7 +289,7 @@ def _check_non_ascii(check: Check, endpoint: RealEndpoint) -> None:
     """The model repeats a line whose characters are split over tokens. The line break ends it."""
     check.that(
         "non-ASCII",
-        _Answer(endpoint, endpoint.server.model).pipelines(
+        _GreedyAnswer(endpoint, endpoint.server.model).pipelines(
             responses.response_text, lambda text: endpoint.request(text) | {"stop": ["\n"]}
         ),
         lambda _: [f"\ufffd{character}" for character in "\n\ufffd語😀"],
@@ -325,7 +327,7 @@ def test_usage(server: Loaded, files: Loaded, model: Model, check: Check) -> Non
             )
 
 
-def _check_completion_tokens(check: Check, answer: _Answer) -> None:
+def _check_completion_tokens(check: Check, answer: _GreedyAnswer) -> None:
     limit = max(SHORT_LIMIT, shortest_limit(answer.endpoint.protocol))
     check.that(
         "completion tokens",
@@ -338,7 +340,8 @@ def _check_completion_tokens(check: Check, answer: _Answer) -> None:
             answer.describe,
             lambda f: (
                 f"For a response that reached its limit of {f.input['max_tokens']} tokens, "
-                f"the server reported the usage {f.actual[1]}."
+                f"the server reported the usage {f.actual[1]}. Expected completion_tokens "
+                f"{f.input['max_tokens']}, and a total_tokens that is the sum of the other two."
             ),
         ),
     )

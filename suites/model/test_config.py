@@ -52,7 +52,7 @@ def test_settings(runtime: Runtime, model: Model, check: Check) -> None:
         if name in only_in_rope_parameters(model.config):
             return f"{headline} It does not read rope_parameters. Also set the value under its older key."
         if name.endswith("_token_id"):
-            return f"{headline} It will use a different special token than the model expects."
+            return f"{headline} The runtime will use the wrong token wherever it needs {name}."
         return f"{headline} The model will run with a different setting than it was trained with."
 
     check.that(

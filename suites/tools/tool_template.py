@@ -99,10 +99,10 @@ class ToolTemplate:
 
     @property
     def reads_tools_variable(self) -> bool:
-        return "tools" in self._variables
+        return "tools" in self._variables_read_by_template
 
     @cached_property
-    def _variables(self) -> list[str]:
+    def _variables_read_by_template(self) -> list[str]:
         names = self.files.operation(Files.variables).within(TEMPLATE_RENDER_TIMEOUT_SECONDS)(self.source)
         return names if isinstance(names, list) else []
 
@@ -154,7 +154,7 @@ class ToolTemplate:
             return [self.render(_build_request(probe, self.message_format, switches)) for probe in probes]
 
         defaults, unset = {}, render_probes({})
-        for name in self._variables:
+        for name in self._variables_read_by_template:
             if name in NON_SWITCH_VARIABLES or name.endswith("_token"):
                 continue
             on, off = render_probes({name: True}), render_probes({name: False})

@@ -45,6 +45,7 @@ class Signature(ABC):
 
 
 def signature_classes_by_name() -> dict[str, type[Signature]]:
+    """The predicates that recognise a known fault, by the name that a known-failures file uses for each."""
     for module in pkgutil.iter_modules(__path__, __name__ + "."):
         importlib.import_module(module.name)
     classes = Signature.__subclasses__()

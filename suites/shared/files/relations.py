@@ -150,6 +150,8 @@ def lora_fits_target(shape: list[int], target_shape: list[int] | None) -> bool:
     return target_shape is not None and any(size in target_shape for size in shape)
 
 
-def some_row_differs(actual: dict[str, Any], expected: float) -> bool:
-    """By more than the expected rounding. NaN differs too."""
-    return not actual["row_distance"] <= expected
+def some_row_differs(actual: dict[str, Any], tolerance: float) -> bool:
+    """Whether the largest distance between a weight's rows and the base model's is NaN or above
+    `tolerance`.
+    """
+    return not actual["row_distance"] <= tolerance
