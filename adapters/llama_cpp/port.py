@@ -71,8 +71,12 @@ def converter_knows(checkout: Path, model_type: str) -> bool:
         return False
 
 
-def convert(checkout: Path, folder: Path, gguf: Path) -> None:
-    """The converter accepts only published tokenizers, so that one step is replaced."""
+def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool) -> None:
+    """The converter accepts only published tokenizers, so that one step is replaced.
+
+    Published checkpoints may have layers for multi-token prediction, which transformers does not build.
+    `without_draft_layers` acts like --no-mtp, which only some architectures accept.
+    """
     converter = import_converter(checkout)
     write = converter.ModelBase.write
 
@@ -85,6 +89,7 @@ def convert(checkout: Path, folder: Path, gguf: Path) -> None:
     command = ["convert_hf_to_gguf.py", str(folder), "--outtype", "f32", "--outfile", str(gguf)]
     with (
         mock.patch.object(converter.ModelBase, "write", write_with_tiny_vocabulary),
+        mock.patch.object(converter.ModelBase, "no_mtp", without_draft_layers, create=True),
         mock.patch("sys.argv", command),
     ):
         converter.main()
@@ -97,7 +102,9 @@ def ported_logits(port: dict[str, Any], case: PortCase) -> Logits:
 
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(port, case, folder)
-        convert(port["checkout"], Path(folder), gguf := Path(folder, "model.gguf"))
+        convert(
+            port["checkout"], Path(folder), gguf := Path(folder, "model.gguf"), case["declared"] is not None
+        )
         with serve(port["program"], gguf, [*port["flags"], "-np", "1"]) as server:
             prompts = [case["tokens"][: length + 1] for length in range(len(case["tokens"]))]
             replies = [request_completion(server, prompt, 1, cache_prompt=False) for prompt in prompts]

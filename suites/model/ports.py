@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from llm_conformance.adapters.errors import CannotJudge, Missing, Raised, Unsupported
+from llm_conformance.adapters.errors import CannotJudge, Lacks, Missing, Raised, Unsupported
 from llm_conformance.adapters.roles import Port
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Runtime
@@ -77,19 +77,20 @@ class _Comparison:
         return bool(name)
 
     def variations_to_judge(self) -> list[str]:
-        """Those that matter in transformers, and that the runtime does not refuse, which it may."""
+        """Those that matter in transformers. The runtime may refuse one only if it declares that."""
         if self.check.effort.pick(True, False, False):
             return []
-        unchanged, names, refused = self.original(SAVED), list[str](), list[str]()
+        unchanged, names = self.original(SAVED), list[str]()
         for name in variations(self.config | self.switched_off):
             changed = self.original(name)
             if isinstance(changed, Raised) or not MIN_EFFECT < port_error(changed, unchanged) < float("inf"):
                 continue
             output = self.ported(name)
-            is_refused = isinstance(output, Raised) and output.type not in Raised.CRASH_AND_HANG_TYPES
-            (refused if is_refused else names).append(name)
-        if refused:
-            self.check.note(f"{self.port.model.name} is refused with {' or '.join(refused)}.")
+            if isinstance(output, Raised) and output.type not in Raised.CRASH_AND_HANG_TYPES:
+                with self.check.part():
+                    raise Lacks(f"loads-with-{name.replace('=', '-')}", str(output))
+            else:
+                names.append(name)
         return names
 
     def claim(self, label: str, names: list[str], warn: bool = False) -> bool:
