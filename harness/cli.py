@@ -24,6 +24,7 @@ SUBCOMMAND_DESCRIPTIONS = {
     "replay": "run a saved failing case again",
     "report": "merge result files into a page, Markdown and JUnit",
     "diff": "compare two result files",
+    "ledger": "propose the known faults to close, and the new ones to confirm, from result files",
     "bisect": "find the release of a runtime that introduced or fixed a saved test failure",
 }
 

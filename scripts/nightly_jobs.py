@@ -1,28 +1,89 @@
-"""Prints the nightly matrix as JSON: one job for each tox environment, platform and shard."""
+"""The jobs of one night. Run as a script, it prints them as the matrix of the GitHub workflow."""
 
 import json
-import subprocess
 import sys
+from dataclasses import dataclass
+from datetime import date
 
-# Chosen so that no job takes more than 2 hours on 2 cores.
-SHARDS = {"mlx_lm": 12, "transformers": 6}
-LINUX_ONLY = ("exllamav2", "exllamav3", "ollama", "vllm", "litellm")
+from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.environments import releases
+from llm_conformance.harness.workers.gaps import read_declared_gaps
+
+LINUX, MACOS = "ubuntu-latest", "macos-latest"  # the latter is Apple silicon
+NIGHTS_PER_CYCLE = 60  # after which every deep search has run once
+LIBRARIES = ("files", "tokenizers", "tiktoken", "llama-models", "torchtune")
+LINUX_LIBRARIES = ("exllamav2", "exllamav3")
+ENGINES = ("transformers", "mlx-lm", "llama.cpp")
+LINUX_SERVERS = ("ollama", "vllm", "litellm")
+GGUF_ARCHITECTURES = ("tiny:llama", "tiny:phi3", "tiny:gemma2", "tiny:gemma3_text")  # whose GGUF we write
 
 
-def jobs() -> list[dict[str, str | int]]:
-    listing = [sys.executable, "-m", "tox", "list", "--no-desc"]
-    matrix: list[dict[str, str | int]] = []
-    for environment in subprocess.check_output(listing, text=True).split():
-        runtime = environment.rpartition("-")[0]
-        shards = SHARDS.get(runtime, 1)
-        systems = ["ubuntu-latest"]
-        if runtime not in LINUX_ONLY:
-            systems.append("macos-latest")  # Apple silicon
-        for system in systems:
-            job = {"os": system, "environment": environment, "runtime": runtime}
-            matrix += [{**job, "shard": shard, "shards": shards} for shard in range(1, shards + 1)]
-    return matrix
+@dataclass(frozen=True)
+class Job:
+    name: str
+    models: tuple[str, ...]
+    runtimes: tuple[str, ...]  # each NAME or NAME==VERSION
+    effort: str = "default"
+    needs_llama_cpp_checkout: bool = False
+
+
+def linux_jobs(night: date) -> list[Job]:
+    profile = list(PROFILES)[night.toordinal() % len(PROFILES)]
+    rotating = tuple(dict.fromkeys((profile, "agent")))
+    return [
+        Job("libraries", tuple(PROFILES), _tested(*LIBRARIES, *LINUX_LIBRARIES)),
+        *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
+        *(Job(name, rotating, _tested(name)) for name in LINUX_SERVERS),
+        *(Job(f"{spec.partition('==')[0]}-latest", rotating, (spec,)) for spec in _newer_releases()),
+        Job("architectures-transformers", ("tiny:all",), _tested("transformers", "torchtune"), "quick"),
+        Job("architectures-mlx-lm", ("tiny:all",), _tested("mlx-lm"), "quick"),
+        Job("architectures-llama.cpp", GGUF_ARCHITECTURES, _tested("llama.cpp")),
+        Job("llama.cpp-upstream", (*rotating, "tiny:all"), ("llama.cpp",), "quick", True),
+        *_deep_jobs(night, profile),
+    ]
+
+
+def macos_jobs() -> list[Job]:
+    """Only there does mlx-lm run on Metal."""
+    return [
+        Job("libraries", tuple(PROFILES), _tested(*LIBRARIES)),
+        *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
+        Job("architectures-mlx-lm", ("tiny:all",), _tested("mlx-lm"), "quick"),
+    ]
+
+
+def _deep_jobs(night: date, profile: str) -> list[Job]:
+    """One profile on one group of runtimes, and a share of the architectures, at nightly effort."""
+    groups = [(*LIBRARIES, *LINUX_LIBRARIES), *((name,) for name in (*ENGINES, *LINUX_SERVERS))]
+    jobs = [Job("deep-profile", (profile,), _tested(*groups[night.toordinal() % len(groups)]), "nightly")]
+    for name in ("transformers", "mlx-lm"):
+        architectures = read_declared_gaps(installed_adapters()[name].ADAPTER.gaps).architectures
+        share = architectures[night.toordinal() % NIGHTS_PER_CYCLE :: NIGHTS_PER_CYCLE]
+        jobs.append(Job(f"deep-{name}", tuple(f"tiny:{each}" for each in share), _tested(name), "nightly"))
+    return jobs
+
+
+def _tested(*names: str) -> tuple[str, ...]:
+    return tuple(name if name == "files" else f"{name}=={releases.TESTED}" for name in names)
+
+
+def _newer_releases() -> list[str]:
+    adapters = [module.ADAPTER for module in installed_adapters().values()]
+    return [
+        f"{adapter.name}=={latest}"
+        for adapter in filter(releases.has_installable_releases, adapters)
+        if (latest := releases.latest_version(adapter)) != releases.tested_version(adapter)
+    ]
+
+
+def workflow_matrix(night: date) -> list[dict[str, str | bool]]:
+    return [
+        {"os": system, "job": job.name, "upstream": job.needs_llama_cpp_checkout}
+        for system, jobs in ((LINUX, linux_jobs(night)), (MACOS, macos_jobs()))
+        for job in jobs
+    ]
 
 
 if __name__ == "__main__":
-    print(json.dumps(jobs()))
+    print(json.dumps(workflow_matrix(date.fromisoformat(sys.argv[1]))))

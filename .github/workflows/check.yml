@@ -21,6 +21,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0  # some tests read earlier releases
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -10,10 +10,14 @@ permissions:
 
 concurrency: nightly
 
+env:
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
+
 jobs:
   plan:
     runs-on: ubuntu-latest
     outputs:
+      date: ${{ steps.list.outputs.date }}
       jobs: ${{ steps.list.outputs.jobs }}
       count: ${{ steps.list.outputs.count }}
     steps:
@@ -21,12 +25,17 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: pip install tox
+      - uses: mamba-org/setup-micromamba@v3
+      - run: pip install --constraint constraints.txt .
       - id: list
         run: |
-          python scripts/nightly_jobs.py > jobs.json
-          echo "jobs=$(cat jobs.json)" >> "$GITHUB_OUTPUT"
-          echo "count=$(jq length jobs.json)" >> "$GITHUB_OUTPUT"
+          night=$(date +%F)
+          python scripts/nightly_jobs.py "$night" > jobs.json
+          {
+            echo "date=$night"
+            echo "jobs=$(cat jobs.json)"
+            echo "count=$(jq length jobs.json)"
+          } >> "$GITHUB_OUTPUT"
 
   judge:
     needs: plan
@@ -35,46 +44,57 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 200
+    timeout-minutes: 150
     env:
-      TOXENV: ${{ matrix.environment }}
-      SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
-      JOB: ${{ matrix.os }}-${{ matrix.environment }}-${{ matrix.shard }}
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
+      NIGHT: ${{ needs.plan.outputs.date }}
+      JOB: ${{ matrix.job }}
+      LABEL: ${{ matrix.os }}-${{ matrix.job }}
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - if: matrix.runtime == 'llama_cpp' || matrix.runtime == 'ollama'
-        uses: mamba-org/setup-micromamba@v3
+      - uses: mamba-org/setup-micromamba@v3
+      - if: matrix.upstream
+        uses: actions/checkout@v6
+        with:
+          repository: ggml-org/llama.cpp
+          path: build/llama.cpp
+          fetch-depth: 0  # the build number is the number of commits
+          filter: blob:none
+      - if: matrix.upstream
+        working-directory: build/llama.cpp
+        run: |
+          cmake -B build -DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+          cmake --build build --target llama-server --parallel 4
       - uses: actions/cache/restore@v5
         with:
           path: .hypothesis
-          key: hypothesis-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: hypothesis-${{ env.JOB }}-
-      - run: pip install tox
-      - run: tox run
-        timeout-minutes: 180  # leaves time to upload a partial result
+          key: hypothesis-${{ env.LABEL }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: hypothesis-${{ env.LABEL }}-
+      - run: scripts/nightly --date "$NIGHT" --job "$JOB" --llama-cpp-source build/llama.cpp
+        timeout-minutes: 120  # leaves time to upload a partial result
       - if: ${{ !cancelled() }}
+        run: tail -n 200 "build/nightly/$NIGHT/jobs/$JOB.log"
+      - if: ${{ !cancelled() && hashFiles('.hypothesis/**') }}
         uses: actions/cache/save@v5
         with:
           path: .hypothesis
-          key: hypothesis-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
+          key: hypothesis-${{ env.LABEL }}-${{ github.run_id }}-${{ github.run_attempt }}
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7
         with:
-          name: results-${{ env.JOB }}
-          path: build/tox/${{ env.TOXENV }}
+          name: results-${{ env.LABEL }}
+          path: build/nightly/${{ env.NIGHT }}/jobs/${{ env.JOB }}
           overwrite: true
 
   tests:
     runs-on: ubuntu-latest
     timeout-minutes: 120
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0  # some tests read earlier releases
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -112,10 +132,11 @@ jobs:
           restore-keys: results-
       - name: Compare with the previous night
         if: hashFiles('before/results.json')
-        run: llm-conformance diff before site --markdown >> "$GITHUB_STEP_SUMMARY" || [ $? = 1 ]
+        run: llm-conformance diff before site --common --markdown >> "$GITHUB_STEP_SUMMARY" || [ $? = 1 ]
       - name: Summarise
         run: |
           cat site/summary.md >> "$GITHUB_STEP_SUMMARY"
+          llm-conformance ledger site > site/ledger-changes.toml
           mkdir -p before && cp site/results.json before/
       - uses: actions/cache/save@v5
         with:

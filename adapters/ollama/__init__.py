@@ -25,7 +25,7 @@ ENVIRON = {
     "OLLAMA_MODELS": "$STATE/models",
     "OLLAMA_NO_CLOUD": "1",
     "OLLAMA_NUM_PARALLEL": "4",  # by default Ollama queues concurrent requests
-    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"),
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"), "-1"),
 }
 
 
@@ -58,13 +58,14 @@ def provide_server(
     from llm_conformance.fixtures.call_formats import call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
 
-    lines = [f"FROM ./{NAME}{'' if imported else '.gguf'}", "PARAMETER num_thread 1"]
+    # No environment variable hides Metal.
+    lines = [f"FROM ./{NAME}{'' if imported else '.gguf'}", "PARAMETER num_thread 1", "PARAMETER num_gpu 0"]
     if parsing:
         if not (names := call_format(model).ollama_renderer_and_parser):
             raise Unsupported("no Ollama RENDERER and PARSER are known for this template's tool-call format")
         lines += [f"{key} {name}" for key, name in zip(("RENDERER", "PARSER"), names, strict=True)]
     notes = (
-        [f"{model.name}: for tool calls, Ollama's Modelfile had {' and '.join(lines[2:])}."]
+        [f"{model.name}: for tool calls, Ollama's Modelfile had {' and '.join(lines[-2:])}."]
         if parsing
         else []
     )

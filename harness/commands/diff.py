@@ -15,6 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", type=Path, help="a results.json, or a folder that holds some")
     parser.add_argument("new", metavar="NEW", type=Path, help="the later results, in the same form")
     parser.add_argument("--markdown", action="store_true", help="print Markdown, for a job summary")
+    parser.add_argument(
+        "--common",
+        action="store_true",
+        help="ignore the cells of OLD that NEW did not run, as on another night",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,6 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
             "directly."
         )
     old, new = merge_runs(old_runs.values()), merge_runs(new_runs.values())
+    if arguments.common:
+        ran = {(result.model, result.runtime, result.property) for result in new.results}
+        old.results = [each for each in old.results if (each.model, each.runtime, each.property) in ran]
     changes = compare_runs(old, new)
     for title, section in changes.sections().items():
         if section:

@@ -1,47 +1,126 @@
-"""The GitHub workflows and tox.ini are consistent with the rest of the project."""
+"""The jobs of a night, the commands that run and follow them up, the workflows and tox.ini."""
 
+import importlib
 import json
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections import Counter
 from dataclasses import replace
+from datetime import date, timedelta
 
 import pytest
+from fakes.models import write_model
+from report_support import finding, result
 from support import ROOT, command
 
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.fixtures.profiles import PROFILES
+from llm_conformance.harness.environments import releases
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.plugin import marker_name_for
 from llm_conformance.harness.run.plan import plan_cells
+from llm_conformance.harness.workers.gaps import read_declared_gaps
+from llm_conformance.reports.publish import write_all_reports
+from llm_conformance.reports.results import Run, Status
+
+NIGHT = date(2027, 1, 1)
 
 
-@pytest.fixture(scope="module")
-def jobs():
+@pytest.fixture
+def nightly_jobs(monkeypatch):
+    """Every runtime seems to have a newer release, which gives the largest night."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.setattr(releases, "latest_version", lambda _: "99999")
+    return importlib.import_module("nightly_jobs")
+
+
+def test_each_tox_environment_judges_its_runtime():
     pytest.importorskip("tox")
-    return json.loads(subprocess.check_output([sys.executable, "scripts/nightly_jobs.py"], cwd=ROOT))
-
-
-def test_the_matrix_runs_every_tox_environment_and_each_judges_its_runtime(jobs):
     command = [sys.executable, "-m", "tox", "config", "-k", "commands", "--colored=no"]
     config = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     runtime_by_environment = dict(re.findall(r"\[testenv:(\S+)\]\ncommands = .*--runtime=(\S+)", config))
 
-    expected = {"files-tested": "files"} | {
+    assert runtime_by_environment == {"files-tested": "files"} | {
         f"{marker_name_for(name)}-{release}": f"{name}=={release}"
         for name in installed_adapters().keys() - {"files", "url"}
         for release in ("tested", "latest")
     }
-    assert runtime_by_environment == expected
-    assert {job["environment"] for job in jobs} == runtime_by_environment.keys()
 
 
-def test_each_environment_has_all_its_shards_within_githubs_job_limit(jobs):
-    for job in jobs:
-        shards_of_job = [other["shard"] for other in jobs if other | {"shard": 0} == job | {"shard": 0}]
-        assert shards_of_job == list(range(1, job["shards"] + 1))
-    assert len(jobs) <= 256
+def test_a_night_has_every_runtime_in_at_most_40_jobs(nightly_jobs):
+    specs = {spec for job in nightly_jobs.linux_jobs(NIGHT) for spec in job.runtimes}
+    for name in installed_adapters().keys() - {"files", "url"}:
+        assert {f"{name}==tested", f"{name}==99999"} <= specs
+    matrix = nightly_jobs.workflow_matrix(NIGHT)
+    assert len({(job["os"], job["job"]) for job in matrix}) == len(matrix) <= 40
+
+
+def test_latest_is_skipped_where_it_is_the_tested_release(nightly_jobs, monkeypatch):
+    monkeypatch.setattr(releases, "latest_version", releases.tested_version)
+    assert not [job for job in nightly_jobs.linux_jobs(NIGHT) if job.name.endswith("latest")]
+
+
+def test_a_cycle_searches_every_profile_and_architecture_deeply(nightly_jobs):
+    nights = [NIGHT + timedelta(days) for days in range(nightly_jobs.NIGHTS_PER_CYCLE)]
+    jobs = [job for night in nights for job in nightly_jobs.linux_jobs(night) if job.effort == "nightly"]
+    searched = {
+        (model, spec.partition("==")[0]) for job in jobs for model in job.models for spec in job.runtimes
+    }
+    for name in installed_adapters().keys() - {"url"}:
+        assert {(profile, name) for profile in PROFILES} <= searched
+    for name in ("transformers", "mlx-lm"):
+        architectures = read_declared_gaps(installed_adapters()[name].ADAPTER.gaps).architectures
+        assert {(f"tiny:{architecture}", name) for architecture in architectures} <= searched
+
+
+def test_an_interrupted_night_resumes_and_is_compared_with_the_one_before(
+    nightly_jobs, monkeypatch, tmp_path, capfd
+):
+    run_night = importlib.import_module("run_night")
+    jobs = [
+        nightly_jobs.Job(name, (str(write_model(tmp_path / name)),), ("files",), "quick")
+        for name in ("done", "cut")
+    ]
+    monkeypatch.setattr(run_night, "linux_jobs", lambda _: jobs)
+    monkeypatch.setattr(run_night, "macos_jobs", lambda: jobs)
+    earlier = [result("fail", "tiny:llama", "r"), result("pass", "rotated out")]
+    write_all_reports(Run(earlier), tmp_path / "2020-01-01/site")
+    write_all_reports(Run([result("pass", "tiny:llama", "r")]), tmp_path / "2020-01-02/jobs/done")
+    write_all_reports(Run(partial=True), tmp_path / "2020-01-02/jobs/cut")
+    monkeypatch.setattr(sys, "argv", ["nightly", f"--out={tmp_path}"])
+
+    assert run_night.main() == 0
+    output = capfd.readouterr().out
+    assert re.search(r"done +already done\ncut .* exit 0", output)
+    assert "0 newly failing, 1 fixed, 0 no longer judged" in output
+    assert (tmp_path / "2020-01-02/site/report.html").exists()
+    assert (
+        json.loads((tmp_path / "2020-01-02/jobs/cut/results.json").read_text())["settings"]["seed"]
+        == 20200102
+    )
+
+
+def test_ledger_proposes_entries_to_close_to_narrow_and_to_confirm(tmp_path):
+    def known(id):
+        return [finding(Status.KNOWN, known={"id": id, "reason": "It differs.", "upstream": None})]
+
+    new = finding(summary="Tabs\nare lost.", entry='[[known]]\nid = "new"\n', repro="repro/tabs")
+    results = [
+        result("known", "a", version="1", findings=known("gone")),
+        result("fixed", "a", version="2", stale=["gone", "partly"]),
+        result("known", "b", version="2", findings=known("partly")),
+        *(result("fail", model, "other", findings=[new]) for model in "ab"),
+    ]
+    write_all_reports(Run(results), tmp_path)
+    output = command("ledger", tmp_path).stdout
+
+    assert re.search('Close gone: its input passes in r 2 on a. .*"<2"', output)
+    assert "Narrow partly: its input passes in r 2 on a, but the fault still occurs on b." in output
+    assert "Confirm it with repro/tabs/repro.py" in output
+    assert tomllib.loads(output) == {"known": [{"id": "new"}]}
 
 
 def test_shards_partition_the_cells_evenly():
