@@ -55,7 +55,10 @@ REPEATED_LINES = "é語😀\n" * 6 + "é"
 
 @dataclass(frozen=True, eq=False)
 class _GreedyAnswer:
-    """What the served model says to one fixed prompt at temperature 0. Test inputs are cut from it."""
+    """What the served model says to one fixed prompt at temperature 0.
+
+    Stop strings are taken from its text.
+    """
 
     endpoint: RealEndpoint
     model: Model
