@@ -30,6 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 COMMAND = Path(sys.executable).with_name("llm-conformance")
 RELEASE = "b560c57"
 TARGET_RATIO_BY_EFFORT = {"default": 0.6, "quick": 0.35}
+SERVER_TARGET_SECONDS = 60
 
 
 def measure_command(label: str, command: Sequence[Any], **environ: str) -> float:
@@ -46,7 +47,7 @@ def measure_command(label: str, command: Sequence[Any], **environ: str) -> float
             with contextlib.suppress(psutil.TimeoutExpired):
                 run.wait(0.25)
     seconds = time.monotonic() - started
-    print(f"{label:44}{seconds:7.1f} s{peak / 1e6:7.0f} MB   exit {run.returncode}", flush=True)
+    print(f"{label:48}{seconds:7.1f} s{peak / 1e6:7.0f} MB   exit {run.returncode}", flush=True)
     return seconds
 
 
@@ -106,6 +107,8 @@ def compare_with_release(folder: Path, caches_are_warm: bool) -> None:
         [cell] = read_results(folder / "out")
         cases, seconds = cell["cases"], cell["seconds"]
         print(f"  {cases} cases in {seconds:.1f} s, {cases / seconds:.1f} per second")
+    flags = ["agent", "--runtime=llama.cpp", "--property=serve", "--property=tools"]
+    measure(f"serve and tools on llama-server (target: {SERVER_TARGET_SECONDS} s)", flags)
 
 
 if __name__ == "__main__":

@@ -117,7 +117,13 @@ class PartialStopStringLost(StopStringSignature):
         if actual == expected or not expected.startswith(actual):
             return False
         lost = expected[len(actual) :].rstrip("\ufffd")
-        return stop.startswith(lost) or (actual == last_flushed and _ends_with_prefix_of(expected, stop))
+        # One possible start may overlap the next, so that the buffer is never emptied.
+        stays_buffered = all(
+            any(_ends_with_prefix_of(lost[: end + 1], other) for other in stop_strings)
+            for end in range(len(lost))
+        )
+        is_buffer = stays_buffered or actual == last_flushed
+        return stop.startswith(lost) or (is_buffer and _ends_with_prefix_of(expected, stop))
 
     def stop_string_triggers_fault(self, script: ForcedOutputRequest, stop: str) -> bool:
         return _ends_with_prefix_of(self.generated_text(script), stop)
