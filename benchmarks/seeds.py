@@ -49,7 +49,7 @@ def main() -> int:
     arguments = parser.parse_args()
     selection = map(tuple, (arguments.models, arguments.runtime, arguments.property))
     run_caches, judged, unstable = {seed: RunCache() for seed in arguments.seeds}, 0, 0
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "batches", chat_sweep_only):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Sweep, "input_batches", chat_sweep_only):
         options = Options(*selection, effort=arguments.effort, out=Path(out))
         with Session(options) as session:  # one for all seeds, so that each runtime loads each model once
             for cell in plan_cells(options):
