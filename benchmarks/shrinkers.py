@@ -55,7 +55,7 @@ def input_kinds():
     ]
     yield "sessions", session, session.source.strategy, requests.MAX_SHRINK_CALLS, input_size, faults
 
-    batch = requests.batch_sources({"options": choices["options"]}, Effort.DEFAULT)[-1]
+    batch = requests.batch_sources({"options": choices["options"]}, Effort.DEFAULT, 8)[-1]
     faults = [
         lambda case: len(set(map(len, case["prompts"]))) > 1,
         lambda case: max(map(len, case["prompts"])) - min(map(len, case["prompts"])) > WINDOW,
