@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, Pipeline, Runtime, rule
+from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, Pipeline, Runtime, rule
 from llm_conformance.suites.deployment.greedy import GREEDY_CLAIMS, check_best_token
 from llm_conformance.suites.deployment.lengths import LENGTH_CLAIMS, check_prompt_lengths
 from llm_conformance.suites.deployment.recording import Case, record
@@ -21,6 +21,7 @@ from llm_conformance.suites.shared.server.scripted_model import request_explaine
 
 # The longest prompt of each group, in characters.
 OPENING, SHORT, MEDIUM = 20, 400, 4000
+OTHER_PROTOCOL = NotJudged("other-protocol", "this prompt was recorded for the other endpoint")
 GROWS = "grows with the position"
 # The keys are stored as the kinds of findings.
 ADVICE_BY_CAUSE = {
@@ -76,7 +77,7 @@ def test_reference(
     measured = {endpoint: _measure(endpoint, pipelines[endpoint], cases, check) for endpoint in endpoints}
     diagnosis = _diagnose(measured, model, check)
     for endpoint, own in measured.items():
-        _check_predictions(check, pipelines[endpoint], own, diagnosis)
+        _check_predictions(check, endpoint, pipelines[endpoint], own, diagnosis)
     if reference is None:
         raise Unsupported("there is no reference to compare with: pass --real-weights or --reference")
 
@@ -175,7 +176,7 @@ def _diagnose(measured: dict[RealEndpoint, list[_Measurement]], model: Model, ch
 
 
 def _check_predictions(
-    check: Check, pipeline: Pipeline, own: list[_Measurement], diagnosis: _Diagnosis
+    check: Check, endpoint: RealEndpoint, pipeline: Pipeline, own: list[_Measurement], diagnosis: _Diagnosis
 ) -> None:
     """Each input has all that `replay` needs. The shortest prompt that fails comes first, and is reported."""
 
@@ -196,7 +197,7 @@ def _check_predictions(
     check.that(
         "predictions",
         pipeline,
-        lambda case: case,
+        lambda case: case if isinstance(case["prompt"], list) == endpoint.chat else OTHER_PROTOCOL,
         Given([as_input(each) for each in sorted(own, key=lambda each: each.characters)]),
         relation=predictions.is_close,
         show=lambda f: (
