@@ -41,7 +41,9 @@ def with_an_unspelled_token(path):
 def write_sentencepiece_only_model(path, model_type):
     path.mkdir(parents=True)
     shutil.copy(MISTRAL_V3.path, path / "tokenizer.model")
-    (path / "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 32768}))
+    (path / "config.json").write_text(
+        json.dumps({"model_type": model_type, "vocab_size": 32768, "eos_token_id": 2})
+    )
     named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     (path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **named}))
 

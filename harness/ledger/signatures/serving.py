@@ -133,6 +133,24 @@ def _ends_with_prefix_of(text: str, stop: str) -> bool:
     return any(text.endswith(stop[:length]) for length in range(1, len(stop)))
 
 
+class SpaceAfterNewlineLost(StopStringSignature):
+    """The space after a newline is lost. A stop string may then be deleted without ending the response."""
+
+    name = "indent_lost"
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        text = self.generated_text(input)
+        if "\n " not in text or not (isinstance(actual, list) and isinstance(expected, list) and actual):
+            return False
+        completions = [each for each, _ in expected] + [
+            text.replace(stop, "") for stop in _stop_strings(input)
+        ]
+        return any(actual[0] == each.replace("\n ", "\n") != each for each in completions)
+
+    def without_trigger(self, input: Any) -> Any:
+        return input | {"ids": [id for id in input["ids"] if b"\n" not in self.vocabulary.to_bytes([id])]}
+
+
 class NonListStopIgnored(StopStringSignature):
     """`stop` is ignored if it is a string instead of a list."""
 
