@@ -22,7 +22,13 @@ atexit.register(backend.terminate)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
 # The provider for any server that speaks only chat completions. JSON is valid YAML.
-target = {"model": "llamafile/scripted", "api_base": f"http://127.0.0.1:{backend_port}/v1", "api_key": "none"}
+target: dict[str, object] = {
+    "model": "llamafile/scripted",
+    "api_base": f"http://127.0.0.1:{backend_port}/v1",
+    "api_key": "none",
+}
+# Retries are off below, so LiteLLM must not reuse a connection that llama-server may just have closed.
+target["extra_headers"] = {"Connection": "close"}
 config = {
     "model_list": [{"model_name": "scripted", "litellm_params": target}],
     # Like the other servers under test, it lives only as long as the run, on 127.0.0.1, and holds no secret.
