@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.protocol import Context, Function
-from llm_conformance.adapters.roles import Kind
+from llm_conformance.adapters.roles import Kind, Port
 from llm_conformance.adapters.validation import look_up_loadable_kind
 from llm_conformance.fixtures.model import Model
 from llm_conformance.harness.options import Options
@@ -118,6 +118,8 @@ class Runtime(WorkerSupervisor):
     def _switch_model(self, model: Model) -> None:
         if model is self._model:
             return
+        if model.architecture and self._model and not self._model.architecture and self.provides(Port):
+            self.close()  # a port needs torch, which loading a tokenizer may have hidden from transformers
         self._unload()
         self._model, self._release = model, None
         self._opened.clear()

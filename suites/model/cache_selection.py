@@ -54,21 +54,23 @@ def _probe_cache(cache: CacheUnderTest, examples: int, check: Check) -> tuple[Ca
 def without_refused_steps(cache: CacheUnderTest, check: Check, steps: tuple[str, ...]) -> CacheUnderTest:
     """Tries each of these steps, and removes those that the cache refuses. A refusal must be in gaps.toml."""
 
-    def refuses_step(step: str, cached_tokens: int, detail: str = "") -> bool:
-        history = history_from_plan([*extend_steps(cached_tokens), (step, 2), *extend_steps(1)])
+    def refuses_step(step: str, chunks: tuple[int, ...] = (3,), count: int = 2, detail: str = "") -> bool:
+        history = history_from_plan([*extend_steps(*chunks), (step, count), *extend_steps(1)])
         passes = cache.operation(Twin.history)(history)
-        if refused := not isinstance(passes, Raised) and len(passes) == 1:
+        if refused := not isinstance(passes, Raised) and len(passes) == len(chunks):
             check.lacks(capability_id(cache.name, "cache", step, detail))
         return refused
 
     declared = [step for step in steps if step in cache.steps and cache.twin.operations(Twin.history)]
-    accepted = [step for step in declared if not refuses_step(step, 3)]
+    accepted = [step for step in declared if not refuses_step(step)]
     refused = set(declared) - set(accepted)
     return replace(
         cache,
         steps=tuple(step for step in cache.steps if step not in refused),
         batch_steps=tuple(step for step in cache.batch_steps if step not in refused),
-        can_trim_past_window="trim" in accepted and not refuses_step("trim", 2 * WINDOW, "past window"),
+        # A cache may drop old tokens only on the next pass, and still allow a short trim.
+        can_trim_past_window="trim" in accepted
+        and not refuses_step("trim", (2 * WINDOW, 1), 2 * WINDOW, "past window"),
     )
 
 

@@ -51,7 +51,7 @@ def neutralizations(config: Config) -> dict[str, Config]:
     """Each switches one feature off. Their names are stored as the causes of findings."""
     changes: dict[str, Config] = {}
     for name, value in config.items():
-        if re.search("window|attention_chunk_size", name) and value == WINDOW:
+        if re.search("window|attention_chunk_size|indexer_budget", name) and value == WINDOW:
             changes[name] = {name: OPEN_WINDOW}
         elif re.fullmatch(EXPERTS_PER_TOKEN_KEY, name):
             changes[name] = {name: NUM_EXPERTS}
