@@ -42,10 +42,12 @@ def _is_simple(case: ReproCase, origins: AssetOrigins) -> bool:
     """Whether the case has none of the features that only the generic writer handles."""
     failure, options = case.failure, case.runtime.options
     raised, pipeline = failure.raised, failure.claim.pipeline
+    # A script is given the runtime's checkout as its first argument.
+    models = [asset for asset in origins.all_assets if asset.path not in options.checkouts.values()]
     return (
         bool(pipeline.steps)
         and (options.device, options.dtype) == ("cpu", "float32")
-        and origins.all_assets == origins.bundled[:1]
+        and models == origins.bundled[:1]
         and not (
             raised and (raised.type in Raised.CRASH_AND_HANG_TYPES or _has_control_characters(raised.message))
         )

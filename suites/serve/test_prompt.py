@@ -35,6 +35,7 @@ from llm_conformance.suites.shared.server.endpoints import (
     chosen_protocols,
     working_endpoints,
 )
+from llm_conformance.suites.shared.server.instructions import DEVELOPER_CLAIM, check_developer_message_is_kept
 from llm_conformance.suites.shared.server.opening import open_server, search_step
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
@@ -119,6 +120,7 @@ def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
         "content in parts": "messages",
         "completion": "text",
         "stored history": "name",
+        **DEVELOPER_CLAIM,
     },
     opens=Server,
 )
@@ -142,6 +144,7 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
                 check.skip(
                     "unusual orders of roles were not tested, because ordinary chats are already wrong"
                 )
+                check_developer_message_is_kept(check, small, endpoint.protocol)
         if endpoint.protocol == "responses":
             _check_unknown_history_is_refused(check, endpoint)
     if small.stand_in and check.effort is Effort.QUICK:

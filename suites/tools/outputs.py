@@ -108,10 +108,6 @@ def has_equal_calls(actual: dict[str, Any], expected: dict[str, Any]) -> bool:
     return bool(actual["calls"] == expected["calls"])
 
 
-def is_longer_or_refused(actual: Any, expected: Any) -> bool:
-    return bool(actual == "refused" or actual > expected)
-
-
 def has_no_unparsed_call(actual: dict[str, Any], expected: str) -> bool:
     """`expected` is the text of a call, without whitespace and markers."""
     return expected not in "".join(re.sub(r"<[^<>=]*>|\[/?[A-Z_]+\]", "", actual["content"]).split())

@@ -186,20 +186,20 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
     two_calls = driver.builder.build(TWO_CALLS_TURN)
     call_turn = TWO_CALLS_TURN if two_calls and len(two_calls.expected_message["calls"]) > 1 else CALL_TURN
     whole_turn = call_turn | {"content": "Here", "reasoning": "Thought"}
-    shapes = [call_turn, whole_turn, call_turn | {"cut": len(driver.script(call_turn).ids) // 3}]
-    shapes = list(filter(driver.can_judge, shapes[: check.effort.pick(1, 3, 3)]))
+    shapes = list(filter(driver.can_judge, [call_turn, whole_turn][: check.effort.pick(1, 2, 2)]))
+    truncated = _truncated_cases(driver, call_turn, check)
     check_sdk_accepts(
         check,
         driver.unstreamed_and_streamed,
         driver.expected_message,
-        [Given(shapes[:2])],
+        [Given(shapes)],
         driver.describe_output,
     )
     check.that(
         "well formed",
         driver.unstreamed_and_streamed(outputs.tool_call_violations),
         lambda case: [] if driver.builder.build(case) else CANNOT_RENDER_TURN,
-        Given(shapes),
+        Given([*shapes, *truncated[1 :: check.effort.pick(4, 4, 1)]]),
         excuse=lambda f: driver.excuse_constrained_output(f) if f.raised else None,
         explain=_explainer(driver, describe_protocol_violations),
     )
@@ -217,7 +217,7 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
         "cut off",
         [unstreamed, streamed],
         driver.expected_message,
-        Sweep(lambda: _truncated_cases(driver, call_turn, check)),
+        Sweep(truncated.copy),
         relation=outputs.invents_no_call,
         excuse=driver.excuse_constrained_output,
         explain=_explainer(

@@ -34,8 +34,13 @@ from llm_conformance.suites.shared.server.endpoints import (
     protocol_operation,
     require_scripted_model,
 )
+from llm_conformance.suites.shared.server.instructions import DEVELOPER_CLAIM, check_developer_message_is_kept
 from llm_conformance.suites.shared.server.opening import search_step
-from llm_conformance.suites.shared.server.responses import echoed_prompt, prompt_tokens_unless_refused
+from llm_conformance.suites.shared.server.responses import (
+    echoed_prompt,
+    is_longer_or_refused,
+    prompt_tokens_unless_refused,
+)
 from llm_conformance.suites.shared.server.scripted_model import request_explainer
 from llm_conformance.suites.shared.template import TWO_TURN_CHAT
 from llm_conformance.suites.tools import outputs
@@ -65,10 +70,14 @@ WRONG_LENGTH = NotJudged(
 )
 
 
-CLAIMS = simplest_first_claims("prompt's length") | {
-    "prompt's ids": "conversation",
-    "other tool type": "name",
-}
+CLAIMS = (
+    simplest_first_claims("prompt's length")
+    | DEVELOPER_CLAIM
+    | {
+        "prompt's ids": "conversation",
+        "other tool type": "name",
+    }
+)
 
 
 @rule("tools.prompt", CLAIMS, opens=Server)
@@ -101,7 +110,7 @@ def _check_other_tool_type(probe: "_PromptProbe", check: Check) -> None:
         probe.operation.given(lambda _: with_other).then(prompt_tokens_unless_refused),
         probe.operation.given(lambda _: body).then(outputs.prompt_tokens),
         Given(["apply_patch"]),
-        relation=outputs.is_longer_or_refused,
+        relation=is_longer_or_refused,
         explain=request_explainer(
             lambda _: "A tool must reach the model, or the request must get a 4xx.",
             lambda f: f"The server accepts a tool of the type {kind}, but leaves it out of the prompt.",
@@ -124,6 +133,7 @@ def _check_protocol(
             raise Lacks("unformatted-answers")
     if isinstance(count, int) and probe.server_uses_another_template():
         check.blocked_by("serve.prompt", "the server's prompt differs from the template's even without tools")
+        check_developer_message_is_kept(check, server, probe.protocol)
         return
 
     def describe_where(failure: Failure) -> str:
@@ -149,6 +159,8 @@ def _check_protocol(
         explain=request_explainer(describe_where, probe.describe_wrong_length),
     )
 
+    if not is_covered(CONVERSATION_WITHOUT_CALLS | {"description": PLAIN_DESCRIPTION}):
+        check_developer_message_is_kept(check, server, probe.protocol)
     if isinstance(count, int) and template.reads_tools_variable:
         _check_other_tool_type(probe, check)
 

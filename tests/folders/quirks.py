@@ -22,6 +22,14 @@ def saved_by_transformers_5(path):
     Folder(path).set("config.json", rms_norm_eps=1e-5, max_position_embeddings=4096, **ROPE_PARAMETERS_ONLY)
 
 
+def with_linear_rope(path):
+    Folder(path).set("config.json", rope_scaling={"rope_type": "linear", "factor": 4.0})
+
+
+def phi3_with_a_window(path):
+    Folder(path).set("config.json", model_type="phi3", architectures=["Phi3ForCausalLM"], sliding_window=2047)
+
+
 def with_an_unspelled_token(path):
     """As in Cohere's vocabulary, id 264 is an emoji that is not written in the byte-level alphabet."""
 
@@ -58,7 +66,7 @@ def write_llama_2_tokenizer(path, legacy):
 
 
 def write_quirky_models(root):
-    for write in (saved_by_transformers_5, with_an_unspelled_token):
+    for write in (saved_by_transformers_5, with_linear_rope, phi3_with_a_window, with_an_unspelled_token):
         write(root / write.__name__)
     for model_type in ("llama", "mistral"):
         write_sentencepiece_only_model(root / f"sentencepiece_{model_type}", model_type)

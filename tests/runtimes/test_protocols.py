@@ -110,7 +110,24 @@ REQUEST_FAULTS = [
         ),
     ),
 ]
+
+
+def another_template_without_developer(body):
+    kept = [message for message in body.get("messages", []) if message["role"] != "developer"]
+    return body | {"messages": [{"role": "user", "content": "Rules"}, *kept]} if kept else body
+
+
+REQUEST_FAULTS += [
+    (property, "developer message", ("chat", "responses"), another_template_without_developer)
+    for property in ("serve.prompt", "tools.prompt")
+]
 RESPONSE_FAULTS = [
+    (
+        "tools.parse",
+        "well formed",
+        ["messages"],
+        replacing(r'"content": \[.*\](?=.*"stop_reason": "max_tokens")', '"content": null'),
+    ),
     ("serve.logprobs", "values", ("chat", "responses"), replacing(r'"logprob": -1\.', '"logprob": -0.')),
     ("serve.logprobs", "bytes", ("chat", "responses"), replacing(r"\[195\]", "[239, 191, 189]")),
     ("serve.schema", "valid instance", CHATS, replacing(r'word\\": 1\}', r'word\\": 2}')),

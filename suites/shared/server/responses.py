@@ -117,6 +117,10 @@ def is_one_of_or_refused(actual: Any, expected: list[int]) -> bool:
     return actual == "refused" or actual in expected
 
 
+def is_longer_or_refused(actual: Any, expected: Any) -> bool:
+    return bool(actual == "refused" or actual > expected)
+
+
 def prompt_tokens_or_refusal(response: Any) -> Any:
     return response["refused"] or (response["usage"] or {}).get("prompt_tokens") or 0
 
