@@ -1,9 +1,10 @@
-"""Checks healthy and wrong deployments of SmolLM2 on llama-server, and counts false alarms and catches.
+"""Checks healthy and wrong deployments of real models, and counts false alarms and catches.
 
-    python benchmarks/deployments.py [--seeds N...] [--only PATTERN]
+    python benchmarks/deployments.py [--seeds N...] [--only PATTERN] [--llama-server PATH] [--ollama PATH]
 
 A healthy deployment gets a whole run for each seed. A wrong one is caught if the property that should notice
-it has a new fault of the expected kind. The server uses one core.
+it has a new fault of the expected kind. The server uses one core. A llama-server that was built for this
+CPU is several times as fast as the packaged one.
 """
 
 import argparse
@@ -23,8 +24,9 @@ from unittest import mock
 
 import gguf
 import numpy as np
+import real_servers
 
-from llm_conformance.adapters.shared.launcher import running_server
+from llm_conformance.fixtures import hub
 from llm_conformance.fixtures.assets import cache_folder
 from llm_conformance.fixtures.conversions.public_model import HUB_ID, public_gguf, public_model
 from llm_conformance.harness.options import Effort, Options
@@ -48,6 +50,8 @@ class Deployment:
     fault: Any = None  # of a proxy, as in tests/fakes/proxies.py
     property: str = ""
     kind: str = ""
+    server: str = "llama.cpp"
+    model: str = HUB_ID
 
 
 def zero_a_layer(tensors: dict[str, Any]) -> None:
@@ -111,6 +115,10 @@ DEPLOYMENTS = {
     "Q8_0": Deployment(precision="Q8_0"),
     "Q4_K_M": Deployment(precision="Q4_K_M"),
     "8-bit cache": Deployment("--cache-type-k q8_0"),
+    "Ollama": Deployment(server="ollama"),
+    "mlx-lm": Deployment(server="mlx-lm"),
+    "transformers": Deployment(server="transformers"),
+    "GPT-2 in mlx-lm": Deployment(server="mlx-lm", model="openai-community/gpt2"),
     "RoPE base": Deployment("--rope-freq-base 10000", property=REFERENCE, kind=GROWS),
     "RoPE base in Q4_K_M": Deployment("--rope-freq-base 10000", "Q4_K_M", property=REFERENCE, kind=GROWS),
     "RoPE base too high": Deployment("--rope-freq-base 1000000", property=REFERENCE, kind=GROWS),
@@ -171,20 +179,27 @@ def gguf_of(deployment: Deployment, scratch: Path) -> Path:
     return path
 
 
-def reference_for(seed: int) -> Path:
-    if not (path := FOLDER / f"reference-{seed}.json").exists():
-        command = [Path(sys.executable).with_name("llm-conformance"), "record", HUB_ID, f"--seed={seed}"]
+def reference_for(model: str, seed: int) -> Path:
+    if not (path := FOLDER / f"{Path(model).name}-{seed}.json").exists():
+        command = [Path(sys.executable).with_name("llm-conformance"), "record", model, f"--seed={seed}"]
         subprocess.run([*command, f"--out={path}"], check=True, capture_output=True)
     return path
 
 
+def server_of(deployment: Deployment, scratch: Path, programs: argparse.Namespace) -> real_servers.Server:
+    if deployment.server == "llama.cpp":
+        return real_servers.llama_server(
+            programs.llama_server, gguf_of(deployment, scratch), deployment.flags
+        )
+    folder = hub.download(deployment.model, weights=True).path
+    if deployment.server == "ollama":
+        return real_servers.ollama_server(programs.ollama, gguf_of(deployment, scratch), folder)
+    return real_servers.python_server(deployment.server, folder, scratch)
+
+
 @contextlib.contextmanager
-def serving(deployment: Deployment, scratch: Path) -> Iterator[str]:
-    flags = (
-        f"--model scripted.gguf --alias smollm2 --host 127.0.0.1 --port $PORT --offline --jinja -t 1 "
-        f"--device none --log-disable {deployment.flags}"
-    )
-    with running_server(gguf_of(deployment, scratch), flags.split(), LLAMA_SERVER, ready="/health") as server:
+def serving(deployment: Deployment, scratch: Path, programs: argparse.Namespace) -> Iterator[str]:
+    with server_of(deployment, scratch, programs) as server:
         if not deployment.fault:
             yield server["url"]
             return
@@ -192,13 +207,13 @@ def serving(deployment: Deployment, scratch: Path) -> Iterator[str]:
             yield url
 
 
-def judge(url: str, properties: list[str], seed: int, out: Path) -> list[Result]:
+def judge(model: str, url: str, properties: list[str], seed: int, out: Path) -> list[Result]:
     options = Options(
-        (HUB_ID,),
+        (model,),
         ("url",),
         tuple(properties),
         urls={"url": url},
-        reference=reference_for(seed),
+        reference=reference_for(model, seed),
         seed=seed,
         effort=Effort.QUICK,
         out=out,
@@ -214,16 +229,19 @@ def main() -> None:
     parser.add_argument(
         "--property", action="append", default=[], help="for healthy deployments; default: all"
     )
+    parser.add_argument("--llama-server", type=Path, default=LLAMA_SERVER)
+    parser.add_argument("--ollama", type=Path, default=Path("ollama"))
     arguments, tally = parser.parse_args(), Counter[str]()
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name, deployment in DEPLOYMENTS.items():
         if not re.search(arguments.only, name):
             continue
-        with tempfile.TemporaryDirectory() as scratch, serving(deployment, Path(scratch)) as url:
+        with tempfile.TemporaryDirectory() as scratch, serving(deployment, Path(scratch), arguments) as url:
             for seed in arguments.seeds[:1] if deployment.property else arguments.seeds:
                 properties = [deployment.property] if deployment.property else arguments.property
-                results = judge(url, properties, seed, Path(scratch, "out"))
-                kinds = [f.kind for result in results for f in result.findings if f.status == "fail"]
+                results = judge(deployment.model, url, properties, seed, Path(scratch, "out"))
+                faults = [f for result in results for f in result.findings if f.status == "fail"]
+                kinds = [fault.kind for fault in faults]
                 errors = [result.reason for result in results if result.status == "error"]
                 if deployment.property:
                     outcome = "caught" if deployment.kind in kinds else "other cause" if kinds else "missed"
@@ -235,7 +253,8 @@ def main() -> None:
                 print(
                     f"{outcome:12}{name}, seed {seed}: {seconds:.0f} s {usage} {kinds} {errors}", flush=True
                 )
-                for line in (line for result in results for line in result.measurements):
+                measured = [line for result in results for line in result.measurements]
+                for line in measured + [f"{f.claim} {f.ways}: {f.summary}" for f in faults]:
                     print(f"{'':14}{line}", flush=True)
     print(dict(tally))
 
