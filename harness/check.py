@@ -59,6 +59,9 @@ class Check(Protocol):
     def lacks(self, capability: str) -> None:
         """Record a missing capability. The cell is an `error` unless the runtime's gaps.toml declares it."""
 
+    def may_lack(self, capability: str) -> bool:
+        """Whether `lacks` would accept that, because the gap is declared or the release is old."""
+
     def skip(self, reason: str) -> None:
         """Record that a part of the property does not apply.
 

@@ -130,6 +130,9 @@ class CellCheck:
         with self.part():
             raise Lacks(capability)
 
+    def may_lack(self, capability: str) -> bool:
+        return isinstance(self._release().missing_capability_error(capability), DeclaredAbsent)
+
     def skip(self, reason: str) -> None:
         self.left_out.append(NotJudged(NOT_APPLICABLE_REASON_ID, reason))
 

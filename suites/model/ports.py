@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from llm_conformance.adapters.errors import CannotJudge, Lacks, Missing, Raised, Unsupported
+from llm_conformance.adapters.errors import CannotJudge, Missing, Raised, Unsupported
 from llm_conformance.adapters.roles import Port
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Runtime
@@ -22,6 +22,7 @@ from llm_conformance.suites.model.wording import describe_logit_error
 
 PUBLISHED, SAVED = "published", "saved"
 PORT_CLAIMS = dict.fromkeys(("published form", "saved form", "changed setting"), "text")
+LOADS_TINY_CHECKPOINT = "loads-tiny-checkpoint"
 RUNTIMES_WITH_PORTS = ("mlx-lm", "llama.cpp")
 TOKENS = list(islice(varied_token_ids(), 3 * WINDOW))
 MIN_EFFECT = 10 * PORT_TOLERANCE  # of a changed setting, on the logits of transformers
@@ -31,9 +32,12 @@ IGNORED, DIFFERS, MISREAD = "ignores the setting", "differs", "misreads the save
 def compare_with_transformers(port: Loaded, check: Check, open_runtime: Callable[[str], Runtime]) -> None:
     comparison = _Comparison(port, check, open_runtime)
     if isinstance(comparison.ported(PUBLISHED), Raised):
-        # The runtime may refuse only the twin's sizes, so this is no proof that it refuses a real checkpoint.
-        comparison.claim("saved form", [SAVED], warn=True)
-        check.lacks("loads-tiny-checkpoint")
+        if check.may_lack(LOADS_TINY_CHECKPOINT):
+            # The runtime may refuse only the twin's sizes, so this is no proof that it refuses a real model.
+            comparison.claim("saved form", [SAVED], warn=True)
+            check.lacks(LOADS_TINY_CHECKPOINT)
+        else:
+            comparison.claim("published form", [PUBLISHED])
         return
     # The other claims go on without a faulty feature, so that it hides nothing.
     is_right = comparison.claim("published form", [PUBLISHED]) or comparison.switch_off_faulty_feature()
@@ -85,10 +89,10 @@ class _Comparison:
             changed = self.original(name)
             if isinstance(changed, Raised) or not MIN_EFFECT < port_error(changed, unchanged) < float("inf"):
                 continue
-            output = self.ported(name)
-            if isinstance(output, Raised) and output.type not in Raised.CRASH_AND_HANG_TYPES:
-                with self.check.part():
-                    raise Lacks(f"loads-with-{name.replace('=', '-')}", str(output))
+            output, capability = self.ported(name), f"loads-with-{name.replace('=', '-')}"
+            is_refused = isinstance(output, Raised) and output.type not in Raised.CRASH_AND_HANG_TYPES
+            if is_refused and self.check.may_lack(capability):
+                self.check.lacks(capability)
             else:
                 names.append(name)
         return names
@@ -148,10 +152,10 @@ class _Comparison:
     def explain(self, failure: Failure) -> str:
         name, checkpoint = failure.input, f"a {self.port.model.model_type} checkpoint"
         if failure.raised:
-            return (
-                f"{failure.claim.pipeline.call} fails on {checkpoint} that transformers saved: "
-                f"{failure.raised}"
+            form = {SAVED: "that transformers saved", PUBLISHED: "in its published form"}.get(
+                name, f"with {name}"
             )
+            return f"{failure.claim.pipeline.call} fails on {checkpoint} {form}: {failure.raised}"
         size, cause = describe_logit_error(failure.reported_values[1]["error"]), self.cause(name)
         if cause == MISREAD:
             return (

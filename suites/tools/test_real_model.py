@@ -89,7 +89,7 @@ def _check_tools_are_not_dropped(endpoint: RealEndpoint, check: Check) -> None:
         endpoint.operation.given(lambda _: with_tools).then(responses.prompt_tokens_unless_refused),
         endpoint.operation.given(lambda _: request).then(outputs.prompt_tokens),
         Given([SIMPLE_CALL["name"]]),
-        relation=outputs.is_longer_or_refused,
+        relation=responses.is_longer_or_refused,
         explain=request_explainer(
             lambda _: "The model's chat template has no tools, so the request should get a 4xx.",
             lambda _: "The server accepts tools, but leaves them out of the prompt.",
