@@ -315,6 +315,7 @@ class Server(Kind):
     messages: Role[Body, Reply] = Role("Response from /v1/messages", takes=["stream"])
     in_turn: Role[list[Body], list[Reply]] = Role("Responses to sequential requests")
     at_once: Role[list[Body], list[Reply]] = Role("Responses to concurrent requests")
+    invalid_json: Role[str, int] = Role("HTTP status for a request to this protocol whose JSON is cut off")
     spent: Role[object, dict[str, int]] = Role("The requests and tokens that a real model has cost so far")
 
 

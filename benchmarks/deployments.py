@@ -253,6 +253,8 @@ def main() -> None:
                 print(
                     f"{outcome:12}{name}, seed {seed}: {seconds:.0f} s {usage} {kinds} {errors}", flush=True
                 )
+                slowest = sorted(results, key=lambda result: -result.seconds)[:4]
+                print(f"{'':14}" + ", ".join(f"{each.property} {each.seconds:.0f} s" for each in slowest))
                 measured = [line for result in results for line in result.measurements]
                 for line in measured + [f"{f.claim} {f.ways}: {f.summary}" for f in faults]:
                     print(f"{'':14}{line}", flush=True)

@@ -82,7 +82,8 @@ def open_request(
             raise ConnectionError(f"no connection to {url.netloc} within {connection.timeout} s") from None
         connection.sock.settimeout(timeout)
         try:
-            connection.request("POST" if body else "GET", url.path, body and json.dumps(body), headers)
+            text = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("POST" if body else "GET", url.path, text, headers)
             yield connection
         except (ConnectionError, http.client.HTTPException) as error:
             time.sleep(0.3)  # gives a crashing server time to exit

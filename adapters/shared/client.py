@@ -111,3 +111,14 @@ def at_once(server: dict[str, Any], requests: list[Body]) -> list[Reply]:
     """Sends the requests concurrently."""
     with health_checks(server), ThreadPoolExecutor(len(requests)) as pool:
         return list(filter(None, pool.map(send_or_cancel, [server] * len(requests), requests)))
+
+
+@operation(roles.Server.invalid_json, calls="a POST whose JSON is cut off")
+def status_for_invalid_json(server: dict[str, Any], protocol: str) -> int:
+    text = json.dumps({"model": server["model"]})[:-1]
+    with (
+        health_checks(server),
+        open_request(server, PROTOCOLS[protocol].path, text) as connection,
+        connection.getresponse() as response,
+    ):
+        return response.status

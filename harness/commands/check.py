@@ -10,6 +10,7 @@ from unittest import mock
 from llm_conformance.harness import options
 
 MAX_PROCESSES = 16  # each can grow to a gigabyte
+SHARED_PAIR_FLAGS = ["-p", "xdist.plugin", "-n", "2", "--dist=worksteal"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +44,14 @@ def _parse_jobs_option(value: str) -> str:
     return value
 
 
+def _can_share_pair(arguments: argparse.Namespace) -> bool:
+    """A runtime that is a program starts quickly and is small, so two processes can each run their own."""
+    from llm_conformance.adapters.registry import installed_adapters
+
+    module = installed_adapters().get("".join(arguments.runtime).partition("==")[0])
+    return bool(module and module.ADAPTER.program) and len(arguments.property) != 1 and os.cpu_count() != 1
+
+
 def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
     """One process judges all cells of a model and runtime, so more processes than such pairs would idle."""
     jobs = arguments.jobs or (
@@ -54,8 +63,10 @@ def _xdist_flags(arguments: argparse.Namespace) -> list[str]:
         else len(arguments.runtime) or MAX_PROCESSES
     )
     pairs = MAX_PROCESSES if "tiny:all" in arguments.model else len(arguments.model) * runtimes
-    if jobs == "1" or pairs == 1:
+    if jobs == "1":
         return []
+    if pairs == 1:
+        return SHARED_PAIR_FLAGS if _can_share_pair(arguments) else []
     count = ["logical", f"--maxprocesses={pairs}"] if jobs == "auto" else [jobs]
     return ["-p", "xdist.plugin", "-n", *count]
 

@@ -135,6 +135,7 @@ def test_consistency(server: Loaded, files: Loaded, model: Model, check: Check) 
     cached = _Comparison("cached", endpoint)
     warm = cached.send(lambda size: [cached.request(size, question) for question in (1, 0, 0)], keep=[1, 2])
     cached.check(check, warm, sizes, allowed)
+    sizes = sizes[: check.effort.pick(1, 2, 2)]
     limit = _Comparison("longer limit", endpoint)
     limit.check(check, limit.send(lambda size: [limit.request(size, 0, 3 * STEPS)], [0]), [SHORT], allowed)
     _check_under_load(_Comparison("under load", endpoint), check, sizes, allowed)

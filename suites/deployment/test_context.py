@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.fixtures.model import Model
-from llm_conformance.harness.api import Check, Failure, Given, Loaded, NotJudged, rule
+from llm_conformance.harness.api import Check, Effort, Failure, Given, Loaded, NotJudged, rule
 from llm_conformance.suites.shared.prompt_ids import Prompt, context_length, valid_lengths
 from llm_conformance.suites.shared.server import responses
 from llm_conformance.suites.shared.server.real_model import RealEndpoint, real_endpoints
@@ -20,6 +20,7 @@ OVERSHOOT = 128  # limits are mostly powers of two, so each prompt is a little l
 ROOM_FOR_ANSWER = 32
 BISECTIONS = 3
 SLOWDOWN_PER_DOUBLING = 4  # attention's cost is quadratic
+QUICK_SECONDS = 30
 TOO_LONG_PATTERN = "(?i)context|too long|too large|max.{0,20}len"
 REFUSED_WITH_ERROR = NotJudged("refused-with-5xx", "the server refuses a long prompt with a server error")
 
@@ -133,9 +134,12 @@ def test_context(server: Loaded, files: Loaded, model: Model, check: Check) -> N
     search = _Search(endpoints[0], model, check)
     cap = check.options.longest_prompt or limit
     ending = "" if limit <= cap else "Longer prompts were not tried at this effort. "
+    patience, patience_name = check.options.timeout, "--timeout"
+    if check.effort is Effort.QUICK and patience > QUICK_SECONDS:
+        patience, patience_name = QUICK_SECONDS, f"the {QUICK_SECONDS} s that --effort quick allows for one"
     for size in _sizes(min(limit - ROOM_FOR_ANSWER, cap)):
-        if search.seconds * SLOWDOWN_PER_DOUBLING > check.options.timeout:
-            ending = "Longer prompts were not tried, because they might exceed --timeout. "
+        if search.seconds * SLOWDOWN_PER_DOUBLING > patience:
+            ending = f"Longer prompts were not tried, because they might exceed {patience_name}. "
             break
         if type(output := search.attempt(size)) is not int:
             if output is None:

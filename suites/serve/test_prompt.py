@@ -28,6 +28,11 @@ from llm_conformance.harness.api import (
 from llm_conformance.suites.shared.prompts import common_prefix_length
 from llm_conformance.suites.shared.relations import one_of
 from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server.dropped import (
+    DEVELOPER_CLAIM,
+    check_developer_message_is_kept,
+    check_image_is_not_dropped,
+)
 from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho
 from llm_conformance.suites.shared.server.endpoints import (
     MIN_RESPONSES_LIMIT,
@@ -35,7 +40,6 @@ from llm_conformance.suites.shared.server.endpoints import (
     chosen_protocols,
     working_endpoints,
 )
-from llm_conformance.suites.shared.server.instructions import DEVELOPER_CLAIM, check_developer_message_is_kept
 from llm_conformance.suites.shared.server.opening import open_server, search_step
 from llm_conformance.suites.shared.server.scripted_model import (
     ScriptedModel,
@@ -120,6 +124,7 @@ def _fixed_and_random_texts(vocabulary: Vocabulary) -> tuple[Sweep, Generated]:
         "content in parts": "messages",
         "completion": "text",
         "stored history": "name",
+        "image": "text",
         **DEVELOPER_CLAIM,
     },
     opens=Server,
@@ -145,6 +150,8 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
                     "unusual orders of roles were not tested, because ordinary chats are already wrong"
                 )
                 check_developer_message_is_kept(check, small, endpoint.protocol)
+        if endpoint.protocol == "chat":
+            check_image_is_not_dropped(check, small)
         if endpoint.protocol == "responses":
             _check_unknown_history_is_refused(check, endpoint)
     if small.stand_in and check.effort is Effort.QUICK:

@@ -49,10 +49,10 @@ HAS_FORMAT_MARKER = NotJudged(
 )
 
 
-@rule("serve.text", dict.fromkeys(CLAIMS, "ids"), opens=Server)
+@rule("serve.text", dict.fromkeys(CLAIMS, "ids") | {"invalid JSON": "name"}, opens=Server)
 def test_text(runtime: Runtime, files: Loaded, model: Model, check: Check) -> None:
     """A server's response is the decoding of the ids that the model generated, whether streamed or not. No
-    list of ids makes the request fail, and the response follows the protocol.
+    list of ids makes the request fail, the response follows the protocol, and invalid JSON gets a 4xx.
     """
     scripted, small = scripted_model_of(model), open_server(runtime, model)
     # Tokens from all over the vocabulary need a server that has them.
@@ -62,6 +62,25 @@ def test_text(runtime: Runtime, files: Loaded, model: Model, check: Check) -> No
             server, files, check, PROTOCOLS if server is small else chosen_protocols(check)[:2]
         ):
             _check_endpoint(endpoint, scripted, check, gets_common_inputs=server is small)
+            if server is small:
+                _check_invalid_json_is_refused(endpoint, check)
+
+
+def _check_invalid_json_is_refused(endpoint: Endpoint, check: Check) -> None:
+    for operation in endpoint.server.operations(Server.invalid_json):
+        check.that(
+            "invalid JSON",
+            operation,
+            lambda _: "a 4xx",
+            Given([endpoint.protocol]),
+            relation=responses.is_client_error,
+            kind=lambda _: "differs",
+            warn=lambda f: not f.raised and f.actual >= 500,
+            explain=request_explainer(
+                lambda _: "Clients take any other status than a 4xx for success, or send the request again.",
+                lambda f: f"A {f.input} request that is not valid JSON gets HTTP {f.actual}.",
+            ),
+        )
 
 
 def _check_endpoint(

@@ -24,6 +24,7 @@ from llm_conformance.harness.api import (
 )
 from llm_conformance.suites.shared.prompts import describe_prompt_difference, with_longest_common_prefix
 from llm_conformance.suites.shared.relations import one_of
+from llm_conformance.suites.shared.server.dropped import DEVELOPER_CLAIM, check_developer_message_is_kept
 from llm_conformance.suites.shared.server.echo import (
     CANNOT_ECHO,
     UNREADABLE_ECHO,
@@ -34,7 +35,6 @@ from llm_conformance.suites.shared.server.endpoints import (
     protocol_operation,
     require_scripted_model,
 )
-from llm_conformance.suites.shared.server.instructions import DEVELOPER_CLAIM, check_developer_message_is_kept
 from llm_conformance.suites.shared.server.opening import search_step
 from llm_conformance.suites.shared.server.responses import (
     echoed_prompt,

@@ -10,7 +10,7 @@ FAULTS = {}
 
 class AgentServer(CorrectServer):
     def __call__(self, path, body, headers):
-        if not (body and path.endswith("/chat/completions")):
+        if not (body and path.endswith("/chat/completions")) or '"image_url"' in json.dumps(body):
             return super().__call__(path, body, headers)
         if any(tool["type"] != "function" for tool in body.get("tools", [])):
             return json_response({"error": "unknown tool type"}, 400)

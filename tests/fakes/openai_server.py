@@ -16,13 +16,18 @@ from llm_conformance.fixtures.vocabulary import vocabulary_of
 
 
 @contextlib.contextmanager
-def serve_locally(respond):
+def serve_locally(respond, status_for_invalid_json=400):
     """Yields the URL of a local server. `respond(path, body, headers)` returns (status, type, content)."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, content_type, content = respond(self.path, json.loads(sent or "null"), self.headers)
+            try:
+                body = json.loads(sent or "null")
+            except ValueError:
+                status, content_type, content = json_response({}, status_for_invalid_json)
+            else:
+                status, content_type, content = respond(self.path, body, self.headers)
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
                 self.send_header("Content-Type", content_type)
@@ -63,6 +68,8 @@ class CorrectServer:
             return json_response({"data": [{"id": "scripted"}]})
         if not path.endswith("completions"):
             return json_response({}, 404)
+        if '"image_url"' in json.dumps(body):
+            return json_response({"error": "this model takes only text"}, 400)
         body = {"max_tokens": body.get("max_completion_tokens")} | body
         prompt = self.prompt_ids(body)
         pieces, reason = self.complete(prompt, body["max_tokens"], body.get("stop", []))

@@ -65,6 +65,14 @@ def keeps_only_the_first_part(body, forward):
     return forward(map_contents(body, lambda content: content if type(content) is str else content[:1]))
 
 
+@injects_fault("serve.prompt", "image")
+def drops_images(body, forward):
+    def without_images(content):
+        return content if type(content) is str else [part for part in content if part["type"] == "text"]
+
+    return forward(map_contents(body, without_images))
+
+
 @injects_fault("serve.prompt", "completion")
 def doubles_bos(body, forward):
     return forward(body | {"prompt": "<|begin_of_text|>" + body["prompt"]} if "prompt" in body else body)

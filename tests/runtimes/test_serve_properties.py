@@ -40,9 +40,9 @@ def correct_server(scripted):
 def judge(monkeypatch):
     monkeypatch.setattr(session_module, "write_bundle", lambda *_: None)
 
-    def judge(respond, *properties, **options):
+    def judge(respond, *properties, status_for_invalid_json=400, **options):
         with (
-            serve_locally(respond) as url,
+            serve_locally(respond, status_for_invalid_json) as url,
             support.session(urls={"url": url}, protocols=OPENAI, **options) as session,
         ):
             return [support.judge(session, "llama32", "url", property) for property in properties]
@@ -60,6 +60,11 @@ def test_a_faulty_proxy_fails(judge, correct_server, property, claim, fault):
     [result] = judge(proxy(correct_server, fault), property)
     assert result.status == "fail", result.reason
     assert claim in [finding.claim for finding in result.findings]
+
+
+def test_a_server_that_accepts_invalid_json_fails(judge, correct_server):
+    [result] = judge(proxy(correct_server), "serve.text", status_for_invalid_json=200)
+    assert {(finding.claim, finding.status) for finding in result.findings} == {("invalid JSON", "fail")}
 
 
 def test_a_cache_miss_caused_by_one_request_field_is_a_warning(judge, correct_server):

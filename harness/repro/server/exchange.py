@@ -75,7 +75,8 @@ def _exchange(pipeline: Pipeline, input: Any) -> Exchange | None:
     if not pipeline.steps or pipeline.steps[0].function.__module__ != CLIENT_MODULE:
         return None
     first, *readers = pipeline.steps
-    if any(step.takes_loaded_object for step in readers):
+    sends_json = first.function.__name__ in (*PROTOCOLS, "in_turn", "at_once")
+    if not sends_json or any(step.takes_loaded_object for step in readers):
         return None
     prepared = pipeline.prepare_input(input)
     requests = (

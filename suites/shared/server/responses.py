@@ -121,6 +121,10 @@ def is_longer_or_refused(actual: Any, expected: Any) -> bool:
     return bool(actual == "refused" or actual > expected)
 
 
+def is_client_error(actual: int, expected: Any) -> bool:
+    return 400 <= actual < 500
+
+
 def prompt_tokens_or_refusal(response: Any) -> Any:
     return response["refused"] or (response["usage"] or {}).get("prompt_tokens") or 0
 
