@@ -50,6 +50,11 @@ def port_arguments(model: Model, context: Context) -> dict[str, Any]:
     raise CannotJudge(f"A tiny {model.model_type} test model does not run in transformers: {errors[0]}")
 
 
+def describe_port(**arguments: Any) -> dict[str, Any]:
+    """Nothing is loaded in advance, since each case has its own checkpoint."""
+    return arguments
+
+
 def original_model(port: dict[str, Any], change: dict[str, Any]) -> PreTrainedModel:
     if port.get("built", [None])[0] != change:
         with tempfile.TemporaryDirectory() as folder:

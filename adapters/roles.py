@@ -276,7 +276,7 @@ class Port(Kind):
     name = "port"
     runs_model = True
 
-    logits: Role[PortCase, Logits] = Role("The logits at each position, or their log-softmax")
+    logits: Role[PortCase, Logits] = Role("The logits at each position, or their log-softmax", "reads_config")
     layers: Role[PortCase, list[Logits]] = Role("The output of each layer")
     original_logits: Role[PortCase, Logits] = Role("`logits` in transformers")
     original_layers: Role[PortCase, list[Logits]] = Role("`layers` in transformers")

@@ -19,7 +19,7 @@ from llm_conformance.adapters.llama_cpp.model import (
     request_completion,
 )
 from llm_conformance.adapters.llama_cpp.server import serve
-from llm_conformance.adapters.ports import port_arguments, save_checkpoint
+from llm_conformance.adapters.ports import describe_port, port_arguments, save_checkpoint
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.fixtures.twins.tokenizer import add_to_gguf, write_tokenizer
 
@@ -44,12 +44,6 @@ def port_of(model: Model, context: Context) -> Load:
     }
     requirements = ("torch", "transformers", "sentencepiece")
     return Load(describe_port, arguments, (TWIN_NOTE,), memoize=True, requirements=requirements)
-
-
-def describe_port(
-    config: dict[str, Any], form: dict[str, Any], checkout: Path, program: Path, flags: list[str]
-) -> dict[str, Any]:
-    return {"config": config, "form": form, "checkout": checkout, "program": program, "flags": flags}
 
 
 def import_converter(checkout: Path) -> Any:
@@ -95,7 +89,7 @@ def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool
         converter.main()
 
 
-@operation(roles.Port.logits, calls="convert_hf_to_gguf.py and llama-server")
+@operation(roles.Port.logits, calls="convert_hf_to_gguf.py and llama-server", reads_config=True)
 def ported_logits(port: dict[str, Any], case: PortCase) -> Logits:
     """The server gives only the last position, so each prefix is one request."""
     import numpy as np

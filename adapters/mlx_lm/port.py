@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
 from llm_conformance.adapters.mlx_lm.model import forward, load_model
-from llm_conformance.adapters.ports import port_arguments, save_checkpoint
+from llm_conformance.adapters.ports import describe_port, port_arguments, save_checkpoint
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 
 if TYPE_CHECKING:
@@ -25,17 +25,13 @@ def port_of(model: Model, context: Context) -> Load:
     return Load(describe_port, arguments, (TWIN_NOTE,), memoize=True, requirements=("torch",))
 
 
-def describe_port(config: dict[str, Any], form: dict[str, Any]) -> dict[str, Any]:
-    return {"config": config, "form": form}
-
-
 def load_saved_model(port: dict[str, Any], case: PortCase) -> Module:
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(port, case, folder)
         return load_model(folder)
 
 
-@operation(roles.Port.logits, calls="mlx_lm.load")
+@operation(roles.Port.logits, calls="mlx_lm.load", reads_config=True)
 def ported_logits(port: dict[str, Any], case: PortCase) -> Logits:
     return forward(load_saved_model(port, case), case["tokens"], None)
 

@@ -40,12 +40,18 @@ def software_of(server: dict[str, Any], model_entry: dict[str, Any], response: s
     for runtime, pattern in FINGERPRINTS.items():
         if match := re.search(pattern, response):
             name, version = runtime, "".join(match.groups(""))
-    if name in VERSION_PATHS and not version:
-        root = server | {"url": server["url"].rstrip("/").removesuffix("/v1")}
-        with contextlib.suppress(ServerError, OSError, ValueError, LookupError, TypeError, RecursionError):
-            content = fetch(root, VERSION_PATHS[name], seconds=server["probe_seconds"])[1]
-            version = "".join(re.findall(r"^\d+\.\d+\.\d+", json.loads(content)["version"]))
+    with contextlib.suppress(ServerError, OSError, ValueError, LookupError, TypeError, RecursionError):
+        if name in VERSION_PATHS and not version:
+            version = "".join(re.findall(r"^\d+\.\d+\.\d+", _get(server, VERSION_PATHS[name])["version"]))
+        # `transformers serve` adds no revision to the name of a folder, but lists its routes.
+        elif not name and model_entry.get("owned_by") == "local":
+            name = "transformers" if "/load_model" in _get(server, "/openapi.json")["paths"] else ""
     return f"{name}=={version}" if version else name
+
+
+def _get(server: dict[str, Any], path: str) -> Any:
+    root = server | {"url": server["url"].rstrip("/").removesuffix("/v1")}
+    return json.loads(fetch(root, path, seconds=server["probe_seconds"])[1])
 
 
 def bits_per_weight(name: str, model_entry: dict[str, Any]) -> float | None:

@@ -41,6 +41,8 @@ def compare_with_transformers(port: Loaded, check: Check, open_runtime: Callable
         return
     # The other claims go on without a faulty feature, so that it hides nothing.
     is_right = comparison.claim("published form", [PUBLISHED]) or comparison.switch_off_faulty_feature()
+    if not port.operation(Port.logits).traits["reads_config"]:
+        return  # the other claims change only config.json, which the adapter translates for it
     if is_right or isinstance(comparison.ported(SAVED), Raised):
         comparison.claim("saved form", [SAVED])
     if not is_right:

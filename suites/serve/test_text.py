@@ -58,21 +58,21 @@ def test_text(runtime: Runtime, files: Loaded, model: Model, check: Check) -> No
     # Tokens from all over the vocabulary need a server that has them.
     whole = small if check.effort is Effort.QUICK else open_server(runtime, model, small=False)
     for server in dict.fromkeys([small, whole]):
-        for endpoint in working_endpoints(
-            server, files, check, PROTOCOLS if server is small else chosen_protocols(check)[:2]
-        ):
+        protocols = PROTOCOLS if server is small else chosen_protocols(check)[:2]
+        endpoints = working_endpoints(server, files, check, protocols)
+        for endpoint in endpoints:
             _check_endpoint(endpoint, scripted, check, gets_common_inputs=server is small)
-            if server is small:
-                _check_invalid_json_is_refused(endpoint, check)
+        if server is small:
+            _check_invalid_json_is_refused(server, [endpoint.protocol for endpoint in endpoints], check)
 
 
-def _check_invalid_json_is_refused(endpoint: Endpoint, check: Check) -> None:
-    for operation in endpoint.server.operations(Server.invalid_json):
+def _check_invalid_json_is_refused(server: Loaded, protocols: list[str], check: Check) -> None:
+    for operation in server.operations(Server.invalid_json):
         check.that(
             "invalid JSON",
             operation,
             lambda _: "a 4xx",
-            Given([endpoint.protocol]),
+            Given(protocols),
             relation=responses.is_client_error,
             kind=lambda _: "differs",
             warn=lambda f: not f.raised and f.actual >= 500,

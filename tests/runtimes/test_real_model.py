@@ -268,6 +268,14 @@ def test_an_unidentified_server_gets_no_known_faults():
     assert software_of({}, {"owned_by": "system"}, '{"system_fingerprint": "fp_44709d6fcb"}') == ""
 
 
+@pytest.mark.parametrize(("route", "software"), [("/load_model", "transformers"), ("/generate", "")])
+def test_transformers_is_recognized_by_its_routes_if_it_serves_a_folder(route, software):
+    with serve_locally(
+        lambda *_: (200, "application/json", json.dumps({"paths": {route: {}}}).encode())
+    ) as url:
+        assert software_of({"url": url, "probe_seconds": 5}, {"owned_by": "local"}, "{}") == software
+
+
 def test_record_replaces_only_a_reference_file(folder, tmp_path):
     (file := tmp_path / "notes.json").write_text("{}")
     done = support.command("record", folder, "--out", file)
