@@ -2,6 +2,7 @@
 one.
 """
 
+import json
 import random
 import re
 import subprocess
