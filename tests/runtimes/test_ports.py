@@ -12,6 +12,7 @@ from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.in_worker import run_file
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.templates import assemble
+from llm_conformance.suites.model import ports
 from llm_conformance.suites.model.ports import TOKENS
 from llm_conformance.suites.model.variations import variations
 
@@ -49,6 +50,34 @@ def test_a_refused_checkpoint_is_still_compared_in_its_published_form(judge):
     assert result.outcomes.held > 5
 
 
+@pytest.mark.parametrize(
+    ("is_broken", "claim"),
+    [
+        (lambda case: True, "published form"),
+        (lambda case: "rms_norm_eps" in case["change"], "changed setting"),
+    ],
+)
+def test_a_checkpoint_that_does_not_load_is_a_finding(judge, monkeypatch, is_broken, claim):
+    """Such a checkpoint gets the config of a model with another width."""
+    right = ports._Comparison.case
+
+    def case(comparison, name):
+        case = right(comparison, name)
+        return case | {"declared": case["change"] | {"intermediate_size": 64}} if is_broken(case) else case
+
+    monkeypatch.setattr(ports._Comparison, "case", case)
+    result = judge("qwen3")
+    assert result.status == "fail"
+    assert {(finding.claim, finding.kind) for finding in result.findings} == {(claim, "raises ValueError")}
+
+
+def test_torchtune_is_compared_in_the_published_form(session, monkeypatch):
+    monkeypatch.setattr("llm_conformance.harness.run.session.write_bundle", lambda *_: None)
+    assert support.judge(session, "tiny:qwen2", "torchtune", "agreement.logits").status == "pass"
+    [finding] = support.judge(session, "tiny:mistral", "torchtune", "agreement.logits").findings
+    assert finding.actual["cause"] == "needs sliding_window"
+
+
 def test_the_script_exits_0_on_a_right_port(session, tmp_path):
     worker, case = session.runtime("mlx-lm"), {"change": {}, "declared": {}, "tokens": TOKENS}
     load = worker.open(session.model("tiny:qwen2"), Port).load
@@ -69,6 +98,11 @@ def test_a_twin_for_ports_keeps_the_pattern_of_layers():
     config = {"num_hidden_layers": 48, "full_attention_interval": 4, "layer_types": ["a", "a", "a", "b"] * 12}
     assert shrink(config)["layer_types"] == ["a", "b", "a", "b"]
     assert shrink_to_first_layers(config) == config | {"num_hidden_layers": 6, "layer_types": list("aaabaa")}
+
+
+def test_a_twin_for_ports_has_distinct_widths():
+    widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "kv_lora_rank", "q_lora_rank")
+    assert len(set(shrink_to_first_layers(dict.fromkeys(widths, 512)).values())) == len(widths)
 
 
 def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
