@@ -16,6 +16,10 @@ ONE_PIXEL_PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAA
 REFUSED_WITH_ERROR = NotJudged("refused-with-5xx", "the server refuses an image with a server error")
 
 
+def _show_added_tokens(failure: Failure) -> tuple[str, dict[str, int]]:
+    return "a longer prompt, or a 4xx", {"added prompt tokens": failure.actual - failure.expected}
+
+
 def _chat(role: str) -> Messages:
     return [{"role": role, "content": "One Two Three Rules"}, {"role": "user", "content": "Question"}]
 
@@ -48,7 +52,7 @@ def check_developer_message_is_kept(check: Check, server: Loaded, protocol: str)
         count_shorter,
         Given([_chat("developer")]),
         relation=responses.is_longer_or_refused,
-        show=lambda f: (f"more than {f.expected} prompt tokens", f.actual),
+        show=_show_added_tokens,
         kind=lambda _: "drops text",
         explain=request_explainer(
             lambda _: "A system message in its place does reach the model.",
@@ -79,7 +83,7 @@ def check_image_is_not_dropped(check: Check, server: Loaded) -> None:
             Given(["Question"]),
             relation=responses.is_longer_or_refused,
             excuse=excuse,
-            show=lambda f: (f"a 4xx, or more than {f.expected} prompt tokens", f.actual),
+            show=_show_added_tokens,
             kind=lambda _: "differs",
             explain=request_explainer(
                 lambda _: "An image must reach the model, or the request must be refused.",
