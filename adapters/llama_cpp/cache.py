@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @operation(roles.Twin.caches)
 def caches(twin: dict[str, Any], _: None) -> list[CacheClass]:
     steps = ["trim", "save", "load"]
-    # ggml computes Gemma's GELU with a float16 lookup table.
-    f32_tolerance = 5e-3 if twin["model_type"].startswith("gemma") else 1e-3
+    # ggml computes GELU with a float16 lookup table.
+    f32_tolerance = 5e-3 if twin["uses_gelu"] else 1e-3
     return [
         {"name": "f32", "steps": steps, "tolerance": f32_tolerance},
         {"name": "default flags", "steps": steps, "tolerance": 5e-2, "max_tokens": 64},

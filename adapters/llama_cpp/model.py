@@ -4,62 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import Unsupported
-from llm_conformance.adapters.llama_cpp.repro import script_lines
-from llm_conformance.adapters.llama_cpp.server import COMMAND, post, program_output, serve
-from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.adapters.shared.served import ServerLoad, server_command
+from llm_conformance.adapters.llama_cpp.server import post, program_output, serve
+from llm_conformance.adapters.protocol import operation
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import (
         Logits,
     )
-    from llm_conformance.fixtures.model import Model
 
-GGUF_NOTE = "llama.cpp ran a float32 GGUF that llm-conformance wrote."
 TWIN_FLAGS = ["-c", "2048", "-t", "1"]
-
-
-@provides(roles.Twin)
-def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
-    from llm_conformance.adapters.shared import twins
-    from llm_conformance.fixtures.assets import BuiltFolder
-    from llm_conformance.fixtures.twins import gguf_copy, rope
-    from llm_conformance.fixtures.twins.checkpoint import read_twin_config
-
-    if context.real_weights:
-        raise Unsupported(
-            "llama.cpp is tested only on tiny test models, since real weights would need converting"
-        )
-    if (context.device, dtype or context.dtype) != ("cpu", "float32"):
-        raise Unsupported("llama.cpp is tested only on the CPU, with float32 weights")
-    folder, notes = twins.checkpoint(model, context, seed, scale)
-    config = read_twin_config(folder.path)
-    if rope.scaling_type(config) not in rope.SCALING_TYPES:
-        raise Unsupported(
-            f"the tiny test model's GGUF cannot represent {rope.scaling_type(config)} RoPE scaling"
-        )
-    arguments: dict[str, Any] = {
-        "program": context.program,
-        "gguf": BuiltFolder(gguf_copy.write_twin_gguf, {"twin": folder}, copied_into_bundle=True)
-        / gguf_copy.FILE_NAME,
-        **context.call(flags_for_build, program=context.program),
-        "model_type": config["model_type"],
-    }
-    command = [*COMMAND, *TWIN_FLAGS, *arguments["float32_flags"]]
-    return ServerLoad(
-        start_twin_servers,
-        arguments,
-        (*notes, GGUF_NOTE),
-        memoize=True,
-        server=server_command(arguments["gguf"], command, program=context.program),
-        template=partial(script_lines, draft_flags=arguments["draft_flags"]),
-    )
 
 
 def flags_for_build(program: Path) -> dict[str, list[str]]:
@@ -78,7 +35,7 @@ def flags_for_build(program: Path) -> dict[str, list[str]]:
 
 @contextlib.contextmanager
 def start_twin_servers(
-    program: Path, gguf: Path, float32_flags: list[str], draft_flags: list[str], model_type: str
+    program: Path, gguf: Path, float32_flags: list[str], draft_flags: list[str], uses_gelu: bool
 ) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as servers:
         # Start a server now, so that a GGUF that cannot be loaded is not blamed on the first input.
@@ -93,7 +50,7 @@ def start_twin_servers(
             "ports": ports,
             "uncached_logits": {},
             "gguf": gguf,
-            "model_type": model_type,
+            "uses_gelu": uses_gelu,
         }
 
 

@@ -65,7 +65,7 @@ def converter_knows(checkout: Path, model_type: str) -> bool:
         return False
 
 
-def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool) -> None:
+def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool, type: str = "f32") -> None:
     """The converter accepts only published tokenizers, so that one step is replaced.
 
     Published checkpoints may have layers for multi-token prediction, which transformers does not build.
@@ -80,7 +80,7 @@ def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool
 
     write_tokenizer(folder)
     logging.disable(logging.WARNING)
-    command = ["convert_hf_to_gguf.py", str(folder), "--outtype", "f32", "--outfile", str(gguf)]
+    command = ["convert_hf_to_gguf.py", str(folder), "--outtype", type, "--outfile", str(gguf)]
     with (
         mock.patch.object(converter.ModelBase, "write", write_with_tiny_vocabulary),
         mock.patch.object(converter.ModelBase, "no_mtp", without_draft_layers, create=True),

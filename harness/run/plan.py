@@ -2,7 +2,7 @@
 
 from llm_conformance.adapters.protocol import functions_marked_with
 from llm_conformance.adapters.registry import FILES_RUNTIME, default_runtimes, installed_adapters
-from llm_conformance.adapters.roles import KINDS, Architectures, Kind, Port
+from llm_conformance.adapters.roles import KINDS, Architectures, Kind, Port, Twin
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.rules import properties, select_property_ids
@@ -65,7 +65,7 @@ def _cells_for_all_architectures(runtime: str, ids: list[str], options: Options)
     if Architectures in _loadable_kinds_of_runtime(runtime):
         lister, kinds = runtime, {kind for kind in KINDS.values() if kind.runs_model}
     elif runtime.partition("==")[0] in options.checkouts:
-        lister, kinds = "transformers", {Port}
+        lister, kinds = "transformers", {Port, Twin}
     else:
         return []
     with Session(options) as session:
