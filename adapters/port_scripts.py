@@ -83,5 +83,5 @@ COMPARISON = [
     'print("expected: likeliest tokens", expected.argmax(-1).tolist())',
     'print("actual:   likeliest tokens", actual.argmax(-1).tolist())',
     'print("largest difference in log probability:", (actual - expected).abs().max().item())',
-    "sys.exit(0 if torch.allclose(actual, expected, atol=0.01 * expected.std().item()) else 1)",
+    "sys.exit(0 if torch.allclose(actual, expected, atol=0.005 * expected.std().item()) else 1)",
 ]

@@ -59,6 +59,9 @@ class Check(Protocol):
     def lacks(self, capability: str) -> None:
         """Record a missing capability. The cell is an `error` unless the runtime's gaps.toml declares it."""
 
+    def is_declared_gap(self, capability: str) -> bool:
+        """Whether the runtime's gaps.toml declares that it lacks this for the model."""
+
     def may_lack(self, capability: str) -> bool:
         """Whether `lacks` would accept that, because the gap is declared or the release is old."""
 

@@ -57,6 +57,7 @@ def cache_prompt(twin: dict[str, Any], session: Session, cold: bool = False) -> 
                 "tokens": reply["tokens"],
                 "logits": logprob_rows(reply),
                 "reused": count_cached_tokens(reply),
+                "barred": [EOS],
             }
             draft_counts = [reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")]
             answers.append({"prompt": prompt, "passes": draft_counts, **answer})
@@ -79,7 +80,7 @@ def parallel_slots(twin: dict[str, Any], batch: Batch, alone: bool = False) -> l
         with server_without_reuse(twin, batch["options"]) as port:
             replies = request_completion(port, prompts, count, cache_prompt=False)
         replies = replies if len(prompts) > 1 else [replies]
-    return [{"tokens": reply["tokens"], "logits": logprob_rows(reply)} for reply in replies]
+    return [{"tokens": reply["tokens"], "logits": logprob_rows(reply), "barred": [EOS]} for reply in replies]
 
 
 @operation(

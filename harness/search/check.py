@@ -117,7 +117,7 @@ class CellCheck:
             self.left_out.append(outcome)
         elif isinstance(outcome, Failure):
             self._note_protocol(claim)
-            if capability and not outcome.raised and self._release().declared_gap_error(capability):
+            if capability and not outcome.raised and self.is_declared_gap(capability):
                 self.lacks(capability)
             else:
                 self.record_failure_found_outside_search(outcome)
@@ -129,6 +129,9 @@ class CellCheck:
     def lacks(self, capability: str) -> None:
         with self.part():
             raise Lacks(capability)
+
+    def is_declared_gap(self, capability: str) -> bool:
+        return bool(self._release().declared_gap_error(capability))
 
     def may_lack(self, capability: str) -> bool:
         return isinstance(self._release().missing_capability_error(capability), DeclaredAbsent)

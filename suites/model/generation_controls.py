@@ -9,6 +9,7 @@ from typing import Any
 
 from llm_conformance.adapters.errors import Raised, Unsupported
 from llm_conformance.adapters.roles import Twin
+from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import (
     Check,
     Failure,
@@ -91,7 +92,7 @@ def check_prefix_is_reused(operation: Pipeline, check: Check) -> bool:
         "hit",
         operation.then(last_reused_count),
         lambda _: 1,
-        requests.continuation_session(),
+        requests.continuation_session(WINDOW + 4 if check.is_declared_gap("short-prompt-reuse") else 4),
         capability="prefix-reuse",
         relation=at_least,
         explain=explain,

@@ -49,7 +49,8 @@ def error_against_uncached(actual: list[Output], expected: Output) -> float:
         gaps = np.sort(np.max(row) - np.array(row))
         true_gaps = np.sort(reference.max() - reference[reference > -1e30])
         gap_error = np.abs(gaps[: len(true_gaps)] - true_gaps[: len(gaps)]).max()
-        chosen_gap = reference.max() - reference[tokens[step]] if tokens else 0
+        best_allowed = np.delete(reference, actual[0].get("barred", [])).max()
+        chosen_gap = best_allowed - reference[tokens[step]] if tokens else 0
         worst = np.max([worst, gap_error / true_gaps.std(), chosen_gap / true_gaps.std()])
         if tokens[step : step + 1] != expected["tokens"][step : step + 1]:  # the runs diverge at a tie
             break

@@ -130,9 +130,9 @@ def conversation_sources(option_values: OptionValues) -> list[Source]:
     ]
 
 
-def continuation_session(**groups: Any) -> Case:
+def continuation_session(first_length: int = 4, **groups: Any) -> Case:
     """A prompt, then that prompt with its completion and more tokens. Every cache can reuse this prefix."""
-    first, more = make_batch([4, 2], 1)["prompts"]
+    first, more = make_batch([first_length, 2], 1)["prompts"]
     return _make_session([{"add": first}, {"after": 0, "add": more}], 2) | groups
 
 

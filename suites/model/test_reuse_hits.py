@@ -46,7 +46,9 @@ def test_hit(twin: Loaded, model: Model, check: Check) -> None:
 
 
 def _can_crop_past_window(cache: CacheUnderTest, check: Check) -> bool:
-    """A server that cannot crop a full sliding window recomputes the prompt instead."""
+    """A server that cannot crop a full sliding window or a recurrent state recomputes the prompt instead."""
+    if check.is_declared_gap("recurrent-state-rollback"):
+        return False
     try:
         cache.operation(Twin.cached)(token_chunks(3, WINDOW + 1))
     except DeclaredAbsent as absent:
