@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from llm_conformance.adapters.errors import DeclaredAbsent
+from llm_conformance.adapters.errors import DeclaredAbsent, Lacks
 from llm_conformance.adapters.roles import Twin
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.twins.architectures import WINDOW
@@ -26,6 +26,8 @@ def test_hit(twin: Loaded, model: Model, check: Check) -> None:
     cache = default_cache(twin, model, Twin.reuse, "does not reuse cached prompt prefixes between requests")
     if cache.block_if_broken(check):
         return
+    if check.is_declared_gap("prompts-past-window"):
+        raise Lacks("prompts-past-window")
     can_crop = _can_crop_past_window(cache, check)
     for operation in cache.twin.operations(Twin.reuse):
         traits = operation.traits

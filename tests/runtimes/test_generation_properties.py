@@ -209,3 +209,11 @@ def test_a_padding_signature_does_not_match_a_wrong_unpadded_row():
     )
     assert signature.matches(batch, {}, {"answer": 0})
     assert not signature.matches(batch, {}, {"answer": 0, "wrong": [0, 1]})
+
+
+@pytest.mark.parametrize(("barred", "matches"), [([2], True), ([], False)])
+def test_greedy_decoding_may_pass_over_a_barred_token_only(barred, matches):
+    logits = [[0.0, 1.0, 2.0]]
+    actual = [{"tokens": [1], "logits": logits, "barred": barred}]
+    expected = {"prompt": [8, 9], "tokens": [2], "logits": logits}
+    assert outputs.matches_uncached_greedy(actual, expected, tolerance=0.001) == matches

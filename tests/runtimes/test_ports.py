@@ -119,3 +119,12 @@ def test_llama_cpp_is_judged_through_its_converter():
         [finding] = support.judge(session, "tiny:mistral", "llama.cpp", "agreement.logits").findings
     assert finding.actual["cause"] == "needs sliding_window"
     assert finding.reproduced
+
+
+@pytest.mark.nightly
+@pytest.mark.skipif(not support.LLAMA_CPP_CHECKOUT, reason=support.NO_CHECKOUT)
+@pytest.mark.parametrize("model", ["tiny:qwen3", "tiny:cohere2", "tiny:lfm2"])
+def test_llama_cpp_caches_are_judged_on_a_converted_model(model):
+    with support.session(checkouts=support.LLAMA_CPP_CHECKOUT) as session:
+        for property in ("cache.prefix", "cache.reuse", "pad.batch"):
+            assert support.judge(session, model, "llama.cpp", property).status == "pass"
