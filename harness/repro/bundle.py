@@ -84,7 +84,11 @@ def _write_files(case: ReproCase, out: Path) -> str:
 def _versions(case: ReproCase, origins: AssetOrigins, summary: str) -> Iterator[_Version]:
     """The scripts that could show the finding, best first."""
     if (original := server_case(case)) is None:
-        repro = writer.native_script(case, origins, summary) or write_script(case, origins, summary)
+        repro = (
+            writer.invalid_json_script(case, origins, summary)
+            or writer.native_script(case, origins, summary)
+            or write_script(case, origins, summary)
+        )
         yield _Version(repro, origins, case.runtime.options.real_weights)
         return
     if moved := on_public_model(case, original):

@@ -1,6 +1,7 @@
 """The text of a server's response."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 from llm_conformance.adapters.http_protocols import PROTOCOLS
@@ -67,12 +68,13 @@ def test_text(runtime: Runtime, files: Loaded, model: Model, check: Check) -> No
 
 
 def _check_invalid_json_is_refused(server: Loaded, protocols: list[str], check: Check) -> None:
-    for operation in server.operations(Server.invalid_json):
-        check.that(
+    """The protocols share one parser, so only the first that fails is reported."""
+    for operation, protocol in product(server.operations(Server.invalid_json), protocols):
+        if not check.that(
             "invalid JSON",
             operation,
             lambda _: "a 4xx",
-            Given(protocols),
+            Given([protocol]),
             relation=responses.is_client_error,
             kind=lambda _: "differs",
             warn=lambda f: not f.raised and f.actual >= 500,
@@ -80,7 +82,8 @@ def _check_invalid_json_is_refused(server: Loaded, protocols: list[str], check: 
                 lambda _: "Clients take any other status than a 4xx for success, or send the request again.",
                 lambda f: f"A {f.input} request that is not valid JSON gets HTTP {f.actual}.",
             ),
-        )
+        ):
+            return
 
 
 def _check_endpoint(

@@ -205,3 +205,11 @@ def test_a_correct_response_passes_the_check_for_each_violation(stream, checks):
         variables = {"json": json, "re": re, "reply": io.BytesIO(content.encode())}
         exec("\n".join(reading_for("chat", stream, False).lines_for(expression, "reply")), variables)
         assert eval(expression, variables) == expected, wording
+
+
+def test_a_wrong_status_for_invalid_json_is_reported_once_with_a_short_script(tmp_path):
+    with support.session(out=tmp_path) as session:
+        result = support.judge(session, "agent", "llama.cpp", "serve.text")
+    [finding] = [each for each in result.findings if each.claim == "invalid JSON"]
+    assert (finding.status, finding.actual) == ("warn", 500)
+    assert len((tmp_path / finding.repro / "repro.py").read_text().splitlines()) <= 45

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from llm_conformance.adapters.http_protocols import protocol_name_of
+from llm_conformance.adapters.http_protocols import PROTOCOLS, protocol_name_of
 from llm_conformance.harness.repro import imports, script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.draft import ScriptDraft
@@ -72,6 +72,24 @@ def openai_script(
     with contextlib.suppress(NoTemplate):
         return _assemble(case, summary, draft, start.lines, RequestWriter(server_case, start, draft).lines())
     return None
+
+
+def invalid_json_script(case: ReproCase, origins: AssetOrigins, summary: str) -> script.Script | None:
+    """None unless the finding is a status for invalid JSON, from a server that we started."""
+    failure, pipeline = case.failure, case.failure.claim.pipeline
+    server = getattr(pipeline.loaded.load, "server", None)
+    if failure.claim.label != "invalid JSON" or failure.raised or not server or "url" in server:
+        return None
+    path = f"/v1{PROTOCOLS[failure.input].path}"
+    lines = [
+        'connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)',
+        f"""connection.request("POST", "{path}", '{{"model": "a"', {{"Content-Type": "application/json"}})""",
+        "actual = connection.getresponse().status",
+        'print("expected: a 4xx")',
+        'print("actual:  ", actual)',
+        "sys.exit(0 if 400 <= actual < 500 else 1)",
+    ]
+    return _assemble(case, summary, _new_draft(origins), launched_server(case, server, origins).lines, lines)
 
 
 def native_script(case: ReproCase, origins: AssetOrigins, summary: str) -> script.Script | None:
