@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from llm_conformance.adapters.protocol import FailedCase
     from llm_conformance.adapters.values import PortCase
 
-PORT_CLAIM_LABELS = ("published form", "saved form", "changed setting")
-
 
 def describe_checkpoint(config: dict[str, Any], form: dict[str, Any], case: PortCase) -> dict[str, Any]:
     """Runs in the worker. `added` has the keys that only the published form of config.json has."""
@@ -36,7 +34,7 @@ def describe_checkpoint(config: dict[str, Any], form: dict[str, Any], case: Port
     return {"config": needed, "added": added}
 
 
-def saved_checkpoint(case: FailedCase) -> Lines:
+def saved_checkpoint(case: FailedCase, reads_config: bool = True) -> Lines:
     """Defines `original`, the model in transformers, and `folder`, which holds its checkpoint."""
     config, form = case.load.arguments["config"], case.load.arguments["form"]
     described = case.call(describe_checkpoint, config=config, form=form, case=case.input)
@@ -53,7 +51,7 @@ def saved_checkpoint(case: FailedCase) -> Lines:
         "folder = Path(tempfile.mkdtemp())",
         "original.save_pretrained(folder)",
     ]
-    if described["added"]:
+    if reads_config and described["added"]:
         lines += [
             "import json",
             "# Published configs have these keys too.",

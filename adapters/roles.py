@@ -267,6 +267,9 @@ class Checkpoint(Kind):
     )
 
 
+PORT_CLAIM_LABELS = ("published form", "saved form", "changed setting")
+
+
 class Port(Kind):
     """A runtime's port of an architecture: it loads tiny checkpoints that transformers saves.
 

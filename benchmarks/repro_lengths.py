@@ -17,8 +17,8 @@ from llm_conformance.reports.merge import find_repro_folder, read_result_files
 MODEL_PROPERTIES = ("cache.", "generate.", "pad.batch", "agreement.logits", "weights.input_only_ids")
 
 
-def group_of(property: str) -> str:
-    if property.startswith(("serve.", "tools.parse")):
+def group_of(property: str, bundle: Path) -> str:
+    if property.startswith(("serve.", "tools.parse")) or (bundle / "request.sh").exists():
         return "servers"
     return "caches and generation" if property.startswith(MODEL_PROPERTIES) else "other"
 
@@ -37,7 +37,7 @@ def main() -> None:
             for finding in cell.findings:
                 if bundle := find_repro_folder(file.parent, finding.repro):
                     fault = finding.known["id"] if finding.known else bundle.name
-                    lengths[group_of(cell.property)].setdefault(fault, script_length(bundle))
+                    lengths[group_of(cell.property, bundle)].setdefault(fault, script_length(bundle))
     for group, by_fault in sorted(lengths.items()):
         longest = max(by_fault, key=by_fault.__getitem__)
         median = statistics.median(by_fault.values())

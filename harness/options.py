@@ -188,7 +188,7 @@ def read_options(parsed: argparse.Namespace, strict: bool) -> Options:
         check_runtime_name(parsed.server.partition("==")[0])
         if not re.fullmatch(r"[^=]+(==b?\d+(\.\d+)*)?", parsed.server):
             raise UsageError(
-                f"--server takes NAME or NAME==VERSION, as in vllm==0.33.0, and not {parsed.server!r}."
+                f"--server takes NAME or NAME==VERSION, as in vllm==0.36.0, and not {parsed.server!r}."
             )
     by_url = [name for name in where["urls"] if installed_adapters()[name].ADAPTER.on_demand]
     return Options(

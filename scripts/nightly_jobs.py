@@ -16,6 +16,7 @@ LIBRARIES = ("files", "tokenizers", "tiktoken", "llama-models", "torchtune")
 LINUX_LIBRARIES = ("exllamav2", "exllamav3")
 ENGINES = ("transformers", "mlx-lm", "llama.cpp")
 LINUX_SERVERS = ("ollama", "vllm", "litellm")
+PORT_PROPERTIES = ("agreement.logits",)  # quick effort does not vary the settings
 GGUF_ARCHITECTURES = ("tiny:llama", "tiny:phi3", "tiny:gemma2", "tiny:gemma3_text")  # whose GGUF we write
 
 
@@ -26,6 +27,7 @@ class Job:
     runtimes: tuple[str, ...]  # each NAME or NAME==VERSION
     effort: str = "default"
     needs_llama_cpp_checkout: bool = False
+    properties: tuple[str, ...] = ()  # none means all
 
 
 def linux_jobs(night: date) -> list[Job]:
@@ -39,7 +41,10 @@ def linux_jobs(night: date) -> list[Job]:
         Job("architectures-transformers", ("tiny:all",), _tested("transformers", "torchtune"), "quick"),
         Job("architectures-mlx-lm", ("tiny:all",), _tested("mlx-lm"), "quick"),
         Job("architectures-llama.cpp", GGUF_ARCHITECTURES, _tested("llama.cpp")),
-        Job("llama.cpp-upstream", (*rotating, "tiny:all"), ("llama.cpp",), "quick", True),
+        Job("ports-mlx-lm", ("tiny:all",), _tested("mlx-lm"), properties=PORT_PROPERTIES),
+        _upstream_job("llama.cpp-upstream", rotating),
+        _upstream_job("architectures-upstream", ("tiny:all",), "quick"),
+        _upstream_job("ports-upstream", ("tiny:all",), properties=PORT_PROPERTIES),
         *_deep_jobs(night, profile),
     ]
 
@@ -51,6 +56,12 @@ def macos_jobs() -> list[Job]:
         *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
         Job("architectures-mlx-lm", ("tiny:all",), _tested("mlx-lm"), "quick"),
     ]
+
+
+def _upstream_job(
+    name: str, models: tuple[str, ...], effort: str = "default", properties: tuple[str, ...] = ()
+) -> Job:
+    return Job(name, models, ("llama.cpp",), effort, needs_llama_cpp_checkout=True, properties=properties)
 
 
 def _deep_jobs(night: date, profile: str) -> list[Job]:

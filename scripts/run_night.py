@@ -53,6 +53,7 @@ def night_to_run(out: Path) -> date:
 
 def check_command(job: Job, night: date, folder: Path, checkout: Path | None) -> list[str]:
     command = [COMMAND, "check", *job.models, *(f"--runtime={runtime}" for runtime in job.runtimes)]
+    command += [f"--property={name}" for name in job.properties]
     command += [f"--effort={job.effort}", f"--seed={night:%Y%m%d}", f"--out={folder}"]
     if job.needs_llama_cpp_checkout:
         command += [f"--llama-cpp-source={checkout}", f"--llama-server={checkout}/build/bin/llama-server"]

@@ -75,7 +75,7 @@ def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool
     write = converter.ModelBase.write
 
     def write_with_tiny_vocabulary(model: Any) -> None:
-        model.set_vocab = lambda: add_to_gguf(model.gguf_writer)
+        model.set_vocab = lambda: add_to_gguf(model.gguf_writer, model.hparams["vocab_size"])
         write(model)
 
     write_tokenizer(folder)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from llm_conformance.adapters.llama_cpp import port
-from llm_conformance.adapters.port_scripts import COMPARISON, PORT_CLAIM_LABELS, saved_checkpoint
+from llm_conformance.adapters.port_scripts import COMPARISON, saved_checkpoint
 from llm_conformance.adapters.protocol import FailedCase, template
+from llm_conformance.adapters.roles import PORT_CLAIM_LABELS
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_conformance.adapters import roles
-from llm_conformance.adapters.errors import Unsupported
 from llm_conformance.adapters.ports import describe_port, port_arguments, save_checkpoint
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
 from llm_conformance.adapters.torchtune.model import load_model, uncached
-from llm_conformance.adapters.torchtune.tiny_model import CONVERTERS, builder_arguments, require_builder
+from llm_conformance.adapters.torchtune.tiny_model import builder_arguments, converter_for, require_builder
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Logits, PortCase
@@ -23,9 +22,7 @@ if TYPE_CHECKING:
 def port_of(model: Model, context: Context) -> Load:
     from llm_conformance.adapters.shared.twins import TWIN_NOTE
 
-    if model.model_type not in CONVERTERS:
-        raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
-    arguments = port_arguments(model, context)
+    arguments = {"converter": converter_for(model)} | port_arguments(model, context)
     context.call(require_builder, family=builder_arguments(arguments["config"])["family"])
     return Load(describe_port, arguments, (TWIN_NOTE,), memoize=True, requirements=("transformers",))
 
@@ -35,8 +32,7 @@ def ported_logits(port: dict[str, Any], case: PortCase) -> Logits:
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(port, case, folder)
         config = json.loads(Path(folder, "config.json").read_text())
-        converter = CONVERTERS[config["model_type"]]
         model = load_model(
-            folder, **builder_arguments(config), converter=converter, device="cpu", dtype="float32"
+            folder, **builder_arguments(config), converter=port["converter"], device="cpu", dtype="float32"
         )
     return uncached(model, case["tokens"])

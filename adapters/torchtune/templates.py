@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from llm_conformance.adapters.port_scripts import COMPARISON, saved_checkpoint
 from llm_conformance.adapters.protocol import FailedCase, template
+from llm_conformance.adapters.roles import PORT_CLAIM_LABELS
 from llm_conformance.adapters.shared import templates as shared
 from llm_conformance.adapters.shared.templates import Lines, call, keywords
-from llm_conformance.adapters.torchtune import cache, generation, model
+from llm_conformance.adapters.torchtune import cache, generation, model, port
+from llm_conformance.adapters.torchtune.tiny_model import builder_arguments
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Mapping
 
 
-def _build(case: FailedCase) -> Lines:
-    family, settings = case.load.arguments["family"], case.load.arguments["settings"]
+def _build(case: FailedCase, builder: Mapping[str, Any]) -> Lines:
+    family, settings = builder["family"], builder["settings"]
     return [
         "import torch",
         f"from torchtune.models.{family} import {family}",
@@ -48,35 +51,51 @@ def repro_script_for_forward_passes(case: FailedCase) -> Iterator[Lines]:
     for weights, seed in shared.weights_and_seeds(case, [noise]):
         yield [
             f"torch.manual_seed({seed})",
-            *_build(case),
+            *_build(case, case.load.arguments),
             *weights,
             "",
             *shared.compare_logits(case, "torch", lines, []),
         ]
 
 
-@template(model.uncached, claims=["next token"])
-def repro_script_for_next_token_logits(case: FailedCase) -> Iterator[Lines]:
-    settings = case.load.arguments["settings"]
+def _load_checkpoint(case: FailedCase, builder: Mapping[str, Any], folder: str) -> Lines:
     module, converter = case.load.arguments["converter"].split(":")
     sizes = [
-        case.literal(settings[name])
+        case.literal(builder["settings"][name])
         for name in ("num_heads", "num_kv_heads", "embed_dim", "head_dim")
-        if name in settings
+        if name in builder["settings"]
     ]
-    saved = f'load_file({case.folder} / "model.safetensors")'
-    yield [
-        "from pathlib import Path",
+    saved = f'load_file({folder} / "model.safetensors")'
+    return [
         "from safetensors.torch import load_file",
         f"from {module} import {converter}",
-        *_build(case),
+        *_build(case, builder),
         f"weights = {call(converter, saved, *sizes)}",
         'weights.setdefault("output.weight", weights["tok_embeddings.weight"])  # A tied head is not stored.',
         "model.load_state_dict({name: weights[name] for name in model.state_dict()})",
         "",
+    ]
+
+
+@template(model.uncached, claims=["next token"])
+def repro_script_for_next_token_logits(case: FailedCase) -> Iterator[Lines]:
+    yield [
+        "from pathlib import Path",
+        *_load_checkpoint(case, case.load.arguments, case.folder),
         *shared.compare_with_reference_model(
             case, f"model(torch.tensor([{case.input}]))[0, -1].log_softmax(-1)"
         ),
+    ]
+
+
+@template(port.ported_logits, claims=PORT_CLAIM_LABELS)
+def repro_script_for_port(case: FailedCase) -> Iterator[Lines]:
+    yield [
+        *saved_checkpoint(case, reads_config=False),
+        *_load_checkpoint(case, builder_arguments(case.load.arguments["config"]), "folder"),
+        f"ids = {case.input['tokens']}",
+        "actual = model(torch.tensor([ids]))[0].log_softmax(-1)",
+        *COMPARISON,
     ]
 
 

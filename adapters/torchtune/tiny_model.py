@@ -36,8 +36,7 @@ def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype
     from llm_conformance.fixtures.twins.architectures import shrink
     from llm_conformance.fixtures.twins.checkpoint import read_twin_config
 
-    if model.model_type not in CONVERTERS:
-        raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
+    converter = converter_for(model)
     placement = {"device": context.device, "dtype": dtype or context.dtype}
     if not twins.has_checkpoint(model, context):
         builder = builder_arguments(shrink(FALLBACK_CONFIG | twins.twin_source_config(model), scale))
@@ -51,10 +50,16 @@ def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype
     context.call(require_builder, family=builder["family"])
     return Load(
         load_model,
-        {"folder": folder, **builder, "converter": CONVERTERS[model.model_type], **placement},
+        {"folder": folder, **builder, "converter": converter, **placement},
         notes,
         memoize=True,
     )
+
+
+def converter_for(model: Model) -> str:
+    if model.model_type not in CONVERTERS:
+        raise Unsupported(f"torchtune builds only these text models: {', '.join(CONVERTERS)}")
+    return CONVERTERS[model.model_type]
 
 
 def require_builder(family: str) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 LOGGING_OR_EVAL_CALL = re.compile(
     r"(logger|logging|warnings)\.|print\(|mx\.(clear_cache|eval|async_eval)\(|torch\._dynamo"
 )
+DISTRIBUTED_CONDITION = re.compile(r"sharding_group is not None|pipeline_(rank|size)")
 OFF_BY_ONE_COMPARISONS = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 
 
@@ -33,8 +34,10 @@ class Statement:
 
 
 def _cannot_affect_results(node: ast.stmt) -> bool:
-    """Whether this is argument validation, logging or the like, whose removal changes no result."""
+    """Whether this is argument validation, logging or the like, or runs only across several machines."""
     if isinstance(node, ast.If):
+        if not node.orelse and DISTRIBUTED_CONDITION.search(ast.unparse(node.test)):
+            return True
         return all(map(_cannot_affect_results, node.body + node.orelse))
     if isinstance(node, ast.Expr):
         return (

@@ -8,6 +8,14 @@ from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
 FILE_NAME = "make_model.py"
 # Packages that are imported indirectly, keyed by a name whose presence in a script shows that.
 IMPLIED_REQUIREMENTS = {"sentencepiece_model_pb2": "protobuf"}
+BUILD_STEP = f'subprocess.check_call([sys.executable, HERE / "{FILE_NAME}", *sys.argv[1:]])'  # in repro.py
+# These two come before the imports, which the environment of repro.py may lack.
+EXIT_IF_BUILT = f"""\
+if os.path.exists(os.path.join(os.path.dirname(__file__), "{BUILT_MODEL_SUBFOLDER}", "finished")):
+    sys.exit(0)"""
+RESTART_UNDER_UV = """\
+if "UV" in os.environ and "MAKE_MODEL_RESTARTED" not in os.environ:  # to get the packages listed above
+    os.execve(os.environ["UV"], ["uv", "run", *sys.argv], os.environ | {"MAKE_MODEL_RESTARTED": "1"})"""
 
 
 def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
@@ -32,5 +40,7 @@ def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
     ]
     head = pins.pep723_header(None, pins.installed_package_versions(None, requirements))
     head += f'"""Builds the model files that repro.py loads, in the folder "{BUILT_MODEL_SUBFOLDER}"."""'
-    sections = [head, "\n".join(standard), "\n".join(others), "\n" + body.lstrip("\n")]
+    standard = list(dict.fromkeys(["import os", "import sys", *standard]))
+    guards = [RESTART_UNDER_UV] if origins.builds_from_user_files else [EXIT_IF_BUILT, RESTART_UNDER_UV]
+    sections = [head, "\n".join(standard), "\n".join(guards), "\n".join(others), "\n" + body.lstrip("\n")]
     return {FILE_NAME: "\n\n".join(filter(None, sections)).encode(), **draft.data}

@@ -54,4 +54,5 @@ def pep723_header(runtime: Runtime | None, pinned: dict[str, str], unpinned: Ite
         for name, version in pinned.items()
     ]
     requirements += [name for name in unpinned if name not in pinned]
-    return f'# /// script\n# requires-python = "{python}"\n# dependencies = {literal(requirements)}\n# ///\n'
+    interpreter = f'# requires-python = "{python}"\n' if requirements else ""
+    return f"# /// script\n{interpreter}# dependencies = {literal(requirements)}\n# ///\n"

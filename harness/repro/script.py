@@ -24,7 +24,6 @@ from llm_conformance.harness.repro.literals import LINE_WIDTH, literal
 from llm_conformance.harness.repro.origins import AssetOrigins
 from llm_conformance.harness.workers.handles import PipelineStep
 from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
-from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
 from llm_conformance.reports.redaction import anonymized_path_name
 from llm_conformance.reports.text import escape_unprintable
 
@@ -162,7 +161,8 @@ class _ScriptWriter:
             for function in [pipeline.loaded.load.function, *pipeline.functions]:
                 self.draft.namespace.add_function(function)
         self.draft.setup.append(MAIN_MARKER.rstrip())
-        self._add_model_build_step()
+        if self.draft.origins.built_by_script:
+            self.draft.setup.append(make_model.BUILD_STEP)
         if not tested.steps:
             load = self._with_load(tested.loaded, self.draft.new_variable(tested.loaded.kind.name), ["pass"])
             return self.draft.source(
@@ -221,17 +221,6 @@ class _ScriptWriter:
         holds = self.draft.new_variable("holds")
         comparison = f"{holds} = {self.draft.call(relation, ['actual', 'expected'], {})}"
         return [*self._print_lines(), comparison, f"sys.exit(0 if {holds} else 1)"]
-
-    def _add_model_build_step(self) -> None:
-        origins, setup = self.draft.origins, self.draft.setup
-        if origins.built_by_script:
-            # Under `uv run`, make_model.py gets the packages that its own header lists.
-            setup.append('python = [os.environ["UV"], "run"] if "UV" in os.environ else [sys.executable]')
-            run = f'subprocess.check_call([*python, HERE / "{make_model.FILE_NAME}", *sys.argv[1:]])'
-            unless_finished = _indented_block(
-                f'if not (HERE / "{BUILT_MODEL_SUBFOLDER}" / "finished").exists():', [run]
-            )
-            setup += [run] if origins.builds_from_user_files else unless_finished
 
     def _with_load(self, loaded: Loaded, name: str, lines: list[str]) -> list[str]:
         load = loaded.load

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from llm_conformance.adapters.errors import CannotJudge, Missing, Raised, Unsupported
-from llm_conformance.adapters.roles import Port
+from llm_conformance.adapters.roles import PORT_CLAIM_LABELS, Port
 from llm_conformance.fixtures.twins.architectures import WINDOW
 from llm_conformance.harness.api import Check, Failure, Given, Loaded, Runtime
 from llm_conformance.suites.model.histories import varied_token_ids
@@ -21,7 +21,7 @@ from llm_conformance.suites.model.variations import Config, neutralizations, var
 from llm_conformance.suites.model.wording import describe_logit_error
 
 PUBLISHED, SAVED = "published", "saved"
-PORT_CLAIMS = dict.fromkeys(("published form", "saved form", "changed setting"), "text")
+PORT_CLAIMS = dict.fromkeys(PORT_CLAIM_LABELS, "text")
 LOADS_TINY_CHECKPOINT = "loads-tiny-checkpoint"
 RUNTIMES_WITH_PORTS = ("mlx-lm", "llama.cpp")
 TOKENS = list(islice(varied_token_ids(), 3 * WINDOW))
@@ -88,8 +88,7 @@ class _Comparison:
             return []
         unchanged, names = self.original(SAVED), list[str]()
         for name in variations(self.config | self.switched_off):
-            changed = self.original(name)
-            if isinstance(changed, Raised) or not MIN_EFFECT < port_error(changed, unchanged) < float("inf"):
+            if not _has_effect(self.original(name), unchanged):
                 continue
             output, capability = self.ported(name), f"loads-with-{name.replace('=', '-')}"
             is_refused = isinstance(output, Raised) and output.type not in Raised.CRASH_AND_HANG_TYPES
@@ -171,6 +170,12 @@ class _Comparison:
         if name == PUBLISHED and (feature := self.faulty_feature()):
             summary += f" They agree once {feature} has no effect."
         return summary + self.first_wrong_layer(name) + self.third_opinion(name)
+
+
+def _has_effect(changed: Any, unchanged: Any) -> bool:
+    if isinstance(changed, Raised):
+        return False
+    return changed.shape != unchanged.shape or MIN_EFFECT < port_error(changed, unchanged) < float("inf")
 
 
 def _are_equal(actual: Any, expected: Any) -> bool:

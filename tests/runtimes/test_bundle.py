@@ -127,7 +127,7 @@ def test_bundle_contains_neither_the_model_nor_its_path(bug, find_bug, model):
         assert "private" not in zipped[name].decode()
         assert not acts_on_a_terminal(zipped[name].decode())
     header = zipped["repro.py"].decode("ascii").split("# ///")[1].removeprefix(" script")
-    assert tomllib.loads(header.replace("# ", "")).keys() == {"requires-python", "dependencies"}
+    assert tomllib.loads(header.replace("# ", ""))["dependencies"] == []
 
 
 def test_script_builds_its_model_again_from_the_given_folder(find_bug, model, monkeypatch):

@@ -23,10 +23,10 @@ from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
-from llm_conformance.harness.repro.server import openai, public
+from llm_conformance.harness.repro.server import judging, narrowing, public
 from llm_conformance.harness.repro.server.reading import reading_for
 from llm_conformance.harness.repro.server.violations import RESPONSE_VIOLATION_CHECKS, STREAM_VIOLATION_CHECKS
-from llm_conformance.suites.shared.server import responses
+from llm_conformance.suites.shared.server import responses, samples, schema_outputs
 from llm_conformance.suites.tools import outputs
 
 
@@ -184,7 +184,8 @@ def test_a_scripted_prompt_can_be_read_back(suffix_length):
 
 
 def test_the_templates_name_functions_that_exist():
-    assert {*openai.READERS, *openai.LIST_READERS} <= {*vars(responses), *vars(outputs)}
+    existing = {name for module in (responses, outputs, samples, schema_outputs) for name in vars(module)}
+    assert {*judging.READERS, *judging.LIST_READERS, *narrowing.JSON_TEXTS} <= existing
 
 
 CALL = {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}

@@ -10,7 +10,8 @@ from llm_conformance.adapters.errors import Raised
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.draft import ScriptDraft
-from llm_conformance.harness.repro.server.openai import comparison, printed, require_response
+from llm_conformance.harness.repro.server.judging import comparison, printed
+from llm_conformance.harness.repro.server.openai import require_response
 from llm_conformance.harness.repro.server.start import indented
 from llm_conformance.harness.workers.pipeline import Pipeline
 

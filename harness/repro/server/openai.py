@@ -1,8 +1,4 @@
-"""The part of a script that sends OpenAI-protocol requests, reads the responses and compares them.
-
-The tables below give common functions of the suites as plain expressions. The source of any other function is
-copied into the script, so a new property needs no entry here.
-"""
+"""The part of a script that sends OpenAI-protocol requests, reads the responses and compares them."""
 
 import inspect
 import json
@@ -15,46 +11,26 @@ from typing import Any
 from llm_conformance.adapters.errors import Raised
 from llm_conformance.adapters.http_protocols import PROTOCOLS, protocol_name_of, wire_body
 from llm_conformance.adapters.values import Body
-from llm_conformance.harness.claim import equals_expected
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.draft import ScriptDraft
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
+from llm_conformance.harness.repro.server.judging import LIST_READERS, READERS, comparison, printed
+from llm_conformance.harness.repro.server.narrowing import NarrowCheck, narrow_check
 from llm_conformance.harness.repro.server.reading import reading_for
 from llm_conformance.harness.repro.server.start import Start, indented, source_of, wrapped
 from llm_conformance.harness.repro.server.violations import first_check
 from llm_conformance.harness.repro.trial_run import server_error_pattern
 
-# What a function reads from one response, in terms of the fields of `_fields`.
-READERS = {
-    "response_text": "{text}",
-    "text_and_finish_reason": "[{text}, {finish_reason}]",
-    "reported_stop_string": "{stop_string}",
-    "was_refused": "False",
-    "prompt_tokens": '({usage} or {{}}).get("prompt_tokens")',
-    "parsed_message": '{{"reasoning": {reasoning}.strip(), "content": {text}.strip(),\n'
-    '          "calls": {parsed_calls}, "finish_reason": {finish_reason}}}',
-}
-# These read each response of a list.
-LIST_READERS = {
-    "texts_and_finish_reasons": "[{text}, {finish_reason}]",
-    "texts_finish_reasons_and_usage": "[{text}, {finish_reason}, "
-    '[({usage} or {{}}).get(f"{{kind}}_tokens") for kind in ("prompt", "completion", "total")]]',
-    "cached_token_counts": '(({usage} or {{}}).get("prompt_tokens_details") or {{}})'
-    '.get("cached_tokens") or 0',
-}
 REPLY_FIELDS = (
     *("text", "reasoning", "calls", "finish_reason", "usage"),
     *("refused", "stop_string", "choices", "logprobs"),
 )
 ACCEPT_REFUSAL = """\
-def unless_refused(response):
-    if 400 <= response.status < 500:
-        print("The server refuses the request, which is correct:", ascii(response.read()))
-        sys.exit(0)
-    return response
-"""
+if 400 <= reply.status < 500:
+    print("The server refuses the request, which is correct:", ascii(reply.read()))
+    sys.exit(0)"""
 READ_WITH_SDK = """\
 client = {sdk}(base_url={url}, api_key={key}, max_retries=0,
                http_client=httpx2.Client(trust_env=False, timeout=120))
@@ -69,9 +45,9 @@ except (OSError, http.client.HTTPException) as error:
     sys.exit(f"expected: a response\\nactual:   no response ({error!r})")"""
 REQUIRE_SUCCESS = """\
 if {failed}:
-    sys.exit(f"expected: a complete response\\nactual:   HTTP {{response.status}} {{{shown}!a}}")"""
+    sys.exit(f"expected: a complete response\\nactual:   HTTP {{reply.status}} {{{shown}!a}}")"""
 STREAM_FAILED = (
-    """response.status != 200 or re.search('"error": ?[^n ]|event: error', text)"""
+    """reply.status != 200 or re.search('"error": ?[^n ]|event: error', text)"""
     """ or not re.search('{ending}', text)"""
 )
 STREAM_ENDINGS = {"responses": "response.(completed|incomplete)", "messages": "message_delta"}
@@ -89,9 +65,15 @@ def _body(request: Body, model_name: Any) -> Body:
     return {"model": model_name} | wire_body(request)
 
 
-def require_response(send: str, raised: Raised, stream: bool = False, protocol: str = "chat") -> str:
+def require_response(
+    send: str, raised: Raised, stream: bool = False, protocol: str = "chat", may_refuse: bool = False
+) -> str:
     """Lines that end the script if the request fails."""
-    lines = [f"response = {send}", 'text = response.read().decode(errors="replace")']
+    lines = [
+        f"reply = {send}",
+        *[ACCEPT_REFUSAL] * may_refuse,
+        'text = reply.read().decode(errors="replace")',
+    ]
     if "no response" in (server_error_pattern(raised) or ""):
         lines = ["try:", *indented(lines), CATCH_NO_RESPONSE]
     failed, shown = (
@@ -100,7 +82,7 @@ def require_response(send: str, raised: Raised, stream: bool = False, protocol: 
             "text.splitlines()[-4:]",
         )
         if stream
-        else ("response.status != 200", "text")
+        else ("reply.status != 200", "text")
     )
     return "\n".join([*lines, REQUIRE_SUCCESS.format(failed=failed, shown=shown)])
 
@@ -115,8 +97,6 @@ class RequestWriter:
     def lines(self) -> list[str]:
         case = self.case
         lines = [f"# {comment}" for comment in case.comments]
-        if any(request.get("may_refuse") for request in case.tested.requests):
-            lines.insert(0, ACCEPT_REFUSAL)
         if case.tested.reader_names == ["raw_response"] and not case.raised:
             return [*lines, *self._sdk_lines()]
         if case.raised:
@@ -126,12 +106,17 @@ class RequestWriter:
                 raise NoTemplate
             label, expression, expected = check
             template = f"{{{literal(label)}: {expression}}}".replace("{", "{{").replace("}", "}}")
-            lines += self._exchange(case.tested, "actual", template)
-            return [*lines, self.draft.assign("expected", {label: expected}), *printed("actual == expected")]
+            return [*lines, *self._narrow_lines(NarrowCheck(template, {label: expected}))]
+        if narrow := narrow_check(case):
+            return [*lines, *self._narrow_lines(narrow)]
         if isinstance(case.expected, Exchange):
             lines += [*self._judged_exchange(case.expected, "expected"), ""]
         lines += self._judged_exchange(case.tested, "actual")
         return [*lines, *comparison(self.draft, case.relation, case.expected, case.actual)]
+
+    def _narrow_lines(self, check: NarrowCheck) -> list[str]:
+        lines = self._exchange(self.case.tested, "actual", check.template)
+        return [*lines, self.draft.assign("expected", check.expected), *printed(check.condition, check.label)]
 
     def _sdk_lines(self) -> list[str]:
         """The same request through the protocol's official SDK."""
@@ -216,13 +201,14 @@ class RequestWriter:
     def _read(self, request: Body, template: str) -> list[str]:
         """Lines that send `request`, and last the expression for its result, if the script needs one."""
         send, stream = f"send({literal(path_of(self.start, request))}, request)", bool(request.get("stream"))
-        if request.get("may_refuse"):
-            send = f"unless_refused({send})"
+        protocol, may_refuse = protocol_name_of(request), bool(request.get("may_refuse"))
         if self.case.raised:
-            return [require_response(send, self.case.raised, stream, protocol_name_of(request)), ""]
-        reading = reading_for(protocol_name_of(request), stream, self._arguments_are_json)
+            return [require_response(send, self.case.raised, stream, protocol, may_refuse), ""]
+        reading = reading_for(protocol, stream, self._arguments_are_json)
         value = template.format(**reading.fields)
         value = re.sub(r'(?<!join)\((choice\["message"\]\.get\("content"\) or "")\)(?!\.)', r"\1", value)
+        if may_refuse:
+            return [f"reply = {send}", ACCEPT_REFUSAL, *reading.lines_for(value, "reply"), value]
         return [*(reading.lines_for(value, send) or [send]), value]
 
     @property
@@ -249,44 +235,6 @@ def _function_name(request: Body) -> str:
         "messages": "create_message",
     }
     return "".join(prefixes) + names[protocol_name_of(request)]
-
-
-def printed(condition: str, label: str = "") -> list[str]:
-    return [
-        f'print("expected:{label}", ascii(expected))',
-        'print("actual:  ", ascii(actual))',
-        f"sys.exit(0 if {condition} else 1)",
-    ]
-
-
-def comparison(draft: ScriptDraft, relation: Any, expected: Any, actual: Any) -> list[str]:
-    """The script's last lines. If `expected` is an Exchange, the script has already computed its value."""
-    name, left, label = getattr(relation, "__name__", ""), "actual", ""
-    name = "same" if relation is equals_expected else name
-    if isinstance(expected, Exchange):
-        return printed(
-            "actual == expected" if name == "same" else draft.call(relation, ["actual", "expected"], {})
-        )
-    if name == "is_valid_text":
-        ignored = [c for c in expected["ignored"] if c in "".join([actual, *expected["texts"]])]
-        left += "".join(f'.replace({literal(character)}, "")' for character in expected["ignored"])
-        label = f" (ignoring {literal(literal(''.join(ignored)))[1:-1]})" if ignored else ""
-        drop = str.maketrans("", "", expected["ignored"])
-        name, expected = "one_of", list(dict.fromkeys(text.translate(drop) for text in expected["texts"]))
-    elif name == "is_valid_length":
-        name, expected = "one_of", expected["lengths"]
-    if name == "one_of":
-        valid = [value for index, value in enumerate(expected) if value not in expected[:index]]
-        name, expected = ("same", valid[0]) if len(valid) == 1 else (name, valid)
-    condition, kind = {
-        "same": (f"{left} == expected", ""),
-        "one_of": (f"{left} in expected", " one of"),
-        "all_valid": ("all(result in valid for result, valid in zip(actual, expected))", " for each, one of"),
-        "each_at_least": ("all(count >= least for count, least in zip(actual, expected))", " at least"),
-        "same_json": ("json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)", ""),
-        "has_no_call": ('not actual["calls"] and actual["finish_reason"] != "tool_calls"', ""),
-    }.get(name) or (draft.call(relation, ["actual", "expected"], {}), "")
-    return [draft.assign("expected", expected), *printed(condition, label + kind)]
 
 
 def curl_commands(case: ReproCase, server_case: ServerCase, start: Start) -> list[str]:

@@ -59,6 +59,7 @@ def on_public_model(case: ReproCase, original: ServerCase) -> Moved | None:
     """The finding as the public model shows it. Its requests were sent, and failed in the same way."""
     moves = {
         "text_and_finish_reason": _Mover.with_greedy_answer,
+        "reported_stop_string": _Mover.with_reported_stop_string,
         "protocol_violations": _Mover.with_any_answer,
         "texts_and_finish_reasons": _Mover.with_continued_answer,
         "response_text": _Mover.with_forced_token,
@@ -90,6 +91,13 @@ class _Mover:
             moved = self._send(operation, [self._request(operation, max_tokens=2)], self.original.expected)
             if moved.actual == self.original.actual:
                 yield Moved(moved, (moved.expected, moved.actual))
+
+    def with_reported_stop_string(self) -> Iterator[Moved]:
+        for operation in self._operations():
+            if len(answer := self._greedy_answer(operation)[0]) > 2:
+                body = self._request(operation, max_tokens=len(answer), stop=[answer[2]])
+                comment = f"Without a stop string, the model answers {literal(''.join(answer))}."
+                yield from self._if_same_symptom(self._send(operation, [body], answer[2], comment))
 
     def with_greedy_answer(self) -> Iterator[Moved]:
         """Each stop string gets the same position among the answer's tokens as it had in the script."""

@@ -54,13 +54,14 @@ def reading_for(protocol: str, stream: bool, arguments_are_json: bool) -> Readin
     arguments = 'json.loads(call["arguments"])' if arguments_are_json else 'call["arguments"]'
     parsed_calls = f'[{{"name": call["name"], "arguments": {arguments}}} for call in calls]'
     calls = {"calls": "calls", "parsed_calls": parsed_calls} if protocol != "completions" else {}
-    defaults = dict.fromkeys(("calls", "parsed_calls", "logprobs"), "[]") | {
+    defaults = dict.fromkeys(("calls", "parsed_calls", "logprobs", "logprob_entries"), "[]") | {
         "reasoning": '""',
         "choices": "1",
     }
-    return Reading(
-        reading.steps, defaults | {"refused": "None", "stop_string": "None"} | calls | reading.fields
-    )
+    fields = defaults | {"refused": "None", "stop_string": "None"} | calls | reading.fields
+    if protocol in ("chat", "responses"):
+        fields["logprobs"] = LOGPROBS.replace("ENTRIES", fields["logprob_entries"])
+    return Reading(reading.steps, fields)
 
 
 def _choice(chat: bool) -> Reading:
@@ -82,6 +83,7 @@ def _choice(chat: bool) -> Reading:
             fields
             | {
                 "text": 'choice["text"]',
+                "logprob_entries": '(choice.get("logprobs") or {}).get("tokens") or []',
                 "logprobs": (
                     f"{COMPLETION_LOGPROBS.replace('CHOICES', '[choice]')}\n          or {OTHER_FORM}"
                 ),
@@ -91,7 +93,7 @@ def _choice(chat: bool) -> Reading:
     fields |= {
         "text": f'({message}.get("content") or "")',
         "reasoning": f'({message}.get("reasoning_content") or {message}.get("reasoning") or "")',
-        "logprobs": LOGPROBS.replace("ENTRIES", '(choice.get("logprobs") or {}).get("content") or []'),
+        "logprob_entries": '(choice.get("logprobs") or {}).get("content") or []',
     }
     return Reading(steps, fields)
 
@@ -116,16 +118,18 @@ def _chunks(chat: bool) -> Reading:
     }
     if not chat:
         text = '"".join(choice.get("text", "") for choice in choices)'
-        return Reading(
-            steps, fields | {"text": text, "logprobs": COMPLETION_LOGPROBS.replace("CHOICES", "choices")}
+        tokens = (
+            '[token for choice in choices for token in (choice.get("logprobs") or {}).get("tokens") or []]'
         )
+        logprobs = COMPLETION_LOGPROBS.replace("CHOICES", "choices")
+        return Reading(steps, fields | {"text": text, "logprobs": logprobs, "logprob_entries": tokens})
     delta = 'choice["delta"]'
     entries = '[entry for choice in choices for entry in (choice.get("logprobs") or {}).get("content") or []]'
     fields |= {
         "text": f'"".join({delta}.get("content") or "" for choice in choices)',
         "reasoning": f'"".join({delta}.get("reasoning_content") or {delta}.get("reasoning") or "" for '
         "choice in choices)",
-        "logprobs": LOGPROBS.replace("ENTRIES", entries),
+        "logprob_entries": entries,
     }
     return Reading(steps, fields)
 
@@ -156,9 +160,7 @@ def _responses(stream: bool) -> Reading:
         "usage": '{"prompt_tokens": usage.get("input_tokens"), "completion_tokens": '
         'usage.get("output_tokens"), '
         '"total_tokens": usage.get("total_tokens")}',
-        "logprobs": LOGPROBS.replace(
-            "ENTRIES", '[entry for part in parts for entry in part.get("logprobs") or []]'
-        ),
+        "logprob_entries": '[entry for part in parts for entry in part.get("logprobs") or []]',
     }
     return Reading(steps, fields)
 

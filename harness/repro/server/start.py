@@ -16,7 +16,6 @@ from llm_conformance.harness.repro import make_model, script
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.literals import LINE_WIDTH, literal
 from llm_conformance.harness.repro.origins import AssetOrigins
-from llm_conformance.reports.merge import BUILT_MODEL_SUBFOLDER
 
 SHELL_PORT = "${PORT:-8000}"
 JSON_HEADER = '"Content-Type": "application/json"'
@@ -158,11 +157,7 @@ def _model_lines(model: Asset | str, origins: AssetOrigins) -> list[str]:
         usage = f'print("usage: python {origins.usage}", file=sys.stderr)'
         lines += [f"if len(sys.argv) <= {len(origins.required)}:", *indented([usage, "sys.exit(2)"])]
     if origins.built_by_script:
-        # Under `uv run`, make_model.py gets the packages that its own header lists.
-        lines.append('python = [os.environ["UV"], "run"] if "UV" in os.environ else [sys.executable]')
-        build = f'subprocess.check_call([*python, HERE / "{make_model.FILE_NAME}", *sys.argv[1:]])'
-        unless_built = [f'if not (HERE / "{BUILT_MODEL_SUBFOLDER}" / "finished").exists():', f"    {build}"]
-        lines += [build] if origins.builds_from_user_files else unless_built
+        lines.append(make_model.BUILD_STEP)
     return [*lines, f"model = str(HERE / {literal(origins.label(model))})"]
 
 

@@ -31,7 +31,7 @@ STANDARD_MODULES = (
 TEMPLATE_NAMES = (
     *("model", "send", "start", "port", "folder", "environ", "server", "headers", "key", "pool"),
     *("futures", "response", "text", "choice", "message", "call", "calls", "events", "chunks", "choices"),
-    *("pieces", "reasons", "items", "parts", "blocks", "prompt", "usage", "client", "unless_refused"),
+    *("pieces", "reasons", "items", "parts", "blocks", "prompt", "usage", "client", "reply"),
 )
 
 
