@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from llm_conformance.fixtures.model import Model
 
 
-def port_arguments(model: Model, context: Context) -> dict[str, Any]:
+def port_arguments(model: Model, context: Context, select_all: bool = False) -> dict[str, Any]:
     """The twin's `config`, and the `form` of the architecture's published checkpoints."""
     from llm_conformance.adapters.shared.twins import MAX_PARAMETERS, twin_source_config, write_config
     from llm_conformance.fixtures.assets import BuiltFolder
@@ -39,7 +39,7 @@ def port_arguments(model: Model, context: Context) -> dict[str, Any]:
     given = twin_source_config(model) | form.pop("settings")
     full_config, errors = context.call(tiny_model.fill_config_defaults, given=given, fallbacks={}), []
     for scale in (1, 2):  # the first size may be too narrow for the architecture
-        config = shrink_to_first_layers(full_config, scale) | form["sizes"]
+        config = shrink_to_first_layers(full_config, scale, select_all) | form["sizes"]
         try:
             folder = BuiltFolder(write_config, {"config": config})
             context.call(tiny_model.check_config_runs, folder=folder, max_parameters=2 * MAX_PARAMETERS)
@@ -59,7 +59,7 @@ def original_model(port: dict[str, Any], change: dict[str, Any]) -> PreTrainedMo
     if port.get("built", [None])[0] != change:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(port["config"] | change))
-            port["built"] = change, load_random_model(folder)
+            port["built"] = change, load_random_model(folder, seed=port.get("seed", 0))
     return port["built"][1]
 
 

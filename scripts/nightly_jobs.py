@@ -69,10 +69,16 @@ def _deep_jobs(night: date, profile: str) -> list[Job]:
     groups = [(*LIBRARIES, *LINUX_LIBRARIES), *((name,) for name in (*ENGINES, *LINUX_SERVERS))]
     jobs = [Job("deep-profile", (profile,), _tested(*groups[night.toordinal() % len(groups)]), "nightly")]
     for name in ("transformers", "mlx-lm"):
-        architectures = read_declared_gaps(installed_adapters()[name].ADAPTER.gaps).architectures
-        share = architectures[night.toordinal() % NIGHTS_PER_CYCLE :: NIGHTS_PER_CYCLE]
-        jobs.append(Job(f"deep-{name}", tuple(f"tiny:{each}" for each in share), _tested(name), "nightly"))
-    return jobs
+        jobs.append(Job(f"deep-{name}", _architectures_for(night, name), _tested(name), "nightly"))
+    # The converter takes its checkpoints from transformers, and servers are too slow for nightly effort.
+    return [*jobs, _upstream_job("deep-upstream", _architectures_for(night, "transformers"))]
+
+
+def _architectures_for(night: date, runtime: str) -> tuple[str, ...]:
+    architectures = read_declared_gaps(installed_adapters()[runtime].ADAPTER.gaps).architectures
+    return tuple(
+        f"tiny:{each}" for each in architectures[night.toordinal() % NIGHTS_PER_CYCLE :: NIGHTS_PER_CYCLE]
+    )
 
 
 def _tested(*names: str) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @provides(roles.Port)
-def port_of(model: Model, context: Context) -> Load:
+def port_of(model: Model, context: Context, select_all: bool = False) -> Load:
     from llm_conformance.adapters.shared.twins import TWIN_NOTE
     from llm_conformance.fixtures.assets import UserFiles
 
@@ -37,7 +37,7 @@ def port_of(model: Model, context: Context) -> Load:
         raise Unsupported("llama.cpp's converter is tested only with --llama-cpp-source")
     if not context.call(converter_knows, checkout=context.checkout, model_type=model.model_type):
         raise Unsupported(f"llama.cpp's converter does not support {model.model_type}")
-    arguments = port_arguments(model, context) | {
+    arguments = port_arguments(model, context, select_all) | {
         "checkout": UserFiles(context.checkout, option="llama_cpp"),
         "program": context.program,
         "flags": TWIN_FLAGS + context.call(flags_for_build, program=context.program)["float32_flags"],

@@ -28,7 +28,14 @@ GGUF_NOTE = "llama.cpp ran a float32 GGUF that llm-conformance wrote."
 
 
 @provides(roles.Twin)
-def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype: str | None = None) -> Load:
+def twin_of(
+    model: Model,
+    context: Context,
+    seed: int = 0,
+    scale: int = 1,
+    dtype: str | None = None,
+    select_all: bool = False,
+) -> Load:
     from llm_conformance.adapters.shared import twins
     from llm_conformance.fixtures.assets import BuiltFolder
     from llm_conformance.fixtures.twins import gguf_copy, rope
@@ -41,11 +48,15 @@ def twin_of(model: Model, context: Context, seed: int = 0, scale: int = 1, dtype
     if (context.device, dtype or context.dtype) != ("cpu", "float32"):
         raise Unsupported("llama.cpp is tested only on the CPU, with float32 weights")
     if context.checkout and model.architecture and not twins.has_checkpoint(model, context):
-        if seed or scale != 1:
-            raise Unsupported("a converted test model is not rebuilt with another size or other weights")
-        port = port_of(model, context)
+        if scale != 1:
+            raise Unsupported("a converted test model is not rebuilt with another size")
+        port = port_of(model, context, select_all)
         flags = context.call(flags_for_build, program=context.program)
-        return replace(port, function=start_converted_twin, arguments={**port.arguments, **flags})
+        return replace(
+            port, function=start_converted_twin, arguments={**port.arguments, **flags, "seed": seed}
+        )
+    if select_all:
+        raise Unsupported("this model has no top-k selection of experts or attention keys")
     folder, notes = twins.checkpoint(model, context, seed, scale)
     config = read_twin_config(folder.path)
     if rope.scaling_type(config) not in rope.SCALING_TYPES:

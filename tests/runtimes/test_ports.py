@@ -128,3 +128,13 @@ def test_llama_cpp_caches_are_judged_on_a_converted_model(model):
     with support.session(checkouts=support.LLAMA_CPP_CHECKOUT) as session:
         for property in ("cache.prefix", "cache.reuse", "pad.batch"):
             assert support.judge(session, model, "llama.cpp", property).status == "pass"
+
+
+@pytest.mark.nightly
+@pytest.mark.skipif(not support.LLAMA_CPP_CHECKOUT, reason=support.NO_CHECKOUT)
+def test_a_converted_model_can_be_rebuilt_to_recognize_a_tie_between_experts():
+    with support.session(checkouts=support.LLAMA_CPP_CHECKOUT) as session:
+        twin = session.runtime("llama.cpp").open(session.model("tiny:qwen3_moe"), Twin)
+        for variant in (twin.variant(seed=1), twin.variant(select_all=True)):
+            logits = [each.operation(Twin.uncached)([8, 45]) for each in (twin, variant)]
+            assert logit_error(*logits) > 0.01
