@@ -12,6 +12,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from llm_conformance.adapters.registry import installed_adapters
+from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.run.session import Session
@@ -21,19 +23,44 @@ ROOT = TESTS.parent
 SHARED = ROOT.parent / "shared"
 LLAMA_CPP_CHECKOUT = {"llama.cpp": Path(path)} if (path := os.environ.get("LLAMA_CPP_SOURCE")) else {}
 NO_CHECKOUT = "$LLAMA_CPP_SOURCE does not name a checkout of llama.cpp"
+LLAMA_CPP_MODELS = os.environ.get("LLAMA_CPP_MODELS")  # the folder `models` of a checkout
+IN_LLAMA_CPP = {
+    f"templates/{ours}.jinja": f"templates/{theirs}.jinja"
+    for ours, theirs in {
+        "GLM-4.7": "GLM-4.7-Flash",
+        "Gemma-4": "google-gemma-4-31B-it",
+        "Hermes-3": "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+        "Kimi-K2": "moonshotai-Kimi-K2",
+        "Llama-3.1": "meta-llama-Llama-3.1-8B-Instruct",
+        "Llama-3.2": "meta-llama-Llama-3.2-3B-Instruct",
+        "Mistral-Nemo": "mistralai-Mistral-Nemo-Instruct-2407",
+        "Qwen3.5": "Qwen3.5-4B",
+        "gpt-oss": "openai-gpt-oss-120b",
+    }.items()
+}
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 
 
 def shared(relative):
-    """A path in ../shared, which holds published model files that we may not redistribute.
+    """A published file that we may not redistribute, from ../shared or else from llama.cpp.
 
-    Skips if absent.
+    Skips if neither has it.
     """
-    if not (SHARED / relative).exists():
-        pytest.skip(f"../shared/{relative} is absent")
-    return SHARED / relative
+    candidates = [SHARED / relative]
+    name = relative.removeprefix("gguf/") if relative.startswith("gguf/") else IN_LLAMA_CPP.get(relative)
+    if LLAMA_CPP_MODELS and name:
+        candidates.append(Path(LLAMA_CPP_MODELS, name).absolute())
+    return next(filter(Path.exists, candidates), None) or pytest.skip(f"../shared/{relative} is absent")
+
+
+def require_phi3():
+    """That profile's files come from ../shared or from the hub."""
+    try:
+        resolve_model_argument("phi3")
+    except Unreachable as error:
+        pytest.skip(str(error))
 
 
 def session(*fakes, **options):

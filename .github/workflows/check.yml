@@ -23,6 +23,12 @@ jobs:
       - uses: actions/checkout@v6
         with:
           fetch-depth: 0  # some tests read earlier releases
+      - uses: actions/checkout@v6
+        with:
+          repository: ggml-org/llama.cpp
+          ref: b9222
+          path: build/llama.cpp
+          sparse-checkout: models  # published vocabularies and chat templates
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -34,6 +40,8 @@ jobs:
       - run: scripts/setup
       - run: scripts/lint
       - run: scripts/test
+        env:
+          LLAMA_CPP_MODELS: build/llama.cpp/models
       - run: scripts/conformance
       - if: ${{ !cancelled() && hashFiles('reports/latest/summary.md') }}
         run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"

@@ -95,12 +95,20 @@ jobs:
       - uses: actions/checkout@v6
         with:
           fetch-depth: 0  # some tests read earlier releases
+      - uses: actions/checkout@v6
+        with:
+          repository: ggml-org/llama.cpp
+          ref: b9222
+          path: build/llama.cpp
+          sparse-checkout: models  # published vocabularies and chat templates
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v3
       - run: scripts/setup && .venv/bin/llm-conformance install ollama vllm litellm
       - run: scripts/test -m ""
+        env:
+          LLAMA_CPP_MODELS: build/llama.cpp/models
 
   report:
     needs: [plan, judge]

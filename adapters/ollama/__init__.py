@@ -51,6 +51,11 @@ ADAPTER = Adapter(
 )
 
 
+def can_import_for_cpu(version: str) -> bool:
+    """Ollama removed its own engines in 0.30, and its converter to GGUF in a later release."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]] < [0, 30]
+
+
 @provides(roles.Server)
 def provide_server(
     model: Model, context: Context, imported: bool = False, parsing: Sample | None = None
@@ -58,7 +63,11 @@ def provide_server(
     from llm_conformance.fixtures.call_formats import call_format
     from llm_conformance.fixtures.scripted.files import scripted_folder, scripted_gguf
 
-    # No environment variable hides Metal.
+    if imported and not can_import_for_cpu(context.version):
+        raise Unsupported(
+            "Ollama's import of a folder is tested only before 0.30, since current releases run it in MLX"
+        )
+    # No environment variable hides Metal. With num_gpu 0, the scheduler gives the model no GPU of any kind.
     lines = [f"FROM ./{NAME}{'' if imported else '.gguf'}", "PARAMETER num_thread 1", "PARAMETER num_gpu 0"]
     if parsing:
         if not (names := call_format(model).ollama_renderer_and_parser):

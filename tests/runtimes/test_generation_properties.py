@@ -133,7 +133,7 @@ def test_a_fallback_pad_id_that_is_ordinary_text_fails(judge):
 
 
 def test_a_fallback_pad_id_that_is_a_special_token_passes(judge):
-    support.shared("models/microsoft")
+    support.require_phi3()
     assert judge("pad.no_collision", "pads with id 2", "phi3").status == "pass"
 
 

@@ -28,7 +28,7 @@ def test_the_twins_logits_match_the_reference_model(session, runtime):
 
 
 def test_a_runtime_that_ignores_longropes_short_factors_fails(session, runtime):
-    support.shared("models/microsoft")
+    support.require_phi3()
     result = support.judge(session, "phi3", runtime, "agreement.logits")
     assert result.status == ("fail" if runtime in ("mlx-lm", "torchtune") else "pass"), result.reason
 

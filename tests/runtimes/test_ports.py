@@ -6,13 +6,14 @@ import pytest
 import support
 
 from llm_conformance.adapters.mlx_lm.port_template import port_script
-from llm_conformance.adapters.roles import Port
+from llm_conformance.adapters.roles import Port, Twin
 from llm_conformance.fixtures.twins.architectures import shrink, shrink_to_first_layers
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.in_worker import run_file
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.templates import assemble
 from llm_conformance.suites.model import ports
+from llm_conformance.suites.model.measure import logit_error
 from llm_conformance.suites.model.ports import TOKENS
 from llm_conformance.suites.model.variations import variations
 
@@ -92,6 +93,12 @@ def test_the_script_exits_0_on_a_right_port(session, tmp_path):
 def test_neutral_settings_are_varied():
     config = {"key_multiplier": 1.0, "mlp_bias": False, "use_cache": True, "num_attention_heads": 4}
     assert list(variations(config).values()) == [{"key_multiplier": 1.5}, {"mlp_bias": True}]
+
+
+def test_the_vocabulary_is_varied_away_from_the_hidden_size():
+    config = shrink_to_first_layers({"vocab_size": 32000, "hidden_size": 512})
+    [change] = variations(config).values()
+    assert change["vocab_size"] != config["hidden_size"]
 
 
 def test_a_twin_for_ports_keeps_the_pattern_of_layers():
