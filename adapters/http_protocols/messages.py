@@ -159,7 +159,8 @@ def parse_stream(content: str, content_type: str) -> Reply:
             counts = {name: count for name, count in (update.get("usage") or {}).items() if count is not None}
             message |= update | {"usage": message["usage"] | counts}
         elif event["type"] == "content_block_start":
-            blocks[index] = {"text": "", "thinking": ""} | event["content_block"]
+            # As in the SDK, a block that is started again keeps its text.
+            blocks.setdefault(index, {"text": "", "thinking": ""} | event["content_block"])
             started.append(index)
             open_blocks.add(index)
         elif event["type"].startswith("content_block"):

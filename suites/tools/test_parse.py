@@ -55,6 +55,7 @@ CLAIMS = (
 )
 TWO_CALLS_TURN: Json = {"calls": [tool_call(TOOL_NAMES[1], word="a b"), SIMPLE_CALL]}
 TURN_SHRINKER = json_shrinker(max_attempts=20)
+ENDS_LIKE_A_MARKER = {"content": "x <"}  # a stream holds the "<" back, and must send it in its last events
 
 
 @rule("tools.parse", dict.fromkeys(CLAIMS, "answer"), opens=Server)
@@ -199,7 +200,7 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
         "well formed",
         driver.unstreamed_and_streamed(outputs.tool_call_violations),
         lambda case: [] if driver.builder.build(case) else CANNOT_RENDER_TURN,
-        Given([*shapes, *truncated[1 :: check.effort.pick(4, 4, 1)]]),
+        Given([*shapes, *truncated[1 :: check.effort.pick(4, 4, 1)], ENDS_LIKE_A_MARKER]),
         excuse=lambda f: driver.excuse_constrained_output(f) if f.raised else None,
         explain=_explainer(driver, describe_protocol_violations),
     )

@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 from typing import Any, Literal
 
 import regex
@@ -217,8 +218,9 @@ class DifferentChatTemplate(SignatureWithVocabulary, Signature):
             return False
         if self.frames:
             return any(
-                self._prompt_matches_template(template, turns, expected_text, text)
+                self._prompt_matches_template(template, each, expected_text, text)
                 for template in self.frames
+                for each in (turns, _joined_across_empty_turns(turns))
             )
         if not self.vocabulary.added.keys() & actual[1:]:  # an unformatted prompt has only the last message
             turns = turns[-1:]
@@ -239,6 +241,12 @@ class DifferentChatTemplate(SignatureWithVocabulary, Signature):
             for match in found
             if match and (last_message := match["last"]) is not None
         )
+
+
+def _joined_across_empty_turns(turns: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Once an empty message is left out, its neighbours may have the same role, and become one message."""
+    kept = [turn for turn in turns[:-1] if turn[1]] + turns[-1:]
+    return [(role, "\n\n".join(text for _, text in same)) for role, same in groupby(kept, itemgetter(0))]
 
 
 def _chat_prompt_regex(template: Mapping[str, str], turns: list[tuple[str, str]]) -> Any:
