@@ -192,3 +192,16 @@ def test_ollama_template_entry_requires_a_builtin_format_with_unchanged_messages
         "actual": encode(prompt),
     }
     assert matches(entry, model, case) == should_match
+
+
+def test_ollamas_template_may_join_the_messages_around_an_empty_one(model_named):
+    [entry] = [each for each in read_ledger(BUILT_IN_LEDGERS) if each.id == "ollama-replaces-the-template"]
+    roles_and_texts = [("user", "a"), ("assistant", ""), ("user", "")]
+    case = {
+        "input": [{"role": role, "content": text} for role, text in roles_and_texts],
+        "expected": [32010, 263, 32007, 32001, 32007, 32010, 263, 28177, 29871, 32007, 32001],
+        "actual": [32010, 29871, 13, 29874, 13, 13, 263, 28177, 29871, 2, 29871, 13, 32001, 29871, 13],
+    }
+    assert matches(entry, model_named("phi3"), case)
+    without_first_message = case["actual"][:3] + case["actual"][7:]
+    assert not matches(entry, model_named("phi3"), case | {"actual": without_first_message})

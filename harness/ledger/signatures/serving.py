@@ -217,10 +217,14 @@ class DifferentChatTemplate(SignatureWithVocabulary, Signature):
         if text == expected_text:
             return False
         if self.frames:
+            forms = [(turns, expected_text)]
+            if (joined := _joined_across_empty_turns(turns)) != turns:
+                words = self.vocabulary.to_bytes([id for id in expected if id not in self.vocabulary.added])
+                forms.append((joined, words.decode(errors="replace")))
             return any(
-                self._prompt_matches_template(template, each, expected_text, text)
+                self._prompt_matches_template(template, *form, text)
                 for template in self.frames
-                for each in (turns, _joined_across_empty_turns(turns))
+                for form in forms
             )
         if not self.vocabulary.added.keys() & actual[1:]:  # an unformatted prompt has only the last message
             turns = turns[-1:]
