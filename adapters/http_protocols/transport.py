@@ -31,6 +31,8 @@ RETRY_SECONDS = (0.25, 1, 4)
 MAX_WAIT_IN_PROBE_SECONDS = (
     4  # for Retry-After. That is half of --timeout, after which a call counts as a hang
 )
+# Well below --timeout, so that a server that an error has left stuck is restarted, and not taken for a hang.
+LOADED_TEST_MODEL_PROBE_SECONDS = 10
 _HEALTH_CHECK_LOCK = threading.Lock()  # concurrent requests must not each restart the server
 
 
@@ -178,6 +180,8 @@ def can_generate(server: dict[str, Any]) -> bool:
 
 
 def can_still_generate(server: dict[str, Any]) -> bool:
+    if "restart" in server:
+        server = server | {"probe_seconds": LOADED_TEST_MODEL_PROBE_SECONDS}
     with contextlib.suppress(TimeoutError):
         return can_generate(server)
     return False

@@ -203,5 +203,5 @@ def test_ollamas_template_may_join_the_messages_around_an_empty_one(model_named)
         "actual": [32010, 29871, 13, 29874, 13, 13, 263, 28177, 29871, 2, 29871, 13, 32001, 29871, 13],
     }
     assert matches(entry, model_named("phi3"), case)
-    without_first_message = case["actual"][:3] + case["actual"][7:]
-    assert not matches(entry, model_named("phi3"), case | {"actual": without_first_message})
+    with_another_word = [6716 if id == 29874 else id for id in case["actual"]]
+    assert not matches(entry, model_named("phi3"), case | {"actual": with_another_word})
