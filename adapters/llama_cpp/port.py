@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import logging
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from llm_conformance.adapters.llama_cpp.model import (
 from llm_conformance.adapters.llama_cpp.server import serve
 from llm_conformance.adapters.ports import describe_port, port_arguments, save_checkpoint
 from llm_conformance.adapters.protocol import Context, Load, operation, provides
-from llm_conformance.fixtures.twins.tokenizer import add_to_gguf, write_tokenizer
+from llm_conformance.fixtures.twins.tokenizer import VOCAB_SIZE, add_to_gguf, write_tokenizer
 
 if TYPE_CHECKING:
     from llm_conformance.adapters.values import Logits, PortCase
@@ -73,12 +74,13 @@ def convert(checkout: Path, folder: Path, gguf: Path, without_draft_layers: bool
     """
     converter = import_converter(checkout)
     write = converter.ModelBase.write
+    vocab_size = json.loads((folder / "config.json").read_text()).get("vocab_size", VOCAB_SIZE)
 
     def write_with_tiny_vocabulary(model: Any) -> None:
-        model.set_vocab = lambda: add_to_gguf(model.gguf_writer, model.hparams["vocab_size"])
+        model.set_vocab = lambda: add_to_gguf(model.gguf_writer, vocab_size)
         write(model)
 
-    write_tokenizer(folder)
+    write_tokenizer(folder, vocab_size)
     logging.disable(logging.WARNING)
     command = ["convert_hf_to_gguf.py", str(folder), "--outtype", type, "--outfile", str(gguf)]
     with (

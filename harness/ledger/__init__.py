@@ -26,6 +26,7 @@ from llm_conformance.harness.inputs import input_validation_error
 from llm_conformance.harness.ledger.encoding import (
     ENCODE_PROPERTY_ID,
     PROPERTIES_THAT_TOKENIZE_TEXT,
+    BackendEncodingFault,
     RuntimeTokenizerEncode,
 )
 from llm_conformance.harness.ledger.signatures import ExceptionText, Signature, signature_classes_by_name
@@ -104,10 +105,8 @@ class CellLedger:
             replace(entry, signature=entry.signature.for_model(model))
             for entry in self._entries_for_property(property)
         ]
-        if (
-            property in PROPERTIES_THAT_TOKENIZE_TEXT
-            or suite_of_property(property) in PROPERTIES_THAT_TOKENIZE_TEXT
-        ):
+        tokenizes_text = not {property, suite_of_property(property)}.isdisjoint(PROPERTIES_THAT_TOKENIZE_TEXT)
+        if tokenizes_text:
             self._entries += self._entries_for_known_encode_faults()
         self.pinned = [
             entry
@@ -119,6 +118,12 @@ class CellLedger:
             self._entries += filter(
                 None, map(_through_gateway, _entries_of(backend, ledger, model, property))
             )
+            if tokenizes_text:
+                self._entries += [
+                    replace(entry, signature=BackendEncodingFault(entry.signature), ways="", claims=[])
+                    for entry in _entries_of(backend, ledger, model, ENCODE_PROPERTY_ID)
+                    if entry.signature.accepts_input_kind("messages")
+                ]
         if behind:
             self._entries += _entries_of(behind, ledger, model, property)
 

@@ -59,6 +59,22 @@ class EncodingFault(Signature):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class BackendEncodingFault(Signature):
+    """The same behind a gateway, where `encode` cannot be called, so the entry's own signature decides."""
+
+    accepted_input_kinds = ("text", "messages")
+    needs_full_reference_output = True
+    signature: Signature
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        valid = filter(is_token_id_list, [expected, *expected]) if isinstance(expected, list) else []
+        return any(self.signature.matches(input, ids, actual) for ids in valid)
+
+    def without_trigger(self, input: Any) -> Any:
+        return self.signature.without_trigger(input)
+
+
 class RuntimeTokenizerEncode:
     """A runtime's `encode` for one model. It is loaded only when a failure needs explaining."""
 

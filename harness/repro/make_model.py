@@ -9,10 +9,15 @@ FILE_NAME = "make_model.py"
 # Packages that are imported indirectly, keyed by a name whose presence in a script shows that.
 IMPLIED_REQUIREMENTS = {"sentencepiece_model_pb2": "protobuf"}
 BUILD_STEP = f'subprocess.check_call([sys.executable, HERE / "{FILE_NAME}", *sys.argv[1:]])'  # in repro.py
-# These two come before the imports, which the environment of repro.py may lack.
+# These come before the imports, which the environment of repro.py may lack.
 EXIT_IF_BUILT = f"""\
-if os.path.exists(os.path.join(os.path.dirname(__file__), "{BUILT_MODEL_SUBFOLDER}", "finished")):
-    sys.exit(0)"""
+finished_file = Path(__file__).resolve().parent / "{BUILT_MODEL_SUBFOLDER}" / "finished"
+if finished_file.exists() and finished_file.read_text() == built_from:
+    sys.exit(0)
+finished_file.unlink(missing_ok=True)"""
+BUILT_FROM_ARGUMENTS = """\
+given_files = [file for name in sys.argv[1:] for file in [Path(name), *sorted(Path(name).glob("*"))]]
+built_from = ascii([(str(file), file.exists() and file.stat().st_mtime) for file in given_files])"""
 RESTART_UNDER_UV = """\
 if "UV" in os.environ and "MAKE_MODEL_RESTARTED" not in os.environ:  # to get the packages listed above
     os.execve(os.environ["UV"], ["uv", "run", *sys.argv], os.environ | {"MAKE_MODEL_RESTARTED": "1"})"""
@@ -21,17 +26,12 @@ if "UV" in os.environ and "MAKE_MODEL_RESTARTED" not in os.environ:  # to get th
 def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
     """Returns the script and its data files, by file name."""
     draft = ScriptDraft(origins, weights, prefix="model-")
-    finished = draft.new_variable("finished")
-    draft.setup += [
-        f'{finished} = HERE / "{BUILT_MODEL_SUBFOLDER}" / "finished"',
-        f"{finished}.unlink(missing_ok=True)",
-    ]
     for asset in origins.built_by_script:
         draft.setup.append("")
         out = draft.argument("out", asset)
         call = draft.call(asset.function, [out], asset.arguments)
         draft.setup += [f"{out}.mkdir(parents=True, exist_ok=True)", call]
-    source = imports.hoist_imports(draft.source([f"{finished}.touch()"]))
+    source = imports.hoist_imports(draft.source(["finished_file.write_text(built_from)"]))
     standard, others, body = imports.split_imports(source)
     requirements = [
         *draft.extra_requirements,
@@ -40,7 +40,8 @@ def make_model(origins: AssetOrigins, weights: bool) -> dict[str, bytes]:
     ]
     head = pins.pep723_header(None, pins.installed_package_versions(None, requirements))
     head += f'"""Builds the model files that repro.py loads, in the folder "{BUILT_MODEL_SUBFOLDER}"."""'
-    standard = list(dict.fromkeys(["import os", "import sys", *standard]))
-    guards = [RESTART_UNDER_UV] if origins.builds_from_user_files else [EXIT_IF_BUILT, RESTART_UNDER_UV]
+    standard = list(dict.fromkeys(["import os", "import sys", *standard, "from pathlib import Path"]))
+    built_from = BUILT_FROM_ARGUMENTS if origins.builds_from_user_files else 'built_from = ""'
+    guards = [built_from, EXIT_IF_BUILT, RESTART_UNDER_UV]
     sections = [head, "\n".join(standard), "\n".join(guards), "\n".join(others), "\n" + body.lstrip("\n")]
     return {FILE_NAME: "\n\n".join(filter(None, sections)).encode(), **draft.data}

@@ -98,21 +98,23 @@ def run_script(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _write_files(files, folder)
-        if make_model.FILE_NAME in files and not arguments:
+        if make_model.FILE_NAME in files:
             # make_model.py needs our packages, which the runtime's interpreter may lack.
             builder_files = tuple(item for item in files.items() if item[0] not in NOT_READ_BY_MAKE_MODEL)
-            if (built := _build_model_once(builder_files, seconds)).is_dir():
+            if (built := _build_model_once(builder_files, tuple(arguments), seconds)).is_dir():
                 (folder / BUILT_MODEL_SUBFOLDER).symlink_to(built)
         return _run_process([str(python), script.FILE_NAME, *arguments], folder, environ, seconds)
 
 
 @cache
-def _build_model_once(files: tuple[tuple[str, bytes], ...], seconds: float) -> Path:
+def _build_model_once(
+    files: tuple[tuple[str, bytes], ...], arguments: tuple[str, ...], seconds: float
+) -> Path:
     """All bundles with the same make_model.py share one run of it."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     _write_files(dict(files), folder)
-    _run_process([sys.executable, make_model.FILE_NAME], folder, {}, seconds)
+    _run_process([sys.executable, make_model.FILE_NAME, *arguments], folder, {}, seconds)
     return folder / BUILT_MODEL_SUBFOLDER
 
 

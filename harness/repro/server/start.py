@@ -20,11 +20,9 @@ from llm_conformance.harness.repro.origins import AssetOrigins
 SHELL_PORT = "${PORT:-8000}"
 JSON_HEADER = '"Content-Type": "application/json"'
 WAIT_UNTIL_READY = """\
-while server.poll() is None:  # wait until it has loaded the model
-    with contextlib.suppress(ConnectionError):
-        if send({port}"/health").status != 503:
-            break
-    time.sleep(0.2)"""
+while server.poll() is None and (socket.socket().connect_ex(("127.0.0.1", port)) or \
+send({port}"/health").status == 503):
+    time.sleep(0.2)  # until it listens, and has loaded the model"""
 
 
 @dataclass(frozen=True)
