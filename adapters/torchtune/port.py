@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def port_of(model: Model, context: Context) -> Load:
     from llm_conformance.adapters.shared.twins import TWIN_NOTE
 
-    arguments = {"converter": converter_for(model)} | port_arguments(model, context)
+    arguments: dict[str, Any] = {"converter": converter_for(model)} | port_arguments(model, context)
     context.call(require_builder, family=builder_arguments(arguments["config"])["family"])
     return Load(describe_port, arguments, (TWIN_NOTE,), memoize=True, requirements=("transformers",))
 

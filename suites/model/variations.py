@@ -21,7 +21,7 @@ ROPE_SCALINGS: dict[str, Config] = {
     "yarn": {"factor": 4.0, "original_max_position_embeddings": ORIGINAL_CONTEXT},
 }
 OPEN_WINDOW = 1024
-PADDED_VOCAB_SIZE = VOCAB_SIZE + 8  # otherwise it equals the hidden size, and a port could confuse the two
+LARGER_VOCAB_SIZE = VOCAB_SIZE + 8  # otherwise it equals the hidden size, and a port could confuse the two
 
 
 def _rope_change(config: Config, **values: Any) -> Config:
@@ -41,9 +41,10 @@ def variations(config: Config) -> dict[str, Config]:
                 values[name] = visible
     if config.get("num_key_value_heads", 0) == config.get("num_attention_heads"):
         values["num_key_value_heads"] = 2
-    if config.get("vocab_size") == VOCAB_SIZE:
-        values["vocab_size"] = PADDED_VOCAB_SIZE
     changes = {f"{name}={value}": {name: value} for name, value in values.items()}
+    if config.get("vocab_size") == VOCAB_SIZE:
+        sizes = [name for name, value in config.items() if "vocab" in name and value == VOCAB_SIZE]
+        changes[f"vocab_size={LARGER_VOCAB_SIZE}"] = dict.fromkeys(sizes, LARGER_VOCAB_SIZE)
     if config.get("n_group") == 1:
         changes["n_group=2"] = {"n_group": 2, "topk_group": 1}
     if "rope_theta" in (config.get("rope_parameters") or {}):
