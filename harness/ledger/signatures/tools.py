@@ -164,8 +164,10 @@ class MovedText(SignatureWithVocabulary, Signature):
         prompts = [self._text_of(prompt) for prompt in (expected, actual)]
         moved = [sorted(regex.findall(self.text, prompt)) for prompt in prompts]
         before, after = (set(regex.findall(r"\w+", regex.sub(self.text, " ", prompt))) for prompt in prompts)
-        # A developer message that is moved may become a system message.
-        has_same_words = before - after <= {"developer"} and after - before <= {"system"}
+        # A developer message that is moved may become a system message, and replace the default one.
+        start = regex.split(self.text, prompts[0])[0] if self.role == "developer" else ""
+        may_be_lost = {"developer", *regex.findall(r"\w+", start)}
+        has_same_words = before - after <= may_be_lost and after - before <= {"system"}
         return prompts[0] != prompts[1] and moved[0] == moved[1] and has_same_words
 
     def _text_of(self, prompt: Any) -> str:
