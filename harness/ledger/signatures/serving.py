@@ -83,9 +83,11 @@ class StopStringMatchedAsTokens(StopStringSignature):
         self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
     ) -> bool:
         only_generated_text = is_subsequence(actual.rstrip("\ufffd"), self.generated_text(script))
+        # SentencePiece encodes a stop string with a space before it, and that space is then removed too.
+        lacks_space = expected == f"{actual} " and self.vocabulary.token_format == "sentencepiece"
         return (
             only_generated_text
-            and actual.startswith(expected)
+            and (actual.startswith(expected) or lacks_space)
             and self.stop_string_triggers_fault(script, stop)
         )
 
