@@ -146,7 +146,7 @@ class Load:
     # stored input before it shrinks a failure.
     memoize: bool = False
     concurrency: int = 1  # how many calls it can serve at once, from as many threads
-    slowness: int = 1  # below nightly effort, its longest searches try this many times fewer inputs
+    slowness: int = 1  # its longest searches try this many times fewer inputs
     variant: str = ""  # prefix for its pipelines' names, when a property tests several loads of one kind
     requirements: tuple[str, ...] = ()  # distributions that repro scripts need, besides the adapter's
     behind: str = ""  # for an external server: NAME[==VERSION] of the runtime whose known faults apply

@@ -93,7 +93,7 @@ def _check_server(server: Loaded, endpoints: list[Endpoint], scripted: ScriptedM
         concurrent.given(request_bodies).then(responses.texts_finish_reasons_and_usage),
         alone.then(responses.texts_finish_reasons_and_usage),
         inputs.concurrent_requests(scripted),
-        Subset(inputs.random_concurrent_requests(scripted), step=search_step(server, check.effort)),
+        Subset(inputs.random_concurrent_requests(scripted), step=search_step(server)),
         explain=request_explainer(partial(_describe_requests, "concurrently"), _describe_concurrent),
     )
 

@@ -170,7 +170,7 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
 
 
 def _check_roles(check: Check, echo: PromptEcho) -> None:
-    step = search_step(echo.endpoint.server, check.effort)
+    step = search_step(echo.endpoint.server)
     fixed = Given(list(filter(echo.has_expected_prompt, EACH_ROLE)))
     _check_echo(
         check, "roles", echo, fixed, Subset(_chats_in_any_order(), echo.has_expected_prompt, step=step)

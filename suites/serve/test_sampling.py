@@ -67,11 +67,7 @@ def _check_endpoint(die: Die, check: Check) -> None:
         return
     working: list[Fields] = [{}]
     for name, values in VALUES_BY_FIELD.items():
-        step = (
-            search_step(endpoint.server, check.effort) * check.effort.pick(4, 1, 1)
-            if is_thorough
-            else len(values)
-        )
+        step = search_step(endpoint.server) * check.effort.pick(4, 1, 1) if is_thorough else len(values)
         field_sets = [{name: value} for value in values[::step]]
         if endpoint.can_express(**field_sets[0]) and _check_counts(die, check, name, field_sets):
             working.append(field_sets[0])

@@ -93,7 +93,7 @@ def _check_schemas(endpoint: Endpoint, check: Check) -> None:
         check.skip(f"other schemas were not tested through {endpoint.protocol}, which ignores the simplest")
         return
     # The protocols share one grammar, so only the first gets the whole search.
-    step = search_step(endpoint.server, check.effort) * (1 if endpoint.protocol == "chat" else 6)
+    step = search_step(endpoint.server) * (1 if endpoint.protocol == "chat" else 6)
     invalid, valid = (Subset(schema_cases.random_cases(each), step=step) for each in (False, True))
     check.that("invalid instance", pipeline, expected_if(False), invalid, **nothing_invalid)
     unchanged = schema_cases.unchanged_options(schema_cases.describe_schema)

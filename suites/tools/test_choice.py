@@ -61,7 +61,7 @@ def _check_restriction(driver: ToolCallDriver, check: Check, label: str) -> bool
     if not check.that(label, pipeline, expected, Given([simplest]), **options):
         return False
     turns = random_turns(driver.builder.template.special_texts, driver.supports_stream_interval)
-    more = Subset(turns, disobeys, step=24 * search_step(driver.operation.loaded, check.effort))
+    more = Subset(turns, disobeys, step=24 * search_step(driver.operation.loaded))
     return check.that(label, pipeline, expected, more, **options)
 
 

@@ -172,7 +172,7 @@ def _check_all_messages(driver: ToolCallDriver, check: Check) -> None:
         driver.builder.template.special_texts, driver.supports_stream_interval
     )
     # The protocols share one parser, so only the first gets the whole search.
-    step = search_step(driver.operation.loaded, check.effort) * (2 if driver.protocol == "chat" else 16)
+    step = search_step(driver.operation.loaded) * (2 if driver.protocol == "chat" else 16)
     for start, (pipeline, sweeps) in enumerate([(unstreamed, [fixed]), (streamed, [fixed, streaming_only])]):
         sources = [
             Sweep(list(filter(driver.can_judge, cases)).copy, shrinker=TURN_SHRINKER) for cases in sweeps

@@ -122,7 +122,7 @@ def _check_protocol(
     probe: "_PromptProbe", server: Loaded, files: Loaded, template: ToolTemplate, check: Check
 ) -> None:
     # The protocols share one renderer, so only the first gets the whole search.
-    step = search_step(server, check.effort) * (1 if probe.protocol == "chat" else 3)
+    step = search_step(server) * (1 if probe.protocol == "chat" else 3)
     probe.adopt_servers_defaults()
     count = probe.count_prompt_tokens(CONVERSATION_WITHOUT_CALLS)
     if isinstance(count, Raised):

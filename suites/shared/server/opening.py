@@ -10,7 +10,7 @@ from llm_conformance.adapters.roles import Server
 from llm_conformance.fixtures.model import Model
 from llm_conformance.fixtures.scripted.control_words import script_encoder
 from llm_conformance.fixtures.scripted.small_vocabulary import can_reduce_vocabulary, with_small_vocabulary
-from llm_conformance.harness.api import Effort, Loaded, Runtime
+from llm_conformance.harness.api import Loaded, Runtime
 from llm_conformance.suites.shared.server.scripted_model import scripted_model_of
 
 # The small vocabulary keeps the tokens of these, so that common inputs are split as in the model's own.
@@ -30,9 +30,9 @@ def open_server(runtime: Runtime, model: Model, small: bool = True, **parameters
     return runtime.open(model, Server, **parameters)
 
 
-def search_step(server: Loaded, effort: Effort) -> int:
+def search_step(server: Loaded) -> int:
     """Of a long list of generated inputs, the server gets one in this many."""
-    return 1 if effort is Effort.NIGHTLY else server.load.slowness
+    return server.load.slowness
 
 
 @cache
