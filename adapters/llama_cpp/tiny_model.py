@@ -94,7 +94,7 @@ def start_converted_twin(
                 start_twin_servers(program, gguf, float32_flags, draft_flags, uses_gelu)
             )
         except Exception as error:  # agreement.logits reports it
-            raise NotImplementedError(f"loads-tiny-checkpoint: {error}") from error
+            raise NotImplementedError(f"loads-tiny-checkpoint: {error!r}") from error
         convert(
             checkout, Path(folder), gguf.with_name("rounded.gguf"), without_draft_layers=True, type="bf16"
         )

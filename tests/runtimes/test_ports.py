@@ -7,6 +7,7 @@ import support
 
 from llm_conformance.adapters.mlx_lm.port_template import port_script
 from llm_conformance.adapters.roles import Port, Twin
+from llm_conformance.adapters.torchtune.templates import repro_script_for_port
 from llm_conformance.fixtures.twins.architectures import shrink, shrink_to_first_layers
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.in_worker import run_file
@@ -79,10 +80,13 @@ def test_torchtune_is_compared_in_the_published_form(session, monkeypatch):
     assert finding.actual["cause"] == "needs sliding_window"
 
 
-def test_the_script_exits_0_on_a_right_port(session, tmp_path):
-    worker, case = session.runtime("mlx-lm"), {"change": {}, "declared": {}, "tokens": TOKENS}
+@pytest.mark.parametrize(
+    ("runtime", "template"), [("mlx-lm", port_script), ("torchtune", repro_script_for_port)]
+)
+def test_the_script_exits_0_on_a_right_port(session, tmp_path, runtime, template):
+    worker, case = session.runtime(runtime), {"change": {}, "declared": {}, "tokens": TOKENS}
     load = worker.open(session.model("tiny:qwen2"), Port).load
-    [lines] = port_script(
+    [lines] = template(
         SimpleNamespace(call=worker.call, load=load, input=case, raised=False, literal=literal)
     )
     (script := tmp_path / "repro.py").write_text(assemble(lines))
@@ -135,6 +139,13 @@ def test_llama_cpp_caches_are_judged_on_a_converted_model(model):
     with support.session(checkouts=support.LLAMA_CPP_CHECKOUT) as session:
         for property in ("cache.prefix", "cache.reuse", "pad.batch"):
             assert support.judge(session, model, "llama.cpp", property).status == "pass"
+
+
+@pytest.mark.nightly
+@pytest.mark.skipif(not support.LLAMA_CPP_CHECKOUT, reason=support.NO_CHECKOUT)
+def test_a_converter_error_without_a_message_is_still_the_declared_gap():
+    with support.session(checkouts=support.LLAMA_CPP_CHECKOUT) as session:
+        assert support.judge(session, "tiny:gemma4_text", "llama.cpp", "cache.prefix").status == "unsupported"
 
 
 @pytest.mark.nightly

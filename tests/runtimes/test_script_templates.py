@@ -14,6 +14,7 @@ from llm_conformance.adapters.protocol import FailedCase, functions_marked_with
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.adapters.roles import ShortHead, Twin
 from llm_conformance.adapters.shared.templates import keywords, without_defaults
+from llm_conformance.adapters.torchtune.templates import repro_script_for_port
 from llm_conformance.fixtures.twins.reference import ReferenceModel
 from llm_conformance.harness.repro import in_worker, templates
 from llm_conformance.harness.repro.literals import literal
@@ -137,7 +138,7 @@ def find_template(runtime, name, claim):
 @pytest.mark.parametrize("runtime", CASES)
 def test_every_template_has_a_case(runtime):
     tested = {find_template(runtime, name, claim)[0] for name, claim, *_ in CASES[runtime]}
-    assert tested == set(templates_of(runtime)) - {port_script}  # test_ports.py runs that one
+    assert tested == set(templates_of(runtime)) - {port_script, repro_script_for_port}  # see test_ports.py
 
 
 @pytest.mark.parametrize(
