@@ -61,7 +61,7 @@ class EncodingFault(Signature):
 
 @dataclass(frozen=True, eq=False)
 class BackendEncodingFault(Signature):
-    """The same behind a gateway, where `encode` cannot be called, so the entry's own signature decides."""
+    """Wraps the signature of an `encode` fault in a gateway's backend, whose `encode` we cannot call."""
 
     accepted_input_kinds = ("text", "messages")
     needs_full_reference_output = True

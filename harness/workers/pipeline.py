@@ -218,7 +218,8 @@ class Pipeline:
             outputs += answered or self._run_steps(self.steps, [input])
             if _ends_worker(outputs[-1]):
                 return outputs
-        # No input does that alone. It must still be reported, unless an input's own error may have caused it.
+        # A crash or hang that no single input causes is reported too, unless one input's error may explain
+        # it.
         if _ends_worker(together) and not any(isinstance(output, Raised) for output in outputs):
             return [replace(together, message=f"with {len(group)} concurrent requests, {together.message}")]
         return outputs

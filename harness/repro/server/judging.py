@@ -11,6 +11,7 @@ from llm_conformance.harness.repro.draft import ScriptDraft
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange
 
+SAME_JSON = "json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)"
 # What a function reads from one response, in terms of the fields of reading.py.
 READERS = {
     "response_text": "{text}",
@@ -69,7 +70,7 @@ def comparison(draft: ScriptDraft, relation: Any, expected: Any, actual: Any) ->
         "one_of": (f"{left} in expected", " one of"),
         "all_valid": ("all(result in valid for result, valid in zip(actual, expected))", " for each, one of"),
         "each_at_least": ("all(count >= least for count, least in zip(actual, expected))", " at least"),
-        "same_json": ("json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)", ""),
+        "same_json": (SAME_JSON, ""),
         "ends_with_or_is_refused": ("actual[-len(expected):] == expected", " at the end,"),
         "has_no_call": ('not actual["calls"] and actual["finish_reason"] != "tool_calls"', ""),
     }.get(name) or (draft.call(relation, ["actual", "expected"], {}), "")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
+from llm_conformance.harness.repro.server.judging import SAME_JSON
 
 MESSAGE_PARTS = {
     "reasoning": "{reasoning}.strip()",
@@ -56,16 +57,13 @@ def narrow_check(case: ServerCase) -> NarrowCheck | None:
 
 
 def _wrong_parts_of_message(actual: dict[str, Any], expected: dict[str, Any]) -> NarrowCheck:
-    wrong = [name for name in MESSAGE_PARTS if _typed(actual[name]) != _typed(expected[name])]
+    wrong = [name for name in MESSAGE_PARTS if _as_json(actual[name]) != _as_json(expected[name])]
     items = ", ".join(f'"{name}": {MESSAGE_PARTS[name]}' for name in wrong)
-    check = NarrowCheck("{{" + items + "}}", {name: expected[name] for name in wrong})
-    if "calls" not in wrong:
-        return check
-    same_json = "json.dumps(actual, sort_keys=True) == json.dumps(expected, sort_keys=True)"
-    return NarrowCheck(check.template, check.expected, same_json)
+    condition = SAME_JSON if "calls" in wrong else "actual == expected"
+    return NarrowCheck("{{" + items + "}}", {name: expected[name] for name in wrong}, condition)
 
 
-def _typed(value: Any) -> str:
+def _as_json(value: Any) -> str:
     """Tells true from 1, and 1 from 1.0."""
     return json.dumps(value, sort_keys=True)
 
