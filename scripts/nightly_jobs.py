@@ -71,7 +71,9 @@ def _deep_jobs(night: date, profile: str) -> list[Job]:
     for name in ("transformers", "mlx-lm"):
         jobs.append(Job(f"deep-{name}", _architectures_for(night, name), _tested(name), "nightly"))
     # The converter takes its checkpoints from transformers, and servers are too slow for nightly effort.
-    return [*jobs, _upstream_job("deep-upstream", _architectures_for(night, "transformers"))]
+    # Llama is always included, since the converter may know none of a night's other architectures.
+    converted = dict.fromkeys(("tiny:llama", *_architectures_for(night, "transformers")))
+    return [*jobs, _upstream_job("deep-upstream", tuple(converted))]
 
 
 def _architectures_for(night: date, runtime: str) -> tuple[str, ...]:

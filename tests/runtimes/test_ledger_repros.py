@@ -122,6 +122,8 @@ class CaseFinder:
             return "the result depends on timing, which would make this test flaky"
         if entry.claim in PORT_CLAIMS and entry.runtime == "llama.cpp" and not support.LLAMA_CPP_CHECKOUT:
             return support.NO_CHECKOUT
+        if ".dev" in runtime_spec_for(entry):
+            return "it needs a development build, which cannot be installed"
         self.session.close_runtimes_except(spec := runtime_spec_for(entry), "files")
         try:
             version = (runtime := self.session.runtime(spec)).version
