@@ -17,7 +17,7 @@ def environment(tmp_path_factory):
 def public_model_only_at_night(request, monkeypatch):
     """Moving a server's finding to the public model downloads it and starts a second server."""
     if not request.node.get_closest_marker("nightly"):
-        monkeypatch.setattr("llm_conformance.harness.repro.server.public.public_model", lambda: None)
+        monkeypatch.setattr("llm_conformance.harness.repro.server.public_server.public_model", lambda: None)
 
 
 @pytest.fixture(scope="module")

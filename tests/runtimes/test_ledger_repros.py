@@ -178,7 +178,7 @@ def runs(request, tmp_path_factory):
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         patch.setenv("OMP_NUM_THREADS", "1")
         if not any(item.get_closest_marker("nightly") for item in items):
-            patch.setattr("llm_conformance.harness.repro.server.public.public_model", lambda: None)
+            patch.setattr("llm_conformance.harness.repro.server.public_server.public_model", lambda: None)
         with support.session(
             out=folder, effort=Effort.DEFAULT, checkouts=support.LLAMA_CPP_CHECKOUT
         ) as session:

@@ -23,9 +23,11 @@ from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.scripted.files import scripted_folder
 from llm_conformance.harness.options import Effort
-from llm_conformance.harness.repro.server import judging, narrowing, public
+from llm_conformance.harness.repro.server import judging, narrowing, public, public_server
+from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
 from llm_conformance.harness.repro.server.reading import reading_for
 from llm_conformance.harness.repro.server.violations import RESPONSE_VIOLATION_CHECKS, STREAM_VIOLATION_CHECKS
+from llm_conformance.harness.workers.handles import PipelineStep
 from llm_conformance.suites.shared.server import responses, samples, schema_outputs
 from llm_conformance.suites.tools import outputs
 
@@ -69,7 +71,7 @@ def find_in_agent():
 
 @pytest.fixture
 def no_download(monkeypatch):
-    monkeypatch.setattr(public, "public_model", lambda: pytest.fail("the public model was requested"))
+    monkeypatch.setattr(public_server, "public_model", lambda: pytest.fail("the public model was requested"))
 
 
 def run(*command, **environ):
@@ -150,7 +152,7 @@ def stop_findings():
 
 @pytest.mark.nightly
 def test_without_the_public_model_the_scripted_one_stays(monkeypatch):
-    monkeypatch.setattr(public, "public_model", lambda: None)
+    monkeypatch.setattr(public_server, "public_model", lambda: None)
     assert all("rare words" in (bundle / "repro.py").read_text() for bundle in stop_findings())
 
 
@@ -159,11 +161,34 @@ def test_stop_faults_move_to_the_public_model_and_are_confirmed_only_once(monkey
     if public_model() is None:
         pytest.skip(f"{HUB_ID} cannot be fetched")
     stop_findings()
-    monkeypatch.setattr(public._Mover, "_ask_server", lambda *_: pytest.fail("the outcome was not cached"))
+    monkeypatch.setattr(
+        public_server.PublicServer, "_ask_server", lambda *_: pytest.fail("the outcome was not cached")
+    )
     for bundle in stop_findings():
         assert "SmolLM2" in (bundle / "serve.sh").read_text()
         assert "rare words" not in (bundle / "repro.py").read_text()
         assert json.loads((bundle / "case.json").read_bytes())["model"] == "llama32"
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("runtime", "property", "entry"),
+    [
+        ("llama.cpp", "serve.schema", "llama-cpp-ignores-json-object"),
+        ("llama.cpp", "serve.sampling", "llama-cpp-counts-one-choice"),
+        ("llama.cpp", "serve.logprobs", "llama-cpp-completion-logprobs-have-the-chat-form"),
+        ("transformers", "serve.prompt", "transformers-serve-ignores-previous-response-id"),
+    ],
+)
+def test_an_ignored_field_moves_to_the_public_model(runtime, property, entry):
+    if public_model() is None:
+        pytest.skip(f"{HUB_ID} cannot be fetched")
+    with support.session(effort=Effort.DEFAULT) as session:
+        findings = support.judge(session, "smollm2", runtime, property).findings
+    finding = next(finding for finding in findings if finding.known and finding.known["id"] == entry)
+    bundle = session.options.out / finding.repro
+    assert "SmolLM2" in (bundle / "serve.sh").read_text()
+    assert "rare words" not in (bundle / "repro.py").read_text()
 
 
 @pytest.mark.parametrize(
@@ -186,6 +211,23 @@ def test_a_scripted_prompt_can_be_read_back(suffix_length):
 def test_the_templates_name_functions_that_exist():
     existing = {name for module in (responses, outputs, samples, schema_outputs) for name in vars(module)}
     assert {*judging.READERS, *judging.LIST_READERS, *narrowing.JSON_TEXTS} <= existing
+    case_lines = re.findall(r"(?m)^ +case (.*?)(?: if |:$)", inspect.getsource(narrowing))
+    relations = set(re.findall(r'"(\w+)"', " ".join(case_lines)))
+    suites = "".join(file.read_text() for file in (support.ROOT / "suites").rglob("*.py"))
+    assert relations and relations <= set(re.findall(r"def (\w+)", suites))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"), [("Fine", '{"word": 1}'), ("Fine", ""), ('{"word": 7.5}', '{"word": 1}')]
+)
+def test_a_narrowed_schema_check_tells_the_wrong_text_from_a_right_one(wrong, right):
+    tested = Exchange("chat", [{}], (PipelineStep(schema_outputs.text_and_ending, {}),))
+    relation = schema_outputs.lets_nothing_invalid_through
+    check = narrowing.narrow_check(ServerCase({}, tested, {"generated": wrong}, relation, {"text": wrong}))
+    verdicts = [
+        eval(check.condition, {"actual": text, "expected": check.expected}) for text in (wrong, right)
+    ]
+    assert verdicts == [False, True]
 
 
 CALL = {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}

@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase
 from llm_conformance.harness.repro.server.judging import SAME_JSON
 
@@ -17,6 +18,7 @@ MESSAGE_PARTS = {
     "finish_reason": "{finish_reason}",
 }
 CALL_NAMES = '[call["name"] for call in {calls}]'
+JSON_STARTS = ["", "{", "`"]  # a grammar may allow a code block
 JSON_TEXTS = {
     "text_and_ending": "{text}.strip()",
     "arguments_and_ending": '"".join(call["arguments"] for call in {calls}[:1])',
@@ -46,6 +48,8 @@ def narrow_check(case: ServerCase) -> NarrowCheck | None:
             return _broken_restriction(actual, expected)
         case "is_unchanged_or_refused":
             return NarrowCheck(JSON_TEXTS[reader], expected["generated"])
+        case "lets_nothing_invalid_through" | "is_valid_or_unfinished" if is_not_json(actual["text"]):
+            return NarrowCheck(JSON_TEXTS[reader], "a JSON object", f"actual[:1] in {literal(JSON_STARTS)}")
         case "lets_nothing_invalid_through" if actual["text"] == expected["generated"]:
             label = " anything but this, which the requested format forbids:"
             return NarrowCheck(JSON_TEXTS[reader], expected["generated"], "actual != expected", label)
@@ -54,6 +58,11 @@ def narrow_check(case: ServerCase) -> NarrowCheck | None:
                 "len({logprob_entries})", 0, "actual > expected", " log probabilities, more than"
             )
     return None
+
+
+def is_not_json(text: str) -> bool:
+    """Whether the text cannot even become an object, which all of our schemas ask for."""
+    return text[:1] not in JSON_STARTS
 
 
 def _wrong_parts_of_message(actual: dict[str, Any], expected: dict[str, Any]) -> NarrowCheck:

@@ -1,45 +1,34 @@
 """Moves a finding from the scripted model to a public one, if the server shows the same fault there.
 
-The scripted model's output is replaced in one of two ways: by the public model's greedy answer, with stop
-strings, limits and follow-up prompts derived from it, or by one token that `logit_bias` forces.
+The scripted model's output is replaced by the public model's greedy answer, with stop strings, limits and
+follow-up prompts derived from it, or by one token that `logit_bias` forces. An ignored field shows in any
+answer.
 """
 
 import contextlib
-import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from llm_conformance.adapters.errors import CannotJudge, Raised, Unsupported
+from llm_conformance.adapters.errors import CannotJudge, Unsupported
 from llm_conformance.adapters.values import Body
-from llm_conformance.fixtures.assets import Asset, cache_folder
-from llm_conformance.fixtures.conversions.public_model import HUB_ID, public_gguf, public_model
+from llm_conformance.fixtures.conversions.public_model import HUB_ID
 from llm_conformance.fixtures.errors import ModelError
 from llm_conformance.fixtures.model import Model
-from llm_conformance.fixtures.scripted.control_words import control_words_of, script_encoder
+from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.options import Effort
 from llm_conformance.harness.repro.case import ReproCase
 from llm_conformance.harness.repro.literals import literal
 from llm_conformance.harness.repro.server.exchange import Exchange, ServerCase, prompt_text
+from llm_conformance.harness.repro.server.narrowing import is_not_json
+from llm_conformance.harness.repro.server.public_server import PROMPTS, PublicServer
 from llm_conformance.harness.repro.trial_run import stable_words
 from llm_conformance.harness.workers.handles import PipelineStep
-from llm_conformance.harness.workers.pipeline import Loaded, Pipeline
-from llm_conformance.harness.workers.runtime import Runtime
-from llm_conformance.reports.formats import write_atomically
 
-# The model is confident of its answers to these, which start without a space.
-PROMPTS: dict[str, Body] = {
-    "completions": {"prompt": "spring summer autumn winter\n" * 3},
-    **{name: {"messages": [{"role": "user", "content": "Hi"}]} for name in ("chat", "responses", "messages")},
-}
-ANSWER_TOKENS = 12
 COMPARED_ERROR_WORDS = 11  # our client's own words, and the start of the server's message
-_SERVERS: dict[Runtime, dict[str, Loaded]] = {}  # by their set-up
 
 
 @dataclass(frozen=True)
@@ -64,6 +53,10 @@ def on_public_model(case: ReproCase, original: ServerCase) -> Moved | None:
         "texts_and_finish_reasons": _Mover.with_continued_answer,
         "response_text": _Mover.with_forced_token,
         "echoed_prompt": _Mover.with_prompt_length,
+        "was_refused": _Mover.with_same_fields,
+        "text_and_logprobs": _Mover.with_missing_logprobs,
+        "choices_and_tokens": _Mover.with_several_choices,
+        "text_and_ending": _Mover.with_ignored_format,
     }
     move = moves.get(" ".join(original.tested.reader_names))
     if not move or "url" in original.server or case.runtime.options.effort is Effort.QUICK:
@@ -71,7 +64,7 @@ def on_public_model(case: ReproCase, original: ServerCase) -> Moved | None:
     if isinstance(original.expected, Exchange) or (original.raised and original.raised.type == "hang"):
         return None
     with contextlib.suppress(CannotJudge, Unsupported, ModelError):
-        return next(move(_Mover(case, original)), None)
+        return next(move(_Mover(case, original, PublicServer(case, original))), None)
     return None
 
 
@@ -85,19 +78,57 @@ class _Mover:
 
     case: ReproCase
     original: ServerCase
+    public: PublicServer
 
     def with_any_answer(self) -> Iterator[Moved]:
         for operation in self._operations():
-            moved = self._send(operation, [self._request(operation, max_tokens=2)], self.original.expected)
+            moved = self.public.send(
+                operation, [self._request(operation, max_tokens=2)], self.original.expected
+            )
             if moved.actual == self.original.actual:
                 yield Moved(moved, (moved.expected, moved.actual))
 
+    def with_same_fields(self) -> Iterator[Moved]:
+        moved = self._send_same_fields(self.original.expected)
+        if not moved.raised and moved.actual == self.original.actual:
+            yield Moved(moved, ("a 4xx", "a normal response"))
+
+    def with_missing_logprobs(self) -> Iterator[Moved]:
+        """Wrong values do not move, because only the scripted model's true ones are known."""
+        if self.original.raised or self.original.actual["tokens"]:
+            return
+        moved = self._send_same_fields(self.original.expected, temperature=0)
+        if isinstance(moved.actual, dict) and moved.actual["text"] and not moved.actual["tokens"]:
+            yield Moved(moved, ("log probabilities", "none"))
+
+    def with_several_choices(self) -> Iterator[Moved]:
+        """Each choice has one token, so that none ends early."""
+        count = self.original.expected["choices"]
+        expected = {"choices": count, "completion_tokens": count}
+        yield from self._if_same_symptom(self._send_same_fields(expected, max_tokens=1))
+
+    def with_ignored_format(self) -> Iterator[Moved]:
+        """Only if the answer is not JSON at all. One keyword that is not enforced needs a scripted answer."""
+        original = self.original
+        if original.raised or getattr(original.relation, "__name__", "") != "lets_nothing_invalid_through":
+            return
+        moved = self._send_same_fields(original.expected)
+        if moved.raised or moved.relation(moved.actual, moved.expected):
+            return
+        if is_not_json(moved.actual["text"]):
+            yield Moved(moved, ("a JSON object, or a 4xx", moved.actual["text"]))
+
+    def _send_same_fields(self, expected: Any, **changes: Any) -> ServerCase:
+        """The original request, with a plain prompt."""
+        operation, (request,) = self.original.tested.operation, self.original.tested.requests
+        return self.public.send(operation, [request | PROMPTS[operation] | changes], expected)
+
     def with_reported_stop_string(self) -> Iterator[Moved]:
         for operation in self._operations():
-            if len(answer := self._greedy_answer(operation)[0]) > 2:
+            if len(answer := self.public.greedy_answer(operation)[0]) > 2:
                 body = self._request(operation, max_tokens=len(answer), stop=[answer[2]])
                 comment = f"Without a stop string, the model answers {literal(''.join(answer))}."
-                yield from self._if_same_symptom(self._send(operation, [body], answer[2], comment))
+                yield from self._if_same_symptom(self.public.send(operation, [body], answer[2], comment))
 
     def with_greedy_answer(self) -> Iterator[Moved]:
         """Each stop string gets the same position among the answer's tokens as it had in the script."""
@@ -107,7 +138,7 @@ class _Mover:
         stop = request.get("stop", [])
         original_stops = [stop] if isinstance(stop, str) else stop
         for operation in self._operations():
-            answer, finished = self._greedy_answer(operation)
+            answer, finished = self.public.greedy_answer(operation)
             if len(answer) < len(scripted):
                 continue
             # A script ends with a stop token. If the answer does not, the limit has to end it.
@@ -121,7 +152,7 @@ class _Mover:
                 if chosen:
                     body["stop"] = chosen[0] if isinstance(stop, str) else chosen
                     comment = f"Without a stop string, the model answers {literal(''.join(answer[:limit]))}."
-                moved = self._send(operation, [body], _valid_endings(answer, chosen, limit), comment)
+                moved = self.public.send(operation, [body], _valid_endings(answer, chosen, limit), comment)
                 if self._ends_in_same_token(moved, scripted, answer):
                     yield from self._if_same_symptom(moved)
 
@@ -141,7 +172,7 @@ class _Mover:
             scripted := self._scripted_words(requests[0])
         ):
             return
-        prefixes, (answer, _) = ["", *accumulate(scripted)], self._greedy_answer("completions")
+        prefixes, (answer, _) = ["", *accumulate(scripted)], self.public.greedy_answer("completions")
         moved_requests, valid = [], []
         for request, (_, continuation) in zip(requests, scripts, strict=True):
             start, count = prefixes.index(continuation), request["max_tokens"]
@@ -155,7 +186,7 @@ class _Mover:
             valid.append([[each, "length"] for each in dict.fromkeys([text, text.removeprefix(" ")])])
         comment = f"The model's answer to the first prompt starts with {literal(''.join(answer))}."
         yield from self._if_same_symptom(
-            self._send(self.original.tested.operation, moved_requests, valid, comment)
+            self.public.send(self.original.tested.operation, moved_requests, valid, comment)
         )
 
     def with_forced_token(self) -> Iterator[Moved]:
@@ -171,7 +202,7 @@ class _Mover:
         ids = ids[1:] if word else ids
         count = len(ids) if len(set(ids)) == 1 else 1
         content = vocabulary.to_bytes(ids[: len(ids) // count])
-        forced = [id for id, piece in vocabulary_of(self._model).pieces.items() if piece == content]
+        forced = [id for id, piece in vocabulary_of(self.public.model).pieces.items() if piece == content]
         if not forced:
             return
         expected = self.original.expected
@@ -185,7 +216,7 @@ class _Mover:
             body = self._request(operation, max_tokens=count, logit_bias={str(forced[0]): 100.0})
             if "prompt" in body:
                 body["prompt"] = "Hello"
-            moved = self._send(operation, [body], expected, comment)
+            moved = self.public.send(operation, [body], expected, comment)
             if self.original.raised or moved.actual == self.original.actual.removeprefix(word):
                 yield from self._if_same_symptom(moved)
 
@@ -199,7 +230,7 @@ class _Mover:
         lengths = list(dict.fromkeys(map(len, original.expected)))
         comment = "The expected length is that of the model's own chat template and tokenizer.json."
         readers = (PipelineStep(prompt_tokens, {}),)
-        moved = self._send(
+        moved = self.public.send(
             original.tested.operation, [request | {"max_tokens": 1}], lengths, comment, readers
         )
         if moved.actual == len(original.actual):
@@ -215,6 +246,10 @@ class _Mover:
             failure = replace(self.case.failure, expected=moved.expected, actual=moved.actual)
             if failure.kind == self.case.failure.kind:
                 yield Moved(moved, failure.reported_values)
+
+    @property
+    def _served(self) -> Model:
+        return self.case.failure.claim.pipeline.loaded.served
 
     def _scripted_words(self, request: Body) -> list[str]:
         """The text of each token before the script's stop token. Empty unless all are ordinary text."""
@@ -235,96 +270,6 @@ class _Mover:
             | fields
             | ({"stream": True} if request.get("stream") else {})
         )
-
-    def _greedy_answer(self, operation: str) -> tuple[list[str], bool]:
-        """The text of each of its tokens, and whether a stop token ended it."""
-        reply = self._output(
-            operation, [PROMPTS[operation] | {"temperature": 0, "max_tokens": ANSWER_TOKENS}]
-        )
-        if isinstance(reply, Raised):
-            return [], False
-        tokens = map(vocabulary_of(self._model).token_text, script_encoder(self._model)(reply["text"]))
-        answer = list(tokens)
-        return answer, reply["finish_reason"] == "stop" and len(answer) < ANSWER_TOKENS
-
-    def _send(
-        self,
-        operation: str,
-        requests: list[Body],
-        expected: Any,
-        comment: str = "",
-        readers: tuple[PipelineStep, ...] = (),
-    ) -> ServerCase:
-        tested = Exchange(operation, requests, readers or self.original.tested.readers)
-        return replace(
-            self.original,
-            # A server that takes a folder can download it itself, unless it must be copied first.
-            server={**self.original.server, "model": self._files if self._needs_files else HUB_ID},
-            tested=tested,
-            expected=expected,
-            actual=tested.read(self._output(operation, requests)),
-            comments=(comment,) if comment else (),
-        )
-
-    @property
-    def _served(self) -> Model:
-        return self.case.failure.claim.pipeline.loaded.served
-
-    @property
-    def _needs_files(self) -> bool:
-        return self._files is not self._model.folder
-
-    @cached_property
-    def _model(self) -> Model:
-        if self.original.server.get("side_files") and not self._takes_gguf:
-            raise Unsupported("the script would have to copy the public model's folder")
-        if (model := public_model()) is None:
-            raise Unsupported(f"{HUB_ID} is not available")
-        return model
-
-    @property
-    def _takes_gguf(self) -> bool:
-        return bool(self.original.server["model"].path.suffix == ".gguf")
-
-    @cached_property
-    def _files(self) -> Asset:
-        assert self._model.folder
-        return public_gguf(self._model) if self._takes_gguf else self._model.folder
-
-    def _output(self, operation: str, requests: list[Body]) -> Any:
-        """The client's output. Real weights are slow, so it is kept on disk for each build of the runtime."""
-        runtime, server = self.case.runtime, self.original.server
-        build = [runtime.name, runtime.version, runtime.path, str(runtime.environment.python)]
-        setup = json.dumps([build, self._model.revision, server["command"], server.get("side_files")])
-        digest = hashlib.sha256(json.dumps([setup, operation, requests]).encode()).hexdigest()
-        file = cache_folder() / "public-model" / f"{digest[:32]}.json"
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            stored = json.loads(file.read_bytes())
-            return Raised(*stored["raised"]) if "raised" in stored else stored["output"]
-        output = self._ask_server(setup, operation, requests)
-        if isinstance(output, Raised) and output.type == "hang":
-            raise CannotJudge("the public model is too slow on this machine")
-        stored = (
-            {"raised": [output.type, output.message]} if isinstance(output, Raised) else {"output": output}
-        )
-        with contextlib.suppress(OSError):
-            write_atomically(file, json.dumps(stored).encode())
-        return output
-
-    def _ask_server(self, setup: str, operation: str, requests: list[Body]) -> Any:
-        """One server, started on first use, answers for all findings of the runtime."""
-        scripted, servers = (
-            self.case.failure.claim.pipeline.loaded,
-            _SERVERS.setdefault(self.case.runtime, {}),
-        )
-        if setup not in servers:
-            load = replace(scripted.load, arguments={**scripted.load.arguments, "model": self._files})
-            servers[setup] = replace(scripted, load=load, model=self._model, stand_in=None)
-        [function] = [function for function in scripted.functions if function.__name__ == operation]
-        pipeline = Pipeline(servers[setup]).then(function)
-        if operation not in PROMPTS:
-            return pipeline(requests)
-        return pipeline.using(stream=bool(requests[0].get("stream")))(requests[0])
 
 
 def _tokens_missing(text: str, tokens: list[str]) -> int:
