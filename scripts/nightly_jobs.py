@@ -2,16 +2,18 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
+from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
-from llm_conformance.harness.environments import releases
+from llm_conformance.harness.environments import pypi, releases
 from llm_conformance.harness.workers.gaps import read_declared_gaps
 
 LINUX, MACOS = "ubuntu-latest", "macos-latest"  # the latter is Apple silicon
-NIGHTS_PER_CYCLE = 60  # after which every deep search has run once
+NIGHTS_PER_CYCLE = 35  # after which every deep search has run once
+NIGHTS_PER_QUICK_CYCLE = 7  # after which every architecture has been judged at quick effort
 LIBRARIES = ("files", "tokenizers", "tiktoken", "llama-models", "torchtune")
 LINUX_LIBRARIES = ("exllamav2", "exllamav3")
 ENGINES = ("transformers", "mlx-lm", "llama.cpp")
@@ -28,6 +30,7 @@ class Job:
     effort: str = "default"
     needs_llama_cpp_checkout: bool = False
     properties: tuple[str, ...] = ()  # none means all
+    shard: str = ""  # as for --shard
 
 
 def linux_jobs(night: date) -> list[Job]:
@@ -38,39 +41,44 @@ def linux_jobs(night: date) -> list[Job]:
         *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
         *(Job(name, rotating, _tested(name)) for name in LINUX_SERVERS),
         *(Job(f"{spec.partition('==')[0]}-latest", rotating, (spec,)) for spec in _newer_releases()),
-        Job("architectures-transformers", ("tiny:all",), _tested("transformers", "torchtune"), "quick"),
-        Job("architectures-mlx-lm", ("tiny:all",), _tested("mlx-lm"), "quick"),
+        _architectures_job(night, "transformers", _tested("transformers", "torchtune")),
+        _architectures_job(night, "mlx-lm", _tested("mlx-lm")),
         Job("architectures-llama.cpp", GGUF_ARCHITECTURES, _tested("llama.cpp")),
         Job("ports-mlx-lm", ("tiny:all",), _tested("mlx-lm"), properties=PORT_PROPERTIES),
         _upstream_job("llama.cpp-upstream", rotating),
-        _upstream_job("architectures-upstream", ("tiny:all",), "quick"),
-        _upstream_job("ports-upstream", ("tiny:all",), properties=PORT_PROPERTIES),
+        upstream := replace(
+            _architectures_job(night, "upstream", ("llama.cpp",)), needs_llama_cpp_checkout=True
+        ),
+        replace(upstream, name="ports-upstream", effort="default", properties=PORT_PROPERTIES),
         *_deep_jobs(night, profile),
     ]
 
 
-def macos_jobs() -> list[Job]:
+def macos_jobs(night: date) -> list[Job]:
     """Only there does mlx-lm run on Metal."""
     return [
         Job("libraries", tuple(PROFILES), _tested(*LIBRARIES)),
         *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
-        Job("architectures-mlx-lm", ("tiny:all",), _tested("mlx-lm"), "quick"),
+        _architectures_job(night, "mlx-lm", _tested("mlx-lm")),
     ]
 
 
-def _upstream_job(
-    name: str, models: tuple[str, ...], effort: str = "default", properties: tuple[str, ...] = ()
-) -> Job:
-    return Job(name, models, ("llama.cpp",), effort, needs_llama_cpp_checkout=True, properties=properties)
+def _architectures_job(night: date, name: str, runtimes: tuple[str, ...]) -> Job:
+    shard = f"{night.toordinal() % NIGHTS_PER_QUICK_CYCLE + 1}/{NIGHTS_PER_QUICK_CYCLE}"
+    return Job(f"architectures-{name}", ("tiny:all",), runtimes, "quick", shard=shard)
+
+
+def _upstream_job(name: str, models: tuple[str, ...]) -> Job:
+    return Job(name, models, ("llama.cpp",), needs_llama_cpp_checkout=True)
 
 
 def _deep_jobs(night: date, profile: str) -> list[Job]:
-    """One profile on one group of runtimes, and a share of the architectures, at nightly effort."""
+    """One profile on one group of runtimes at nightly effort, and a few architectures at default effort."""
     groups = [(*LIBRARIES, *LINUX_LIBRARIES), *((name,) for name in (*ENGINES, *LINUX_SERVERS))]
     jobs = [Job("deep-profile", (profile,), _tested(*groups[night.toordinal() % len(groups)]), "nightly")]
     for name in ("transformers", "mlx-lm"):
-        jobs.append(Job(f"deep-{name}", _architectures_for(night, name), _tested(name), "nightly"))
-    # The converter takes its checkpoints from transformers, and servers are too slow for nightly effort.
+        jobs.append(Job(f"deep-{name}", _architectures_for(night, name), _tested(name)))
+    # The converter takes its checkpoints from transformers.
     # Llama is always included, since the converter may know none of a night's other architectures.
     converted = dict.fromkeys(("tiny:llama", *_architectures_for(night, "transformers")))
     return [*jobs, _upstream_job("deep-upstream", tuple(converted))]
@@ -90,16 +98,29 @@ def _tested(*names: str) -> tuple[str, ...]:
 def _newer_releases() -> list[str]:
     adapters = [module.ADAPTER for module in installed_adapters().values()]
     return [
-        f"{adapter.name}=={latest}"
+        f"{adapter.name}=={newest}"
         for adapter in filter(releases.has_installable_releases, adapters)
-        if (latest := releases.latest_version(adapter)) != releases.tested_version(adapter)
+        if (newest := _newest_release_after_tested(adapter))
     ]
+
+
+def _newest_release_after_tested(adapter: Adapter) -> str | None:
+    """Like pip, this goes back past releases whose dependencies are not on the index."""
+    for version in reversed(releases.published_versions(adapter)):
+        if version == releases.tested_version(adapter) or releases.is_older_than_tested(adapter, version):
+            break
+        if adapter.program or pypi.has_solution(adapter, version):
+            return version
+        print(
+            f"{adapter.name} {version} is not tested: its dependencies cannot be resolved.", file=sys.stderr
+        )
+    return None
 
 
 def workflow_matrix(night: date) -> list[dict[str, str | bool]]:
     return [
         {"os": system, "job": job.name, "upstream": job.needs_llama_cpp_checkout}
-        for system, jobs in ((LINUX, linux_jobs(night)), (MACOS, macos_jobs()))
+        for system, jobs in ((LINUX, linux_jobs(night)), (MACOS, macos_jobs(night)))
         for job in jobs
     ]
 

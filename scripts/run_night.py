@@ -55,6 +55,8 @@ def check_command(job: Job, night: date, folder: Path, checkout: Path | None) ->
     command = [COMMAND, "check", *job.models, *(f"--runtime={runtime}" for runtime in job.runtimes)]
     command += [f"--property={name}" for name in job.properties]
     command += [f"--effort={job.effort}", f"--seed={night:%Y%m%d}", f"--out={folder}"]
+    if job.shard:
+        command.append(f"--shard={job.shard}")
     if job.needs_llama_cpp_checkout:
         command += [f"--llama-cpp-source={checkout}", f"--llama-server={checkout}/build/bin/llama-server"]
     return command
@@ -87,7 +89,7 @@ def merge_and_compare(folder: Path, job_count: int) -> int:
 def main() -> int:
     arguments = parse_arguments()
     night, checkout = arguments.date or night_to_run(arguments.out), arguments.llama_cpp_source
-    jobs = macos_jobs() if sys.platform == "darwin" else linux_jobs(night)
+    jobs = macos_jobs(night) if sys.platform == "darwin" else linux_jobs(night)
     by_name = {job.name: job for job in jobs if checkout or not job.needs_llama_cpp_checkout}
     if unknown := [name for name in arguments.job if name not in by_name]:
         raise CannotJudge(f"There is no job {unknown[0]}. Tonight's jobs are {', '.join(by_name)}.")

@@ -3,9 +3,10 @@
 import os
 import sys
 import sysconfig
+import tempfile
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
@@ -13,7 +14,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from llm_conformance.adapters.errors import CannotJudge
 from llm_conformance.adapters.protocol import Adapter
 from llm_conformance.harness.environments import sharing
-from llm_conformance.harness.environments.store import run_installer
+from llm_conformance.harness.environments.store import NotInstallable, run_installer
 
 # Projects that release together may upload a dependency shortly after the package that needs it.
 DEPENDENCY_UPLOAD_GRACE_PERIOD = timedelta(days=2)
@@ -63,16 +64,32 @@ def _fetch_releases(index: str, distribution: str) -> dict[str, PypiRelease]:
     return by_version
 
 
+def has_solution(adapter: Adapter, version: str) -> bool:
+    """False if no versions on the index satisfy the release's requirements. It may still fail to install."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _resolve(adapter, version, Path(folder))
+        except NotInstallable as error:
+            return "requirements are unsatisfiable" not in str(error)
+    return True
+
+
 def install(adapter: Adapter, version: str, folder: Path) -> None:
     """Also writes requirements.txt into the folder, with the exact versions that were installed."""
-    from uv import find_uv_bin
+    _run_uv(folder.parent, "venv", "--python", sys.executable, folder)
+    _resolve(adapter, version, folder)
+    flags = ["--python", str(folder / "bin" / "python"), *_index_flags(adapter, version)]
+    if sys.dont_write_bytecode:  # otherwise every worker would compile the runtime again
+        flags.append("--compile-bytecode")
+    _run_uv(folder, "pip", "sync", "requirements.txt", *flags)
 
+    site_packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
+    sharing.link_shared_packages(adapter, folder, Path(site_packages))
+
+
+def _resolve(adapter: Adapter, version: str, folder: Path) -> None:
+    """Writes requirements.txt."""
     package, *others = adapter.requirements
-    cutoff = min(releases(package)[version].upload_time + DEPENDENCY_UPLOAD_GRACE_PERIOD, datetime.now(UTC))
-    python = folder / "bin" / "python"
-    uv = [find_uv_bin(), "--no-config", "--quiet", "--color=never"]
-    run_installer([*uv, "venv", "--python", sys.executable, folder])
-
     files = {
         "requirements.in": [
             f"{package}[{','.join(adapter.extras)}]=={version}",
@@ -93,25 +110,22 @@ def install(adapter: Adapter, version: str, folder: Path) -> None:
     }
     for name, lines in files.items():
         (folder / name).write_text("\n".join(lines) + "\n")
-    run = partial(run_installer, cwd=folder)
-    flags = ["--python", str(python), "--only-binary", package, "--build-constraints=build-constraints.txt"]
-    flags += [f"--exclude-newer={cutoff.isoformat()}"]
-    flags += [f"--exclude-newer-package={package}={datetime.now(UTC).isoformat()}"]  # for late wheels
-    run(
-        [
-            *uv,
-            "pip",
-            "compile",
-            "requirements.in",
-            "--overrides=left-out.txt",
-            "-o",
-            "requirements.txt",
-            *flags,
-        ]
-    )
-    if sys.dont_write_bytecode:  # otherwise every worker would compile the runtime again
-        flags.append("--compile-bytecode")
-    run([*uv, "pip", "sync", "requirements.txt", *flags])
+    flags = ["--python", sys.executable, "--overrides=left-out.txt", *_index_flags(adapter, version)]
+    _run_uv(folder, "pip", "compile", "requirements.in", "-o", "requirements.txt", *flags)
 
-    site_packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
-    sharing.link_shared_packages(adapter, folder, Path(site_packages))
+
+def _index_flags(adapter: Adapter, version: str) -> list[str]:
+    package, now = adapter.requirements[0], datetime.now(UTC)
+    cutoff = min(releases(package)[version].upload_time + DEPENDENCY_UPLOAD_GRACE_PERIOD, now)
+    return [
+        f"--only-binary={package}",
+        "--build-constraints=build-constraints.txt",
+        f"--exclude-newer={cutoff.isoformat()}",
+        f"--exclude-newer-package={package}={now.isoformat()}",  # for late wheels
+    ]
+
+
+def _run_uv(folder: Path, *arguments: str | Path) -> None:
+    from uv import find_uv_bin
+
+    run_installer([find_uv_bin(), "--no-config", "--quiet", "--color=never", *arguments], cwd=folder)

@@ -18,7 +18,7 @@ from support import ROOT, command
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
-from llm_conformance.harness.environments import releases
+from llm_conformance.harness.environments import pypi, releases
 from llm_conformance.harness.options import Options
 from llm_conformance.harness.plugin import marker_name_for
 from llm_conformance.harness.run.plan import plan_cells
@@ -33,7 +33,8 @@ NIGHT = date(2027, 1, 1)
 def nightly_jobs(monkeypatch):
     """Every runtime seems to have a newer release, which gives the largest night."""
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    monkeypatch.setattr(releases, "latest_version", lambda _: "99999")
+    monkeypatch.setattr(releases, "published_versions", lambda _: ["99998", "99999"])
+    monkeypatch.setattr(pypi, "has_solution", lambda *_: True)
     return importlib.import_module("nightly_jobs")
 
 
@@ -59,13 +60,28 @@ def test_a_night_has_every_runtime_in_at_most_40_jobs(nightly_jobs):
 
 
 def test_latest_is_skipped_where_it_is_the_tested_release(nightly_jobs, monkeypatch):
-    monkeypatch.setattr(releases, "latest_version", releases.tested_version)
+    monkeypatch.setattr(
+        releases, "published_versions", lambda adapter: ["0.0.1", releases.tested_version(adapter)]
+    )
     assert not [job for job in nightly_jobs.linux_jobs(NIGHT) if job.name.endswith("latest")]
+
+
+def test_latest_goes_back_past_a_release_whose_dependencies_are_missing(nightly_jobs, monkeypatch, capsys):
+    monkeypatch.setattr(pypi, "has_solution", lambda _, version: version != "99999")
+    [job] = [job for job in nightly_jobs.linux_jobs(NIGHT) if job.name == "litellm-latest"]
+    assert job.runtimes == ("litellm==99998",)
+    assert "litellm 99999 is not tested" in capsys.readouterr().err
+
+
+def test_a_week_has_every_shard_of_the_architectures(nightly_jobs):
+    jobs = [job for days in range(7) for job in nightly_jobs.linux_jobs(NIGHT + timedelta(days))]
+    shards = Counter(job.shard for job in jobs if job.shard)
+    assert shards == {f"{index}/7": 4 for index in range(1, 8)}
 
 
 def test_a_cycle_searches_every_profile_and_architecture_deeply(nightly_jobs):
     nights = [NIGHT + timedelta(days) for days in range(nightly_jobs.NIGHTS_PER_CYCLE)]
-    jobs = [job for night in nights for job in nightly_jobs.linux_jobs(night) if job.effort == "nightly"]
+    jobs = [job for night in nights for job in nightly_jobs.linux_jobs(night) if job.name.startswith("deep-")]
     searched = {
         (model, spec.partition("==")[0]) for job in jobs for model in job.models for spec in job.runtimes
     }
@@ -85,7 +101,7 @@ def test_an_interrupted_night_resumes_and_is_compared_with_the_one_before(
         for name in ("done", "cut")
     ]
     monkeypatch.setattr(run_night, "linux_jobs", lambda _: jobs)
-    monkeypatch.setattr(run_night, "macos_jobs", lambda: jobs)
+    monkeypatch.setattr(run_night, "macos_jobs", lambda _: jobs)
     earlier = [result("fail", "tiny:llama", "r"), result("pass", "rotated out")]
     write_all_reports(Run(earlier), tmp_path / "2020-01-01/site")
     write_all_reports(Run([result("pass", "tiny:llama", "r")]), tmp_path / "2020-01-02/jobs/done")
