@@ -1,5 +1,7 @@
 """Helpers shared by the tests."""
 
+import contextlib
+import functools
 import importlib.util
 import os
 import subprocess
@@ -12,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from llm_conformance.adapters.registry import installed_adapters
-from llm_conformance.fixtures.errors import Unreachable
+from llm_conformance.fixtures.errors import ModelError, Unreachable
 from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.run.cell import Cell
@@ -38,21 +40,46 @@ IN_LLAMA_CPP = {
         "gpt-oss": "openai-gpt-oss-120b",
     }.items()
 }
+FILES_LEFT_OUT = {
+    "Qwen/Qwen2.5-7B-Instruct": ["tokenizer.json"],
+    "Qwen/Qwen3-0.6B": ["vocab.json", "merges.txt"],
+    "mistralai/Mistral-Nemo-Base-2407": [
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+    ],
+}
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 
 
 def shared(relative):
-    """A published file that we may not redistribute, from ../shared or else from llama.cpp.
+    """A published file that we may not redistribute: from ../shared, or else from llama.cpp or the hub.
 
-    Skips if neither has it.
+    Skips if none has it.
     """
     candidates = [SHARED / relative]
     name = relative.removeprefix("gguf/") if relative.startswith("gguf/") else IN_LLAMA_CPP.get(relative)
     if LLAMA_CPP_MODELS and name:
         candidates.append(Path(LLAMA_CPP_MODELS, name).absolute())
-    return next(filter(Path.exists, candidates), None) or pytest.skip(f"../shared/{relative} is absent")
+    if found := next(filter(Path.exists, candidates), None):
+        return found
+    if relative.startswith("models/"):
+        _, publisher, model, *file = relative.split("/")
+        with contextlib.suppress(ModelError):
+            return _from_hub(f"{publisher}/{model}").joinpath(*file)
+    pytest.skip(f"../shared/{relative} is absent")
+
+
+@functools.cache
+def _from_hub(name):
+    """Links the model's files, except those that our tests do without."""
+    downloaded = resolve_model_argument(name).folder.path
+    folder = Path(tempfile.mkdtemp(dir=os.environ["LLM_CONFORMANCE_TEST_OUT"]), name)
+    folder.mkdir(parents=True)
+    for file in downloaded.iterdir():
+        if file.name not in FILES_LEFT_OUT.get(name, ()) and "safetensors" not in file.name:
+            (folder / file.name).symlink_to(file)
+    return folder
 
 
 def require_phi3():

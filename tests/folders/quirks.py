@@ -65,9 +65,23 @@ def write_llama_2_tokenizer(path, legacy):
     (path / "tokenizer_config.json").write_text(json.dumps(phi3.tokenizer_config | {"legacy": legacy}))
 
 
+def write_llama_3_as_first_published(path):
+    """Its turns end with <|eot_id|>, but it stops only on <|end_of_text|>. It adds no BOS."""
+    shutil.copytree(resolve_model_argument("llama32").folder.path, path)
+    (path / "generation_config.json").unlink()
+    for name, change in {
+        "config.json": {"eos_token_id": 128001},
+        "tokenizer_config.json": {"eos_token": "<|end_of_text|>"},
+        "tokenizer.json": {"post_processor": None},
+    }.items():
+        (path / name).write_text(json.dumps(json.loads((path / name).read_bytes()) | change))
+    return path
+
+
 def write_quirky_models(root):
     for write in (saved_by_transformers_5, with_linear_rope, phi3_with_a_window, with_an_unspelled_token):
         write(root / write.__name__)
+    write_llama_3_as_first_published(root / "first_llama_3")
     for model_type in ("llama", "mistral"):
         write_sentencepiece_only_model(root / f"sentencepiece_{model_type}", model_type)
     with contextlib.suppress(Unreachable):

@@ -111,7 +111,6 @@ def test_gemmas_runs_of_spaces_are_ordinary_text_in_llama_cpp_too(search):
             DEEPSEEK, "llama.cpp", "agreement.encode", lambda f: "~" in f.input, marks=pytest.mark.nightly
         ),
         (QWEN3, "mlx-lm", "roundtrip.stream", lambda f: (f.input, f.actual) == ([151669], "!")),
-        (GPT_OSS, "files", "special.stop", lambda f: f.expected == [200012]),
         (DEEPSEEK, "files", "special.bos", lambda f: "add_bos_token" in f.summary),
     ],
 )
@@ -120,6 +119,15 @@ def test_the_search_finds_a_family_specific_fault(search, name, runtime, propert
     result = judge(search, published_model(search, name).name, runtime, property)
     assert result.status == "fail", result.reason
     assert any(map(is_expected_finding, result.findings)), result.findings
+
+
+@pytest.mark.nightly
+def test_gpt_oss_as_first_published_does_not_stop_after_a_call(search, tmp_path):
+    folder = shutil.copytree(shared(f"models/{GPT_OSS}"), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [200002, 199999]}')
+    assert [200012] in [
+        finding.expected for finding in judge(search, folder, "files", "special.stop").findings
+    ]
 
 
 @pytest.mark.parametrize("runtime", ["transformers", "tiktoken"])

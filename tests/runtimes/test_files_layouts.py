@@ -7,6 +7,7 @@ import socket
 import gguf
 import pytest
 import support
+from folders.quirks import write_llama_3_as_first_published
 from folders.writer import STOP, TEMPLATE, random
 
 from llm_conformance.adapters.files.rows import float_rows
@@ -271,8 +272,8 @@ def test_vocab_and_merges_only(session, model):
         assert support.judge(session, model.path, "files", property).status == "pass"
 
 
-def test_llama3_as_first_published_does_not_stop(session):
-    folder = support.shared("models/meta-llama/Meta-Llama-3-8B-Instruct")
+def test_llama3_as_first_published_does_not_stop(session, tmp_path):
+    folder = write_llama_3_as_first_published(tmp_path / "llama3")
     [finding] = support.judge(session, folder, "files", "special.stop").findings
     assert finding.summary == (
         "Assistant turns end with <|eot_id|> (128009), but generation stops only on <|end_of_text|> "

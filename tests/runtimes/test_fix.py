@@ -6,6 +6,7 @@ import pytest
 import support
 from folders.base_faults import BASE_FAULTS
 from folders.faults import TOKENIZER_FAULTS
+from folders.quirks import write_llama_3_as_first_published
 from folders.template_faults import TEMPLATE_FAULTS
 from folders.weight_faults import WEIGHT_FAULTS
 from folders.writer import EMBEDDING, EOS, HEAD, RESERVED, STOP, Folder
@@ -109,7 +110,7 @@ def test_the_models_folder_is_refused(model, tmp_path, place):
 
 
 def test_the_first_llama_3_instruct_stops_afterwards(session, tmp_path):
-    published = support.shared("models/meta-llama/Meta-Llama-3-8B-Instruct")
+    published = write_llama_3_as_first_published(tmp_path / "published")
     options = Options(models=(str(published),), fix=tmp_path / "fixed", properties=("special.stop",))
     assert write_fixes(options, published).written_files == ["config.json"]
     for file in published.iterdir():

@@ -12,6 +12,7 @@ from llm_conformance.adapters.protocol import Unsupported
 from llm_conformance.adapters.shared.twins import checkpoint, twin_source_config
 from llm_conformance.fixtures.assets import UserFiles
 from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.twins.architectures import WINDOW, shrink, without_code
 from llm_conformance.harness.ledger.signatures.caches import (
     CacheGrowsPastPosition,
@@ -72,8 +73,7 @@ def test_sparse_attention_gets_a_small_top_k_and_enough_heads_to_avoid_ties():
 
 
 def test_the_nested_text_config_of_a_vision_model_is_shrunk():
-    file = support.shared("models/meta-llama/Llama-3.2-11B-Vision-Instruct/config.json")
-    config = json.loads(file.read_bytes())
+    config = resolve_model_argument("llama32_vision").json("config.json")
     text = shrink(config)["text_config"]
     assert (text["num_hidden_layers"], text["cross_attention_layers"]) == (4, [1, 2])
     assert text["rope_scaling"] == config["text_config"]["rope_scaling"]

@@ -6,6 +6,7 @@ import pytest
 import support
 from tokenizers import Tokenizer
 
+from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.twins import checkpoint as twin
 from llm_conformance.fixtures.twins import tokenizer as twin_tokenizer
 
@@ -15,7 +16,7 @@ def published_config(name):
 
 
 def test_llama_keeps_its_rope_scaling_head_grouping_and_tied_embeddings():
-    config = published_config("meta-llama/Llama-3.2-1B-Instruct")
+    config = resolve_model_argument("llama32").json("config.json")
     small = twin.shrink(config)
     for key in "rope_scaling", "rope_theta", "tie_word_embeddings":
         assert small[key] == config[key]
