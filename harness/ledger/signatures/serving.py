@@ -11,6 +11,7 @@ from typing import Any, Literal
 import regex
 
 from llm_conformance.fixtures.oracle import oracle_of
+from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.harness.claim import is_subsequence
 from llm_conformance.harness.ledger.signatures import Signature
 from llm_conformance.harness.ledger.signatures.text import SignatureWithVocabulary
@@ -367,3 +368,16 @@ class DroppedMessage(SignatureWithVocabulary, Signature):
             return [message for message in input if message["role"] != self.role]
         has_two = [message["role"] for message in input[:2]] == [self.role] * 2
         return [input[0], *input[2:]] if has_two else input
+
+
+@dataclass(frozen=True)
+class RepeatsMostLikelyLetter(SignatureWithVocabulary, Signature):
+    """The output is that of plain greedy sampling, so a penalty or a bias had no effect."""
+
+    name = "greedy_letters"
+    accepted_input_kinds = ("fields",)
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        assert self.model
+        letters = map(self.vocabulary.token_text, control_words_of(self.model).die_ids[:1])
+        return any(actual == letter * len(expected) for letter in letters)
