@@ -75,9 +75,12 @@ def run_job(name: str, command: list[str], folder: Path) -> None:
     print(f"{name:28}{(time.monotonic() - started) / 60:6.1f} min   exit {status}   {log}", flush=True)
 
 
-def merge_and_compare(folder: Path, job_count: int) -> int:
-    site = folder / MERGED_RESULTS.parent
-    report = [COMMAND, "report", str(folder / "jobs"), f"--out={site}", "--check", f"--expect={job_count}"]
+def merge_and_compare(folder: Path, names: list[str], is_whole_night: bool) -> int:
+    site = folder / (MERGED_RESULTS.parent if is_whole_night else "selected-jobs")
+    jobs = [job for name in names if (job := folder / "jobs" / name / "results.json").exists()]
+    if not jobs:
+        raise CannotJudge(f"No job wrote results. The logs are in {folder / 'jobs'}.")
+    report = [COMMAND, "report", *map(str, jobs), f"--out={site}", "--check", f"--expect={len(names)}"]
     status = subprocess.run(report).returncode
     finished = [night for night in stored_nights(folder.parent) if (night / MERGED_RESULTS).exists()]
     if earlier := [night for night in finished if night < folder]:
@@ -102,7 +105,7 @@ def main() -> int:
             print(f"{name:28}already done", flush=True)
         else:
             run_job(name, command, folder)
-    return 0 if arguments.list else merge_and_compare(night_folder, len(names))
+    return 0 if arguments.list else merge_and_compare(night_folder, names, not arguments.job)
 
 
 if __name__ == "__main__":

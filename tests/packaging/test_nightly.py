@@ -119,6 +119,20 @@ def test_an_interrupted_night_resumes_and_is_compared_with_the_one_before(
     )
 
 
+def test_one_job_has_its_own_status_and_leaves_the_night_unfinished(nightly_jobs, monkeypatch, tmp_path):
+    run_night = importlib.import_module("run_night")
+    jobs = [nightly_jobs.Job(status, (), ()) for status in ("pass", "fail")]
+    monkeypatch.setattr(run_night, "linux_jobs", lambda _: jobs)
+    monkeypatch.setattr(run_night, "macos_jobs", lambda _: jobs)
+    for job in jobs:
+        write_all_reports(Run([result(job.name, job.name)]), tmp_path / "2020-01-02/jobs" / job.name)
+
+    for name, status in (("pass", 0), ("fail", 1)):
+        monkeypatch.setattr(sys, "argv", ["nightly", f"--out={tmp_path}", f"--job={name}"])
+        assert run_night.main() == status
+    assert run_night.night_to_run(tmp_path) == date(2020, 1, 2)
+
+
 def test_ledger_proposes_entries_to_close_to_narrow_and_to_confirm(tmp_path):
     def known(id):
         return [finding(Status.KNOWN, known={"id": id, "reason": "It differs.", "upstream": None})]
