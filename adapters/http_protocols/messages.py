@@ -27,7 +27,9 @@ MIN_THINKING_BUDGET = 1024  # max_tokens must exceed it
 
 
 def can_express(request: Body) -> bool:
-    """There is one system prompt, and a server may combine neighbouring messages of one role."""
+    """There is one system prompt, and an empty one is the same as none. A server may combine neighbouring
+    messages of one role.
+    """
     roles = [message["role"] for message in request.get("messages", [])]
     turns = roles[1:] if roles[:1] == ["system"] else roles
     repeats = any(
@@ -37,6 +39,7 @@ def can_express(request: Body) -> bool:
         has_only(request, ("stop", "top_k", "response_format"))
         and request.get("response_format", {}).get("type") != "json_object"
         and turns[:1] == ["user"]
+        and (roles[0] != "system" or bool(request["messages"][0]["content"]))
         and not (repeats or {"system", "developer"} & set(turns))
     )
 

@@ -53,7 +53,8 @@ def input_items(message: Any) -> list[Any]:
 
 def wire_request(request: Body) -> Body:
     messages, body = request["messages"], dict[str, Any]()
-    if messages[0]["role"] == "system" and isinstance(messages[0]["content"], str):
+    # Empty instructions are the same as none, so an empty system message is sent as an item.
+    if messages[0]["role"] == "system" and isinstance(messages[0]["content"], str) and messages[0]["content"]:
         body["instructions"], messages = messages[0]["content"], messages[1:]
     body["input"] = [item for message in messages for item in input_items(message)]
     body["max_output_tokens"] = request["max_tokens"]
