@@ -165,7 +165,7 @@ class MovedText(SignatureWithVocabulary, Signature):
         moved = [sorted(regex.findall(self.text, prompt)) for prompt in prompts]
         before, after = (set(regex.findall(r"\w+", regex.sub(self.text, " ", prompt))) for prompt in prompts)
         # A developer message that is moved may become a system message, and replace the default one.
-        start = regex.split(self.text, prompts[0])[0] if self.role == "developer" else ""
+        start = regex.split(self.text, prompts[0])[0] if self.role == "developer" and moved[0] else ""
         may_be_lost = {"developer", *regex.findall(r"\w+", start)}
         has_same_words = before - after <= may_be_lost and after - before <= {"system"}
         return prompts[0] != prompts[1] and moved[0] == moved[1] and has_same_words
