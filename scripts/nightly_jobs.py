@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 
 from llm_conformance.adapters.protocol import Adapter
@@ -30,26 +30,25 @@ class Job:
     effort: str = "default"
     needs_llama_cpp_checkout: bool = False
     properties: tuple[str, ...] = ()  # none means all
-    shard: str = ""  # as for --shard
 
 
 def linux_jobs(night: date) -> list[Job]:
     profile = list(PROFILES)[night.toordinal() % len(PROFILES)]
     rotating = tuple(dict.fromkeys((profile, "agent")))
+    converted = _architectures_to_convert(night, NIGHTS_PER_QUICK_CYCLE)
     return [
         Job("libraries", tuple(PROFILES), _tested(*LIBRARIES, *LINUX_LIBRARIES)),
         *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
         *(Job(name, rotating, _tested(name)) for name in LINUX_SERVERS),
         *(Job(f"{spec.partition('==')[0]}-latest", rotating, (spec,)) for spec in _newer_releases()),
-        _architectures_job(night, "transformers", _tested("transformers", "torchtune")),
-        _architectures_job(night, "mlx-lm", _tested("mlx-lm")),
+        _architectures_job(night, "transformers"),
+        _architectures_job(night, "mlx-lm"),
+        Job("architectures-torchtune", ("tiny:all",), _tested("torchtune"), "quick"),
         Job("architectures-llama.cpp", GGUF_ARCHITECTURES, _tested("llama.cpp")),
         Job("ports-mlx-lm", ("tiny:all",), _tested("mlx-lm"), properties=PORT_PROPERTIES),
         _upstream_job("llama.cpp-upstream", rotating),
-        upstream := replace(
-            _architectures_job(night, "upstream", ("llama.cpp",)), needs_llama_cpp_checkout=True
-        ),
-        replace(upstream, name="ports-upstream", effort="default", properties=PORT_PROPERTIES),
+        _upstream_job("architectures-upstream", converted, "quick"),
+        _upstream_job("ports-upstream", converted, properties=PORT_PROPERTIES),
         *_deep_jobs(night, profile),
     ]
 
@@ -59,17 +58,19 @@ def macos_jobs(night: date) -> list[Job]:
     return [
         Job("libraries", tuple(PROFILES), _tested(*LIBRARIES)),
         *(Job(name, tuple(PROFILES), _tested(name)) for name in ENGINES),
-        _architectures_job(night, "mlx-lm", _tested("mlx-lm")),
+        _architectures_job(night, "mlx-lm"),
     ]
 
 
-def _architectures_job(night: date, name: str, runtimes: tuple[str, ...]) -> Job:
-    shard = f"{night.toordinal() % NIGHTS_PER_QUICK_CYCLE + 1}/{NIGHTS_PER_QUICK_CYCLE}"
-    return Job(f"architectures-{name}", ("tiny:all",), runtimes, "quick", shard=shard)
+def _architectures_job(night: date, runtime: str) -> Job:
+    models = _architectures_for(night, runtime, NIGHTS_PER_QUICK_CYCLE)
+    return Job(f"architectures-{runtime}", models, _tested(runtime), "quick")
 
 
-def _upstream_job(name: str, models: tuple[str, ...]) -> Job:
-    return Job(name, models, ("llama.cpp",), needs_llama_cpp_checkout=True)
+def _upstream_job(
+    name: str, models: tuple[str, ...], effort: str = "default", properties: tuple[str, ...] = ()
+) -> Job:
+    return Job(name, models, ("llama.cpp",), effort, needs_llama_cpp_checkout=True, properties=properties)
 
 
 def _deep_jobs(night: date, profile: str) -> list[Job]:
@@ -77,18 +78,19 @@ def _deep_jobs(night: date, profile: str) -> list[Job]:
     groups = [(*LIBRARIES, *LINUX_LIBRARIES), *((name,) for name in (*ENGINES, *LINUX_SERVERS))]
     jobs = [Job("deep-profile", (profile,), _tested(*groups[night.toordinal() % len(groups)]), "nightly")]
     for name in ("transformers", "mlx-lm"):
-        jobs.append(Job(f"deep-{name}", _architectures_for(night, name), _tested(name)))
-    # The converter takes its checkpoints from transformers.
-    # Llama is always included, since the converter may know none of a night's other architectures.
-    converted = dict.fromkeys(("tiny:llama", *_architectures_for(night, "transformers")))
-    return [*jobs, _upstream_job("deep-upstream", tuple(converted))]
+        jobs.append(Job(f"deep-{name}", _architectures_for(night, name, NIGHTS_PER_CYCLE), _tested(name)))
+    return [*jobs, _upstream_job("deep-upstream", _architectures_to_convert(night, NIGHTS_PER_CYCLE))]
 
 
-def _architectures_for(night: date, runtime: str) -> tuple[str, ...]:
+def _architectures_to_convert(night: date, cycle: int) -> tuple[str, ...]:
+    """Llama is always included, since the converter may know none of the night's share of transformers."""
+    return tuple(dict.fromkeys(("tiny:llama", *_architectures_for(night, "transformers", cycle))))
+
+
+def _architectures_for(night: date, runtime: str, cycle: int) -> tuple[str, ...]:
+    """The night's share of the runtime's architectures, so that `cycle` nights have them all."""
     architectures = read_declared_gaps(installed_adapters()[runtime].ADAPTER.gaps).architectures
-    return tuple(
-        f"tiny:{each}" for each in architectures[night.toordinal() % NIGHTS_PER_CYCLE :: NIGHTS_PER_CYCLE]
-    )
+    return tuple(f"tiny:{each}" for each in architectures[night.toordinal() % cycle :: cycle])
 
 
 def _tested(*names: str) -> tuple[str, ...]:

@@ -55,8 +55,6 @@ def check_command(job: Job, night: date, folder: Path, checkout: Path | None) ->
     command = [COMMAND, "check", *job.models, *(f"--runtime={runtime}" for runtime in job.runtimes)]
     command += [f"--property={name}" for name in job.properties]
     command += [f"--effort={job.effort}", f"--seed={night:%Y%m%d}", f"--out={folder}"]
-    if job.shard:
-        command.append(f"--shard={job.shard}")
     if job.needs_llama_cpp_checkout:
         command += [f"--llama-cpp-source={checkout}", f"--llama-server={checkout}/build/bin/llama-server"]
     return command

@@ -73,10 +73,20 @@ def test_latest_goes_back_past_a_release_whose_dependencies_are_missing(nightly_
     assert "litellm 99999 is not tested" in capsys.readouterr().err
 
 
-def test_a_week_has_every_shard_of_the_architectures(nightly_jobs):
+@pytest.mark.parametrize(
+    ("name", "runtime"),
+    [
+        ("architectures-transformers", "transformers"),
+        ("architectures-mlx-lm", "mlx-lm"),
+        ("architectures-upstream", "transformers"),
+        ("ports-upstream", "transformers"),
+    ],
+)
+def test_a_week_has_every_architecture(nightly_jobs, name, runtime):
     jobs = [job for days in range(7) for job in nightly_jobs.linux_jobs(NIGHT + timedelta(days))]
-    shards = Counter(job.shard for job in jobs if job.shard)
-    assert shards == {f"{index}/7": 4 for index in range(1, 8)}
+    architectures = read_declared_gaps(installed_adapters()[runtime].ADAPTER.gaps).architectures
+    models = {model for job in jobs if job.name == name for model in job.models}
+    assert models == {f"tiny:{architecture}" for architecture in architectures}
 
 
 def test_a_cycle_searches_every_profile_and_architecture_deeply(nightly_jobs):
