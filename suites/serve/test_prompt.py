@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from llm_conformance.adapters.roles import Server
 from llm_conformance.adapters.values import Body
 from llm_conformance.fixtures.model import Model
+from llm_conformance.fixtures.scripted.control_words import SPANS
 from llm_conformance.fixtures.tokens import Vocabulary
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.api import (
@@ -250,6 +251,12 @@ def _describe_difference(scripted: ScriptedModel, failure: Failure) -> str:
             f"output: {actual[:80]!r}."
         )
     start = common_prefix_length(expected, actual)
+    if start == 0 and len(actual) > len(expected) + 1 and len(actual) in SPANS:
+        return (
+            f"The prompt that the model received has at least {len(actual)} tokens, which is all that it "
+            f"could "
+            f"echo. The model's own template and tokenizer give {len(expected)}."
+        )
     received, correct = (
         scripted.format_tokens(ids[start : start + 6]) or "no more tokens" for ids in (actual, expected)
     )

@@ -11,10 +11,15 @@ import pytest
 import support
 from folders.quirks import write_sentencepiece_only_model
 
+from llm_conformance.adapters.roles import Files
 from llm_conformance.adapters.shared.launcher import is_responding
 from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.harness.ledger.signatures import signature_classes_by_name
+from llm_conformance.suites.shared.server import endpoints
+from llm_conformance.suites.shared.server.echo import PromptEcho
+from llm_conformance.suites.shared.server.opening import open_server
+from llm_conformance.suites.shared.server.responses import echoed_prompt
 
 
 def llama_servers():
@@ -127,3 +132,16 @@ def test_a_prompt_is_not_echoed_if_a_server_would_stop_at_the_repeated_words(lla
     words, low = control_words_of(llama32), list(range(1, 32))
     assert not words.can_echo(low)
     assert words.can_echo([*low[:15], 2930, *low[15:]])
+
+
+def test_an_echo_has_room_for_whitespace_that_the_server_does_not_trim(session):
+    """If it lost the prompt's start, llama.cpp's listed fault of `trim` would look like a new one."""
+    model, chat = session.model("llama32"), [{"role": "user", "content": "\u2004" * 8}]
+    server, files = (
+        open_server(session.runtime("llama.cpp"), model),
+        session.runtime("files").open(model, Files),
+    )
+    echo = PromptEcho(endpoints._probe_result(server, files, "chat"), files)
+    [expected, *_], actual = echo.expected_prompts(chat), echo.pipeline(echoed_prompt)(chat)
+    assert len(actual) > len(expected) + 8
+    assert actual[:4] == expected[:4]

@@ -94,7 +94,8 @@ class PromptEcho:
         """
 
         def tokens_needed(input: Any) -> int:
-            expected = max(map(len, self._valid_prompts(input)), default=0) + self._margin
+            margin = max(self._margin, _outer_whitespace_bytes(input) if self.endpoint.chat else 0)
+            expected = max(map(len, self._valid_prompts(input)), default=0) + margin
             # A server's template that adds extra tokens after a message may add as many before it.
             extra = 2 * self.endpoint.extra_suffix_length * (len(input) if self.endpoint.chat else 1)
             return min(max(SPANS), max(expected, min(expected + extra, self.endpoint.max_echo_span)))
@@ -159,3 +160,9 @@ def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
     return id_lists + [
         [bos, *ids] for ids in id_lists for bos in declared_special_token_ids(model, "bos") if bos != ids[0]
     ]
+
+
+def _outer_whitespace_bytes(chat: Messages) -> int:
+    """The most tokens that a prompt gains if the template trims its messages, but the server does not."""
+    texts = [content for message in chat if isinstance(content := message.get("content"), str)]
+    return sum(len(text.encode()) - len(text.strip().encode()) for text in texts)
