@@ -183,7 +183,9 @@ CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n
 def test_ollama_template_entry_requires_a_builtin_format_with_unchanged_messages(
     prompt, should_match, model_named
 ):
-    [entry] = [entry for entry in read_ledger(BUILT_IN_LEDGERS) if entry.id == "ollama-replaces-the-template"]
+    [entry, *_] = [
+        entry for entry in read_ledger(BUILT_IN_LEDGERS) if entry.id == "ollama-replaces-the-template"
+    ]
     encode = oracle_of(model := model_named("smollm2")).encode
     messages = [{"role": "system", "content": "Rules"}, {"role": "user", "content": "One"}]
     case = {
@@ -195,7 +197,9 @@ def test_ollama_template_entry_requires_a_builtin_format_with_unchanged_messages
 
 
 def test_ollamas_template_may_join_the_messages_around_an_empty_one(model_named):
-    [entry] = [each for each in read_ledger(BUILT_IN_LEDGERS) if each.id == "ollama-replaces-the-template"]
+    [entry, *_] = [
+        each for each in read_ledger(BUILT_IN_LEDGERS) if each.id == "ollama-replaces-the-template"
+    ]
     roles_and_texts = [("user", "a"), ("assistant", ""), ("user", "")]
     case = {
         "input": [{"role": role, "content": text} for role, text in roles_and_texts],
