@@ -254,8 +254,7 @@ def _describe_difference(scripted: ScriptedModel, failure: Failure) -> str:
     if start == 0 and len(actual) > len(expected) + 1 and len(actual) in SPANS:
         return (
             f"The prompt that the model received has at least {len(actual)} tokens, which is all that it "
-            f"could "
-            f"echo. The model's own template and tokenizer give {len(expected)}."
+            f"could echo. The model's own template and tokenizer give {len(expected)}."
         )
     received, correct = (
         scripted.format_tokens(ids[start : start + 6]) or "no more tokens" for ids in (actual, expected)
