@@ -1,6 +1,6 @@
-"""The repro script of each ledger entry exits 1, when run from its zip without this project installed.
+"""The repro script of each ledger entry exits 1, and 0 on a release with the fix, without this project.
 
-Running them all takes half an hour and installs other releases, so they are marked `nightly`, except for one
+Running them all takes an hour and installs other releases, so they are marked `nightly`, except for one
 each for every runtime's tokenizer and cache, and one for llama-server.
 """
 
@@ -11,6 +11,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
@@ -20,14 +21,14 @@ import support
 from folders.quirks import write_quirky_models
 from folders.templates import PUBLISHED_TEMPLATES, link_qwen3_with_template
 
-from llm_conformance.adapters.errors import Missing
+from llm_conformance.adapters.errors import CannotJudge, Missing
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.facts import model_has_facts
 from llm_conformance.fixtures.profiles import PROFILES
 from llm_conformance.harness.environments import releases
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
-from llm_conformance.harness.options import Effort
+from llm_conformance.harness.options import Effort, Options
 from llm_conformance.harness.repro import script
 from llm_conformance.harness.repro.bundle import write_bundle
 from llm_conformance.harness.repro.trial_run import run_script
@@ -35,6 +36,7 @@ from llm_conformance.harness.rules import properties
 from llm_conformance.harness.run import session as session_module
 from llm_conformance.harness.run.cell import Cell
 from llm_conformance.harness.search.trial import Trials
+from llm_conformance.harness.workers.runtime import Runtime
 from llm_conformance.suites.model.ports import PORT_CLAIMS
 
 FAMILIES = [
@@ -155,16 +157,41 @@ class CaseFinder:
         return tried or f"it applies to no profile or shared model on {entry.runtime} {version}"
 
 
-def run_from_zip(case, out, actual_file):
+def run_from_zip(case, out, actual_file, environment):
     with zipfile.ZipFile(out / f"{case.finding.repro}.zip") as archive:
         files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     environ = {"KEEP_ACTUAL": str(actual_file)}
-    if program := case.runtime.environment.program:
+    if program := environment.program:
         environ[script.program_variable(case)] = str(program)
-    outcome = run_script(
-        files, case.runtime.environment.python, case.finding.repro_arguments, environ, seconds=600
-    )
+    outcome = run_script(files, environment.python, case.finding.repro_arguments, environ, seconds=600)
     return files, outcome, pickle.loads(actual_file.read_bytes()) if actual_file.exists() else None
+
+
+def fixed_release_of(entry, options):
+    """The release that ends the entry's version range, or for llama.cpp the checkout's build."""
+    module = installed_adapters()[entry.runtime]
+    [version] = upper_bounds(entry)
+    if checkout := options.checkouts.get(entry.runtime):
+        version, options = (
+            None,
+            replace(options, programs={entry.runtime: checkout / "build/bin/llama-server"}),
+        )
+    runtime = Runtime(module, version, options)
+    try:
+        assert not releases.version_is_in_range(module.ADAPTER, runtime.versions, entry.versions)
+        return runtime.environment
+    finally:
+        runtime.close()
+
+
+def upper_bounds(entry):
+    return [bound.version for bound in entry.versions if bound.operator == "<"]
+
+
+def is_fixed(entry):
+    """One range ends without a fix: the ledger lists that fault again, with the message of later releases."""
+    only_reworded = (entry.id, entry.property) == ("llama-cpp-fails-on-a-stray-byte", "serve.schema")
+    return bool(upper_bounds(entry)) and not only_reworded
 
 
 @pytest.fixture(scope="module")
@@ -183,11 +210,12 @@ def runs(request, tmp_path_factory):
             out=folder, effort=Effort.DEFAULT, checkouts=support.LLAMA_CPP_CHECKOUT
         ) as session:
             finder = CaseFinder(session, patch)
-            for entry in [item.callspec.params["entry"] for item in items]:
+            for entry in dict.fromkeys(item.callspec.params["entry"] for item in items):
                 case = finder.case_of(entry)
                 ready = not isinstance(case, str | list) and case.finding.repro
                 actual_file = folder / f"{len(found)}.pickle"
-                found[entry] = case, ready and pool.submit(run_from_zip, case, folder, actual_file)
+                run = ready and partial(run_from_zip, case, folder, actual_file)
+                found[entry] = case, run and pool.submit(run, case.runtime.environment), run
     return found
 
 
@@ -201,7 +229,7 @@ def runs(request, tmp_path_factory):
     ],
 )
 def test_script_exits_1_for_the_stated_reason(entry, runs):
-    case, run = runs[entry]
+    case, run, _ = runs[entry]
     if isinstance(case, str):
         pytest.skip(case)
     assert not isinstance(case, list), f"the pinned input did not fail: {case}"
@@ -224,6 +252,22 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
             ast.parse(source, feature_version=(3, 9))
             assert not any(word in source for word in ("import llm_conformance", "pytest", "hypothesis"))
     assert not any(word in files["repro.py"] for word in (b"llm_conformance", b"excepthook"))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    "entry", list(filter(is_fixed, ENTRIES)), ids=lambda entry: f"{entry.id}-{entry.runtime}"
+)
+def test_script_exits_0_on_the_fixed_release(entry, runs):
+    case, _, run_in = runs[entry]
+    if isinstance(case, str):
+        pytest.skip(case)
+    try:
+        environment = fixed_release_of(entry, Options(checkouts=support.LLAMA_CPP_CHECKOUT))
+    except (CannotJudge, Missing) as reason:
+        pytest.skip(str(reason))
+    _, outcome, _ = run_in(environment)
+    assert outcome.status == 0, outcome.output
 
 
 def is_made_from_adapter_source(case, files):
