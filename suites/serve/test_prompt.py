@@ -34,7 +34,7 @@ from llm_conformance.suites.shared.server.dropped import (
     check_developer_message_is_kept,
     check_image_is_not_dropped,
 )
-from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, PromptEcho
+from llm_conformance.suites.shared.server.echo import SIMPLE_CHAT, MeasuredPromptEcho, PromptEcho
 from llm_conformance.suites.shared.server.endpoints import (
     MIN_RESPONSES_LIMIT,
     Endpoint,
@@ -161,7 +161,7 @@ def test_prompt(runtime: Runtime, files: Loaded, model: Model, vocabulary: Vocab
     whole = open_server(runtime, model, small=False)
     protocols = chosen_protocols(check)
     for endpoint in working_endpoints(whole, files, check, protocols if whole is small else protocols[:2]):
-        echo = PromptEcho(endpoint, files)
+        echo = MeasuredPromptEcho(endpoint, files)
         if not endpoint.chat:
             _check_echo(
                 check, "completion", echo, *_fixed_and_random_texts(vocabulary)[: check.effort.pick(1, 1, 2)]

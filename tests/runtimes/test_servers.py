@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,8 +17,8 @@ from llm_conformance.adapters.shared.launcher import is_responding
 from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.scripted.control_words import control_words_of
 from llm_conformance.harness.ledger.signatures import signature_classes_by_name
-from llm_conformance.suites.shared.server import endpoints
-from llm_conformance.suites.shared.server.echo import PromptEcho
+from llm_conformance.suites.shared.server.echo import CANNOT_ECHO, MeasuredPromptEcho
+from llm_conformance.suites.shared.server.endpoints import working_endpoints
 from llm_conformance.suites.shared.server.opening import open_server
 from llm_conformance.suites.shared.server.responses import echoed_prompt
 
@@ -134,14 +135,26 @@ def test_a_prompt_is_not_echoed_if_a_server_would_stop_at_the_repeated_words(lla
     assert words.can_echo([*low[:15], 2930, *low[15:]])
 
 
+def expected_and_echoed_prompt(session, name, chat):
+    model = session.model(name)
+    server = open_server(session.runtime("llama.cpp"), model, small=False)
+    files = session.runtime("files").open(model, Files)
+    [endpoint] = working_endpoints(server, files, mock.MagicMock(options=session.options), ["chat"])
+    echo = MeasuredPromptEcho(endpoint, files)
+    return echo.expected_prompts(chat), echo.pipeline(echoed_prompt)(chat)
+
+
 def test_an_echo_has_room_for_whitespace_that_the_server_does_not_trim(session):
     """If it lost the prompt's start, llama.cpp's listed fault of `trim` would look like a new one."""
-    model, chat = session.model("llama32"), [{"role": "user", "content": "\u2004" * 8}]
-    server, files = (
-        open_server(session.runtime("llama.cpp"), model),
-        session.runtime("files").open(model, Files),
-    )
-    echo = PromptEcho(endpoints._probe_result(server, files, "chat"), files)
-    [expected, *_], actual = echo.expected_prompts(chat), echo.pipeline(echoed_prompt)(chat)
+    chat = [{"role": "user", "content": "\u2004" * 8}]
+    [expected, *_], actual = expected_and_echoed_prompt(session, "llama32", chat)
     assert len(actual) > len(expected) + 8
     assert actual[:4] == expected[:4]
+
+
+def test_a_prompt_that_the_server_makes_too_long_to_echo_is_not_judged(session):
+    """llama.cpp keeps the line breaks that Phi-3 strips, which adds four tokens to each message."""
+    turn = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c d"}]
+    [expected, *_], actual = expected_and_echoed_prompt(session, "phi3", [*turn * 3, turn[0]])
+    assert (actual[0], len(actual) > len(expected) + 20) == (expected[0], True)
+    assert expected_and_echoed_prompt(session, "phi3", [*turn * 7, turn[0]])[0] == CANNOT_ECHO

@@ -11,8 +11,8 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.scripted.control_words import DEFAULT_SPAN, SPANS, smallest_span
 from llm_conformance.harness.api import Check, Loaded, NotJudged, Pipeline
 from llm_conformance.suites.shared.prompt_ids import valid_bos_eos
-from llm_conformance.suites.shared.server.endpoints import Endpoint, is_crash_or_hang
-from llm_conformance.suites.shared.server.responses import echoed_prompt
+from llm_conformance.suites.shared.server.endpoints import Endpoint, is_crash_or_hang, shortest_limit
+from llm_conformance.suites.shared.server.responses import echoed_prompt, prompt_tokens_or_refusal
 from llm_conformance.suites.shared.template import chat_template_renderer, default_template_variable_sets
 from llm_conformance.suites.shared.text.expected import expected_encoding
 
@@ -92,24 +92,31 @@ class PromptEcho:
 
         If the default span is too short, a selector is added to the last text, keeping its start and end.
         """
-
-        def tokens_needed(input: Any) -> int:
-            margin = max(self._margin, _outer_whitespace_bytes(input) if self.endpoint.chat else 0)
-            expected = max(map(len, self._valid_prompts(input)), default=0) + margin
-            # A server's template that adds extra tokens after a message may add as many before it.
-            extra = 2 * self.endpoint.extra_suffix_length * (len(input) if self.endpoint.chat else 1)
-            return min(max(SPANS), max(expected, min(expected + extra, self.endpoint.max_echo_span)))
-
-        def with_selector(span: int) -> Any:
-            text = input[-1]["content"] if self.endpoint.chat else input
-            # The text stays whole: splitting it would create token boundaries that the input does not show.
-            text = f"{text[:8]} a {self.endpoint.control_words.selector_for(span)} {text}"
-            return [*input[:-1], input[-1] | {"content": text}] if self.endpoint.chat else text
-
-        if tokens_needed(input) <= DEFAULT_SPAN:
+        surplus = self._surplus(input)
+        if self._tokens_needed(input, surplus) <= DEFAULT_SPAN:
             return input, DEFAULT_SPAN
-        span = smallest_span(max(tokens_needed(with_selector(max(SPANS))), DEFAULT_SPAN + 1))
-        return with_selector(span), span
+        needed = self._tokens_needed(self._with_selector(input, max(SPANS)), surplus)
+        span = smallest_span(max(needed, DEFAULT_SPAN + 1))
+        return self._with_selector(input, span), span
+
+    def _surplus(self, input: Any) -> int:
+        """How many more tokens than expected the server's prompt is known to have."""
+        return 0
+
+    def _tokens_needed(self, input: Any, surplus: int) -> int:
+        expected = self._expected_length(input) + surplus + self._margin
+        # A server's template that adds extra tokens after a message may add as many before it.
+        extra = 2 * self.endpoint.extra_suffix_length * (len(input) if self.endpoint.chat else 1)
+        return min(max(SPANS), max(expected, min(expected + extra, self.endpoint.max_echo_span)))
+
+    def _expected_length(self, input: Any) -> int:
+        return max(map(len, self._valid_prompts(input)), default=0)
+
+    def _with_selector(self, input: Any, span: int) -> Any:
+        text = input[-1]["content"] if self.endpoint.chat else input
+        # The text stays whole: splitting it would create token boundaries that the input does not show.
+        text = f"{text[:8]} a {self.endpoint.control_words.selector_for(span)} {text}"
+        return [*input[:-1], input[-1] | {"content": text}] if self.endpoint.chat else text
 
     def _valid_prompts(self, input: Any) -> list[list[int]]:
         if (key := repr(input)) not in self._prompts_by_input:
@@ -155,14 +162,32 @@ class PromptEcho:
         return bool(tags) and not all(map(str(self._renderers[0](tagged)).__contains__, tags.values()))
 
 
+class MeasuredPromptEcho(PromptEcho):
+    """For arbitrary inputs. It first asks the server how long its prompt is, and makes room for all of it.
+
+    An echo that is too short loses the start of the prompt, which makes a known fault look like a new one.
+    """
+
+    def __init__(self, endpoint: Endpoint, files: Loaded) -> None:
+        super().__init__(endpoint, files)
+        self._surplus_by_input: dict[str, int] = {}
+
+    def _surplus(self, input: Any) -> int:
+        if (key := repr(input)) not in self._surplus_by_input:
+            # With this selector, the prompt differs from the echoed one, so that is not served from a cache.
+            measured = self._with_selector(input, max(SPANS))
+            request = self.endpoint.request(
+                with_content_parts(measured) if self.endpoint.needs_content_parts else measured,
+                shortest_limit(self.endpoint.protocol),
+            )
+            count = self.endpoint.operation.then(prompt_tokens_or_refusal)(request)
+            expected = self._expected_length(measured)
+            self._surplus_by_input[key] = max(0, count - expected) if expected and type(count) is int else 0
+        return self._surplus_by_input[key]
+
+
 def with_added_bos(model: Model, id_lists: list[list[int]]) -> list[list[int]]:
     """A server may add BOS to a prompt that has none. Only serve.prompt warns about that."""
     return id_lists + [
         [bos, *ids] for ids in id_lists for bos in declared_special_token_ids(model, "bos") if bos != ids[0]
     ]
-
-
-def _outer_whitespace_bytes(chat: Messages) -> int:
-    """The most tokens that a prompt gains if the template trims its messages, but the server does not."""
-    texts = [content for message in chat if isinstance(content := message.get("content"), str)]
-    return sum(len(text.encode()) - len(text.strip().encode()) for text in texts)
