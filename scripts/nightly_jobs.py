@@ -16,6 +16,12 @@ NIGHTS_PER_CYCLE = 35  # after which every deep search has run once
 NIGHTS_PER_QUICK_CYCLE = 7  # after which every architecture has been judged at quick effort
 LIBRARIES = ("files", "tokenizers", "tiktoken", "llama-models", "torchtune")
 LINUX_LIBRARIES = ("exllamav2", "exllamav3")
+# A job fails if one of its runtimes has nothing to judge, so these pairs get no deep search.
+UNSUPPORTED_PROFILES = {
+    "tiktoken": ("phi3", "smollm2"),
+    "llama-models": ("phi3", "smollm2", "agent"),
+    "exllamav2": ("llama32_vision",),
+}
 ENGINES = ("transformers", "mlx-lm", "llama.cpp")
 LINUX_SERVERS = ("ollama", "vllm", "litellm")
 PORT_PROPERTIES = ("agreement.logits",)  # quick effort does not vary the settings
@@ -76,7 +82,9 @@ def _upstream_job(
 def _deep_jobs(night: date, profile: str) -> list[Job]:
     """One profile on one group of runtimes at nightly effort, and a few architectures at default effort."""
     groups = [(*LIBRARIES, *LINUX_LIBRARIES), *((name,) for name in (*ENGINES, *LINUX_SERVERS))]
-    jobs = [Job("deep-profile", (profile,), _tested(*groups[night.toordinal() % len(groups)]), "nightly")]
+    group = groups[night.toordinal() % len(groups)]
+    runtimes = [name for name in group if profile not in UNSUPPORTED_PROFILES.get(name, ())]
+    jobs = [Job("deep-profile", (profile,), _tested(*runtimes), "nightly")]
     for name in ("transformers", "mlx-lm"):
         jobs.append(Job(f"deep-{name}", _architectures_for(night, name, NIGHTS_PER_CYCLE), _tested(name)))
     return [*jobs, _upstream_job("deep-upstream", _architectures_to_convert(night, NIGHTS_PER_CYCLE))]

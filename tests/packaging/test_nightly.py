@@ -14,7 +14,7 @@ from datetime import date, timedelta
 import pytest
 from fakes.models import write_model
 from report_support import finding, result
-from support import ROOT, command
+from support import ROOT, command, judge, session
 
 from llm_conformance.adapters.registry import installed_adapters
 from llm_conformance.fixtures.profiles import PROFILES
@@ -96,10 +96,24 @@ def test_a_cycle_searches_every_profile_and_architecture_deeply(nightly_jobs):
         (model, spec.partition("==")[0]) for job in jobs for model in job.models for spec in job.runtimes
     }
     for name in installed_adapters().keys() - {"url"}:
-        assert {(profile, name) for profile in PROFILES} <= searched
+        expected = PROFILES.keys() - nightly_jobs.UNSUPPORTED_PROFILES.get(name, ())
+        assert {profile for profile in PROFILES if (profile, name) in searched} == expected
     for name in ("transformers", "mlx-lm"):
         architectures = read_declared_gaps(installed_adapters()[name].ADAPTER.gaps).architectures
         assert {(f"tiny:{architecture}", name) for architecture in architectures} <= searched
+
+
+@pytest.mark.nightly
+def test_the_deep_search_leaves_out_exactly_the_profiles_that_a_library_cannot_load(nightly_jobs):
+    properties = ("roundtrip.text", "cache.prefix")
+    with session() as libraries:
+        for name in (*nightly_jobs.LIBRARIES, *nightly_jobs.LINUX_LIBRARIES):
+            unsupported = {
+                profile
+                for profile in PROFILES
+                if not any(judge(libraries, profile, name, id).status.judged for id in properties)
+            }
+            assert unsupported == set(nightly_jobs.UNSUPPORTED_PROFILES.get(name, ())), name
 
 
 def test_an_interrupted_night_resumes_and_is_compared_with_the_one_before(
