@@ -188,12 +188,6 @@ def upper_bounds(entry):
     return [bound.version for bound in entry.versions if bound.operator == "<"]
 
 
-def is_fixed(entry):
-    """One range ends without a fix: the ledger lists that fault again, with the message of later releases."""
-    only_reworded = (entry.id, entry.property) == ("llama-cpp-fails-on-a-stray-byte", "serve.schema")
-    return bool(upper_bounds(entry)) and not only_reworded
-
-
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     """Maps each selected entry to its case and its script's run. Scripts run while more cases are found."""
@@ -256,7 +250,7 @@ def test_script_exits_1_for_the_stated_reason(entry, runs):
 
 @pytest.mark.nightly
 @pytest.mark.parametrize(
-    "entry", list(filter(is_fixed, ENTRIES)), ids=lambda entry: f"{entry.id}-{entry.runtime}"
+    "entry", list(filter(upper_bounds, ENTRIES)), ids=lambda entry: f"{entry.id}-{entry.runtime}"
 )
 def test_script_exits_0_on_the_fixed_release(entry, runs):
     case, _, run_in = runs[entry]

@@ -23,6 +23,7 @@ from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.vocabulary import vocabulary_of
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
+from llm_conformance.harness.ledger.signatures.schemas import OptionalPropertyIsRequired
 from llm_conformance.reports.differences import is_token_id_list
 
 PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
@@ -132,7 +133,9 @@ def other_faults(pinned, model):
             yield pinned | {"raised": None, "expected": "a", "actual": output}
         return
     for output in with_second_fault(pinned["actual"], model, is_truncated=pinned["claim"] == "cut off"):
-        if output not in (pinned["actual"], pinned["expected"]):
+        # Once a grammar has forced the scripted model off its script, any text may follow.
+        is_arbitrary = pinned["claim"] == "valid instance" and output == f"{pinned['actual']} z"
+        if output not in (pinned["actual"], pinned["expected"]) and not is_arbitrary:
             yield pinned | {"actual": output}
     # The input has more text, away from the trigger, and that text is lost too.
     input, expected = pinned["input"], pinned["expected"]
@@ -151,7 +154,8 @@ def test_an_entry_matches_its_own_fault_and_no_other(entry, model_named):
     assert entry.applies_to_model(model)
     assert matches(entry, model, pinned)
     matched = [other for other in other_faults(pinned, model) if matches(entry, model, other)]
-    hangs_too = entry.id == "ollama-ends-a-call-within-a-string"  # by a race, so that cannot be pinned
+    # It hangs by a race, so that cannot be pinned.
+    hangs_too = entry.id == "ollama-ends-a-call-within-a-string" and "reasoning" not in entry.input
     assert [other.get("raised") or other["actual"] for other in matched] == ([HANG] if hangs_too else [])
 
 
@@ -162,6 +166,25 @@ def test_a_model_specific_entry_excludes_an_unaffected_model(entry, model_named)
     assert not all(
         entry.applies_to_model(model_named(name)) for name in ("plain", "quirks/sentencepiece_mistral")
     )
+
+
+OPTIONAL = {"type": "object", "properties": {"count": {"type": "integer"}, "name": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("under", "schema", "value", "should_match"),
+    [
+        ("", {"type": "array", "items": OPTIONAL}, [{"count": 1}], True),
+        ("", OPTIONAL, {"count": 1, "name": None}, False),
+        ("", {"type": "integer"}, 1, False),
+        ("allOf", {"allOf": [OPTIONAL]}, {"name": None}, True),
+        ("allOf", {"anyOf": [OPTIONAL]}, {"name": None}, False),
+    ],
+)
+def test_requires_optional_needs_an_instance_that_omits_a_property(under, schema, value, should_match):
+    signature = OptionalPropertyIsRequired(under)
+    case, generated = {"schema": schema, "value": value}, json.dumps({"word": value})
+    assert signature.matches(case, generated, '{"word": huz') is should_match
 
 
 CHATML = "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n<|im_start|>assistant\n"
