@@ -49,6 +49,11 @@ def test_each_layer_type_is_kept_and_layer_indices_are_renumbered():
     assert twin["sliding_window"] == WINDOW
 
 
+@pytest.mark.parametrize("key", ["attention_window_size", "loop_window_size", "window_size"])
+def test_a_window_is_shrunk_under_other_names_too(key):
+    assert shrink(LARGE_CONFIG | {key: 64})[key] == WINDOW
+
+
 def test_a_model_without_a_window_gets_none():
     assert shrink(LARGE_CONFIG | {"sliding_window": None})["sliding_window"] is None
 
