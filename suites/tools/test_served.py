@@ -226,8 +226,10 @@ class _PromptProbe(PromptLengths):
         return smallest_span(min(max(SPANS), self._token_counts[key] + 8))
 
     def _insert_span_selector(self, request: Conversation, span: int) -> Conversation:
-        user_message = next(message for message in request["messages"] if message["role"] == "user")
-        user_message["content"] = f"Say {self._control_words.selector_for(span)} it"
+        """Into the first user message. A conversation without one ends with a tool result, which gets it."""
+        messages = request["messages"]
+        message = next((message for message in messages if message["role"] == "user"), messages[-1])
+        message["content"] = f"Say {self._control_words.selector_for(span)} it"
         return request
 
     def _echo_body(self, conversation: Json) -> Body:

@@ -54,6 +54,15 @@ def test_a_faulty_proxy_fails(judge, property, claim, fault):
     assert claim in [finding.claim for finding in result.findings]
 
 
+def test_a_conversation_without_a_user_message_is_echoed(judge, monkeypatch):
+    calls = [{"name": "look_up", "arguments": {}, "result": result} for result in ('{"n": 1}', "Result")]
+    conversation = {"turns": [{"calls": calls, "unprompted": True}], "description": "Finds"}
+    monkeypatch.setattr("llm_conformance.suites.tools.test_served.CONVERSATIONS_TO_ECHO", [conversation])
+    assert judge("tools.prompt").status == "pass"
+    *_, fault = FAULTS["changes_a_tool_result"]
+    assert conversation in [finding.input for finding in judge("tools.prompt", fault).findings]
+
+
 def test_a_server_may_repeat_a_prefill_before_the_output(judge):
     assert judge("chat.prefill", repeats_a_prefill).status == "pass"
 
