@@ -85,11 +85,12 @@ class Entry:
         expected, actual = failure.reported_values
         if failure.raised:
             actual = ExceptionText(actual)
-        return self.signature.matches(
-            failure.input,
-            failure.expected if self.signature.needs_full_reference_output else expected,
-            actual,
-        )
+        valid_outputs = [expected]
+        if self.signature.needs_full_reference_output:
+            valid_outputs = [failure.expected]
+        elif isinstance(failure.expected, dict) and "lengths" in failure.expected:
+            valid_outputs = failure.expected["lengths"]  # the fault may start from any valid prompt
+        return any(self.signature.matches(failure.input, valid, actual) for valid in valid_outputs)
 
 
 class CellLedger:

@@ -232,3 +232,16 @@ def test_ollamas_template_may_join_the_messages_around_an_empty_one(model_named)
     assert matches(entry, model_named("phi3"), case)
     with_another_word = [6716 if id == 29874 else id for id in case["actual"]]
     assert not matches(entry, model_named("phi3"), case | {"actual": with_another_word})
+
+
+@pytest.mark.parametrize(("actual", "is_known"), [(82, True), (79, True), (70, False)])
+def test_lost_tokens_are_counted_from_any_valid_length(actual, is_known):
+    """A server may drop the reasoning, so the prompt has 84 or 81 tokens before it loses the content."""
+    [entry] = [
+        e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "transformers-serve-drops-text-beside-a-call"
+    ]
+    turn = {"reasoning": "Thought", "content": "a", "calls": [{"name": "look_up", "arguments": {}}]}
+    failure = SimpleNamespace(
+        input={"turns": [turn]}, expected={"lengths": [84, 81]}, reported_values=(84, actual), raised=None
+    )
+    assert entry.matches(failure) == is_known
