@@ -7,11 +7,13 @@ from typing import Any
 
 import regex
 
+from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.harness.ledger.signatures import Signature
 from llm_conformance.harness.ledger.signatures.text import SignatureWithVocabulary
 
 REMOVED_NODE_SENTINEL = object()
 MAX_TOKENS_OF_TURN_MARKERS = 8
+ASSISTANT_HEADER = r">(?i:assistant|model)\b"  # a role's name directly after a marker
 
 
 @dataclass(frozen=True)
@@ -186,3 +188,27 @@ class MovedText(SignatureWithVocabulary, Signature):
             for turn in input["turns"]
         ]
         return {key: value for key, value in input.items() if key != "after"} | {"turns": turns}
+
+
+@dataclass(frozen=True)
+class LostTurns(SignatureWithVocabulary, Signature):
+    """The conversation starts with the assistant's turn, and the prompt has only what precedes that turn."""
+
+    name = "lost_turns"
+    accepted_input_kinds = ("conversation",)
+    needs_full_reference_output = True
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        assert self.model
+        if self.without_trigger(input) == input or not isinstance(actual, int):
+            return False
+        preamble = regex.split(ASSISTANT_HEADER, expected["prompts"][0])[0]
+        ids = oracle_of(self.model).encode(preamble, parse=True)
+        # An empty user turn and the generation prompt follow.
+        return ids is not None and 0 <= actual - len(ids) <= 2 * MAX_TOKENS_OF_TURN_MARKERS
+
+    def without_trigger(self, input: Any) -> Any:
+        first = [
+            {key: value for key, value in turn.items() if key != "unprompted"} for turn in input["turns"][:1]
+        ]
+        return input | {"turns": first + input["turns"][1:]}
