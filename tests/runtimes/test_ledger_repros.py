@@ -44,6 +44,7 @@ FAMILIES = [
     for publisher in ("Qwen", "openai", "deepseek-ai", "google", "mistralai", "meta-llama", "moonshotai")
     for folder in sorted(support.SHARED.glob(f"models/{publisher}/*"))
 ]
+CHECKOUT_BUILDS = {name: path / "build/bin/llama-server" for name, path in support.LLAMA_CPP_CHECKOUT.items()}
 
 
 def runtime_spec_for(entry):
@@ -99,8 +100,8 @@ def model_types_of(entry):
 class CaseFinder:
     """Finds each entry's case by running cells on the ledger's inputs only."""
 
-    def __init__(self, session, patch):
-        self.session = session
+    def __init__(self, session, checkout_session, patch):
+        self.session, self.checkout_session = session, checkout_session
         self.cases = {}
         self.results = {}
         names = PUBLISHED_TEMPLATES if support.SHARED.is_dir() else []
@@ -122,13 +123,21 @@ class CaseFinder:
         """The case, or a string with a reason to skip, or a list of results in which it did not fail."""
         if entry.claim == "growth":
             return "the result depends on timing, which would make this test flaky"
-        if entry.claim in PORT_CLAIMS and entry.runtime == "llama.cpp" and not support.LLAMA_CPP_CHECKOUT:
+        spec = runtime_spec_for(entry)
+        is_unpackaged, is_port = ".dev" in spec, entry.claim in PORT_CLAIMS
+        if entry.runtime != "llama.cpp" or not (is_unpackaged or is_port):
+            return self.case_in(self.session, spec, entry)
+        if not CHECKOUT_BUILDS:
             return support.NO_CHECKOUT
-        if ".dev" in runtime_spec_for(entry):
-            return "it needs a development build, which cannot be installed"
-        self.session.close_runtimes_except(spec := runtime_spec_for(entry), "files")
+        results = [] if is_unpackaged else self.case_in(self.session, spec, entry)
+        if isinstance(results, list) and all(result.status == "unsupported" for result in results):
+            return self.case_in(self.checkout_session, entry.runtime, entry)  # the packaged build is too old
+        return results
+
+    def case_in(self, session, spec, entry):
+        session.close_runtimes_except(spec, "files")
         try:
-            version = (runtime := self.session.runtime(spec)).version
+            version = (runtime := session.runtime(spec)).version
         except Missing as reason:
             return str(reason)
         tried, unreachable = [], []
@@ -139,19 +148,19 @@ class CaseFinder:
             else [*PROFILES, *tiny, *FAMILIES, *self.templates, *self.quirks]
         ):
             try:
-                model = self.session.model(name)
+                model = session.model(name)
             except Unreachable:
                 unreachable.append(name)
                 continue
             if entry.applies(runtime, model) and model_has_facts(model, entry.pinned_on):
                 cell = Cell(name, spec, entry.property)
-                if cell not in self.results:
-                    self.results[cell] = self.session.judge(cell)
+                if (cell, version) not in self.results:
+                    self.results[cell, version] = session.judge(cell)
                 signature = entry.signature.for_model(model)
                 for case in self.cases.get((entry.id, entry.runtime, entry.property, entry.claim), []):
                     if replace(entry, signature=signature).matches(case.failure):
                         return case
-                tried.append(self.results[cell])
+                tried.append(self.results[cell, version])
         if unreachable:
             return f"it may need {' or '.join(unreachable)}, which cannot be fetched"
         return tried or f"it applies to no profile or shared model on {entry.runtime} {version}"
@@ -171,12 +180,7 @@ def fixed_release_of(entry, options):
     """The release that ends the entry's version range, or for llama.cpp the checkout's build."""
     module = installed_adapters()[entry.runtime]
     [version] = upper_bounds(entry)
-    if checkout := options.checkouts.get(entry.runtime):
-        version, options = (
-            None,
-            replace(options, programs={entry.runtime: checkout / "build/bin/llama-server"}),
-        )
-    runtime = Runtime(module, version, options)
+    runtime = Runtime(module, None if entry.runtime in options.programs else version, options)
     try:
         assert not releases.version_is_in_range(module.ADAPTER, runtime.versions, entry.versions)
         return runtime.environment
@@ -200,10 +204,11 @@ def runs(request, tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         if not any(item.get_closest_marker("nightly") for item in items):
             patch.setattr("llm_conformance.harness.repro.server.public_server.public_model", lambda: None)
-        with support.session(
-            out=folder, effort=Effort.DEFAULT, checkouts=support.LLAMA_CPP_CHECKOUT
-        ) as session:
-            finder = CaseFinder(session, patch)
+        start = partial(
+            support.session, out=folder, effort=Effort.DEFAULT, checkouts=support.LLAMA_CPP_CHECKOUT
+        )
+        with start() as session, start(programs=CHECKOUT_BUILDS) as checkout_session:
+            finder = CaseFinder(session, checkout_session, patch)
             for entry in dict.fromkeys(item.callspec.params["entry"] for item in items):
                 case = finder.case_of(entry)
                 ready = not isinstance(case, str | list) and case.finding.repro
@@ -257,7 +262,9 @@ def test_script_exits_0_on_the_fixed_release(entry, runs):
     if isinstance(case, str):
         pytest.skip(case)
     try:
-        environment = fixed_release_of(entry, Options(checkouts=support.LLAMA_CPP_CHECKOUT))
+        environment = fixed_release_of(
+            entry, Options(checkouts=support.LLAMA_CPP_CHECKOUT, programs=CHECKOUT_BUILDS)
+        )
     except (CannotJudge, Missing) as reason:
         pytest.skip(str(reason))
     _, outcome, _ = run_in(environment)
