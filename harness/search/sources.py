@@ -67,6 +67,7 @@ class Sequences(Source):
 
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
+    shrinker: Callable[[Any, FindFirstFailingInput], Any] | None = None  # replaces `cut`
     max_failures_reported = 3
     BATCH_SIZE = 2000  # limits how many inputs are in memory at a time
 
@@ -78,7 +79,7 @@ class Sequences(Source):
             )
 
     def shrink(self, value: Any, first_failing: FindFirstFailingInput, options: Settings) -> Any:
-        return cut(value, first_failing)
+        return (self.shrinker or cut)(value, first_failing)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Outputs for the scripted model to generate, in the ids of the model's own vocabulary."""
 
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -8,6 +9,7 @@ from hypothesis.strategies import SearchStrategy
 
 from llm_conformance.harness.api import (
     Effort,
+    FindFirstFailingInput,
     Generated,
     Given,
     Sequences,
@@ -26,6 +28,17 @@ SYNTAX_TEXTS = [
 TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER = "é", "語", "😀"
 
 
+def _cut_between_characters(
+    scripted: ScriptedModel, ids: list[int], first_failing: FindFirstFailingInput
+) -> Any:
+    """A cut inside a character would replace a fault on valid text with one on stray bytes."""
+
+    def first_valid_failing(candidates: list[list[int]]) -> Any:
+        return first_failing([each for each in candidates if scripted.vocabulary.text(each) is not None])
+
+    return cut(ids, first_valid_failing)
+
+
 @memoize_with_disk_cache_key
 def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
     nightly = [
@@ -38,7 +51,7 @@ def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
     members = [scripted.encode(text) for text in SYNTAX_TEXTS + effort.pick([], [], nightly)]
     for character in (TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER):
         members.append(scripted.encode_as_bytes(character.encode()))
-    return Sweep(lambda: members, pack=8, shrinker=cut)
+    return Sweep(lambda: members, pack=8, shrinker=partial(_cut_between_characters, scripted))
 
 
 @memoize_with_disk_cache_key
@@ -81,7 +94,8 @@ def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
 @memoize_with_disk_cache_key
 def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
     source = texts.random_unrestricted_id_lists if allow_invalid_utf8 else texts.random_valid_utf8_id_lists
-    return Sequences(source(scripted.vocabulary).strategy, 16)
+    shrinker = cut if allow_invalid_utf8 else partial(_cut_between_characters, scripted)
+    return Sequences(source(scripted.vocabulary).strategy, 16, shrinker)
 
 
 @memoize_with_disk_cache_key
@@ -98,7 +112,8 @@ def random_characters(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequ
         contents = st.one_of(contents, fragments, st.binary(min_size=1, max_size=1))
     words = st.sampled_from(scripted.common_word_ids).map(lambda id: [id])
     pieces = st.lists(words | contents.map(scripted.encode_as_bytes), min_size=1, max_size=5)
-    return Sequences(pieces.map(lambda lists: [id for ids in lists for id in ids]), 56)
+    shrinker = cut if allow_invalid_utf8 else partial(_cut_between_characters, scripted)
+    return Sequences(pieces.map(lambda lists: [id for ids in lists for id in ids]), 56, shrinker)
 
 
 @memoize_with_disk_cache_key

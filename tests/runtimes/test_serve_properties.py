@@ -62,6 +62,17 @@ def test_a_faulty_proxy_fails(judge, correct_server, property, claim, fault):
     assert claim in [finding.claim for finding in result.findings]
 
 
+def test_a_fault_on_valid_text_is_not_shrunk_to_stray_bytes(judge, correct_server):
+    def replaces_non_ascii(body, forward):
+        status, content_type, content = forward(body)
+        return status, content_type, re.sub(rb"(?<!\\)(\\u(?!00[0-7])\w{4})+", b"?", content)
+
+    [result] = judge(proxy(correct_server, replaces_non_ascii), "serve.text")
+    expected_texts = [finding.expected for finding in result.findings if finding.claim == "text"]
+    assert expected_texts
+    assert not any("\ufffd" in text for text in expected_texts)
+
+
 def test_a_server_that_accepts_invalid_json_fails(judge, correct_server):
     [result] = judge(proxy(correct_server), "serve.text", status_for_invalid_json=200)
     assert {(finding.claim, finding.status) for finding in result.findings} == {("invalid JSON", "fail")}
