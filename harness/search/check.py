@@ -178,11 +178,12 @@ class CellCheck:
 
     @property
     def stale(self) -> list[Entry]:
-        """The ledger entries whose input now passes, and that matched no other failure."""
+        """The ledger entries whose input now passes, and whose fault did not show through any symptom."""
+        occurring = {entry.id for entry in self.triage.known}
         return [
             entry
             for entry, failed in self._entry_input_failed.items()
-            if not failed and entry not in self.triage.known
+            if not failed and entry.id not in occurring
         ]
 
     def _search_for_failing_inputs(self, claim: Claim, sources: Iterable[Source]) -> bool:

@@ -4,6 +4,7 @@ The runtime here is a function in this process, which drops some letters from a 
 """
 
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 from hypothesis import given
@@ -88,6 +89,12 @@ def test_listed_faults_are_known_and_all_others_are_new(texts, lost, listed):
     assert set(inputs(check.triage.new)) <= unlisted
     assert {entry.id for entry in check.triage.known} == lost & listed
     assert {entry.id for entry in check.stale} == listed - lost
+
+
+def test_a_fault_is_not_fixed_while_one_of_its_symptoms_occurs():
+    symptoms = [replace(ledger_entry(letter, letter), id="loses-letters") for letter in "uv"]
+    assert run_check(dropping("u"), sweep_of([]), symptoms).stale == []
+    assert run_check(dropping(""), sweep_of([]), symptoms).stale == symptoms
 
 
 @SEEDED
