@@ -245,3 +245,16 @@ def test_lost_tokens_are_counted_from_any_valid_length(actual, is_known):
         input={"turns": [turn]}, expected={"lengths": [84, 81]}, reported_values=(84, actual), raised=None
     )
     assert entry.matches(failure) == is_known
+
+
+def test_vllm_joins_any_number_of_system_messages_but_only_beside_a_developer_message(model_named):
+    [entry] = [
+        entry
+        for entry in read_ledger(BUILT_IN_LEDGERS)
+        if (entry.id, entry.claim) == ("vllm-gathers-developer-messages", "prompt's length")
+    ]
+    system = {"role": "system", "content": "a"}
+    for role, is_match in [("developer", True), ("system", False)]:
+        turns = [{"before": [system, system]}, {"before": [system, system | {"role": role}]}]
+        case = {"input": {"system": "a", "turns": turns}, "expected": 130, "actual": 114}
+        assert matches(entry, model_named("agent"), case) == is_match

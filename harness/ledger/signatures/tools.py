@@ -28,6 +28,7 @@ class JsonNodeSignature(Signature):
     at: str = "(?!)"  # must match a whole path, such as calls.0.arguments.word
     value: str = ""  # must occur in the node's text, or in its JSON
     beside: str = ""  # another path that the input must have
+    beside_value: str = ""  # must occur in the node at that path
     differs: Sequence[str] = ()  # the only fields of a parsed message that may be wrong
     actual: str = ""  # must occur in the output. An exception matches only if this is given
     # With this pattern deleted from every string, the output must equal the expected one.
@@ -38,7 +39,14 @@ class JsonNodeSignature(Signature):
     keeps_other_calls: bool = False  # calls may be lost, but each that is returned must be right
 
     def __post_init__(self) -> None:
-        for pattern in (self.at, self.value, self.beside, self.actual, self.differs_in or ""):
+        for pattern in (
+            self.at,
+            self.value,
+            self.beside,
+            self.beside_value,
+            self.actual,
+            self.differs_in or "",
+        ):
             regex.compile(pattern)
         if not (self.differs or self.actual or self.surplus):
             raise ValueError("a `node` signature needs `differs`, `actual` or `surplus`")
@@ -119,7 +127,8 @@ class JsonNodeSignature(Signature):
             return kept if isinstance(node, dict) else list(kept.values())
 
         if self.beside and not any(
-            regex.fullmatch(self.beside, path) for path, _ in _json_nodes_with_paths(input, "")
+            regex.fullmatch(self.beside, path) and regex.search(self.beside_value, _json_value_as_text(node))
+            for path, node in _json_nodes_with_paths(input, "")
         ):
             return input
         return remove_triggers(input, "")
