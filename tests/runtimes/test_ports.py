@@ -134,7 +134,7 @@ def test_llama_cpp_is_judged_through_its_converter():
 
 @pytest.mark.nightly
 @pytest.mark.skipif(not support.LLAMA_CPP_CHECKOUT, reason=support.NO_CHECKOUT)
-@pytest.mark.parametrize("model", ["tiny:qwen3", "tiny:cohere2", "tiny:lfm2"])
+@pytest.mark.parametrize("model", ["tiny:qwen3", "tiny:cohere2", "tiny:lfm2", "tiny:bloom"])
 def test_llama_cpp_caches_are_judged_on_a_converted_model(model):
     with support.session(checkouts=support.LLAMA_CPP_CHECKOUT) as session:
         for property in ("cache.prefix", "cache.reuse", "pad.batch"):
