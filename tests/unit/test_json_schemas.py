@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from llm_conformance.harness.search.drawing import generate_examples
 from llm_conformance.suites.shared import json_schemas
+from llm_conformance.suites.shared.server import schema_cases
 from llm_conformance.suites.tools.messages import parameters_schema
 
 
@@ -33,3 +34,8 @@ def test_a_schema_that_rejects_its_argument_is_replaced():
 
 def test_a_stored_schema_with_a_foreign_reference_is_not_valid():
     assert not json_schemas.is_valid(1, {"$ref": "other.json"})
+
+
+def test_a_schema_that_accepts_every_change_gives_no_invalid_case():
+    cases = generate_examples(schema_cases.random_cases(False).strategy, 96, "20")  # this seed draws one
+    assert [schema_cases.is_valid(case) for case in cases] == [False] * 96

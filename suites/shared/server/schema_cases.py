@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from llm_conformance.harness.api import ClaimOptions, Failure, Generated, memoize_with_disk_cache_key
@@ -71,6 +72,7 @@ def _cases(draw: st.DrawFn, valid: bool) -> SchemaCase:
     for value in _one_change(case["value"]):
         if keyword := violated_keyword(instance_text(changed := case | {"value": value}), root_schema(case)):
             by_keyword[keyword] = changed
+    assume(by_keyword)  # a schema with many alternatives may accept every change
     # Every grammar knows the types, so the other keywords are more interesting.
     keywords = [keyword for keyword in by_keyword if not keyword.startswith("type")] or list(by_keyword)
     return by_keyword[draw(st.sampled_from(keywords))]
