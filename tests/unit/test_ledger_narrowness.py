@@ -258,3 +258,13 @@ def test_vllm_joins_any_number_of_system_messages_but_only_beside_a_developer_me
         turns = [{"before": [system, system]}, {"before": [system, system | {"role": role}]}]
         case = {"input": {"system": "a", "turns": turns}, "expected": 130, "actual": 114}
         assert matches(entry, model_named("agent"), case) == is_match
+
+
+@pytest.mark.parametrize("text", [" [b]:12</tool_call>", '{"a": "</tool_call>"}'])
+def test_an_end_of_call_marker_is_a_trigger_in_any_string(text):
+    entry = next(e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "ollama-ends-a-call-within-a-string")
+
+    def answer(word):
+        return {"calls": [{"name": "look_up", "arguments": {"items": [word], "count": 1}}]}
+
+    assert entry.signature.without_trigger(answer(text)) == answer("a")

@@ -27,6 +27,7 @@ class JsonNodeSignature(Signature):
     accepted_input_kinds = ("conversation", "answer", "name")
     at: str = "(?!)"  # must match a whole path, such as calls.0.arguments.word
     value: str = ""  # must occur in the node's text, or in its JSON
+    strings_only: bool = False  # an object or a list is not a trigger, even if its JSON has `value`
     beside: str = ""  # another path that the input must have
     beside_value: str = ""  # must occur in the node at that path
     differs: Sequence[str] = ()  # the only fields of a parsed message that may be wrong
@@ -105,6 +106,8 @@ class JsonNodeSignature(Signature):
         return regex.sub(self.differs_in, "", text)
 
     def _node_triggers_fault(self, path: str, node: Any) -> bool:
+        if self.strings_only and not isinstance(node, str):
+            return False
         return bool(regex.fullmatch(self.at, path) and regex.search(self.value, _json_value_as_text(node)))
 
     def without_trigger(self, input: Any) -> Any:
