@@ -15,7 +15,11 @@ def common_prefix_length(one: Any, other: Any) -> int:
 
 
 def with_longest_common_prefix(candidates: list[Any], actual: Any) -> Any:
-    return max(candidates, key=lambda candidate: common_prefix_length(candidate, actual))
+    """The common suffix breaks ties, since valid prompts may differ only after the first mistake."""
+    return max(
+        candidates,
+        key=lambda each: (common_prefix_length(each, actual), common_prefix_length(each[::-1], actual[::-1])),
+    )
 
 
 def describe_prompt_difference(valid_prompts: list[str], actual: str) -> str:
