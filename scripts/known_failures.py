@@ -1,5 +1,6 @@
 """Prints docs/known-failures.md from the built-in ledger. A test keeps that page up to date."""
 
+from collections import defaultdict
 from itertools import groupby
 
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, Entry, read_ledger
@@ -7,14 +8,15 @@ from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, Entry, read_ledger
 HEADER = "| Entry | Releases | Property | Upstream's view | Fault |"
 
 
-def row(entry: Entry) -> str:
+def row(symptoms: list[Entry]) -> str:
+    entry = symptoms[0]
     fault = entry.reason.replace("<", "&lt;").replace("|", "\\|").replace("_", "\\_")
     if entry.severity:
         fault += f" **Severity: {entry.severity}.**"
     if entry.upstream:
         fault += f" ([upstream]({entry.upstream}))"
-    names = " | ".join(f"`{name}`" for name in (entry.id, entry.versions, entry.property))
-    return f"| {names} | {entry.stance} | {fault} |"
+    properties = ", ".join(dict.fromkeys(f"`{symptom.property}`" for symptom in symptoms))
+    return f"| `{entry.id}` | `{entry.versions}` | {properties} | {entry.stance} | {fault} |"
 
 
 def page() -> str:
@@ -35,9 +37,10 @@ def page() -> str:
     )
     for runtime, runtime_entries in groupby(entries, lambda entry: entry.runtime):
         lines += ["", f"## {runtime}", "", HEADER, "|---" * 5 + "|"]
-        # The symptoms of one fault share a row, unless their reasons or severities differ.
-        distinct = {(entry.id, entry.reason, entry.severity): entry for entry in runtime_entries}
-        lines += map(row, distinct.values())
+        symptoms_by_row = defaultdict(list)
+        for entry in runtime_entries:
+            symptoms_by_row[entry.id, entry.versions, entry.reason, entry.severity].append(entry)
+        lines += map(row, symptoms_by_row.values())
     return "\n".join(lines) + "\n"
 
 
