@@ -16,6 +16,7 @@ from llm_conformance.harness.settings import Settings
 
 # Given candidates, returns the first that still fails, or None.
 FindFirstFailingInput = Callable[[list[Any]], Any]
+Shrinker = Callable[[Any, FindFirstFailingInput], Any]
 
 
 class Source(ABC):
@@ -52,7 +53,7 @@ class Sweep(Source):
     members: Callable[[], Iterable[Any]]
     pack: int = 1
     batch: int = 16384
-    shrinker: Callable[[Any, FindFirstFailingInput], Any] | None = None
+    shrinker: Shrinker | None = None
 
     def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         return split_into_batches(self.members(), self.batch)
@@ -67,7 +68,7 @@ class Sequences(Source):
 
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
-    shrinker: Callable[[Any, FindFirstFailingInput], Any] | None = None  # replaces `cut`
+    shrinker: Shrinker | None = None  # replaces `cut`
     max_failures_reported = 3
     BATCH_SIZE = 2000  # limits how many inputs are in memory at a time
 
@@ -89,7 +90,7 @@ class Generated(Source):
     strategy: SearchStrategy[Any]
     examples: int  # at default effort
     max_shrink_calls: int = 150
-    shrinker: Callable[[Any, FindFirstFailingInput], Any] | None = None  # replaces Hypothesis's shrinker
+    shrinker: Shrinker | None = None  # replaces Hypothesis's shrinker
 
     def input_batches(self, options: Settings) -> Iterator[list[Any]]:
         yield _generate_inputs_with_disk_cache(

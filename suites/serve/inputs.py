@@ -13,6 +13,7 @@ from llm_conformance.harness.api import (
     Generated,
     Given,
     Sequences,
+    Shrinker,
     Sweep,
     cut,
     memoize_with_disk_cache_key,
@@ -39,6 +40,10 @@ def _cut_between_characters(
     return cut(ids, first_valid_failing)
 
 
+def _shrinker(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Shrinker:
+    return cut if allow_invalid_utf8 else partial(_cut_between_characters, scripted)
+
+
 @memoize_with_disk_cache_key
 def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
     nightly = [
@@ -51,7 +56,7 @@ def tricky_texts(scripted: ScriptedModel, effort: Effort) -> Sweep:
     members = [scripted.encode(text) for text in SYNTAX_TEXTS + effort.pick([], [], nightly)]
     for character in (TWO_BYTE_CHARACTER, THREE_BYTE_CHARACTER, FOUR_BYTE_CHARACTER):
         members.append(scripted.encode_as_bytes(character.encode()))
-    return Sweep(lambda: members, pack=8, shrinker=partial(_cut_between_characters, scripted))
+    return Sweep(lambda: members, pack=8, shrinker=_shrinker(scripted, allow_invalid_utf8=False))
 
 
 @memoize_with_disk_cache_key
@@ -94,8 +99,7 @@ def added_tokens(scripted: ScriptedModel, effort: Effort) -> Sweep:
 @memoize_with_disk_cache_key
 def random_id_lists(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequences:
     source = texts.random_unrestricted_id_lists if allow_invalid_utf8 else texts.random_valid_utf8_id_lists
-    shrinker = cut if allow_invalid_utf8 else partial(_cut_between_characters, scripted)
-    return Sequences(source(scripted.vocabulary).strategy, 16, shrinker)
+    return Sequences(source(scripted.vocabulary).strategy, 16, _shrinker(scripted, allow_invalid_utf8))
 
 
 @memoize_with_disk_cache_key
@@ -112,8 +116,8 @@ def random_characters(scripted: ScriptedModel, allow_invalid_utf8: bool) -> Sequ
         contents = st.one_of(contents, fragments, st.binary(min_size=1, max_size=1))
     words = st.sampled_from(scripted.common_word_ids).map(lambda id: [id])
     pieces = st.lists(words | contents.map(scripted.encode_as_bytes), min_size=1, max_size=5)
-    shrinker = cut if allow_invalid_utf8 else partial(_cut_between_characters, scripted)
-    return Sequences(pieces.map(lambda lists: [id for ids in lists for id in ids]), 56, shrinker)
+    id_lists = pieces.map(lambda lists: [id for ids in lists for id in ids])
+    return Sequences(id_lists, 56, _shrinker(scripted, allow_invalid_utf8))
 
 
 @memoize_with_disk_cache_key
