@@ -53,6 +53,8 @@ class ClaimOptions(TypedDict, total=False):
     explain: Callable[["Failure"], str]
     # (expected, actual) as small JSON values, for outputs that are not. Never called on an exception.
     show: Callable[["Failure"], tuple[Any, Any]]
+    # Every valid output, if `show` gives only the closest. A known fault may start from any of them.
+    valid_outputs: Callable[["Failure"], list[Any]]
     # What a repro script prints for (actual, expected), if the raw values are not readable.
     printed: Callable[[Any, Any], str]
     # Names the symptom of a wrong output that is not a text, in a few words. Never called on an exception.
@@ -76,12 +78,11 @@ class Claim:
     stop_at_first: bool = False
     explain: Callable[["Failure"], str] | None = None
     show: Callable[["Failure"], tuple[Any, Any]] | None = None
+    valid_outputs: Callable[["Failure"], list[Any]] | None = None
     printed: Callable[[Any, Any], str] | None = None
     kind: Callable[["Failure"], str] | None = None
     fix: Callable[["Failure"], dict[str, Any] | None] | None = None
-    derived_from_claim: "Claim | None" = (
-        None  # for an `reference_does_not_raise_claim` claim: the claim that it was derived from
-    )
+    derived_from_claim: "Claim | None" = None  # set by reference_does_not_raise_claim
 
     def holds(self, input: Any, actual: Any, expected: Any) -> bool:
         if isinstance(actual, Raised):
@@ -153,6 +154,13 @@ class Failure:
         values = self.claim.show(self) if self.claim.show else (self.expected, self.actual)
         expected, actual = (each.tolist() if hasattr(each, "tolist") else each for each in values)
         return expected, actual
+
+    @property
+    def valid_outputs(self) -> list[Any]:
+        """What a ledger signature may compare the actual output with."""
+        if self.claim.valid_outputs and not self.raised:
+            return self.claim.valid_outputs(self)
+        return [self.reported_values[0]]
 
 
 CaseOutcome = CasePassed | Failure | NotJudged

@@ -82,15 +82,13 @@ class Entry:
         return re.search(self.ways, pipeline) is not None
 
     def matches(self, failure: Failure) -> bool:
-        expected, actual = failure.reported_values
+        actual = failure.reported_values[1]
         if failure.raised:
             actual = ExceptionText(actual)
-        valid_outputs = [expected]
-        if self.signature.needs_full_reference_output:
-            valid_outputs = [failure.expected]
-        elif isinstance(failure.expected, dict) and "lengths" in failure.expected:
-            valid_outputs = failure.expected["lengths"]  # the fault may start from any valid prompt
-        return any(self.signature.matches(failure.input, valid, actual) for valid in valid_outputs)
+        references = (
+            [failure.expected] if self.signature.needs_full_reference_output else failure.valid_outputs
+        )
+        return any(self.signature.matches(failure.input, expected, actual) for expected in references)
 
 
 class CellLedger:

@@ -49,6 +49,7 @@ def test_prompt(tokenizer: Loaded, files: Loaded, model: Model, vocabulary: Voca
             partial(expected_prompts, via_openai=via_openai, may_omit_bos=operation.traits["omits_bos"]),
             relation=one_of,
             show=lambda f: (with_longest_common_prefix(f.expected, f.actual), f.actual),
+            valid_outputs=lambda f: f.expected,
             kind=lambda f: classify_text_change(*f.reported_values),
             explain=lambda f: (
                 f"The runtime fails on a conversation with tools that the chat template accepts: {f.raised}"

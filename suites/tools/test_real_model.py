@@ -73,6 +73,7 @@ def test_prompt_length(server: Loaded, files: Loaded, model: Model, check: Check
                 Given([conversation | {"description": PLAIN_DESCRIPTION}]),
                 relation=outputs.is_valid_length,
                 show=lambda f: (f.expected["lengths"][0], f.actual),
+                valid_outputs=lambda f: f.expected["lengths"],
                 explain=request_explainer(lambda _: _setup_advice(model), lengths.describe_wrong_length),
             ):
                 check.skip(f"longer conversations were not tested through {endpoint.protocol}")

@@ -156,6 +156,7 @@ def _check_protocol(
         step=2 * step,
         relation=outputs.is_valid_length,
         show=lambda f: (f.expected["lengths"][0], f.actual),
+        valid_outputs=lambda f: f.expected["lengths"],
         explain=request_explainer(describe_where, probe.describe_wrong_length),
     )
 
@@ -181,6 +182,7 @@ def _check_protocol(
             probe.echoed_text(with_longest_common_prefix(f.expected, f.actual)),
             probe.echoed_text(f.actual),
         ),
+        valid_outputs=lambda f: list(map(probe.echoed_text, f.expected)),
         kind=lambda _: "differs",
         excuse=excuse,
         explain=lambda f: default_failure_summary(f) if f.raised else probe.describe_difference(f.input),

@@ -22,6 +22,7 @@ from llm_conformance.fixtures.errors import Unreachable
 from llm_conformance.fixtures.oracle import oracle_of
 from llm_conformance.fixtures.resolve import resolve_model_argument
 from llm_conformance.fixtures.vocabulary import vocabulary_of
+from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
 from llm_conformance.harness.ledger.signatures.schemas import OptionalPropertyIsRequired
 from llm_conformance.reports.differences import is_token_id_list
@@ -77,7 +78,9 @@ def pinned_failure(entry):
 def matches(entry, model, case):
     expected, raised = case.get("expected"), case.get("raised")
     shown = expected, raised or case["actual"]
-    failure = SimpleNamespace(input=case["input"], expected=expected, reported_values=shown, raised=raised)
+    failure = SimpleNamespace(
+        input=case["input"], expected=expected, valid_outputs=[expected], reported_values=shown, raised=raised
+    )
     return replace(entry, signature=entry.signature.for_model(model)).matches(failure)
 
 
@@ -241,10 +244,8 @@ def test_lost_tokens_are_counted_from_any_valid_length(actual, is_known):
         e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "transformers-serve-drops-text-beside-a-call"
     ]
     turn = {"reasoning": "Thought", "content": "a", "calls": [{"name": "look_up", "arguments": {}}]}
-    failure = SimpleNamespace(
-        input={"turns": [turn]}, expected={"lengths": [84, 81]}, reported_values=(84, actual), raised=None
-    )
-    assert entry.matches(failure) == is_known
+    claim = Claim("", None, None, show=lambda f: (84, f.actual), valid_outputs=lambda f: f.expected)
+    assert entry.matches(Failure(claim, {"turns": [turn]}, [84, 81], actual)) == is_known
 
 
 def test_vllm_joins_any_number_of_system_messages_but_only_beside_a_developer_message(model_named):
