@@ -42,15 +42,11 @@ def suggested_ledger_entry(
 ) -> str:
     """The entry as TOML, or "" if TOML cannot represent it. `failures[0]` is the finding's own failure."""
     first, name = failures[0], runtime.adapter.name
-    digest = hashlib.sha256(
-        json.dumps([finding.claim, finding.ways, finding.input, model.model_type]).encode()
-    ).hexdigest()[:6]
     size = max(failure.size for failure in failures)
     signature = _narrowest_matching_signature(
         failures, claim_input_type(property, first.claim.label, name), model
     )
     table = {
-        "id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()),
         "runtime": name,
         "versions": _affected_version_specifier(runtime),
         "property": property,
@@ -63,6 +59,9 @@ def suggested_ledger_entry(
         **({"max_error": float(f"{LOGIT_ERROR_MARGIN_FACTOR * size:.2g}")} if 0 < size < math.inf else {}),
         "reason": finding.headline,
     }
+    # Suggestions that differ in any key need different ids, since they may be pasted into one ledger.
+    digest = hashlib.sha256(json.dumps(table).encode()).hexdigest()[:6]
+    table = {"id": re.sub(r"[^a-z0-9]+", "-", f"{name} {property} {digest}".lower()), **table}
     try:
         return "[[known]]\n" + "".join(f"{key} = {_to_toml(value)}\n" for key, value in table.items())
     except NotRepresentableInToml:

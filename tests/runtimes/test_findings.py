@@ -3,6 +3,8 @@
 import pytest
 import support
 
+from llm_conformance.harness.ledger import read_ledger
+
 
 def findings(model, planted, **options):
     model.set("config.json", planted=[planted])
@@ -31,3 +33,11 @@ def test_a_ledger_entry_overrides_the_severity(model, tmp_path):
         ledger.write_text(new.entry.replace("[[known]]\n", f"[[known]]\n{line}"))
         [known] = findings(model, "eats tabs", known=(ledger,))
         assert (known.status, known.severity) == ("known", severity)
+
+
+def test_suggested_entries_for_one_input_with_different_outputs_fit_in_one_ledger(model, tmp_path):
+    ledger = tmp_path / "known.toml"
+    ledger.write_text(
+        "".join(findings(model, planted)[0].entry for planted in ("eats accents", "raises on accents"))
+    )
+    assert len(read_ledger([ledger])) == 2
