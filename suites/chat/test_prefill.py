@@ -133,6 +133,7 @@ class ValidPrefillPrompts:
         return {
             "relation": one_of,
             "show": lambda failure: (most_similar(failure.expected, failure.actual), failure.actual),
+            "valid_outputs": lambda failure: failure.expected,
             "kind": lambda failure: classify_text_change(*map(to_text, failure.reported_values)),
             "warn": is_trimmed,
             "explain": explain,

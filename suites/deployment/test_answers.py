@@ -186,6 +186,7 @@ def _check_endings(check: Check, answer: _GreedyAnswer, label: str, scripts: lis
         relation=one_of,
         excuse=excuse,
         show=lambda f: (most_similar(f.expected, f.actual), f.actual),
+        valid_outputs=lambda f: f.expected,
         kind=lambda f: (
             "differs"
             if f.actual[0] == f.reported_values[0][0]

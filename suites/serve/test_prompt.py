@@ -224,6 +224,7 @@ def _check_echo(check: Check, label: str, echo: PromptEcho, *sources: Source) ->
         *sources,
         relation=one_of,
         show=in_original_ids,
+        valid_outputs=lambda f: list(map(endpoint.original_ids, f.expected)),
         kind=partial(_failure_kind, vocabulary_of(model)),
         warn=only_adds_bos,
         explain=request_explainer(

@@ -88,6 +88,7 @@ def _check_endings(
             *([fixed, endpoint.share_of(generated, bool(stream))] if generated else [fixed]),
             relation=one_of,
             show=lambda f: (most_similar(f.expected, f.actual), f.actual),
+            valid_outputs=lambda f: f.expected,
             kind=_failure_kind,
             warn=partial(_missed_stop_token_unknown_to_gguf, scripted, endpoint),
             explain=request_explainer(

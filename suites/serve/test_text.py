@@ -134,6 +134,7 @@ def _check_endpoint(
                 *(endpoint.share_of(source, bool(stream)) for source in generated),
                 relation=responses.is_valid_text,
                 show=lambda f: (most_similar(f.expected["texts"], f.actual), f.actual),
+                valid_outputs=lambda f: f.expected["texts"],
                 kind=lambda f: classify_text_change(*f.reported_values),
                 explain=request_explainer(
                     partial(describe_output, prefix=prefix),

@@ -201,7 +201,7 @@ def _may_be_skipped(vocabulary: Vocabulary, id: int) -> bool:
 
 def most_similar(valid_outputs: list[Any], actual: Any) -> Any:
     """The valid output that is most similar to a wrong one, for a report to show beside it."""
-    return max(valid_outputs, key=lambda valid: SequenceMatcher(None, repr(valid), repr(actual)).ratio())
+    return max(valid_outputs, key=lambda valid: SequenceMatcher(None, str(valid), str(actual)).ratio())
 
 
 def request_explainer(
