@@ -26,8 +26,16 @@ def claim_options_for_decoded_text(
     def matches(actual: str, expected: str) -> bool:
         if not vocabulary.adds_prefix_space:  # compiling a pattern for each text is slow
             return actual == expected or (may_drop_space and f" {actual}" == expected)
-        pattern = _pattern_with_optional_spaces(vocabulary, expected, may_drop_space)
-        return re.fullmatch(pattern, actual) is not None
+        pieces = _split_at_optional_spaces(vocabulary, expected, may_drop_space)
+        return re.fullmatch(" ?".join(map(re.escape, pieces)), actual) is not None
+
+    def valid_outputs(failure: Failure) -> list[Any]:
+        """A runtime treats all added tokens alike, so the mixed forms are left out."""
+        if not isinstance(expected := failure.expected, str):
+            return [expected]
+        without_spaces = "".join(_split_at_optional_spaces(vocabulary, expected, may_drop_space))
+        forms = [expected, expected.removeprefix(" "), without_spaces, f" {expected}", f" {without_spaces}"]
+        return [form for form in dict.fromkeys(forms) if matches(form, expected)]
 
     def allows(input: Any, actual: str, expected: str) -> bool:
         return matches(actual, expected) or bool(also_allow and also_allow(input, actual))
@@ -46,20 +54,17 @@ def claim_options_for_decoded_text(
             "tokenizer_config.json. That alters code and exact quotations. Set it to false."
         )
 
-    return {"allows": allows, "warn": is_cleaned_up, "explain": explain}
+    return {"allows": allows, "valid_outputs": valid_outputs, "warn": is_cleaned_up, "explain": explain}
 
 
 def _clean_up_spaces(text: str) -> str:
     return _SPACES_REMOVED_BY_CLEANUP.sub("", text)
 
 
-def _pattern_with_optional_spaces(vocabulary: Vocabulary, text: str, may_drop_space: bool) -> str:
-    """A regex for the text in which a prefix space is optional, at the start and after each added token."""
-    pattern = ""
+def _split_at_optional_spaces(vocabulary: Vocabulary, text: str, may_drop_space: bool) -> list[str]:
+    """A prefix space is optional at the start and after each added token. The pieces omit those spaces."""
+    pieces = [""]
     if may_drop_space and text.startswith(" "):
-        pattern, text = " ?", text[1:]
-    first, *rest = re.split(f"({vocabulary.added_token_regex.pattern}) ?", text)
-    pattern += " ?" + re.escape(first)
-    for token, following_text in zip(rest[::2], rest[1::2], strict=True):
-        pattern += re.escape(token) + " ?" + re.escape(following_text)
-    return pattern
+        pieces, text = ["", ""], text[1:]
+    parts = re.split(f"({vocabulary.added_token_regex.pattern}) ?", text)
+    return pieces + ["".join(parts[index : index + 2]) for index in range(0, len(parts), 2)]

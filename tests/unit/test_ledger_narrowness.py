@@ -26,6 +26,7 @@ from llm_conformance.harness.claim import Claim, Failure
 from llm_conformance.harness.ledger import BUILT_IN_LEDGERS, read_ledger
 from llm_conformance.harness.ledger.signatures.schemas import OptionalPropertyIsRequired
 from llm_conformance.reports.differences import is_token_id_list
+from llm_conformance.suites.tokenizer.decoded_text import claim_options_for_decoded_text
 
 PINNED = json.loads((TESTS / "unit/pinned_failures.json").read_bytes())
 # ENTRIES has every entry that test_numerical_ledger.py does not test.
@@ -246,6 +247,17 @@ def test_lost_tokens_are_counted_from_any_valid_length(actual, is_known):
     turn = {"reasoning": "Thought", "content": "a", "calls": [{"name": "look_up", "arguments": {}}]}
     claim = Claim("", None, None, show=lambda f: (84, f.actual), valid_outputs=lambda f: f.expected)
     assert entry.matches(Failure(claim, {"turns": [turn]}, [84, 81], actual)) == is_known
+
+
+@pytest.mark.parametrize(
+    ("actual", "is_known"), [(" <s> a<|end|>\t", True), (" <s>a<|end|>\t", True), (" <s><|end|>\t", False)]
+)
+def test_a_known_fault_is_matched_with_or_without_an_optional_prefix_space(model_named, actual, is_known):
+    [entry] = [e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "exllamav2-ignores-rstrip"]
+    model = model_named("phi3")
+    claim = Claim("", None, None, **claim_options_for_decoded_text(model))
+    failure = Failure(claim, "\u2581<s>a<|end|>\t", " <s> a<|end|>", actual)
+    assert replace(entry, signature=entry.signature.for_model(model)).matches(failure) == is_known
 
 
 def test_vllm_joins_any_number_of_system_messages_but_only_beside_a_developer_message(model_named):
