@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import re
 import shutil
 import site
@@ -20,9 +21,8 @@ from typing import Any
 from llm_conformance.adapters.http_protocols.transport import ServerError, can_generate, fetch
 
 NAME = "scripted"  # the model's name in requests, and the name of its copy in the server's folder
-LOG_FILE = (
-    "server.log"  # in the server's folder. If the server fails to start, the first error in it is reported
-)
+LOG_FILE = "server.log"  # in the server's folder. If the server fails to start, its first error is reported
+SERVER_PORTS = range(20000, 30000)  # below those that Linux and macOS give to sockets that ask for any port
 PROBE_SECONDS = 120  # to generate one token, which may include loading the model
 ISOLATED_ENVIRON = {
     **dict.fromkeys(
@@ -67,8 +67,8 @@ def running_server(
     with those arguments. `side_files` are written to the server's folder. In `command` and `environ`, $PORT
     and $STATE stand for the server's port and folder.
     """
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port_lock = lock_free_port()
+    port = port_lock.getsockname()[1]
     folder, executable = tempfile.mkdtemp(prefix="server-"), str(program or sys.executable)
     if model:
         copy = shutil.copytree if model.is_dir() else shutil.copyfile  # Ollama refuses a symlink
@@ -83,9 +83,12 @@ def running_server(
     env |= {name: substitute(value) for name, value in {**ISOLATED_ENVIRON, **(environ or {})}.items()}
     env["PYTHONUSERBASE"] = site.getuserbase()  # or it would move with HOME
     arguments = ["/bin/sh", "-c", CLEANUP_WRAPPER, folder, executable, *map(substitute, command)]
-    with subprocess.Popen(
-        arguments, cwd=folder, env=env, stdin=subprocess.PIPE, start_new_session=True
-    ) as process:
+    with (
+        port_lock,
+        subprocess.Popen(
+            arguments, cwd=folder, env=env, stdin=subprocess.PIPE, start_new_session=True
+        ) as process,
+    ):
         root = f"http://127.0.0.1:{port}"
         while not is_responding({"url": root, "process": process}, ready):
             if process.poll() is not None:
@@ -106,6 +109,23 @@ def running_server(
             "process": process,
             "probe_seconds": PROBE_SECONDS,
         }
+
+
+def lock_free_port() -> socket.socket:
+    """A UDP socket whose port number is free for TCP. While it is open, no other launcher takes that number.
+
+    A server may need many seconds to bind its port. If another took it meanwhile, we would test that one.
+    """
+    for port in random.SystemRandom().sample(SERVER_PORTS, len(SERVER_PORTS)):
+        lock = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            lock.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            lock.close()
+        else:
+            return lock
+    raise RuntimeError(f"no port from {SERVER_PORTS[0]} to {SERVER_PORTS[-1]} is free on 127.0.0.1")
 
 
 def inherited_environ() -> dict[str, str]:
