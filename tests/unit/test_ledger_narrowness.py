@@ -281,3 +281,21 @@ def test_an_end_of_call_marker_is_a_trigger_in_any_string(text):
         return {"calls": [{"name": "look_up", "arguments": {"items": [word], "count": 1}}]}
 
     assert entry.signature.without_trigger(answer(text)) == answer("a")
+
+
+@pytest.mark.parametrize(
+    ("content", "returned", "is_known"),
+    [
+        ("{a", "", True),
+        ("{a}{b", "{b", True),
+        ("{a} or {b}", "or {b}", True),
+        ('{"}a', "", True),
+        ("{[}a", "", True),
+        ("{]a}b", "b", True),
+        ("{a} or {b}", "", False),
+    ],
+)
+def test_vllm_loses_text_only_up_to_the_matching_brace(content, returned, is_known):
+    entry = next(e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "vllm-stream-drops-json-that-is-no-call")
+    message = {"content": content}
+    assert entry.signature.matches(message, message, {"content": returned}) == is_known
