@@ -59,6 +59,11 @@ def redact_api_key(server: dict[str, Any], text: str) -> str:
     return re.sub(pattern, f"${server['key_variable']}", text) if len(key) >= 8 else text
 
 
+def _raise_if_server_exited(server: dict[str, Any], error: Exception) -> None:
+    if "process" in server and (status := server["process"].poll()) is not None:
+        raise ConnectionError(f"the server exited with status {status}") from error
+
+
 @contextlib.contextmanager
 def open_request(
     server: dict[str, Any], path: str, body: Any = None, seconds: float | None = None
@@ -82,6 +87,9 @@ def open_request(
             connection.connect()
         except TimeoutError:
             raise ConnectionError(f"no connection to {url.netloc} within {connection.timeout} s") from None
+        except ConnectionRefusedError as error:
+            _raise_if_server_exited(server, error)
+            raise
         connection.sock.settimeout(timeout)
         try:
             text = json.dumps(body) if isinstance(body, dict) else body
@@ -89,8 +97,7 @@ def open_request(
             yield connection
         except (ConnectionError, http.client.HTTPException) as error:
             time.sleep(0.3)  # gives a crashing server time to exit
-            if "process" in server and server["process"].poll() is not None:
-                raise ConnectionError(f"the server exited with status {server['process'].poll()}") from error
+            _raise_if_server_exited(server, error)
             raise ServerError(
                 f"the connection closed before the response was complete ({type(error).__name__})"
             ) from error

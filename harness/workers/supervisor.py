@@ -292,4 +292,5 @@ class WorkerSupervisor:
 
 
 def _external_kill_message(died: WorkerDied) -> str:
-    return f"{died.outcome.message}. It may have been killed from outside, or have run out of memory."
+    causes = "It may have been killed from outside, have run out of memory, or crash only now and then."
+    return f"{died.outcome.message}. {causes}"
