@@ -299,3 +299,15 @@ def test_vllm_loses_text_only_up_to_the_matching_brace(content, returned, is_kno
     entry = next(e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "vllm-stream-drops-json-that-is-no-call")
     message = {"content": content}
     assert entry.signature.matches(message, message, {"content": returned}) == is_known
+
+
+@pytest.mark.parametrize(("returned", "is_known"), [("A", True), ("A<tool", True), ("<tool", False)])
+def test_mlx_lm_loses_the_start_of_a_marker_together_with_a_last_space(model_named, returned, is_known):
+    text, message = (
+        entry
+        for entry in read_ledger(BUILT_IN_LEDGERS)
+        if entry.id == "mlx-lm-server-drops-the-last-segment" and entry.claim in ("text", "message")
+    )
+    assert text.signature.for_model(model_named("agent")).matches([], "A<tool ", returned) == is_known
+    generated, expected, actual = ({"content": each} for each in ("A<tool ", "A<tool", returned))
+    assert message.signature.matches(generated, expected, actual) == is_known

@@ -284,6 +284,22 @@ class FirstTokenMissing(Signature):
 
 
 @dataclass(frozen=True)
+class CompletionStartsWithPrompt(Signature):
+    """The prompt ends with U+FFFD, and the response repeats it before the model's echo."""
+
+    name = "repeats_prompt"
+    accepted_input_kinds = ("text",)
+
+    def matches(self, input: Any, expected: Any, actual: Any) -> bool:
+        if not (input.endswith("\ufffd") and isinstance(actual, str) and actual.startswith(input)):
+            return False
+        return len(actual.removeprefix(input).split()) % 2 == 0  # an echo has two words for each position
+
+    def without_trigger(self, input: Any) -> Any:
+        return input.rstrip("\ufffd")
+
+
+@dataclass(frozen=True)
 class BufferedTokensLost(SignatureWithVocabulary, Signature):
     """A server buffers tokens while their text is invalid UTF-8, and loses part of the buffer."""
 
