@@ -311,3 +311,12 @@ def test_mlx_lm_loses_the_start_of_a_marker_together_with_a_last_space(model_nam
     assert text.signature.for_model(model_named("agent")).matches([], "A<tool ", returned) == is_known
     generated, expected, actual = ({"content": each} for each in ("A<tool ", "A<tool", returned))
     assert message.signature.matches(generated, expected, actual) == is_known
+
+
+@pytest.mark.parametrize(
+    ("before", "is_known"), [([["extend", [8, 45]], ["reset", None]], True), ([], False)]
+)
+def test_zamba2_takes_its_decoding_path_in_a_reset_cache_but_not_in_a_new_one(before, is_known):
+    [entry] = [e for e in read_ledger(BUILT_IN_LEDGERS) if e.id == "transformers-zamba2-step-not-clamped"]
+    history = [*before, ["extend", [82]], ["extend", [119, 44]]]
+    assert entry.signature.matches(history, {}, {"error": 0.0016}) == is_known

@@ -41,11 +41,13 @@ class FeedsNonEmptyCache(CacheSignature):
             raise ValueError('tokens must be "one", "several" or "any"')
 
     def without_trigger(self, input: Any) -> Any:
-        steps = []
+        steps: list[Any] = []
         for (step, value), cached in zip(
             _as_cache_operation_list(input), _cache_length_before_each_operation(input), strict=True
         ):
-            if step != "extend" or not cached or not self._chunk_triggers_fault(value):
+            # An emptied cache keeps its allocated state, so one token still takes the decoding path.
+            is_used = bool(steps) if self.tokens == "one" else cached > 0
+            if step != "extend" or not is_used or not self._chunk_triggers_fault(value):
                 steps.append([step, value])
             elif self.tokens == "several":
                 steps += [[step, [token]] for token in value]
