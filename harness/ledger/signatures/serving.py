@@ -63,16 +63,19 @@ def _stop_strings(script: ForcedOutputRequest) -> list[str]:
     return [script["stop"]] if isinstance(script["stop"], str) else script["stop"]
 
 
+@dataclass(frozen=True)
 class StopStringNotRemoved(StopStringSignature):
     """The response runs to the end of the token in which the stop string ends."""
 
     name = "stop_kept"
+    stripped: bool = False  # a parser then removes the whitespace at its end
 
     def explains_wrong_completion(
         self, script: ForcedOutputRequest, stop: str, expected: str, actual: str
     ) -> bool:
         with_stop = (text for text in self.text_after_each_token(script) if text.startswith(expected + stop))
-        return actual.rstrip("\ufffd") == next(with_stop, None)
+        kept = next(with_stop, None)
+        return actual.rstrip("\ufffd") == (kept.rstrip() if kept and self.stripped else kept)
 
 
 class StopStringMatchedAsTokens(StopStringSignature):
