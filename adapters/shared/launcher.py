@@ -83,12 +83,8 @@ def running_server(
     env |= {name: substitute(value) for name, value in {**ISOLATED_ENVIRON, **(environ or {})}.items()}
     env["PYTHONUSERBASE"] = site.getuserbase()  # or it would move with HOME
     arguments = ["/bin/sh", "-c", CLEANUP_WRAPPER, folder, executable, *map(substitute, command)]
-    with (
-        port_lock,
-        subprocess.Popen(
-            arguments, cwd=folder, env=env, stdin=subprocess.PIPE, start_new_session=True
-        ) as process,
-    ):
+    process = subprocess.Popen(arguments, cwd=folder, env=env, stdin=subprocess.PIPE, start_new_session=True)
+    with port_lock, process:
         root = f"http://127.0.0.1:{port}"
         while not is_responding({"url": root, "process": process}, ready):
             if process.poll() is not None:
