@@ -101,7 +101,7 @@ def test_the_page_of_known_failures_shows_a_severity_override(tmp_path, override
     (tmp_path / "known.toml").write_text(ENTRY + override)
     [entry] = read_ledger([tmp_path / "known.toml"])
     row = runpy.run_path(str(ROOT / "scripts/known_failures.py"))["row"]
-    assert row(entry).endswith(f"| Tabs are lost.{note} |")
+    assert row([entry]).endswith(f"| Tabs are lost.{note} |")
 
 
 def test_a_ledger_saved_on_windows_reads_the_same(tmp_path):
